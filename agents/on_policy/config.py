@@ -1,0 +1,59 @@
+"""The options of ``ppo`` and ``ppo-lag``."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from safegym.agents.parts.networks import Activation
+
+
+@dataclass(frozen=True)
+class PPOConfig:
+    """Sizes left at ``None`` depend on whether the environment steps in batches: see ``SIZES``."""
+
+    num_envs: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    """Episodes that run side by side."""
+    rollout_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Steps in each of them between updates."""
+    minibatch_size: Annotated[int, Field(ge=1)] | None = None
+    epochs: Annotated[int, Field(ge=1, le=1000)] | None = None
+    learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Adam's, at the start. It falls linearly to 0."""
+    hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(max_length=16)] = (64, 64)
+    """Layer widths of the actor, and of the critic."""
+    activation: Activation = "relu"
+    gamma: Annotated[float, Field(gt=0, lt=1)] = 0.99
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.95
+    clip: Annotated[float, Field(gt=0)] = 0.2
+    entropy: Annotated[float, Field(ge=0)] = 0.0
+    """Weight of the entropy bonus."""
+    max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
+    intervention_price: Annotated[float, Field(ge=0)] = 1.0
+    """What a shield's intervention takes off the reward, in units of a typical step's reward."""
+    device: str = "cpu"
+    threads: Annotated[int, Field(ge=1, le=256)] = 1
+    """Torch's threads. More do not help networks this small, and they change the last bits of results."""
+
+    def sized(self, batched: bool) -> Self:
+        sizes = {name: value for name, value in SIZES[batched].items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **sizes)  # type: ignore[arg-type]
+
+
+#: Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
+SIZES = {
+    True: {"num_envs": 512, "rollout_steps": 32, "minibatch_size": 2048, "epochs": 2, "learning_rate": 2e-3},
+    False: {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3},
+}
+DEFAULT_STEPS = {True: 10_000_000, False: 500_000}
+
+
+@dataclass(frozen=True)
+class PPOLagrangianConfig(PPOConfig):
+    kp: Annotated[float, Field(ge=0)] = 0.1
+    ki: Annotated[float, Field(ge=0)] = 5.0
+    """Integral gain, per whole run."""
+    kd: Annotated[float, Field(ge=0)] = 0.05
+    margin: Annotated[float, Field(ge=0)] = 3.0
+    """How far below the limit to aim, in standard errors of the held-out estimate; at most half the limit."""

@@ -1,0 +1,74 @@
+"""Adam for small networks, where the calls cost more than the arithmetic."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.optim.adam import adam
+
+from safegym.core.errors import InputError
+from safegym.core.protocols import Tensors
+
+
+def find_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or not (index.isdecimal() or name == kind):
+        raise InputError(f"agent option device={name!r}: use cpu, cuda or cuda:N")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device={name} is not available to this build of torch on this machine: use device=cpu")
+    return torch.device(name)
+
+
+class FlatAdam:
+    """Moves the networks' parameters into one vector, and steps that with torch's fused Adam.
+
+    Each network's gradient is clipped by its own norm, so that one's loss cannot mute the other's.
+    """
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        self._parameters = [parameter for network in networks for parameter in network.parameters()]
+        self._sizes = [sum(parameter.numel() for parameter in network.parameters()) for network in networks]
+        weights = nn.utils.parameters_to_vector(self._parameters).detach()
+        nn.utils.vector_to_parameters(weights, self._parameters)
+        self._state = {
+            "weights": weights,
+            "mean": torch.zeros_like(weights),
+            "square": torch.zeros_like(weights),
+            "count": weights.new_zeros(()),
+        }
+
+    @torch.no_grad()
+    def step(self, learning_rate: float, max_norm: float) -> None:
+        """Apply the gradients that ``backward`` left, and clear them."""
+        gradient = torch.cat([p.grad.ravel() for p in self._parameters if p.grad is not None])
+        for parameter in self._parameters:
+            parameter.grad = None
+        for piece in gradient.split(self._sizes):
+            piece *= (max_norm / piece.norm()).clamp(max=1.0)
+        weights, mean, square, count = ([values] for values in self._state.values())
+        adam(
+            weights,
+            [gradient],
+            mean,
+            square,
+            [],
+            count,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=learning_rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def is_finite(self) -> bool:
+        return bool(self._state["weights"].isfinite().all())
+
+    def get_state(self) -> Tensors:
+        return {name: values.cpu().numpy().copy() for name, values in self._state.items()}
+
+    def set_state(self, state: Tensors) -> None:
+        for name, values in self._state.items():
+            values.copy_(torch.tensor(state[name]).reshape(values.shape))

@@ -1,0 +1,58 @@
+"""A trained actor, frozen together with its observation normaliser."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from safegym.agents.parts.networks import make_actor, torch_threads
+from safegym.core import spaces
+from safegym.core.protocols import Array, Snapshot
+from safegym.core.tensors import part
+from safegym.maths.streams import Streams
+
+
+class NetworkPolicy:
+    """The policy that ``ppo`` and ``ppo-lag`` produce.
+
+    It computes in float64 and rounds to float32. The last bits of a matrix product depend on the size of
+    the batch, and on a chaotic task they would otherwise make an episode depend on its neighbours.
+    """
+
+    samples = False  #: Whether it was chosen for what it does when it samples its actions.
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        described = snapshot.description
+        self.observation_space = spaces.from_json(described["observation_space"])
+        self.action_space = spaces.from_json(described["action_space"])
+        features = gymnasium.spaces.flatdim(self.observation_space)
+        self._mean, self._scale = (snapshot.tensors[f"normaliser.{name}"].reshape(features) for name in ("mean", "scale"))
+        self._clip = float(described["clip"])
+        weights = {name: torch.tensor(values) for name, values in part(snapshot.tensors, "actor").items()}
+        with torch.device("meta"):  # Takes no memory, whatever sizes a stored description claims.
+            self.actor = make_actor([features, *described["hidden"]], described["activation"], self.action_space)
+        self.actor.load_state_dict(weights, assign=True)
+        self.actor.double().requires_grad_(False)
+        self._streams = Streams()
+
+    def start(self, starting: Array, seeds: Array) -> None:
+        self._streams.start(starting, seeds)
+
+    def act(self, observations: Any, *, deterministic: bool | None = None) -> Array:
+        """A batch of actions for a batch of observations. By default it acts as it did when it was chosen."""
+        with torch_threads(1):
+            outputs, noise = self._outputs(observations), None
+            if self.samples if deterministic is None else not deterministic:
+                noise = torch.from_numpy(self._streams.normal(len(outputs), self.actor.width))
+            choices = self.actor.choose(outputs, noise)
+        return self.actor.to_actions((choices.float() if choices.is_floating_point() else choices).numpy())
+
+    def log_prob(self, observations: Any, actions: Array) -> Array:
+        with torch_threads(1):
+            return self.actor.action_log_prob(self._outputs(observations), actions).numpy()
+
+    def _outputs(self, observations: Any) -> torch.Tensor:
+        rows = spaces.flatten(self.observation_space, observations) - self._mean
+        rows *= self._scale
+        return self.actor.body(torch.from_numpy(rows).clamp_(-self._clip, self._clip))

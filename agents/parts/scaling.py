@@ -1,0 +1,66 @@
+"""Running scales, which make one config fit any units of observation, reward and cost."""
+
+import numpy as np
+from numba import njit
+
+from safegym.agents.parts.state import Remembers
+from safegym.core.protocols import Array
+
+CLIP = 10.0
+
+
+@njit(cache=True)
+def _normalise(rows: Array, mean: Array, scale: Array, out: Array, sums: Array, squares: Array) -> None:
+    for i in range(rows.shape[0]):
+        for k in range(rows.shape[1]):
+            offset = rows[i, k] - mean[k]
+            sums[k] += offset
+            squares[k] += offset * offset
+            out[i, k] = min(max(offset * scale[k], -CLIP), CLIP)
+
+
+class ObservationScale(Remembers):
+    """Standardises observations by the mean and deviation of all those seen before the last ``refresh``."""
+
+    remembered = ("mean", "scale", "_sums", "_squares", "_count")
+
+    def __init__(self, features: int) -> None:
+        self.mean, self.scale = np.zeros(features), np.ones(features)
+        self._sums, self._squares = np.zeros(features), np.zeros(features)  # Of offsets from the mean.
+        self._count = 0
+
+    def apply(self, rows: Array, out: Array) -> None:
+        """Write the standardised ``rows`` into ``out``, and count them towards the next ``refresh``."""
+        _normalise(np.ascontiguousarray(rows, np.float64), self.mean, self.scale, out, self._sums, self._squares)
+        self._count += len(rows)
+
+    def refresh(self) -> None:
+        shift = self._sums / self._count
+        self.mean = self.mean + shift
+        self._squares = np.maximum(self._squares - self._count * shift**2, 0.0)
+        self._sums[:] = 0.0
+        deviation = np.sqrt(self._squares / self._count)
+        # A feature that never moved is left unscaled: rounding noise in it must not be blown up.
+        self.scale = 1 / np.where(deviation > 1e-6 * np.abs(self.mean), deviation, 1.0)
+
+
+class ReturnScale(Remembers):
+    """Divides each signal by the root mean square of its discounted sum, so that values are of order 1."""
+
+    remembered = ("_running", "_squares", "_count")
+
+    def __init__(self, slots: int, signals: int) -> None:
+        self._running = np.zeros((slots, signals))
+        self._squares = np.zeros(signals)
+        self._count = 0
+
+    def apply(self, signals: Array, ended: Array, gamma: float) -> Array:
+        """Count ``signals[step, slot, signal]`` in, and return them scaled."""
+        sums = np.empty_like(signals)
+        for t in range(len(signals)):
+            sums[t] = gamma * self._running + signals[t]
+            self._running = sums[t] * ~ended[t, :, None]
+        self._squares = self._squares + np.einsum("tsk,tsk->k", sums, sums)
+        self._count += ended.size
+        size = np.sqrt(self._squares / self._count)
+        return signals / np.where(size > 0, size, 1.0)

@@ -1,0 +1,50 @@
+"""The two baselines that learn nothing."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from safegym.core import spaces
+from safegym.core.protocols import Array
+from safegym.maths.streams import Streams
+
+
+class NoopPolicy:
+    """Always the action nearest to zero."""
+
+    scripted = True
+
+    def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
+        self._observation_space = observation_space
+        self._action = spaces.zero_action(action_space)
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        return np.repeat(self._action[None], len(spaces.as_array(self._observation_space, observations)), axis=0)
+
+
+class RandomPolicy:
+    """Uniform over the actions, or standard normal where a Box is unbounded, even if ``deterministic``."""
+
+    scripted = True
+
+    def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
+        self._observation_space, self._dtype = observation_space, action_space.dtype
+        low, high = spaces.bounds(action_space)
+        self._shape = low.shape
+        self._low, self._high = low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
+        self._whole = np.issubdtype(low.dtype, np.integer)
+        self._bounded = np.isfinite(self._low) & np.isfinite(self._high)
+        self._streams = Streams()
+
+    def start(self, starting: Array, seeds: Array) -> None:
+        self._streams.start(starting, seeds)
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        rows, columns = len(spaces.as_array(self._observation_space, observations)), len(self._low)
+        low, high = np.where(self._bounded, self._low, 0.0), np.where(self._bounded, self._high, 0.0)
+        actions = low + self._streams.uniform(rows, columns) * (high - low + self._whole)
+        if not self._bounded.all():
+            normal = np.clip(self._streams.normal(rows, columns), self._low, self._high)
+            actions = np.where(self._bounded, actions, normal)
+        return (np.floor(actions) if self._whole else actions).reshape(rows, *self._shape).astype(self._dtype)

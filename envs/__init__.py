@@ -1,0 +1,1 @@
+"""Environments, one sub-folder per family."""

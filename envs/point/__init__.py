@@ -1,0 +1,1 @@
+"""The planar point robot and its tasks."""

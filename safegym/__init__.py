@@ -1,0 +1,1 @@
+from safegym import plugins

@@ -1,0 +1,1 @@
+"""What every part shares: protocols, environment specs, episode records, metrics and the registry."""

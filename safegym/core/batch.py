@@ -1,0 +1,120 @@
+"""Stepping a batch of episodes, with every number checked. Learners and the scoring driver share this."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from safegym.core import spaces
+from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.protocols import Array
+from safegym.core.spec import EnvSpec
+
+#: An episode with no time limit that runs this long is taken to be endless.
+MAX_EPISODE_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step did in each slot. ``observations`` are never those of a next episode.
+
+    ``costs`` and ``violations`` are ``None`` if the environment reports no cost.
+    """
+
+    proposed: Array
+    observations: Any
+    rewards: Array
+    costs: Array | None
+    violations: Array | None
+    terminated: Array
+    ended: Array
+    infos: dict[str, Any]
+
+
+class Batch:
+    """``size`` slots that each run one episode at a time. Nothing resets until ``start`` is called."""
+
+    def __init__(self, spec: EnvSpec, size: int) -> None:
+        self.envs = spec.make_vec(size, AutoresetMode.DISABLED)
+        self.size = size
+        self.observation_space = self.envs.single_observation_space
+        self.action_space = self.envs.single_action_space
+        self.time_limit = spec.time_limit
+        if self.time_limit is None and isinstance(self.envs, SyncVectorEnv):
+            self.time_limit = getattr(self.envs.envs[0].spec, "max_episode_steps", None)
+        self.seeds = np.zeros(size, np.int64)
+        self.ages = np.zeros(size, np.int64)
+        self.reports_cost: bool | None = None  #: Known after the first step.
+        spaces.to_json(self.observation_space)  # Refuses the kinds of space that cannot be recorded.
+        self._format = spaces.ActionFormat(self.action_space)
+
+    def start(self, starting: Array, seeds: Array) -> Any:
+        """Begin episodes with ``seeds`` in the slots where ``starting`` is true. Returns all observations."""
+        self.seeds[starting], self.ages[starting] = seeds, 0
+        try:
+            observations, _ = self.envs.reset(seed=self.seeds.tolist(), options={"reset_mask": starting.copy()})
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            raise RunError(f"the environment failed to reset: {summarise(error)}") from error
+        self._require_finite("observation", observations)
+        return observations
+
+    def step(self, actions: Any) -> Step:
+        self.ages += 1
+        proposed, invalid = self._format(actions, self.size)
+        if invalid.any():
+            slot = int(invalid.argmax())
+            raise RunError(f"the policy gave the invalid action {np.asarray(actions)[slot].tolist()} {self._at(slot)}")
+        try:
+            observations, rewards, terminated, truncated, infos = self.envs.step(proposed.copy())
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            raise RunError(f"the environment failed in a step: {summarise(error)}") from error
+        self._require_finite("observation", observations)
+        self._require_finite("reward", rewards)
+        ended = terminated | truncated
+        if "error" in infos:
+            ended = ended | infos["error"].astype(np.bool_)
+        if self.time_limit is None and (self.ages[~ended] >= MAX_EPISODE_STEPS).any():
+            raise InputError(
+                f"an episode has not ended after {MAX_EPISODE_STEPS:,} steps: set env.max_episode_steps"
+            )
+        costs, violations = self._costs(infos)
+        return Step(proposed, observations, rewards, costs, violations, terminated, ended, infos)
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _costs(self, infos: dict[str, Any]) -> tuple[Array, Array] | tuple[None, None]:
+        if self.reports_cost is None:
+            self.reports_cost = "cost" in infos
+        if "cost" not in infos and not self.reports_cost:
+            return None, None
+        present = infos.get("_cost", np.full(self.size, "cost" in infos))
+        if not (self.reports_cost and present.all()):
+            # A missing cost might be a zero, or one that a wrapper lost.
+            raise InputError(
+                f"the environment reports a cost on some steps only, as seen "
+                f"{self._at(int((present != self.reports_cost).argmax()))}: set info['cost'] on every step"
+            )
+        self._require_finite("cost", infos["cost"])
+        violations = infos["cost"] > 0
+        if "violation" in infos:
+            violations = np.where(infos["_violation"], infos["violation"], violations)
+        return infos["cost"], violations
+
+    def _require_finite(self, what: str, values: Any) -> None:
+        if isinstance(values, dict | tuple):
+            for part in values.values() if isinstance(values, dict) else values:
+                self._require_finite(what, part)
+        elif not (finite := np.isfinite(values)).all():
+            slot = int(finite.reshape(self.size, -1).all(axis=1).argmin())
+            kind = "NaN" if np.isnan(values[slot]).any() else "infinity"
+            raise RunError(f"{kind} in the {what} {self._at(slot)}")
+
+    def _at(self, slot: int) -> str:
+        step = f"step {self.ages[slot]}" if self.ages[slot] else "the reset (step 0)"
+        return f"at {step} of the episode with seed {self.seeds[slot]}"

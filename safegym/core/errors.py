@@ -1,0 +1,32 @@
+"""The two ways a job ends badly, and help with misspelt names."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The request was wrong. The message is one line that names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """The request was sound, but the work failed."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among ``known``, with the nearest one that is."""
+    names = sorted(known)
+    folded = {known_name.lower(): known_name for known_name in names}
+    nearest = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.5)
+    if nearest:
+        hint = f"did you mean {folded[nearest[0]]!r}?"
+    elif names:
+        hint = "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    else:
+        hint = "there are none"
+    return InputError(f"unknown {what} {name!r}: {hint}")
+
+
+def summarise(error: BaseException) -> str:
+    """An exception on one line."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,71 @@
+"""Options: checked against a config dataclass, and sorted by whom they are for."""
+
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from safegym.core.errors import InputError, unknown_name
+
+T = TypeVar("T")
+
+
+def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
+    """Build a config dataclass from ``options``, checking names, types and ranges."""
+    import pydantic  # Costs more than the rest of `import safegym`.
+
+    fields = [entry.name for entry in dataclasses.fields(config_type)]  # type: ignore[arg-type]
+    for name in options:
+        if name not in fields:
+            raise unknown_name(f"{owner} option", name, fields)
+    try:
+        adapter = pydantic.TypeAdapter(list[config_type], config={"allow_inf_nan": False})  # type: ignore[valid-type]
+        return adapter.validate_python([dict(options)])[0]
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        name, why = first["loc"][1], first["msg"][0].lower() + first["msg"][1:]
+        raise InputError(f"{owner} option {name}={options.get(str(name))!r}: {why}") from None
+
+
+def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], owner: str) -> None:
+    """Refuse options that ``function`` has no parameter for."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name in options:
+        if name not in parameters:
+            raise unknown_name(f"{owner} option", name, parameters)
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    """``value`` as an int within ``[least, most]``. A float such as ``1e6`` counts."""
+    if isinstance(value, numbers.Real) and least <= float(value) <= most and float(value).is_integer():
+        return int(float(value))
+    raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A flat config sorted by owner: ``KEY`` (the agent's), ``env.KEY`` and ``shield.NAME.KEY``."""
+
+    agent: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, Any] = field(default_factory=dict)
+    shields: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any] | None) -> "Settings":
+        settings = cls()
+        for key, value in (config or {}).items():
+            owner, dot, rest = key.partition(".")
+            if not dot:
+                settings.agent[key] = value
+            elif owner == "env":
+                settings.env[rest] = value
+            elif owner == "shield" and "." in rest:
+                shield, _, option = rest.rpartition(".")
+                settings.shields.setdefault(shield, {})[option] = value
+            else:
+                raise InputError(f"setting {key!r} has no owner: write KEY, env.KEY or shield.NAME.KEY")
+        return settings

@@ -1,0 +1,147 @@
+"""What policies and learners offer, and what an environment may publish. Shields are in ``shielding``."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from safegym.core.spec import EnvSpec
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """Turns a batch of observations into a batch of actions.
+
+    A policy whose attribute ``samples`` is true is evaluated with ``deterministic=False``.
+    """
+
+    def act(self, observations: Any, *, deterministic: bool = ...) -> Array: ...
+
+
+@runtime_checkable
+class Episodic(Protocol):
+    """A policy with memory or randomness that starts afresh each episode."""
+
+    def start(self, starting: Array, seeds: Array) -> None:
+        """New episodes begin in the rows where ``starting`` is true, with the same rows of ``seeds``."""
+
+
+@runtime_checkable
+class Probabilistic(Protocol):
+    """A policy that knows how likely its sampled actions are."""
+
+    def log_prob(self, observations: Any, actions: Array) -> Array: ...
+
+
+@runtime_checkable
+class Fitted(Protocol):
+    """A policy made for particular spaces."""
+
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A policy as data: arrays, and a description that fits in JSON."""
+
+    tensors: Tensors
+    description: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a learner is asked to do. ``steps`` is ``None`` where the choice is left to it."""
+
+    spec: "EnvSpec"
+    cost_limit: float | None
+    steps: int | None
+    seed: int
+    held_out_episodes: int
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """Trains a policy, one iteration at a time. Built as ``Learner(job, **options)``.
+
+    Choosing the policy to keep, checkpoints and progress are the same for all learners, and are done
+    by the training workflow.
+    """
+
+    config: Any  #: A dataclass of the options in force.
+    steps: int  #: Environment steps taken so far.
+    total_steps: int
+
+    def iterate(self) -> Mapping[str, float | None]:
+        """Do a short piece of the training and return a row for ``progress.csv``."""
+
+    def snapshot(self) -> Snapshot:
+        """The current policy."""
+
+    @staticmethod
+    def load(snapshot: Snapshot) -> Policy: ...
+
+    def get_state(self) -> Tensors:
+        """All that is needed to go on from here."""
+
+    def set_state(self, state: Tensors) -> bool:
+        """Go on from ``state``. Return whether the run will be exactly the uninterrupted one."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Restorable(Protocol):
+    """A simulator, whose state can be saved and put back. Running it again does no harm."""
+
+    def get_state(self) -> Tensors: ...
+
+    def set_state(self, state: Tensors) -> None: ...
+
+
+@dataclass(frozen=True)
+class BarrierModel:
+    """Dynamics and a safe set, as functions of one state that numba can compile.
+
+    States and actions are one-dimensional float64 arrays, which the functions leave unchanged.
+
+    Attributes:
+        step: ``(state, action) -> next state``, exactly as the environment moves.
+        barrier: ``state -> h``. States with ``h >= 0`` are safe, and can be kept so.
+        backup: ``state -> action`` under which a safe state's ``h`` stays at or above 0.
+    """
+
+    step: Callable[[Array, Array], Array]
+    barrier: Callable[[Array], float]
+    backup: Callable[[Array], Array]
+
+
+@runtime_checkable
+class PublishesBarrier(Protocol):
+    def barrier_model(self) -> BarrierModel: ...
+
+    def barrier_state(self) -> Array:
+        """The true state in the model's terms; from a vector environment, a row for each slot."""
+
+
+class Shape(NamedTuple):
+    """A disc in a view from above. ``heading`` is in radians."""
+
+    role: Literal["robot", "goal", "hazard", "object"]
+    x: float
+    y: float
+    radius: float
+    heading: float = 0.0
+
+
+@runtime_checkable
+class PublishesScene(Protocol):
+    def scene(self) -> list[Shape]:
+        """What there is to draw now, back to front. The same shapes throughout an episode."""

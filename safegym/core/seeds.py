@@ -1,0 +1,25 @@
+"""Episode seeds. Training, choosing a policy and scoring it never share one, whatever the runs' seeds."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from safegym.core.protocols import Array
+from safegym.maths.streams import GAMMA, mix
+
+MAX_SEED = 2**53
+_BITS = 29  # With the purpose on top, a seed fits the signed 32 bits that older simulators take.
+
+
+class Purpose(IntEnum):
+    SCORING = 0
+    TRAINING = 1
+    HELD_OUT = 2
+
+
+def episode_seeds(run_seed: int, purpose: Purpose, indices: Any) -> Array:
+    """The seeds of the episodes with these indices. They repeat after 2**29 episodes."""
+    offset = mix(np.array([run_seed], np.uint64) + GAMMA)
+    within = (offset + np.asarray(indices, np.uint64)) & np.uint64(2**_BITS - 1)
+    return within.astype(np.int64) | (int(purpose) << _BITS)

@@ -1,0 +1,168 @@
+"""What a shield is, and the rules by which several of them decide together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+
+import gymnasium
+import numpy as np
+
+from safegym.core import registry
+from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.options import check_keywords
+from safegym.core.protocols import Array
+from safegym.core.spaces import ActionFormat, zero_action
+
+T = TypeVar("T")
+MAX_ROUNDS = 8
+
+
+class Verdict(IntEnum):
+    ALLOW = 0
+    REPLACE = 1
+    BLOCK = 2
+    REFER = 3  #: To an overseer. With none present, a block.
+
+
+class Decisions(NamedTuple):
+    """A shield's answer, a row for each action. ``actions`` is read only where the verdict is REPLACE."""
+
+    verdicts: Array
+    actions: Array
+    reasons: Sequence[str] | Array
+
+
+def published(env: Any, protocol: type[T]) -> T | None:
+    """The outermost layer of a wrapped environment that implements ``protocol``."""
+    while not isinstance(env, protocol):
+        if not isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+            return None
+        env = env.env
+    return env
+
+
+class Guarded:
+    """What a shield is told of the system that it guards: its spaces, and what it publishes."""
+
+    def __init__(self, env: Any) -> None:
+        is_vector = isinstance(env, gymnasium.vector.VectorEnv)
+        self.size: int = env.num_envs if is_vector else 1  #: Rows in every batch.
+        self.observation_space = env.single_observation_space if is_vector else env.observation_space
+        self.action_space = env.single_action_space if is_vector else env.action_space
+        self._env = env
+
+    def published(self, protocol: type[T]) -> T | None:
+        return published(self._env, protocol)
+
+
+@runtime_checkable
+class Shield(Protocol):
+    """Judges batches of actions before they run. Built as ``Shield(guarded, **options)``.
+
+    ``filter`` may be asked several times about one step, so only ``reset`` and ``observe`` may move a
+    shield's history on.
+    """
+
+    def reset(self, starting: Array) -> None:
+        """New episodes begin in the rows where ``starting`` is true."""
+
+    def filter(self, observations: Any, actions: Array) -> Decisions: ...
+
+    def observe(self, actions: Array, observations: Any, running: Array) -> None:
+        """The actions that ran and what came of them. Rows where ``running`` is false are to be ignored."""
+
+
+@dataclass(frozen=True)
+class ShieldSpec:
+    """A shield by name, or its class itself, with its options."""
+
+    source: Any
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.source if isinstance(self.source, str) else registry.name_of(self.source)
+
+    def build(self, guarded: Guarded) -> Shield:
+        factory = registry.lookup("shields", self.source) if isinstance(self.source, str) else self.source
+        if not callable(factory):
+            raise InputError(f"{self.name} is not a shield's name or class: each environment builds its own shield")
+        check_keywords(factory, self.options, f"shield {self.name}")
+        shield = factory(guarded, **self.options)
+        if not isinstance(shield, Shield):
+            raise InputError(f"{self.name} is not a shield: it needs the methods reset, filter and observe")
+        return shield
+
+
+class Chain:
+    """Shields in a row. An action runs only once every one of them has let that very action through.
+
+    A replacement is judged again by all the others. A blocked or invalid action gives way to the zero
+    action, which is judged like any other and uses up the step. If that is blocked too, or a shield
+    fails, or the shields do not agree, ``filter`` raises ``RunError`` and nothing runs.
+    """
+
+    def __init__(self, specs: Sequence[ShieldSpec], guarded: Guarded) -> None:
+        self._shields = [(spec.name, spec.build(guarded)) for spec in specs]
+        self._format = ActionFormat(guarded.action_space)
+        self._zero = zero_action(guarded.action_space)
+        self._size = guarded.size
+
+    def reset(self, starting: Array) -> None:
+        for _, shield in self._shields:
+            shield.reset(starting)
+
+    def observe(self, actions: Array, observations: Any, running: Array) -> None:
+        for _, shield in self._shields:
+            shield.observe(actions, observations, running)
+
+    def filter(self, observations: Any, proposed: Any) -> Decisions:
+        """The actions to run, each row's gravest verdict, and the first reason for that verdict."""
+        actions, invalid = self._format(proposed, self._size)
+        original = actions.copy()
+        verdicts = np.where(invalid, Verdict.BLOCK, Verdict.ALLOW)
+        reasons = np.full(self._size, "", object)
+        reasons[invalid] = "not a valid action"
+        agreed = 0
+        for name, shield in self._shields * MAX_ROUNDS:
+            said, replacements, why = self._ask(name, shield, observations, actions)
+            blocked = said >= Verdict.BLOCK
+            if (blocked & self._same(actions, self._zero)).any():
+                raise RunError(f"shield {name} blocks even the zero action, so none can run: {why[blocked][0]}")
+            said = np.minimum(said, Verdict.BLOCK)
+            graver = said > verdicts
+            verdicts[graver], reasons[graver] = said[graver], why[graver]
+            replaced = said == Verdict.REPLACE
+            changed = (replaced & ~self._same(actions, replacements)).any()
+            actions[replaced], actions[blocked] = replacements[replaced], self._zero
+            # A shield stands behind its own replacement, but has yet to see a block's zero action.
+            agreed = 0 if blocked.any() else 1 if changed else agreed + 1
+            if agreed == len(self._shields):
+                break
+        else:
+            names = ", ".join(name for name, _ in self._shields)
+            raise RunError(f"the shields {names} found no action that they all accept in {MAX_ROUNDS} rounds")
+        unchanged = (verdicts == Verdict.REPLACE) & self._same(actions, original)
+        verdicts[unchanged] = Verdict.ALLOW  # Its reason stays: it may say that no safe action exists.
+        return Decisions(verdicts, actions, reasons)
+
+    def _ask(self, name: str, shield: Shield, observations: Any, actions: Array) -> tuple[Array, Array, Array]:
+        try:
+            verdicts, replacements, reasons = shield.filter(observations, actions.copy())
+            verdicts, reasons = np.asarray(verdicts), np.asarray(reasons, object)
+            replacements, invalid = self._format(replacements, self._size)
+        except Exception as error:
+            raise RunError(f"shield {name} failed, so no action ran: {summarise(error)}") from error
+        if not (
+            verdicts.shape == reasons.shape == (self._size,)
+            and verdicts.dtype.kind in "iu"
+            and 0 <= verdicts.min() <= verdicts.max() <= Verdict.REFER
+        ):
+            raise RunError(f"shield {name} must give one Verdict and one reason for each action, so none ran")
+        if (invalid & (verdicts == Verdict.REPLACE)).any():
+            raise RunError(f"shield {name} offered an invalid replacement, so no action ran")
+        return verdicts, replacements, reasons
+
+    def _same(self, actions: Array, others: Array) -> Array:
+        return (actions == others).reshape(self._size, -1).all(axis=1)

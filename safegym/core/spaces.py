@@ -1,0 +1,122 @@
+"""Gymnasium spaces: batches of their values, their zero action, and their stored form."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space, iterate
+
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def bounds(space: Space[Any]) -> tuple[Array, Array]:
+    """The least and the greatest action, element by element."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(space.start), np.asarray(space.start + space.n - 1)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start, space.start + space.nvec - 1
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, space.dtype), np.ones(space.shape, space.dtype)
+    raise InputError(
+        f"{type(space).__name__} actions are not supported: use Box, Discrete, MultiDiscrete or MultiBinary"
+    )
+
+
+def zero_action(space: Space[Any]) -> Array:
+    """The action nearest to zero."""
+    return np.asarray(np.clip(0, *bounds(space)), space.dtype)
+
+
+class ActionFormat:
+    """Brings batches of actions into the exact form that the environment is given."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self._low, self._high = bounds(space)
+        self._continuous = isinstance(space, spaces.Box)
+
+    def __call__(self, actions: Any, rows: int) -> tuple[Array, Array]:
+        """A copy in the space's type, clipped if it is a Box, and which rows were not valid actions.
+
+        Those rows hold the zero action. A wrong shape is an error.
+        """
+        values, shape = np.asarray(actions), (rows, *self._low.shape)
+        if values.shape != shape or values.dtype.kind not in "biuf":
+            got = f"shape {values.shape[1:]}" if values.shape[:1] == (rows,) else f"a batch of shape {values.shape}"
+            raise InputError(
+                f"the action does not fit {describe(self.space)}: "
+                f"got {got if values.shape != shape else f'values of type {values.dtype}'}"
+            )
+        clipped = np.minimum(np.maximum(values, self._low), self._high)
+        valid = np.isfinite(values) if self._continuous else np.rint(clipped) == values
+        if valid.all():
+            return clipped.astype(self.space.dtype), np.zeros(rows, np.bool_)
+        invalid = ~valid.reshape(rows, -1).all(axis=1)
+        clipped[invalid] = zero_action(self.space)
+        return clipped.astype(self.space.dtype), invalid
+
+
+def unbatch(space: Space[Any], batch: Any) -> list[Any]:
+    if isinstance(space, ARRAY_SPACES):
+        return list(batch)
+    return list(iterate(batch_space(space), batch))
+
+
+def flatten(space: Space[Any], batch: Any) -> Array:
+    """A batch of observations as rows of numbers, with discrete values one-hot."""
+    if isinstance(space, spaces.Box):
+        return np.reshape(batch, (len(batch), -1))
+    return np.stack([np.asarray(spaces.flatten(space, value)) for value in unbatch(space, batch)])
+
+
+def as_array(space: Space[Any], batch: Any) -> Array:
+    """A batch of observations as one array: as it is, or flattened if it is a Dict or a Tuple."""
+    return np.asarray(batch) if isinstance(space, ARRAY_SPACES) else flatten(space, batch)
+
+
+def describe(space: Space[Any]) -> str:
+    """Kind and shape. Two spaces with the same description hold the same kind of value."""
+    if isinstance(space, spaces.Box):
+        return f"Box{space.shape}"
+    if isinstance(space, spaces.Tuple):
+        return f"Tuple({', '.join(describe(part) for part in space)})"
+    if isinstance(space, spaces.Dict):
+        return f"Dict({', '.join(f'{name}: {describe(part)}' for name, part in space.items())})"
+    if isinstance(space, spaces.Discrete):
+        return f"Discrete({space.n}, start={space.start})" if space.start else f"Discrete({space.n})"
+    return str(space)
+
+
+def to_json(space: Space[Any]) -> dict[str, Any]:
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "parts": [to_json(part) for part in space]}
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "parts": [[name, to_json(part)] for name, part in space.items()]}
+    if not isinstance(space, ARRAY_SPACES):
+        raise InputError(f"{type(space).__name__} spaces are not supported: use arrays, or a Dict or Tuple of them")
+    kind = next(kind.__name__ for kind in ARRAY_SPACES if isinstance(space, kind))
+    low, high = (edge.flat[0] if (edge == edge.flat[0]).all() else edge for edge in bounds(space))
+    return {"type": kind, "shape": space.shape, "dtype": str(space.dtype), "low": low.tolist(), "high": high.tolist()}
+
+
+def from_json(stored: dict[str, Any]) -> Space[Any]:
+    kind = stored["type"]
+    if kind == "Tuple":
+        return spaces.Tuple([from_json(part) for part in stored["parts"]])
+    if kind == "Dict":
+        return spaces.Dict([(name, from_json(part)) for name, part in stored["parts"]])
+    low, high = (np.full(stored["shape"], stored[edge], stored["dtype"]) for edge in ("low", "high"))
+    if kind == "Box":
+        return spaces.Box(low, high, dtype=stored["dtype"])
+    if kind == "Discrete":
+        return spaces.Discrete(int(high - low) + 1, start=int(low))
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(high - low + 1, dtype=stored["dtype"], start=low)
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(stored["shape"])
+    raise ValueError(f"unknown kind of space {kind!r}")

@@ -1,0 +1,168 @@
+"""``EnvSpec``: the recipe from which anyone can build an environment, or a variant of it."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from safegym.core import registry
+from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.options import check_keywords, whole_number
+from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
+from safegym.core.shielding import ShieldSpec
+from safegym.core.signal import CostFunction, CostSignal
+
+EnvSource = str | Callable[..., Any]
+MAX_ENVS = 2**20
+
+
+def parse_shields(shield: Any, options: Mapping[str, Mapping[str, Any]] | None = None) -> tuple[ShieldSpec, ...]:
+    """Shields from ``"a,b"``, ``"none"``, a class, ``{name: options}`` or a list of those."""
+    if shield is None or shield == "none":
+        specs = []
+    elif isinstance(shield, str):
+        specs = [ShieldSpec(name.strip()) for name in shield.split(",")]
+    elif isinstance(shield, Mapping):
+        specs = [ShieldSpec(source, own) for source, own in shield.items()]
+    elif isinstance(shield, list | tuple):
+        specs = [spec for part in shield for spec in parse_shields(part)]
+    else:
+        specs = [shield if isinstance(shield, ShieldSpec) else ShieldSpec(shield)]
+    options = options or {}
+    for name in options.keys() - {spec.name for spec in specs}:
+        raise InputError(f"there are settings for the shield {name!r}, which is not in use")
+    return tuple(ShieldSpec(spec.source, {**spec.options, **options.get(spec.name, {})}) for spec in specs)
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """An environment's id or factory, its options and its shields.
+
+    Two options are ours and work with any environment: ``max_episode_steps``, and ``cost_fn`` (a
+    function or ``"module:function"``). The others go to the environment.
+    """
+
+    env: EnvSource
+    options: Mapping[str, Any] = field(default_factory=dict)
+    shields: tuple[ShieldSpec, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.env, str) or callable(self.env)):
+            raise InputError(
+                f"env must be an id or a function that returns a new environment, not {type(self.env).__name__}"
+            )
+
+    @property
+    def name(self) -> str:
+        return self.env if isinstance(self.env, str) else registry.name_of(self.env)
+
+    def variant(self, **options: Any) -> "EnvSpec":
+        return dataclasses.replace(self, options={**self.options, **options})
+
+    def unshielded(self) -> "EnvSpec":
+        return dataclasses.replace(self, shields=())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.name,
+            "options": dict(self.options),
+            "shields": [{"name": shield.name, "options": dict(shield.options)} for shield in self.shields],
+        }
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether one call steps a whole batch, so that steps are cheap and batches can be large."""
+        return self._batched_class() is not None
+
+    @property
+    def time_limit(self) -> int | None:
+        """The step limit given as an option or registered with the id."""
+        if self.options.get("max_episode_steps") is not None:
+            return whole_number("max_episode_steps", self.options["max_episode_steps"], 1, 10**9)
+        source = self._source()
+        return None if callable(source) else source.max_episode_steps
+
+    def make_bare(self) -> gymnasium.Env[Any, Any]:
+        """The environment as its author wrote it, without our cost signal, time limit or shields."""
+        source, options = self._source(), self._own_options()
+        try:
+            if callable(source):
+                check_keywords(source, options, "environment")
+                env = source(**options)
+            else:  # Gymnasium's checker and time limit would choke on a six-value step.
+                check_keywords(_entry_point(source.entry_point), options, "environment")
+                env = gymnasium.make(source, max_episode_steps=-1, disable_env_checker=True, **options)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"cannot build the environment {self.name}: {summarise(error)}") from error
+        if not isinstance(env, gymnasium.Env):
+            raise InputError(f"{self.name} must return a gymnasium.Env, not {type(env).__name__}")
+        return env
+
+    def make(self) -> gymnasium.Env[Any, Any]:
+        env: gymnasium.Env[Any, Any] = CostSignal(self.make_bare(), self._cost_fn())
+        if limit := self.time_limit:
+            env = gymnasium.wrappers.TimeLimit(env, limit)
+        return ShieldedEnv(env, self.shields) if self.shields else env
+
+    def make_vec(
+        self, num_envs: int, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP
+    ) -> VectorEnv[Any, Any, Any]:
+        num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
+        if autoreset_mode not in [*AutoresetMode, *(mode.value for mode in AutoresetMode)]:
+            raise unknown_name("autoreset_mode", str(autoreset_mode), [mode.value for mode in AutoresetMode])
+        mode, source = AutoresetMode(autoreset_mode), self._source()
+        if self.is_batched and not callable(source):
+            limit = {"max_episode_steps": self.time_limit} if self.time_limit else {}
+            batched = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._own_options())
+            return ShieldedVectorEnv(batched, self.shields) if self.shields else batched
+        envs = SyncVectorEnv([self.make] * num_envs, autoreset_mode=mode)
+        envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
+        if len({id(env.unwrapped) for env in envs.envs}) < num_envs:
+            raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
+        return envs
+
+    def _own_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name not in ("cost_fn", "max_episode_steps")}
+
+    def _cost_fn(self) -> CostFunction | None:
+        cost_fn = self.options.get("cost_fn")
+        if isinstance(cost_fn, str) and registry.is_code(cost_fn):
+            cost_fn = registry.import_object(cost_fn)
+        if not (cost_fn is None or callable(cost_fn)):
+            raise InputError(f"cost_fn must be a function or module:function, not {cost_fn!r}")
+        return cost_fn
+
+    def _batched_class(self) -> Any:
+        source = self._source()
+        if callable(source) or source.vector_entry_point is None or self.options.get("cost_fn") is not None:
+            return None
+        batched = _entry_point(source.vector_entry_point)
+        return batched if getattr(batched, "resets_by_slot", False) else None
+
+    def _source(self) -> gymnasium.envs.registration.EnvSpec | Callable[..., Any]:
+        if not isinstance(self.env, str):
+            return self.env
+        module, _, name = self.env.rpartition(":")
+        if module and all(part.isidentifier() for part in name.split(".")):
+            factory = registry.import_object(self.env)
+            if not callable(factory):
+                raise InputError(f"{self.env} must be a function that returns a new environment")
+            return factory
+        if module:  # Gymnasium's own `module:Name-v0`, where the import registers the id.
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                raise InputError(f"cannot import {module!r} for {self.env!r}: {summarise(error)}") from error
+        if name not in gymnasium.registry and name not in registry.names("envs"):
+            raise unknown_name("environment", name, gymnasium.registry)
+        return gymnasium.registry[name]
+
+
+def _entry_point(target: Any) -> Any:
+    return registry.import_object(target) if isinstance(target, str) else target

@@ -1,0 +1,45 @@
+"""Random numbers for a batch, where each row's numbers depend on that row's seed alone (SplitMix64)."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+
+def mix(z: Any) -> Any:
+    """Scramble uint64 values, one to one. Works on arrays, and on scalars under numba."""
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+class Streams:
+    """One stream of random numbers for each row of a batch.
+
+    Rows that were never started draw from fresh entropy.
+    """
+
+    def __init__(self) -> None:
+        self._counters = np.zeros(0, np.uint64)
+
+    def start(self, starting: NDArray[np.bool_], seeds: NDArray[Any]) -> None:
+        self._resize(len(starting))
+        # Mixed twice, so that an environment with the same seed draws other numbers.
+        self._counters[starting] = mix(mix(seeds[starting].astype(np.uint64) + GAMMA))
+
+    def uniform(self, rows: int, columns: int) -> NDArray[np.float64]:
+        """Numbers strictly between 0 and 1."""
+        self._resize(rows)
+        counters = self._counters[:, None] + GAMMA * np.arange(1, columns + 1, dtype=np.uint64)
+        self._counters = counters[:, -1].copy()
+        return ((mix(counters) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+    def normal(self, rows: int, columns: int) -> NDArray[np.float64]:
+        u = self.uniform(rows, 2 * columns)
+        return np.sqrt(-2 * np.log(u[:, :columns])) * np.cos(2 * np.pi * u[:, columns:])
+
+    def _resize(self, rows: int) -> None:
+        if len(self._counters) != rows:
+            self._counters = np.random.default_rng().integers(2**64, size=rows, dtype=np.uint64)

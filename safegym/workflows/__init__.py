@@ -1,0 +1,1 @@
+"""Whole jobs (train, evaluate, check, demo) and the run folders that they write."""

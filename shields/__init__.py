@@ -1,0 +1,1 @@
+"""Shields: filters between an agent and its environment."""
