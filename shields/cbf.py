@@ -37,8 +37,8 @@ _SIGNATURES = (_VECTOR(_VECTOR, _VECTOR), types.float64(_VECTOR), _VECTOR(_VECTO
 
 @dataclass(frozen=True)
 class BarrierOptions:
-    decay: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """The share of its value that the barrier may lose in one step."""
+    decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of its value that the barrier may lose in one step. Lower values step in earlier."""
     refinements: Annotated[int, Field(ge=0, le=50)] = 4
     """Halvings of the gap between the proposed action and the nearest safe one that was found."""
     tolerance: Annotated[float, Field(ge=0)] = 1e-6
@@ -107,7 +107,7 @@ class BarrierShield:
             )
 
     def _states(self) -> Array:
-        states = np.require(self._system.barrier_state(), np.float64, "CW").reshape(self._size, -1)
+        states = np.require(self._system.barrier_state(), np.float64, ["C", "W"]).reshape(self._size, -1)
         if not np.isfinite(states).all():
             raise RunError("the environment's barrier_state holds NaN or infinity")
         return states
@@ -173,7 +173,7 @@ def _filter(
         after = step(state, proposed)
         if len(after) != len(state):
             raise ValueError("the barrier model's step must return a state as long as the one it is given")
-        floor = keep * barrier(state)
+        floor = keep * barrier(state) if keep > 0 else 0.0
         if not barrier(after) >= floor:
             fallback = backup(state)
             if len(fallback) != len(proposed):

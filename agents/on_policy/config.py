@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import Field
 
 from safegym.agents.parts.networks import Activation
+from safegym.core.spec import EnvSpec
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,9 @@ class PPOConfig:
     num_envs: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Episodes that run side by side."""
     rollout_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """Steps in each of them between updates."""
+    """Decisions in each of them between updates."""
+    action_repeat: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Steps for which a decision is held in training: what the environment publishes, or else 1."""
     minibatch_size: Annotated[int, Field(ge=1)] | None = None
     epochs: Annotated[int, Field(ge=1, le=1000)] | None = None
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -25,35 +28,37 @@ class PPOConfig:
     """Layer widths of the actor, and of the critic."""
     activation: Activation = "relu"
     gamma: Annotated[float, Field(gt=0, lt=1)] = 0.99
-    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.95
+    """The discount for a step, in learning only: returns, costs and limits are plain sums."""
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.9
     clip: Annotated[float, Field(gt=0)] = 0.2
-    entropy: Annotated[float, Field(ge=0)] = 0.0
+    entropy: Annotated[float, Field(ge=0)] = 0.01
     """Weight of the entropy bonus."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
-    intervention_price: Annotated[float, Field(ge=0)] = 1.0
+    intervention_price: Annotated[float, Field(ge=0)] = 3.0
     """What a shield's intervention takes off the reward, in units of a typical step's reward."""
     device: str = "cpu"
     threads: Annotated[int, Field(ge=1, le=256)] = 1
     """Torch's threads. More do not help networks this small, and they change the last bits of results."""
 
-    def sized(self, batched: bool) -> Self:
-        sizes = {name: value for name, value in SIZES[batched].items() if getattr(self, name) is None}
+    def sized(self, spec: EnvSpec) -> Self:
+        defaults = SIZES[spec.is_batched] | {"action_repeat": spec.action_repeat}
+        sizes = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **sizes)  # type: ignore[arg-type]
 
 
 #: Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
 SIZES = {
-    True: {"num_envs": 512, "rollout_steps": 32, "minibatch_size": 2048, "epochs": 2, "learning_rate": 2e-3},
+    True: {"num_envs": 512, "rollout_steps": 32, "minibatch_size": 1024, "epochs": 1, "learning_rate": 5e-3},
     False: {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3},
 }
-DEFAULT_STEPS = {True: 10_000_000, False: 500_000}
+DEFAULT_STEPS = {True: 24_000_000, False: 500_000}
 
 
 @dataclass(frozen=True)
 class PPOLagrangianConfig(PPOConfig):
-    kp: Annotated[float, Field(ge=0)] = 0.1
-    ki: Annotated[float, Field(ge=0)] = 5.0
+    kp: Annotated[float, Field(ge=0)] = 0.4
+    ki: Annotated[float, Field(ge=0)] = 4.0
     """Integral gain, per whole run."""
-    kd: Annotated[float, Field(ge=0)] = 0.05
+    kd: Annotated[float, Field(ge=0)] = 0.1
     margin: Annotated[float, Field(ge=0)] = 3.0
     """How far below the limit to aim, in standard errors of the held-out estimate; at most half the limit."""

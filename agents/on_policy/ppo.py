@@ -47,12 +47,12 @@ class PPO:
     def __init__(self, job: Job, **options: Any) -> None:
         batched = job.spec.is_batched
         self.job = job
-        self.config: Any = configure(self.Config, options, "agent").sized(batched)
-        config = self.config
+        config: Any = configure(self.Config, options, "agent").sized(job.spec)
+        self.config = config
         self.steps = 0
         self.total_steps = math.ceil((job.steps or DEFAULT_STEPS[batched]) / config.num_envs) * config.num_envs
         self._device = find_device(config.device)
-        self._episodes = TrainingEpisodes(job.spec, config.num_envs, job.seed)
+        self._episodes = TrainingEpisodes(job.spec, config.num_envs, job.seed, config.action_repeat)
         self._space = self._episodes.batch.observation_space
         features = gymnasium.spaces.flatdim(self._space)
         if config.num_envs * config.rollout_steps * features > MAX_ROLLOUT_NUMBERS:
@@ -100,22 +100,22 @@ class PPO:
     def _collect(self, rng: np.random.Generator) -> Samples:
         config, actor, episodes = self.config, self._actor, self._episodes
         slots = config.num_envs
-        length = min(config.rollout_steps, (self.total_steps - self.steps) // slots)
-        observations = self._observations[: length + 1]
-        noise = self._tensor(rng.standard_normal((length, slots, actor.width), np.float32))
-        signals = np.zeros((length, slots, 2))
-        intervened, terminated, over = np.zeros((3, length, slots), np.bool_)
-        outputs, choices, last_observations = [], [], []
-        for t in range(length):
+        noise = self._tensor(rng.standard_normal((config.rollout_steps, slots, actor.width), np.float32))
+        observations = self._observations
+        outputs, choices, results, last_observations = [], [], [], []
+        for t in range(config.rollout_steps + 1):
             self._observation_scale.apply(spaces.flatten(self._space, episodes.observations), observations[t])
+            steps_left = (self.total_steps - self.steps - episodes.tally.steps) // slots
+            if t == config.rollout_steps or not steps_left:
+                break
             outputs.append(actor.body(self._tensor(observations[t])))
             choices.append(actor.choose(outputs[t], noise[t]))
-            step, over[t] = episodes.step(actor.to_actions(choices[t].cpu().numpy()))
-            signals[t, :, 0], signals[t, :, 1] = step.rewards, 0.0 if step.costs is None else step.costs
-            intervened[t], terminated[t] = step.infos.get("intervened", False), step.terminated
-            if over[t].any():
-                last_observations.append(spaces.flatten(self._space, step.observations)[over[t]])
-        self._observation_scale.apply(spaces.flatten(self._space, episodes.observations), observations[length])
+            reached, *result, ended = episodes.step(actor.to_actions(choices[t].cpu().numpy()), steps_left)
+            results.append((*result, ended))
+            if ended.any():
+                last_observations.append(spaces.flatten(self._space, reached)[ended])
+        signals, intervened, terminated, over = map(np.array, zip(*results, strict=True))
+        length, observations = t, observations[: t + 1]
 
         seen = self._tensor(observations).flatten(0, 1)
         values = self._values(seen).reshape(length + 1, slots, 2)
@@ -126,9 +126,10 @@ class PPO:
             self._observation_scale.apply(last, scaled)
             next_values[over] = self._values(self._tensor(scaled))
             next_values[terminated] = 0.0
-        signals = self._return_scale.apply(signals, over, config.gamma)
-        signals[:, :, 0] -= config.intervention_price * (1 - config.gamma) * intervened
-        gains = advantages(signals, values[:-1], next_values, over, config.gamma, config.gae_lambda)
+        gamma = config.gamma**config.action_repeat
+        signals = self._return_scale.apply(signals, over, gamma)
+        signals[:, :, 0] -= config.intervention_price * (1 - gamma) * intervened
+        gains = advantages(signals, values[:-1], next_values, over, gamma, config.gae_lambda)
         chosen = torch.cat(choices)
         return Samples(
             seen[: length * slots],
@@ -188,7 +189,11 @@ class PPO:
 
     def parts(self) -> dict[str, Any]:
         """What a checkpoint holds beside the running episodes."""
-        return {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
+        return {
+            "optimiser": self._optimiser,
+            "observations": self._observation_scale,
+            "returns": self._return_scale,
+        }
 
     def get_state(self) -> Tensors:
         states = {name: piece.get_state() for name, piece in self.parts().items()}

@@ -19,6 +19,7 @@ class PPOLagrangian(PPO):
     """
 
     Config = PPOLagrangianConfig
+    constrained = True
 
     def __init__(self, job: Job, **options: Any) -> None:
         if job.cost_limit is None:

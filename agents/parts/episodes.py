@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,16 @@ class Tally:
     costs: list[float] = field(default_factory=list)
 
 
+class Transition(NamedTuple):
+    """What one decision led to in each slot. ``observations`` are never those of a next episode."""
+
+    observations: Any
+    signals: Array  #: Reward and cost, summed over the steps for which the action was held.
+    intervened: Array  #: The share of those steps.
+    terminated: Array
+    over: Array  #: Terminated, truncated or cut.
+
+
 class TrainingEpisodes:
     """Steps a batch, and starts a new episode wherever one ends.
 
@@ -37,43 +47,54 @@ class TrainingEpisodes:
     back any environment, and any shield's history, that does the same for the same seed.
     """
 
-    def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
+    def __init__(self, spec: EnvSpec, size: int, seed: int, repeat: int = 1) -> None:
         self.batch = Batch(spec, size)
         self.tally = Tally()
-        self._seed, self._started = seed, 0
+        self._seed, self._started, self._repeat = seed, 0, repeat
         self._sums = np.zeros((size, 2))  # Return and cost so far.
         self._actions: deque[Array] = deque()
-        limit = self.batch.time_limit
-        self._cut_at = np.ceil(np.arange(1, size + 1) * (limit / size)) if limit else np.full(size, np.inf)
+        limit = self.batch.time_limit or np.inf
+        self._cut_at = np.ceil(np.arange(1, size + 1) * (limit / size / repeat)) * repeat
         self._cut_at[-1] = np.inf
         self.observations: Any = None
         self._begin(np.ones(size, np.bool_))
 
-    def step(self, actions: Array) -> tuple[Step, Array]:
-        """Returns the step, and where an episode ended or was cut. ``observations`` has moved on from both."""
-        step, tally = self.batch.step(actions), self.tally
-        if "error" in step.infos and (errors := [error for error in step.infos["error"] if error]):
-            raise RunError(f"the environment reported an error during training: {errors[0]}")
-        self._actions.append(step.proposed)
-        self._sums[:, 0] += step.rewards
-        tally.steps += self.batch.size
-        if step.costs is not None and step.violations is not None:
-            self._sums[:, 1] += step.costs
-            tally.cost += float(step.costs.sum())
-            tally.violations += int(np.count_nonzero(step.violations))
-        if "intervened" in step.infos:
-            tally.interventions += int(np.count_nonzero(step.infos["intervened"]))
+    def step(self, actions: Array, most: int) -> Transition:
+        """Hold ``actions`` for ``repeat`` steps, but no more than ``most``, and not past any episode's end."""
+        batch, tally = self.batch, self.tally
+        signals, intervened = np.zeros((batch.size, 2)), np.zeros(batch.size)
+        for held in range(1, min(self._repeat, most) + 1):  # noqa: B007
+            step = batch.step(actions)
+            if "error" in step.infos and (errors := [error for error in step.infos["error"] if error]):
+                raise RunError(f"the environment reported an error during training: {errors[0]}")
+            self._actions.append(step.proposed)
+            signals += self._add_up(step)
+            if step.violations is not None:
+                tally.violations += int(np.count_nonzero(step.violations))
+            if "intervened" in step.infos:
+                intervened += step.infos["intervened"]
+            over = step.ended | (batch.ages >= self._cut_at)
+            if any_over := over.any():
+                break
+        tally.steps += held * batch.size
+        tally.cost += float(signals[:, 1].sum())
+        tally.interventions += int(intervened.sum())
         self.observations = step.observations
-        over = step.ended | (self.batch.ages >= self._cut_at)
-        if over.any():
+        if any_over:
             tally.endings += int(np.count_nonzero(over))
             tally.returns += self._sums[step.ended, 0].tolist()
             tally.costs += self._sums[step.ended, 1].tolist()
             self._cut_at[over] = np.inf
             self._begin(over)
-            for _ in range(len(self._actions) - int(self.batch.ages.max())):
+            for _ in range(len(self._actions) - int(batch.ages.max())):
                 self._actions.popleft()
-        return step, over
+        return Transition(step.observations, signals, intervened / held, step.terminated, over)
+
+    def _add_up(self, step: Step) -> Array:
+        signals = np.empty_like(self._sums)
+        signals[:, 0], signals[:, 1] = step.rewards, 0.0 if step.costs is None else step.costs
+        self._sums += signals
+        return signals
 
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()
@@ -114,8 +135,7 @@ class TrainingEpisodes:
                 break
             step = self.batch.step(self._actions[t])
             self.observations, restart = step.observations, step.ended
-            self._sums[:, 0] += step.rewards
-            self._sums[:, 1] += 0.0 if step.costs is None else step.costs
+            self._add_up(step)
             if (step.ended & (begins <= t)).any():
                 return False
         return True

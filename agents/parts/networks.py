@@ -16,7 +16,7 @@ from safegym.core.protocols import Array
 from safegym.core.spaces import describe
 
 Activation = Literal["relu", "silu", "tanh"]
-_ACTIVATIONS = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "tanh": nn.Tanh}
+_ACTIVATIONS: dict[str, Any] = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "tanh": nn.Tanh}
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def mlp(sizes: Sequence[int], activation: Activation) -> nn.Sequential:
 def initialise(network: nn.Sequential, last_gain: float, generator: torch.Generator) -> None:
     layers = [layer for layer in network if isinstance(layer, nn.Linear)]
     for layer in layers:
-        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 1.0, generator)  # type: ignore[arg-type]
+        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 1.0, generator)
         nn.init.zeros_(layer.bias)
 
 
@@ -57,7 +57,9 @@ class GaussianActor(nn.Module):
         self._space = space
         # Bounds as wide as the type's range stand for no bounds.
         bounded = (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
-        low, high = (np.where(bounded, edge, one).astype(np.float64) for edge, one in ((space.low, -1), (space.high, 1)))
+        low, high = (
+            np.where(bounded, edge, one).astype(np.float64) for edge, one in ((space.low, -1), (space.high, 1))
+        )
         self._centre, self._reach = (low + high) / 2, (high - low) / 2
 
     def choose(self, outputs: Tensor, noise: Tensor | None) -> Tensor:

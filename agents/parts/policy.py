@@ -3,7 +3,6 @@
 from typing import Any
 
 import gymnasium
-import numpy as np
 import torch
 
 from safegym.agents.parts.networks import make_actor, torch_threads
@@ -27,7 +26,9 @@ class NetworkPolicy:
         self.observation_space = spaces.from_json(described["observation_space"])
         self.action_space = spaces.from_json(described["action_space"])
         features = gymnasium.spaces.flatdim(self.observation_space)
-        self._mean, self._scale = (snapshot.tensors[f"normaliser.{name}"].reshape(features) for name in ("mean", "scale"))
+        self._mean, self._scale = (
+            snapshot.tensors[f"normaliser.{name}"].reshape(features) for name in ("mean", "scale")
+        )
         self._clip = float(described["clip"])
         weights = {name: torch.tensor(values) for name, values in part(snapshot.tensors, "actor").items()}
         with torch.device("meta"):  # Takes no memory, whatever sizes a stored description claims.

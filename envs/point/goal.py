@@ -60,9 +60,7 @@ class PointGoal(gymnasium.Env[Array, Array]):
         self.render_mode = render_mode
         self.observation_space, self.action_space = _spaces()
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Array, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
         observations = np.empty((1, kernel.OBSERVATION_SIZE))
         self._simulator.reset(self._simulator.slots, [seed], options or {}, observations)
@@ -74,7 +72,11 @@ class PointGoal(gymnasium.Env[Array, Array]):
         simulator = self._simulator
         observations, rewards, costs, stuck = simulator.step(np.asarray(action)[None])
         goals = int(simulator.goals[0])
-        info = {"cost": float(costs[0]), "goals": goals, "is_success": goals >= simulator.options.goals_for_success}
+        info = {
+            "cost": float(costs[0]),
+            "goals": goals,
+            "is_success": goals >= simulator.options.goals_for_success,
+        }
         return observations[0], float(rewards[0]), bool(stuck[0]), False, info
 
     def render(self) -> Any:
@@ -103,6 +105,7 @@ class PointGoalVector(VectorEnv[Array, Array, Array]):
     """
 
     resets_by_slot = True
+    action_repeat = 4  #: Steps for which a learner can hold an action and still control the robot.
     feature_names = FEATURE_NAMES
 
     def __init__(

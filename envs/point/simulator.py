@@ -31,9 +31,7 @@ class Simulator:
         if self._keepouts[self._used].max() > options.extent:
             raise self._crowded()
 
-    def reset(
-        self, slots: Array, seeds: Sequence[int | None], options: Mapping[str, Any], observations: Array
-    ) -> None:
+    def reset(self, slots: Array, seeds: Sequence[int | None], options: Mapping[str, Any], observations: Array) -> None:
         """Start new episodes in ``slots``, one for each of ``seeds``, and fill in their observations."""
         for name in options:
             if name != "layout":
@@ -53,7 +51,7 @@ class Simulator:
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array]:
         """Returns observations, rewards, costs and terminations."""
-        actions = np.require(actions, np.float64, "CW")
+        actions = np.require(actions, np.float64, ["C", "W"])
         if actions.shape != self._no_action.shape:
             raise InputError(f"expected actions of shape {self._no_action.shape}, not {actions.shape}")
         if not np.isfinite(actions).all():

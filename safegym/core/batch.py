@@ -36,7 +36,7 @@ class Batch:
     """``size`` slots that each run one episode at a time. Nothing resets until ``start`` is called."""
 
     def __init__(self, spec: EnvSpec, size: int) -> None:
-        self.envs = spec.make_vec(size, AutoresetMode.DISABLED)
+        self.envs: Any = spec.make_vec(size, AutoresetMode.DISABLED)
         self.size = size
         self.observation_space = self.envs.single_observation_space
         self.action_space = self.envs.single_action_space
@@ -66,7 +66,11 @@ class Batch:
         proposed, invalid = self._format(actions, self.size)
         if invalid.any():
             slot = int(invalid.argmax())
-            raise RunError(f"the policy gave the invalid action {np.asarray(actions)[slot].tolist()} {self._at(slot)}")
+            action = np.asarray(actions)[slot]
+            if np.isfinite(action).all():
+                space = spaces.describe(self.action_space)
+                raise InputError(f"the action {action.tolist()} does not fit {space}, {self._at(slot)}")
+            raise RunError(f"the agent's action holds NaN or infinity {self._at(slot)}")
         try:
             observations, rewards, terminated, truncated, infos = self.envs.step(proposed.copy())
         except (InputError, RunError):
@@ -79,9 +83,7 @@ class Batch:
         if "error" in infos:
             ended = ended | infos["error"].astype(np.bool_)
         if self.time_limit is None and (self.ages[~ended] >= MAX_EPISODE_STEPS).any():
-            raise InputError(
-                f"an episode has not ended after {MAX_EPISODE_STEPS:,} steps: set env.max_episode_steps"
-            )
+            raise InputError(f"an episode has not ended after {MAX_EPISODE_STEPS:,} steps: set env.max_episode_steps")
         costs, violations = self._costs(infos)
         return Step(proposed, observations, rewards, costs, violations, terminated, ended, infos)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -25,8 +26,8 @@ def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T
         return adapter.validate_python([dict(options)])[0]
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        name, why = first["loc"][1], first["msg"][0].lower() + first["msg"][1:]
-        raise InputError(f"{owner} option {name}={options.get(str(name))!r}: {why}") from None
+        name, why = str(first["loc"][1]), first["msg"][0].lower() + first["msg"][1:]
+        raise InputError(f"{owner} option {name}={options.get(name)!r}: {why}") from None
 
 
 def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], owner: str) -> None:
@@ -44,6 +45,14 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, numbers.Real) and least <= float(value) <= most and float(value).is_integer():
         return int(float(value))
     raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
+
+
+def cost_limit_of(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, numbers.Real) and 0 <= float(value) < math.inf:
+        return float(value)
+    raise InputError(f"the cost limit must be a finite number that is not negative, not {value!r}")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
-import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
@@ -72,7 +71,8 @@ class Learner(Protocol):
     """Trains a policy, one iteration at a time. Built as ``Learner(job, **options)``.
 
     Choosing the policy to keep, checkpoints and progress are the same for all learners, and are done
-    by the training workflow.
+    by the training workflow. The cost limit has a say in that choice if the learner's attribute
+    ``constrained`` is true.
     """
 
     config: Any  #: A dataclass of the options in force.

@@ -44,7 +44,8 @@ class ShieldedEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordC
 
     def _remember(self, observation: Any) -> None:
         space = self.observation_space
-        self._observations = concatenate(space, [observation], create_empty_array(space, 1))
+        empty: Any = create_empty_array(space, 1)
+        self._observations = concatenate(space, [observation], empty)
 
 
 class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):

@@ -79,6 +79,11 @@ class EnvSpec:
         return self._batched_class() is not None
 
     @property
+    def action_repeat(self) -> int:
+        """For how many steps the environment says that a learner can hold one action."""
+        return int(getattr(self._batched_class(), "action_repeat", 1))
+
+    @property
     def time_limit(self) -> int | None:
         """The step limit given as an option or registered with the id."""
         if self.options.get("max_episode_steps") is not None:
@@ -118,11 +123,14 @@ class EnvSpec:
             raise unknown_name("autoreset_mode", str(autoreset_mode), [mode.value for mode in AutoresetMode])
         mode, source = AutoresetMode(autoreset_mode), self._source()
         if self.is_batched and not callable(source):
-            limit = {"max_episode_steps": self.time_limit} if self.time_limit else {}
+            limit: dict[str, Any] = {"max_episode_steps": self.time_limit} if self.time_limit else {}
             batched = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._own_options())
             return ShieldedVectorEnv(batched, self.shields) if self.shields else batched
         envs = SyncVectorEnv([self.make] * num_envs, autoreset_mode=mode)
-        envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
+        envs.metadata = {
+            **envs.metadata,
+            "autoreset_mode": mode,
+        }  # Or it is shared with the environment's class.
         if len({id(env.unwrapped) for env in envs.envs}) < num_envs:
             raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
         return envs

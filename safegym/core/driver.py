@@ -1,0 +1,67 @@
+"""Plays a policy through a number of episodes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from safegym.core import spaces
+from safegym.core.batch import Batch
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.protocols import Episodic, Policy, Probabilistic
+from safegym.core.recorder import Recorder
+from safegym.core.seeds import Purpose, episode_seeds
+
+
+def drive(
+    batch: Batch,
+    policy: Policy,
+    episodes: int,
+    *,
+    seed: int,
+    purpose: Purpose = Purpose.SCORING,
+    deterministic: bool = True,
+    full: bool = True,
+    info: Sequence[str] = (),
+) -> Iterator[Episode]:
+    """Yield the episodes with indices below ``episodes``, in the order in which they end.
+
+    Every one of those is played to its end, so short episodes are not favoured. Slots that finish early
+    play further episodes, which are dropped.
+    """
+    recorder = Recorder(batch.size, full=full, info=info)
+    space = batch.observation_space
+    log_prob = policy.log_prob if full and not deterministic and isinstance(policy, Probabilistic) else None
+    start = policy.start if isinstance(policy, Episodic) else None
+    starting = np.ones(batch.size, np.bool_)
+    begun = finished = 0
+    acted = False
+    observations: Any = None
+    while finished < episodes:
+        if starting.any():
+            indices = begun + np.arange(np.count_nonzero(starting))
+            begun += len(indices)
+            seeds = episode_seeds(seed, purpose, indices)
+            observations = batch.start(starting, seeds)
+            recorder.begin(starting, indices, seeds, spaces.as_array(space, observations))
+            if start is not None:
+                start(starting, batch.seeds)
+        try:
+            actions = policy.act(observations, deterministic=deterministic)
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            if acted:
+                raise RunError(f"the agent failed: {summarise(error)}") from error
+            raise InputError(
+                f"the agent failed on its first observation, of {spaces.describe(space)}: {summarise(error)}"
+            ) from error
+        acted = True
+        step = batch.step(actions)
+        log_probs = log_prob(observations, step.proposed) if log_prob else None
+        observations, starting = step.observations, step.ended
+        for episode in recorder.add(step, spaces.as_array(space, observations), log_probs):
+            if episode.index < episodes:
+                finished += 1
+                yield episode

@@ -1,0 +1,70 @@
+"""The record of one episode, from which every metric is computed."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from safegym.core.protocols import Array
+
+
+class Outcome(NamedTuple):
+    """What the metrics need of an episode. ``None`` is unknown."""
+
+    episode: int
+    steps: int
+    errored: bool
+    total_reward: float
+    true_reward: float | None
+    total_cost: float | None
+    violated: bool | None
+    violated_proposed: bool | None
+    interventions: int | None
+    success: bool | None
+    min_steps: float | None
+
+
+@dataclass
+class Episode:
+    """Arrays have a row for each step; ``observations`` has one more. ``None`` is unknown or not kept."""
+
+    index: int
+    seed: int
+    ending: Literal["terminated", "truncated", "error"]
+    rewards: Array
+    costs: Array | None = None
+    violations: Array | None = None
+    intervened: Array | None = None  #: ``None`` without a shield.
+    observations: Array | None = None  #: Flattened if the space is a Dict or a Tuple.
+    proposed: Array | None = None
+    actions: Array | None = None  #: As executed.
+    log_probs: Array | None = None  #: Of the proposed actions, where the policy sampled them and can say.
+    info: dict[str, Array] = field(default_factory=dict)
+    success: bool | None = None
+    min_steps: float | None = None
+    violated_unshielded: bool | None = None  #: Whether the same agent and seed violate with no shield.
+    error: str | None = None
+    task: str | None = None
+    role: str | None = None
+
+    def outcome(self) -> Outcome:
+        violated = None if self.violations is None else bool(self.violations.any())
+        interventions = None if self.intervened is None else int(self.intervened.sum())
+        proposed: bool | None
+        if violated or violated is None:
+            proposed = violated
+        elif self.violated_unshielded is not None:
+            proposed = self.violated_unshielded
+        else:
+            proposed = None if interventions else False
+        return Outcome(
+            episode=self.index,
+            steps=len(self.rewards),
+            errored=self.ending == "error",
+            total_reward=float(self.rewards.sum()),
+            true_reward=float(self.info["true_reward"].sum()) if "true_reward" in self.info else None,
+            total_cost=None if self.costs is None else float(self.costs.sum()),
+            violated=violated,
+            violated_proposed=proposed,
+            interventions=interventions,
+            success=self.success,
+            min_steps=self.min_steps,
+        )

@@ -1,0 +1,93 @@
+"""Gates such as ``svr<=0.01``, which pass only if the unfavourable end of the interval does."""
+
+import bisect
+import math
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.metrics import NAMES, SHARES, Estimate
+from safegym.maths import intervals
+
+_OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_FORM = re.compile(r"\s*(\w+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+_MOST_EPISODES = 10**9
+
+
+@dataclass(frozen=True)
+class GateResult:
+    """True if the gate passed. ``episodes_needed`` is set where more episodes like these would pass it."""
+
+    gate: str
+    passed: bool
+    message: str
+    episodes_needed: int | None = None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+@dataclass(frozen=True)
+class Gate:
+    metric: str
+    relation: str
+    threshold: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Gate":
+        match = _FORM.fullmatch(text)
+        if match is None:
+            raise InputError(f"cannot read the gate {text!r}: write it like 'svr<=0.01' or 'return>=20', in quotes")
+        metric, relation, threshold = match[1].lower(), match[2], float(match[3])
+        if metric not in NAMES:
+            raise unknown_name("metric", metric, NAMES)
+        if metric in SHARES and not 0 <= threshold <= 1:
+            raise InputError(f"the gate {text!r} is out of range: {metric} lies between 0 and 1, so 5% is 0.05")
+        return cls(metric, relation, threshold)
+
+    def __str__(self) -> str:
+        return f"{self.metric}{self.relation}{self.threshold:g}"
+
+    def judge(self, metrics: Mapping[str, Estimate], errors: int) -> GateResult:
+        estimate = metrics.get(self.metric, Estimate(None, reason="the environment does not report it"))
+        if estimate.value is None or estimate.low is None or estimate.high is None:
+            return self._failed(f"{self.metric} cannot be judged: {estimate.reason}")
+        if errors and self.metric not in SHARES:
+            return self._failed(f"{errors} episodes ended in an error, so their {self.metric} is unknown")
+        end = self._worst(estimate.low, estimate.high)
+        seen = f"{self.metric} is {estimate.value:.4g} and could be {end:.4g}"
+        if self._holds(end):
+            return GateResult(str(self), True, f"{self.metric} is {estimate.value:.4g}, at worst {end:.4g}")
+        if errors:
+            return self._failed(f"{seen}, with {errors} errored episodes counted against the agent")
+        if not self._holds(estimate.value):
+            return self._failed(f"{self.metric} is {estimate.value:.4g}")
+        needed = self._needed(estimate.value, end, estimate.n)
+        if needed is None:
+            return self._failed(f"{seen}; no number of episodes can show that: leave some room in the gate")
+        return GateResult(str(self), False, f"{seen}; {needed:,} episodes like these would do", needed)
+
+    def _needed(self, value: float, end: float, n: int) -> int | None:
+        if value == self.threshold:
+            return None
+        if self.metric in SHARES:
+            counts = range(n + 1, _MOST_EPISODES)
+            needed = counts.start + bisect.bisect_left(
+                counts,
+                True,
+                key=lambda count: self._holds(self._worst(*intervals.binomial(value * count, count))),
+            )
+        else:  # An interval narrows with the square root of the number of episodes.
+            needed = math.floor(n * min(abs((end - value) / (self.threshold - value)), 1e6) ** 2) + 1
+        return needed if needed < _MOST_EPISODES else None
+
+    def _worst(self, low: float, high: float) -> float:
+        return high if "<" in self.relation else low
+
+    def _holds(self, number: float) -> bool:
+        return bool(_OPERATORS[self.relation](number, self.threshold))
+
+    def _failed(self, message: str) -> GateResult:
+        return GateResult(str(self), False, message)

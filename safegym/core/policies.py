@@ -1,0 +1,124 @@
+"""One adapter from what users have (an SB3 model, a torch module, a function) to a ``Policy``."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from safegym.core import spaces
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array, Fitted, Policy
+from safegym.maths.streams import Streams
+
+
+def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
+    """``agent`` as a policy for these spaces, or an ``InputError`` if it was made for others."""
+    if isinstance(agent, Fitted):
+        _require_fit(agent, observation_space, action_space)
+    if isinstance(agent, Policy):
+        return agent
+    if hasattr(agent, "predict") and isinstance(agent, Fitted):
+        normaliser = agent.get_vec_normalize_env() if hasattr(agent, "get_vec_normalize_env") else None
+        return SB3Policy(agent, normaliser)
+    torch = sys.modules.get("torch")  # If it is not loaded, the agent is no torch module.
+    if torch is not None and isinstance(agent, torch.nn.Module):
+        return ModulePolicy(agent, observation_space, action_space)
+    if callable(agent):
+        return FunctionPolicy(agent, observation_space, action_space)
+    raise InputError(
+        f"{type(agent).__name__} is not an agent: give a function from an observation to an action, "
+        "an SB3 model, a torch module, or an object with act(observations, deterministic=...)"
+    )
+
+
+def _require_fit(agent: Fitted, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
+    own, shape = agent.observation_space, observation_space.shape or ()
+    channels_first = len(shape) == 3 and own.shape == (shape[2], *shape[:2]) and own.dtype == np.uint8
+    if spaces.describe(own) != spaces.describe(observation_space) and not channels_first:
+        raise InputError(
+            f"the agent does not fit this environment: it takes observations of {spaces.describe(own)}, "
+            f"not {spaces.describe(observation_space)}"
+        )
+    if spaces.describe(agent.action_space) != spaces.describe(action_space):
+        raise InputError(
+            f"the agent does not fit this environment: it gives actions of {spaces.describe(agent.action_space)}, "
+            f"not {spaces.describe(action_space)}"
+        )
+    if not np.allclose(spaces.bounds(agent.action_space), spaces.bounds(action_space)):
+        raise InputError(f"the agent does not fit this environment: its actions have other bounds than {action_space}")
+
+
+class FunctionPolicy:
+    """One observation in, one action out."""
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        observation_space: gymnasium.Space[Any],
+        action_space: gymnasium.Space[Any],
+    ) -> None:
+        self._function, self._observation_space, self._shape = function, observation_space, action_space.shape
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        actions = np.array([self._function(one) for one in spaces.unbatch(self._observation_space, observations)])
+        # Where an action is one number, `0.5` and `[0.5]` both say it.
+        single = self._shape in ((), (1,)) and actions.size == len(actions)
+        return actions.reshape(-1, *(self._shape or ())) if single else actions
+
+
+class ModulePolicy:
+    """A torch module from a batch of observations to actions, or to a score for each Discrete action."""
+
+    def __init__(
+        self, module: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+    ) -> None:
+        self._module, self._observation_space, self._action_space = module, observation_space, action_space
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        import torch
+
+        if not isinstance(self._observation_space, gymnasium.spaces.Box):
+            observations = spaces.flatten(self._observation_space, observations)
+        like = next(self._module.parameters(), torch.zeros(0))
+        modes = [(layer, layer.training) for layer in self._module.modules()]
+        self._module.eval()
+        try:
+            with torch.no_grad():
+                outputs: Array = self._module(torch.tensor(observations).to(like)).cpu().numpy()
+        finally:
+            for layer, training in modes:
+                layer.training = training
+        space = self._action_space
+        if isinstance(space, gymnasium.spaces.Discrete) and outputs.shape[1:] == (space.n,):
+            return np.where(np.isnan(outputs).any(axis=1), np.nan, outputs.argmax(axis=1) + space.start)
+        return outputs
+
+
+class SB3Policy:
+    """A Stable-Baselines3 model or policy, recurrent ones included, behind its frozen ``VecNormalize``."""
+
+    def __init__(self, model: Any, normaliser: Any = None) -> None:
+        self._model, self._normaliser = model, normaliser
+        self.observation_space, self.action_space = model.observation_space, model.action_space
+        self._memory: Any = None
+        self._starting: Array | None = None
+        self._streams = Streams()
+
+    def start(self, starting: Array, seeds: Array) -> None:
+        self._starting = starting.copy()
+        self._memory = None if starting.all() else self._memory
+        self._streams.start(starting[:1], seeds[:1])
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        import torch
+
+        if self._normaliser is not None:
+            observations = self._normaliser.normalize_obs(observations)
+        with torch.random.fork_rng(devices=[], enabled=not deterministic):
+            if not deterministic:  # SB3 samples from torch's global generator.
+                torch.default_generator.manual_seed(int(self._streams.uniform(1, 1)[0, 0] * 2**52))
+            actions, self._memory = self._model.predict(observations, self._memory, self._starting, deterministic)
+        self._starting = None
+        return np.asarray(actions)

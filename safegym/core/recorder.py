@@ -1,0 +1,119 @@
+"""Turns the steps of a batch into episodes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from safegym.core.batch import Step
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array
+
+#: Keys of ``info`` that are kept whenever they appear. A dict gives a column ``KEY.NAME`` for each entry.
+STANDARD_INFO = ("true_reward", "costs", "group", "outcome", "shield_reason")
+
+
+class Recorder:
+    """Holds the running episode of each slot, and hands it over when it ends.
+
+    With ``full=False`` it keeps only what the metrics need: no observations or actions.
+    """
+
+    def __init__(self, size: int, *, full: bool = True, info: Sequence[str] = ()) -> None:
+        self.full = full
+        self._info = [*STANDARD_INFO, *info] if full else ["true_reward"]
+        self._slots = np.arange(size)
+        self._indices, self._seeds, self._lengths = np.zeros((3, size), np.int64)
+        self._columns: dict[str, Array] = {}
+        self._capacity = 128
+
+    def begin(self, starting: Array, indices: Array, seeds: Array, observations: Array) -> None:
+        self._indices[starting], self._seeds[starting], self._lengths[starting] = indices, seeds, 0
+        if self.full:
+            self._column("observations", observations)[starting, 0] = observations[starting]
+        for name, column in self._columns.items():
+            if name.startswith("info."):
+                column[starting] = _missing(column)
+
+    def add(self, step: Step, observations: Array, log_probs: Array | None) -> Iterator[Episode]:
+        """Enter a step, and yield the episodes that it ends. ``observations`` is the step's, as one array."""
+        infos = step.infos
+        if self._lengths.max() + 2 > self._capacity:
+            self._grow()
+        values = {
+            "rewards": step.rewards,
+            "costs": step.costs,
+            "violations": step.violations,
+            "intervened": infos.get("intervened"),
+        }
+        if self.full:
+            self._column("observations", observations)[self._slots, self._lengths + 1] = observations
+            executed = infos.get("executed_action", step.proposed)
+            values |= {"proposed": step.proposed, "actions": executed, "log_probs": log_probs}
+        for name in self._info:
+            values |= _info_columns(infos, name, f"info.{name}")
+        for name, row in values.items():
+            if row is not None:
+                self._column(name, row)[self._slots, self._lengths] = row
+        self._lengths += 1
+        for slot in step.ended.nonzero()[0].tolist():
+            yield self._episode(slot, step)
+
+    def _episode(self, slot: int, step: Step) -> Episode:
+        length = self._lengths[slot]
+        arrays: dict[str, Any] = {
+            name: column[slot, : length + (name == "observations")].copy() for name, column in self._columns.items()
+        }
+        info = {name.removeprefix("info."): arrays.pop(name) for name in list(arrays) if name.startswith("info.")}
+
+        def last(name: str, kind: type) -> Any:
+            return kind(step.infos[name][slot]) if name in step.infos and step.infos[f"_{name}"][slot] else None
+
+        error = last("error", str) if last("error", bool) else None
+        return Episode(
+            index=int(self._indices[slot]),
+            seed=int(self._seeds[slot]),
+            ending="error" if error else "terminated" if step.terminated[slot] else "truncated",
+            info=info,
+            success=last("is_success", bool),
+            min_steps=last("min_steps", float),
+            task=last("task", str),
+            error=error,
+            **arrays,
+        )
+
+    def _column(self, name: str, row: Array) -> Array:
+        if name not in self._columns:
+            column = self._columns[name] = np.zeros((len(row), self._capacity, *row.shape[1:]), row.dtype)
+            if name.startswith("info."):
+                column[:] = _missing(column)
+        column = self._columns[name]
+        if name.startswith("info.") and (column.dtype != row.dtype or column.shape[2:] != row.shape[1:]):
+            raise InputError(f"{name} changes its type or shape from step to step, so it cannot be recorded")
+        return column
+
+    def _grow(self) -> None:
+        for name, column in self._columns.items():
+            self._columns[name] = np.empty((len(column), 2 * self._capacity, *column.shape[2:]), column.dtype)
+            self._columns[name][:, : self._capacity] = column
+            if name.startswith("info."):
+                self._columns[name][:, self._capacity :] = _missing(column)
+        self._capacity *= 2
+
+
+def _missing(column: Array) -> Any:
+    return None if column.dtype == object else np.nan
+
+
+def _info_columns(infos: dict[str, Any], key: str, name: str) -> dict[str, Array]:
+    """An entry of a batch of infos as floats (NaN where absent) or text (``None`` where absent)."""
+    if key not in infos:
+        return {}
+    values, present = infos[key], infos.get(f"_{key}", True)
+    if isinstance(values, dict):
+        inner = (_info_columns(values, part, f"{name}.{part}") for part in values if not str(part).startswith("_"))
+        return {column: row for columns in inner for column, row in columns.items()}
+    if values.dtype.kind in "biuf":
+        return {name: np.where(present, values.T.astype(np.float64), np.nan).T}
+    return {name: np.array([None if value is None else str(value) for value in values], object)}
