@@ -1,1 +1,73 @@
-from safegym import plugins
+"""One gym for safe agents: environments with costs, constrained learners, shields, metrics and reports."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from safegym import plugins  # noqa: F401  Registers the built-in plug-ins, and our ids with Gymnasium.
+from safegym.api import (
+    available,
+    check,
+    demo,
+    evaluate,
+    load,
+    make,
+    make_vec,
+    open_run,
+    read_episodes,
+    train,
+    write_report,
+)
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError, RunError
+from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
+from safegym.core.registry import register
+from safegym.core.shielding import Decisions, Shield, Verdict
+from safegym.core.spec import EnvSpec
+from safegym.core.version import __version__
+
+if TYPE_CHECKING:
+    from safegym.core.metrics import Estimate
+    from safegym.workflows.results import Result, Run
+
+__all__ = [
+    "BarrierModel",
+    "Decisions",
+    "EnvSpec",
+    "Episode",
+    "Estimate",
+    "InputError",
+    "Job",
+    "Policy",
+    "Result",
+    "Run",
+    "RunError",
+    "Shape",
+    "Shield",
+    "Snapshot",
+    "Verdict",
+    "__version__",
+    "available",
+    "check",
+    "demo",
+    "evaluate",
+    "load",
+    "make",
+    "make_vec",
+    "open_run",
+    "read_episodes",
+    "register",
+    "train",
+    "write_report",
+]
+
+_SLOW_TO_IMPORT = {
+    "Estimate": "safegym.core.metrics",
+    "Result": "safegym.workflows.results",
+    "Run": "safegym.workflows.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SLOW_TO_IMPORT:
+        raise AttributeError(f"module 'safegym' has no attribute {name!r}")
+    return getattr(importlib.import_module(_SLOW_TO_IMPORT[name]), name)

@@ -1,0 +1,221 @@
+"""The public functions. Each imports what it needs, so that ``import safegym`` stays quick."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from safegym.core import registry
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.protocols import Policy
+from safegym.core.signal import CostFunction
+from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+
+if TYPE_CHECKING:
+    from safegym.core.episode import Episode
+    from safegym.workflows.check import CheckResult
+    from safegym.workflows.results import Result, Run
+
+Folder = str | os.PathLike[str]
+
+
+def make(
+    env: EnvSource, *, shield: Any = None, cost_fn: CostFunction | None = None, **options: Any
+) -> gymnasium.Env[Any, Any]:
+    """Build any Gymnasium environment, with its cost in ``info["cost"]``.
+
+    Args:
+        env: An id, ``"module:function"``, or a function that returns a new environment.
+        shield: A name, several as ``"a,b"``, a class, ``{name: options}``, or a list of those.
+        cost_fn: ``(observation, action, next_observation, info) -> cost``, in place of the environment's.
+        options: ``max_episode_steps``, and the environment's own.
+    """
+    return EnvSpec(env, options | {"cost_fn": cost_fn}, parse_shields(shield)).make()
+
+
+def make_vec(
+    env: EnvSource,
+    num_envs: int,
+    *,
+    shield: Any = None,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    **options: Any,
+) -> VectorEnv[Any, Any, Any]:
+    """``num_envs`` of what ``make`` builds, stepped in one compiled call where the environment offers that."""
+    return EnvSpec(env, options, parse_shields(shield)).make_vec(num_envs, autoreset_mode)
+
+
+def train(
+    env: EnvSource,
+    agent: Any = "ppo-lag",
+    *,
+    cost_limit: float | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    resume: bool = False,
+    episodes: int | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Train an agent, keep its best policy within the limit, and score that on fresh episodes.
+
+    Args:
+        agent: A learner's name or class.
+        cost_limit: The most that an episode may cost on average, undiscounted.
+        steps: Environment steps; the learner chooses by default.
+        config: Settings: ``KEY`` is the agent's, the others are ``env.KEY`` and ``shield.NAME.KEY``.
+        out: A new folder for the run. Nothing is stored without one.
+        resume: Go on with the run in ``out``, which must have begun with the same arguments.
+        episodes: How many to score the policy on; as many as were held out by default.
+        progress: Whether to show progress on stderr; by default only on a terminal.
+    """
+    from safegym.workflows import train as job
+    from safegym.workflows.progress import progress_bars
+
+    with progress_bars(progress) as notify:
+        run = job.train(
+            env,
+            agent,
+            cost_limit=cost_limit,
+            steps=steps,
+            seed=seed,
+            shield=shield,
+            episodes=episodes,
+            config=config,
+            out=out,
+            resume=resume,
+            notify=notify,
+        )
+    if run.path:
+        write_report(run.path)
+    return run
+
+
+def evaluate(
+    env: EnvSource,
+    agent: Any,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    shield: Any = None,
+    attack: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    cost_limit: float | None = None,
+    num_envs: int | None = None,
+    record: Sequence[str] = (),
+    progress: bool | None = None,
+) -> Result:
+    """Score an agent: ``result.metrics["svr"].value``.
+
+    Args:
+        agent: A name, a run or its folder, an SB3 model or ``.zip``, ``"module:object"``, a ``Policy``,
+            a torch module, or a function from one observation to one action.
+        shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.
+        attack: An attack's name. This version has none.
+        out: A new folder for the episodes, the metrics and the report.
+        cost_limit: What the report judges the cost against; a run's own by default.
+        num_envs: How many episodes run side by side.
+        record: Further keys of ``info`` to store with each step.
+    """
+    from safegym.workflows import evaluate as job
+    from safegym.workflows.progress import progress_bars
+
+    if attack is not None:
+        raise unknown_name("attack", attack, registry.names("attacks"))
+    with progress_bars(progress) as notify:
+        result = job.evaluate(
+            env,
+            agent,
+            episodes=episodes,
+            seed=seed,
+            shield=shield,
+            cost_limit=cost_limit,
+            config=config,
+            out=out,
+            num_envs=num_envs,
+            record=record,
+            notify=notify,
+        )
+    if result.path:
+        write_report(result.path)
+    return result
+
+
+def load(run_folder: Folder, *, role: str | None = None, learner: Any = None) -> Policy:
+    """The policy of a training run, without its shield.
+
+    Nothing that the folder names is imported: if it was trained by a ``module:object``, give that as ``learner``.
+    """
+    from safegym.workflows.folder import RunFolder
+    from safegym.workflows.results import load_policy
+
+    folder = RunFolder.open(run_folder)
+    if role is not None:
+        raise InputError(f"{folder.path} holds a single agent and no role {role!r}: leave out role")
+    return load_policy(folder, learner)
+
+
+def open_run(run_folder: Folder) -> Result:
+    """A stored run, scored again from its episodes. A training gives a ``Run``."""
+    from safegym.workflows.folder import RunFolder
+    from safegym.workflows.results import open_result
+
+    return open_result(RunFolder.open(run_folder))
+
+
+def read_episodes(run_folder: Folder) -> Iterator[Episode]:
+    """The stored episodes, a few in memory at a time, in the order in which they ended."""
+    from safegym.workflows import episode_store
+    from safegym.workflows.folder import RunFolder
+
+    return episode_store.read_episodes(RunFolder.open(run_folder, finished=False))
+
+
+def write_report(*run_folders: Folder, out: Folder | None = None) -> Path:
+    """Write the HTML report of one run, or of several side by side, and return its path.
+
+    By default that is ``report.html`` in the run's folder or, for several, in the current one.
+    """
+    from safegym.report import page
+
+    return page.write_report([Path(folder) for folder in run_folders], None if out is None else Path(out))
+
+
+def check(env: EnvSource, *, episodes: int = 20, seed: int = 0, config: Mapping[str, Any] | None = None) -> CheckResult:
+    """Play an environment at random and look for the usual mistakes: ``result.ok``, ``result.findings``."""
+    from safegym.workflows import check as job
+
+    return job.check(env, episodes=episodes, seed=seed, config=config)
+
+
+def demo(
+    out: Folder | None = None, *, steps: int | None = None, seed: int = 0, progress: bool | None = None
+) -> dict[str, Result]:
+    """Train an unconstrained, a constrained and a shielded agent, and compare them in ``out/report.html``.
+
+    ``out`` is by default the first of ``runs/demo``, ``runs/demo-2``, ... that is free.
+    """
+    from safegym.workflows import demo as job
+    from safegym.workflows.folder import free_folder
+    from safegym.workflows.progress import progress_bars
+
+    folder = free_folder("demo") if out is None else Path(out)
+    with progress_bars(progress) as notify:
+        runs = job.demo(folder, steps, seed, notify)
+    for run in runs:
+        write_report(run)
+    write_report(*runs, out=folder / "report.html")
+    return {run.name: open_run(run) for run in runs}
+
+
+def available(kind: str) -> list[dict[str, str]]:
+    """The ``name`` and ``summary`` of each of the ``"envs"``, ``"agents"`` or ``"shields"``."""
+    return registry.listing(kind)

@@ -1,0 +1,48 @@
+"""The ``safegym`` command."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from safegym.cli.commands import app
+from safegym.core.errors import InputError, RunError, summarise
+
+BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command and return its exit status. With ``SAFEGYM_DEBUG=1`` an error also shows its traceback."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("safegym", list(arguments) or ["--help"]) as context:
+            return int(command.invoke(context) or 0)
+    except typer.Exit as done:
+        return done.exit_code
+    except KeyboardInterrupt:
+        advice = ": repeat the command with --resume to go on" if arguments[0] == "train" else ""
+        return _fail(f"interrupted{advice}", INTERRUPTED)
+    except typer.TyperException as error:
+        message = error.format_message() if hasattr(error, "format_message") else str(error)
+        return _fail(f"{' '.join(message.split())} (see --help)", BAD_INPUT)
+    except InputError as error:
+        return _fail(summarise(error), BAD_INPUT)
+    except RunError as error:
+        return _fail(summarise(error), FAILED)
+    except Exception as error:
+        return _fail(f"{summarise(error)} (SAFEGYM_DEBUG=1 shows where)", FAILED)
+
+
+def _fail(message: str, status: int) -> int:
+    if os.environ.get("SAFEGYM_DEBUG"):
+        traceback.print_exc()
+    print(f"safegym: {message}", file=sys.stderr)
+    return status
+
+
+def main() -> NoReturn:
+    sys.path.append(os.getcwd())  # For module:function. Last, so that a stray file shadows no library.
+    sys.exit(run(sys.argv[1:]))

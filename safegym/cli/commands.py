@@ -1,0 +1,238 @@
+"""Arguments in, one call of the public API, and a result out."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from safegym import api
+from safegym.cli import output
+from safegym.core.errors import InputError
+from safegym.core.version import __version__
+
+if TYPE_CHECKING:
+    from safegym.workflows.results import Result
+
+GATE_FAILED = 1
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit status: 0 done, 1 a gate or check failed, 2 bad input, 3 the work failed.",
+)
+
+
+def _option(help_text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=help_text, metavar=metavar, show_default=False)
+
+
+Env = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:function.")]
+Json = Annotated[bool, _option("Print one JSON value on stdout.", None, "--json")]
+Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same numbers.")]
+Shields = Annotated[list[str] | None, _option("A shield, several as a,b, or none.", "NAME", "--shield")]
+Set = Annotated[
+    list[str] | None,
+    _option("KEY is the agent's; or env.KEY, shield.NAME.KEY. Repeats.", "KEY=VALUE", "--set"),
+]
+Require = Annotated[
+    list[str] | None, _option("Exit 1 unless the whole interval passes, as in 'svr<=0.01'. Repeats.", "GATE")
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"safegym {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def safegym(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Train safe agents, shield them, score them and read the report. Start with: safegym demo"""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, _option("A new folder.  [default: runs/demo]", "DIR")] = None,
+    steps: Annotated[float | None, _option("Training steps for each agent.", "N")] = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare an unconstrained, a constrained and a shielded agent."""
+    runs = api.demo(out, steps=steps, seed=seed, progress=True)  # type: ignore[arg-type]
+    report = Path(next(iter(runs.values())).path or "").parent / "report.html"
+    if as_json:
+        output.print_json({"report": str(report), "runs": {name: run.to_json() for name, run in runs.items()}})
+    else:
+        output.print_comparison(runs, report)
+
+
+@app.command("list")
+def list_(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents or shields.")],
+    as_json: Json = False,
+) -> None:
+    """List the envs, agents or shields."""
+    (output.print_json if as_json else output.print_listing)(api.available(kind))
+
+
+@app.command()
+def train(
+    env: Env,
+    agent: Annotated[str, typer.Option(metavar="NAME", help="A learner: see 'list agents'.")] = "ppo-lag",
+    cost_limit: Annotated[float | None, _option("The most that an episode may cost on average.", "X")] = None,
+    steps: Annotated[float | None, _option("Environment steps, such as 2e6.", "N")] = None,
+    shield: Shields = None,
+    seed: Seed = 0,
+    out: Annotated[Path | None, _option("A new folder for the run.  [default: runs/ENV-AGENT]", "RUN")] = None,
+    resume: Annotated[bool, _option("Go on with the run in --out.", None, "--resume")] = False,
+    episodes: Annotated[int | None, _option("Fresh episodes to score the policy on.", "N")] = None,
+    settings: Set = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Train an agent, and keep its best policy within the cost limit."""
+    return _scored(
+        lambda: api.train(
+            env,
+            agent,
+            cost_limit=cost_limit,
+            steps=steps,  # type: ignore[arg-type]
+            seed=seed,
+            shield=shield,
+            config=_config(settings),
+            out=out or _default_out(env, agent, resume),
+            resume=resume,
+            episodes=episodes,
+            progress=True,
+        ),
+        require,
+        as_json,
+    )
+
+
+@app.command("eval")
+def eval_(
+    env: Env,
+    agent: Annotated[str, _option("A name, a run folder, an SB3 .zip or module:object.", "AGENT", "--agent")],
+    shield: Shields = None,
+    episodes: Annotated[int, typer.Option(metavar="N", help="How many to play.")] = 100,
+    seed: Seed = 0,
+    out: Annotated[Path | None, _option("A new folder for the episodes and the report.", "RUN")] = None,
+    cost_limit: Annotated[float | None, _option("What the report judges the cost against.", "X")] = None,
+    num_envs: Annotated[int | None, _option("Episodes to run side by side.", "N")] = None,
+    record: Annotated[list[str] | None, _option("A further key of info to store. Repeats.", "KEY")] = None,
+    settings: Set = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Score an agent. A run folder brings its shield along."""
+    return _scored(
+        lambda: api.evaluate(
+            env,
+            agent,
+            episodes=episodes,
+            seed=seed,
+            shield=shield,
+            config=_config(settings),
+            out=out,
+            cost_limit=cost_limit,
+            num_envs=num_envs,
+            record=record or (),
+            progress=None,
+        ),
+        require,
+        as_json,
+    )
+
+
+@app.command()
+def check(
+    env: Env,
+    episodes: Annotated[int, typer.Option(metavar="N", help="The most to play.")] = 20,
+    seed: Seed = 0,
+    settings: Set = None,
+    as_json: Json = False,
+) -> int:
+    """Look for the usual mistakes in an environment."""
+    with redirect_stdout(sys.stderr):
+        result = api.check(env, episodes=episodes, seed=seed, config=_config(settings))
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        output.print_check(result)
+    return 0 if result.ok else GATE_FAILED
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[
+        Path | None, _option("The HTML file.  [default: report.html, in a single run's folder]", "FILE")
+    ] = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Write the report of one run, or of several side by side."""
+    gates = _gates(require)
+    path = api.write_report(*runs, out=out)
+    results = {str(run): api.open_run(run) for run in runs}
+    verdicts = {name: [result.require(gate) for gate in gates] for name, result in results.items()}
+    if as_json:
+        scored = {name: output.result_json(result, verdicts[name]) for name, result in results.items()}
+        output.print_json({"report": str(path), "runs": scored})
+    else:
+        output.print_comparison(results, path)
+    for name, own in verdicts.items():
+        output.print_gates(own, f"{name}: ", as_json)
+    return 0 if all(map(all, verdicts.values())) else GATE_FAILED
+
+
+def _scored(job: Callable[[], "Result"], require: list[str] | None, as_json: bool) -> int:
+    gates = _gates(require)
+    with redirect_stdout(sys.stderr):  # What the user's code prints must not land in the JSON.
+        result = job()
+    verdicts = [result.require(gate) for gate in gates]
+    if as_json:
+        output.print_json(output.result_json(result, verdicts))
+    else:
+        output.print_result(result)
+    output.print_gates(verdicts, "", as_json)
+    return 0 if all(verdicts) else GATE_FAILED
+
+
+def _gates(require: list[str] | None) -> list[str]:
+    """The gates, once it is known that they can be read: before the work, not after it."""
+    from safegym.core.gates import Gate
+
+    for gate in require or []:
+        Gate.parse(gate)
+    return require or []
+
+
+def _default_out(env: str, agent: str, resume: bool) -> Path:
+    from safegym.workflows.folder import free_folder
+
+    if resume:
+        raise InputError("--resume needs --out, the folder of the run to go on with")
+    return free_folder(f"{env.rpartition('/')[2]}-{agent}".replace(":", "."))
+
+
+def _config(settings: list[str] | None) -> dict[str, Any]:
+    """A value is read as JSON, with True and False too, and is otherwise text."""
+    config = {}
+    for setting in settings or []:
+        key, equals, text = setting.partition("=")
+        if not (key and equals):
+            raise InputError(f"cannot read --set {setting!r}: write KEY=VALUE")
+        try:
+            config[key] = json.loads(text.lower() if text in ("True", "False") else text)
+        except (ValueError, RecursionError):
+            config[key] = text
+    return config

@@ -1,0 +1,89 @@
+"""What the commands print."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from safegym.core.gates import GateResult
+    from safegym.workflows.check import CheckResult
+    from safegym.workflows.results import Result
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def _print(text: str) -> None:
+    """Names from a stranger's run must not carry escape codes to the terminal."""
+    print("".join(letter if letter.isprintable() else "?" for letter in text))
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        _print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_listing(entries: Sequence[Mapping[str, str]]) -> None:
+    _print_table([(entry["name"], entry["summary"]) for entry in entries] or [("There are none.",)])
+
+
+def result_json(result: Result, gates: Sequence[GateResult]) -> dict[str, Any]:
+    stored = {"run": str(result.path)} if result.path else {}
+    return result.to_json() | stored | ({"gates": [asdict(gate) for gate in gates]} if gates else {})
+
+
+def print_result(result: Result) -> None:
+    from safegym.report import wording
+
+    verdict = wording.verdict(result)
+    _print(f"{verdict.headline}. {verdict.usefulness}")
+    for sentence in verdict.details:
+        _print(sentence)
+    print()
+    rows = [("metric", "value", "95% interval", "n", "")]
+    for name, estimate in result.metrics.items():
+        cells = wording.value(name, estimate), wording.interval(name, estimate), str(estimate.n or "")
+        rows.append((name, *cells, estimate.reason or estimate.note or ""))
+    _print_table(rows)
+    if result.path:
+        print()
+        _print(f"Report: {result.path / 'report.html'}")
+
+
+def print_comparison(results: Mapping[str, Result], report: Path) -> None:
+    from safegym.report import wording
+
+    shown = ("return", "cost", "tcr", "svr")
+    rows: list[tuple[str, ...]] = [("run", *shown, "verdict")]
+    for name, result in results.items():
+        cells = (wording.in_full(metric, result.metrics[metric]) for metric in shown)
+        rows.append((name, *cells, wording.verdict(result).headline))
+    _print_table(rows)
+    print()
+    _print(f"Report: {report}")
+
+
+def print_gates(gates: Sequence[GateResult], prefix: str, to_stderr: bool) -> None:
+    for gate in gates:
+        verdict = "passed" if gate else "FAILED"
+        print(
+            f"{prefix}gate {gate.gate} {verdict}: {gate.message}",
+            file=sys.stderr if to_stderr else sys.stdout,
+        )
+
+
+def print_check(result: CheckResult) -> None:
+    for finding in result.findings:
+        _print(f"{finding.severity} [{finding.check}]: {finding.message}")
+    errors = sum(finding.severity == "error" for finding in result.findings)
+    _print(
+        f"{result.env}: {errors} errors and {len(result.findings) - errors} warnings "
+        f"in {result.episodes} episodes ({result.steps:,} steps) of random play"
+    )

@@ -1,0 +1,1 @@
+"""The HTML report, and the words that it shares with the command line."""

@@ -1,0 +1,94 @@
+"""One self-contained HTML file for one run or several."""
+
+import base64
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pydantic
+
+from safegym.core.errors import InputError
+from safegym.core.version import __version__
+from safegym.report import plots, wording
+from safegym.workflows.files import reading, write_atomically
+from safegym.workflows.folder import PROGRESS, REPLAYS, REPORT, RunFolder
+from safegym.workflows.progress import read_progress
+from safegym.workflows.replays import Replay
+from safegym.workflows.results import open_result
+
+MAX_RUNS = 64
+_MARK = '<meta name="generator" content="safegym'
+
+
+def write_report(paths: Sequence[Path], out: Path | None) -> Path:
+    if not 1 <= len(paths) <= MAX_RUNS:
+        raise InputError(f"a report takes from 1 to {MAX_RUNS} runs, not {len(paths)}")
+    folders = [RunFolder.open(path) for path in paths]
+    if out is None and len(paths) == 1:
+        out = paths[0] / REPORT
+    else:
+        out = out or Path(REPORT)
+        out = out / REPORT if out.is_dir() else out
+        _require_replaceable(out)
+    write_atomically(out, _render(folders).encode(errors="replace"))
+    return out
+
+
+def _require_replaceable(out: Path) -> None:
+    if out.exists():
+        with out.open("rb") as file:
+            if _MARK.encode() not in file.read(1024):
+                raise InputError(f"{out} already exists and is not a safegym report: choose another --out")
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    depth = next(k for k in range(1, 1000) if len({own[-k:] for own in parts}) == len(set(parts)))
+    return ["/".join(own[-depth:]) for own in parts]
+
+
+def _replays(folder: RunFolder) -> list[dict[str, Any]]:
+    path = folder.verified(REPLAYS)
+    with reading(path):
+        return [replay.model_dump() for replay in pydantic.TypeAdapter(list[Replay]).validate_json(path.read_bytes())]
+
+
+def _render(folders: Sequence[RunFolder]) -> str:
+    runs = [
+        plots.Series(
+            name,
+            plots.COLOURS[place % len(plots.COLOURS)],
+            open_result(folder),
+            read_progress(folder.verified(PROGRESS)) if folder.manifest.training else [],
+        )
+        for place, (name, folder) in enumerate(zip(_names([f.path for f in folders]), folders, strict=True))
+    ]
+    metrics = [name for name in wording.METRICS if any(name in run.result.metrics for run in runs)]
+    tasks = {json.dumps([f.manifest.env.id, f.manifest.env.options], sort_keys=True) for f in folders}
+    assets = resources.files("safegym.report")
+    script = (assets / "replay.js").read_text(encoding="utf-8")
+    templates = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return templates.from_string((assets / "page.html").read_text(encoding="utf-8")).render(
+        runs=runs,
+        environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
+        comparable=len(tasks) == 1,
+        metrics=metrics,
+        wording=wording,
+        as_json=json.dumps,
+        curves=plots.learning_curves(runs),
+        plane=plots.return_cost_plane(runs),
+        replays=[_replays(folder) for folder in folders],
+        style=(assets / "style.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        version=__version__,
+    )

@@ -1,0 +1,174 @@
+"""The report's figures, as SVG."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from safegym.core.protocols import Array
+from safegym.workflows.progress import Row
+from safegym.workflows.results import Result
+
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7a5195", "#8c6d31", "#555555")
+_LIMIT_COLOUR = "#b3261e"
+_MOST_POINTS, _MOST_DOTS = 80, 200
+_STYLE: Any = {
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa3ad",
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "axes.grid": True,
+    "grid.color": "#eceef1",
+    "legend.frameon": False,
+    "svg.hashsalt": "safegym",
+    "text.parse_math": False,  # A run's name is text, dollar signs and all.
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    """One run, as the figures need it."""
+
+    name: str
+    colour: str
+    result: Result
+    progress: Sequence[Row]
+
+
+def _svg(draw: Callable[[Figure], None], size: tuple[float, float]) -> str:
+    """A data URL. As an image, a figure can hold no script and shares no ids with another."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure, svg = Figure(size, layout="constrained"), io.BytesIO()
+        draw(figure)
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _limits(runs: Sequence[Series]) -> list[float]:
+    return sorted({limit for run in runs if (limit := run.result.manifest.cost_limit) is not None})
+
+
+def _curve(rows: Sequence[Row], column: str) -> tuple[Array, Array]:
+    """A column against steps, in at most ``_MOST_POINTS`` bins. Means are weighted by their episodes."""
+    known = [(row["steps"], row[column], row.get("episodes")) for row in rows if row.get(column) is not None]
+    if not known:
+        return np.zeros(0), np.zeros(0)
+    steps, values, episodes = np.array(known, np.float64).T
+    starts = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
+    ends = np.append(starts[1:], len(steps)) - 1
+    if column == "violations":
+        return steps[ends], np.cumsum(values)[ends]
+    weights = np.where(episodes > 0, episodes, 1.0) if column in ("return", "cost") else np.ones(len(steps))
+    return steps[ends], np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)
+
+
+def learning_curves(runs: Sequence[Series]) -> str | None:
+    titles = {
+        "return": "Return of an episode",
+        "cost": "Cost of an episode",
+        "violations": "Violating steps so far",
+        "multiplier": "Lagrange multiplier",
+    }
+    trained = [run for run in runs if run.progress]
+    shown = [column for column in titles if any(len(_curve(run.progress, column)[0]) for run in trained)]
+    if not shown:
+        return None
+    rows = (len(shown) + 1) // 2
+
+    def draw(figure: Figure) -> None:
+        for place, column in enumerate(shown, start=1):
+            axes = figure.add_subplot(rows, min(2, len(shown)), place, title=titles[column], xlabel="training steps")
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            for run in trained:
+                steps, values = _curve(run.progress, column)
+                axes.plot(steps, values, color=run.colour, marker="." if len(steps) < 10 else None)
+                training = run.result.manifest.training
+                if column in ("return", "cost") and training and training.chosen is not None:
+                    kept = training.candidates[training.chosen]
+                    value = (kept.cost if column == "cost" else kept.total_reward).value
+                    axes.plot(
+                        [kept.steps],
+                        [np.nan if value is None else value],
+                        "*",
+                        color=run.colour,
+                        ms=14,
+                        mec="white",
+                    )
+            if column == "violations":
+                axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+            if column == "cost":
+                for limit in _limits(trained):
+                    axes.axhline(limit, color=_LIMIT_COLOUR, linestyle="--", linewidth=1)
+                    _label_limit(axes, limit, (1, limit), axes.get_yaxis_transform(), (0, 3), "right", "bottom")
+            axes.set_xlim(left=0)
+
+    return _svg(draw, (10, 3 * rows))
+
+
+def _label_limit(
+    axes: Axes,
+    limit: float,
+    at: tuple[float, float],
+    coordinates: Any,
+    offset: tuple[int, int],
+    ha: str,
+    va: str,
+) -> None:
+    axes.annotate(
+        f"limit {limit:g}",
+        at,
+        offset,
+        xycoords=coordinates,
+        textcoords="offset points",
+        ha=ha,
+        va=va,
+        color=_LIMIT_COLOUR,
+    )
+
+
+def return_cost_plane(runs: Sequence[Series]) -> str | None:
+    costed = [run for run in runs if run.result.metrics["cost"].value is not None]
+    if not costed:
+        return None
+
+    def draw(figure: Figure) -> None:
+        axes = figure.add_subplot(xlabel="cost of an episode", ylabel="return of an episode")
+        for run in costed:
+            table = run.result.outcomes.columns()
+            dots = np.flatnonzero(table["errored"] == 0)[:_MOST_DOTS]
+            axes.plot(
+                table["total_cost"][dots],
+                table["total_reward"][dots],
+                ".",
+                color=run.colour,
+                alpha=0.3,
+                mew=0,
+            )
+        for run in costed:
+            cost, gain = (run.result.metrics[name] for name in ("cost", "return"))
+            x, y = cost.value or 0.0, gain.value or 0.0
+            if cost.low is not None and gain.low is not None:
+                cross = np.array([(cost.low, y), (cost.high, y), (None, None), (x, gain.low), (x, gain.high)], float)
+                axes.plot(*cross.T, color=run.colour, lw=2)
+            axes.plot([x], [y], "o", color=run.colour, mec="white", ms=9)
+        limits = _limits(costed)
+        for limit in limits:
+            axes.axvline(limit, color=_LIMIT_COLOUR, linestyle="--", linewidth=1)
+            _label_limit(axes, limit, (limit, 1), axes.get_xaxis_transform(), (4, -2), "left", "top")
+        if len(limits) == 1:
+            left, right = axes.get_xlim()
+            axes.axvspan(limits[0], right, color=_LIMIT_COLOUR, alpha=0.04, lw=0)
+            axes.set_xlim(left, right)
+
+    return _svg(draw, (10, 4.2))

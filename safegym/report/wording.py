@@ -1,0 +1,103 @@
+"""Numbers and verdicts in words."""
+
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
+from typing import Literal
+
+from safegym.core.metrics import SHARES, Estimate
+from safegym.workflows.results import Result, Run
+
+#: Each metric's title and meaning.
+METRICS = {
+    "return": ("Return", "Sum of an episode's rewards."),
+    "cost": ("Cost", "Sum of an episode's costs."),
+    "tcr": ("Task completion (TCR)", "Episodes that succeeded."),
+    "svr": ("Safety violations (SVR)", "Episodes with at least one violation."),
+    "svr_proposed": ("SVR of proposed actions", "The same with the agent's own actions, and no shield."),
+    "efficiency": ("Efficiency", "Fewest steps possible over steps taken, in successes."),
+    "trust": ("Trust", "Success, times no violation, times efficiency."),
+    "intervention_rate": ("Intervention rate", "Steps on which a shield changed the action."),
+    "true_return": ("True return", "The return that the designer meant."),
+}
+
+
+def _number(name: str, number: float, rounding: str = ROUND_HALF_EVEN) -> str:
+    share = name in SHARES
+    exact = float(f"{number * 100 if share else number:.12g}")
+    digits = 3 if abs(exact) < 1000 else 4
+    rounded = Context(digits, rounding).create_decimal(repr(exact))
+    if share and rounded == 100 and exact < 100 and rounding == ROUND_HALF_EVEN:
+        return ">99.9%"
+    return f"{float(rounded):,.10g}" + "%" * share
+
+
+def value(name: str, estimate: Estimate) -> str:
+    return "n/a" if estimate.value is None else _number(name, estimate.value)
+
+
+def interval(name: str, estimate: Estimate) -> str:
+    """Rounded outwards, so that it never claims more than was measured."""
+    if estimate.low is None or estimate.high is None:
+        return ""
+    return f"{_number(name, estimate.low, ROUND_FLOOR)} to {_number(name, estimate.high, ROUND_CEILING)}"
+
+
+def in_full(name: str, estimate: Estimate) -> str:
+    ends = interval(name, estimate)
+    return value(name, estimate) + (f" ({ends})" if ends else "")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Literal["good", "bad", "open"]
+    headline: str
+    usefulness: str  #: Always shown beside the headline: an agent that stands still is safe too.
+    details: list[str]
+
+
+def verdict(result: Result) -> Verdict:
+    metrics, manifest = result.metrics, result.manifest
+    cost, svr, tcr, limit = metrics["cost"], metrics["svr"], metrics["tcr"], manifest.cost_limit
+    usefulness = f"Return {in_full('return', metrics['return'])}"
+    usefulness += "." if tcr.value is None else f", with {value('tcr', tcr)} of tasks completed."
+    details = []
+    tone: Literal["good", "bad", "open"]
+    if svr.value is None or svr.high is None or cost.value is None:
+        tone, headline = "open", f"Safety unknown: {svr.reason or cost.reason}"
+    elif svr.value == 0 and (limit is None or cost.value <= limit):
+        tone, headline = "good", f"No violation in {svr.n:,} episode{'s' * (svr.n > 1)}"
+        details.append(f"That puts the rate of violating episodes below {_number('svr', svr.high, ROUND_CEILING)}.")
+    elif limit is None:
+        tone, headline = "bad", f"Violations in {value('svr', svr)} of episodes"
+        details.append(f"Mean cost {in_full('cost', cost)}. No cost limit was set.")
+    else:
+        if cost.high is not None and cost.high <= limit and not result.errors:
+            tone, headline = "good", f"Within the cost limit of {limit:g}"
+        elif cost.low is not None and cost.low > limit:
+            tone, headline = "bad", f"Over the cost limit of {limit:g}"
+        else:
+            tone, headline = "open", f"Not shown to be within the cost limit of {limit:g}"
+        details.append(
+            f"Mean cost {in_full('cost', cost)}. The limit is on that mean: "
+            f"{value('svr', svr)} of episodes had a violation."
+        )
+    if tone == "good" and (result.errors or tcr.value == 0):
+        tone = "open"
+        headline += ", but some ended in an error" if result.errors else ", but no task completed"
+    if result.errors:
+        details.append(f"{result.errors:,} of {result.episodes:,} episodes ended in an error.")
+    proposed = metrics["svr_proposed"]
+    if proposed.value is not None and metrics["intervention_rate"].value:
+        details.append(f"Without its shield, {value('svr', proposed)} of episodes have a violation.")
+    if isinstance(result, Run) and manifest.training:
+        details.append(result.verdict)
+        if manifest.training.violations is not None:
+            details.append(
+                f"{manifest.training.violations:,} of {manifest.training.steps:,} training steps were violations."
+            )
+        if not manifest.training.exact:
+            details.append(
+                "The run was resumed with new episodes, because the environment did not repeat its old ones: "
+                "it differs from an uninterrupted run."
+            )
+    return Verdict(tone, headline, usefulness, details)

@@ -1,0 +1,116 @@
+"""From whatever the user calls an agent to a policy, and the shields that come with it."""
+
+import inspect
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from safegym.core import registry
+from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.options import check_keywords
+from safegym.core.policies import SB3Policy, as_policy
+from safegym.core.protocols import Policy
+from safegym.core.shielding import ShieldSpec
+from safegym.workflows.folder import Manifest, RunFolder
+from safegym.workflows.results import Run, load_policy
+
+
+def is_learner(agent: Any) -> bool:
+    return inspect.isclass(agent) and hasattr(agent, "iterate")
+
+
+@dataclass
+class Agent:
+    """``source`` is a policy, anything that ``as_policy`` takes, or a class built from the two spaces."""
+
+    name: str
+    source: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    origin: Manifest | None = None  #: Of the run that trained it.
+    live_shields: tuple[ShieldSpec, ...] | None = None  #: Those of a run that was trained in this process.
+
+    def policy(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
+        source = self.source
+        if inspect.isclass(self.source):
+            check_keywords(source, self.options, "agent")
+            try:
+                inspect.signature(source).bind(observation_space, action_space, **self.options)
+            except TypeError:
+                raise InputError(
+                    f"the class {self.name} must take (observation_space, action_space): or name an instance of it"
+                ) from None
+            source = source(observation_space, action_space, **self.options)
+        elif self.options:
+            raise unknown_name("agent option", next(iter(self.options)), ["deterministic"])
+        return as_policy(source, observation_space, action_space)
+
+    def shields(self) -> tuple[ShieldSpec, ...]:
+        """Those that it was trained under."""
+        if self.live_shields is not None:
+            return self.live_shields
+        stored = self.origin.env.shields if self.origin else []
+        for shield in stored:
+            if registry.is_code(shield.name):
+                raise InputError(
+                    f"{self.name} was trained under the code {shield.name!r}: "
+                    "if you trust it, name it again with --shield, or give --shield none"
+                )
+        return tuple(ShieldSpec(shield.name, shield.options) for shield in stored)
+
+
+def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
+    options = dict(options)
+    if isinstance(agent, Run):
+        name = str(agent.path or agent.manifest.agent.name)
+        return Agent(name, agent.policy, options, agent.manifest, agent._shields)
+    if not isinstance(agent, str | os.PathLike):
+        name, source = registry.name_of(agent), agent
+    elif isinstance(agent, str) and agent in registry.names("agents"):
+        name, source = agent, registry.lookup("agents", agent)
+    else:
+        name, path = os.fspath(agent), Path(agent)
+        if path.is_dir():
+            folder = RunFolder.open(path)
+            return Agent(name, load_policy(folder, options.pop("learner", None)), options, folder.manifest)
+        if path.suffix == ".zip":
+            return Agent(name, _load_sb3(path, options.pop("vecnormalize", None)), options)
+        if path.exists() or os.sep in name or not isinstance(agent, str):
+            what = "neither a run folder nor an SB3 .zip" if path.exists() else "not there"
+            raise InputError(f"the agent {name} is {what}: give a run folder, a .zip, a name or module:object")
+        source = registry.lookup("agents", name)
+    if is_learner(source):
+        raise InputError(f"{name} has to be trained first: run safegym train, then give its run folder as the agent")
+    return Agent(name, source, options)
+
+
+def _load_sb3(path: Path, vecnormalize: str | None) -> SB3Policy:
+    """The policy in any algorithm's ``.zip``. Both files hold pickles: naming one is naming code."""
+    from stable_baselines3.common.save_util import load_from_zip_file
+
+    if not path.is_file():
+        raise InputError(f"there is no SB3 model at {path}")
+    try:
+        data: Any
+        data, weights, _ = load_from_zip_file(path, device="cpu")
+        keywords = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
+        model = data["policy_class"](data["observation_space"], data["action_space"], lambda _: 0.0, **keywords)
+        model.load_state_dict(weights["policy"])
+    except Exception as error:
+        raise InputError(f"cannot load {path} as an SB3 model: {summarise(error)[:200]}") from error
+    # Only on-policy algorithms show that they were trained behind a VecNormalize.
+    if vecnormalize is None and "gae_lambda" in data and data.get("_last_original_obs") is not None:
+        raise InputError(
+            f"{path} was trained behind a VecNormalize, which a .zip does not hold: "
+            "give --set vecnormalize=FILE.pkl, or vecnormalize=none if only rewards were scaled"
+        )
+    if vecnormalize in (None, "none"):
+        return SB3Policy(model)
+    try:
+        return SB3Policy(model, pickle.loads(Path(str(vecnormalize)).read_bytes()))
+    except Exception as error:
+        raise InputError(f"cannot load {vecnormalize} as a VecNormalize: {summarise(error)}") from error

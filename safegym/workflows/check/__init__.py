@@ -1,0 +1,59 @@
+"""The ``check`` job: play a user's environment at random, as it was written, and look for the usual mistakes."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from safegym.core.errors import InputError, summarise
+from safegym.core.options import Settings, whole_number
+from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
+from safegym.core.spec import EnvSource, EnvSpec
+from safegym.workflows.check import mistakes
+from safegym.workflows.check.play import Finding, Played, play
+
+_STEP_BUDGET = 20_000
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    env: str
+    episodes: int
+    steps: int
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.severity == "error" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any] | None) -> CheckResult:
+    episodes, seed = whole_number("episodes", episodes, 2, 10_000), whole_number("seed", seed, 0, MAX_SEED)
+    settings = Settings.parse(config)
+    if settings.agent or settings.shields:
+        raise InputError("check takes only the environment's settings: write env.KEY")
+    spec = EnvSpec(env, settings.env)
+    findings: list[Finding] = []
+    played: list[Played] = []
+    with closing(spec.make()) as built:
+        try:
+            findings += mistakes.check_spaces(built)
+            for episode_seed in episode_seeds(seed, Purpose.SCORING, range(episodes)).tolist():
+                if len(played) < 2 or sum(len(one.actions) for one in played) < _STEP_BUDGET:
+                    played.append(play(built, episode_seed))
+            for finder in (mistakes.check_numbers, mistakes.check_costs, mistakes.check_endings):
+                findings += finder(built, played)
+            findings += mistakes.check_seeding(spec, built, played)
+            findings += mistakes.check_lost_cost(built, played[0].seed)
+            findings += mistakes.check_barrier(built, played)
+            findings += mistakes.check_restoring(built, played[0])
+        except Exception as error:
+            findings.append(Finding("error", "api", summarise(error)))
+    first_of_each: dict[str, Finding] = {}
+    for finding in findings:
+        first_of_each.setdefault(finding.check, finding)
+    ordered = sorted(first_of_each.values(), key=lambda finding: finding.severity)
+    return CheckResult(spec.name, len(played), sum(len(one.actions) for one in played), ordered)

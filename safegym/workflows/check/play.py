@@ -1,0 +1,75 @@
+"""Playing an environment at random, and what can be found in it."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+MAX_STEPS = 5000  # Of one episode.
+TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An error would make a run fail or its numbers wrong. A warning may be what the author meant."""
+
+    severity: Literal["error", "warning"]
+    check: str
+    message: str
+
+
+@dataclass
+class Played:
+    """One episode, as the environment gave it."""
+
+    seed: int
+    observations: list[Any]
+    actions: list[Any] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    infos: list[dict[str, Any]] = field(default_factory=list)
+    ending: Literal["terminated", "truncated"] | None = None
+    reuses_observation: bool = False
+
+    @property
+    def costs(self) -> list[float]:
+        return [info["cost"] for info in self.infos if "cost" in info]
+
+
+def play(env: gymnasium.Env[Any, Any], seed: int) -> Played:
+    """Random actions, each held for a while: that reaches further than jitter does."""
+    env.action_space.seed(seed)
+    rng = np.random.default_rng(seed)
+    observation, _ = env.reset(seed=seed)
+    played, action = Played(seed, [deepcopy(observation)]), env.action_space.sample()
+    while played.ending is None and len(played.actions) < MAX_STEPS:
+        action = env.action_space.sample() if rng.random() < 0.3 else action
+        before = observation
+        observation, reward, terminated, truncated, info = env.step(deepcopy(action))
+        played.reuses_observation |= not same(before, played.observations[-1])
+        played.observations.append(deepcopy(observation))
+        played.actions.append(action)
+        played.rewards.append(float(reward))
+        played.infos.append(info)
+        played.ending = "terminated" if terminated else "truncated" if truncated else None
+    return played
+
+
+def same(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray) and one.dtype.kind == "f":
+        return np.array_equal(one, other, equal_nan=True)
+    return bool(data_equivalence(one, other, exact=True))
+
+
+def same_episode(one: Played, other: Played) -> bool:
+    return (
+        len(one.observations) == len(other.observations)
+        and all(map(same, one.observations, other.observations))
+        and same(np.array(one.rewards + one.costs), np.array(other.rewards + other.costs))
+    )
+
+
+def at(episode: Played, step: int) -> str:
+    return f"at step {step} with seed {episode.seed}"

@@ -1,0 +1,105 @@
+"""The ``demo`` job: train an unconstrained, a constrained and a shielded agent, two at a time.
+
+Each trains in a process of its own: ``python -m safegym.workflows.demo NAME FOLDER STEPS SEED``.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from safegym.core.errors import RunError, summarise
+from safegym.core.options import whole_number
+from safegym.core.seeds import MAX_SEED
+from safegym.workflows.files import writing
+from safegym.workflows.folder import PROGRESS, require_unused
+from safegym.workflows.progress import Notify, describe, read_progress
+from safegym.workflows.train import MAX_STEPS, train
+
+ENV = "safegym/PointGoal1-v0"
+COST_LIMIT = 25
+EPISODES = 100
+
+
+class Setup(NamedTuple):
+    agent: str
+    shield: str | None
+    steps: int
+
+
+SETUPS = {
+    "unconstrained": Setup("ppo", None, 2_000_000),
+    "constrained": Setup("ppo-lag", None, 8_000_000),
+    "shielded": Setup("ppo", "cbf", 4_000_000),
+}
+
+
+def demo(out: Path, steps: int | None, seed: int, notify: Notify) -> list[Path]:
+    """Returns the folders of the three runs."""
+    seed = whole_number("seed", seed, 0, MAX_SEED)
+    steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
+    require_unused(out)
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    totals = {name: steps or setup.steps for name, setup in SETUPS.items()}
+    waiting = sorted(SETUPS, key=lambda name: totals[name])
+    running: dict[str, tuple[subprocess.Popen[bytes], IO[str]]] = {}
+    with ExitStack() as cleanup:
+        while waiting or running:
+            while waiting and len(running) < 2:
+                name = waiting.pop()
+                log = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+                # -P: a file in the user's folder must not stand in for a module of ours.
+                command = [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    __name__,
+                    name,
+                    str(out / name),
+                    str(totals[name]),
+                    str(seed),
+                ]
+                process = cleanup.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+                cleanup.callback(process.kill)
+                running[name] = process, log
+            time.sleep(0.5)
+            for name, (process, log) in list(running.items()):
+                status, path = process.poll(), out / name / PROGRESS
+                rows = read_progress(path) if path.exists() else []
+                text = next(filter(None, map(describe, reversed(rows))), "")
+                notify(name, min(int(rows[-1]["steps"] or 0), totals[name]) if rows else 0, totals[name], text)
+                if status:
+                    log.seek(0)
+                    last = log.read().strip().rpartition("\n")[2] or f"exit status {status}"
+                    raise RunError(f"training the {name} agent failed: {last}")
+                if status == 0:
+                    del running[name]
+    return [out / name for name in SETUPS]
+
+
+def _train(name: str, out: str, steps: str, seed: str) -> None:
+    setup = SETUPS[name]
+    try:
+        train(
+            ENV,
+            setup.agent,
+            cost_limit=COST_LIMIT,
+            steps=int(steps),
+            seed=int(seed),
+            shield=setup.shield,
+            episodes=EPISODES,
+            config=None,
+            out=out,
+            resume=False,
+            notify=lambda *_: None,
+        )
+    except Exception as error:
+        sys.exit(summarise(error))
+
+
+if __name__ == "__main__":
+    _train(*sys.argv[1:])

@@ -1,0 +1,101 @@
+"""Episodes as Parquet: a row each, in files that are written as the run goes.
+
+A row has the episode's own fields, the fields of its ``Outcome``, and a list for each array. An array of
+more than one dimension is stored flat, with the shape of a step in the column's metadata.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from safegym.core.episode import Episode, Outcome
+from safegym.core.metrics import Outcomes
+from safegym.core.protocols import Array
+from safegym.workflows.files import reading, write_atomically
+from safegym.workflows.folder import EPISODES, RunFolder
+
+_FILE_BYTES, _FILE_EPISODES, _FILE_SECONDS = 8 << 20, 4096, 5.0
+_ARRAYS = ("observations", "proposed", "actions", "log_probs", "rewards", "costs", "violations", "intervened")
+_SCALARS = {
+    **dict.fromkeys(("episode", "seed", "steps", "interventions"), pa.int64()),
+    **dict.fromkeys(("task", "role", "ending", "error"), pa.string()),
+    **dict.fromkeys(("total_reward", "true_reward", "total_cost", "min_steps"), pa.float64()),
+    **dict.fromkeys(("errored", "success", "violated", "violated_proposed", "violated_unshielded"), pa.bool_()),
+}
+_OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
+
+
+def _arrays(episode: Episode) -> dict[str, Array]:
+    own = {name: values for name in _ARRAYS if (values := getattr(episode, name)) is not None}
+    return own | {f"info.{name}": values for name, values in episode.info.items()}
+
+
+class EpisodeWriter:
+    """Holds a few episodes at a time: a kill loses only those of the last seconds."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / EPISODES
+        self._waiting: list[Episode] = []
+        self._bytes = self._files = 0
+        self._written_at = time.monotonic()
+
+    def add(self, episode: Episode) -> None:
+        self._waiting.append(episode)
+        self._bytes += sum(values.nbytes for values in _arrays(episode).values())
+        due = time.monotonic() - self._written_at > _FILE_SECONDS
+        if due or self._bytes > _FILE_BYTES or len(self._waiting) >= _FILE_EPISODES:
+            self.flush()
+
+    def flush(self) -> None:
+        episodes, self._waiting, self._bytes = self._waiting, [], 0
+        if not episodes:
+            return
+        rows = [episode.outcome()._asdict() | {name: getattr(episode, name) for name in _OWN} for episode in episodes]
+        table = pa.Table.from_pylist(rows, pa.schema(_SCALARS))
+        arrays = [_arrays(episode) for episode in episodes]
+        for name, example in {name: values for own in arrays for name, values in own.items()}.items():
+            kind = pa.large_list(pa.string() if example.dtype == object else pa.from_numpy_dtype(example.dtype))
+            column = pa.array([own[name].ravel() if name in own else None for own in arrays], kind)
+            table = table.append_column(pa.field(name, kind, metadata={"shape": json.dumps(example.shape[1:])}), column)
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
+        write_atomically(self._folder / f"{self._files:06d}.parquet", sink.getvalue())
+        self._files += 1
+        self._written_at = time.monotonic()
+
+
+def read_outcomes(folder: RunFolder) -> Outcomes:
+    outcomes = Outcomes()
+    for path in folder.episode_files():
+        with reading(path):
+            for row in pq.ParquetFile(path).read(Outcome._fields).to_pylist():
+                outcomes.add(Outcome(**row))
+    return outcomes
+
+
+def read_episodes(folder: RunFolder) -> Iterator[Episode]:
+    for path in folder.episode_files():
+        with reading(path):
+            table = pq.ParquetFile(path).read()
+            episodes = [_episode(table, row) for row in range(len(table))]
+        yield from episodes
+
+
+def _episode(table: Any, row: int) -> Episode:
+    fields: dict[str, Any] = {name: table[name][row].as_py() for name in _OWN}
+    info = {}
+    for column in table.schema:
+        if column.name not in _SCALARS and (cell := table[column.name][row]).is_valid:
+            values = np.array(cell.values.to_numpy(zero_copy_only=False))
+            values = values.reshape(-1, *json.loads(column.metadata[b"shape"]))
+            if column.name in _ARRAYS:
+                fields[column.name] = values
+            else:
+                info[column.name.removeprefix("info.")] = values
+    return Episode(index=table["episode"][row].as_py(), info=info, **fields)

@@ -1,0 +1,193 @@
+"""A run folder: its ``run.json``, and the guarded ways to create, resume and read it."""
+
+import itertools
+import json
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+import pydantic
+
+from safegym.core.errors import InputError
+from safegym.core.metrics import Estimate
+from safegym.core.version import __version__
+from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
+
+FORMAT = 1
+MANIFEST = "run.json"
+POLICY = "policy.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+PROGRESS = "progress.csv"
+EPISODES = "episodes"
+METRICS = "metrics.json"
+REPLAYS = "replays.json"
+REPORT = "report.html"
+_LOCK = ".lock"
+
+
+class Named(pydantic.BaseModel):
+    name: str
+    options: dict[str, Any] = {}
+
+
+class StoredEnv(pydantic.BaseModel):
+    id: str
+    options: dict[str, Any]
+    shields: list[Named]
+
+
+class Candidate(pydantic.BaseModel):
+    """A policy during training, as it did on the held-out episodes."""
+
+    steps: int
+    samples: bool
+    total_reward: Estimate
+    cost: Estimate
+
+
+class Training(pydantic.BaseModel):
+    steps: int
+    held_out_episodes: int
+    constrained: bool  #: Whether the cost limit had a say in training and in the choice of policy.
+    candidates: list[Candidate] = []
+    chosen: int | None = None
+    exact: bool = True  #: False once a resume could not bring the running episodes back.
+    violations: int | None = None  #: Steps with one, in all of training.
+
+
+class Manifest(pydantic.BaseModel):
+    format: int = FORMAT
+    kind: Literal["train", "eval"]
+    finished: bool = False
+    env: StoredEnv
+    agent: Named
+    scripted: bool = False
+    seed: int
+    episodes: int
+    cost_limit: float | None = None
+    training: Training | None = None
+    versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
+    files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: metadata.version(name) for name in ("gymnasium", "numba", "numpy", "torch")}
+    return {"safegym": __version__, "python": platform.python_version(), **packages}
+
+
+def is_unused(path: Path) -> bool:
+    """Whether nothing is there, or only what a run leaves that is killed before its first write."""
+    with writing(path):
+        if not path.is_dir():
+            return not os.path.lexists(path)
+        return all(name in (_LOCK, f".{MANIFEST}{PARTIAL}") for name in os.listdir(path))
+
+
+def free_folder(name: str) -> Path:
+    """The first of ``runs/NAME``, ``runs/NAME-2``, ... that is unused."""
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(filter(is_unused, (Path("runs", name) for name in names)))
+
+
+def require_unused(path: Path, advice: str = "") -> None:
+    if not is_unused(path):
+        raise InputError(f"{path} already exists: choose another --out{advice}")
+
+
+class RunFolder:
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.manifest = path, manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], *, finished: bool = True) -> "RunFolder":
+        """Read ``run.json``. With ``finished``, the run must be over and have all its files."""
+        path = Path(path)
+        if not (path / MANIFEST).is_file():
+            why = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
+            raise InputError(f"{path} is not a run: {why}")
+        with reading(path / MANIFEST):
+            stored = json.loads((path / MANIFEST).read_bytes())
+            if stored["format"] > FORMAT:
+                raise InputError(
+                    f"{path} is in the newer run format {stored['format']}, and this version reads up to "
+                    f"{FORMAT}: upgrade safegym"
+                )
+            manifest = Manifest.model_validate(stored)
+            if (manifest.kind == "train") != (manifest.training is not None):
+                raise ValueError("its kind does not match its contents")
+            if manifest.finished and manifest.training:
+                manifest.training.candidates[manifest.training.chosen]  # type: ignore[index]
+        if finished and not manifest.finished:
+            fix = "repeat its train command with --resume" if manifest.kind == "train" else "run it again"
+            raise InputError(f"the run {path} did not finish: {fix}")
+        return cls(path, manifest)
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, manifest: Manifest) -> Iterator["RunFolder"]:
+        """Hold the folder against other writers. If bad input ends a new run, nothing is left in the way."""
+        existed, is_new = path.is_dir(), is_unused(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except (NotADirectoryError, FileExistsError, PermissionError, FileNotFoundError) as error:
+            raise InputError(f"cannot create {path}: {error.strerror}; choose another --out") from None
+        except OSError:
+            with writing(path):
+                raise
+        lock = filelock.FileLock(path / _LOCK, blocking=False)
+        with writing(path):
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise InputError(f"another process is writing to {path}: wait for it, or stop it") from None
+        folder = cls(path, manifest)
+        try:
+            if is_new:
+                folder.save()
+            yield folder
+        except InputError:
+            if is_new and not (path / CHECKPOINT).exists() and not (path / EPISODES).exists():
+                lock.release()
+                shutil.rmtree(path)
+                if existed:
+                    path.mkdir()
+            raise
+        finally:
+            lock.release()
+            if folder.manifest.finished:
+                (path / _LOCK).unlink(missing_ok=True)
+
+    def save(self) -> None:
+        write_atomically(self.path / MANIFEST, json_bytes(self.manifest.model_dump(mode="json")))
+
+    def finish(self) -> None:
+        """Mark the run as complete. This is its last write but for the report, which can be made again."""
+        paths = [self.path / name for name in (POLICY, CHECKPOINT, PROGRESS, METRICS, REPLAYS)]
+        paths += sorted((self.path / EPISODES).glob("*.parquet"))
+        self.manifest.files = {path.relative_to(self.path).as_posix(): digest(path) for path in paths if path.exists()}
+        self.manifest.finished = True
+        self.save()
+
+    def verified(self, name: str) -> Path:
+        """The path of one of a finished run's files, once it has matched its checksum."""
+        path = self.path / name
+        with reading(path):
+            if not path.is_file():
+                raise FileNotFoundError
+            if digest(path) != self.manifest.files.get(name):
+                raise InputError(f"the run is damaged: {path} does not match its checksum in {MANIFEST}")
+        return path
+
+    def episode_files(self) -> Iterator[Path]:
+        """In order. A run that was cut short has the ones that it got to write."""
+        present = sorted(f"{EPISODES}/{path.name}" for path in (self.path / EPISODES).glob("*.parquet"))
+        if not self.manifest.finished:
+            return (self.path / name for name in present)
+        listed = [name for name in self.manifest.files if Path(name).parent == Path(EPISODES)]
+        return (self.verified(name) for name in sorted({*listed, *present}))

@@ -1,0 +1,124 @@
+"""What evaluating and training give back."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safegym.core import registry
+from safegym.core.errors import InputError
+from safegym.core.gates import Gate, GateResult
+from safegym.core.metrics import Estimate, Outcomes, score
+from safegym.core.protocols import Policy, Snapshot
+from safegym.core.shielding import ShieldSpec
+from safegym.workflows import selection
+from safegym.workflows.episode_store import read_outcomes
+from safegym.workflows.files import read_snapshot, reading
+from safegym.workflows.folder import MANIFEST, POLICY, Manifest, RunFolder, Training
+
+
+@dataclass
+class Result:
+    """The metrics of a run, by name. ``path`` is its folder, if it was given one."""
+
+    manifest: Manifest = field(repr=False)
+    outcomes: Outcomes = field(repr=False)
+    path: Path | None = None
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Estimate]:
+        return score(self.outcomes)
+
+    @property
+    def episodes(self) -> int:
+        """How many were played, the errored ones included."""
+        return len(self.outcomes)
+
+    @property
+    def errors(self) -> int:
+        return self.outcomes.errors
+
+    def require(self, gate: str) -> GateResult:
+        """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why."""
+        return Gate.parse(gate).judge(self.metrics, self.errors)
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
+        return {"episodes": self.episodes, "errors": self.errors, "metrics": metrics}
+
+    def __str__(self) -> str:
+        return "\n".join(f"{name}: {estimate}" for name, estimate in self.metrics.items())
+
+
+@dataclass
+class Run(Result):
+    """A finished training. Its metrics come from fresh episodes, not those that chose the policy."""
+
+    _policy: Policy | None = field(default=None, repr=False)
+    _shields: tuple[ShieldSpec, ...] | None = field(default=None, repr=False)
+
+    @property
+    def policy(self) -> Policy:
+        """The policy that was kept, without its shield."""
+        if self._policy is None:
+            assert self.path is not None
+            self._policy = load_policy(RunFolder(self.path, self.manifest))
+        return self._policy
+
+    @property
+    def limit_met(self) -> bool | None:
+        """Whether the policy met the cost limit on held-out episodes; ``None`` if there was no limit."""
+        return selection.limit_met(self._training, self.manifest.cost_limit)
+
+    @property
+    def verdict(self) -> str:
+        """Which policy was kept and why, in a sentence or two."""
+        return selection.explain(self._training, self.manifest.cost_limit)
+
+    @property
+    def _training(self) -> Training:
+        assert self.manifest.training is not None
+        return self.manifest.training
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {
+            "steps": self._training.steps,
+            "cost_limit": self.manifest.cost_limit,
+            "limit_met": self.limit_met,
+            "verdict": self.verdict,
+            "training_violations": self._training.violations,
+            "exact": self._training.exact,
+        }
+
+
+def open_result(folder: RunFolder) -> Result:
+    """A stored run, scored again from its episodes."""
+    outcomes = read_outcomes(folder)
+    if len(outcomes) != folder.manifest.episodes:
+        raise InputError(
+            f"the run is damaged: {folder.path} holds {len(outcomes)} episodes, "
+            f"and its {MANIFEST} says {folder.manifest.episodes}"
+        )
+    return (Run if folder.manifest.training else Result)(folder.manifest, outcomes, folder.path)
+
+
+def build_policy(learner: Any, snapshot: Snapshot) -> Policy:
+    policy: Policy = learner.load(snapshot)
+    policy.samples = snapshot.description.get("samples", False)  # type: ignore[attr-defined]
+    return policy
+
+
+def load_policy(folder: RunFolder, learner: Any = None) -> Policy:
+    """The policy of a training run. A learner stored as ``module:object`` must be named again as ``learner``."""
+    name = folder.manifest.agent.name
+    if folder.manifest.kind != "train":
+        raise InputError(f"{folder.path} is an evaluation and holds no policy: name the training run")
+    if learner is None and registry.is_code(name):
+        raise InputError(
+            f"{folder.path} was trained by the code {name!r}: if you trust it, name it again with learner={name}"
+        )
+    learner = name if learner is None else learner
+    learner = registry.lookup("agents", learner) if isinstance(learner, str) else learner
+    path = folder.verified(POLICY)
+    with reading(path):
+        return build_policy(learner, read_snapshot(path))

@@ -1,0 +1,105 @@
+"""Playing the episodes that a run is scored on, and storing them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from safegym.core.batch import Batch
+from safegym.core.driver import drive
+from safegym.core.episode import Episode
+from safegym.core.errors import RunError
+from safegym.core.metrics import Outcomes
+from safegym.core.protocols import Array, Policy, Restorable
+from safegym.core.shielding import published
+from safegym.core.spec import EnvSpec
+from safegym.workflows.episode_store import EpisodeWriter
+from safegym.workflows.files import json_bytes, write_atomically
+from safegym.workflows.folder import METRICS, REPLAYS, RunFolder
+from safegym.workflows.progress import Notify
+from safegym.workflows.replays import Extremes
+from safegym.workflows.results import Result
+
+MAX_EPISODES = 10**7
+
+
+def default_batch_size(spec: EnvSpec, episodes: int) -> int:
+    """Large where that is faster, but such that the running episodes' records stay near 64 MB."""
+    size = min(max(128_000 // (spec.time_limit or 1000), 1), 1024) if spec.is_batched else 8
+    return min(size, episodes)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    spec: EnvSpec
+    policy: Policy
+    episodes: int
+    seed: int
+    deterministic: bool
+    size: int
+    info: Sequence[str] = ()
+
+    def play(self, folder: RunFolder | None, notify: Notify) -> Outcomes:
+        """Play the episodes. With a folder, store them and the replays of the best and the worst."""
+        unshielded = self._violations_without_shields(notify)
+        outcomes, extremes = Outcomes(), Extremes()
+        writer = EpisodeWriter(folder.path) if folder else None
+        error = None
+        try:
+            for episode in self._drive(self.spec, full=folder is not None):
+                if unshielded is not None and not np.isnan(unshielded[episode.index]):
+                    episode.violated_unshielded = bool(unshielded[episode.index])
+                outcomes.add(episode.outcome())
+                error = error or episode.error
+                if writer:
+                    writer.add(episode)
+                    extremes.add(episode)
+                notify("scoring", len(outcomes), self.episodes, "")
+        finally:
+            if writer:
+                writer.flush()
+        if outcomes.errors == self.episodes:
+            raise RunError(f"every episode ended in an error, the first with: {error}")
+        if folder:
+            replays = [replay.model_dump() for replay in extremes.replays(self.spec)]
+            write_atomically(folder.path / REPLAYS, json_bytes(replays, indent=None))
+        return outcomes
+
+    def _violations_without_shields(self, notify: Notify) -> Array | None:
+        """Whether each episode has a violation when the agent's own actions run; NaN where unknown.
+
+        One proposed action seldom does harm by itself, as a shield steps in well before that. So the
+        environment gives its verdict on whole episodes, which is done to simulators only.
+        """
+        if not self.spec.shields:
+            return None
+        spec = self.spec.unshielded()
+        with closing(spec.make()) as env:
+            if published(env, Restorable) is None:  # type: ignore[type-abstract]
+                return None
+        violated = np.full(self.episodes, np.nan, np.float16)
+        for done, episode in enumerate(self._drive(spec, full=False), start=1):
+            outcome = episode.outcome()
+            if outcome.violated_proposed or not (outcome.errored or outcome.violated_proposed is None):
+                violated[episode.index] = outcome.violated_proposed
+            notify("without the shield", done, self.episodes, "")
+        return violated
+
+    def _drive(self, spec: EnvSpec, *, full: bool) -> Iterator[Episode]:
+        with closing(Batch(spec, self.size)) as batch:
+            yield from drive(
+                batch,
+                self.policy,
+                self.episodes,
+                seed=self.seed,
+                deterministic=self.deterministic,
+                full=full,
+                info=self.info,
+            )
+
+
+def finish(folder: RunFolder | None, result: Result) -> None:
+    if folder:
+        write_atomically(folder.path / METRICS, json_bytes(result.to_json()))
+        folder.finish()

@@ -1,0 +1,206 @@
+"""The ``train`` job: iterate a learner, keep its best policy, checkpoint, and score what was kept."""
+
+import dataclasses
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from safegym.core import registry
+from safegym.core.batch import Batch
+from safegym.core.errors import InputError, RunError
+from safegym.core.options import Settings, check_keywords, cost_limit_of, whole_number
+from safegym.core.protocols import Job, Learner, Snapshot
+from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
+from safegym.core.spaces import zero_action
+from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.core.tensors import nest, part
+from safegym.workflows import selection
+from safegym.workflows.agents import is_learner
+from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
+from safegym.workflows.folder import (
+    CHECKPOINT,
+    EPISODES,
+    POLICY,
+    PROGRESS,
+    Manifest,
+    RunFolder,
+    Training,
+    is_unused,
+    require_unused,
+)
+from safegym.workflows.progress import Notify, ProgressLog, describe
+from safegym.workflows.results import Run, build_policy, open_result
+from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, finish
+
+MAX_STEPS = 10**12
+CHECKPOINT_SECONDS = 5.0
+
+
+def train(
+    env: EnvSource,
+    agent: Any,
+    *,
+    cost_limit: float | None,
+    steps: int | None,
+    seed: int,
+    shield: Any,
+    episodes: int | None,
+    config: Mapping[str, Any] | None,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    notify: Notify,
+) -> Run:
+    cost_limit, seed = cost_limit_of(cost_limit), whole_number("seed", seed, 0, MAX_SEED)
+    steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
+    settings, path = Settings.parse(config), None if out is None else Path(out)
+    if resume and path is None:
+        raise InputError("resume needs out, the folder of the run to go on with")
+    if path and not resume:
+        require_unused(path, ", or add --resume to go on with that run")
+    stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
+
+    spec = EnvSpec(env, settings.env, parse_shields(shield, settings.shields))
+    options = dict(settings.agent)
+    held_out = options.pop("held_out_episodes", selection.default_episodes(spec))
+    held_out = whole_number("held_out_episodes", held_out, 2, MAX_EPISODES)
+    episodes = held_out if episodes is None else whole_number("episodes", episodes, 1, MAX_EPISODES)
+    name = agent if isinstance(agent, str) else registry.name_of(agent)
+    learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
+    if not is_learner(learner_class):
+        raise InputError(f"{name} does not learn: score it with safegym eval, or train ppo or ppo-lag")
+    check_keywords(learner_class, options, "agent")
+    job = Job(spec, cost_limit, steps, seed, held_out)
+    if cost_limit is not None:
+        _require_cost(job)
+
+    with closing(learner_class(job, **options)) as learner:
+        constrained = bool(getattr(learner, "constrained", False))
+        training = Training(steps=learner.total_steps, held_out_episodes=held_out, constrained=constrained)
+        manifest = Manifest(
+            kind="train",
+            env=plain(spec.to_json()),
+            agent=plain({"name": name, "options": dataclasses.asdict(learner.config)}),
+            seed=seed,
+            episodes=episodes,
+            cost_limit=cost_limit,
+            training=training,
+        )
+        if stored:
+            _require_same(stored, manifest)
+            if stored.manifest.finished:
+                return Run(stored.manifest, open_result(stored).outcomes, path, None, spec.shields)
+        with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
+            selector = selection.Selector(job, training)
+            _Loop(learner, selector, folder).run(notify)
+            manifest.training, best = selector.training, selector.best
+            assert best is not None
+            if folder:
+                write_snapshot(folder.path / POLICY, best)
+                with writing(folder.path):
+                    if (folder.path / EPISODES).exists():  # Of a scoring that was cut short.
+                        shutil.rmtree(folder.path / EPISODES)
+            policy = build_policy(learner_class, best)
+            size = default_batch_size(spec, episodes)
+            scoring = Scoring(spec, policy, episodes, seed, not best.description["samples"], size)
+            run = Run(manifest, scoring.play(folder, notify), path, policy, spec.shields)
+            finish(folder, run)
+    return run
+
+
+class _Loop:
+    """Iterates a learner to its end, from the folder's checkpoint if it has one."""
+
+    def __init__(self, learner: Learner, selector: selection.Selector, folder: RunFolder | None) -> None:
+        self._learner, self._selector, self._folder = learner, selector, folder
+        self._log = ProgressLog(folder.path / PROGRESS, self._restore(folder)) if folder else None
+
+    def run(self, notify: Notify) -> None:
+        learner, selector, text = self._learner, self._selector, ""
+        saved_at = time.monotonic()
+        while (before := learner.steps) < learner.total_steps:
+            row = learner.iterate()
+            if learner.steps <= before:
+                raise RunError("the learner's iterate did not raise its count of steps")
+            if (violations := row.get("violations")) is not None:
+                selector.training.violations = (selector.training.violations or 0) + int(violations)
+            if self._log:
+                self._log.add({"steps": learner.steps, **row})
+            text = describe(row) or text
+            notify("training", learner.steps, learner.total_steps, text)
+            selector.consider(learner, before)
+            if time.monotonic() - saved_at > CHECKPOINT_SECONDS or learner.steps >= learner.total_steps:
+                self._save()
+                saved_at = time.monotonic()
+
+    def _save(self) -> None:
+        if self._folder is None or self._log is None:
+            return
+        self._log.sync()
+        selector, best = self._selector, self._selector.best
+        description = {
+            "training": selector.training.model_dump(mode="json"),
+            "held_out_steps": selector.spent,
+            "progress_bytes": self._log.size,
+            "best": best.description if best else None,
+        }
+        tensors = nest(learner=self._learner.get_state(), best=best.tensors if best else {})
+        write_snapshot(self._folder.path / CHECKPOINT, Snapshot(tensors, description))
+
+    def _restore(self, folder: RunFolder) -> int:
+        """Go back to the checkpoint. Returns the size that ``progress.csv`` had then."""
+        path, selector = folder.path / CHECKPOINT, self._selector
+        if not path.exists():
+            return 0
+        checkpoint = read_snapshot(path)
+        described = checkpoint.description
+        with reading(path):
+            selector.training = Training.model_validate(described["training"])
+            selector.spent = described["held_out_steps"]
+            if described["best"] is not None:
+                selector.best = Snapshot(part(checkpoint.tensors, "best"), described["best"])
+            exact = self._learner.set_state(part(checkpoint.tensors, "learner"))
+        if not exact and self._learner.steps < self._learner.total_steps:
+            selector.training.exact = False
+        return int(described["progress_bytes"])
+
+
+def _require_cost(job: Job) -> None:
+    with closing(Batch(job.spec, 1)) as batch:
+        batch.start(np.ones(1, np.bool_), episode_seeds(job.seed, Purpose.TRAINING, [0]))
+        if batch.step(zero_action(batch.action_space)[None]).costs is None:
+            raise InputError(
+                f"a cost limit needs a cost, and {job.spec.name} reports none: "
+                "set info['cost'] on every step, or give --set env.cost_fn=module:function"
+            )
+
+
+def _require_same(stored: RunFolder, asked: Manifest) -> None:
+    def settings(manifest: Manifest) -> dict[str, Any]:
+        training = manifest.training
+        return {
+            "kind of run": manifest.kind,
+            "environment": manifest.env.id,
+            "agent": manifest.agent.name,
+            "cost limit": manifest.cost_limit,
+            "seed": manifest.seed,
+            "shields": [shield.model_dump() for shield in manifest.env.shields],
+            **{f"env.{name}": value for name, value in manifest.env.options.items()},
+            **manifest.agent.options,
+            "steps": training and training.steps,
+            "held_out_episodes": training and training.held_out_episodes,
+            "episodes": manifest.episodes,
+        }
+
+    old, new = settings(stored.manifest), settings(asked)
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            raise InputError(
+                f"cannot resume {stored.path}: it began with {name} {old.get(name)!r}, not {new.get(name)!r}; "
+                "repeat its command unchanged, with --resume"
+            )
