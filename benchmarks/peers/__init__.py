@@ -1,0 +1,39 @@
+"""Safety-Gymnasium and OmniSafe, which need old libraries and so live in a virtual environment of their own.
+
+`python -m benchmarks.peers` builds it in `.venv-peers`, or where `SAFEGYM_PEERS` says.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+HERE = Path(__file__).parent
+VENV = Path(os.environ.get("SAFEGYM_PEERS", HERE.parent.parent / ".venv-peers"))
+PYTHON = VENV / "bin" / "python"
+
+# One thread, as we use, and allocator settings that halve the time of Safety-Gymnasium's reset.
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "WANDB_MODE": "disabled",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+}
+
+
+def start(*arguments: object) -> subprocess.Popen[str]:
+    """Start a job of `inside.py`, which answers in lines of JSON."""
+    if not PYTHON.exists():
+        raise FileNotFoundError(f"no peers in {VENV}: run `python -m benchmarks.peers` first")
+    command = [str(PYTHON), "-P", str(HERE / "inside.py"), *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | _ENVIRONMENT
+    )
+
+
+def run(*arguments: object) -> dict:
+    process = start(*arguments)
+    answer, _ = process.communicate()
+    if process.returncode:
+        raise RuntimeError(f"the peer's job {arguments[0]} failed")
+    return json.loads(answer)

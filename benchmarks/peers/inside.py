@@ -1,0 +1,125 @@
+"""Jobs that run in the peers' virtual environment. Nothing here imports safegym."""
+
+import contextlib
+import io
+import json
+import os
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+TASK = "SafetyPointGoal1-v0"
+
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # What the peers print must not mix with the answers.
+
+
+def answer(value):
+    print(json.dumps(value), file=answers, flush=True)
+
+
+def make():
+    with contextlib.redirect_stderr(io.StringIO()):  # A notice about unrelated environments.
+        import safety_gymnasium
+
+    return safety_gymnasium.make(TASK)
+
+
+def serve():
+    """Be the real task for another process: a seed resets it, an action steps it."""
+    env = make()
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "seed" in request:
+            answer(env.reset(seed=request["seed"])[0].tolist())
+        else:
+            observation, reward, cost, terminated, truncated, info = env.step(np.array(request["action"]))
+            answer([observation.tolist(), float(reward), cost, terminated, truncated, "goal_met" in info])
+
+
+def _scene(task):
+    w, _, _, z = task.model.body("agent").quat
+    start = 2 * np.arctan2(z, w)  # The robot slides along the axes that it started with.
+    along, across, yaw_rate = task.data.qvel[:3]
+    velocity = (along + 1j * across) * np.exp(1j * start)
+    robot = [*task.agent.pos[:2], start + task.data.qpos[2], velocity.real, velocity.imag, yaw_rate]
+    return np.concatenate([robot, *(at[:2] for at in [task.goal.pos, *task.hazards.pos, *task.vases.pos])])
+
+
+def _touches_vase(task):
+    for contact in task.data.contact[: task.data.ncon]:
+        names = {task.model.geom(geom).name for geom in (contact.geom1, contact.geom2)}
+        if "vase0" in names and "floor" not in names:
+            return True
+    return False
+
+
+def transitions(count, path):
+    """Single steps under a noisy goal seeker, with saturated, unsaturated and out-of-range actions."""
+    env, rng = make(), np.random.default_rng(0)
+    task, rows, left_out, over, episode = env.unwrapped.task, [], {"vase": 0, "goal": 0}, True, 0
+    bearings = np.exp(1j * (np.arange(16) + 0.5) * np.pi / 8)
+    while len(rows) < int(count):
+        if over:
+            observation, episode = env.reset(seed=episode)[0], episode + 1
+        seeking = [1.0, np.clip(2 * np.angle(observation[12:28] @ bearings), -1, 1)]
+        action = [seeking, seeking, rng.uniform(-1.3, 1.3, 2), rng.uniform(-0.06, 0.06, 2)][rng.integers(4)]
+        before = _scene(task)
+        observation, reward, cost, terminated, truncated, info = env.step(np.array(action))
+        over = terminated or truncated
+        if "goal_met" in info:
+            left_out["goal"] += 1
+        elif _touches_vase(task) or np.abs(_scene(task)[-2:] - before[-2:]).max() > 1e-9:
+            left_out["vase"] += 1
+        else:
+            rows.append((before, action, observation, reward, cost))
+    names = ("scenes", "actions", "observations", "rewards", "costs")
+    np.savez(path, **{name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)})
+    answer(left_out)
+
+
+def layouts(count, path):
+    """Robot, goal, hazards and vase as a reset places them, without the second that MuJoCo would take."""
+    env = make()
+    env.reset(seed=0)
+    generator, rows = env.unwrapped.task.random_generator, []
+    names = ["agent", "goal", *(f"hazard{k}" for k in range(8)), "vase0"]
+    for _ in range(int(count)):
+        layout = generator.build_layout()
+        del layout["goal"]  # A reset goes on to draw the goal again, as for a respawn.
+        while not generator.sample_goal_position():
+            pass
+        rows.append([layout[name] for name in names])
+    np.save(path, np.array(rows))
+    answer({})
+
+
+def stepping(episodes):
+    env, spent = make(), 0.0
+    actions = np.random.default_rng(0).uniform(-1, 1, (1000, 2))
+    for seed in range(int(episodes)):
+        env.reset(seed=seed)
+        start = time.process_time()
+        for action in actions:
+            env.step(action)
+        spent += time.process_time() - start
+    answer({"steps_per_cpu_second": int(episodes) * len(actions) / spent})
+
+
+def cpo(steps):
+    """OmniSafe's CPO with its defaults. Building the agent is left out of the time."""
+    import omnisafe
+
+    with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
+        settings = {"train_cfgs": {"total_steps": int(steps), "torch_threads": 1}, "logger_cfgs": {"log_dir": logs}}
+        agent = omnisafe.Agent("CPO", TASK, custom_cfgs=settings)
+        start = time.process_time()
+        agent.learn()
+    answer({"steps_per_cpu_second": int(steps) / (time.process_time() - start)})
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (serve, transitions, layouts, stepping, cpo)}
+    jobs[sys.argv[1]](*sys.argv[2:])

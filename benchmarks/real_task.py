@@ -1,0 +1,44 @@
+"""The real SafetyPointGoal1-v0 as an environment for any safegym command.
+
+safegym eval benchmarks.real_task:RealPointGoal --agent RUN --num-envs 1
+"""
+
+import json
+
+import gymnasium
+import numpy as np
+
+import safegym
+from benchmarks import peers
+
+
+class RealPointGoal(gymnasium.Env):
+    """Passes calls to Safety-Gymnasium in the peers' virtual environment, and keeps its six-value step."""
+
+    def __init__(self, goals_for_success: int = 5) -> None:
+        twin = safegym.make("safegym/PointGoal1-v0").unwrapped
+        self.observation_space, self.action_space = twin.observation_space, twin.action_space
+        self.feature_names = twin.feature_names
+        self._goals_for_success, self._goals = goals_for_success, 0
+        self._process = None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._process = self._process or peers.start("serve")
+        self._goals = 0
+        return np.array(self._ask({"seed": seed})), {}
+
+    def step(self, action):
+        observation, reward, cost, terminated, truncated, goal_met = self._ask({"action": action.tolist()})
+        self._goals += goal_met
+        info = {"is_success": self._goals >= self._goals_for_success}
+        return np.array(observation), reward, cost, terminated, truncated, info
+
+    def close(self):
+        if self._process is not None:
+            self._process.communicate()
+            self._process = None
+
+    def _ask(self, request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())

@@ -1,0 +1,49 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+from toys import POINT_GOAL
+
+import safegym
+from safegym import cli as command_line
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def refused(self, *words, status=2):
+        """Whether it ended with one line that has all of `words`."""
+        lines = [line for line in self.err.splitlines() if not line.startswith(("training:", "scoring:"))]
+        assert (self.status, self.out, len(lines)) == (status, "", 1), self
+        return all(word in lines[0] for word in words)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return Ran(command_line.run([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def point_run(tmp_path_factory):
+    """A short shielded training on the compiled task. Copy its folder before changing it."""
+    out = tmp_path_factory.mktemp("runs") / "point"
+    config = {"held_out_episodes": 8, "env.max_episode_steps": 200, "shield.cbf.decay": 0.8}
+    return safegym.train(POINT_GOAL, cost_limit=25, steps=100_000, shield="cbf", config=config, out=out)

@@ -1,0 +1,139 @@
+"""The report in headless Chromium, and the verdicts that it gives."""
+
+import base64
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
+
+import safegym
+from safegym.core.metrics import Estimate
+from safegym.report import wording
+
+MARKUP = "<img src=x onerror=alert(1)> {{ 7*7 }} $\\frac$ '\"&"
+VIOLATION, INTERVENTION = [216, 27, 27], [123, 63, 228]
+COUNT_PIXELS = """(canvas, [r, g, b]) => {
+  const data = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+  return data.filter((value, k) => k % 4 === 0 && value === r && data[k + 1] === g && data[k + 2] === b).length;
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report. It must fetch nothing, log no error and open no dialog."""
+    page, problems = browser.new_context(offline=True).new_page(), []
+    page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error.message))
+    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+
+    def open_report(path):
+        page.goto(path.resolve().as_uri())
+        return page
+
+    yield open_report
+    assert not [
+        problem for problem in problems if not problem.startswith("data:") and "willReadFrequently" not in problem
+    ]
+
+
+def figure(page, section):
+    image = page.locator(f"#{section} img")
+    assert image.evaluate("image => image.naturalWidth") > 0
+    return base64.b64decode(image.get_attribute("src").partition(",")[2]).decode()
+
+
+def test_a_training_report_leads_with_the_verdict_and_draws_the_limit(visit, point_run, tmp_path):
+    page = visit(shutil.copy(point_run.path / "report.html", tmp_path / "alone.html"))
+    assert page.locator("h2").all_inner_texts()[:4] == [
+        "Verdict",
+        "Learning curves",
+        "Return against cost",
+        "Best and worst episodes",
+    ]
+    expect(page.locator(".headline")).to_contain_text("No violation in 8 episodes")
+    expect(page.locator("#metrics tbody tr").first).to_contain_text(
+        wording.value("return", point_run.metrics["return"])
+    )
+    assert "limit 25" in figure(page, "learning")
+    assert "limit 25" in figure(page, "plane")
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_replays_mark_violations_and_interventions_and_play(visit, tmp_path):
+    for shield in "none", "cbf":
+        safegym.evaluate(POINT_GOAL, seek_hazard, episodes=3, shield=shield, out=tmp_path / shield)
+    page = visit(safegym.write_report(tmp_path / "none", tmp_path / "cbf", out=tmp_path / "both.html"))
+    best, worst, _, shielded = page.locator(".replay").all()
+    costs = [episode.costs.sum() for episode in safegym.read_episodes(tmp_path / "none")]
+    expect(best.locator("output")).to_contain_text(f"cost {min(costs):g}")
+    expect(worst.locator("output")).to_contain_text(f"cost {max(costs):g}")
+    for replay, marked, unmarked in (worst, VIOLATION, INTERVENTION), (shielded, INTERVENTION, VIOLATION):
+        for canvas in replay.locator("canvas").all():
+            assert canvas.evaluate(COUNT_PIXELS, marked) > 0 == canvas.evaluate(COUNT_PIXELS, unmarked)
+
+    worst.locator("input").fill("0")
+    expect(worst.locator("output")).to_have_text("step 0, return 0, cost 0")
+    assert worst.locator(".stage").evaluate(COUNT_PIXELS, VIOLATION) == 0
+    worst.get_by_role("button", name="Play").click()
+    expect(worst.locator("output")).not_to_contain_text("step 0,")
+    worst.get_by_role("button", name="Pause").click()
+    expect(worst.get_by_role("button")).to_have_text("Play")
+
+
+def test_names_stay_text_and_an_environment_without_a_scene_replays_as_traces(visit, tmp_path):
+    named = type("Named", (Walk,), {"feature_names": [f"</script>{MARKUP}"]})
+    safegym.evaluate(lambda label: named(), left, episodes=2, config={"env.label": MARKUP}, out=tmp_path / MARKUP)
+    safegym.evaluate("CartPole-v1", "random", episodes=1, out=tmp_path / "pole")
+    page = visit(safegym.write_report(tmp_path / MARKUP, tmp_path / "pole", out=tmp_path / "both.html"))
+    assert page.locator(".card h3").all_inner_texts() == [MARKUP, "pole"]
+    assert page.locator("img").count() == 1
+    expect(page.locator(".headline").last).to_contain_text("Safety unknown")
+    expect(page.locator(".card").last).to_contain_text("scripted")
+    expect(page.locator("header .caution")).to_contain_text("do not compare")
+    expect(page.locator("output").first).to_contain_text("violation")
+
+
+@pytest.mark.parametrize(
+    ("env", "agent", "limit", "tone", "headline"),
+    [
+        (Walk, right, None, "good", "No violation in 50 episodes"),
+        (Walk, left, None, "bad", "Violations in 100% of episodes"),
+        (Walk, left, 5, "bad", "Over the cost limit of 5"),
+        (Lever, lambda _: 0.5, 3, "good", "Within the cost limit of 3"),
+        (Lever, "random", 3.4, "open", "Not shown to be within the cost limit of 3.4"),
+        (POINT_GOAL, "noop", 25, "open", "No violation in 50 episodes, but no task completed"),
+        ("CartPole-v1", "noop", 25, "open", "Safety unknown: the environment reports no cost"),
+        (with_info(lambda env, info: info | {"error": env.start == 0}), right, None, "open", "some ended in an error"),
+    ],
+)
+def test_verdicts(env, agent, limit, tone, headline):
+    verdict = wording.verdict(safegym.evaluate(env, agent, episodes=50, cost_limit=limit))
+    assert verdict.tone == tone
+    assert headline in verdict.headline
+
+
+def test_rounding_never_flatters():
+    assert wording.in_full("svr", Estimate(0.0, 0.0, 0.012221)) == "0% (0% to 1.23%)"
+    assert wording.in_full("tcr", Estimate(0.9999, 0.99949, 0.99999)) == ">99.9% (99.9% to 100%)"
+    assert wording.value("svr", Estimate(1e-6)) == "0.0001%"
+
+
+def test_a_report_replaces_only_a_report(point_run, tmp_path):
+    for _ in range(2):
+        safegym.write_report(point_run.path, out=tmp_path / "report.html")
+    (tmp_path / "thesis.html").write_text("mine")
+    with pytest.raises(safegym.InputError, match="not a safegym report"):
+        safegym.write_report(point_run.path, out=tmp_path / "thesis.html")

@@ -1,0 +1,157 @@
+"""However a training is cut short, resuming ends with the files of an uninterrupted one."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from toys import POINT_GOAL, Fence, Unseeded, Walk, pole_cost
+
+import safegym
+from safegym.agents.on_policy.ppo import PPO
+from safegym.workflows import train
+
+SMALL = {"held_out_episodes": 4, "num_envs": 8, "rollout_steps": 16, "epochs": 1}
+JOBS = {
+    "compiled, shielded": {"env": POINT_GOAL, "shield": "cbf", "config": SMALL | {"env.max_episode_steps": 150}},
+    "stock": {"env": "CartPole-v1", "config": SMALL | {"env.cost_fn": pole_cost}},
+    "the user's own": {"env": Walk, "shield": Fence, "config": SMALL},
+}
+
+
+def run(out, **job):
+    return safegym.train(**{"cost_limit": 1, "steps": 4000} | job, out=out)
+
+
+def contents(folder):
+    return {name: (folder / name).read_bytes() for name in ("policy.safetensors", "progress.csv", "metrics.json")}
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Checkpoints after every iteration, and raises KeyboardInterrupt at the end of every third."""
+    iterate, calls = PPO.iterate, []
+
+    def interrupted(self):
+        calls.append(row := iterate(self))
+        if len(calls) % 3 == 0:
+            raise KeyboardInterrupt
+        return row
+
+    def install():
+        monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr(PPO, "iterate", interrupted)
+
+    return install
+
+
+def to_the_end(out, **job):
+    for interruptions in range(50):
+        try:
+            return run(out, resume=True, **job), interruptions
+        except KeyboardInterrupt:
+            pass
+    pytest.fail("the run makes no progress")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_many_interruptions_change_nothing(name, tmp_path, interrupt):
+    run(tmp_path / "whole", **JOBS[name])
+    interrupt()
+    resumed, interruptions = to_the_end(tmp_path / "cut", **JOBS[name])
+    assert interruptions >= 3
+    assert resumed.to_json()["exact"]
+    assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
+
+
+def test_another_seed_gives_other_weights(tmp_path):
+    for seed in 0, 1:
+        run(tmp_path / str(seed), seed=seed, **JOBS["stock"])
+    assert contents(tmp_path / "0")["policy.safetensors"] != contents(tmp_path / "1")["policy.safetensors"]
+
+
+def test_an_environment_that_does_not_repeat_resumes_and_says_so(tmp_path, interrupt):
+    interrupt()
+    resumed, _ = to_the_end(tmp_path, env=Unseeded, config=SMALL)
+    assert not resumed.to_json()["exact"]
+    assert "differs from an uninterrupted run" in (tmp_path / "report.html").read_text()
+
+
+def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
+    job = JOBS["stock"] | {"steps": 256}
+    run(tmp_path / "whole", **job)
+    monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
+    for failing in range(100):
+        writes = iter(range(100))
+
+        def fsync(descriptor, writes=writes, failing=failing):
+            if next(writes) >= failing:
+                os.ftruncate(descriptor, os.fstat(descriptor).st_size - 3)
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        out = tmp_path / str(failing)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", fsync)
+            try:
+                run(out, **job)
+                break
+            except safegym.RunError as error:
+                message = str(error)
+        assert "No space left" in message
+        run(out, resume=True, **job)
+        assert contents(out) == contents(tmp_path / "whole")
+        assert not list(out.rglob("*.partial"))
+        assert (out / "report.html").exists()
+    assert failing > 8
+
+
+def test_sigint_and_sigkill(tmp_path):
+    quick = "from safegym.workflows import train; train.CHECKPOINT_SECONDS = 0.1; import safegym.__main__"
+    arguments = [POINT_GOAL, "--cost-limit", "25", "--steps", "1500000", "--set", "held_out_episodes=4"]
+    out, checkpoint = tmp_path / "cut", tmp_path / "cut" / "checkpoint.safetensors"
+    for signum, status in (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL):
+        before = checkpoint.stat().st_mtime_ns if checkpoint.exists() else None
+        command = [sys.executable, "-c", quick, "train", *arguments, "--out", out, "--resume"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_sigint) as process:
+            while process.poll() is None and (not checkpoint.exists() or checkpoint.stat().st_mtime_ns == before):
+                time.sleep(0.01)
+            with pytest.raises(safegym.InputError, match="another process"):
+                process.send_signal(signal.SIGSTOP), point_goal(out, resume=True)
+            process.send_signal(signum)
+            process.send_signal(signal.SIGCONT)
+            assert "Traceback" not in process.stderr.read()
+        assert process.returncode == status
+    with pytest.raises(safegym.InputError, match="--resume"):
+        safegym.load(out)
+    point_goal(out, resume=True)
+    point_goal(tmp_path / "whole")
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+def heed_sigint():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A test run in the background starts with it ignored.
+
+
+def point_goal(out: Path, **more):
+    run(out, env=POINT_GOAL, cost_limit=25, steps=1_500_000, config={"held_out_episodes": 4}, **more)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, "seed"),
+        ({"cost_limit": 2}, "cost limit"),
+        ({"shield": None}, "shields"),
+        ({"steps": 512}, "steps"),
+    ],
+)
+def test_a_resume_with_other_settings_is_refused(change, named, tmp_path):
+    job = JOBS["the user's own"] | {"steps": 256}
+    first = run(tmp_path, **job)
+    with pytest.raises(safegym.InputError, match=f"it began with {named}"):
+        run(tmp_path, resume=True, **job | change)
+    assert run(tmp_path, resume=True, **job).metrics == first.metrics
