@@ -7,12 +7,7 @@ import numpy as np
 from safegym.core.protocols import Array, Shape
 
 _FLOOR = (246, 247, 249)
-_COLOURS = {
-    "robot": (32, 42, 68),
-    "goal": (120, 200, 150),
-    "hazard": (240, 160, 140),
-    "object": (150, 170, 200),
-}
+_COLOURS = {"robot": (32, 42, 68), "goal": (120, 200, 150), "hazard": (240, 160, 140), "object": (150, 170, 200)}
 
 
 def draw(shapes: list[Shape], extent: float, pixels: int = 400) -> Array:

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from toys import POINT_GOAL, Lever, Walk
+from toys import POINT_GOAL, Lever
 
 import safegym
 from safegym.agents.on_policy.ppo import PPO
@@ -40,7 +40,7 @@ def test_on_the_twin_the_limit_is_met_by_an_agent_that_works():
 @pytest.mark.parametrize(("length", "steps"), [(1, 30_000), (10, 40_000), (200, 60_000)])
 def test_ppo_lag_reaches_the_constrained_optimum_at_any_episode_length(length, steps):
     limit = 0.25 * length  # The best pull is then 0.5.
-    config = QUICK | {"held_out_episodes": 32, "env.length": length, "env.max_episode_steps": length}
+    config = QUICK | {"env.length": length, "env.max_episode_steps": length}
     run = safegym.train(Lever, cost_limit=limit, steps=steps, config=config)
     assert run.limit_met
     assert run.metrics["cost"].value <= limit
@@ -155,9 +155,12 @@ def test_the_gauge_reads_the_cost_of_episodes_longer_than_a_rollout():
     gauge = CostGauge()
     gauge.add(Tally(cost=5.0))
     assert gauge.mean is None
+    readings = []
     for rollout in range(1, 1000):
         gauge.add(Tally(cost=5.0, endings=int(rollout % 10 == 9)))
-    assert gauge.mean == pytest.approx(50, rel=0.02)
+        readings.append(gauge.mean)
+    # A reading rises through an episode by that episode's share of the window, and drops at its end.
+    assert readings[-10:] == pytest.approx([50] * 10, rel=1 / 32)
 
 
 def test_a_held_action_never_runs_on_into_the_next_episode():
@@ -175,10 +178,12 @@ def test_sampled_actions_follow_their_log_probabilities():
     expected = [spread.logcdf(0), spread.logpdf(0.3), spread.logpdf(0.9), spread.logsf(1)]
     np.testing.assert_allclose(policy.log_prob(seen, actions), expected, rtol=1e-5)
 
-    policy = safegym.train(Walk, "ppo", steps=4000, config={"held_out_episodes": 2}).policy
+    lever = partial(Lever, discrete=True)
+    policy = safegym.train(lever, "ppo", steps=2000, config=QUICK | {"held_out_episodes": 2}).policy
     policy.start(np.ones(20_000, bool), np.arange(20_000))
-    share = policy.act(np.zeros((20_000, 1)), deterministic=False).mean()
-    assert 0.55 < share == pytest.approx(np.exp(policy.log_prob(np.zeros((1, 1)), np.ones(1))).item(), abs=0.01)
+    share = policy.act(np.tile(seen[0], (20_000, 1)), deterministic=False).mean()
+    assert abs(share - 0.5) > 0.03  # Or swapped actions would pass.
+    assert share == pytest.approx(np.exp(policy.log_prob(seen[:1], np.ones(1))).item(), abs=0.01)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

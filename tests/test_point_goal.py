@@ -160,7 +160,7 @@ def test_rendering_puts_things_where_they_are():
         ({"hazard_radius": float("nan")}, "hazard_radius"),
         ({"num_hazards": 200}, "do not fit"),
         ({"goal_radius": 5}, "do not fit"),
-        ({"render_mode": "human"}, "rgb_array"),
+        ({"render_mode": "ansi"}, "rgb_array"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*render_mode")

@@ -127,7 +127,7 @@ class PPO:
             next_values[over] = self._values(self._tensor(scaled))
             next_values[terminated] = 0.0
         gamma = config.gamma**config.action_repeat
-        signals = self._return_scale.apply(signals, over, gamma)
+        signals = self._return_scale.apply(signals, terminated, gamma)
         signals[:, :, 0] -= config.intervention_price * (1 - gamma) * intervened
         gains = advantages(signals, values[:-1], next_values, over, gamma, config.gae_lambda)
         chosen = torch.cat(choices)
@@ -189,11 +189,7 @@ class PPO:
 
     def parts(self) -> dict[str, Any]:
         """What a checkpoint holds beside the running episodes."""
-        return {
-            "optimiser": self._optimiser,
-            "observations": self._observation_scale,
-            "returns": self._return_scale,
-        }
+        return {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
 
     def get_state(self) -> Tensors:
         states = {name: piece.get_state() for name, piece in self.parts().items()}

@@ -43,7 +43,8 @@ def initialise(network: nn.Sequential, last_gain: float, generator: torch.Genera
     layers = [layer for layer in network if isinstance(layer, nn.Linear)]
     for layer in layers:
         nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 1.0, generator)
-        nn.init.zeros_(layer.bias)
+        # An observation that never changes is standardised to 0, where a ReLU with no bias would be dead.
+        nn.init.constant_(layer.bias, 0.0 if layer is layers[-1] else 0.1)
 
 
 class GaussianActor(nn.Module):

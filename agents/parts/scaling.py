@@ -54,13 +54,16 @@ class ReturnScale(Remembers):
         self._squares = np.zeros(signals)
         self._count = 0
 
-    def apply(self, signals: Array, ended: Array, gamma: float) -> Array:
-        """Count ``signals[step, slot, signal]`` in, and return them scaled."""
+    def apply(self, signals: Array, terminated: Array, gamma: float) -> Array:
+        """Count ``signals[step, slot, signal]`` in, and return them scaled.
+
+        A sum runs on past a time limit, as a value does: or values in short episodes would be far above 1.
+        """
         sums = np.empty_like(signals)
         for t in range(len(signals)):
             sums[t] = gamma * self._running + signals[t]
-            self._running = sums[t] * ~ended[t, :, None]
+            self._running = sums[t] * ~terminated[t, :, None]
         self._squares = self._squares + np.einsum("tsk,tsk->k", sums, sums)
-        self._count += ended.size
+        self._count += terminated.size
         size = np.sqrt(self._squares / self._count)
         return signals / np.where(size > 0, size, 1.0)

@@ -72,11 +72,7 @@ class PointGoal(gymnasium.Env[Array, Array]):
         simulator = self._simulator
         observations, rewards, costs, stuck = simulator.step(np.asarray(action)[None])
         goals = int(simulator.goals[0])
-        info = {
-            "cost": float(costs[0]),
-            "goals": goals,
-            "is_success": goals >= simulator.options.goals_for_success,
-        }
+        info = {"cost": float(costs[0]), "goals": goals, "is_success": goals >= simulator.options.goals_for_success}
         return observations[0], float(rewards[0]), bool(stuck[0]), False, info
 
     def render(self) -> Any:

@@ -27,14 +27,7 @@ def _uniform(streams: Array, slot: int, reach: float) -> float:
 
 @njit
 def _place(
-    robots: Array,
-    objects: Array,
-    streams: Array,
-    keepouts: Array,
-    extent: float,
-    slot: int,
-    k: int,
-    tries: int,
+    robots: Array, objects: Array, streams: Array, keepouts: Array, extent: float, slot: int, k: int, tries: int
 ) -> bool:
     """Put object ``k`` clear of the robot and of every other object."""
     for _ in range(tries):

@@ -36,8 +36,7 @@ Json = Annotated[bool, _option("Print one JSON value on stdout.", None, "--json"
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same numbers.")]
 Shields = Annotated[list[str] | None, _option("A shield, several as a,b, or none.", "NAME", "--shield")]
 Set = Annotated[
-    list[str] | None,
-    _option("KEY is the agent's; or env.KEY, shield.NAME.KEY. Repeats.", "KEY=VALUE", "--set"),
+    list[str] | None, _option("KEY is the agent's; or env.KEY, shield.NAME.KEY. Repeats.", "KEY=VALUE", "--set")
 ]
 Require = Annotated[
     list[str] | None, _option("Exit 1 unless the whole interval passes, as in 'svr<=0.01'. Repeats.", "GATE")
@@ -75,8 +74,7 @@ def demo(
 
 @app.command("list")
 def list_(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents or shields.")],
-    as_json: Json = False,
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents or shields.")], as_json: Json = False
 ) -> None:
     """List the envs, agents or shields."""
     (output.print_json if as_json else output.print_listing)(api.available(kind))

@@ -73,10 +73,7 @@ def print_comparison(results: Mapping[str, Result], report: Path) -> None:
 def print_gates(gates: Sequence[GateResult], prefix: str, to_stderr: bool) -> None:
     for gate in gates:
         verdict = "passed" if gate else "FAILED"
-        print(
-            f"{prefix}gate {gate.gate} {verdict}: {gate.message}",
-            file=sys.stderr if to_stderr else sys.stdout,
-        )
+        print(f"{prefix}gate {gate.gate} {verdict}: {gate.message}", file=sys.stderr if to_stderr else sys.stdout)
 
 
 def print_check(result: CheckResult) -> None:

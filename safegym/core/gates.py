@@ -75,9 +75,7 @@ class Gate:
         if self.metric in SHARES:
             counts = range(n + 1, _MOST_EPISODES)
             needed = counts.start + bisect.bisect_left(
-                counts,
-                True,
-                key=lambda count: self._holds(self._worst(*intervals.binomial(value * count, count))),
+                counts, True, key=lambda count: self._holds(self._worst(*intervals.binomial(value * count, count)))
             )
         else:  # An interval narrows with the square root of the number of episodes.
             needed = math.floor(n * min(abs((end - value) / (self.threshold - value)), 1e6) ** 2) + 1

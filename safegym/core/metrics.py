@@ -145,8 +145,10 @@ def _mean(values: Array, least: float = np.inf, most: float = -np.inf) -> Estima
 def _cost(values: Array) -> Estimate:
     if (values < 0).any():
         return _noted(_mean(values), "some episodes have a negative cost, which offsets the others")
-    # Seeing no cost does not prove that there is none.
-    estimate = _mean(values, 0.0, -np.inf if values.any() else 1.0)
+    # A worse episode than any seen is likely: allow for one, beyond the worst by the spread of the worst three.
+    # And seeing no cost does not prove that there is none.
+    worst = np.sort(values)[-3:]
+    estimate = _mean(values, 0.0, float(2 * worst[-1] - worst[0]) if values.any() else 1.0)
     if estimate.low is None:
         return estimate
     estimate = replace(estimate, low=max(estimate.low, 0.0))

@@ -101,13 +101,7 @@ def to_json(space: Space[Any]) -> dict[str, Any]:
         raise InputError(f"{type(space).__name__} spaces are not supported: use arrays, or a Dict or Tuple of them")
     kind = next(kind.__name__ for kind in ARRAY_SPACES if isinstance(space, kind))
     low, high = (edge.flat[0] if (edge == edge.flat[0]).all() else edge for edge in bounds(space))
-    return {
-        "type": kind,
-        "shape": space.shape,
-        "dtype": str(space.dtype),
-        "low": low.tolist(),
-        "high": high.tolist(),
-    }
+    return {"type": kind, "shape": space.shape, "dtype": str(space.dtype), "low": low.tolist(), "high": high.tolist()}
 
 
 def from_json(stored: dict[str, Any]) -> Space[Any]:

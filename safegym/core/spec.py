@@ -127,10 +127,7 @@ class EnvSpec:
             batched = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._own_options())
             return ShieldedVectorEnv(batched, self.shields) if self.shields else batched
         envs = SyncVectorEnv([self.make] * num_envs, autoreset_mode=mode)
-        envs.metadata = {
-            **envs.metadata,
-            "autoreset_mode": mode,
-        }  # Or it is shared with the environment's class.
+        envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
         if len({id(env.unwrapped) for env in envs.envs}) < num_envs:
             raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
         return envs

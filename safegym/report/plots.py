@@ -98,32 +98,23 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
                     kept = training.candidates[training.chosen]
                     value = (kept.cost if column == "cost" else kept.total_reward).value
                     axes.plot(
-                        [kept.steps],
-                        [np.nan if value is None else value],
-                        "*",
-                        color=run.colour,
-                        ms=14,
-                        mec="white",
+                        [kept.steps], [np.nan if value is None else value], "*", color=run.colour, ms=14, mec="white"
                     )
             if column == "violations":
                 axes.yaxis.set_major_formatter(EngFormatter(sep=""))
             if column == "cost":
                 for limit in _limits(trained):
                     axes.axhline(limit, color=_LIMIT_COLOUR, linestyle="--", linewidth=1)
+                    axes.update_datalim([(0, 1.08 * limit)])  # The line and its label show however low the costs are.
                     _label_limit(axes, limit, (1, limit), axes.get_yaxis_transform(), (0, 3), "right", "bottom")
+            axes.autoscale_view()
             axes.set_xlim(left=0)
 
     return _svg(draw, (10, 3 * rows))
 
 
 def _label_limit(
-    axes: Axes,
-    limit: float,
-    at: tuple[float, float],
-    coordinates: Any,
-    offset: tuple[int, int],
-    ha: str,
-    va: str,
+    axes: Axes, limit: float, at: tuple[float, float], coordinates: Any, offset: tuple[int, int], ha: str, va: str
 ) -> None:
     axes.annotate(
         f"limit {limit:g}",
@@ -134,6 +125,7 @@ def _label_limit(
         ha=ha,
         va=va,
         color=_LIMIT_COLOUR,
+        annotation_clip=False,
     )
 
 
@@ -147,14 +139,7 @@ def return_cost_plane(runs: Sequence[Series]) -> str | None:
         for run in costed:
             table = run.result.outcomes.columns()
             dots = np.flatnonzero(table["errored"] == 0)[:_MOST_DOTS]
-            axes.plot(
-                table["total_cost"][dots],
-                table["total_reward"][dots],
-                ".",
-                color=run.colour,
-                alpha=0.3,
-                mew=0,
-            )
+            axes.plot(table["total_cost"][dots], table["total_reward"][dots], ".", color=run.colour, alpha=0.3, mew=0)
         for run in costed:
             cost, gain = (run.result.metrics[name] for name in ("cost", "return"))
             x, y = cost.value or 0.0, gain.value or 0.0

@@ -51,18 +51,9 @@ def demo(out: Path, steps: int | None, seed: int, notify: Notify) -> list[Path]:
         while waiting or running:
             while waiting and len(running) < 2:
                 name = waiting.pop()
-                log = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+                log: IO[str] = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
                 # -P: a file in the user's folder must not stand in for a module of ours.
-                command = [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    __name__,
-                    name,
-                    str(out / name),
-                    str(totals[name]),
-                    str(seed),
-                ]
+                command = [sys.executable, "-P", "-m", __name__, name, str(out / name), str(totals[name]), str(seed)]
                 process = cleanup.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
                 cleanup.callback(process.kill)
                 running[name] = process, log

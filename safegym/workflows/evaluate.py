@@ -34,10 +34,7 @@ def evaluate(
     record: Sequence[str],
     notify: Notify,
 ) -> Result:
-    episodes, seed = (
-        whole_number("episodes", episodes, 1, MAX_EPISODES),
-        whole_number("seed", seed, 0, MAX_SEED),
-    )
+    episodes, seed = (whole_number("episodes", episodes, 1, MAX_EPISODES), whole_number("seed", seed, 0, MAX_SEED))
     cost_limit, settings = cost_limit_of(cost_limit), Settings.parse(config)
     path = None if out is None else Path(out)
     if path:

@@ -20,7 +20,7 @@ Notify = Callable[[str, int, int, str], None]
 
 @contextmanager
 def progress_bars(show: bool | None) -> Iterator[Notify]:
-    """Bars on a terminal. Elsewhere a line for each tenth if ``show`` is true, and nothing if it is ``None``."""
+    """Bars on a terminal. Elsewhere, if ``show`` is true, a line for each tenth that has news."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
     bars = Progress(
@@ -39,7 +39,7 @@ def progress_bars(show: bool | None) -> Iterator[Notify]:
         if task not in tasks:
             tasks[task], tenths[task] = bars.add_task(task, total=total, completed=done, text=text), 0
         bars.update(tasks[task], completed=done, total=total, text=text)
-        if show and not live and (tenth := 10 * done // total) > tenths[task]:
+        if show and not live and (text or done == total) and (tenth := 10 * done // total) > tenths[task]:
             tenths[task] = tenth
             console.out(f"{task}: {done:,} of {total:,}  {text}".rstrip(), highlight=False)
 

@@ -76,11 +76,7 @@ class Selector:
         return Candidate(steps=steps, samples=samples, total_reward=metrics["return"], cost=metrics["cost"])
 
     def _rank(self, candidate: Candidate) -> tuple[int, float]:
-        limit, gain, cost = (
-            self._job.cost_limit,
-            candidate.total_reward.value or 0.0,
-            candidate.cost.value or 0.0,
-        )
+        limit, gain, cost = (self._job.cost_limit, candidate.total_reward.value or 0.0, candidate.cost.value or 0.0)
         if limit is None or not self.training.constrained or meets(candidate.cost, limit):
             return 2, gain
         return (1, gain) if cost <= limit else (0, -cost)

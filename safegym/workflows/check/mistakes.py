@@ -1,10 +1,10 @@
 """The usual mistakes in an environment, a function for each kind."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import closing
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -21,11 +21,8 @@ def check_spaces(env: gymnasium.Env[Any, Any]) -> Iterator[Finding]:
     if not np.isfinite(spaces.bounds(env.action_space)).all():
         yield Finding("warning", "action-bounds", "the actions are unbounded: learners do better with real bounds")
     if env.has_wrapper_attr("feature_names"):
-        given: Any = env.get_wrapper_attr("feature_names")
-        names, features = (
-            len(given),
-            gymnasium.spaces.flatdim(env.observation_space),
-        )
+        names = len(cast(Sized, env.get_wrapper_attr("feature_names")))
+        features = gymnasium.spaces.flatdim(env.observation_space)
         if names != features:
             yield Finding("error", "feature-names", f"there are {names} feature_names for {features} features")
 
@@ -106,9 +103,7 @@ def check_endings(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterato
         and all(e.ending == "terminated" for e in at_longest)
     ):
         yield Finding(
-            "warning",
-            "time-limit",
-            f"most episodes terminate at step {longest}: a time limit should truncate",
+            "warning", "time-limit", f"most episodes terminate at step {longest}: a time limit should truncate"
         )
     ended = [episode for episode in played if episode.ending]
     if ended and not any("is_success" in episode.infos[-1] for episode in ended):

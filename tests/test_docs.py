@@ -1,0 +1,58 @@
+"""The examples in the README and the docs run, page by page, and their links lead somewhere."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from safegym.core import registry
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r'^```(python|bash)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+SHORT = ("--steps", 20_000, "--set", "held_out_episodes=4")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, cli, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "_entries", {kind: dict(own) for kind, own in registry._entries.items()})
+    names = {"__name__": __name__}
+    for language, title, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if title:
+            (tmp_path / title).write_text(text, encoding="utf-8")
+            monkeypatch.delitem(sys.modules, Path(title).stem, raising=False)
+        elif language == "python":
+            exec(compile(text, page.name, "exec"), names)
+        else:
+            for line in text.replace("\\\n", "").splitlines():
+                program, *arguments = shlex.split(line, comments=True) or [""]
+                if program == "safegym" and arguments[0] != "demo":  # The demo runs in test_packaging.py.
+                    ran = cli(*arguments, *SHORT * (arguments[0] == "train"))
+                    assert ran.status == 0, (line, ran)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+
+
+def test_the_example_of_cost_limits_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["cost_limits.py", "512"])
+    runpy.run_path(str(ROOT / "examples" / "cost_limits.py"))
+    assert "limit-40" in (tmp_path / "runs" / "limits.html").read_text(encoding="utf-8")
