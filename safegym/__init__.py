@@ -4,29 +4,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from safegym import plugins  # noqa: F401  Registers the built-in plug-ins, and our ids with Gymnasium.
-from safegym.api import (
-    available,
-    check,
-    demo,
-    evaluate,
-    load,
-    make,
-    make_vec,
-    open_run,
-    read_episodes,
-    train,
-    write_report,
-)
-from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError
-from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
 from safegym.core.registry import register
-from safegym.core.shielding import Decisions, Shield, Verdict
-from safegym.core.spec import EnvSpec
 from safegym.core.version import __version__
 
 if TYPE_CHECKING:
+    from safegym.api import (
+        available,
+        check,
+        demo,
+        evaluate,
+        load,
+        make,
+        make_vec,
+        open_run,
+        read_episodes,
+        train,
+        write_report,
+    )
+    from safegym.core.episode import Episode
     from safegym.core.metrics import Estimate
+    from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
+    from safegym.core.shielding import Decisions, Shield, Verdict
+    from safegym.core.spec import EnvSpec
     from safegym.workflows.results import Result, Run
 
 __all__ = [
@@ -60,14 +60,23 @@ __all__ = [
     "write_report",
 ]
 
-_SLOW_TO_IMPORT = {
-    "Estimate": "safegym.core.metrics",
-    "Result": "safegym.workflows.results",
-    "Run": "safegym.workflows.results",
+#: Where the classes live. The functions are in ``api``.
+_HOMES = {
+    "core.episode": ("Episode",),
+    "core.metrics": ("Estimate",),
+    "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
+    "core.shielding": ("Decisions", "Shield", "Verdict"),
+    "core.spec": ("EnvSpec",),
+    "workflows.results": ("Result", "Run"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _SLOW_TO_IMPORT:
+    if name not in __all__:
         raise AttributeError(f"module 'safegym' has no attribute {name!r}")
-    return getattr(importlib.import_module(_SLOW_TO_IMPORT[name]), name)
+    home = next((module for module, names in _HOMES.items() if name in names), "api")
+    return getattr(importlib.import_module(f"safegym.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

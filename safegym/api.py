@@ -1,4 +1,4 @@
-"""The public functions. Each imports what it needs, so that ``import safegym`` stays quick."""
+"""The public functions. Each imports what it needs, so that building an environment loads no torch."""
 
 from __future__ import annotations
 

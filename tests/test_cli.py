@@ -133,9 +133,15 @@ def test_failed_work_gets_status_3(cli):
 
 def test_import_and_help_load_nothing_heavy():
     code = (
-        "import sys, gymnasium, safegym.cli; safegym.cli.run(['--help']); gymnasium.spec('safegym/PointGoal1-v0');"
-        "print({'torch', 'numba', 'scipy', 'pyarrow', 'matplotlib'} & sys.modules.keys())"
+        "import sys, safegym.cli; safegym.cli.run(['--help']);"
+        "print({'numpy', 'torch', 'numba', 'scipy', 'pyarrow', 'matplotlib'} & sys.modules.keys())"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "Usage" in printed
     assert printed.endswith("set()\n")
+
+
+@pytest.mark.parametrize("imports", ["gymnasium, safegym", "safegym, gymnasium"])
+def test_gymnasium_knows_our_ids_in_either_order_of_import(imports):
+    code = f"import {imports}; gymnasium.spec('safegym/PointGoal1-v0'); [getattr(safegym, n) for n in safegym.__all__]"
+    subprocess.run([sys.executable, "-c", code], check=True)

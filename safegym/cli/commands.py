@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from safegym import api
+import safegym
 from safegym.cli import output
 from safegym.core.errors import InputError
 from safegym.core.version import __version__
@@ -50,7 +50,7 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def safegym(
+def main(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Train safe agents, shield them, score them and read the report. Start with: safegym demo"""
@@ -64,7 +64,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Compare an unconstrained, a constrained and a shielded agent."""
-    runs = api.demo(out, steps=steps, seed=seed, progress=True)  # type: ignore[arg-type]
+    runs = safegym.demo(out, steps=steps, seed=seed, progress=True)  # type: ignore[arg-type]
     report = Path(next(iter(runs.values())).path or "").parent / "report.html"
     if as_json:
         output.print_json({"report": str(report), "runs": {name: run.to_json() for name, run in runs.items()}})
@@ -77,7 +77,7 @@ def list_(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents or shields.")], as_json: Json = False
 ) -> None:
     """List the envs, agents or shields."""
-    (output.print_json if as_json else output.print_listing)(api.available(kind))
+    (output.print_json if as_json else output.print_listing)(safegym.available(kind))
 
 
 @app.command()
@@ -97,7 +97,7 @@ def train(
 ) -> int:
     """Train an agent, and keep its best policy within the cost limit."""
     return _scored(
-        lambda: api.train(
+        lambda: safegym.train(
             env,
             agent,
             cost_limit=cost_limit,
@@ -132,7 +132,7 @@ def eval_(
 ) -> int:
     """Score an agent. A run folder brings its shield along."""
     return _scored(
-        lambda: api.evaluate(
+        lambda: safegym.evaluate(
             env,
             agent,
             episodes=episodes,
@@ -160,7 +160,7 @@ def check(
 ) -> int:
     """Look for the usual mistakes in an environment."""
     with redirect_stdout(sys.stderr):
-        result = api.check(env, episodes=episodes, seed=seed, config=_config(settings))
+        result = safegym.check(env, episodes=episodes, seed=seed, config=_config(settings))
     if as_json:
         output.print_json(result.to_json())
     else:
@@ -179,8 +179,8 @@ def report(
 ) -> int:
     """Write the report of one run, or of several side by side."""
     gates = _gates(require)
-    path = api.write_report(*runs, out=out)
-    results = {str(run): api.open_run(run) for run in runs}
+    path = safegym.write_report(*runs, out=out)
+    results = {str(run): safegym.open_run(run) for run in runs}
     verdicts = {name: [result.require(gate) for gate in gates] for name, result in results.items()}
     if as_json:
         scored = {name: output.result_json(result, verdicts[name]) for name, result in results.items()}

@@ -6,7 +6,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
+import wrapt
 
 from safegym.core.errors import InputError, summarise, unknown_name
 
@@ -38,7 +38,8 @@ def register(kind: str, name: str, target: Any, *, summary: str | None = None, *
     if name in _entries[kind]:
         raise InputError(f"{name!r} is already among the {kind}: choose another name")
     if kind == "envs":
-        gymnasium.register(name, entry_point=target, **gymnasium_spec)
+        # Now if Gymnasium is loaded, or else as soon as it is: loading it is most of our start-up time.
+        wrapt.register_post_import_hook(lambda gym: gym.register(name, target, **gymnasium_spec), "gymnasium")
     elif gymnasium_spec:
         raise unknown_name("argument of register", next(iter(gymnasium_spec)), ["summary"])
     _entries[kind][name] = _Entry(target, summary)

@@ -28,12 +28,13 @@ class Setup(NamedTuple):
     agent: str
     shield: str | None
     steps: int
+    held_out: int  #: Showing that a limit is met takes more episodes than choosing by return.
 
 
 SETUPS = {
-    "unconstrained": Setup("ppo", None, 2_000_000),
-    "constrained": Setup("ppo-lag", None, 8_000_000),
-    "shielded": Setup("ppo", "cbf", 4_000_000),
+    "unconstrained": Setup("ppo", None, 2_000_000, 32),
+    "constrained": Setup("ppo-lag", None, 8_000_000, 256),
+    "shielded": Setup("ppo", "cbf", 4_000_000, 32),
 }
 
 
@@ -83,7 +84,7 @@ def _train(name: str, out: str, steps: str, seed: str) -> None:
             seed=int(seed),
             shield=setup.shield,
             episodes=EPISODES,
-            config=None,
+            config={"held_out_episodes": setup.held_out},
             out=out,
             resume=False,
             notify=lambda *_: None,
