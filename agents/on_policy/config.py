@@ -34,7 +34,7 @@ class PPOConfig:
     entropy: Annotated[float, Field(ge=0)] = 0.01
     """Weight of the entropy bonus."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
-    intervention_price: Annotated[float, Field(ge=0)] = 3.0
+    intervention_price: Annotated[float, Field(ge=0)] = 8.0
     """What a shield's intervention takes off the reward, in units of a typical step's reward."""
     device: str = "cpu"
     threads: Annotated[int, Field(ge=1, le=256)] = 1
