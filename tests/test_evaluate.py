@@ -194,3 +194,73 @@ def test_random_actions_fill_the_space():
 def test_misfits_are_named(env, agent, message):
     with pytest.raises(safegym.InputError, match=message):
         values(env, agent)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"cost": 0.0, "costs": {"heat": 1.0}}, "does not add up"),
+        ({"cost": 0.0, "costs": {"heat": 1.0, "cold": -1.0}}, "would cancel"),
+        ({"cost": -5.0}, "would cancel"),
+        ({"is_success": np.nan}, "is_success must be true or false"),
+        ({"min_steps": -5}, "min_steps must be a count"),
+    ],
+)
+def test_numbers_that_would_flatter_an_agent_stop_the_run(change, words):
+    with pytest.raises(safegym.InputError, match=words):
+        safegym.evaluate(toys.with_info(lambda _, info: info | change), toys.right)
+
+
+def test_a_cost_before_an_error_counts_and_leaves_no_upper_end():
+    def crash(env, info):
+        if env.start == 0:
+            return {"error": "crash"} if env.steps == 2 else {"cost": 100.0}
+        return {"error": "at once"} if env.start == 1 else info
+
+    for seed in range(6):
+        result = safegym.evaluate(toys.with_info(crash), toys.right, episodes=40, seed=seed)
+        assert result.metrics["cost"].value > 10
+        assert result.metrics["cost"].high is None
+        assert result.metrics["svr"].value > 0.1
+
+
+def test_an_outer_shield_keeps_what_an_inner_one_did():
+    class Idle(toys.Shield):
+        def __init__(self, guarded):
+            super().__init__(guarded, lambda seen, actions: actions > 5)
+
+    def fenced():
+        return safegym.make(toys.Walk, shield=toys.Fence)
+
+    alone, nested = (safegym.evaluate(fenced, toys.left, shield=outer, episodes=20).metrics for outer in (None, Idle))
+    assert nested["intervention_rate"] == alone["intervention_rate"]
+    assert nested["intervention_rate"].value > 0.3
+    assert nested["svr_proposed"].value is None
+
+
+def test_a_run_is_judged_by_the_cost_and_options_that_it_was_trained_with(cli):
+    settings = ("--set", "env.cost_fn=toys:pole_cost", "--set", "env.max_episode_steps=7")
+    assert cli("train", "CartPole-v1", "--agent", "ppo", "--steps", 64, *settings, "--out", "run").status == 0
+    again = ("eval", "CartPole-v1", "--agent", "run", "--json")
+    assert cli(*again).refused("toys:pole_cost", "name it again")
+    metrics = cli(*again, "--set", "env.cost_fn=toys:pole_cost").json["metrics"]
+    assert metrics["return"]["value"] == 7
+    assert metrics["svr"]["value"] is not None
+    assert cli(*again, "--set", "env.cost_fn=null").json["metrics"]["svr"]["value"] is None
+
+    live = safegym.train("CartPole-v1", "ppo", steps=64, config={"env.cost_fn": lambda *_: 1.0})
+    assert safegym.evaluate("CartPole-v1", live, episodes=4).metrics["svr"].value == 1
+    with pytest.raises(safegym.InputError, match="a batch of observations"):
+        live.policy.act(np.zeros(4))
+
+
+def test_a_rare_large_cost_in_training_keeps_a_clean_sample_from_meeting_the_limit():
+    def rare(env, info):
+        return info | {"cost": 1000.0 * (env.steps == 1 and env.np_random.random() < 0.01)}
+
+    runs = [
+        safegym.train(toys.with_info(rare), cost_limit=1, steps=6000, seed=seed, config={"held_out_episodes": 16})
+        for seed in range(3)
+    ]
+    assert any(run.metrics["cost"].value == 0 for run in runs)
+    assert not any(run.limit_met or run.require("cost<=1") for run in runs)

@@ -90,6 +90,7 @@ class PPO:
             "episodes": len(tally.returns),
             "return": float(np.mean(tally.returns)) if tally.returns else None,
             "cost": float(np.mean(tally.costs)) if tally.costs and has_cost else None,
+            "worst_cost": max(tally.costs) if tally.costs and has_cost else None,
             "violations": tally.violations if has_cost else None,
             "interventions": tally.interventions,
             "multiplier": price,

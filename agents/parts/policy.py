@@ -3,10 +3,12 @@
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 
 from safegym.agents.parts.networks import make_actor, torch_threads
 from safegym.core import spaces
+from safegym.core.errors import InputError
 from safegym.core.protocols import Array, Snapshot
 from safegym.core.tensors import part
 from safegym.maths.streams import Streams
@@ -54,6 +56,12 @@ class NetworkPolicy:
             return self.actor.action_log_prob(self._outputs(observations), actions).numpy()
 
     def _outputs(self, observations: Any) -> torch.Tensor:
+        shape = self.observation_space.shape
+        if shape is not None and (not np.ndim(observations) or np.shape(observations)[1:] != shape):
+            raise InputError(
+                f"act takes a batch of observations of shape {shape}, not shape {np.shape(observations)}: "
+                "for one, write act(observation[None])[0]"
+            )
         rows = spaces.flatten(self.observation_space, observations) - self._mean
         rows *= self._scale
         return self.actor.body(torch.from_numpy(rows).clamp_(-self._clip, self._clip))

@@ -91,22 +91,36 @@ class Batch:
         self.envs.close()
 
     def _costs(self, infos: dict[str, Any]) -> tuple[Array, Array] | tuple[None, None]:
+        errored = infos["error"].astype(np.bool_) if "error" in infos else None
+        if "cost" not in infos and errored is not None and errored.all() and self.reports_cost is not False:
+            # A step that failed need not know its cost.
+            return (np.zeros(self.size), ~errored) if self.reports_cost else (None, None)
         if self.reports_cost is None:
             self.reports_cost = "cost" in infos
         if "cost" not in infos and not self.reports_cost:
             return None, None
         present = infos.get("_cost", np.full(self.size, "cost" in infos))
+        if errored is not None:
+            present = present | errored
         if not (self.reports_cost and present.all()):
             # A missing cost might be a zero, or one that a wrapper lost.
             raise InputError(
                 f"the environment reports a cost on some steps only, as seen "
                 f"{self._at(int((present != self.reports_cost).argmax()))}: set info['cost'] on every step"
             )
-        self._require_finite("cost", infos["cost"])
-        violations = infos["cost"] > 0
+        costs = infos["cost"]
+        self._require_finite("cost", costs)
+        parts = [part for name, part in infos.get("costs", {}).items() if not str(name).startswith("_")]
+        for part in (costs, *parts):
+            if part.min() < 0:
+                where = self._at(int(part.argmin()))
+                raise InputError(f"the cost of {part.min():g} {where} would cancel real ones: clip it at 0")
+        if parts and (differs := ~np.isclose(sum(parts), costs, atol=1e-6) & infos.get("_costs", True)).any():
+            raise InputError(f"info['costs'] does not add up to info['cost'] {self._at(int(differs.argmax()))}")
+        violations = costs > 0
         if "violation" in infos:
             violations = np.where(infos["_violation"], infos["violation"], violations)
-        return infos["cost"], violations
+        return costs, violations
 
     def _require_finite(self, what: str, values: Any) -> None:
         if isinstance(values, dict | tuple):

@@ -59,7 +59,8 @@ class Gate:
         end = self._worst(estimate.low, estimate.high)
         seen = f"{self.metric} is {estimate.value:.4g} and could be {end:.4g}"
         if self._holds(end):
-            return GateResult(str(self), True, f"{self.metric} is {estimate.value:.4g}, at worst {end:.4g}")
+            note = f" ({estimate.note})" if estimate.note else ""
+            return GateResult(str(self), True, f"{self.metric} is {estimate.value:.4g}, at worst {end:.4g}{note}")
         if errors:
             return self._failed(f"{seen}, with {errors} errored episodes counted against the agent")
         if not self._holds(estimate.value):

@@ -1,6 +1,7 @@
 """Environments behind a chain of shields.
 
-Each step's ``info`` gains ``intervened``, ``executed_action`` and ``shield_reason``.
+Each step's ``info`` gains ``intervened``, ``executed_action`` and ``shield_reason``. They take in what
+any shield further inside has done.
 """
 
 from collections.abc import Sequence
@@ -36,9 +37,9 @@ class ShieldedEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordC
         self._remember(observation)
         self._chain.observe(actions, self._observations, np.array([not (terminated or truncated)]))
         info = info | {
-            "intervened": bool(verdicts[0] != Verdict.ALLOW),
-            "executed_action": actions[0],
-            "shield_reason": reasons[0],
+            "intervened": bool(verdicts[0] != Verdict.ALLOW or info.get("intervened")),
+            "executed_action": info.get("executed_action", actions[0]),
+            "shield_reason": reasons[0] or info.get("shield_reason", ""),
         }
         return observation, reward, terminated, truncated, info
 
@@ -70,10 +71,11 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
         self._observations, rewards, terminated, truncated, infos = self.env.step(executed)
         stepped, ended = ~self._waiting, terminated | truncated
         self._chain.observe(executed, self._observations, stepped & ~ended)
+        inner = "shield_reason" in infos
         added = {
-            "intervened": (verdicts != Verdict.ALLOW) & stepped,
-            "executed_action": executed,
-            "shield_reason": reasons,
+            "intervened": ((verdicts != Verdict.ALLOW) | infos.get("intervened", False)) & stepped,
+            "executed_action": infos.get("executed_action", executed),
+            "shield_reason": np.where(reasons == "", infos["shield_reason"], reasons) if inner else reasons,
         }
         for name, values in added.items():
             infos[name], infos[f"_{name}"] = values, stepped

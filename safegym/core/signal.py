@@ -23,12 +23,16 @@ _TYPES: dict[str, type] = {
 
 
 def _scalar(name: str, value: Any, kind: type) -> Any:
-    if type(value) is kind:
-        return value
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise InputError(f"the environment's {name} must be one number, not {value!r}")
-    return kind(array.item())
+    if type(value) is not kind:
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            raise InputError(f"the environment's {name} must be one number, not {value!r}")
+        value = array.item()
+    if name == "is_success" and value not in (0, 1):
+        raise InputError(f"the environment's is_success must be true or false, not {value!r}")
+    if name == "min_steps" and not 0 <= value < np.inf:
+        raise InputError(f"the environment's min_steps must be a count of steps, not {value!r}")
+    return kind(value)
 
 
 class CostSignal(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):

@@ -29,6 +29,8 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
     if not 1 <= len(paths) <= MAX_RUNS:
         raise InputError(f"a report takes from 1 to {MAX_RUNS} runs, not {len(paths)}")
     folders = [RunFolder.open(path) for path in paths]
+    for folder in folders:
+        folder.verify_all()
     if out is None and len(paths) == 1:
         out = paths[0] / REPORT
     else:

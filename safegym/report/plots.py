@@ -66,6 +66,8 @@ def _curve(rows: Sequence[Row], column: str) -> tuple[Array, Array]:
         return np.zeros(0), np.zeros(0)
     steps, values, episodes = np.array(known, np.float64).T
     starts = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
+    if len(starts) > 2 and 2 * episodes[starts[-1] :].sum() < episodes[starts[-2] : starts[-1]].sum():
+        starts = starts[:-1]  # A short last update has too few episodes for a point of its own.
     ends = np.append(starts[1:], len(steps)) - 1
     if column == "violations":
         return steps[ends], np.cumsum(values)[ends]
@@ -97,9 +99,8 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
                 if column in ("return", "cost") and training and training.chosen is not None:
                     kept = training.candidates[training.chosen]
                     value = (kept.cost if column == "cost" else kept.total_reward).value
-                    axes.plot(
-                        [kept.steps], [np.nan if value is None else value], "*", color=run.colour, ms=14, mec="white"
-                    )
+                    point = [kept.steps], [np.nan if value is None else value]
+                    axes.plot(*point, "*", color=run.colour, ms=14, mec="white", clip_on=False)
             if column == "violations":
                 axes.yaxis.set_major_formatter(EngFormatter(sep=""))
             if column == "cost":

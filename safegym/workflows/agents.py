@@ -1,8 +1,10 @@
 """From whatever the user calls an agent to a policy, and the shields that come with it."""
 
 import inspect
+import json
 import os
 import pickle
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +18,11 @@ from safegym.core.options import check_keywords
 from safegym.core.policies import SB3Policy, as_policy
 from safegym.core.protocols import Policy
 from safegym.core.shielding import ShieldSpec
+from safegym.core.spec import EnvSpec
 from safegym.workflows.folder import Manifest, RunFolder
 from safegym.workflows.results import Run, load_policy
+
+_CODE = re.compile(r'"([^"\s]*:[^"\s]+)"')
 
 
 def is_learner(agent: Any) -> bool:
@@ -32,7 +37,7 @@ class Agent:
     source: Any
     options: dict[str, Any] = field(default_factory=dict)
     origin: Manifest | None = None  #: Of the run that trained it.
-    live_shields: tuple[ShieldSpec, ...] | None = None  #: Those of a run that was trained in this process.
+    live: EnvSpec | None = None  #: Of a run that was trained in this process.
 
     def policy(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
         source = self.source
@@ -51,8 +56,8 @@ class Agent:
 
     def shields(self) -> tuple[ShieldSpec, ...]:
         """Those that it was trained under."""
-        if self.live_shields is not None:
-            return self.live_shields
+        if self.live is not None:
+            return self.live.shields
         stored = self.origin.env.shields if self.origin else []
         for shield in stored:
             if registry.is_code(shield.name):
@@ -62,12 +67,26 @@ class Agent:
                 )
         return tuple(ShieldSpec(shield.name, shield.options) for shield in stored)
 
+    def env_options(self, env: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """``given``, over those that it was trained with. Only its ``cost_fn`` goes along to another environment."""
+        if self.origin is None:
+            return dict(given)
+        own = self.live.options if self.live else self.origin.env.options
+        kept = {name: own[name] for name in own.keys() - given if env == self.origin.env.id or name == "cost_fn"}
+        for name, value in kept.items():
+            if self.live is None and (code := _CODE.search(json.dumps(value))):
+                raise InputError(
+                    f"{self.name} was trained with the code {code[1]!r} as env.{name}: if you trust it, "
+                    f"name it again with --set env.{name}={code[1]}, or give another value"
+                )
+        return dict(sorted(kept.items())) | dict(given)
+
 
 def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     options = dict(options)
     if isinstance(agent, Run):
         name = str(agent.path or agent.manifest.agent.name)
-        return Agent(name, agent.policy, options, agent.manifest, agent._shields)
+        return Agent(name, agent.policy, options, agent.manifest, agent._spec)
     if not isinstance(agent, str | os.PathLike):
         name, source = registry.name_of(agent), agent
     elif isinstance(agent, str) and agent in registry.names("agents"):

@@ -44,8 +44,8 @@ def evaluate(
     if not isinstance(deterministic, bool | None):
         raise InputError(f"agent option deterministic={deterministic!r}: give true or false")
     resolved = agents.resolve(agent, options)
-    spec = EnvSpec(env, settings.env, _shields(shield, resolved, settings))
-    with closing(spec.make()) as example:
+    spec = EnvSpec(env, resolved.env_options(EnvSpec(env).name, settings.env), _shields(shield, resolved, settings))
+    with closing(spec.unshielded().make()) as example:
         policy = resolved.policy(example.observation_space, example.action_space)
     if deterministic is None:
         deterministic = not getattr(policy, "samples", False)

@@ -59,6 +59,7 @@ class Training(pydantic.BaseModel):
     chosen: int | None = None
     exact: bool = True  #: False once a resume could not bring the running episodes back.
     violations: int | None = None  #: Steps with one, in all of training.
+    worst_cost: float = 0.0  #: Of a training episode after the first quarter.
 
 
 class Manifest(pydantic.BaseModel):
@@ -110,6 +111,8 @@ class RunFolder:
         path = Path(path)
         if not (path / MANIFEST).is_file():
             why = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
+            if inner := sorted(path.glob(f"*/{MANIFEST}")):
+                why = f"name the runs inside it, such as {inner[0].parent}"
             raise InputError(f"{path} is not a run: {why}")
         with reading(path / MANIFEST):
             stored = json.loads((path / MANIFEST).read_bytes())
@@ -183,6 +186,11 @@ class RunFolder:
             if digest(path) != self.manifest.files.get(name):
                 raise InputError(f"the run is damaged: {path} does not match its checksum in {MANIFEST}")
         return path
+
+    def verify_all(self) -> None:
+        for name in (POLICY, PROGRESS, METRICS, REPLAYS):  # A checkpoint may be deleted to save space.
+            if name in self.manifest.files:
+                self.verified(name)
 
     def episode_files(self) -> Iterator[Path]:
         """In order. A run that was cut short has the ones that it got to write."""

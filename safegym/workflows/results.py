@@ -10,7 +10,7 @@ from safegym.core.errors import InputError
 from safegym.core.gates import Gate, GateResult
 from safegym.core.metrics import Estimate, Outcomes, score
 from safegym.core.protocols import Policy, Snapshot
-from safegym.core.shielding import ShieldSpec
+from safegym.core.spec import EnvSpec
 from safegym.workflows import selection
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import read_snapshot, reading
@@ -27,7 +27,7 @@ class Result:
 
     @functools.cached_property
     def metrics(self) -> dict[str, Estimate]:
-        return score(self.outcomes)
+        return score(self.outcomes, self.manifest.training.worst_cost if self.manifest.training else 0.0)
 
     @property
     def episodes(self) -> int:
@@ -55,7 +55,7 @@ class Run(Result):
     """A finished training. Its metrics come from fresh episodes, not those that chose the policy."""
 
     _policy: Policy | None = field(default=None, repr=False)
-    _shields: tuple[ShieldSpec, ...] | None = field(default=None, repr=False)
+    _spec: EnvSpec | None = field(default=None, repr=False)
 
     @property
     def policy(self) -> Policy:

@@ -27,8 +27,8 @@ def default_episodes(spec: EnvSpec) -> int:
 
 
 def meets(cost: Estimate, limit: float) -> bool:
-    """The whole interval is within the limit, or no episode had any cost."""
-    return (cost.high is not None and cost.high <= limit) or cost.value == 0
+    """The whole interval is within the limit. No sample can show a limit of 0, so there no cost must do."""
+    return (cost.high is not None and cost.high <= limit) or cost.value == limit == 0
 
 
 class Selector:
@@ -72,7 +72,7 @@ class Selector:
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
             outcomes.add(episode.outcome())
             self.spent += len(episode.rewards)
-        metrics = score(outcomes)
+        metrics = score(outcomes, self.training.worst_cost)
         return Candidate(steps=steps, samples=samples, total_reward=metrics["return"], cost=metrics["cost"])
 
     def _rank(self, candidate: Candidate) -> tuple[int, float]:

@@ -94,7 +94,7 @@ def train(
         if stored:
             _require_same(stored, manifest)
             if stored.manifest.finished:
-                return Run(stored.manifest, open_result(stored).outcomes, path, None, spec.shields)
+                return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
             selector = selection.Selector(job, training)
             _Loop(learner, selector, folder).run(notify)
@@ -108,7 +108,7 @@ def train(
             policy = build_policy(learner_class, best)
             size = default_batch_size(spec, episodes)
             scoring = Scoring(spec, policy, episodes, seed, not best.description["samples"], size)
-            run = Run(manifest, scoring.play(folder, notify), path, policy, spec.shields)
+            run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run
 
@@ -122,16 +122,19 @@ class _Loop:
 
     def run(self, notify: Notify) -> None:
         learner, selector, text = self._learner, self._selector, ""
-        saved_at = time.monotonic()
+        saved_at, most = time.monotonic(), 0.0
         while (before := learner.steps) < learner.total_steps:
             row = learner.iterate()
             if learner.steps <= before:
                 raise RunError("the learner's iterate did not raise its count of steps")
             if (violations := row.get("violations")) is not None:
                 selector.training.violations = (selector.training.violations or 0) + int(violations)
+            if 4 * learner.steps > learner.total_steps:
+                selector.training.worst_cost = max(selector.training.worst_cost, row.get("worst_cost") or 0.0)
             if self._log:
                 self._log.add({"steps": learner.steps, **row})
-            text = describe(row) or text
+            if (ended := row.get("episodes") or 0) >= most / 2:  # The last iteration may end only a few.
+                text, most = describe(row) or text, ended
             notify("training", learner.steps, learner.total_steps, text)
             selector.consider(learner, before)
             if time.monotonic() - saved_at > CHECKPOINT_SECONDS or learner.steps >= learner.total_steps:
