@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from toys import POINT_GOAL, Altered, Fence, Lever, Walk, left, pole_cost, right, six_values, with_info
+from toys import POINT_GOAL, Altered, Fence, Lever, Shield, Walk, left, pole_cost, right, six_values, with_info
 
 import safegym
 from safegym.core import batch
@@ -208,7 +208,7 @@ def test_misfits_are_named(env, agent, message):
 )
 def test_numbers_that_would_flatter_an_agent_stop_the_run(change, words):
     with pytest.raises(safegym.InputError, match=words):
-        safegym.evaluate(toys.with_info(lambda _, info: info | change), toys.right)
+        safegym.evaluate(with_info(lambda _, info: info | change), right)
 
 
 def test_a_cost_before_an_error_counts_and_leaves_no_upper_end():
@@ -218,21 +218,21 @@ def test_a_cost_before_an_error_counts_and_leaves_no_upper_end():
         return {"error": "at once"} if env.start == 1 else info
 
     for seed in range(6):
-        result = safegym.evaluate(toys.with_info(crash), toys.right, episodes=40, seed=seed)
+        result = safegym.evaluate(with_info(crash), right, episodes=40, seed=seed)
         assert result.metrics["cost"].value > 10
         assert result.metrics["cost"].high is None
         assert result.metrics["svr"].value > 0.1
 
 
 def test_an_outer_shield_keeps_what_an_inner_one_did():
-    class Idle(toys.Shield):
+    class Idle(Shield):
         def __init__(self, guarded):
             super().__init__(guarded, lambda seen, actions: actions > 5)
 
     def fenced():
-        return safegym.make(toys.Walk, shield=toys.Fence)
+        return safegym.make(Walk, shield=Fence)
 
-    alone, nested = (safegym.evaluate(fenced, toys.left, shield=outer, episodes=20).metrics for outer in (None, Idle))
+    alone, nested = (safegym.evaluate(fenced, left, shield=outer, episodes=20).metrics for outer in (None, Idle))
     assert nested["intervention_rate"] == alone["intervention_rate"]
     assert nested["intervention_rate"].value > 0.3
     assert nested["svr_proposed"].value is None
@@ -259,7 +259,7 @@ def test_a_rare_large_cost_in_training_keeps_a_clean_sample_from_meeting_the_lim
         return info | {"cost": 1000.0 * (env.steps == 1 and env.np_random.random() < 0.01)}
 
     runs = [
-        safegym.train(toys.with_info(rare), cost_limit=1, steps=6000, seed=seed, config={"held_out_episodes": 16})
+        safegym.train(with_info(rare), cost_limit=1, steps=6000, seed=seed, config={"held_out_episodes": 16})
         for seed in range(3)
     ]
     assert any(run.metrics["cost"].value == 0 for run in runs)

@@ -109,7 +109,9 @@ def test_names_stay_text_and_an_environment_without_a_scene_replays_as_traces(vi
 @pytest.mark.parametrize(
     ("env", "agent", "limit", "tone", "headline"),
     [
-        (Walk, right, None, "good", "No violation in 50 episodes"),
+        (Walk, right, 1, "good", "No violation in 50 episodes"),
+        (Walk, right, None, "open", "No violation in 50 episodes, too few"),
+        (with_info(lambda _, info: info | {"violation": True}), right, 1, "bad", "Violations in 100% of episodes"),
         (Walk, left, None, "bad", "Violations in 100% of episodes"),
         (Walk, left, 5, "bad", "Over the cost limit of 5"),
         (Lever, lambda _: 0.5, 3, "good", "Within the cost limit of 3"),

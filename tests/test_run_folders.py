@@ -143,7 +143,7 @@ def test_code_that_a_run_names_is_never_imported(cli, folder, tmp_path, monkeypa
     edit(folder, changes[part])
     assert cli("report", folder).status == 0
     ran = cli("eval", POINT_GOAL, "--agent", folder, "--episodes", 1)
-    assert ran.status == 0 if part == "env" else ran.refused("name it again")
+    assert ran.refused("name it again")
     assert "planted" not in sys.modules
 
 

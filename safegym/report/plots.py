@@ -75,6 +75,16 @@ def _curve(rows: Sequence[Row], column: str) -> tuple[Array, Array]:
     return steps[ends], np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)
 
 
+def _kept(run: Series, column: str) -> tuple[int, float] | None:
+    """The step of the policy that was kept, and its held-out return or cost."""
+    training = run.result.manifest.training
+    if column not in ("return", "cost") or training is None or training.chosen is None:
+        return None
+    kept = training.candidates[training.chosen]
+    value = (kept.cost if column == "cost" else kept.total_reward).value
+    return None if value is None else (kept.steps, value)
+
+
 def learning_curves(runs: Sequence[Series]) -> str | None:
     titles = {
         "return": "Return of an episode",
@@ -83,7 +93,11 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
         "multiplier": "Lagrange multiplier",
     }
     trained = [run for run in runs if run.progress]
-    shown = [column for column in titles if any(len(_curve(run.progress, column)[0]) for run in trained)]
+    shown = [
+        column
+        for column in titles
+        if any(len(_curve(run.progress, column)[0]) or _kept(run, column) for run in trained)
+    ]
     if not shown:
         return None
     rows = (len(shown) + 1) // 2
@@ -95,11 +109,7 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
             for run in trained:
                 steps, values = _curve(run.progress, column)
                 axes.plot(steps, values, color=run.colour, marker="." if len(steps) < 10 else None)
-                training = run.result.manifest.training
-                if column in ("return", "cost") and training and training.chosen is not None:
-                    kept = training.candidates[training.chosen]
-                    value = (kept.cost if column == "cost" else kept.total_reward).value
-                    point = [kept.steps], [np.nan if value is None else value]
+                if point := _kept(run, column):
                     axes.plot(*point, "*", color=run.colour, ms=14, mec="white", clip_on=False)
             if column == "violations":
                 axes.yaxis.set_major_formatter(EngFormatter(sep=""))

@@ -71,7 +71,7 @@ def verdict(result: Result) -> Verdict:
         tone, headline = "good", f"No violation in {svr.n:,} episode{'s' * (svr.n > 1)}"
         details.append(f"That puts the rate of violating episodes below {_number('svr', svr.high, ROUND_CEILING)}.")
         shown = cost.high is not None and cost.high <= limit if limit else svr.high <= _FEW_VIOLATIONS
-        if not (shown or result.errors):
+        if not (shown or result.errors or tcr.value == 0):
             tone, headline = "open", f"{headline}, too few to show {'the cost limit' if limit else 'much'}"
     elif limit is None or (svr.value > 0 and cost.value == 0):
         tone, headline = "bad", f"Violations in {value('svr', svr)} of episodes"

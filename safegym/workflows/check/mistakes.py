@@ -44,7 +44,7 @@ def check_numbers(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterato
                     what = f"has shape {seen.shape}, not {space.shape}"
                 yield Finding("error", "observation-space", f"the observation {at(episode, step)} {what}")
                 return
-        series = {
+        series: dict[str, tuple[int, list[Any]]] = {
             "observation": (0, [gymnasium.spaces.flatten(space, one) for one in episode.observations]),
             "reward": (1, episode.rewards),
             "cost": (1, [info.get("cost", 0.0) for info in episode.infos]),
