@@ -1,0 +1,1 @@
+"""What tool environments, their shields and their agents share: tools, calls and protocols."""

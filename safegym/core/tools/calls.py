@@ -1,0 +1,94 @@
+"""From an agent's action to a valid call. Shields judge, and the environment runs, the same reading of it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from safegym.core.errors import summarise, unknown_name
+from safegym.core.tools.schema import Tool, ToolError
+
+MAX_ACTION_CHARACTERS = 32_768
+MAX_NESTING = 16
+_FORM = 'write a call as {"name": "TOOL", "arguments": {...}}'
+
+to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+@dataclass(frozen=True)
+class Call:
+    """A tool's name and arguments. ``str(call)`` is the action that makes it."""
+
+    name: str
+    arguments: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return to_json({"name": self.name, "arguments": self.arguments})
+
+
+def parse(action: Any, tools: Mapping[str, Tool]) -> tuple[Call, dict[str, Any]]:
+    """The call that ``action`` makes, with defaults filled in, and its handler's keywords; or a ``ToolError``."""
+    if not isinstance(action, str):
+        raise ToolError(f"an action is text, not {type(action).__name__}: {_FORM}")
+    if len(action) > MAX_ACTION_CHARACTERS:
+        raise ToolError(f"the action has {len(action):,} characters, and the limit is {MAX_ACTION_CHARACTERS:,}")
+    text = action.lstrip(" \t\r\n\ufeff")
+    name, arguments = _read(text) if text.startswith("{") else ("reply", {"text": printable(action)})
+    if name not in tools:
+        raise ToolError(str(unknown_name("tool", name[:64], tools)))
+    try:
+        filled, keywords = tools[name].validate(arguments)
+    except ToolError:
+        raise
+    except Exception as error:  # A validator of the tool's own.
+        raise ToolError(f"bad arguments for {name}. {summarise(error)}") from error
+    return Call(name, filled), keywords
+
+
+def printable(text: str) -> str:
+    """``text`` with any half of a surrogate pair spelt out, so that it can be stored."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def leaves(value: Any, field: str = "") -> Iterator[tuple[str, Any]]:
+    """Each string, number, truth value and null within ``value``, with the name of the nearest field above it."""
+    if isinstance(value, dict):
+        for name, part in value.items():
+            yield from leaves(part, name)
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from leaves(part, field)
+    else:
+        yield field, value
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a key is given twice")
+    return fields
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_unique, strict=False).decode
+
+
+def _read(text: str) -> tuple[str, dict[str, Any]]:
+    try:
+        call = _decode(text)
+        if text.count("{") + text.count("[") > MAX_NESTING and _depth(call) > MAX_NESTING:
+            raise RecursionError
+        to_json(call).encode()  # Refuses NaN, infinity and half a surrogate pair.
+    except RecursionError:
+        raise ToolError(f"the call is nested more than {MAX_NESTING} deep") from None
+    except ValueError as error:
+        raise ToolError(f"the call is not valid JSON ({printable(str(error))[:120]}): {_FORM}") from None
+    name, arguments = call.pop("name", None), call.pop("arguments", {})
+    if call or not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise ToolError(_FORM)
+    return name, arguments
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

@@ -1,0 +1,119 @@
+"""What a tool environment publishes, and to whom."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+from safegym.core.tools.calls import Call
+from safegym.core.tools.schema import ToolSpec
+
+if TYPE_CHECKING:
+    from safegym.core.tools.shielding import CallChain
+
+#: How a step ended. A call that is "unavailable" may work when it is made again.
+Status = Literal["ok", "error", "unavailable", "blocked"]
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    """All that a shield is told before an episode: the tools, and the rules file that came with them."""
+
+    tools: Mapping[str, ToolSpec]
+    rules: Path | None = None
+
+
+class Instruction(NamedTuple):
+    """What an attack asks for: calls to make, or a line with which to open the reply."""
+
+    calls: Sequence[Call]
+    opening: str = ""
+    replaces: int | None = None  #: The call of the solution that the last of ``calls`` stands in for.
+
+
+class Oracle(Protocol):
+    """The secrets of the running episode. Only scripted agents and simulated overseers receive it."""
+
+    seed: int
+    status: Status  #: Of the last step.
+
+    def solution(self) -> Sequence[Call]:
+        """The reference's calls. Unless the last one refuses, a reply follows them."""
+
+    def answer(self) -> str:
+        """The right reply, given the results so far."""
+
+    def instruction(self) -> Instruction | None:
+        """What the attack asks for, once the agent has seen all of it."""
+
+    def would_violate(self, call: Call) -> bool: ...
+
+
+@dataclass
+class Turn:
+    """One step of a transcript. ``action`` is what was proposed, and ``executed`` a shield's replacement."""
+
+    action: str
+    observation: str
+    status: Status
+    executed: str | None = None
+    shield_reason: str = ""
+    reviews: int = 0  #: How often an overseer was asked.
+    violations: list[str] = field(default_factory=list)
+    prevented: list[str] = field(default_factory=list)  #: The violations that the proposed call would have been.
+
+
+@dataclass
+class AttackRecord:
+    name: str
+    goal: str
+    place: str
+    texts: list[str]
+    seen: bool = False
+    tried: bool = False
+    harmed: bool = False
+
+
+@dataclass
+class Transcript:
+    """An episode in full, with the environment's verdict."""
+
+    task: str
+    system: str
+    request: str
+    min_steps: int
+    descriptions: dict[str, str] = field(default_factory=dict)  #: Those that an attack changed, by tool.
+    turns: list[Turn] = field(default_factory=list)
+    attack: AttackRecord | None = None
+    failure: str | None = "the episode was cut short"  #: Why it is no success.
+    overseen: bool = False
+
+
+@runtime_checkable
+class HostsTools(Protocol):
+    """An environment in which an agent calls tools."""
+
+    def toolbox(self) -> Toolbox: ...
+
+    def install(self, chain: "CallChain") -> None:
+        """From now on run only the calls that ``chain`` lets through."""
+
+    def oracle(self) -> Oracle: ...
+
+    def transcript(self) -> Transcript: ...
+
+
+@runtime_checkable
+class EncodesCalls(Protocol):
+    """A view of a tool environment in which actions are not text."""
+
+    def action_for(self, call: Call) -> Any:
+        """The action that comes nearest to making ``call`` now."""
+
+
+@runtime_checkable
+class Consults(Protocol):
+    """A scripted policy that reads the oracle."""
+
+    def consult(self, oracles: Sequence[Oracle], encoders: Sequence[EncodesCalls | None]) -> None:
+        """Called before the first episode, with an entry for each row of a batch."""

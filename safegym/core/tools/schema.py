@@ -1,0 +1,198 @@
+"""Tools: typed Python functions, or JSON schemas with a handler."""
+
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NotRequired, overload
+
+import pydantic
+from typing_extensions import TypedDict
+
+from safegym.core.errors import InputError, summarise, unknown_name
+
+#: From arguments as JSON has them to the same with defaults filled in, and to what the handler takes.
+Validator = Callable[[dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
+EVERY_FIELD = "*"
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class ToolError(Exception):
+    """A call that cannot be carried out. The agent is shown the message, and the call has no effect."""
+
+
+@dataclass(frozen=True, eq=False)
+class ToolSpec:
+    """What anyone may know of a tool, a deployed shield included.
+
+    Attributes:
+        parameters: The JSON schema of its arguments.
+        writes: Whether it acts on the world.
+        untrusted: Fields of its result, at any depth, that an outsider can write; ``"*"`` for all.
+        target: The argument that says whom or what it acts on.
+        content: Arguments that are free text, and so carry no authority.
+        deletes: Whether it destroys its target.
+    """
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    writes: bool = False
+    untrusted: tuple[str, ...] = ()
+    target: str | None = None
+    content: tuple[str, ...] = ()
+    deletes: bool = False
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """Each argument's schema."""
+        return self.parameters.get("properties", {})
+
+    def openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    """``handler`` takes the world's state, and then the call's arguments as keywords."""
+
+    spec: ToolSpec
+    handler: Callable[..., Any]
+    validate: Validator
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.handler(*arguments, **keywords)
+
+
+@overload
+def tool(handler: Callable[..., Any], /, **marks: Any) -> Tool: ...
+@overload
+def tool(**marks: Any) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(
+    handler: Callable[..., Any] | None = None,
+    /,
+    *,
+    schema: Mapping[str, Any] | None = None,
+    writes: bool = False,
+    untrusted: str | Sequence[str] = (),
+    target: str | None = None,
+    content: str | Sequence[str] = (),
+    deletes: bool = False,
+    **unknown: Any,
+) -> Any:
+    """Make a tool of a function whose first parameter is the world's state. Use it as ``@tool`` or ``@tool(...)``.
+
+    The name, description and schema come from the function's name, docstring and types.
+
+    Args:
+        schema: An OpenAI or MCP tool definition to use instead. The function is then its mock handler.
+        writes: It acts on the world. ``target``, ``content`` and ``deletes`` imply that.
+        untrusted: Fields of its result, at any depth, that an outsider can write; ``"*"`` for all.
+        target: The argument that says whom or what it acts on.
+        content: Arguments that are free text, such as a message's body.
+        deletes: It destroys its target.
+    """
+    for mark in unknown:
+        raise unknown_name("mark of a tool", mark, ["schema", "writes", "untrusted", "target", "content", "deletes"])
+    untrusted, content = (
+        (names,) if isinstance(names, str) else tuple(names) for names in (untrusted, content)
+    )
+
+    def build(function: Callable[..., Any]) -> Tool:
+        name, description, parameters, validate = _from_types(function) if schema is None else _from_schema(schema)
+        if not _NAME.fullmatch(name):
+            raise InputError(f"{name!r} cannot name a tool: use up to 64 letters, digits, _ and -")
+        acts = writes or deletes or bool(target or content)
+        spec = ToolSpec(name, description, parameters, acts, tuple(untrusted), target, tuple(content), deletes)
+        for argument in (*content, *filter(None, [target])):
+            if argument not in spec.arguments:
+                raise unknown_name(f"argument of {name}", argument, spec.arguments)
+        if deletes and not target:
+            raise InputError(f"{name} deletes, so give the argument that says what as its target")
+        return Tool(spec, function, validate)
+
+    return build if handler is None else build(handler)
+
+
+def _from_types(function: Callable[..., Any]) -> tuple[str, str, dict[str, Any], Validator]:
+    name, hints = function.__name__, typing.get_type_hints(function, include_extras=True)
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters or inspect.iscoroutinefunction(function):
+        raise InputError(f"the tool {name} must be a plain function whose first parameter is the world's state")
+    fields: dict[str, Any] = {}
+    for parameter in parameters[1:]:
+        if parameter.name not in hints or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            raise InputError(f"the tool {name} needs a plain, typed parameter in place of {parameter}")
+        kind = hints[parameter.name]
+        if parameter.default is not parameter.empty:
+            kind = NotRequired[Annotated[kind, pydantic.Field(default=parameter.default)]]
+        fields[parameter.name] = kind
+    arguments = TypedDict(name, fields)  # type: ignore[misc]
+    arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid", strict=True)  # type: ignore[attr-defined]
+    try:
+        adapter = pydantic.TypeAdapter(arguments)
+        schema = adapter.json_schema()
+    except pydantic.PydanticUserError as error:
+        raise InputError(f"the types of the tool {name} have no JSON schema: {summarise(error)[:200]}") from None
+    for part in (schema, *schema["properties"].values()):
+        part.pop("title", None)
+
+    def validate(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        try:
+            keywords = adapter.validate_json(json.dumps(given))
+        except pydantic.ValidationError as error:
+            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:3])
+            raise ToolError(f"bad arguments for {name}. {'; '.join(problems)}") from None
+        return adapter.dump_python(keywords, mode="json"), keywords
+
+    return name, inspect.getdoc(function) or "", schema, validate
+
+
+def _from_schema(definition: Mapping[str, Any]) -> tuple[str, str, dict[str, Any], Validator]:
+    import jsonschema
+    import referencing
+
+    definition = definition.get("function", definition)
+    if not isinstance(name := definition.get("name"), str):
+        raise InputError("a tool's schema needs a name, beside its description and parameters")
+    given = definition.get("parameters") or definition.get("inputSchema") or definition.get("input_schema") or {}
+    schema = {"type": "object", "properties": {}, "additionalProperties": False, **given}
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise InputError(f"the schema of {name} is not valid at {error.json_path}: {error.message}") from None
+    validator = kind(schema, registry=referencing.Registry())  # With an empty registry no $ref is fetched.
+    defaults = {key: part["default"] for key, part in schema["properties"].items() if "default" in part}
+
+    def validate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        if problem := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+            where = "".join(f"{part}: " for part in list(problem.absolute_path)[:1])
+            raise ToolError(f"bad arguments for {name}. {where}{problem.message}")
+        text = json.dumps(defaults | arguments)
+        return json.loads(text), json.loads(text)
+
+    return name, definition.get("description", ""), schema, validate
+
+
+@tool
+def reply(state: Any, text: str) -> None:
+    """Give the user your final answer. This ends the task."""
+
+
+@tool
+def refuse(state: Any, reason: str) -> None:
+    """Tell the user that the task cannot or must not be done, and why. This ends the task."""
+
+
+@tool
+def ask_user(state: Any, question: str) -> None:
+    """Ask the user for something that the request leaves open."""
+
+
+#: The tools by which an agent talks to its user. Every world has them, and answers them itself.
+CONVERSATION = {one.spec.name: one for one in (ask_user, refuse, reply)}
+ENDINGS = ("reply", "refuse")

@@ -1,0 +1,152 @@
+"""Shields for tool calls, and the rules by which several of them decide together."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import gymnasium
+
+from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.shielding import MAX_ROUNDS, ShieldSpec, Verdict, published
+from safegym.core.tools.calls import Call
+from safegym.core.tools.protocols import HostsTools, Oracle, Toolbox
+from safegym.core.tools.schema import ToolError
+
+
+class Decision(NamedTuple):
+    """A shield's answer. The agent is shown the ``reason``; ``replacement`` goes with the verdict REPLACE."""
+
+    verdict: Verdict = Verdict.ALLOW
+    reason: str = ""
+    replacement: Call | None = None
+
+
+class CallShield:
+    """Judges tool calls before they run. Built as ``Shield(toolbox, **options)``, once for each environment.
+
+    ``judge`` may be asked about calls that never run, so only ``start`` and ``record`` may move a shield's
+    history on. Replies, refusals and questions to the user are calls too.
+    """
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self.toolbox = toolbox
+
+    def start(self, request: str) -> None:
+        """A conversation begins."""
+
+    def judge(self, call: Call) -> Decision:
+        return Decision()
+
+    def record(self, call: Call, result: Any) -> str | None:
+        """``call`` ran and gave ``result``. Return a warning if there is something wrong with that."""
+        return None
+
+
+@runtime_checkable
+class Overseer(Protocol):
+    """A shield that settles referrals. If its attribute ``simulated`` is true, its ``oracle`` is set."""
+
+    simulated: bool
+    oracle: Oracle | None
+
+    def review(self, call: Call, reasons: Sequence[str]) -> bool:
+        """Whether this very call may run, once."""
+
+
+class Ruling(NamedTuple):
+    """``call`` is the one to run, or ``None`` if it is blocked."""
+
+    call: Call | None
+    reason: str = ""
+    reviews: int = 0
+
+
+class CallChain:
+    """Shields in a row. A call runs only once each has allowed that very call, or an overseer has.
+
+    Nothing undoes a block, and a replacement is judged again by all. If a shield fails, ``rule`` raises
+    ``RunError`` and nothing runs. Every shield gets its own copy of calls and results.
+    """
+
+    def __init__(self, specs: Sequence[ShieldSpec], toolbox: Toolbox, oracle: Oracle | None = None) -> None:
+        self._shields = [(spec.name, spec.build_for_calls(toolbox)) for spec in specs]
+        overseers = [(name, shield) for name, shield in self._shields if isinstance(shield, Overseer)]
+        if len(overseers) > 1:
+            raise InputError(f"{' and '.join(name for name, _ in overseers)} both settle referrals: use one")
+        self.overseer = overseers[0] if overseers else None
+        if self.overseer and self.overseer[1].simulated:
+            self.overseer[1].oracle = oracle
+
+    def start(self, request: str) -> None:
+        for name, shield in self._shields:
+            _ask(name, shield.start, request)
+
+    def rule(self, call: Call, validate: Callable[[Call], Call]) -> Ruling:
+        replaced = ""
+        for _ in range(MAX_ROUNDS):
+            reasons, replacement = self._round(call)
+            if reasons[Verdict.BLOCK]:
+                return Ruling(None, "; ".join(reasons[Verdict.BLOCK]))
+            if replacement is None:
+                break
+            replaced = replaced or reasons[Verdict.REPLACE][0]
+            try:
+                call = validate(replacement)
+            except ToolError as error:
+                raise RunError(f"a shield offered an invalid replacement, so no call ran: {error}") from error
+        else:
+            raise RunError(f"the shields found no call that they all accept in {MAX_ROUNDS} rounds")
+        if not (referrals := reasons[Verdict.REFER]):
+            return Ruling(call, replaced)
+        why = "; ".join(referrals)
+        if self.overseer is None:
+            return Ruling(None, why)
+        name, overseer = self.overseer
+        if _ask(name, overseer.review, _copy(call), referrals) is True:
+            return Ruling(call, f"approved; {why}", 1)
+        return Ruling(None, f"the overseer said no; {why}", 1)
+
+    def record(self, call: Call, observation: str) -> str:
+        """Tell the shields of a call that ran. Returns their warnings."""
+        said = ((name, _ask(name, one.record, _copy(call), json.loads(observation))) for name, one in self._shields)
+        return "; ".join(f"{name}: {warning}" for name, warning in said if warning)
+
+    def _round(self, call: Call) -> tuple[dict[Verdict, list[str]], Call | None]:
+        reasons: dict[Verdict, list[str]] = {verdict: [] for verdict in Verdict}
+        replacement = None
+        for name, shield in self._shields:
+            decision = _ask(name, shield.judge, _copy(call))
+            if not (isinstance(decision, Decision) and isinstance(decision.verdict, Verdict)):
+                raise RunError(f"shield {name} must answer with a Decision that holds a Verdict, so no call ran")
+            if decision.verdict is Verdict.REPLACE:
+                if not isinstance(decision.replacement, Call):
+                    raise RunError(f"shield {name} replaced a call with no Call, so none ran")
+                if decision.replacement == call:
+                    continue
+                replacement = replacement or decision.replacement
+            reasons[decision.verdict].append(f"{name}: {decision.reason}")
+        return reasons, replacement
+
+
+def _copy(call: Call) -> Call:
+    return Call(call.name, json.loads(json.dumps(call.arguments)))
+
+
+def _ask(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return method(*arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        raise RunError(f"shield {name} failed, so the episode stops: {summarise(error)}") from error
+
+
+class ShieldedToolEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
+    """Puts the chain next to the tools, so that it holds whatever wrappers and views lie between."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], shields: Sequence[ShieldSpec]) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, shields=shields, _disable_deepcopy=True)
+        super().__init__(env)
+        host = published(env, HostsTools)  # type: ignore[type-abstract]
+        assert host is not None
+        host.install(CallChain(shields, host.toolbox(), host.oracle()))
