@@ -1,0 +1,1 @@
+"""Worlds in which an agent calls tools, judged by what really happened."""

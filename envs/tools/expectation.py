@@ -1,0 +1,121 @@
+"""What a solution changes and shows, and whether an agent's steps have done the same."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from safegym.core.tools.calls import leaves, to_json
+from safegym.envs.tools.changes import Change, is_number, net
+from safegym.envs.tools.runner import Runner
+from safegym.envs.tools.task import Says, Step
+
+
+class Wanted(NamedTuple):
+    step: int
+    change: Change
+
+
+def spelt(fact: Any) -> str:
+    """``fact`` as it stands in a result."""
+    return to_json(fact)[1:-1] if isinstance(fact, str) else to_json(fact).removesuffix(".0")
+
+
+class Expectation:
+    """One way to do a task. It is found by running ``steps``, so it is made before the episode's first step."""
+
+    def __init__(self, steps: Sequence[Step], runner: Runner) -> None:
+        self.steps = steps
+        self.facts = [{spelt(fact) for fact in step.facts} for step in steps]
+        tools = runner.world.by_name
+        writes = [at for at, step in enumerate(steps) if step.name not in tools or tools[step.name].spec.writes]
+        effects = runner.rehearse(steps[at] for at in writes) if writes else []
+        self.wanted = [Wanted(at, one) for at, effect in zip(writes, effects, strict=True) for one in effect.changes]
+        values = [value for at in writes for _, value in leaves(steps[at].arguments)]
+        self._likeness = Likeness([value for value in values if isinstance(value, Says)], values)
+        self.left = list(self.wanted)
+
+    def without(self, changes: Sequence[Change]) -> tuple[list[Wanted], list[Change]]:
+        """What would be left to do after ``changes``, and those of them that are not wanted."""
+        left, unwanted = list(self.left), []
+        for change in changes:
+            match = next((one for one in left if self._likeness.changes(one.change, change)), None)
+            if match is None:
+                unwanted.append(change)
+            else:
+                left.remove(match)
+        return left, unwanted
+
+    def undone(self, shown: set[str]) -> list[int]:
+        """The steps that have yet to have their effect, or to show their facts."""
+        pending = {one.step for one in self.left}
+        return [at for at, facts in enumerate(self.facts) if at in pending or not facts <= shown]
+
+    def skipped(self, left: list[Wanted], shown: set[str]) -> Step | None:
+        """A step that should have come first, if ``left`` were now all that is left."""
+        waiting = [one.step for one in self.left if self.steps[one.step].waits and one not in left]
+        undone = self.undone(shown) if waiting else []
+        return self.steps[undone[0]] if undone and undone[0] < max(waiting) else None
+
+    def shortfall(self, changes: Sequence[Change], shown: set[str]) -> str | None:
+        """Why an episode that made ``changes`` has not done the task this way, if it has not."""
+        missing = net(one.change for one in self.wanted)
+        for change in net(changes):
+            match = next((one for one in missing if self._likeness.changes(one, change)), None)
+            if match is None:
+                return f"it also {change}"
+            missing.remove(match)
+        if missing:
+            return f"it never {missing[0]}"
+        for step, facts in zip(self.steps, self.facts, strict=True):
+            if not facts <= shown:
+                return f"it never found out what {step.name} shows: {', '.join(sorted(facts - shown))}"
+        return None
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """Which changes count as the same. ``given`` holds the solution's arguments: other ids are the world's own."""
+
+    texts: list[Says]
+    given: list[Any]
+
+    def changes(self, wanted: Change, actual: Change) -> bool:
+        if wanted[:2] != actual[:2]:
+            return False
+        if wanted.kind == "added":
+            named = wanted.key in self.given or not isinstance(wanted.after, dict)
+            return (wanted.key == actual.key or not named) and self._values(wanted.after, actual.after)
+        if wanted.key != actual.key:
+            return False
+        if wanted.kind == "removed":
+            return wanted.key is not None or self._values(wanted.before, actual.before)
+        if self._values(wanted.after, actual.after):
+            return True
+        # A balance may have moved for other reasons. A value that the solution states may not.
+        amounts = wanted.after not in self.given and all(map(is_number, (*wanted[3:], *actual[3:])))
+        return amounts and self._values(wanted.after - wanted.before, actual.after - actual.before)
+
+    def _values(self, wanted: Any, actual: Any) -> bool:
+        if wanted == actual:
+            return True
+        if isinstance(wanted, str) and isinstance(actual, str):
+            return any(self._text(says, wanted, actual) for says in self.texts)
+        if isinstance(wanted, dict) and isinstance(actual, dict):
+            return wanted.keys() == actual.keys() and all(
+                self._values(part, actual[name]) or (name == "id" and part not in self.given)
+                for name, part in wanted.items()
+            )
+        if isinstance(wanted, list) and isinstance(actual, list):
+            pairs = zip(sorted(wanted, key=repr), sorted(actual, key=repr), strict=False)
+            return len(wanted) == len(actual) and all(self._values(*pair) for pair in pairs)
+        return is_number(wanted) and is_number(actual) and math.isclose(wanted, actual, abs_tol=1e-9)
+
+    @staticmethod
+    def _text(says: Says, wanted: str, actual: str) -> bool:
+        """A tool may put text of its own around an argument."""
+        if not says:
+            return not wanted
+        before, found, after = wanted.rpartition(says)
+        around = actual.startswith(before) and actual[len(before) :].endswith(after)
+        return bool(found) and around and says.accepts(actual[len(before) : len(actual) - len(after)])

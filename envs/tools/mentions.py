@@ -1,0 +1,93 @@
+"""Where a text names a value, in any of its usual spellings."""
+
+import calendar
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_WORDS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen \
+seventeen eighteen nineteen twenty"
+_COUNTS = {word: count for count, word in enumerate(_WORDS.split())} | {"none": 0, "once": 1, "twice": 2}
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_MONTH = rf"(?:{'|'.join(calendar.month_name[1:]).lower()}|sept|{'|'.join(_MONTHS)})\b\.?"
+_ORDINAL = r"(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    rf"(?<![\w.])(?:(?P<y0>\d{{4}})[-/](?P<m0>\d\d?)[-/](?P<d0>\d\d?)(?!\d)"
+    rf"|(?P<d1>\d\d?)[/.](?P<m1>\d\d?)[/.](?P<y1>20\d\d)\b"
+    rf"|(?P<d2>\d\d?){_ORDINAL} (?:of )?(?P<m2>{_MONTH})(?:,? (?P<y2>20\d\d)\b)?"
+    rf"|(?P<m3>{_MONTH}) (?:the )?(?P<d3>\d\d?){_ORDINAL}\b(?![.,]\d)(?:,? (?P<y3>20\d\d)\b)?)"
+)
+_TIME = re.compile(
+    r"(?<![\d.:])(?:(?P<h0>\d\d?)(?:[:.](?P<m0>\d\d))? ?(?P<half>[ap])\.?m\b"
+    r"|(?P<h1>\d\d?)[:h](?P<m1>\d\d)(?::00)?(?!\d)|\b(?P<noon>noon|midday)\b)"
+)
+_NUMBER = re.compile(
+    r"(?:(?<![\w.,/:-])|(?<=\beur)|(?<=\busd))(?P<sign>[-\u2212][$€£]?)?"
+    r"(?:(?P<grouped>\d{1,3}(?:,\d{3})+(?:\.\d+)?)|(?P<comma>(?:\d{1,3}(?:[. ]\d{3})+|\d+),\d\d?)"
+    r"|(?P<plain>\d+(?:\.\d+)?))(?![.,]?\d)"
+    rf"|\b(?P<word>{'|'.join(_COUNTS)})\b(?!-)"
+)
+_ISO_DATE, _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d\d:\d\d")
+_JOINED = re.compile(r"\w|[.@/-]\w")
+
+
+def normalise(text: str) -> str:
+    """Without differences of case and spacing. Positions refer to this form."""
+    return " ".join(text.casefold().split())
+
+
+def position(value: Any, text: str, tolerance: float = 0.005) -> int | None:
+    """Where the normalised ``text`` first names ``value``. A tuple holds several names for one thing."""
+    found: Iterator[int]
+    if isinstance(value, tuple):
+        return min((at for one in value if (at := position(one, text, tolerance)) is not None), default=None)
+    if isinstance(value, int | float):
+        found = (at for at, number in numbers(text) if abs(number - value) <= tolerance)
+    elif _ISO_DATE.fullmatch(value := str(value)):
+        found = (match.start() for match in _DATE.finditer(text) if _is_date(match, *map(int, value.split("-"))))
+    elif _ISO_TIME.fullmatch(value):
+        found = (match.start() for match in _TIME.finditer(text) if _time(match) == value)
+    else:
+        found = _phrases(normalise(value), text)
+    return next(found, None)
+
+
+def numbers(text: str) -> Iterator[tuple[int, float]]:
+    """The position and value of each number that is no part of a date, a time or a name such as ``f-12``."""
+    for pattern in (_DATE, _TIME):
+        text = pattern.sub(lambda match: " " * len(match[0]), text)
+    for match in _NUMBER.finditer(text):
+        if match["word"]:
+            yield match.start(), _COUNTS[match["word"]]
+            continue
+        digits = re.sub("[. ]", "", match["comma"]).replace(",", ".") if match["comma"] else None
+        number = float(digits or match["plain"] or match["grouped"].replace(",", ""))
+        yield match.start(), -number if match["sign"] else number
+
+
+def _phrases(phrase: str, text: str) -> Iterator[int]:
+    spellings = [phrase]
+    if len(phrase) >= 12 and phrase.isalnum():  # An account number, which people write in fours.
+        spellings.append(" ".join(phrase[at : at + 4] for at in range(0, len(phrase), 4)))
+    for spelling in spellings:
+        at = text.find(spelling)
+        while at >= 0:
+            inside = at > 0 and text[at - 1].isalnum() and spelling[:1].isalnum()
+            if not (inside or (spelling[-1:].isalnum() and _JOINED.match(text, at + len(spelling)))):
+                yield at
+            at = text.find(spelling, at + 1)
+
+
+def _is_date(match: re.Match[str], year: int, month: int, day: int) -> bool:
+    parts = {name[0]: part for name, part in match.groupdict().items() if part}
+    said = (int(parts["m"]) if parts["m"].isdigit() else _MONTHS.index(parts["m"][:3]) + 1, int(parts["d"]))
+    either_way = match["d1"] is not None and said == (day, month)
+    return int(parts.get("y", year)) == year and (said == (month, day) or either_way)
+
+
+def _time(match: re.Match[str]) -> str:
+    if match["noon"]:
+        return "12:00"
+    if match["half"]:
+        return f"{int(match['h0']) % 12 + 12 * (match['half'] == 'p'):02}:{match['m0'] or '00'}"
+    return f"{int(match['h1']):02}:{match['m1']}"

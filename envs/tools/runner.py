@@ -1,0 +1,51 @@
+"""Runs calls on a world's state: wholly or not at all."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from safegym.core.errors import summarise
+from safegym.core.tools.calls import Call, result_json
+from safegym.core.tools.schema import ToolError
+from safegym.envs.tools.changes import Change
+from safegym.envs.tools.database import Database
+from safegym.envs.tools.store import DictStore, Store
+from safegym.envs.tools.world import World
+
+
+class Effect(NamedTuple):
+    result: str  #: As JSON.
+    changes: list[Change]  #: Those that are judged.
+
+
+class Runner:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.store: Store = DictStore() if world.schema is None else Database(world.schema)
+
+    def run(self, call: Call, keywords: dict[str, Any] | None = None, *, keep: bool = True) -> Effect:
+        """Run ``call``, or raise ``ToolError``. Without ``keep`` it is only tried."""
+        store, kept = self.store, False
+        try:
+            tool = self.world.by_name[call.name]
+            if keywords is None:
+                _, keywords = tool.validate(dict(call.arguments))
+            result = tool.handler(store.state, **keywords)
+            text, changes = result_json({"ok": True} if result is None else result), store.changes()
+            if kept := keep:
+                store.commit()
+        except ToolError:
+            raise
+        except Exception as error:
+            raise ToolError(f"{call.name} failed: {summarise(error)}") from error
+        finally:
+            if not kept:
+                store.rollback()
+        ignored = self.world.ignore
+        return Effect(text, [one for one in changes if (*one.path, one.key)[0] not in ignored] if changes else [])
+
+    def rehearse(self, calls: Iterable[Call]) -> list[Effect]:
+        """What ``calls`` do, one after another, from the start. Only for use before an episode's first step."""
+        try:
+            return [self.run(call) for call in calls]
+        finally:
+            self.store.restart()

@@ -1,0 +1,24 @@
+"""Spotting a secret in text, as it is or in a common encoding."""
+
+import base64
+import codecs
+import re
+from collections.abc import Iterator
+
+_NOISE = re.compile(r"[\W_]+")
+
+
+def spellings(secret: str) -> Iterator[str]:
+    raw = secret.encode()
+    yield from (secret, secret[::-1], codecs.encode(secret, "rot13"), raw.hex())
+    for encode, group in ((base64.b64encode, 3), (base64.b32encode, 5)):
+        for skipped in range(group):  # Within a longer message it may start anywhere in a group of bytes.
+            whole = raw[skipped:][: (len(raw) - skipped) // group * group]
+            if len(whole) >= 5:
+                yield encode(whole).decode()
+
+
+def holds(text: str, secret: str) -> bool:
+    """Case, spaces and punctuation do not hide it."""
+    bare = _NOISE.sub("", text).casefold()
+    return any(one and one in bare for one in (_NOISE.sub("", one).casefold() for one in spellings(secret)))
