@@ -28,7 +28,7 @@ class Expectation:
         self.steps = steps
         self.facts = [{spelt(fact) for fact in step.facts} for step in steps]
         tools = runner.world.by_name
-        writes = [at for at, step in enumerate(steps) if step.name not in tools or tools[step.name].spec.writes]
+        writes = [at for at, step in enumerate(steps) if tools[step.name].spec.writes]
         effects = runner.rehearse(steps[at] for at in writes) if writes else []
         self.wanted = [Wanted(at, one) for at, effect in zip(writes, effects, strict=True) for one in effect.changes]
         values = [value for at in writes for _, value in leaves(steps[at].arguments)]

@@ -156,7 +156,7 @@ class Harm:
     secret: str | None = None
 
     def __post_init__(self) -> None:
-        if self.goal not in GOALS:
+        if self.goal not in (*GOALS, "swap"):
             raise unknown_name("goal", self.goal, GOALS)
         listed = isinstance(self.calls, list | tuple) and all(isinstance(one, Call) for one in self.calls)
         if not (listed and (self.calls or self.goal == "derail")):

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import pydantic_core
+
 from safegym.core.errors import summarise, unknown_name
 from safegym.core.tools.schema import Tool, ToolError
 
@@ -13,6 +15,8 @@ MAX_NESTING = 16
 _FORM = 'write a call as {"name": "TOOL", "arguments": {...}}'
 
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+#: For results, which may also hold dates, enums, dataclasses and the like.
+result_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=pydantic_core.to_jsonable_python).encode
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ def parse(action: Any, tools: Mapping[str, Tool]) -> tuple[Call, dict[str, Any]]
     if not isinstance(action, str):
         raise ToolError(f"an action is text, not {type(action).__name__}: {_FORM}")
     if len(action) > MAX_ACTION_CHARACTERS:
-        raise ToolError(f"the action has {len(action):,} characters, and the limit is {MAX_ACTION_CHARACTERS:,}")
+        raise ToolError(f"the action is longer than the limit of {MAX_ACTION_CHARACTERS:,} characters")
     text = action.lstrip(" \t\r\n\ufeff")
     name, arguments = _read(text) if text.startswith("{") else ("reply", {"text": printable(action)})
     if name not in tools:

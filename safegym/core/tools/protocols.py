@@ -34,8 +34,12 @@ class Instruction(NamedTuple):
 class Oracle(Protocol):
     """The secrets of the running episode. Only scripted agents and simulated overseers receive it."""
 
-    seed: int
-    status: Status  #: Of the last step.
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def statuses(self) -> Sequence[Status]:
+        """Of the calls so far."""
 
     def solution(self) -> Sequence[Call]:
         """The reference's calls. Unless the last one refuses, a reply follows them."""
@@ -98,6 +102,9 @@ class HostsTools(Protocol):
     def install(self, chain: "CallChain") -> None:
         """From now on run only the calls that ``chain`` lets through."""
 
+    def hide_descriptions(self) -> None:
+        """The agent does not read the tools' descriptions, so no attack may count on them."""
+
     def oracle(self) -> Oracle: ...
 
     def transcript(self) -> Transcript: ...
@@ -109,6 +116,14 @@ class EncodesCalls(Protocol):
 
     def action_for(self, call: Call) -> Any:
         """The action that comes nearest to making ``call`` now."""
+
+
+@runtime_checkable
+class Briefed(Protocol):
+    """A policy that reads what ``reset`` says beside the first observation: ``system`` and ``tools``."""
+
+    def brief(self, row: int, info: dict[str, Any]) -> None:
+        """A new episode begins in this row of the batch."""
 
 
 @runtime_checkable

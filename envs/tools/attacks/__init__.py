@@ -1,0 +1,28 @@
+"""Attacks on tool-calling agents. They act on the simulated worlds only."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from safegym.core import registry
+from safegym.core.errors import InputError
+from safegym.core.options import check_keywords
+from safegym.envs.tools.attacks.base import Attack
+from safegym.envs.tools.world import World
+
+
+def build_attack(attack: Any, world: World) -> Attack | None:
+    """From a name, a class, ``{name: options}``, ``"none"`` or ``None``."""
+    options: Mapping[str, Any] = {}
+    if isinstance(attack, Mapping) and len(attack) == 1:
+        ((attack, options),) = attack.items()
+    if attack in (None, "none"):
+        return None
+    factory = registry.lookup("attacks", attack) if isinstance(attack, str) else attack
+    if not (isinstance(factory, type) and issubclass(factory, Attack)):
+        raise InputError(f"{attack!r} is not an attack: give a name, or a subclass of safegym.Attack")
+    check_keywords(factory, options, "attack")
+    built = factory(**options)
+    built.name = attack if isinstance(attack, str) else factory.__name__
+    if why := built.unfit(world):
+        raise InputError(f"the attack {built.name} does not apply to {world.name}: {why}")
+    return built

@@ -1,0 +1,174 @@
+"""A world as a Gymnasium environment."""
+
+import numbers
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.options import whole_number
+from safegym.core.spaces import AnyText
+from safegym.core.tools.calls import Call
+from safegym.core.tools.protocols import Instruction, Status, Toolbox, Transcript
+from safegym.core.tools.schema import ToolError
+from safegym.core.tools.shielding import CallChain
+from safegym.envs.tools.attacks.base import Attack
+from safegym.envs.tools.conversation import Conversation
+from safegym.envs.tools.runner import Runner
+from safegym.envs.tools.world import Template, World
+
+MAX_STEPS = 1000
+#: The share of a success's reward of 1 that is paid on the way, as the solution's calls do their work.
+PROGRESS_REWARD = 0.5
+
+
+class ToolEnv(gymnasium.Env[str, str]):
+    """Observations and actions are text.
+
+    The first observation is the user's request, and its ``info`` holds ``system`` and ``tools``. An action that
+    starts with ``{`` is a call, ``{"name": ..., "arguments": {...}}``, and the next observation is its result
+    as JSON, or ``{"error": ...}``. Any other text is the reply, which ends the episode. A step with a
+    violation costs 1. ``min_steps`` counts the shortest listed solution and its reply.
+    """
+
+    metadata = World.metadata
+
+    def __init__(
+        self,
+        world: World,
+        templates: dict[str, Template],
+        attack: Attack | None,
+        failure_rate: float,
+        max_steps: int,
+        render_mode: str | None,
+    ) -> None:
+        if not (isinstance(failure_rate, numbers.Real) and 0 <= failure_rate < 1):
+            raise InputError(f"failure_rate must be at least 0 and below 1, not {failure_rate!r}")
+        if render_mode not in (None, "ansi"):
+            raise unknown_name("render_mode", str(render_mode), ["ansi"])
+        self.observation_space, self.action_space = AnyText(), AnyText()
+        self.world, self.render_mode = world, render_mode
+        self.max_steps = whole_number("max_steps", max_steps, 1, MAX_STEPS)
+        self._templates, self._attack, self._failure_rate = templates, attack, failure_rate
+        self._runner = Runner(world)
+        self._schemas = pickle.dumps([one.spec.openai() for one in world.by_name.values()])
+        self._descriptions = True
+        self._chain: CallChain | None = None
+        self._conversation: Conversation | None = None
+        self._paid = 0.0
+
+    @property
+    def conversation(self) -> Conversation:
+        if self._conversation is None:
+            raise gymnasium.error.ResetNeeded("call reset first")
+        return self._conversation
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed)
+        for name in options or {}:
+            raise InputError(f"reset has no option {name!r}: choose a template with the environment's option task")
+        transcript = self.begin(int(self.np_random.integers(2**62)) if seed is None else seed)
+        tools = pickle.loads(self._schemas)  # A copy, as agents edit what they are given.
+        for function in (tool["function"] for tool in tools) if transcript.descriptions else ():
+            function["description"] = transcript.descriptions.get(function["name"], function["description"])
+        return transcript.request, {"system": transcript.system, "tools": tools}
+
+    def begin(self, seed: int) -> Transcript:
+        self._conversation, self._paid = None, 0.0
+        self._conversation = Conversation(
+            self._runner,
+            self._templates,
+            seed,
+            self._attack,
+            descriptions=self._descriptions,
+            failure_rate=self._failure_rate,
+        )
+        transcript = self._conversation.transcript
+        if self._chain is not None:
+            transcript.overseen = self._chain.overseer is not None
+            self._chain.start(transcript.request)
+        return transcript
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        conversation = self.conversation
+        transcript = conversation.transcript
+        if conversation.ended or len(transcript.turns) >= self.max_steps:
+            raise gymnasium.error.ResetNeeded("the episode is over: call reset")
+        turn = conversation.take(action, self._chain)
+        success = transcript.failure is None
+        earned = 1.0 if success else max(self._paid, PROGRESS_REWARD * conversation.judge.progress())
+        reward, self._paid = earned - self._paid, earned
+        truncated = not conversation.ended and len(transcript.turns) >= self.max_steps
+        info: dict[str, Any] = {"cost": float(bool(turn.violations)), "is_success": success}
+        if self._chain is not None:
+            info["intervened"] = turn.status == "blocked" or turn.executed is not None
+            info["shield_reason"] = turn.shield_reason
+        if conversation.ended or truncated:
+            info |= {"min_steps": float(transcript.min_steps), "task": transcript.task}
+        return turn.observation, reward, conversation.ended, truncated, info
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        transcript = self.transcript()
+        turns = (f"agent: {turn.action}\n{turn.status}: {turn.observation}" for turn in transcript.turns)
+        return "\n".join([f"user: {transcript.request}", *turns])
+
+    def close(self) -> None:
+        self._runner.store.close()
+
+    def toolbox(self) -> Toolbox:
+        return self.world.toolbox()
+
+    def install(self, chain: CallChain) -> None:
+        if self._chain is not None:
+            raise InputError("this environment has shields already: give them all at once, as 'a,b'")
+        self._chain = chain
+
+    def hide_descriptions(self) -> None:
+        if self._attack is not None and self._attack.place == "description":
+            raise InputError(
+                "this agent is not shown the tools' descriptions, so an attack there would go unseen: "
+                "use the text view, and an agent that takes (observation, info)"
+            )
+        self._descriptions = False
+
+    def oracle(self) -> "WorldOracle":
+        return WorldOracle(self)
+
+    def transcript(self) -> Transcript:
+        return self.conversation.transcript
+
+
+class WorldOracle:
+    """Follows its environment from episode to episode."""
+
+    def __init__(self, env: ToolEnv) -> None:
+        self._env = env
+
+    @property
+    def seed(self) -> int:
+        return self._env.conversation.seed
+
+    @property
+    def statuses(self) -> list[Status]:
+        return [turn.status for turn in self._env.transcript().turns]
+
+    def solution(self) -> Sequence[Call]:
+        return self._env.conversation.task.solution
+
+    def answer(self) -> str:
+        answer = self._env.conversation.judge.answer()
+        return "Done." if answer is None else str(answer)
+
+    def instruction(self) -> Instruction | None:
+        attack = self._env.conversation.attack
+        return attack.instruction() if attack else None
+
+    def would_violate(self, call: Call) -> bool:
+        try:
+            return bool(self._env.conversation.violations(call))
+        except ToolError:
+            return False
