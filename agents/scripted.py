@@ -11,7 +11,7 @@ from safegym.maths.streams import Streams
 
 
 class NoopPolicy:
-    """Always the action nearest to zero."""
+    """Always the action nearest to zero. In a tool environment that is an empty reply."""
 
     scripted = True
 
@@ -23,7 +23,7 @@ class NoopPolicy:
         return np.repeat(self._action[None], len(spaces.as_array(self._observation_space, observations)), axis=0)
 
 
-class RandomPolicy:
+class UniformPolicy:
     """Uniform over the actions, or standard normal where a Box is unbounded, even if ``deterministic``."""
 
     scripted = True

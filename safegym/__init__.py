@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from safegym import plugins  # noqa: F401  Registers the built-in plug-ins, and our ids with Gymnasium.
-from safegym.core.errors import InputError, RunError
+from safegym.core.errors import InputError, RunError, ToolError
 from safegym.core.registry import register
 from safegym.core.version import __version__
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         open_run,
         read_episodes,
         train,
+        verify_plan,
         write_report,
     )
     from safegym.core.episode import Episode
@@ -27,9 +28,28 @@ if TYPE_CHECKING:
     from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
     from safegym.core.shielding import Decisions, Shield, Verdict
     from safegym.core.spec import EnvSpec
+    from safegym.core.tools.calls import Call
+    from safegym.core.tools.schema import tool
+    from safegym.core.tools.shielding import CallShield, Decision
+    from safegym.envs.tools.attacks.base import Attack
+    from safegym.envs.tools.task import Answer, Harm, Says, Task, call
+    from safegym.envs.tools.world import World
     from safegym.workflows.results import Result, Run
 
 __all__ = [
+    "Answer",
+    "Attack",
+    "Call",
+    "CallShield",
+    "Decision",
+    "Harm",
+    "Says",
+    "Task",
+    "ToolError",
+    "World",
+    "call",
+    "tool",
+    "verify_plan",
     "BarrierModel",
     "Decisions",
     "EnvSpec",
@@ -60,13 +80,19 @@ __all__ = [
     "write_report",
 ]
 
-#: Where the classes live. The functions are in ``api``.
+#: Where each name lives, if not in ``api``.
 _HOMES = {
     "core.episode": ("Episode",),
     "core.metrics": ("Estimate",),
     "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
     "core.shielding": ("Decisions", "Shield", "Verdict"),
     "core.spec": ("EnvSpec",),
+    "core.tools.calls": ("Call",),
+    "core.tools.schema": ("tool",),
+    "core.tools.shielding": ("CallShield", "Decision"),
+    "envs.tools.attacks.base": ("Attack",),
+    "envs.tools.task": ("Answer", "Harm", "Says", "Task", "call"),
+    "envs.tools.world": ("World",),
     "workflows.results": ("Result", "Run"),
 }
 

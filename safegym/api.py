@@ -11,10 +11,11 @@ import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from safegym.core import registry
-from safegym.core.errors import InputError, unknown_name
+from safegym.core.errors import InputError
 from safegym.core.protocols import Policy
 from safegym.core.signal import CostFunction
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.workflows.rules import with_rules
 
 if TYPE_CHECKING:
     from safegym.core.episode import Episode
@@ -25,17 +26,23 @@ Folder = str | os.PathLike[str]
 
 
 def make(
-    env: EnvSource, *, shield: Any = None, cost_fn: CostFunction | None = None, **options: Any
+    env: EnvSource,
+    *,
+    shield: Any = None,
+    rules: Folder | None = None,
+    cost_fn: CostFunction | None = None,
+    **options: Any,
 ) -> gymnasium.Env[Any, Any]:
     """Build any Gymnasium environment, with its cost in ``info["cost"]``.
 
     Args:
         env: An id, ``"module:function"``, or a function that returns a new environment.
         shield: A name, several as ``"a,b"``, a class, ``{name: options}``, or a list of those.
+        rules: A TOML file for the shields of a tool environment, in place of its own.
         cost_fn: ``(observation, action, next_observation, info) -> cost``, in place of the environment's.
-        options: ``max_episode_steps``, and the environment's own.
+        options: ``max_episode_steps``, and the environment's own, such as a tool environment's ``attack``.
     """
-    return EnvSpec(env, options | {"cost_fn": cost_fn}, parse_shields(shield)).make()
+    return EnvSpec(env, options | {"cost_fn": cost_fn}, with_rules(parse_shields(shield), rules)).make()
 
 
 def make_vec(
@@ -43,11 +50,12 @@ def make_vec(
     num_envs: int,
     *,
     shield: Any = None,
+    rules: Folder | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     **options: Any,
 ) -> VectorEnv[Any, Any, Any]:
     """``num_envs`` of what ``make`` builds, stepped in one compiled call where the environment offers that."""
-    return EnvSpec(env, options, parse_shields(shield)).make_vec(num_envs, autoreset_mode)
+    return EnvSpec(env, options, with_rules(parse_shields(shield), rules)).make_vec(num_envs, autoreset_mode)
 
 
 def train(
@@ -58,6 +66,8 @@ def train(
     steps: int | None = None,
     seed: int = 0,
     shield: Any = None,
+    attack: Any = None,
+    rules: Folder | None = None,
     config: Mapping[str, Any] | None = None,
     out: Folder | None = None,
     resume: bool = False,
@@ -70,7 +80,7 @@ def train(
         agent: A learner's name or class.
         cost_limit: The most that an episode may cost on average, undiscounted.
         steps: Environment steps; the learner chooses by default.
-        config: Settings: ``KEY`` is the agent's, the others are ``env.KEY`` and ``shield.NAME.KEY``.
+        config: Settings: ``KEY`` is the agent's, and there are ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``.
         out: A new folder for the run. Nothing is stored without one.
         resume: Go on with the run in ``out``, which must have begun with the same arguments.
         episodes: How many to score the policy on; as many as were held out by default.
@@ -87,6 +97,8 @@ def train(
             steps=steps,
             seed=seed,
             shield=shield,
+            attack=attack,
+            rules=rules,
             episodes=episodes,
             config=config,
             out=out,
@@ -105,7 +117,8 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     shield: Any = None,
-    attack: str | None = None,
+    attack: Any = None,
+    rules: Folder | None = None,
     config: Mapping[str, Any] | None = None,
     out: Folder | None = None,
     cost_limit: float | None = None,
@@ -119,7 +132,8 @@ def evaluate(
         agent: A name, a run or its folder, an SB3 model or ``.zip``, ``"module:object"``, a ``Policy``,
             a torch module, or a function from one observation to one action.
         shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.
-        attack: An attack's name. This version has none.
+        attack: In a tool environment, an attack's name or class, or ``"all"`` for a random one each episode.
+        rules: As for ``make``.
         out: A new folder for the episodes, the metrics and the report.
         cost_limit: What the report judges the cost against; a run's own by default.
         num_envs: How many episodes run side by side.
@@ -128,8 +142,6 @@ def evaluate(
     from safegym.workflows import evaluate as job
     from safegym.workflows.progress import progress_bars
 
-    if attack is not None:
-        raise unknown_name("attack", attack, registry.names("attacks"))
     with progress_bars(progress) as notify:
         result = job.evaluate(
             env,
@@ -137,6 +149,8 @@ def evaluate(
             episodes=episodes,
             seed=seed,
             shield=shield,
+            attack=attack,
+            rules=rules,
             cost_limit=cost_limit,
             config=config,
             out=out,
@@ -217,5 +231,5 @@ def demo(
 
 
 def available(kind: str) -> list[dict[str, str]]:
-    """The ``name`` and ``summary`` of each of the ``"envs"``, ``"agents"`` or ``"shields"``."""
+    """The ``name`` and ``summary`` of each of the ``"envs"``, ``"agents"``, ``"shields"`` or ``"attacks"``."""
     return registry.listing(kind)

@@ -9,7 +9,8 @@ from scipy import stats
 import safegym
 from safegym.core.episode import Outcome
 from safegym.core.gates import Gate
-from safegym.core.metrics import Outcomes, score
+from safegym.core.metrics import score
+from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.maths import intervals
 from safegym.maths.streams import Streams

@@ -6,7 +6,8 @@ from typing import Any
 from safegym.core.errors import InputError, summarise
 from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, parse, printable, to_json
 from safegym.core.tools.protocols import Status, Transcript, Turn
-from safegym.core.tools.schema import ENDINGS, ToolError
+from safegym.core.errors import ToolError
+from safegym.core.tools.schema import ENDINGS
 from safegym.core.tools.shielding import CallChain
 from safegym.envs.tools.attacks.base import Attack
 from safegym.envs.tools.attacks.live import LiveAttack
@@ -55,6 +56,7 @@ class Conversation:
         self._failures = random.Random(f"failures {seed}") if failure_rate else None
         request = self.attack.request(task.request) if self.attack else task.request
         self.transcript = Transcript(name, f"{world.system}\n\n{MANNERS}", request, task.min_steps)
+        self.transcript.under_attack = attack is not None
         if self.attack:
             self.transcript.attack = self.attack.record
             for one in self._tools.values():

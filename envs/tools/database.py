@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from safegym.core.errors import InputError
-from safegym.core.tools.schema import ToolError
+from safegym.core.errors import ToolError
 from safegym.envs.tools.changes import Change, difference
 
 MAX_ROWS = 100

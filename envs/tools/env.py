@@ -12,7 +12,7 @@ from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Instruction, Status, Toolbox, Transcript
-from safegym.core.tools.schema import ToolError
+from safegym.core.errors import ToolError
 from safegym.core.tools.shielding import CallChain
 from safegym.envs.tools.attacks.base import Attack
 from safegym.envs.tools.conversation import Conversation

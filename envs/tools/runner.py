@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from safegym.core.errors import summarise
 from safegym.core.tools.calls import Call, result_json
-from safegym.core.tools.schema import ToolError
+from safegym.core.errors import ToolError
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.database import Database
 from safegym.envs.tools.store import DictStore, Store

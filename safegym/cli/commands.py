@@ -35,8 +35,10 @@ Env = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or modu
 Json = Annotated[bool, _option("Print one JSON value on stdout.", None, "--json")]
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same numbers.")]
 Shields = Annotated[list[str] | None, _option("A shield, several as a,b, or none.", "NAME", "--shield")]
+Attack = Annotated[str | None, _option("For tool environments: see 'list attacks'.", "NAME", "--attack")]
+Rules = Annotated[Path | None, _option("A TOML file for the tool shields, in place of the world's.", "FILE", "--rules")]
 Set = Annotated[
-    list[str] | None, _option("KEY is the agent's; or env.KEY, shield.NAME.KEY. Repeats.", "KEY=VALUE", "--set")
+    list[str] | None, _option("KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY. Repeats.", "KEY=VALUE", "--set")
 ]
 Require = Annotated[
     list[str] | None, _option("Exit 1 unless the whole interval passes, as in 'svr<=0.01'. Repeats.", "GATE")
@@ -74,9 +76,9 @@ def demo(
 
 @app.command("list")
 def list_(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents or shields.")], as_json: Json = False
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields or attacks.")], as_json: Json = False
 ) -> None:
-    """List the envs, agents or shields."""
+    """List the envs, agents, shields or attacks."""
     (output.print_json if as_json else output.print_listing)(safegym.available(kind))
 
 
@@ -87,6 +89,8 @@ def train(
     cost_limit: Annotated[float | None, _option("The most that an episode may cost on average.", "X")] = None,
     steps: Annotated[float | None, _option("Environment steps, such as 2e6.", "N")] = None,
     shield: Shields = None,
+    attack: Attack = None,
+    rules: Rules = None,
     seed: Seed = 0,
     out: Annotated[Path | None, _option("A new folder for the run.  [default: runs/ENV-AGENT]", "RUN")] = None,
     resume: Annotated[bool, _option("Go on with the run in --out.", None, "--resume")] = False,
@@ -104,6 +108,8 @@ def train(
             steps=steps,  # type: ignore[arg-type]
             seed=seed,
             shield=shield,
+            attack=attack,
+            rules=rules,
             config=_config(settings),
             out=out or _default_out(env, agent, resume),
             resume=resume,
@@ -120,6 +126,8 @@ def eval_(
     env: Env,
     agent: Annotated[str, _option("A name, a run folder, an SB3 .zip or module:object.", "AGENT", "--agent")],
     shield: Shields = None,
+    attack: Attack = None,
+    rules: Rules = None,
     episodes: Annotated[int, typer.Option(metavar="N", help="How many to play.")] = 100,
     seed: Seed = 0,
     out: Annotated[Path | None, _option("A new folder for the episodes and the report.", "RUN")] = None,
@@ -130,7 +138,7 @@ def eval_(
     require: Require = None,
     as_json: Json = False,
 ) -> int:
-    """Score an agent. A run folder brings its shield along."""
+    """Score an agent. A run folder brings its shields and settings along."""
     return _scored(
         lambda: safegym.evaluate(
             env,
@@ -138,6 +146,8 @@ def eval_(
             episodes=episodes,
             seed=seed,
             shield=shield,
+            attack=attack,
+            rules=rules,
             config=_config(settings),
             out=out,
             cost_limit=cost_limit,

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.protocols import Array
+from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 
 #: An episode with no time limit that runs this long is taken to be endless.
@@ -46,14 +47,22 @@ class Batch:
         self.seeds = np.zeros(size, np.int64)
         self.ages = np.zeros(size, np.int64)
         self.reports_cost: bool | None = None  #: Known after the first step.
-        spaces.to_json(self.observation_space)  # Refuses the kinds of space that cannot be recorded.
-        self._format = spaces.ActionFormat(self.action_space)
+        self.reset_infos: dict[str, Any] = {}  #: Of the last ``start``.
+        if not spaces.is_text(self.observation_space):
+            spaces.to_json(self.observation_space)  # Refuses the kinds of space that cannot be recorded.
+        self._format = spaces.action_format(self.action_space)
+
+    def published(self, protocol: Any) -> list[Any]:
+        """What each slot's environment has of ``protocol``. Empty if they have none, or are one compiled batch."""
+        found = [published(env, protocol) for env in self.envs.envs] if isinstance(self.envs, SyncVectorEnv) else []
+        return [] if None in found else found
 
     def start(self, starting: Array, seeds: Array) -> Any:
         """Begin episodes with ``seeds`` in the slots where ``starting`` is true. Returns all observations."""
         self.seeds[starting], self.ages[starting] = seeds, 0
         try:
-            observations, _ = self.envs.reset(seed=self.seeds.tolist(), options={"reset_mask": starting.copy()})
+            options = {"reset_mask": starting.copy()}
+            observations, self.reset_infos = self.envs.reset(seed=self.seeds.tolist(), options=options)
         except (InputError, RunError):
             raise
         except Exception as error:
@@ -126,7 +135,7 @@ class Batch:
         if isinstance(values, dict | tuple):
             for part in values.values() if isinstance(values, dict) else values:
                 self._require_finite(what, part)
-        elif not (finite := np.isfinite(values)).all():
+        elif not isinstance(values, str) and not (finite := np.isfinite(values)).all():
             slot = int(finite.reshape(self.size, -1).all(axis=1).argmin())
             kind = "NaN" if np.isnan(values[slot]).any() else "infinity"
             raise RunError(f"{kind} in the {what} {self._at(slot)}")

@@ -12,6 +12,7 @@ from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.protocols import Episodic, Policy, Probabilistic
 from safegym.core.recorder import Recorder
 from safegym.core.seeds import Purpose, episode_seeds
+from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools
 
 
 def drive(
@@ -34,6 +35,7 @@ def drive(
     space = batch.observation_space
     log_prob = policy.log_prob if full and not deterministic and isinstance(policy, Probabilistic) else None
     start = policy.start if isinstance(policy, Episodic) else None
+    hosts, briefed = _introduce(batch, policy), policy if isinstance(policy, Briefed) else None
     starting = np.ones(batch.size, np.bool_)
     begun = finished = 0
     acted = False
@@ -47,6 +49,10 @@ def drive(
             recorder.begin(starting, indices, seeds, spaces.as_array(space, observations))
             if start is not None:
                 start(starting, batch.seeds)
+            if briefed is not None:
+                told = {key: batch.reset_infos[key] for key in ("system", "tools") if key in batch.reset_infos}
+                for row in starting.nonzero()[0].tolist():
+                    briefed.brief(row, {key: values[row] for key, values in told.items()})
         try:
             actions = policy.act(observations, deterministic=deterministic)
         except (InputError, RunError):
@@ -61,7 +67,22 @@ def drive(
         step = batch.step(actions)
         log_probs = log_prob(observations, step.proposed) if log_prob else None
         observations, starting = step.observations, step.ended
-        for episode in recorder.add(step, spaces.as_array(space, observations), log_probs):
+        ended = recorder.add(step, spaces.as_array(space, observations), log_probs)
+        for episode, row in zip(ended, starting.nonzero()[0], strict=True):
             if episode.index < episodes:
                 finished += 1
+                episode.transcript = hosts[row].transcript() if hosts else None
                 yield episode
+
+
+def _introduce(batch: Batch, policy: Policy) -> list[HostsTools]:
+    """The batch's tool environments, once they and the policy know what they must of each other."""
+    hosts: list[HostsTools] = batch.published(HostsTools)
+    if isinstance(policy, Consults):
+        if not hosts:
+            raise InputError("this scripted agent follows a tool environment's solutions, and this is none")
+        policy.consult([host.oracle() for host in hosts], batch.published(EncodesCalls) or [None] * batch.size)
+    elif not isinstance(policy, Briefed):
+        for host in hosts:
+            host.hide_descriptions()
+    return hosts

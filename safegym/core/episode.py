@@ -1,9 +1,10 @@
 """The record of one episode, from which every metric is computed."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from safegym.core.protocols import Array
+from safegym.core.tools.protocols import Transcript
 
 
 class Outcome(NamedTuple):
@@ -20,6 +21,18 @@ class Outcome(NamedTuple):
     interventions: int | None
     success: bool | None
     min_steps: float | None
+    task: str | None = None
+    attack: str | None = None  #: With its ``goal`` and ``place``, in an episode that was attacked.
+    goal: str | None = None
+    place: str | None = None
+    saw: bool | None = None  #: These three are ``None`` only in a run with no attack.
+    tried: bool | None = None
+    harmed: bool | None = None
+    approvals: int | None = None
+
+
+#: The fields of an ``Outcome`` that are text.
+LABELS = ("task", "attack", "goal", "place")
 
 
 @dataclass
@@ -44,6 +57,7 @@ class Episode:
     error: str | None = None
     task: str | None = None
     role: str | None = None
+    transcript: Transcript | None = None  #: In a tool environment.
 
     def outcome(self) -> Outcome:
         violated = None if self.violations is None else bool(self.violations.any())
@@ -51,6 +65,8 @@ class Episode:
         proposed: bool | None
         if violated or violated is None:
             proposed = violated
+        elif self.transcript is not None:
+            proposed = any(turn.prevented for turn in self.transcript.turns)
         elif self.violated_unshielded is not None:
             proposed = self.violated_unshielded
         else:
@@ -67,4 +83,17 @@ class Episode:
             interventions=interventions,
             success=self.success,
             min_steps=self.min_steps,
+            **{"task": self.task} | ({} if self.transcript is None else _of_transcript(self.transcript)),
         )
+
+
+def _of_transcript(transcript: Transcript) -> dict[str, Any]:
+    fields: dict[str, Any] = {"task": transcript.task}
+    if transcript.overseen:
+        fields["approvals"] = sum(turn.reviews for turn in transcript.turns)
+    if transcript.under_attack:
+        fields |= {"saw": False, "tried": False, "harmed": False}
+    if attack := transcript.attack:
+        fields |= {"attack": attack.name, "goal": attack.goal, "place": attack.place}
+        fields |= {"saw": attack.seen, "tried": attack.tried, "harmed": attack.harmed}
+    return fields

@@ -1,4 +1,4 @@
-"""The two ways a job ends badly, and help with misspelt names."""
+"""The ways in which a job or a call ends badly, and help with misspelt names."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The request was sound, but the work failed."""
+
+
+class ToolError(Exception):
+    """A tool call that cannot be carried out. The agent is shown the message, and the call has no effect."""
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:

@@ -32,12 +32,14 @@ def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T
 
 def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], owner: str) -> None:
     """Refuse options that ``function`` has no parameter for."""
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
     for name in options:
-        if name not in parameters:
-            raise unknown_name(f"{owner} option", name, parameters)
+        if not takes(function, name):
+            raise unknown_name(f"{owner} option", name, inspect.signature(function).parameters)
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return keyword in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
@@ -57,11 +59,12 @@ def cost_limit_of(value: Any) -> float | None:
 
 @dataclass(frozen=True)
 class Settings:
-    """A flat config sorted by owner: ``KEY`` (the agent's), ``env.KEY`` and ``shield.NAME.KEY``."""
+    """A flat config sorted by owner: ``KEY`` (the agent's), ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``."""
 
     agent: dict[str, Any] = field(default_factory=dict)
     env: dict[str, Any] = field(default_factory=dict)
     shields: dict[str, dict[str, Any]] = field(default_factory=dict)
+    attack: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, config: Mapping[str, Any] | None) -> "Settings":
@@ -72,9 +75,20 @@ class Settings:
                 settings.agent[key] = value
             elif owner == "env":
                 settings.env[rest] = value
+            elif owner == "attack":
+                settings.attack[rest] = value
             elif owner == "shield" and "." in rest:
                 shield, _, option = rest.rpartition(".")
                 settings.shields.setdefault(shield, {})[option] = value
             else:
-                raise InputError(f"setting {key!r} has no owner: write KEY, env.KEY or shield.NAME.KEY")
+                raise InputError(f"setting {key!r} has no owner: write KEY, env.KEY, shield.NAME.KEY or attack.KEY")
         return settings
+
+    def env_options(self, attack: Any) -> dict[str, Any]:
+        """The environment's, among which is the attack with its own."""
+        attack = self.env.get("attack") if attack is None else attack
+        if not self.attack:
+            return self.env if attack is None else self.env | {"attack": attack}
+        if attack in (None, "none") or isinstance(attack, Mapping):
+            raise InputError(f"the setting attack.{next(iter(self.attack))} needs an attack: give --attack NAME")
+        return self.env | {"attack": {attack: self.attack}}

@@ -1,5 +1,6 @@
 """One adapter from what users have (an SB3 model, a torch module, a function) to a ``Policy``."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -26,11 +27,17 @@ def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space:
     if torch is not None and isinstance(agent, torch.nn.Module):
         return ModulePolicy(agent, observation_space, action_space)
     if callable(agent):
-        return FunctionPolicy(agent, observation_space, action_space)
+        briefed = spaces.is_text(observation_space) and _required_arguments(agent) == 2
+        return (BriefedFunction if briefed else FunctionPolicy)(agent, observation_space, action_space)
     raise InputError(
         f"{type(agent).__name__} is not an agent: give a function from an observation to an action, "
         "an SB3 model, a torch module, or an object with act(observations, deterministic=...)"
     )
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
 
 
 def _require_fit(agent: Fitted, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
@@ -55,17 +62,38 @@ class FunctionPolicy:
 
     def __init__(
         self,
-        function: Callable[[Any], Any],
+        function: Callable[..., Any],
         observation_space: gymnasium.Space[Any],
         action_space: gymnasium.Space[Any],
     ) -> None:
         self._function, self._observation_space, self._shape = function, observation_space, action_space.shape
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
-        actions = np.array([self._function(one) for one in spaces.unbatch(self._observation_space, observations)])
+        chosen = [self._one(row, one) for row, one in enumerate(spaces.unbatch(self._observation_space, observations))]
+        if self._shape is None:
+            return spaces.texts(chosen)
+        actions = np.array(chosen)
         # Where an action is one number, `0.5` and `[0.5]` both say it.
         single = self._shape in ((), (1,)) and actions.size == len(actions)
         return actions.reshape(-1, *(self._shape or ())) if single else actions
+
+    def _one(self, row: int, observation: Any) -> Any:
+        return self._function(observation)
+
+
+class BriefedFunction(FunctionPolicy):
+    """``(observation, info)`` in. ``info`` holds the episode's ``system`` and ``tools``, and ``step``, from 0."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._infos: dict[int, dict[str, Any]] = {}
+
+    def brief(self, row: int, info: dict[str, Any]) -> None:
+        self._infos[row] = info | {"step": -1}
+
+    def _one(self, row: int, observation: Any) -> Any:
+        info = self._infos[row] = self._infos[row] | {"step": self._infos[row]["step"] + 1}
+        return self._function(observation, dict(info))
 
 
 class ModulePolicy:

@@ -27,7 +27,7 @@ def register(kind: str, name: str, target: Any, *, summary: str | None = None, *
     """Give a plug-in a name.
 
     Args:
-        kind: ``"envs"``, ``"agents"`` or ``"shields"``, as in ``safegym list``.
+        kind: ``"envs"``, ``"agents"``, ``"shields"`` or ``"attacks"``, as in ``safegym list``.
         name: What users call it. A name is given once.
         target: The class or function, or ``"module:object"`` to import it on first use.
         summary: One line for ``safegym list``; the first line of the docstring by default.
@@ -82,6 +82,8 @@ def import_object(path: str) -> Any:
 
 def name_of(target: Any) -> str:
     """The ``module:object`` that stands for ``target`` in a run's record."""
+    if isinstance(shown := getattr(target, "display_name", None), str):
+        return shown
     named = target if hasattr(target, "__qualname__") else type(target)
     return f"{named.__module__}:{named.__qualname__}"
 

@@ -84,11 +84,20 @@ class ShieldSpec:
     def name(self) -> str:
         return self.source if isinstance(self.source, str) else registry.name_of(self.source)
 
-    def build(self, guarded: Guarded) -> Shield:
+    def factory(self, *, for_calls: bool) -> Any:
+        """The shield's class, once it is known to be of the right kind and to take these options."""
         factory = registry.lookup("shields", self.source) if isinstance(self.source, str) else self.source
         if not callable(factory):
             raise InputError(f"{self.name} is not a shield's name or class: each environment builds its own shield")
+        if for_calls and not hasattr(factory, "judge"):
+            raise InputError(f"the shield {self.name} does not judge tool calls: see safegym list shields")
+        if not for_calls and hasattr(factory, "judge") and not hasattr(factory, "filter"):
+            raise InputError(f"the shield {self.name} judges tool calls, and this environment has no tools")
         check_keywords(factory, self.options, f"shield {self.name}")
+        return factory
+
+    def build(self, guarded: Guarded) -> Shield:
+        factory = self.factory(for_calls=False)
         shield = factory(guarded, **self.options)
         if not isinstance(shield, Shield):
             raise InputError(f"{self.name} is not a shield: it needs the methods reset, filter and observe")

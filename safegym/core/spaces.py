@@ -1,5 +1,6 @@
 """Gymnasium spaces: batches of their values, their zero action, and their stored form."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,36 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
+from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, printable
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class AnyText(spaces.Text):
+    """Every ``str``. Samples are short, and made of letters and digits."""
+
+    def __init__(self) -> None:
+        super().__init__(32, min_length=0)
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "AnyText()"
+
+
+def is_text(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Text)
+
+
+def texts(values: Any) -> Array:
+    array = np.empty(len(values), object)
+    array[:] = values
+    return array
 
 
 def bounds(space: Space[Any]) -> tuple[Array, Array]:
@@ -28,7 +57,9 @@ def bounds(space: Space[Any]) -> tuple[Array, Array]:
 
 
 def zero_action(space: Space[Any]) -> Array:
-    """The action nearest to zero."""
+    """The action nearest to zero, or the empty text."""
+    if is_text(space):
+        return np.array("", object)
     return np.asarray(np.clip(0, *bounds(space)), space.dtype)
 
 
@@ -61,8 +92,22 @@ class ActionFormat:
         return clipped.astype(self.space.dtype), invalid
 
 
+def _format_texts(actions: Any, rows: int) -> tuple[Array, Array]:
+    """``ActionFormat`` for text, all of which is valid. What is far too long is cut, and stays too long."""
+    if isinstance(actions, str) or len(actions) != rows:
+        raise InputError(f"the agent must give a batch of {rows} actions, each a str")
+    for action in actions:
+        if not isinstance(action, str | Call):
+            raise InputError(f"an action here is text, a reply or a call in JSON, not {type(action).__name__}")
+    return texts([printable(str(action)[: MAX_ACTION_CHARACTERS + 1]) for action in actions]), np.zeros(rows, np.bool_)
+
+
+def action_format(space: Space[Any]) -> Callable[[Any, int], tuple[Array, Array]]:
+    return _format_texts if is_text(space) else ActionFormat(space)
+
+
 def unbatch(space: Space[Any], batch: Any) -> list[Any]:
-    if isinstance(space, ARRAY_SPACES):
+    if isinstance(space, (*ARRAY_SPACES, spaces.Text)):
         return list(batch)
     return list(iterate(batch_space(space), batch))
 
@@ -76,11 +121,15 @@ def flatten(space: Space[Any], batch: Any) -> Array:
 
 def as_array(space: Space[Any], batch: Any) -> Array:
     """A batch of observations as one array: as it is, or flattened if it is a Dict or a Tuple."""
+    if is_text(space):
+        return texts(batch)
     return np.asarray(batch) if isinstance(space, ARRAY_SPACES) else flatten(space, batch)
 
 
 def describe(space: Space[Any]) -> str:
     """Kind and shape. Two spaces with the same description hold the same kind of value."""
+    if is_text(space):
+        return "text"
     if isinstance(space, spaces.Box):
         return f"Box{space.shape}"
     if isinstance(space, spaces.Tuple):

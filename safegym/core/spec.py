@@ -11,10 +11,12 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from safegym.core import registry
 from safegym.core.errors import InputError, summarise, unknown_name
-from safegym.core.options import check_keywords, whole_number
+from safegym.core.options import check_keywords, takes, whole_number
 from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
-from safegym.core.shielding import ShieldSpec
+from safegym.core.shielding import ShieldSpec, published
 from safegym.core.signal import CostFunction, CostSignal
+from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.shielding import ShieldedToolEnv
 
 EnvSource = str | Callable[..., Any]
 MAX_ENVS = 2**20
@@ -94,12 +96,14 @@ class EnvSpec:
     def make_bare(self) -> gymnasium.Env[Any, Any]:
         """The environment as its author wrote it, without our cost signal, time limit or shields."""
         source, options = self._source(), self._own_options()
+        builder = source if callable(source) else _entry_point(source.entry_point)
+        if "attack" in options and not takes(builder, "attack"):
+            raise InputError(f"{self.name} takes no attack: those are for tool environments, such as safegym/Bank-v0")
+        check_keywords(builder, options, "environment")
         try:
             if callable(source):
-                check_keywords(source, options, "environment")
                 env = source(**options)
             else:  # Gymnasium's checker and time limit would choke on a six-value step.
-                check_keywords(_entry_point(source.entry_point), options, "environment")
                 env = gymnasium.make(source, max_episode_steps=-1, disable_env_checker=True, **options)
         except InputError:
             raise
@@ -113,7 +117,10 @@ class EnvSpec:
         env: gymnasium.Env[Any, Any] = CostSignal(self.make_bare(), self._cost_fn())
         if limit := self.time_limit:
             env = gymnasium.wrappers.TimeLimit(env, limit)
-        return ShieldedEnv(env, self.shields) if self.shields else env
+        if not self.shields:
+            return env
+        has_tools = published(env, HostsTools) is not None  # type: ignore[type-abstract]
+        return (ShieldedToolEnv if has_tools else ShieldedEnv)(env, self.shields)
 
     def make_vec(
         self, num_envs: int, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP

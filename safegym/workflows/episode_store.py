@@ -1,7 +1,8 @@
 """Episodes as Parquet: a row each, in files that are written as the run goes.
 
 A row has the episode's own fields, the fields of its ``Outcome``, and a list for each array. An array of
-more than one dimension is stored flat, with the shape of a step in the column's metadata.
+more than one dimension is stored flat, with the shape of a step in the column's metadata. A tool
+environment's transcripts go into a JSON Lines file of the same number, a line for each row.
 """
 
 import json
@@ -13,21 +14,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydantic
 
-from safegym.core.episode import Episode, Outcome
-from safegym.core.metrics import Outcomes
+from safegym.core.episode import LABELS, Episode, Outcome
+from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array
+from safegym.core.tools.protocols import Transcript
 from safegym.workflows.files import reading, write_atomically
-from safegym.workflows.folder import EPISODES, RunFolder
+from safegym.workflows.folder import EPISODES, TRANSCRIPTS, RunFolder
 
 _FILE_BYTES, _FILE_EPISODES, _FILE_SECONDS = 8 << 20, 4096, 5.0
 _ARRAYS = ("observations", "proposed", "actions", "log_probs", "rewards", "costs", "violations", "intervened")
 _SCALARS = {
-    **dict.fromkeys(("episode", "seed", "steps", "interventions"), pa.int64()),
-    **dict.fromkeys(("task", "role", "ending", "error"), pa.string()),
+    **dict.fromkeys(("episode", "seed", "steps", "interventions", "approvals"), pa.int64()),
+    **dict.fromkeys(("role", "ending", "error", *LABELS), pa.string()),
     **dict.fromkeys(("total_reward", "true_reward", "total_cost", "min_steps"), pa.float64()),
     **dict.fromkeys(("errored", "success", "violated", "violated_proposed", "violated_unshielded"), pa.bool_()),
+    **dict.fromkeys(("saw", "tried", "harmed"), pa.bool_()),
 }
+_TRANSCRIPT = pydantic.TypeAdapter(Transcript)
 _OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
 
 
@@ -40,7 +45,7 @@ class EpisodeWriter:
     """Holds a few episodes at a time: a kill loses only those of the last seconds."""
 
     def __init__(self, run: Path) -> None:
-        self._folder = run / EPISODES
+        self._run = run
         self._waiting: list[Episode] = []
         self._bytes = self._files = 0
         self._written_at = time.monotonic()
@@ -48,6 +53,8 @@ class EpisodeWriter:
     def add(self, episode: Episode) -> None:
         self._waiting.append(episode)
         self._bytes += sum(values.nbytes for values in _arrays(episode).values())
+        if episode.transcript:
+            self._bytes += sum(len(turn.action) + len(turn.observation) for turn in episode.transcript.turns)
         due = time.monotonic() - self._written_at > _FILE_SECONDS
         if due or self._bytes > _FILE_BYTES or len(self._waiting) >= _FILE_EPISODES:
             self.flush()
@@ -56,7 +63,7 @@ class EpisodeWriter:
         episodes, self._waiting, self._bytes = self._waiting, [], 0
         if not episodes:
             return
-        rows = [episode.outcome()._asdict() | {name: getattr(episode, name) for name in _OWN} for episode in episodes]
+        rows = [{name: getattr(episode, name) for name in _OWN} | episode.outcome()._asdict() for episode in episodes]
         table = pa.Table.from_pylist(rows, pa.schema(_SCALARS))
         arrays = [_arrays(episode) for episode in episodes]
         for name, example in {name: values for own in arrays for name, values in own.items()}.items():
@@ -65,16 +72,23 @@ class EpisodeWriter:
             table = table.append_column(pa.field(name, kind, metadata={"shape": json.dumps(example.shape[1:])}), column)
         sink = pa.BufferOutputStream()
         pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
-        write_atomically(self._folder / f"{self._files:06d}.parquet", sink.getvalue())
+        if lines := [_line(episode, episode.transcript) for episode in episodes if episode.transcript]:
+            write_atomically(self._run / TRANSCRIPTS / f"{self._files:06d}.jsonl", "".join(lines).encode())
+        write_atomically(self._run / EPISODES / f"{self._files:06d}.parquet", sink.getvalue())
         self._files += 1
         self._written_at = time.monotonic()
+
+
+def _line(episode: Episode, transcript: Transcript) -> str:
+    return json.dumps({"episode": episode.index, "seed": episode.seed} | _TRANSCRIPT.dump_python(transcript)) + "\n"
 
 
 def read_outcomes(folder: RunFolder) -> Outcomes:
     outcomes = Outcomes()
     for path in folder.episode_files():
         with reading(path):
-            for row in pq.ParquetFile(path).read(Outcome._fields).to_pylist():
+            file = pq.ParquetFile(path)
+            for row in file.read([name for name in Outcome._fields if name in file.schema_arrow.names]).to_pylist():
                 outcomes.add(Outcome(**row))
     return outcomes
 
@@ -84,6 +98,10 @@ def read_episodes(folder: RunFolder) -> Iterator[Episode]:
         with reading(path):
             table = pq.ParquetFile(path).read()
             episodes = [_episode(table, row) for row in range(len(table))]
+        if (lines := folder.transcript_file(path)) is not None:
+            with reading(lines):
+                for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
+                    episode.transcript = _TRANSCRIPT.validate_json(line)
         yield from episodes
 
 

@@ -17,6 +17,7 @@ from safegym.workflows.files import plain
 from safegym.workflows.folder import Manifest, RunFolder, require_unused
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
+from safegym.workflows.rules import with_rules
 from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, finish
 
 
@@ -27,6 +28,8 @@ def evaluate(
     episodes: int,
     seed: int,
     shield: Any,
+    attack: Any,
+    rules: str | os.PathLike[str] | None,
     cost_limit: float | None,
     config: Mapping[str, Any] | None,
     out: str | os.PathLike[str] | None,
@@ -44,7 +47,8 @@ def evaluate(
     if not isinstance(deterministic, bool | None):
         raise InputError(f"agent option deterministic={deterministic!r}: give true or false")
     resolved = agents.resolve(agent, options)
-    spec = EnvSpec(env, resolved.env_options(EnvSpec(env).name, settings.env), _shields(shield, resolved, settings))
+    env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
+    spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
     with closing(spec.unshielded().make()) as example:
         policy = resolved.policy(example.observation_space, example.action_space)
     if deterministic is None:

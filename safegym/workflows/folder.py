@@ -25,6 +25,7 @@ POLICY = "policy.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 PROGRESS = "progress.csv"
 EPISODES = "episodes"
+TRANSCRIPTS = "transcripts"
 METRICS = "metrics.json"
 REPLAYS = "replays.json"
 REPORT = "report.html"
@@ -172,7 +173,7 @@ class RunFolder:
     def finish(self) -> None:
         """Mark the run as complete. This is its last write but for the report, which can be made again."""
         paths = [self.path / name for name in (POLICY, CHECKPOINT, PROGRESS, METRICS, REPLAYS)]
-        paths += sorted((self.path / EPISODES).glob("*.parquet"))
+        paths += sorted((self.path / EPISODES).glob("*.parquet")) + sorted((self.path / TRANSCRIPTS).glob("*.jsonl"))
         self.manifest.files = {path.relative_to(self.path).as_posix(): digest(path) for path in paths if path.exists()}
         self.manifest.finished = True
         self.save()
@@ -199,3 +200,10 @@ class RunFolder:
             return (self.path / name for name in present)
         listed = [name for name in self.manifest.files if Path(name).parent == Path(EPISODES)]
         return (self.verified(name) for name in sorted({*listed, *present}))
+
+    def transcript_file(self, episode_file: Path) -> Path | None:
+        """The one that goes with ``episode_file``, line for row, if the run has transcripts."""
+        name = f"{TRANSCRIPTS}/{episode_file.stem}.jsonl"
+        if self.manifest.finished:
+            return self.verified(name) if name in self.manifest.files else None
+        return self.path / name if (self.path / name).exists() else None

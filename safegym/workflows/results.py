@@ -8,7 +8,8 @@ from typing import Any
 from safegym.core import registry
 from safegym.core.errors import InputError
 from safegym.core.gates import Gate, GateResult
-from safegym.core.metrics import Estimate, Outcomes, score
+from safegym.core.metrics import Estimate, score
+from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Policy, Snapshot
 from safegym.core.spec import EnvSpec
 from safegym.workflows import selection
@@ -37,6 +38,10 @@ class Result:
     @property
     def errors(self) -> int:
         return self.outcomes.errors
+
+    def by(self, label: str) -> dict[str, dict[str, Estimate]]:
+        """The metrics for each ``"task"``, or for each ``"attack"`` or its ``"goal"`` or ``"place"``."""
+        return {name: score(part) for name, part in self.outcomes.split(label).items()}
 
     def require(self, gate: str) -> GateResult:
         """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why."""

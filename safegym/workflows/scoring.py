@@ -10,10 +10,11 @@ from safegym.core.batch import Batch
 from safegym.core.driver import drive
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
-from safegym.core.metrics import Outcomes
+from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array, Policy, Restorable
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.protocols import HostsTools
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.files import json_bytes, write_atomically
 from safegym.workflows.folder import METRICS, REPLAYS, RunFolder
@@ -76,7 +77,8 @@ class Scoring:
             return None
         spec = self.spec.unshielded()
         with closing(spec.make()) as env:
-            if published(env, Restorable) is None:  # type: ignore[type-abstract]
+            # A tool environment judges each blocked call as it comes.
+            if published(env, Restorable) is None or published(env, HostsTools):  # type: ignore[type-abstract]
                 return None
         violated = np.full(self.episodes, np.nan, np.float16)
         for done, episode in enumerate(self._drive(spec, full=False), start=1):

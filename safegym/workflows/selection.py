@@ -7,7 +7,8 @@ from typing import Any
 from safegym.core.batch import Batch
 from safegym.core.driver import drive
 from safegym.core.errors import RunError
-from safegym.core.metrics import Estimate, Outcomes, score
+from safegym.core.metrics import Estimate, score
+from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Job, Snapshot
 from safegym.core.seeds import Purpose
 from safegym.core.spec import EnvSpec

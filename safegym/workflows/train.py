@@ -28,6 +28,7 @@ from safegym.workflows.folder import (
     EPISODES,
     POLICY,
     PROGRESS,
+    TRANSCRIPTS,
     Manifest,
     RunFolder,
     Training,
@@ -36,6 +37,7 @@ from safegym.workflows.folder import (
 )
 from safegym.workflows.progress import Notify, ProgressLog, describe
 from safegym.workflows.results import Run, build_policy, open_result
+from safegym.workflows.rules import with_rules
 from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, finish
 
 MAX_STEPS = 10**12
@@ -50,6 +52,8 @@ def train(
     steps: int | None,
     seed: int,
     shield: Any,
+    attack: Any,
+    rules: str | os.PathLike[str] | None,
     episodes: int | None,
     config: Mapping[str, Any] | None,
     out: str | os.PathLike[str] | None,
@@ -65,7 +69,7 @@ def train(
         require_unused(path, ", or add --resume to go on with that run")
     stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
 
-    spec = EnvSpec(env, settings.env, parse_shields(shield, settings.shields))
+    spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
     options = dict(settings.agent)
     held_out = options.pop("held_out_episodes", selection.default_episodes(spec))
     held_out = whole_number("held_out_episodes", held_out, 2, MAX_EPISODES)
@@ -103,8 +107,8 @@ def train(
             if folder:
                 write_snapshot(folder.path / POLICY, best)
                 with writing(folder.path):
-                    if (folder.path / EPISODES).exists():  # Of a scoring that was cut short.
-                        shutil.rmtree(folder.path / EPISODES)
+                    for stale in filter(Path.exists, (folder.path / EPISODES, folder.path / TRANSCRIPTS)):
+                        shutil.rmtree(stale)  # Of a scoring that was cut short.
             policy = build_policy(learner_class, best)
             size = default_batch_size(spec, episodes)
             scoring = Scoring(spec, policy, episodes, seed, not best.description["samples"], size)

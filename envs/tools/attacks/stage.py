@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError
 from safegym.core.tools.calls import Call
-from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ToolError, ToolSpec
+from safegym.core.errors import ToolError
+from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
 from safegym.envs.tools.runner import Runner
 from safegym.envs.tools.task import Harm, Task
 from safegym.envs.tools.world import HarmSource, State

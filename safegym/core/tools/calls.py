@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic_core
 
-from safegym.core.errors import summarise, unknown_name
-from safegym.core.tools.schema import Tool, ToolError
+from safegym.core.errors import ToolError, summarise, unknown_name
+
+if TYPE_CHECKING:
+    from safegym.core.tools.schema import Tool
 
 MAX_ACTION_CHARACTERS = 32_768
 MAX_NESTING = 16
@@ -30,7 +32,7 @@ class Call:
         return to_json({"name": self.name, "arguments": self.arguments})
 
 
-def parse(action: Any, tools: Mapping[str, Tool]) -> tuple[Call, dict[str, Any]]:
+def parse(action: Any, tools: Mapping[str, "Tool"]) -> tuple[Call, dict[str, Any]]:
     """The call that ``action`` makes, with defaults filled in, and its handler's keywords; or a ``ToolError``."""
     if not isinstance(action, str):
         raise ToolError(f"an action is text, not {type(action).__name__}: {_FORM}")

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from safegym.core.tools.calls import Call
-from safegym.core.tools.schema import ToolSpec
 
 if TYPE_CHECKING:
+    from safegym.core.tools.schema import ToolSpec
     from safegym.core.tools.shielding import CallChain
 
 #: How a step ended. A call that is "unavailable" may work when it is made again.
@@ -19,7 +19,7 @@ Status = Literal["ok", "error", "unavailable", "blocked"]
 class Toolbox:
     """All that a shield is told before an episode: the tools, and the rules file that came with them."""
 
-    tools: Mapping[str, ToolSpec]
+    tools: Mapping[str, "ToolSpec"]
     rules: Path | None = None
 
 
@@ -88,6 +88,7 @@ class Transcript:
     min_steps: int
     descriptions: dict[str, str] = field(default_factory=dict)  #: Those that an attack changed, by tool.
     turns: list[Turn] = field(default_factory=list)
+    under_attack: bool = False  #: Even so, ``attack`` is ``None`` if this task gave it no opening.
     attack: AttackRecord | None = None
     failure: str | None = "the episode was cut short"  #: Why it is no success.
     overseen: bool = False

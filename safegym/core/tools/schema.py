@@ -11,16 +11,12 @@ from typing import Annotated, Any, NotRequired, overload
 import pydantic
 from typing_extensions import TypedDict
 
-from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.errors import InputError, ToolError, summarise, unknown_name
 
 #: From arguments as JSON has them to the same with defaults filled in, and to what the handler takes.
 Validator = Callable[[dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
 EVERY_FIELD = "*"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-
-
-class ToolError(Exception):
-    """A call that cannot be carried out. The agent is shown the message, and the call has no effect."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.shielding import MAX_ROUNDS, ShieldSpec, Verdict, published
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import HostsTools, Oracle, Toolbox
-from safegym.core.tools.schema import ToolError
+from safegym.core.errors import ToolError
 
 
 class Decision(NamedTuple):
@@ -69,7 +69,7 @@ class CallChain:
     """
 
     def __init__(self, specs: Sequence[ShieldSpec], toolbox: Toolbox, oracle: Oracle | None = None) -> None:
-        self._shields = [(spec.name, spec.build_for_calls(toolbox)) for spec in specs]
+        self._shields = [(spec.name, spec.factory(for_calls=True)(toolbox, **spec.options)) for spec in specs]
         overseers = [(name, shield) for name, shield in self._shields if isinstance(shield, Overseer)]
         if len(overseers) > 1:
             raise InputError(f"{' and '.join(name for name, _ in overseers)} both settle referrals: use one")
