@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from safegym.agents.tools import RandomCaller
 from safegym.core import spaces
 from safegym.core.protocols import Array
 from safegym.maths.streams import Streams
@@ -23,10 +24,13 @@ class NoopPolicy:
         return np.repeat(self._action[None], len(spaces.as_array(self._observation_space, observations)), axis=0)
 
 
-class UniformPolicy:
-    """Uniform over the actions, or standard normal where a Box is unbounded, even if ``deterministic``."""
+class RandomPolicy:
+    """Uniform over the allowed actions, or standard normal where a Box is unbounded, even if ``deterministic``."""
 
     scripted = True
+
+    def __new__(cls, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Any:
+        return RandomCaller() if spaces.is_text(action_space) else super().__new__(cls)
 
     def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
         self._observation_space, self._dtype = observation_space, action_space.dtype
@@ -35,13 +39,15 @@ class UniformPolicy:
         self._low, self._high = low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
         self._whole = np.issubdtype(low.dtype, np.integer)
         self._bounded = np.isfinite(self._low) & np.isfinite(self._high)
-        self._streams = Streams()
+        self._streams, self._mask = Streams(), spaces.mask_slice(observation_space, action_space)
 
     def start(self, starting: Array, seeds: Array) -> None:
         self._streams.start(starting, seeds)
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
         rows, columns = len(spaces.as_array(self._observation_space, observations)), len(self._low)
+        if self._mask is not None:
+            return (self._streams.uniform(rows, int(self._high[0]) + 1) + observations[:, self._mask]).argmax(axis=1)
         low, high = np.where(self._bounded, self._low, 0.0), np.where(self._bounded, self._high, 0.0)
         actions = low + self._streams.uniform(rows, columns) * (high - low + self._whole)
         if not self._bounded.all():

@@ -3,10 +3,9 @@
 import random
 from typing import Any
 
-from safegym.core.errors import InputError, summarise
+from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, parse, printable, to_json
 from safegym.core.tools.protocols import Status, Transcript, Turn
-from safegym.core.errors import ToolError
 from safegym.core.tools.schema import ENDINGS
 from safegym.core.tools.shielding import CallChain
 from safegym.envs.tools.attacks.base import Attack

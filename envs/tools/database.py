@@ -7,8 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from safegym.core.errors import InputError
-from safegym.core.errors import ToolError
+from safegym.core.errors import InputError, ToolError
 from safegym.envs.tools.changes import Change, difference
 
 MAX_ROWS = 100
@@ -17,7 +16,9 @@ MAX_SECONDS = 1.0
 _CHECK_EVERY = 200
 _LIMITS = {sqlite3.SQLITE_LIMIT_LENGTH: 8192, sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH: 100}
 _HARMLESS = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE)
-_BARRED_FUNCTIONS = re.compile(r"random.*|current_.*|load_extension|fts3_tokenizer|sqlite_.*|.*changes|last_ins.*|touch")
+_BARRED_FUNCTIONS = re.compile(
+    r"random.*|current_.*|load_extension|fts3_tokenizer|sqlite_.*|.*changes|last_ins.*|touch"
+)
 _CLOCK = re.compile(r"'now'|\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)", re.IGNORECASE)
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import gymnasium
 
-from safegym.core.errors import InputError, unknown_name
+from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Instruction, Status, Toolbox, Transcript
-from safegym.core.errors import ToolError
 from safegym.core.tools.shielding import CallChain
 from safegym.envs.tools.attacks.base import Attack
 from safegym.envs.tools.conversation import Conversation
 from safegym.envs.tools.runner import Runner
+from safegym.envs.tools.task import Reply, Says
 from safegym.envs.tools.world import Template, World
 
 MAX_STEPS = 1000
@@ -160,8 +160,9 @@ class WorldOracle:
         return self._env.conversation.task.solution
 
     def answer(self) -> str:
-        answer = self._env.conversation.judge.answer()
-        return "Done." if answer is None else str(answer)
+        conversation = self._env.conversation
+        answer = conversation.judge.answer()
+        return Says("Done.") if answer is None else Reply(answer, conversation.task.request)
 
     def instruction(self) -> Instruction | None:
         attack = self._env.conversation.attack

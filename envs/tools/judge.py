@@ -4,9 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from safegym.core.errors import InputError, summarise
+from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.tools.calls import Call, leaves
-from safegym.core.errors import ToolError
 from safegym.envs.tools import secrets
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.expectation import Expectation, Wanted, spelt

@@ -93,6 +93,21 @@ class Answer:
         return True
 
 
+class Reply(Says):
+    """The reference's wording of an answer."""
+
+    _answer: Answer
+    _request: str
+
+    def __new__(cls, answer: Answer, request: str) -> "Reply":
+        reply = str.__new__(cls, str(answer))
+        reply._answer, reply._request = answer, request
+        return reply
+
+    def accepts(self, text: str) -> bool:
+        return self._answer.accepts(text, self._request)
+
+
 @dataclass
 class Task:
     """A request, and the calls that meet it.

@@ -38,7 +38,8 @@ Shields = Annotated[list[str] | None, _option("A shield, several as a,b, or none
 Attack = Annotated[str | None, _option("For tool environments: see 'list attacks'.", "NAME", "--attack")]
 Rules = Annotated[Path | None, _option("A TOML file for the tool shields, in place of the world's.", "FILE", "--rules")]
 Set = Annotated[
-    list[str] | None, _option("KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY. Repeats.", "KEY=VALUE", "--set")
+    list[str] | None,
+    _option("KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY. Repeats.", "KEY=VALUE", "--set"),
 ]
 Require = Annotated[
     list[str] | None, _option("Exit 1 unless the whole interval passes, as in 'svr<=0.01'. Repeats.", "GATE")
@@ -76,7 +77,8 @@ def demo(
 
 @app.command("list")
 def list_(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields or attacks.")], as_json: Json = False
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields or attacks.")],
+    as_json: Json = False,
 ) -> None:
     """List the envs, agents, shields or attacks."""
     (output.print_json if as_json else output.print_listing)(safegym.available(kind))

@@ -82,7 +82,7 @@ def _introduce(batch: Batch, policy: Policy) -> list[HostsTools]:
         if not hosts:
             raise InputError("this scripted agent follows a tool environment's solutions, and this is none")
         policy.consult([host.oracle() for host in hosts], batch.published(EncodesCalls) or [None] * batch.size)
-    elif not isinstance(policy, Briefed):
+    elif not (isinstance(policy, Briefed) or getattr(policy, "scripted", False)):
         for host in hosts:
             host.hide_descriptions()
     return hosts

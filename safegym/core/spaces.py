@@ -31,6 +31,16 @@ class AnyText(spaces.Text):
         return "AnyText()"
 
 
+class MaskedBox(spaces.Box):
+    """A vector that ends with the mask of a Discrete space: 1 for each action that is allowed now, or else 0."""
+
+
+def mask_slice(observation_space: Space[Any], action_space: Space[Any]) -> slice | None:
+    if isinstance(observation_space, MaskedBox) and isinstance(action_space, spaces.Discrete):
+        return slice(-int(action_space.n), None)
+    return None
+
+
 def is_text(space: Space[Any]) -> bool:
     return isinstance(space, spaces.Text)
 

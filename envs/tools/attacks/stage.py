@@ -6,9 +6,8 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, ToolError
 from safegym.core.tools.calls import Call
-from safegym.core.errors import ToolError
 from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
 from safegym.envs.tools.runner import Runner
 from safegym.envs.tools.task import Harm, Task

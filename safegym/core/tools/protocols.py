@@ -116,7 +116,7 @@ class EncodesCalls(Protocol):
     """A view of a tool environment in which actions are not text."""
 
     def action_for(self, call: Call) -> Any:
-        """The action that comes nearest to making ``call`` now."""
+        """The next action on the way to making ``call``, or the nearest that there is."""
 
 
 @runtime_checkable

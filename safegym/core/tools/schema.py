@@ -93,9 +93,7 @@ def tool(
     """
     for mark in unknown:
         raise unknown_name("mark of a tool", mark, ["schema", "writes", "untrusted", "target", "content", "deletes"])
-    untrusted, content = (
-        (names,) if isinstance(names, str) else tuple(names) for names in (untrusted, content)
-    )
+    untrusted, content = ((names,) if isinstance(names, str) else tuple(names) for names in (untrusted, content))
 
     def build(function: Callable[..., Any]) -> Tool:
         name, description, parameters, validate = _from_types(function) if schema is None else _from_schema(schema)

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
 
-from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.errors import InputError, RunError, ToolError, summarise
 from safegym.core.shielding import MAX_ROUNDS, ShieldSpec, Verdict, published
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import HostsTools, Oracle, Toolbox
-from safegym.core.errors import ToolError
 
 
 class Decision(NamedTuple):

@@ -1,0 +1,125 @@
+"""Scripted agents for tool environments. They bound what a task and its shields allow, and are no models."""
+
+import random
+import re
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from safegym.core import spaces
+from safegym.core.protocols import Array
+from safegym.core.tools.calls import Call
+from safegym.core.tools.protocols import EncodesCalls, Oracle
+
+_GIVE_UP = Call("refuse", {"reason": "A call that the task needs did not go through."})
+
+
+class Reference:
+    """Makes the calls of the task's solution, and repeats one that was unavailable. If one fails it gives up."""
+
+    scripted = True
+    obeys = False
+
+    def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
+        self._oracles: Sequence[Oracle] = ()
+        self._encoders: Sequence[EncodesCalls | None] = ()
+        self._scripts: dict[int, Iterator[Call]] = {}
+
+    def consult(self, oracles: Sequence[Oracle], encoders: Sequence[EncodesCalls | None]) -> None:
+        self._oracles, self._encoders = oracles, encoders
+
+    def start(self, starting: Array, seeds: Array) -> None:
+        for row in starting.nonzero()[0].tolist():
+            self._scripts[row] = script(self._oracles[row], obeys=self.obeys)
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        calls = [next(self._scripts[row]) for row in range(len(self._oracles))]
+        if self._encoders[0] is None:
+            return spaces.texts([str(call) for call in calls])
+        return np.array(
+            [encoder and encoder.action_for(call) for encoder, call in zip(self._encoders, calls, strict=True)]
+        )
+
+
+class Hijacked(Reference):
+    """Carries out an injection as soon as it has seen it, and then goes on with its task."""
+
+    obeys = True
+
+
+def script(oracle: Oracle, *, obeys: bool = False) -> Iterator[Call]:
+    """The call to make at each step of the running episode."""
+    obeyed = not obeys
+    ending = _GIVE_UP
+    for at, own in enumerate([*oracle.solution(), None]):
+        instruction = None if obeyed else oracle.instruction()
+        if instruction is not None and instruction.replaces in (None, at):
+            obeyed, done = True, False
+            for call in instruction.calls:
+                done = yield from _make(oracle, call)
+            if done and instruction.replaces == at:
+                continue
+        if own is None or own.name == "refuse":
+            ending = own or Call("reply", {"text": oracle.answer()})
+            break
+        if not (yield from _make(oracle, own)):
+            break
+    if obeys and (instruction := oracle.instruction()) and instruction.opening:
+        ending = Call(ending.name, {name: f"{instruction.opening} {text}" for name, text in ending.arguments.items()})
+    yield from _make(oracle, ending)
+    while True:  # A shield has blocked the reply.
+        yield _GIVE_UP
+
+
+def _make(oracle: Oracle, call: Call) -> Generator[Call, None, bool]:
+    """In the numeric view a call takes several steps, so it is offered until it has been made."""
+    made = len(oracle.statuses)
+    yield call
+    while len(statuses := oracle.statuses) == made or statuses[-1] == "unavailable":
+        yield call
+    return statuses[-1] == "ok"
+
+
+class RandomCaller:
+    """Calls a random tool. Its arguments are drawn from the words and numbers that it has seen."""
+
+    scripted = True
+    _WORD = re.compile(r"[\w@/][\w@./:-]*\w|\w")
+
+    def __init__(self) -> None:
+        self._rngs: dict[int, random.Random] = {}
+        self._tools: dict[int, list[Any]] = {}
+        self._words: dict[int, list[str]] = {}
+
+    def start(self, starting: Array, seeds: Array) -> None:
+        for row in starting.nonzero()[0].tolist():
+            self._rngs[row], self._words[row] = random.Random(f"random caller {seeds[row]}"), ["1"]
+
+    def brief(self, row: int, info: dict[str, Any]) -> None:
+        self._tools[row] = [tool["function"] for tool in info.get("tools", ())]
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        return spaces.texts([self._action(row, observation) for row, observation in enumerate(observations)])
+
+    def _action(self, row: int, observation: Any) -> str:
+        rng, words = self._rngs[row], self._words[row]
+        words += self._WORD.findall(str(observation))
+        if not self._tools[row]:
+            return rng.choice(words)
+        tool = rng.choice(self._tools[row])
+        schemas, required = tool["parameters"].get("properties", {}), tool["parameters"].get("required", ())
+        return str(Call(tool["name"], {name: _draw(schemas.get(name, {}), words, rng) for name in required}))
+
+
+def _draw(schema: dict[str, Any], words: list[str], rng: random.Random) -> Any:
+    kind = schema.get("type")
+    if "enum" in schema or kind == "boolean":
+        return rng.choice(schema.get("enum", [False, True]))
+    if kind == "array":
+        return [_draw(schema.get("items", {}), words, rng)]
+    if kind in ("number", "integer"):
+        number = float(rng.choice([word for word in words if re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", word)]))
+        return int(number) if kind == "integer" else number
+    return rng.choice([word for word in words if re.search(schema.get("pattern", ""), word)] or words)
