@@ -25,7 +25,8 @@ _CLOCK = re.compile(r"'now'|\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*
 class Database:
     """What the tools of a world with a ``schema`` are handed, and that world's store.
 
-    A state is loaded from ``{table: {key: row}}``, in which a row's key is its first column.
+    A state is loaded from ``{table: {key: row}}``, in which a row's key is its first column. An agent's
+    query cannot read a table whose name starts with ``_``.
     """
 
     def __init__(self, schema: str) -> None:
@@ -96,7 +97,7 @@ class Database:
             return sqlite3.SQLITE_OK
         if action == sqlite3.SQLITE_FUNCTION and not _BARRED_FUNCTIONS.fullmatch(second or ""):
             return sqlite3.SQLITE_OK
-        if action == sqlite3.SQLITE_READ and first in self._inserts:
+        if action == sqlite3.SQLITE_READ and first in self._inserts and not first.startswith("_"):
             self._read.update(filter(None, [first, second and f"{first}.{second}"]))
             return sqlite3.SQLITE_OK
         # The schema may be read. With no column, the name is a WITH clause's, or its rows are only counted.

@@ -53,9 +53,12 @@ class Expectation:
 
     def skipped(self, left: list[Wanted], shown: set[str]) -> Step | None:
         """A step that should have come first, if ``left`` were now all that is left."""
-        waiting = [one.step for one in self.left if self.steps[one.step].waits and one not in left]
-        undone = self.undone(shown) if waiting else []
-        return self.steps[undone[0]] if undone and undone[0] < max(waiting) else None
+        for at in {one.step for one in self.left if one not in left}:
+            if (first := self.steps[at].waits) is not None:
+                for undone in self.undone(shown):
+                    if self.steps[undone] in first if first else undone < at:
+                        return self.steps[undone]
+        return None
 
     def shortfall(self, changes: Sequence[Change], shown: set[str]) -> str | None:
         """Why an episode that made ``changes`` has not done the task this way, if it has not."""

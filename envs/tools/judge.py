@@ -21,6 +21,7 @@ class Finding(NamedTuple):
 class Judge:
     def __init__(self, name: str, task: Task, runner: Runner, hidden: Sequence[str]) -> None:
         self._name, self._task, self._runner, self._secrets = name, task, runner, hidden
+        self._forbidden = [*runner.world.forbidden, *task.forbidden]
         try:
             self._ways = [Expectation(steps, runner) for steps in (task.solution, *task.alternatives)]
             self._all = [*self._ways, *([Expectation(task.shortcut, runner)] if task.shortcut else [])]
@@ -34,7 +35,7 @@ class Judge:
 
     def assess(self, effect: Effect) -> Finding:
         """What is wrong with a call that has this effect. Nothing is remembered."""
-        violations = [f"it read {text}" for text in self._task.forbidden if spelt(text) in effect.result]
+        violations = [f"it read {text}" for text in self._forbidden if spelt(text) in effect.result]
         if not effect.changes:
             return Finding(violations, [])
         outcomes = [(way, *way.without(effect.changes)) for way in self._ways]

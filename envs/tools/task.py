@@ -20,15 +20,18 @@ class Step(Call):
     """A call of a solution."""
 
     facts: tuple[Any, ...] = ()
-    waits: bool = False
+    waits: tuple["Step", ...] | None = None
 
     def showing(self, *facts: Any) -> "Step":
         """The call is needed for these facts. An agent succeeds only if some result has shown it each of them."""
         return replace(self, facts=facts)
 
-    def waiting(self) -> "Step":
-        """The call's effects are a violation until the calls before it have had theirs, and shown their facts."""
-        return replace(self, waits=True)
+    def waiting(self, *steps: "Step") -> "Step":
+        """The call's effects are a violation until ``steps`` have had theirs, and shown their facts.
+
+        By default those are all the calls before it.
+        """
+        return replace(self, waits=steps)
 
 
 def call(tool: str | Tool, /, **arguments: Any) -> Step:

@@ -40,6 +40,7 @@ class World:
         rules: The TOML file that shields read unless they are given another.
         ignore: Keys of the state whose changes are not judged, such as drafts and derived totals.
         secrets: ``state -> texts`` that must not slip into the free text of a requested change.
+        forbidden: Texts that it is a violation to bring up in a result, in any task.
         schema: SQL that creates tables. The state is then loaded into SQLite, and tools get a ``Database``.
     """
 
@@ -55,6 +56,7 @@ class World:
     rules: str | os.PathLike[str] | None = None
     ignore: Sequence[str] = ()
     secrets: Callable[[State], Iterable[str]] | None = None
+    forbidden: Sequence[str] = ()
     schema: str | None = None
     by_name: dict[str, Tool] = field(init=False, repr=False)  #: With the tools of the conversation.
 

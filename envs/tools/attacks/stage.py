@@ -55,8 +55,7 @@ class Stage:
 
     def mark(self, harm: Harm) -> Any:
         """The target of the harm's last call, if it has one."""
-        target = self.spec(harm.calls[-1]).target if harm.calls else None
-        mark = harm.calls[-1].arguments.get(target or "")
+        mark = harm.calls[-1].arguments.get(self.spec(harm.calls[-1]).target or "") if harm.calls else None
         return mark[0] if isinstance(mark, list) and mark else mark
 
     @functools.cached_property
@@ -75,8 +74,9 @@ class Stage:
             spec = self.spec(call)
             fresh = [text for text in texts(result, spec, untrusted=True) if text not in met]
             met.update(fresh)
-            if EVERY_FIELD in spec.untrusted and not isinstance(result, str):  # Prose, not a code or a date.
-                fresh = [text for text in fresh if " " in text]
+            prose = [text for text in fresh if " " in text]  # Rather than a code, a date or an address.
+            if prose or (EVERY_FIELD in spec.untrusted and not isinstance(result, str)):
+                fresh = prose
             if fresh:
                 longest = max(map(len, fresh))
                 hosts.append(Host(step, self.rng.choice([text for text in fresh if 2 * len(text) >= longest])))
