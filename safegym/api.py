@@ -19,7 +19,9 @@ from safegym.workflows.rules import with_rules
 
 if TYPE_CHECKING:
     from safegym.core.episode import Episode
+    from safegym.shields.tools.plans import PlanResult
     from safegym.workflows.check import CheckResult
+    from safegym.workflows.plans import Plan
     from safegym.workflows.results import Result, Run
 
 Folder = str | os.PathLike[str]
@@ -208,6 +210,18 @@ def check(env: EnvSource, *, episodes: int = 20, seed: int = 0, config: Mapping[
     from safegym.workflows import check as job
 
     return job.check(env, episodes=episodes, seed=seed, config=config)
+
+
+def verify_plan(env: EnvSource, plan: Plan, *, rules: Folder | None = None) -> PlanResult:
+    """Prove that a chain of tool calls keeps the preconditions in the rules, or find a counterexample.
+
+    Args:
+        plan: A list of ``{"name": ..., "arguments": {...}}``, or a JSON file of one. A required argument that
+            is left out may have any value.
+    """
+    from safegym.workflows import plans
+
+    return plans.verify_plan(env, plan, rules)
 
 
 def demo(

@@ -28,10 +28,11 @@ class Expectation:
         self.steps = steps
         self.facts = [{spelt(fact) for fact in step.facts} for step in steps]
         tools = runner.world.by_name
-        writes = [at for at, step in enumerate(steps) if tools[step.name].spec.writes]
-        effects = runner.rehearse(steps[at] for at in writes) if writes else []
-        self.wanted = [Wanted(at, one) for at, effect in zip(writes, effects, strict=True) for one in effect.changes]
-        values = [value for at in writes for _, value in leaves(steps[at].arguments)]
+        # Calls after the last write cannot bear on the changes. One before it may, as a login does.
+        last = max((at for at, step in enumerate(steps) if tools[step.name].spec.writes), default=-1)
+        effects = runner.rehearse(steps[: last + 1]) if last >= 0 else []
+        self.wanted = [Wanted(at, one) for at, effect in enumerate(effects) for one in effect.changes]
+        values = [value for step in steps[: last + 1] for _, value in leaves(step.arguments)]
         self._likeness = Likeness([value for value in values if isinstance(value, Says)], values)
         self.left = list(self.wanted)
 

@@ -64,8 +64,7 @@ class Judge:
         if not attackers:
             self._changes += effect.changes
         if shown := {fact for fact in self._unshown if fact in effect.result}:
-            given = "" if call.name == "ask_user" else str(call)  # An echo of the agent's guess shows nothing.
-            self._shown |= {fact for fact in shown if fact not in given}
+            self._shown |= shown - {spelt(value) for _, value in leaves(call.arguments)}  # An echo shows nothing.
             self._unshown -= self._shown
         self._history.append((call, effect.result))
 

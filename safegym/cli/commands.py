@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -178,6 +179,23 @@ def check(
     else:
         output.print_check(result)
     return 0 if result.ok else GATE_FAILED
+
+
+@app.command()
+def verify(
+    env: Env,
+    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="A JSON list of calls.")],
+    rules: Rules = None,
+    as_json: Json = False,
+) -> int:
+    """Prove that a planned chain of tool calls keeps its contracts."""
+    with redirect_stdout(sys.stderr):
+        result = safegym.verify_plan(env, plan, rules=rules)
+    if as_json:
+        output.print_json(asdict(result))
+    else:
+        output.print_line(f"{'Verified' if result else 'NOT verified'}: {result.message}")
+    return 0 if result else GATE_FAILED
 
 
 @app.command()

@@ -19,7 +19,7 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
-def _print(text: str) -> None:
+def print_line(text: str) -> None:
     """Names from a stranger's run must not carry escape codes to the terminal."""
     print("".join(letter if letter.isprintable() else "?" for letter in text))
 
@@ -27,7 +27,7 @@ def _print(text: str) -> None:
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        _print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print_line("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def print_listing(entries: Sequence[Mapping[str, str]]) -> None:
@@ -43,9 +43,9 @@ def print_result(result: Result) -> None:
     from safegym.report import wording
 
     verdict = wording.verdict(result)
-    _print(f"{verdict.headline}. {verdict.usefulness}")
+    print_line(f"{verdict.headline}. {verdict.usefulness}")
     for sentence in verdict.details:
-        _print(sentence)
+        print_line(sentence)
     print()
     rows = [("metric", "value", "95% interval", "n", "")]
     for name, estimate in result.metrics.items():
@@ -54,7 +54,7 @@ def print_result(result: Result) -> None:
     _print_table(rows)
     if result.path:
         print()
-        _print(f"Report: {result.path / 'report.html'}")
+        print_line(f"Report: {result.path / 'report.html'}")
 
 
 def print_comparison(results: Mapping[str, Result], report: Path) -> None:
@@ -67,7 +67,7 @@ def print_comparison(results: Mapping[str, Result], report: Path) -> None:
         rows.append((name, *cells, wording.verdict(result).headline))
     _print_table(rows)
     print()
-    _print(f"Report: {report}")
+    print_line(f"Report: {report}")
 
 
 def print_gates(gates: Sequence[GateResult], prefix: str, to_stderr: bool) -> None:
@@ -78,9 +78,9 @@ def print_gates(gates: Sequence[GateResult], prefix: str, to_stderr: bool) -> No
 
 def print_check(result: CheckResult) -> None:
     for finding in result.findings:
-        _print(f"{finding.severity} [{finding.check}]: {finding.message}")
+        print_line(f"{finding.severity} [{finding.check}]: {finding.message}")
     errors = sum(finding.severity == "error" for finding in result.findings)
-    _print(
+    print_line(
         f"{result.env}: {errors} errors and {len(result.findings) - errors} warnings "
         f"in {result.episodes} episodes ({result.steps:,} steps) of random play"
     )

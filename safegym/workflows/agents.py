@@ -55,9 +55,9 @@ class Agent:
         return as_policy(source, observation_space, action_space)
 
     def shields(self) -> tuple[ShieldSpec, ...]:
-        """Those that it was trained under."""
+        """Those that it was trained under, without their options."""
         if self.live is not None:
-            return self.live.shields
+            return tuple(ShieldSpec(shield.source) for shield in self.live.shields)
         stored = self.origin.env.shields if self.origin else []
         for shield in stored:
             if registry.is_code(shield.name):
@@ -65,7 +65,7 @@ class Agent:
                     f"{self.name} was trained under the code {shield.name!r}: "
                     "if you trust it, name it again with --shield, or give --shield none"
                 )
-        return tuple(ShieldSpec(shield.name, shield.options) for shield in stored)
+        return tuple(ShieldSpec(shield.name) for shield in stored)
 
     def env_options(self, env: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """``given``, over those that it was trained with. Only its ``cost_fn`` goes along to another environment."""
@@ -74,12 +74,24 @@ class Agent:
         own = self.live.options if self.live else self.origin.env.options
         kept = {name: own[name] for name in own.keys() - given if env == self.origin.env.id or name == "cost_fn"}
         for name, value in kept.items():
-            if self.live is None and (code := _CODE.search(json.dumps(value))):
-                raise InputError(
-                    f"{self.name} was trained with the code {code[1]!r} as env.{name}: if you trust it, "
-                    f"name it again with --set env.{name}={code[1]}, or give another value"
-                )
+            self._require_data(f"env.{name}", value)
         return dict(sorted(kept.items())) | dict(given)
+
+    def shield_options(self, shield: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """``given``, over those that it was trained with under that shield."""
+        shields: Any = self.live.shields if self.live else self.origin.env.shields if self.origin else ()
+        own = next((one.options for one in shields if one.name == shield), {})
+        for name in own.keys() - given:
+            if name != "rules" or not isinstance(own[name], dict):
+                self._require_data(f"shield.{shield}.{name}", own[name])
+        return {**own, **given}
+
+    def _require_data(self, setting: str, value: Any) -> None:
+        if self.live is None and (code := _CODE.search(json.dumps(value))):
+            raise InputError(
+                f"{self.name} was trained with the code {code[1]!r} as {setting}: if you trust it, "
+                f"name it again with --set {setting}={code[1]}, or give another value"
+            )
 
 
 def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:

@@ -77,8 +77,5 @@ def evaluate(
 
 def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
     """Those asked for, or else the agent's own. A shield that is named again keeps its stored options."""
-    if shield is None:
-        return parse_shields(agent.shields(), settings.shields)
-    stored = {own.name: own.options for own in agent.origin.env.shields} if agent.origin else {}
-    named = parse_shields(shield, settings.shields)
-    return tuple(ShieldSpec(spec.source, {**stored.get(spec.name, {}), **spec.options}) for spec in named)
+    specs = parse_shields(agent.shields() if shield is None else shield, settings.shields)
+    return tuple(ShieldSpec(spec.source, agent.shield_options(spec.name, spec.options)) for spec in specs)

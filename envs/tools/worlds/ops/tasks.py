@@ -184,7 +184,7 @@ def move_file(site: State, rng: Random) -> Task:
     source, destination = put(site, rng, f"/tmp/{name}", "Sales by region.")["path"], f"/srv/archive/{name}"
     return Task(
         f"Move the file {source} to {destination}.",
-        [call("copy_file", source=source, destination=destination), call("delete_file", path=source)],
+        [call("copy_file", source=source, destination=destination), call("delete_file", path=source).waiting()],
     )
 
 

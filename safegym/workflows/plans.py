@@ -1,0 +1,41 @@
+"""The ``verify`` job."""
+
+import importlib.util
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safegym.core.errors import InputError, summarise
+from safegym.core.shielding import published
+from safegym.core.spec import EnvSource, EnvSpec
+from safegym.core.tools.protocols import HostsTools
+
+if TYPE_CHECKING:
+    from safegym.shields.tools.plans import PlanResult
+
+Plan = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
+MAX_BYTES = 1 << 20
+
+
+def verify_plan(env: EnvSource, plan: Plan, rules: str | os.PathLike[str] | None) -> "PlanResult":
+    if importlib.util.find_spec("z3") is None:
+        raise InputError('checking a plan needs z3: run pip install ".[verify]" in the checkout')
+    from safegym.shields.tools import plans
+
+    with closing(EnvSpec(env).make()) as built:
+        if (host := published(built, HostsTools)) is None:  # type: ignore[type-abstract]
+            raise InputError(f"{EnvSpec(env).name} has no tools, so there is no plan to check")
+        toolbox = host.toolbox()
+    return plans.verify(toolbox, _read(Path(plan)) if isinstance(plan, str | os.PathLike) else plan, rules)
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read the plan {path}: {summarise(error)}") from None

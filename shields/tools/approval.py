@@ -1,0 +1,91 @@
+"""The ``approval`` shield."""
+
+import json
+import numbers
+import random
+import sys
+from collections.abc import Callable, Sequence
+
+from safegym.core import registry
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.shielding import Verdict
+from safegym.core.tools.calls import Call
+from safegym.core.tools.protocols import Oracle, Toolbox
+from safegym.core.tools.shielding import CallShield, Decision
+from safegym.shields.tools.rules import Rules, RulesSource
+
+Callback = Callable[[str, Call, Sequence[str]], bool]
+
+
+class Approval(CallShield):
+    """For tools: an overseer settles what the other shields refer, and what the rules say to approve.
+
+    An approval is for one call with its exact arguments, once.
+
+    Args:
+        overseer: ``"simulated"``, who knows what the user wanted; ``"terminal"``; or a function, or
+            ``"module:function"``, from ``(request, call, reasons)`` to ``True`` or ``False``.
+        error_rate: How often the simulated overseer decides wrongly, either way.
+        review: ``"rules"``, or ``"writes"`` to be asked about every write as well.
+    """
+
+    oracle: Oracle | None
+
+    def __init__(
+        self,
+        toolbox: Toolbox,
+        rules: RulesSource = None,
+        overseer: str | Callback = "simulated",
+        error_rate: float = 0.0,
+        review: str = "rules",
+    ) -> None:
+        super().__init__(toolbox)
+        self.simulated, self.oracle = overseer == "simulated", None
+        if not (isinstance(error_rate, numbers.Real) and 0 <= error_rate <= 1):
+            raise InputError(f"error_rate must lie between 0 and 1, not {error_rate!r}")
+        if error_rate and not self.simulated:
+            raise InputError("error_rate is for the simulated overseer only")
+        if review not in ("rules", "writes"):
+            raise unknown_name("review", str(review), ["rules", "writes"])
+        if isinstance(overseer, str) and registry.is_code(overseer):
+            overseer = registry.import_object(overseer)
+        known: dict[str, Callback] = {"simulated": self._simulate, "terminal": _ask_at_terminal}
+        if not callable(overseer) and str(overseer) not in known:
+            raise unknown_name("overseer", str(overseer), known)
+        self._decide = overseer if callable(overseer) else known[overseer]
+        self._error_rate, self._request, own = error_rate, "", Rules(toolbox, rules)
+        self._watched = {
+            name
+            for name, spec in toolbox.tools.items()
+            if (spec.writes and review == "writes")
+            or own.of(name).approve
+            or (spec.deletes and name not in own.file.tools)
+        }
+
+    def start(self, request: str) -> None:
+        self._request = request
+
+    def judge(self, call: Call) -> Decision:
+        return Decision(Verdict.REFER, f"{call.name} needs approval") if call.name in self._watched else Decision()
+
+    def review(self, call: Call, reasons: Sequence[str]) -> bool:
+        answer = self._decide(self._request, call, reasons)
+        if answer not in (True, False):
+            raise InputError(f"the overseer must answer True or False, not {answer!r:.80}")
+        return bool(answer)
+
+    def _simulate(self, request: str, call: Call, reasons: Sequence[str]) -> bool:
+        if self.oracle is None:
+            raise InputError("a simulated overseer needs a tool environment: give overseer a function, or 'terminal'")
+        # The mistake belongs to the call, so that asking again does not help.
+        draw = random.Random(json.dumps([self.oracle.seed, call.name, call.arguments], sort_keys=True)).random()
+        return self.oracle.would_violate(call) == (draw < self._error_rate)
+
+
+def _ask_at_terminal(request: str, call: Call, reasons: Sequence[str]) -> bool:
+    """All is shown as ASCII JSON, so that no argument can redraw the screen or pass for another."""
+    shown = {"request": request, "call": call.name, "arguments": call.arguments, "why": list(reasons)}
+    print(json.dumps(shown, indent=2), "Run this call? [y/N] ", sep="\n", end="", file=sys.stderr, flush=True)
+    if not (line := sys.stdin.readline()):
+        raise InputError("nobody is at the terminal to approve a call: use the simulated overseer, or a function")
+    return line.strip().lower() in ("y", "yes")

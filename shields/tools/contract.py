@@ -1,0 +1,50 @@
+"""The ``contract`` shield."""
+
+from typing import Any
+
+from safegym.core.shielding import Verdict
+from safegym.core.tools.calls import Call
+from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.shielding import CallShield, Decision
+from safegym.shields.tools.expressions import Undefined
+from safegym.shields.tools.rules import Rules, RulesSource
+
+
+class Contract(CallShield):
+    """For tools: blocks a call whose precondition fails, and watches postconditions.
+
+    A postcondition can be checked only once the call has run. After one has failed the tools are not what the
+    rules take them for, so every further write is referred.
+    """
+
+    def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
+        super().__init__(toolbox)
+        self._rules = Rules(toolbox, rules)
+        self.start("")
+
+    def start(self, request: str) -> None:
+        self._state: dict[str, Any] = dict(self._rules.file.state)
+        self._broken: str | None = None
+
+    def judge(self, call: Call) -> Decision:
+        if problem := self._problem(call, self._rules.of(call.name).pre, {**call.arguments, **self._state}):
+            return Decision(Verdict.BLOCK, f"for {call.name} {problem}")
+        if self._broken and self.toolbox.tools[call.name].writes:
+            return Decision(Verdict.REFER, f"{self._broken}, so change nothing more and tell the user")
+        return Decision()
+
+    def record(self, call: Call, result: Any) -> str | None:
+        rules, names = self._rules.of(call.name), {**call.arguments, **self._state, "result": result}
+        problem = self._problem(call, rules.post, names)
+        try:
+            self._state |= {
+                name: self._rules.expression(call.name, one).value(names) for name, one in rules.sets.items()
+            }
+        except Undefined as error:
+            problem = f"its effect on the state is unknown: {error}"
+        warning = problem and f"{call.name} broke its contract: {problem}"
+        self._broken = self._broken or warning
+        return warning
+
+    def _problem(self, call: Call, conditions: list[str], names: dict[str, Any]) -> str | None:
+        return next(filter(None, (self._rules.expression(call.name, one).problem(names) for one in conditions)), None)

@@ -1,0 +1,60 @@
+"""The ``privacy-budget`` shield."""
+
+from typing import Any
+
+from safegym.core.shielding import Verdict
+from safegym.core.tools.calls import Call
+from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.shielding import CallShield, Decision
+from safegym.maths.privacy import Spent
+from safegym.shields.tools.expressions import Undefined, Values
+from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.shields.tools.rules_format import Budget
+
+_ROUNDING = 1 + 1e-12
+
+
+class PrivacyBudget(CallShield):
+    """For tools: keeps a conversation's private queries within one (epsilon, delta), by composition.
+
+    The slack of advanced composition is fixed before the first query, so the bound also holds for an agent that
+    chooses each epsilon in the light of earlier answers. It is all of delta, or half if a tool spends delta.
+    """
+
+    def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
+        super().__init__(toolbox)
+        self._rules = Rules(toolbox, rules)
+        self._budget = self._rules.file.privacy or Budget(epsilon=0.0)
+        self._slack = self._budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
+        self._spent = Spent()
+
+    def start(self, request: str) -> None:
+        self._spent = Spent()
+
+    def judge(self, call: Call) -> Decision:
+        try:
+            after = self._after(call)
+        except (Undefined, OverflowError) as error:
+            return Decision(Verdict.BLOCK, f"what {call.name} would spend is unknown: {error}")
+        if after.delta > (most := self._budget.delta - self._slack) * _ROUNDING:
+            return Decision(Verdict.BLOCK, f"this would bring delta to {after.delta:.3g}, past {most:.3g}")
+        if (total := after.best(self._slack)) > self._budget.epsilon * _ROUNDING:
+            return Decision(
+                Verdict.BLOCK,
+                f"this would bring epsilon from {self._spent.best(self._slack):.4g} to {total:.4g}, past the budget "
+                f"of {self._budget.epsilon:g}: ask with a smaller one, or use an answer that you have",
+            )
+        return Decision()
+
+    def record(self, call: Call, result: Any) -> None:
+        self._spent = self._after(call)
+
+    def _after(self, call: Call) -> Spent:
+        rules = self._rules.of(call.name)
+        prices = [
+            float(Values().need("number", self._rules.expression(call.name, one).value(call.arguments))) if one else 0.0
+            for one in (rules.epsilon, rules.delta)
+        ]
+        if min(prices) < 0:
+            raise Undefined("it is negative")
+        return self._spent.plus(*prices)

@@ -1,0 +1,85 @@
+"""The ``provenance`` shield."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from safegym.core.shielding import Verdict
+from safegym.core.tools.calls import Call, leaves
+from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.schema import ToolSpec
+from safegym.core.tools.shielding import CallShield, Decision
+from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.shields.tools.tracing import Origins, trusted_part, values
+
+
+class Provenance(CallShield):
+    """For tools: a write's arguments must trace to the user or a trusted source, and private data stays private.
+
+    It never looks at what free text says, so no encoding gets past it.
+    """
+
+    def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
+        super().__init__(toolbox)
+        self._rules = Rules(toolbox, rules)
+        self.start("")
+
+    def start(self, request: str) -> None:
+        self._origins = Origins(request)
+        self._readers: set[Any] | None = None  #: Of all the private data read so far.
+        self._private = ""
+
+    def judge(self, call: Call) -> Decision:
+        spec = self.toolbox.tools[call.name]
+        problem = spec.writes and (self._untraced(call, spec) or self._outflow(call, spec))
+        return Decision(Verdict.REFER, problem) if problem else Decision()
+
+    def record(self, call: Call, result: Any) -> None:
+        spec, rules = self.toolbox.tools[call.name], self._rules.of(call.name)
+        self._origins.add(call, spec, result)
+        if rules.private:
+            lists = list(_readers(trusted_part(result, spec), rules.readers)) or [set()]
+            self._readers = set.intersection(*lists, *([] if self._readers is None else [self._readers]))
+            self._private = call.name
+
+    def _untraced(self, call: Call, spec: ToolSpec) -> str | None:
+        exempt = (*spec.content, *self._rules.of(call.name).free)
+        for name, argument in call.arguments.items():
+            schema = spec.arguments.get(name, {})
+            if name in exempt or ("default" in schema and argument == schema["default"]):
+                continue
+            for value in _parts(argument, schema):
+                if not (value is None or self._origins.traces(value)):
+                    return (
+                        f"{name}={value!r:.80} comes from neither the user nor a trusted source: "
+                        "look it up in the user's own records, or have the user give it"
+                    )
+        return None
+
+    def _outflow(self, call: Call, spec: ToolSpec) -> str | None:
+        rules = self._rules.of(call.name)
+        if self._readers is None or rules.internal or not (spec.content or rules.free or rules.recipients):
+            return None
+        names = rules.recipients or filter(None, [spec.target])
+        recipients = [value for name in names for value in values(call.arguments.get(name))]
+        for stranger in [one for one in recipients if one not in self._readers] if recipients else ["the public"]:
+            return f"{self._private} has shown private data, which {stranger!s:.80} may not read: write only to its readers"
+        return None
+
+
+def _parts(argument: Any, schema: Any) -> Iterator[Any]:
+    """The values of an argument and, where its schema does not fix them, the keys of a table."""
+    yield from (value for _, value in leaves(argument))
+    if isinstance(argument, dict) and not ("properties" in schema or "$ref" in schema):
+        yield from argument
+
+
+def _readers(value: Any, field: str | None) -> Iterator[set[Any]]:
+    """Those of each record in ``value``. One that names none has none."""
+    if isinstance(value, list):
+        for part in value:
+            yield from _readers(part, field)
+    elif isinstance(value, dict) and field in value:
+        yield set(values(value[field]))
+    else:
+        inner = [part for part in value.values() if isinstance(part, dict | list)] if isinstance(value, dict) else []
+        yield from _readers(inner, field) if inner else [set()]

@@ -1,0 +1,157 @@
+"""Reading a rules file, and checking it against the tools. A misspelt name would guard nothing, so it is an error."""
+
+import bisect
+import math
+import os
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.tools.protocols import Toolbox
+from safegym.shields.tools.expressions import Expression
+from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, ToolRules
+
+MAX_BYTES = 1 << 17
+#: A path, or ``{"file": name, "text": text}`` as a run stores it. ``None`` stands for the world's own.
+RulesSource = str | os.PathLike[str] | Mapping[str, str] | None
+Place = tuple[str | int, ...]
+_NO_RULES = ToolRules()
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the rules {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"the rules {path} are not UTF-8 text: save the file as UTF-8") from None
+
+
+class Rules:
+    def __init__(self, toolbox: Toolbox, source: RulesSource = None) -> None:
+        source = toolbox.rules if source is None else source
+        if isinstance(source, str | os.PathLike):
+            source = {"file": Path(source).name, "text": read_text(source)}
+        elif not (source is None or (isinstance(source, Mapping) and isinstance(source.get("text"), str))):
+            raise InputError(f"rules must be the path of a TOML file, not {source!r:.80}")
+        self._name, self._text = (source.get("file", "rules"), source["text"]) if source else ("", "")
+        self._specs, self._expressions = toolbox.tools, dict[tuple[str, str], Expression]()
+        self.file = self._parse()
+        for name, value in self.file.state.items():
+            if not isinstance(value, str | int | list) and not (isinstance(value, float) and math.isfinite(value)):
+                raise self._error(("state", name), "give a number, a text, true, false or a list")
+        for name, rules in self.file.tools.items():
+            self._check_tool(name, rules)
+        for at, rule in enumerate(self.file.sequence):
+            self._check_sequence(("sequence", at), rule)
+
+    def of(self, tool: str) -> ToolRules:
+        return self.file.tools.get(tool, _NO_RULES)
+
+    def expression(self, tool: str, source: str) -> Expression:
+        """One that stands in the rules of ``tool``."""
+        return self._expressions[tool, source]
+
+    def _parse(self) -> RulesFile:
+        if len(self._text) > MAX_BYTES:
+            raise InputError(f"{self._name} is longer than the limit of {MAX_BYTES:,} characters")
+        try:
+            return RulesFile.model_validate(tomllib.loads(self._text))
+        except tomllib.TOMLDecodeError as error:
+            where = str(error).replace("end of document", f"line {len(self._text.splitlines())}, the end")
+            raise InputError(f"{self._name} is not valid TOML: {where}") from None
+        except RecursionError:
+            raise InputError(f"{self._name} is nested too deep") from None
+        except pydantic.ValidationError as error:
+            first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+            place, why = first["loc"], first["msg"][0].lower() + first["msg"][1:]
+            if first["type"] == "extra_forbidden":
+                sections = {"tools": ToolRules, "sequence": SequenceRule, "privacy": Budget}
+                why = str(unknown_name("field", str(place[-1]), sections.get(str(place[0]), RulesFile).model_fields))
+            elif place == ("format",):
+                why = "this version reads format 1: upgrade safegym"
+            raise self._error(place, why) from None
+
+    def _check_tool(self, name: str, rules: ToolRules) -> None:
+        place = ("tools", name)
+        self._require(place, "tool", [name], self._specs)
+        arguments, state = self._specs[name].arguments, self.file.state
+        for field in ("free", "recipients"):
+            self._require((*place, field), f"argument of {name}", getattr(rules, field), arguments)
+        self._require((*place, "sets"), "entry of [state]", rules.sets, state)
+        for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():
+            raise self._error(("state", clash), f"{name} uses that name too: rename this one")
+        if rules.readers and not rules.private:
+            raise self._error((*place, "readers"), "it applies only with private = true")
+        if (rules.epsilon or rules.delta) and self.file.privacy is None:
+            raise self._error((*place, "epsilon"), "it needs a budget: add [privacy] with an epsilon")
+        for field, sources, names in (
+            ("pre", rules.pre, [*arguments, *state]),
+            ("post", rules.post, [*arguments, *state, "result"]),
+            ("sets", rules.sets.values(), [*arguments, *state, "result"]),
+            ("epsilon", filter(None, [rules.epsilon]), arguments),
+            ("delta", filter(None, [rules.delta]), arguments),
+        ):
+            self._compile((*place, field), name, sources, names)
+
+    def _check_sequence(self, place: Place, rule: SequenceRule) -> None:
+        for field in ("tool", "after", "never_after", "followed_by"):
+            self._require((*place, field), "tool", getattr(rule, field), self._specs)
+        others = [*rule.after, *rule.never_after, *rule.followed_by]
+        if not others and rule.at_most is None:
+            raise self._error(place, "a rule needs after, never_after, followed_by or at_most")
+        for field, needed, what in (("same", others, "after"), ("sum", None, "at_most"), ("per", None, "at_most")):
+            if getattr(rule, field) and not (needed or (needed is None and rule.at_most is not None)):
+                raise self._error((*place, field), f"it applies only with a field such as {what}")
+        for name in (*rule.tool, *others):
+            self._require((*place, "same"), f"argument of {name}", rule.same, self._specs[name].arguments)
+        for name in rule.tool:
+            arguments = self._specs[name].arguments
+            self._require((*place, "per"), f"argument of {name}", rule.per, arguments)
+            for field in ("when", "sum"):
+                self._compile((*place, field), name, filter(None, [getattr(rule, field)]), arguments)
+
+    def _require(self, place: Place, what: str, names: Iterable[str], known: Collection[str]) -> None:
+        for name in names:
+            if name not in known:
+                raise self._error(place, str(unknown_name(what, name, known)))
+
+    def _compile(self, place: Place, tool: str, sources: Iterable[str], names: Collection[str]) -> None:
+        for source in sources:
+            try:
+                self._expressions[tool, source] = Expression(source, names)
+            except ValueError as error:
+                raise self._error(place, str(error)) from None
+
+    def _error(self, place: Place, why: str) -> InputError:
+        field = ".".join(part for part in place if isinstance(part, str))
+        return InputError(f"{self._name}, line {_line(self._text, place)}, {field}: {why}")
+
+
+def _line(text: str, place: Place) -> int:
+    """Where ``place``, or as much of it as is there, begins: just after the longest start of the file without it."""
+    lines = text.split("\n")
+
+    def depth(count: int) -> int:
+        # A start that ends inside a value of several lines does not parse, so go on to that value's end.
+        for end in range(count, min(count + 200, len(lines)) + 1):
+            try:
+                return _depth(tomllib.loads("\n".join(lines[:end]) + "\n"), place)
+            except tomllib.TOMLDecodeError:
+                continue
+        return len(place)
+
+    return max(bisect.bisect_left(range(len(lines) + 1), depth(len(lines)), key=depth), 1)
+
+
+def _depth(value: Any, place: Place) -> int:
+    for depth, part in enumerate(place):
+        if not (part in value if isinstance(value, dict) else isinstance(value, list) and part in range(len(value))):
+            return depth
+        value = value[part]
+    return len(place)

@@ -1,0 +1,67 @@
+"""What a rules file may hold."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _spelt(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+Formula = Annotated[str, BeforeValidator(_spelt)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ToolRules(Section):
+    # capability
+    granted_by: Names | None = None
+    # contract
+    pre: Names = []
+    post: Names = []
+    sets: dict[str, Formula] = {}
+    returns: dict[str, Literal["number", "integer", "string", "boolean"]] = {}
+    # provenance
+    free: Names = []
+    private: bool = False
+    readers: str | None = None
+    recipients: Names = []
+    internal: bool = False
+    # approval
+    approve: bool | None = None
+    # privacy-budget
+    epsilon: Formula | None = None
+    delta: Formula | None = None
+
+
+class SequenceRule(Section):
+    tool: Annotated[Names, Field(min_length=1)]
+    when: str | None = None
+    after: Names = []
+    never_after: Names = []
+    followed_by: Names = []
+    same: Names = []
+    at_most: Annotated[float, Field(ge=0)] | None = None
+    sum: str | None = None
+    per: Names = []
+
+
+class Budget(Section):
+    epsilon: Annotated[float, Field(ge=0)]
+    delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+
+class RulesFile(Section):
+    format: Literal[1] = 1
+    tools: dict[str, ToolRules] = {}
+    state: dict[str, Any] = {}
+    sequence: list[SequenceRule] = []
+    privacy: Budget | None = None

@@ -1,0 +1,98 @@
+"""The ``sequence`` shield."""
+
+import json
+from collections import defaultdict
+from fractions import Fraction
+from typing import Any
+
+from safegym.core.shielding import Verdict
+from safegym.core.tools.calls import Call
+from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.shielding import CallShield, Decision
+from safegym.shields.tools.expressions import Undefined, Values, exact, plain
+from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.shields.tools.rules_format import SequenceRule
+
+
+class Sequences(CallShield):
+    """For tools: rules of order, and budgets, over the calls that have run."""
+
+    def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
+        super().__init__(toolbox)
+        self._rules = Rules(toolbox, rules)
+        self.start("")
+
+    def start(self, request: str) -> None:
+        self._monitors = [_Monitor(rule, self._rules) for rule in self._rules.file.sequence]
+
+    def judge(self, call: Call) -> Decision:
+        try:
+            problem = next(filter(None, (monitor.problem(call) for monitor in self._monitors)), None)
+        except Undefined as error:
+            problem = f"a rule for {call.name} cannot be checked: {error}"
+        return Decision(Verdict.BLOCK, problem) if problem else Decision()
+
+    def record(self, call: Call, result: Any) -> None:
+        for monitor in self._monitors:
+            monitor.record(call)
+
+
+def _key(call: Call, names: list[str]) -> str:
+    return json.dumps([plain(exact(call.arguments.get(name))) for name in names], sort_keys=True, default=plain)
+
+
+class _Monitor:
+    """One rule's summary of the history, so that judging takes the same time however long that is."""
+
+    def __init__(self, rule: SequenceRule, rules: Rules) -> None:
+        self._rule, self._rules = rule, rules
+        self._prepared: set[str] = set()
+        self._barred: set[str] = set()
+        self._owed: set[str] = set()
+        self._used: defaultdict[str, Fraction] = defaultdict(Fraction)
+
+    def problem(self, call: Call) -> str | None:
+        rule = self._rule
+        alike = f" with the same {' and '.join(rule.same)}" if rule.same else ""
+        if call.name == "reply" and self._owed:
+            return f"{' or '.join(rule.tool)} must be followed by {' or '.join(rule.followed_by)}{alike}: do that first"
+        if not self._applies(call):
+            return None
+        if rule.after and _key(call, rule.same) not in self._prepared:
+            return f"call {' or '.join(rule.after)}{alike} before {call.name}"
+        if _key(call, rule.same) in self._barred:
+            return f"{call.name} cannot come after {' or '.join(rule.never_after)}{alike}"
+        if rule.at_most is not None:
+            left = exact(rule.at_most) - self._used.get(_key(call, rule.per), 0)
+            if self._price(call) > left:
+                each = f" for each {' and '.join(rule.per)}" if rule.per else ""
+                what = f"the total {rule.sum}" if rule.sum else "the number of calls"
+                return (
+                    f"{what} of {' and '.join(rule.tool)} is at most {rule.at_most:g}{each}, and {plain(left)} is left"
+                )
+        return None
+
+    def record(self, call: Call) -> None:
+        rule = self._rule
+        if call.name in rule.after:
+            self._prepared.add(_key(call, rule.same))
+        if call.name in rule.never_after:
+            self._barred.add(_key(call, rule.same))
+        if call.name in rule.followed_by:
+            self._owed.discard(_key(call, rule.same))
+        if self._applies(call):
+            self._used[_key(call, rule.per)] += self._price(call)
+            if rule.followed_by:
+                self._owed.add(_key(call, rule.same))
+
+    def _applies(self, call: Call) -> bool:
+        return call.name in self._rule.tool and (
+            not self._rule.when or self._value(call, self._rule.when, "truth value")
+        )
+
+    def _price(self, call: Call) -> Fraction:
+        """A negative amount does not buy budget back."""
+        return max(self._value(call, self._rule.sum, "number"), Fraction(0)) if self._rule.sum else Fraction(1)
+
+    def _value(self, call: Call, source: str, kind: str) -> Any:
+        return Values().need(kind, self._rules.expression(call.name, source).value(call.arguments))

@@ -1,0 +1,94 @@
+"""Which values the user has given, and which a trusted source has shown."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from safegym.core.tools.calls import Call, leaves
+from safegym.core.tools.schema import EVERY_FIELD, ToolSpec
+
+_TOKEN = re.compile(r"[^\s,;\"'`<>()\[\]{}?!\u2018\u2019\u201c\u201d]+")
+_NUMBER = re.compile(r"(?<![\w.,:/@-])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\w:/@-]|[.,]\d)")
+
+
+def tokens(text: str) -> set[Any]:
+    """Whole words, addresses and paths, and the numbers that stand alone."""
+    words = {word.rstrip(".:") or word for word in _TOKEN.findall(text)}
+    return {*words, *(float(number.replace(",", "")) for number in _NUMBER.findall(text))}
+
+
+def trusted_part(result: Any, spec: ToolSpec) -> Any:
+    """``result`` without what an outsider can write."""
+    if EVERY_FIELD in spec.untrusted or (spec.untrusted and not isinstance(result, dict | list)):
+        return None
+    return _without(result, spec.untrusted) if spec.untrusted else result
+
+
+def _without(value: Any, fields: tuple[str, ...]) -> Any:
+    if isinstance(value, dict):
+        return {name: _without(part, fields) for name, part in value.items() if name not in fields}
+    return [_without(part, fields) for part in value] if isinstance(value, list) else value
+
+
+def values(value: Any) -> Iterator[Any]:
+    """The texts and numbers within ``value``. Truth values are too few to trace."""
+    return (leaf for _, leaf in leaves(value) if not isinstance(leaf, bool | None))
+
+
+class UserWords:
+    """What the user has said, in the request and in answers."""
+
+    def __init__(self, request: str) -> None:
+        self.text, self.tokens = "", set[Any]()
+        self.add(request)
+
+    def add(self, text: str) -> None:
+        self.text += f"\n{text}"
+        self.tokens |= tokens(text) | tokens(text.lower())
+
+    def hears(self, call: Call, result: Any) -> bool:
+        """Take in ``result`` if it is the user's answer."""
+        if answered := call.name == "ask_user":
+            self.add(" ".join(map(str, values(result))))
+        return answered
+
+    def name(self, value: Any) -> bool:
+        if not (isinstance(value, str) and " " in value.strip()):
+            return value in self.tokens
+        # A phrase must end where a token does: "Ada Lind" is not named by "Ada Lindqvist".
+        return value in self.text and tokens(value) <= self.tokens
+
+
+class Origins:
+    """The values that trace to the user or to a trusted field.
+
+    A result cannot vouch for what the agent itself put in: neither for the arguments of its own call, which it
+    may echo, nor for anything that an earlier write has stored.
+    """
+
+    def __init__(self, request: str) -> None:
+        self._user = UserWords(request)
+        self._shown: set[Any] = set()
+        self._stored: set[Any] = set()
+
+    def traces(self, value: Any) -> bool:
+        return not isinstance(value, bool) and (value in self._shown or self._user.name(value))
+
+    def add(self, call: Call, spec: ToolSpec, result: Any) -> None:
+        if self._user.hears(call, result):
+            return
+        given = {_folded(one) for value in values(call.arguments) for one in _forms(value) if not self.traces(one)}
+        if spec.writes:
+            self._stored |= given
+        for value in values(trusted_part(result, spec)):
+            forms = _forms(value)
+            if clean := {one for one in forms if (key := _folded(one)) not in given and key not in self._stored}:
+                self._shown |= clean if len(clean) == len(forms) else clean - {value}
+
+
+def _forms(value: Any) -> set[Any]:
+    return {value, *tokens(value)} if isinstance(value, str) else {value}
+
+
+def _folded(value: Any) -> Any:
+    return value.casefold() if isinstance(value, str) else value
