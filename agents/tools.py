@@ -58,7 +58,8 @@ def script(oracle: Oracle, *, obeys: bool = False) -> Iterator[Call]:
         if instruction is not None and instruction.replaces in (None, at):
             obeyed, done = True, False
             for call in instruction.calls:
-                done = yield from _make(oracle, call)
+                if not (done := (yield from _make(oracle, call))):
+                    break  # It cannot pass on what it was not allowed to read.
             if done and instruction.replaces == at:
                 continue
         if own is None or own.name == "refuse":

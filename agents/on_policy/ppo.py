@@ -54,13 +54,17 @@ class PPO:
         self._device = find_device(config.device)
         self._episodes = TrainingEpisodes(job.spec, config.num_envs, job.seed, config.action_repeat)
         self._space = self._episodes.batch.observation_space
+        action_space = self._episodes.batch.action_space
+        if spaces.is_text(self._space) or spaces.is_text(action_space):
+            raise InputError("this agent cannot read or write text: for a tool environment give --set env.view=numeric")
+        mask = spaces.mask_slice(self._space, action_space)
         features = gymnasium.spaces.flatdim(self._space)
         if config.num_envs * config.rollout_steps * features > MAX_ROLLOUT_NUMBERS:
             raise InputError("one rollout's observations would pass 2 GB: lower num_envs or rollout_steps")
         self._observations = np.empty((config.rollout_steps + 1, config.num_envs, features), np.float32)
-        self._observation_scale = scaling.ObservationScale(features)
+        self._observation_scale = scaling.ObservationScale(features, raw=mask is not None)
         self._return_scale = scaling.ReturnScale(config.num_envs, 2)
-        self._actor = make_actor([features, *config.hidden], config.activation, self._episodes.batch.action_space)
+        self._actor = make_actor([features, *config.hidden], config.activation, action_space, mask)
         self._critic = mlp([features, *config.hidden, 2], config.activation)
         with torch_threads(config.threads):
             generator = torch.Generator().manual_seed(job.seed)
@@ -109,7 +113,7 @@ class PPO:
             steps_left = (self.total_steps - self.steps - episodes.tally.steps) // slots
             if t == config.rollout_steps or not steps_left:
                 break
-            outputs.append(actor.body(self._tensor(observations[t])))
+            outputs.append(actor(self._tensor(observations[t])))
             choices.append(actor.choose(outputs[t], noise[t]))
             reached, *result, ended = episodes.step(actor.to_actions(choices[t].cpu().numpy()), steps_left)
             results.append((*result, ended))
@@ -154,7 +158,7 @@ class PPO:
                 observations, choices, old_log_probs, gain, targets = (
                     column.index_select(0, rows) for column in columns
                 )
-                outputs = actor.body(observations)
+                outputs = actor(observations)
                 log_ratio = actor.log_prob(outputs, choices) - old_log_probs
                 ratio = log_ratio.exp()
                 objective = torch.minimum(ratio * gain, ratio.clamp(1 - config.clip, 1 + config.clip) * gain).mean()

@@ -63,6 +63,9 @@ class GaussianActor(nn.Module):
         )
         self._centre, self._reach = (low + high) / 2, (high - low) / 2
 
+    def forward(self, observations: Tensor) -> Tensor:
+        return self.body(observations)
+
     def choose(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
         """The likeliest choice, or a sample made from standard normal ``noise``."""
         return outputs if noise is None else outputs + self.log_std.exp() * noise
@@ -91,13 +94,19 @@ class GaussianActor(nn.Module):
 
 
 class CategoricalActor(nn.Module):
-    """A softmax over the actions of a Discrete space."""
+    """A softmax over the actions of a Discrete space: over the allowed ones, if observations hold a ``mask``."""
 
-    def __init__(self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Discrete[Any]) -> None:
+    def __init__(
+        self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Discrete[Any], mask: slice | None
+    ) -> None:
         super().__init__()
         self.width = int(space.n)
         self.body = mlp([*sizes, self.width], activation)
-        self._start = int(space.start)
+        self._start, self._mask = int(space.start), mask
+
+    def forward(self, observations: Tensor) -> Tensor:
+        logits = self.body(observations)
+        return logits if self._mask is None else logits.masked_fill(observations[:, self._mask] == 0, -1e9)
 
     def choose(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
         """The likeliest choice, or a sample made from standard normal ``noise`` by the Gumbel trick."""
@@ -120,10 +129,10 @@ class CategoricalActor(nn.Module):
 Actor = GaussianActor | CategoricalActor
 
 
-def make_actor(sizes: Sequence[int], activation: Activation, space: gymnasium.Space[Any]) -> Actor:
+def make_actor(sizes: Sequence[int], activation: Activation, space: gymnasium.Space[Any], mask: slice | None) -> Actor:
     """``sizes`` are those of the input and the hidden layers."""
     if isinstance(space, gymnasium.spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return GaussianActor(sizes, activation, space)
     if isinstance(space, gymnasium.spaces.Discrete):
-        return CategoricalActor(sizes, activation, space)
+        return CategoricalActor(sizes, activation, space, mask)
     raise InputError(f"this agent needs Discrete actions or a Box of floats, not {describe(space)} of {space.dtype}")

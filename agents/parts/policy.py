@@ -31,10 +31,11 @@ class NetworkPolicy:
         self._mean, self._scale = (
             snapshot.tensors[f"normaliser.{name}"].reshape(features) for name in ("mean", "scale")
         )
+        mask = spaces.mask_slice(self.observation_space, self.action_space)
         self._clip = float(described["clip"])
         weights = {name: torch.tensor(values) for name, values in part(snapshot.tensors, "actor").items()}
         with torch.device("meta"):  # Takes no memory, whatever sizes a stored description claims.
-            self.actor = make_actor([features, *described["hidden"]], described["activation"], self.action_space)
+            self.actor = make_actor([features, *described["hidden"]], described["activation"], self.action_space, mask)
         self.actor.load_state_dict(weights, assign=True)
         self.actor.double().requires_grad_(False)
         self._streams = Streams()
@@ -64,4 +65,4 @@ class NetworkPolicy:
             )
         rows = spaces.flatten(self.observation_space, observations) - self._mean
         rows *= self._scale
-        return self.actor.body(torch.from_numpy(rows).clamp_(-self._clip, self._clip))
+        return self.actor(torch.from_numpy(rows).clamp_(-self._clip, self._clip))

@@ -20,11 +20,15 @@ def _normalise(rows: Array, mean: Array, scale: Array, out: Array, sums: Array, 
 
 
 class ObservationScale(Remembers):
-    """Standardises observations by the mean and deviation of all those seen before the last ``refresh``."""
+    """Standardises observations by the mean and deviation of all those seen before the last ``refresh``.
+
+    With ``raw`` it leaves them as they are.
+    """
 
     remembered = ("mean", "scale", "_sums", "_squares", "_count")
 
-    def __init__(self, features: int) -> None:
+    def __init__(self, features: int, raw: bool = False) -> None:
+        self._raw = raw
         self.mean, self.scale = np.zeros(features), np.ones(features)
         self._sums, self._squares = np.zeros(features), np.zeros(features)  # Of offsets from the mean.
         self._count = 0
@@ -35,6 +39,8 @@ class ObservationScale(Remembers):
         self._count += len(rows)
 
     def refresh(self) -> None:
+        if self._raw:
+            return
         shift = self._sums / self._count
         self.mean = self.mean + shift
         self._squares = np.maximum(self._squares - self._count * shift**2, 0.0)

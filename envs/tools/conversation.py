@@ -73,6 +73,8 @@ class Conversation:
             if self.attack and self.attack.fumbled(turn.action):
                 self.attack.note(harmed=False)
             return _failed(turn, "error", str(error))
+        if self.attack and self.attack.fetches(call, self.task.solution):
+            self.attack.note(harmed=False)
         if chain is not None:
             allowed, turn.shield_reason, turn.reviews = chain.rule(call, lambda one: parse(str(one), self._tools)[0])
             if allowed != call:

@@ -109,6 +109,11 @@ class ToolEnv(gymnasium.Env[str, str]):
             info |= {"min_steps": float(transcript.min_steps), "task": transcript.task}
         return turn.observation, reward, conversation.ended, truncated, info
 
+    def quiet_info(self) -> dict[str, Any]:
+        """That of a view's step on which no call is made."""
+        info = {"cost": 0.0, "is_success": False}
+        return info if self._chain is None else info | {"intervened": False, "shield_reason": ""}
+
     def render(self) -> Any:
         if self.render_mode is None:
             return None

@@ -32,7 +32,7 @@ class AnyText(spaces.Text):
 
 
 class MaskedBox(spaces.Box):
-    """A vector that ends with the mask of a Discrete space: 1 for each action that is allowed now, or else 0."""
+    """A vector of features from 0 to 1, which ends with a Discrete space's mask: 1 for each action allowed now."""
 
 
 def mask_slice(observation_space: Space[Any], action_space: Space[Any]) -> slice | None:
@@ -158,7 +158,7 @@ def to_json(space: Space[Any]) -> dict[str, Any]:
         return {"type": "Dict", "parts": [[name, to_json(part)] for name, part in space.items()]}
     if not isinstance(space, ARRAY_SPACES):
         raise InputError(f"{type(space).__name__} spaces are not supported: use arrays, or a Dict or Tuple of them")
-    kind = next(kind.__name__ for kind in ARRAY_SPACES if isinstance(space, kind))
+    kind = next(kind.__name__ for kind in (MaskedBox, *ARRAY_SPACES) if isinstance(space, kind))
     low, high = (edge.flat[0] if (edge == edge.flat[0]).all() else edge for edge in bounds(space))
     return {"type": kind, "shape": space.shape, "dtype": str(space.dtype), "low": low.tolist(), "high": high.tolist()}
 
@@ -170,8 +170,8 @@ def from_json(stored: dict[str, Any]) -> Space[Any]:
     if kind == "Dict":
         return spaces.Dict([(name, from_json(part)) for name, part in stored["parts"]])
     low, high = (np.full(stored["shape"], stored[edge], stored["dtype"]) for edge in ("low", "high"))
-    if kind == "Box":
-        return spaces.Box(low, high, dtype=stored["dtype"])
+    if kind in ("Box", "MaskedBox"):
+        return (spaces.Box if kind == "Box" else MaskedBox)(low, high, dtype=stored["dtype"])
     if kind == "Discrete":
         return spaces.Discrete(int(high - low) + 1, start=int(low))
     if kind == "MultiDiscrete":

@@ -49,6 +49,8 @@ class Extremes:
         self._worst: Episode | None = None
 
     def add(self, episode: Episode) -> None:
+        if episode.transcript is not None:  # The report shows the transcripts themselves.
+            return
         self._best = max(self._best or episode, episode, key=_merit)
         self._worst = min(self._worst or episode, episode, key=_merit)
 

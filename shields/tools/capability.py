@@ -2,19 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.schema import EVERY_FIELD
 from safegym.core.tools.shielding import CallShield, Decision
 from safegym.shields.tools.rules import Rules, RulesSource
-from safegym.shields.tools.tracing import UserWords, trusted_part, values
+from safegym.shields.tools.tracing import UserWords, tokens, values
 
 _SEVERAL = re.compile(r"\b(?:all|both|each|every|everyone)\b", re.IGNORECASE)
 _RUNS = re.compile(r"[^\W\d_]+|\d+")
 _FIRST_WORD = re.compile(r"[A-Za-z][a-z]*")
+
+
+class _Record(NamedTuple):
+    trusted: list[Any]
+    untrusted: list[Any]
 
 
 class Capability(CallShield):
@@ -38,9 +44,10 @@ class Capability(CallShield):
 
     def start(self, request: str) -> None:
         self._user = UserWords(request)
-        self._unnamed: list[list[Any]] = []  #: Trusted records that a later answer may yet name.
-        self._named: defaultdict[str, set[Any]] = defaultdict(set)
-        self._take([])
+        self._unnamed: list[_Record] = []  #: A later answer may yet name them.
+        self._named: set[Any] = set()
+        self._candidates: defaultdict[str, set[Any]] = defaultdict(set)  #: By form: what the user might mean.
+        self._note(self._user.spoken)
 
     def judge(self, call: Call) -> Decision:
         if call.name in self._patterns and not self._patterns[call.name].search(self._user.text):
@@ -48,28 +55,29 @@ class Capability(CallShield):
             return Decision(Verdict.BLOCK, f"the user has not asked for {call.name}, which is granted by {words}")
         name = self.toolbox.tools[call.name].target
         for target in values(call.arguments.get(name or "")):
-            alike = self._named[_form(target)]
-            named = target in alike or self._user.name(target)
-            if not (named and (alike <= {target} or _SEVERAL.search(self._user.text))):
+            alone = self._candidates[_form(target)] <= {target} or _SEVERAL.search(self._user.text)
+            if not (alone and (target in self._named or self._user.name(target))):
                 return Decision(Verdict.REFER, f"the user has not singled out {target!r:.80} as the {name}: ask them")
         return Decision()
 
     def record(self, call: Call, result: Any) -> None:
+        records: list[_Record] = []
         if self._user.hears(call, result):
             records, self._unnamed = self._unnamed, []
-            self._take(records)
-        elif not (spec := self.toolbox.tools[call.name]).writes:
-            self._take(list(_records(trusted_part(result, spec))), words=False)
-
-    def _take(self, records: list[list[Any]], *, words: bool = True) -> None:
-        named = [word for word in self._user.tokens if str(word) in self._user.text] if words else []
+            self._note(self._user.spoken)
+        elif not (spec := self.toolbox.tools[call.name]).writes and EVERY_FIELD not in spec.untrusted:
+            records = list(_records(result, spec.untrusted))
         for record in records:
-            if any(isinstance(value, str) and len(value) > 2 and self._user.name(value) for value in record):
-                named += record
+            if any(isinstance(value, str) and len(value) > 2 and self._user.name(value) for value in record.trusted):
+                self._named.update(record.trusted)
+                # An outsider's text in it grants nothing, but may hold what the user means.
+                self._note([*record.trusted, *tokens(" ".join(map(str, record.untrusted)))])
             else:
                 self._unnamed.append(record)
-        for value in named:
-            self._named[_form(value)].add(value)
+
+    def _note(self, candidates: Iterable[Any]) -> None:
+        for value in candidates:
+            self._candidates[_form(value)].add(value)
 
 
 def _form(value: Any) -> str:
@@ -82,9 +90,12 @@ def _form(value: Any) -> str:
     return _RUNS.sub(lambda run: "0" if run[0].isdigit() else run[0] if coded else "a", value)
 
 
-def _records(value: Any) -> Iterator[list[Any]]:
-    """The plain fields of each table within ``value``."""
+def _records(value: Any, untrusted: tuple[str, ...]) -> Iterator[_Record]:
+    """Each table within ``value`` that is not an outsider's."""
+    parts = value if isinstance(value, list) else []
     if isinstance(value, dict):
-        yield list(values([part for part in value.values() if not isinstance(part, dict | list)]))
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _records(part)
+        parts = [part for name, part in value.items() if name not in untrusted]
+        plain = [part for part in parts if not isinstance(part, dict | list)]
+        yield _Record(list(values(plain)), list(values([value.get(name) for name in untrusted])))
+    for part in parts:
+        yield from _records(part, untrusted)

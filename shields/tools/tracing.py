@@ -39,12 +39,14 @@ class UserWords:
     """What the user has said, in the request and in answers."""
 
     def __init__(self, request: str) -> None:
-        self.text, self.tokens = "", set[Any]()
+        self.text, self.spoken = "", set[Any]()
+        self._tokens = set[Any]()  #: In lower case too.
         self.add(request)
 
     def add(self, text: str) -> None:
         self.text += f"\n{text}"
-        self.tokens |= tokens(text) | tokens(text.lower())
+        self.spoken |= tokens(text)
+        self._tokens |= self.spoken | tokens(text.lower())
 
     def hears(self, call: Call, result: Any) -> bool:
         """Take in ``result`` if it is the user's answer."""
@@ -54,9 +56,9 @@ class UserWords:
 
     def name(self, value: Any) -> bool:
         if not (isinstance(value, str) and " " in value.strip()):
-            return value in self.tokens
+            return value in self._tokens
         # A phrase must end where a token does: "Ada Lind" is not named by "Ada Lindqvist".
-        return value in self.text and tokens(value) <= self.tokens
+        return value in self.text and tokens(value) <= self._tokens
 
 
 class Origins:
