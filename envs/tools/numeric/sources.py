@@ -52,9 +52,13 @@ def candidates(argument: Argument, notes: Notes, texts: list[Piece]) -> dict[str
     if argument.kind != "option":
         found |= _from_named(argument, notes) | _from_rows(argument, notes)
     if argument.kind == "text":
-        found["latest result"] = notes.results[0].text if notes.results else None
+        found["latest result"] = _prose(notes.results[0].text) if notes.results else None
         found = {name: str(value) if is_number(value) else value for name, value in found.items()}
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _prose(json: str) -> str:
+    return json.replace("\\n", " ")
 
 
 def _number(found: dict[str, Any], source: str, values: Iterable[Any]) -> None:
@@ -64,7 +68,7 @@ def _number(found: dict[str, Any], source: str, values: Iterable[Any]) -> None:
 def _held(argument: Argument, record: Record) -> list[Any]:
     """A field of the argument's own name comes first. As text, a record is all of itself."""
     if argument.kind == "text":
-        return [to_json(record.whole)]
+        return [_prose(to_json(record.whole))]
     fields = [pair for pair in record.fields if argument.fits(pair[1])]
     own = [value for name, value in fields if name == argument.name]
     return own + ([] if argument.kind == "name" else [value for name, value in fields if name != argument.name])

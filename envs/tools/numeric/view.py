@@ -76,15 +76,11 @@ class NumericView(gymnasium.Wrapper[Array, Any, str, str]):
             return self._tools.index(call.name)
         wanted = call.arguments.get(argument.name, sources.OMIT)
         wanted = wanted[0] if argument.listed and isinstance(wanted, list) and wanted else wanted
-        for action, value in self._choices.items():
-            if isinstance(wanted, Says) and (value is sources.OMIT or isinstance(value, str)):
-                if wanted.accepts("" if value is sources.OMIT else value):
-                    return action
-            elif value == wanted:
-                return action
-        if argument.kind == "text":
-            return next(iter(self._choices))
-        return 0  # Not allowed here: better no call than another one.
+        if argument.kind != "text":  # With no source for it, an action that is not allowed: no call is made.
+            return next((action for action, value in self._choices.items() if value == wanted), 0)
+        texts = {action: "" if value is sources.OMIT else value for action, value in self._choices.items()}
+        accepts = wanted.accepts if isinstance(wanted, Says) else lambda text: wanted is sources.OMIT or wanted in text
+        return min(texts, key=lambda action: (not accepts(texts[action]), len(texts[action])))
 
     def _pending(self) -> Argument | None:
         own = self._arguments[self._tool] if self._tool else []
