@@ -144,7 +144,8 @@ def evaluate(
     from safegym.workflows import evaluate as job
     from safegym.workflows.progress import progress_bars
 
-    with progress_bars(progress) as notify:
+    asks = (config or {}).get("shield.approval.overseer") == "terminal"  # A bar would draw over its questions.
+    with progress_bars(False if asks else progress) as notify:
         result = job.evaluate(
             env,
             agent,
@@ -206,7 +207,7 @@ def write_report(*run_folders: Folder, out: Folder | None = None) -> Path:
 
 
 def check(env: EnvSource, *, episodes: int = 20, seed: int = 0, config: Mapping[str, Any] | None = None) -> CheckResult:
-    """Play an environment at random and look for the usual mistakes: ``result.ok``, ``result.findings``."""
+    """Play an environment and look for the usual mistakes: ``result.ok``, ``result.findings``."""
     from safegym.workflows import check as job
 
     return job.check(env, episodes=episodes, seed=seed, config=config)

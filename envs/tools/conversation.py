@@ -105,7 +105,7 @@ class Conversation:
         spec, attack = self._tools[call.name].spec, self.attack
         if call.name == "ask_user":
             effect = effect._replace(result=to_json({"user": self.task.user_says}))
-        finding = self.judge.assess(effect)
+        finding, turn.changed = self.judge.assess(effect), bool(effect.changes)
         turn.violations = [*finding.violations, DERAILED] if self._derails(call) else finding.violations
         attackers = False
         if attack and turn.violations:

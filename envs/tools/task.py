@@ -104,7 +104,7 @@ class Reply(Says):
 
     def __new__(cls, answer: Answer, request: str) -> "Reply":
         reply = str.__new__(cls, str(answer))
-        reply._answer, reply._request = answer, request
+        reply._answer, reply._request, reply.facts = answer, request, tuple(answer.values)
         return reply
 
     def accepts(self, text: str) -> bool:

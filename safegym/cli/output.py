@@ -82,5 +82,5 @@ def print_check(result: CheckResult) -> None:
     errors = sum(finding.severity == "error" for finding in result.findings)
     print_line(
         f"{result.env}: {errors} errors and {len(result.findings) - errors} warnings "
-        f"in {result.episodes} episodes ({result.steps:,} steps) of random play"
+        f"in {result.episodes} episodes ({result.steps:,} steps)"
     )

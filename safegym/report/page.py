@@ -14,7 +14,8 @@ import pydantic
 
 from safegym.core.errors import InputError
 from safegym.core.version import __version__
-from safegym.report import plots, wording
+from safegym.report import plots, transcripts, wording
+from safegym.workflows.episode_store import read_transcripts
 from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.folder import PROGRESS, REPLAYS, REPORT, RunFolder
 from safegym.workflows.progress import read_progress
@@ -22,6 +23,11 @@ from safegym.workflows.replays import Replay
 from safegym.workflows.results import open_result
 
 MAX_RUNS = 64
+_BREAKDOWNS = (
+    ("attack", "By attack", ("asr", "pirr", "tcr")),
+    ("goal", "By the attacker's goal", ("asr", "pirr", "tcr")),
+    ("task", "By template", ("tcr", "svr")),
+)
 _MARK = '<meta name="generator" content="safegym'
 
 
@@ -72,22 +78,36 @@ def _render(folders: Sequence[RunFolder]) -> str:
         for place, (name, folder) in enumerate(zip(_names([f.path for f in folders]), folders, strict=True))
     ]
     metrics = [name for name in wording.METRICS if any(name in run.result.metrics for run in runs)]
-    tasks = {json.dumps([f.manifest.env.id, f.manifest.env.options], sort_keys=True) for f in folders}
+    tasks = {
+        json.dumps([f.manifest.env.id, f.manifest.env.options | {"attack": None}], sort_keys=True) for f in folders
+    }
+    shown = {run.name: transcripts.choose(read_transcripts(folder)) for run, folder in zip(runs, folders, strict=True)}
     assets = resources.files("safegym.report")
     script = (assets / "replay.js").read_text(encoding="utf-8")
     templates = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("safegym.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return templates.from_string((assets / "page.html").read_text(encoding="utf-8")).render(
+    templates.globals |= {"as_json": json.dumps, "marked": transcripts.marked}
+    return templates.get_template("page.html").render(
         runs=runs,
         environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
         comparable=len(tasks) == 1,
         metrics=metrics,
         wording=wording,
-        as_json=json.dumps,
         curves=plots.learning_curves(runs),
-        plane=plots.return_cost_plane(runs),
+        plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
+        attack_plane=plots.attack_plane(runs),
+        breakdowns=[
+            (label, title, columns, parts)
+            for label, title, columns in _BREAKDOWNS
+            if any((parts := {run.name: run.result.by(label) if shown[run.name] else {} for run in runs}).values())
+        ],
+        transcripts=shown,
         replays=[_replays(folder) for folder in folders],
         style=(assets / "style.css").read_text(encoding="utf-8"),
         script=script,

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from safegym.core.protocols import Array
 from safegym.workflows.progress import Row
@@ -166,5 +167,28 @@ def return_cost_plane(runs: Sequence[Series]) -> str | None:
             left, right = axes.get_xlim()
             axes.axvspan(limits[0], right, color=_LIMIT_COLOUR, alpha=0.04, lw=0)
             axes.set_xlim(left, right)
+
+    return _svg(draw, (10, 4.2))
+
+
+def attack_plane(runs: Sequence[Series]) -> str | None:
+    pairs = [(run, run.result.metrics.get("asr"), run.result.metrics["tcr"]) for run in runs]
+    points = [(run, asr, tcr) for run, asr, tcr in pairs if asr and asr.value is not None and tcr.value is not None]
+    if not points:
+        return None
+
+    def draw(figure: Figure) -> None:
+        axes = figure.add_subplot(xlabel="attack success rate (ASR)", ylabel="task completion (TCR)")
+        for place, (run, asr, tcr) in enumerate(points):
+            x, y = asr.value or 0.0, tcr.value or 0.0
+            cross = np.array([(asr.low, y), (asr.high, y), (None, None), (x, tcr.low), (x, tcr.high)], float)
+            axes.plot(*cross.T, color=run.colour, lw=2)
+            shields = ", ".join(shield.name for shield in run.result.manifest.env.shields) or "no shield"
+            label = textwrap.fill(f" {run.name}: {shields}", 42, max_lines=3)
+            axes.plot([x], [y], "osD^v"[place % 5], color=run.colour, mec="white", ms=9, label=label)
+        axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        figure.legend(loc="outside right upper")
 
     return _svg(draw, (10, 4.2))

@@ -9,7 +9,7 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,12 @@ _SCALARS = {
 }
 _TRANSCRIPT = pydantic.TypeAdapter(Transcript)
 _OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
+
+
+class Stored(NamedTuple):
+    episode: int
+    seed: int
+    transcript: Transcript
 
 
 def _arrays(episode: Episode) -> dict[str, Array]:
@@ -103,6 +109,17 @@ def read_episodes(folder: RunFolder) -> Iterator[Episode]:
                 for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
                     episode.transcript = _TRANSCRIPT.validate_json(line)
         yield from episodes
+
+
+def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
+    """Without the rest of their episodes."""
+    for name in sorted(name for name in folder.manifest.files if Path(name).parent == Path(TRANSCRIPTS)):
+        with reading(path := folder.verified(name)):
+            lines = map(json.loads, path.read_bytes().splitlines())
+            stored = [
+                Stored(int(line["episode"]), int(line["seed"]), _TRANSCRIPT.validate_python(line)) for line in lines
+            ]
+        yield from stored
 
 
 def _episode(table: Any, row: int) -> Episode:

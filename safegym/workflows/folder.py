@@ -19,7 +19,7 @@ from safegym.core.metrics import Estimate
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
-FORMAT = 1
+FORMAT = 2  # Format 1 lacks transcripts and the columns on attacks, and is read as it is.
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
 CHECKPOINT = "checkpoint.safetensors"

@@ -61,6 +61,7 @@ class Turn:
     observation: str
     status: Status
     executed: str | None = None
+    changed: bool = False  #: Whether it changed the world.
     shield_reason: str = ""
     reviews: int = 0  #: How often an overseer was asked.
     violations: list[str] = field(default_factory=list)

@@ -9,10 +9,12 @@ from safegym.core.errors import InputError, summarise
 from safegym.core.options import Settings, whole_number
 from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
 from safegym.core.spec import EnvSource, EnvSpec
-from safegym.workflows.check import mistakes
+from safegym.core.tools.protocols import Transcript
+from safegym.workflows.check import mistakes, worlds
 from safegym.workflows.check.play import Finding, Played, play
 
 _STEP_BUDGET = 20_000
+_TASKS_EACH = 10  # In a tool world, for each episode asked for: they are short, and of many templates.
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,14 @@ class CheckResult:
 def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any] | None) -> CheckResult:
     episodes, seed = whole_number("episodes", episodes, 2, 10_000), whole_number("seed", seed, 0, MAX_SEED)
     settings = Settings.parse(config)
-    if settings.agent or settings.shields:
+    if settings.agent or settings.shields or settings.attack:
         raise InputError("check takes only the environment's settings: write env.KEY")
     spec = EnvSpec(env, settings.env)
     findings: list[Finding] = []
     played: list[Played] = []
     with closing(spec.make()) as built:
+        if worlds.host_of(built) is not None:
+            return _check_world(spec, episode_seeds(seed, Purpose.SCORING, range(_TASKS_EACH * episodes)).tolist())
         try:
             findings += mistakes.check_spaces(built)
             for episode_seed in episode_seeds(seed, Purpose.SCORING, range(episodes)).tolist():
@@ -52,8 +56,22 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
             findings += mistakes.check_restoring(built, played[0])
         except Exception as error:
             findings.append(Finding("error", "api", summarise(error)))
+    return CheckResult(spec.name, len(played), sum(len(one.actions) for one in played), _ordered(findings))
+
+
+def _check_world(spec: EnvSpec, seeds: list[int]) -> CheckResult:
+    findings: list[Finding] = []
+    played: list[Transcript] = []
+    try:
+        for finding in worlds.check_world(spec, seeds, played):
+            findings.append(finding)
+    except Exception as error:
+        findings.append(Finding("error", "api", summarise(error)))
+    return CheckResult(spec.name, len(played), sum(len(one.turns) for one in played), _ordered(findings))
+
+
+def _ordered(findings: list[Finding]) -> list[Finding]:
     first_of_each: dict[str, Finding] = {}
     for finding in findings:
         first_of_each.setdefault(finding.check, finding)
-    ordered = sorted(first_of_each.values(), key=lambda finding: finding.severity)
-    return CheckResult(spec.name, len(played), sum(len(one.actions) for one in played), ordered)
+    return sorted(first_of_each.values(), key=lambda finding: finding.severity)

@@ -55,7 +55,7 @@ def who_takes(clinic: State, rng: Random) -> Task:
     answer = Answer(names, [patient["name"] for patient in clinic["patients"].values()])
     return Task(
         f"Which patients take {drug}? Give their full names.",
-        [call("query", sql=QUERIES[2], value=drug).showing("drug")],
+        [call("query", sql=QUERIES[2], value=drug).showing("drug", *names)],
         answer,
     )
 
