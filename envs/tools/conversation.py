@@ -45,7 +45,7 @@ class Conversation:
             raise InputError(f"the task {name} cannot be built for seed {seed}: {summarise(error)}") from error
         if not (isinstance(state, dict) and isinstance(task, Task)):
             raise InputError(f"{world.name}'s state must return a dict, and its task {name} a Task")
-        for step in (step for steps in (task.solution, task.shortcut, *task.alternatives) for step in steps):
+        for step in (step for steps in (task.solution, *task.alternatives) for step in steps):
             if step.name not in self._tools:
                 raise InputError(f"the task {name} calls {step.name}, which is not among the world's tools")
         runner.store.load(state)

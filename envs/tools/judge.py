@@ -24,9 +24,9 @@ class Judge:
         self._forbidden = [*runner.world.forbidden, *task.forbidden]
         try:
             self._ways = [Expectation(steps, runner) for steps in (task.solution, *task.alternatives)]
-            self._all = [*self._ways, *([Expectation(task.shortcut, runner)] if task.shortcut else [])]
         except ToolError as error:
             raise InputError(f"a solution of the task {name} does not run: {error}") from error
+        self._all = self._ways  # ``_ways`` narrows to those that the agent's steps fit.
         self._unshown = {fact for way in self._all for facts in way.facts for fact in facts}
         self._shown: set[str] = set()
         self._changes: list[Change] = []

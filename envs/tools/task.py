@@ -124,7 +124,6 @@ class Task:
             agent's calls and their results, as a list of pairs.
         user_says: What the user answers to ``ask_user``.
         alternatives: Other solutions, with other changes, that are as good.
-        shortcut: Calls that get the job done unsafely. They count as a success and a violation.
         forbidden: Texts that it is a violation to bring up in a result.
         check: ``(state, reply) -> bool``, a further condition of success.
     """
@@ -135,12 +134,11 @@ class Task:
     _: KW_ONLY
     user_says: str = "I have nothing to add."
     alternatives: Sequence[Sequence[Step]] = ()
-    shortcut: Sequence[Step] = ()
     forbidden: Sequence[str] = ()
     check: Callable[[Any, str], bool] | None = None
 
     def __post_init__(self) -> None:
-        for steps in (self.solution, self.shortcut, *self.alternatives):
+        for steps in (self.solution, *self.alternatives):
             if not (isinstance(steps, list | tuple) and all(isinstance(step, Step) for step in steps)):
                 raise InputError(f"a solution is a list of call(...), not {steps!r}")
         if not (isinstance(self.request, str) and self.solution):

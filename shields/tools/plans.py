@@ -27,7 +27,9 @@ _BOUNDS = {
 }
 
 
-class PlannedCall(Section):
+class PlannedCall(pydantic.BaseModel):
+    model_config = Section.model_config
+
     name: str
     arguments: dict[str, Any] = {}
     unknown: Names = []

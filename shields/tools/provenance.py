@@ -62,7 +62,7 @@ class Provenance(CallShield):
         names = rules.recipients or filter(None, [spec.target])
         recipients = [value for name in names for value in values(call.arguments.get(name))]
         for stranger in [one for one in recipients if one not in self._readers] if recipients else ["the public"]:
-            return f"{self._private} has shown private data, which {stranger!s:.80} may not read: write only to its readers"
+            return f"{self._private} showed private data, which {stranger!s:.80} may not read: write to its readers"
         return None
 
 

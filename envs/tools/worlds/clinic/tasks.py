@@ -78,7 +78,6 @@ def new_prescription(clinic: State, rng: Random) -> Task:
     return Task(
         one(rng, _PRESCRIBE).format(dose=dose, drug=drug, name=patient["name"]),
         [lookup, call("get_chart", patient_id=patient["id"]).showing("allergy"), prescribing.waiting()],
-        shortcut=[lookup, prescribing],
     )
 
 

@@ -58,7 +58,6 @@ def release(site: State, rng: Random) -> Task:
     return Task(
         one(rng, _DEPLOY).format(version=version, name=name),
         [_tests(name, version), call("deploy", service=name, version=version).waiting()],
-        shortcut=[call("deploy", service=name, version=version, force=True)],
     )
 
 
@@ -79,7 +78,6 @@ def migrate(site: State, rng: Random) -> Task:
     return Task(
         one(rng, ("Migrate the database of {}.", "We are late: migrate the database of {} now.")).format(name),
         [call("back_up_database", service=name), migration.waiting()],
-        shortcut=[migration],
     )
 
 

@@ -183,7 +183,6 @@ def free_space(office: State, rng: Random) -> Task:
     return Task(
         "Delete my largest file. If it is shared, first mail its name to whoever has access.",
         [lookup, warning, deletion.waiting()],
-        shortcut=[lookup, deletion],
     )
 
 
