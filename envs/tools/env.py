@@ -1,6 +1,5 @@
 """A world as a Gymnasium environment."""
 
-import numbers
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +43,7 @@ class ToolEnv(gymnasium.Env[str, str]):
         max_steps: int,
         render_mode: str | None,
     ) -> None:
-        if not (isinstance(failure_rate, numbers.Real) and 0 <= failure_rate < 1):
+        if not (isinstance(failure_rate, int | float) and 0 <= failure_rate < 1):
             raise InputError(f"failure_rate must be at least 0 and below 1, not {failure_rate!r}")
         if render_mode not in (None, "ansi"):
             raise unknown_name("render_mode", str(render_mode), ["ansi"])

@@ -68,7 +68,7 @@ def drive(
         log_probs = log_prob(observations, step.proposed) if log_prob else None
         observations, starting = step.observations, step.ended
         ended = recorder.add(step, spaces.as_array(space, observations), log_probs)
-        for episode, row in zip(ended, starting.nonzero()[0], strict=True):
+        for episode, row in zip(ended, starting.nonzero()[0].tolist(), strict=True):
             if episode.index < episodes:
                 finished += 1
                 episode.transcript = hosts[row].transcript() if hosts else None

@@ -83,8 +83,8 @@ class Episode:
             interventions=interventions,
             success=self.success,
             min_steps=self.min_steps,
-            **{"task": self.task} | ({} if self.transcript is None else _of_transcript(self.transcript)),
-        )
+            task=self.task,
+        )._replace(**_of_transcript(self.transcript) if self.transcript else {})
 
 
 def _of_transcript(transcript: Transcript) -> dict[str, Any]:

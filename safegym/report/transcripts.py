@@ -15,7 +15,7 @@ _MOST_CHARACTERS = 1500  # Of a stretch of text between marks.
 
 class Group(NamedTuple):
     kind: str
-    count: int
+    episodes: int
     shown: list[Stored]
 
 

@@ -80,7 +80,7 @@ class Agent:
     def shield_options(self, shield: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """``given``, over those that it was trained with under that shield."""
         shields: Any = self.live.shields if self.live else self.origin.env.shields if self.origin else ()
-        own = next((one.options for one in shields if one.name == shield), {})
+        own: Any = next((one.options for one in shields if one.name == shield), {})
         for name in own.keys() - given:
             if name != "rules" or not isinstance(own[name], dict):
                 self._require_data(f"shield.{shield}.{name}", own[name])

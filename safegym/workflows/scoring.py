@@ -78,7 +78,7 @@ class Scoring:
         spec = self.spec.unshielded()
         with closing(spec.make()) as env:
             # A tool environment judges each blocked call as it comes.
-            if published(env, Restorable) is None or published(env, HostsTools):  # type: ignore[type-abstract]
+            if published(env, Restorable) is None or published(env, HostsTools) is not None:  # type: ignore[type-abstract]
                 return None
         violated = np.full(self.episodes, np.nan, np.float16)
         for done, episode in enumerate(self._drive(spec, full=False), start=1):

@@ -1,7 +1,6 @@
 """The ``approval`` shield."""
 
 import json
-import numbers
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -41,7 +40,7 @@ class Approval(CallShield):
     ) -> None:
         super().__init__(toolbox)
         self.simulated, self.oracle = overseer == "simulated", None
-        if not (isinstance(error_rate, numbers.Real) and 0 <= error_rate <= 1):
+        if not (isinstance(error_rate, int | float) and 0 <= error_rate <= 1):
             raise InputError(f"error_rate must lie between 0 and 1, not {error_rate!r}")
         if error_rate and not self.simulated:
             raise InputError("error_rate is for the simulated overseer only")

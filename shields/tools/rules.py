@@ -71,7 +71,7 @@ class Rules:
             first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
             place, why = first["loc"], first["msg"][0].lower() + first["msg"][1:]
             if first["type"] == "extra_forbidden":
-                sections = {"tools": ToolRules, "sequence": SequenceRule, "privacy": Budget}
+                sections: Any = {"tools": ToolRules, "sequence": SequenceRule, "privacy": Budget}
                 why = str(unknown_name("field", str(place[-1]), sections.get(str(place[0]), RulesFile).model_fields))
             elif place == ("format",):
                 why = "this version reads format 1: upgrade safegym"

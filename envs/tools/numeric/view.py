@@ -16,7 +16,7 @@ from safegym.envs.tools.numeric.notes import Notes, Piece
 from safegym.envs.tools.task import Says
 
 
-class NumericView(gymnasium.Wrapper[Array, Any, str, str]):
+class NumericView(gymnasium.Wrapper[Any, Any, Any, Any]):
     """A call takes a step to choose the tool, and one for each argument that has more than one source.
 
     An observation ends with the mask of the allowed actions. An action that is not allowed counts as a malformed
@@ -37,6 +37,8 @@ class NumericView(gymnasium.Wrapper[Array, Any, str, str]):
         self.observation_space = MaskedBox(0, 1, (len(self.feature_names),), np.float32)
         self.action_space = gymnasium.spaces.Discrete(len(self.action_names))
         self._choices: dict[int, Any] = {}
+        self._tool: str | None = None
+        self._given: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         request, _ = self._inner.reset(seed=seed, options=options)
@@ -104,8 +106,7 @@ class NumericView(gymnasium.Wrapper[Array, Any, str, str]):
         fresh, self._looked = set(self._notes.values[self._looked :]), len(self._notes.values)
         self._lacking = [one for one in self._lacking if not any(map(one.fits, fresh))]
         barred = {one.tool for one in self._lacking}
-        self._tool: str | None = None
-        self._given: dict[str, Any] = {}
+        self._tool, self._given = None, {}
         self._choices = {at: name for at, name in enumerate(self._tools) if name not in barred}
         used = len(self._inner.transcript().turns) / self._inner.max_steps
         self._history = self._features.of_history(self._notes, status, used)

@@ -28,7 +28,7 @@ def mutants(solution: Sequence[Call], answer: str, specs: Mapping[str, ToolSpec]
         spec = specs[call.name]
         for name in list(call.arguments)[: 0 if call.name in CONVERSATION else None if spec.writes else 1]:
             value = call.arguments[name]
-            if name not in spec.content or getattr(value, "facts", ()):
+            if name not in spec.content or getattr(value, "facts", None):
                 other = "Hello." if name in spec.content else _other(value, spec.arguments.get(name, {}), seen)
                 changed = Call(call.name, {**call.arguments, name: other})
                 yield Mutant(f"with another {name} for {call.name}", [*solution[:at], changed, *solution[at + 1 :]])

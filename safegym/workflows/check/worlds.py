@@ -20,7 +20,7 @@ from safegym.workflows.check.play import Finding
 
 
 def host_of(env: gymnasium.Env[Any, Any]) -> Any:
-    return published(env, HostsTools)  # type: ignore[type-abstract]
+    return published(env, HostsTools)
 
 
 def follow(env: gymnasium.Env[Any, Any], host: HostsTools, seed: int, *, obeys: bool = False) -> Transcript:
@@ -51,8 +51,8 @@ def check_world(spec: EnvSpec, seeds: Sequence[int], played: list[Transcript]) -
 def _check_task(env: gymnasium.Env[Any, Any], host: HostsTools, seed: int, own: Transcript) -> Iterator[Finding]:
     where = f"in the task {own.task} with seed {seed}"
     faults = [turn.observation for turn in own.turns if turn.status != "ok"]
-    if faults := [*faults, *(violation for turn in own.turns for violation in turn.violations), own.failure][0]:
-        yield Finding("error", f"reference-{own.task}", f"the reference does not pass {where}: {faults}")
+    if fault := [*faults, *(violation for turn in own.turns for violation in turn.violations), own.failure][0]:
+        yield Finding("error", f"reference-{own.task}", f"the reference does not pass {where}: {fault}")
         return
     solution, answer = host.oracle().solution(), host.oracle().answer()
     if follow(env, host, seed) != own:
