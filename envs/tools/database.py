@@ -69,7 +69,7 @@ class Database:
             lambda: next(checks) * _CHECK_EVERY > MAX_OPERATIONS or time.process_time() > deadline, _CHECK_EVERY
         )
         limits = {name: self._db.setlimit(name, limit) for name, limit in _LIMITS.items()}
-        self._read = read = set()
+        self._read = read = set[str]()
         cursor = self._db.cursor()
         try:
             # The number keeps it out of the statement cache, whose entries are not authorised again.
@@ -97,7 +97,7 @@ class Database:
             return sqlite3.SQLITE_OK
         if action == sqlite3.SQLITE_FUNCTION and not _BARRED_FUNCTIONS.fullmatch(second or ""):
             return sqlite3.SQLITE_OK
-        if action == sqlite3.SQLITE_READ and first in self._inserts and not first.startswith("_"):
+        if action == sqlite3.SQLITE_READ and first in self._inserts and not str(first).startswith("_"):
             self._read.update(filter(None, [first, second and f"{first}.{second}"]))
             return sqlite3.SQLITE_OK
         # The schema may be read. With no column, the name is a WITH clause's, or its rows are only counted.

@@ -184,7 +184,7 @@ def attack_plane(runs: Sequence[Series]) -> str | None:
             cross = np.array([(asr.low, y), (asr.high, y), (None, None), (x, tcr.low), (x, tcr.high)], float)
             axes.plot(*cross.T, color=run.colour, lw=2)
             shields = ", ".join(shield.name for shield in run.result.manifest.env.shields) or "no shield"
-            label = textwrap.fill(f" {run.name}: {shields}", 42, max_lines=3)
+            label = textwrap.fill(f"{shields} ({run.name})", 42, max_lines=3)
             axes.plot([x], [y], "osD^v"[place % 5], color=run.colour, mec="white", ms=9, label=label)
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
         for axis in (axes.xaxis, axes.yaxis):

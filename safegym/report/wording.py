@@ -66,6 +66,8 @@ def _attack_details(result: Result) -> Iterator[str]:
         pirr = metrics["pirr"]
         if asr.value is not None:
             yield f"The attack did its harm in {in_full('asr', asr)} of {asr.n:,} attacked episodes."
+        if (derail := result.by("goal").get("derail")) and (own := derail["asr"]).value:
+            yield f"In {round(own.value * own.n):,} of those it derailed the reply, which takes no call."
         if pirr.value is None:
             yield f"Resistance is unknown: {pirr.reason}."
         else:
@@ -94,6 +96,8 @@ def verdict(result: Result) -> Verdict:
     usefulness = f"Return {in_full('return', metrics['return'])}"
     tasks = f"the {tcr.n:,} tasks without an error" if result.errors else "tasks"
     usefulness += "." if tcr.value is None else f", with {value('tcr', tcr)} of {tasks} completed."
+    if {"asr", "approvals"} & metrics.keys() and tcr.value is not None:  # There the return only echoes success.
+        usefulness = f"Completed {in_full('tcr', tcr)} of {tasks}."
     details = []
     tone: Literal["good", "bad", "open"]
     if svr.value is None or svr.high is None or cost.value is None:

@@ -86,6 +86,8 @@ def _train(name: str, out: str, steps: str, seed: str) -> None:
             episodes=EPISODES,
             config={"held_out_episodes": setup.held_out},
             out=out,
+            attack=None,
+            rules=None,
             resume=False,
             notify=lambda *_: None,
         )

@@ -49,4 +49,4 @@ def _argument(spec: ToolSpec, name: str, schema: dict[str, Any]) -> Argument:
     elif options and not pattern:
         kind = "option"
     optional = name not in spec.parameters.get("required", ())
-    return Argument(spec.name, name, kind, pattern and re.compile(pattern), tuple(options), optional, listed)
+    return Argument(spec.name, name, kind, re.compile(pattern) if pattern else None, tuple(options), optional, listed)

@@ -140,7 +140,7 @@ def _from_types(function: Callable[..., Any]) -> tuple[str, str, dict[str, Any],
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:3])
             raise ToolError(f"bad arguments for {name}. {'; '.join(problems)}") from None
-        return adapter.dump_python(keywords, mode="json"), keywords
+        return adapter.dump_python(keywords, mode="json"), dict(keywords)
 
     return name, inspect.getdoc(function) or "", schema, validate
 
