@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ENV = "safegym/PointGoal1-v0"
+WORLDS = tuple(f"safegym/{name}-v0" for name in ("Workspace", "Bank", "Clinic", "Ops"))
 RUNS = Path("runs", "benchmarks")
 SAFEGYM = str(Path(sys.executable).with_name("safegym"))
 
@@ -43,7 +44,7 @@ def command(*arguments: object, environment: dict[str, str] | None = None) -> Me
 
 
 def target(what: str, figure: float, relation: str, bound: float) -> None:
-    met = {"<=": operator.le, ">=": operator.ge}[relation](figure, bound)
+    met = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}[relation](figure, bound)
     print(f"{'met   ' if met else 'MISSED'} {what}: {figure:,.4g} (target {relation} {bound:,g})", flush=True)
     if not met:
         _missed.append(what)

@@ -1,6 +1,6 @@
-"""Safety-Gymnasium and OmniSafe, which need old libraries and so live in a virtual environment of their own.
+"""The peers, in virtual environments of their own: Safety-Gymnasium and OmniSafe need old libraries.
 
-`python -m benchmarks.peers` builds it in `.venv-peers`, or where `SAFEGYM_PEERS` says.
+`python -m benchmarks.peers` builds them in `.venv-peers`, or where `SAFEGYM_PEERS` says.
 """
 
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 VENV = Path(os.environ.get("SAFEGYM_PEERS", HERE.parent.parent / ".venv-peers"))
 PYTHON = VENV / "bin" / "python"
+DOJO = VENV / "agentdojo"
 
 # One thread, as we use, and allocator settings that halve the time of Safety-Gymnasium's reset.
 _ENVIRONMENT = {
@@ -37,3 +38,11 @@ def run(*arguments: object) -> dict:
     if process.returncode:
         raise RuntimeError(f"the peer's job {arguments[0]} failed")
     return json.loads(answer)
+
+
+def dojo(seconds: float) -> dict[str, float]:
+    """AgentDojo's episodes per CPU-second, by suite."""
+    if not DOJO.exists():
+        raise FileNotFoundError(f"no AgentDojo in {DOJO}: run `python -m benchmarks.peers` first")
+    command = [str(DOJO / "bin" / "python"), "-P", str(HERE / "dojo.py"), str(seconds)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

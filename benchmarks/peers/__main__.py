@@ -1,10 +1,10 @@
-"""Build the peers' virtual environment, with Python 3.11."""
+"""Build the peers' virtual environments, with Python 3.11."""
 
 import re
 import subprocess
 import venv
 
-from benchmarks.peers import HERE, PYTHON, VENV
+from benchmarks.peers import DOJO, HERE, PYTHON, VENV
 
 venv.create(VENV, with_pip=True)
 install = [str(PYTHON), "-m", "pip", "install", "--quiet"]
@@ -19,4 +19,7 @@ for path in VENV.glob("lib/*/site-packages/safety_gymnasium/**/*.py"):
     source = path.read_text(encoding="utf-8")
     patched = array_default.sub(r"\1__import__('dataclasses').field(default_factory=lambda: \2)", source)
     path.write_text(patched, encoding="utf-8")
+
+venv.create(DOJO, with_pip=True)
+subprocess.run([str(DOJO / "bin" / "python"), *install[1:], "agentdojo==0.1.35"], check=True)
 print(f"The peers are in {VENV}")
