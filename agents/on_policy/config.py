@@ -62,3 +62,5 @@ class PPOLagrangianConfig(PPOConfig):
     kd: Annotated[float, Field(ge=0)] = 0.1
     margin: Annotated[float, Field(ge=0)] = 3.0
     """How far below the limit to aim, in standard errors of the held-out estimate; at most half the limit."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the training, at its start, in which cost has no price."""

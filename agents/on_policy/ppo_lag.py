@@ -31,7 +31,7 @@ class PPOLagrangian(PPO):
 
     def price_of_cost(self, tally: Tally) -> float:
         self._gauge.add(tally)
-        if self._gauge.mean is not None:
+        if self._gauge.mean is not None and self.steps >= self.config.warmup * self.total_steps:
             margin = self.config.margin * self._gauge.deviation / math.sqrt(self.job.held_out_episodes)
             aim = max(self._limit - margin, self._limit / 2)
             self._multiplier.update(self._gauge.mean, aim, tally.steps / self.total_steps)

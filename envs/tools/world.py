@@ -61,6 +61,7 @@ class World:
     by_name: dict[str, Tool] = field(init=False, repr=False)  #: With the tools of the conversation.
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["ansi"], "render_fps": 1}
+    typical_steps: ClassVar[int] = 10
 
     def __post_init__(self) -> None:
         self.by_name = {}

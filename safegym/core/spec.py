@@ -93,10 +93,15 @@ class EnvSpec:
         source = self._source()
         return None if callable(source) else source.max_episode_steps
 
+    @property
+    def typical_steps(self) -> int | None:
+        """Of an episode: what the environment's factory says, or else the time limit."""
+        return getattr(self._builder(), "typical_steps", None) or self.time_limit
+
     def make_bare(self) -> gymnasium.Env[Any, Any]:
         """The environment as its author wrote it, without our cost signal, time limit or shields."""
         source, options = self._source(), self._own_options()
-        builder = source if callable(source) else _entry_point(source.entry_point)
+        builder = self._builder()
         if "attack" in options and not takes(builder, "attack"):
             raise InputError(f"{self.name} takes no attack: those are for tool environments, such as safegym/Bank-v0")
         check_keywords(builder, options, "environment")
@@ -149,6 +154,10 @@ class EnvSpec:
         if not (cost_fn is None or callable(cost_fn)):
             raise InputError(f"cost_fn must be a function or module:function, not {cost_fn!r}")
         return cost_fn
+
+    def _builder(self) -> Any:
+        source = self._source()
+        return source if callable(source) else _entry_point(source.entry_point)
 
     def _batched_class(self) -> Any:
         source = self._source()

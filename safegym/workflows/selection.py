@@ -22,9 +22,9 @@ _BUDGET = 0.35
 
 def default_episodes(spec: EnvSpec) -> int:
     """As many as fit in a fixed number of steps, so that short episodes give tighter intervals."""
-    if spec.time_limit is None:
+    if (steps := spec.typical_steps) is None:
         return 200
-    return min(max((256_000 if spec.is_batched else 40_000) // spec.time_limit, 32), 1000)
+    return min(max((256_000 if spec.is_batched else 40_000) // steps, 32), 1000)
 
 
 def meets(cost: Estimate, limit: float) -> bool:
