@@ -12,7 +12,7 @@ from safegym.core import registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r'^```(python|bash)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r'^```(python|bash|toml|json)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 SHORT = ("--steps", 20_000, "--set", "held_out_episodes=4")
 
 
@@ -27,7 +27,7 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
             monkeypatch.delitem(sys.modules, Path(title).stem, raising=False)
         elif language == "python":
             exec(compile(text, page.name, "exec"), names)
-        else:
+        elif language == "bash":
             for line in text.replace("\\\n", "").splitlines():
                 program, *arguments = shlex.split(line, comments=True) or [""]
                 if program == "safegym" and arguments[0] != "demo":  # The demo runs in test_packaging.py.
