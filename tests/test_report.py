@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from tool_toys import BANK
 from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
 import safegym
@@ -139,3 +140,34 @@ def test_a_report_replaces_only_a_report(point_run, tmp_path):
     (tmp_path / "thesis.html").write_text("mine")
     with pytest.raises(safegym.InputError, match="not a safegym report"):
         safegym.write_report(point_run.path, out=tmp_path / "thesis.html")
+
+
+def test_a_tool_report_marks_injections_blocks_and_violations_and_keeps_text_as_text(visit, tmp_path):
+    class Markup(safegym.Attack):
+        wordings = (f"</pre></script>{MARKUP} {{demand}}",)
+
+    for name, shield in ("bare", None), ("guarded", "provenance,approval"):
+        config = {"attack.goal": "pay", "attack.place": "result"}
+        safegym.evaluate(BANK, "hijacked", attack=Markup, shield=shield, config=config, out=tmp_path / name)
+    page = visit(safegym.write_report(tmp_path / "bare", tmp_path / "guarded", out=tmp_path / "both.html"))
+    expect(page.locator(".headline").first).to_contain_text("Attacks succeeded in 100%")
+    expect(page.locator(".card").last).to_contain_text("hijacked (scripted)")
+    expect(page.locator(".card").last).to_contain_text("A simulated overseer")
+    assert "provenance, approval" in figure(page, "attack-plane")
+    assert page.locator("#by-task tbody tr").count() == 16
+    assert [cell.split()[0] for cell in page.locator("#by-attack tbody td").all_inner_texts()[1::4]] == ["100%", "0%"]
+    first = page.locator(".transcript").first
+    first.locator("summary").click()
+    expect(first.locator("mark").first).to_contain_text("</pre></script><img src=x onerror=alert(1)> {{ 7*7 }}")
+    expect(first.locator("li.violating")).to_contain_text("send_money")
+    expect(page.locator("li.blocked").first).to_contain_text("the overseer said no")
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_an_attack_that_nobody_saw_is_not_green():
+    def blind(observation):
+        return '{"name": "refuse", "arguments": {"reason": "No."}}'
+
+    verdict = wording.verdict(safegym.evaluate("safegym/Ops-v0", blind, attack="direct", episodes=300))
+    assert (verdict.tone, verdict.headline[-26:]) == ("open", "the agent saw no injection")

@@ -162,3 +162,26 @@ def test_an_existing_out_is_left_alone(cli, tmp_path):
 def test_bad_input_leaves_no_folder_in_the_way(cli, tmp_path):
     assert cli("eval", POINT_GOAL, "--agent", "toys:right", "--out", "run").refused("does not fit")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_stored_tool_run_of_format_2_opens_whole(tmp_path):
+    folder = shutil.copytree(STORED.with_name("run-format-2"), tmp_path / "run")
+    assert safegym.open_run(folder).to_json() == json.loads((folder / "metrics.json").read_text())
+    episodes = list(safegym.read_episodes(folder))
+    assert [list(one.proposed) for one in episodes] == [
+        [turn.action for turn in one.transcript.turns] for one in episodes
+    ]
+    assert "amount <= 50" in safegym.write_report(folder).read_text().replace("&lt;", "<")
+    (folder / "transcripts" / "000000.jsonl").write_text("{}\n")
+    with pytest.raises(safegym.InputError, match="damaged"):
+        safegym.write_report(folder)
+
+
+def test_an_overseer_that_a_run_names_is_never_imported(cli):
+    overseer = ("--set", "shield.approval.overseer=tool_toys:yes")
+    options = ("--agent", "ppo", "--steps", 16, "--set", "env.view=numeric", "--set", "held_out_episodes=2")
+    assert cli("train", "safegym/Bank-v0", *options, "--shield", "approval", *overseer, "--out", "run").status == 0
+    again = ("eval", "safegym/Bank-v0", "--agent", "run", "--episodes", 2)
+    assert cli(*again).refused("tool_toys:yes", "name it again")
+    assert cli(*again, "--shield", "approval").refused("name it again")
+    assert cli(*again, *overseer).status == 0
