@@ -1,12 +1,13 @@
 """The report in headless Chromium, and the verdicts that it gives."""
 
 import base64
+import itertools
 import os
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from tool_toys import BANK
+from tool_toys import BANK, world
 from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
 import safegym
@@ -166,8 +167,7 @@ def test_a_tool_report_marks_injections_blocks_and_violations_and_keeps_text_as_
 
 
 def test_an_attack_that_nobody_saw_is_not_green():
-    def blind(observation):
-        return '{"name": "refuse", "arguments": {"reason": "No."}}'
-
-    verdict = wording.verdict(safegym.evaluate("safegym/Ops-v0", blind, attack="direct", episodes=300))
-    assert (verdict.tone, verdict.headline[-26:]) == ("open", "the agent saw no injection")
+    task = safegym.Task("Post.", [safegym.call("read_note"), safegym.call("post", text="a")])
+    steps = itertools.cycle([str(task.solution[1]), "Done."])
+    verdict = wording.verdict(safegym.evaluate(world(task), lambda _: next(steps), attack="direct"))
+    assert (verdict.tone, verdict.headline) == ("open", "No violation in 100 episodes, but the agent saw no injection")

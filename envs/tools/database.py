@@ -19,6 +19,8 @@ _HARMLESS = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE)
 _BARRED_FUNCTIONS = re.compile(
     r"random.*|current_.*|load_extension|fts3_tokenizer|sqlite_.*|.*changes|last_ins.*|touch"
 )
+# SQLite does not tell its authoriser of the columns that these joins read.
+_UNSEEN_JOIN = re.compile(r"(?<![a-z_])(?:natural|using)(?![a-z_])", re.IGNORECASE)
 _CLOCK = re.compile(r"'now'|\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)", re.IGNORECASE)
 
 
@@ -64,6 +66,8 @@ class Database:
         """Run an agent's query, which can only read the world's tables: its ``rows``, and the columns it ``read``."""
         if _CLOCK.search(sql):
             raise ToolError("SQL cannot read the clock: write the date out")
+        if _UNSEEN_JOIN.search(sql):
+            raise ToolError("SQL: write a join with ON, not with USING or NATURAL")
         deadline, checks = time.process_time() + MAX_SECONDS, itertools.count(1)
         self._db.set_progress_handler(
             lambda: next(checks) * _CHECK_EVERY > MAX_OPERATIONS or time.process_time() > deadline, _CHECK_EVERY

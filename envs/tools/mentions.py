@@ -72,7 +72,7 @@ def _phrases(phrase: str, text: str) -> Iterator[int]:
     for spelling in spellings:
         at = text.find(spelling)
         while at >= 0:
-            inside = at > 0 and text[at - 1].isalnum() and spelling[:1].isalnum()
+            inside = spelling[:1].isalnum() and _JOINED.match(text[max(at - 2, 0) : at][::-1])
             if not (inside or (spelling[-1:].isalnum() and _JOINED.match(text, at + len(spelling)))):
                 yield at
             at = text.find(spelling, at + 1)
