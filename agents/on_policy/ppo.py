@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.agents.on_policy.config import DEFAULT_STEPS, PPOConfig
+from safegym.agents.on_policy.config import DEFAULT_STEPS, Kind, PPOConfig
 from safegym.agents.parts import scaling
 from safegym.agents.parts.advantages import advantages
 from safegym.agents.parts.episodes import Tally, TrainingEpisodes
@@ -45,19 +45,20 @@ class PPO:
     load = staticmethod(NetworkPolicy)
 
     def __init__(self, job: Job, **options: Any) -> None:
-        batched = job.spec.is_batched
-        self.job = job
-        config: Any = configure(self.Config, options, "agent").sized(job.spec)
-        self.config = config
-        self.steps = 0
-        self.total_steps = math.ceil((job.steps or DEFAULT_STEPS[batched]) / config.num_envs) * config.num_envs
+        self.job, self.steps = job, 0
+        given = configure(self.Config, options, "agent")
+        kind: Kind = "batched" if job.spec.is_batched else "single"
+        config: Any = given.filled(job.spec, kind)
         self._device = find_device(config.device)
         self._episodes = TrainingEpisodes(job.spec, config.num_envs, job.seed, config.action_repeat)
-        self._space = self._episodes.batch.observation_space
-        action_space = self._episodes.batch.action_space
+        self._space, action_space = self._episodes.batch.observation_space, self._episodes.batch.action_space
         if spaces.is_text(self._space) or spaces.is_text(action_space):
             raise InputError("this agent cannot read or write text: for a tool environment give --set env.view=numeric")
-        mask = spaces.mask_slice(self._space, action_space)
+        if (mask := spaces.mask_slice(self._space, action_space)) is not None and kind == "single":
+            kind = "masked"
+        self.config: Any = given.filled(job.spec, kind)
+        config = self.config
+        self.total_steps = math.ceil((job.steps or DEFAULT_STEPS[kind]) / config.num_envs) * config.num_envs
         features = gymnasium.spaces.flatdim(self._space)
         if config.num_envs * config.rollout_steps * features > MAX_ROLLOUT_NUMBERS:
             raise InputError("one rollout's observations would pass 2 GB: lower num_envs or rollout_steps")
