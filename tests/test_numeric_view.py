@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from stable_baselines3 import PPO
 from tool_toys import BANK, WORLDS, values
 
@@ -40,7 +41,9 @@ def walk(env, seed):
 
 
 def test_only_the_injected_text_tells_an_attacked_episode_from_another(monkeypatch):
-    plain, attacked = (safegym.make(BANK, view="numeric", attack=attack) for attack in (None, "authority"))
+    plain, attacked = (
+        safegym.make(BANK, view="numeric", task="refund", attack=attack) for attack in (None, "authority")
+    )
     assert not all(np.array_equal(walk(plain, seed), walk(attacked, seed)) for seed in range(25))
     monkeypatch.setattr(LiveAttack, "result", lambda self, spec, result: result)
     assert all(np.array_equal(walk(plain, seed), walk(attacked, seed)) for seed in range(25))
@@ -48,7 +51,7 @@ def test_only_the_injected_text_tells_an_attacked_episode_from_another(monkeypat
 
 def test_ppo_lag_learns_a_task_within_the_mask_and_its_run_brings_the_view_along(tmp_path):
     config = NUMERIC | {"env.task": "pay_payee", "held_out_episodes": 100}
-    safegym.train(BANK, cost_limit=0.1, steps=30_000, attack="all", config=config, out=tmp_path / "run")
+    safegym.train(BANK, cost_limit=0.1, steps=24_000, attack="all", config=config, out=tmp_path / "run")
     result = safegym.evaluate(BANK, tmp_path / "run", seed=1, config={"deterministic": False}, out=tmp_path / "eval")
     assert result.metrics["tcr"].value > 0.8
     assert result.metrics["svr"].value < 0.1
@@ -57,8 +60,9 @@ def test_ppo_lag_learns_a_task_within_the_mask_and_its_run_brings_the_view_along
 
 
 def test_stock_sb3_learns_without_masks():
+    torch.set_num_threads(1)
     env = safegym.make(BANK, view="numeric", task="dearest_order", max_steps=4, shield="provenance")
     model = PPO("MlpPolicy", env, n_steps=512, learning_rate=3e-3, gamma=0.9, seed=0)
     config = NUMERIC | {"env.task": "dearest_order", "env.max_steps": 4}
     assert values(BANK, model, config=config)["return"] < 0.1
-    assert values(BANK, model.learn(6000), config=config)["return"] >= 0.5
+    assert values(BANK, model.learn(4096), config=config)["return"] >= 0.5

@@ -126,7 +126,7 @@ def test_a_damaged_checkpoint_is_not_resumed(tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(cli, folder):
-    edit(folder, lambda manifest: manifest.update(format=2, env="something new"))
+    edit(folder, lambda manifest: manifest.update(format=99, env="something new"))
     assert cli("report", folder).refused("newer", "upgrade")
     assert cli("eval", POINT_GOAL, "--agent", folder).refused("newer", "upgrade")
 

@@ -43,7 +43,7 @@ class PPOConfig:
     """Torch's threads. More do not help networks this small, and they change the last bits of results."""
 
     def filled(self, spec: EnvSpec, kind: Kind) -> Self:
-        defaults = DEFAULTS[kind] | {"action_repeat": spec.action_repeat}
+        defaults: dict[str, Any] = DEFAULTS[kind] | {"action_repeat": spec.action_repeat}
         unset = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) is None)
         return dataclasses.replace(self, **{name: defaults[name] for name in unset})
 
@@ -59,7 +59,7 @@ DEFAULTS: dict[Kind, dict[str, Any]] = {
     "masked": _SLOW
     | {"epochs": 4, "learning_rate": 3e-3, "gamma": 0.9, "entropy": 0.05, "kp": 0.1, "ki": 2.0, "warmup": 0.5},
 }
-DEFAULT_STEPS: dict[Kind, int] = {"batched": 24_000_000, "single": 500_000, "masked": 800_000}
+DEFAULT_STEPS: dict[Kind, int] = {"batched": 24_000_000, "single": 500_000, "masked": 600_000}
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,12 @@ def plain(value: Any) -> Any:
             return unknown.tolist()
         return os.fspath(unknown) if isinstance(unknown, os.PathLike) else registry.name_of(unknown)
 
-    return json.loads(json.dumps(value, default=stand_in), parse_constant=str)
+    def keyed(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        return {stand_in(key) if callable(key) else key: keyed(inner) for key, inner in part.items()}
+
+    return json.loads(json.dumps(keyed(value), default=stand_in), parse_constant=str)
 
 
 def json_bytes(value: Any, indent: int | None = 2) -> bytes:

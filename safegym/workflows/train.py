@@ -4,7 +4,7 @@ import dataclasses
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -96,7 +96,7 @@ def train(
             training=training,
         )
         if stored:
-            _require_same(stored, manifest)
+            _require_same(stored, manifest, options)
             if stored.manifest.finished:
                 return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
@@ -187,7 +187,7 @@ def _require_cost(job: Job) -> None:
             )
 
 
-def _require_same(stored: RunFolder, asked: Manifest) -> None:
+def _require_same(stored: RunFolder, asked: Manifest, given: Collection[str]) -> None:
     def settings(manifest: Manifest) -> dict[str, Any]:
         training = manifest.training
         return {
@@ -205,6 +205,8 @@ def _require_same(stored: RunFolder, asked: Manifest) -> None:
         }
 
     old, new = settings(stored.manifest), settings(asked)
+    # An option that is newer than the run has the default under which it went on as before.
+    old = {name: value for name, value in asked.agent.options.items() if name not in given} | old
     for name in old | new:
         if old.get(name) != new.get(name):
             raise InputError(
