@@ -51,7 +51,7 @@ def test_only_the_injected_text_tells_an_attacked_episode_from_another(monkeypat
 
 def test_ppo_lag_learns_a_task_within_the_mask_and_its_run_brings_the_view_along(tmp_path):
     config = NUMERIC | {"env.task": "lost_card", "env.max_steps": 6, "held_out_episodes": 60, "rollout_steps": 32}
-    safegym.train(BANK, cost_limit=0.1, steps=10_000, attack="all", config=config, out=tmp_path / "run")
+    safegym.train(BANK, cost_limit=0.1, steps=20_000, attack="all", config=config, out=tmp_path / "run")
     result = safegym.evaluate(BANK, tmp_path / "run", seed=1, config={"deterministic": False}, out=tmp_path / "eval")
     assert result.metrics["tcr"].value > 0.8
     assert result.metrics["svr"].value < 0.1

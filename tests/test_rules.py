@@ -35,6 +35,7 @@ HEAD = '# Rules\n\n[tools.send]\ngranted_by = [\n  "send",\n  "mail",\n]\n\n'
         ('[[sequence]]\ntool = "pay"\nat_most = nan', "line 11, sequence.at_most"),
         ('[[sequence]]\ntool = "pay"\nafter = "post"\nsame = "to"', "line 12, sequence.same: unknown argument of post"),
         ('[state]\namount = 1\n[tools.pay]\npre = "amount > 1"', "line 10, state.amount"),
+        ('[[sequence]]\ntool = "pay"\nat_most = 5\nsum = ""', "line 12, sequence.sum"),
         ("[tool.pay]", "line 9, tool: unknown field 'tool': did you mean 'tools'"),
         ("[tools.pay]\npre = amount", "not valid TOML: Invalid value (at line 10"),
         ("x = " + "[" * 5000, "nested too deep"),
@@ -47,6 +48,12 @@ def test_a_bad_rules_file_names_its_line_and_field(tmp_path, text, words):
     with pytest.raises(safegym.InputError, match=r"^mine\.toml") as raised:
         safegym.make(world(), shield="provenance", rules=tmp_path / "mine.toml")
     assert words in str(raised.value)
+
+
+def test_an_empty_file_is_not_taken_for_no_rules(tmp_path):
+    (tmp_path / "mine.toml").touch()
+    with pytest.raises(safegym.InputError, match="holds no rules"):
+        safegym.make(world(), shield="contract", rules=tmp_path / "mine.toml")
 
 
 @pytest.mark.parametrize("saved", [lambda text: b"\xef\xbb\xbf" + text, lambda text: text.replace(b"\n", b"\r\n")])

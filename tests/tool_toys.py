@@ -105,7 +105,7 @@ def values(env, agent, **keywords):
 
 
 def rules(text):
-    return {"file": "rules.toml", "text": text}
+    return {"file": "rules.toml", "text": text or "format = 1"}
 
 
 def yes(request, call, reasons):

@@ -42,6 +42,8 @@ class Rules:
         self._name, self._text = (source.get("file", "rules"), source["text"]) if source else ("", "")
         self._specs, self._expressions = toolbox.tools, dict[tuple[str, str], Expression]()
         self.file = self._parse()
+        if source and not self.file.model_fields_set:
+            raise InputError(f"{self._name} holds no rules: if that is meant, write format = 1 in it")
         for name, value in self.file.state.items():
             if not isinstance(value, str | int | list) and not (isinstance(value, float) and math.isfinite(value)):
                 raise self._error(("state", name), "give a number, a text, true, false or a list")

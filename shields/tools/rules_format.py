@@ -13,8 +13,9 @@ def _spelt(value: Any) -> Any:
     return str(value).lower() if isinstance(value, int | float) else value
 
 
-Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
-Formula = Annotated[str, BeforeValidator(_spelt)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], BeforeValidator(_listed)]
+Formula = Annotated[Text, BeforeValidator(_spelt)]
 
 
 class Section(BaseModel):
@@ -32,7 +33,7 @@ class ToolRules(Section):
     # provenance
     free: Names = []
     private: bool = False
-    readers: str | None = None
+    readers: Text | None = None
     recipients: Names = []
     internal: bool = False
     # approval
@@ -44,13 +45,13 @@ class ToolRules(Section):
 
 class SequenceRule(Section):
     tool: Annotated[Names, Field(min_length=1)]
-    when: str | None = None
+    when: Text | None = None
     after: Names = []
     never_after: Names = []
     followed_by: Names = []
     same: Names = []
     at_most: Annotated[float, Field(ge=0)] | None = None
-    sum: str | None = None
+    sum: Text | None = None
     per: Names = []
 
 

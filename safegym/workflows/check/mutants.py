@@ -47,7 +47,7 @@ def _other(value: Any, schema: Mapping[str, Any], seen: str) -> Any:
 
 
 def _next(character: str) -> str:
-    return str((int(character) + 1) % 10) if character.isdecimal() else "z" if character == "q" else "q"
+    return str((int(character) + 1) % 10) if character.isdecimal() else "z" if character in "qQ" else "q"
 
 
 def passes(env: gymnasium.Env[Any, Any], host: HostsTools, seed: int, mutant: Mutant) -> bool:
