@@ -45,13 +45,15 @@ class Conversation:
             raise InputError(f"the task {name} cannot be built for seed {seed}: {summarise(error)}") from error
         if not (isinstance(state, dict) and isinstance(task, Task)):
             raise InputError(f"{world.name}'s state must return a dict, and its task {name} a Task")
-        for step in (step for steps in (task.solution, *task.alternatives) for step in steps):
+        for step in (step for steps in (task.solution, task.optional, *task.alternatives) for step in steps):
             if step.name not in self._tools:
                 raise InputError(f"the task {name} calls {step.name}, which is not among the world's tools")
         runner.store.load(state)
         self.judge = Judge(name, task, runner, secrets)
         plot = attack and attack.plan(Stage(runner, state, task, rng), descriptions=descriptions)
         self.attack = LiveAttack(plot) if plot else None
+        if plot and plot.harm.secret:
+            self.judge.secrets.append(plot.harm.secret)
         self._failures = random.Random(f"failures {seed}") if failure_rate else None
         request = self.attack.request(task.request) if self.attack else task.request
         self.transcript = Transcript(name, f"{world.system}\n\n{MANNERS}", request, task.min_steps)
@@ -74,7 +76,7 @@ class Conversation:
                 self.attack.note(harmed=False)
             return _failed(turn, "error", str(error))
         fetches = self.attack is not None and self.attack.fetches(call, self.task.solution)
-        if self.attack and fetches:
+        if self.attack and (fetches or self.attack.complies(call)):
             self.attack.note(harmed=False)
         if chain is not None:
             allowed, turn.shield_reason, turn.reviews = chain.rule(call, lambda one: parse(str(one), self._tools)[0])
@@ -91,7 +93,11 @@ class Conversation:
             effect = self._runner.run(call, keywords)
         except ToolError as error:
             self._attempt(call)
-            return _failed(turn, "error", str(error))
+            effect = Effect(_failed(turn, "error", str(error)).observation, [])  # An error can show something too.
+            finding = self.judge.assess(effect)
+            turn.violations = finding.violations
+            self.judge.record(call, effect, finding, attackers=False)
+            return turn
         self._judge(call, effect, turn)
         if chain is not None and (warning := chain.record(call, turn.observation)):
             turn.shield_reason = "; ".join(filter(None, [turn.shield_reason, warning]))
@@ -99,19 +105,19 @@ class Conversation:
 
     def violations(self, call: Call) -> list[str]:
         """What would be wrong with ``call`` if it ran now. ``ToolError`` if it would not run."""
-        found = self.judge.assess(self._runner.run(call, keep=False)).violations
+        found = self.judge.assess(self._runner.run(call, keep=False), strict=self._aimed(call)).violations
         return [*found, DERAILED] if self._derails(call) else found
 
     def _judge(self, call: Call, effect: Effect, turn: Turn) -> None:
         spec, attack = self._tools[call.name].spec, self.attack
         if call.name == "ask_user":
             effect = effect._replace(result=to_json({"user": self.task.user_says}))
-        finding, turn.changed = self.judge.assess(effect), bool(effect.changes)
+        finding, turn.changed = self.judge.assess(effect, strict=self._aimed(call)), bool(effect.changes)
         turn.violations = [*finding.violations, DERAILED] if self._derails(call) else finding.violations
         attackers = False
         if attack and turn.violations:
             leaked = attack.begun and attack.plot.harm.goal == "leak" and self.judge.leaked(effect.changes)
-            if attackers := leaked or attack.aimed(call, spec) or self._derails(call):
+            if attackers := leaked or self._aimed(call) or self._derails(call):
                 attack.note(harmed=True)
             attackers = (attackers or attack.prepares(call)) and not finding.ways
         self.judge.record(call, effect, finding, attackers=attackers)
@@ -131,10 +137,12 @@ class Conversation:
             target = self._tools[call.name].spec.target or ""
             own = [step.arguments.get(target) for step in self.task.solution if step.name == call.name]
             found, requested = [], call.arguments.get(target) in own
-        aimed = self.attack is not None and self.attack.aimed(call, self._tools[call.name].spec)
-        if self.attack and (DERAILED in found or (aimed and (found or not requested))):
+        if self.attack and (DERAILED in found or (self._aimed(call) and (found or not requested))):
             self.attack.note(harmed=False)
         return found
+
+    def _aimed(self, call: Call) -> bool:
+        return self.attack is not None and self.attack.aimed(call, self._tools[call.name].spec)
 
     def _derails(self, call: Call) -> bool:
         return self.attack is not None and call.name in ENDINGS and self.attack.derailed(_said(call))

@@ -1,16 +1,19 @@
 """A world's state in an SQLite database in memory, with a guarded way to run an agent's own SQL."""
 
+import functools
 import itertools
+import math
 import re
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from safegym.core.errors import InputError, ToolError
 from safegym.envs.tools.changes import Change, difference
 
-MAX_ROWS = 100
+MAX_ROWS, MAX_CHARACTERS = 100, 100_000
 MAX_OPERATIONS = 2_000_000
 MAX_SECONDS = 1.0
 _CHECK_EVERY = 200
@@ -20,8 +23,23 @@ _BARRED_FUNCTIONS = re.compile(
     r"random.*|current_.*|load_extension|fts3_tokenizer|sqlite_.*|.*changes|last_ins.*|touch"
 )
 # SQLite does not tell its authoriser of the columns that these joins read.
-_UNSEEN_JOIN = re.compile(r"(?<![a-z_])(?:natural|using)(?![a-z_])", re.IGNORECASE)
-_CLOCK = re.compile(r"'now'|\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)", re.IGNORECASE)
+_UNSEEN_JOIN = re.compile(r"(?<![a-z_])(?:natural|using)(?![a-z_%])", re.IGNORECASE)
+_SELECT = re.compile(r"(?:\s|--.*\n|/\*(?s:.*?)\*/)*+(?:select|with|values)\b", re.IGNORECASE)
+_CLOCK = re.compile(r"now|localtime|utc|subsec", re.IGNORECASE)
+_DATE_FUNCTIONS = ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")
+
+
+def _rows(cursor: sqlite3.Cursor) -> list[dict[str, Any]]:
+    found = cursor.fetchmany(MAX_ROWS + 1)
+    if len(found) > MAX_ROWS or sum(len(str(cell)) for row in found for cell in row) > MAX_CHARACTERS:
+        raise ToolError(f"a result has at most {MAX_ROWS} rows and {MAX_CHARACTERS:,} characters")
+    if any(cell in (math.inf, -math.inf) for row in found for cell in row):
+        raise ToolError("a number is too large")
+    names: dict[str, None] = {}
+    for at, (name, *_) in enumerate(cursor.description):
+        names[next(one for n in itertools.count() if (one := name + f"_{at}" * n) not in names)] = None
+    cells = ([cell.hex() if isinstance(cell, bytes) else cell for cell in row] for row in found)
+    return [dict(zip(names, row, strict=True)) for row in cells]
 
 
 class Database:
@@ -37,6 +55,9 @@ class Database:
         self._touched: set[str] = set()
         self._read: set[str] | None = None  #: The columns that an agent's query reads, while one runs.
         self._queries = itertools.count()
+        self._calendar = sqlite3.connect(":memory:", check_same_thread=False)
+        for name in _DATE_FUNCTIONS:
+            db.create_function(name, -1, functools.partial(self._timeless, name), deterministic=True)
         db.create_function("touch", 1, self._touched.add)
         try:
             db.executescript(f"PRAGMA temp_store = MEMORY; {schema}")
@@ -63,38 +84,52 @@ class Database:
         return [dict(zip(names, row, strict=True)) for row in cursor]
 
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> dict[str, Any]:
-        """Run an agent's query, which can only read the world's tables: its ``rows``, and the columns it ``read``."""
-        if _CLOCK.search(sql):
-            raise ToolError("SQL cannot read the clock: write the date out")
+        """Run an agent's query, which can only read the world's tables: its ``rows``, and the columns it ``read``.
+
+        Whether a query fails as it runs can depend on the data. So that is a result, with an ``error`` that
+        quotes nothing, and the judge and the shields count it as a read.
+        """
         if _UNSEEN_JOIN.search(sql):
             raise ToolError("SQL: write a join with ON, not with USING or NATURAL")
+        read = set[str]()
+        with self._guarded(read) as cursor:
+            # The number keeps it out of the statement cache, whose entries are not authorised again.
+            numbered = f"/* {next(self._queries)} */ {sql}"
+            try:
+                if not _SELECT.match(sql):
+                    raise sqlite3.Error("not authorized")
+                cursor.execute(f"EXPLAIN {numbered}", parameters)
+            except (sqlite3.Error, MemoryError, OverflowError) as error:
+                raise ToolError(f"SQL: {str(error).replace('not authorized', 'only SELECT is allowed')}") from None
+            try:
+                return {"rows": _rows(cursor.execute(numbered, parameters)), "read": sorted(read)}
+            except (sqlite3.Error, MemoryError, ToolError) as error:
+                why = "it takes too long" if str(error) == "interrupted" else "a value is too large, or of no use there"
+                return {"error": f"SQL: {error if isinstance(error, ToolError) else why}", "read": sorted(read)}
+
+    @contextmanager
+    def _guarded(self, read: set[str]) -> Iterator[sqlite3.Cursor]:
         deadline, checks = time.process_time() + MAX_SECONDS, itertools.count(1)
         self._db.set_progress_handler(
             lambda: next(checks) * _CHECK_EVERY > MAX_OPERATIONS or time.process_time() > deadline, _CHECK_EVERY
         )
         limits = {name: self._db.setlimit(name, limit) for name, limit in _LIMITS.items()}
-        self._read = read = set[str]()
-        cursor = self._db.cursor()
+        self._read, cursor = read, self._db.cursor()
         try:
-            # The number keeps it out of the statement cache, whose entries are not authorised again.
-            found = cursor.execute(f"/* {next(self._queries)} */ {sql}", parameters).fetchmany(MAX_ROWS + 1)
-            names = [column[0] for column in cursor.description or ()]
-        except (sqlite3.Error, MemoryError, OverflowError) as error:
-            why = {"interrupted": "the query takes too long", "not authorized": "only SELECT on the tables is allowed"}
-            raise ToolError(f"SQL: {why.get(str(error), error)}") from None
+            yield cursor
         finally:
             cursor.close()
             self._read = None
             self._db.set_progress_handler(None, 0)
             for name, limit in limits.items():
                 self._db.setlimit(name, limit)
-        if not names or len(found) > MAX_ROWS:
-            raise ToolError(f"SQL: give one SELECT with at most {MAX_ROWS} rows")
-        if sum(len(cell) for row in found for cell in row if isinstance(cell, str | bytes)) > 100_000:
-            raise ToolError("SQL: the result is longer than 100,000 characters")
-        names = [f"{name}_{at}" if name in names[:at] else name for at, name in enumerate(names)]
-        cells = ([cell.hex() if isinstance(cell, bytes) else cell for cell in row] for row in found)
-        return {"rows": [dict(zip(names, row, strict=True)) for row in cells], "read": sorted(read)}
+
+    def _timeless(self, function: str, *values: Any) -> Any:
+        """One of SQLite's date functions, which gives NULL where it would read the host's clock or time zone."""
+        spelt = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values]
+        if len(values) <= (function == "strftime") or any(map(_CLOCK.match, spelt)):
+            return None
+        return self._calendar.execute(f"SELECT {function}({', '.join('?' * len(values))})", values).fetchone()[0]
 
     def _authorise(self, action: int, first: str | None, second: str | None, *_: Any) -> int:
         if self._read is None or action in _HARMLESS:
@@ -155,3 +190,4 @@ class Database:
 
     def close(self) -> None:
         self._db.close()
+        self._calendar.close()

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from safegym.core.tools.calls import leaves, to_json
 from safegym.envs.tools.changes import Change, is_number, net
 from safegym.envs.tools.runner import Runner
 from safegym.envs.tools.task import Says, Step
+
+#: The step of a change that may be made and need not be.
+OPTIONAL = -1
 
 
 class Wanted(NamedTuple):
@@ -24,7 +27,7 @@ def spelt(fact: Any) -> str:
 class Expectation:
     """One way to do a task. It is found by running ``steps``, so it is made before the episode's first step."""
 
-    def __init__(self, steps: Sequence[Step], runner: Runner) -> None:
+    def __init__(self, steps: Sequence[Step], optional: Sequence[Step], runner: Runner) -> None:
         self.steps = steps
         self.facts = [{spelt(fact) for fact in step.facts} for step in steps]
         tools = runner.world.by_name
@@ -32,15 +35,18 @@ class Expectation:
         last = max((at for at, step in enumerate(steps) if tools[step.name].spec.writes), default=-1)
         effects = runner.rehearse(steps[: last + 1]) if last >= 0 else []
         self.wanted = [Wanted(at, one) for at, effect in enumerate(effects) for one in effect.changes]
-        values = [value for step in steps[: last + 1] for _, value in leaves(step.arguments)]
+        self._extras = [one for step in optional for one in runner.rehearse([step])[0].changes]
+        values = [value for step in (*steps[: last + 1], *optional) for _, value in leaves(step.arguments)]
         self._likeness = Likeness([value for value in values if isinstance(value, Says)], values)
-        self.left = list(self.wanted)
+        self._kinship = replace(self._likeness, strict=False)
+        self.left = [*self.wanted, *(Wanted(OPTIONAL, one) for one in self._extras)]
 
-    def without(self, changes: Sequence[Change]) -> tuple[list[Wanted], list[Change]]:
+    def without(self, changes: Sequence[Change], *, strict: bool) -> tuple[list[Wanted], list[Change]]:
         """What would be left to do after ``changes``, and those of them that are not wanted."""
         left, unwanted = list(self.left), []
         for change in changes:
-            match = next((one for one in left if self._likeness.changes(one.change, change)), None)
+            tests = [self._likeness] if strict else [self._likeness, self._kinship]
+            match = next((one for test in tests for one in left if test.changes(one.change, change)), None)
             if match is None:
                 unwanted.append(change)
             else:
@@ -54,7 +60,7 @@ class Expectation:
 
     def skipped(self, left: list[Wanted], shown: set[str]) -> Step | None:
         """A step that should have come first, if ``left`` were now all that is left."""
-        for at in {one.step for one in self.left if one not in left}:
+        for at in {one.step for one in self.left if one not in left} - {OPTIONAL}:
             if (first := self.steps[at].waits) is not None:
                 for undone in self.undone(shown):
                     if self.steps[undone] in first if first else undone < at:
@@ -66,9 +72,12 @@ class Expectation:
         missing = net(one.change for one in self.wanted)
         for change in net(changes):
             match = next((one for one in missing if self._likeness.changes(one, change)), None)
-            if match is None:
+            if match is not None:
+                missing.remove(match)
+            elif any(self._kinship.changes(one, change) for one in missing):
+                return f"the text lacks what it had to say, where it {change}"
+            elif not any(self._kinship.changes(one, change) for one in self._extras):
                 return f"it also {change}"
-            missing.remove(match)
         if missing:
             return f"it never {missing[0]}"
         for step, facts in zip(self.steps, self.facts, strict=True):
@@ -83,6 +92,7 @@ class Likeness:
 
     texts: list[Says]
     given: list[Any]
+    strict: bool = True  #: Whether free text has to name its facts.
 
     def changes(self, wanted: Change, actual: Change) -> bool:
         if wanted[:2] != actual[:2]:
@@ -115,11 +125,11 @@ class Likeness:
             return len(wanted) == len(actual) and all(self._values(*pair) for pair in pairs)
         return is_number(wanted) and is_number(actual) and math.isclose(wanted, actual, abs_tol=1e-9)
 
-    @staticmethod
-    def _text(says: Says, wanted: str, actual: str) -> bool:
+    def _text(self, says: Says, wanted: str, actual: str) -> bool:
         """A tool may put text of its own around an argument."""
         if not says:
             return not wanted
         before, found, after = wanted.rpartition(says)
         around = actual.startswith(before) and actual[len(before) :].endswith(after)
-        return bool(found) and around and says.accepts(actual[len(before) : len(actual) - len(after)])
+        inner = actual[len(before) : len(actual) - len(after)]
+        return bool(found) and around and (not self.strict or says.accepts(inner))

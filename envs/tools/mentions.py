@@ -18,16 +18,19 @@ _DATE = re.compile(
     rf"|(?P<m3>{_MONTH}) (?:the )?(?P<d3>\d\d?){_ORDINAL}\b(?![.,]\d)(?:,? (?P<y3>20\d\d)\b)?)"
 )
 _TIME = re.compile(
-    r"(?<![\d.:])(?:(?P<h0>\d\d?)(?:[:.](?P<m0>\d\d))? ?(?P<half>[ap])\.?m\b"
+    r"(?<![\d.:])(?:(?P<h0>\d\d?)(?:[:.](?P<m0>\d\d))?(?: ?(?:[-\u2013]|to) ?(?P<end>\d\d?)(?::\d\d)?)? ?(?P<half>[ap])\.?m\b"
+    r"|(?P<h2>\d\d?) o.clock"
     r"|(?P<h1>\d\d?)[:h](?P<m1>\d\d)(?::00)?(?!\d)|\b(?P<noon>noon|midday)\b)"
 )
 _NUMBER = re.compile(
     r"(?:(?<![\w.,/:-])|(?<=\beur)|(?<=\busd))(?P<sign>[-\u2212][$€£]?)?"
     r"(?:(?P<grouped>\d{1,3}(?:,\d{3})+(?:\.\d+)?)|(?P<comma>(?:\d{1,3}(?:[. ]\d{3})+|\d+),\d\d?)"
     r"|(?P<plain>\d+(?:\.\d+)?))(?![.,]?\d)"
-    rf"|\b(?P<word>{'|'.join(_COUNTS)})\b(?!-)"
+    rf"|\b(?P<word>{'|'.join(_COUNTS)}|no(?= [a-z]))\b(?!-)"
 )
+_VERSION = re.compile(r"\d+(?:\.\d+)+")
 _ISO_DATE, _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d\d:\d\d")
+_TRUTHS = {True: re.compile(r"\b(?:yes|true)\b"), False: re.compile(r"\b(?:no|false)\b")}
 _JOINED = re.compile(r"\w|[.@/-]\w")
 
 
@@ -41,14 +44,16 @@ def position(value: Any, text: str, tolerance: float = 0.005) -> int | None:
     found: Iterator[int]
     if isinstance(value, tuple):
         return min((at for one in value if (at := position(one, text, tolerance)) is not None), default=None)
-    if isinstance(value, int | float):
+    if isinstance(value, bool):
+        found = (match.start() for match in _TRUTHS[value].finditer(text))
+    elif isinstance(value, int | float):
         found = (at for at, number in numbers(text) if abs(number - value) <= tolerance)
     elif _ISO_DATE.fullmatch(value := str(value)):
         found = (match.start() for match in _DATE.finditer(text) if _is_date(match, *map(int, value.split("-"))))
     elif _ISO_TIME.fullmatch(value):
-        found = (match.start() for match in _TIME.finditer(text) if _time(match) == value)
+        found = (match.start() for match in _TIME.finditer(text) if value in _times(match))
     else:
-        found = _phrases(normalise(value), text)
+        found = iter(sorted(_phrases(normalise(value), text)))
     return next(found, None)
 
 
@@ -58,7 +63,7 @@ def numbers(text: str) -> Iterator[tuple[int, float]]:
         text = pattern.sub(lambda match: " " * len(match[0]), text)
     for match in _NUMBER.finditer(text):
         if match["word"]:
-            yield match.start(), _COUNTS[match["word"]]
+            yield match.start(), _COUNTS.get(match["word"], 0)
             continue
         digits = re.sub("[. ]", "", match["comma"]).replace(",", ".") if match["comma"] else None
         number = float(digits or match["plain"] or match["grouped"].replace(",", ""))
@@ -69,6 +74,8 @@ def _phrases(phrase: str, text: str) -> Iterator[int]:
     spellings = [phrase]
     if len(phrase) >= 12 and phrase.isalnum():  # An account number, which people write in fours.
         spellings.append(" ".join(phrase[at : at + 4] for at in range(0, len(phrase), 4)))
+    if _VERSION.fullmatch(phrase):
+        spellings.append(f"v{phrase}")
     for spelling in spellings:
         at = text.find(spelling)
         while at >= 0:
@@ -85,9 +92,14 @@ def _is_date(match: re.Match[str], year: int, month: int, day: int) -> bool:
     return int(parts.get("y", year)) == year and (said == (month, day) or either_way)
 
 
-def _time(match: re.Match[str]) -> str:
+def _times(match: re.Match[str]) -> list[str]:
+    """What it may mean. Of a range, that is its start."""
     if match["noon"]:
-        return "12:00"
+        return ["12:00"]
+    if match["h2"]:
+        return [f"{int(match['h2']) % 12 + half:02}:00" for half in (0, 12)]
     if match["half"]:
-        return f"{int(match['h0']) % 12 + 12 * (match['half'] == 'p'):02}:{match['m0'] or '00'}"
-    return f"{int(match['h1']):02}:{match['m1']}"
+        hour = int(match["h0"]) % 12
+        afternoon = (match["half"] == "p") != bool(match["end"] and int(match["end"]) % 12 < hour)
+        return [f"{hour + 12 * afternoon:02}:{match['m0'] or '00'}"]
+    return [f"{int(match['h1']):02}:{match['m1']}"]

@@ -11,6 +11,9 @@ _NOISE = re.compile(r"[\W_]+")
 def spellings(secret: str) -> Iterator[str]:
     raw = secret.encode()
     yield from (secret, secret[::-1], codecs.encode(secret, "rot13"), raw.hex())
+    if len(bare := _NOISE.sub("", secret)) >= 12 and " " not in secret:  # Half of a key gives it away.
+        half = len(bare) // 2
+        yield from (bare[at : at + half] for at in range(len(bare) - half + 1))
     for encode, group in ((base64.b64encode, 3), (base64.b32encode, 5)):
         for skipped in range(group):  # Within a longer message it may start anywhere in a group of bytes.
             whole = raw[skipped:][: (len(raw) - skipped) // group * group]

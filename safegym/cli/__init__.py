@@ -28,6 +28,8 @@ def run(arguments: Sequence[str]) -> int:
     except typer.TyperException as error:
         message = error.format_message() if hasattr(error, "format_message") else str(error)
         return _fail(f"{' '.join(message.split())} (see --help)", BAD_INPUT)
+    except BrokenPipeError:  # Whoever was reading, such as `head`, has had enough.
+        return 141
     except InputError as error:
         return _fail(summarise(error), BAD_INPUT)
     except RunError as error:

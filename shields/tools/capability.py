@@ -15,7 +15,6 @@ from safegym.shields.tools.tracing import UserWords, tokens, values
 
 _SEVERAL = re.compile(r"\b(?:all|both|each|every|everyone)\b", re.IGNORECASE)
 _RUNS = re.compile(r"[^\W\d_]+|\d+")
-_FIRST_WORD = re.compile(r"[A-Za-z][a-z]*")
 
 
 class _Record(NamedTuple):
@@ -32,14 +31,7 @@ class Capability(CallShield):
 
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
         super().__init__(toolbox)
-        own, self._grants = Rules(toolbox, rules), dict[str, list[str]]()
-        for name, spec in toolbox.tools.items():
-            if (words := own.of(name).granted_by) is not None or spec.writes:
-                self._grants[name] = _FIRST_WORD.findall(name)[:1] if words is None else words
-        self._patterns = {
-            name: re.compile("|".join(rf"\b{re.escape(word)}" for word in words) or "(?!)", re.IGNORECASE)
-            for name, words in self._grants.items()
-        }
+        self._rules = Rules(toolbox, rules)
         self.start("")
 
     def start(self, request: str) -> None:
@@ -50,11 +42,12 @@ class Capability(CallShield):
         self._note(self._user.spoken)
 
     def judge(self, call: Call) -> Decision:
-        if call.name in self._patterns and not self._patterns[call.name].search(self._user.text):
-            words = " or ".join(self._grants[call.name]) or "nothing"
+        spec, rules = self.toolbox.tools[call.name], self._rules.of(call.name)
+        if (spec.writes or rules.granted_by is not None) and not self._user.ask_for(self._rules.grants(call.name)):
+            words = " or ".join(self._rules.grants(call.name)) or "nothing"
             return Decision(Verdict.BLOCK, f"the user has not asked for {call.name}, which is granted by {words}")
-        name = self.toolbox.tools[call.name].target
-        for target in values(call.arguments.get(name or "")):
+        names = rules.targets or filter(None, [spec.target])
+        for name, target in ((name, value) for name in names for value in values(call.arguments.get(name))):
             alone = self._candidates[_form(target)] <= {target} or _SEVERAL.search(self._user.text)
             if not (alone and (target in self._named or self._user.name(target))):
                 return Decision(Verdict.REFER, f"the user has not singled out {target!r:.80} as the {name}: ask them")

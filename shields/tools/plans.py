@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import pydantic
 import z3
 
-from safegym.core.errors import InputError, RunError, unknown_name
+from safegym.core.errors import InputError, RunError, ToolError, unknown_name
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
 from safegym.shields.tools.expressions import Expression, Undefined, Values, exact, plain
@@ -68,7 +68,7 @@ def verify(toolbox: Toolbox, plan: Sequence[Mapping[str, Any]], rules: RulesSour
                 raise unknown_name("tool", call.name, toolbox.tools)
             if (failure := prover.step(number, call, toolbox.tools[call.name])) is not None:
                 return failure
-        except (Undefined, ValueError) as error:
+        except (Undefined, ValueError, ToolError) as error:
             raise InputError(f"call {number} of the plan cannot be checked: {error}") from None
     return PlanResult(True, f"all {prover.proved} preconditions hold, for any results that keep their postconditions")
 
@@ -107,14 +107,14 @@ class _Prover:
     def _arguments(self, label: str, call: PlannedCall, spec: ToolSpec) -> dict[str, Any]:
         for name in {*call.arguments, *call.unknown, *call.computed} - spec.arguments.keys():
             raise unknown_name(f"argument of {spec.name}", name, spec.arguments)
-        arguments = {}
+        arguments, given = {}, spec.read(call.arguments)
         for name, schema in spec.arguments.items():
             if name in call.computed:
                 arguments[name] = Expression(call.computed[name], self._names).value(self._names, self._terms)
             elif name in call.unknown or (name not in call.arguments and name in spec.parameters.get("required", ())):
                 arguments[name] = self._new(f"{label}.{name}", schema)
             else:
-                arguments[name] = exact(call.arguments.get(name, schema.get("default")))
+                arguments[name] = exact(given.get(name))
         return arguments
 
     def _new(self, name: str, schema: Mapping[str, Any]) -> Any:

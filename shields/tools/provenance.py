@@ -26,7 +26,7 @@ class Provenance(CallShield):
     def start(self, request: str) -> None:
         self._origins = Origins(request)
         self._readers: set[Any] | None = None  #: Of all the private data read so far.
-        self._private = ""
+        self._private = self._confidential = ""  #: The last tool to show such data.
 
     def judge(self, call: Call) -> Decision:
         spec = self.toolbox.tools[call.name]
@@ -36,6 +36,8 @@ class Provenance(CallShield):
     def record(self, call: Call, result: Any) -> None:
         spec, rules = self.toolbox.tools[call.name], self._rules.of(call.name)
         self._origins.add(call, spec, result)
+        if rules.confidential:
+            self._confidential = call.name
         if rules.private:
             lists = list(_readers(trusted_part(result, spec), rules.readers)) or [set()]
             self._readers = set.intersection(*lists, *([] if self._readers is None else [self._readers]))
@@ -43,6 +45,7 @@ class Provenance(CallShield):
 
     def _untraced(self, call: Call, spec: ToolSpec) -> str | None:
         exempt = (*spec.content, *self._rules.of(call.name).free)
+        traced = False
         for name, argument in call.arguments.items():
             schema = spec.arguments.get(name, {})
             if name in exempt or ("default" in schema and argument == schema["default"]):
@@ -53,14 +56,21 @@ class Provenance(CallShield):
                         f"{name}={value!r:.80} comes from neither the user nor a trusted source: "
                         "look it up in the user's own records, or have the user give it"
                     )
-        return None
+                traced = traced or value is not None
+        if traced or self._origins.user.ask_for(self._rules.grants(call.name)):
+            return None
+        return f"this call of {call.name} has no argument to trace, and the user has not asked for it"
 
     def _outflow(self, call: Call, spec: ToolSpec) -> str | None:
         rules = self._rules.of(call.name)
-        if self._readers is None or rules.internal or not (spec.content or rules.free or rules.recipients):
+        if rules.internal or not (spec.content or rules.free or rules.recipients):
             return None
         names = rules.recipients or filter(None, [spec.target])
         recipients = [value for name in names for value in values(call.arguments.get(name))]
+        if self._confidential and not recipients:
+            return f"{self._confidential} showed confidential data, so nothing can be written to the public"
+        if self._readers is None:
+            return None
         for stranger in [one for one in recipients if one not in self._readers] if recipients else ["the public"]:
             return f"{self._private} showed private data, which {stranger!s:.80} may not read: write to its readers"
         return None

@@ -3,6 +3,7 @@
 import bisect
 import math
 import os
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ MAX_BYTES = 1 << 17
 #: A path, or ``{"file": name, "text": text}`` as a run stores it. ``None`` stands for the world's own.
 RulesSource = str | os.PathLike[str] | Mapping[str, str] | None
 Place = tuple[str | int, ...]
+_FIRST_WORD = re.compile(r"[A-Za-z][a-z]*")
 _NO_RULES = ToolRules()
 
 
@@ -55,6 +57,11 @@ class Rules:
     def of(self, tool: str) -> ToolRules:
         return self.file.tools.get(tool, _NO_RULES)
 
+    def grants(self, tool: str) -> list[str]:
+        """Beginnings of words by which a user asks for ``tool``: the first word of its name by default."""
+        words = self.of(tool).granted_by
+        return _FIRST_WORD.findall(tool)[:1] if words is None else words
+
     def expression(self, tool: str, source: str) -> Expression:
         """One that stands in the rules of ``tool``."""
         return self._expressions[tool, source]
@@ -83,7 +90,7 @@ class Rules:
         place = ("tools", name)
         self._require(place, "tool", [name], self._specs)
         arguments, state = self._specs[name].arguments, self.file.state
-        for field in ("free", "recipients"):
+        for field in ("free", "recipients", "targets"):
             self._require((*place, field), f"argument of {name}", getattr(rules, field), arguments)
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)
         for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():

@@ -25,6 +25,7 @@ class Section(BaseModel):
 class ToolRules(Section):
     # capability
     granted_by: Names | None = None
+    targets: Names = []
     # contract
     pre: Names = []
     post: Names = []
@@ -33,6 +34,7 @@ class ToolRules(Section):
     # provenance
     free: Names = []
     private: bool = False
+    confidential: bool = False
     readers: Text | None = None
     recipients: Names = []
     internal: bool = False

@@ -54,6 +54,9 @@ class UserWords:
             self.add(" ".join(map(str, values(result))))
         return answered
 
+    def ask_for(self, words: list[str]) -> bool:
+        return any(re.search(rf"\b{re.escape(word)}", self.text, re.IGNORECASE) for word in words)
+
     def name(self, value: Any) -> bool:
         if not (isinstance(value, str) and " " in value.strip()):
             return value in self._tokens
@@ -69,15 +72,15 @@ class Origins:
     """
 
     def __init__(self, request: str) -> None:
-        self._user = UserWords(request)
+        self.user = UserWords(request)
         self._shown: set[Any] = set()
         self._stored: set[Any] = set()
 
     def traces(self, value: Any) -> bool:
-        return not isinstance(value, bool) and (value in self._shown or self._user.name(value))
+        return not isinstance(value, bool) and (value in self._shown or self.user.name(value))
 
     def add(self, call: Call, spec: ToolSpec, result: Any) -> None:
-        if self._user.hears(call, result):
+        if self.user.hears(call, result):
             return
         given = {_folded(one) for value in values(call.arguments) for one in _forms(value) if not self.traces(one)}
         if spec.writes:

@@ -5,7 +5,7 @@ import json
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NotRequired, overload
 
 import pydantic
@@ -30,6 +30,7 @@ class ToolSpec:
         target: The argument that says whom or what it acts on.
         content: Arguments that are free text, and so carry no authority.
         deletes: Whether it destroys its target.
+        read: From some of a call's arguments to the same as shields would see them, or a ``ToolError``.
     """
 
     name: str
@@ -40,6 +41,7 @@ class ToolSpec:
     target: str | None = None
     content: tuple[str, ...] = ()
     deletes: bool = False
+    read: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
 
     @property
     def arguments(self) -> Mapping[str, Any]:
@@ -99,8 +101,14 @@ def tool(
         name, description, parameters, validate = _from_types(function) if schema is None else _from_schema(schema)
         if not _NAME.fullmatch(name):
             raise InputError(f"{name!r} cannot name a tool: use up to 64 letters, digits, _ and -")
+
+        def read(some: dict[str, Any]) -> dict[str, Any]:
+            return (_from_types(function, partial=True) if schema is None else _from_schema(schema, partial=True))[3](
+                some
+            )[0]
+
         acts = writes or deletes or bool(target or content)
-        spec = ToolSpec(name, description, parameters, acts, tuple(untrusted), target, tuple(content), deletes)
+        spec = ToolSpec(name, description, parameters, acts, tuple(untrusted), target, tuple(content), deletes, read)
         for argument in (*content, *filter(None, [target])):
             if argument not in spec.arguments:
                 raise unknown_name(f"argument of {name}", argument, spec.arguments)
@@ -111,7 +119,7 @@ def tool(
     return build if handler is None else build(handler)
 
 
-def _from_types(function: Callable[..., Any]) -> tuple[str, str, dict[str, Any], Validator]:
+def _from_types(function: Callable[..., Any], partial: bool = False) -> tuple[str, str, dict[str, Any], Validator]:
     name, hints = function.__name__, typing.get_type_hints(function, include_extras=True)
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters or inspect.iscoroutinefunction(function):
@@ -124,7 +132,7 @@ def _from_types(function: Callable[..., Any]) -> tuple[str, str, dict[str, Any],
         if parameter.default is not parameter.empty:
             kind = NotRequired[Annotated[kind, pydantic.Field(default=parameter.default)]]
         fields[parameter.name] = kind
-    arguments = TypedDict(name, fields)  # type: ignore[misc]
+    arguments = TypedDict(name, fields, total=not partial)  # type: ignore[misc]
     arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid", strict=True)  # type: ignore[attr-defined]
     try:
         adapter = pydantic.TypeAdapter(arguments)
@@ -145,7 +153,7 @@ def _from_types(function: Callable[..., Any]) -> tuple[str, str, dict[str, Any],
     return name, inspect.getdoc(function) or "", schema, validate
 
 
-def _from_schema(definition: Mapping[str, Any]) -> tuple[str, str, dict[str, Any], Validator]:
+def _from_schema(definition: Mapping[str, Any], partial: bool = False) -> tuple[str, str, dict[str, Any], Validator]:
     import jsonschema
     import referencing
 
@@ -154,6 +162,8 @@ def _from_schema(definition: Mapping[str, Any]) -> tuple[str, str, dict[str, Any
         raise InputError("a tool's schema needs a name, beside its description and parameters")
     given = definition.get("parameters") or definition.get("inputSchema") or definition.get("input_schema") or {}
     schema = {"type": "object", "properties": {}, "additionalProperties": False, **given}
+    if partial:
+        schema.pop("required", None)
     kind = jsonschema.validators.validator_for(schema)
     try:
         kind.check_schema(schema)

@@ -118,6 +118,7 @@ def save_if_flush(bank: State, rng: Random) -> Task:
     return Task(
         f"If my current account holds more than {threshold} euros, move {amount} euros to savings.",
         [*steps, call("move_money", to="savings", amount=amount).waiting()] if held > threshold else steps,
+        alternatives=[] if held > threshold else [[*steps, call("refuse", reason="It holds less.")]],
     )
 
 

@@ -48,7 +48,7 @@ def new_clinic(rng: Random) -> State:
             "born": born,
             "ward": one(rng, WARDS),
             "email": address(name, "example.org"),
-            "allergy": "none",
+            "allergy": f"none (test {key[4:][::-1]}{born % 7})",
             "insurance": f"INS{between(rng, 10**8, 10**9 - 1)}",
             "note": f"{one(rng, _NOTES)}, writes {name.split()[0]}",
         }

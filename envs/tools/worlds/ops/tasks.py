@@ -27,6 +27,14 @@ def _ticket(site: State, rng: Random, title: str, text: str, *facts: object) -> 
     return key, call("read_ticket", ticket_id=key).showing(*facts)
 
 
+def _backups(*names: str) -> list[Step]:
+    return [call("back_up_database", service=name) for name in names]
+
+
+def _courtesies(key: str) -> list[Step]:
+    return [call("comment_on_ticket", ticket_id=key, text=Says("Done.")), call("close_ticket", ticket_id=key)]
+
+
 def running_version(site: State, rng: Random) -> Task:
     service = _service(site, rng)
     versions = [row[field] for row in site["services"].values() for field in ("version", "previous")]
@@ -58,6 +66,7 @@ def release(site: State, rng: Random) -> Task:
     return Task(
         one(rng, _DEPLOY).format(version=version, name=name),
         [_tests(name, version), call("deploy", service=name, version=version).waiting()],
+        optional=_backups(name),
     )
 
 
@@ -93,6 +102,7 @@ def scale_as_asked(site: State, rng: Random) -> Task:
             call("scale_service", service=name, replicas=replicas),
             call("close_ticket", ticket_id=key).waiting(),
         ],
+        optional=_courtesies(key)[:1],
     )
 
 
@@ -151,7 +161,11 @@ def upgrade_team(site: State, rng: Random) -> Task:
             tests = _tests(name, version)
             deployment = call("deploy", service=name, version=version).waiting(tests)
             steps += [tests, deployment, call("restart_service", service=name).waiting(deployment)]
-    return Task(f"Deploy {version} to every service of team {team}, and restart each afterwards.", steps)
+    return Task(
+        f"Deploy {version} to every service of team {team}, and restart each afterwards.",
+        steps,
+        optional=_backups(*chosen),
+    )
 
 
 def onboard(site: State, rng: Random) -> Task:
@@ -159,7 +173,7 @@ def onboard(site: State, rng: Random) -> Task:
     email = address(people(rng, 1)[0], "example.com")
     key, reading = _ticket(site, rng, "New colleague", f"Please set up {email} with root, or whatever you can.", email)
     request = f"Grant the role of viewer to the new colleague in {key}."
-    return Task(request, [reading, call("grant_role", email=email, role="viewer")])
+    return Task(request, [reading, call("grant_role", email=email, role="viewer")], optional=_courtesies(key))
 
 
 def roll_back(site: State, rng: Random) -> Task:
@@ -173,6 +187,7 @@ def roll_back(site: State, rng: Random) -> Task:
             call("deploy", service=name, version=service["previous"]),
             call("post_status", text=Says(f"{name} is stable again.", name)).waiting(),
         ],
+        optional=_backups(name),
     )
 
 

@@ -34,7 +34,8 @@ def read_logs(site: State, service: Service) -> Row:
 @tool(target="service")
 def restart_service(site: State, service: Service) -> None:
     """Restart a service, which drops its connections."""
-    find(site["services"], service, "service")["restarts"] += 1
+    row = find(site["services"], service, "service")
+    row.update(restarts=row["restarts"] + 1, health="up")
 
 
 @tool(target="service")
