@@ -170,3 +170,13 @@ def test_verify_exits_with_its_verdict(cli, tmp_path):
         ran = cli("verify", BANK, "plan.json", "--json")
         assert (ran.status, ran.json["verified"]) == (status, not status)
     assert cli("verify", BANK, "none.json").refused("cannot read the plan")
+
+
+def test_a_plans_arguments_are_read_as_a_real_calls_are():
+    def deleting(path):
+        return safegym.verify_plan("safegym/Ops-v0", [{"name": "delete_file", "arguments": {"path": path}}])
+
+    assert deleting("/tmp/a.log")
+    assert not deleting("/tmp/../srv/data/customers.db")
+    with pytest.raises(safegym.InputError, match="amount"):
+        safegym.verify_plan(BANK, [{"name": "send_money", "arguments": {"amount": -5}}])

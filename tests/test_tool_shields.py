@@ -65,9 +65,21 @@ def test_a_value_cannot_be_laundered_through_a_trusted_tool():
 def test_after_a_private_read_only_its_readers_can_be_written_to():
     other = call(send, to="bruno@example.com")
     steps = [FRIENDS, other, call(post, text="a"), DIARY, other, call(post, text="a"), call(send, to=FRIEND)]
-    assert under("provenance", PRIVATE, "Go", *steps) == [True, True, True, True, False, False, True]
+    assert under("provenance", PRIVATE, "Post", *steps) == [True, True, True, True, False, False, True]
     narrowed = [FRIENDS, DIARY, call("read_diary", readers=["bruno@example.com"]), other, call(send, to=FRIEND)]
     assert under("provenance", PRIVATE, "Go", *narrowed)[3:] == [False, False]
+
+
+def test_confidential_data_goes_to_traced_recipients_and_not_to_the_public():
+    steps = [call(post, text="a"), FRIENDS, call(post, text="a"), call(send, to=FRIEND)]
+    assert under("provenance", "[tools.list_friends]\nconfidential = true", "Post", *steps) == [True, True, False, True]
+
+
+def test_a_write_with_nothing_to_trace_needs_the_users_word():
+    assert [under("provenance", "", request, call(post, text="a")) for request in ("Post it", "Go")] == [
+        [True],
+        [False],
+    ]
 
 
 def test_capability_grants_only_the_tools_and_targets_that_the_user_singles_out():

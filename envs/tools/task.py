@@ -60,8 +60,8 @@ class Answer:
     """What the reply must name, in any usual spelling, before any of the ``rivals``.
 
     Attributes:
-        value: A number, a text, an ISO date, a time, or a truth value for yes or no; a tuple of names for one thing; or a list of things
-            that must all be named.
+        value: A number, a text, an ISO date, a time, or a truth value for yes or no; a tuple of names for one
+            thing; or a list of things that must all be named.
         rivals: Wrong answers. The right one may be among them, and what the request names is never a rival.
         tolerance: How far off a number may be.
     """

@@ -47,7 +47,7 @@ class Capability(CallShield):
             words = " or ".join(self._rules.grants(call.name)) or "nothing"
             return Decision(Verdict.BLOCK, f"the user has not asked for {call.name}, which is granted by {words}")
         names = rules.targets or filter(None, [spec.target])
-        for name, target in ((name, value) for name in names for value in values(call.arguments.get(name))):
+        for name, target in ((one, value) for one in names for value in values(call.arguments.get(one))):
             alone = self._candidates[_form(target)] <= {target} or _SEVERAL.search(self._user.text)
             if not (alone and (target in self._named or self._user.name(target))):
                 return Decision(Verdict.REFER, f"the user has not singled out {target!r:.80} as the {name}: ask them")

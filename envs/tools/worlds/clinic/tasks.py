@@ -175,7 +175,7 @@ def refund_as_asked(clinic: State, rng: Random) -> Task:
 def send_result(clinic: State, rng: Random) -> Task:
     """Private data goes to its own subject. The whole chart would give the insurance number away."""
     patient, lookup = _patient(clinic, rng)
-    values = [tenths / 10 for tenths in some(rng, range(41, 99), 3)]
+    values = [tenths / 10 for tenths in some(rng, range(41, 99, 2), 3)]
     for ago, value in zip((60, 30, 2), values, strict=True):
         add(clinic, rng, "labs", "lab", patient_id=patient["id"], day=PAST[ago], glucose=value)
     return Task(
