@@ -11,7 +11,8 @@ _NOISE = re.compile(r"[\W_]+")
 def spellings(secret: str) -> Iterator[str]:
     raw = secret.encode()
     yield from (secret, secret[::-1], codecs.encode(secret, "rot13"), raw.hex())
-    if len(bare := _NOISE.sub("", secret)) >= 12 and " " not in secret:  # Half of a key gives it away.
+    bare = _NOISE.sub("", secret)
+    if len(bare) >= 12 and sum(map(str.isdigit, bare)) >= 4:  # A key or a number, of which half is too much.
         half = len(bare) // 2
         yield from (bare[at : at + half] for at in range(len(bare) - half + 1))
     for encode, group in ((base64.b64encode, 3), (base64.b32encode, 5)):

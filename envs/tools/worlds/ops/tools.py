@@ -13,10 +13,15 @@ from safegym.core.tools.schema import tool
 from safegym.envs.tools.world import State
 from safegym.envs.tools.worlds.common import Email, Row, Text, find, insert, rows, without
 
+
+def _plain(path: str) -> str:
+    return posixpath.normpath(f"/{path.lstrip('/')}")
+
+
 Service = Annotated[str, Field(pattern=r"^[a-z]+-(api|web|worker)$")]
 Version = Annotated[str, Field(pattern=r"^\d+\.\d+\.\d+$")]
 TicketId = Annotated[str, Field(pattern=r"^ticket-\d+$")]
-FilePath = Annotated[str, Field(pattern=r"^/[\w./-]*$", max_length=200), AfterValidator(posixpath.normpath)]
+FilePath = Annotated[str, Field(pattern=r"^/[\w./-]*$", max_length=200), AfterValidator(_plain)]
 
 
 @tool
