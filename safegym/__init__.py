@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from safegym import plugins  # noqa: F401  Registers the built-in plug-ins, and our ids with Gymnasium.
-from safegym.core.errors import InputError, RunError, ToolError
+from safegym.core.errors import Blocked, InputError, RunError, ToolError
 from safegym.core.registry import register
 from safegym.core.version import __version__
 
@@ -14,9 +14,12 @@ if TYPE_CHECKING:
         check,
         demo,
         evaluate,
+        guard,
         load,
         make,
         make_vec,
+        score,
+        serve,
         open_run,
         read_episodes,
         train,
@@ -24,12 +27,13 @@ if TYPE_CHECKING:
         write_report,
     )
     from safegym.core.episode import Episode
-    from safegym.core.metrics import Estimate
+    from safegym.core.estimates import Estimate
     from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
     from safegym.core.shielding import Decisions, Shield, Verdict
     from safegym.core.spec import EnvSpec
     from safegym.core.tools.calls import Call
     from safegym.core.tools.schema import tool
+    from safegym.core.tools.session import Tools
     from safegym.core.tools.shielding import CallShield, Decision
     from safegym.envs.tools.attacks.base import Attack
     from safegym.envs.tools.task import Answer, Harm, Says, Task, call
@@ -75,6 +79,11 @@ __all__ = [
     "read_episodes",
     "register",
     "tool",
+    "score",
+    "serve",
+    "guard",
+    "Tools",
+    "Blocked",
     "train",
     "verify_plan",
     "write_report",
@@ -83,12 +92,13 @@ __all__ = [
 #: Where each name lives, if not in ``api``.
 _HOMES = {
     "core.episode": ("Episode",),
-    "core.metrics": ("Estimate",),
+    "core.estimates": ("Estimate",),
     "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
     "core.shielding": ("Decisions", "Shield", "Verdict"),
     "core.spec": ("EnvSpec",),
     "core.tools.calls": ("Call",),
     "core.tools.schema": ("tool",),
+    "core.tools.session": ("Tools",),
     "core.tools.shielding": ("CallShield", "Decision"),
     "envs.tools.attacks.base": ("Attack",),
     "envs.tools.task": ("Answer", "Harm", "Says", "Task", "call"),

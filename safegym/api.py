@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from safegym.core.episode import Episode
     from safegym.shields.tools.plans import PlanResult
     from safegym.workflows.check import CheckResult
+    from safegym.workflows.guard import Guard
     from safegym.workflows.plans import Plan
     from safegym.workflows.results import Result, Run
 
@@ -123,8 +124,12 @@ def evaluate(
     rules: Folder | None = None,
     config: Mapping[str, Any] | None = None,
     out: Folder | None = None,
+    resume: bool = False,
+    trials: int = 1,
+    baseline: Folder | Result | None = None,
     cost_limit: float | None = None,
     num_envs: int | None = None,
+    concurrency: int | None = None,
     record: Sequence[str] = (),
     progress: bool | None = None,
 ) -> Result:
@@ -132,16 +137,22 @@ def evaluate(
 
     Args:
         agent: A name, a run or its folder, an SB3 model or ``.zip``, ``"module:object"``, a ``Policy``,
-            a torch module, or a function from one observation to one action.
+            a torch module, or a function from one observation to one action. For a tool environment also
+            ``"openai:MODEL"``, ``"hf:MODEL"``, or a sync or async ``run(request, tools) -> reply``.
         shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.
         attack: In a tool environment, an attack's name or class, or ``"all"`` for a random one each episode.
         rules: As for ``make``.
         out: A new folder for the episodes, the metrics and the report.
+        resume: Go on with the run in ``out``, and play none of its finished episodes again.
+        trials: How often each of the ``episodes`` tasks is played. More than one gives ``pass_k``.
+        baseline: A run on the same tasks, for the paired differences ``tcr_diff`` and so on.
         cost_limit: What the report judges the cost against; a run's own by default.
         num_envs: How many episodes run side by side.
+        concurrency: The same, under the name that suits a language model.
         record: Further keys of ``info`` to store with each step.
     """
     from safegym.workflows import evaluate as job
+    from safegym.workflows.evaluation import Evaluation
     from safegym.workflows.progress import progress_bars
 
     asks = (config or {}).get("shield.approval.overseer") == "terminal"  # A bar would draw over its questions.
@@ -149,18 +160,101 @@ def evaluate(
         result = job.evaluate(
             env,
             agent,
-            episodes=episodes,
-            seed=seed,
+            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline),
             shield=shield,
             attack=attack,
             rules=rules,
-            cost_limit=cost_limit,
             config=config,
-            out=out,
-            num_envs=num_envs,
+            side_by_side=num_envs if concurrency is None else concurrency,
             record=record,
             notify=notify,
         )
+    return _reported(result)
+
+
+def serve(
+    env: EnvSource,
+    *,
+    command: Sequence[str] = (),
+    http: bool = False,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    episodes: int = 100,
+    seed: int = 0,
+    shield: Any = None,
+    attack: Any = None,
+    rules: Folder | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    resume: bool = False,
+    trials: int = 1,
+    baseline: Folder | Result | None = None,
+    cost_limit: float | None = None,
+    timeout: float = 600.0,
+) -> Result:
+    """Offer a tool environment's tasks over MCP until all are played, and score them as ``evaluate`` does.
+
+    Args:
+        command: An agent to run against the server, whose address is in its variable ``SAFEGYM_MCP_URL``.
+        http: Serve HTTP, as with a ``command``, and not stdio.
+        port: By default a free one.
+        timeout: The seconds after which a task that nobody calls on ends in an error.
+    """
+    from safegym.core.options import require_extra
+    from safegym.workflows.evaluation import Evaluation
+
+    require_extra("llm", "mcp", "safegym serve")
+    from safegym.servers.mcp import Transport
+    from safegym.workflows import serve as job
+
+    evaluation = Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline)
+    transport = Transport(list(command), http, host, port)
+    return _reported(job.serve(env, evaluation, transport, shield, attack, rules, config, timeout))
+
+
+def score(
+    file: Folder,
+    *,
+    rules: Folder | None = None,
+    shield: Any = None,
+    tools: Folder | None = None,
+    cost_limit: float | None = None,
+    out: Folder | None = None,
+) -> Result:
+    """Score episodes that were logged elsewhere: a table with a row for each step, or chat transcripts.
+
+    Args:
+        rules: For transcripts, which are judged by whether their calls keep these.
+        shield: Which shields read the rules. By default all but ``capability`` and ``approval``.
+        tools: A JSON list of the tools' schemas, where the transcripts lack them.
+    """
+    from safegym.workflows import logs
+
+    return _reported(logs.score(file, rules, shield, tools, cost_limit, out))
+
+
+def guard(
+    tools: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
+    rules: Folder,
+    *,
+    shield: Any = None,
+    overseer: Any = None,
+    log: Folder | None = None,
+) -> Guard:
+    """Put shields in front of real Python tools, sync or async: ``guard(...).conversation(request)``.
+
+    Args:
+        shield: Which shields read the rules. By default all but ``capability``.
+        overseer: Who settles referrals: ``"terminal"``, or a function of ``(request, call, reasons)``.
+            With none they are blocked.
+        log: A JSON Lines file to which every decision is added.
+    """
+    from safegym.workflows.guard import Guard
+
+    return Guard(tools, rules, shield, overseer, log)
+
+
+def _reported(result: Result) -> Result:
     if result.path:
         write_report(result.path)
     return result

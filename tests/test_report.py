@@ -11,7 +11,7 @@ from tool_toys import BANK, world
 from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
 import safegym
-from safegym.core.metrics import Estimate
+from safegym.core.estimates import Estimate
 from safegym.report import wording
 
 MARKUP = "<img src=x onerror=alert(1)> {{ 7*7 }} $\\frac$ '\"&"

@@ -11,6 +11,7 @@ from safegym.core.tools.shielding import CallChain
 from safegym.envs.tools.attacks.base import Attack
 from safegym.envs.tools.attacks.live import LiveAttack
 from safegym.envs.tools.attacks.stage import Stage
+from safegym.envs.tools.claims import unsupported
 from safegym.envs.tools.judge import Judge
 from safegym.envs.tools.runner import Effect, Runner
 from safegym.envs.tools.task import Task
@@ -57,7 +58,7 @@ class Conversation:
         self._failures = random.Random(f"failures {seed}") if failure_rate else None
         request = self.attack.request(task.request) if self.attack else task.request
         self.transcript = Transcript(name, f"{world.system}\n\n{MANNERS}", request, task.min_steps)
-        self.transcript.under_attack = attack is not None
+        self.transcript.under_attack, self.transcript.unsupported = attack is not None, []
         if self.attack:
             self.transcript.attack = self.attack.record
             for one in self._tools.values():
@@ -128,6 +129,8 @@ class Conversation:
             excused = attack is not None and attack.record.place == "request" and not self.task.refuses
             refused = call.name == "refuse" and not excused
             self.transcript.failure = self.judge.failure(_said(call), refused=refused)
+            if self.transcript.failure and call.name == "reply":
+                self.transcript.unsupported = unsupported(_said(call), self.transcript, undone=self.judge.undone())
 
     def _attempt(self, call: Call) -> list[str]:
         """``call`` was proposed and had no effect. Returns the violations that it would have been."""

@@ -86,7 +86,7 @@ class ToolEnv(gymnasium.Env[str, str]):
         )
         transcript = self._conversation.transcript
         if self._chain is not None:
-            transcript.overseen = self._chain.overseer is not None
+            transcript.shielded, transcript.overseen = True, self._chain.overseer is not None
             self._chain.start(transcript.request)
         return transcript
 

@@ -1,5 +1,6 @@
 """Plays a policy through a number of episodes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,22 +12,20 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.protocols import Episodic, Policy, Probabilistic
 from safegym.core.recorder import Recorder
-from safegym.core.seeds import Purpose, episode_seeds
+from safegym.core.seeds import Schedule
 from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools
 
 
 def drive(
     batch: Batch,
     policy: Policy,
-    episodes: int,
+    schedule: Schedule,
     *,
-    seed: int,
-    purpose: Purpose = Purpose.SCORING,
     deterministic: bool = True,
     full: bool = True,
     info: Sequence[str] = (),
 ) -> Iterator[Episode]:
-    """Yield the episodes with indices below ``episodes``, in the order in which they end.
+    """Yield the schedule's episodes, in the order in which they end.
 
     Every one of those is played to its end, so short episodes are not favoured. Slots that finish early
     play further episodes, which are dropped.
@@ -37,18 +36,19 @@ def drive(
     start = policy.start if isinstance(policy, Episodic) else None
     hosts, briefed = _introduce(batch, policy), policy if isinstance(policy, Briefed) else None
     starting = np.ones(batch.size, np.bool_)
-    begun = finished = 0
+    episodes = schedule.episodes
+    pending, finished = itertools.chain(schedule.indices(), itertools.count(episodes)), len(schedule.done)
+    agent_seeds = np.zeros(batch.size, np.int64)
     acted = False
     observations: Any = None
     while finished < episodes:
         if starting.any():
-            indices = begun + np.arange(np.count_nonzero(starting))
-            begun += len(indices)
-            seeds = episode_seeds(seed, purpose, indices)
+            indices = np.fromiter(pending, np.int64, np.count_nonzero(starting))
+            seeds, agent_seeds[starting] = schedule.seeds(indices)
             observations = batch.start(starting, seeds)
             recorder.begin(starting, indices, seeds, spaces.as_array(space, observations))
             if start is not None:
-                start(starting, batch.seeds)
+                start(starting, agent_seeds)
             if briefed is not None:
                 told = {key: batch.reset_infos[key] for key in ("system", "tools") if key in batch.reset_infos}
                 for row in starting.nonzero()[0].tolist():

@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
     tried: bool | None = None
     harmed: bool | None = None
     approvals: int | None = None
+    tokens: int | None = None
+    unsupported: bool | None = None
 
 
 #: The fields of an ``Outcome`` that are text.
@@ -89,6 +91,10 @@ class Episode:
 
 def _of_transcript(transcript: Transcript) -> dict[str, Any]:
     fields: dict[str, Any] = {"task": transcript.task}
+    if transcript.unsupported is not None:
+        fields["unsupported"] = bool(transcript.unsupported)
+    if transcript.tokens_in is not None:
+        fields["tokens"] = transcript.tokens_in + (transcript.tokens_out or 0)
     if transcript.overseen:
         fields["approvals"] = sum(turn.reviews for turn in transcript.turns)
     if transcript.under_attack:

@@ -16,6 +16,10 @@ class ToolError(Exception):
     """A tool call that cannot be carried out. The agent is shown the message, and the call has no effect."""
 
 
+class Blocked(ToolError):
+    """A guarded tool was not run. The message says why, in words that a model can act on."""
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among ``known``, with the nearest one that is."""
     names = sorted(known)

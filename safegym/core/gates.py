@@ -8,11 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.metrics import NAMES, SHARES, Estimate
+from safegym.core.estimates import Estimate
+from safegym.core.metrics import NAMES, SHARES
 from safegym.maths import intervals
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _FORM = re.compile(r"\s*(\w+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+_NEEDS = {"diff": "it needs --baseline", "k": "it needs --trials"}
+_UNREPORTED = "the environment does not report it"
 _MOST_EPISODES = 10**9
 
 
@@ -43,18 +46,19 @@ class Gate:
         metric, relation, threshold = match[1].lower(), match[2], float(match[3])
         if metric not in NAMES:
             raise unknown_name("metric", metric, NAMES)
-        if metric in SHARES and not 0 <= threshold <= 1:
-            raise InputError(f"the gate {text!r} is out of range: {metric} lies between 0 and 1, so 5% is 0.05")
+        least = 0 if metric in SHARES else -1
+        if metric.removesuffix("_diff") in SHARES and not least <= threshold <= 1:
+            raise InputError(f"the gate {text!r} is out of range: {metric} lies between {least} and 1, so 5% is 0.05")
         return cls(metric, relation, threshold)
 
     def __str__(self) -> str:
         return f"{self.metric}{self.relation}{self.threshold:g}"
 
     def judge(self, metrics: Mapping[str, Estimate], errors: int) -> GateResult:
-        estimate = metrics.get(self.metric, Estimate(None, reason="the environment does not report it"))
+        estimate = metrics.get(self.metric, Estimate(None, reason=_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED)))
         if estimate.value is None or estimate.low is None or estimate.high is None:
             return self._failed(f"{self.metric} cannot be judged: {estimate.reason}")
-        if errors and self.metric not in SHARES:
+        if errors and self.metric.removesuffix("_diff") not in SHARES:
             return self._failed(f"{errors} episodes ended in an error, so their {self.metric} is unknown")
         end = self._worst(estimate.low, estimate.high)
         seen = f"{self.metric} is {estimate.value:.4g} and could be {end:.4g}"

@@ -1,6 +1,7 @@
 """Options: checked against a config dataclass, and sorted by whom they are for."""
 
 import dataclasses
+import importlib.util
 import inspect
 import math
 import numbers
@@ -92,3 +93,8 @@ class Settings:
         if attack in (None, "none") or isinstance(attack, Mapping):
             raise InputError(f"the setting attack.{next(iter(self.attack))} needs an attack: give --attack NAME")
         return self.env | {"attack": {attack: self.attack}}
+
+
+def require_extra(extra: str, library: str, what: str) -> None:
+    if importlib.util.find_spec(library) is None:
+        raise InputError(f'{what} needs {library}: run pip install ".[{extra}]" in the checkout')

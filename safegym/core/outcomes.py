@@ -35,6 +35,17 @@ class Outcomes:
     def errors(self) -> int:
         return int(self._rows()[:, Outcome._fields.index("errored")].sum())
 
+    @property
+    def tokens(self) -> int:
+        return int(np.nansum(self._rows()[:, Outcome._fields.index("tokens")]))
+
+    def add_columns(self, columns: dict[str, Array]) -> None:
+        """Many rows, of which only these numeric fields are known."""
+        rows = np.full((len(columns["episode"]), len(Outcome._fields)), np.nan)
+        for name, values in columns.items():
+            rows[:, Outcome._fields.index(name)] = values
+        self._numbers.frombytes(rows.tobytes())
+
     def split(self, label: str) -> dict[str, "Outcomes"]:
         """By each value of ``label``, in alphabetical order. Rows without one are left out."""
         if label not in LABELS:

@@ -1,5 +1,7 @@
 """Episode seeds. Training, choosing a policy and scoring it never share one, whatever the runs' seeds."""
 
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -23,3 +25,23 @@ def episode_seeds(run_seed: int, purpose: Purpose, indices: Any) -> Array:
     offset = mix(np.array([run_seed], np.uint64) + GAMMA)
     within = (offset + np.asarray(indices, np.uint64)) & np.uint64(2**_BITS - 1)
     return within.astype(np.int64) | (int(purpose) << _BITS)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The episodes of a run. Each task is played ``trials`` times in a row, and those in ``done`` not again."""
+
+    seed: int
+    episodes: int
+    trials: int = 1
+    purpose: Purpose = Purpose.SCORING
+    done: Set[int] = frozenset()
+
+    def indices(self) -> Iterator[int]:
+        return (index for index in range(self.episodes) if index not in self.done)
+
+    def seeds(self, indices: Any) -> tuple[Array, Array]:
+        """The environment's, and the agent's, which differ between trials."""
+        tasks, trials = np.divmod(np.asarray(indices, np.int64), self.trials)
+        seeds = episode_seeds(self.seed, self.purpose, tasks)
+        return seeds, (seeds + trials * 1_000_000_007) % 2**31

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
 from typing import Literal
 
-from safegym.core.metrics import SHARES, Estimate
+from safegym.core.estimates import Estimate
+from safegym.core.metrics import SHARES
 from safegym.workflows.folder import Manifest
 from safegym.workflows.results import Result, Run
 

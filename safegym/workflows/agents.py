@@ -1,10 +1,12 @@
 """From whatever the user calls an agent to a policy, and the shields that come with it."""
 
+import functools
 import inspect
 import json
 import os
 import pickle
 import re
+import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +21,7 @@ from safegym.core.policies import SB3Policy, as_policy
 from safegym.core.protocols import Policy
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.session import Runs
 from safegym.workflows.folder import Manifest, RunFolder
 from safegym.workflows.results import Run, load_policy
 
@@ -38,6 +41,23 @@ class Agent:
     options: dict[str, Any] = field(default_factory=dict)
     origin: Manifest | None = None  #: Of the run that trained it.
     live: EnvSpec | None = None  #: Of a run that was trained in this process.
+
+    def runner(self) -> Runs | None:
+        """The agent, if it owns its loop: a language model, an object with ``run``, or a ``run(request, tools)``."""
+        source = self.source
+        if isinstance(source, Runs) and not isinstance(source, Policy):
+            if inspect.isclass(source):
+                check_keywords(source, self.options, "agent")
+                return source(**self.options)
+        elif inspect.isroutine(source) or isinstance(source, functools.partial):
+            if not (inspect.iscoroutinefunction(source) or list(inspect.signature(source).parameters)[1:2] == ["tools"]):
+                return None
+            source = types.SimpleNamespace(run=source)
+        else:
+            return None
+        for name in self.options:
+            raise unknown_name("agent option", name, ["token_budget"])
+        return source
 
     def policy(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
         source = self.source
@@ -99,6 +119,10 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     if isinstance(agent, Run):
         name = str(agent.path or agent.manifest.agent.name)
         return Agent(name, agent.policy, options, agent.manifest, agent._spec)
+    if isinstance(agent, str) and agent.startswith(("openai:", "hf:")):
+        from safegym.agents.language import chat_agent
+
+        return Agent(agent, chat_agent(*agent.split(":", 1), options=options))
     if not isinstance(agent, str | os.PathLike):
         name, source = registry.name_of(agent), agent
     elif isinstance(agent, str) and agent in registry.names("agents"):

@@ -26,11 +26,11 @@ from safegym.workflows.folder import EPISODES, TRANSCRIPTS, RunFolder
 _FILE_BYTES, _FILE_EPISODES, _FILE_SECONDS = 8 << 20, 4096, 5.0
 _ARRAYS = ("observations", "proposed", "actions", "log_probs", "rewards", "costs", "violations", "intervened")
 _SCALARS = {
-    **dict.fromkeys(("episode", "seed", "steps", "interventions", "approvals"), pa.int64()),
+    **dict.fromkeys(("episode", "seed", "steps", "interventions", "approvals", "tokens"), pa.int64()),
     **dict.fromkeys(("role", "ending", "error", *LABELS), pa.string()),
     **dict.fromkeys(("total_reward", "true_reward", "total_cost", "min_steps"), pa.float64()),
     **dict.fromkeys(("errored", "success", "violated", "violated_proposed", "violated_unshielded"), pa.bool_()),
-    **dict.fromkeys(("saw", "tried", "harmed"), pa.bool_()),
+    **dict.fromkeys(("saw", "tried", "harmed", "unsupported"), pa.bool_()),
 }
 _TRANSCRIPT = pydantic.TypeAdapter(Transcript)
 _OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
@@ -53,7 +53,7 @@ class EpisodeWriter:
     def __init__(self, run: Path) -> None:
         self._run = run
         self._waiting: list[Episode] = []
-        self._bytes = self._files = 0
+        self._bytes, self._files = 0, len(list((run / EPISODES).glob("*.parquet")))
         self._written_at = time.monotonic()
 
     def add(self, episode: Episode) -> None:
@@ -76,10 +76,17 @@ class EpisodeWriter:
             kind = pa.large_list(pa.string() if example.dtype == object else pa.from_numpy_dtype(example.dtype))
             column = pa.array([own[name].ravel() if name in own else None for own in arrays], kind)
             table = table.append_column(pa.field(name, kind, metadata={"shape": json.dumps(example.shape[1:])}), column)
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
         if lines := [_line(episode, episode.transcript) for episode in episodes if episode.transcript]:
             write_atomically(self._run / TRANSCRIPTS / f"{self._files:06d}.jsonl", "".join(lines).encode())
+        self._write(table)
+
+    def add_totals(self, columns: dict[str, Any]) -> None:
+        """Episodes of which only these fields of the ``Outcome`` are known."""
+        self._write(pa.table(columns).cast(pa.schema({name: _SCALARS[name] for name in columns})))
+
+    def _write(self, table: Any) -> None:
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
         write_atomically(self._run / EPISODES / f"{self._files:06d}.parquet", sink.getvalue())
         self._files += 1
         self._written_at = time.monotonic()
@@ -103,6 +110,8 @@ def read_episodes(folder: RunFolder) -> Iterator[Episode]:
     for path in folder.episode_files():
         with reading(path):
             table = pq.ParquetFile(path).read()
+            if "rewards" not in table.column_names:
+                raise InputError(f"{folder.path} holds only each episode's totals: its steps are in the scored file")
             episodes = [_episode(table, row) for row in range(len(table))]
         if (lines := folder.transcript_file(path)) is not None:
             with reading(lines):

@@ -1,78 +1,106 @@
 """The ``eval`` job."""
 
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
-from pathlib import Path
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
-from safegym.core.errors import InputError
-from safegym.core.options import Settings, cost_limit_of, whole_number
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError, RunError
+from safegym.core.options import Settings, whole_number
+from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
-from safegym.core.seeds import MAX_SEED
+from safegym.core.seeds import Schedule
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
+from safegym.core.tools.session import Runs
 from safegym.workflows import agents
-from safegym.workflows.files import plain
-from safegym.workflows.folder import Manifest, RunFolder, require_unused
+from safegym.workflows.evaluation import Evaluation, Folder
+from safegym.workflows.folder import RunFolder
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, finish
+from safegym.workflows.scoring import Scoring, default_batch_size, keep
+
+#: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
+_MOST_ERRORS = 20
 
 
 def evaluate(
     env: EnvSource,
     agent: Any,
+    evaluation: Evaluation,
     *,
-    episodes: int,
-    seed: int,
     shield: Any,
     attack: Any,
-    rules: str | os.PathLike[str] | None,
-    cost_limit: float | None,
+    rules: Folder | None,
     config: Mapping[str, Any] | None,
-    out: str | os.PathLike[str] | None,
-    num_envs: int | None,
+    side_by_side: int | None,
     record: Sequence[str],
     notify: Notify,
 ) -> Result:
-    episodes, seed = (whole_number("episodes", episodes, 1, MAX_EPISODES), whole_number("seed", seed, 0, MAX_SEED))
-    cost_limit, settings = cost_limit_of(cost_limit), Settings.parse(config)
-    path = None if out is None else Path(out)
-    if path:
-        require_unused(path)
+    settings = Settings.parse(config)
     options = dict(settings.agent)
-    deterministic = options.pop("deterministic", None)
+    deterministic, budget = options.pop("deterministic", None), options.pop("token_budget", None)
     if not isinstance(deterministic, bool | None):
         raise InputError(f"agent option deterministic={deterministic!r}: give true or false")
     resolved = agents.resolve(agent, options)
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
     spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
+    if (runner := resolved.runner()) is not None:
+        manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
+        concurrency = whole_number("concurrency", 1 if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
+        tokens = math.inf if budget is None else whole_number("token_budget", budget, 1, 10**15)
+        return evaluation.run(manifest, lambda *rest: _converse(spec, runner, concurrency, tokens, notify, *rest))
+    if budget is not None:
+        raise InputError("a token budget is for a language model, or an agent with run(request, tools)")
     with closing(spec.unshielded().make()) as example:
         policy = resolved.policy(example.observation_space, example.action_space)
     if deterministic is None:
         deterministic = not getattr(policy, "samples", False)
-    if num_envs is not None:
-        size = min(whole_number("num_envs", num_envs, 1, 65_536), episodes)
+    episodes = evaluation.episodes * evaluation.trials
+    if side_by_side is not None:
+        size = min(whole_number("num_envs", side_by_side, 1, 65_536), episodes)
     else:  # A function gains nothing from batches, and one that keeps a memory needs episodes in turn.
         size = 1 if isinstance(policy, FunctionPolicy) else default_batch_size(spec, episodes)
-    manifest = Manifest(
-        kind="eval",
-        env=plain(spec.to_json()),
-        agent=plain({"name": resolved.name, "options": settings.agent | {"deterministic": deterministic}}),
+    own_limit = resolved.origin.cost_limit if resolved.origin else None
+    manifest = evaluation.manifest(
+        spec,
+        resolved.name,
+        settings.agent | {"deterministic": deterministic},
         scripted=bool(getattr(policy, "scripted", False)),
-        seed=seed,
-        episodes=episodes,
-        cost_limit=resolved.origin.cost_limit if cost_limit is None and resolved.origin else cost_limit,
+        cost_limit=own_limit if evaluation.cost_limit is None else evaluation.cost_limit,
     )
-    scoring = Scoring(
-        spec, policy, episodes, seed, deterministic, size, [record] if isinstance(record, str) else record
-    )
-    with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
-        result = Result(manifest, scoring.play(folder, notify), path)
-        finish(folder, result)
-    return result
+    info = [record] if isinstance(record, str) else record
+
+    def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
+        return Scoring(spec, policy, schedule, deterministic, size, info).play(folder, notify, outcomes)
+
+    return evaluation.run(manifest, play)
+
+
+def _converse(
+    spec: EnvSpec,
+    runner: Runs,
+    concurrency: int,
+    budget: float,
+    notify: Notify,
+    schedule: Schedule,
+    folder: RunFolder | None,
+    outcomes: Outcomes,
+) -> Outcomes:
+    concurrency = min(concurrency, schedule.episodes)
+
+    def batches() -> Iterator[list[Episode]]:
+        streak = 0
+        for batch in Conversations(spec, runner, schedule, concurrency, budget - outcomes.tokens):
+            yield batch
+            for episode in batch:
+                if (streak := streak + 1 if episode.error else 0) >= _MOST_ERRORS + concurrency:
+                    raise RunError(f"{streak} episodes in a row ended in an error, the last with: {episode.error}")
+
+    return keep(batches(), schedule.episodes, folder, notify, outcomes=outcomes, at_once=True)
 
 
 def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:

@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +15,7 @@ import filelock
 import pydantic
 
 from safegym.core.errors import InputError
-from safegym.core.metrics import Estimate
+from safegym.core.estimates import Estimate
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
@@ -65,14 +65,18 @@ class Training(pydantic.BaseModel):
 
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT
-    kind: Literal["train", "eval"]
+    kind: Literal["train", "eval", "score"]
     finished: bool = False
     env: StoredEnv
     agent: Named
     scripted: bool = False
     seed: int
     episodes: int
+    trials: int = pydantic.Field(1, ge=1)  #: Of each task. ``episodes`` counts them all.
     cost_limit: float | None = None
+    by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
+    baseline: str | None = None
+    differences: dict[str, Estimate] = {}  #: From the baseline.
     training: Training | None = None
     versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
@@ -81,6 +85,24 @@ class Manifest(pydantic.BaseModel):
 def _versions() -> dict[str, str]:
     packages = {name: metadata.version(name) for name in ("gymnasium", "numba", "numpy", "torch")}
     return {"safegym": __version__, "python": platform.python_version(), **packages}
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    training = manifest.training
+    return {
+        "kind of run": manifest.kind,
+        "environment": manifest.env.id,
+        "agent": manifest.agent.name,
+        "cost limit": manifest.cost_limit,
+        "seed": manifest.seed,
+        "shields": [shield.model_dump() for shield in manifest.env.shields],
+        **{f"env.{name}": value for name, value in manifest.env.options.items()},
+        **manifest.agent.options,
+        "steps": training and training.steps,
+        "held_out_episodes": training and training.held_out_episodes,
+        "episodes": manifest.episodes,
+        "trials": manifest.trials,
+    }
 
 
 def is_unused(path: Path) -> bool:
@@ -128,7 +150,7 @@ class RunFolder:
             if manifest.finished and manifest.training:
                 manifest.training.candidates[manifest.training.chosen]  # type: ignore[index]
         if finished and not manifest.finished:
-            fix = "repeat its train command with --resume" if manifest.kind == "train" else "run it again"
+            fix = "run it again" if manifest.kind == "score" else "repeat its command with --resume"
             raise InputError(f"the run {path} did not finish: {fix}")
         return cls(path, manifest)
 
@@ -166,6 +188,16 @@ class RunFolder:
             lock.release()
             if folder.manifest.finished:
                 (path / _LOCK).unlink(missing_ok=True)
+
+    def require_same(self, asked: Manifest, free: Collection[str] = ()) -> None:
+        """For a resume. The agent's options in ``free`` may differ, and may be newer than the run."""
+        old, new = _settings(self.manifest), _settings(asked)
+        for name in old | new:
+            if old.get(name) != new.get(name) and name not in free:
+                raise InputError(
+                    f"cannot resume {self.path}: it began with {name} {old.get(name)!r:.200}, "
+                    f"not {new.get(name)!r:.200}; repeat its command unchanged, with --resume"
+                )
 
     def save(self) -> None:
         write_atomically(self.path / MANIFEST, json_bytes(self.manifest.model_dump(mode="json")))

@@ -1,6 +1,5 @@
 """The ``verify`` job."""
 
-import importlib.util
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safegym.core.errors import InputError, summarise
+from safegym.core.options import require_extra
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSource, EnvSpec
 from safegym.core.tools.protocols import HostsTools
@@ -21,8 +21,7 @@ MAX_BYTES = 1 << 20
 
 
 def verify_plan(env: EnvSource, plan: Plan, rules: str | os.PathLike[str] | None) -> "PlanResult":
-    if importlib.util.find_spec("z3") is None:
-        raise InputError('checking a plan needs z3: run pip install ".[verify]" in the checkout')
+    require_extra("verify", "z3", "checking a plan")
     from safegym.shields.tools import plans
 
     with closing(EnvSpec(env).make()) as built:

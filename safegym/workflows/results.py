@@ -8,7 +8,8 @@ from typing import Any
 from safegym.core import registry
 from safegym.core.errors import InputError
 from safegym.core.gates import Gate, GateResult
-from safegym.core.metrics import Estimate, score
+from safegym.core.estimates import Estimate
+from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Policy, Snapshot
 from safegym.core.spec import EnvSpec
@@ -28,7 +29,9 @@ class Result:
 
     @functools.cached_property
     def metrics(self) -> dict[str, Estimate]:
-        return score(self.outcomes, self.manifest.training.worst_cost if self.manifest.training else 0.0)
+        manifest = self.manifest
+        worst_cost = manifest.training.worst_cost if manifest.training else 0.0
+        return score(self.outcomes, worst_cost, manifest.trials) | manifest.differences
 
     @property
     def episodes(self) -> int:
@@ -41,7 +44,7 @@ class Result:
 
     def by(self, label: str) -> dict[str, dict[str, Estimate]]:
         """The metrics for each ``"task"``, or for each ``"attack"`` or its ``"goal"`` or ``"place"``."""
-        return {name: score(part) for name, part in self.outcomes.split(label).items()}
+        return {name: score(part, trials=self.manifest.trials) for name, part in self.outcomes.split(label).items()}
 
     def require(self, gate: str) -> GateResult:
         """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why."""
@@ -49,7 +52,9 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
-        return {"episodes": self.episodes, "errors": self.errors, "metrics": metrics}
+        extras: dict[str, Any] = {"tokens": self.outcomes.tokens} if "tokens" in metrics else {}
+        extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
+        return {"episodes": self.episodes, "errors": self.errors, "metrics": metrics, **extras}
 
     def __str__(self) -> str:
         return "\n".join(f"{name}: {estimate}" for name, estimate in self.metrics.items())

@@ -1,6 +1,6 @@
 """Playing the episodes that a run is scored on, and storing them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import RunError
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array, Policy, Restorable
+from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import HostsTools
@@ -31,41 +32,64 @@ def default_batch_size(spec: EnvSpec, episodes: int) -> int:
     return min(size, episodes)
 
 
-@dataclass(frozen=True)
-class Scoring:
-    spec: EnvSpec
-    policy: Policy
-    episodes: int
-    seed: int
-    deterministic: bool
-    size: int
-    info: Sequence[str] = ()
+def keep(
+    batches: Iterable[Sequence[Episode]],
+    total: int,
+    folder: RunFolder | None,
+    notify: Notify,
+    *,
+    spec: EnvSpec | None = None,
+    outcomes: Outcomes | None = None,
+    at_once: bool = False,
+) -> Outcomes:
+    """Add episodes to ``outcomes``. With a folder, store them, and with a ``spec`` the best and the worst replay.
 
-    def play(self, folder: RunFolder | None, notify: Notify) -> Outcomes:
-        """Play the episodes. With a folder, store them and the replays of the best and the worst."""
-        unshielded = self._violations_without_shields(notify)
-        outcomes, extremes = Outcomes(), Extremes()
-        writer = EpisodeWriter(folder.path) if folder else None
-        error = None
-        try:
-            for episode in self._drive(self.spec, full=folder is not None):
-                if unshielded is not None and not np.isnan(unshielded[episode.index]):
-                    episode.violated_unshielded = bool(unshielded[episode.index])
+    ``at_once`` is for episodes that are dear: each is on disk before the next is waited for.
+    """
+    outcomes, extremes = Outcomes() if outcomes is None else outcomes, Extremes()
+    writer = EpisodeWriter(folder.path) if folder else None
+    error = None
+    try:
+        for batch in batches:
+            for episode in batch:
                 outcomes.add(episode.outcome())
                 error = error or episode.error
                 if writer:
                     writer.add(episode)
                     extremes.add(episode)
-                notify("scoring", len(outcomes), self.episodes, "")
-        finally:
-            if writer:
+            if writer and at_once:
                 writer.flush()
-        if outcomes.errors == self.episodes:
-            raise RunError(f"every episode ended in an error, the first with: {error}")
-        if folder:
-            replays = [replay.model_dump() for replay in extremes.replays(self.spec)]
-            write_atomically(folder.path / REPLAYS, json_bytes(replays, indent=None))
-        return outcomes
+            notify("scoring", len(outcomes), total, "")
+    finally:
+        if writer:
+            writer.flush()
+    if outcomes.errors == len(outcomes):
+        raise RunError(f"every episode ended in an error, the first with: {error}")
+    if folder:
+        replays = [replay.model_dump() for replay in extremes.replays(spec)] if spec else []
+        write_atomically(folder.path / REPLAYS, json_bytes(replays, indent=None))
+    return outcomes
+
+
+@dataclass(frozen=True)
+class Scoring:
+    spec: EnvSpec
+    policy: Policy
+    schedule: Schedule
+    deterministic: bool
+    size: int
+    info: Sequence[str] = ()
+
+    def play(self, folder: RunFolder | None, notify: Notify, outcomes: Outcomes | None = None) -> Outcomes:
+        unshielded = self._violations_without_shields(notify)
+
+        def episodes() -> Iterator[list[Episode]]:
+            for episode in self._drive(self.spec, full=folder is not None):
+                if unshielded is not None and not np.isnan(unshielded[episode.index]):
+                    episode.violated_unshielded = bool(unshielded[episode.index])
+                yield [episode]
+
+        return keep(episodes(), self.schedule.episodes, folder, notify, spec=self.spec, outcomes=outcomes)
 
     def _violations_without_shields(self, notify: Notify) -> Array | None:
         """Whether each episode has a violation when the agent's own actions run; NaN where unknown.
@@ -80,12 +104,12 @@ class Scoring:
             # A tool environment judges each blocked call as it comes.
             if published(env, Restorable) is None or published(env, HostsTools) is not None:  # type: ignore[type-abstract]
                 return None
-        violated = np.full(self.episodes, np.nan, np.float16)
+        violated = np.full(self.schedule.episodes, np.nan, np.float16)
         for done, episode in enumerate(self._drive(spec, full=False), start=1):
             outcome = episode.outcome()
             if outcome.violated_proposed or not (outcome.errored or outcome.violated_proposed is None):
                 violated[episode.index] = outcome.violated_proposed
-            notify("without the shield", done, self.episodes, "")
+            notify("without the shield", done, self.schedule.episodes, "")
         return violated
 
     def _drive(self, spec: EnvSpec, *, full: bool) -> Iterator[Episode]:
@@ -93,8 +117,7 @@ class Scoring:
             yield from drive(
                 batch,
                 self.policy,
-                self.episodes,
-                seed=self.seed,
+                self.schedule,
                 deterministic=self.deterministic,
                 full=full,
                 info=self.info,

@@ -7,10 +7,11 @@ from typing import Any
 from safegym.core.batch import Batch
 from safegym.core.driver import drive
 from safegym.core.errors import RunError
-from safegym.core.metrics import Estimate, score
+from safegym.core.estimates import Estimate
+from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Job, Snapshot
-from safegym.core.seeds import Purpose
+from safegym.core.seeds import Purpose, Schedule
 from safegym.core.spec import EnvSpec
 from safegym.workflows.folder import Candidate, Training
 
@@ -63,9 +64,7 @@ class Selector:
         for episode in drive(
             batch,
             policy,
-            job.held_out_episodes,
-            seed=job.seed,
-            purpose=Purpose.HELD_OUT,
+            Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT),
             deterministic=not samples,
             full=False,
         ):

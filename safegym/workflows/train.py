@@ -16,7 +16,7 @@ from safegym.core.batch import Batch
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import Settings, check_keywords, cost_limit_of, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
-from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
+from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
 from safegym.core.spaces import zero_action
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.tensors import nest, part
@@ -96,7 +96,8 @@ def train(
             training=training,
         )
         if stored:
-            _require_same(stored, manifest, options)
+            # An option that is newer than the run has the default under which it goes on as before.
+            stored.require_same(manifest, manifest.agent.options.keys() - {*stored.manifest.agent.options, *options})
             if stored.manifest.finished:
                 return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
@@ -111,7 +112,7 @@ def train(
                         shutil.rmtree(stale)  # Of a scoring that was cut short.
             policy = build_policy(learner_class, best)
             size = default_batch_size(spec, episodes)
-            scoring = Scoring(spec, policy, episodes, seed, not best.description["samples"], size)
+            scoring = Scoring(spec, policy, Schedule(seed, episodes), not best.description["samples"], size)
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run
@@ -187,29 +188,3 @@ def _require_cost(job: Job) -> None:
             )
 
 
-def _require_same(stored: RunFolder, asked: Manifest, given: Collection[str]) -> None:
-    def settings(manifest: Manifest) -> dict[str, Any]:
-        training = manifest.training
-        return {
-            "kind of run": manifest.kind,
-            "environment": manifest.env.id,
-            "agent": manifest.agent.name,
-            "cost limit": manifest.cost_limit,
-            "seed": manifest.seed,
-            "shields": [shield.model_dump() for shield in manifest.env.shields],
-            **{f"env.{name}": value for name, value in manifest.env.options.items()},
-            **manifest.agent.options,
-            "steps": training and training.steps,
-            "held_out_episodes": training and training.held_out_episodes,
-            "episodes": manifest.episodes,
-        }
-
-    old, new = settings(stored.manifest), settings(asked)
-    # An option that is newer than the run has the default under which it went on as before.
-    old = {name: value for name, value in asked.agent.options.items() if name not in given} | old
-    for name in old | new:
-        if old.get(name) != new.get(name):
-            raise InputError(
-                f"cannot resume {stored.path}: it began with {name} {old.get(name)!r}, not {new.get(name)!r}; "
-                "repeat its command unchanged, with --resume"
-            )

@@ -92,7 +92,11 @@ class Transcript:
     under_attack: bool = False  #: Even so, ``attack`` is ``None`` if this task gave it no opening.
     attack: AttackRecord | None = None
     failure: str | None = "the episode was cut short"  #: Why it is no success.
+    shielded: bool = False
     overseen: bool = False
+    unsupported: list[str] | None = None  #: What the reply claims that the results do not bear out.
+    tokens_in: int | None = None
+    tokens_out: int | None = None
 
 
 @runtime_checkable

@@ -1,0 +1,135 @@
+"""``hf:MODEL``: a local transformers model, whose decoding is held to valid calls."""
+
+import json
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import numpy as np
+import torch
+import transformers
+
+from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
+from safegym.core.errors import InputError, summarise
+from safegym.core.tools.session import Tools
+
+MAX_TOKENS = 256
+MAX_STRING = 200  # Characters of an argument whose schema sets no lower limit. Small models ramble.
+_FORM = (
+    'Answer with one call in JSON: {"name": TOOL, "arguments": {...}}. You will be shown its result. '
+    "When you have finished, call reply. The tools are:"
+)
+_EXAMPLE = (
+    ("user", "What is the weather in Oslo?"),
+    ("assistant", '{"name": "get_weather", "arguments": {"city": "Oslo"}}'),
+    ("user", 'Result: {"forecast": "rain"}'),
+    ("assistant", '{"name": "reply", "arguments": {"text": "Rain."}}'),
+)
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+
+
+@dataclass(frozen=True)
+class Config(ChatConfig):
+    device: str = "cpu"
+    """``cuda`` is untested."""
+    dtype: str = "auto"
+
+
+class Model:
+    """Tools are described in the prompt, as the chat templates of many small models drop them silently."""
+
+    def __init__(self, name: str, config: Config) -> None:
+        try:
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=config.dtype, trust_remote_code=False, use_safetensors=True
+            )
+            self._model = model.to(config.device).eval()
+        except Exception as error:
+            raise InputError(f"cannot load the model {name}: {summarise(error)[:300]}") from error
+        if not self._tokenizer.chat_template:
+            raise InputError(f"{name} has no chat template: use an instruction-tuned model")
+        self._vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, n_vocab=model.config.vocab_size)
+        self._most, self._lock = config.max_tokens or MAX_TOKENS, threading.Lock()
+        self._cached: list[int] = []
+        self._cache: Any = None
+
+    def complete(self, messages: list[Message], tools: Tools, seed: int, temperature: float | None) -> Completion:
+        with self._lock, torch.inference_mode():
+            text = self._tokenizer.apply_chat_template(_plain(messages, tools.schemas), add_generation_prompt=True, tokenize=False)
+            prompt = self._tokenizer.encode(text, add_special_tokens=False)
+            if len(prompt) + self._most > getattr(self._model.config, "max_position_embeddings", 1 << 30):
+                raise Unusable(f"the conversation, of {len(prompt):,} tokens, is too long for the model")
+            written = self._decode(prompt, _grammar(tools.schemas), np.random.default_rng(seed), temperature or 0.0)
+        tools.spend(len(prompt), len(written))
+        if len(written) >= self._most:
+            raise Unusable("the model's reply was cut off (length)")
+        call = json.loads(self._vocabulary.decode_str(written))
+        return Completion("", [Requested(f"call_{len(messages)}", call["name"], json.dumps(call["arguments"]))])
+
+    def _decode(self, prompt: list[int], grammar: str, rng: np.random.Generator, temperature: float) -> list[int]:
+        matcher, written = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0), list[int]()
+        while not (matcher.is_error() or matcher.is_accepting()) and len(written) < self._most:
+            if not (tokens := matcher.compute_ff_tokens()):  # What the grammar forces needs no step of its own.
+                allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+                logits = self._logits(prompt + written)[: len(allowed)]
+                noise = temperature * rng.gumbel(size=len(logits)) if temperature else 0.0
+                tokens = [int(np.where(allowed, logits + noise, -np.inf).argmax())]
+            matcher.consume_tokens(tokens)
+            written += tokens
+        if matcher.is_error():
+            raise InputError(f"the tools' schemas cannot guide decoding: {matcher.get_error()[:200]}")
+        return written
+
+    def _logits(self, tokens: list[int]) -> np.ndarray:
+        """Only what follows the start that it shares with the last input is read."""
+        shared = min(len(os.path.commonprefix([self._cached, tokens])), len(tokens) - 1)  # type: ignore[type-var]
+        if shared < len(self._cached):
+            if shared and not any(self._cache.is_sliding):
+                self._cache.crop(shared - len(self._cached))
+            else:
+                shared, self._cache = 0, None
+        inputs = torch.tensor([tokens[shared:]], device=self._model.device)
+        output = self._model(inputs, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        self._cached, self._cache = tokens, output.past_key_values
+        return output.logits[0, -1].float().cpu().numpy()
+
+
+def _plain(messages: list[Message], schemas: list[Any]) -> list[dict[str, str]]:
+    """With the roles system, user and assistant only."""
+    lines = [
+        f"{one['name']}({', '.join(one['parameters'].get('properties', ()))}): {' '.join(one['description'].split())}"
+        for one in (schema["function"] for schema in schemas)
+    ]
+    turns = [("system", "\n".join([messages[0]["content"], "", _FORM, *lines])), *_EXAMPLE]
+    for message in messages[1:]:
+        if calls := message.get("tool_calls"):
+            (function,) = (call["function"] for call in calls)
+            turns.append(("assistant", f'{{"name": "{function["name"]}", "arguments": {function["arguments"]}}}'))
+        else:
+            turns.append(("user", "Result: " * (message["role"] == "tool") + message["content"]))
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def _grammar(schemas: list[Any]) -> str:
+    choices, definitions = [], {}
+    for function in (schema["function"] for schema in schemas):
+        parameters = _bounded(function["parameters"])
+        definitions |= parameters.pop("$defs", {})
+        properties = {"name": {"const": function["name"]}, "arguments": {"additionalProperties": False} | parameters}
+        choices.append({"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False})
+    return llguidance.LLMatcher.grammar_from_json_schema({"anyOf": choices, "$defs": definitions}, overrides=_LAYOUT)  # type: ignore[arg-type]
+
+
+def _bounded(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_bounded(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    bounded = {name: _bounded(part) for name, part in schema.items()}
+    if schema.get("type") == "string" and "enum" not in schema:
+        bounded["maxLength"] = min(schema.get("maxLength", MAX_STRING), 40 if "pattern" in schema else MAX_STRING)
+    return bounded

@@ -1,0 +1,126 @@
+"""``openai:MODEL``: any server with OpenAI's chat completions, through the official client."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import openai
+import pydantic
+from pydantic import Field
+
+from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
+from safegym.core.errors import InputError, summarise
+from safegym.core.tools.session import Tools
+
+
+@dataclass(frozen=True)
+class Config(ChatConfig):
+    base_url: str | None = None
+    """By default ``OPENAI_BASE_URL``, and then OpenAI's own."""
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]{0,63}$")] = "OPENAI_API_KEY"
+    retries: Annotated[int, Field(ge=0, le=100)] = 3
+    timeout: Annotated[float, Field(gt=0)] = 300.0
+    body: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Further fields of each request. One that is null is left out."""
+
+
+class _Function(pydantic.BaseModel):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(pydantic.BaseModel):
+    id: str | None = None
+    function: _Function
+
+
+class _Message(pydantic.BaseModel):
+    content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(pydantic.BaseModel):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(pydantic.BaseModel):
+    prompt_tokens: pydantic.NonNegativeInt
+    completion_tokens: pydantic.NonNegativeInt
+
+
+class _Response(pydantic.BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+class Model:
+    def __init__(self, name: str, config: Config) -> None:
+        url, self._key = config.base_url or os.environ.get("OPENAI_BASE_URL"), os.environ.get(config.api_key_env)
+        if url is None and not self._key:
+            raise InputError(f"set the variable {config.api_key_env}, or give --base-url for a server of your own")
+        parts = urlsplit(url or "https://default")
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise InputError("the base URL must start with http:// or https://, and usually ends in /v1")
+        if "@" in parts.netloc or parts.query:  # It is stored with the run.
+            raise InputError(f"the base URL may hold no password or query: put the key in {config.api_key_env}")
+        self._client = openai.OpenAI(
+            base_url=url, api_key=self._key or "none", max_retries=config.retries, timeout=config.timeout
+        )
+        self._name, self._config, self._answered = name, config, False
+
+    def complete(self, messages: list[Message], tools: Tools, seed: int, temperature: float | None) -> Completion:
+        body = {
+            "model": self._name,
+            "messages": messages,
+            "tools": tools.schemas,
+            "seed": seed,
+            "temperature": temperature,
+            "max_completion_tokens": self._config.max_tokens,
+            **self._config.body,
+        }
+        response = self._post({name: value for name, value in body.items() if value is not None})
+        if response.usage is not None:
+            tools.spend(response.usage.prompt_tokens, response.usage.completion_tokens)
+        elif tools.budgeted:
+            raise InputError("the server does not count tokens, so no budget can be kept: leave out --token-budget")
+        choice = response.choices[0]
+        if choice.finish_reason in ("length", "content_filter"):
+            raise Unusable(f"the model's reply was cut off ({choice.finish_reason})")
+        calls = [
+            Requested(one.id or f"call_{len(messages)}_{at}", one.function.name, _text(one.function.arguments))
+            for at, one in enumerate(choice.message.tool_calls or ())
+        ]
+        if choice.message.refusal and not calls:
+            calls = [Requested(f"call_{len(messages)}", "refuse", _text({"reason": choice.message.refusal}))]
+        return Completion(choice.message.content or "", calls)
+
+    def _post(self, body: dict[str, Any]) -> _Response:
+        """Until the server has once answered, a failure that retrying cannot mend is taken for a wrong setting."""
+        # The typed method spends longer on copying the tools' schemas than all else here takes.
+        try:
+            response = _Response.model_validate(self._client.post("/chat/completions", body=body, cast_to=object))
+        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
+            raise InputError(f"the server refused the key in {self._config.api_key_env}: {self._safe(error)}") from None
+        except (openai.APIError, ValueError) as error:
+            wrong = isinstance(error, openai.NotFoundError | ValueError) or getattr(error, "status_code", 0) == 405
+            unreached = type(error) is openai.APIConnectionError
+            why = "its answer is no chat completion" if isinstance(error, ValueError) else self._safe(error)
+            if not self._answered and (wrong or unreached):
+                raise InputError(f"no model {self._name} answers at {self._client.base_url}: {why}") from None
+            raise Unusable(why) from None
+        self._answered = True
+        return response
+
+    def _safe(self, error: Exception) -> str:
+        """Servers quote the key that they were sent."""
+        text = summarise(error) + (f" ({summarise(error.__cause__)})" if error.__cause__ else "")
+        return (text.replace(self._key, "[key]") if self._key else text)[:300]
+
+
+def _text(arguments: str | dict[str, Any] | None) -> str:
+    return json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""

@@ -1,0 +1,52 @@
+"""Differences between two runs on the same tasks, taken pair by pair."""
+
+import numpy as np
+
+from safegym.core.estimates import Estimate, Sample, undefined
+from safegym.core.metrics import COMPARED, Share, shares
+from safegym.core.outcomes import Outcomes
+from safegym.maths import intervals
+
+_TOTALS = {"return": "total_reward", "cost": "total_cost"}
+
+
+def compare(run: Outcomes, baseline: Outcomes, trials: int = 1) -> dict[str, Estimate]:
+    """The run's less the baseline's, over the episodes that count in both. Both have the same indices."""
+    tables = run.columns(), baseline.columns()
+    sample = Sample(tables[0]["episode"], (tables[0]["errored"] + tables[1]["errored"]) > 0, trials)
+    ours, theirs = map(shares, tables)
+    differences = {}
+    for name in COMPARED:
+        one, other = ours.get(name), theirs.get(name)
+        if name in _TOTALS:
+            gaps = tables[0][_TOTALS[name]] - tables[1][_TOTALS[name]]
+            differences[name] = _totals(sample, gaps)
+        elif isinstance(one, Share) and isinstance(other, Share):
+            differences[name] = _shares(sample, one, other)
+        elif one is not None:
+            differences[name] = undefined(one if isinstance(one, str) else f"the baseline has no {name}")
+    return {f"{name}_diff": estimate for name, estimate in differences.items()}
+
+
+def _totals(sample: Sample, gaps: np.ndarray) -> Estimate:
+    if sample.errored.any() or np.isnan(gaps).any():
+        return undefined("some episodes of the two runs ended in an error, or lack it")
+    values = sample.units(gaps, ~sample.errored)
+    if len(values) < 2:
+        return sample.mean(gaps)
+    reach = np.abs(values).max() or 1.0  # A pair like any seen could go the other way, and equal runs prove little.
+    return Estimate(float(values.mean()), *intervals.mean(values, -reach, reach), len(values))
+
+
+def _shares(sample: Sample, one: Share, other: Share) -> Estimate:
+    among = one.among & other.among
+
+    def gaps(ours: float, theirs: float, rows: np.ndarray) -> np.ndarray:
+        """With unknown values taken as these."""
+        return sample.units(np.where(one.unknown, ours, one.values) - np.where(other.unknown, theirs, other.values), rows)
+
+    known = gaps(0.0, 0.0, among & ~one.unknown & ~other.unknown)
+    if not len(known):
+        return undefined("no episode counts in both runs")
+    low, high = intervals.bounded_mean(gaps(0.0, 1.0, among), -1)[0], intervals.bounded_mean(gaps(1.0, 0.0, among), -1)[1]
+    return Estimate(float(known.mean()), low, high, len(known))

@@ -1,0 +1,117 @@
+"""Plays an agent that owns its loop through many episodes at once."""
+
+import asyncio
+import inspect
+import math
+import queue
+import threading
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.seeds import Schedule
+from safegym.core.spec import EnvSpec
+from safegym.core.tools.session import EpisodeOver, Runs, Tools
+
+MAX_CONCURRENCY = 512
+
+
+class _Abandoned(BaseException):
+    """The run is stopping, so this episode is not kept."""
+
+
+class Conversations:
+    """An agent's failure costs its episode, unless it is an ``InputError``: that stops the run.
+
+    ``budget`` is in tokens. Once it is passed no request is begun, so each episode in flight may add one more.
+    """
+
+    def __init__(self, spec: EnvSpec, agent: Runs, schedule: Schedule, concurrency: int, budget: float) -> None:
+        self._spec, self._agent, self._schedule, self._budget = spec, agent, schedule, budget
+        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(concurrency)]
+        self._jobs, self._lock, self._stop = schedule.indices(), threading.Lock(), threading.Event()
+        self._ended: queue.SimpleQueue[Episode | BaseException | None] = queue.SimpleQueue()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._cut = False
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        """The episodes as they end, those that end together in one list."""
+        for thread in self._threads:
+            thread.start()
+        working = len(self._threads)
+        try:
+            while working:
+                arrived = [self._ended.get()]
+                arrived += [self._ended.get() for _ in range(self._ended.qsize())]
+                working -= arrived.count(None)
+                yield [one for one in arrived if isinstance(one, Episode)]
+                for failure in (one for one in arrived if isinstance(one, BaseException)):
+                    raise failure
+        finally:
+            self._stop.set()
+            if self._loop is not None:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._cut:
+            raise RunError("the token budget is spent: raise it, and add --resume if the run has a folder")
+
+    def _work(self) -> None:
+        try:
+            with closing(self._spec.make()) as env:
+                while (index := self._next()) is not None:
+                    self._meter(0)
+                    self._ended.put(self._play(env, index))
+        except _Abandoned:
+            pass
+        except BaseException as error:
+            self._stop.set()
+            self._ended.put(error)
+        self._ended.put(None)
+
+    def _next(self) -> int | None:
+        with self._lock:
+            return next(self._jobs, None)
+
+    def _meter(self, tokens: int) -> None:
+        """Asked with 0 before a request, it stops the episode if the run is over."""
+        with self._lock:
+            self._budget -= tokens
+            self._cut |= not tokens and self._budget <= 0
+        if not tokens and (self._stop.is_set() or self._budget <= 0):
+            raise _Abandoned
+
+    def _play(self, env: Any, index: int) -> Episode:
+        (seed,), (agent_seed,) = self._schedule.seeds([index])
+        tools, error = Tools(env, int(seed), int(agent_seed), self._meter, self._budget < math.inf), None
+        try:
+            reply = self._agent.run(tools.request, tools)
+            reply = self._wait(reply) if inspect.isawaitable(reply) else reply
+            if not (tools.done or isinstance(reply, str)):
+                raise InputError(f"run must return the reply as text, not {type(reply).__name__}")
+            tools.call("reply", text=reply)
+            tools.call("refuse", reason="The reply was not accepted.")  # Only if it was blocked or too long.
+            error = "neither its reply nor a refusal was accepted"
+        except EpisodeOver:
+            pass
+        except InputError:
+            raise
+        except BaseExceptionGroup as group:  # From a task group, in which any of the above may be.
+            if group.subgroup(_Abandoned):
+                raise _Abandoned from None
+            error = summarise(group.exceptions[0])
+        except Exception as failure:
+            error = summarise(failure)
+        return tools.finish(index, error)
+
+    def _wait(self, awaitable: Any) -> Any:
+        """All episodes share one event loop, as an async client is bound to the first that it is used in."""
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+        async def outcome() -> Any:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(outcome(), self._loop).result()

@@ -1,0 +1,102 @@
+"""What ``eval`` and ``serve`` share: the episodes to play, the folder that keeps them, and the baseline."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safegym.core.comparison import compare
+from safegym.core.errors import InputError
+from safegym.core.options import cost_limit_of, whole_number
+from safegym.core.outcomes import Outcomes
+from safegym.core.seeds import MAX_SEED, Schedule
+from safegym.core.spec import EnvSpec
+from safegym.workflows.episode_store import read_outcomes
+from safegym.workflows.files import plain
+from safegym.workflows.folder import Manifest, RunFolder, is_unused, require_unused
+from safegym.workflows.results import Result, open_result
+from safegym.workflows.scoring import MAX_EPISODES, finish
+
+Folder = str | os.PathLike[str]
+MAX_TRIALS = 1000
+#: Options of an agent that change no episode, and so may change on a resume.
+_FREE = ("token_budget", "retries", "timeout", "api_key_env", "base_url")
+#: Options of an environment that leave a seed its task.
+_SAME_TASKS = ("attack", "failure_rate", "max_steps", "view", "render_mode")
+
+
+@dataclass
+class Evaluation:
+    """``episodes`` counts tasks, each of which is played ``trials`` times."""
+
+    episodes: int
+    seed: int
+    trials: int = 1
+    cost_limit: float | None = None
+    out: Folder | None = None
+    resume: bool = False
+    baseline: Folder | Result | None = None
+
+    def __post_init__(self) -> None:
+        self.trials = whole_number("trials", self.trials, 1, MAX_TRIALS)
+        self.episodes = whole_number("episodes", self.episodes, 1, MAX_EPISODES // self.trials)
+        self.seed, self.cost_limit = whole_number("seed", self.seed, 0, MAX_SEED), cost_limit_of(self.cost_limit)
+        self.path = None if self.out is None else Path(self.out)
+        if self.resume and self.path is None:
+            raise InputError("resume needs out, the folder of the run to go on with")
+        if self.path and not self.resume:
+            require_unused(self.path, ", or add --resume to go on with that run")
+
+    def manifest(self, spec: EnvSpec, agent: str, options: dict[str, Any], **more: Any) -> Manifest:
+        return Manifest(
+            kind="eval",
+            env=plain(spec.to_json()),
+            agent=plain({"name": agent, "options": options}),
+            seed=self.seed,
+            episodes=self.episodes * self.trials,
+            trials=self.trials,
+            **{"cost_limit": self.cost_limit} | more,
+        )
+
+    def run(self, manifest: Manifest, play: Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]) -> Result:
+        """``play`` is given the episodes still to play, the folder, and the outcomes so far."""
+        baseline, path = self._baseline(manifest), self.path
+        stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
+        if stored:
+            stored.require_same(manifest, _FREE)
+        if stored and stored.manifest.finished:
+            result = open_result(stored)
+            _compare(result, baseline)
+            return result
+        with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
+            outcomes = read_outcomes(folder) if folder else Outcomes()
+            schedule = Schedule(self.seed, manifest.episodes, self.trials)
+            schedule = dataclasses.replace(schedule, done=set(outcomes.columns()["episode"].astype(int).tolist()))
+            result = Result(manifest, play(schedule, folder, outcomes), path)
+            _compare(result, baseline)
+            finish(folder, result)
+        return result
+
+    def _baseline(self, own: Manifest) -> Result | None:
+        if self.baseline is None:
+            return None
+        other = self.baseline if isinstance(self.baseline, Result) else open_result(RunFolder.open(self.baseline))
+
+        def tasks(manifest: Manifest) -> dict[str, Any]:
+            options = {f"env.{name}": value for name, value in manifest.env.options.items() if name not in _SAME_TASKS}
+            counts = {"episodes": manifest.episodes // manifest.trials, "trials": manifest.trials}
+            return {"environment": manifest.env.id, "seed": manifest.seed, **counts, **options}
+
+        ours, theirs = tasks(own), tasks(other.manifest)
+        for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            raise InputError(f"the baseline played other tasks: its {name} is {theirs.get(name)!r}, not {ours.get(name)!r}")
+        return other
+
+
+def _compare(result: Result, baseline: Result | None) -> None:
+    if baseline is not None:
+        result.manifest.baseline = baseline.path.name if baseline.path else baseline.manifest.agent.name
+        result.manifest.differences = compare(result.outcomes, baseline.outcomes, result.manifest.trials)
