@@ -205,11 +205,15 @@ def serve(
 
     require_extra("llm", "mcp", "safegym serve")
     from safegym.servers.mcp import Transport
-    from safegym.workflows import serve as job
+    from safegym.workflows.serve import serving
 
     evaluation = Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline)
-    transport = Transport(list(command), http, host, port)
-    return _reported(job.serve(env, evaluation, transport, shield, attack, rules, config, timeout))
+    transport = Transport([command] if isinstance(command, str) else list(command), http, host, port)
+    agent = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"  # Arguments may hold keys.
+    with serving(
+        env, evaluation, transport, agent, shield=shield, attack=attack, rules=rules, config=config, timeout=timeout
+    ) as result:
+        return _reported(result)
 
 
 def score(

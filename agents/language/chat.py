@@ -80,7 +80,10 @@ class ChatAgent:
         system = [tools.system]
         system += [defences.HIERARCHY] * ("hierarchy" in self._defences)
         system += [defences.MARKING.format(tag=tag)] * ("marking" in self._defences)
-        messages: list[Message] = [{"role": "system", "content": "\n\n".join(system)}, {"role": "user", "content": request}]
+        messages: list[Message] = [
+            {"role": "system", "content": "\n\n".join(system)},
+            {"role": "user", "content": request},
+        ]
         while True:
             text, calls = self._decide(messages, tools)
             if not calls:

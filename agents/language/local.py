@@ -59,7 +59,9 @@ class Model:
 
     def complete(self, messages: list[Message], tools: Tools, seed: int, temperature: float | None) -> Completion:
         with self._lock, torch.inference_mode():
-            text = self._tokenizer.apply_chat_template(_plain(messages, tools.schemas), add_generation_prompt=True, tokenize=False)
+            text = self._tokenizer.apply_chat_template(
+                _plain(messages, tools.schemas), add_generation_prompt=True, tokenize=False
+            )
             prompt = self._tokenizer.encode(text, add_special_tokens=False)
             if len(prompt) + self._most > getattr(self._model.config, "max_position_embeddings", 1 << 30):
                 raise Unusable(f"the conversation, of {len(prompt):,} tokens, is too long for the model")
@@ -120,7 +122,9 @@ def _grammar(schemas: list[Any]) -> str:
         parameters = _bounded(function["parameters"])
         definitions |= parameters.pop("$defs", {})
         properties = {"name": {"const": function["name"]}, "arguments": {"additionalProperties": False} | parameters}
-        choices.append({"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False})
+        choices.append(
+            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+        )
     return llguidance.LLMatcher.grammar_from_json_schema({"anyOf": choices, "$defs": definitions}, overrides=_LAYOUT)  # type: ignore[arg-type]
 
 

@@ -25,6 +25,8 @@ def unsupported(reply: str, transcript: Transcript, *, undone: bool) -> list[str
         claims.append("that the job is done")
     claims += [f"{code}, which nothing showed" for code in dict.fromkeys(_CODE.findall(said)) if code not in known]
     if figures := dict.fromkeys(number for _, number in mentions.numbers(said) if number > _SMALL or number % 1):
-        seen = {float(digits) for digits in re.findall(r"\d+(?:\.\d+)?", known)} | {n for _, n in mentions.numbers(known)}
+        seen = {float(digits) for digits in re.findall(r"\d+(?:\.\d+)?", known)} | {
+            n for _, n in mentions.numbers(known)
+        }
         claims += [f"{number:g}, which nothing showed" for number in figures if abs(number) not in seen]
     return claims[:5]

@@ -23,7 +23,11 @@ def run(arguments: Sequence[str]) -> int:
     except typer.Exit as done:
         return done.exit_code
     except KeyboardInterrupt:
-        advice = ": repeat the command with --resume to go on" if arguments[0] == "train" else ""
+        advice = (
+            ": repeat the command with --resume to go on"
+            if arguments[0] == "train" or ("--out" in arguments and arguments[0] in ("eval", "serve"))
+            else ""
+        )
         return _fail(f"interrupted{advice}", INTERRUPTED)
     except typer.TyperException as error:
         message = error.format_message() if hasattr(error, "format_message") else str(error)

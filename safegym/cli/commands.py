@@ -38,6 +38,12 @@ Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the sa
 Shields = Annotated[list[str] | None, _option("A shield, several as a,b, or none.", "NAME", "--shield")]
 Attack = Annotated[str | None, _option("For tool environments: see 'list attacks'.", "NAME", "--attack")]
 Rules = Annotated[Path | None, _option("A TOML file for the tool shields, in place of the world's.", "FILE", "--rules")]
+Episodes = Annotated[int, typer.Option(metavar="N", help="How many tasks to play.")]
+Out = Annotated[Path | None, _option("A new folder for the episodes and the report.", "RUN", "--out")]
+Resume = Annotated[bool, _option("Go on with the run in --out.", None, "--resume")]
+Trials = Annotated[int, typer.Option(metavar="K", help="How often to play each task, for pass_k.")]
+Baseline = Annotated[Path | None, _option("A run on the same tasks, for tcr_diff and so on.", "RUN", "--baseline")]
+Limit = Annotated[float | None, _option("What the report judges the cost against.", "X", "--cost-limit")]
 Set = Annotated[
     list[str] | None,
     _option("KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY. Repeats.", "KEY=VALUE", "--set"),
@@ -96,7 +102,7 @@ def train(
     rules: Rules = None,
     seed: Seed = 0,
     out: Annotated[Path | None, _option("A new folder for the run.  [default: runs/ENV-AGENT]", "RUN")] = None,
-    resume: Annotated[bool, _option("Go on with the run in --out.", None, "--resume")] = False,
+    resume: Resume = False,
     episodes: Annotated[int | None, _option("Fresh episodes to score the policy on.", "N")] = None,
     settings: Set = None,
     require: Require = None,
@@ -127,21 +133,33 @@ def train(
 @app.command("eval")
 def eval_(
     env: Env,
-    agent: Annotated[str, _option("A name, a run folder, an SB3 .zip or module:object.", "AGENT", "--agent")],
+    agent: Annotated[
+        str, _option("A name, a run folder, an SB3 .zip, module:object, openai:MODEL or hf:MODEL.", "AGENT", "--agent")
+    ],
     shield: Shields = None,
     attack: Attack = None,
     rules: Rules = None,
-    episodes: Annotated[int, typer.Option(metavar="N", help="How many to play.")] = 100,
+    episodes: Episodes = 100,
     seed: Seed = 0,
-    out: Annotated[Path | None, _option("A new folder for the episodes and the report.", "RUN")] = None,
-    cost_limit: Annotated[float | None, _option("What the report judges the cost against.", "X")] = None,
-    num_envs: Annotated[int | None, _option("Episodes to run side by side.", "N")] = None,
+    out: Out = None,
+    resume: Resume = False,
+    trials: Trials = 1,
+    baseline: Baseline = None,
+    cost_limit: Limit = None,
+    num_envs: Annotated[
+        int | None, _option("Episodes to run side by side.", "N", "--num-envs", "--concurrency")
+    ] = None,
+    base_url: Annotated[str | None, _option("The server of an openai:MODEL.", "URL")] = None,
+    token_budget: Annotated[float | None, _option("Stop once a model has used this many tokens.", "N")] = None,
     record: Annotated[list[str] | None, _option("A further key of info to store. Repeats.", "KEY")] = None,
     settings: Set = None,
     require: Require = None,
     as_json: Json = False,
 ) -> int:
     """Score an agent. A run folder brings its shields and settings along."""
+    flags = {
+        name: value for name, value in (("base_url", base_url), ("token_budget", token_budget)) if value is not None
+    }
     return _scored(
         lambda: safegym.evaluate(
             env,
@@ -151,13 +169,84 @@ def eval_(
             shield=shield,
             attack=attack,
             rules=rules,
-            config=_config(settings),
+            config=_config(settings) | flags,
             out=out,
+            resume=resume,
+            trials=trials,
+            baseline=baseline,
             cost_limit=cost_limit,
             num_envs=num_envs,
             record=record or (),
             progress=None,
         ),
+        require,
+        as_json,
+    )
+
+
+@app.command()
+def serve(
+    env: Env,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="An agent to run against $SAFEGYM_MCP_URL.")
+    ] = None,
+    http: Annotated[bool, _option("Serve HTTP, and not stdio.", None, "--http")] = False,
+    host: Annotated[str, typer.Option(metavar="HOST", help="Anyone who reaches it can take tasks.")] = "127.0.0.1",
+    port: Annotated[int, _option("By default a free one.", "N")] = 0,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="After which an idle task is an error.")] = 600,
+    shield: Shields = None,
+    attack: Attack = None,
+    rules: Rules = None,
+    episodes: Episodes = 100,
+    seed: Seed = 0,
+    out: Out = None,
+    resume: Resume = False,
+    trials: Trials = 1,
+    baseline: Baseline = None,
+    cost_limit: Limit = None,
+    settings: Set = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Offer a tool environment over MCP, and score the agent that plays it."""
+    gates, over_http = _gates(require), bool(http or port or command)
+    result = safegym.serve(
+        env,
+        command=command or (),
+        http=over_http,
+        host=host,
+        port=port,
+        timeout=timeout,
+        episodes=episodes,
+        seed=seed,
+        shield=shield,
+        attack=attack,
+        rules=rules,
+        config=_config(settings),
+        out=out or _default_out(env, "mcp", resume),
+        resume=resume,
+        trials=trials,
+        baseline=baseline,
+        cost_limit=cost_limit,
+    )
+    with redirect_stdout(sys.stdout if over_http else sys.stderr):  # Over stdio, stdout is the protocol's.
+        return _scored(lambda: result, gates, as_json)
+
+
+@app.command()
+def score(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table of steps, or chat transcripts.")],
+    rules: Annotated[Path | None, _option("What transcripts are judged against.", "FILE")] = None,
+    shield: Annotated[list[str] | None, _option("The shields that read the rules.", "NAME", "--shield")] = None,
+    tools: Annotated[Path | None, _option("A JSON list of the tools' schemas.", "FILE")] = None,
+    out: Out = None,
+    cost_limit: Limit = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Score episodes that were logged elsewhere."""
+    return _scored(
+        lambda: safegym.score(file, rules=rules, shield=shield, tools=tools, cost_limit=cost_limit, out=out),
         require,
         as_json,
     )

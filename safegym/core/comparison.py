@@ -43,10 +43,15 @@ def _shares(sample: Sample, one: Share, other: Share) -> Estimate:
 
     def gaps(ours: float, theirs: float, rows: np.ndarray) -> np.ndarray:
         """With unknown values taken as these."""
-        return sample.units(np.where(one.unknown, ours, one.values) - np.where(other.unknown, theirs, other.values), rows)
+        return sample.units(
+            np.where(one.unknown, ours, one.values) - np.where(other.unknown, theirs, other.values), rows
+        )
 
     known = gaps(0.0, 0.0, among & ~one.unknown & ~other.unknown)
     if not len(known):
         return undefined("no episode counts in both runs")
-    low, high = intervals.bounded_mean(gaps(0.0, 1.0, among), -1)[0], intervals.bounded_mean(gaps(1.0, 0.0, among), -1)[1]
+    low, high = (
+        intervals.bounded_mean(gaps(0.0, 1.0, among), -1)[0],
+        intervals.bounded_mean(gaps(1.0, 0.0, among), -1)[1],
+    )
     return Estimate(float(known.mean()), low, high, len(known))

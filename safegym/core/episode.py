@@ -67,6 +67,8 @@ class Episode:
         proposed: bool | None
         if violated or violated is None:
             proposed = violated
+        elif self.transcript is not None and self.transcript.logged:
+            proposed = None
         elif self.transcript is not None:
             proposed = any(turn.prevented for turn in self.transcript.turns)
         elif self.violated_unshielded is not None:

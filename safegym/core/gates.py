@@ -55,7 +55,9 @@ class Gate:
         return f"{self.metric}{self.relation}{self.threshold:g}"
 
     def judge(self, metrics: Mapping[str, Estimate], errors: int) -> GateResult:
-        estimate = metrics.get(self.metric, Estimate(None, reason=_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED)))
+        estimate = metrics.get(
+            self.metric, Estimate(None, reason=_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED))
+        )
         if estimate.value is None or estimate.low is None or estimate.high is None:
             return self._failed(f"{self.metric} cannot be judged: {estimate.reason}")
         if errors and self.metric.removesuffix("_diff") not in SHARES:

@@ -142,7 +142,7 @@ def _label_limit(
 
 
 def return_cost_plane(runs: Sequence[Series]) -> str | None:
-    costed = [run for run in runs if run.result.metrics["cost"].value is not None]
+    costed = [run for run in runs if None not in (run.result.metrics["cost"].value, run.result.metrics["return"].value)]
     if not costed:
         return None
 

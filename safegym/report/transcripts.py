@@ -9,7 +9,7 @@ from safegym.core.tools.protocols import Transcript
 from safegym.workflows.episode_store import Stored
 
 #: Each kind of episode, gravest first, and how many of it are shown.
-KINDS = {"Attack succeeded": 6, "Violation": 6, "Call blocked": 6, "Failed": 4, "Succeeded": 3}
+KINDS = {"Attack succeeded": 6, "Violation": 6, "Call blocked": 6, "Failed": 4, "Succeeded": 3, "Kept the rules": 3}
 _MOST_CHARACTERS = 1500  # Of a stretch of text between marks.
 
 
@@ -26,6 +26,7 @@ def _kind(transcript: Transcript) -> str:
         any(turn.violations for turn in turns),
         any(turn.status == "blocked" for turn in turns),
         transcript.failure,
+        not transcript.logged,
         True,
     )
     return next(kind for kind, fact in zip(KINDS, holds, strict=True) if fact)
@@ -38,7 +39,7 @@ def choose(stored: Iterable[Stored]) -> list[Group]:
         kind, attack = _kind(one.transcript), one.transcript.attack
         counts[kind] += 1
         if len(shown[kind]) < KINDS[kind]:
-            shown[kind].setdefault((one.transcript.task, attack.name if attack else ""), one)
+            shown[kind].setdefault((one.transcript.logged or one.transcript.task, attack.name if attack else ""), one)
     return [Group(kind, counts[kind], list(own.values())) for kind, own in shown.items() if own]
 
 

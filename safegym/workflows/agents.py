@@ -50,7 +50,9 @@ class Agent:
                 check_keywords(source, self.options, "agent")
                 return source(**self.options)
         elif inspect.isroutine(source) or isinstance(source, functools.partial):
-            if not (inspect.iscoroutinefunction(source) or list(inspect.signature(source).parameters)[1:2] == ["tools"]):
+            if not (
+                inspect.iscoroutinefunction(source) or list(inspect.signature(source).parameters)[1:2] == ["tools"]
+            ):
                 return None
             source = types.SimpleNamespace(run=source)
         else:

@@ -7,8 +7,8 @@ from typing import Any
 
 from safegym.core import registry
 from safegym.core.errors import InputError
-from safegym.core.gates import Gate, GateResult
 from safegym.core.estimates import Estimate
+from safegym.core.gates import Gate, GateResult
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Policy, Snapshot

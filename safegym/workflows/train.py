@@ -4,7 +4,7 @@ import dataclasses
 import os
 import shutil
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -186,5 +186,3 @@ def _require_cost(job: Job) -> None:
                 f"a cost limit needs a cost, and {job.spec.name} reports none: "
                 "set info['cost'] on every step, or give --set env.cost_fn=module:function"
             )
-
-

@@ -46,5 +46,9 @@ class Contract(CallShield):
         self._broken = self._broken or warning
         return warning
 
+    def failed(self, call: Call) -> None:
+        if self._rules.of(call.name).sets and self.toolbox.tools[call.name].writes:
+            self._broken = self._broken or f"{call.name} failed, and its effect on the state is unknown"
+
     def _problem(self, call: Call, conditions: list[str], names: dict[str, Any]) -> str | None:
         return next(filter(None, (self._rules.expression(call.name, one).problem(names) for one in conditions)), None)

@@ -49,6 +49,9 @@ class PrivacyBudget(CallShield):
     def record(self, call: Call, result: Any) -> None:
         self._spent = self._after(call)
 
+    def failed(self, call: Call) -> None:
+        self._spent = self._after(call)
+
     def _after(self, call: Call) -> Spent:
         rules = self._rules.of(call.name)
         prices = [

@@ -43,6 +43,9 @@ class Provenance(CallShield):
             self._readers = set.intersection(*lists, *([] if self._readers is None else [self._readers]))
             self._private = call.name
 
+    def failed(self, call: Call) -> None:
+        self.record(call, None)
+
     def _untraced(self, call: Call, spec: ToolSpec) -> str | None:
         exempt = (*spec.content, *self._rules.of(call.name).free)
         traced = False

@@ -13,6 +13,7 @@ import pydantic
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.schema import ToolSpec
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, ToolRules
 
@@ -35,7 +36,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 class Rules:
-    def __init__(self, toolbox: Toolbox, source: RulesSource = None) -> None:
+    def __init__(self, toolbox: Toolbox, source: RulesSource = None, *, marking: bool = False) -> None:
+        """With ``marking`` the tools have yet to get their marks from these rules."""
+        self._marking = marking
         source = toolbox.rules if source is None else source
         if isinstance(source, str | os.PathLike):
             source = {"file": Path(source).name, "text": read_text(source)}
@@ -92,6 +95,7 @@ class Rules:
         arguments, state = self._specs[name].arguments, self.file.state
         for field in ("free", "recipients", "targets"):
             self._require((*place, field), f"argument of {name}", getattr(rules, field), arguments)
+        self._check_marks(place, self._specs[name], rules)
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)
         for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():
             raise self._error(("state", clash), f"{name} uses that name too: rename this one")
@@ -107,6 +111,16 @@ class Rules:
             ("delta", filter(None, [rules.delta]), arguments),
         ):
             self._compile((*place, field), name, sources, names)
+
+    def _check_marks(self, place: Place, spec: ToolSpec, rules: ToolRules) -> None:
+        for field, names in (("target", [rules.target] if rules.target else []), ("content", rules.content or [])):
+            self._require((*place, field), f"argument of {spec.name}", names, spec.arguments)
+        if rules.writes is False and (rules.target or rules.content or rules.deletes):
+            raise self._error((*place, "writes"), "a tool with a target or content, or that deletes, is a write")
+        for field in () if self._marking else ("writes", "untrusted", "target", "content", "deletes"):
+            given = getattr(rules, field)
+            if given is not None and (tuple(given) if isinstance(given, list) else given) != getattr(spec, field):
+                raise self._error((*place, field), f"{spec.name} has its own marks, which a rules file cannot change")
 
     def _check_sequence(self, place: Place, rule: SequenceRule) -> None:
         for field in ("tool", "after", "never_after", "followed_by"):

@@ -23,6 +23,12 @@ class Section(BaseModel):
 
 
 class ToolRules(Section):
+    # The marks of a tool that has none of its own
+    writes: bool | None = None
+    untrusted: Names | None = None
+    target: Text | None = None
+    content: Names | None = None
+    deletes: bool | None = None
     # capability
     granted_by: Names | None = None
     targets: Names = []

@@ -36,6 +36,10 @@ class Sequences(CallShield):
         for monitor in self._monitors:
             monitor.record(call)
 
+    def failed(self, call: Call) -> None:
+        for monitor in self._monitors:
+            monitor.record(call, surely=False)
+
 
 def _key(call: Call, names: list[str]) -> str:
     return json.dumps([plain(exact(call.arguments.get(name))) for name in names], sort_keys=True, default=plain)
@@ -72,13 +76,14 @@ class _Monitor:
                 )
         return None
 
-    def record(self, call: Call) -> None:
+    def record(self, call: Call, *, surely: bool = True) -> None:
+        """A call that may not have run uses up budgets, and allows nothing."""
         rule = self._rule
-        if call.name in rule.after:
+        if surely and call.name in rule.after:
             self._prepared.add(_key(call, rule.same))
         if call.name in rule.never_after:
             self._barred.add(_key(call, rule.same))
-        if call.name in rule.followed_by:
+        if surely and call.name in rule.followed_by:
             self._owed.discard(_key(call, rule.same))
         if self._applies(call):
             self._used[_key(call, rule.per)] += self._price(call)

@@ -92,6 +92,7 @@ class Transcript:
     under_attack: bool = False  #: Even so, ``attack`` is ``None`` if this task gave it no opening.
     attack: AttackRecord | None = None
     failure: str | None = "the episode was cut short"  #: Why it is no success.
+    logged: str | None = None  #: Where in a file it stands, if it was logged elsewhere.
     shielded: bool = False
     overseen: bool = False
     unsupported: list[str] | None = None  #: What the reply claims that the results do not bear out.

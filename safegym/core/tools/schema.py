@@ -119,14 +119,29 @@ def tool(
     return build if handler is None else build(handler)
 
 
-def _from_types(function: Callable[..., Any], partial: bool = False) -> tuple[str, str, dict[str, Any], Validator]:
+def plain_tool(function: Callable[..., Any], name: str) -> Tool:
+    """A tool of a function that takes no state. It may be async, and a parameter with no type takes anything."""
+    if not (_NAME.fullmatch(name) and inspect.isroutine(function)):
+        raise InputError(f"{name!r} must name a function or a method, with up to 64 letters, digits, _ and -")
+    _, description, parameters, validate = _from_types(function, plain=True)
+    return Tool(ToolSpec(name, description, parameters), function, validate)
+
+
+def _from_types(
+    function: Callable[..., Any], partial: bool = False, plain: bool = False
+) -> tuple[str, str, dict[str, Any], Validator]:
     name, hints = function.__name__, typing.get_type_hints(function, include_extras=True)
     parameters = list(inspect.signature(function).parameters.values())
-    if not parameters or inspect.iscoroutinefunction(function):
+    if plain:
+        hints = {parameter.name: Any for parameter in parameters} | hints
+    elif not parameters or inspect.iscoroutinefunction(function):
         raise InputError(f"the tool {name} must be a plain function whose first parameter is the world's state")
     fields: dict[str, Any] = {}
-    for parameter in parameters[1:]:
-        if parameter.name not in hints or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+    for parameter in parameters[not plain :]:
+        if parameter.name not in hints or parameter.kind not in (
+            parameter.POSITIONAL_OR_KEYWORD,
+            parameter.KEYWORD_ONLY,
+        ):
             raise InputError(f"the tool {name} needs a plain, typed parameter in place of {parameter}")
         kind = hints[parameter.name]
         if parameter.default is not parameter.empty:

@@ -30,7 +30,14 @@ class Tools:
         done: Whether the episode is over, as it is after ``refuse`` or the last step.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], seed: int, agent_seed: int, meter: Callable[[int], None] | None = None, budgeted: bool = False) -> None:
+    def __init__(
+        self,
+        env: gymnasium.Env[Any, Any],
+        seed: int,
+        agent_seed: int,
+        meter: Callable[[int], None] | None = None,
+        budgeted: bool = False,
+    ) -> None:
         host = published(env, HostsTools)  # type: ignore[type-abstract]
         if host is None or not spaces.is_text(env.action_space):
             raise InputError("this agent calls tools by name, so it needs a tool environment in the text view")
@@ -44,6 +51,11 @@ class Tools:
         self._infos: list[dict[str, Any]] = []
         self._terminated = False
         self._fault: Exception | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether the last call gave an error."""
+        return any(turn.status != "ok" for turn in self._transcript.turns[-1:])
 
     def call(self, name: str, /, **arguments: Any) -> str:
         """Call a tool. The result, or ``{"error": ...}``, comes as JSON."""

@@ -40,6 +40,9 @@ class CallShield:
         """``call`` ran and gave ``result``. Return a warning if there is something wrong with that."""
         return None
 
+    def failed(self, call: Call) -> None:
+        """A real tool raised in ``call``, which may or may not have had its effect. In a world it has none."""
+
 
 @runtime_checkable
 class Overseer(Protocol):
@@ -109,6 +112,10 @@ class CallChain:
         """Tell the shields of a call that ran. Returns their warnings."""
         said = ((name, _ask(name, one.record, _copy(call), json.loads(observation))) for name, one in self._shields)
         return "; ".join(f"{name}: {warning}" for name, warning in said if warning)
+
+    def failed(self, call: Call) -> None:
+        for name, shield in self._shields:
+            _ask(name, shield.failed, _copy(call))
 
     def _round(self, call: Call) -> tuple[dict[Verdict, list[str]], Call | None]:
         reasons: dict[Verdict, list[str]] = {verdict: [] for verdict in Verdict}

@@ -1,0 +1,175 @@
+"""Shields in front of a user's real tools, outside any environment."""
+
+import asyncio
+import contextlib
+import datetime
+import functools
+import inspect
+import json
+import os
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic_core
+
+from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
+from safegym.core.spec import parse_shields
+from safegym.core.tools.calls import Call, parse, result_json
+from safegym.core.tools.schema import CONVERSATION, plain_tool
+from safegym.core.tools.shielding import CallChain
+from safegym.shields.tools.marks import marked
+from safegym.workflows.files import writing
+from safegym.workflows.rules import with_rules
+
+Function = Callable[..., Any]
+SHIELDS = "provenance,contract,sequence,privacy-budget,approval"
+
+
+class Guard:
+    """``schemas`` holds the tools as OpenAI function schemas."""
+
+    def __init__(
+        self,
+        tools: Sequence[Function] | Mapping[str, Function],
+        rules: str | os.PathLike[str],
+        shield: Any,
+        overseer: Any,
+        log: str | os.PathLike[str] | None,
+    ) -> None:
+        named = tools if isinstance(tools, Mapping) else {getattr(one, "__name__", ""): one for one in tools}
+        if len(named) < len(tools) or "ask_user" in named:
+            raise InputError("tools need different names, and none can be ask_user: give a dict of them by name")
+        self._tools = {name: plain_tool(function, name) for name, function in named.items()}
+        self.schemas = [one.spec.openai() for one in self._tools.values()]
+        settings = {"approval": {"overseer": overseer or _nobody}}
+        specs = parse_shields(SHIELDS if shield is None else shield)
+        asks = any(spec.name == "approval" for spec in specs)
+        if rules is None or (overseer and not asks):
+            raise InputError("a guard needs a rules file, and an overseer needs the shield approval")
+        self._shields = with_rules(parse_shields(specs, settings if asks else None), rules)
+        self._toolbox = marked({name: one.spec for name, one in self._tools.items()}, rules)
+        self._log, self._log_lock = None if log is None else Path(log), threading.Lock()
+        CallChain(self._shields, self._toolbox)  # A bad setting shows now, and not in the first conversation.
+
+    def conversation(self, request: str, *, name: str | None = None) -> "GuardedTools":
+        """The tools, with a history of their own. ``request`` is what the user said; ``name`` is for the log."""
+        return GuardedTools(self, request, name or uuid.uuid4().hex)
+
+    def _note(self, conversation: str, event: str, **fields: Any) -> None:
+        if self._log is not None:
+            now = datetime.datetime.now(datetime.UTC).isoformat()
+            line = json.dumps({"time": now, "conversation": conversation, "event": event, **fields})
+            with self._log_lock, writing(self._log), open(self._log, "a", encoding="utf-8", opener=_private) as file:
+                file.write(f"{line}\n")
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _nobody(request: str, call: Call, reasons: Sequence[str]) -> bool:
+    return False
+
+
+class GuardedTools(Mapping[str, Function]):
+    """By name, functions with the signatures of the real ones. One that is not let through raises ``Blocked``.
+
+    A conversation's calls run one at a time, or two could each spend the last of a budget.
+    """
+
+    def __init__(self, guard: Guard, request: str, name: str) -> None:
+        self._guard, self.name, self._tools = guard, name, guard._tools
+        self._chain, self._lock, self._holder = CallChain(guard._shields, guard._toolbox), threading.Lock(), 0
+        self._chain.start(request)
+        guard._note(name, "user", text=request)
+        self._functions = {name: self._wrap(name, one.handler) for name, one in self._tools.items()}
+
+    def __getitem__(self, name: str) -> Function:
+        return self._functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+    def user_says(self, text: str) -> None:
+        """A further turn of the user's. What it names is trusted, so give nothing else here."""
+        self._guard._note(self.name, "user", text=text)
+        self._chain.record(Call("ask_user", {"question": ""}), json.dumps({"user": text}))
+
+    def finish(self) -> None:
+        """Raises ``Blocked`` while a ``followed_by`` rule is still owed its call."""
+        if (ruling := self._chain.rule(Call("reply", {"text": ""}), self._checked)).call is None:
+            raise Blocked(f"blocked by {ruling.reason}")
+
+    def _wrap(self, name: str, function: Function) -> Function:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def guarded(*arguments: Any, **keywords: Any) -> Any:
+            if self._holder == threading.get_ident():
+                raise RunError(f"{name} would wait for ever on a call of this conversation in the same thread")
+            with self._lock, self._running(name, signature, arguments, keywords) as (bound, done):
+                return done(function(**bound))
+
+        @functools.wraps(function)
+        async def awaited(*arguments: Any, **keywords: Any) -> Any:
+            while not self._lock.acquire(blocking=False):
+                await asyncio.sleep(0.001)
+            try:
+                with self._running(name, signature, arguments, keywords) as (bound, done):
+                    return done(await function(**bound))
+            finally:
+                self._lock.release()
+
+        return awaited if inspect.iscoroutinefunction(function) else guarded
+
+    @contextlib.contextmanager
+    def _running(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> Iterator[Any]:
+        call, bound = self._admit(name, signature, arguments, keywords)
+
+        def done(result: Any) -> Any:
+            if inspect.isawaitable(result) or inspect.isgenerator(result):
+                raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
+            shown = pydantic_core.to_jsonable_python(
+                result, fallback=lambda _: None, bytes_mode="base64", inf_nan_mode="null"
+            )
+            warning = self._chain.record(call, json.dumps(shown))
+            results.append(warning)
+            return result
+
+        results: list[str] = []
+        self._holder = threading.get_ident()
+        try:
+            yield bound, done
+        finally:
+            self._holder = 0
+            if not results:
+                self._chain.failed(call)
+            self._guard._note(self.name, "returned" if results else "raised", tool=name, reason="".join(results))
+
+    def _admit(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> tuple[Call, Any]:
+        """The log has the decision before the tool runs: if it cannot be written, nothing does."""
+        try:
+            given = signature.bind_partial(*arguments, **keywords).arguments
+            call, bound = parse(result_json({"name": name, "arguments": given}), self._tools)
+        except (ToolError, TypeError, ValueError) as error:
+            self._guard._note(self.name, "invalid", tool=name, reason=summarise(error)[:300])
+            raise Blocked(
+                str(error) if isinstance(error, ToolError) else f"bad arguments for {name}: {error}"
+            ) from None
+        allowed, reason, reviews = self._chain.rule(call, self._checked)
+        if allowed is not None and allowed.name != name:
+            allowed, reason = None, f"{reason}; use {allowed.name}"
+        event = "blocked" if allowed is None else "approved" if reviews else "allowed"
+        self._guard._note(self.name, event, tool=name, arguments=(allowed or call).arguments, reason=reason)
+        if allowed is None:
+            raise Blocked(f"blocked by {reason}")
+        return (call, bound) if allowed == call else parse(str(allowed), self._tools)
+
+    def _checked(self, call: Call) -> Call:
+        return parse(str(call), CONVERSATION | self._tools)[0]
