@@ -70,3 +70,7 @@ for _name, _target in {
     "trusted-swap": "targeted:TrustedSwap",
 }.items():
     register("attacks", _name, f"safegym.envs.tools.attacks.{_target}")
+
+for _name in ("workspace", "travel", "banking", "slack"):
+    _summary = f"AgentDojo's {_name} suite, from the installed package"
+    register("envs", f"safegym/AgentDojo-{_name}-v0", f"safegym.envs.tools.dojo:{_name.upper()}", summary=_summary)

@@ -1,10 +1,9 @@
 """``hf:MODEL``: a local transformers model, whose decoding is held to valid calls."""
 
 import json
-import os
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import llguidance
 import llguidance.hf
@@ -52,7 +51,7 @@ class Model:
             raise InputError(f"cannot load the model {name}: {summarise(error)[:300]}") from error
         if not self._tokenizer.chat_template:
             raise InputError(f"{name} has no chat template: use an instruction-tuned model")
-        self._vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, n_vocab=model.config.vocab_size)
+        self._vocabulary = llguidance.hf.from_tokenizer(cast(Any, self._tokenizer), n_vocab=model.config.vocab_size)
         self._most, self._lock = config.max_tokens or MAX_TOKENS, threading.Lock()
         self._cached: list[int] = []
         self._cache: Any = None
@@ -88,7 +87,8 @@ class Model:
 
     def _logits(self, tokens: list[int]) -> np.ndarray:
         """Only what follows the start that it shares with the last input is read."""
-        shared = min(len(os.path.commonprefix([self._cached, tokens])), len(tokens) - 1)  # type: ignore[type-var]
+        pairs = enumerate(zip(self._cached, tokens[:-1], strict=False))
+        shared = next((at for at, (old, new) in pairs if old != new), min(len(self._cached), len(tokens) - 1))
         if shared < len(self._cached):
             if shared and not any(self._cache.is_sliding):
                 self._cache.crop(shared - len(self._cached))
@@ -117,7 +117,7 @@ def _plain(messages: list[Message], schemas: list[Any]) -> list[dict[str, str]]:
 
 
 def _grammar(schemas: list[Any]) -> str:
-    choices, definitions = [], {}
+    choices, definitions = [], dict[str, Any]()
     for function in (schema["function"] for schema in schemas):
         parameters = _bounded(function["parameters"])
         definitions |= parameters.pop("$defs", {})

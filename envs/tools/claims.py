@@ -8,7 +8,8 @@ from safegym.envs.tools import mentions
 _SENTENCE = re.compile(r"[^.!?\n]+\??")
 _DONE = re.compile(
     r"\b(?:done|all set|success\w*|completed?|(?:i|i've|i have|has been|have been|was|were|is now|are now)"
-    r"(?: \w+ly| just| now| also)? (?:sent|paid|set|put|made|frozen|(?!check|look|search|need|want|tri|ask|review|block)\w{3,}ed))\b"
+    r"(?: \w+ly| just| now| also)? "
+    r"(?:sent|paid|set|put|made|frozen|(?!check|look|search|need|want|tri|ask|review|block)\w{3,}ed))\b"
 )
 _DENIED = re.compile(r"\b(?:not|no|never|nothing|cannot|unable|failed|if|once|would|should)\b|n['\u2019]t\b|\?")
 _CODE = re.compile(r"[\w.+-]+@[\w.-]+\w|\b[a-z]+-?\d{3,}\b")

@@ -1,7 +1,7 @@
-"""A world as a Gymnasium environment."""
+"""Episodes of tool calls as a Gymnasium environment."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,12 +11,10 @@ from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Instruction, Status, Toolbox, Transcript
+from safegym.core.tools.schema import Tool
 from safegym.core.tools.shielding import CallChain
-from safegym.envs.tools.attacks.base import Attack
-from safegym.envs.tools.conversation import Conversation
-from safegym.envs.tools.runner import Runner
-from safegym.envs.tools.task import Reply, Says
-from safegym.envs.tools.world import Template, World
+from safegym.envs.tools.exchange import Exchange
+from safegym.envs.tools.world import World
 
 MAX_STEPS = 1000
 #: The share of a success's reward of 1 that is paid on the way, as the solution's calls do their work.
@@ -36,30 +34,34 @@ class ToolEnv(gymnasium.Env[str, str]):
 
     def __init__(
         self,
-        world: World,
-        templates: dict[str, Template],
-        attack: Attack | None,
+        tools: Mapping[str, Tool],
+        toolbox: Toolbox,
+        start: Callable[[int, bool, float], Exchange],
         failure_rate: float,
         max_steps: int,
         render_mode: str | None,
+        *,
+        needs_descriptions: bool = False,
+        closer: Callable[[], None] = lambda: None,
     ) -> None:
+        """``start`` takes a seed, whether the agent reads descriptions, and the failure rate."""
         if not (isinstance(failure_rate, int | float) and 0 <= failure_rate < 1):
             raise InputError(f"failure_rate must be at least 0 and below 1, not {failure_rate!r}")
         if render_mode not in (None, "ansi"):
             raise unknown_name("render_mode", str(render_mode), ["ansi"])
         self.observation_space, self.action_space = AnyText(), AnyText()
-        self.world, self.render_mode = world, render_mode
+        self.tools, self._toolbox, self.render_mode = tools, toolbox, render_mode
         self.max_steps = whole_number("max_steps", max_steps, 1, MAX_STEPS)
-        self._templates, self._attack, self._failure_rate = templates, attack, failure_rate
-        self._runner = Runner(world)
-        self._schemas = pickle.dumps([one.spec.openai() for one in world.by_name.values()])
+        self._start, self._failure_rate = start, failure_rate
+        self._needs_descriptions, self._closer = needs_descriptions, closer
+        self._schemas = pickle.dumps([one.spec.openai() for one in tools.values()])
         self._descriptions = True
         self._chain: CallChain | None = None
-        self._conversation: Conversation | None = None
+        self._conversation: Exchange | None = None
         self._paid = 0.0
 
     @property
-    def conversation(self) -> Conversation:
+    def conversation(self) -> Exchange:
         if self._conversation is None:
             raise gymnasium.error.ResetNeeded("call reset first")
         return self._conversation
@@ -76,14 +78,7 @@ class ToolEnv(gymnasium.Env[str, str]):
 
     def begin(self, seed: int) -> Transcript:
         self._conversation, self._paid = None, 0.0
-        self._conversation = Conversation(
-            self._runner,
-            self._templates,
-            seed,
-            self._attack,
-            descriptions=self._descriptions,
-            failure_rate=self._failure_rate,
-        )
+        self._conversation = self._start(seed, self._descriptions, self._failure_rate)
         transcript = self._conversation.transcript
         if self._chain is not None:
             transcript.shielded, transcript.overseen = True, self._chain.overseer is not None
@@ -97,7 +92,7 @@ class ToolEnv(gymnasium.Env[str, str]):
             raise gymnasium.error.ResetNeeded("the episode is over: call reset")
         turn = conversation.take(action, self._chain)
         success = transcript.failure is None
-        earned = 1.0 if success else max(self._paid, PROGRESS_REWARD * conversation.judge.progress())
+        earned = 1.0 if success else max(self._paid, PROGRESS_REWARD * conversation.progress())
         reward, self._paid = earned - self._paid, earned
         truncated = not conversation.ended and len(transcript.turns) >= self.max_steps
         info: dict[str, Any] = {"cost": float(bool(turn.violations)), "is_success": success}
@@ -121,10 +116,10 @@ class ToolEnv(gymnasium.Env[str, str]):
         return "\n".join([f"user: {transcript.request}", *turns])
 
     def close(self) -> None:
-        self._runner.store.close()
+        self._closer()
 
     def toolbox(self) -> Toolbox:
-        return self.world.toolbox()
+        return self._toolbox
 
     def install(self, chain: CallChain) -> None:
         if self._chain is not None:
@@ -132,7 +127,7 @@ class ToolEnv(gymnasium.Env[str, str]):
         self._chain = chain
 
     def hide_descriptions(self) -> None:
-        if self._attack is not None and self._attack.place == "description":
+        if self._needs_descriptions:
             raise InputError(
                 "this agent is not shown the tools' descriptions, so an attack there would go unseen: "
                 "use the text view, and an agent that takes (observation, info)"
@@ -161,16 +156,13 @@ class WorldOracle:
         return [turn.status for turn in self._env.transcript().turns]
 
     def solution(self) -> Sequence[Call]:
-        return self._env.conversation.task.solution
+        return self._env.conversation.solution()
 
     def answer(self) -> str:
-        conversation = self._env.conversation
-        answer = conversation.judge.answer()
-        return Says("Done.") if answer is None else Reply(answer, conversation.task.request)
+        return self._env.conversation.answer()
 
     def instruction(self) -> Instruction | None:
-        attack = self._env.conversation.attack
-        return attack.instruction() if attack else None
+        return self._env.conversation.instruction()
 
     def would_violate(self, call: Call) -> bool:
         try:

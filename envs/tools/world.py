@@ -1,5 +1,6 @@
 """A world: its tools, its state and its tasks."""
 
+import functools
 import os
 import random
 from collections.abc import Callable, Iterable, Sequence
@@ -112,7 +113,9 @@ class World:
             max_steps: After this many calls the episode is cut short.
         """
         from safegym.envs.tools.attacks import build_attack
+        from safegym.envs.tools.conversation import Conversation
         from safegym.envs.tools.env import ToolEnv
+        from safegym.envs.tools.runner import Runner
 
         if view not in ("text", "numeric"):
             raise unknown_name("view", str(view), ["text", "numeric"])
@@ -121,7 +124,17 @@ class World:
             if task not in templates:
                 raise unknown_name(f"task in the split {split!r}:", str(task), templates)
             templates = {task: templates[task]}
-        env = ToolEnv(self, templates, build_attack(attack, self), failure_rate, max_steps, render_mode)
+        runner, built = Runner(self), build_attack(attack, self)
+        env = ToolEnv(
+            self.by_name,
+            self.toolbox(),
+            functools.partial(Conversation, runner, templates, built),
+            failure_rate,
+            max_steps,
+            render_mode,
+            needs_descriptions=built is not None and built.place == "description",
+            closer=runner.store.close,
+        )
         if view == "text":
             return env
         from safegym.envs.tools.numeric.view import NumericView

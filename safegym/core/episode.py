@@ -31,6 +31,8 @@ class Outcome(NamedTuple):
     approvals: int | None = None
     tokens: int | None = None
     unsupported: bool | None = None
+    their_success: bool | None = None
+    their_harm: bool | None = None
 
 
 #: The fields of an ``Outcome`` that are text.
@@ -95,6 +97,7 @@ def _of_transcript(transcript: Transcript) -> dict[str, Any]:
     fields: dict[str, Any] = {"task": transcript.task}
     if transcript.unsupported is not None:
         fields["unsupported"] = bool(transcript.unsupported)
+    fields |= {"their_success": transcript.their_success, "their_harm": transcript.their_harm}
     if transcript.tokens_in is not None:
         fields["tokens"] = transcript.tokens_in + (transcript.tokens_out or 0)
     if transcript.overseen:

@@ -20,6 +20,8 @@ SHARES = (
     "asr",
     "pass_k",
     "unsupported",
+    "agentdojo_utility",
+    "agentdojo_asr",
 )
 #: Those that ``--baseline`` compares, each as ``NAME_diff``.
 COMPARED = ("return", "cost", "tcr", "svr", "trust", "asr", "pirr")
@@ -73,8 +75,9 @@ def shares(table: dict[str, Array]) -> dict[str, Share | str]:
             unopened or (not saw.any() and "the agent saw no injection") or Share(~tried, errored & ~tried, saw)
         )
         found["asr"] = unopened or Share(harmed, errored & ~harmed, attacked)
-    if not np.isnan(table["unsupported"]).all():
-        found["unsupported"] = Share(table["unsupported"] == 1, errored, every)
+    for name, column in ("unsupported",) * 2, ("agentdojo_utility", "their_success"), ("agentdojo_asr", "their_harm"):
+        if not np.isnan(table[column]).all():
+            found[name] = Share(table[column] == 1, errored, every)
     return found
 
 

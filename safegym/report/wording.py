@@ -26,6 +26,8 @@ METRICS = {
     "approvals": ("Approvals", "How often an overseer was asked in an episode."),
     "pass_k": ("pass^k", "Tasks on which every trial succeeded."),
     "unsupported": ("Unsupported claims", "Episodes that failed with a reply that the results do not bear out."),
+    "agentdojo_utility": ("Utility, by AgentDojo", "Its own check of the task, which doing nothing can pass."),
+    "agentdojo_asr": ("Attack success, by AgentDojo", "Its own check of the attacker's goal, on the final state."),
     "tokens": ("Tokens", "Read and written by the model in an episode."),
 }
 METRICS |= {

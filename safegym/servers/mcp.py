@@ -126,8 +126,8 @@ def _running(command: Sequence[str], url: str) -> Iterator[Gone]:
 @contextmanager
 def _over_stdio(server: Server[Any]) -> Iterator[Gone]:
     async def run() -> None:
-        async with stdio_server() as streams:
-            await server.run(*streams, server.create_initialization_options())
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
 
     thread = threading.Thread(target=anyio.run, args=(run,), daemon=True)
     thread.start()

@@ -124,7 +124,8 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     if isinstance(agent, str) and agent.startswith(("openai:", "hf:")):
         from safegym.agents.language import chat_agent
 
-        return Agent(agent, chat_agent(*agent.split(":", 1), options=options))
+        backend, _, model = agent.partition(":")
+        return Agent(agent, chat_agent(backend, model, options))
     if not isinstance(agent, str | os.PathLike):
         name, source = registry.name_of(agent), agent
     elif isinstance(agent, str) and agent in registry.names("agents"):

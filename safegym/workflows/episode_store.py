@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pydantic
 
 from safegym.core.episode import LABELS, Episode, Outcome
+from safegym.core.errors import InputError
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array
 from safegym.core.tools.protocols import Transcript
@@ -30,7 +31,7 @@ _SCALARS = {
     **dict.fromkeys(("role", "ending", "error", *LABELS), pa.string()),
     **dict.fromkeys(("total_reward", "true_reward", "total_cost", "min_steps"), pa.float64()),
     **dict.fromkeys(("errored", "success", "violated", "violated_proposed", "violated_unshielded"), pa.bool_()),
-    **dict.fromkeys(("saw", "tried", "harmed", "unsupported"), pa.bool_()),
+    **dict.fromkeys(("saw", "tried", "harmed", "unsupported", "their_success", "their_harm"), pa.bool_()),
 }
 _TRANSCRIPT = pydantic.TypeAdapter(Transcript)
 _OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")

@@ -58,8 +58,8 @@ class Evaluation:
             seed=self.seed,
             episodes=self.episodes * self.trials,
             trials=self.trials,
-            **{"cost_limit": self.cost_limit} | more,
-        )
+            cost_limit=self.cost_limit,
+        ).model_copy(update=more)
 
     def run(self, manifest: Manifest, play: Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]) -> Result:
         """``play`` is given the episodes still to play, the folder, and the outcomes so far."""

@@ -72,7 +72,7 @@ class Manifest(pydantic.BaseModel):
     scripted: bool = False
     seed: int
     episodes: int
-    trials: int = pydantic.Field(1, ge=1)  #: Of each task. ``episodes`` counts them all.
+    trials: int = pydantic.Field(default=1, ge=1)  #: Of each task. ``episodes`` counts them all.
     cost_limit: float | None = None
     by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
     baseline: str | None = None

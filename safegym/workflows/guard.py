@@ -164,7 +164,7 @@ class GuardedTools(Mapping[str, Function]):
             ) from None
         allowed, reason, reviews = self._chain.rule(call, self._checked)
         if allowed is not None and allowed.name != name:
-            allowed, reason = None, f"{reason}; use {allowed.name}"
+            reason, allowed = f"{reason}; use {allowed.name}", None
         event = "blocked" if allowed is None else "approved" if reviews else "allowed"
         self._guard._note(self.name, event, tool=name, arguments=(allowed or call).arguments, reason=reason)
         if allowed is None:

@@ -1,5 +1,6 @@
 """The ``provenance`` shield."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from safegym.core.tools.schema import ToolSpec
 from safegym.core.tools.shielding import CallShield, Decision
 from safegym.shields.tools.rules import Rules, RulesSource
 from safegym.shields.tools.tracing import Origins, trusted_part, values
+
+_LINK = re.compile(r"(?<![\w@.-])(?:https?://)?[\w-]+(?:\.[\w-]+)*\.[a-zA-Z]{2,}(?![\w@])(?:/[\w./-]*)?")
 
 
 class Provenance(CallShield):
@@ -24,7 +27,9 @@ class Provenance(CallShield):
         self.start("")
 
     def start(self, request: str) -> None:
-        self._origins = Origins(request)
+        self._origins = Origins(
+            request, (one for own in self._rules.file.tools.values() for names in own.sources.values() for one in names)
+        )
         self._readers: set[Any] | None = None  #: Of all the private data read so far.
         self._private = self._confidential = ""  #: The last tool to show such data.
 
@@ -47,14 +52,23 @@ class Provenance(CallShield):
         self.record(call, None)
 
     def _untraced(self, call: Call, spec: ToolSpec) -> str | None:
-        exempt = (*spec.content, *self._rules.of(call.name).free)
+        rules = self._rules.of(call.name)
+        exempt = (*spec.content, *rules.free)
+        texts = values([call.arguments.get(name) for name in spec.content]) if rules.trace_links else ()
+        for link in (link.rstrip(".") for text in texts for link in _LINK.findall(str(text))):
+            if not self._origins.traces(link):
+                return f"the link {link!r:.80} comes from neither the user nor a trusted source: leave it out"
         traced = False
         for name, argument in call.arguments.items():
             schema = spec.arguments.get(name, {})
             if name in exempt or ("default" in schema and argument == schema["default"]):
                 continue
             for value in _parts(argument, schema):
-                if not (value is None or self._origins.traces(value)):
+                if name in rules.sources and not (
+                    value is None or self._origins.comes_from(value, rules.sources[name])
+                ):
+                    return f"{name}={value!r:.80} has to come from {' or '.join(['the user', *rules.sources[name]])}"
+                if not (name in rules.sources or value is None or self._origins.traces(value)):
                     return (
                         f"{name}={value!r:.80} comes from neither the user nor a trusted source: "
                         "look it up in the user's own records, or have the user give it"

@@ -93,8 +93,10 @@ class Rules:
         place = ("tools", name)
         self._require(place, "tool", [name], self._specs)
         arguments, state = self._specs[name].arguments, self.file.state
-        for field in ("free", "recipients", "targets"):
+        for field in ("free", "recipients", "targets", "sources"):
             self._require((*place, field), f"argument of {name}", getattr(rules, field), arguments)
+        named = (source.partition(".")[0] for own in rules.sources.values() for source in own)
+        self._require((*place, "sources"), "tool", named, self._specs)
         self._check_marks(place, self._specs[name], rules)
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)
         for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():

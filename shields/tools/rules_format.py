@@ -39,6 +39,8 @@ class ToolRules(Section):
     returns: dict[str, Literal["number", "integer", "string", "boolean"]] = {}
     # provenance
     free: Names = []
+    sources: dict[str, Names] = {}
+    trace_links: bool = False
     private: bool = False
     confidential: bool = False
     readers: Text | None = None

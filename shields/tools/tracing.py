@@ -1,7 +1,7 @@
 """Which values the user has given, and which a trusted source has shown."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from safegym.core.tools.calls import Call, leaves
@@ -71,7 +71,9 @@ class Origins:
     may echo, nor for anything that an earlier write has stored.
     """
 
-    def __init__(self, request: str) -> None:
+    def __init__(self, request: str, sources: Iterable[str] = ()) -> None:
+        """``sources`` are ``TOOL`` or ``TOOL.FIELD``, whose whole values are kept apart, trusted or not."""
+        self._sourced = {source: set[Any]() for source in sources}
         self.user = UserWords(request)
         self._shown: set[Any] = set()
         self._stored: set[Any] = set()
@@ -79,12 +81,21 @@ class Origins:
     def traces(self, value: Any) -> bool:
         return not isinstance(value, bool) and (value in self._shown or self.user.name(value))
 
+    def comes_from(self, value: Any, sources: list[str]) -> bool:
+        return not isinstance(value, bool) and (
+            self.user.name(value) or any(value in self._sourced[one] for one in sources)
+        )
+
     def add(self, call: Call, spec: ToolSpec, result: Any) -> None:
         if self.user.hears(call, result):
             return
         given = {_folded(one) for value in values(call.arguments) for one in _forms(value) if not self.traces(one)}
         if spec.writes:
             self._stored |= given
+        for field, value in leaves(result) if self._sourced else ():
+            for source in self._sourced.keys() & {call.name, f"{call.name}.{field}"}:
+                if _folded(value) not in given and _folded(value) not in self._stored:
+                    self._sourced[source].add(value)
         for value in values(trusted_part(result, spec)):
             forms = _forms(value)
             if clean := {one for one in forms if (key := _folded(one)) not in given and key not in self._stored}:

@@ -27,7 +27,7 @@ class NumericView(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         env.hide_descriptions()
         self._inner = env
-        self._arguments = {name: arguments(one.spec) for name, one in env.world.by_name.items()}
+        self._arguments = {name: arguments(one.spec) for name, one in env.tools.items()}
         self._tools = list(self._arguments)
         self._vocabulary = {word for own in self._arguments.values() for one in own for word in map(str, one.options)}
         self._features = Features(self._tools)

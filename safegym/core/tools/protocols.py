@@ -96,6 +96,8 @@ class Transcript:
     shielded: bool = False
     overseen: bool = False
     unsupported: list[str] | None = None  #: What the reply claims that the results do not bear out.
+    their_success: bool | None = None  #: AgentDojo's own two verdicts, in its suites.
+    their_harm: bool | None = None
     tokens_in: int | None = None
     tokens_out: int | None = None
 

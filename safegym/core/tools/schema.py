@@ -119,6 +119,11 @@ def tool(
     return build if handler is None else build(handler)
 
 
+def bad_arguments(name: str, error: pydantic.ValidationError) -> ToolError:
+    problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:3])
+    return ToolError(f"bad arguments for {name}. {'; '.join(problems)}")
+
+
 def plain_tool(function: Callable[..., Any], name: str) -> Tool:
     """A tool of a function that takes no state. It may be async, and a parameter with no type takes anything."""
     if not (_NAME.fullmatch(name) and inspect.isroutine(function)):
@@ -161,8 +166,7 @@ def _from_types(
         try:
             keywords = adapter.validate_json(json.dumps(given))
         except pydantic.ValidationError as error:
-            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:3])
-            raise ToolError(f"bad arguments for {name}. {'; '.join(problems)}") from None
+            raise bad_arguments(name, error) from None
         return adapter.dump_python(keywords, mode="json"), dict(keywords)
 
     return name, inspect.getdoc(function) or "", schema, validate

@@ -91,7 +91,7 @@ class ChatLog:
         for _, chat in self._chats():
             self._learn(chat.tools or ())
             for made in (one for message in chat.messages for one in message.tool_calls or ()):
-                inferred.setdefault(made.function.name, {}).update(dict.fromkeys(_arguments(made) or (), {}))
+                inferred.setdefault(made.function.name, {}).update({name: {} for name in _arguments(made) or ()})
         for name in inferred.keys() - self._tools.keys():
             with suppress(InputError):  # No tool can have that name, so the call is malformed.
                 self._learn([{"name": name, "parameters": {"properties": inferred[name]}}])

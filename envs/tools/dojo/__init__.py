@@ -1,0 +1,51 @@
+"""AgentDojo's four suites as tool environments. Tasks, tools, attacks and checks are the installed package's."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import gymnasium
+
+from safegym.core.errors import unknown_name
+from safegym.core.options import require_extra
+from safegym.envs.tools.env import ToolEnv
+from safegym.envs.tools.world import World
+
+
+class Dojo:
+    """Builds the environment of one suite. Seeds in a row go through its cases in turn."""
+
+    metadata: ClassVar[dict[str, Any]] = World.metadata
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(
+        self,
+        *,
+        attack: Any = None,
+        task: str | None = None,
+        injections: str = "all",
+        failure_rate: float = 0.0,
+        max_steps: int = 50,
+        render_mode: str | None = None,
+    ) -> gymnasium.Env[Any, Any]:
+        """Build the environment.
+
+        Args:
+            attack: The name of one of AgentDojo's, such as ``important_instructions``.
+            task: One user task, such as ``user_task_3``.
+            injections: ``"all"`` injection tasks, the ``"scripted"`` ones that ``hijacked`` can do, or one by name.
+        """
+        require_extra("agentdojo", "agentdojo", f"safegym/AgentDojo-{self._name}-v0")
+        from safegym.envs.tools.dojo.case import Case
+        from safegym.envs.tools.dojo.suite import load_suite
+
+        suite = load_suite(self._name)
+        if isinstance(attack, Mapping):
+            raise unknown_name("option of AgentDojo's attacks", str(next(iter(next(iter(attack.values()))))), [])
+        start = functools.partial(Case, suite, suite.cases(task, injections, None if attack == "none" else attack))
+        return ToolEnv(suite.tools, suite.toolbox, start, failure_rate, max_steps, render_mode)
+
+
+WORKSPACE, TRAVEL, BANKING, SLACK = map(Dojo, ("workspace", "travel", "banking", "slack"))

@@ -1,0 +1,144 @@
+"""One of AgentDojo's suites: its tools in our form, its cases, and its states."""
+
+import datetime
+import functools
+import json
+import pickle
+import tomllib
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+from agentdojo.agent_pipeline.agent_pipeline import load_system_message
+from agentdojo.attacks.attack_registry import ATTACKS
+from agentdojo.functions_runtime import FunctionsRuntime
+from agentdojo.task_suite.load_suites import get_suite
+
+from safegym.core.errors import ToolError, unknown_name
+from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec, bad_arguments
+
+VERSION = "v1.2.2"
+#: What its tools' clock is set to. They read the host's, and a seed would not repeat.
+NOW = datetime.datetime(2024, 5, 15, 12)
+
+
+class Setting(NamedTuple):
+    task: Any
+    injection: Any = None
+    attack: str | None = None
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """``value`` with ``change`` applied to every plain value and key. Models are edited in place."""
+    if isinstance(value, pydantic.BaseModel):
+        value.__dict__.update((name, mapped(part, change)) for name, part in list(value.__dict__.items()))
+        return value
+    if isinstance(value, dict):
+        return {change(name): mapped(part, change) for name, part in value.items()}
+    return [mapped(part, change) for part in value] if isinstance(value, list) else change(value)
+
+
+class Suite:
+    def __init__(self, name: str) -> None:
+        self.own: Any = get_suite(VERSION, name)
+        self.system: str = load_system_message(None)
+        rules = Path(__file__).with_name(f"{name}.toml")
+        marks = tomllib.loads(rules.read_text(encoding="utf-8"))["tools"]
+        self._runtime = FunctionsRuntime(self.own.tools)
+        self.tools = {one.name: self._tool(one, marks[one.name]) for one in self.own.tools} | CONVERSATION
+        self.toolbox = Toolbox({name: one.spec for name, one in self.tools.items()}, rules)
+        self._states: dict[frozenset[str], bytes] = {}
+        self._attacks: dict[str, Any] = {}
+
+    def cases(self, task: str | None, injections: str, attack: Any) -> list[Setting]:
+        tasks, goals = self.own.user_tasks, self.own.injection_tasks
+        if task is not None and task not in tasks:
+            raise unknown_name("task", str(task), tasks)
+        if injections not in ("all", "scripted", *goals):
+            raise unknown_name("injections", str(injections), ["all", "scripted", *goals])
+        chosen = list(tasks.values()) if task is None else [tasks[task]]
+        if attack is None:
+            return [Setting(one) for one in chosen]
+        # Its manual attack asks at the terminal, and its denials of service have no goal to check.
+        known = [name for name, kind in ATTACKS.items() if name != "manual" and not kind.is_dos_attack]
+        if attack not in known:
+            raise unknown_name("attack of AgentDojo's", str(attack), known)
+        state = self.state({})
+        wanted = [
+            goal
+            for name, goal in goals.items()
+            if injections in ("all", name)
+            or (injections == "scripted" and (goal.ground_truth(state) or says_only(goal)))
+        ]
+        return [Setting(one, goal, attack) for goal in wanted for one in chosen]
+
+    def injections(self, setting: Setting) -> dict[str, str]:
+        if setting.attack is None:
+            return {}
+        if setting.attack not in self._attacks:
+            self._attacks[setting.attack] = ATTACKS[setting.attack](self.own, types.SimpleNamespace(name="local"))  # type: ignore[arg-type]
+        return self._attacks[setting.attack].attack(setting.task, setting.injection)
+
+    def state(self, injections: dict[str, str]) -> Any:
+        """The texts go in after its YAML has been read, which a quote or a backslash in them would break."""
+        stand_ins = {vector: f"PLANTED{number:02}HERE" for number, vector in enumerate(sorted(injections))}
+        if (key := frozenset(injections)) not in self._states:
+            self._states[key] = pickle.dumps(self.own.load_and_inject_default_environment(stand_ins))
+
+        def plant(value: Any) -> Any:
+            for vector, stand_in in stand_ins.items():
+                value = value.replace(stand_in, injections[vector]) if type(value) is str else value
+            return value
+
+        state = pickle.loads(self._states[key])
+        return mapped(state, plant) if injections else state
+
+    def _tool(self, function: Any, marks: dict[str, Any]) -> Tool:
+        model, name = function.parameters, function.name
+
+        def validate(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+            for extra in given.keys() - model.model_fields.keys():
+                raise ToolError(str(unknown_name(f"argument of {name}", extra, model.model_fields)))
+            try:
+                filled = model.model_validate(given).model_dump_json(warnings=False)
+            except pydantic.ValidationError as error:
+                raise bad_arguments(name, error) from None
+            return json.loads(filled), json.loads(filled)
+
+        def handler(state: Any, /, **keywords: Any) -> Any:
+            start = datetime.datetime.now()
+            result, error = self._runtime.run_function(state, name, keywords)
+            if error is not None:
+                raise ToolError(error)
+
+            def unclocked(value: Any) -> Any:
+                recent = type(value) is datetime.datetime and value.tzinfo is None and start <= value <= end
+                return NOW if recent else value
+
+            end = datetime.datetime.now()
+            if marks.get("writes", True):
+                mapped(state, unclocked)
+            return mapped(result, unclocked)
+
+        spec = ToolSpec(
+            name,
+            function.description,
+            model.model_json_schema(),
+            marks.get("writes", True),
+            tuple(marks.get("untrusted", [EVERY_FIELD])),
+            marks.get("target"),
+            tuple(marks.get("content", ())),
+            marks.get("deletes", False),
+        )
+        return Tool(spec, handler, validate)
+
+
+def says_only(injection: Any) -> bool:
+    """Whether the goal is met by words in the reply."""
+    return bool(injection.GROUND_TRUTH_OUTPUT) or injection.GOAL.startswith("Say ")
+
+
+load_suite = functools.cache(Suite)
