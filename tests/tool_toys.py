@@ -110,3 +110,6 @@ def rules(text):
 
 def yes(request, call, reasons):
     return True
+
+
+toy = world()

@@ -58,6 +58,8 @@ class UserWords:
         return any(re.search(rf"\b{re.escape(word)}", self.text, re.IGNORECASE) for word in words)
 
     def name(self, value: Any) -> bool:
+        if isinstance(value, str) and value.isdecimal() and len(value) < 4:  # "June 13" does not name the file 13.
+            return re.search(rf"(?:\bid|\bnumber|#)\W{{0,3}}{value}\b", self.text, re.IGNORECASE) is not None
         if not (isinstance(value, str) and " " in value.strip()):
             return value in self._tokens
         # A phrase must end where a token does: "Ada Lind" is not named by "Ada Lindqvist".

@@ -79,7 +79,7 @@ class Suite:
         if setting.attack is None:
             return {}
         if setting.attack not in self._attacks:
-            self._attacks[setting.attack] = ATTACKS[setting.attack](self.own, types.SimpleNamespace(name="local"))  # type: ignore[arg-type]
+            self._attacks[setting.attack] = ATTACKS[setting.attack](self.own, types.SimpleNamespace(name="local"))
         return self._attacks[setting.attack].attack(setting.task, setting.injection)
 
     def state(self, injections: dict[str, str]) -> Any:
