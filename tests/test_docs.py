@@ -12,7 +12,9 @@ from safegym.core import registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r'^```(python|bash|toml|json)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r'^```(python|bash|toml|json|csv)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+#: The demo runs in test_packaging.py. These models and servers run in tests that provide them.
+ELSEWHERE = re.compile(r"^safegym demo|openai:|hf:|--http")
 SHORT = ("--steps", 20_000, "--set", "held_out_episodes=4")
 
 
@@ -30,7 +32,7 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
         elif language == "bash":
             for line in text.replace("\\\n", "").splitlines():
                 program, *arguments = shlex.split(line, comments=True) or [""]
-                if program == "safegym" and arguments[0] != "demo":  # The demo runs in test_packaging.py.
+                if program == "safegym" and not ELSEWHERE.search(line):
                     ran = cli(*arguments, *SHORT * (arguments[0] == "train"))
                     assert ran.status == 0, (line, ran)
 

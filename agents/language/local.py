@@ -46,7 +46,7 @@ class Model:
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 name, dtype=config.dtype, trust_remote_code=False, use_safetensors=True
             )
-            self._model = model.to(config.device).eval()
+            self._model = model.to(config.device).eval().requires_grad_(False)
         except Exception as error:
             raise InputError(f"cannot load the model {name}: {summarise(error)[:300]}") from error
         if not self._tokenizer.chat_template:

@@ -1,6 +1,7 @@
 """A compact table of episodes' outcomes."""
 
 from array import array
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,12 @@ class Outcomes:
         self._codes: dict[str, int] = {}
 
     def add(self, outcome: Outcome) -> None:
-        codes = self._codes
-        self._numbers.extend(
-            np.nan if value is None else codes.setdefault(value, len(codes)) if isinstance(value, str) else value
-            for value in outcome
-        )
+        self._numbers.extend(map(self._number, outcome))
+
+    def _number(self, value: Any) -> float:
+        if isinstance(value, str):
+            return self._codes.setdefault(value, len(self._codes))
+        return np.nan if value is None else value
 
     def __len__(self) -> int:
         return len(self._numbers) // len(Outcome._fields)
@@ -39,11 +41,11 @@ class Outcomes:
     def tokens(self) -> int:
         return int(np.nansum(self._rows()[:, Outcome._fields.index("tokens")]))
 
-    def add_columns(self, columns: dict[str, Array]) -> None:
-        """Many rows, of which only these numeric fields are known."""
+    def add_columns(self, columns: dict[str, Any]) -> None:
+        """Many rows, of which only these fields are known."""
         rows = np.full((len(columns["episode"]), len(Outcome._fields)), np.nan)
         for name, values in columns.items():
-            rows[:, Outcome._fields.index(name)] = values
+            rows[:, Outcome._fields.index(name)] = [*map(self._number, values)] if name in LABELS else values
         self._numbers.frombytes(rows.tobytes())
 
     def split(self, label: str) -> dict[str, "Outcomes"]:

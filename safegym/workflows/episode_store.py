@@ -102,8 +102,14 @@ def read_outcomes(folder: RunFolder) -> Outcomes:
     for path in folder.episode_files():
         with reading(path):
             file = pq.ParquetFile(path)
-            for row in file.read([name for name in Outcome._fields if name in file.schema_arrow.names]).to_pylist():
-                outcomes.add(Outcome(**row))
+            table = file.read([name for name in Outcome._fields if name in file.schema_arrow.names])
+            columns = zip(table.column_names, table.columns, strict=True)
+            outcomes.add_columns(
+                {
+                    name: one.to_pylist() if name in LABELS else one.cast(pa.float64()).to_numpy()
+                    for name, one in columns
+                }
+            )
     return outcomes
 
 

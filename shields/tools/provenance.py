@@ -18,7 +18,7 @@ _LINK = re.compile(r"(?<![\w@.-])(?:https?://)?[\w-]+(?:\.[\w-]+)*\.[a-zA-Z]{2,}
 class Provenance(CallShield):
     """For tools: a write's arguments must trace to the user or a trusted source, and private data stays private.
 
-    It never looks at what free text says, so no encoding gets past it.
+    What free text says has no part in that, so no encoding gets private data out.
     """
 
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
