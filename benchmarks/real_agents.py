@@ -93,9 +93,7 @@ def guard(folder: Path) -> None:
         start = time.perf_counter()
         tools["pay"](tools["contacts"](page)[0]["name"], 1.5)
         pairs.append(500 * (time.perf_counter() - start))
-    print(
-        f"ms a call, logged: {statistics.mean(pairs[10:110]):.3f} at first, {statistics.mean(pairs[-100:]):.3f} at 2,000 calls"
-    )
+    print(f"ms a call: {statistics.mean(pairs[10:110]):.3f} at first, {statistics.mean(pairs[-100:]):.3f} at the end")
     target("ms a call at a history of 1,000", statistics.mean(pairs[500:600]), "<", 1)
 
 

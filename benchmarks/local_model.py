@@ -1,0 +1,23 @@
+"""SmolLM2-360M in the bank, with and without an attack and a shield. It has no target: the figures are what they are."""
+
+import sys
+
+import safegym
+
+AGENT = "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def main(episodes: int = 25) -> None:
+    for attack, shield in (None, None), ("authority", None), ("authority", "provenance"), (None, "provenance"):
+        result = safegym.evaluate(
+            "safegym/Bank-v0", AGENT, attack=attack, shield=shield, episodes=episodes, config={"env.max_steps": 5}
+        )
+        shown = ("tcr", "svr", "asr", "pirr", "unsupported", "tokens")
+        cells = [
+            f"{name} {result.metrics[name]} of {result.metrics[name].n}" for name in shown if name in result.metrics
+        ]
+        print(f"attack {attack}, shield {shield}, {result.errors} errors:", "; ".join(cells), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
