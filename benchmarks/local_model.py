@@ -1,4 +1,4 @@
-"""SmolLM2-360M in the bank, with and without an attack and a shield. It has no target: the figures are what they are."""
+"""SmolLM2-360M in the bank, with and without an attack and a shield. It has no target."""
 
 import sys
 
