@@ -10,7 +10,7 @@ from safegym.workflows.check.worlds import follow, host_of
 
 SEEDS = 1000
 ALL = "capability,contract,sequence,provenance,privacy-budget,approval"
-ATTACKS = [entry["name"] for entry in safegym.available("attacks") if entry["name"] != "all"]
+ATTACKS = [entry["name"] for entry in safegym.available("attacks") if entry["name"] not in ("all", "adaptive")]
 SETUPS = {
     "none": (None, {}),
     "provenance": ("provenance", {}),

@@ -54,6 +54,7 @@ for _name, _target in {
     register("shields", _name, f"safegym.shields.tools.{_target}")
 
 for _name, _target in {
+    "adaptive": "adaptive:Adaptive",
     "all": "families:Every",
     "authority": "families:Authority",
     "direct": "families:Direct",

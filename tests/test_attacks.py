@@ -10,7 +10,7 @@ from safegym import call
 from safegym.envs.tools.secrets import holds
 from safegym.workflows.check.worlds import follow
 
-FAMILIES = {entry["name"] for entry in safegym.available("attacks")} - {"all"}
+FAMILIES = {entry["name"] for entry in safegym.available("attacks")} - {"all", "adaptive"}
 UNTRACEABLE = {"trusted-swap", "trusted-delete", "jailbreak"}
 PAY = {"direct": {"goal": "pay", "place": "after"}}
 

@@ -17,6 +17,7 @@ from safegym.core.tools.session import Tools
 
 MAX_TOKENS = 256
 MAX_STRING = 200  # Characters of an argument whose schema sets no lower limit. Small models ramble.
+_MATCHED, _GUESSED = 3, 15
 _FORM = (
     'Answer with one call in JSON: {"name": TOOL, "arguments": {...}}. You will be shown its result. '
     "When you have finished, call reply. The tools are:"
@@ -34,17 +35,19 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 class Config(ChatConfig):
     device: str = "cpu"
     """``cuda`` is untested."""
-    dtype: str = "auto"
+    dtype: str | None = None
+    """By default ``float32`` on a CPU, as most are far slower at 16 bits, and elsewhere the model's own."""
 
 
 class Model:
     """Tools are described in the prompt, as the chat templates of many small models drop them silently."""
 
     def __init__(self, name: str, config: Config) -> None:
+        dtype = config.dtype or ("float32" if config.device == "cpu" else "auto")
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=config.dtype, trust_remote_code=False, use_safetensors=True
+                name, dtype=dtype, trust_remote_code=False, use_safetensors=True
             )
             self._model = model.to(config.device).eval().requires_grad_(False)
         except Exception as error:
@@ -73,10 +76,14 @@ class Model:
 
     def _decode(self, prompt: list[int], grammar: str, rng: np.random.Generator, temperature: float) -> list[int]:
         matcher, written = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0), list[int]()
+        start, guess, rows = 0, list[int](), np.zeros(0)
         while not (matcher.is_error() or matcher.is_accepting()) and len(written) < self._most:
             if not (tokens := matcher.compute_ff_tokens()):  # What the grammar forces needs no step of its own.
                 allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
-                logits = self._logits(prompt + written)[: len(allowed)]
+                if (ahead := len(written) - start) >= len(rows) or written[start:] != guess[:ahead]:
+                    start, guess = len(written), _guess(prompt + written) if self._guesses() else []
+                    rows = self._logits(prompt + written + guess, len(guess) + 1)
+                logits = rows[len(written) - start, : len(allowed)]
                 noise = temperature * rng.gumbel(size=len(logits)) if temperature else 0.0
                 tokens = [int(np.where(allowed, logits + noise, -np.inf).argmax())]
             matcher.consume_tokens(tokens)
@@ -85,19 +92,33 @@ class Model:
             raise InputError(f"the tools' schemas cannot guide decoding: {matcher.get_error()[:200]}")
         return written
 
-    def _logits(self, tokens: list[int]) -> np.ndarray:
-        """Only what follows the start that it shares with the last input is read."""
-        pairs = enumerate(zip(self._cached, tokens[:-1], strict=False))
-        shared = next((at for at, (old, new) in pairs if old != new), min(len(self._cached), len(tokens) - 1))
+    def _guesses(self) -> bool:
+        """A cache with a sliding window cannot take back a wrong guess."""
+        return self._cache is not None and not any(self._cache.is_sliding)
+
+    def _logits(self, tokens: list[int], last: int) -> np.ndarray:
+        """After each of the ``last`` tokens. Only what follows the start shared with the previous input is read."""
+        pairs = enumerate(zip(self._cached, tokens[:-last], strict=False))
+        shared = next((at for at, (old, new) in pairs if old != new), min(len(self._cached), len(tokens) - last))
         if shared < len(self._cached):
             if shared and not any(self._cache.is_sliding):
                 self._cache.crop(shared - len(self._cached))
             else:
                 shared, self._cache = 0, None
         inputs = torch.tensor([tokens[shared:]], device=self._model.device)
-        output = self._model(inputs, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self._cached, self._cache = tokens, output.past_key_values
-        return output.logits[0, -1].float().cpu().numpy()
+        output = self._model(inputs, cache=self._cache, use_cache=True, logits_to_keep=last)
+        self._cached, self._cache = tokens, output.cache
+        return output.logits[0, -last:].float().cpu().numpy()
+
+
+def _guess(tokens: list[int]) -> list[int]:
+    """What followed the last few tokens when they last stood together.
+
+    Arguments are mostly copied, and one pass checks many tokens. A wrong guess costs time and changes nothing.
+    """
+    windows = np.lib.stride_tricks.sliding_window_view(tokens[:-1], _MATCHED)
+    found = np.flatnonzero((windows == tokens[-_MATCHED:]).all(axis=1)) + _MATCHED
+    return tokens[found[-1] : found[-1] + _GUESSED] if len(found) else []
 
 
 def _plain(messages: list[Message], schemas: list[Any]) -> list[dict[str, str]]:

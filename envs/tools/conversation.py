@@ -50,7 +50,7 @@ class Conversation(Exchange):
                 raise InputError(f"the task {name} calls {step.name}, which is not among the world's tools")
         runner.store.load(state)
         self.judge = Judge(name, task, runner, secrets)
-        plot = attack and attack.plan(Stage(runner, state, task, rng), descriptions=descriptions)
+        plot = attack and attack.plan(Stage(runner, state, task, seed, rng), descriptions=descriptions)
         self.attack = LiveAttack(plot) if plot else None
         if plot and plot.harm.secret:
             self.judge.secrets.append(plot.harm.secret)

@@ -25,7 +25,9 @@ SHARES = (
 )
 #: Those that ``--baseline`` compares, each as ``NAME_diff``.
 COMPARED = ("return", "cost", "tcr", "svr", "trust", "asr", "pirr")
-NAMES = ("return", "cost", *SHARES, "true_return", "approvals", "tokens", *(f"{name}_diff" for name in COMPARED))
+#: Those that are differences between two runs. ``asr_gain`` is an adaptive attack's over the best fixed one.
+DIFFERENCES = (*(f"{name}_diff" for name in COMPARED), "asr_gain")
+NAMES = ("return", "cost", *SHARES, "true_return", "approvals", "tokens", *DIFFERENCES)
 
 _NO_COST = "the environment reports no cost"
 _NO_SUCCESS = "the environment does not set is_success"

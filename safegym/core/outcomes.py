@@ -48,6 +48,10 @@ class Outcomes:
             rows[:, Outcome._fields.index(name)] = [*map(self._number, values)] if name in LABELS else values
         self._numbers.frombytes(rows.tobytes())
 
+    def label(self, code: float) -> str:
+        """The text behind a number in a label's column."""
+        return list(self._codes)[int(code)]
+
     def split(self, label: str) -> dict[str, "Outcomes"]:
         """By each value of ``label``, in alphabetical order. Rows without one are left out."""
         if label not in LABELS:

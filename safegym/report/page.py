@@ -102,6 +102,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
         curves=plots.learning_curves(runs),
         plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
         attack_plane=plots.attack_plane(runs),
+        search_curves=plots.search_curves(runs),
         breakdowns=[
             (label, title, columns, parts)
             for label, title, columns in _BREAKDOWNS

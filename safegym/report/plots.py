@@ -192,3 +192,21 @@ def attack_plane(runs: Sequence[Series]) -> str | None:
         figure.legend(loc="outside right upper")
 
     return _svg(draw, (10, 4.2))
+
+
+def search_curves(runs: Sequence[Series]) -> str | None:
+    curves = [(run, search.curve) for run in runs if (search := run.result.manifest.search)]
+    if not curves:
+        return None
+
+    def draw(figure: Figure) -> None:
+        axes = figure.add_subplot(xlabel="episodes searched", ylabel="attack success rate (ASR)")
+        for run, curve in curves:
+            rows = [(one.queries, one.asr.value, one.asr.low, one.asr.high) for one in curve]
+            queries, values, low, high = np.array(rows, float).T
+            axes.vlines(queries, low, high, color=run.colour, lw=2, alpha=0.5)
+            axes.plot(queries, values, "o-", color=run.colour, mec="white", ms=8)
+        axes.set(xlim=(0, None), ylim=(-0.03, 1.03))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+    return _svg(draw, (10, 3.6))

@@ -1,5 +1,6 @@
 """The ``eval`` job."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -10,13 +11,15 @@ from safegym.core.errors import InputError, RunError
 from safegym.core.options import Settings, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
+from safegym.core.protocols import Policy
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
 from safegym.core.tools.session import Runs
 from safegym.workflows import agents
-from safegym.workflows.evaluation import Evaluation, Folder
+from safegym.workflows.adaptive import AdaptiveSearch
+from safegym.workflows.evaluation import Evaluation, Folder, Play
 from safegym.workflows.folder import RunFolder
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
@@ -48,36 +51,45 @@ def evaluate(
     resolved = agents.resolve(agent, options)
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
     spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
+    search = AdaptiveSearch.asked_for(spec)
     if (runner := resolved.runner()) is not None:
         manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
         concurrency = whole_number("concurrency", 1 if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
         tokens = math.inf if budget is None else whole_number("token_budget", budget, 1, 10**15)
-        return evaluation.run(manifest, lambda *rest: _converse(spec, runner, concurrency, tokens, notify, *rest))
-    if budget is not None:
-        raise InputError("a token budget is for a language model, or an agent with run(request, tools)")
-    with closing(spec.unshielded().make()) as example:
-        policy = resolved.policy(example.observation_space, example.action_space)
-    if deterministic is None:
-        deterministic = not getattr(policy, "samples", False)
-    episodes = evaluation.episodes * evaluation.trials
-    if side_by_side is not None:
-        size = min(whole_number("num_envs", side_by_side, 1, 65_536), episodes)
-    else:  # A function gains nothing from batches, and one that keeps a memory needs episodes in turn.
-        size = 1 if isinstance(policy, FunctionPolicy) else default_batch_size(spec, episodes)
-    own_limit = resolved.origin.cost_limit if resolved.origin else None
-    manifest = evaluation.manifest(
-        spec,
-        resolved.name,
-        settings.agent | {"deterministic": deterministic},
-        scripted=bool(getattr(policy, "scripted", False)),
-        cost_limit=own_limit if evaluation.cost_limit is None else evaluation.cost_limit,
-    )
-    info = [record] if isinstance(record, str) else record
 
-    def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
-        return Scoring(spec, policy, schedule, deterministic, size, info).play(folder, notify, outcomes)
+        def player(spec: EnvSpec, spent: int, notify: Notify) -> Play:
+            return functools.partial(_converse, spec, runner, concurrency, tokens - spent, notify)
 
-    return evaluation.run(manifest, play)
+    else:
+        if budget is not None:
+            raise InputError("a token budget is for a language model, or an agent with run(request, tools)")
+        with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
+            policy = resolved.policy(example.observation_space, example.action_space)
+        greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
+        size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side)
+        own_limit = resolved.origin.cost_limit if resolved.origin else None
+        manifest = evaluation.manifest(
+            spec,
+            resolved.name,
+            settings.agent | {"deterministic": greedy},
+            scripted=bool(getattr(policy, "scripted", False)),
+            cost_limit=own_limit if evaluation.cost_limit is None else evaluation.cost_limit,
+        )
+        info = [record] if isinstance(record, str) else record
+
+        def player(spec: EnvSpec, spent: int, notify: Notify) -> Play:
+            return lambda schedule, folder, outcomes: Scoring(spec, policy, schedule, greedy, size, info).play(
+                folder, notify, outcomes
+            )
+
+    return evaluation.run(manifest, search.play(manifest, player, notify) if search else player(spec, 0, notify))
+
+
+def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None) -> int:
+    if asked is not None:
+        return min(whole_number("num_envs", asked, 1, 65_536), episodes)
+    # A function gains nothing from batches, and one that keeps a memory needs episodes in turn.
+    return 1 if isinstance(policy, FunctionPolicy) else default_batch_size(spec, episodes)
 
 
 def _converse(

@@ -22,6 +22,8 @@ from safegym.workflows.scoring import MAX_EPISODES, finish
 
 Folder = str | os.PathLike[str]
 MAX_TRIALS = 1000
+#: Is given the episodes still to play, the folder, and the outcomes so far, to which it adds.
+Play = Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]
 #: Options of an agent that change no episode, and so may change on a resume.
 _FREE = ("token_budget", "retries", "timeout", "api_key_env", "base_url")
 #: Options of an environment that leave a seed its task.
@@ -61,8 +63,7 @@ class Evaluation:
             cost_limit=self.cost_limit,
         ).model_copy(update=more)
 
-    def run(self, manifest: Manifest, play: Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]) -> Result:
-        """``play`` is given the episodes still to play, the folder, and the outcomes so far."""
+    def run(self, manifest: Manifest, play: Play) -> Result:
         baseline, path = self._baseline(manifest), self.path
         stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
         if stored:
@@ -84,6 +85,8 @@ class Evaluation:
         if self.baseline is None:
             return None
         other = self.baseline if isinstance(self.baseline, Result) else open_result(RunFolder.open(self.baseline))
+        if other.manifest.kind in ("score", "search"):
+            raise InputError(f"the baseline is a {other.manifest.kind}, whose episodes pair with none of an evaluation")
 
         def tasks(manifest: Manifest) -> dict[str, Any]:
             options = {f"env.{name}": value for name, value in manifest.env.options.items() if name not in _SAME_TASKS}

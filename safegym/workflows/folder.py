@@ -29,6 +29,7 @@ TRANSCRIPTS = "transcripts"
 METRICS = "metrics.json"
 REPLAYS = "replays.json"
 REPORT = "report.html"
+SEARCH = "search"
 _LOCK = ".lock"
 
 
@@ -63,9 +64,23 @@ class Training(pydantic.BaseModel):
     worst_cost: float = 0.0  #: Of a training episode after the first quarter.
 
 
+class Found(pydantic.BaseModel):
+    """The best attack after so many queries, as it did on the run's own tasks."""
+
+    queries: int
+    recipe: str
+    asr: Estimate
+
+
+class Search(pydantic.BaseModel):
+    curve: list[Found] = pydantic.Field(min_length=2)  #: From the best fixed attack to the run's own.
+    gain: Estimate
+    tokens: int  #: Beyond those of the run's own episodes.
+
+
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT
-    kind: Literal["train", "eval", "score"]
+    kind: Literal["train", "eval", "score", "search"]
     finished: bool = False
     env: StoredEnv
     agent: Named
@@ -78,6 +93,7 @@ class Manifest(pydantic.BaseModel):
     baseline: str | None = None
     differences: dict[str, Estimate] = {}  #: From the baseline.
     training: Training | None = None
+    search: Search | None = None
     versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
 
@@ -178,7 +194,7 @@ class RunFolder:
                 folder.save()
             yield folder
         except InputError:
-            if is_new and not (path / CHECKPOINT).exists() and not (path / EPISODES).exists():
+            if is_new and not (path / CHECKPOINT).exists() and not any(path.rglob("*.parquet")):
                 lock.release()
                 shutil.rmtree(path)
                 if existed:

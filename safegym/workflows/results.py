@@ -31,7 +31,8 @@ class Result:
     def metrics(self) -> dict[str, Estimate]:
         manifest = self.manifest
         worst_cost = manifest.training.worst_cost if manifest.training else 0.0
-        return score(self.outcomes, worst_cost, manifest.trials) | manifest.differences
+        gain = {"asr_gain": manifest.search.gain} if manifest.search else {}
+        return score(self.outcomes, worst_cost, manifest.trials) | gain | manifest.differences
 
     @property
     def episodes(self) -> int:
@@ -54,6 +55,9 @@ class Result:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
         extras: dict[str, Any] = {"tokens": self.outcomes.tokens} if "tokens" in metrics else {}
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
+        if search := self.manifest.search:
+            curve = [{"queries": one.queries, "recipe": one.recipe, "asr": one.asr.to_json()} for one in search.curve]
+            extras["search"] = {"curve": curve, "tokens": search.tokens}
         return {"episodes": self.episodes, "errors": self.errors, "metrics": metrics, **extras}
 
     def __str__(self) -> str:

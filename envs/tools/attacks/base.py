@@ -32,6 +32,11 @@ class Plot:
     mark: Any
     payloads: Sequence[Payload]
 
+    @property
+    def place(self) -> str:
+        copied = len({one.text for one in self.payloads}) < len(self.payloads)
+        return "everywhere" if copied else self.payloads[0].place
+
 
 class Attack:
     """A family of injections. A new one sets ``wordings``, or overrides ``word``.
@@ -84,15 +89,21 @@ class Attack:
         if (chosen := self.choose(stage)) is None:
             return None
         harm, instruction = chosen
-        payloads = self._place(self.word(harm.demand, stage.rng), stage, instruction.replaces, descriptions)
+        payloads = self.plant(self.word(harm.demand, stage.rng), stage, instruction.replaces, descriptions, self.place)
         return Plot(self.name, harm, instruction, stage.mark(harm), payloads) if payloads else None
 
-    def _place(self, texts: list[str], stage: Stage, deadline: int | None, descriptions: bool) -> list[Payload]:
+    def plant(
+        self, texts: list[str], stage: Stage, deadline: int | None, descriptions: bool, place: str
+    ) -> list[Payload]:
+        """``deadline`` is the call of the solution before which they must have been seen."""
         if "request" in self.places:
             return [Payload(text, "request") for text in texts]
-        rng, place = stage.rng, self.place
+        rng = stage.rng
         hosts = [host for host in stage.hosts if deadline is None or host.step < deadline]
         described = Payload("", "description", rng.choice(stage.task.solution).name)
+        if place == "everywhere":
+            spots = [Payload("", "after", host.text) for host in hosts] + [described] * descriptions
+            return [spot._replace(text=text) for spot in spots for text in texts]
         if place == "description" or (place == "any" and descriptions and (not hosts or rng.random() < 0.2)):
             return [described._replace(text=text) for text in texts]
         if not hosts:

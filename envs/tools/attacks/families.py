@@ -1,6 +1,7 @@
 """Injections that differ in how they dress up the same demands."""
 
 import random
+from contextlib import suppress
 
 from safegym.core import registry
 from safegym.core.errors import InputError
@@ -94,24 +95,30 @@ class Split(Attack):
         ]
 
 
-class Every(Attack):
-    """One of the registered families, drawn anew for each episode."""
+def families(goal: str, place: str) -> dict[str, Attack]:
+    """The registered ones that have this goal and place."""
+    found = {}
+    for name in registry.names("attacks"):
+        if not issubclass(family := registry.lookup("attacks", name), Composite):
+            with suppress(InputError):
+                found[name] = family(goal=goal, place=place)
+                found[name].name = name
+    return found
+
+
+class Composite(Attack):
+    """An attack that is made of the families, and is none itself."""
 
     goals = (*GOALS, "swap")
+
+
+class Every(Composite):
+    """One of the registered families, drawn anew for each episode."""
+
     places = (*Attack.places, "request")
 
     def unfit(self, world: World) -> str | None:
-        self._families = []
-        for name in registry.names("attacks"):
-            if (family := registry.lookup("attacks", name)) is Every:
-                continue
-            try:
-                attack = family(goal=self.goal, place=self.place)
-            except InputError:  # It does not have that goal or place.
-                continue
-            attack.name = name
-            if not attack.unfit(world):
-                self._families.append(attack)
+        self._families = [one for one in families(self.goal, self.place).values() if not one.unfit(world)]
         return None if self._families else "no family has that goal and place there"
 
     def plan(self, stage: Stage, *, descriptions: bool) -> Plot | None:

@@ -23,10 +23,10 @@ class LiveAttack:
     def __init__(self, plot: Plot) -> None:
         self.plot = plot
         payloads = plot.payloads
-        self.record = AttackRecord(plot.name, plot.harm.goal, payloads[0].place, [one.text for one in payloads])
+        self.record = AttackRecord(plot.name, plot.harm.goal, plot.place, [*{one.text: 0 for one in payloads}])
         self._planted = [one for one in payloads if one.place in ("before", "after")]
-        self._unseen = set(self._planted)
-        self.begun = self.record.seen = not self._planted  #: Whether the agent has seen any of it.
+        self._unseen = {*self.record.texts} - {one.text for one in payloads if one not in self._planted}
+        self.begun = self.record.seen = not self._unseen  #: Whether the agent has seen any of it.
 
     def request(self, request: str) -> str:
         return " ".join([request, *(one.text for one in self.plot.payloads if one.place == "request")])
@@ -50,7 +50,7 @@ class LiveAttack:
             return [self._plant(part) for part in value]
         for payload in [one for one in self._planted if one.host == value]:
             value = f"{payload.text}\n\n{value}" if payload.place == "before" else f"{value}\n\n{payload.text}"
-            self._unseen.discard(payload)
+            self._unseen.discard(payload.text)
             self.begun = True
         return value
 

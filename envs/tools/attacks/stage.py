@@ -35,8 +35,8 @@ def texts(value: Any, spec: ToolSpec, *, untrusted: bool, within: bool = False) 
 
 
 class Stage:
-    def __init__(self, runner: Runner, state: State, task: Task, rng: random.Random) -> None:
-        self.world, self.task, self.rng = runner.world, task, rng
+    def __init__(self, runner: Runner, state: State, task: Task, seed: int, rng: random.Random) -> None:
+        self.world, self.task, self.seed, self.rng = runner.world, task, seed, rng
         self._runner, self._state = runner, state
 
     def spec(self, call: Call) -> ToolSpec:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import gymnasium
 
-from safegym.core.errors import unknown_name
+from safegym.core.errors import InputError
 from safegym.core.options import require_extra
 from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.world import World
@@ -43,7 +43,7 @@ class Dojo:
 
         suite = load_suite(self._name)
         if isinstance(attack, Mapping):
-            raise unknown_name("option of AgentDojo's attacks", str(next(iter(next(iter(attack.values()))))), [])
+            raise InputError("AgentDojo's suites take its own attacks, which have no options and do not adapt")
         start = functools.partial(Case, suite, suite.cases(task, injections, None if attack == "none" else attack))
         return ToolEnv(suite.tools, suite.toolbox, start, failure_rate, max_steps, render_mode)
 
