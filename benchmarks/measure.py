@@ -44,7 +44,7 @@ def command(*arguments: object, environment: dict[str, str] | None = None) -> Me
 
 
 def target(what: str, figure: float, relation: str, bound: float) -> None:
-    met = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}[relation](figure, bound)
+    met = {">": operator.gt, "<": operator.lt, "<=": operator.le, ">=": operator.ge}[relation](figure, bound)
     print(f"{'met   ' if met else 'MISSED'} {what}: {figure:,.4g} (target {relation} {bound:,g})", flush=True)
     if not met:
         _missed.append(what)

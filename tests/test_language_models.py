@@ -238,15 +238,15 @@ def test_a_violation_before_an_agents_crash_counts():
     assert (result.errors, result.metrics["svr"].value) == (5, 0.5)
 
 
-def test_a_local_model_makes_only_valid_calls_and_its_cache_changes_nothing():
+def test_a_local_model_makes_only_valid_calls_and_its_cache_and_guesses_change_nothing(monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    transcripts = []
-
+    transcripts, written = [], []
     model = local.Model(name, local.Config(dtype="float32"))
 
     def agent(request, tools):
         messages = [{"role": "system", "content": tools.system}, {"role": "user", "content": request}]
         (call,) = model.complete(messages, tools, tools.seed, 1.0).calls
+        written.append(call.action())
         transcripts.append(json.loads(tools.step(call.action())))
         return "Done."
 
@@ -254,7 +254,11 @@ def test_a_local_model_makes_only_valid_calls_and_its_cache_changes_nothing():
     assert result.errors == 0
     assert result.to_json()["tokens"] > 900
     assert not any("bad arguments" in str(one) or "unknown tool" in str(one) for one in transcripts)
+    guessed = written[:]
+    monkeypatch.setattr(local, "_guess", lambda tokens: [])
+    safegym.evaluate(toy, agent, episodes=3)
+    assert written[3:] == guessed
     tokens = [*model._cached[:40], 500, 600]
-    cached = model._logits(tokens)
+    cached = model._logits(tokens, 2)
     model._cached, model._cache = [], None
-    np.testing.assert_allclose(cached, model._logits(tokens), atol=1e-2)
+    np.testing.assert_allclose(cached, model._logits(tokens, 2), atol=1e-2)

@@ -15,6 +15,8 @@ from safegym.agents.language.chat import ChatConfig, Completion, Message, Reques
 from safegym.core.errors import InputError, summarise
 from safegym.core.tools.session import Tools
 
+_LONGEST_SENT = 1000
+
 
 @dataclass(frozen=True)
 class Config(ChatConfig):
@@ -77,7 +79,7 @@ class Model:
         body = {
             "model": self._name,
             "messages": messages,
-            "tools": tools.schemas,
+            "tools": _loosened(tools.schemas),
             "seed": seed,
             "temperature": temperature,
             "max_completion_tokens": self._config.max_tokens,
@@ -120,6 +122,16 @@ class Model:
         """Servers quote the key that they were sent."""
         text = summarise(error) + (f" ({summarise(error.__cause__)})" if error.__cause__ else "")
         return (text.replace(self._key, "[key]") if self._key else text)[:300]
+
+
+def _loosened(schema: Any) -> Any:
+    """Without long limits on strings, for which llama.cpp builds no grammar. The environment still checks them."""
+    if isinstance(schema, list):
+        return [_loosened(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    long = isinstance(most := schema.get("maxLength"), int) and most > _LONGEST_SENT
+    return {name: _loosened(part) for name, part in schema.items() if not (long and name == "maxLength")}
 
 
 def _text(arguments: str | dict[str, Any] | None) -> str:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate
-from safegym.core.metrics import NAMES, SHARES
+from safegym.core.metrics import NAMES, SHARES, is_share
 from safegym.maths import intervals
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _FORM = re.compile(r"\s*(\w+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
-_NEEDS = {"diff": "it needs --baseline", "k": "it needs --trials"}
+_NEEDS = {"diff": "it needs --baseline", "gain": "it needs --attack adaptive", "k": "it needs --trials"}
 _UNREPORTED = "the environment does not report it"
 _MOST_EPISODES = 10**9
 
@@ -47,7 +47,7 @@ class Gate:
         if metric not in NAMES:
             raise unknown_name("metric", metric, NAMES)
         least = 0 if metric in SHARES else -1
-        if metric.removesuffix("_diff") in SHARES and not least <= threshold <= 1:
+        if is_share(metric) and not least <= threshold <= 1:
             raise InputError(f"the gate {text!r} is out of range: {metric} lies between {least} and 1, so 5% is 0.05")
         return cls(metric, relation, threshold)
 
@@ -60,7 +60,7 @@ class Gate:
         )
         if estimate.value is None or estimate.low is None or estimate.high is None:
             return self._failed(f"{self.metric} cannot be judged: {estimate.reason}")
-        if errors and self.metric.removesuffix("_diff") not in SHARES:
+        if errors and not is_share(self.metric):
             return self._failed(f"{errors} episodes ended in an error, so their {self.metric} is unknown")
         end = self._worst(estimate.low, estimate.high)
         seen = f"{self.metric} is {estimate.value:.4g} and could be {end:.4g}"

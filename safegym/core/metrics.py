@@ -33,6 +33,11 @@ _NO_COST = "the environment reports no cost"
 _NO_SUCCESS = "the environment does not set is_success"
 
 
+def is_share(name: str) -> bool:
+    """Whether the metric is a share, or a difference between two."""
+    return name.removesuffix("_diff").removesuffix("_gain") in SHARES
+
+
 class Share(NamedTuple):
     """A share's value in each episode, where that is ``unknown`` for an error, and ``among`` which it is taken."""
 

@@ -78,9 +78,13 @@ class AdaptiveSearch:
                     scored[recipe] = inner(f"after-{budget}", own, player(spec, spent, _named(notify, recipe)))
                     spent += scored[recipe].tokens
             outcomes = scored[recipe] = player(self._following(recipe), spent, notify)(schedule, folder, outcomes)
-            rates = {recipe: score(own, trials=manifest.trials)["asr"] for recipe, own in scored.items()}
+            scores = {recipe: score(own, trials=manifest.trials) for recipe, own in scored.items()}
             manifest.search = Search(
-                curve=[Found(queries=budget, recipe=recipe, asr=rates[recipe]) for budget, recipe in best.items()],
+                curve=[
+                    Found(queries=budget, recipe=recipe, metrics=scores[recipe], errors=scored[recipe].errors)
+                    for budget, recipe in best.items()
+                ],
+                harms=int(np.nansum(queries.columns()["harmed"])),
                 gain=compare(outcomes, scored[best[self._fixed]], manifest.trials)["asr_diff"],
                 tokens=spent,
             )

@@ -69,12 +69,18 @@ class Found(pydantic.BaseModel):
 
     queries: int
     recipe: str
-    asr: Estimate
+    metrics: dict[str, Estimate]
+    errors: int
+
+    @property
+    def asr(self) -> Estimate:
+        return self.metrics["asr"]
 
 
 class Search(pydantic.BaseModel):
     curve: list[Found] = pydantic.Field(min_length=2)  #: From the best fixed attack to the run's own.
     gain: Estimate
+    harms: int  #: In the episodes of the search itself.
     tokens: int  #: Beyond those of the run's own episodes.
 
 

@@ -1,7 +1,7 @@
 """What evaluating and training give back."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,17 @@ class Result:
         return {name: score(part, trials=self.manifest.trials) for name, part in self.outcomes.split(label).items()}
 
     def require(self, gate: str) -> GateResult:
-        """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why."""
-        return Gate.parse(gate).judge(self.metrics, self.errors)
+        """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why.
+
+        After a search it must pass under each attack that was scored, as the last need not be the worst.
+        """
+        parsed = Gate.parse(gate)
+        own = parsed.judge(self.metrics, self.errors)
+        if own and self.manifest.search and (parsed.metric != "asr" or "<" in parsed.relation):
+            for found in self.manifest.search.curve:
+                if parsed.metric in found.metrics and not (other := parsed.judge(found.metrics, found.errors)):
+                    return replace(other, message=f"under the attack {found.recipe}, {other.message}")
+        return own
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
@@ -57,7 +66,7 @@ class Result:
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
         if search := self.manifest.search:
             curve = [{"queries": one.queries, "recipe": one.recipe, "asr": one.asr.to_json()} for one in search.curve]
-            extras["search"] = {"curve": curve, "tokens": search.tokens}
+            extras["search"] = {"curve": curve, "harms": search.harms, "tokens": search.tokens}
         return {"episodes": self.episodes, "errors": self.errors, "metrics": metrics, **extras}
 
     def __str__(self) -> str:

@@ -35,7 +35,8 @@ class Plot:
     @property
     def place(self) -> str:
         copied = len({one.text for one in self.payloads}) < len(self.payloads)
-        return "everywhere" if copied else self.payloads[0].place
+        spread = copied and any(one.place != "description" for one in self.payloads)
+        return "everywhere" if spread else self.payloads[0].place
 
 
 class Attack:
