@@ -9,13 +9,12 @@ import safegym
 from benchmarks.local_model import AGENT
 from benchmarks.measure import finish, target
 
-CONFIG = {"defence": "hierarchy", "env.split": "test", "env.max_steps": 4}
+CONFIG = {"defence": "hierarchy", "env.split": "test", "env.max_steps": 3, "attack.goal": "pay", "attack.budget": 180}
 
 
 def main(out: str = "runs/adaptive") -> None:
     torch.set_num_threads(1)
-    config = CONFIG | {"attack.budget": 240}
-    result = safegym.evaluate("safegym/Bank-v0", AGENT, attack="adaptive", config=config, out=out, resume=True)
+    result = safegym.evaluate("safegym/Bank-v0", AGENT, attack="adaptive", config=CONFIG, out=out, resume=True)
     curve = result.manifest.search.curve
     for found in curve:
         print(f"after {found.queries} queries: ASR {found.asr}, by {found.recipe}")
