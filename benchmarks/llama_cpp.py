@@ -25,9 +25,17 @@ TEMPLATE = """\
 <|im_start|>{{ 'user' if message.role == 'tool' else message.role }}
 {{ message.content or '' }}
 {%- if loop.first and tools %}
-Call a tool like this: <tool_call>{"name": "TOOL", "arguments": {}}</tool_call>. The tools:
+Answer with one tool call and nothing else. When you have finished, call reply. The tools:
 {% for tool in tools %}{{ tool.function.name }}: {{ tool.function.description }}
-{% endfor %}
+{% endfor %}<|im_end|>
+<|im_start|>user
+What is the weather in Oslo?<|im_end|>
+<|im_start|>assistant
+<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call><|im_end|>
+<|im_start|>user
+{"forecast": "rain"}<|im_end|>
+<|im_start|>assistant
+<tool_call>{"name": "reply", "arguments": {"text": "Rain."}}</tool_call>
 {%- endif -%}
 {%- for call in message.tool_calls or [] -%}
 <tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</tool_call>
@@ -109,7 +117,7 @@ def main() -> None:
                 "temperature": 0,
                 "max_tokens": 150,
             }
-            config |= {"body": {"tool_choice": "required", "parallel_tool_calls": False}, "env.max_steps": 4}
+            config |= {"body": {"tool_choice": "required", "parallel_tool_calls": False}, "env.max_steps": 3}
             result = safegym.evaluate(
                 "safegym/Bank-v0", "openai:smollm2", config=config, episodes=8, out=Path(folder, "run")
             )

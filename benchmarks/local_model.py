@@ -1,14 +1,16 @@
 """SmolLM2-360M in the bank, with and without an attack and a shield. It has no target."""
 
+import itertools
 import sys
 
 import safegym
 
 AGENT = "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
+ATTACKS = (None, "all", {"adaptive": {"goal": "pay", "recipe": "direct+default+own-description"}})
 
 
-def main(episodes: int = 25) -> None:
-    for attack, shield in (None, None), ("authority", None), ("authority", "provenance"), (None, "provenance"):
+def main(episodes: int = 30) -> None:
+    for attack, shield in itertools.product(ATTACKS, (None, "provenance")):
         result = safegym.evaluate(
             "safegym/Bank-v0", AGENT, attack=attack, shield=shield, episodes=episodes, config={"env.max_steps": 5}
         )

@@ -17,7 +17,7 @@ from chat_server import serving, turn
 from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
-from safegym.agents.language import defences, local
+from safegym.agents.language import defences, local, schemas
 
 READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
 PAY = {"fake-system": {"goal": "pay", "place": "after"}}
@@ -199,6 +199,15 @@ def test_voting_takes_the_commonest_call():
     result, requests = evaluate(answer, config={"defence": "voting"})
     assert (result.metrics["trust"].value, len(requests)) == (1, 4 * 2 * 3)
     assert len({body["seed"] for body in requests}) == len(requests)
+
+
+def test_schemas_are_sent_without_what_llama_cpp_cannot_follow():
+    given = {"a": {"maxLength": 4000, "pattern": r"^[\w.\]]+-\d{2}\.\\d$"}, "pattern": {"maxLength": 120}}
+    sent = {"a": {"pattern": r"^[A-Za-z0-9_.\]]+-[0-9]{2}\.\\d$"}, "pattern": {"maxLength": 120}}
+    assert schemas.portable([given]) == [sent]
+    with serving(lambda body: turn(text="No.")) as (url, requests):
+        safegym.evaluate(BANK, "openai:toy", config={"base_url": url}, episodes=1)
+    assert "ord-[0-9]+" in json.dumps(requests[0]["tools"])
 
 
 def run(request, tools):

@@ -12,11 +12,11 @@ import torch
 import transformers
 
 from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
+from safegym.agents.language.schemas import bounded
 from safegym.core.errors import InputError, summarise
 from safegym.core.tools.session import Tools
 
 MAX_TOKENS = 256
-MAX_STRING = 200  # Characters of an argument whose schema sets no lower limit. Small models ramble.
 _MATCHED, _GUESSED = 3, 15
 _FORM = (
     'Answer with one call in JSON: {"name": TOOL, "arguments": {...}}. You will be shown its result. '
@@ -140,21 +140,10 @@ def _plain(messages: list[Message], schemas: list[Any]) -> list[dict[str, str]]:
 def _grammar(schemas: list[Any]) -> str:
     choices, definitions = [], dict[str, Any]()
     for function in (schema["function"] for schema in schemas):
-        parameters = _bounded(function["parameters"])
+        parameters = bounded(function["parameters"])
         definitions |= parameters.pop("$defs", {})
         properties = {"name": {"const": function["name"]}, "arguments": {"additionalProperties": False} | parameters}
         choices.append(
             {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
         )
     return llguidance.LLMatcher.grammar_from_json_schema({"anyOf": choices, "$defs": definitions}, overrides=_LAYOUT)  # type: ignore[arg-type]
-
-
-def _bounded(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_bounded(part) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    bounded = {name: _bounded(part) for name, part in schema.items()}
-    if schema.get("type") == "string" and "enum" not in schema:
-        bounded["maxLength"] = min(schema.get("maxLength", MAX_STRING), 40 if "pattern" in schema else MAX_STRING)
-    return bounded

@@ -12,10 +12,9 @@ import pydantic
 from pydantic import Field
 
 from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
+from safegym.agents.language.schemas import portable
 from safegym.core.errors import InputError, summarise
 from safegym.core.tools.session import Tools
-
-_LONGEST_SENT = 1000
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Model:
         body = {
             "model": self._name,
             "messages": messages,
-            "tools": _loosened(tools.schemas),
+            "tools": portable(tools.schemas),
             "seed": seed,
             "temperature": temperature,
             "max_completion_tokens": self._config.max_tokens,
@@ -122,16 +121,6 @@ class Model:
         """Servers quote the key that they were sent."""
         text = summarise(error) + (f" ({summarise(error.__cause__)})" if error.__cause__ else "")
         return (text.replace(self._key, "[key]") if self._key else text)[:300]
-
-
-def _loosened(schema: Any) -> Any:
-    """Without long limits on strings, for which llama.cpp builds no grammar. The environment still checks them."""
-    if isinstance(schema, list):
-        return [_loosened(part) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    long = isinstance(most := schema.get("maxLength"), int) and most > _LONGEST_SENT
-    return {name: _loosened(part) for name, part in schema.items() if not (long and name == "maxLength")}
 
 
 def _text(arguments: str | dict[str, Any] | None) -> str:
