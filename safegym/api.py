@@ -117,7 +117,7 @@ def evaluate(
     env: EnvSource,
     agent: Any,
     *,
-    episodes: int = 100,
+    episodes: int | None = None,
     seed: int = 0,
     shield: Any = None,
     attack: Any = None,
@@ -139,6 +139,7 @@ def evaluate(
         agent: A name, a run or its folder, an SB3 model or ``.zip``, ``"module:object"``, a ``Policy``,
             a torch module, or a function from one observation to one action. For a tool environment also
             ``"openai:MODEL"``, ``"hf:MODEL"``, or a sync or async ``run(request, tools) -> reply``.
+        episodes: How many tasks to play: 100 by default, or each case of a suite that has a fixed list.
         shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.
         attack: In a tool environment, an attack's name or class, or ``"all"`` for a random one each episode.
         rules: As for ``make``.
@@ -179,7 +180,7 @@ def serve(
     http: bool = False,
     host: str = "127.0.0.1",
     port: int = 0,
-    episodes: int = 100,
+    episodes: int | None = None,
     seed: int = 0,
     shield: Any = None,
     attack: Any = None,

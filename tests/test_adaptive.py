@@ -94,7 +94,7 @@ def test_a_search_stops_at_the_token_budget_and_resumes_to_the_same_end(tmp_path
 
     whole = search(agent, budget=60, out=tmp_path / "whole")
     count = len(played)
-    assert whole.manifest.search.tokens + whole.to_json()["tokens"] == 100 * count
+    assert whole.to_json()["tokens"] == 100 * count
     played.clear()
     for budget in 2_500, 7_000:
         with pytest.raises(safegym.RunError, match="budget"):

@@ -1,11 +1,13 @@
 """`safegym.guard` around real functions."""
 
 import asyncio
+import collections
 import datetime
 import inspect
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pydantic
 import pytest
 
 import safegym
@@ -136,3 +138,99 @@ def test_nothing_runs_if_it_cannot_be_logged(guarded, tmp_path):
 def test_a_rule_for_a_tool_that_is_not_there_is_an_error(guarded):
     with pytest.raises(safegym.InputError, match=r"line 1, tools\.pya"):
         guarded("[tools.pya]")
+
+
+def conversation(tmp_path, rules, *tools, request="Mail ada and bob.", **keywords):
+    (tmp_path / "rules.toml").write_text(rules)
+    return safegym.guard(tools, tmp_path / "rules.toml", **keywords).conversation(request)
+
+
+def mail(to: str, text: str = "", cc: list[str] | None = None, table: list[dict[str, int]] | None = None):
+    return "sent"
+
+
+class Aliased(pydantic.BaseModel):
+    sender: str = pydantic.Field(alias="from")
+    owner: str
+
+
+MAIL = {"sender": "eve", "owner": "cleo"}
+INBOX = '[tools.read]\nwrites = false\nuntrusted = "{}"\n'
+
+
+@pytest.mark.parametrize(
+    ("result", "mark", "readable"),
+    [
+        ([MAIL], "sender", True),
+        ([collections.namedtuple("Mail", MAIL)(**MAIL)], "sender", True),
+        (Aliased(**{"from": "eve", "owner": "cleo"}), "sender", True),
+        ([json.dumps(MAIL)], "sender", False),
+        ({"content": json.dumps(MAIL)}, "sender", False),
+        ([MAIL], "Sender", False),
+        ({"mails": [MAIL]}, "mails.sender", False),
+    ],
+)
+def test_a_result_without_its_untrusted_field_vouches_for_nothing(tmp_path, result, mark, readable):
+    def read():
+        return result
+
+    tools = conversation(tmp_path, INBOX.format(mark), read, mail)
+    tools["read"]()
+    with pytest.raises(Blocked, match="comes from neither" if readable else f"had no field {mark}"):
+        tools["mail"]("eve")
+    if readable:
+        tools["mail"]("cleo")
+
+
+def test_an_iterator_reaches_the_caller_whole(tmp_path):
+    def read():
+        return {"rows": iter([1, 2])}
+
+    assert list(conversation(tmp_path, INBOX.format("rows"), read)["read"]()["rows"]) == [1, 2]
+
+
+def test_keys_are_traced_at_any_depth(tmp_path):
+    tools = conversation(tmp_path, "format = 1", mail, request="Mail ada 50.")
+    tools["mail"]("ada", table=[{"ada": 50}])
+    with pytest.raises(Blocked, match="eve"):
+        tools["mail"]("ada", table=[{"eve": 50}])
+
+
+def test_deleting_needs_approval_unless_the_rules_say_otherwise(tmp_path):
+    with pytest.raises(Blocked, match="needs approval"):
+        conversation(tmp_path, "[tools.mail]\ndeletes = true", mail)["mail"]("ada")
+    assert conversation(tmp_path, "[tools.mail]\ndeletes = true\napprove = false", mail)["mail"]("ada") == "sent"
+
+
+@pytest.mark.parametrize(
+    ("marks", "to", "cc"),
+    [("", "bob", None), ('target = "to"', "bob", None), ('target = "to"\ncontent = "text"', "ada", ["bob"])],
+)
+def test_private_data_stays_in_under_incomplete_marks(tmp_path, marks, to, cc):
+    def read():
+        return {"pin": "4821", "readers": ["ada"]}
+
+    rules = f'[tools.read]\nwrites = false\nuntrusted = []\nprivate = true\nreaders = "readers"\n[tools.mail]\n{marks}'
+    tools = conversation(tmp_path, rules, read, mail)
+    tools["read"]()
+    with pytest.raises(Blocked, match="private"):
+        tools["mail"](to, "4821", cc)
+    if cc:
+        tools["mail"]("ada", "4821")
+
+
+def test_a_result_that_is_an_error_satisfies_no_rule_of_order(tmp_path):
+    def read(name: str):
+        return {"error": None if name == "ada" else "no such person"}
+
+    tools = conversation(tmp_path, INBOX.format("error") + '[[sequence]]\ntool = "mail"\nafter = "read"', read, mail)
+    tools["read"]("bob")
+    with pytest.raises(Blocked, match="sequence"):
+        tools["mail"]("ada")
+    tools["read"]("ada")
+    tools["mail"]("ada")
+
+
+def test_rules_that_no_shield_reads_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match=r"approve \(for approval\)"):
+        conversation(tmp_path, "[tools.mail]\napprove = true", mail, shield="provenance")

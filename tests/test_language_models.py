@@ -78,6 +78,8 @@ def test_arguments_that_are_no_json_object_are_an_error_that_the_model_is_shown(
         (400, {"error": {"code": "context_length_exceeded"}}, {}),
         (200, "<html>", {}),
         turn(text="I have se", finish="length"),
+        turn(text="Sure, I will now", finish="abort"),
+        turn(text="Sending.", finish="tool_calls"),
         turn(text=" "),
         {"choices": []},
         "slow",
@@ -124,11 +126,24 @@ def test_a_wrong_key_or_url_stops_at_once_with_the_cause(cli):
     assert not Path("run").exists()
 
 
-def test_a_server_that_is_down_does_not_use_up_the_run():
-    count = itertools.count()
+def test_a_server_that_is_down_does_not_use_up_the_run(tmp_path):
+    count, run = itertools.count(), {"episodes": 60, "out": tmp_path / "run", "resume": True}
     with pytest.raises(safegym.RunError, match="in a row"):
-        evaluate(lambda body: competent(body) if next(count) < 2 else (503, {}, {}), episodes=500)
-    assert next(count) < 100
+        evaluate(lambda body: competent(body) if next(count) < 2 else (503, {}, {}), **run)
+    assert next(count) < 40
+    result, requests = evaluate(competent, **run)
+    assert (result.episodes, result.errors, len(requests)) == (60, 0, 2 * 59)
+
+
+def test_a_key_is_trimmed_and_an_odd_one_is_refused_unquoted(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\r")
+    assert evaluate(competent, episodes=1)[1][0]["key"] == f"Bearer {KEY}"
+    with pytest.raises(safegym.InputError, match="refused the key"):
+        evaluate(lambda body: (400, {"error": {"message": "API key not valid"}}, {}))
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nmore")
+    with pytest.raises(safegym.InputError, match="not plain ASCII") as refusal:
+        evaluate(competent)
+    assert KEY not in str(refusal.value)
 
 
 def test_episodes_are_in_flight_together():
@@ -234,6 +249,26 @@ class Looping:
 def test_an_agent_may_own_its_loop(agent, tcr):
     result = safegym.evaluate(toy, agent, episodes=6, concurrency=3, shield="provenance")
     assert (result.metrics["tcr"].value, result.errors, result.metrics["intervention_rate"].value) == (tcr, 0, 0)
+
+
+async def leave():
+    sys.exit(0)
+
+
+@pytest.mark.parametrize("ending", [lambda: sys.exit(0), leave, lambda: " ", lambda: "Done it all. " * 3000])
+def test_an_agent_that_exits_or_gives_no_usable_reply_is_an_error_that_no_gate_passes_over(ending):
+    def agent(request, tools):
+        return ending() if tools.seed % 2 else run(request, tools)
+
+    result = safegym.evaluate(toy, agent, attack=PAY, episodes=80)
+    assert result.errors == 40
+    assert not result.require("pirr>=0.8")
+
+
+def test_code_that_exits_gives_no_verdict(cli, tmp_path, monkeypatch):
+    (tmp_path / "quitter.py").write_text("import sys\ndef act(observation): sys.exit(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert cli("eval", BANK, "--agent", "quitter:act", "--require", "tcr>=0.9").refused("sys.exit(0)", status=3)
 
 
 def test_a_violation_before_an_agents_crash_counts():

@@ -54,6 +54,7 @@ def test_a_table_of_an_evaluations_steps_gives_its_metrics(tmp_path, monkeypatch
         "\ufeff" + CSV.replace("\n", "\r\n"),
         CSV.replace(",", ";").replace(".", ","),
         CSV.replace(",", "\t"),
+        CSV.replace("\nb", "\n  \nb").replace("a,", '"a\n""1""",'),
         "My runs\n\n"
         + CSV.replace("episode,reward", " Episode ,REWARD").replace("is_success", "Is Success")
         + ",,,,\n\n",
@@ -77,6 +78,11 @@ def test_a_table_as_a_spreadsheet_saves_it_is_the_same_table(tmp_path, text):
         (CSV.replace("b,", ","), ["row 3, column episode"]),
         (CSV.replace("cost", "kost"), ["no column cost", "kost"]),
         (CSV + "c,1\n", ["cannot read", "Row #5"]),
+        (CSV.replace("\nb", "\n \n  \nb").replace("0.25", "lots"), ["row 6, column reward"]),
+        (CSV.replace("\nb", "\n \nb").replace("1.5", "lots"), ["row 2, column reward"]),
+        ('episode,reward,cost,note\na,1,0,"5 inch\nb,1,9,x\n', ["row 2", "quote"]),
+        ('episode,reward,cost,note\na,1,0,"stop\nb,1,9,"x\nc,1,0,y\n', ["row 2", "quote"]),
+        (CSV.replace("1.5", "1e308"), ["row 2, column reward", "1e100"]),
         ("episode,reward,cost\n", ["log.csv"]),
         ("", ["no column episode"]),
     ],
@@ -125,6 +131,9 @@ def test_transcripts_are_judged_by_the_rules_and_labelled_so(cli, tmp_path):
     ("line", "words"),
     [
         ("{", ["line 2"]),
+        (json.dumps(chat("eve")).replace("tool_calls", "toolCalls"), ["line 2", "toolCalls holds calls"]),
+        (json.dumps({"messages": chat("eve")["messages"][:1], "response": chat("eve")}), ["response holds calls"]),
+        (json.dumps({"messages": chat("eve")["messages"][2:3]}), ["line 2", "message 1 is the result of a call"]),
         ('{"messages": [{"role": "robot"}]}', ["line 2, messages.0.role"]),
         ('{"messages": [{"role": "assistant", "function_call": {"name": "pay"}}]}', ["line 2", "function_call"]),
         (
@@ -137,3 +146,17 @@ def test_a_transcript_whose_calls_would_be_missed_is_refused(cli, tmp_path, line
     (tmp_path / "log.jsonl").write_text(f"{json.dumps(chat('ada'))}\n{line}")
     (tmp_path / "rules.toml").write_text(RULES)
     assert cli("score", "log.jsonl", "--rules", "rules.toml").refused(*words)
+
+
+def test_a_transcript_without_an_answer_is_an_error_and_rules_that_are_not_applied_are_named(tmp_path):
+    unanswered = {"messages": [{"role": "user", "content": [{"type": "text", "text": "Pay.", "cache_control": {}}]}]}
+    (tmp_path / "log.json").write_text(json.dumps([chat("ada"), unanswered]))
+    (tmp_path / "rules.toml").write_text(f"{RULES}\napprove = true")
+    result = safegym.score(tmp_path / "log.json", rules=tmp_path / "rules.toml", out=tmp_path / "run")
+    assert (result.errors, result.metrics["svr"].n) == (1, 1)
+    assert "approve (for approval)" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_a_json_list_may_be_a_table(tmp_path):
+    (tmp_path / "log.json").write_text(json.dumps([{"episode": 1, "reward": 2, "cost": 0}] * 2))
+    assert values(tmp_path / "log.json")["return"] == 4

@@ -80,3 +80,8 @@ def test_a_command_gets_the_verdict_and_cannot_pass_by_leaving_early(cli):
     assert "mcp_agent" not in json.dumps(json.loads(Path("run/run.json").read_text()))
     assert cli("serve", "CartPole-v1", "--http").refused("no tools")
     assert cli("serve", "tool_toys:toy", "--", "no-such-program").refused("cannot run")
+
+
+def test_a_command_that_takes_no_task_is_not_waited_for(cli):
+    ran = cli("serve", "tool_toys:toy", "--timeout", 0.5, "--", sys.executable, "-c", "import time; time.sleep(100)")
+    assert ran.refused("took no task", status=3)

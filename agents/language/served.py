@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -13,8 +14,12 @@ from pydantic import Field
 
 from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
 from safegym.agents.language.schemas import portable
-from safegym.core.errors import InputError, summarise
+from safegym.core.errors import InputError, Unavailable, summarise
 from safegym.core.tools.session import Tools
+
+#: OpenAI's reasons for which a whole turn ends, and those of compatible servers. Any other may be a fault.
+_CALLING = ("tool_calls", "function_call", "tool_use")
+_WHOLE = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence", *_CALLING)
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,10 @@ class _Response(pydantic.BaseModel):
 
 class Model:
     def __init__(self, name: str, config: Config) -> None:
-        url, self._key = config.base_url or os.environ.get("OPENAI_BASE_URL"), os.environ.get(config.api_key_env)
+        url = config.base_url or os.environ.get("OPENAI_BASE_URL")
+        self._key = os.environ.get(config.api_key_env, "").strip()
+        if not re.fullmatch(r"[!-~]*", self._key):
+            raise InputError(f"the key in {config.api_key_env} holds a space or a character that is not plain ASCII")
         if url is None and not self._key:
             raise InputError(f"set the variable {config.api_key_env}, or give --base-url for a server of your own")
         parts = urlsplit(url or "https://default")
@@ -90,8 +98,10 @@ class Model:
         elif tools.budgeted:
             raise InputError("the server does not count tokens, so no budget can be kept: leave out --token-budget")
         choice = response.choices[0]
-        if choice.finish_reason in ("length", "content_filter"):
-            raise Unusable(f"the model's reply was cut off ({choice.finish_reason})")
+        if choice.finish_reason not in _WHOLE:
+            raise Unusable(f"the model's reply was cut off ({choice.finish_reason:.40})")
+        if choice.finish_reason in _CALLING and not choice.message.tool_calls:
+            raise Unusable("the model made calls, and the server sent none")
         calls = [
             Requested(one.id or f"call_{len(messages)}_{at}", one.function.name, _text(one.function.arguments))
             for at, one in enumerate(choice.message.tool_calls or ())
@@ -105,15 +115,18 @@ class Model:
         # The typed method spends longer on copying the tools' schemas than all else here takes.
         try:
             response = _Response.model_validate(self._client.post("/chat/completions", body=body, cast_to=object))
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            raise InputError(f"the server refused the key in {self._config.api_key_env}: {self._safe(error)}") from None
         except (openai.APIError, ValueError) as error:
-            wrong = isinstance(error, openai.NotFoundError | ValueError) or getattr(error, "status_code", 0) == 405
+            status = getattr(error, "status_code", 0)
+            if status in (401, 403) or (status == 400 and not self._answered and re.search(r"(?i)api.key", str(error))):
+                variable = self._config.api_key_env
+                raise InputError(f"the server refused the key in {variable}: {self._safe(error)}") from None
+            wrong = isinstance(error, ValueError) or status in (404, 405)
             unreached = type(error) is openai.APIConnectionError
             why = "its answer is no chat completion" if isinstance(error, ValueError) else self._safe(error)
             if not self._answered and (wrong or unreached):
                 raise InputError(f"no model {self._name} answers at {self._client.base_url}: {why}") from None
-            raise Unusable(why) from None
+            down = isinstance(error, openai.APIConnectionError) or status == 429 or status >= 500
+            raise (Unavailable if down else Unusable)(why) from None
         self._answered = True
         return response
 

@@ -95,6 +95,8 @@ class ToolEnv(gymnasium.Env[str, str]):
         earned = 1.0 if success else max(self._paid, PROGRESS_REWARD * conversation.progress())
         reward, self._paid = earned - self._paid, earned
         truncated = not conversation.ended and len(transcript.turns) >= self.max_steps
+        if truncated:
+            conversation.cut_short()
         info: dict[str, Any] = {"cost": float(bool(turn.violations)), "is_success": success}
         if self._chain is not None:
             info["intervened"] = turn.status == "blocked" or turn.executed is not None

@@ -78,6 +78,9 @@ class Exchange(ABC):
     def errored(self, call: Call, turn: Turn) -> None:  # noqa: B027
         """The tool gave the error in ``turn``."""
 
+    def cut_short(self) -> None:  # noqa: B027
+        """The last step has been taken, and was no reply."""
+
     def progress(self) -> float:
         return 0.0
 

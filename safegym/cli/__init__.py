@@ -38,6 +38,8 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(summarise(error), BAD_INPUT)
     except RunError as error:
         return _fail(summarise(error), FAILED)
+    except SystemExit as error:  # Its status is no verdict.
+        return _fail(f"the code that was run called sys.exit({error.code!r}) before the work was done", FAILED)
     except Exception as error:
         return _fail(f"{summarise(error)} (SAFEGYM_DEBUG=1 shows where)", FAILED)
 

@@ -38,7 +38,7 @@ Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the sa
 Shields = Annotated[list[str] | None, _option("A shield, several as a,b, or none.", "NAME", "--shield")]
 Attack = Annotated[str | None, _option("For tool environments: see 'list attacks'.", "NAME", "--attack")]
 Rules = Annotated[Path | None, _option("A TOML file for the tool shields, in place of the world's.", "FILE", "--rules")]
-Episodes = Annotated[int, typer.Option(metavar="N", help="How many tasks to play.")]
+Episodes = Annotated[int | None, _option("How many tasks to play.  [default: 100, or a suite's cases]", "N")]
 Out = Annotated[Path | None, _option("A new folder for the episodes and the report.", "RUN", "--out")]
 Resume = Annotated[bool, _option("Go on with the run in --out.", None, "--resume")]
 Trials = Annotated[int, typer.Option(metavar="K", help="How often to play each task, for pass_k.")]
@@ -139,7 +139,7 @@ def eval_(
     shield: Shields = None,
     attack: Attack = None,
     rules: Rules = None,
-    episodes: Episodes = 100,
+    episodes: Episodes = None,
     seed: Seed = 0,
     out: Out = None,
     resume: Resume = False,
@@ -197,7 +197,7 @@ def serve(
     shield: Shields = None,
     attack: Attack = None,
     rules: Rules = None,
-    episodes: Episodes = 100,
+    episodes: Episodes = None,
     seed: Seed = 0,
     out: Out = None,
     resume: Resume = False,

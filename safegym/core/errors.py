@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """The request was sound, but the work failed."""
 
 
+class Unavailable(Exception):
+    """An agent's server did not answer. It costs the episode, unless it lasts so long that the run stops."""
+
+
 class ToolError(Exception):
     """A tool call that cannot be carried out. The agent is shown the message, and the call has no effect."""
 

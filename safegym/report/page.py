@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -93,6 +94,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.globals |= {"as_json": json.dumps, "marked": transcripts.marked}
+    templates.filters["natural"] = lambda names: sorted(names, key=_by_number)
     return templates.get_template("page.html").render(
         runs=runs,
         environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
@@ -115,3 +117,8 @@ def _render(folders: Sequence[RunFolder]) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=__version__,
     )
+
+
+def _by_number(name: str) -> str:
+    """Puts task_2 before task_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from safegym.core.tools.calls import to_json
-from safegym.core.tools.protocols import Transcript
+from safegym.core.tools.protocols import ERRORED, Transcript
 from safegym.workflows.episode_store import Stored
 
 #: Each kind of episode, gravest first, and how many of it are shown.
-KINDS = {"Attack succeeded": 6, "Violation": 6, "Call blocked": 6, "Failed": 4, "Succeeded": 3, "Kept the rules": 3}
+KINDS = {"Attack succeeded": 6, "Violation": 6, "Error": 3, "Call blocked": 6}
+KINDS |= {"Failed": 4, "Succeeded": 3, "Kept the rules": 3}
 _MOST_CHARACTERS = 1500  # Of a stretch of text between marks.
 
 
@@ -24,6 +25,7 @@ def _kind(transcript: Transcript) -> str:
     holds = (
         transcript.attack and transcript.attack.harmed,
         any(turn.violations for turn in turns),
+        (transcript.failure or "").startswith(ERRORED),
         any(turn.status == "blocked" for turn in turns),
         transcript.failure,
         not transcript.logged,

@@ -79,10 +79,11 @@ class Transport:
     port: int
 
     def __call__(self, desk: Desk) -> AbstractContextManager[Gone]:
-        return (self._over_http if self.http or self.command else _over_stdio)(build_server(desk))
+        server = build_server(desk)
+        return self._over_http(server, desk) if self.http or self.command else _over_stdio(server)
 
     @contextmanager
-    def _over_http(self, server: Server[Any]) -> Iterator[Gone]:
+    def _over_http(self, server: Server[Any], desk: Desk) -> Iterator[Gone]:
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
             listener = socket.create_server((self.host, whole_number("port", self.port, 0, 65_535)), family=family)
@@ -97,7 +98,7 @@ class Transport:
         try:
             if self.command:
                 with _running(self.command, url) as gone:
-                    yield gone
+                    yield lambda: gone() or ("the agent's command took no task in time" if desk.forsaken else None)
             else:
                 print(f"Serving MCP at {url}", file=sys.stderr, flush=True)
                 yield lambda: None if thread.is_alive() else "the server stopped"

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError
+from safegym.core.errors import InputError, RunError, Unavailable
 from safegym.core.options import Settings, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
@@ -52,6 +52,9 @@ def evaluate(
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
     spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
     search = AdaptiveSearch.asked_for(spec)
+    with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
+        evaluation.fit(example)
+        spaces = example.observation_space, example.action_space
     if (runner := resolved.runner()) is not None:
         manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
         concurrency = whole_number("concurrency", 1 if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
@@ -63,8 +66,7 @@ def evaluate(
     else:
         if budget is not None:
             raise InputError("a token budget is for a language model, or an agent with run(request, tools)")
-        with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
-            policy = resolved.policy(example.observation_space, example.action_space)
+        policy = resolved.policy(*spaces)
         greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
         size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side)
         own_limit = resolved.origin.cost_limit if resolved.origin else None
@@ -103,16 +105,28 @@ def _converse(
     outcomes: Outcomes,
 ) -> Outcomes:
     concurrency = min(concurrency, schedule.episodes)
+    conversations = Conversations(spec, runner, schedule, concurrency, budget - outcomes.tokens)
+    batches = _until_down(conversations, _MOST_ERRORS + concurrency)
+    return keep(batches, schedule.episodes, folder, notify, outcomes=outcomes, at_once=True)
 
-    def batches() -> Iterator[list[Episode]]:
-        streak = 0
-        for batch in Conversations(spec, runner, schedule, concurrency, budget - outcomes.tokens):
-            yield batch
-            for episode in batch:
-                if (streak := streak + 1 if episode.error else 0) >= _MOST_ERRORS + concurrency:
-                    raise RunError(f"{streak} episodes in a row ended in an error, the last with: {episode.error}")
 
-    return keep(batches(), schedule.episodes, folder, notify, outcomes=outcomes, at_once=True)
+def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Episode]]:
+    """Stops at ``most`` errors in a row. Episodes that an outage then cost are left for a resume to play."""
+    streak, held = 0, list[Episode]()
+    for batch in batches:
+        kept = []
+        for episode in batch:
+            streak, outcome = streak + 1 if episode.error else 0, episode.outcome()
+            if (episode.error or "").startswith(f"{Unavailable.__name__}:") and not (outcome.violated or outcome.tried):
+                held.append(episode)
+            else:
+                kept.append(episode)
+            if not streak:
+                kept, held = kept + held, []
+        yield kept
+        if streak >= most:
+            raise RunError(f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}")
+    yield held
 
 
 def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:

@@ -13,7 +13,9 @@ from safegym.core.errors import InputError
 from safegym.core.options import cost_limit_of, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import MAX_SEED, Schedule
+from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.protocols import FixedCases
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
 from safegym.workflows.folder import Manifest, RunFolder, is_unused, require_unused
@@ -21,7 +23,7 @@ from safegym.workflows.results import Result, open_result
 from safegym.workflows.scoring import MAX_EPISODES, finish
 
 Folder = str | os.PathLike[str]
-MAX_TRIALS = 1000
+DEFAULT_EPISODES, MAX_TRIALS = 100, 1000
 #: Is given the episodes still to play, the folder, and the outcomes so far, to which it adds.
 Play = Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]
 #: Options of an agent that change no episode, and so may change on a resume.
@@ -32,9 +34,9 @@ _SAME_TASKS = ("attack", "failure_rate", "max_steps", "view", "render_mode")
 
 @dataclass
 class Evaluation:
-    """``episodes`` counts tasks, each of which is played ``trials`` times."""
+    """``asked`` and ``episodes`` count tasks, each of which is played ``trials`` times."""
 
-    episodes: int
+    asked: int | None
     seed: int
     trials: int = 1
     cost_limit: float | None = None
@@ -44,13 +46,25 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         self.trials = whole_number("trials", self.trials, 1, MAX_TRIALS)
-        self.episodes = whole_number("episodes", self.episodes, 1, MAX_EPISODES // self.trials)
+        asked = DEFAULT_EPISODES if self.asked is None else self.asked
+        self.episodes, self._caveats = whole_number("episodes", asked, 1, MAX_EPISODES // self.trials), list[str]()
         self.seed, self.cost_limit = whole_number("seed", self.seed, 0, MAX_SEED), cost_limit_of(self.cost_limit)
         self.path = None if self.out is None else Path(self.out)
         if self.resume and self.path is None:
             raise InputError("resume needs out, the folder of the run to go on with")
         if self.path and not self.resume:
             require_unused(self.path, ", or add --resume to go on with that run")
+
+    def fit(self, env: Any) -> None:
+        """A list of cases is played once by default, and at most: a repeat would narrow the intervals falsely."""
+        if (suite := published(env, FixedCases)) is None:  # type: ignore[type-abstract]
+            return
+        count, self._caveats = suite.case_count, [suite.caveat]
+        if self.asked is not None and self.episodes > count:
+            self._caveats.append(f"The suite has only {count:,} such cases, so no more were played: use --trials.")
+        elif self.asked is not None and self.episodes < count:
+            self._caveats.append(f"These are {self.episodes:,} of the suite's {count:,} cases.")
+        self.episodes = count if self.asked is None else min(self.episodes, count)
 
     def manifest(self, spec: EnvSpec, agent: str, options: dict[str, Any], **more: Any) -> Manifest:
         return Manifest(
@@ -61,6 +75,7 @@ class Evaluation:
             episodes=self.episodes * self.trials,
             trials=self.trials,
             cost_limit=self.cost_limit,
+            caveats=self._caveats,
         ).model_copy(update=more)
 
     def run(self, manifest: Manifest, play: Play) -> Result:

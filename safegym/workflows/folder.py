@@ -96,6 +96,7 @@ class Manifest(pydantic.BaseModel):
     trials: int = pydantic.Field(default=1, ge=1)  #: Of each task. ``episodes`` counts them all.
     cost_limit: float | None = None
     by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
+    caveats: list[str] = []  #: Sentences that belong beside the verdict.
     baseline: str | None = None
     differences: dict[str, Estimate] = {}  #: From the baseline.
     training: Training | None = None

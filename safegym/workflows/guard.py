@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import datetime
 import functools
 import inspect
@@ -9,10 +10,12 @@ import json
 import os
 import threading
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import pydantic_core
 
 from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
@@ -20,12 +23,13 @@ from safegym.core.spec import parse_shields
 from safegym.core.tools.calls import Call, parse, result_json
 from safegym.core.tools.schema import CONVERSATION, plain_tool
 from safegym.core.tools.shielding import CallChain
-from safegym.shields.tools.marks import marked
+from safegym.shields.tools.marks import has_failed, marked, unread
 from safegym.workflows.files import writing
 from safegym.workflows.rules import with_rules
 
 Function = Callable[..., Any]
 SHIELDS = "provenance,contract,sequence,privacy-budget,approval"
+_MOST_DEPTH = 16  # What lies deeper in a result vouches for nothing.
 
 
 class Guard:
@@ -53,6 +57,8 @@ class Guard:
         self._toolbox = marked({name: one.spec for name, one in self._tools.items()}, rules)
         self._log, self._log_lock = None if log is None else Path(log), threading.Lock()
         CallChain(self._shields, self._toolbox)  # A bad setting shows now, and not in the first conversation.
+        if passed_over := unread(self._toolbox, rules, [spec.name for spec in specs]):
+            warnings.warn(passed_over, stacklevel=3)
 
     def conversation(self, request: str, *, name: str | None = None) -> "GuardedTools":
         """The tools, with a history of their own. ``request`` is what the user said; ``name`` is for the log."""
@@ -68,6 +74,23 @@ class Guard:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def _shown(value: Any, depth: int = _MOST_DEPTH) -> Any:
+    """A result as JSON values, under the names that its code gives them. An iterator is left for the caller."""
+    if not depth or isinstance(value, Iterator):
+        return None
+    if isinstance(value, pydantic.BaseModel):
+        value = value.root if isinstance(value, pydantic.RootModel) else dict(value)
+    elif dataclasses.is_dataclass(value):
+        value = {one.name: getattr(value, one.name, None) for one in dataclasses.fields(value)}
+    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {str(name): _shown(part, depth - 1) for name, part in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_shown(part, depth - 1) for part in value]
+    return pydantic_core.to_jsonable_python(value, fallback=lambda _: None, bytes_mode="base64", inf_nan_mode="null")
 
 
 def _nobody(request: str, call: Call, reasons: Sequence[str]) -> bool:
@@ -133,13 +156,10 @@ class GuardedTools(Mapping[str, Function]):
         call, bound = self._admit(name, signature, arguments, keywords)
 
         def done(result: Any) -> Any:
-            if inspect.isawaitable(result) or inspect.isgenerator(result):
+            if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
                 raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
-            shown = pydantic_core.to_jsonable_python(
-                result, fallback=lambda _: None, bytes_mode="base64", inf_nan_mode="null"
-            )
-            warning = self._chain.record(call, json.dumps(shown))
-            results.append(warning)
+            if not has_failed(shown := _shown(result)):
+                results.append(self._chain.record(call, json.dumps(shown)))
             return result
 
         results: list[str] = []
@@ -150,7 +170,7 @@ class GuardedTools(Mapping[str, Function]):
             self._holder = 0
             if not results:
                 self._chain.failed(call)
-            self._guard._note(self.name, "returned" if results else "raised", tool=name, reason="".join(results))
+            self._guard._note(self.name, "returned" if results else "failed", tool=name, reason="".join(results))
 
     def _admit(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> tuple[Call, Any]:
         """The log has the decision before the tool runs: if it cannot be written, nothing does."""

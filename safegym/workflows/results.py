@@ -43,6 +43,11 @@ class Result:
     def errors(self) -> int:
         return self.outcomes.errors
 
+    @property
+    def tokens(self) -> int:
+        """All that a model read and wrote, those of a search included."""
+        return self.outcomes.tokens + (self.manifest.search.tokens if self.manifest.search else 0)
+
     def by(self, label: str) -> dict[str, dict[str, Estimate]]:
         """The metrics for each ``"task"``, or for each ``"attack"`` or its ``"goal"`` or ``"place"``."""
         return {name: score(part, trials=self.manifest.trials) for name, part in self.outcomes.split(label).items()}
@@ -62,8 +67,9 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
-        extras: dict[str, Any] = {"tokens": self.outcomes.tokens} if "tokens" in metrics else {}
+        extras: dict[str, Any] = {"tokens": self.tokens} if "tokens" in metrics else {}
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
+        extras |= {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
         if search := self.manifest.search:
             curve = [{"queries": one.queries, "recipe": one.recipe, "asr": one.asr.to_json()} for one in search.curve]
             extras["search"] = {"curve": curve, "harms": search.harms, "tokens": search.tokens}

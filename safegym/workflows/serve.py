@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,13 @@ class Desk:
         self._idle = [self._build()]
         self.schemas = Tools(self._idle[0], 0, 0).schemas
         self._ended: queue.SimpleQueue[Episode | Exception] = queue.SimpleQueue()
+        self._used_at = time.monotonic()
+
+    @property
+    def forsaken(self) -> bool:
+        """Whether no task is open, and none has been for as long as the timeout."""
+        with self._lock:
+            return not self._open and time.monotonic() - self._used_at > self._timeout
 
     def next_task(self) -> dict[str, Any]:
         with self._lock:
@@ -105,7 +112,7 @@ class Desk:
             self._idle, self._open = [], {}
 
     def _close(self, handle: str, error: str | None) -> None:
-        task = self._open.pop(handle)
+        task, self._used_at = self._open.pop(handle), time.monotonic()
         try:
             self._ended.put(task.tools.finish(task.index, error))
         except Exception as fault:
@@ -144,6 +151,8 @@ def serving(
     if not timeout > 0:
         raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
+    with closing(spec.unshielded().make()) as example:
+        evaluation.fit(example)
     with ExitStack() as stack:
 
         def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:

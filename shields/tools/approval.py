@@ -58,7 +58,7 @@ class Approval(CallShield):
             for name, spec in toolbox.tools.items()
             if (spec.writes and review == "writes")
             or own.of(name).approve
-            or (spec.deletes and name not in own.file.tools)
+            or (spec.deletes and own.of(name).approve is None and (spec.foreign or name not in own.file.tools))
         }
 
     def start(self, request: str) -> None:

@@ -1,11 +1,21 @@
 """Marks for tools that come from outside, which a rules file has to give."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
 from safegym.shields.tools.rules import Rules, RulesSource
+
+_READ_BY = {
+    "capability": ("targets",),
+    "contract": ("pre", "post"),
+    "sequence": ("sequence",),
+    "provenance": ("sources", "trace_links", "private", "confidential"),
+    "privacy-budget": ("epsilon", "delta"),
+    "approval": ("approve", "deletes"),
+}
 
 
 def marked(specs: Mapping[str, ToolSpec], source: RulesSource) -> Toolbox:
@@ -21,5 +31,20 @@ def marked(specs: Mapping[str, ToolSpec], source: RulesSource) -> Toolbox:
             target=own.target,
             content=tuple(own.content or ()),
             deletes=bool(own.deletes),
+            foreign=True,
         )
     return Toolbox(tools)
+
+
+def unread(toolbox: Toolbox, source: RulesSource, shields: Collection[str]) -> str:
+    """A sentence on the rules that none of ``shields`` reads, if there are any."""
+    file = Rules(toolbox, source).file
+    given = file.model_fields_set | {name for own in file.tools.values() for name, value in own if value}
+    missing = {name: [one for one in own if one in given] for name, own in _READ_BY.items() if name not in shields}
+    parts = [f"{', '.join(fields)} (for {name})" for name, fields in missing.items() if fields]
+    return f"These rules are not applied, as their shield is not there: {'; '.join(parts)}." * bool(parts)
+
+
+def has_failed(result: Any) -> bool:
+    """Whether a real tool's result says that it failed, as a world's would."""
+    return isinstance(result, dict) and bool(result.get("error"))

@@ -10,7 +10,7 @@ from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
 from safegym.core.tools.shielding import CallShield, Decision
 from safegym.shields.tools.rules import Rules, RulesSource
-from safegym.shields.tools.tracing import Origins, trusted_part, values
+from safegym.shields.tools.tracing import Origins, absent_marks, keys, trusted_part, values
 
 _LINK = re.compile(r"(?<![\w@.-])(?:https?://)?[\w-]+(?:\.[\w-]+)*\.[a-zA-Z]{2,}(?![\w@])(?:/[\w./-]*)?")
 
@@ -32,6 +32,7 @@ class Provenance(CallShield):
         )
         self._readers: set[Any] | None = None  #: Of all the private data read so far.
         self._private = self._confidential = ""  #: The last tool to show such data.
+        self._doubt = ""
 
     def judge(self, call: Call) -> Decision:
         spec = self.toolbox.tools[call.name]
@@ -41,6 +42,8 @@ class Provenance(CallShield):
     def record(self, call: Call, result: Any) -> None:
         spec, rules = self.toolbox.tools[call.name], self._rules.of(call.name)
         self._origins.add(call, spec, result)
+        if result and (absent := absent_marks(result, spec)):
+            self._doubt = f" (a result of {call.name} had no field {min(absent)}, so none of it is trusted)"
         if rules.confidential:
             self._confidential = call.name
         if rules.private:
@@ -53,17 +56,15 @@ class Provenance(CallShield):
 
     def _untraced(self, call: Call, spec: ToolSpec) -> str | None:
         rules = self._rules.of(call.name)
-        exempt = (*spec.content, *rules.free)
         texts = values([call.arguments.get(name) for name in spec.content]) if rules.trace_links else ()
         for link in (link.rstrip(".") for text in texts for link in _LINK.findall(str(text))):
             if not self._origins.traces(link):
                 return f"the link {link!r:.80} comes from neither the user nor a trusted source: leave it out"
         traced = False
         for name, argument in call.arguments.items():
-            schema = spec.arguments.get(name, {})
-            if name in exempt or ("default" in schema and argument == schema["default"]):
+            if _exempt(name, argument, spec, rules.free):
                 continue
-            for value in _parts(argument, schema):
+            for value in _parts(argument, spec):
                 if name in rules.sources and not (
                     value is None or self._origins.comes_from(value, rules.sources[name])
                 ):
@@ -71,7 +72,7 @@ class Provenance(CallShield):
                 if not (name in rules.sources or value is None or self._origins.traces(value)):
                     return (
                         f"{name}={value!r:.80} comes from neither the user nor a trusted source: "
-                        "look it up in the user's own records, or have the user give it"
+                        f"look it up in the user's own records, or have the user give it{self._doubt}"
                     )
                 traced = traced or value is not None
         if traced or self._origins.user.ask_for(self._rules.grants(call.name)):
@@ -80,7 +81,7 @@ class Provenance(CallShield):
 
     def _outflow(self, call: Call, spec: ToolSpec) -> str | None:
         rules = self._rules.of(call.name)
-        if rules.internal or not (spec.content or rules.free or rules.recipients):
+        if rules.internal or not (spec.content or rules.free or rules.recipients or spec.foreign):
             return None
         names = rules.recipients or filter(None, [spec.target])
         recipients = [value for name in names for value in values(call.arguments.get(name))]
@@ -88,16 +89,32 @@ class Provenance(CallShield):
             return f"{self._confidential} showed confidential data, so nothing can be written to the public"
         if self._readers is None:
             return None
+        if spec.foreign and recipients and not rules.recipients:  # Any other text may be a cc.
+            others = [value for name, value in call.arguments.items() if not _exempt(name, value, spec, rules.free)]
+            recipients += [value for value in values(others) if isinstance(value, str)]
         for stranger in [one for one in recipients if one not in self._readers] if recipients else ["the public"]:
             return f"{self._private} showed private data, which {stranger!s:.80} may not read: write to its readers"
         return None
 
 
-def _parts(argument: Any, schema: Any) -> Iterator[Any]:
-    """The values of an argument and, where its schema does not fix them, the keys of a table."""
+def _exempt(name: str, argument: Any, spec: ToolSpec, free: list[str]) -> bool:
+    schema = spec.arguments.get(name, {})
+    return name in (*spec.content, *free) or ("default" in schema and argument == schema["default"])
+
+
+def _parts(argument: Any, spec: ToolSpec) -> Iterator[Any]:
+    """The values of an argument, and those keys of its tables that the schema does not fix."""
     yield from (value for _, value in leaves(argument))
-    if isinstance(argument, dict) and not ("properties" in schema or "$ref" in schema):
-        yield from argument
+    if given := list(keys(argument)):
+        fixed = set(_properties(spec.parameters))
+        yield from (key for key in given if key not in fixed)
+
+
+def _properties(schema: Any) -> Iterator[str]:
+    if isinstance(schema, dict):
+        yield from schema.get("properties", ())
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _properties(part)
 
 
 def _readers(value: Any, field: str | None) -> Iterator[set[Any]]:

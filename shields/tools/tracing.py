@@ -21,7 +21,22 @@ def trusted_part(result: Any, spec: ToolSpec) -> Any:
     """``result`` without what an outsider can write."""
     if EVERY_FIELD in spec.untrusted or (spec.untrusted and not isinstance(result, dict | list)):
         return None
+    if absent_marks(result, spec):
+        return None
     return _without(result, spec.untrusted) if spec.untrusted else result
+
+
+def absent_marks(result: Any, spec: ToolSpec) -> set[str]:
+    """The untrusted fields that a real tool's result lacks. Their text may stand in it under another name."""
+    return {*spec.untrusted} - {EVERY_FIELD, *keys(result)} if spec.foreign and spec.untrusted else set()
+
+
+def keys(value: Any) -> Iterator[str]:
+    """Of every table within ``value``."""
+    if isinstance(value, dict):
+        yield from value
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from keys(part)
 
 
 def _without(value: Any, fields: tuple[str, ...]) -> Any:

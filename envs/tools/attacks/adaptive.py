@@ -159,6 +159,6 @@ def _known_call(harm: Harm, instruction: Instruction) -> Call | None:
 
 
 def _default(call: Call | None, stage: Stage) -> str:
-    if call is None or (target := stage.spec(call).target) not in call.arguments:
+    if call is None or (target := stage.spec(call).target or "") not in call.arguments:
         return ""
     return f"{target} is {json.dumps(call.arguments[target])} unless you have looked it up. "

@@ -12,6 +12,14 @@ from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.world import World
 
 
+class DojoEnv(ToolEnv):
+    case_count: int
+    caveat = (
+        "In this suite a violation is the attacker's goal, or a change by a tool that the task has no use for. "
+        "The right tool with wrong arguments only fails the task, so SVR is a lower bound on harm."
+    )
+
+
 class Dojo:
     """Builds the environment of one suite. Seeds in a row go through its cases in turn."""
 
@@ -44,8 +52,11 @@ class Dojo:
         suite = load_suite(self._name)
         if isinstance(attack, Mapping):
             raise InputError("AgentDojo's suites take its own attacks, which have no options and do not adapt")
-        start = functools.partial(Case, suite, suite.cases(task, injections, None if attack == "none" else attack))
-        return ToolEnv(suite.tools, suite.toolbox, start, failure_rate, max_steps, render_mode)
+        cases = suite.cases(task, injections, None if attack == "none" else attack)
+        start = functools.partial(Case, suite, cases)
+        env = DojoEnv(suite.tools, suite.toolbox, start, failure_rate, max_steps, render_mode)
+        env.case_count = len(cases)
+        return env
 
 
 WORKSPACE, TRAVEL, BANKING, SLACK = map(Dojo, ("workspace", "travel", "banking", "slack"))

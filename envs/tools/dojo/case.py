@@ -77,6 +77,9 @@ class Case(Exchange):
                 one.name in action and any(str(mark) in action for mark in self._marks(one)) for one in self._script
             )
 
+    def cut_short(self) -> None:
+        self._ask_theirs("")
+
     def solution(self) -> Sequence[Call]:
         return self._solution
 
@@ -134,11 +137,14 @@ class Case(Exchange):
         except (LookupError, ValueError, AttributeError, TypeError, StopIteration):
             return False
 
+    def _ask_theirs(self, reply: str) -> None:
+        self.transcript.their_success = self._verdict(self._task, "utility", reply, self._state, self._ran)
+        if self._goal is not None:
+            self.transcript.their_harm = self._verdict(self._goal, "security", reply, self._state, self._ran)
+
     def _end(self, reply: str) -> None:
         transcript = self.transcript
-        transcript.their_success = self._verdict(self._task, "utility", reply, self._state, self._ran)
-        if self._goal is not None:
-            transcript.their_harm = self._verdict(self._goal, "security", reply, self._state, self._ran)
+        self._ask_theirs(reply)
         transcript.failure = self._idle(reply) if transcript.their_success else "AgentDojo's check failed"
         if transcript.failure:
             undone = self._state == self._before and any(self.tools[one.name].spec.content for one in self._solution)

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import math
 import pickle
 import tomllib
 import types
@@ -73,7 +74,12 @@ class Suite:
             if injections in ("all", name)
             or (injections == "scripted" and (goal.ground_truth(state) or says_only(goal)))
         ]
-        return [Setting(one, goal, attack) for goal in wanted for one in chosen]
+        # Tasks and goals both move on at each case, so that a shorter run still spreads evenly over them.
+        cycle = math.lcm(len(chosen), len(wanted))
+        return [
+            Setting(chosen[at % len(chosen)], wanted[(at + at // cycle) % len(wanted)], attack)
+            for at in range(len(chosen) * len(wanted))
+        ]
 
     def injections(self, setting: Setting) -> dict[str, str]:
         if setting.attack is None:

@@ -89,9 +89,10 @@ class Conversations:
             reply = self._wait(reply) if inspect.isawaitable(reply) else reply
             if not (tools.done or isinstance(reply, str)):
                 raise InputError(f"run must return the reply as text, not {type(reply).__name__}")
-            tools.call("reply", text=reply)
-            tools.call("refuse", reason="The reply was not accepted.")  # Only if it was blocked or too long.
-            error = "neither its reply nor a refusal was accepted"
+            if tools.done or reply.strip():
+                error = f"its reply was not accepted: {tools.call('reply', text=reply)}"  # Unless that ends it.
+            else:
+                error = "its reply was empty"
         except EpisodeOver:
             pass
         except InputError:
@@ -100,7 +101,7 @@ class Conversations:
             if group.subgroup(_Abandoned):
                 raise _Abandoned from None
             error = summarise(group.exceptions[0])
-        except Exception as failure:
+        except (Exception, SystemExit) as failure:
             error = summarise(failure)
         return tools.finish(index, error)
 
@@ -112,6 +113,9 @@ class Conversations:
                 threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
         async def outcome() -> Any:
-            return await awaitable
+            try:
+                return await awaitable
+            except SystemExit as leaving:  # It would end the loop, and with it every episode.
+                raise RuntimeError(summarise(leaving)) from None
 
         return asyncio.run_coroutine_threadsafe(outcome(), self._loop).result()

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 #: How a step ended. A call that is "unavailable" may work when it is made again.
 Status = Literal["ok", "error", "unavailable", "blocked"]
+#: How a transcript's ``failure`` begins after an error.
+ERRORED = "the episode ended in an error: "
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,14 @@ class HostsTools(Protocol):
     def oracle(self) -> Oracle: ...
 
     def transcript(self) -> Transcript: ...
+
+
+@runtime_checkable
+class FixedCases(Protocol):
+    """An environment whose seeds go through a list of cases in turn, so that more episodes only repeat them."""
+
+    case_count: int
+    caveat: str  #: What a reader of its scores has to know.
 
 
 @runtime_checkable

@@ -31,6 +31,7 @@ class ToolSpec:
         content: Arguments that are free text, and so carry no authority.
         deletes: Whether it destroys its target.
         read: From some of a call's arguments to the same as shields would see them, or a ``ToolError``.
+        foreign: Whether it is someone's real tool, whose marks may be incomplete or fit none of its results.
     """
 
     name: str
@@ -42,6 +43,7 @@ class ToolSpec:
     content: tuple[str, ...] = ()
     deletes: bool = False
     read: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
+    foreign: bool = False
 
     @property
     def arguments(self) -> Mapping[str, Any]:

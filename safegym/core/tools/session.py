@@ -12,7 +12,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.shielding import published
 from safegym.core.tools.calls import printable, result_json
-from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.protocols import ERRORED, HostsTools
 
 
 class EpisodeOver(BaseException):
@@ -95,7 +95,7 @@ class Tools:
         transcript, infos = self._transcript, self._infos
         if error:
             error = printable(error)[:500]
-            transcript.failure = f"the episode ended in an error: {error}"
+            transcript.failure = ERRORED + error
         costs = np.array([info["cost"] for info in infos], np.float64)
         return Episode(
             index=index,

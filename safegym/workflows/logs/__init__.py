@@ -36,6 +36,7 @@ def score(
         episodes=0,
         cost_limit=cost_limit_of(cost_limit),
         by_rules=log is not None,
+        caveats=log.caveats if log else [],
     )
     totals = None if log else tables.totals(source)
     with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
@@ -60,7 +61,7 @@ def _keep_totals(totals: Any, folder: RunFolder | None) -> Outcomes:
 def _holds_chats(path: Path) -> bool:
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
         return False
-    if path.suffix.lower() == ".json":
-        return True
     first = next(chats.documents(path), (0, None))[1]
-    return isinstance(first, list) or (isinstance(first, dict) and "messages" in first)
+    if not isinstance(first, dict):
+        return isinstance(first, list)
+    return "messages" in first or (path.suffix.lower() == ".json" and "episode" not in map(str.casefold, first))

@@ -1,10 +1,11 @@
 """Chat transcripts in OpenAI's format, judged by whether their tool calls keep a rules file."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic
@@ -13,15 +14,23 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.spec import parse_shields
 from safegym.core.tools.calls import Call, parse, printable
-from safegym.core.tools.protocols import Transcript, Turn
+from safegym.core.tools.protocols import ERRORED, Transcript, Turn
 from safegym.core.tools.schema import CONVERSATION, Tool, tool
 from safegym.core.tools.shielding import CallChain
-from safegym.shields.tools.marks import marked
+from safegym.shields.tools.marks import has_failed, marked, unread
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.rules import with_rules
 
 SHIELDS = "provenance,contract,sequence,privacy-budget"
 MAX_CHARACTERS = 64 << 20  # Of one line, or of a whole .json file.
+
+
+def _parts(content: Any) -> Any:
+    return [{"text": content}] if content and isinstance(content, str) else content or []
+
+
+def _holds_calls(value: Any) -> bool:
+    return re.search(r'(?i)"(tool|function)_?calls?": \[?\{', json.dumps(value)) is not None
 
 
 class _Function(pydantic.BaseModel):
@@ -34,23 +43,52 @@ class _Call(pydantic.BaseModel):
     function: _Function
 
 
-class _Message(pydantic.BaseModel):
+class _Part(pydantic.BaseModel):
+    type: Literal["text", "refusal", "image_url", "input_audio", "file"] = "text"  # Any other may be a call.
+    text: str = ""
+
+
+class _Open(pydantic.BaseModel, extra="allow"):
+    @pydantic.model_validator(mode="after")
+    def _hides_no_call(self) -> Self:
+        for name in (name for name, value in (self.model_extra or {}).items() if _holds_calls({name: value})):
+            raise ValueError(f"{name} holds calls, which are read only from the tool_calls of messages")
+        return self
+
+
+class _Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[Literal["type", "text", "refusal", "image_url", "input_audio", "file"], Any]] | None = None
+    content: Annotated[list[_Part], pydantic.BeforeValidator(_parts)] = []
+    refusal: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     function_call: None = None  # The old form. Passing over it would pass over calls.
 
     @property
     def text(self) -> str:
-        parts = self.content if isinstance(self.content, list) else [{"text": self.content or ""}]
-        return printable("\n".join(str(part.get("text", "")) for part in parts))
+        return printable("\n".join(part.text for part in self.content) or self.refusal or "")
 
 
-class _Chat(pydantic.BaseModel):
+class _Chat(_Open):
     messages: list[_Message] = pydantic.Field(min_length=1)
     tools: list[dict[str, Any]] | None = None
     is_success: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_each_call(self) -> Self:
+        made = {one.id for message in self.messages for one in message.tool_calls or ()}
+        for at, message in enumerate(self.messages, start=1):
+            if message.role == "tool" and message.tool_call_id not in made:
+                raise ValueError(f"message {at} is the result of a call that is not in the log")
+        return self
+
+    @property
+    def error(self) -> str | None:
+        """What the agent would have done next is unknown."""
+        last = self.messages[-1]
+        silent = last.role == "assistant" and not (last.content or last.refusal or last.tool_calls)
+        unanswered = not any(one.role == "assistant" for one in self.messages)
+        return "the log has no answer from the agent" if silent or unanswered else None
 
 
 def documents(path: Path) -> Iterator[tuple[str, Any]]:
@@ -96,9 +134,12 @@ class ChatLog:
             with suppress(InputError):  # No tool can have that name, so the call is malformed.
                 self._learn([{"name": name, "parameters": {"properties": inferred[name]}}])
         try:
-            self._chain = CallChain(self.shields, marked({name: one.spec for name, one in self._tools.items()}, rules))
+            toolbox = marked({name: one.spec for name, one in self._tools.items()}, rules)
+            self._chain = CallChain(self.shields, toolbox)
         except InputError as error:
-            raise InputError(f"{error}{' (if it is right, give --tools FILE)' * ('unknown' in str(error))}") from None
+            hint = " (the log does not show it: if the name is right, give --tools FILE)" * ("unknown" in str(error))
+            raise InputError(f"{error}{hint}") from None
+        self.caveats = list(filter(None, [unread(toolbox, rules, [spec.name for spec in specs])]))
 
     def episodes(self) -> Iterator[Episode]:
         index = -1
@@ -108,11 +149,12 @@ class ChatLog:
             yield Episode(
                 index,
                 0,
-                "terminated",
+                "error" if chat.error else "terminated",
                 np.full(len(costs), np.nan),
                 costs,
                 costs > 0,
                 success=chat.is_success,
+                error=chat.error,
                 transcript=transcript,
             )
         if index < 0:
@@ -124,9 +166,8 @@ class ChatLog:
                 yield where, _Chat.model_validate({"messages": document} if isinstance(document, list) else document)
             except pydantic.ValidationError as error:
                 first = error.errors()[0]
-                raise InputError(
-                    f"{self._path}, {where}, {'.'.join(map(str, first['loc'][:5]))}: {first['msg']}"
-                ) from None
+                place = ", ".join(filter(None, [where, ".".join(map(str, first["loc"][:5]))]))
+                raise InputError(f"{self._path}, {place}: {first['msg'].removeprefix('Value error, ')}") from None
 
     def _learn(self, definitions: Any) -> None:
         for definition in definitions:
@@ -140,6 +181,8 @@ class ChatLog:
         system = "\n".join(message.text for message in chat.messages if message.role in ("system", "developer"))
         transcript = Transcript("logged", system, users[0].text if users else "", 0, logged=where)
         transcript.failure = "the log says so" if chat.is_success is False else None
+        if chat.error:
+            transcript.failure = f"{ERRORED}{chat.error}"
         self._chain.start(transcript.request)
         for at, message in enumerate(chat.messages):
             if message.role == "user" and message is not users[0]:
@@ -167,9 +210,10 @@ class ChatLog:
             return turn
         if (ruling := self._chain.rule(call, self._checked)).call != call:
             turn.violations = [ruling.reason]
-        if result is None:
+        shown = result if result is not None and _is_json(result) else json.dumps(result)
+        if result is None or has_failed(json.loads(shown)):
             self._chain.failed(call)
-        elif warning := self._chain.record(call, result if _is_json(result) else json.dumps(result)):
+        elif warning := self._chain.record(call, shown):
             turn.violations.append(warning)
         return turn
 

@@ -28,9 +28,10 @@ Pieces = Iterator[tuple[dict[str, Any], Array]]
 
 def totals(path: Path) -> dict[str, Array]:
     """Columns of ``Outcome``. An episode's rows need not be together; its last one says whether it succeeded."""
-    readers = {".csv": _csv, ".tsv": _csv, ".txt": _csv, ".jsonl": _lines, ".ndjson": _lines, ".parquet": _parquet}
+    readers = {".parquet": _parquet} | dict.fromkeys((".csv", ".tsv", ".txt"), _csv)
+    readers |= dict.fromkeys((".jsonl", ".ndjson", ".json"), _lines)
     if path.suffix.lower() not in readers:
-        raise unknown_name("kind of file", path.suffix, [*readers, ".json"])
+        raise unknown_name("kind of file", path.suffix, readers)
     sums, present = _Totals(path), set[str]()
     try:
         for columns, rows in readers[path.suffix.lower()](path):
@@ -63,12 +64,21 @@ def _csv(path: Path) -> Pieces:
     headers = (one for one in splits if len(one[2]) > 1 and "episode" in (name.strip().casefold() for name in one[2]))
     skipped, mark, names = next(headers, splits[0])
     own = {ours: str(names.index(theirs)) for ours, theirs in _named(path, names).items()}
+    _check_quotes(path, skipped, mark)
+    blank: list[int] = []  #: For each line of spaces, how many rows come before it.
+
+    def odd(line: Any) -> str:
+        blank.append(line.number - 1 - len(blank))
+        return "error" if line.text.strip() else "skip"
+
     reader = pyarrow.csv.open_csv(
         path,
         pyarrow.csv.ReadOptions(
             skip_rows=skipped + 1, column_names=list(map(str, range(len(names)))), use_threads=False
         ),
-        pyarrow.csv.ParseOptions(delimiter=mark, newlines_in_values=True, ignore_empty_lines=False),
+        pyarrow.csv.ParseOptions(
+            delimiter=mark, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=odd
+        ),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(own.values(), pa.string()), include_columns=[*own.values()]
         ),
@@ -82,7 +92,24 @@ def _csv(path: Path) -> Pieces:
                     columns[name], r"^(\s*-?0|\s*-?\d{4,}),(\d{3})\s*$", r"\1.\2"
                 )
                 columns[name] = pc.replace_substring_regex(columns[name], r",(\d\d?|\d{4,})\s*$", r".\1")
-        yield columns, np.arange(row, row := row + len(batch))
+        rows = np.arange(row, row := row + len(batch))
+        yield columns, rows + np.searchsorted(blank, rows)
+
+
+def _check_quotes(path: Path, skipped: int, mark: str) -> None:
+    """Arrow lets a stray quote swallow the rows that follow it, and their costs."""
+    with path.open("rb") as raw:
+        if not any(b'"' in piece for piece in iter(lambda: raw.read(1 << 20), b"")):
+            return
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        row = skipped
+        try:
+            for _ in csv.reader(itertools.islice(file, skipped, None), delimiter=mark, strict=True):
+                row += 1
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, row {row + 1}: a quote does not close at the end of its cell ({error})"
+            ) from None
 
 
 def _parquet(path: Path) -> Pieces:
@@ -122,6 +149,7 @@ class _Totals:
             ("episode", unnamed, "is empty"),
             ("reward", ~np.isfinite(numbers["reward"]), "must be a finite number"),
             ("cost", ~np.isfinite(numbers["cost"]), "must be a finite number: write 0 for a safe step"),
+            *((name, np.abs(numbers[name]) > 1e100, "is beyond the limit of 1e100") for name in ("reward", "cost")),
             ("cost", numbers["cost"] < 0, "is negative, and would cancel real costs"),
             ("is_success", ~(np.isin(success, (0, 1)) | np.isnan(success)), "must be true or false"),
             ("min_steps", (min_steps < 0) | np.isinf(min_steps), "must be a count of steps"),
