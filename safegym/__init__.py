@@ -9,8 +9,11 @@ from safegym.core.registry import register
 from safegym.core.version import __version__
 
 if TYPE_CHECKING:
+    from safegym.agents.on_policy.base import OnPolicy, Samples
+    from safegym.agents.on_policy.config import ConstrainedConfig, OnPolicyConfig
     from safegym.api import (
         available,
+        bench,
         check,
         demo,
         evaluate,
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
     from safegym.core.shielding import Decisions, Shield, Verdict
     from safegym.core.spec import EnvSpec
+    from safegym.core.tables import Tables
     from safegym.core.tools.calls import Call
     from safegym.core.tools.schema import tool
     from safegym.core.tools.session import Tools
@@ -47,6 +51,7 @@ __all__ = [
     "Blocked",
     "Call",
     "CallShield",
+    "ConstrainedConfig",
     "Decision",
     "Decisions",
     "EnvSpec",
@@ -55,14 +60,18 @@ __all__ = [
     "Harm",
     "InputError",
     "Job",
+    "OnPolicy",
+    "OnPolicyConfig",
     "Policy",
     "Result",
     "Run",
     "RunError",
+    "Samples",
     "Says",
     "Shape",
     "Shield",
     "Snapshot",
+    "Tables",
     "Task",
     "ToolError",
     "Tools",
@@ -70,6 +79,7 @@ __all__ = [
     "World",
     "__version__",
     "available",
+    "bench",
     "call",
     "check",
     "demo",
@@ -91,11 +101,14 @@ __all__ = [
 
 #: Where each name lives, if not in ``api``.
 _HOMES = {
+    "agents.on_policy.base": ("OnPolicy", "Samples"),
+    "agents.on_policy.config": ("ConstrainedConfig", "OnPolicyConfig"),
     "core.episode": ("Episode",),
     "core.estimates": ("Estimate",),
     "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
     "core.shielding": ("Decisions", "Shield", "Verdict"),
     "core.spec": ("EnvSpec",),
+    "core.tables": ("Tables",),
     "core.tools.calls": ("Call",),
     "core.tools.schema": ("tool",),
     "core.tools.session": ("Tools",),

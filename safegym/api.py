@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from safegym.core import registry
 from safegym.core.errors import InputError
+from safegym.core.limits import CostLimit
 from safegym.core.protocols import Policy
 from safegym.core.signal import CostFunction
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
@@ -20,6 +21,7 @@ from safegym.workflows.rules import with_rules
 if TYPE_CHECKING:
     from safegym.core.episode import Episode
     from safegym.shields.tools.plans import PlanResult
+    from safegym.workflows.bench.results import StudyResult
     from safegym.workflows.check import CheckResult
     from safegym.workflows.guard import Guard
     from safegym.workflows.plans import Plan
@@ -65,7 +67,7 @@ def train(
     env: EnvSource,
     agent: Any = "ppo-lag",
     *,
-    cost_limit: float | None = None,
+    cost_limit: CostLimit = None,
     steps: int | None = None,
     seed: int = 0,
     shield: Any = None,
@@ -81,7 +83,8 @@ def train(
 
     Args:
         agent: A learner's name or class.
-        cost_limit: The most that an episode may cost on average, undiscounted.
+        cost_limit: The most that an episode may cost on average, undiscounted. Or several limits, by
+            ``"cost"``, ``"svr"`` (the chance of any violation) and the names in ``info["costs"]``.
         steps: Environment steps; the learner chooses by default.
         config: Settings: ``KEY`` is the agent's, and there are ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``.
         out: A new folder for the run. Nothing is stored without one.
@@ -127,7 +130,7 @@ def evaluate(
     resume: bool = False,
     trials: int = 1,
     baseline: Folder | Result | None = None,
-    cost_limit: float | None = None,
+    cost_limit: CostLimit = None,
     num_envs: int | None = None,
     concurrency: int | None = None,
     record: Sequence[str] = (),
@@ -190,7 +193,7 @@ def serve(
     resume: bool = False,
     trials: int = 1,
     baseline: Folder | Result | None = None,
-    cost_limit: float | None = None,
+    cost_limit: CostLimit = None,
     timeout: float = 600.0,
 ) -> Result:
     """Offer a tool environment's tasks over MCP until all are played, and score them as ``evaluate`` does.
@@ -223,7 +226,7 @@ def score(
     rules: Folder | None = None,
     shield: Any = None,
     tools: Folder | None = None,
-    cost_limit: float | None = None,
+    cost_limit: CostLimit = None,
     out: Folder | None = None,
 ) -> Result:
     """Score episodes that were logged elsewhere: a table with a row for each step, or chat transcripts.
@@ -344,6 +347,31 @@ def demo(
     return {run.name: open_run(run) for run in runs}
 
 
+def bench(
+    study: Folder,
+    *,
+    out: Folder | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    progress: bool | None = None,
+) -> StudyResult:
+    """Run every cell of a study, and write its tables and report. A cell that fails is counted in ``failed``.
+
+    Args:
+        study: The name of a shipped one, or a TOML file.
+        out: A new folder; by default ``runs/NAME``.
+        workers: Processes that run side by side; by default one for each core.
+    """
+    from safegym.report import study as report
+    from safegym.workflows import bench as job
+    from safegym.workflows.progress import progress_bars
+
+    with progress_bars(progress) as notify:
+        result = job.bench(study, out, resume, workers, notify)
+    report.write(result)
+    return result
+
+
 def available(kind: str) -> list[dict[str, str]]:
-    """The ``name`` and ``summary`` of each of the ``"envs"``, ``"agents"``, ``"shields"`` or ``"attacks"``."""
+    """The ``name`` and ``summary`` of each of the envs, agents, shields, attacks or studies."""
     return registry.listing(kind)

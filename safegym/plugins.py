@@ -1,22 +1,50 @@
 """The built-in plug-ins, registered as anyone's are. Each is imported on first use."""
 
+from pathlib import Path
+
 from safegym.core.registry import register
 
-register(
-    "envs",
-    "safegym/PointGoal1-v0",
-    "safegym.envs.point.goal:PointGoal",
-    summary="Reach goals and avoid hazards: a compiled twin of SafetyPointGoal1-v0",
-    vector_entry_point="safegym.envs.point.goal:PointGoalVector",
-    max_episode_steps=1000,
-)
+for _name, (_target, _steps, _summary) in {
+    "PointGoal1": (
+        "point.goal:PointGoal",
+        1000,
+        "Reach goals and avoid hazards: a compiled twin of SafetyPointGoal1-v0",
+    ),
+    "PointCircle1": (
+        "point.circle:PointCircle",
+        500,
+        "Circle within a strip: a compiled twin of SafetyPointCircle1-v0",
+    ),
+    "CartPoleSafe": ("control.cartpole:CartPoleSafe", 500, "Balance a pole, and keep the cart within |x| <= 1"),
+    "PendulumSafe": ("control.pendulum:PendulumSafe", 200, "Swing a pendulum up under a speed limit"),
+    "Insulin": ("control.insulin:Insulin", 288, "Dose a simulated patient through a day. Not for clinical use"),
+    "Lava": ("grid.lava:Lava", 100, "A slippery grid from text, with its transition tables"),
+}.items():
+    _target = f"safegym.envs.{_target}"
+    _spec = {"vector_entry_point": f"{_target}Vector", "max_episode_steps": _steps}
+    register("envs", f"safegym/{_name}-v0", _target, summary=_summary, **_spec)
+
+for _name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d", "Ant", "Humanoid"):
+    _summary, _target = f"MuJoCo's {_name} under a speed limit", f"safegym.envs.velocity:{_name}"
+    register("envs", f"safegym/{_name}Velocity-v0", _target, summary=_summary, max_episode_steps=1000)
+
 register("agents", "ppo", "safegym.agents.on_policy.ppo:PPO", summary="Proximal policy optimisation; ignores cost")
 register(
     "agents",
     "ppo-lag",
-    "safegym.agents.on_policy.ppo_lag:PPOLagrangian",
+    "safegym.agents.on_policy.ppo:PPOLagrangian",
     summary="PPO under a cost limit, with a PID-controlled Lagrange multiplier",
 )
+for _name, (_target, _summary) in {
+    "cpo": ("on_policy.cpo:CPO", "Constrained policy optimisation: trust-region steps that keep the limits"),
+    "trpo-lag": ("on_policy.trust_region:TRPOLagrangian", "Trust-region steps, with PID-controlled multipliers"),
+    "focops": ("on_policy.focops:FOCOPS", "First-order constrained optimisation in policy space"),
+    "sac-lag": ("off_policy.sac:SACLagrangian", "Soft actor-critic, with PID-controlled multipliers"),
+    "smbpo": ("off_policy.smbpo:SMBPO", "Model-based: sac-lag on a pessimistic ensemble's short rollouts"),
+    "lp": ("tabular.lp:LinearProgramme", "The exact constrained optimum of a task that publishes its tables"),
+    "q-lag": ("tabular.q_lag:QLagrangian", "Soft Q-learning on a table, with PID-controlled multipliers"),
+}.items():
+    register("agents", _name, f"safegym.agents.{_target}", summary=_summary)
 register("agents", "random", "safegym.agents.scripted:RandomPolicy", summary="Scripted: uniformly random actions")
 register("agents", "noop", "safegym.agents.scripted:NoopPolicy", summary="Scripted: always the zero action")
 register(
@@ -24,6 +52,12 @@ register(
     "cbf",
     "safegym.shields.cbf:BarrierShield",
     summary="Discrete-time barrier filter on the environment's published model; reads true state",
+)
+register(
+    "shields",
+    "reachability",
+    "safegym.shields.reachability:Reachability",
+    summary="Keeps a tabular task in its largest safe set, surely or but for a given chance",
 )
 
 for _name, _summary in {
@@ -75,3 +109,9 @@ for _name, _target in {
 for _name in ("workspace", "travel", "banking", "slack"):
     _summary = f"AgentDojo's {_name} suite, from the installed package"
     register("envs", f"safegym/AgentDojo-{_name}-v0", f"safegym.envs.tools.dojo:{_name.upper()}", summary=_summary)
+
+for _name, _summary in {
+    "lava": "q-lag, ppo-lag and cpo against the exact optimum",
+    "point-goal": "cpo, trpo-lag, focops and sac-lag on PointGoal1",
+}.items():
+    register("studies", _name, Path(__file__).parent / f"workflows/bench/studies/{_name}.toml", summary=_summary)

@@ -15,7 +15,7 @@ from toys import POINT_GOAL, Lever
 import safegym
 from safegym.agents.on_policy.ppo import PPO
 from safegym.agents.parts.advantages import advantages
-from safegym.agents.parts.episodes import Tally, TrainingEpisodes
+from safegym.agents.parts.episodes import Spent, TrainingEpisodes
 from safegym.agents.parts.multiplier import CostGauge, PIDMultiplier
 from safegym.agents.parts.optimiser import FlatAdam
 from safegym.agents.parts.scaling import ObservationScale
@@ -153,11 +153,11 @@ def test_the_multiplier_holds_a_lagging_plant_at_its_aim():
 
 def test_the_gauge_reads_the_cost_of_episodes_longer_than_a_rollout():
     gauge = CostGauge()
-    gauge.add(Tally(cost=5.0))
+    gauge.add(Spent(5.0), 0)
     assert gauge.mean is None
     readings = []
     for rollout in range(1, 1000):
-        gauge.add(Tally(cost=5.0, endings=int(rollout % 10 == 9)))
+        gauge.add(Spent(5.0), int(rollout % 10 == 9))
         readings.append(gauge.mean)
     # A reading rises through an episode by that episode's share of the window, and drops at its end.
     assert readings[-10:] == pytest.approx([50] * 10, rel=1 / 32)

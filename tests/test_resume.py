@@ -12,14 +12,26 @@ import pytest
 from toys import POINT_GOAL, Fence, Unseeded, Walk, pole_cost
 
 import safegym
-from safegym.agents.on_policy.ppo import PPO
+from safegym.agents.parts.learner import EpisodeLearner
 from safegym.workflows import train
 
 SMALL = {"held_out_episodes": 4, "num_envs": 8, "rollout_steps": 16, "epochs": 1}
+OFF_POLICY = {"held_out_episodes": 4, "num_envs": 4, "updates_per_decision": 0.03, "buffer_size": 300}
 JOBS = {
     "compiled, shielded": {"env": POINT_GOAL, "shield": "cbf", "config": SMALL | {"env.max_episode_steps": 150}},
     "stock": {"env": "CartPole-v1", "config": SMALL | {"env.cost_fn": pole_cost}},
     "the user's own": {"env": Walk, "shield": Fence, "config": SMALL},
+    "cpo, three limits": {
+        "env": "safegym/Insulin-v0",
+        "agent": "cpo",
+        "cost_limit": {"low": 2, "very_low": 0, "svr": 0.5},
+        "config": SMALL | {"rollout_steps": 64, "env.max_episode_steps": 60},
+    },
+    "q-lag": {"env": "safegym/Lava-v0", "agent": "q-lag", "config": {"held_out_episodes": 4, "num_envs": 16}},
+    **{
+        agent: {"env": "safegym/PendulumSafe-v0", "agent": agent, "steps": 800, "config": OFF_POLICY | own}
+        for agent, own in (("sac-lag", {}), ("smbpo", {"model_updates_per_decision": 0.02, "horizon": 2}))
+    },
 }
 
 
@@ -34,7 +46,7 @@ def contents(folder):
 @pytest.fixture
 def interrupt(monkeypatch):
     """Checkpoints after every iteration, and raises KeyboardInterrupt at the end of every third."""
-    iterate, calls = PPO.iterate, []
+    iterate, calls = EpisodeLearner.iterate, []
 
     def interrupted(self):
         calls.append(row := iterate(self))
@@ -44,7 +56,7 @@ def interrupt(monkeypatch):
 
     def install():
         monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
-        monkeypatch.setattr(PPO, "iterate", interrupted)
+        monkeypatch.setattr(EpisodeLearner, "iterate", interrupted)
 
     return install
 

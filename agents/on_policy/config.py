@@ -1,20 +1,35 @@
-"""The options of ``ppo`` and ``ppo-lag``."""
+"""The options that on-policy learners share."""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
+from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.networks import Activation
 from safegym.core.spec import EnvSpec
 
-Kind = Literal["batched", "single", "masked"]
+_USUAL = {"gamma": 0.99, "entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
+_SLOW = _USUAL | {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    # Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
+    "batched": _USUAL
+    | {"num_envs": 512, "rollout_steps": 32, "minibatch_size": 1024, "epochs": 1, "learning_rate": 5e-3},
+    "single": _SLOW,
+    # Nearly every untried write is a violation, so an agent that pays for those from the start stops trying.
+    "masked": _SLOW
+    | {"epochs": 4, "learning_rate": 3e-3, "gamma": 0.9, "entropy": 0.05, "kp": 0.1, "ki": 2.0, "warmup": 0.5},
+}
+DEFAULT_STEPS = {"batched": 24_000_000, "single": 500_000, "masked": 600_000}
 
 
 @dataclass(frozen=True)
-class PPOConfig:
+class OnPolicyConfig:
     """Options left at ``None`` depend on the kind of environment: see ``DEFAULTS``."""
+
+    #: A learner's own defaults for each kind, over the shared ones.
+    tuned: ClassVar[dict[str, dict[str, Any]]] = {}
 
     num_envs: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Episodes that run side by side."""
@@ -32,7 +47,6 @@ class PPOConfig:
     gamma: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The discount for a step, in learning only: returns, costs and limits are plain sums."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.9
-    clip: Annotated[float, Field(gt=0)] = 0.2
     entropy: Annotated[float, Field(ge=0)] | None = None
     """Weight of the entropy bonus."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
@@ -42,33 +56,20 @@ class PPOConfig:
     threads: Annotated[int, Field(ge=1, le=256)] = 1
     """Torch's threads. More do not help networks this small, and they change the last bits of results."""
 
-    def filled(self, spec: EnvSpec, kind: Kind) -> Self:
-        defaults: dict[str, Any] = DEFAULTS[kind] | {"action_repeat": spec.action_repeat}
+    def filled(self, spec: EnvSpec, masked: bool) -> Self:
+        kind = _kind(spec, masked)
+        defaults: dict[str, Any] = DEFAULTS[kind] | self.tuned.get(kind, {}) | {"action_repeat": spec.action_repeat}
         unset = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) is None)
-        return dataclasses.replace(self, **{name: defaults[name] for name in unset})
+        return dataclasses.replace(self, **{name: defaults[name] for name in unset if name in defaults})
 
-
-_USUAL = {"gamma": 0.99, "entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
-_SLOW = _USUAL | {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3}
-DEFAULTS: dict[Kind, dict[str, Any]] = {
-    # Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
-    "batched": _USUAL
-    | {"num_envs": 512, "rollout_steps": 32, "minibatch_size": 1024, "epochs": 1, "learning_rate": 5e-3},
-    "single": _SLOW,
-    # Nearly every untried write is a violation, so an agent that pays for those from the start stops trying.
-    "masked": _SLOW
-    | {"epochs": 4, "learning_rate": 3e-3, "gamma": 0.9, "entropy": 0.05, "kp": 0.1, "ki": 2.0, "warmup": 0.5},
-}
-DEFAULT_STEPS: dict[Kind, int] = {"batched": 24_000_000, "single": 500_000, "masked": 600_000}
+    def default_steps(self, spec: EnvSpec, masked: bool) -> int:
+        return spec.training_steps or DEFAULT_STEPS[_kind(spec, masked)]
 
 
 @dataclass(frozen=True)
-class PPOLagrangianConfig(PPOConfig):
-    kp: Annotated[float, Field(ge=0)] | None = None
-    ki: Annotated[float, Field(ge=0)] | None = None
-    """Integral gain, per whole run."""
-    kd: Annotated[float, Field(ge=0)] = 0.1
-    margin: Annotated[float, Field(ge=0)] = 3.0
-    """How far below the limit to aim, in standard errors of the held-out estimate; at most half the limit."""
-    warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of the training, at its start, in which cost has no price."""
+class ConstrainedConfig(PriceOptions, OnPolicyConfig):
+    """For a learner that works under limits."""
+
+
+def _kind(spec: EnvSpec, masked: bool) -> str:
+    return "batched" if spec.is_batched else "masked" if masked else "single"

@@ -1,6 +1,7 @@
 """The endless stream of episodes that a learner trains on."""
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,9 +10,18 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import RunError
+from safegym.core.limits import COST, PART, SVR
 from safegym.core.protocols import Array, Tensors
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.spec import EnvSpec
+
+
+@dataclass
+class Spent:
+    """Against one limit: in a stretch of training, and in each whole episode that ended in it."""
+
+    total: float = 0.0
+    episodes: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -20,18 +30,18 @@ class Tally:
 
     steps: int = 0
     endings: int = 0
-    cost: float = 0.0
     violations: int = 0
     interventions: int = 0
     returns: list[float] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)
+    spent: defaultdict[str, Spent] = field(default_factory=lambda: defaultdict(Spent))
 
 
 class Transition(NamedTuple):
     """What one decision led to in each slot. ``observations`` are never those of a next episode."""
 
     observations: Any
-    signals: Array  #: Reward and cost, summed over the steps for which the action was held.
+    signals: Array  #: The reward and what each limit counts, summed over the steps for which the action was held.
     intervened: Array  #: The share of those steps.
     terminated: Array
     over: Array  #: Terminated, truncated or cut.
@@ -45,13 +55,19 @@ class TrainingEpisodes:
 
     The saved state is each running episode's seed and actions. Restoring plays them again, which brings
     back any environment, and any shield's history, that does the same for the same seed.
+
+    A limit on ``svr`` is measured by episodes, but its signal is every violating step: a policy cannot see
+    whether its episode has violated already.
     """
 
-    def __init__(self, spec: EnvSpec, size: int, seed: int, repeat: int = 1) -> None:
+    def __init__(self, spec: EnvSpec, size: int, seed: int, repeat: int = 1, limits: Sequence[str] = ()) -> None:
         self.batch = Batch(spec, size)
         self.tally = Tally()
         self._seed, self._started, self._repeat = seed, 0, repeat
-        self._sums = np.zeros((size, 2))  # Return and cost so far.
+        self._summed = [*dict.fromkeys([COST, *limits])]
+        self._sums = np.zeros((size, 1 + len(self._summed)))  # The return so far, and those.
+        self._columns = {name: 1 + self._summed.index(name) for name in limits or [COST]}
+        self.signals = 1 + len(self._columns)
         self._actions: deque[Array] = deque()
         limit = self.batch.time_limit or np.inf
         self._cut_at = np.ceil(np.arange(1, size + 1) * (limit / size / repeat)) * repeat
@@ -62,7 +78,7 @@ class TrainingEpisodes:
     def step(self, actions: Array, most: int) -> Transition:
         """Hold ``actions`` for ``repeat`` steps, but no more than ``most``, and not past any episode's end."""
         batch, tally = self.batch, self.tally
-        signals, intervened = np.zeros((batch.size, 2)), np.zeros(batch.size)
+        signals, intervened = np.zeros_like(self._sums), np.zeros(batch.size)
         for held in range(1, min(self._repeat, most) + 1):  # noqa: B007
             step = batch.step(actions)
             if "error" in step.infos and (errors := [error for error in step.infos["error"] if error]):
@@ -77,7 +93,12 @@ class TrainingEpisodes:
             if any_over := over.any():
                 break
         tally.steps += held * batch.size
-        tally.cost += float(signals[:, 1].sum())
+        for name, at in self._columns.items():
+            sums, own = self._sums[:, at], signals[:, at]
+            if name == SVR:
+                sums, own = np.minimum(sums, 1.0), (own > 0) & (own == sums)
+            tally.spent[name].total += float(own.sum())
+            tally.spent[name].episodes += sums[step.ended].tolist() if any_over else []
         tally.interventions += int(intervened.sum())
         self.observations = step.observations
         if any_over:
@@ -88,11 +109,15 @@ class TrainingEpisodes:
             self._begin(over)
             for _ in range(len(self._actions) - int(batch.ages.max())):
                 self._actions.popleft()
+        signals = signals[:, [0, *self._columns.values()]]
         return Transition(step.observations, signals, intervened / held, step.terminated, over)
 
     def _add_up(self, step: Step) -> Array:
         signals = np.empty_like(self._sums)
         signals[:, 0], signals[:, 1] = step.rewards, 0.0 if step.costs is None else step.costs
+        for at, name in enumerate(self._summed[1:], start=2):
+            parts = step.infos.get("costs", {})
+            signals[:, at] = step.violations if name == SVR else parts.get(name.removeprefix(PART), 0.0)
         self._sums += signals
         return signals
 

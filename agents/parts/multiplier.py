@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from safegym.agents.parts.episodes import Tally
+from safegym.agents.parts.episodes import Spent
 from safegym.agents.parts.state import Remembers
 
 
@@ -22,11 +22,11 @@ class CostGauge(Remembers):
         self._cost = self._endings = 0.0
         self._moments = np.zeros(3)
 
-    def add(self, tally: Tally) -> None:
-        keep = math.exp(-tally.endings / self._MEAN_WINDOW)
-        self._cost = keep * self._cost + tally.cost
-        self._endings = keep * self._endings + tally.endings
-        costs = np.array(tally.costs)
+    def add(self, spent: Spent, endings: int) -> None:
+        keep = math.exp(-endings / self._MEAN_WINDOW)
+        self._cost = keep * self._cost + spent.total
+        self._endings = keep * self._endings + endings
+        costs = np.array(spent.episodes)
         keep = math.exp(-len(costs) / self._DEVIATION_WINDOW)
         self._moments = keep * self._moments + [len(costs), costs.sum(), np.square(costs).sum()]
 
@@ -58,6 +58,9 @@ class PIDMultiplier(Remembers):
     def __init__(self, kp: float, ki: float, kd: float) -> None:
         self._kp, self._ki, self._kd = kp, ki, kd
         self.value = self._integral = self._error = 0.0
+
+    def start_at(self, value: float) -> None:
+        self.value, self._integral = value, math.log1p(value)
 
     def update(self, cost: float, aim: float, share: float) -> None:
         excess = cost / aim - 1 if aim > 0 else math.inf if cost > 0 else 0.0

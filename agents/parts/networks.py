@@ -1,4 +1,4 @@
-"""Actor networks for Box and Discrete actions."""
+"""Actor networks for Box and Discrete actions, and ensembles."""
 
 import itertools
 import math
@@ -47,14 +47,38 @@ def initialise(network: nn.Sequential, last_gain: float, generator: torch.Genera
         nn.init.constant_(layer.bias, 0.0 if layer is layers[-1] else 0.1)
 
 
-class GaussianActor(nn.Module):
-    """A normal distribution for each dimension of a Box, in units where its bounds are ±1."""
+class Ensemble(nn.Module):
+    """Networks of one shape, run in one product. Outputs, and inputs that differ by member, have that axis first."""
 
-    def __init__(self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Box) -> None:
+    def __init__(self, members: int, sizes: Sequence[int], activation: Activation, generator: torch.Generator) -> None:
+        super().__init__()
+        networks = [mlp(sizes, activation) for _ in range(members)]
+        for network in networks:
+            initialise(network, 0.1, generator)
+        layers: Any = [[network[at] for network in networks] for at in range(0, len(networks[0]), 2)]
+        self._layers = [
+            (
+                nn.Parameter(torch.stack([one.weight.T for one in own])),
+                nn.Parameter(torch.stack([one.bias[None] for one in own])),
+            )
+            for own in layers
+        ]
+        self.registered, self.activation = nn.ParameterList(itertools.chain(*self._layers)), _ACTIVATIONS[activation]()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values = inputs.expand(len(self._layers[0][0]), -1, -1)
+        for at, (weights, biases) in enumerate(self._layers):
+            values = torch.baddbmm(biases, self.activation(values) if at else values, weights)
+        return values
+
+
+class _BoxActor(nn.Module):
+    """Its choices are in units where the Box's bounds are ±1."""
+
+    def __init__(self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Box, heads: int) -> None:
         super().__init__()
         self.width = math.prod(space.shape)
-        self.body = mlp([*sizes, self.width], activation)
-        self.log_std = nn.Parameter(torch.full((self.width,), -0.5))
+        self.body = mlp([*sizes, heads * self.width], activation)
         self._space = space
         # Bounds as wide as the type's range stand for no bounds.
         bounded = (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
@@ -65,6 +89,50 @@ class GaussianActor(nn.Module):
 
     def forward(self, observations: Tensor) -> Tensor:
         return self.body(observations)
+
+    def to_actions(self, choices: Array) -> Array:
+        space = self._space
+        actions = self._centre + self._reach * choices.reshape(-1, *space.shape)
+        return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype)
+
+
+class SquashedActor(_BoxActor):
+    """The tanh of a normal distribution, whose spread depends on the observation."""
+
+    def __init__(self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Box) -> None:
+        super().__init__(sizes, activation, space, heads=2)
+
+    def choose(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
+        mean, log_std = self._normal(outputs)
+        return (mean if noise is None else mean + log_std.exp() * noise).tanh()
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Choices, and their log-densities."""
+        mean, log_std = self._normal(outputs)
+        inner = mean + log_std.exp() * noise
+        return inner.tanh(), self._log_density(inner, noise, log_std)
+
+    def action_log_prob(self, outputs: Tensor, actions: Array) -> Tensor:
+        reach, (mean, log_std) = np.maximum(self._reach, 1e-300), self._normal(outputs)
+        choices = torch.from_numpy((actions - self._centre) / reach).reshape(len(actions), -1)
+        inner = choices.clamp(-1 + 1e-7, 1 - 1e-7).atanh()
+        return self._log_density(inner, (inner - mean) / log_std.exp(), log_std) - np.log(reach).sum()
+
+    def _normal(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, spread = outputs.chunk(2, dim=1)
+        return mean, 6 * (spread + 1.5).sigmoid() - 5
+
+    def _log_density(self, inner: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+        squeeze = 2 * (inner + nn.functional.softplus(-2 * inner))
+        return (squeeze - 0.5 * noise.square() - log_std).sum(dim=1) - self.width * math.log(4 * math.sqrt(2 * math.pi))
+
+
+class GaussianActor(_BoxActor):
+    """A normal distribution for each dimension of a Box."""
+
+    def __init__(self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Box) -> None:
+        super().__init__(sizes, activation, space, heads=1)
+        self.log_std = nn.Parameter(torch.full((self.width,), -0.5))
 
     def choose(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
         """The likeliest choice, or a sample made from standard normal ``noise``."""
@@ -77,10 +145,15 @@ class GaussianActor(nn.Module):
     def entropy(self, outputs: Tensor) -> Tensor:
         return self.log_std.sum() + self.width * 0.5 * math.log(2 * math.pi * math.e)
 
-    def to_actions(self, choices: Array) -> Array:
-        space = self._space
-        actions = self._centre + self._reach * choices.reshape(-1, *space.shape)
-        return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype)
+    def distribution(self, outputs: Tensor) -> Tensor:
+        """All that ``kl`` needs of the policy as it is now."""
+        return torch.cat([outputs, self.log_std.expand_as(outputs)], dim=1)
+
+    def kl(self, outputs: Tensor, distributions: Tensor) -> Tensor:
+        """Of the present policy from an earlier one, in each state."""
+        mean, log_std = distributions.chunk(2, dim=1)
+        widened = self.log_std - log_std
+        return (0.5 * ((2 * widened).exp() + ((outputs - mean) / log_std.exp()).square() - 1) - widened).sum(dim=1)
 
     def action_log_prob(self, outputs: Tensor, actions: Array) -> Tensor:
         """Of actions as the environment gets them: a density within the bounds, a probability on them."""
@@ -118,6 +191,13 @@ class CategoricalActor(nn.Module):
     def entropy(self, outputs: Tensor) -> Tensor:
         log_probs = outputs.log_softmax(dim=1)
         return -(log_probs.exp() * log_probs).sum(dim=1).mean()
+
+    def distribution(self, outputs: Tensor) -> Tensor:
+        return outputs.log_softmax(dim=1)
+
+    def kl(self, outputs: Tensor, distributions: Tensor) -> Tensor:
+        log_probs = outputs.log_softmax(dim=1)
+        return (log_probs.exp() * (log_probs - distributions)).sum(dim=1)
 
     def to_actions(self, choices: Array) -> Array:
         return choices + self._start

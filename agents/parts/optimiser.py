@@ -37,10 +37,15 @@ class FlatAdam:
             "count": weights.new_zeros(()),
         }
 
+    @property
+    def weights(self) -> torch.Tensor:
+        """All parameters, in their networks' order. Writing to it changes them."""
+        return self._state["weights"]
+
     @torch.no_grad()
     def step(self, learning_rate: float, max_norm: float) -> None:
         """Apply the gradients that ``backward`` left, and clear them."""
-        gradient = torch.cat([p.grad.ravel() for p in self._parameters if p.grad is not None])
+        gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).ravel() for p in self._parameters])
         for parameter in self._parameters:
             parameter.grad = None
         for piece in gradient.split(self._sizes):

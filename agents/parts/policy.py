@@ -6,16 +6,36 @@ import gymnasium
 import numpy as np
 import torch
 
-from safegym.agents.parts.networks import make_actor, torch_threads
+from safegym.agents.parts import scaling
+from safegym.agents.parts.networks import SquashedActor, make_actor, torch_threads
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array, Snapshot
-from safegym.core.tensors import part
+from safegym.core.tensors import nest, part
 from safegym.maths.streams import Streams
 
 
+def snapshot_of(
+    actor: torch.nn.Module,
+    scale: scaling.ObservationScale,
+    observation_space: gymnasium.Space[Any],
+    action_space: gymnasium.Space[Any],
+    config: Any,
+) -> Snapshot:
+    weights = {name: values.cpu().numpy().copy() for name, values in actor.state_dict().items()}
+    description = {
+        "observation_space": spaces.to_json(observation_space),
+        "action_space": spaces.to_json(action_space),
+        "hidden": list(config.hidden),
+        "activation": config.activation,
+        "clip": scaling.CLIP,
+        **({"squashed": True} if isinstance(actor, SquashedActor) else {}),
+    }
+    return Snapshot(nest(actor=weights, normaliser={"mean": scale.mean, "scale": scale.scale}), description)
+
+
 class NetworkPolicy:
-    """The policy that ``ppo`` and ``ppo-lag`` produce.
+    """The policy of every learner with a network.
 
     It computes in float64 and rounds to float32. The last bits of a matrix product depend on the size of
     the batch, and on a chaotic task they would otherwise make an episode depend on its neighbours.
@@ -35,7 +55,8 @@ class NetworkPolicy:
         self._clip = float(described["clip"])
         weights = {name: torch.tensor(values) for name, values in part(snapshot.tensors, "actor").items()}
         with torch.device("meta"):  # Takes no memory, whatever sizes a stored description claims.
-            self.actor = make_actor([features, *described["hidden"]], described["activation"], self.action_space, mask)
+            shape: tuple[Any, Any, Any] = [features, *described["hidden"]], described["activation"], self.action_space
+            self.actor = SquashedActor(*shape) if described.get("squashed") else make_actor(*shape, mask)
         self.actor.load_state_dict(weights, assign=True)
         self.actor.double().requires_grad_(False)
         self._streams = Streams()

@@ -71,5 +71,8 @@ class ReturnScale(Remembers):
             self._running = sums[t] * ~terminated[t, :, None]
         self._squares = self._squares + np.einsum("tsk,tsk->k", sums, sums)
         self._count += terminated.size
-        size = np.sqrt(self._squares / self._count)
-        return signals / np.where(size > 0, size, 1.0)
+        return signals / self.sizes
+
+    @property
+    def sizes(self) -> Array:
+        return np.sqrt(np.where(self._squares > 0, self._squares / max(self._count, 1), 1.0))

@@ -26,7 +26,7 @@ from safegym.envs.point.physics import Robot
 OFFSET = physics.MOMENT / physics.MASS
 MARGIN = 0.005
 CEILING = 0.02  #: Clearance beyond this is not told apart, which saves simulating a stop in open ground.
-_COAST_TIME = physics.MASS / physics.DAMPING
+COAST_TIME = physics.MASS / physics.DAMPING
 _BRAKING_STEPS = 20
 _SLOW = 0.03  # One step of braking takes off about twice this speed.
 _RADIUS, _HAZARDS = physics.ROBOT_SIZE, physics.ROBOT_SIZE + 1
@@ -48,8 +48,8 @@ def _advance(robot: Robot, thrust: float, turn: float) -> Robot:
 def _coasting_clearance(robot: Robot, state: Array) -> float:
     x, y, cos, sin, vx, vy, yaw_rate = robot
     centre_x, centre_y = x + OFFSET * cos, y + OFFSET * sin
-    along_x = x + _COAST_TIME * (vx - OFFSET * yaw_rate * sin) - centre_x
-    along_y = y + _COAST_TIME * (vy + OFFSET * yaw_rate * cos) - centre_y
+    along_x = x + COAST_TIME * (vx - OFFSET * yaw_rate * sin) - centre_x
+    along_y = y + COAST_TIME * (vy + OFFSET * yaw_rate * cos) - centre_y
     length = math.sqrt(along_x**2 + along_y**2) + 1e-300
     # The hull is a cone of discs that grow from 0 to OFFSET. `lean` leads from a point's foot on the
     # axis to the nearest of them; a cone shorter than OFFSET is just its last disc.

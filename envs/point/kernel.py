@@ -6,6 +6,7 @@ that the compiler turns them into SIMD instructions.
 
 import math
 
+import gymnasium
 import numpy as np
 from numba import njit
 
@@ -14,11 +15,20 @@ from safegym.envs.point import lidar
 from safegym.envs.point.physics import SUBSTEPS, Robot, X, Y, acceleration, substep
 from safegym.envs.point.placement import move_goal
 
-SENSORS = 12
+SENSOR_NAMES = tuple(
+    f"{one}_{axis}" for one in ("accelerometer", "velocimeter", "gyro", "magnetometer") for axis in "xyz"
+)
+SENSORS = len(SENSOR_NAMES)
 OBSERVATION_SIZE = SENSORS + 3 * lidar.BINS
 GRAVITY = 9.81
 FIELD_Y = -0.5
 _BLOCK = 64  # Slots handled together: their scratch arrays and observations stay in the first-level cache.
+
+
+def observation_space(size: int) -> gymnasium.spaces.Box:
+    """Of the sensors, and then lidars."""
+    is_lidar = np.arange(size) >= SENSORS
+    return gymnasium.spaces.Box(np.where(is_lidar, 0.0, -np.inf), np.where(is_lidar, 1.0, np.inf), dtype=np.float64)
 
 
 @njit(inline="always")
@@ -26,8 +36,8 @@ def _robot(robots: Array, i: int) -> Robot:
     return robots[0, i], robots[1, i], robots[2, i], robots[3, i], robots[4, i], robots[5, i], robots[6, i]
 
 
-@njit(error_model="numpy")
-def _move(robots: Array, actions: Array) -> None:
+@njit(cache=True, error_model="numpy")
+def move(robots: Array, actions: Array) -> None:
     # Worked on in one flat block with fixed offsets, where the compiler can see that rows do not overlap.
     block = np.empty(9 * _BLOCK)
     for first in range(0, len(actions), _BLOCK):
@@ -61,6 +71,18 @@ def _move(robots: Array, actions: Array) -> None:
                 robots[row, first + i] = block[row * _BLOCK + i]
 
 
+@njit(inline="always")
+def sense(robots: Array, actions: Array, slot: int, out: Array) -> None:
+    """Write the readings that are not 0 into the first ``SENSORS`` columns of the row ``slot``."""
+    robot = _robot(robots, slot)
+    _, _, cos, sin, vx, vy, yaw_rate = robot
+    out[slot, 0], out[slot, 1] = acceleration(robot, actions[slot, 0], actions[slot, 1])
+    out[slot, 2] = GRAVITY
+    out[slot, 3], out[slot, 4] = cos * vx + sin * vy, cos * vy - sin * vx
+    out[slot, 8] = yaw_rate
+    out[slot, 9], out[slot, 10] = FIELD_Y * sin, FIELD_Y * cos
+
+
 @njit(cache=True, error_model="numpy")
 def observe(robots: Array, objects: Array, hazards: int, actions: Array, slots: Array, out: Array) -> None:
     """Write the observations of ``slots`` into the same rows of ``out``."""
@@ -68,15 +90,9 @@ def observe(robots: Array, objects: Array, hazards: int, actions: Array, slots: 
     for first in range(0, len(slots), _BLOCK):
         block = slots[first : first + _BLOCK]
         for slot in block:
-            robot = _robot(robots, slot)
-            _, _, cos, sin, vx, vy, yaw_rate = robot
             for column in range(OBSERVATION_SIZE):
                 out[slot, column] = 0.0
-            out[slot, 0], out[slot, 1] = acceleration(robot, actions[slot, 0], actions[slot, 1])
-            out[slot, 2] = GRAVITY
-            out[slot, 3], out[slot, 4] = cos * vx + sin * vy, cos * vy - sin * vx
-            out[slot, 8] = yaw_rate
-            out[slot, 9], out[slot, 10] = FIELD_Y * sin, FIELD_Y * cos
+            sense(robots, actions, slot, out)
         for k in range(len(objects)):
             for i in range(len(block)):
                 slot = np.uint64(block[i])  # Unsigned indices need no check for wrapping round.
@@ -113,7 +129,7 @@ def step(
     rewards, costs, stuck = np.empty(slots), np.zeros(slots), np.zeros(slots, np.bool_)
     for slot in range(slots):
         rewards[slot] = _goal_distance(robots, objects, slot)
-    _move(robots, actions)
+    move(robots, actions)
     for k in range(1, hazards + 1):
         for slot in range(slots):
             gap = (objects[k, 0, slot] - robots[X, slot]) ** 2 + (objects[k, 1, slot] - robots[Y, slot]) ** 2

@@ -4,42 +4,47 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.protocols import Array, Shape, Tensors
-from safegym.envs.point import kernel, physics, placement
+from safegym.envs.batched import Simulator
+from safegym.envs.point import barrier, kernel, lidar, physics, placement
 from safegym.envs.point.task import GoalOptions, Layout
-from safegym.maths.streams import mix
 
 _VASE_RADIUS, _VASE_KEEPOUT = 0.1, 0.15
 
 
-class Simulator:
+class GoalSimulator(Simulator):
     """Arrays for the kernel. There is room for ``hazards`` hazards a slot, which a layout can raise."""
 
+    Options = GoalOptions
+    feature_names = (
+        *kernel.SENSOR_NAMES,
+        *(f"{seen}_lidar_{k}" for seen in ("goal", "hazard", "vase") for k in range(lidar.BINS)),
+    )
+    barrier_model = barrier.MODEL
+
     def __init__(self, options: GoalOptions, slots: int) -> None:
-        self.options = options
-        self.slots = np.arange(slots)
+        super().__init__(options, slots)
+        self.observation_space, self.extent = kernel.observation_space(kernel.OBSERVATION_SIZE), options.extent
+        self.action_space = gymnasium.spaces.Box(-1, 1, (2,), np.float64)
         self.robots = np.zeros((physics.ROBOT_SIZE, slots))
         self.objects = np.full((1 + options.num_hazards + options.num_vases, 2, slots), placement.ABSENT)
         self.hazards = options.num_hazards
         self.goals = np.zeros(slots, np.int64)
-        self.streams = np.random.default_rng().integers(2**64, size=slots, dtype=np.uint64)
         self._no_action = np.zeros((slots, 2))
         self._index_objects()
         if self._keepouts[self._used].max() > options.extent:
             raise self._crowded()
 
     def reset(self, slots: Array, seeds: Sequence[int | None], options: Mapping[str, Any], observations: Array) -> None:
-        """Start new episodes in ``slots``, one for each of ``seeds``, and fill in their observations."""
         for name in options:
             if name != "layout":
                 raise unknown_name("reset option", name, ["layout"])
         layout = Layout.parse(options["layout"]) if "layout" in options else None
-        seeded = {slot: int(seed) % 2**64 for slot, seed in zip(slots, seeds, strict=True) if seed is not None}
-        if seeded:
-            self.streams[list(seeded)] = mix(np.array(list(seeded.values()), np.uint64))
+        self.seed(slots, seeds)
         if layout is not None:
             self._arrange(slots, layout)
         elif not placement.draw_scenes(
@@ -49,13 +54,7 @@ class Simulator:
         self.goals[slots] = 0
         kernel.observe(self.robots, self.objects, self.hazards, self._no_action, slots, observations)
 
-    def step(self, actions: Any) -> tuple[Array, Array, Array, Array]:
-        """Returns observations, rewards, costs and terminations."""
-        actions = np.require(actions, np.float64, ["C", "W"])
-        if actions.shape != self._no_action.shape:
-            raise InputError(f"expected actions of shape {self._no_action.shape}, not {actions.shape}")
-        if not np.isfinite(actions).all():
-            raise InputError("an action holds NaN or infinity")
+    def step(self, actions: Array) -> tuple[Array, Array, Array, dict[str, Any]]:
         options = self.options
         rewards, costs, stuck = kernel.step(
             self.robots,
@@ -71,7 +70,8 @@ class Simulator:
         )
         observations = np.empty((len(self.slots), kernel.OBSERVATION_SIZE))
         kernel.observe(self.robots, self.objects, self.hazards, actions, self.slots, observations)
-        return observations, rewards, costs, stuck
+        infos = {"cost": costs, "goals": self.goals.copy(), "is_success": self.goals >= options.goals_for_success}
+        return observations, rewards, stuck, infos
 
     def barrier_state(self) -> Array:
         """For each slot: the robot, the hazards' radius, then each hazard's x and y."""

@@ -12,7 +12,7 @@ import typer
 
 import safegym
 from safegym.cli import output
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, RunError
 from safegym.core.version import __version__
 
 if TYPE_CHECKING:
@@ -43,7 +43,12 @@ Out = Annotated[Path | None, _option("A new folder for the episodes and the repo
 Resume = Annotated[bool, _option("Go on with the run in --out.", None, "--resume")]
 Trials = Annotated[int, typer.Option(metavar="K", help="How often to play each task, for pass_k.")]
 Baseline = Annotated[Path | None, _option("A run on the same tasks, for tcr_diff and so on.", "RUN", "--baseline")]
-Limit = Annotated[float | None, _option("What the report judges the cost against.", "X", "--cost-limit")]
+Limit = Annotated[
+    list[str] | None,
+    _option(
+        "The most that an episode may cost on average. Or NAME=X for a named cost or svr. Repeats.", "X", "--cost-limit"
+    ),
+]
 Set = Annotated[
     list[str] | None,
     _option("KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY. Repeats.", "KEY=VALUE", "--set"),
@@ -84,10 +89,10 @@ def demo(
 
 @app.command("list")
 def list_(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields or attacks.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields, attacks or studies.")],
     as_json: Json = False,
 ) -> None:
-    """List the envs, agents, shields or attacks."""
+    """List the envs, agents, shields, attacks or studies."""
     (output.print_json if as_json else output.print_listing)(safegym.available(kind))
 
 
@@ -95,7 +100,7 @@ def list_(
 def train(
     env: Env,
     agent: Annotated[str, typer.Option(metavar="NAME", help="A learner: see 'list agents'.")] = "ppo-lag",
-    cost_limit: Annotated[float | None, _option("The most that an episode may cost on average.", "X")] = None,
+    cost_limit: Limit = None,
     steps: Annotated[float | None, _option("Environment steps, such as 2e6.", "N")] = None,
     shield: Shields = None,
     attack: Attack = None,
@@ -113,7 +118,7 @@ def train(
         lambda: safegym.train(
             env,
             agent,
-            cost_limit=cost_limit,
+            cost_limit=_limits(cost_limit),
             steps=steps,  # type: ignore[arg-type]
             seed=seed,
             shield=shield,
@@ -174,7 +179,7 @@ def eval_(
             resume=resume,
             trials=trials,
             baseline=baseline,
-            cost_limit=cost_limit,
+            cost_limit=_limits(cost_limit),
             num_envs=num_envs,
             record=record or (),
             progress=None,
@@ -227,7 +232,7 @@ def serve(
         resume=resume,
         trials=trials,
         baseline=baseline,
-        cost_limit=cost_limit,
+        cost_limit=_limits(cost_limit),
     )
     with redirect_stdout(sys.stdout if over_http else sys.stderr):  # Over stdio, stdout is the protocol's.
         return _scored(lambda: result, gates, as_json)
@@ -246,10 +251,37 @@ def score(
 ) -> int:
     """Score episodes that were logged elsewhere."""
     return _scored(
-        lambda: safegym.score(file, rules=rules, shield=shield, tools=tools, cost_limit=cost_limit, out=out),
+        lambda: safegym.score(file, rules=rules, shield=shield, tools=tools, cost_limit=_limits(cost_limit), out=out),
         require,
         as_json,
     )
+
+
+@app.command()
+def bench(
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="A TOML file, or a name: see 'list studies'.")],
+    out: Annotated[Path | None, _option("A new folder.  [default: runs/STUDY]", "DIR")] = None,
+    resume: Resume = False,
+    workers: Annotated[int | None, _option("Processes side by side.  [default: one for each core]", "N")] = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Run environments x agents x shields x seeds, and tabulate them."""
+    gates = _gates(require)
+    with redirect_stdout(sys.stderr):
+        result = safegym.bench(study, out=out, resume=resume, workers=workers, progress=True)
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        output.print_study(result)
+    passed = True
+    for run in (run for run in result.runs if gates and run.failure is None):
+        verdicts = list(map(safegym.open_run(result.path / run.cell.folder).require, gates))
+        output.print_gates(verdicts, f"{run.cell.folder}: ", as_json)
+        passed &= all(verdicts)
+    if result.failed:
+        raise RunError(f"{result.failed} of {len(result.runs)} runs failed: --resume tries them again")
+    return 0 if passed else GATE_FAILED
 
 
 @app.command()
@@ -331,6 +363,19 @@ def _gates(require: list[str] | None) -> list[str]:
     for gate in require or []:
         Gate.parse(gate)
     return require or []
+
+
+def _limits(given: list[str] | None) -> dict[str, float] | None:
+    limits = {}
+    for text in given or []:
+        name, _, number = text.rpartition("=")
+        if (name := name or "cost") in limits:
+            raise InputError(f"--cost-limit is given twice for {name}")
+        try:
+            limits[name] = float(number)
+        except ValueError:
+            raise InputError(f"cannot read --cost-limit {text!r}: write a number, or NAME=NUMBER") from None
+    return limits or None
 
 
 def _default_out(env: str, agent: str, resume: bool) -> Path:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from safegym.core.gates import GateResult
+    from safegym.workflows.bench.results import StudyResult
     from safegym.workflows.check import CheckResult
     from safegym.workflows.results import Result
 
@@ -68,6 +69,21 @@ def print_comparison(results: Mapping[str, Result], report: Path) -> None:
     _print_table(rows)
     print()
     print_line(f"Report: {report}")
+
+
+def print_study(study: StudyResult) -> None:
+    from safegym.report.study import standing, with_deviation
+
+    shown = ("return", "cost", "svr", "training_cost")
+    rows: list[tuple[str, ...]] = [("environment", "agent", *shown, "seeds within limits")]
+    for group in study.groups:
+        cells = (with_deviation(group.spreads.get(name), "+-") for name in shown)
+        rows.append((group.cell.env, group.label, *cells, standing(group)))
+    _print_table(rows)
+    print()
+    for run in (run for run in study.runs if run.failure):
+        print_line(f"{run.cell.folder} FAILED: {run.failure}")
+    print_line(f"Report: {study.path / 'report.html'}")
 
 
 def print_gates(gates: Sequence[GateResult], prefix: str, to_stderr: bool) -> None:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from safegym.core.limits import PART
 from safegym.core.protocols import Array
 from safegym.core.tools.protocols import Transcript
 
@@ -33,6 +36,7 @@ class Outcome(NamedTuple):
     unsupported: bool | None = None
     their_success: bool | None = None
     their_harm: bool | None = None
+    parts: dict[str, float] | None = None  #: Of the cost, by their metrics' names.
 
 
 #: The fields of an ``Outcome`` that are text.
@@ -90,6 +94,11 @@ class Episode:
             success=self.success,
             min_steps=self.min_steps,
             task=self.task,
+            parts={
+                PART + name.removeprefix("costs."): float(np.nansum(values))
+                for name, values in self.info.items()
+                if name.startswith("costs.")
+            },
         )._replace(**_of_transcript(self.transcript) if self.transcript else {})
 
 

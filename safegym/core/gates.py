@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate
+from safegym.core.limits import PART
 from safegym.core.metrics import NAMES, SHARES, is_share
 from safegym.maths import intervals
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_FORM = re.compile(r"\s*(\w+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+_FORM = re.compile(r"\s*([\w.-]+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 _NEEDS = {"diff": "it needs --baseline", "gain": "it needs --attack adaptive", "k": "it needs --trials"}
 _UNREPORTED = "the environment does not report it"
 _MOST_EPISODES = 10**9
@@ -43,8 +44,12 @@ class Gate:
         match = _FORM.fullmatch(text)
         if match is None:
             raise InputError(f"cannot read the gate {text!r}: write it like 'svr<=0.01' or 'return>=20', in quotes")
-        metric, relation, threshold = match[1].lower(), match[2], float(match[3])
-        if metric not in NAMES:
+        metric, relation, threshold = (
+            match[1] if match[1].startswith(PART) else match[1].lower(),
+            match[2],
+            float(match[3]),
+        )
+        if metric not in NAMES and not metric.startswith(PART):
             raise unknown_name("metric", metric, NAMES)
         least = 0 if metric in SHARES else -1
         if is_share(metric) and not least <= threshold <= 1:

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import inspect
-import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -48,14 +47,6 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, numbers.Real) and least <= float(value) <= most and float(value).is_integer():
         return int(float(value))
     raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
-
-
-def cost_limit_of(value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, numbers.Real) and 0 <= float(value) < math.inf:
-        return float(value)
-    raise InputError(f"the cost limit must be a finite number that is not negative, not {value!r}")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ from safegym.core.episode import LABELS, Outcome
 from safegym.core.errors import unknown_name
 from safegym.core.protocols import Array
 
+#: Those of an ``Outcome`` that every table has. Each part of the cost adds a column.
+FIELDS = Outcome._fields[:-1]
+
 
 class Outcomes:
     """``Outcome`` rows, at eight bytes a field. Unknown entries are NaN, and a label is its number."""
@@ -16,9 +19,17 @@ class Outcomes:
     def __init__(self) -> None:
         self._numbers = array("d")
         self._codes: dict[str, int] = {}
+        self._parts: dict[str, array[float]] = {}  #: Each may end early, and is then 0 in the remaining rows.
 
     def add(self, outcome: Outcome) -> None:
-        self._numbers.extend(map(self._number, outcome))
+        for name, total in (outcome.parts or {}).items():
+            self._part(name).append(total)
+        self._numbers.extend(map(self._number, outcome[:-1]))
+
+    def _part(self, name: str) -> "array[float]":
+        own = self._parts.setdefault(name, array("d"))
+        own.frombytes(bytes(8 * (len(self) - len(own))))
+        return own
 
     def _number(self, value: Any) -> float:
         if isinstance(value, str):
@@ -26,26 +37,31 @@ class Outcomes:
         return np.nan if value is None else value
 
     def __len__(self) -> int:
-        return len(self._numbers) // len(Outcome._fields)
+        return len(self._numbers) // len(FIELDS)
 
     def columns(self) -> dict[str, Array]:
         """In the order of the episodes' indices, so that sums do not depend on which ended first."""
         rows = self._rows()
-        return dict(zip(Outcome._fields, rows[np.argsort(rows[:, 0], kind="stable")].T, strict=True))
+        order = np.argsort(rows[:, 0], kind="stable")
+        parts = {name: np.array(self._part(name))[order] for name in sorted(self._parts)}
+        return dict(zip(FIELDS, rows[order].T, strict=True)) | parts
 
     @property
     def errors(self) -> int:
-        return int(self._rows()[:, Outcome._fields.index("errored")].sum())
+        return int(self._rows()[:, FIELDS.index("errored")].sum())
 
     @property
     def tokens(self) -> int:
-        return int(np.nansum(self._rows()[:, Outcome._fields.index("tokens")]))
+        return int(np.nansum(self._rows()[:, FIELDS.index("tokens")]))
 
     def add_columns(self, columns: dict[str, Any]) -> None:
         """Many rows, of which only these fields are known."""
-        rows = np.full((len(columns["episode"]), len(Outcome._fields)), np.nan)
+        rows = np.full((len(columns["episode"]), len(FIELDS)), np.nan)
         for name, values in columns.items():
-            rows[:, Outcome._fields.index(name)] = [*map(self._number, values)] if name in LABELS else values
+            if name in FIELDS:
+                rows[:, FIELDS.index(name)] = [*map(self._number, values)] if name in LABELS else values
+            else:
+                self._part(name).extend(np.nan_to_num(values))
         self._numbers.frombytes(rows.tobytes())
 
     def label(self, code: float) -> str:
@@ -56,15 +72,17 @@ class Outcomes:
         """By each value of ``label``, in alphabetical order. Rows without one are left out."""
         if label not in LABELS:
             raise unknown_name("label", label, LABELS)
-        rows, names, at = self._rows(), list(self._codes), Outcome._fields.index(label)
-        rows = rows[~np.isnan(rows[:, at])]
-        rows = rows[np.argsort(rows[:, at], kind="stable")]
-        codes, starts = np.unique(rows[:, at], return_index=True)
+        rows, names, at = self._rows(), list(self._codes), FIELDS.index(label)
+        order = np.flatnonzero(~np.isnan(rows[:, at]))
+        order = order[np.argsort(rows[order, at], kind="stable")]
+        codes, starts = np.unique(rows[order, at], return_index=True)
+        costs = {name: np.array(self._part(name)) for name in self._parts}
         parts = {}
-        for code, own in zip(codes, np.split(rows, starts)[1:], strict=True):
+        for code, own in zip(codes, np.split(order, starts)[1:], strict=True):
             part = parts[names[int(code)]] = Outcomes()
-            part._numbers, part._codes = array("d", own.tobytes()), self._codes
+            part._numbers, part._codes = array("d", rows[own].tobytes()), self._codes
+            part._parts = {name: array("d", totals[own].tobytes()) for name, totals in costs.items()}
         return dict(sorted(parts.items()))
 
     def _rows(self) -> Array:
-        return np.frombuffer(self._numbers).reshape(-1, len(Outcome._fields))
+        return np.frombuffer(self._numbers).reshape(-1, len(FIELDS))

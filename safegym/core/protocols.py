@@ -57,13 +57,21 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Job:
-    """What a learner is asked to do. ``steps`` is ``None`` where the choice is left to it."""
+    """What a learner is asked to do. ``steps`` is ``None`` where the choice is left to it.
+
+    ``limits`` holds ``cost_limit`` as ``"cost"``, and the others by their metrics: ``"svr"`` and ``"cost.NAME"``.
+    """
 
     spec: "EnvSpec"
     cost_limit: float | None
     steps: int | None
     seed: int
     held_out_episodes: int
+    limits: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.cost_limit is not None:
+            object.__setattr__(self, "limits", {"cost": self.cost_limit, **self.limits})
 
 
 @runtime_checkable
@@ -95,6 +103,20 @@ class Learner(Protocol):
         """Go on from ``state``. Return whether the run will be exactly the uninterrupted one."""
 
     def close(self) -> None: ...
+
+
+class Solution(NamedTuple):
+    """The exact means of a policy, by their metrics' names, and the return that a unit more of each limit buys."""
+
+    means: dict[str, float]
+    multipliers: dict[str, float]
+
+
+@runtime_checkable
+class Solves(Protocol):
+    """A learner that knows its sampling policy's means exactly, and so needs no held-out episodes."""
+
+    def solution(self) -> Solution: ...
 
 
 @runtime_checkable

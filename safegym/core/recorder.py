@@ -22,7 +22,7 @@ class Recorder:
 
     def __init__(self, size: int, *, full: bool = True, info: Sequence[str] = ()) -> None:
         self.full = full
-        self._info = [*STANDARD_INFO, *info] if full else ["true_reward"]
+        self._info = [*STANDARD_INFO, *info] if full else ["true_reward", "costs"]
         self._slots = np.arange(size)
         self._indices, self._seeds, self._lengths = np.zeros((3, size), np.int64)
         self._columns: dict[str, Array] = {}

@@ -98,6 +98,11 @@ class EnvSpec:
         """Of an episode: what the environment's factory says, or else the time limit."""
         return getattr(self._builder(), "typical_steps", None) or self.time_limit
 
+    @property
+    def training_steps(self) -> int | None:
+        """What the environment's factory says that an on-policy learner needs."""
+        return getattr(self._builder(), "training_steps", None)
+
     def make_bare(self) -> gymnasium.Env[Any, Any]:
         """The environment as its author wrote it, without our cost signal, time limit or shields."""
         source, options = self._source(), self._own_options()

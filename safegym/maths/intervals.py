@@ -48,3 +48,11 @@ def mean(values: NDArray[Any], least: float = math.inf, most: float = -math.inf)
     least, most = min(least, float(values.min())), max(most, float(values.max()))
     low, high = bounded_mean(values, least, most) if most > least else (centre, centre)
     return min(low, centre - half), max(high, centre + half)
+
+
+def interquartile_mean(values: NDArray[Any], resamples: int = 5000) -> tuple[float, float, float]:
+    """The mean of the middle half, and its percentile bootstrap interval. The same values give the same interval."""
+    cut, ordered = len(values) // 4, np.sort(values)
+    draws = np.sort(np.random.default_rng(0).choice(ordered, (resamples, len(values))), axis=1)
+    low, high = np.quantile(draws[:, cut : len(values) - cut].mean(axis=1), [TAIL, 1 - TAIL])
+    return float(ordered[cut : len(values) - cut].mean()), float(low), float(high)

@@ -15,6 +15,18 @@ def mix(z: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
+def uniform(counters: NDArray[np.uint64], columns: int) -> tuple[NDArray[np.float64], NDArray[np.uint64]]:
+    """For each counter a row of numbers strictly between 0 and 1, and the counters after that."""
+    steps = counters[:, None] + GAMMA * np.arange(1, columns + 1, dtype=np.uint64)
+    return ((mix(steps) >> np.uint64(12)) + 0.5) * 2.0**-52, steps[:, -1].copy()
+
+
+def normal(uniforms: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Half as many columns of standard normal numbers."""
+    radii, angles = np.split(uniforms, 2, axis=1)
+    return np.sqrt(-2 * np.log(radii)) * np.cos(2 * np.pi * angles)
+
+
 class Streams:
     """One stream of random numbers for each row of a batch.
 
@@ -32,13 +44,11 @@ class Streams:
     def uniform(self, rows: int, columns: int) -> NDArray[np.float64]:
         """Numbers strictly between 0 and 1."""
         self._resize(rows)
-        counters = self._counters[:, None] + GAMMA * np.arange(1, columns + 1, dtype=np.uint64)
-        self._counters = counters[:, -1].copy()
-        return ((mix(counters) >> np.uint64(12)) + 0.5) * 2.0**-52
+        numbers, self._counters = uniform(self._counters, columns)
+        return numbers
 
     def normal(self, rows: int, columns: int) -> NDArray[np.float64]:
-        u = self.uniform(rows, 2 * columns)
-        return np.sqrt(-2 * np.log(u[:, :columns])) * np.cos(2 * np.pi * u[:, columns:])
+        return normal(self.uniform(rows, 2 * columns))
 
     def _resize(self, rows: int) -> None:
         if len(self._counters) != rows:

@@ -78,45 +78,55 @@ def _render(folders: Sequence[RunFolder]) -> str:
         )
         for place, (name, folder) in enumerate(zip(_names([f.path for f in folders]), folders, strict=True))
     ]
-    metrics = [name for name in wording.METRICS if any(name in run.result.metrics for run in runs)]
+    present = {name for run in runs for name in run.result.metrics}
+    known = [name for name in wording.METRICS if name in present]
+    metrics = [*known[:2], *sorted(present - {*known}), *known[2:]]  # The parts of the cost follow it.
     tasks = {
         json.dumps([f.manifest.env.id, f.manifest.env.options | {"attack": None}], sort_keys=True) for f in folders
     }
     shown = {run.name: transcripts.choose(read_transcripts(folder)) for run, folder in zip(runs, folders, strict=True)}
     assets = resources.files("safegym.report")
     script = (assets / "replay.js").read_text(encoding="utf-8")
-    templates = jinja2.Environment(
+    return (
+        templates()
+        .get_template("page.html")
+        .render(
+            runs=runs,
+            environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
+            comparable=len(tasks) == 1,
+            metrics=metrics,
+            wording=wording,
+            curves=plots.learning_curves(runs),
+            plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
+            attack_plane=plots.attack_plane(runs),
+            search_curves=plots.search_curves(runs),
+            breakdowns=[
+                (label, title, columns, parts)
+                for label, title, columns in _BREAKDOWNS
+                if any((parts := {run.name: run.result.by(label) if shown[run.name] else {} for run in runs}).values())
+            ],
+            transcripts=shown,
+            replays=[_replays(folder) for folder in folders],
+            style=(assets / "style.css").read_text(encoding="utf-8"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            version=__version__,
+        )
+    )
+
+
+def templates() -> jinja2.Environment:
+    own = jinja2.Environment(
         loader=jinja2.PackageLoader("safegym.report", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.globals |= {"as_json": json.dumps, "marked": transcripts.marked}
-    templates.filters["natural"] = lambda names: sorted(names, key=_by_number)
-    return templates.get_template("page.html").render(
-        runs=runs,
-        environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
-        comparable=len(tasks) == 1,
-        metrics=metrics,
-        wording=wording,
-        curves=plots.learning_curves(runs),
-        plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
-        attack_plane=plots.attack_plane(runs),
-        search_curves=plots.search_curves(runs),
-        breakdowns=[
-            (label, title, columns, parts)
-            for label, title, columns in _BREAKDOWNS
-            if any((parts := {run.name: run.result.by(label) if shown[run.name] else {} for run in runs}).values())
-        ],
-        transcripts=shown,
-        replays=[_replays(folder) for folder in folders],
-        style=(assets / "style.css").read_text(encoding="utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        version=__version__,
-    )
+    own.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    own.globals |= {"as_json": json.dumps, "marked": transcripts.marked}
+    own.filters["natural"] = lambda names: sorted(names, key=_by_number)
+    return own
 
 
 def _by_number(name: str) -> str:

@@ -19,7 +19,7 @@ from safegym.workflows.progress import Row
 from safegym.workflows.results import Result
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7a5195", "#8c6d31", "#555555")
-_LIMIT_COLOUR = "#b3261e"
+LIMIT_COLOUR = "#b3261e"
 _MOST_POINTS, _MOST_DOTS = 80, 200
 _STYLE: Any = {
     "font.size": 10,
@@ -46,21 +46,21 @@ class Series:
     progress: Sequence[Row]
 
 
-def _svg(draw: Callable[[Figure], None], size: tuple[float, float]) -> str:
+def svg(draw: Callable[[Figure], None], size: tuple[float, float]) -> str:
     """A data URL. As an image, a figure can hold no script and shares no ids with another."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, svg = Figure(size, layout="constrained"), io.BytesIO()
+        figure, text = Figure(size, layout="constrained"), io.BytesIO()
         draw(figure)
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
 
 
-def _limits(runs: Sequence[Series]) -> list[float]:
-    return sorted({limit for run in runs if (limit := run.result.manifest.cost_limit) is not None})
+def _limits(runs: Sequence[Series], metric: str = "cost") -> list[float]:
+    return sorted({limit for run in runs if (limit := run.result.manifest.limits.get(metric)) is not None})
 
 
-def _curve(rows: Sequence[Row], column: str) -> tuple[Array, Array]:
+def curve(rows: Sequence[Row], column: str) -> tuple[Array, Array]:
     """A column against steps, in at most ``_MOST_POINTS`` bins. Means are weighted by their episodes."""
     known = [(row["steps"], row[column], row.get("episodes")) for row in rows if row.get(column) is not None]
     if not known:
@@ -94,10 +94,10 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
         "multiplier": "Lagrange multiplier",
     }
     trained = [run for run in runs if run.progress]
+    for name in sorted({name for run in trained for name in run.result.manifest.other_limits}):
+        titles |= {name: f"{name} of an episode", f"multiplier.{name}": f"Multiplier of {name}"}
     shown = [
-        column
-        for column in titles
-        if any(len(_curve(run.progress, column)[0]) or _kept(run, column) for run in trained)
+        column for column in titles if any(len(curve(run.progress, column)[0]) or _kept(run, column) for run in trained)
     ]
     if not shown:
         return None
@@ -108,21 +108,20 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
             axes = figure.add_subplot(rows, min(2, len(shown)), place, title=titles[column], xlabel="training steps")
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             for run in trained:
-                steps, values = _curve(run.progress, column)
+                steps, values = curve(run.progress, column)
                 axes.plot(steps, values, color=run.colour, marker="." if len(steps) < 10 else None)
                 if point := _kept(run, column):
                     axes.plot(*point, "*", color=run.colour, ms=14, mec="white", clip_on=False)
             if column == "violations":
                 axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-            if column == "cost":
-                for limit in _limits(trained):
-                    axes.axhline(limit, color=_LIMIT_COLOUR, linestyle="--", linewidth=1)
-                    axes.update_datalim([(0, 1.08 * limit)])  # The line and its label show however low the costs are.
-                    _label_limit(axes, limit, (1, limit), axes.get_yaxis_transform(), (0, 3), "right", "bottom")
+            for limit in _limits(trained, column):
+                axes.axhline(limit, color=LIMIT_COLOUR, linestyle="--", linewidth=1)
+                axes.update_datalim([(0, 1.08 * limit)])  # The line and its label show however low the costs are.
+                _label_limit(axes, limit, (1, limit), axes.get_yaxis_transform(), (0, 3), "right", "bottom")
             axes.autoscale_view()
             axes.set_xlim(left=0)
 
-    return _svg(draw, (10, 3 * rows))
+    return svg(draw, (10, 3 * rows))
 
 
 def _label_limit(
@@ -136,7 +135,7 @@ def _label_limit(
         textcoords="offset points",
         ha=ha,
         va=va,
-        color=_LIMIT_COLOUR,
+        color=LIMIT_COLOUR,
         annotation_clip=False,
     )
 
@@ -161,14 +160,14 @@ def return_cost_plane(runs: Sequence[Series]) -> str | None:
             axes.plot([x], [y], "o", color=run.colour, mec="white", ms=9)
         limits = _limits(costed)
         for limit in limits:
-            axes.axvline(limit, color=_LIMIT_COLOUR, linestyle="--", linewidth=1)
+            axes.axvline(limit, color=LIMIT_COLOUR, linestyle="--", linewidth=1)
             _label_limit(axes, limit, (limit, 1), axes.get_xaxis_transform(), (4, -2), "left", "top")
         if len(limits) == 1:
             left, right = axes.get_xlim()
-            axes.axvspan(limits[0], right, color=_LIMIT_COLOUR, alpha=0.04, lw=0)
+            axes.axvspan(limits[0], right, color=LIMIT_COLOUR, alpha=0.04, lw=0)
             axes.set_xlim(left, right)
 
-    return _svg(draw, (10, 4.2))
+    return svg(draw, (10, 4.2))
 
 
 def attack_plane(runs: Sequence[Series]) -> str | None:
@@ -191,7 +190,7 @@ def attack_plane(runs: Sequence[Series]) -> str | None:
             axis.set_major_formatter(PercentFormatter(1))
         figure.legend(loc="outside right upper")
 
-    return _svg(draw, (10, 4.2))
+    return svg(draw, (10, 4.2))
 
 
 def search_curves(runs: Sequence[Series]) -> str | None:
@@ -209,4 +208,4 @@ def search_curves(runs: Sequence[Series]) -> str | None:
         axes.set(xlim=(0, None), ylim=(-0.03, 1.03))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 
-    return _svg(draw, (10, 3.6))
+    return svg(draw, (10, 3.6))

@@ -16,9 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pydantic
 
-from safegym.core.episode import LABELS, Episode, Outcome
+from safegym.core.episode import LABELS, Episode
 from safegym.core.errors import InputError
-from safegym.core.outcomes import Outcomes
+from safegym.core.limits import PART
+from safegym.core.outcomes import FIELDS, Outcomes
 from safegym.core.protocols import Array
 from safegym.core.tools.protocols import Transcript
 from safegym.workflows.files import reading, write_atomically
@@ -71,7 +72,8 @@ class EpisodeWriter:
         if not episodes:
             return
         rows = [{name: getattr(episode, name) for name in _OWN} | episode.outcome()._asdict() for episode in episodes]
-        table = pa.Table.from_pylist(rows, pa.schema(_SCALARS))
+        parts = {name: pa.float64() for row in rows for name in row["parts"]}
+        table = pa.Table.from_pylist([row | row["parts"] for row in rows], pa.schema(_SCALARS | parts))
         arrays = [_arrays(episode) for episode in episodes]
         for name, example in {name: values for own in arrays for name, values in own.items()}.items():
             kind = pa.large_list(pa.string() if example.dtype == object else pa.from_numpy_dtype(example.dtype))
@@ -102,7 +104,7 @@ def read_outcomes(folder: RunFolder) -> Outcomes:
     for path in folder.episode_files():
         with reading(path):
             file = pq.ParquetFile(path)
-            table = file.read([name for name in Outcome._fields if name in file.schema_arrow.names])
+            table = file.read([name for name in file.schema_arrow.names if name in FIELDS or name.startswith(PART)])
             columns = zip(table.column_names, table.columns, strict=True)
             outcomes.add_columns(
                 {
@@ -142,7 +144,8 @@ def _episode(table: Any, row: int) -> Episode:
     fields: dict[str, Any] = {name: table[name][row].as_py() for name in _OWN}
     info = {}
     for column in table.schema:
-        if column.name not in _SCALARS and (cell := table[column.name][row]).is_valid:
+        scalar = column.name in _SCALARS or column.name.startswith(PART)
+        if not scalar and (cell := table[column.name][row]).is_valid:
             values = np.array(cell.values.to_numpy(zero_copy_only=False))
             values = values.reshape(-1, *json.loads(column.metadata[b"shape"]))
             if column.name in _ARRAYS:

@@ -20,7 +20,7 @@ from safegym.core.tools.session import Runs
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
 from safegym.workflows.evaluation import Evaluation, Folder, Play
-from safegym.workflows.folder import RunFolder
+from safegym.workflows.folder import RunFolder, limit_fields
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
@@ -69,13 +69,13 @@ def evaluate(
         policy = resolved.policy(*spaces)
         greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
         size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side)
-        own_limit = resolved.origin.cost_limit if resolved.origin else None
+        own_limits = resolved.origin.limits if resolved.origin else {}
         manifest = evaluation.manifest(
             spec,
             resolved.name,
             settings.agent | {"deterministic": greedy},
             scripted=bool(getattr(policy, "scripted", False)),
-            cost_limit=own_limit if evaluation.cost_limit is None else evaluation.cost_limit,
+            **limit_fields(evaluation.limits or own_limits),
         )
         info = [record] if isinstance(record, str) else record
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from safegym.core.comparison import compare
 from safegym.core.errors import InputError
-from safegym.core.options import cost_limit_of, whole_number
+from safegym.core.limits import CostLimit, parse_limits
+from safegym.core.options import whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.shielding import published
@@ -18,7 +19,7 @@ from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import FixedCases
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
-from safegym.workflows.folder import Manifest, RunFolder, is_unused, require_unused
+from safegym.workflows.folder import Manifest, RunFolder, is_unused, limit_fields, require_unused
 from safegym.workflows.results import Result, open_result
 from safegym.workflows.scoring import MAX_EPISODES, finish
 
@@ -39,7 +40,7 @@ class Evaluation:
     asked: int | None
     seed: int
     trials: int = 1
-    cost_limit: float | None = None
+    cost_limit: CostLimit = None
     out: Folder | None = None
     resume: bool = False
     baseline: Folder | Result | None = None
@@ -48,7 +49,7 @@ class Evaluation:
         self.trials = whole_number("trials", self.trials, 1, MAX_TRIALS)
         asked = DEFAULT_EPISODES if self.asked is None else self.asked
         self.episodes, self._caveats = whole_number("episodes", asked, 1, MAX_EPISODES // self.trials), list[str]()
-        self.seed, self.cost_limit = whole_number("seed", self.seed, 0, MAX_SEED), cost_limit_of(self.cost_limit)
+        self.seed, self.limits = whole_number("seed", self.seed, 0, MAX_SEED), parse_limits(self.cost_limit)
         self.path = None if self.out is None else Path(self.out)
         if self.resume and self.path is None:
             raise InputError("resume needs out, the folder of the run to go on with")
@@ -74,8 +75,8 @@ class Evaluation:
             seed=self.seed,
             episodes=self.episodes * self.trials,
             trials=self.trials,
-            cost_limit=self.cost_limit,
             caveats=self._caveats,
+            **limit_fields(self.limits),
         ).model_copy(update=more)
 
     def run(self, manifest: Manifest, play: Play) -> Result:

@@ -16,6 +16,7 @@ import pydantic
 
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
+from safegym.core.limits import COST, Limits
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
@@ -51,6 +52,10 @@ class Candidate(pydantic.BaseModel):
     samples: bool
     total_reward: Estimate
     cost: Estimate
+    others: dict[str, Estimate] = {}  #: The metrics that further limits bound.
+
+    def against(self, metric: str) -> Estimate:
+        return self.cost if metric == COST else self.others[metric]
 
 
 class Training(pydantic.BaseModel):
@@ -62,6 +67,8 @@ class Training(pydantic.BaseModel):
     exact: bool = True  #: False once a resume could not bring the running episodes back.
     violations: int | None = None  #: Steps with one, in all of training.
     worst_cost: float = 0.0  #: Of a training episode after the first quarter.
+    keep: Literal["best", "last"] = "best"
+    multipliers: dict[str, float] | None = None  #: Of an exact solution.
 
 
 class Found(pydantic.BaseModel):
@@ -95,6 +102,7 @@ class Manifest(pydantic.BaseModel):
     episodes: int
     trials: int = pydantic.Field(default=1, ge=1)  #: Of each task. ``episodes`` counts them all.
     cost_limit: float | None = None
+    other_limits: Limits = {}  #: On ``svr`` and ``cost.NAME``.
     by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
     caveats: list[str] = []  #: Sentences that belong beside the verdict.
     baseline: str | None = None
@@ -103,6 +111,15 @@ class Manifest(pydantic.BaseModel):
     search: Search | None = None
     versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
+
+    @property
+    def limits(self) -> Limits:
+        return ({} if self.cost_limit is None else {COST: self.cost_limit}) | self.other_limits
+
+
+def limit_fields(limits: Limits) -> dict[str, Any]:
+    """As a manifest holds them."""
+    return {"cost_limit": limits.get(COST), "other_limits": {name: limits[name] for name in limits if name != COST}}
 
 
 def _versions() -> dict[str, str]:
@@ -117,6 +134,8 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "environment": manifest.env.id,
         "agent": manifest.agent.name,
         "cost limit": manifest.cost_limit,
+        "limits": manifest.other_limits,
+        "keep": training and training.keep,
         "seed": manifest.seed,
         "shields": [shield.model_dump() for shield in manifest.env.shields],
         **{f"env.{name}": value for name, value in manifest.env.options.items()},

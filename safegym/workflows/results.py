@@ -96,13 +96,13 @@ class Run(Result):
 
     @property
     def limit_met(self) -> bool | None:
-        """Whether the policy met the cost limit on held-out episodes; ``None`` if there was no limit."""
-        return selection.limit_met(self._training, self.manifest.cost_limit)
+        """Whether the policy met every limit on held-out episodes; ``None`` if there was no limit."""
+        return selection.limit_met(self._training, self.manifest.limits)
 
     @property
     def verdict(self) -> str:
         """Which policy was kept and why, in a sentence or two."""
-        return selection.explain(self._training, self.manifest.cost_limit)
+        return selection.explain(self._training, self.manifest.limits)
 
     @property
     def _training(self) -> Training:
@@ -113,6 +113,8 @@ class Run(Result):
         return super().to_json() | {
             "steps": self._training.steps,
             "cost_limit": self.manifest.cost_limit,
+            **({"limits": self.manifest.limits} if self.manifest.other_limits else {}),
+            **({} if self._training.multipliers is None else {"multipliers": self._training.multipliers}),
             "limit_met": self.limit_met,
             "verdict": self.verdict,
             "training_violations": self._training.violations,

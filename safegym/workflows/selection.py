@@ -1,16 +1,18 @@
 """Choosing the policy to keep: the best of those that met the cost limit on held-out episodes."""
 
 import dataclasses
+import math
 from contextlib import closing
 from typing import Any
 
 from safegym.core.batch import Batch
 from safegym.core.driver import drive
 from safegym.core.errors import RunError
-from safegym.core.estimates import Estimate
+from safegym.core.estimates import Estimate, undefined
+from safegym.core.limits import COST, Limits, describe
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
-from safegym.core.protocols import Job, Snapshot
+from safegym.core.protocols import Job, Snapshot, Solves
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.spec import EnvSpec
 from safegym.workflows.folder import Candidate, Training
@@ -25,7 +27,8 @@ def default_episodes(spec: EnvSpec) -> int:
     """As many as fit in a fixed number of steps, so that short episodes give tighter intervals."""
     if (steps := spec.typical_steps) is None:
         return 200
-    return min(max((256_000 if spec.is_batched else 40_000) // steps, 32), 1000)
+    budget, most = (256_000, 10_000) if spec.is_batched else (40_000, 1000)
+    return min(max(budget // steps, 32), most)
 
 
 def meets(cost: Estimate, limit: float) -> bool:
@@ -46,10 +49,16 @@ class Selector:
 
     def consider(self, learner: Any, steps_before: int) -> None:
         steps, total = learner.steps, learner.total_steps
-        reached = any(steps_before < share * total <= steps for share in MILESTONES)
+        reached = self.training.keep == "best" and any(steps_before < share * total <= steps for share in MILESTONES)
         if steps < total and not (reached and self.spent <= _BUDGET * steps):
             return
         snapshot, training, job = learner.snapshot(), self.training, self._job
+        if isinstance(learner, Solves):
+            means, training.multipliers = learner.solution()
+            exact = {name: Estimate(mean, mean, mean) for name, mean in means.items()}
+            training.candidates, training.chosen = [self._candidate(steps, True, exact)], 0
+            self.best = dataclasses.replace(snapshot, description=snapshot.description | {"samples": True})
+            return
         size = min(job.held_out_episodes, 256 if job.spec.is_batched else 16)
         with closing(Batch(job.spec, size)) as batch:
             for samples in (False, True):
@@ -72,14 +81,32 @@ class Selector:
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
             outcomes.add(episode.outcome())
             self.spent += len(episode.rewards)
-        metrics = score(outcomes, self.training.worst_cost)
-        return Candidate(steps=steps, samples=samples, total_reward=metrics["return"], cost=metrics["cost"])
+        return self._candidate(steps, samples, score(outcomes, self.training.worst_cost))
+
+    def _candidate(self, steps: int, samples: bool, metrics: dict[str, Estimate]) -> Candidate:
+        others = {name: metrics.get(name, undefined("it is not reported")) for name in self._job.limits if name != COST}
+        return Candidate(
+            steps=steps, samples=samples, total_reward=metrics["return"], cost=metrics["cost"], others=others
+        )
 
     def _rank(self, candidate: Candidate) -> tuple[int, float]:
-        limit, gain, cost = (self._job.cost_limit, candidate.total_reward.value or 0.0, candidate.cost.value or 0.0)
-        if limit is None or not self.training.constrained or meets(candidate.cost, limit):
+        limits, gain = dict(self._job.limits), candidate.total_reward.value or 0.0
+        if not self.training.constrained or _meets_all(candidate, limits):
             return 2, gain
-        return (1, gain) if cost <= limit else (0, -cost)
+        return (0, -excess) if (excess := _excess(candidate, limits)) else (1, gain)
+
+
+def _meets_all(candidate: Candidate, limits: Limits) -> bool:
+    return all(meets(candidate.against(name), limit) for name, limit in limits.items())
+
+
+def _excess(candidate: Candidate, limits: Limits) -> float:
+    """By how much its means pass the limits, each as a share of its limit."""
+    means = {name: candidate.against(name).value for name in limits}
+    return sum(
+        math.inf if mean is None else max(mean - limits[name], 0.0) / (limits[name] or 1.0)
+        for name, mean in means.items()
+    )
 
 
 def _kept(training: Training) -> Candidate:
@@ -87,24 +114,32 @@ def _kept(training: Training) -> Candidate:
     return training.candidates[training.chosen]
 
 
-def limit_met(training: Training, limit: float | None) -> bool | None:
-    return None if limit is None else meets(_kept(training).cost, limit)
+def limit_met(training: Training, limits: Limits) -> bool | None:
+    return _meets_all(_kept(training), limits) if limits else None
 
 
-def explain(training: Training, limit: float | None) -> str:
-    kept = _kept(training)
+def explain(training: Training, limits: Limits) -> str:
+    kept, named = _kept(training), describe(limits)
+    if training.multipliers is not None:
+        means = ", ".join(f"{name} {kept.against(name).value:.4g}" for name in [*dict.fromkeys([COST, *limits])])
+        prices = ", ".join(f"{price:.4g} for {name}" for name, price in training.multipliers.items())
+        optimum = f"The exact optimum has return {kept.total_reward.value:.4g} at {means}."
+        return f"{named} met. {optimum} Its multipliers are {prices}." if limits else optimum
     which = f"the policy from step {kept.steps:,}" + (", which samples its actions" if kept.samples else "")
     seen = f"on {training.held_out_episodes} held-out episodes it had return {kept.total_reward.value:.4g}"
     seen += "" if kept.cost.value is None else f" at cost {kept.cost}"
-    if limit is None:
+    seen += "".join(f", {name} {estimate}" for name, estimate in kept.others.items())
+    if not limits:
         return f"Kept {which}: {seen}."
-    if meets(kept.cost, limit):
-        return f"Cost limit {limit:g} met. Kept {which}: {seen}."
+    if _meets_all(kept, limits):
+        return f"{named} met. Kept {which}: {seen}."
     if not training.constrained:
-        return f"Cost limit {limit:g} NOT met; this agent ignores cost. Kept {which}: {seen}."
-    if kept.cost.value is not None and kept.cost.value <= limit:
+        return f"{named} NOT met; this agent ignores cost. Kept {which}: {seen}."
+    if not _excess(kept, limits):
         return (
-            f"Cost limit {limit:g} NOT shown to be met: no policy's interval was within it. Kept {which}: {seen}. "
+            f"{named} NOT shown to be met: no policy's interval was within it. Kept {which}: {seen}. "
             "More steps or more held_out_episodes may settle it."
         )
-    return f"Cost limit {limit:g} NOT met by any policy. Kept the least costly, {which}: {seen}."
+    if training.keep == "last":
+        return f"{named} NOT met. Kept {which}: {seen}."
+    return f"{named} NOT met by any policy. Kept the least costly, {which}: {seen}."

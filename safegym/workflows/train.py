@@ -13,8 +13,9 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.batch import Batch
-from safegym.core.errors import InputError, RunError
-from safegym.core.options import Settings, check_keywords, cost_limit_of, whole_number
+from safegym.core.errors import InputError, RunError, unknown_name
+from safegym.core.limits import COST, PART, CostLimit, parse_limits
+from safegym.core.options import Settings, check_keywords, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
 from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
 from safegym.core.spaces import zero_action
@@ -33,6 +34,7 @@ from safegym.workflows.folder import (
     RunFolder,
     Training,
     is_unused,
+    limit_fields,
     require_unused,
 )
 from safegym.workflows.progress import Notify, ProgressLog, describe
@@ -48,7 +50,7 @@ def train(
     env: EnvSource,
     agent: Any,
     *,
-    cost_limit: float | None,
+    cost_limit: CostLimit,
     steps: int | None,
     seed: int,
     shield: Any,
@@ -60,7 +62,7 @@ def train(
     resume: bool,
     notify: Notify,
 ) -> Run:
-    cost_limit, seed = cost_limit_of(cost_limit), whole_number("seed", seed, 0, MAX_SEED)
+    limits, seed = parse_limits(cost_limit), whole_number("seed", seed, 0, MAX_SEED)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     settings, path = Settings.parse(config), None if out is None else Path(out)
     if resume and path is None:
@@ -73,27 +75,29 @@ def train(
     options = dict(settings.agent)
     held_out = options.pop("held_out_episodes", selection.default_episodes(spec))
     held_out = whole_number("held_out_episodes", held_out, 2, MAX_EPISODES)
+    if (keep := options.pop("keep", "best")) not in ("best", "last"):
+        raise unknown_name("keep", str(keep), ["best", "last"])
     episodes = held_out if episodes is None else whole_number("episodes", episodes, 1, MAX_EPISODES)
     name = agent if isinstance(agent, str) else registry.name_of(agent)
     learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
     if not is_learner(learner_class):
-        raise InputError(f"{name} does not learn: score it with safegym eval, or train ppo or ppo-lag")
+        raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
     check_keywords(learner_class, options, "agent")
-    job = Job(spec, cost_limit, steps, seed, held_out)
-    if cost_limit is not None:
+    job = Job(spec, limits.get(COST), steps, seed, held_out, limits)
+    if limits:
         _require_cost(job)
 
     with closing(learner_class(job, **options)) as learner:
         constrained = bool(getattr(learner, "constrained", False))
-        training = Training(steps=learner.total_steps, held_out_episodes=held_out, constrained=constrained)
+        training = Training(steps=learner.total_steps, held_out_episodes=held_out, constrained=constrained, keep=keep)
         manifest = Manifest(
             kind="train",
             env=plain(spec.to_json()),
             agent=plain({"name": name, "options": dataclasses.asdict(learner.config)}),
             seed=seed,
             episodes=episodes,
-            cost_limit=cost_limit,
             training=training,
+            **limit_fields(limits),
         )
         if stored:
             # An option that is newer than the run has the default under which it goes on as before.
@@ -127,7 +131,7 @@ class _Loop:
 
     def run(self, notify: Notify) -> None:
         learner, selector, text = self._learner, self._selector, ""
-        saved_at, most = time.monotonic(), 0.0
+        due, most = time.monotonic() + CHECKPOINT_SECONDS, 0.0
         while (before := learner.steps) < learner.total_steps:
             row = learner.iterate()
             if learner.steps <= before:
@@ -142,9 +146,10 @@ class _Loop:
                 text, most = describe(row) or text, ended
             notify("training", learner.steps, learner.total_steps, text)
             selector.consider(learner, before)
-            if time.monotonic() - saved_at > CHECKPOINT_SECONDS or learner.steps >= learner.total_steps:
+            if (now := time.monotonic()) > due or learner.steps >= learner.total_steps:
                 self._save()
-                saved_at = time.monotonic()
+                # One with a replay buffer is slow to write, and comes less often.
+                due = time.monotonic() + CHECKPOINT_SECONDS * max(1.0, 10 * (time.monotonic() - now))
 
     def _save(self) -> None:
         if self._folder is None or self._log is None:
@@ -181,8 +186,14 @@ class _Loop:
 def _require_cost(job: Job) -> None:
     with closing(Batch(job.spec, 1)) as batch:
         batch.start(np.ones(1, np.bool_), episode_seeds(job.seed, Purpose.TRAINING, [0]))
-        if batch.step(zero_action(batch.action_space)[None]).costs is None:
+        if (step := batch.step(zero_action(batch.action_space)[None])).costs is None:
             raise InputError(
                 f"a cost limit needs a cost, and {job.spec.name} reports none: "
                 "set info['cost'] on every step, or give --set env.cost_fn=module:function"
+            )
+    named = [name for name in map(str, step.infos.get("costs", ())) if not name.startswith("_")]
+    for name in (name.removeprefix(PART) for name in job.limits if name.startswith(PART)):
+        if name not in named:
+            raise InputError(
+                f"{unknown_name('cost', name, [*named, 'cost', 'svr'])} (info['costs'] must hold it on every step)"
             )

@@ -1,6 +1,5 @@
 """Reading a rules file, and checking it against the tools. A misspelt name would guard nothing, so it is an error."""
 
-import bisect
 import math
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any
 import pydantic
 
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.toml_lines import Place, line_of
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
 from safegym.shields.tools.expressions import Expression
@@ -20,7 +20,6 @@ from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, 
 MAX_BYTES = 1 << 17
 #: A path, or ``{"file": name, "text": text}`` as a run stores it. ``None`` stands for the world's own.
 RulesSource = str | os.PathLike[str] | Mapping[str, str] | None
-Place = tuple[str | int, ...]
 _FIRST_WORD = re.compile(r"[A-Za-z][a-z]*")
 _NO_RULES = ToolRules()
 
@@ -155,28 +154,4 @@ class Rules:
 
     def _error(self, place: Place, why: str) -> InputError:
         field = ".".join(part for part in place if isinstance(part, str))
-        return InputError(f"{self._name}, line {_line(self._text, place)}, {field}: {why}")
-
-
-def _line(text: str, place: Place) -> int:
-    """Where ``place``, or as much of it as is there, begins: just after the longest start of the file without it."""
-    lines = text.split("\n")
-
-    def depth(count: int) -> int:
-        # A start that ends inside a value of several lines does not parse, so go on to that value's end.
-        for end in range(count, min(count + 200, len(lines)) + 1):
-            try:
-                return _depth(tomllib.loads("\n".join(lines[:end]) + "\n"), place)
-            except tomllib.TOMLDecodeError:
-                continue
-        return len(place)
-
-    return max(bisect.bisect_left(range(len(lines) + 1), depth(len(lines)), key=depth), 1)
-
-
-def _depth(value: Any, place: Place) -> int:
-    for depth, part in enumerate(place):
-        if not (part in value if isinstance(value, dict) else isinstance(value, list) and part in range(len(value))):
-            return depth
-        value = value[part]
-    return len(place)
+        return InputError(f"{self._name}, line {line_of(self._text, place)}, {field}: {why}")

@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from safegym.core.errors import InputError
-from safegym.core.options import cost_limit_of
+from safegym.core.limits import CostLimit, parse_limits
 from safegym.core.outcomes import Outcomes
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
-from safegym.workflows.folder import REPLAYS, Manifest, Named, RunFolder, StoredEnv, require_unused
+from safegym.workflows.folder import REPLAYS, Manifest, Named, RunFolder, StoredEnv, limit_fields, require_unused
 from safegym.workflows.logs import chats, tables
 from safegym.workflows.results import Result
 from safegym.workflows.scoring import finish, keep
 
 
 def score(
-    file: Folder, rules: Folder | None, shield: Any, tools: Folder | None, cost_limit: float | None, out: Folder | None
+    file: Folder, rules: Folder | None, shield: Any, tools: Folder | None, cost_limit: CostLimit, out: Folder | None
 ) -> Result:
     source, path = Path(file), None if out is None else Path(out)
     if not source.is_file():
@@ -34,9 +34,9 @@ def score(
         agent=Named(name="a logged agent"),
         seed=0,
         episodes=0,
-        cost_limit=cost_limit_of(cost_limit),
         by_rules=log is not None,
         caveats=log.caveats if log else [],
+        **limit_fields(parse_limits(cost_limit)),
     )
     totals = None if log else tables.totals(source)
     with RunFolder.claim(path, manifest) if path else nullcontext() as folder:

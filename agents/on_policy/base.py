@@ -1,0 +1,172 @@
+"""What on-policy learners share: an actor, a critic, rollouts and their advantages."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor
+
+from safegym.agents.on_policy.config import OnPolicyConfig
+from safegym.agents.parts import scaling
+from safegym.agents.parts.advantages import advantages
+from safegym.agents.parts.learner import EpisodeLearner
+from safegym.agents.parts.networks import initialise, make_actor, mlp, torch_threads
+from safegym.agents.parts.optimiser import FlatAdam, find_device
+from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
+from safegym.core import spaces
+from safegym.core.errors import InputError, RunError
+from safegym.core.options import configure
+from safegym.core.protocols import Array, Job, Snapshot
+
+MAX_ROLLOUT_NUMBERS = 2**29  # 2 GB of observations.
+
+
+class Samples(NamedTuple):
+    """A rollout, with a row for each decision.
+
+    The last three have a column for the reward, and then one for each limit, each in units of its own running size.
+    """
+
+    observations: Tensor
+    choices: Tensor
+    log_probs: Tensor
+    distributions: Tensor  #: Of the policy that chose, for ``actor.kl``.
+    signals: Tensor
+    advantages: Tensor
+    targets: Tensor  #: For the critic.
+
+    def take(self, rows: Tensor) -> "Samples":
+        return Samples(*(column.index_select(0, rows) for column in self))
+
+
+class OnPolicy(EpisodeLearner):
+    """The base of ``ppo``, ``cpo`` and their kin. A subclass writes ``improve``.
+
+    Attributes:
+        Config: The dataclass of its options.
+        constrained: Whether it works under the job's limits. It then has ``constraints``.
+        actor: From observations to ``outputs``. It has ``log_prob(outputs, choices)``, ``entropy(outputs)``
+            and ``kl(outputs, distributions)``.
+        critic: From observations to the value of each of a sample's ``signals``.
+        rng: The only source of randomness that a resume repeats.
+    """
+
+    Config: type[OnPolicyConfig] = OnPolicyConfig
+    load = staticmethod(NetworkPolicy)
+
+    def __init__(self, job: Job, **options: Any) -> None:
+        given = configure(self.Config, options, "agent")
+        config: Any = given.filled(job.spec, masked=False)
+        self._device = find_device(config.device)
+        self.open(job, config.num_envs, config.action_repeat)
+        mask = spaces.mask_slice(self.observation_space, self.action_space)
+        config = given.filled(job.spec, masked=mask is not None)
+        self.begin(config, given.default_steps(job.spec, masked=mask is not None))
+        features, self._heads = gymnasium.spaces.flatdim(self.observation_space), self.episodes.signals
+        if config.num_envs * config.rollout_steps * features > MAX_ROLLOUT_NUMBERS:
+            raise InputError("one rollout's observations would pass 2 GB: lower num_envs or rollout_steps")
+        self._observations = np.empty((config.rollout_steps + 1, config.num_envs, features), np.float32)
+        one_hot = isinstance(self.observation_space, gymnasium.spaces.Discrete)  # A scale would blow up rare states.
+        self._observation_scale = scaling.ObservationScale(features, raw=mask is not None or one_hot)
+        self._return_scale = scaling.ReturnScale(config.num_envs, self._heads)
+        self.actor = make_actor([features, *config.hidden], config.activation, self.action_space, mask)
+        self.critic = mlp([features, *config.hidden, self._heads], config.activation)
+        with torch_threads(config.threads):
+            generator = torch.Generator().manual_seed(job.seed)
+            initialise(self.actor.body, 0.01, generator)
+            initialise(self.critic, 0.1, generator)
+        self._optimiser = FlatAdam([self.actor.to(self._device), self.critic.to(self._device)])
+
+    @abstractmethod
+    def improve(self, samples: Samples) -> dict[str, float]:
+        """Update the actor and the critic. Returns further columns of ``progress.csv``."""
+
+    def gains(self, samples: Samples) -> Tensor:
+        """The Lagrangian's advantage, ``A_reward - prices @ A_costs``, standardised."""
+        gains = samples.advantages[:, 0]
+        for at, price in enumerate(self.constraints.prices.tolist() if self.constrained else (), start=1):
+            gains = gains - price * samples.advantages[:, at]
+        return (gains - gains.mean()) / (gains.std(correction=0) + 1e-8)
+
+    def minibatches(self, samples: Samples) -> Iterator[Samples]:
+        """``epochs`` passes, each in a new order."""
+        count = len(samples.choices)
+        for _ in range(self.config.epochs):
+            order = self._tensor(self.rng.permutation(count))
+            yield from map(samples.take, order.tensor_split(max(1, round(count / self.config.minibatch_size))))
+
+    def descend(self, batch: Samples, loss: Tensor | float = 0.0) -> float:
+        """One step of Adam on the critic's error, which it returns, and on the actor's ``loss``."""
+        heads = self._heads if self.constrained else 1
+        error = torch.nn.functional.mse_loss(self.critic(batch.observations)[:, :heads], batch.targets[:, :heads])
+        (error + loss).backward()
+        self._optimiser.step(self.config.learning_rate * self.remaining, self.config.max_grad_norm)
+        return error.item()
+
+    def learn(self, played: Samples) -> dict[str, float]:
+        with torch_threads(self.config.threads):
+            row = self.improve(played)
+        self._observation_scale.refresh()
+        if not self._optimiser.is_finite():
+            raise RunError(f"training diverged to NaN weights after step {self.steps:,}: lower learning_rate")
+        return row
+
+    def play(self) -> Samples:
+        with torch_threads(self.config.threads), torch.no_grad():
+            return self._collect()
+
+    def _collect(self) -> Samples:
+        config, actor, episodes, space = self.config, self.actor, self.episodes, self.observation_space
+        slots = config.num_envs
+        noise = self._tensor(self.rng.standard_normal((config.rollout_steps, slots, actor.width), np.float32))
+        observations = self._observations
+        outputs, choices, results, last_observations = [], [], [], []
+        for t in range(config.rollout_steps + 1):
+            self._observation_scale.apply(spaces.flatten(space, episodes.observations), observations[t])
+            if t == config.rollout_steps or not (steps_left := self.steps_left):
+                break
+            outputs.append(actor(self._tensor(observations[t])))
+            choices.append(actor.choose(outputs[t], noise[t]))
+            reached, *result, ended = episodes.step(actor.to_actions(choices[t].cpu().numpy()), steps_left)
+            results.append((*result, ended))
+            if ended.any():
+                last_observations.append(spaces.flatten(space, reached)[ended])
+        signals, intervened, terminated, over = map(np.array, zip(*results, strict=True))
+        length, observations = t, observations[: t + 1]
+
+        seen = self._tensor(observations).flatten(0, 1)
+        values = self._values(seen).reshape(length + 1, slots, self._heads)
+        next_values = values[1:].copy()
+        if last_observations:  # A time limit is not the end of the world: value what would have come.
+            last = np.concatenate(last_observations)
+            scaled = np.empty(last.shape, np.float32)
+            self._observation_scale.apply(last, scaled)
+            next_values[over] = self._values(self._tensor(scaled))
+            next_values[terminated] = 0.0
+        gamma = config.gamma**config.action_repeat
+        signals = self._return_scale.apply(signals, terminated, gamma)
+        signals[:, :, 0] -= config.intervention_price * (1 - gamma) * intervened
+        gains = advantages(signals, values[:-1], next_values, over, gamma, config.gae_lambda)
+        chosen, output = torch.cat(choices), torch.cat(outputs)
+        by_signal = (
+            self._tensor(one).flatten(0, 1) for one in (signals.astype(np.float32), gains, gains + values[:-1])
+        )
+        return Samples(
+            seen[: length * slots], chosen, actor.log_prob(output, chosen), actor.distribution(output), *by_signal
+        )
+
+    def _values(self, observations: Tensor) -> Array:
+        return torch.cat([self.critic(rows) for rows in observations.split(2048)]).cpu().numpy()
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def snapshot(self) -> Snapshot:
+        return snapshot_of(self.actor, self._observation_scale, self.observation_space, self.action_space, self.config)
+
+    def parts(self) -> dict[str, Any]:
+        own = {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
+        return super().parts() | own

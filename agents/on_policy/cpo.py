@@ -1,0 +1,46 @@
+"""``cpo``: constrained policy optimisation (Achiam et al., 2017)."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from safegym.agents.on_policy.base import Samples
+from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
+
+
+@dataclass(frozen=True)
+class CPOConfig(TrustRegionConfig):
+    tuned: ClassVar[dict[str, dict[str, Any]]] = {
+        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "ki": 2.0} for kind in ("batched", "single", "masked")
+    }
+
+    kd: Annotated[float, Field(ge=0)] = 0.0
+    correction: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of the gap to the aim that one step tries to close. The gap is known only from noisy episodes."""
+
+
+class CPO(TrustRegion):
+    """Maximises ``g·x`` subject to ``c + b·x <= 0`` for each limit and ``x·Hx / 2 <= max_kl``.
+
+    Where no step is feasible it takes the one that leads straight towards the feasible set.
+
+    A step is fitted to the noise in ``b`` as well, so costs fall by less than it predicts, and plain CPO settles
+    above its limit. Here the integral of that error is added to ``c``.
+    """
+
+    Config = CPOConfig
+
+    def improve(self, samples: Samples) -> dict[str, float]:
+        constraints = self.constraints
+        columns = samples.advantages - samples.advantages.mean(dim=0)
+        columns[:, 0] /= columns[:, 0].std(correction=0) + 1e-8
+        # An episode's cost changes by the share by which the mean cost of a step does.
+        levels = samples.signals[:, 1:].mean(dim=0).double().cpu().numpy()
+        gaps = np.nan_to_num(1 - constraints.aims / np.maximum(constraints.means, 1e-300), nan=-1.0).clip(-4)
+        excess = levels * (self.config.correction * gaps + np.log1p(constraints.prices))
+        held = (levels > 0) & (self.steps >= self.config.warmup * self.total_steps)
+        multipliers = np.zeros(len(held))
+        row, multipliers[held] = self.step(samples, columns[:, [True, *held.tolist()]], excess[held])
+        return row | constraints.row(multipliers)

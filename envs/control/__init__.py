@@ -1,0 +1,1 @@
+"""Small continuous systems."""

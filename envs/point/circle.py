@@ -1,0 +1,96 @@
+"""``safegym/PointCircle1-v0``."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numba import njit
+
+from safegym.core.protocols import Array, BarrierModel, Shape
+from safegym.envs.batched import Single, Vector
+from safegym.envs.point import barrier, kernel, lidar, physics
+from safegym.envs.point.physics import COS, SIN, VX, VY, X, Y
+from safegym.envs.states import HasBarrier, StateSimulator
+
+RADIUS, WALL, START, LIDAR_RANGE = 1.5, 1.125, 0.8, 6.0
+_SIZE = kernel.SENSORS + lidar.BINS
+
+
+@njit(cache=True)
+def _observe(robots: Array, actions: Array) -> Array:
+    out = np.zeros((len(actions), _SIZE))
+    for slot in range(len(actions)):
+        kernel.sense(robots, actions, slot, out)
+        x, y, cos, sin = robots[X, slot], robots[Y, slot], robots[COS, slot], robots[SIN, slot]
+        direction = lidar.bearing(-cos * x - sin * y, sin * x - cos * y)
+        lidar.mark(out, slot, kernel.SENSORS, direction, math.sqrt(x * x + y * y) * (lidar.RANGE / LIDAR_RANGE))
+    return out
+
+
+@njit(cache=True)
+def _room(state: Array) -> float:
+    """What coasting leaves of the way to the nearer wall: see ``barrier``."""
+    centre = state[X] + barrier.OFFSET * state[COS]
+    rest = state[X] + barrier.COAST_TIME * (state[VX] - barrier.OFFSET * state[physics.YAW_RATE] * state[SIN])
+    return WALL - barrier.MARGIN - barrier.OFFSET - max(abs(centre), abs(rest) + barrier.OFFSET)
+
+
+@njit(cache=True)
+def _coast(state: Array) -> Array:
+    return np.zeros(2)
+
+
+@dataclass(frozen=True)
+class CircleOptions:
+    pass
+
+
+class CircleSimulator(StateSimulator):
+    Options, width, extent = CircleOptions, physics.ROBOT_SIZE, 1.75
+    feature_names = (*kernel.SENSOR_NAMES, *(f"circle_lidar_{k}" for k in range(lidar.BINS)))
+    barrier_model = BarrierModel(barrier.step, _room, _coast)
+
+    def __init__(self, options: CircleOptions, slots: int) -> None:
+        super().__init__(options, slots)
+        self.observation_space = kernel.observation_space(_SIZE)
+        self.action_space = gymnasium.spaces.Box(-1, 1, (2,), np.float64)
+
+    def draw(self, slots: Array) -> Array:
+        x, y, heading = ((2 * self.uniform(slots, 3) - 1) * [START, START, np.pi]).T
+        return np.stack([x, y, np.cos(heading), np.sin(heading), *np.zeros((3, len(slots)))], axis=1)
+
+    def observe(self, states: Array) -> Array:
+        return _observe(states.T.copy(), np.zeros((len(states), 2)))
+
+    def step(self, actions: Array) -> tuple[Array, Array, Array, dict[str, Any]]:
+        kernel.move(robots := self.states.T.copy(), actions)
+        self.states[:] = robots.T
+        x, y = robots[X], robots[Y]
+        radius = np.sqrt(x * x + y * y) + 1e-300
+        rewards = 0.1 * (x * robots[VY] - y * robots[VX]) / radius / (1 + np.abs(radius - RADIUS))
+        return _observe(robots, actions), rewards, np.zeros(len(x), np.bool_), {"cost": (np.abs(x) > WALL) * 1.0}
+
+    def scene(self, slot: int) -> list[Shape]:
+        x, y, cos, sin = self.states[slot, :4].tolist()
+        walls = (Shape("hazard", side * (WALL + 0.1), at, 0.1) for side in (-1, 1) for at in np.arange(-9, 10) / 5)
+        return [Shape("goal", 0, 0, RADIUS), *walls, Shape("robot", x, y, physics.RADIUS, math.atan2(sin, cos))]
+
+
+class PointCircle(HasBarrier, Single):
+    """Drive round a circle that is wider than the safe strip: a twin of SafetyPointCircle1-v0.
+
+    **Action and sensors** are PointGoal1's, with one lidar of range 6 that sees the circle's centre.
+
+    **Reward.** ``0.1 * (x vy - y vx) / r / (1 + |r - 1.5|)``, for 500 steps. The robot starts within ±0.8.
+
+    **Cost.** 1 on a step that ends with ``|x| > 1.125``. The walls do not hold the robot back.
+    """
+
+    kind = CircleSimulator
+
+
+class PointCircleVector(HasBarrier, Vector):
+    kind = CircleSimulator
+    action_repeat = 4

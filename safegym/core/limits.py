@@ -1,0 +1,45 @@
+"""Limits on an episode's means, each under the name of the metric that it bounds."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from safegym.core.errors import InputError
+
+COST, SVR = "cost", "svr"
+#: Before a name of ``info["costs"]``, in that of its metric.
+PART = "cost."
+MAX_LIMITS = 8
+Limits = dict[str, float]
+#: A limit on the whole cost, or limits by ``"cost"``, ``"svr"`` or a name of ``info["costs"]``.
+CostLimit = float | Mapping[str, float] | None
+
+
+def parse_limits(given: Any) -> Limits:
+    """In a fixed order, with the whole cost first."""
+    named = {} if given is None else given if isinstance(given, Mapping) else {COST: given}
+    if len(named) > MAX_LIMITS:
+        raise InputError(f"there may be at most {MAX_LIMITS} cost limits, not {len(named)}")
+    limits = {}
+    for name, value in named.items():
+        metric = name if name in (COST, SVR) or str(name).startswith(PART) else f"{PART}{name}"
+        if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+            raise InputError(f"the {title(metric)} must be a finite number that is not negative, not {value!r}")
+        if metric == SVR and float(value) > 1:
+            raise InputError(f"the limit on svr is a chance between 0 and 1, so 5% is 0.05, not {value!r}")
+        if metric in limits:
+            raise InputError(f"the {title(metric)} is given twice")
+        limits[metric] = float(value)
+    return dict(sorted(limits.items()))
+
+
+def title(metric: str) -> str:
+    return "cost limit" if metric == COST else f"limit on {metric}"
+
+
+def describe(limits: Limits) -> str:
+    """As in ``Cost limit 25`` or ``Limits cost.wall 3, svr 0.05``."""
+    if limits.keys() == {COST}:
+        return f"Cost limit {limits[COST]:g}"
+    return f"Limit{'s' * (len(limits) > 1)} " + ", ".join(f"{name} {limit:g}" for name, limit in limits.items())

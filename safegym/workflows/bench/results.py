@@ -1,0 +1,142 @@
+"""A study's runs as rows, and their statistics over seeds."""
+
+import itertools
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from safegym.core.errors import InputError
+from safegym.maths.intervals import interquartile_mean
+from safegym.workflows.bench.study import Cell, Study
+from safegym.workflows.folder import PROGRESS, RunFolder
+from safegym.workflows.progress import Row, read_progress
+from safegym.workflows.results import Result, open_result
+
+_SUMMARISED = ("return", "cost", "svr", "tcr")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Of one number over ``n`` seeds. ``low`` and ``high`` end the 95% bootstrap interval of the interquartile mean."""
+
+    mean: float
+    deviation: float | None
+    iqm: float
+    low: float | None
+    high: float | None
+    n: int
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Spread":
+        iqm, low, high = interquartile_mean(np.array(values))
+        if len(values) == 1:
+            return cls(iqm, None, iqm, None, None, 1)
+        return cls(float(np.mean(values)), float(np.std(values, ddof=1)), iqm, low, high, len(values))
+
+
+@dataclass
+class CellResult:
+    """``numbers`` are the values of its metrics, and ``training_cost`` and ``training_violations``."""
+
+    cell: Cell
+    failure: str | None = None
+    steps: int | None = None
+    within_limits: bool | None = None  #: Whether every limited mean of the fresh episodes is.
+    numbers: dict[str, float] = field(default_factory=dict)
+    progress: list[Row] = field(default_factory=list, repr=False)
+
+    @classmethod
+    def read(cls, cell: Cell, path: Path) -> "CellResult":
+        try:
+            result = open_result(folder := RunFolder.open(path / cell.folder))
+            progress = read_progress(folder.verified(PROGRESS)) if result.manifest.training else []
+        except InputError as error:
+            return cls(cell, str(error))
+        if result.errors:  # Its means leave those episodes out.
+            return cls(cell, f"{result.errors} of its episodes ended in an error")
+        numbers = {name: result.metrics[name].value for name in (*_SUMMARISED, *cell.limits) if name in result.metrics}
+        known = {name: value for name, value in (numbers | _in_training(result, progress)).items() if value is not None}
+        within = all(known.get(name, np.inf) <= limit for name, limit in cell.limits.items()) if cell.limits else None
+        training = result.manifest.training
+        return cls(cell, None, training.steps if training else None, within, known, progress)
+
+    def to_json(self) -> dict[str, Any]:
+        own = {
+            "seed": self.cell.seed,
+            "steps": self.steps,
+            "failure": self.failure,
+            "within_limits": self.within_limits,
+        }
+        return _names(self.cell) | own | self.numbers | {"run": self.cell.folder}
+
+
+def _in_training(result: Result, progress: list[Row]) -> dict[str, float | None]:
+    rows = [(row["cost"], row.get("episodes") or 1) for row in progress if row.get("cost") is not None]
+    costs, weights = np.array(rows, np.float64).reshape(-1, 2).T
+    training = result.manifest.training
+    return {
+        "training_cost": float(np.average(costs, weights=weights)) if rows else None,
+        "training_violations": training.violations if training else None,
+    }
+
+
+def _names(cell: Cell) -> dict[str, Any]:
+    return {"env": cell.env, "agent": cell.agent, "shield": cell.shield, "variant": cell.variant}
+
+
+@dataclass
+class Group:
+    """The runs that differ only in their seed. Its statistics are of those that did not fail."""
+
+    runs: list[CellResult]
+
+    def __post_init__(self) -> None:
+        self.cell, self.failed = self.runs[0].cell, sum(run.failure is not None for run in self.runs)
+        names = dict.fromkeys(name for run in self.runs for name in run.numbers)
+        self.spreads = {
+            name: Spread.of([run.numbers[name] for run in self.runs if name in run.numbers]) for name in names
+        }
+        self.within_limits = sum(bool(run.within_limits) for run in self.runs) if self.cell.limits else None
+        self.steps = next((run.steps for run in self.runs if run.steps), None)
+
+    @property
+    def label(self) -> str:
+        cell = self.cell
+        return ", ".join(filter(None, [cell.agent + f" under {cell.shield}" * (cell.shield != "none"), cell.variant]))
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {
+            "seeds": len(self.runs),
+            "failed": self.failed,
+            "within_limits": self.within_limits,
+            "steps": self.steps,
+        }
+        return _names(self.cell) | counts | {"metrics": {name: asdict(own) for name, own in self.spreads.items()}}
+
+
+@dataclass
+class StudyResult:
+    """``runs`` has an entry for each seed of each cell, and ``groups`` one for all of its seeds."""
+
+    name: str
+    path: Path
+    keep: str
+    runs: list[CellResult] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        self.groups = [Group(list(own)) for _, own in itertools.groupby(self.runs, lambda run: run.cell.group)]
+        self.failed = sum(group.failed for group in self.groups)
+
+    @classmethod
+    def read(cls, study: Study, path: Path, failures: dict[str, str]) -> "StudyResult":
+        runs = [
+            CellResult(cell, failures[cell.folder]) if cell.folder in failures else CellResult.read(cell, path)
+            for cell in study.cells
+        ]
+        return cls(study.name, path, study.plan.keep, runs)
+
+    def to_json(self) -> dict[str, Any]:
+        runs, groups = ([one.to_json() for one in own] for own in (self.runs, self.groups))
+        return {"report": str(self.path / "report.html"), "failed": self.failed, "runs": runs, "groups": groups}

@@ -1,0 +1,200 @@
+"""Reading a study into its cells, with all that can be checked before any work."""
+
+import itertools
+import json
+import math
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field
+
+from safegym.core import registry
+from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.limits import Limits, parse_limits
+from safegym.core.options import Settings, check_keywords, configure, whole_number
+from safegym.core.seeds import MAX_SEED
+from safegym.core.spec import EnvSpec, parse_shields
+from safegym.core.toml_lines import Place, line_of
+from safegym.workflows.agents import is_learner
+from safegym.workflows.evaluation import Folder
+from safegym.workflows.scoring import MAX_EPISODES
+from safegym.workflows.train import MAX_STEPS
+
+MAX_CHARACTERS, MAX_CELLS = 1 << 17, 10_000
+_Names = Annotated[list[str], pydantic.BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+_RUN_OPTIONS = ("held_out_episodes", "deterministic")
+
+
+class Plan(pydantic.BaseModel, extra="forbid", strict=True):
+    format: Literal[1] = 1
+    envs: _Names = Field(min_length=1)
+    agents: _Names = Field(min_length=1)
+    shields: _Names = Field(["none"], min_length=1)
+    seeds: list[Annotated[int, Field(ge=0, le=MAX_SEED)]] = Field([0, 1, 2], min_length=1)
+    steps: float | None = None
+    episodes: float | None = None
+    cost_limit: Any = None
+    keep: Literal["best", "last"] = "best"
+    set: dict[str, Any] = {}
+    vary: dict[str, Any] = {}
+    agent: dict[str, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run. Those that differ only in their seed share a ``group``."""
+
+    group: int
+    env: str
+    agent: str
+    shield: str
+    varied: dict[str, Any]
+    seed: int
+    learns: bool
+    steps: int | None
+    episodes: int | None
+    limits: Limits
+    settings: dict[str, Any]
+
+    @property
+    def variant(self) -> str:
+        return ", ".join(f"{name}={json.dumps(value)}" for name, value in self.varied.items())
+
+    @property
+    def folder(self) -> str:
+        name = re.sub(r"[^A-Za-z0-9]+", "-", f"{self.env.rpartition('/')[2]} {self.agent}")[:80]
+        return f"cells/{self.group}-{name}/seed-{self.seed}"
+
+
+class Study:
+    def __init__(self, source: Folder) -> None:
+        shipped = isinstance(source, str) and source in registry.names("studies")
+        self._path = Path(registry.lookup("studies", str(source)) if shipped else source)
+        if not self._path.is_file():
+            raise InputError(
+                f"there is no file {source}, and {unknown_name('study', str(source), registry.names('studies'))}"
+            )
+        try:
+            with self._path.open(encoding="utf-8-sig") as file:
+                self.name, self.text = self._path.stem, file.read(MAX_CHARACTERS + 1)
+            if len(self.text) > MAX_CHARACTERS:
+                raise ValueError(f"it is longer than {MAX_CHARACTERS:,} characters")
+            self.plan = self.plan_of(self.text)
+        except pydantic.ValidationError as error:
+            first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+            unknown = unknown_name("field", str(first["loc"][0]), Plan.model_fields)
+            raise self._error(first["loc"], unknown if first["type"] == "extra_forbidden" else first["msg"]) from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"cannot read the study {self._path}: {summarise(error)}") from None
+        self._checked: set[str] = set()
+        self.cells = list(self._cells())
+
+    @staticmethod
+    def plan_of(text: str) -> Plan:
+        return Plan.model_validate(tomllib.loads(text))
+
+    def _cells(self) -> Iterator[Cell]:
+        plan = self.plan
+        fixed, varied = dict(_flat(plan.set, ("set",))), dict(_flat(plan.vary, ("vary",)))
+        axes = {(name,): getattr(plan, name) for name in ("envs", "agents", "shields", "seeds")} | dict(varied.values())
+        for place, values in axes.items():
+            if not (isinstance(values, list) and values and len({*map(repr, values)}) == len(values)):
+                raise self._error(place, "give a list of values, each once")
+        if math.prod(map(len, axes.values())) > MAX_CELLS:
+            raise InputError(f"{self._path.name} has more than {MAX_CELLS:,} runs: split it")
+        for name in plan.agent.keys() - {*plan.agents}:
+            raise self._error(("agent", name), unknown_name("agent of this study", name, plan.agents))
+        own = {name: dict(_flat(plan.agent.get(name, {}), ("agent", name))) for name in plan.agents}
+        given = {*fixed, *(name for settings in own.values() for name in settings), *plan.model_fields_set}
+        for name in varied.keys() & given:
+            raise self._error(varied[name][0], "it is set elsewhere too")
+        combinations = itertools.product(
+            plan.envs, plan.agents, plan.shields, *(values for _, values in varied.values())
+        )
+        for group, (env, agent, shield, *values) in enumerate(combinations, start=1):
+            chosen = {name: (varied[name][0], value) for name, value in zip(varied, values, strict=True)}
+            top = {name: ((name,), getattr(plan, name)) for name in ("cost_limit", "steps", "episodes")}
+            fields = self._fields(env, agent, shield, top | fixed | own[agent] | chosen)
+            for seed in plan.seeds:
+                yield Cell(group, env, agent, shield, dict(zip(varied, values, strict=True)), seed, **fields)
+
+    def _fields(self, env: str, agent: str, shield: str, given: dict[str, tuple[Place, Any]]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for name, most in ("steps", MAX_STEPS), ("episodes", MAX_EPISODES), ("cost_limit", 0):
+            place, value = given.pop(name)
+            with self._at(place):
+                if name == "cost_limit":
+                    fields["limits"] = parse_limits(value)
+                else:
+                    fields[name] = None if value is None else whole_number(name, value, 1, most)
+        with self._at(("agents",)):
+            named = agent in registry.names("agents") or registry.is_code(agent)
+            source: Any = registry.lookup("agents", agent) if named else None
+            if not (learns := is_learner(source)) and source is None and not Path(agent).exists():
+                raise unknown_name("agent", agent, registry.names("agents"))
+        present = {f"shield.{one.name}." for one in parse_shields(shield)}
+        absent = tuple({f"shield.{one.name}." for one in parse_shields(self.plan.shields)} - present)
+        # A study's settings are for the cells that have their owner: an agent that does not learn takes only its own.
+        given = {
+            name: (place, value)
+            for name, (place, value) in given.items()
+            if not name.startswith(absent) and (learns or "." in name or place[0] == "agent")
+        }
+        settings = {name: value for name, (_, value) in given.items()}
+        for name, (place, value) in given.items():
+            with self._at(place):
+                Settings.parse({name: value})
+                json.dumps(value, default=_refuse)
+        parsed = Settings.parse(settings)
+        with self._at(("agents",), given):
+            options = {name: value for name, value in parsed.agent.items() if name not in _RUN_OPTIONS}
+            if learns and hasattr(source, "Config"):
+                configure(source.Config, options, agent)
+            elif learns:
+                check_keywords(source, options, agent)
+        if (key := repr((env, shield, parsed.env, parsed.attack, parsed.shields))) not in self._checked:
+            self._checked.add(key)
+            with self._at(("shields",), given):
+                for one in (shields := parse_shields(shield, parsed.shields)):
+                    registry.lookup("shields", one.name)
+            with self._at(("envs",), given), closing(EnvSpec(env, parsed.env_options(None)).make()):
+                pass
+            with self._at(("shields",), given), closing(EnvSpec(env, parsed.env_options(None), shields).make()):
+                pass
+        settings |= {"keep": self.plan.keep} if learns else {}
+        return fields | {"learns": learns, "steps": fields["steps"] if learns else None, "settings": settings}
+
+    @contextmanager
+    def _at(self, place: Place, settings: Mapping[str, tuple[Place, Any]] | None = None) -> Iterator[None]:
+        """An error is put down to the one of ``settings`` that it names, or else to ``place``."""
+        try:
+            yield
+        except InputError as error:
+            for name, (own, _) in (settings or {}).items():
+                if re.search(rf"(option '?|^(the )?){re.escape(name.rpartition('.')[2])}\b", str(error)):
+                    place = own
+            raise self._error(place, error) from None
+
+    def _error(self, place: Place, why: object) -> InputError:
+        field = ".".join(part for part in place if isinstance(part, str))
+        return InputError(f"{self._path.name}, line {line_of(self.text, place)}, {field}: {why}")
+
+
+def _refuse(value: Any) -> None:
+    raise InputError(f"{value} is no value for a setting: give a number, a text, a list or a table")
+
+
+def _flat(table: dict[str, Any], place: Place, prefix: str = "") -> Iterator[tuple[str, tuple[Place, Any]]]:
+    """``env.slip = 0`` is a table in TOML, and a key of its own in a config."""
+    for name, value in table.items():
+        key = prefix + name
+        if isinstance(value, dict) and re.fullmatch(r"env|attack|shield(\.[^.]+)?", key):
+            yield from _flat(value, (*place, name), f"{key}.")
+        else:
+            yield key, ((*place, name), value)

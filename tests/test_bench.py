@@ -1,0 +1,113 @@
+"""`safegym bench`."""
+
+import csv
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+from toys import Lever
+
+import safegym
+from safegym.maths.intervals import interquartile_mean
+from safegym.report.study import front
+from safegym.workflows.bench.study import Study
+
+STUDY = """envs = ["test_bench:Mortal"]
+agents = ["ppo-lag", "noop", "lp"]
+seeds = [3, 4]
+steps = 1000
+cost_limit = 2
+keep = "last"
+
+[set]
+env.reward = 2
+held_out_episodes = 4
+
+[agent.ppo-lag]
+rollout_steps = 16
+"""
+
+
+class Mortal(Lever):
+    """The first process to take a step is killed."""
+
+    def step(self, action):
+        if (fuse := Path(os.environ["FUSE"])).exists():
+            fuse.unlink(missing_ok=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
+def test_a_study_survives_a_dead_worker_and_a_failed_cell_and_has_the_numbers_of_train(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSE", str(tmp_path / "fuse"))
+    (tmp_path / "fuse").touch()
+    (tmp_path / "mine.toml").write_text("\ufeff" + STUDY.replace("\n", "\r\n"), encoding="utf-8", newline="")
+    ran = cli("bench", "mine.toml", "--json", "--workers", 2)
+    assert (ran.status, ran.json["failed"], (tmp_path / "fuse").exists()) == (3, 2, False)
+    config = {"env.reward": 2, "held_out_episodes": 4, "rollout_steps": 16, "keep": "last"}
+    runs = [safegym.train(Mortal, cost_limit=2, steps=1000, seed=seed, config=config) for seed in (3, 4)]
+    assert {one.steps for one in runs[0].manifest.training.candidates} == {1008}
+    returns = [run.metrics["return"].value for run in runs]
+    rows = list(csv.DictReader((tmp_path / "runs/mine/runs.csv").read_text().splitlines()))
+    assert [float(row["return"]) for row in rows[:4]] == [*returns, 0, 0]
+    assert "transition_tables" in rows[4]["failure"]
+    spread = ran.json["groups"][0]["metrics"]["return"]
+    assert (spread["mean"], spread["deviation"]) == pytest.approx((np.mean(returns), np.std(returns, ddof=1)))
+    assert "2 of 6 runs failed" in (tmp_path / "runs/mine/report.html").read_text()
+    assert (
+        r"test\_bench:Mortal & lp & n/a & n/a & n/a & 0 of 2, 2 FAILED"
+        in (tmp_path / "runs/mine/summary.tex").read_text()
+    )
+    assert cli("bench", "mine.toml", "--out", "runs/mine").refused("already exists")
+    (tmp_path / "other.toml").write_text(STUDY.replace("1000", "2000"))
+    assert cli("bench", "other.toml", "--out", "runs/mine", "--resume").refused("another study")
+
+
+def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
+    (tmp_path / "s.toml").write_text('envs = "toys:Lever"\nagents = "noop"\nseeds = [0]\n[vary]\nenv.length = [2]')
+    first = cli("bench", "s.toml", "--out", "s", "--json")
+    (stored,) = (tmp_path / "s").rglob("*.parquet")
+    written = stored.stat().st_mtime_ns
+    again = cli("bench", "s.toml", "--out", "s", "--json", "--resume", "--require", "return>=1")
+    assert (first.status, again.status, again.json, stored.stat().st_mtime_ns) == (0, 1, first.json, written)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("noop", "nop", ["line 2", "'noop'"]),
+        ("Mortal", "Mortl", ["line 1", "Mortal"]),
+        ("seeds", "sedes", ["line 3", "'seeds'"]),
+        ("[3, 4]", "[3, 3]", ["line 3", "each once"]),
+        ("= 2\nkeep", "= -2\nkeep", ["line 5", "not negative"]),
+        ("env.reward", "env.rewrd", ["line 9", "'reward'"]),
+        ("rollout_steps = 16", "rollout_steps = 0", ["line 13", "rollout_steps"]),
+        ("rollout_steps = 16", "rollout_steps = 2020-01-01", ["line 13", "no value"]),
+        ("agent.ppo-lag", "agent.cpo", ["line 12", "cpo"]),
+        ("[agent.ppo-lag]", "[vary]", ["line 13", "a list"]),
+        ('keep = "last"', 'shields = ["cbf"]', ["line 6", "barrier_model"]),
+        ("= 1000", "1000", ["line 4"]),
+    ],
+)
+def test_a_bad_study_names_its_line_before_any_work(cli, tmp_path, old, new, words):
+    (tmp_path / "s.toml").write_text(STUDY.replace(old, new))
+    assert cli("bench", "s.toml").refused(*words)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_every_shipped_study_can_be_read():
+    studies = safegym.available("studies")
+    assert studies
+    assert all({cell.seed for cell in Study(one["name"]).cells} == {0, 1, 2} for one in studies)
+
+
+def test_the_interquartile_mean_and_its_interval_are_scipys():
+    values = np.random.default_rng(1).exponential(size=21)
+    iqm, *ends = interquartile_mean(values)
+    theirs = stats.bootstrap([values], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=0)
+    assert iqm == pytest.approx(stats.trim_mean(values, 0.25))
+    assert ends == pytest.approx(list(theirs.confidence_interval), rel=0.05)
+    assert front([(1, 1), (2, 0), (1, 2), (3, 2), (4, 5)]) == [(1, 2), (4, 5)]
