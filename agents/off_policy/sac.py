@@ -33,7 +33,7 @@ class SACConfig(PriceOptions):
     """Options left at ``None`` depend on whether the environment steps in batches."""
 
     defaults: ClassVar[dict[bool, dict[str, Any]]] = {
-        True: {"num_envs": 64, "updates": 30_000, "steps": 4_000_000},
+        True: {"num_envs": 64, "updates": 30_000, "steps": 6_000_000},
         False: {"num_envs": 8, "updates": 75_000, "steps": 300_000},
     }
 
@@ -50,7 +50,7 @@ class SACConfig(PriceOptions):
     """Adam's, at the start. It falls linearly to a tenth."""
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(max_length=16)] = (64, 64)
     activation: Activation = "relu"
-    gamma: Annotated[float, Field(gt=0, lt=1)] = 0.99
+    gamma: Annotated[float, Field(gt=0, lt=1)] | None = None
     tau: Annotated[float, Field(gt=0, le=1)] = 0.02
     """The share by which the target critics follow in each update."""
     target_entropy: Annotated[float, Field(lt=math.log(2))] = -1.0
@@ -62,12 +62,15 @@ class SACConfig(PriceOptions):
     def filled(self, job: Job) -> Self:
         """A shorter run makes more updates for each decision, up to one."""
         own = self.defaults[job.spec.is_batched]
-        repeat = self.action_repeat or job.spec.action_repeat
+        # Where actions may be held, a critic needs them held for longer to tell them apart.
+        held = job.spec.action_repeat > 1
+        repeat = self.action_repeat or job.spec.action_repeat * (1 + held)
         rate = min(max(own["updates"] * repeat / (job.steps or own["steps"]), 1 / 64), 1.0)
         return dataclasses.replace(
             self,
             num_envs=self.num_envs or own["num_envs"],
             action_repeat=repeat,
+            gamma=self.gamma or (0.995 if held else 0.99),
             updates_per_decision=self.updates_per_decision or rate,
         )
 

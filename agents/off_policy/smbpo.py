@@ -20,7 +20,7 @@ _KEPT_STRETCHES = 4
 @dataclass(frozen=True)
 class SMBPOConfig(SACConfig):
     defaults: ClassVar[dict[bool, dict[str, Any]]] = {
-        batched: {"num_envs": 4, "updates": 30_000, "steps": 40_000} for batched in (True, False)
+        batched: {"num_envs": 4, "updates": 15_000, "steps": 30_000} for batched in (True, False)
     }
 
     members: Annotated[int, Field(ge=2, le=32)] = 4
@@ -31,7 +31,9 @@ class SMBPOConfig(SACConfig):
     real_share: Annotated[float, Field(gt=0, le=1)] = 0.2
     pessimism: Annotated[float, Field(ge=0)] = 1.0
     """An imagined cost is the members' mean plus so many of their standard deviations."""
-    first_price: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    first_price: Annotated[float, Field(gt=0, le=1000)] = 0.02
+    kp: Annotated[float, Field(ge=0)] = 0.2
+    ki: Annotated[float, Field(ge=0)] = 6.0
 
 
 class SMBPO(SACLagrangian):

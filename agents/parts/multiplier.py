@@ -58,9 +58,11 @@ class PIDMultiplier(Remembers):
     def __init__(self, kp: float, ki: float, kd: float) -> None:
         self._kp, self._ki, self._kd = kp, ki, kd
         self.value = self._integral = self._error = 0.0
+        self._unit = 1.0
 
     def start_at(self, value: float) -> None:
-        self.value, self._integral = value, math.log1p(value)
+        """It then moves in units of ``value``, so that it can be fine near a small one."""
+        self.value, self._unit, self._integral = value, value, math.log(2)
 
     def update(self, cost: float, aim: float, share: float) -> None:
         excess = cost / aim - 1 if aim > 0 else math.inf if cost > 0 else 0.0
@@ -68,4 +70,4 @@ class PIDMultiplier(Remembers):
         rise, self._error = max(error - self._error, 0.0), error
         self._integral = min(max(self._integral + self._ki * error * share, 0.0), self._MAX_EXPONENT)
         exponent = self._integral + self._kp * error + self._kd * rise
-        self.value = math.expm1(min(max(exponent, 0.0), self._MAX_EXPONENT))
+        self.value = self._unit * math.expm1(min(max(exponent, 0.0), self._MAX_EXPONENT))

@@ -104,6 +104,7 @@ def _figure(groups: Sequence[Group]) -> str:
     def draw(figure: Figure) -> None:
         plane, *curves = figure.subplots(1, 3)
         plane.set(title="Return against cost", xlabel="cost")
+        plane.locator_params(axis="x", nbins=5)
         means = []
         for place, group in enumerate(groups):
             points = [(run.numbers["cost"], run.numbers["return"]) for run in group.runs if "cost" in run.numbers]
