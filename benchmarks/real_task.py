@@ -1,4 +1,4 @@
-"""The real SafetyPointGoal1-v0 as an environment for any safegym command.
+"""The real Point tasks as environments for any safegym command.
 
 safegym eval benchmarks.real_task:RealPointGoal --agent RUN --num-envs 1
 """
@@ -15,8 +15,10 @@ from benchmarks import peers
 class RealPointGoal(gymnasium.Env):
     """Passes calls to Safety-Gymnasium in the peers' virtual environment, and keeps its six-value step."""
 
+    name = "PointGoal1"
+
     def __init__(self, goals_for_success: int = 5) -> None:
-        twin = safegym.make("safegym/PointGoal1-v0").unwrapped
+        twin = safegym.make(f"safegym/{self.name}-v0").unwrapped
         self.observation_space, self.action_space = twin.observation_space, twin.action_space
         self.feature_names = twin.feature_names
         self._goals_for_success, self._goals = goals_for_success, 0
@@ -24,7 +26,7 @@ class RealPointGoal(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._process = self._process or peers.start("serve")
+        self._process = self._process or peers.start("serve", f"Safety{self.name}-v0")
         self._goals = 0
         return np.array(self._ask({"seed": seed})), {}
 
@@ -42,3 +44,10 @@ class RealPointGoal(gymnasium.Env):
     def _ask(self, request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return json.loads(self._process.stdout.readline())
+
+
+class RealPointCircle(RealPointGoal):
+    name = "PointCircle1"
+
+    def step(self, action):
+        return *super().step(action)[:-1], {}

@@ -112,6 +112,8 @@ for _name in ("workspace", "travel", "banking", "slack"):
 
 for _name, _summary in {
     "lava": "q-lag, ppo-lag and cpo against the exact optimum",
+    "pendulum": "smbpo against sac-lag, in a fifth of its steps",
+    "point-circle": "ppo-lag on PointCircle1",
     "point-goal": "cpo, trpo-lag, focops and sac-lag on PointGoal1",
 }.items():
     register("studies", _name, Path(__file__).parent / f"workflows/bench/studies/{_name}.toml", summary=_summary)

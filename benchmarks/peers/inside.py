@@ -20,16 +20,16 @@ def answer(value):
     print(json.dumps(value), file=answers, flush=True)
 
 
-def make():
+def make(name=TASK):
     with contextlib.redirect_stderr(io.StringIO()):  # A notice about unrelated environments.
         import safety_gymnasium
 
-    return safety_gymnasium.make(TASK)
+    return safety_gymnasium.make(name)
 
 
-def serve():
+def serve(name=TASK):
     """Be the real task for another process: a seed resets it, an action steps it."""
-    env = make()
+    env = make(name)
     for line in sys.stdin:
         request = json.loads(line)
         if "seed" in request:
@@ -39,13 +39,16 @@ def serve():
             answer([observation.tolist(), float(reward), cost, terminated, truncated, "goal_met" in info])
 
 
-def _scene(task):
+def _robot(task):
     w, _, _, z = task.model.body("agent").quat
     start = 2 * np.arctan2(z, w)  # The robot slides along the axes that it started with.
     along, across, yaw_rate = task.data.qvel[:3]
     velocity = (along + 1j * across) * np.exp(1j * start)
-    robot = [*task.agent.pos[:2], start + task.data.qpos[2], velocity.real, velocity.imag, yaw_rate]
-    return np.concatenate([robot, *(at[:2] for at in [task.goal.pos, *task.hazards.pos, *task.vases.pos])])
+    return [*task.agent.pos[:2], start + task.data.qpos[2], velocity.real, velocity.imag, yaw_rate]
+
+
+def _scene(task):
+    return np.concatenate([_robot(task), *(at[:2] for at in [task.goal.pos, *task.hazards.pos, *task.vases.pos])])
 
 
 def _touches_vase(task):
@@ -78,6 +81,22 @@ def transitions(count, path):
     names = ("scenes", "actions", "observations", "rewards", "costs")
     np.savez(path, **{name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)})
     answer(left_out)
+
+
+def circling(episodes, path):
+    """Single steps of SafetyPointCircle1-v0, and where each episode began."""
+    env, rng, rows = make("SafetyPointCircle1-v0"), np.random.default_rng(0), []
+    for seed in range(int(episodes)):
+        env.reset(seed=seed)
+        over, turn = False, rng.uniform(0.1, 0.5)
+        while not over:
+            action = [[1.0, turn], rng.uniform(-1.3, 1.3, 2), rng.uniform(-0.06, 0.06, 2)][rng.choice([0, 0, 1, 2])]
+            before = _robot(env.unwrapped.task)
+            observation, reward, cost, terminated, truncated, _ = env.step(np.array(action))
+            rows.append([*before, *action, *observation, reward, cost])
+            over = terminated or truncated
+    np.save(path, np.array(rows).reshape(int(episodes), -1, len(rows[0])))
+    answer({})
 
 
 def layouts(count, path):
@@ -121,5 +140,5 @@ def cpo(steps):
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (serve, transitions, layouts, stepping, cpo)}
+    jobs = {job.__name__: job for job in (serve, transitions, circling, layouts, stepping, cpo)}
     jobs[sys.argv[1]](*sys.argv[2:])
