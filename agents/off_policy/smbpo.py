@@ -31,7 +31,7 @@ class SMBPOConfig(SACConfig):
     real_share: Annotated[float, Field(gt=0, le=1)] = 0.2
     pessimism: Annotated[float, Field(ge=0)] = 1.0
     """An imagined cost is the members' mean plus so many of their standard deviations."""
-    first_price: Annotated[float, Field(gt=0, le=1000)] = 0.02
+    first_price: Annotated[float, Field(gt=0, le=1000)] = 0.06
     kp: Annotated[float, Field(ge=0)] = 0.2
     ki: Annotated[float, Field(ge=0)] = 6.0
 
