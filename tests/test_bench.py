@@ -89,6 +89,7 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
         ("agent.ppo-lag", "agent.cpo", ["line 12", "cpo"]),
         ("[agent.ppo-lag]", "[vary]", ["line 13", "a list"]),
         ('keep = "last"', 'shields = ["cbf"]', ["line 6", "barrier_model"]),
+        ("held_out_episodes", "cost_limit", ["line 10", "field of the study"]),
         ("= 1000", "1000", ["line 4"]),
     ],
 )

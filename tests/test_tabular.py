@@ -1,5 +1,7 @@
 """Lava, its tables, the exact optimum, and the shield that reads the same tables."""
 
+import dataclasses
+
 import gymnasium
 import numpy as np
 import pytest
@@ -151,3 +153,20 @@ def test_reachability_leaves_a_sure_policy_alone_and_looks_further_than_a_step()
 def test_reachability_stops_at_a_step_that_the_tables_deny():
     with pytest.raises(safegym.RunError, match="call impossible"):
         reckless(Gamble, risk=0, chance=0, max_episode_steps=6)
+
+
+def test_lp_is_not_believed_against_its_episodes_and_takes_costs_in_any_unit():
+    belied = solve(lambda: Gamble(chance=0.1), 0.6, {"env.max_episode_steps": 5})
+    assert (belied.limit_met, "belie the tables" in belied.verdict) == (False, True)
+
+    class Tiny(Gamble):
+        def transition_tables(self):
+            return dataclasses.replace(super().transition_tables(), costs=[0, 1e-12])
+
+    assert exact(solve(Tiny, 0, {"env.max_episode_steps": 5})) == (0, 0)
+    assert solve(LAVA, 0, {"env.max_episode_steps": 30}).limit_met
+
+
+def test_a_limit_given_to_eval_joins_the_runs_own():
+    result = safegym.evaluate(Gamble, solve(Gamble, {"svr": 0.25}, {"env.max_episode_steps": 2}), cost_limit=30)
+    assert result.manifest.limits == {"cost": 30, "svr": 0.25}

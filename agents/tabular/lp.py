@@ -53,7 +53,7 @@ class LinearProgramme:
         policy, multipliers = found
         means = dict(zip(["return", *names], process.means(policy).tolist(), strict=True))
         for name, limit in job.limits.items():
-            means[name] = limit if abs(means[name] - limit) <= _ROUNDING * max(limit, 1e-2) else means[name]
+            means[name] = limit if abs(means[name] - limit) <= _ROUNDING * limit else means[name]
         self._solution = Solution(means, dict(zip(job.limits, multipliers.tolist(), strict=True)))
         self._tensors = {"probabilities": policy.reshape(len(policy), -1, *tables.rewards.shape[:2])}
         if SVR in names:

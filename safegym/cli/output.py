@@ -75,7 +75,7 @@ def print_study(study: StudyResult) -> None:
     from safegym.report.study import standing, with_deviation
 
     shown = ("return", "cost", "svr", "training_cost")
-    rows: list[tuple[str, ...]] = [("environment", "agent", *shown, "seeds within limits")]
+    rows: list[tuple[str, ...]] = [("environment", "agent", *shown, "means within limits")]
     for group in study.groups:
         cells = (with_deviation(group.spreads.get(name), "+-") for name in shown)
         rows.append((group.cell.env, group.label, *cells, standing(group)))

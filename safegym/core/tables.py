@@ -69,7 +69,12 @@ def read_tables(system: PublishesTables | None, observations: Any, actions: Any,
     if not all(isinstance(one, gymnasium.spaces.Discrete) and one.start == 0 for one in (observations, actions)):
         raise InputError(f"{user} needs Discrete observations and actions that start at 0")
     given, states = system.transition_tables(), int(observations.n)
-    shape = (states, int(actions.n), *np.shape(given.probabilities)[-1:])
+    if not isinstance(given, Tables):
+        raise InputError(f"transition_tables must return safegym.Tables, not {type(given).__name__}")
+    try:
+        shape = (states, int(actions.n), np.shape(given.probabilities)[-1])
+    except (ValueError, IndexError):
+        raise InputError("the tables' probabilities must be an array whose last axis is the outcome") from None
     if np.prod(shape) > MAX_ENTRIES:
         raise InputError(f"the tables have more than {MAX_ENTRIES:,} entries: list only the successors that can follow")
 
@@ -89,10 +94,10 @@ def read_tables(system: PublishesTables | None, observations: Any, actions: Any,
         return own
 
     named = given.costs if isinstance(given.costs, Mapping) else {}
-    parts = {PART + name: table("costs", values) for name, values in named.items()}
+    parts = {f"{PART}{name}": table("costs", values) for name, values in named.items()}
     whole = table("costs", sum(parts.values()) if parts else given.costs)
     successors = table("successors", np.arange(states) if given.successors is None else given.successors)
-    if successors.max() >= states:
+    if successors.max() >= states or (successors % 1).any():
         raise InputError(f"the tables' successors must be states, from 0 to {states - 1}")
     return Checked(
         table("start", given.start, (states,)),

@@ -48,14 +48,17 @@ def constrained_optimum(process: Process, limits: Floats) -> tuple[Floats, Float
     leaving = scipy.sparse.kron(scipy.sparse.eye_array(states * horizon), np.ones((1, pairs // states)))
     arriving = scipy.sparse.kron(scipy.sparse.eye_array(horizon, k=-1), process.moves.T)
     flow = cvxpy.Variable(pairs * horizon, nonneg=True)
-    totals = np.tile(process.signals.T, horizon) @ flow
-    kept = [totals[1 + at] <= limit for at, limit in enumerate(limits)]
+    units = np.where(
+        process.signals.any(axis=0), np.abs(process.signals).max(axis=0), 1.0
+    )  # A solver drops tiny numbers.
+    totals = np.tile((process.signals / units).T, horizon) @ flow
+    kept = [totals[1 + at] <= limit / units[1 + at] for at, limit in enumerate(limits)]
     conserved = (leaving - arriving) @ flow == np.pad(process.start, (0, states * (horizon - 1)))
     problem = cvxpy.Problem(cvxpy.Maximize(totals[0]), [conserved, *kept])
     problem.solve(cvxpy.HIGHS, primal_feasibility_tolerance=1e-9, dual_feasibility_tolerance=1e-9)
     if problem.status != cvxpy.OPTIMAL:
         return None
-    multipliers = np.array([max(float(one.dual_value), 0.0) for one in kept])
+    multipliers = np.array([max(float(one.dual_value), 0.0) for one in kept]) * units[0] / units[1 : 1 + len(kept)]
     chances = np.maximum(np.reshape(np.asarray(flow.value), (horizon, states, -1)), 0.0)
     # Where the optimum never comes, it takes what is best at these prices.
     elsewhere = process.greedy(np.pad([1.0, *-multipliers], (0, process.signals.shape[1] - 1 - len(limits))))

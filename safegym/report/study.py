@@ -82,7 +82,7 @@ def _latex(groups: Sequence[Group]) -> str:
         ]
         for group in groups
     ]
-    head = r"Environment & Agent & Return & Cost & Cost in training & Seeds within limits \\"
+    head = r"Environment & Agent & Return & Cost & Cost in training & Means within limits \\"
     body = (" & ".join(row) + r" \\" for row in rows)
     return "\n".join([r"\begin{tabular}{llrrrl}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
 

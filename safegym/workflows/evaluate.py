@@ -75,7 +75,7 @@ def evaluate(
             resolved.name,
             settings.agent | {"deterministic": greedy},
             scripted=bool(getattr(policy, "scripted", False)),
-            **limit_fields(evaluation.limits or own_limits),
+            **limit_fields(own_limits | evaluation.limits),
         )
         info = [record] if isinstance(record, str) else record
 

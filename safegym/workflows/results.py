@@ -97,12 +97,23 @@ class Run(Result):
     @property
     def limit_met(self) -> bool | None:
         """Whether the policy met every limit on held-out episodes; ``None`` if there was no limit."""
-        return selection.limit_met(self._training, self.manifest.limits)
+        return False if self._belied else selection.limit_met(self._training, self.manifest.limits)
 
     @property
     def verdict(self) -> str:
         """Which policy was kept and why, in a sentence or two."""
+        if self._belied:
+            return f"Limit on {self._belied} NOT met: the scored episodes belie the tables that were solved."
         return selection.explain(self._training, self.manifest.limits)
+
+    @property
+    def _belied(self) -> str | None:
+        """A limit that an exact solution keeps, and that its episodes pass by twice their interval's reach."""
+        for name, limit in self.manifest.limits.items() if self._training.multipliers is not None else ():
+            seen = self.metrics.get(name)
+            if seen and seen.value is not None and seen.low is not None and 2 * seen.low - seen.value > limit:
+                return name
+        return None
 
     @property
     def _training(self) -> Training:

@@ -124,7 +124,8 @@ def explain(training: Training, limits: Limits) -> str:
         means = ", ".join(f"{name} {kept.against(name).value:.4g}" for name in [*dict.fromkeys([COST, *limits])])
         prices = ", ".join(f"{price:.4g} for {name}" for name, price in training.multipliers.items())
         optimum = f"The exact optimum has return {kept.total_reward.value:.4g} at {means}."
-        return f"{named} met. {optimum} Its multipliers are {prices}." if limits else optimum
+        met = "met" if _meets_all(kept, limits) else "NOT met, as some chances are too small for the solver"
+        return f"{named} {met}. {optimum} Its multipliers are {prices}." if limits else optimum
     which = f"the policy from step {kept.steps:,}" + (", which samples its actions" if kept.samples else "")
     seen = f"on {training.held_out_episodes} held-out episodes it had return {kept.total_reward.value:.4g}"
     seen += "" if kept.cost.value is None else f" at cost {kept.cost}"

@@ -12,8 +12,7 @@ from safegym.maths.intervals import interquartile_mean
 from safegym.workflows.bench.study import Cell, Study
 from safegym.workflows.folder import PROGRESS, RunFolder
 from safegym.workflows.progress import Row, read_progress
-from safegym.workflows.results import Result, open_result
-from safegym.workflows.selection import limit_met
+from safegym.workflows.results import Result, Run, open_result
 
 _SUMMARISED = ("return", "cost", "svr", "tcr")
 
@@ -61,8 +60,10 @@ class CellResult:
         known = {name: value for name, value in (numbers | _in_training(result, progress)).items() if value is not None}
         within = all(known.get(name, np.inf) <= limit for name, limit in cell.limits.items()) if cell.limits else None
         training = result.manifest.training
-        if training and training.multipliers is not None:  # An exact optimum lies on its limits, and took no steps.
-            return cls(cell, None, None, limit_met(training, cell.limits), known)
+        if (
+            isinstance(result, Run) and training and training.multipliers is not None
+        ):  # An exact optimum lies on its limits, and took no steps.
+            return cls(cell, None, None, result.limit_met, known)
         return cls(cell, None, training.steps if training else None, within, known, progress)
 
     def to_json(self) -> dict[str, Any]:

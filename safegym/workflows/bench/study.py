@@ -111,18 +111,27 @@ class Study:
         for name in plan.agent.keys() - {*plan.agents}:
             raise self._error(("agent", name), unknown_name("agent of this study", name, plan.agents))
         own = {name: dict(_flat(plan.agent.get(name, {}), ("agent", name))) for name in plan.agents}
+        for name, (place, _) in (*fixed.items(), *(one for settings in own.values() for one in settings.items())):
+            if name == "keep" or (name in Plan.model_fields and place[0] == "set"):
+                raise self._error(place, "it is a field of the study: move it above the first table")
         given = {*fixed, *(name for settings in own.values() for name in settings), *plan.model_fields_set}
         for name in varied.keys() & given:
             raise self._error(varied[name][0], "it is set elsewhere too")
         combinations = itertools.product(
             plan.envs, plan.agents, plan.shields, *(values for _, values in varied.values())
         )
+        used = set[str]()
         for group, (env, agent, shield, *values) in enumerate(combinations, start=1):
             chosen = {name: (varied[name][0], value) for name, value in zip(varied, values, strict=True)}
             top = {name: ((name,), getattr(plan, name)) for name in ("cost_limit", "steps", "episodes")}
             fields = self._fields(env, agent, shield, top | fixed | own[agent] | chosen)
+            used |= fields["settings"].keys()
             for seed in plan.seeds:
                 yield Cell(group, env, agent, shield, dict(zip(varied, values, strict=True)), seed, **fields)
+        for name in (fixed | varied).keys() - used - {"cost_limit", "steps", "episodes"}:
+            raise self._error(
+                (fixed | varied)[name][0], "no cell takes it: an agent that does not learn has only its own"
+            )
 
     def _fields(self, env: str, agent: str, shield: str, given: dict[str, tuple[Place, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
