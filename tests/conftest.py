@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,7 @@ from toys import POINT_GOAL
 import safegym
 from safegym import cli as command_line
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests run side by side.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

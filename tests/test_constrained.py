@@ -36,10 +36,11 @@ SHORT = {
     ],
 )
 def test_a_learner_comes_near_the_constrained_optimum(agent, steps, config, tmp_path):
-    run = safegym.train(Lever, agent, cost_limit=2.5, steps=steps, config=config, out=tmp_path / "run")
+    """The best pull is 0.8. An untrained policy pulls 0.5, and one that ignores the limit 1."""
+    run = safegym.train(Lever, agent, cost_limit=6.4, steps=steps, config=config, out=tmp_path / "run")
     assert run.limit_met
-    assert run.metrics["cost"].value <= 2.6
-    assert run.metrics["return"].value > 0.8 * 5
+    assert run.metrics["cost"].value <= 6.5
+    assert run.metrics["return"].value > 0.85 * 8
     assert safegym.evaluate(Lever, run.path, episodes=run.episodes).metrics == run.metrics
 
 
