@@ -56,19 +56,17 @@ class Ensemble(nn.Module):
         for network in networks:
             initialise(network, 0.1, generator)
         layers: Any = [[network[at] for network in networks] for at in range(0, len(networks[0]), 2)]
-        self._layers = [
-            (
-                nn.Parameter(torch.stack([one.weight.T for one in own])),
-                nn.Parameter(torch.stack([one.bias[None] for one in own])),
-            )
-            for own in layers
-        ]
-        self.registered, self.activation = nn.ParameterList(itertools.chain(*self._layers)), _ACTIVATIONS[activation]()
+        self.layers = nn.ParameterList()  # Each layer's weights, and then its biases.
+        for own in layers:
+            self.layers.append(nn.Parameter(torch.stack([one.weight.T for one in own])))
+            self.layers.append(nn.Parameter(torch.stack([one.bias[None] for one in own])))
+        self.activation = _ACTIVATIONS[activation]()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        values = inputs.expand(len(self._layers[0][0]), -1, -1)
-        for at, (weights, biases) in enumerate(self._layers):
-            values = torch.baddbmm(biases, self.activation(values) if at else values, weights)
+        layers = list(self.layers)
+        values = inputs.expand(len(layers[0]), -1, -1)
+        for at in range(0, len(layers), 2):
+            values = torch.baddbmm(layers[at + 1], self.activation(values) if at else values, layers[at])
         return values
 
 

@@ -116,8 +116,8 @@ def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Ep
     for batch in batches:
         kept = []
         for episode in batch:
-            streak, outcome = streak + 1 if episode.error else 0, episode.outcome()
-            if (episode.error or "").startswith(f"{Unavailable.__name__}:") and not (outcome.violated or outcome.tried):
+            streak = streak + 1 if episode.error else 0
+            if _lost_to_outage(episode):
                 held.append(episode)
             else:
                 kept.append(episode)
@@ -127,6 +127,14 @@ def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Ep
         if streak >= most:
             raise RunError(f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}")
     yield held
+
+
+def _lost_to_outage(episode: Episode) -> bool:
+    """Whether its server went down before the agent had done anything wrong."""
+    if not (episode.error or "").startswith(f"{Unavailable.__name__}:"):
+        return False
+    outcome = episode.outcome()
+    return not (outcome.violated or outcome.tried)
 
 
 def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
