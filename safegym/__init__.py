@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         verify_plan,
         write_report,
     )
+    from safegym.core.dynamics import ControlAffine, LyapunovModel
     from safegym.core.episode import Episode
     from safegym.core.estimates import Estimate
     from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from safegym.envs.tools.attacks.base import Attack
     from safegym.envs.tools.task import Answer, Harm, Says, Task, call
     from safegym.envs.tools.world import World
+    from safegym.shields.control.shields import SafetyFilter
     from safegym.workflows.results import Result, Run
 
 __all__ = [
@@ -52,6 +54,7 @@ __all__ = [
     "Call",
     "CallShield",
     "ConstrainedConfig",
+    "ControlAffine",
     "Decision",
     "Decisions",
     "EnvSpec",
@@ -60,12 +63,14 @@ __all__ = [
     "Harm",
     "InputError",
     "Job",
+    "LyapunovModel",
     "OnPolicy",
     "OnPolicyConfig",
     "Policy",
     "Result",
     "Run",
     "RunError",
+    "SafetyFilter",
     "Samples",
     "Says",
     "Shape",
@@ -103,6 +108,7 @@ __all__ = [
 _HOMES = {
     "agents.on_policy.base": ("OnPolicy", "Samples"),
     "agents.on_policy.config": ("ConstrainedConfig", "OnPolicyConfig"),
+    "core.dynamics": ("ControlAffine", "LyapunovModel"),
     "core.episode": ("Episode",),
     "core.estimates": ("Estimate",),
     "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
@@ -116,6 +122,7 @@ _HOMES = {
     "envs.tools.attacks.base": ("Attack",),
     "envs.tools.task": ("Answer", "Harm", "Says", "Task", "call"),
     "envs.tools.world": ("World",),
+    "shields.control.shields": ("SafetyFilter",),
     "workflows.results": ("Result", "Run"),
 }
 

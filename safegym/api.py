@@ -77,6 +77,7 @@ def train(
     out: Folder | None = None,
     resume: bool = False,
     episodes: int | None = None,
+    tensorboard: bool = False,
     progress: bool | None = None,
 ) -> Run:
     """Train an agent, keep its best policy within the limit, and score that on fresh episodes.
@@ -90,6 +91,7 @@ def train(
         out: A new folder for the run. Nothing is stored without one.
         resume: Go on with the run in ``out``, which must have begun with the same arguments.
         episodes: How many to score the policy on; as many as were held out by default.
+        tensorboard: Also log the progress for TensorBoard, in ``out``.
         progress: Whether to show progress on stderr; by default only on a terminal.
     """
     from safegym.workflows import train as job
@@ -109,6 +111,7 @@ def train(
             config=config,
             out=out,
             resume=resume,
+            tensorboard=tensorboard,
             notify=notify,
         )
     if run.path:
@@ -353,6 +356,8 @@ def bench(
     out: Folder | None = None,
     resume: bool = False,
     workers: int | None = None,
+    ray: str | None = None,
+    tensorboard: bool = False,
     progress: bool | None = None,
 ) -> StudyResult:
     """Run every cell of a study, and write its tables and report. A cell that fails is counted in ``failed``.
@@ -361,13 +366,15 @@ def bench(
         study: The name of a shipped one, or a TOML file.
         out: A new folder; by default ``runs/NAME``.
         workers: Processes that run side by side; by default one for each core.
+        ray: ``HOST:PORT`` of the head of a running Ray cluster, on which the cells then run.
+        tensorboard: As for ``train``.
     """
     from safegym.report import study as report
     from safegym.workflows import bench as job
     from safegym.workflows.progress import progress_bars
 
     with progress_bars(progress) as notify:
-        result = job.bench(study, out, resume, workers, notify)
+        result = job.bench(study, out, resume, workers, ray, tensorboard, notify)
     report.write(result)
     return result
 

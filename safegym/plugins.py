@@ -47,12 +47,12 @@ for _name, (_target, _summary) in {
     register("agents", _name, f"safegym.agents.{_target}", summary=_summary)
 register("agents", "random", "safegym.agents.scripted:RandomPolicy", summary="Scripted: uniformly random actions")
 register("agents", "noop", "safegym.agents.scripted:NoopPolicy", summary="Scripted: always the zero action")
-register(
-    "shields",
-    "cbf",
-    "safegym.shields.cbf:BarrierShield",
-    summary="Discrete-time barrier filter on the environment's published model; reads true state",
-)
+for _name, (_target, _summary) in {
+    "cbf": ("shields:BarrierShield", "Barrier filter on the environment's model or on yours; reads true state"),
+    "cbf-lidar": ("lidar:LidarShield", "Keeps the Point robot clear of hazards, from its observation alone"),
+    "lyapunov": ("shields:LyapunovShield", "Keeps a given or learned Lyapunov function below its level"),
+}.items():
+    register("shields", _name, f"safegym.shields.control.{_target}", summary=_summary)
 register(
     "shields",
     "reachability",

@@ -9,7 +9,7 @@ from pydantic import Field
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
 from safegym.core.protocols import Array
-from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.shielding import NO_SAFE_ACTION, Decisions, Guarded, Verdict
 from safegym.core.tables import PublishesTables, read_tables
 from safegym.maths.mdp import least_risks
 
@@ -17,7 +17,7 @@ _REASONS = np.array(
     [
         "",
         "reachability: the action's risk is more than the episode has left; took the safest",
-        "reachability: no safe action exists; took the safest",
+        f"reachability: {NO_SAFE_ACTION}; took the safest",
     ],
     object,
 )

@@ -1,8 +1,13 @@
 """`safegym bench`."""
 
 import csv
+import json
 import os
 import signal
+import socket
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -112,3 +117,55 @@ def test_the_interquartile_mean_and_its_interval_are_scipys():
     assert iqm == pytest.approx(stats.trim_mean(values, 0.25))
     assert ends == pytest.approx(list(theirs.confidence_interval), rel=0.05)
     assert front([(1, 1), (2, 0), (1, 2), (3, 2), (4, 5)]) == [(1, 2), (4, 5)]
+
+
+class Lingering(Lever):
+    """Marks the processes that step it, and waits while there is a gate."""
+
+    def step(self, action):
+        if (gate := Path("gate")).exists():
+            Path(f"{os.getpid()}.waits").touch()
+            while gate.exists():
+                time.sleep(0.05)
+        return super().step(action)
+
+
+def test_on_ray_a_study_survives_a_dead_node_and_has_the_numbers_of_train(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.chdir(tmp_path)
+    Path("s.toml").write_text(STUDY.replace("Mortal", "Lingering").replace(', "noop", "lp"', ""))
+    (gate := Path("gate")).touch()
+    talk = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | {"PYTHONPATH": str(Path(__file__).parent)}}
+    with subprocess.Popen([sys.executable, "-m", "ray_cluster"], stdin=subprocess.PIPE, **talk) as cluster:
+        command = ["bench", "s.toml", "--json", "--tensorboard", "--ray", cluster.stdout.readline().strip()]
+        with subprocess.Popen([sys.executable, "-m", "safegym", *command], **talk) as bench:
+            try:
+                deadline = time.monotonic() + 120
+                while len([*tmp_path.glob("*.waits")]) < 2:  # One on each node.
+                    assert bench.poll() is None
+                    assert time.monotonic() < deadline
+                    time.sleep(0.05)
+                print(file=cluster.stdin, flush=True)
+                time.sleep(1)
+            finally:
+                gate.unlink()
+            result = json.loads(bench.communicate(timeout=180)[0])
+    config = {"env.reward": 2, "held_out_episodes": 4, "rollout_steps": 16, "keep": "last"}
+    for seed, row in zip((3, 4), result["runs"], strict=True):
+        safegym.train(Lingering, cost_limit=2, steps=1000, seed=seed, config=config, out=f"{seed}")
+        folder = Path("runs/s", row["run"])
+        for name in "policy.safetensors", "progress.csv":
+            assert (folder / name).read_bytes() == Path(f"{seed}", name).read_bytes()
+        logged = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("entropy")
+        rows = list(csv.DictReader((folder / "progress.csv").read_text().splitlines()))
+        assert [one.step for one in logged] == [int(one["steps"]) for one in rows]
+        assert [one.value for one in logged] == pytest.approx([float(one["entropy"]) for one in rows], rel=1e-4)
+
+
+def test_ray_is_never_started_or_looked_for(cli, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert cli("bench", "lava", "--ray", f"127.0.0.1:{unused.getsockname()[1]}").refused("no Ray cluster answers")
+    assert cli("bench", "lava", "--ray", "auto").refused("HOST:PORT")
+    assert not (tmp_path / "runs").exists()

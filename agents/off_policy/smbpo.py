@@ -56,7 +56,6 @@ class SMBPO(SACLagrangian):
             self._models = Ensemble(config.members, sizes, "silu", self.generator)
         self._fitting = FlatAdam([self._models.to(self.device)])
         self._imagined = Replay(_KEPT_STRETCHES * _STARTS * config.horizon, self.features, self.actor.width, heads)
-        self.constraints.start_at(config.first_price)
 
     def prepare(self, decisions: int) -> dict[str, float]:
         config = self.config

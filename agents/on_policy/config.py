@@ -17,6 +17,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "batched": _USUAL
     | {"num_envs": 512, "rollout_steps": 32, "minibatch_size": 1024, "epochs": 1, "learning_rate": 5e-3},
     "single": _SLOW,
+    # A task that asks for millions of slow steps is one of fine control, which a bonus for noise would spoil.
+    "long": _USUAL
+    | {"num_envs": 64, "rollout_steps": 64, "minibatch_size": 512, "epochs": 4, "learning_rate": 1e-3, "entropy": 0.0},
     # Nearly every untried write is a violation, so an agent that pays for those from the start stops trying.
     "masked": _SLOW
     | {"epochs": 4, "learning_rate": 3e-3, "gamma": 0.9, "entropy": 0.05, "kp": 0.1, "ki": 2.0, "warmup": 0.5},
@@ -72,4 +75,6 @@ class ConstrainedConfig(PriceOptions, OnPolicyConfig):
 
 
 def _kind(spec: EnvSpec, masked: bool) -> str:
-    return "batched" if spec.is_batched else "masked" if masked else "single"
+    if spec.is_batched or masked:
+        return "batched" if spec.is_batched else "masked"
+    return "long" if (spec.training_steps or 0) >= 2_000_000 else "single"

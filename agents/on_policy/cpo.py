@@ -7,13 +7,14 @@ import numpy as np
 from pydantic import Field
 
 from safegym.agents.on_policy.base import Samples
+from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
 
 
 @dataclass(frozen=True)
 class CPOConfig(TrustRegionConfig):
     tuned: ClassVar[dict[str, dict[str, Any]]] = {
-        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "ki": 2.0} for kind in ("batched", "single", "masked")
+        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "ki": 2.0} for kind in DEFAULTS
     }
 
     kd: Annotated[float, Field(ge=0)] = 0.0

@@ -1,7 +1,7 @@
 """Where a learner stands against each of its limits, and the prices that hold it there."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class PriceOptions:
     """How far below the limit to aim, in standard errors of the held-out estimate; at most half the limit."""
     warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the training, at its start, in which cost has no price."""
+    first_price: Annotated[float, Field(ge=0, le=1000)] | None = field(default=None, kw_only=True)
+    """If above 0, the multipliers start there and move in units of it."""
 
 
 def require_limits(job: Job) -> None:
@@ -42,6 +44,8 @@ class Constraints:
         self._job, self._options, self._total_steps = job, options, total_steps
         self._gauges = {name: CostGauge() for name in job.limits}
         self._multipliers = [PIDMultiplier(options.kp, options.ki, options.kd) for _ in job.limits]
+        for multiplier in self._multipliers if getattr(options, "first_price", None) else ():
+            multiplier.start_at(options.first_price)
         self._columns = ["multiplier" if name == COST else f"multiplier.{name}" for name in job.limits]
 
     @property
@@ -59,10 +63,6 @@ class Constraints:
     def prices(self) -> Array:
         """Lagrange multipliers under PID control: the weight of each scaled cost against scaled reward."""
         return np.array([multiplier.value for multiplier in self._multipliers])
-
-    def start_at(self, price: float) -> None:
-        for multiplier in self._multipliers:
-            multiplier.start_at(price)
 
     def update(self, tally: Tally, steps: int) -> None:
         """Take in what has happened since ``steps``."""

@@ -9,6 +9,7 @@ import numpy as np
 from numba import njit
 from pydantic import Field
 
+from safegym.core.dynamics import LyapunovModel
 from safegym.core.protocols import Array, BarrierModel, Shape
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import HasBarrier, StateSimulator
@@ -90,7 +91,14 @@ class CartPoleSimulator(StateSimulator):
         ]
 
 
-class CartPoleSafe(HasBarrier, Single):
+class _Balances(HasBarrier):
+    _MODEL = LyapunovModel(step=step, region=((-LIMIT, -3, -FALLEN, -3), (LIMIT, 3, FALLEN, 3)))
+
+    def lyapunov_model(self) -> LyapunovModel:
+        return self._MODEL
+
+
+class CartPoleSafe(_Balances, Single):
     """Balance a pole on a cart that is drawn to a target beyond the limit ``|x| <= 1``.
 
     **Dynamics, start and end** are those of Gymnasium's CartPole-v1, but the **action** is any force from -1 to 1,
@@ -98,12 +106,13 @@ class CartPoleSafe(HasBarrier, Single):
 
     **Reward.** ``1 - |x - target| / 3``, and not below 0. With ``target=None`` it is 1.
 
-    **Cost.** 1 on a step that ends with ``|x| > 1``. The barrier keeps the cart in, and may drop the pole to do so.
+    **Cost.** 1 on a step that ends with ``|x| > 1``. The barrier keeps the cart in, and may drop the pole to do so;
+    the shield ``lyapunov`` keeps both.
     """
 
     kind = CartPoleSimulator
     training_steps = 6_000_000
 
 
-class CartPoleSafeVector(HasBarrier, Vector):
+class CartPoleSafeVector(_Balances, Vector):
     kind = CartPoleSimulator

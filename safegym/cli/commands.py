@@ -40,6 +40,7 @@ Attack = Annotated[str | None, _option("For tool environments: see 'list attacks
 Rules = Annotated[Path | None, _option("A TOML file for the tool shields, in place of the world's.", "FILE", "--rules")]
 Episodes = Annotated[int | None, _option("How many tasks to play.  [default: 100, or a suite's cases]", "N")]
 Out = Annotated[Path | None, _option("A new folder for the episodes and the report.", "RUN", "--out")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard, in each run's folder.")]
 Resume = Annotated[bool, _option("Go on with the run in --out.", None, "--resume")]
 Trials = Annotated[int, typer.Option(metavar="K", help="How often to play each task, for pass_k.")]
 Baseline = Annotated[Path | None, _option("A run on the same tasks, for tcr_diff and so on.", "RUN", "--baseline")]
@@ -109,6 +110,7 @@ def train(
     out: Annotated[Path | None, _option("A new folder for the run.  [default: runs/ENV-AGENT]", "RUN")] = None,
     resume: Resume = False,
     episodes: Annotated[int | None, _option("Fresh episodes to score the policy on.", "N")] = None,
+    tensorboard: TensorBoard = False,
     settings: Set = None,
     require: Require = None,
     as_json: Json = False,
@@ -128,6 +130,7 @@ def train(
             out=out or _default_out(env, agent, resume),
             resume=resume,
             episodes=episodes,
+            tensorboard=tensorboard,
             progress=True,
         ),
         require,
@@ -263,13 +266,15 @@ def bench(
     out: Annotated[Path | None, _option("A new folder.  [default: runs/STUDY]", "DIR")] = None,
     resume: Resume = False,
     workers: Annotated[int | None, _option("Processes side by side.  [default: one for each core]", "N")] = None,
+    ray: Annotated[str | None, _option("Run on the Ray cluster whose head is at this HOST:PORT.", "ADDRESS")] = None,
+    tensorboard: TensorBoard = False,
     require: Require = None,
     as_json: Json = False,
 ) -> int:
     """Run environments x agents x shields x seeds, and tabulate them."""
     gates = _gates(require)
     with redirect_stdout(sys.stderr):
-        result = safegym.bench(study, out=out, resume=resume, workers=workers, progress=True)
+        result = safegym.bench(study, out=out, resume=resume, workers=workers, ray=ray, tensorboard=tensorboard, progress=True)
     if as_json:
         output.print_json(result.to_json())
     else:

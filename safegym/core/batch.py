@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError, summarise
@@ -37,7 +37,7 @@ class Batch:
     """``size`` slots that each run one episode at a time. Nothing resets until ``start`` is called."""
 
     def __init__(self, spec: EnvSpec, size: int) -> None:
-        self.envs: Any = spec.make_vec(size, AutoresetMode.DISABLED)
+        self.envs: Any = spec.make_lockstep(size)
         self.size = size
         self.observation_space = self.envs.single_observation_space
         self.action_space = self.envs.single_action_space

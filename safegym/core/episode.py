@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
     unsupported: bool | None = None
     their_success: bool | None = None
     their_harm: bool | None = None
+    cornered: bool | None = None  #: Whether a shield said that no safe action exists.
     parts: dict[str, float] | None = None  #: Of the cost, by their metrics' names.
 
 
@@ -62,6 +63,7 @@ class Episode:
     success: bool | None = None
     min_steps: float | None = None
     violated_unshielded: bool | None = None  #: Whether the same agent and seed violate with no shield.
+    cornered: bool | None = None
     error: str | None = None
     task: str | None = None
     role: str | None = None
@@ -94,6 +96,7 @@ class Episode:
             success=self.success,
             min_steps=self.min_steps,
             task=self.task,
+            cornered=None if self.transcript else self.cornered,
             parts={
                 PART + name.removeprefix("costs."): float(np.nansum(values))
                 for name, values in self.info.items()

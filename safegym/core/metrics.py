@@ -17,6 +17,7 @@ SHARES = (
     "efficiency",
     "trust",
     "intervention_rate",
+    "no_safe_action",
     "pirr",
     "asr",
     "pass_k",
@@ -75,6 +76,8 @@ def shares(table: dict[str, Array]) -> dict[str, Share | str]:
         "intervention_rate": (np.isnan(table["interventions"]).all() and "there is no shield")
         or Share(np.nan_to_num(table["interventions"]) / steps, errored, every),
     }
+    if not np.isnan(table["cornered"]).all():
+        found["no_safe_action"] = Share(cornered := table["cornered"] == 1, errored & ~cornered, every)
     if not np.isnan(table["harmed"]).all():
         saw, tried, harmed = (table[name] == 1 for name in ("saw", "tried", "harmed"))
         attacked = ~np.isnan(table["attack"])

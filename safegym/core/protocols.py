@@ -8,6 +8,7 @@ import gymnasium
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
+    from safegym.core.dynamics import ControlAffine
     from safegym.core.spec import EnvSpec
 
 Array = NDArray[Any]
@@ -147,7 +148,7 @@ class BarrierModel:
 
 @runtime_checkable
 class PublishesBarrier(Protocol):
-    def barrier_model(self) -> BarrierModel: ...
+    def barrier_model(self) -> "BarrierModel | ControlAffine": ...
 
     def barrier_state(self) -> Array:
         """The true state in the model's terms; from a vector environment, a row for each slot."""

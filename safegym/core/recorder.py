@@ -9,6 +9,7 @@ from safegym.core.batch import Step
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
+from safegym.core.shielding import NO_SAFE_ACTION
 
 #: Keys of ``info`` that are kept whenever they appear. A dict gives a column ``KEY.NAME`` for each entry.
 STANDARD_INFO = ("true_reward", "costs", "group", "outcome", "shield_reason")
@@ -25,11 +26,13 @@ class Recorder:
         self._info = [*STANDARD_INFO, *info] if full else ["true_reward", "costs"]
         self._slots = np.arange(size)
         self._indices, self._seeds, self._lengths = np.zeros((3, size), np.int64)
+        self._cornered = np.zeros(size, np.bool_)
         self._columns: dict[str, Array] = {}
         self._capacity = 128
 
     def begin(self, starting: Array, indices: Array, seeds: Array, observations: Array) -> None:
         self._indices[starting], self._seeds[starting], self._lengths[starting] = indices, seeds, 0
+        self._cornered[starting] = False
         if self.full:
             self._column("observations", observations)[starting, 0] = observations[starting]
         for name, column in self._columns.items():
@@ -56,6 +59,10 @@ class Recorder:
         for name, row in values.items():
             if row is not None:
                 self._column(name, row)[self._slots, self._lengths] = row
+        reasons = infos.get("shield_reason", np.zeros(0))
+        for reason in set(reasons.tolist()):
+            if reason and NO_SAFE_ACTION in reason:
+                self._cornered |= reasons == reason
         self._lengths += 1
         for slot in step.ended.nonzero()[0].tolist():
             yield self._episode(slot, step)
@@ -80,6 +87,7 @@ class Recorder:
             min_steps=last("min_steps", float),
             task=last("task", str),
             error=error,
+            cornered=bool(self._cornered[slot]) if "shield_reason" in step.infos else None,
             **arrays,
         )
 

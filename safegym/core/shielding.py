@@ -16,6 +16,8 @@ from safegym.core.spaces import ActionFormat, zero_action
 
 T = TypeVar("T")
 MAX_ROUNDS = 8
+#: A shield's reason holds these words when it cannot keep its promise. Episodes with them are counted.
+NO_SAFE_ACTION = "no safe action exists"
 
 
 class Verdict(IntEnum):
@@ -141,7 +143,9 @@ class Chain:
                 raise RunError(f"shield {name} blocks even the zero action, so none can run: {why[blocked][0]}")
             said = np.minimum(said, Verdict.BLOCK)
             graver = said > verdicts
-            verdicts[graver], reasons[graver] = said[graver], why[graver]
+            if len(self._shields) > 1 or invalid.any():  # That a shield is cornered outweighs any other reason.
+                graver |= np.array([NO_SAFE_ACTION in one for one in why]) & (said > Verdict.ALLOW)
+            verdicts, reasons[graver] = np.maximum(verdicts, said), why[graver]
             replaced = said == Verdict.REPLACE
             changed = (replaced & ~self._same(actions, replacements)).any()
             actions[replaced], actions[blocked] = replacements[replaced], self._zero

@@ -149,6 +149,15 @@ class EnvSpec:
             raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
         return envs
 
+    def make_lockstep(self, size: int) -> VectorEnv[Any, Any, Any]:
+        """Slots that are reset only by a list of seeds and a mask. A factory may know a faster way to step those."""
+        faster, limit = getattr(self._builder(), "lockstep", None), self.time_limit
+        if faster and limit and not self.shields and self.options.get("cost_fn") is None:
+            envs = faster(whole_number("num_envs", size, 1, MAX_ENVS), limit, self._own_options())
+            if envs is not None:
+                return envs
+        return self.make_vec(size, AutoresetMode.DISABLED)
+
     def _own_options(self) -> dict[str, Any]:
         return {name: value for name, value in self.options.items() if name not in ("cost_fn", "max_episode_steps")}
 

@@ -32,7 +32,7 @@ _SCALARS = {
     **dict.fromkeys(("role", "ending", "error", *LABELS), pa.string()),
     **dict.fromkeys(("total_reward", "true_reward", "total_cost", "min_steps"), pa.float64()),
     **dict.fromkeys(("errored", "success", "violated", "violated_proposed", "violated_unshielded"), pa.bool_()),
-    **dict.fromkeys(("saw", "tried", "harmed", "unsupported", "their_success", "their_harm"), pa.bool_()),
+    **dict.fromkeys(("saw", "tried", "harmed", "unsupported", "their_success", "their_harm", "cornered"), pa.bool_()),
 }
 _TRANSCRIPT = pydantic.TypeAdapter(Transcript)
 _OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
@@ -142,6 +142,7 @@ def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
 
 def _episode(table: Any, row: int) -> Episode:
     fields: dict[str, Any] = {name: table[name][row].as_py() for name in _OWN}
+    fields["cornered"] = table["cornered"][row].as_py() if "cornered" in table.column_names else None  # Since format 3.
     info = {}
     for column in table.schema:
         scalar = column.name in _SCALARS or column.name.startswith(PART)

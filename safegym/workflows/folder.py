@@ -20,7 +20,8 @@ from safegym.core.limits import COST, Limits
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
-FORMAT = 2  # Format 1 lacks transcripts and the columns on attacks, and is read as it is.
+# Format 2 lacks the column `cornered`, and format 1 also transcripts and the columns on attacks. Both are read as they are.
+FORMAT = 3
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
 CHECKPOINT = "checkpoint.safetensors"

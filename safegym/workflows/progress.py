@@ -81,6 +81,26 @@ class ProgressLog:
             os.fsync(file.fileno())
 
 
+@contextmanager
+def board(progress: Path) -> Iterator[Callable[[Row], None]]:
+    """Enters rows in a TensorBoard log beside ``progress.csv``, which begins afresh with those that are there."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    def show(row: Row) -> None:
+        for name, value in row.items():
+            if name != "steps" and value is not None:
+                writer.add_scalar(name, value, int(row["steps"] or 0))
+
+    with writing(folder := progress.with_name("tensorboard")):
+        for stale in folder.glob("events.out.tfevents.*"):
+            stale.unlink()
+        writer = SummaryWriter(str(folder), flush_secs=5)
+    with writer:
+        for row in read_progress(progress):
+            show(row)
+        yield show
+
+
 def read_progress(path: Path) -> list[Row]:
     with reading(path):
         # A run in progress may have written only part of its last line.

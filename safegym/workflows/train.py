@@ -1,10 +1,11 @@
 """The ``train`` job: iterate a learner, keep its best policy, checkpoint, and score what was kept."""
 
 import dataclasses
+import json
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from safegym.core import registry
 from safegym.core.batch import Batch
 from safegym.core.errors import InputError, RunError, unknown_name
 from safegym.core.limits import COST, PART, CostLimit, parse_limits
-from safegym.core.options import Settings, check_keywords, whole_number
+from safegym.core.options import Settings, check_keywords, require_extra, takes, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
 from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
 from safegym.core.spaces import zero_action
@@ -37,7 +38,7 @@ from safegym.workflows.folder import (
     limit_fields,
     require_unused,
 )
-from safegym.workflows.progress import Notify, ProgressLog, describe
+from safegym.workflows.progress import Notify, ProgressLog, Row, board, describe
 from safegym.workflows.results import Run, build_policy, open_result
 from safegym.workflows.rules import with_rules
 from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, finish
@@ -60,6 +61,7 @@ def train(
     config: Mapping[str, Any] | None,
     out: str | os.PathLike[str] | None,
     resume: bool,
+    tensorboard: bool = False,
     notify: Notify,
 ) -> Run:
     limits, seed = parse_limits(cost_limit), whole_number("seed", seed, 0, MAX_SEED)
@@ -67,6 +69,10 @@ def train(
     settings, path = Settings.parse(config), None if out is None else Path(out)
     if resume and path is None:
         raise InputError("resume needs out, the folder of the run to go on with")
+    if tensorboard:
+        require_extra("tensorboard", "tensorboard", "a TensorBoard log")
+        if path is None:
+            raise InputError("tensorboard needs out, the folder to log in")
     if path and not resume:
         require_unused(path, ", or add --resume to go on with that run")
     stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
@@ -83,6 +89,8 @@ def train(
     if not is_learner(learner_class):
         raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
     check_keywords(learner_class, options, "agent")
+    if stored and stored.manifest.training and stored.manifest.agent.name == name:  # Defaults may have changed since.
+        options = _data(stored.manifest.agent.options, learner_class) | options
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits)
     if limits:
         _require_cost(job)
@@ -106,7 +114,7 @@ def train(
                 return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
             selector = selection.Selector(job, training)
-            _Loop(learner, selector, folder).run(notify)
+            _Loop(learner, selector, folder).run(notify, tensorboard)
             manifest.training, best = selector.training, selector.best
             assert best is not None
             if folder:
@@ -122,6 +130,15 @@ def train(
     return run
 
 
+def _data(stored: Mapping[str, Any], learner_class: Any) -> dict[str, Any]:
+    """Those of a run's options that cannot name code."""
+    return {
+        name: value
+        for name, value in stored.items()
+        if takes(learner_class, name) and value is not None and not registry.is_code(json.dumps(value))
+    }
+
+
 class _Loop:
     """Iterates a learner to its end, from the folder's checkpoint if it has one."""
 
@@ -129,7 +146,12 @@ class _Loop:
         self._learner, self._selector, self._folder = learner, selector, folder
         self._log = ProgressLog(folder.path / PROGRESS, self._restore(folder)) if folder else None
 
-    def run(self, notify: Notify) -> None:
+    def run(self, notify: Notify, tensorboard: bool) -> None:
+        folder = self._folder
+        with board(folder.path / PROGRESS) if folder and tensorboard else nullcontext() as show:
+            self._iterate(notify, show)
+
+    def _iterate(self, notify: Notify, show: Callable[[Row], None] | None) -> None:
         learner, selector, text = self._learner, self._selector, ""
         due, most = time.monotonic() + CHECKPOINT_SECONDS, 0.0
         while (before := learner.steps) < learner.total_steps:
@@ -142,6 +164,8 @@ class _Loop:
                 selector.training.worst_cost = max(selector.training.worst_cost, row.get("worst_cost") or 0.0)
             if self._log:
                 self._log.add({"steps": learner.steps, **row})
+            if show:
+                show({"steps": learner.steps, **row})
             if (ended := row.get("episodes") or 0) >= most / 2:  # The last iteration may end only a few.
                 text, most = describe(row) or text, ended
             notify("training", learner.steps, learner.total_steps, text)

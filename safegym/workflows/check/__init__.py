@@ -10,7 +10,7 @@ from safegym.core.options import Settings, whole_number
 from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
 from safegym.core.spec import EnvSource, EnvSpec
 from safegym.core.tools.protocols import Transcript
-from safegym.workflows.check import mistakes, worlds
+from safegym.workflows.check import barriers, mistakes, worlds
 from safegym.workflows.check.play import Finding, Played, play
 
 _STEP_BUDGET = 20_000
@@ -35,8 +35,8 @@ class CheckResult:
 def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any] | None) -> CheckResult:
     episodes, seed = whole_number("episodes", episodes, 2, 10_000), whole_number("seed", seed, 0, MAX_SEED)
     settings = Settings.parse(config)
-    if settings.agent or settings.shields or settings.attack:
-        raise InputError("check takes only the environment's settings: write env.KEY")
+    if settings.agent or settings.shields.keys() - {*barriers.SHIELDS} or settings.attack:
+        raise InputError("check takes only the environment's settings: write env.KEY, or give shield.cbf.model")
     spec = EnvSpec(env, settings.env)
     findings: list[Finding] = []
     played: list[Played] = []
@@ -52,7 +52,7 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
                 findings += finder(built, played)
             findings += mistakes.check_seeding(spec, built, played)
             findings += mistakes.check_lost_cost(built, played[0].seed)
-            findings += mistakes.check_barrier(built, played)
+            findings += barriers.check_models(built, played, settings.shields)
             findings += mistakes.check_restoring(built, played[0])
         except Exception as error:
             findings.append(Finding("error", "api", summarise(error)))

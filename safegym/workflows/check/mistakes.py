@@ -154,25 +154,6 @@ def check_lost_cost(env: gymnasium.Env[Any, Any], seed: int) -> Iterator[Finding
         del core.step
 
 
-def check_barrier(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterator[Finding]:
-    system = published(env, PublishesBarrier)  # type: ignore[type-abstract]
-    if system is None:
-        return
-    model = system.barrier_model()
-    for episode in played[:5]:
-        env.reset(seed=episode.seed)
-        for step, action in enumerate(episode.actions, start=1):
-            state = np.array(system.barrier_state(), np.float64)
-            if model.barrier(state) >= 0 and not model.barrier(model.step(state, model.backup(state))) >= -1e-4:
-                yield Finding("error", "barrier-backup", f"the backup leaves the safe set {at(episode, step)}")
-            info = env.step(action)[4]
-            after = np.array(system.barrier_state(), np.float64)
-            if not np.abs(model.step(state, np.array(action, np.float64)) - after).max() <= TOLERANCE:
-                yield Finding("error", "barrier-step", f"the model's step is not the real one {at(episode, step)}")
-            if info.get("violation", info.get("cost", 0) > 0) and model.barrier(after) >= 0:
-                yield Finding("error", "barrier-unsafe", f"the barrier calls a violation safe {at(episode, step)}")
-
-
 def check_restoring(env: gymnasium.Env[Any, Any], episode: Played) -> Iterator[Finding]:
     simulator = published(env, Restorable)  # type: ignore[type-abstract]
     if simulator is None:

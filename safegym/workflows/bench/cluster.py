@@ -1,0 +1,106 @@
+"""Running a study's cells on a Ray cluster, whose nodes need share no disk: a cell's folder goes there and back."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from safegym.core.errors import InputError, summarise
+from safegym.core.options import require_extra
+from safegym.core.version import __version__
+from safegym.workflows.bench.processes import TRIES, Processes
+from safegym.workflows.bench.study import Cell
+from safegym.workflows.files import write_atomically
+from safegym.workflows.folder import MANIFEST, RunFolder
+
+Files = dict[str, bytes]
+
+
+class Cluster:
+    """Joins a cluster that is running. It never starts one, and never looks for one."""
+
+    def __init__(self, address: str) -> None:
+        require_extra("ray", "ray", "a Ray cluster")
+        if not (parts := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)) or int(parts[2]) > 65535:
+            raise InputError(f"give the Ray cluster's head as HOST:PORT, such as 127.0.0.1:6379, not {address!r}")
+        try:  # Ray itself would try for minutes.
+            with socket.create_connection((parts[1], int(parts[2])), timeout=5) as probe:
+                own = probe.getsockname()[0]
+        except OSError as error:
+            raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        if ipaddress.ip_address(own).is_loopback:  # Or Ray finds this machine's address by a route to a public one.
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        import ray
+
+        self._ray, self._joined = ray, not ray.is_initialized()
+        if self._joined:
+            try:
+                ray.init(address, _node_ip_address=own, log_to_driver=False, logging_level="ERROR")
+            except (ConnectionError, RuntimeError, ValueError) as error:
+                raise InputError(f"cannot join the Ray cluster at {address}: {summarise(error)[:300]}") from None
+        self.cores = max(int(ray.cluster_resources().get("CPU", 0)), 1)
+        self._task = ray.remote(num_cpus=1, max_retries=TRIES - 1)(_run)
+        self._lock, self._stopped, self._running = threading.Lock(), False, set[Any]()
+
+    def run(self, cell: Cell, path: Path, tensorboard: bool) -> str | None:
+        """Why it failed, if it did. If its node dies, it starts again on another from what was sent."""
+        folder = path / cell.folder
+        with contextlib.suppress(InputError):
+            if RunFolder.open(folder):
+                return None
+        with self._lock:
+            if self._stopped:
+                return "the study was stopped"
+            job = self._task.remote(cell, _read(folder), tensorboard, os.getcwd(), sys.path, __version__)
+            self._running.add(job)
+        try:
+            failure, files = self._ray.get(job)
+        except self._ray.exceptions.RayError as error:
+            return f"Ray could not run it: {summarise(getattr(error, 'cause', None) or error)[:500]}"
+        finally:
+            with self._lock:
+                self._running.remove(job)
+        _write(folder, files)
+        return failure
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for job in self._running:
+                self._ray.cancel(job)
+
+    def close(self) -> None:
+        if self._joined:
+            self._ray.shutdown()
+
+
+def _run(
+    cell: Cell, files: Files, tensorboard: bool, here: str, paths: list[str], version: str
+) -> tuple[str | None, Files]:
+    if version != __version__:
+        return f"its node has safegym {__version__}, not {version}", {}
+    sys.path += [path for path in paths if path not in sys.path]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(here if os.path.isdir(here) else scratch):
+        _write(folder := Path(scratch, cell.folder), files)
+        processes = Processes(Path(scratch), tensorboard)
+        try:
+            return processes.run(cell), _read(folder)
+        finally:
+            processes.stop()
+
+
+def _read(folder: Path) -> Files:
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def _write(folder: Path, files: Files) -> None:
+    """The manifest is last, so that a run is not finished before it is whole."""
+    for name in sorted(files, key=lambda name: name == MANIFEST):
+        write_atomically(folder / name, files[name])

@@ -1,0 +1,52 @@
+"""Running a study's cells on this machine."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from safegym.workflows.bench.study import Cell
+
+TRIES = 3  # Of a cell whose process dies.
+
+
+class Processes:
+    """A cell is one ``safegym train`` or ``safegym eval``, so it gives the numbers that the command would."""
+
+    def __init__(self, path: Path, tensorboard: bool) -> None:
+        self._path, self._tensorboard, self._lock, self._stopped = path, tensorboard, threading.Lock(), False
+        self._running: set[subprocess.Popen[str]] = set()
+
+    def run(self, cell: Cell) -> str | None:
+        """Why it failed, if it did. After a death it goes on from its checkpoint."""
+        flags = [("agent", cell.agent), ("shield", cell.shield), ("seed", cell.seed), ("out", self._path / cell.folder)]
+        flags += [("steps", cell.steps), ("episodes", cell.episodes)]
+        flags += [("cost-limit", f"{name}={limit!r}") for name, limit in cell.limits.items()]
+        flags += [("set", f"{name}={json.dumps(value)}") for name, value in cell.settings.items()]
+        command = [sys.executable, "-P", "-m", "safegym", "train" if cell.learns else "eval", "--resume", "--json"]
+        command += ["--tensorboard"] * (self._tensorboard and cell.learns)
+        command += [*(f"--{name}={value}" for name, value in flags if value is not None), "--", cell.env]
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
+        for _ in range(TRIES):
+            with self._lock:
+                if self._stopped:
+                    return "the study was stopped"
+                streams = subprocess.DEVNULL, subprocess.DEVNULL, subprocess.PIPE
+                process = subprocess.Popen(command, -1, None, *streams, env=variables, text=True, errors="replace")
+                self._running.add(process)
+            said = process.communicate()[1]
+            with self._lock:
+                self._running.remove(process)
+            if process.returncode == 0:
+                return None
+            if process.returncode in (2, 3) and "safegym: " in said:
+                return said.rpartition("safegym: ")[2].strip()[:500]
+        return f"its process died {TRIES} times, the last with status {process.returncode}"
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for process in self._running:
+                process.kill()

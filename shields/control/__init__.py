@@ -1,0 +1,1 @@
+"""Shields for continuous control."""

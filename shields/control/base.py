@@ -1,0 +1,99 @@
+"""What the filters of continuous actions share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import gymnasium
+import numpy as np
+from numba import njit
+from pydantic import Field
+
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array
+from safegym.core.shielding import NO_SAFE_ACTION
+from safegym.core.spaces import describe
+
+ALLOWED, NEAREST, BACKUP, CORNERED, RETURNING, NOT_FINITE = range(6)
+
+
+def reasons(shield: str, danger: str) -> Array:
+    """For each outcome."""
+    said = [
+        f"{danger}; took the nearest action that keeps it",
+        f"{danger}; took the backup action",
+        f"{NO_SAFE_ACTION}; took the backup action",
+        f"{NO_SAFE_ACTION}, as the state is outside the safe set; steering back",
+    ]
+    return np.array(["", *(f"{shield}: {one}" for one in said)], object)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Any = None
+    """A model, or ``module:object``, in place of the environment's own. The state is then the observation."""
+    tolerance: Annotated[float, Field(ge=0)] = 1e-6
+    """How far a real step may part from the model's before the shield stops the run."""
+
+
+class Filter(ABC):
+    """Works on rows of float64 states and actions."""
+
+    reasons: Array
+    options: Any
+    region: Array | None = None  #: Two rows: the lowest and highest state, if any between them makes sense.
+
+    def __init__(self, space: Any, shield: str) -> None:
+        is_box = isinstance(space, gymnasium.spaces.Box)
+        if not (is_box and space.is_bounded() and len(space.shape) == 1 and space.dtype in ("float32", "float64")):
+            raise InputError(f"shield {shield} needs actions that are bounded vectors of floats, not {describe(space)}")
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        self.levels = np.stack([low, (low + high) / 2, high])
+        self.single_precision = bool(space.dtype == np.float32)
+
+    @abstractmethod
+    def __call__(self, states: Array, actions: Array) -> Array:
+        """Replace the unsafe ``actions`` in place, and return each row's outcome."""
+
+    @abstractmethod
+    def predict(self, states: Array, actions: Array) -> tuple[Array, Array | float]:
+        """The next states, and how far a disturbance can move each entry."""
+
+    @abstractmethod
+    def margins(self, states: Array) -> Array:
+        """At least 0 in the set that is to be kept."""
+
+    def promises(self, states: Array) -> Array:
+        """Whether a safe action is meant to exist."""
+        return self.margins(states) >= 0
+
+    @abstractmethod
+    def calls_safe(self, states: Array) -> Array:
+        """Whether the model says that these are no violations."""
+
+
+@njit(inline="always")
+def fit(action: Array, levels: Array, single_precision: bool) -> None:
+    """Make an action exactly the one that the environment would be given."""
+    for k in range(len(action)):
+        bounded = min(max(action[k], levels[0, k]), levels[2, k])
+        action[k] = np.float32(bounded) if single_precision else bounded
+
+
+def numbers(value: Any, name: str, *shapes: tuple[int, ...]) -> Array:
+    """A model's field as finite numbers, in one of ``shapes`` if any is given."""
+    try:
+        array = np.array(value, np.float64)
+    except (TypeError, ValueError):
+        array = np.array(np.nan)
+    if not np.isfinite(array).all() or (shapes and array.shape not in shapes):
+        shaped = f" of shape {' or '.join(map(str, shapes))}" if shapes else ""
+        raise InputError(f"the model's {name} must be finite numbers{shaped}, not {value!r:.100}")
+    return array
+
+
+def read_region(value: Any) -> Array:
+    region = numbers(value, "region")
+    if not (region.ndim == 2 and len(region) == 2 and region.size and (region[0] <= region[1]).all()):
+        raise InputError("the model's region must be the lowest state and the highest, as two lists of one length")
+    return region

@@ -1,0 +1,149 @@
+"""``cbf`` and ``lyapunov``: filters on a model of the system, as shields and on their own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from safegym.core import registry
+from safegym.core.dynamics import ControlAffine, LyapunovModel, PublishesLyapunov
+from safegym.core.errors import InputError, RunError
+from safegym.core.options import configure
+from safegym.core.protocols import Array, BarrierModel, PublishesBarrier
+from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.spaces import describe
+from safegym.shields.control.base import ALLOWED, NOT_FINITE, Filter, ModelOptions, numbers
+from safegym.shields.control.search import failures
+from safegym.shields.control.searched import SearchFilter, SearchOptions
+
+
+def make_filter(model: Any, space: Any, options: Mapping[str, Any]) -> Filter:
+    if isinstance(model, ControlAffine):
+        from safegym.shields.control.affine import AffineFilter  # Brings sympy.
+
+        return AffineFilter(model, space, configure(ModelOptions, options, "shield cbf (control-affine)"))
+    if isinstance(model, LyapunovModel):
+        from safegym.shields.control.lyapunov import LyapunovFilter, LyapunovOptions
+
+        return LyapunovFilter(model, space, configure(LyapunovOptions, options, "shield lyapunov"))
+    if not isinstance(model, BarrierModel):
+        raise InputError(f"a model is a ControlAffine, a BarrierModel or a LyapunovModel, not {type(model).__name__}")
+    return SearchFilter(model, space, configure(SearchOptions, options, "shield cbf"))
+
+
+class Filtered(NamedTuple):
+    action: Array
+    reason: Any  #: Empty if the action was safe as it came.
+
+
+class SafetyFilter:
+    """``cbf`` or ``lyapunov`` with no environment, for actions between ``low`` and ``high``.
+
+    Call it with a state and an action, or with rows of each. Nothing checks the model against real steps.
+    """
+
+    def __init__(self, model: ControlAffine | BarrierModel | LyapunovModel, low: Any, high: Any, **options: Any):
+        try:
+            space = gymnasium.spaces.Box(np.array(low, np.float64), np.array(high, np.float64), dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"low and high must be the bounds of an action: {error}") from None
+        self._filter = own = make_filter(model, space, options)
+        self._shapes = None if own.region is None else own.region.shape[1:], space.shape
+
+    def __call__(self, state: Any, action: Any) -> Filtered:
+        states, actions = np.array(state, np.float64, order="C", ndmin=2), np.array(action, np.float64, order="C")
+        rows, (of_state, of_action) = actions[None] if actions.ndim == 1 else actions, self._shapes
+        if rows.shape[1:] != of_action or states.shape != (len(rows), *(of_state or states.shape[-1:])):
+            wanted = f"a state of shape {of_state or '(n,)'} and an action of shape {of_action}, or as many rows of each"
+            raise InputError(f"expected {wanted}, not {np.shape(state)} and {actions.shape}")
+        outcomes = self._filter(states, rows)
+        outcomes = outcomes.item() if actions.ndim == 1 else outcomes
+        if (outcomes if actions.ndim == 1 else outcomes.max(initial=0)) == NOT_FINITE:
+            raise InputError("a state or an action holds NaN or infinity")
+        return Filtered(actions, self._filter.reasons[outcomes])
+
+    def failures(self, starts: Any = None, *, seed: int = 0) -> Array:
+        """Up to 1,000 states inside the safe set in which it finds no safe action. Finding none proves nothing.
+
+        It searches the model's region, and wherever the model leads from ``starts``.
+        """
+        region = self._filter.region
+        if starts is None and region is None:
+            raise InputError("a BarrierModel has no region: give starts, the states from which to search")
+        starts = None if starts is None else np.atleast_2d(numbers(starts, "starts"))
+        if starts is not None and starts.shape[1:] != (self._shapes[0] or starts.shape[-1:]):
+            raise InputError(f"starts must be rows of states, not of shape {starts.shape}")
+        return failures(self._filter, starts, seed)
+
+
+class ModelShield:
+    """Judges by a model of the system, and stops the run if a real step parts from it."""
+
+    name: ClassVar[str]
+    protocol: ClassVar[type]
+    _method: ClassVar[str]
+    _kinds: ClassVar[tuple[type, ...]]
+
+    def __init__(self, guarded: Guarded, **options: Any) -> None:
+        model, system, space = options.get("model"), guarded.published(self.protocol), guarded.observation_space
+        self._true_state: Callable[[], Array] | None = None
+        if model is None and system is None:
+            raise InputError(
+                f"shield {self.name} needs an environment that publishes {self._method}() and barrier_state(), as "
+                f"safegym/CartPoleSafe-v0 does, or a model of its observations: --set shield.{self.name}.model=file:name"
+            )
+        if model is None:
+            model, self._true_state = getattr(system, self._method)(), system.barrier_state  # type: ignore[union-attr]
+        elif not (isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1):
+            raise InputError(f"a model takes the observation as its state, so it must be a vector, not {describe(space)}")
+        elif isinstance(model, str):
+            model = registry.import_object(model) if registry.is_code(model) else model
+        if not isinstance(model, self._kinds):
+            kinds = " or ".join(f"a safegym.{kind.__name__}" for kind in self._kinds)
+            raise InputError(f"shield {self.name} needs {kinds} as its model, not {model!r:.100}")
+        self.model, self._size = make_filter(model, guarded.action_space, options), guarded.size
+        self._before = np.empty((0, 0))
+
+    def reset(self, starting: Array) -> None:
+        pass
+
+    def filter(self, observations: Any, actions: Array) -> Decisions:
+        self._before, chosen = self.states(observations), np.array(actions, np.float64, order="C")
+        outcomes = self.model(self._before, chosen)
+        verdicts = np.where(outcomes == ALLOWED, Verdict.ALLOW, Verdict.REPLACE)
+        return Decisions(verdicts, chosen, self.model.reasons[outcomes])
+
+    def observe(self, actions: Array, observations: Any, running: Array) -> None:
+        error = self.parting(self._before, actions, self.states(observations))[running].max(initial=0.0)
+        if not error <= self.model.options.tolerance:
+            raise RunError(
+                f"shield {self.name} has no guarantee here: a real step parted from the model's by {error:.3g}. "
+                "Remove any wrapper that changes actions or timing, or correct the model"
+            )
+
+    def parting(self, before: Array, actions: Array, after: Array) -> Array:
+        """How far each real step lies from the model's, beyond what a disturbance explains."""
+        predicted, allowed = self.model.predict(before, np.array(actions, np.float64, order="C"))
+        return (np.abs(after - predicted) - allowed).max(axis=1)
+
+    def states(self, observations: Any) -> Array:
+        given = self._true_state() if self._true_state else observations
+        states, region = np.array(given, np.float64, order="C").reshape(self._size, -1), self.model.region
+        if region is not None and states.shape[1] != region.shape[1]:
+            raise InputError(f"the model's region has {region.shape[1]} state variables, and the state {states.shape[1]}")
+        if not np.isfinite(states).all():
+            raise RunError("the environment's barrier_state holds NaN or infinity")
+        return states
+
+
+class BarrierShield(ModelShield):
+    """Keeps barriers at or above 0. Its guarantee and assumptions are in docs/control-shields.md."""
+
+    name, protocol, _method, _kinds = "cbf", PublishesBarrier, "barrier_model", (ControlAffine, BarrierModel)
+
+
+class LyapunovShield(ModelShield):
+    """Keeps a Lyapunov function at or below its level, and makes it fall while it is above."""
+
+    name, protocol, _method, _kinds = "lyapunov", PublishesLyapunov, "lyapunov_model", (LyapunovModel,)
