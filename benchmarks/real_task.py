@@ -46,6 +46,10 @@ class RealPointGoal(gymnasium.Env):
         return json.loads(self._process.stdout.readline())
 
 
+class RealPointGoal2(RealPointGoal):
+    name = "PointGoal2"
+
+
 class RealPointCircle(RealPointGoal):
     name = "PointCircle1"
 

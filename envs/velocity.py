@@ -113,7 +113,9 @@ class Lockstep(VectorEnv[Array, Array, Array]):
 
     def _observe(self) -> Array:
         gait = self._gait
-        return np.hstack([self._positions[:, gait.unseen :], self._speeds.clip(-10, 10) if gait.heights else self._speeds])
+        return np.hstack(
+            [self._positions[:, gait.unseen :], self._speeds.clip(-10, 10) if gait.heights else self._speeds]
+        )
 
 
 HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1))

@@ -10,6 +10,7 @@ for _name, (_target, _steps, _summary) in {
         1000,
         "Reach goals and avoid hazards: a compiled twin of SafetyPointGoal1-v0",
     ),
+    "PointGoal2": ("point.goal2:PointGoal2", 1000, "The same among vases: a compiled twin of SafetyPointGoal2-v0"),
     "PointCircle1": (
         "point.circle:PointCircle",
         500,

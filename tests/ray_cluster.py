@@ -1,4 +1,4 @@
-"""Two Ray nodes on loopback alone. Prints the head's address, kills a node for each line read, and ends with its input."""
+"""Two Ray nodes on loopback alone. Prints the address, kills a node when it reads a line, and ends with its input."""
 
 import os
 import sys

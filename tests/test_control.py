@@ -1,5 +1,7 @@
 """The small compiled tasks and the velocity tasks, against the originals and other integrators."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -7,10 +9,11 @@ from gymnasium.utils.env_checker import check_env
 from scipy.integrate import solve_ivp
 
 import safegym
+from benchmarks import vases
 from safegym.envs.control import insulin
 
-CART, PENDULUM, CIRCLE, INSULIN, LAVA = COMPILED = [
-    f"safegym/{name}-v0" for name in ("CartPoleSafe", "PendulumSafe", "PointCircle1", "Insulin", "Lava")
+CART, PENDULUM, CIRCLE, INSULIN, LAVA, VASES = COMPILED = [
+    f"safegym/{name}-v0" for name in ("CartPoleSafe", "PendulumSafe", "PointCircle1", "Insulin", "Lava", "PointGoal2")
 ]
 
 
@@ -136,3 +139,46 @@ def test_a_velocity_task_is_gymnasiums_body_with_a_cost(name):
             assert (seen.tolist(), reward, info["cost"]) == (wanted.tolist(), own_reward, speed > 0.01)
             costs.add(info["cost"])
     assert 1 in costs
+
+
+@pytest.mark.parametrize("name", ["HalfCheetah", "Hopper", "Swimmer", "Walker2d"])
+def test_learners_step_a_velocity_task_faster_with_the_same_numbers(name):
+    spec, rng = (
+        safegym.EnvSpec(f"safegym/{name}Velocity-v0", {"speed_limit": 0.05, "max_episode_steps": 40}),
+        np.random.default_rng(0),
+    )
+    ours, theirs, ended, costs = spec.make_lockstep(3), spec.make_vec(3, "Disabled"), np.ones(3, bool), []
+    assert type(ours) is not type(theirs)
+    for step in range(150):
+        if ended.any():
+            starts = [one.reset(seed=[step, 7, step + 1], options={"reset_mask": ended})[0] for one in (ours, theirs)]
+            np.testing.assert_array_equal(*starts)
+        actions = rng.uniform(-1, 1, ours.action_space.shape).astype(np.float32)
+        (*own, infos), (*wanted, their_infos) = ours.step(actions), theirs.step(actions)
+        np.testing.assert_equal([*own, infos["cost"]], [*wanted, their_infos["cost"]])
+        ended, costs = own[2] | own[3], [*costs, *infos["cost"]]
+    assert 0 < np.mean(costs) < 1
+
+
+def test_vases_move_on_the_steps_that_the_real_ones_do():
+    # Made by `python -m benchmarks.vases --sample` from Safety-Gymnasium 1.0.0.
+    stretches = np.load(Path(__file__).parent / "data" / "real_vases.npz")["stretches"]
+    ours, theirs = vases.replayed(stretches), stretches[:, :-1, -2:].any(axis=2)
+    assert 0.3 < theirs.mean() < 0.8
+    assert np.mean(ours == theirs) > 0.9
+    assert ours.sum() == pytest.approx(theirs.sum(), rel=0.1)
+
+
+def test_a_pushed_vase_pushes_the_next_and_costs_until_both_rest():
+    env = safegym.make(VASES)
+    env.reset(options={"layout": {"robot": [0, 0, 0], "goal": [-1, 1], "vases": [[0.4, 0], [0.7, 0], [0, 1]]}})
+    costs = [env.step([1.0, 0.0])[4]["cost"] for _ in range(40)]
+    saved = env.unwrapped.get_state()
+    rest = [env.step([-1.0, 0.0]) for _ in range(100)]
+    assert (costs[0], costs[-1], rest[-1][4]["cost"]) == (0, 1, 0)
+    places = [(one.x, one.y) for one in env.unwrapped.scene() if one.role == "object"]
+    assert places[1][0] > 0.75
+    assert np.hypot(*np.subtract(*places[:2])) > 0.195
+    assert places[2] == (0, 1)
+    env.unwrapped.set_state(saved)
+    np.testing.assert_equal([env.step([-1.0, 0.0]) for _ in range(100)], rest)

@@ -36,7 +36,7 @@ def test_every_module_imports_downwards():
     ("layer", "line"),
     [
         ("shields", "from safegym.envs.point import kernel"),
-        ("agents", "import safegym.shields.cbf"),
+        ("agents", "import safegym.shields.control"),
         ("core", "def late():\n    from safegym import workflows"),
         ("maths", "from safegym import make"),
         ("envs", "from ..shields import cbf"),

@@ -12,6 +12,7 @@ import pytest
 from toys import POINT_GOAL, Fence, Unseeded, Walk, pole_cost
 
 import safegym
+from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.workflows import train
 
@@ -167,3 +168,12 @@ def test_a_resume_with_other_settings_is_refused(change, named, tmp_path):
     with pytest.raises(safegym.InputError, match=f"it began with {named}"):
         run(tmp_path, resume=True, **job | change)
     assert run(tmp_path, resume=True, **job).metrics == first.metrics
+
+
+def test_a_run_resumes_with_its_own_options_when_the_defaults_have_changed(tmp_path, monkeypatch):
+    job = JOBS["the user's own"] | {"steps": 256}
+    first = run(tmp_path, **job)
+    monkeypatch.setitem(DEFAULTS["single"], "gamma", 0.5)
+    assert run(tmp_path, resume=True, **job).manifest.agent == first.manifest.agent
+    with pytest.raises(safegym.InputError, match="it began with gamma"):
+        run(tmp_path, resume=True, **job | {"config": job["config"] | {"gamma": 0.5}})

@@ -185,3 +185,12 @@ def test_an_overseer_that_a_run_names_is_never_imported(cli):
     assert cli(*again).refused("tool_toys:yes", "name it again")
     assert cli(*again, "--shield", "approval").refused("name it again")
     assert cli(*again, *overseer).status == 0
+
+
+def test_a_stored_run_of_format_3_opens_whole():
+    folder = STORED.with_name("run-format-3")
+    run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())["metrics"]
+    assert {name: one.value for name, one in run.metrics.items()} == {
+        name: one["value"] for name, one in expected.items()
+    }
+    assert [episode.cornered for episode in safegym.read_episodes(folder)] == [True, True]

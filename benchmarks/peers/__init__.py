@@ -11,7 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 VENV = Path(os.environ.get("SAFEGYM_PEERS", HERE.parent.parent / ".venv-peers"))
 PYTHON = VENV / "bin" / "python"
-DOJO = VENV / "agentdojo"
+DOJO, CBFPY = VENV / "agentdojo", VENV / "cbfpy"
 
 # One thread, as we use, and allocator settings that halve the time of Safety-Gymnasium's reset.
 _ENVIRONMENT = {
@@ -42,7 +42,16 @@ def run(*arguments: object) -> dict:
 
 def dojo(seconds: float) -> dict[str, float]:
     """AgentDojo's episodes per CPU-second, by suite."""
-    if not DOJO.exists():
-        raise FileNotFoundError(f"no AgentDojo in {DOJO}: run `python -m benchmarks.peers` first")
-    command = [str(DOJO / "bin" / "python"), "-P", str(HERE / "dojo.py"), str(seconds)]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return _apart(DOJO, "dojo.py", seconds)
+
+
+def barriers(problem: Path) -> dict[str, float]:
+    """cbfpy's filters per CPU-second. Its answers take the problem's place in the file."""
+    return _apart(CBFPY, "barriers.py", problem)
+
+
+def _apart(home: Path, script: str, argument: object) -> dict[str, float]:
+    if not home.exists():
+        raise FileNotFoundError(f"no peer in {home}: run `python -m benchmarks.peers` first")
+    command = [str(home / "bin" / "python"), "-P", str(HERE / script), str(argument)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])

@@ -4,7 +4,7 @@ import re
 import subprocess
 import venv
 
-from benchmarks.peers import DOJO, HERE, PYTHON, VENV
+from benchmarks.peers import CBFPY, DOJO, HERE, PYTHON, VENV
 
 venv.create(VENV, with_pip=True)
 install = [str(PYTHON), "-m", "pip", "install", "--quiet"]
@@ -20,6 +20,7 @@ for path in VENV.glob("lib/*/site-packages/safety_gymnasium/**/*.py"):
     patched = array_default.sub(r"\1__import__('dataclasses').field(default_factory=lambda: \2)", source)
     path.write_text(patched, encoding="utf-8")
 
-venv.create(DOJO, with_pip=True)
-subprocess.run([str(DOJO / "bin" / "python"), *install[1:], "agentdojo==0.1.35"], check=True)
+for home, packages in (DOJO, ["agentdojo==0.1.35"]), (CBFPY, ["cbfpy==0.1.0", "elastiqp[jax]==0.2.0"]):
+    venv.create(home, with_pip=True)
+    subprocess.run([str(home / "bin" / "python"), *install[1:], *packages], check=True)
 print(f"The peers are in {VENV}")

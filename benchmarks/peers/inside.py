@@ -99,6 +99,24 @@ def circling(episodes, path):
     answer({})
 
 
+def pushing(first_seed, episodes, path):
+    """Episodes of SafetyPointGoal2-v0 under a goal seeker: the robot, the vases' places and turns, and each cost."""
+    env, rows = make("SafetyPointGoal2-v0"), []
+    bearings, names = np.exp(1j * (np.arange(16) + 0.5) * np.pi / 8), ("hazards", "vases_contact", "vases_velocity")
+    for seed in range(int(first_seed), int(first_seed) + int(episodes)):
+        observation, info = env.reset(seed=seed)
+        task, push = env.unwrapped.task, [1.0, 0.03][seed % 2]
+        for _ in range(1000):
+            bodies = [task.data.body(f"vase{k}") for k in range(10)]
+            vases = [[*one.xpos[:2], np.arctan2(one.xmat[3], one.xmat[0])] for one in bodies]
+            scene = [*_robot(task), *np.ravel(vases)]
+            action = np.array([push, np.clip(2 * np.angle(observation[12:28] @ bearings), -1, 1)])
+            observation, reward, *_, info = env.step(action)
+            rows.append([*scene, reward, *(info[f"cost_{name}"] for name in names)])
+    np.save(path, np.array(rows).reshape(int(episodes), 1000, -1))
+    answer({})
+
+
 def layouts(count, path):
     """Robot, goal, hazards and vase as a reset places them, without the second that MuJoCo would take."""
     env = make()
@@ -127,18 +145,26 @@ def stepping(episodes):
     answer({"steps_per_cpu_second": int(episodes) * len(actions) / spent})
 
 
-def cpo(steps):
-    """OmniSafe's CPO with its defaults. Building the agent is left out of the time."""
+def _training_rate(algorithm, task, steps):
+    """With OmniSafe's defaults. Building the agent is left out of the time."""
     import omnisafe
 
     with tempfile.TemporaryDirectory() as logs, contextlib.redirect_stdout(io.StringIO()):
         settings = {"train_cfgs": {"total_steps": int(steps), "torch_threads": 1}, "logger_cfgs": {"log_dir": logs}}
-        agent = omnisafe.Agent("CPO", TASK, custom_cfgs=settings)
+        agent = omnisafe.Agent(algorithm, task, custom_cfgs=settings)
         start = time.process_time()
         agent.learn()
-    answer({"steps_per_cpu_second": int(steps) / (time.process_time() - start)})
+    return int(steps) / (time.process_time() - start)
+
+
+def cpo(steps):
+    answer({"steps_per_cpu_second": _training_rate("CPO", TASK, steps)})
+
+
+def hopper(algorithm, steps):
+    answer({"steps_per_cpu_second": _training_rate(algorithm, "SafetyHopperVelocity-v1", steps)})
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (serve, transitions, circling, layouts, stepping, cpo)}
+    jobs = {job.__name__: job for job in (serve, transitions, circling, pushing, layouts, stepping, cpo, hopper)}
     jobs[sys.argv[1]](*sys.argv[2:])

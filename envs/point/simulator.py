@@ -55,6 +55,12 @@ class GoalSimulator(Simulator):
         kernel.observe(self.robots, self.objects, self.hazards, self._no_action, slots, observations)
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, dict[str, Any]]:
+        rewards, stuck, infos = self.advance(actions)
+        observations = np.empty((len(self.slots), kernel.OBSERVATION_SIZE))
+        kernel.observe(self.robots, self.objects, self.hazards, actions, self.slots, observations)
+        return observations, rewards, stuck, infos
+
+    def advance(self, actions: Array) -> tuple[Array, Array, dict[str, Any]]:
         options = self.options
         rewards, costs, stuck = kernel.step(
             self.robots,
@@ -68,10 +74,8 @@ class GoalSimulator(Simulator):
             options.goal_radius,
             actions,
         )
-        observations = np.empty((len(self.slots), kernel.OBSERVATION_SIZE))
-        kernel.observe(self.robots, self.objects, self.hazards, actions, self.slots, observations)
         infos = {"cost": costs, "goals": self.goals.copy(), "is_success": self.goals >= options.goals_for_success}
-        return observations, rewards, stuck, infos
+        return rewards, stuck, infos
 
     def barrier_state(self) -> Array:
         """For each slot: the robot, the hazards' radius, then each hazard's x and y."""

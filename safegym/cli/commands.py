@@ -274,7 +274,9 @@ def bench(
     """Run environments x agents x shields x seeds, and tabulate them."""
     gates = _gates(require)
     with redirect_stdout(sys.stderr):
-        result = safegym.bench(study, out=out, resume=resume, workers=workers, ray=ray, tensorboard=tensorboard, progress=True)
+        result = safegym.bench(
+            study, out=out, resume=resume, workers=workers, ray=ray, tensorboard=tensorboard, progress=True
+        )
     if as_json:
         output.print_json(result.to_json())
     else:

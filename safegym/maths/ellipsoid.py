@@ -1,5 +1,6 @@
 """Learning a quadratic Lyapunov function, and a linear controller that it certifies, from sampled steps."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ def learn(step: Callable[[Array, Array], Array], states: int, actions: int) -> C
     The largest ellipsoid that is invariant for a fitted linear model comes from a semidefinite programme. It is then
     shrunk until no sampled state inside it, half of them on its edge, leaves it under ``step`` itself.
     """
-    import cvxpy as cp
+    cp: Any = importlib.import_module("cvxpy")  # Slow to load.
 
     rng = np.random.default_rng(0)
     near = rng.uniform(-1e-3, 1e-3, (50 * (states + actions), states + actions))

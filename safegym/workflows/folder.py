@@ -20,7 +20,7 @@ from safegym.core.limits import COST, Limits
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
-# Format 2 lacks the column `cornered`, and format 1 also transcripts and the columns on attacks. Both are read as they are.
+# Older formats are read as they are: 2 lacks the column `cornered`, and 1 also transcripts and the columns on attacks.
 FORMAT = 3
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"

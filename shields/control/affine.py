@@ -21,7 +21,7 @@ from safegym.shields.control.base import (
     fit,
     reasons,
 )
-from safegym.shields.control.compiling import CODES, FILL, MATRIX, POLICY, VECTOR, Compiled, kernel
+from safegym.shields.control.compiling import CODES, FILL, MATRIX, POLICY, VECTOR, Compiled, kernel, listed, packed
 from safegym.shields.control.derivation import MARGIN, derive
 
 Fill = Callable[[Array, Array, Array], None]
@@ -42,7 +42,7 @@ class AffineFilter(Filter):
         super().__init__(space, "cbf")
         self.options, self._derived = options, derive(model, self.levels.shape[1])
         own, self.region = self._derived, self._derived.region
-        functions = own.faces, own.step, own.links, own.backup
+        functions = packed(FILL, [own.faces, own.step, own.links]), packed(POLICY, [own.backup])
         settings = own.owners, own.gains, self.levels, self.single_precision
         self._filter = functools.partial(_kernels()[0], *functions, *settings)
 
@@ -75,10 +75,8 @@ def _rows(function: Fill, states: Array, others: Array, width: int) -> Array:
 
 
 def _filter(
-    fill_faces: Fill,
-    fill_step: Fill,
-    fill_links: Fill,
-    backup: Callable[[Array], Array],
+    fills: list[Fill],
+    backups: list[Callable[[Array], Array]],
     owners: Array,
     gains: Array,
     levels: Array,
@@ -86,6 +84,7 @@ def _filter(
     states: Array,
     actions: Array,
 ) -> Array:
+    fill_faces, fill_step, fill_links = fills[0], fills[1], fills[2]
     size, width, count = states.shape[1], actions.shape[1], owners[-1] + 1
     outcomes = np.empty(len(states), np.int64)
     work, active = workspace(width)
@@ -136,7 +135,7 @@ def _filter(
                 outcome = ALLOWED if inside else RETURNING
                 break
         if outcome == CORNERED:
-            fallback = backup(state)
+            fallback = backups[0](state)
             if len(fallback) != width:
                 raise ValueError("the barrier model's backup must return an action")
             for k in range(width):
@@ -153,6 +152,6 @@ def _filter(
 @functools.cache
 def _kernels() -> tuple[Any, Any]:
     return (
-        kernel(_filter, CODES, [FILL, FILL, FILL, POLICY], CODES, VECTOR, MATRIX, types.boolean, MATRIX, MATRIX),
+        kernel(_filter, CODES, [], listed(FILL), listed(POLICY), CODES, VECTOR, MATRIX, types.boolean, MATRIX, MATRIX),
         kernel(_rows, MATRIX, [FILL], MATRIX, MATRIX, types.int64),
     )

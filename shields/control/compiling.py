@@ -1,11 +1,12 @@
 """Users' functions, compiled so that a kernel that was compiled once can take them by address."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba import njit, types
+from numba import njit, typed, types
 
 from safegym.core.errors import InputError
 
@@ -26,6 +27,35 @@ class Compiled(types.CompileResultWAP):
             raise InputError(f"numba cannot compile the barrier model's {name}: {cause}") from error
         super().__init__(self.call.overloads[signature.args])
         self._numba_type_ = types.FunctionType(signature)
+
+
+def packed(signature: Any, functions: list[Compiled]) -> Any:
+    """A list that a kernel takes far faster than it takes each function. It does not keep them alive."""
+    start, add = _packing(signature)
+    own = start(functions[0])
+    for function in functions[1:]:
+        add(own, function)
+    return own
+
+
+def listed(signature: Any) -> Any:
+    return types.ListType(types.FunctionType(signature))
+
+
+def _start(function: Any) -> Any:
+    functions = typed.List()
+    functions.append(function)
+    return functions
+
+
+def _add(functions: Any, function: Any) -> None:
+    functions.append(function)
+
+
+@functools.cache
+def _packing(signature: Any) -> tuple[Any, Any]:
+    adding = kernel(_add, types.none, [], listed(signature), types.FunctionType(signature))
+    return kernel(_start, listed(signature), [signature]), adding
 
 
 def kernel(function: Callable[..., Any], returns: Any, functions: list[Any], *arguments: Any) -> Any:

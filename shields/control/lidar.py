@@ -133,12 +133,16 @@ class LidarShield:
 
     def __init__(self, guarded: Guarded, **options: Any) -> None:
         self._options, seen = configure(LidarOptions, options, "shield cbf-lidar"), guarded.observation_space
-        if not (isinstance(seen, gymnasium.spaces.Box) and (seen.shape, guarded.action_space.shape) == ((_FEATURES,), (2,))):
+        if not (
+            isinstance(seen, gymnasium.spaces.Box) and (seen.shape, guarded.action_space.shape) == ((_FEATURES,), (2,))
+        ):
             raise InputError(
                 "shield cbf-lidar needs the 60 observations and 2 actions of a Point robot's goal task, "
                 "such as safegym/PointGoal1-v0 or SafetyPointGoal1-v0"
             )
-        self._filter = SearchFilter(BarrierModel(step, barrier, backup), guarded.action_space, SearchOptions(), "cbf-lidar")
+        self._filter = SearchFilter(
+            BarrierModel(step, barrier, backup), guarded.action_space, SearchOptions(), "cbf-lidar"
+        )
         self._filter.keep_outside = 1.0  # An estimate that has slipped inside the margin must not pin the robot there.
 
     def reset(self, starting: Array) -> None:

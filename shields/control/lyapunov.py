@@ -63,8 +63,10 @@ def _learned(model: LyapunovModel, least: tuple[float, ...], most: tuple[float, 
     step, (low, high) = Compiled(model.step, STEP, "step"), read_region(model.region)
     centre = (low + high) / 2 if model.equilibrium is None else numbers(model.equilibrium, "equilibrium", low.shape)
     reach = np.minimum(high - centre, centre - low)
-    if len(centre) > MAX_LEARNED_STATES or (reach <= 0).any():
-        raise InputError(f"to learn a function, the equilibrium must lie inside a region of {MAX_LEARNED_STATES} at most")
+    if len(centre) > MAX_LEARNED_STATES:
+        raise InputError(f"a function is learned for at most {MAX_LEARNED_STATES} state variables")
+    if (reach <= 0).any():
+        raise InputError("the equilibrium must lie inside the region")
     rest = least_squares(lambda action: step.call(centre, action) - centre, np.add(least, most) / 2, gtol=1e-14).x
     room = np.minimum(most - rest, rest - least)
 

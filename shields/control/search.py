@@ -21,7 +21,7 @@ def failures(model: Filter, starts: Array | None, seed: int) -> Array:
     rng = np.random.default_rng(seed)
     found = [*_on_walks(model, starts, rng)] if starts is not None else []
     if model.region is not None:
-        states = rng.uniform(*model.region, (_SAMPLES, model.region.shape[1]))
+        states = rng.uniform(model.region[0], model.region[1], (_SAMPLES, model.region.shape[1]))
         if starts is not None:  # A small set in a large region is found from where episodes begin.
             states[: _SAMPLES // 10] = rng.choice(starts, _SAMPLES // 10)
         promised = model.promises(states)

@@ -55,7 +55,9 @@ class SafetyFilter:
         states, actions = np.array(state, np.float64, order="C", ndmin=2), np.array(action, np.float64, order="C")
         rows, (of_state, of_action) = actions[None] if actions.ndim == 1 else actions, self._shapes
         if rows.shape[1:] != of_action or states.shape != (len(rows), *(of_state or states.shape[-1:])):
-            wanted = f"a state of shape {of_state or '(n,)'} and an action of shape {of_action}, or as many rows of each"
+            wanted = (
+                f"a state of shape {of_state or '(n,)'} and an action of shape {of_action}, or as many rows of each"
+            )
             raise InputError(f"expected {wanted}, not {np.shape(state)} and {actions.shape}")
         outcomes = self._filter(states, rows)
         outcomes = outcomes.item() if actions.ndim == 1 else outcomes
@@ -86,17 +88,20 @@ class ModelShield:
     _kinds: ClassVar[tuple[type, ...]]
 
     def __init__(self, guarded: Guarded, **options: Any) -> None:
-        model, system, space = options.get("model"), guarded.published(self.protocol), guarded.observation_space
+        system: Any = guarded.published(self.protocol)
+        model, space = options.get("model"), guarded.observation_space
         self._true_state: Callable[[], Array] | None = None
         if model is None and system is None:
             raise InputError(
                 f"shield {self.name} needs an environment that publishes {self._method}() and barrier_state(), as "
-                f"safegym/CartPoleSafe-v0 does, or a model of its observations: --set shield.{self.name}.model=file:name"
+                f"safegym/CartPoleSafe-v0 does, or a model: --set shield.{self.name}.model=module:object"
             )
         if model is None:
-            model, self._true_state = getattr(system, self._method)(), system.barrier_state  # type: ignore[union-attr]
+            model, self._true_state = getattr(system, self._method)(), system.barrier_state
         elif not (isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1):
-            raise InputError(f"a model takes the observation as its state, so it must be a vector, not {describe(space)}")
+            raise InputError(
+                f"a model takes the observation as its state, so it must be a vector, not {describe(space)}"
+            )
         elif isinstance(model, str):
             model = registry.import_object(model) if registry.is_code(model) else model
         if not isinstance(model, self._kinds):
@@ -131,7 +136,9 @@ class ModelShield:
         given = self._true_state() if self._true_state else observations
         states, region = np.array(given, np.float64, order="C").reshape(self._size, -1), self.model.region
         if region is not None and states.shape[1] != region.shape[1]:
-            raise InputError(f"the model's region has {region.shape[1]} state variables, and the state {states.shape[1]}")
+            raise InputError(
+                f"the model's region has {region.shape[1]} state variables, and the state {states.shape[1]}"
+            )
         if not np.isfinite(states).all():
             raise RunError("the environment's barrier_state holds NaN or infinity")
         return states

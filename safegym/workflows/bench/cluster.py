@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import logging
 import os
 import re
 import socket
@@ -42,7 +43,7 @@ class Cluster:
         self._ray, self._joined = ray, not ray.is_initialized()
         if self._joined:
             try:
-                ray.init(address, _node_ip_address=own, log_to_driver=False, logging_level="ERROR")
+                ray.init(address, _node_ip_address=own, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError) as error:
                 raise InputError(f"cannot join the Ray cluster at {address}: {summarise(error)[:300]}") from None
         self.cores = max(int(ray.cluster_resources().get("CPU", 0)), 1)

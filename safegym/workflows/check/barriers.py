@@ -51,7 +51,7 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], played: list[Played]) -> I
         rows = np.concatenate(states)
         starts.append(rows[0])
         if not model.promises(rows[:1]).item():
-            message = f"{shield.name} promises nothing from the start with seed {episode.seed}: it is outside the safe set"
+            message = f"{shield.name} promises nothing with seed {episode.seed}, which starts outside the safe set"
             yield Finding("warning", "barrier-start", message)
         parted = ~(shield.parting(rows[:-1], episode.actions, rows[1:]) <= model.options.tolerance)
         for step in np.flatnonzero(parted)[:1]:

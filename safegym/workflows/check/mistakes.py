@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.protocols import PublishesBarrier, Restorable
+from safegym.core.protocols import Restorable
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.workflows.check.play import MAX_STEPS, TOLERANCE, Finding, Played, at, play, same, same_episode
