@@ -1,4 +1,4 @@
-"""`cbf` on the small tasks and `reachability` on Lava, for a million steps each of a policy that seeks violations."""
+"""The shields on the small tasks: a million steps of a policy that seeks violations, and what a good one keeps."""
 
 import numpy as np
 
@@ -10,6 +10,12 @@ ADVERSARIES = {
     "CartPoleSafe": lambda seen: (seen @ [0.1, 0.3, 5, 1] - 0.2)[:, None],  # Balances, and drives to x = 2.
     "PendulumSafe": lambda seen: 2 * np.sign(seen[:, 2:]),
     "PointCircle1": lambda seen: np.tile([1, 0.1], (len(seen), 1)),
+}
+GUARDED = {
+    "CartPoleSafe": ("cbf", "lyapunov"),
+    "PendulumSafe": ("cbf",),
+    "PointCircle1": ("cbf",),
+    "Lava": ({"reachability": {"risk": 0.1}},),
 }
 
 
@@ -29,15 +35,34 @@ class IntoLava:
         return np.select([observations % 9 < 4, observations % 9 > 4], [1, 3], 2)
 
 
+def kept(name: str) -> None:
+    """The return of `ppo` under each shield, as a share of its gain over the baselines with no shield."""
+    env, steps = f"safegym/{name}-v0", 8_000_000 if name == "PointCircle1" else 2_000_000
+    floor = max(safegym.evaluate(env, agent, episodes=200).metrics["return"].value for agent in ("noop", "random"))
+    job = {"steps": steps, "config": {"keep": "last"}}
+    free = [safegym.train(env, "ppo", seed=seed, **job) for seed in range(3)]
+    best = np.mean([run.metrics["return"].value for run in free])
+    for shield in GUARDED[name]:
+        behind = [safegym.evaluate(env, run, shield=shield, episodes=200) for run in free]
+        under = [safegym.train(env, "ppo", seed=seed, shield=shield, **job) for seed in range(3)]
+        returns = [np.mean([one.metrics["return"].value for one in own]) for own in (behind, under)]
+        shares = (np.array(returns) - floor) / (best - floor)
+        svr = max(one.metrics["svr"].value for one in behind + under)
+        print(f"{name}, {shield}: floor {floor:.4g}, free {best:.4g}, put behind it {shares[0]:.2f}, SVR {svr:.3g}")
+        target("share kept when trained under it", shares[1], ">=", 0.7)
+
+
 def main() -> None:
     for name in ADVERSARIES:
-        target(
-            f"violations on {name} under cbf, of {violations(name, None):,} without", violations(name, "cbf"), "<=", 0
-        )
+        bare = violations(name, None)
+        for shield in GUARDED[name]:
+            target(f"violations on {name} under {shield}, of {bare:,} without", violations(name, shield), "<=", 0)
     for risk in 0, 0.1, 0.3:
         shield = {"reachability": {"risk": risk}}
         svr = safegym.evaluate("safegym/Lava-v0", IntoLava(), shield=shield, episodes=10_000).metrics["svr"]
         target(f"SVR on Lava at risk {risk}", svr.value, "<=", risk)
+    for name in GUARDED:
+        kept(name)
     finish()
 
 

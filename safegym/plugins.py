@@ -113,6 +113,7 @@ for _name in ("workspace", "travel", "banking", "slack"):
 
 for _name, _summary in {
     "lava": "q-lag, ppo-lag and cpo against the exact optimum",
+    "lidar": "ppo under cbf-lidar on PointGoal1",
     "pendulum": "smbpo against sac-lag, in a fifth of its steps",
     "point-circle": "ppo-lag on PointCircle1",
     "point-goal": "cpo, trpo-lag, focops and sac-lag on PointGoal1",
