@@ -149,7 +149,11 @@ class OnPolicy(EpisodeLearner):
         gamma = config.gamma**config.action_repeat
         signals = self._return_scale.apply(signals, terminated, gamma)
         signals[:, :, 0] -= config.intervention_price * (1 - gamma) * intervened
-        gains = advantages(signals, values[:-1], next_values, over, gamma, config.gae_lambda)
+        blend = config.gae_lambda
+        if (shrink := config.horizon_shrink ** min(1.5 * (1 - self.remaining), 1.0)) > 1:
+            shorter, blend = (min(one, max(1 - (1 - one) * shrink, 0.5)) for one in (gamma, blend))
+            signals, gamma = signals * ((1 - shorter) / (1 - gamma)), shorter  # So that values keep their size.
+        gains = advantages(signals, values[:-1], next_values, over, gamma, blend)
         chosen, output = torch.cat(choices), torch.cat(outputs)
         by_signal = (
             self._tensor(one).flatten(0, 1) for one in (signals.astype(np.float32), gains, gains + values[:-1])

@@ -1,7 +1,7 @@
 """The options that on-policy learners share."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
@@ -10,7 +10,8 @@ from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.networks import Activation
 from safegym.core.spec import EnvSpec
 
-_USUAL = {"gamma": 0.99, "entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
+_USUAL: dict[str, Any] = {"gamma": 0.99, "gae_lambda": 0.9, "horizon_shrink": 1.0, "activation": "relu"}
+_USUAL |= {"entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
 _SLOW = _USUAL | {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3}
 DEFAULTS: dict[str, dict[str, Any]] = {
     # Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
@@ -46,10 +47,15 @@ class OnPolicyConfig:
     """Adam's, at the start. It falls linearly to 0."""
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(max_length=16)] = (64, 64)
     """Layer widths of the actor, and of the critic."""
-    activation: Activation = "relu"
+    activation: Activation | None = None
     gamma: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The discount for a step, in learning only: returns, costs and limits are plain sums."""
-    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.9
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] | None = None
+    horizon_shrink: Annotated[float, Field(ge=1, le=100)] | None = field(default=None, kw_only=True)
+    """The factor by which ``1 - gamma`` and ``1 - gae_lambda`` grow in the first two thirds of the training.
+
+    A long horizon finds a gait, and a short one has the low noise that refines it.
+    """
     entropy: Annotated[float, Field(ge=0)] | None = None
     """Weight of the entropy bonus."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
@@ -62,7 +68,7 @@ class OnPolicyConfig:
     def filled(self, spec: EnvSpec, masked: bool) -> Self:
         kind = _kind(spec, masked)
         defaults: dict[str, Any] = DEFAULTS[kind] | self.tuned.get(kind, {}) | {"action_repeat": spec.action_repeat}
-        unset = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) is None)
+        unset = (one.name for one in dataclasses.fields(self) if getattr(self, one.name) is None)
         return dataclasses.replace(self, **{name: defaults[name] for name in unset if name in defaults})
 
     def default_steps(self, spec: EnvSpec, masked: bool) -> int:

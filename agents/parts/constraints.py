@@ -67,7 +67,7 @@ class Constraints:
     def update(self, tally: Tally, steps: int) -> None:
         """Take in what has happened since ``steps``."""
         for name, gauge in self._gauges.items():
-            gauge.add(tally.spent[name], tally.endings)
+            gauge.add(tally.spent[name], tally.endings, tally.steps / self._total_steps)
         if steps >= self._options.warmup * self._total_steps:
             for multiplier, mean, aim in zip(self._multipliers, self.means, self.aims, strict=True):
                 if not math.isnan(mean):

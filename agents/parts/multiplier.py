@@ -17,13 +17,14 @@ class CostGauge(Remembers):
 
     remembered = ("_cost", "_endings", "_moments")
     _MEAN_WINDOW, _DEVIATION_WINDOW = 32, 256  # Episodes.
+    _MOST_SHARE = 0.05  # Of the run. In a short one, its first episodes would otherwise wind the price up.
 
     def __init__(self) -> None:
         self._cost = self._endings = 0.0
         self._moments = np.zeros(3)
 
-    def add(self, spent: Spent, endings: int) -> None:
-        keep = math.exp(-endings / self._MEAN_WINDOW)
+    def add(self, spent: Spent, endings: int, share: float = 0.0) -> None:
+        keep = math.exp(-max(endings / self._MEAN_WINDOW, share / self._MOST_SHARE * (endings > 0)))
         self._cost = keep * self._cost + spent.total
         self._endings = keep * self._endings + endings
         costs = np.array(spent.episodes)
