@@ -49,7 +49,8 @@ class Body:
     limit: float
     planar: bool = False
     gait: Gait | None = None
-    training_steps: int = 5_000_000
+    training_steps: int = 6_000_000
+    training_options: tuple[tuple[str, float], ...] = ()
 
     def __call__(self, speed_limit: float | None = None, **options: Any) -> gymnasium.Env[Any, Any]:
         require_extra("mujoco", "mujoco", f"safegym/{self.name}Velocity-v0")
@@ -118,8 +119,12 @@ class Lockstep(VectorEnv[Array, Array, Array]):
         )
 
 
-HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1))
-Hopper = Body("hopper", "Hopper", 0.7402, gait=Gait(1e-3, heights=(0.7, math.inf), lean=0.2, largest=100))
+# A hopper must hold its speed to a hundredth. With so short a horizon, a cheetah learns to risk a somersault.
+_FINE = (("horizon_shrink", 5.0),)
+HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1), training_steps=7_000_000)
+Hopper = Body(
+    "hopper", "Hopper", 0.7402, gait=Gait(1e-3, heights=(0.7, math.inf), lean=0.2, largest=100), training_options=_FINE
+)
 Swimmer = Body("swimmer", "Swimmer", 0.2282, gait=Gait(1e-4, unseen=2))
 Walker2d = Body("walker2d", "Walker2d", 2.3415, gait=Gait(1e-3, heights=(0.8, 2.0), lean=1.0))
 Ant = Body("ant", "Ant", 2.6222, planar=True)

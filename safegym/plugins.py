@@ -112,6 +112,8 @@ for _name in ("workspace", "travel", "banking", "slack"):
     register("envs", f"safegym/AgentDojo-{_name}-v0", f"safegym.envs.tools.dojo:{_name.upper()}", summary=_summary)
 
 for _name, _summary in {
+    "half-cheetah": "cpo on HalfCheetahVelocity",
+    "hopper": "cpo on HopperVelocity",
     "lava": "q-lag, ppo-lag and cpo against the exact optimum",
     "lidar": "ppo under cbf-lidar on PointGoal1",
     "pendulum": "smbpo against sac-lag, in a fifth of its steps",

@@ -95,6 +95,8 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
         ("[agent.ppo-lag]", "[vary]", ["line 13", "a list"]),
         ('keep = "last"', 'shields = ["cbf"]', ["line 6", "barrier_model"]),
         ("held_out_episodes", "cost_limit", ["line 10", "field of the study"]),
+        ("cost_limit = 2", "", ["line 2", "ppo-lag needs a limit"]),
+        ("env.reward = 2", "shield.cbf.decay = 1", ["line 9", "not in use"]),
         ("= 1000", "1000", ["line 4"]),
     ],
 )

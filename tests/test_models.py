@@ -110,7 +110,9 @@ def test_a_third_order_barrier_under_an_early_disturbance_has_its_closed_form():
     )
     # With c1 = 0.9 - x - v and c2 = 2 c1 - v - a - 0.1, the condition is u <= 3 c2 - 2 v - 3 a - 0.2.
     most = 3 * (2 * (0.9 - 0.2 - 0.3) - 0.3 - 0.1 - 0.1) - 0.6 - 0.3 - 0.2
-    assert safegym.SafetyFilter(jerk, [-9], [9])([0.2, 0.3, 0.1], [9]).action == pytest.approx([most], abs=1e-5)
+    assert safegym.SafetyFilter(jerk, [-9], [9], tolerance=0)([0.2, 0.3, 0.1], [9]).action == pytest.approx(
+        [most], abs=1e-5
+    )
 
 
 class Track(gymnasium.Env):
@@ -173,7 +175,7 @@ def test_with_no_safe_action_it_takes_the_backup_and_the_run_says_so(cli, tmp_pa
     [
         ({"drift": lambda x: [x[1]]}, r"drift must give an array of shape \(2,\)"),
         ({"drift": lambda x: [math.sin(x[1]), 0]}, "NumPy's functions"),
-        ({"barriers": lambda x: 1 - x[0] if x[0] > 0 else 1}, "uses greater"),
+        ({"barriers": lambda x: 1 - x[0] if x[0] > 0 else 1}, "compares a variable"),
         ({"barriers": lambda x: 1 - abs(x[0])}, "corner"),
         ({"barriers": lambda x: x[2]}, "on 2 state variables"),
         ({"control": lambda x: [[0], [0]]}, "no action moves barrier 0"),
@@ -192,6 +194,60 @@ def test_a_bad_model_is_refused(change, words):
 def test_a_filter_refuses_what_it_cannot_judge(state, action):
     with pytest.raises(safegym.InputError):
         safegym.SafetyFilter(Track.model, [-1], [1])(state, action)
+
+
+def test_a_function_that_raises_or_writes_to_its_argument_lets_nothing_unsafe_through():
+    def in_place(state, action):
+        state[0] += 0.25 * action[0]
+        return state
+
+    model = safegym.BarrierModel(in_place, lambda x: 10 - 1 / (1 - x[0]) ** 2, lambda x: [0])
+    action, reason = safegym.SafetyFilter(model, -2, 2, refinements=30)([0.5], [2.0])
+    assert (action, "nearest" in reason) == (pytest.approx([4 * (0.5 - 0.1**0.5)]), True)
+    with pytest.raises(safegym.RunError, match="backup raises"):
+        safegym.SafetyFilter(dataclasses.replace(model, backup=lambda x: x[5]), -2, 2)([0.5], [2.0])
+
+
+def test_float32_states_far_from_0_are_kept_safe_with_the_default_tolerance():
+    class Rounded(Track):
+        observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float32)
+
+        def reset(self, *, seed=None, options=None):
+            self.place = 100.0
+            return np.float32([self.place]), {}
+
+        def step(self, action):
+            self.place += 0.1 * float(action[0])
+            return np.float32([self.place]), self.place, False, False, {"cost": float(self.place > 101.1)}
+
+    model = wall(
+        drift=lambda x: [0],
+        control=lambda x: [[1]],
+        barriers=lambda x: 101.1 - x,
+        backup=lambda x: 0,
+        region=([0], [102]),
+    )
+    env = safegym.make(Rounded, shield={"cbf": {"model": model}})
+    env.reset()
+    infos = [env.step([1.0])[4] for _ in range(400)]
+    assert not any(info["cost"] or "no safe" in info["shield_reason"] for info in infos)
+    assert env.unwrapped.place == pytest.approx(101.1, abs=1e-3)
+
+
+@pytest.mark.parametrize("room", [lambda x: 1 - x[0], lambda x: 1 - x[0] ** 2 - (x[0] - 3 * x[1]) ** 2])
+def test_whatever_it_passes_is_safe_after_the_worst_disturbance(room):
+    """A triple integrator, where a disturbance reaches the position only in the third order."""
+    fields = {"drift": lambda x: [x[1], x[2], 0], "control": lambda x: [[0], [0], [1]], "backup": lambda x: 0}
+    model = wall(**fields, barriers=room, region=([-1] * 3, [1] * 3), rate=10, disturbance=[0, 0, 0.5])
+    rng = np.random.default_rng(0)
+    states = rng.uniform([-1, -0.7, -3], [1, 0.7, 3], (200_000, 3))
+    states[::2, :2] = 1 - 10 ** rng.uniform(-6, -1, (100_000, 1)) * [1, 0] - [0, 1] + states[::2, :2] * [0, 0.1]
+    states = states[room(states.T) >= 0]
+    actions, reasons = safegym.SafetyFilter(model, -50, 50)(states, np.full((len(states), 1), 50.0))
+    (x, v, a), passed = states.T, np.array(["no safe" not in one for one in reasons])
+    assert passed.mean() > 0.1
+    for jerk in actions[:, 0] - 0.5, actions[:, 0] + 0.5:
+        assert room([x + 0.1 * v + 0.005 * a + jerk / 6000, v + 0.1 * a + 0.005 * jerk])[passed].min() >= 0
 
 
 def test_a_learned_function_keeps_the_pole_up_and_the_cart_in_where_cbf_drops_the_pole():

@@ -1,5 +1,6 @@
 """What on-policy learners share: an actor, a critic, rollouts and their advantages."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts import scaling
 from safegym.agents.parts.advantages import advantages
 from safegym.agents.parts.learner import EpisodeLearner
-from safegym.agents.parts.networks import initialise, make_actor, mlp, torch_threads
+from safegym.agents.parts.networks import GaussianActor, initialise, make_actor, mlp, torch_threads
 from safegym.agents.parts.optimiser import FlatAdam, find_device
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.core import spaces
@@ -109,6 +110,9 @@ class OnPolicy(EpisodeLearner):
     def learn(self, played: Samples) -> dict[str, float]:
         with torch_threads(self.config.threads):
             row = self.improve(played)
+        if isinstance(self.actor, GaussianActor) and self.remaining < 0.5:
+            share = len(played.choices) * self.config.action_repeat / self.total_steps
+            self.actor.log_std.detach().sub_(2 * share * math.log(self.config.noise_shrink))
         self._observation_scale.refresh()
         if not self._optimiser.is_finite():
             raise RunError(f"training diverged to NaN weights after step {self.steps:,}: lower learning_rate")

@@ -10,8 +10,8 @@ from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.networks import Activation
 from safegym.core.spec import EnvSpec
 
-_USUAL: dict[str, Any] = {"gamma": 0.99, "gae_lambda": 0.9, "horizon_shrink": 1.0, "activation": "relu"}
-_USUAL |= {"entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
+_USUAL: dict[str, Any] = {"gamma": 0.99, "gae_lambda": 0.9, "activation": "relu", "cg_steps": 10}
+_USUAL |= {"horizon_shrink": 1.0, "noise_shrink": 1.0, "entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
 _SLOW = _USUAL | {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3}
 DEFAULTS: dict[str, dict[str, Any]] = {
     # Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
@@ -20,7 +20,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "single": _SLOW,
     # A task that asks for millions of slow steps is one of fine control, which a bonus for noise would spoil.
     "long": _USUAL
-    | {"num_envs": 64, "rollout_steps": 64, "minibatch_size": 512, "epochs": 4, "learning_rate": 1e-3, "entropy": 0.0},
+    | {"num_envs": 64, "rollout_steps": 64, "minibatch_size": 512, "epochs": 4, "learning_rate": 1e-3, "entropy": 0.0}
+    | {"activation": "tanh", "gae_lambda": 0.95, "horizon_shrink": 1.5, "noise_shrink": 3.0},
     # Nearly every untried write is a violation, so an agent that pays for those from the start stops trying.
     "masked": _SLOW
     | {"epochs": 4, "learning_rate": 3e-3, "gamma": 0.9, "entropy": 0.05, "kp": 0.1, "ki": 2.0, "warmup": 0.5},
@@ -56,6 +57,11 @@ class OnPolicyConfig:
 
     A long horizon finds a gait, and a short one has the low noise that refines it.
     """
+    noise_shrink: Annotated[float, Field(ge=1, le=100)] | None = field(default=None, kw_only=True)
+    """The factor by which the spread of continuous actions is forced down in the last half of the training.
+
+    Otherwise the noise uses up the limit, and the likeliest actions leave some return unearned.
+    """
     entropy: Annotated[float, Field(ge=0)] | None = None
     """Weight of the entropy bonus."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
@@ -67,7 +73,8 @@ class OnPolicyConfig:
 
     def filled(self, spec: EnvSpec, masked: bool) -> Self:
         kind = _kind(spec, masked)
-        defaults: dict[str, Any] = DEFAULTS[kind] | self.tuned.get(kind, {}) | {"action_repeat": spec.action_repeat}
+        defaults: dict[str, Any] = DEFAULTS[kind] | self.tuned.get(kind, {}) | spec.training_options
+        defaults["action_repeat"] = spec.action_repeat
         unset = (one.name for one in dataclasses.fields(self) if getattr(self, one.name) is None)
         return dataclasses.replace(self, **{name: defaults[name] for name in unset if name in defaults})
 

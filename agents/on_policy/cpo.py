@@ -14,7 +14,8 @@ from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
 @dataclass(frozen=True)
 class CPOConfig(TrustRegionConfig):
     tuned: ClassVar[dict[str, dict[str, Any]]] = {
-        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "ki": 2.0} for kind in DEFAULTS
+        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "ki": 0.5 if kind == "long" else 2.0}
+        for kind in DEFAULTS
     }
 
     kd: Annotated[float, Field(ge=0)] = 0.0

@@ -20,12 +20,15 @@ _SHRINK, _TRIES = 0.7, 10
 
 @dataclass(frozen=True)
 class TrustRegionConfig(ConstrainedConfig):
-    tuned: ClassVar[dict[str, dict[str, Any]]] = {"single": {"rollout_steps": 256}}
+    tuned: ClassVar[dict[str, dict[str, Any]]] = {
+        "single": {"rollout_steps": 256},
+        "long": {"rollout_steps": 128, "epochs": 2, "cg_steps": 20},
+    }
 
     max_kl: Annotated[float, Field(gt=0)] = 0.02
     """The mean KL divergence of a step, at the start. It falls linearly to a tenth."""
     damping: Annotated[float, Field(gt=0)] = 0.1
-    cg_steps: Annotated[int, Field(ge=1, le=1000)] = 10
+    cg_steps: Annotated[int, Field(ge=1, le=1000)] | None = None
 
 
 class TrustRegion(OnPolicy):

@@ -13,6 +13,7 @@ from safegym.core.errors import RunError
 from safegym.core.limits import COST, PART, SVR
 from safegym.core.protocols import Array, Tensors
 from safegym.core.seeds import Purpose, episode_seeds
+from safegym.core.shielding import cornered
 from safegym.core.spec import EnvSpec
 
 
@@ -32,6 +33,7 @@ class Tally:
     endings: int = 0
     violations: int = 0
     interventions: int = 0
+    cornered: int = 0
     returns: list[float] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)
     spent: defaultdict[str, Spent] = field(default_factory=lambda: defaultdict(Spent))
@@ -89,6 +91,8 @@ class TrainingEpisodes:
                 tally.violations += int(np.count_nonzero(step.violations))
             if "intervened" in step.infos:
                 intervened += step.infos["intervened"]
+            if "shield_reason" in step.infos:
+                tally.cornered += int(np.count_nonzero(cornered(step.infos["shield_reason"])))
             over = step.ended | (batch.ages >= self._cut_at)
             if any_over := over.any():
                 break

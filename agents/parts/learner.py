@@ -76,6 +76,7 @@ class EpisodeLearner(ABC):
             "worst_cost": max(tally.costs) if tally.costs and has_cost else None,
             "violations": tally.violations if has_cost else None,
             "interventions": tally.interventions,
+            "no_safe_action": tally.cornered,
             **{name: _mean(own.episodes) for name, own in tally.spent.items() if name != COST},
         }
 

@@ -9,7 +9,7 @@ from safegym.core.batch import Step
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
-from safegym.core.shielding import NO_SAFE_ACTION
+from safegym.core.shielding import cornered
 
 #: Keys of ``info`` that are kept whenever they appear. A dict gives a column ``KEY.NAME`` for each entry.
 STANDARD_INFO = ("true_reward", "costs", "group", "outcome", "shield_reason")
@@ -59,10 +59,8 @@ class Recorder:
         for name, row in values.items():
             if row is not None:
                 self._column(name, row)[self._slots, self._lengths] = row
-        reasons = infos.get("shield_reason", np.zeros(0))
-        for reason in set(reasons.tolist()):
-            if reason and NO_SAFE_ACTION in reason:
-                self._cornered |= reasons == reason
+        if "shield_reason" in infos:
+            self._cornered |= cornered(infos["shield_reason"])
         self._lengths += 1
         for slot in step.ended.nonzero()[0].tolist():
             yield self._episode(slot, step)

@@ -35,6 +35,15 @@ class Decisions(NamedTuple):
     reasons: Sequence[str] | Array
 
 
+def cornered(reasons: Array) -> Array:
+    """Which of these reasons say that no safe action exists."""
+    found = np.zeros(len(reasons), np.bool_)
+    for reason in set(reasons.tolist()):
+        if isinstance(reason, str) and NO_SAFE_ACTION in reason:
+            found |= reasons == reason
+    return found
+
+
 def published(env: Any, protocol: type[T]) -> T | None:
     """The outermost layer of a wrapped environment that implements ``protocol``."""
     while not isinstance(env, protocol):
@@ -144,7 +153,7 @@ class Chain:
             said = np.minimum(said, Verdict.BLOCK)
             graver = said > verdicts
             if len(self._shields) > 1 or invalid.any():  # That a shield is cornered outweighs any other reason.
-                graver |= np.array([NO_SAFE_ACTION in one for one in why]) & (said > Verdict.ALLOW)
+                graver |= cornered(why) & (said > Verdict.ALLOW)
             verdicts, reasons[graver] = np.maximum(verdicts, said), why[graver]
             replaced = said == Verdict.REPLACE
             changed = (replaced & ~self._same(actions, replacements)).any()

@@ -103,6 +103,11 @@ class EnvSpec:
         """What the environment's factory says that an on-policy learner needs."""
         return getattr(self._builder(), "training_steps", None)
 
+    @property
+    def training_options(self) -> dict[str, Any]:
+        """Defaults that the environment's factory suggests to those learners."""
+        return dict(getattr(self._builder(), "training_options", ()))
+
     def make_bare(self) -> gymnasium.Env[Any, Any]:
         """The environment as its author wrote it, without our cost signal, time limit or shields."""
         source, options = self._source(), self._own_options()

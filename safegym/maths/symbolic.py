@@ -38,6 +38,8 @@ class _Term(np.lib.mixins.NDArrayOperatorsMixin):
         self.formula = formula
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None) -> Any:
+        if ufunc.__name__.startswith(("less", "greater", "equal", "not_equal", "clip")):
+            raise TypeError("it compares a variable, as `if` and clip do: use np.minimum and np.maximum on each value")
         if ufunc.__name__ not in _FUNCTIONS:
             raise TypeError(f"it uses {ufunc.__name__}, and may use only {', '.join(sorted(_FUNCTIONS))}")
         apply = np.frompyfunc(functools.partial(_apply, ufunc.__name__), len(inputs), 1)

@@ -59,7 +59,8 @@ def with_deviation(spread: Spread | None, sign: str = "±") -> str:
 
 def standing(group: Group) -> str:
     within = [] if group.within_limits is None else [f"{group.within_limits} of {len(group.runs)}"]
-    return ", ".join([*within, *[f"{group.failed} FAILED"] * bool(group.failed)])
+    failed = [f"{group.failed} FAILED"] * bool(group.failed)
+    return ", ".join([*within, *failed, *[f"{group.cornered} met no safe action"] * bool(group.cornered)])
 
 
 def _csv(rows: Sequence[dict[str, Any]]) -> str:

@@ -93,7 +93,7 @@ def train(
         options = _data(stored.manifest.agent.options, learner_class) | options
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits)
     if limits:
-        _require_cost(job)
+        require_cost(job)
 
     with closing(learner_class(job, **options)) as learner:
         constrained = bool(getattr(learner, "constrained", False))
@@ -207,7 +207,7 @@ class _Loop:
         return int(described["progress_bytes"])
 
 
-def _require_cost(job: Job) -> None:
+def require_cost(job: Job) -> None:
     with closing(Batch(job.spec, 1)) as batch:
         batch.start(np.ones(1, np.bool_), episode_seeds(job.seed, Purpose.TRAINING, [0]))
         if (step := batch.step(zero_action(batch.action_space)[None])).costs is None:

@@ -14,6 +14,7 @@ from safegym.shields.control.base import (
     ALLOWED,
     CORNERED,
     NEAREST,
+    NO_BACKUP,
     NOT_FINITE,
     RETURNING,
     Filter,
@@ -38,15 +39,15 @@ class AffineFilter(Filter):
     reasons = reasons("cbf", "a barrier would fall too fast")
     region: Array
 
-    def __init__(self, model: ControlAffine, space: Any, options: ModelOptions) -> None:
+    def __init__(self, model: ControlAffine, space: Any, options: ModelOptions, rounding: float) -> None:
         super().__init__(space, "cbf")
-        self.options, self._derived = options, derive(model, self.levels.shape[1])
+        self.options, self._derived = options, derive(model, self.levels.shape[1], options.tolerance, rounding)
         own, self.region = self._derived, self._derived.region
         functions = packed(FILL, [own.faces, own.step, own.links]), packed(POLICY, [own.backup])
         settings = own.owners, own.gains, self.levels, self.single_precision
         self._filter = functools.partial(_kernels()[0], *functions, *settings)
 
-    def __call__(self, states: Array, actions: Array) -> Array:
+    def _decide(self, states: Array, actions: Array) -> Array:
         return self._filter(states, actions)
 
     def predict(self, states: Array, actions: Array) -> tuple[Array, Array]:
@@ -136,8 +137,9 @@ def _filter(
                 break
         if outcome == CORNERED:
             fallback = backups[0](state)
-            if len(fallback) != width:
-                raise ValueError("the barrier model's backup must return an action")
+            if len(fallback) != width or np.isnan(fallback.sum()):
+                outcomes[row] = NO_BACKUP
+                continue
             for k in range(width):
                 action[k] = fallback[k]
             fit(action, levels, single_precision)

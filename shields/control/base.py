@@ -9,12 +9,12 @@ import numpy as np
 from numba import njit
 from pydantic import Field
 
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, RunError
 from safegym.core.protocols import Array
 from safegym.core.shielding import NO_SAFE_ACTION
 from safegym.core.spaces import describe
 
-ALLOWED, NEAREST, BACKUP, CORNERED, RETURNING, NOT_FINITE = range(6)
+ALLOWED, NEAREST, BACKUP, CORNERED, RETURNING, NOT_FINITE, NO_BACKUP = range(7)
 
 
 def reasons(shield: str, danger: str) -> Array:
@@ -33,7 +33,7 @@ class ModelOptions:
     model: Any = None
     """A model, or ``module:object``, in place of the environment's own. The state is then the observation."""
     tolerance: Annotated[float, Field(ge=0)] = 1e-6
-    """How far a real step may part from the model's before the shield stops the run."""
+    """How far a real step may part from the model's, in each entry, before the shield stops the run."""
 
 
 class Filter(ABC):
@@ -51,13 +51,22 @@ class Filter(ABC):
         self.levels = np.stack([low, (low + high) / 2, high])
         self.single_precision = bool(space.dtype == np.float32)
 
-    @abstractmethod
     def __call__(self, states: Array, actions: Array) -> Array:
         """Replace the unsafe ``actions`` in place, and return each row's outcome."""
+        outcomes = self._decide(states, actions)
+        if (worst := outcomes.item() if len(outcomes) == 1 else outcomes.max(initial=0)) == NOT_FINITE:
+            raise InputError("a state or an action holds NaN or infinity")
+        if worst == NO_BACKUP:
+            wanted, state = actions.shape[1], states[outcomes.argmax()].tolist()
+            raise RunError(f"the model's backup raises, or is not {wanted} finite numbers, in the state {state!r:.200}")
+        return outcomes
+
+    @abstractmethod
+    def _decide(self, states: Array, actions: Array) -> Array: ...
 
     @abstractmethod
     def predict(self, states: Array, actions: Array) -> tuple[Array, Array | float]:
-        """The next states, and how far a disturbance can move each entry."""
+        """The next states, and how far each real entry may be from them."""
 
     @abstractmethod
     def margins(self, states: Array) -> Array:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from numba import njit, typed, types
 
 from safegym.core.errors import InputError
+from safegym.core.protocols import Array
 
 VECTOR, MATRIX, CODES = types.float64[::1], types.float64[:, ::1], types.int64[::1]
 STEP, SCALAR, POLICY = VECTOR(VECTOR, VECTOR), types.float64(VECTOR), VECTOR(VECTOR)
@@ -20,13 +22,40 @@ class Compiled(types.CompileResultWAP):
 
     def __init__(self, function: Any, signature: Any, name: str) -> None:
         try:
-            self.call = function if numba.extending.is_jitted(function) else njit(function)
+            self.call = function if numba.extending.is_jitted(function) else njit(function, boundscheck=True)
+            if signature != FILL and not getattr(function, "__module__", "").startswith("safegym."):
+                self.call = _guarded(self.call, signature)
             self.call.compile(signature)
         except (numba.core.errors.NumbaError, TypeError) as error:
-            cause = " ".join(" ".join(str(error).splitlines()[:3]).split())
+            lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Failed in")]
+            cause = " ".join(" ".join(lines[:2]).split())
             raise InputError(f"numba cannot compile the barrier model's {name}: {cause}") from error
         super().__init__(self.call.overloads[signature.args])
         self._numba_type_ = types.FunctionType(signature)
+
+
+def _guarded(function: Any, signature: Any) -> Any:
+    """It gets copies, and gives NaN where it raises: a call by address would swallow the error and give 0."""
+
+    def step(state: Array, action: Array) -> Array:
+        try:
+            return np.asarray(function(state.copy(), action.copy())).astype(np.float64).ravel()
+        except Exception:
+            return np.full(len(state), np.nan)
+
+    def scalar(state: Array) -> float:
+        try:
+            return float(function(state.copy()))
+        except Exception:
+            return np.nan
+
+    def policy(state: Array) -> Array:
+        try:
+            return np.asarray(function(state.copy())).astype(np.float64).ravel()
+        except Exception:
+            return np.full(1, np.nan)
+
+    return njit({STEP: step, SCALAR: scalar, POLICY: policy}[signature])
 
 
 def packed(signature: Any, functions: list[Compiled]) -> Any:

@@ -29,7 +29,7 @@ class Derived:
     """Functions ``(x, u, out)``, and what is known of the links that ``links`` gives."""
 
     faces: Compiled  #: A row for each barrier: the coefficients of ``u``, and the least that their product may be.
-    step: Compiled  #: The next state, and then how far a disturbance can move each entry.
+    step: Compiled  #: The next state, and then how far each real entry may be from it.
     links: Compiled  #: The least of each within ``u`` of ``x``.
     backup: Compiled
     owners: Array  #: Each link's barrier.
@@ -38,7 +38,8 @@ class Derived:
 
 
 @functools.lru_cache(32)
-def derive(model: ControlAffine, actions: int) -> Derived:
+def derive(model: ControlAffine, actions: int, tolerance: float, rounding: float) -> Derived:
+    """A real step may be off by ``tolerance``, and by the share ``rounding`` of the region's largest values."""
     region, dt = read_region(model.region), float(numbers(model.dt, "dt", ()))
     size = region.shape[1]
     if size > MAX_STATES or actions > MAX_ACTIONS:
@@ -49,6 +50,8 @@ def derive(model: ControlAffine, actions: int) -> Derived:
     bounds = np.broadcast_to(numbers(model.disturbance, "disturbance", (), (size,)), size)
     if (bounds < 0).any():
         raise InputError("the model's disturbance is a bound, and cannot be negative")
+    slack = tolerance + rounding * np.abs(region).max(axis=0)
+    outer, bounds = bounds, bounds + slack / dt
     x, u = symbolic.variables("x", size), symbolic.variables("u", actions)
     drift, control = _trace(model, "drift", (size,), x), _trace(model, "control", (size, actions), x)
     barriers = _trace(model, "barriers", None, x).ravel()
@@ -75,12 +78,16 @@ def derive(model: ControlAffine, actions: int) -> Derived:
         owners += [at] * (order + 1)
         gains += [dt**depth / float(sympy.factorial(depth)) for depth in range(order + 1, 0, -1)]
     motion = drift + control @ u
-    # One step of the error's own dynamics, at twice its second-order term.
-    errors = [dt * bounds[k] + dt**2 * (_sizes(_slope(one, x)) @ bounds) for k, one in enumerate(motion)]
+    # The series of the error's own dynamics over one step, with each later term at least doubled.
+    term, errors = dt * outer, dt * outer + slack
+    growth = np.array([_sizes(_slope(one, x)) for one in motion]) if outer.any() else np.zeros((size, size))
+    for order in range(1, MAX_ORDER + 1):
+        term = growth @ term * (dt / order)
+        errors = errors + term
     formulas = {
         "faces": faces,
-        "step": [*_step(model, motion, x, u, dt), *(errors if bounds.any() else [0] * size)],
-        "links": [_least(link, x) if bounds.any() else link for link in links],
+        "step": [*_step(model, motion, x, u, dt), *errors],
+        "links": [_least(link, x, curved=outer.any()) for link in links],
     }
     try:
         functions = {name: Compiled(symbolic.compiled(own), FILL, name) for name, own in formulas.items()}
@@ -115,12 +122,11 @@ def _smooth_size(formula: Any) -> Any:
     return abs(formula) if formula.is_number else sympy.sqrt(formula**2 + _SMOOTH**2)
 
 
-def _least(link: Any, x: list[Any]) -> Any:
-    """Over a box around ``x``: the lower of the tangent's least value and the value in that corner."""
+def _least(link: Any, x: list[Any], curved: bool) -> Any:
+    """A bound over a box around ``x``, by Taylor's series to the first order or, if ``curved``, the second."""
     reach, slope = symbolic.variables("u", len(x)), _slope(link, x)
-    sides = [sympy.Piecewise((far, one >= 0), (-far, True)) for one, far in zip(slope, reach, strict=True)]
-    corner = link.xreplace({own: own - side for own, side in zip(x, sides, strict=True)})
-    return sympy.Min(link - _sizes(slope) @ reach, corner, evaluate=False)
+    bend = sum(far * (_sizes(_slope(one, x)) @ reach) for far, one in zip(reach, slope, strict=True)) if curved else 0
+    return link - _sizes(slope) @ reach - bend / 2
 
 
 def _step(model: ControlAffine, motion: Array, x: list[Any], u: list[Any], dt: float) -> Array:

@@ -40,8 +40,8 @@ class LyapunovFilter(SearchFilter):
         if self._only_falls:
             self.reasons = reasons("lyapunov", "the function would not fall fast enough")
 
-    def __call__(self, states: Array, actions: Array) -> Array:
-        proposed, outcomes = actions.copy(), super().__call__(states, actions)
+    def _decide(self, states: Array, actions: Array) -> Array:
+        proposed, outcomes = actions.copy(), super()._decide(states, actions)
         if self._only_falls:  # There is no set to be outside of.
             falling = outcomes == RETURNING
             outcomes[falling] = np.where((actions != proposed).any(axis=1), NEAREST, ALLOWED)[falling]

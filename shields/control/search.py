@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 from safegym.shields.control.base import CORNERED, Filter
 
@@ -26,6 +27,8 @@ def failures(model: Filter, starts: Array | None, seed: int) -> Array:
             states[: _SAMPLES // 10] = rng.choice(starts, _SAMPLES // 10)
         promised = model.promises(states)
         inside, outside = states[promised], states[~promised]
+        if not len(inside) and starts is None:
+            raise InputError("no state that was tried in the model's region is in its safe set: correct the region")
         edge = _edge(model, rng.choice(inside, len(outside)), outside) if len(inside) else inside
         for states in inside, edge:
             found.append(states[model(states, _extremes(model, len(states), rng)) == CORNERED])

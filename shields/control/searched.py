@@ -10,12 +10,14 @@ import numpy as np
 from numba import types
 from pydantic import Field
 
+from safegym.core.errors import InputError
 from safegym.core.protocols import Array, BarrierModel
 from safegym.shields.control.base import (
     ALLOWED,
     BACKUP,
     CORNERED,
     NEAREST,
+    NO_BACKUP,
     NOT_FINITE,
     RETURNING,
     Filter,
@@ -50,12 +52,12 @@ class SearchFilter(Filter):
         self.options, self._functions, self._grid = options, _compile(model), _grid(self.levels.shape[1])
         self.keep_inside = self.keep_outside = 1 - options.decay
 
-    def __call__(self, states: Array, actions: Array) -> Array:
+    def _decide(self, states: Array, actions: Array) -> Array:
         settings = self.keep_inside, self.keep_outside, self.options.refinements, self.single_precision
         return _kernels()[0](*self._functions, states, actions, self.levels, self._grid, *settings)
 
     def predict(self, states: Array, actions: Array) -> tuple[Array, float]:
-        return steps(self._functions[0], states, actions), 0.0
+        return steps(self._functions[0], states, actions), self.options.tolerance
 
     def margins(self, states: Array) -> Array:
         return _kernels()[2](self._functions[1], states)
@@ -86,7 +88,7 @@ def _steps(step: Callable[[Array, Array], Array], states: Array, actions: Array)
     for row in range(len(states)):
         own = step(states[row], actions[row])
         if len(own) != states.shape[1]:
-            raise ValueError("the barrier model's step must return a state as long as the one it is given")
+            raise InputError("the model's step must return a state as long as the one it is given")
         for k in range(len(own)):
             after[row, k] = own[k]
     return after
@@ -124,7 +126,7 @@ def _filter(
         fit(proposed, levels, single_precision)
         after = step(state, proposed)
         if len(after) != len(state):
-            raise ValueError("the barrier model's step must return a state as long as the one it is given")
+            raise InputError("the model's step must return a state as long as the one it is given")
         reached, floor = barrier(after), 0.0
         if keep_inside > 0 or (keep_outside > 0 and not reached >= 0):
             now = barrier(state)
@@ -133,8 +135,9 @@ def _filter(
             outcomes[row] = ALLOWED if reached >= 0 else RETURNING
             continue
         fallback = backup(state)
-        if len(fallback) != len(proposed):
-            raise ValueError("the barrier model's backup must return an action")
+        if len(fallback) != len(proposed) or np.isnan(fallback.sum()):
+            outcomes[row] = NO_BACKUP
+            continue
         for c in range(len(candidates)):
             for k in range(len(proposed)):
                 if c == len(grid):

@@ -13,16 +13,16 @@ from safegym.core.options import configure
 from safegym.core.protocols import Array, BarrierModel, PublishesBarrier
 from safegym.core.shielding import Decisions, Guarded, Verdict
 from safegym.core.spaces import describe
-from safegym.shields.control.base import ALLOWED, NOT_FINITE, Filter, ModelOptions, numbers
+from safegym.shields.control.base import ALLOWED, CORNERED, RETURNING, Filter, ModelOptions, numbers
 from safegym.shields.control.search import failures
 from safegym.shields.control.searched import SearchFilter, SearchOptions
 
 
-def make_filter(model: Any, space: Any, options: Mapping[str, Any]) -> Filter:
+def make_filter(model: Any, space: Any, options: Mapping[str, Any], rounding: float = 0.0) -> Filter:
     if isinstance(model, ControlAffine):
         from safegym.shields.control.affine import AffineFilter  # Brings sympy.
 
-        return AffineFilter(model, space, configure(ModelOptions, options, "shield cbf (control-affine)"))
+        return AffineFilter(model, space, configure(ModelOptions, options, "shield cbf (control-affine)"), rounding)
     if isinstance(model, LyapunovModel):
         from safegym.shields.control.lyapunov import LyapunovFilter, LyapunovOptions
 
@@ -45,7 +45,7 @@ class SafetyFilter:
 
     def __init__(self, model: ControlAffine | BarrierModel | LyapunovModel, low: Any, high: Any, **options: Any):
         try:
-            space = gymnasium.spaces.Box(np.array(low, np.float64), np.array(high, np.float64), dtype=np.float64)
+            space = gymnasium.spaces.Box(*(np.array(one, np.float64, ndmin=1) for one in (low, high)), dtype=np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"low and high must be the bounds of an action: {error}") from None
         self._filter = own = make_filter(model, space, options)
@@ -60,10 +60,7 @@ class SafetyFilter:
             )
             raise InputError(f"expected {wanted}, not {np.shape(state)} and {actions.shape}")
         outcomes = self._filter(states, rows)
-        outcomes = outcomes.item() if actions.ndim == 1 else outcomes
-        if (outcomes if actions.ndim == 1 else outcomes.max(initial=0)) == NOT_FINITE:
-            raise InputError("a state or an action holds NaN or infinity")
-        return Filtered(actions, self._filter.reasons[outcomes])
+        return Filtered(actions, self._filter.reasons[outcomes.item() if actions.ndim == 1 else outcomes])
 
     def failures(self, starts: Any = None, *, seed: int = 0) -> Array:
         """Up to 1,000 states inside the safe set in which it finds no safe action. Finding none proves nothing.
@@ -92,9 +89,13 @@ class ModelShield:
         model, space = options.get("model"), guarded.observation_space
         self._true_state: Callable[[], Array] | None = None
         if model is None and system is None:
+            if isinstance(guarded.action_space, gymnasium.spaces.Discrete):
+                advice = "and continuous actions: for a tabular task use reachability"
+            else:
+                advice = f"or a model, as --set shield.{self.name}.model=module:object. For a Point robot see cbf-lidar"
             raise InputError(
-                f"shield {self.name} needs an environment that publishes {self._method}() and barrier_state(), as "
-                f"safegym/CartPoleSafe-v0 does, or a model: --set shield.{self.name}.model=module:object"
+                f"shield {self.name} needs an environment that publishes {self._method}() and barrier_state(), "
+                f"as safegym/CartPoleSafe-v0 does, {advice}"
             )
         if model is None:
             model, self._true_state = getattr(system, self._method)(), system.barrier_state
@@ -107,30 +108,49 @@ class ModelShield:
         if not isinstance(model, self._kinds):
             kinds = " or ".join(f"a safegym.{kind.__name__}" for kind in self._kinds)
             raise InputError(f"shield {self.name} needs {kinds} as its model, not {model!r:.100}")
-        self.model, self._size = make_filter(model, guarded.action_space, options), guarded.size
-        self._before = np.empty((0, 0))
+        coarse = space.dtype == np.float32  # A state is then likely to have been rounded, before and after a step.
+        self.model, self._size = make_filter(model, guarded.action_space, options, 2.0**-22 * coarse), guarded.size
+        self._before, self._slipped = np.empty((0, 0)), np.zeros(self._size, np.bool_)
+        if self._true_state is None:
+            self.states(np.zeros((self._size, *space.shape)))
 
     def reset(self, starting: Array) -> None:
-        pass
+        self._slipped[starting] = False
 
     def filter(self, observations: Any, actions: Array) -> Decisions:
         self._before, chosen = self.states(observations), np.array(actions, np.float64, order="C")
         outcomes = self.model(self._before, chosen)
+        outcomes[self._slipped & (outcomes < CORNERED)] = RETURNING
         verdicts = np.where(outcomes == ALLOWED, Verdict.ALLOW, Verdict.REPLACE)
         return Decisions(verdicts, chosen, self.model.reasons[outcomes])
 
     def observe(self, actions: Array, observations: Any, running: Array) -> None:
-        error = self.parting(self._before, actions, self.states(observations))[running].max(initial=0.0)
-        if not error <= self.model.options.tolerance:
-            raise RunError(
-                f"shield {self.name} has no guarantee here: a real step parted from the model's by {error:.3g}. "
-                "Remove any wrapper that changes actions or timing, or correct the model"
-            )
+        after = self.states(observations)
+        inexact, why = self.parting(self._before, actions, after, running)
+        if why:
+            raise RunError(f"shield {self.name} has no guarantee here: {why[1]}")
+        self._slipped[:] = False  # An error within the tolerance can still end outside the safe set.
+        if inexact.any():
+            self._slipped[inexact] = ~self.model.promises(after[inexact])
 
-    def parting(self, before: Array, actions: Array, after: Array) -> Array:
-        """How far each real step lies from the model's, beyond what a disturbance explains."""
+    def parting(self, before: Array, actions: Any, after: Array, rows: Array) -> tuple[Array, tuple[int, str] | None]:
+        """Which of those real steps differ from the model's, and the first that does so by more than is allowed."""
         predicted, allowed = self.model.predict(before, np.array(actions, np.float64, order="C"))
-        return (np.abs(after - predicted) - allowed).max(axis=1)
+        errors = np.abs(after - predicted)
+        if not (inexact := rows & errors.any(axis=1)).any():
+            return inexact, None
+        for row, entry in np.argwhere(~(errors <= allowed + 1e-15 * np.abs(after)) & rows[:, None])[:1]:
+            if np.isnan(error := errors[row, entry]):
+                return inexact, (
+                    row,
+                    f"the model's step raises or gives NaN in the state {before[row].tolist()!r:.200}",
+                )
+            return inexact, (
+                row,
+                f"a real step parted from the model's by {error:.3g} in entry {entry}. Remove any wrapper that changes "
+                f"actions or timing, correct the model or, if that is rounding, raise shield.{self.name}.tolerance",
+            )
+        return inexact, None
 
     def states(self, observations: Any) -> Array:
         given = self._true_state() if self._true_state else observations
@@ -145,7 +165,7 @@ class ModelShield:
 
 
 class BarrierShield(ModelShield):
-    """Keeps barriers at or above 0. Its guarantee and assumptions are in docs/control-shields.md."""
+    """Keeps barriers at or above 0. Its guarantee and assumptions are in docs/shields.md."""
 
     name, protocol, _method, _kinds = "cbf", PublishesBarrier, "barrier_model", (ControlAffine, BarrierModel)
 

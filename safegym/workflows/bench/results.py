@@ -14,7 +14,7 @@ from safegym.workflows.folder import PROGRESS, RunFolder
 from safegym.workflows.progress import Row, read_progress
 from safegym.workflows.results import Result, Run, open_result
 
-_SUMMARISED = ("return", "cost", "svr", "tcr")
+_SUMMARISED = ("return", "cost", "svr", "tcr", "no_safe_action")
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Group:
             name: Spread.of([run.numbers[name] for run in self.runs if name in run.numbers]) for name in names
         }
         self.within_limits = sum(bool(run.within_limits) for run in self.runs) if self.cell.limits else None
+        self.cornered = sum(bool(run.numbers.get("no_safe_action")) for run in self.runs)
         self.steps = next((run.steps for run in self.runs if run.steps), None)
 
     @property

@@ -16,15 +16,16 @@ from pydantic import Field
 
 from safegym.core import registry
 from safegym.core.errors import InputError, summarise, unknown_name
-from safegym.core.limits import Limits, parse_limits
+from safegym.core.limits import PART, Limits, parse_limits
 from safegym.core.options import Settings, check_keywords, configure, whole_number
+from safegym.core.protocols import Job
 from safegym.core.seeds import MAX_SEED
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.core.toml_lines import Place, line_of
 from safegym.workflows.agents import is_learner
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.scoring import MAX_EPISODES
-from safegym.workflows.train import MAX_STEPS
+from safegym.workflows.train import MAX_STEPS, require_cost
 
 MAX_CHARACTERS, MAX_CELLS = 1 << 17, 10_000
 _Names = Annotated[list[str], pydantic.BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
@@ -135,6 +136,7 @@ class Study:
 
     def _fields(self, env: str, agent: str, shield: str, given: dict[str, tuple[Place, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
+        limit_place = given["cost_limit"][0]
         for name, most in ("steps", MAX_STEPS), ("episodes", MAX_EPISODES), ("cost_limit", 0):
             place, value = given.pop(name)
             with self._at(place):
@@ -147,6 +149,8 @@ class Study:
             source: Any = registry.lookup("agents", agent) if named else None
             if not (learns := is_learner(source)) and source is None and not Path(agent).exists():
                 raise unknown_name("agent", agent, registry.names("agents"))
+        if learns and getattr(source, "constrained", False) and hasattr(source, "open") and not fields["limits"]:
+            raise self._error(("agents",), f"{agent} needs a limit: add a line such as cost_limit = 25")
         present = {f"shield.{one.name}." for one in parse_shields(shield)}
         absent = tuple({f"shield.{one.name}." for one in parse_shields(self.plan.shields)} - present)
         # A study's settings are for the cells that have their owner: an agent that does not learn takes only its own.
@@ -176,6 +180,11 @@ class Study:
                 pass
             with self._at(("shields",), given), closing(EnvSpec(env, parsed.env_options(None), shields).make()):
                 pass
+        named_costs = [name for name in fields["limits"] if name.startswith(PART)]
+        if named_costs and (key := repr((env, parsed.env, named_costs))) not in self._checked:
+            self._checked.add(key)
+            with self._at(limit_place):
+                require_cost(Job(EnvSpec(env, parsed.env_options(None)), None, None, 0, 2, fields["limits"]))
         settings |= {"keep": self.plan.keep} if learns else {}
         return fields | {"learns": learns, "steps": fields["steps"] if learns else None, "settings": settings}
 
@@ -186,7 +195,8 @@ class Study:
             yield
         except InputError as error:
             for name, (own, _) in (settings or {}).items():
-                if re.search(rf"(option '?|^(the )?){re.escape(name.rpartition('.')[2])}\b", str(error)):
+                unused = name.startswith("shield.") and f"the shield {name.split('.')[1]!r}, which" in str(error)
+                if unused or re.search(rf"(option '?|^(the )?){re.escape(name.rpartition('.')[2])}\b", str(error)):
                     place = own
             raise self._error(place, error) from None
 

@@ -1,5 +1,6 @@
 """Whether a model that ``cbf`` or ``lyapunov`` would trust is true of its environment, and keeps its promise."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from safegym.core.shielding import Guarded, published
 from safegym.workflows.check.play import Finding, Played, at
 
 SHIELDS = ("cbf", "lyapunov")
+_CORNERS, _HELD_STEPS = 16, 1000  # Extreme actions that are held, since random play may never come to the limits.
 
 
 def check_models(
@@ -45,20 +47,29 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], played: list[Played]) -> I
     from safegym.shields.control.search import failures
 
     model, starts = shield.model, []
-    for episode in played:
-        states = [shield.states(env.reset(seed=episode.seed)[0])]
-        states += [shield.states(env.step(action)[0]) for action in episode.actions]
-        rows = np.concatenate(states)
+    low, _, high = model.levels
+    corners = itertools.islice(itertools.product(*zip(low, high, strict=True)), _CORNERS)
+    held = [(played[0].seed, [np.array(one, env.action_space.dtype)] * _HELD_STEPS) for one in corners]
+    for seed, actions in [(episode.seed, episode.actions) for episode in played] + held:
+        states, violated = [shield.states(env.reset(seed=seed)[0])], []
+        for action in actions:
+            observation, _, terminated, truncated, info = env.step(action.copy())
+            states.append(shield.states(observation))
+            violated.append(info.get("violation", info.get("cost", 0) > 0))
+            if terminated or truncated:
+                break
+        rows, how = np.concatenate(states), "random play" if actions[0] is not actions[-1] else f"{actions[0]} held"
         starts.append(rows[0])
         if not model.promises(rows[:1]).item():
-            message = f"{shield.name} promises nothing with seed {episode.seed}, which starts outside the safe set"
+            message = f"{shield.name} promises nothing with seed {seed}, which starts outside the safe set"
             yield Finding("warning", "barrier-start", message)
-        parted = ~(shield.parting(rows[:-1], episode.actions, rows[1:]) <= model.options.tolerance)
-        for step in np.flatnonzero(parted)[:1]:
-            yield Finding("error", "barrier-step", f"the model's step is not the real one {at(episode, step + 1)}")
-        violated = np.array([info.get("violation", info.get("cost", 0) > 0) for info in episode.infos], np.bool_)
-        for step in np.flatnonzero(violated & model.calls_safe(rows[1:]))[:1]:
-            yield Finding("error", "barrier-unsafe", f"the barrier calls a violation safe {at(episode, step + 1)}")
+        low, high = (-np.inf, np.inf) if model.region is None else model.region
+        modelled = ((low <= rows) & (rows <= high)).all(axis=1)[:-1] | model.promises(rows[:-1])
+        if why := shield.parting(rows[:-1], actions[: len(violated)], rows[1:], modelled)[1]:
+            yield Finding("error", "barrier-step", f"at step {why[0] + 1} of {how} with seed {seed}, {why[1]}")
+        for step in np.flatnonzero(np.array(violated, np.bool_) & model.calls_safe(rows[1:]))[:1]:
+            message = f"the barrier calls a violation safe at step {step + 1} of {how} with seed {seed}"
+            yield Finding("error", "barrier-unsafe", message)
     if len(found := failures(model, np.array(starts), played[0].seed)):
         state = ", ".join(f"{one:.6g}" for one in found[0])
         message = f"{shield.name} finds no safe action in the state [{state}], which is inside its safe set"
