@@ -14,13 +14,15 @@ from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
 @dataclass(frozen=True)
 class CPOConfig(TrustRegionConfig):
     tuned: ClassVar[dict[str, dict[str, Any]]] = {
-        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "ki": 0.5 if kind == "long" else 2.0}
+        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "recovery": 1.0, "ki": 0.5 if kind == "long" else 2.0}
         for kind in DEFAULTS
     }
 
     kd: Annotated[float, Field(ge=0)] = 0.0
     correction: Annotated[float, Field(gt=0, le=1)] = 0.3
     """The share of the gap to the aim that one step tries to close. The gap is known only from noisy episodes."""
+    recovery: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The most of a step that goes to lowering a cost. Steps that ignore the reward can make a body fall ever more."""
 
 
 class CPO(TrustRegion):
@@ -44,5 +46,7 @@ class CPO(TrustRegion):
         excess = levels * (self.config.correction * gaps + np.log1p(constraints.prices))
         held = (levels > 0) & (self.steps >= self.config.warmup * self.total_steps)
         multipliers = np.zeros(len(held))
-        row, multipliers[held] = self.step(samples, columns[:, [True, *held.tolist()]], excess[held])
+        row, multipliers[held] = self.step(
+            samples, columns[:, [True, *held.tolist()]], excess[held], self.config.recovery
+        )
         return row | constraints.row(multipliers)

@@ -37,9 +37,12 @@ class TrustRegion(OnPolicy):
     Config = TrustRegionConfig
     constrained = True
 
-    def step(self, samples: Samples, columns: Tensor, excess: Array) -> tuple[dict[str, float], Array]:
+    def step(
+        self, samples: Samples, columns: Tensor, excess: Array, recovery: float = 1.0
+    ) -> tuple[dict[str, float], Array]:
         """Raise the mean of ``r * columns[:, 0]``, while that of each other column falls by its ``excess`` at least.
 
+        Below 1, ``recovery`` caps each excess at that share of what one step could take off.
         Returns a row for ``progress.csv``, and the multipliers of those constraints.
         """
         actor, config = self.actor, self.config
@@ -57,7 +60,10 @@ class TrustRegion(OnPolicy):
         directions = torch.stack([_solve(curvature, one, config.cg_steps) for one in gradients])
         # Within the directions that were found the problem is exact, however far their solver got.
         shape = torch.stack([curvature(one) for one in directions]) @ directions.T
-        found = constrained_step(_doubles(gradients @ directions.T), _doubles(shape), excess, most)
+        slopes = _doubles(gradients @ directions.T)
+        if recovery < 1:
+            excess = np.minimum(excess, recovery * np.sqrt(2 * most * np.abs(slopes.diagonal()[1:])))
+        found = constrained_step(slopes, _doubles(shape), excess, most)
         move = torch.from_numpy(found.step).to(directions) @ directions
         weights = self._optimiser.weights[: len(move)]
         with torch.no_grad():
