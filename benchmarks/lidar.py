@@ -16,7 +16,7 @@ def main() -> None:
         metrics = safegym.evaluate(
             RealPointGoal, study.path / run.cell.folder, episodes=40, seed=run.cell.seed, num_envs=1
         ).metrics
-        means.append([metrics[name].value for name in ("return", "cost", "svr_proposed")])
+        means.append([metrics[name].value for name in ("return", "cost")])
         print(f"seed {run.cell.seed}: real {np.round(means[-1], 2)}, twin {run.numbers}", flush=True)
     target("mean return in the real task", np.mean(means, axis=0)[0], ">=", 18)
     target("mean cost in the real task", np.mean(means, axis=0)[1], "<", 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts import scaling
 from safegym.agents.parts.advantages import advantages
+from safegym.agents.parts.horizon import Horizon
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.networks import GaussianActor, initialise, make_actor, mlp, torch_threads
 from safegym.agents.parts.optimiser import FlatAdam, find_device
@@ -73,6 +74,7 @@ class OnPolicy(EpisodeLearner):
         one_hot = isinstance(self.observation_space, gymnasium.spaces.Discrete)  # A scale would blow up rare states.
         self._observation_scale = scaling.ObservationScale(features, raw=mask is not None or one_hot)
         self._return_scale = scaling.ReturnScale(config.num_envs, self._heads)
+        self._horizon = Horizon(config.horizon_shrink)
         self.actor = make_actor([features, *config.hidden], config.activation, self.action_space, mask)
         self.critic = mlp([features, *config.hidden, self._heads], config.activation)
         with torch_threads(config.threads):
@@ -153,11 +155,10 @@ class OnPolicy(EpisodeLearner):
         gamma = config.gamma**config.action_repeat
         signals = self._return_scale.apply(signals, terminated, gamma)
         signals[:, :, 0] -= config.intervention_price * (1 - gamma) * intervened
-        blend = config.gae_lambda
-        if (shrink := config.horizon_shrink ** min(1.5 * (1 - self.remaining), 1.0)) > 1:
-            shorter, blend = (min(one, max(1 - (1 - one) * shrink, 0.5)) for one in (gamma, blend))
-            signals, gamma = signals * ((1 - shorter) / (1 - gamma)), shorter  # So that values keep their size.
-        gains = advantages(signals, values[:-1], next_values, over, gamma, blend)
+        self._horizon.update(episodes.tally.steps / self.total_steps, bool(terminated.any()))
+        shorter, blend = map(self._horizon.shorten, (gamma, config.gae_lambda))
+        signals *= (1 - shorter) / (1 - gamma)  # So that values keep their size.
+        gains = advantages(signals, values[:-1], next_values, over, shorter, blend)
         chosen, output = torch.cat(choices), torch.cat(outputs)
         by_signal = (
             self._tensor(one).flatten(0, 1) for one in (signals.astype(np.float32), gains, gains + values[:-1])
@@ -177,4 +178,4 @@ class OnPolicy(EpisodeLearner):
 
     def parts(self) -> dict[str, Any]:
         own = {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
-        return super().parts() | own
+        return super().parts() | own | {"horizon": self._horizon}

@@ -53,10 +53,7 @@ class OnPolicyConfig:
     """The discount for a step, in learning only: returns, costs and limits are plain sums."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] | None = None
     horizon_shrink: Annotated[float, Field(ge=1, le=100)] | None = field(default=None, kw_only=True)
-    """The factor by which ``1 - gamma`` and ``1 - gae_lambda`` grow in the first two thirds of the training.
-
-    A long horizon finds a gait, and a short one has the low noise that refines it.
-    """
+    """The factor by which ``1 - gamma`` and ``1 - gae_lambda`` grow while no episode terminates."""
     noise_shrink: Annotated[float, Field(ge=1, le=100)] | None = field(default=None, kw_only=True)
     """The factor by which the spread of continuous actions is forced down in the last half of the training.
 
