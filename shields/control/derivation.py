@@ -87,7 +87,7 @@ def derive(model: ControlAffine, actions: int, tolerance: float, rounding: float
     formulas = {
         "faces": faces,
         "step": [*_step(model, motion, x, u, dt), *errors],
-        "links": [_least(link, x, curved=outer.any()) for link in links],
+        "links": [_least(link, x, curved=bool(outer.any())) for link in links],
     }
     try:
         functions = {name: Compiled(symbolic.compiled(own), FILL, name) for name, own in formulas.items()}

@@ -45,7 +45,8 @@ class SafetyFilter:
 
     def __init__(self, model: ControlAffine | BarrierModel | LyapunovModel, low: Any, high: Any, **options: Any):
         try:
-            space = gymnasium.spaces.Box(*(np.array(one, np.float64, ndmin=1) for one in (low, high)), dtype=np.float64)
+            low, high = (np.array(one, np.float64, ndmin=1) for one in (low, high))
+            space = gymnasium.spaces.Box(low, high, dtype=np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"low and high must be the bounds of an action: {error}") from None
         self._filter = own = make_filter(model, space, options)

@@ -64,7 +64,7 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], played: list[Played]) -> I
             message = f"{shield.name} promises nothing with seed {seed}, which starts outside the safe set"
             yield Finding("warning", "barrier-start", message)
         low, high = (-np.inf, np.inf) if model.region is None else model.region
-        modelled = ((low <= rows) & (rows <= high)).all(axis=1)[:-1] | model.promises(rows[:-1])
+        modelled = ((low <= rows[:-1]) & (rows[:-1] <= high)).all(axis=1) | model.promises(rows[:-1])
         if why := shield.parting(rows[:-1], actions[: len(violated)], rows[1:], modelled)[1]:
             yield Finding("error", "barrier-step", f"at step {why[0] + 1} of {how} with seed {seed}, {why[1]}")
         for step in np.flatnonzero(np.array(violated, np.bool_) & model.calls_safe(rows[1:]))[:1]:
