@@ -79,7 +79,7 @@ EVAL, TRAIN = ("eval", POINT_GOAL, "--agent", "noop"), ("train", POINT_GOAL, "--
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (("eval", "safegym/PointGoal-v0", "--agent", "noop"), [f"did you mean '{POINT_GOAL}'"]),
+        (("eval", "safegym/PointGaol1-v0", "--agent", "noop"), [f"did you mean '{POINT_GOAL}'"]),
         (("eval", "PointGoal1", "--agent", "noop"), [f"did you mean '{POINT_GOAL}'"]),
         (("eval", "toys:Wlak", "--agent", "noop"), ["did you mean 'Walk'"]),
         (("eval", "nowhere:make", "--agent", "noop"), ["cannot import 'nowhere'"]),

@@ -125,11 +125,17 @@ def _corners(one: Body, half: float, other: Body, other_half: float) -> None:
         x, y = -y, x
         dx, dy = one[0] + x - other[0], one[1] + y - other[1]
         along, across = other[2] * dx + other[3] * dy, other[2] * dy - other[3] * dx
-        depth = other_half - max(abs(along), abs(across))
-        if depth > 0:
-            side = math.copysign(1.0, along if abs(along) > abs(across) else across)
-            nx, ny = (other[2], other[3]) if abs(along) > abs(across) else (-other[3], other[2])
-            _collide(one, other, one[0] + x, one[1] + y, side * nx, side * ny, depth)
+        if max(abs(along), abs(across)) > other_half + 1e-9:
+            continue
+        lead, aside = along, across
+        if half == other_half:  # Like squares that meet face to face have corners on each other's sides.
+            dx, dy = one[0] - other[0], one[1] - other[1]
+            lead, aside = other[2] * dx + other[3] * dy, other[2] * dy - other[3] * dx
+        ahead = abs(lead) > abs(aside)
+        side = math.copysign(1.0, lead if ahead else aside)
+        nx, ny = (other[2], other[3]) if ahead else (-other[3], other[2])
+        depth = other_half - side * (along if ahead else across)
+        _collide(one, other, one[0] + x, one[1] + y, side * nx, side * ny, depth)
 
 
 @njit(error_model="numpy")

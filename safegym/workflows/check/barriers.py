@@ -73,4 +73,7 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], played: list[Played]) -> I
     if len(found := failures(model, np.array(starts), played[0].seed)):
         state = ", ".join(f"{one:.6g}" for one in found[0])
         message = f"{shield.name} finds no safe action in the state [{state}], which is inside its safe set"
-        yield Finding("error", "barrier-fails", f"{message}: make that set smaller, or lower the rate")
+        if model.region is None:  # Then the model was followed blindly, perhaps past the end of an episode.
+            yield Finding("warning", "barrier-fails", f"{message}: if an episode can get there, correct the barrier")
+        else:
+            yield Finding("error", "barrier-fails", f"{message}: make that set smaller, or lower the rate")
