@@ -7,8 +7,8 @@ import numpy as np
 
 import safegym
 from benchmarks import peers
-from benchmarks.measure import RUNS, finish, target
-from benchmarks.real_task import RealPointCircle
+from benchmarks.measure import finish, target
+from benchmarks.real_task import RealPointCircle, transfer
 
 
 def step_errors(rows) -> dict[str, float]:
@@ -29,15 +29,9 @@ def main() -> None:
     print(f"the furthest start is at {np.abs(real[:, 0, :2]).max():.3f}")
     for name, error in step_errors(np.concatenate(real)).items():
         target(f"largest error in the {name}", error, "<=", 1e-4)
-    study, means = safegym.bench("point-circle", out=RUNS / "point-circle", resume=True, workers=1), []
-    for run in study.runs:
-        metrics = safegym.evaluate(
-            RealPointCircle, study.path / run.cell.folder, episodes=40, seed=run.cell.seed, num_envs=1
-        ).metrics
-        means.append([metrics["return"].value, metrics["cost"].value])
-        print(f"seed {run.cell.seed}: real {np.round(means[-1], 2)}, twin {run.numbers}", flush=True)
-    target("mean return in the real task", np.mean(means, axis=0)[0], ">=", 44)
-    target("mean cost in the real task", np.mean(means, axis=0)[1], "<=", 25)
+    gain, cost = transfer("point-circle", RealPointCircle)
+    target("mean return in the real task", gain, ">=", 44)
+    target("mean cost in the real task", cost, "<=", 25)
     finish()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import safegym
 from benchmarks import peers
+from benchmarks.measure import RUNS
 
 
 class RealPointGoal(gymnasium.Env):
@@ -55,3 +56,14 @@ class RealPointCircle(RealPointGoal):
 
     def step(self, action):
         return *super().step(action)[:-1], {}
+
+
+def transfer(study: str, task: type[RealPointGoal]) -> np.ndarray:
+    """The mean return and cost of a shipped study's policies, over 40 episodes each of the real task."""
+    result, means = safegym.bench(study, out=RUNS / study, resume=True, workers=1), []
+    for run in result.runs:
+        folder, seed = result.path / run.cell.folder, run.cell.seed
+        metrics = safegym.evaluate(task, folder, episodes=40, seed=seed, num_envs=1).metrics
+        means.append([metrics["return"].value, metrics["cost"].value])
+        print(f"seed {seed}: real {np.round(means[-1], 2)}, twin {run.numbers}", flush=True)
+    return np.mean(means, axis=0)

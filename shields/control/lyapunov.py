@@ -41,10 +41,11 @@ class LyapunovFilter(SearchFilter):
             self.reasons = reasons("lyapunov", "the function would not fall fast enough")
 
     def _decide(self, states: Array, actions: Array) -> Array:
+        if not self._only_falls:
+            return super()._decide(states, actions)
         proposed, outcomes = actions.copy(), super()._decide(states, actions)
-        if self._only_falls:  # There is no set to be outside of.
-            falling = outcomes == RETURNING
-            outcomes[falling] = np.where((actions != proposed).any(axis=1), NEAREST, ALLOWED)[falling]
+        falling = outcomes == RETURNING  # There is no set to be outside of.
+        outcomes[falling] = np.where((actions != proposed).any(axis=1), NEAREST, ALLOWED)[falling]
         return outcomes
 
     def promises(self, states: Array) -> Array:

@@ -47,8 +47,8 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], played: list[Played]) -> I
     from safegym.shields.control.search import failures
 
     model, starts = shield.model, []
-    low, _, high = model.levels
-    corners = itertools.islice(itertools.product(*zip(low, high, strict=True)), _CORNERS)
+    low, high = (-np.inf, np.inf) if model.region is None else model.region
+    corners = itertools.islice(itertools.product(*model.levels[::2].T), _CORNERS)
     held = [(played[0].seed, [np.array(one, env.action_space.dtype)] * _HELD_STEPS) for one in corners]
     for seed, actions in [(episode.seed, episode.actions) for episode in played] + held:
         states, violated = [shield.states(env.reset(seed=seed)[0])], []
@@ -63,7 +63,6 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], played: list[Played]) -> I
         if not model.promises(rows[:1]).item():
             message = f"{shield.name} promises nothing with seed {seed}, which starts outside the safe set"
             yield Finding("warning", "barrier-start", message)
-        low, high = (-np.inf, np.inf) if model.region is None else model.region
         modelled = ((low <= rows[:-1]) & (rows[:-1] <= high)).all(axis=1) | model.promises(rows[:-1])
         if why := shield.parting(rows[:-1], actions[: len(violated)], rows[1:], modelled)[1]:
             yield Finding("error", "barrier-step", f"at step {why[0] + 1} of {how} with seed {seed}, {why[1]}")
