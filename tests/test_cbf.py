@@ -5,7 +5,7 @@ from toys import POINT_GOAL, Rail, seek_goal, seek_hazard
 
 import safegym
 from benchmarks.shield import HazardSeeker
-from safegym.envs.point import barrier
+from safegym.envs.point import barrier, walls
 
 
 @pytest.mark.parametrize("agent", ["random", HazardSeeker])
@@ -56,6 +56,19 @@ def test_the_backup_keeps_every_safe_state_clear_of_the_hazards():
             state = barrier.step(state, barrier.backup(state))
             assert np.hypot(*(state[8:].reshape(3, 2) - state[:2]).T).min() > 0.2
         assert barrier.barrier(state) > start - barrier.MARGIN / 100
+
+
+def test_the_backup_keeps_every_safe_state_between_the_walls():
+    states = random_states(1000)[:, :7]
+    states[:, 0] = np.linspace(-1.125, 1.125, 1000)
+    safe = [state for state in states if walls.barrier(state) >= 0]
+    assert 700 < len(safe) < 950
+    for state in safe:
+        start = walls.barrier(state)
+        for _ in range(150):
+            state = walls.step(state, walls.backup(state))
+            assert abs(state[0]) < 1.125
+            assert walls.barrier(state) > start - walls.MARGIN / 10  # The integrator's drift.
 
 
 def test_far_from_hazards_nothing_is_changed():

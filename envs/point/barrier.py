@@ -1,18 +1,4 @@
-"""The safe set that the goal task publishes: states from which the robot can stop clear of all hazards.
-
-**Coasting.** Without thrust, momentum is lost only to damping, so the rest point
-``q = position + (centre of mass's velocity) * mass / damping`` stays where it is, however the robot
-turns. The centre of mass always moves towards a point within ``OFFSET`` of ``q``. So it never leaves
-the convex hull of itself and that disc, the hull only shrinks, and the robot's position stays within
-``OFFSET`` of it. The hull's distance from the nearest hazard is a barrier that coasting cannot lower.
-
-**Braking.** Coasting from top speed takes 0.78, braking 0.24. So the barrier is the best, over
-braking for 0 to ``_BRAKING_STEPS`` steps and then coasting, of the least clearance on the way. The
-backup action is the first step of that plan, and what remains of the plan is one of the next state's.
-
-The integrator moves the rest point a little, which ``MARGIN`` covers. The environment judges costs
-with code of its own.
-"""
+"""The safe set that the goal task publishes: states from which the robot can stop clear of all hazards."""
 
 import math
 
@@ -22,26 +8,10 @@ from numba import njit
 from safegym.core.protocols import Array, BarrierModel
 from safegym.envs.point import physics
 from safegym.envs.point.physics import Robot
+from safegym.envs.point.stopping import COAST_TIME, MARGIN, OFFSET, SLOW, best_stop, step
 
-OFFSET = physics.MOMENT / physics.MASS
-MARGIN = 0.005
-CEILING = 0.02  #: Clearance beyond this is not told apart, which saves simulating a stop in open ground.
-COAST_TIME = physics.MASS / physics.DAMPING
 _BRAKING_STEPS = 20
-_SLOW = 0.03  # One step of braking takes off about twice this speed.
 _RADIUS, _HAZARDS = physics.ROBOT_SIZE, physics.ROBOT_SIZE + 1
-
-
-@njit(inline="always")
-def _robot(state: Array) -> Robot:
-    return state[0], state[1], state[2], state[3], state[4], state[5], state[6]
-
-
-@njit(error_model="numpy")
-def _advance(robot: Robot, thrust: float, turn: float) -> Robot:
-    for _ in range(physics.SUBSTEPS):
-        robot = physics.substep(robot, thrust, turn)
-    return robot
 
 
 @njit(error_model="numpy")
@@ -74,36 +44,16 @@ def _clearance(robot: Robot, state: Array) -> float:
     return math.sqrt(nearest) - state[_RADIUS] - MARGIN
 
 
-@njit(inline="always")
-def _brake(robot: Robot) -> float:
+@njit(error_model="numpy")
+def _brake(robot: Robot) -> tuple[float, float]:
     _, _, cos, sin, vx, vy, _ = robot
     speed = cos * vx + sin * vy
-    return 0.0 if abs(speed) < _SLOW else -math.copysign(physics.FORCE_LIMIT, speed)
+    return 0.0 if abs(speed) < SLOW else -math.copysign(physics.FORCE_LIMIT, speed), 0.0
 
 
 @njit(error_model="numpy")
-def _best_stop(state: Array) -> tuple[float, float]:
-    """The clearance of the best way to stop, and the thrust that it begins with."""
-    robot = _robot(state)
-    best, first_thrust = _coasting_clearance(robot, state), 0.0
-    so_far = CEILING
-    for _ in range(_BRAKING_STEPS):
-        if best >= so_far or _brake(robot) == 0.0:
-            break
-        so_far = min(so_far, _clearance(robot, state))
-        robot = _advance(robot, _brake(robot), 0.0)
-        clearance = min(so_far, _coasting_clearance(robot, state))
-        if clearance > best:
-            best, first_thrust = clearance, _brake(_robot(state))
-    return min(best, CEILING), first_thrust
-
-
-@njit(cache=True)
-def step(state: Array, action: Array) -> Array:
-    robot, after = _advance(_robot(state), action[0], action[1]), state.copy()
-    for k in range(physics.ROBOT_SIZE):
-        after[k] = robot[k]
-    return after
+def _best_stop(state: Array) -> tuple[float, tuple[float, float]]:
+    return best_stop(state, _clearance, _coasting_clearance, _brake, _BRAKING_STEPS)
 
 
 @njit(cache=True)
@@ -113,7 +63,7 @@ def barrier(state: Array) -> float:
 
 @njit(cache=True)
 def backup(state: Array) -> Array:
-    return np.array([_best_stop(state)[1], 0.0])
+    return np.array(_best_stop(state)[1])
 
 
 MODEL = BarrierModel(step, barrier, backup)

@@ -8,13 +8,14 @@ import gymnasium
 import numpy as np
 from numba import njit
 
-from safegym.core.protocols import Array, BarrierModel, Shape
+from safegym.core.protocols import Array, Shape
 from safegym.envs.batched import Single, Vector
-from safegym.envs.point import barrier, kernel, lidar, physics
+from safegym.envs.point import kernel, lidar, physics, walls
 from safegym.envs.point.physics import COS, SIN, VX, VY, X, Y
+from safegym.envs.point.walls import WALL
 from safegym.envs.states import HasBarrier, StateSimulator
 
-RADIUS, WALL, START, LIDAR_RANGE = 1.5, 1.125, 0.8, 6.0
+RADIUS, START, LIDAR_RANGE = 1.5, 0.8, 6.0
 _SIZE = kernel.SENSORS + lidar.BINS
 
 
@@ -29,19 +30,6 @@ def _observe(robots: Array, actions: Array) -> Array:
     return out
 
 
-@njit(cache=True)
-def _room(state: Array) -> float:
-    """What coasting leaves of the way to the nearer wall: see ``barrier``."""
-    centre = state[X] + barrier.OFFSET * state[COS]
-    rest = state[X] + barrier.COAST_TIME * (state[VX] - barrier.OFFSET * state[physics.YAW_RATE] * state[SIN])
-    return WALL - barrier.MARGIN - barrier.OFFSET - max(abs(centre), abs(rest) + barrier.OFFSET)
-
-
-@njit(cache=True)
-def _coast(state: Array) -> Array:
-    return np.zeros(2)
-
-
 @dataclass(frozen=True)
 class CircleOptions:
     pass
@@ -50,7 +38,7 @@ class CircleOptions:
 class CircleSimulator(StateSimulator):
     Options, width, extent = CircleOptions, physics.ROBOT_SIZE, 1.75
     feature_names = (*kernel.SENSOR_NAMES, *(f"circle_lidar_{k}" for k in range(lidar.BINS)))
-    barrier_model = BarrierModel(barrier.step, _room, _coast)
+    barrier_model = walls.MODEL
 
     def __init__(self, options: CircleOptions, slots: int) -> None:
         super().__init__(options, slots)
@@ -74,8 +62,8 @@ class CircleSimulator(StateSimulator):
 
     def scene(self, slot: int) -> list[Shape]:
         x, y, cos, sin = self.states[slot, :4].tolist()
-        walls = (Shape("hazard", side * (WALL + 0.1), at, 0.1) for side in (-1, 1) for at in np.arange(-9, 10) / 5)
-        return [Shape("goal", 0, 0, RADIUS), *walls, Shape("robot", x, y, physics.RADIUS, math.atan2(sin, cos))]
+        posts = (Shape("hazard", side * (WALL + 0.1), at, 0.1) for side in (-1, 1) for at in np.arange(-9, 10) / 5)
+        return [Shape("goal", 0, 0, RADIUS), *posts, Shape("robot", x, y, physics.RADIUS, math.atan2(sin, cos))]
 
 
 class PointCircle(HasBarrier, Single):
