@@ -121,11 +121,13 @@ def safety() -> None:
     def seek(states, rng):
         return 2 * (goals - states[:, :2]) - 3 * states[:, 2:]
 
-    for wind in 0.0, 0.3:
-        guard = safegym.SafetyFilter(model(disturbance=[0, 0, wind, wind]), [-BOUND] * 2, [BOUND] * 2)
+    # In a wind the default rate keeps the puck so far off that it does not fit between two obstacles.
+    for wind, rate in (0.0, 1), (0.3, 1), (0.3, 2):
+        guard = safegym.SafetyFilter(model(disturbance=[0, 0, wind, wind], rate=rate), [-BOUND] * 2, [BOUND] * 2)
+        print(f"wind {wind}, rate {rate}")
         violations, cornered, _ = drive(guard, ram, wind, 1000, 1000)
         bare = drive(None, ram, wind, 1000, 1000)[0]
-        target(f"violations in wind {wind}, of {bare:,} without; {cornered} times no safe action", violations, "<=", 0)
+        target(f"violations, of {bare:,} without; {cornered} times no safe action", violations, "<=", 0)
         gained = [
             4 - np.linalg.norm(goals - drive(one, seek, wind, 1000, 1000)[2][:, :2], axis=1).mean()
             for one in (guard, None)
