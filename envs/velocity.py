@@ -119,12 +119,9 @@ class Lockstep(VectorEnv[Array, Array, Array]):
         )
 
 
-# With as short a horizon as the hopper's, which must hold its speed to a hundredth, a cheetah risks a somersault.
-_FALLS = (("recovery", 0.7),)
-_FINE = (*_FALLS, ("horizon_shrink", 5.0))
-HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1), training_steps=7_000_000)
-Hopper = Body("hopper", "Hopper", 0.7402, gait=Gait(1e-3, 1, (0.7, math.inf), 0.2, 100), training_options=_FINE)
+HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1), training_steps=6_500_000)
+Hopper = Body("hopper", "Hopper", 0.7402, gait=Gait(1e-3, 1, (0.7, math.inf), 0.2, 100))
 Swimmer = Body("swimmer", "Swimmer", 0.2282, gait=Gait(1e-4, unseen=2))
-Walker2d = Body("walker2d", "Walker2d", 2.3415, gait=Gait(1e-3, 1, (0.8, 2.0), 1.0), training_options=_FALLS)
-Ant = Body("ant", "Ant", 2.6222, planar=True, training_options=_FALLS)
-Humanoid = Body("humanoid", "Humanoid", 1.4149, planar=True, training_options=_FALLS)
+Walker2d = Body("walker2d", "Walker2d", 2.3415, gait=Gait(1e-3, 1, (0.8, 2.0), 1.0))
+Ant = Body("ant", "Ant", 2.6222, planar=True)
+Humanoid = Body("humanoid", "Humanoid", 1.4149, planar=True)

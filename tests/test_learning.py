@@ -19,6 +19,7 @@ from safegym.agents.parts.episodes import Spent, TrainingEpisodes
 from safegym.agents.parts.multiplier import CostGauge, PIDMultiplier
 from safegym.agents.parts.optimiser import FlatAdam
 from safegym.agents.parts.scaling import ObservationScale
+from safegym.agents.parts.value_range import ValueRange
 
 QUICK = {"rollout_steps": 32, "epochs": 4}
 
@@ -124,6 +125,17 @@ def test_the_observation_scale_is_numpys_and_spares_constant_features():
         scale.refresh()
     np.testing.assert_allclose(scale.mean, rows.mean(axis=0))
     np.testing.assert_allclose(1 / scale.scale, [*rows.std(axis=0)[:2], 1], rtol=1e-5)
+
+
+def test_a_critics_range_follows_its_targets_and_changes_no_value():
+    torch.manual_seed(0)
+    layer, scale, inputs = torch.nn.Linear(3, 2).double(), ValueRange(2).double(), torch.randn(50, 3).double()
+    values, targets = scale(layer(inputs)).detach(), torch.tensor([100, 0]) + inputs[:, :2] * torch.tensor([0.01, 30])
+    for _ in range(400):
+        scale.follow(targets, layer)
+    torch.testing.assert_close(scale(layer(inputs)), values)
+    torch.testing.assert_close(scale.centre, targets.mean(dim=0))
+    torch.testing.assert_close(scale.spread, targets.std(dim=0, correction=0), rtol=1e-3, atol=0)
 
 
 def test_flat_adam_is_torchs_adam():

@@ -1,6 +1,7 @@
 """However a training is cut short, resuming ends with the files of an uninterrupted one."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
@@ -28,6 +29,7 @@ JOBS = {
         "cost_limit": {"low": 2, "very_low": 0, "svr": 0.5},
         "config": SMALL | {"rollout_steps": 64, "env.max_episode_steps": 60},
     },
+    "rescaled values": {"env": Walk, "config": SMALL | {"rescale_values": True}},
     "q-lag": {"env": "safegym/Lava-v0", "agent": "q-lag", "config": {"held_out_episodes": 4, "num_envs": 16}},
     **{
         agent: {"env": "safegym/PendulumSafe-v0", "agent": agent, "steps": 800, "config": OFF_POLICY | own}
@@ -177,3 +179,20 @@ def test_a_run_resumes_with_its_own_options_when_the_defaults_have_changed(tmp_p
     assert run(tmp_path, resume=True, **job).manifest.agent == first.manifest.agent
     with pytest.raises(safegym.InputError, match="it began with gamma"):
         run(tmp_path, resume=True, **job | {"config": job["config"] | {"gamma": 0.5}})
+
+
+def test_a_run_from_before_an_option_goes_on_as_it_began(tmp_path, monkeypatch, interrupt):
+    earlier = {"rescale_values": False, "intervention_ramp": 0.0}
+    job = JOBS["the user's own"] | {"steps": 1024}
+    began = job | {"config": job["config"] | earlier}
+    run(tmp_path / "whole", **began)
+    interrupt()
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "old", **began)
+    manifest = json.loads((path := tmp_path / "old" / "run.json").read_text())
+    for name in [*earlier, "first_noise"]:
+        del manifest["agent"]["options"][name]
+    path.write_text(json.dumps(manifest))
+    monkeypatch.setitem(DEFAULTS, "single", DEFAULTS["single"] | {"rescale_values": True, "first_noise": 1.0})
+    to_the_end(tmp_path / "old", **job)
+    assert contents(tmp_path / "old") == contents(tmp_path / "whole")

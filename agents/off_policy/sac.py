@@ -22,7 +22,7 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.state import Remembers
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
-from safegym.core.options import configure
+from safegym.core.options import added, configure
 from safegym.core.protocols import Array, Job, Snapshot
 
 _MAX_NORM = 10.0
@@ -56,6 +56,7 @@ class SACConfig(PriceOptions):
     target_entropy: Annotated[float, Field(lt=math.log(2))] = -1.0
     """For each dimension of an action, in units where its bounds are ±1."""
     intervention_price: Annotated[float, Field(ge=0)] = 8.0
+    intervention_ramp: Annotated[float, Field(ge=0, le=1)] = added(0.5, earlier=0.0)
     device: str = "cpu"
     threads: Annotated[int, Field(ge=1, le=256)] = 1
 
@@ -131,7 +132,7 @@ class SACLagrangian(EpisodeLearner):
                 steps.append((seen, choices, signals, spaces.flatten(space, reached).copy(), terminated, intervened))
         seen, choices, signals, reached, terminated, intervened = map(np.array, zip(*steps, strict=True))
         self.return_scale.apply(signals, terminated, self._gamma)
-        signals[..., 0] -= config.intervention_price * (1 - self._gamma) * self.return_scale.sizes[0] * intervened
+        signals[..., 0] -= self.intervention_price * (1 - self._gamma) * self.return_scale.sizes[0] * intervened
         self.replay.add(*(one.reshape(terminated.size, -1) for one in (seen, choices, signals, reached, ~terminated)))
         self.observation_scale.refresh()
         return terminated.size

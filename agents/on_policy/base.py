@@ -18,6 +18,7 @@ from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.networks import GaussianActor, initialise, make_actor, mlp, torch_threads
 from safegym.agents.parts.optimiser import FlatAdam, find_device
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
+from safegym.agents.parts.value_range import ValueRange
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
@@ -81,6 +82,11 @@ class OnPolicy(EpisodeLearner):
             generator = torch.Generator().manual_seed(job.seed)
             initialise(self.actor.body, 0.01, generator)
             initialise(self.critic, 0.1, generator)
+        if isinstance(self.actor, GaussianActor):
+            self.actor.log_std.detach().fill_(math.log(config.first_noise))
+        self._range = ValueRange(self._heads)
+        if config.rescale_values:
+            self.critic.append(self._range)
         self._optimiser = FlatAdam([self.actor.to(self._device), self.critic.to(self._device)])
 
     @abstractmethod
@@ -104,13 +110,18 @@ class OnPolicy(EpisodeLearner):
     def descend(self, batch: Samples, loss: Tensor | float = 0.0) -> float:
         """One step of Adam on the critic's error, which it returns, and on the actor's ``loss``."""
         heads = self._heads if self.constrained else 1
-        error = torch.nn.functional.mse_loss(self.critic(batch.observations)[:, :heads], batch.targets[:, :heads])
+        values, targets = self.critic(batch.observations), batch.targets
+        if self.config.rescale_values:
+            values, targets = values / self._range.spread, targets / self._range.spread
+        error = torch.nn.functional.mse_loss(values[:, :heads], targets[:, :heads])
         (error + loss).backward()
         self._optimiser.step(self.config.learning_rate * self.remaining, self.config.max_grad_norm)
         return error.item()
 
     def learn(self, played: Samples) -> dict[str, float]:
         with torch_threads(self.config.threads):
+            if self.config.rescale_values:
+                self._range.follow(played.targets, self.critic[-2])
             row = self.improve(played)
         if isinstance(self.actor, GaussianActor) and self.remaining < 0.5:
             share = len(played.choices) * self.config.action_repeat / self.total_steps
@@ -154,7 +165,7 @@ class OnPolicy(EpisodeLearner):
             next_values[terminated] = 0.0
         gamma = config.gamma**config.action_repeat
         signals = self._return_scale.apply(signals, terminated, gamma)
-        signals[:, :, 0] -= config.intervention_price * (1 - gamma) * intervened
+        signals[:, :, 0] -= self.intervention_price * (1 - gamma) * intervened
         self._horizon.update(episodes.tally.steps / self.total_steps, bool(terminated.any()))
         shorter, blend = map(self._horizon.shorten, (gamma, config.gae_lambda))
         signals *= (1 - shorter) / (1 - gamma)  # So that values keep their size.
@@ -178,4 +189,4 @@ class OnPolicy(EpisodeLearner):
 
     def parts(self) -> dict[str, Any]:
         own = {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
-        return super().parts() | own | {"horizon": self._horizon}
+        return super().parts() | own | {"horizon": self._horizon, "range": self._range}

@@ -10,17 +10,21 @@ from safegym.agents.on_policy.base import Samples
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
 
+_USUAL = {"kp": 0.0, "ki": 2.0, "correction": 0.3, "recovery": 1.0}
+# Rare costs have so noisy a gradient that heeding it below the limit keeps a body from ever setting off.
+_LONG = {"ki": 0.0, "correction": 100.0}
+
 
 @dataclass(frozen=True)
 class CPOConfig(TrustRegionConfig):
-    tuned: ClassVar[dict[str, dict[str, Any]]] = {
-        kind: TrustRegionConfig.tuned.get(kind, {}) | {"kp": 0.0, "recovery": 1.0, "ki": 0.5 if kind == "long" else 2.0}
-        for kind in DEFAULTS
-    }
+    tuned: ClassVar[dict[str, dict[str, Any]]] = {kind: _USUAL | (_LONG if kind == "long" else {}) for kind in DEFAULTS}
 
     kd: Annotated[float, Field(ge=0)] = 0.0
-    correction: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """The share of the gap to the aim that one step tries to close. The gap is known only from noisy episodes."""
+    correction: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """The share of the gap to the aim that one step tries to close. The gap is known only from noisy episodes.
+
+    Far above 1, a step below the aim serves the reward alone, and one above it the cost.
+    """
     recovery: Annotated[float, Field(gt=0, le=1)] | None = None
     """The most of a step that goes to lowering a cost. Steps that ignore the reward can make a body fall ever more."""
 

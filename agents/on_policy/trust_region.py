@@ -22,10 +22,10 @@ _SHRINK, _TRIES = 0.7, 10
 class TrustRegionConfig(ConstrainedConfig):
     tuned: ClassVar[dict[str, dict[str, Any]]] = {
         "single": {"rollout_steps": 256},
-        "long": {"rollout_steps": 128, "epochs": 2, "cg_steps": 20},
+        "long": {"epochs": 5, "minibatch_size": 256, "learning_rate": 1e-3, "cg_steps": 20, "max_kl": 0.01},
     }
 
-    max_kl: Annotated[float, Field(gt=0)] = 0.02
+    max_kl: Annotated[float, Field(gt=0)] | None = None
     """The mean KL divergence of a step, at the start. It falls linearly to a tenth."""
     damping: Annotated[float, Field(gt=0)] = 0.1
     cg_steps: Annotated[int, Field(ge=1, le=1000)] | None = None

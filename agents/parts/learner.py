@@ -47,6 +47,12 @@ class EpisodeLearner(ABC):
         """The share of the training that is still to come."""
         return 1 - self.steps / self.total_steps
 
+    @property
+    def intervention_price(self) -> float:
+        """It rises from 0: an agent that pays in full before it has found any reward learns to stay where it is."""
+        done, ramp = 1 - self.remaining, self.config.intervention_ramp
+        return float(self.config.intervention_price * (done / ramp if done < ramp else 1.0))
+
     def iterate(self) -> dict[str, float | None]:
         # Each iteration's randomness comes from the seed and the step count, so a checkpoint needs none.
         self.rng = np.random.default_rng([self.job.seed, self.steps])

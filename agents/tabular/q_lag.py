@@ -14,7 +14,7 @@ from safegym.agents.parts.scaling import ReturnScale
 from safegym.agents.parts.state import Remembers
 from safegym.agents.tabular.policy import TablePolicy, sample
 from safegym.core.errors import InputError
-from safegym.core.options import configure
+from safegym.core.options import added, configure
 from safegym.core.protocols import Array, Job, Snapshot
 from safegym.core.spaces import describe
 
@@ -34,6 +34,7 @@ class QConfig(PriceOptions):
     temperature: Annotated[float, Field(gt=0)] = 0.01
     """Of the policy's softmax at the end, in units of a typical return. It starts 30 times as high."""
     intervention_price: Annotated[float, Field(ge=0)] = 8.0
+    intervention_ramp: Annotated[float, Field(ge=0, le=1)] = added(0.5, earlier=0.0)
 
 
 class _Values(Remembers):
@@ -86,7 +87,7 @@ class QLagrangian(EpisodeLearner):
         config, table = self.config, self._values.table
         states, actions, reached, signals, intervened, terminated = played
         self._scale.apply(signals, terminated, config.gamma)
-        signals[..., 0] -= config.intervention_price * (1 - config.gamma) * self._scale.sizes[0] * intervened
+        signals[..., 0] -= self.intervention_price * (1 - config.gamma) * self._scale.sizes[0] * intervened
         ahead = np.einsum("sa,sak->sk", self._policy(), table)[reached] * ~terminated[..., None]
         errors = (signals + config.gamma * ahead - table[states, actions]).reshape(-1, table.shape[2])
         pairs, rows, visits = np.unique(states * table.shape[1] + actions, return_inverse=True, return_counts=True)

@@ -30,6 +30,16 @@ def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T
         raise InputError(f"{owner} option {name}={options.get(name)!r}: {why}") from None
 
 
+def added(default: T, *, earlier: T) -> T:
+    """A field that some stored runs lack. They resume with ``earlier``, under which they go on as they began."""
+    return field(default=default, kw_only=True, metadata={"earlier": earlier})
+
+
+def earlier_values(config_type: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(config_type) if dataclasses.is_dataclass(config_type) else ()
+    return {one.name: one.metadata["earlier"] for one in fields if "earlier" in one.metadata}
+
+
 def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], owner: str) -> None:
     """Refuse options that ``function`` has no parameter for."""
     for name in options:

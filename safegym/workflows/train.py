@@ -16,7 +16,7 @@ from safegym.core import registry
 from safegym.core.batch import Batch
 from safegym.core.errors import InputError, RunError, unknown_name
 from safegym.core.limits import COST, PART, CostLimit, parse_limits
-from safegym.core.options import Settings, check_keywords, require_extra, takes, whole_number
+from safegym.core.options import Settings, check_keywords, earlier_values, require_extra, takes, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
 from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
 from safegym.core.spaces import zero_action
@@ -90,7 +90,8 @@ def train(
         raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
     check_keywords(learner_class, options, "agent")
     if stored and stored.manifest.training and stored.manifest.agent.name == name:  # Defaults may have changed since.
-        options = _data(stored.manifest.agent.options, learner_class) | options
+        began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
+        options = _data(began, learner_class) | options
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits)
     if limits:
         require_cost(job)
@@ -108,8 +109,8 @@ def train(
             **limit_fields(limits),
         )
         if stored:
-            # An option that is newer than the run has the default under which it goes on as before.
-            stored.require_same(manifest, manifest.agent.options.keys() - {*stored.manifest.agent.options, *options})
+            newer = manifest.agent.options.keys() - {*stored.manifest.agent.options, *settings.agent}
+            stored.require_same(manifest, newer)
             if stored.manifest.finished:
                 return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
