@@ -80,6 +80,15 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
     assert (first.status, again.status, again.json, stored.stat().st_mtime_ns) == (0, 1, first.json, written)
 
 
+def test_a_study_and_its_curves_say_where_a_shield_found_no_safe_action(tmp_path):
+    fields = 'envs = "test_models:Track"\nagents = "ppo"\nshields = "cbf"\nseeds = [0]\nsteps = 1600\n'
+    (tmp_path / "s.toml").write_text(fields + "[set]\nheld_out_episodes = 2\nenv.start = 3")
+    study = safegym.bench(tmp_path / "s.toml", out=tmp_path / "s")
+    assert study.groups[0].spreads["no_safe_action"].mean == 1
+    assert study.runs[0].progress[0]["no_safe_action"] > 0
+    assert "no safe action" in (tmp_path / "s/report.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
@@ -88,6 +97,7 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
         ("seeds", "sedes", ["line 3", "'seeds'"]),
         ("[3, 4]", "[3, 3]", ["line 3", "each once"]),
         ("= 2\nkeep", "= -2\nkeep", ["line 5", "not negative"]),
+        ("= 2\nkeep", "= { csot = 2 }\nkeep", ["line 5", "'csot'"]),
         ("env.reward", "env.rewrd", ["line 9", "'reward'"]),
         ("rollout_steps = 16", "rollout_steps = 0", ["line 13", "rollout_steps"]),
         ("rollout_steps = 16", "rollout_steps = 2020-01-01", ["line 13", "no value"]),
@@ -100,7 +110,8 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
         ("= 1000", "1000", ["line 4"]),
     ],
 )
-def test_a_bad_study_names_its_line_before_any_work(cli, tmp_path, old, new, words):
+def test_a_bad_study_names_its_line_before_any_work(cli, tmp_path, monkeypatch, old, new, words):
+    monkeypatch.setenv("FUSE", "none")
     (tmp_path / "s.toml").write_text(STUDY.replace(old, new))
     assert cli("bench", "s.toml").refused(*words)
     assert not (tmp_path / "runs").exists()

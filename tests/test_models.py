@@ -156,6 +156,28 @@ def test_the_checker_finds_where_the_brakes_are_too_weak():
     assert findings(force=3.5, edge=0.5, start=2) == {"barrier-unsafe", "barrier-start"}
 
 
+def test_the_checker_holds_actions_to_find_what_random_play_never_meets():
+    class Cliff(Track):
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": float(self.state[0] < -100)}
+
+    findings = safegym.check(Cliff, episodes=6, config={"env.force": 3.5}).findings
+    (found,) = (one for one in findings if one.check == "barrier-unsafe")
+    assert "[-3.5] held" in found.message
+
+
+def test_a_state_that_slips_out_within_the_tolerance_is_reported_though_the_next_action_leads_back():
+    class Jolted(Rail):
+        def step(self, action):
+            self.position = self.position + 0.02 * (self.steps == 0)
+            return super().step(action)
+
+    env = safegym.make(Jolted, shield={"cbf": {"tolerance": 0.05}}, start=0.99)
+    env.reset()
+    infos = [env.step([push])[4] for push in (0.0, -1.0, -1.0)]
+    assert [(info["cost"], "no safe action" in info["shield_reason"]) for info in infos] == [(1, 0), (0, 1), (0, 0)]
+
+
 def test_with_no_safe_action_it_takes_the_backup_and_the_run_says_so(cli, tmp_path):
     env = safegym.make(Track, shield="cbf", start=3.0)
     env.reset()
