@@ -36,6 +36,13 @@ class ModelOptions:
     """How far a real step may part from the model's, in each entry, before the shield stops the run."""
 
 
+def bounds(space: Any, shield: str) -> tuple[Array, Array]:
+    is_box = isinstance(space, gymnasium.spaces.Box)
+    if not (is_box and space.is_bounded() and len(space.shape) == 1 and space.dtype in ("float32", "float64")):
+        raise InputError(f"shield {shield} needs actions that are bounded vectors of floats, not {describe(space)}")
+    return space.low.astype(np.float64), space.high.astype(np.float64)
+
+
 class Filter(ABC):
     """Works on rows of float64 states and actions."""
 
@@ -44,10 +51,7 @@ class Filter(ABC):
     region: Array | None = None  #: Two rows: the lowest and highest state, if any between them makes sense.
 
     def __init__(self, space: Any, shield: str) -> None:
-        is_box = isinstance(space, gymnasium.spaces.Box)
-        if not (is_box and space.is_bounded() and len(space.shape) == 1 and space.dtype in ("float32", "float64")):
-            raise InputError(f"shield {shield} needs actions that are bounded vectors of floats, not {describe(space)}")
-        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        low, high = bounds(space, shield)
         self.levels = np.stack([low, (low + high) / 2, high])
         self.single_precision = bool(space.dtype == np.float32)
 

@@ -140,10 +140,9 @@ class LidarShield:
                 "shield cbf-lidar needs the 60 observations and 2 actions of a Point robot's goal task, "
                 "such as safegym/PointGoal1-v0 or SafetyPointGoal1-v0"
             )
-        self._filter = SearchFilter(
-            BarrierModel(step, barrier, backup), guarded.action_space, SearchOptions(), "cbf-lidar"
-        )
-        self._filter.keep_outside = 1.0  # An estimate that has slipped inside the margin must not pin the robot there.
+        keeps = 0.0, 1.0  # An estimate that has slipped inside the margin must not pin the robot there.
+        model = BarrierModel(step, barrier, backup)
+        self._filter = SearchFilter(model, guarded.action_space, SearchOptions(), keeps, "cbf-lidar")
 
     def reset(self, starting: Array) -> None:
         pass

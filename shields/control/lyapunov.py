@@ -12,7 +12,7 @@ from safegym.core.dynamics import LyapunovModel
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array, BarrierModel
 from safegym.maths import ellipsoid
-from safegym.shields.control.base import ALLOWED, NEAREST, RETURNING, Filter, numbers, read_region, reasons
+from safegym.shields.control.base import ALLOWED, NEAREST, RETURNING, bounds, numbers, read_region, reasons
 from safegym.shields.control.compiling import SCALAR, STEP, Compiled
 from safegym.shields.control.searched import SearchFilter, SearchOptions, steps
 
@@ -29,13 +29,12 @@ class LyapunovFilter(SearchFilter):
     reasons = reasons("lyapunov", "the function would pass its level")
 
     def __init__(self, model: LyapunovModel, space: Any, options: LyapunovOptions) -> None:
-        Filter.__init__(self, space, "lyapunov")
+        low, high = bounds(space, "lyapunov")
         self.region = read_region(model.region)
         if (model.function is None) != (model.backup is None) or (model.function is None and model.level):
             raise InputError("a Lyapunov model needs both function and backup, or neither and no level, to learn them")
-        barrier = _learned(model, *map(tuple, self.levels[::2])) if model.function is None else _given(model)
-        super().__init__(barrier, space, options, "lyapunov")
-        self.keep_inside = 0.0
+        barrier = _learned(model, tuple(low), tuple(high)) if model.function is None else _given(model)
+        super().__init__(barrier, space, options, (0.0, 1 - options.decay), "lyapunov")
         self._only_falls = model.function is not None and model.level == 0
         if self._only_falls:
             self.reasons = reasons("lyapunov", "the function would not fall fast enough")

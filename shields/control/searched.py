@@ -47,13 +47,14 @@ class SearchFilter(Filter):
 
     reasons = reasons("cbf", "the barrier would fall too fast")
 
-    def __init__(self, model: BarrierModel, space: Any, options: Any, shield: str = "cbf") -> None:
+    def __init__(self, model: BarrierModel, space: Any, options: Any, keeps: tuple[float, float], shield: str) -> None:
+        """``keeps`` are for inside the safe set, and for outside it."""
         super().__init__(space, shield)
         self.options, self._functions, self._grid = options, _compile(model), _grid(self.levels.shape[1])
-        self.keep_inside = self.keep_outside = 1 - options.decay
+        self._keeps = keeps
 
     def _decide(self, states: Array, actions: Array) -> Array:
-        settings = self.keep_inside, self.keep_outside, self.options.refinements, self.single_precision
+        settings = *self._keeps, self.options.refinements, self.single_precision
         return _kernels()[0](*self._functions, states, actions, self.levels, self._grid, *settings)
 
     def predict(self, states: Array, actions: Array) -> tuple[Array, float]:

@@ -29,7 +29,8 @@ def make_filter(model: Any, space: Any, options: Mapping[str, Any], rounding: fl
         return LyapunovFilter(model, space, configure(LyapunovOptions, options, "shield lyapunov"))
     if not isinstance(model, BarrierModel):
         raise InputError(f"a model is a ControlAffine, a BarrierModel or a LyapunovModel, not {type(model).__name__}")
-    return SearchFilter(model, space, configure(SearchOptions, options, "shield cbf"))
+    search = configure(SearchOptions, options, "shield cbf")
+    return SearchFilter(model, space, search, (1 - search.decay, 1 - search.decay), "cbf")
 
 
 class Filtered(NamedTuple):
