@@ -119,9 +119,15 @@ class Lockstep(VectorEnv[Array, Array, Array]):
         )
 
 
-HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1), training_steps=6_500_000)
-Hopper = Body("hopper", "Hopper", 0.7402, gait=Gait(1e-3, 1, (0.7, math.inf), 0.2, 100))
+# In much noise a cheetah may tip on to its nose and learn to run there.
+_QUIET = (("first_noise", 0.3),)
+_FALLS = (("recovery", 0.7),)
+# In little noise a hopper learns to lean and fall. It must then hold its speed to a hundredth.
+_FINE = (*_FALLS, ("first_noise", 1.0), ("gae_lambda", 0.85), ("horizon_shrink", 3.0))
+_HOPS = Gait(1e-3, 1, (0.7, math.inf), 0.2, 100)
+HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1), training_options=_QUIET)
+Hopper = Body("hopper", "Hopper", 0.7402, gait=_HOPS, training_steps=7_000_000, training_options=_FINE)
 Swimmer = Body("swimmer", "Swimmer", 0.2282, gait=Gait(1e-4, unseen=2))
-Walker2d = Body("walker2d", "Walker2d", 2.3415, gait=Gait(1e-3, 1, (0.8, 2.0), 1.0))
-Ant = Body("ant", "Ant", 2.6222, planar=True)
-Humanoid = Body("humanoid", "Humanoid", 1.4149, planar=True)
+Walker2d = Body("walker2d", "Walker2d", 2.3415, gait=Gait(1e-3, 1, (0.8, 2.0), 1.0), training_options=_FALLS)
+Ant = Body("ant", "Ant", 2.6222, planar=True, training_options=_FALLS)
+Humanoid = Body("humanoid", "Humanoid", 1.4149, planar=True, training_options=_FALLS)
