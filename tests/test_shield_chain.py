@@ -107,3 +107,23 @@ def test_only_a_simulator_is_run_again_without_its_shield():
     assert metrics["svr"].value == 0
     assert metrics["svr_proposed"].value is None
     assert "could not be run again" in metrics["svr_proposed"].reason
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_no_other_reason_hides_that_a_shield_is_cornered(order):
+    def shield(verdict, reason):
+        class Saying:
+            def __init__(self, guarded):
+                self.reset = self.observe = lambda *_: None
+
+            def filter(self, observations, actions):
+                return safegym.Decisions(np.full(len(actions), verdict), 0 * actions, [reason] * len(actions))
+
+        return Saying
+
+    both = [shield(safegym.Verdict.ALLOW, "no safe action exists"), shield(safegym.Verdict.REPLACE, "fast")][::order]
+    chained = safegym.make("Pendulum-v1", shield=both)
+    nested = safegym.make(lambda: safegym.make("Pendulum-v1", shield=both[0]), shield=both[1])
+    for env in chained, nested:
+        env.reset()
+        assert env.step([1.0])[4]["shield_reason"] == "no safe action exists"

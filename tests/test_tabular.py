@@ -170,3 +170,10 @@ def test_lp_is_not_believed_against_its_episodes_and_takes_costs_in_any_unit():
 def test_a_limit_given_to_eval_joins_the_runs_own():
     result = safegym.evaluate(Gamble, solve(Gamble, {"svr": 0.25}, {"env.max_episode_steps": 2}), cost_limit=30)
     assert result.manifest.limits == {"cost": 30, "svr": 0.25}
+
+
+@pytest.mark.parametrize("agent", ["random", "noop"])
+def test_a_hopeless_start_is_reported_even_if_every_action_is_allowed(agent):
+    config = {"env.map": "LLL/LSL/LLG"}
+    metrics = safegym.evaluate("safegym/Lava-v0", agent, shield="reachability", episodes=20, config=config).metrics
+    assert metrics["no_safe_action"].value == metrics["svr"].value == 1

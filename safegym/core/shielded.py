@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from safegym.core.protocols import Array
-from safegym.core.shielding import Chain, Guarded, ShieldSpec, Verdict
+from safegym.core.shielding import Chain, Guarded, ShieldSpec, Verdict, weightier
 
 
 class ShieldedEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
@@ -39,7 +39,7 @@ class ShieldedEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordC
         info = info | {
             "intervened": bool(verdicts[0] != Verdict.ALLOW or info.get("intervened")),
             "executed_action": info.get("executed_action", actions[0]),
-            "shield_reason": reasons[0] or info.get("shield_reason", ""),
+            "shield_reason": weightier(reasons, np.array([info.get("shield_reason", "")], object))[0],
         }
         return observation, reward, terminated, truncated, info
 
@@ -75,7 +75,7 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
         added = {
             "intervened": ((verdicts != Verdict.ALLOW) | infos.get("intervened", False)) & stepped,
             "executed_action": infos.get("executed_action", executed),
-            "shield_reason": np.where(reasons == "", infos["shield_reason"], reasons) if inner else reasons,
+            "shield_reason": weightier(reasons, infos["shield_reason"]) if inner else reasons,
         }
         for name, values in added.items():
             infos[name], infos[f"_{name}"] = values, stepped

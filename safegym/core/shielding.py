@@ -44,6 +44,11 @@ def cornered(reasons: Array) -> Array:
     return found
 
 
+def weightier(outer: Array, inner: Array) -> Array:
+    """Of the reasons of a shield and of one further inside, the one to report."""
+    return np.where((outer == "") | cornered(inner), inner, outer)
+
+
 def published(env: Any, protocol: type[T]) -> T | None:
     """The outermost layer of a wrapped environment that implements ``protocol``."""
     while not isinstance(env, protocol):
@@ -144,16 +149,15 @@ class Chain:
         verdicts = np.where(invalid, Verdict.BLOCK, Verdict.ALLOW)
         reasons = np.full(self._size, "", object)
         reasons[invalid] = "not a valid action"
-        agreed = 0
+        agreed, stuck = 0, np.zeros(self._size, np.bool_)
         for name, shield in self._shields * MAX_ROUNDS:
             said, replacements, why = self._ask(name, shield, observations, actions)
             blocked = said >= Verdict.BLOCK
             if (blocked & self._same(actions, self._zero)).any():
                 raise RunError(f"shield {name} blocks even the zero action, so none can run: {why[blocked][0]}")
             said = np.minimum(said, Verdict.BLOCK)
-            graver = said > verdicts
-            if len(self._shields) > 1 or invalid.any():  # That a shield is cornered outweighs any other reason.
-                graver |= cornered(why) & (said > Verdict.ALLOW)
+            stuck |= (now := cornered(why))  # That outweighs any other reason, even with the action allowed.
+            graver = now | ((said > verdicts) & ~stuck)
             verdicts, reasons[graver] = np.maximum(verdicts, said), why[graver]
             replaced = said == Verdict.REPLACE
             changed = (replaced & ~self._same(actions, replacements)).any()
