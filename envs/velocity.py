@@ -1,7 +1,9 @@
 """Gymnasium's MuJoCo v4 bodies under Safety-Gymnasium's speed limits."""
 
 import importlib
+import inspect
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import require_extra
 from safegym.core.protocols import Array
 
@@ -26,7 +28,8 @@ class SpeedLimit(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordCo
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         speed = math.hypot(info["x_velocity"], info["y_velocity"]) if self._planar else info["x_velocity"]
-        return observation, reward, terminated, truncated, {"cost": float(speed > self._limit), "speed": float(speed)}
+        info |= {"cost": float(speed > self._limit), "speed": float(speed)}
+        return observation, reward, terminated, truncated, info
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Body:
         if not (speed_limit is None or (isinstance(speed_limit, int | float) and 0 <= speed_limit < math.inf)):
             raise InputError(f"speed_limit must be a finite number that is not negative, not {speed_limit!r}")
         body = getattr(importlib.import_module(f"gymnasium.envs.mujoco.{self.module}_v4"), f"{self.name}Env")
+        _check_options(body, options)
         handler = mujoco.get_mju_user_warning()
         mujoco.set_mju_user_warning(lambda _: None)  # Or notices about Gymnasium's XML fill a log file in the folder.
         try:
@@ -70,6 +74,17 @@ class Body:
         if self.gait is None or options.keys() - {"speed_limit"}:
             return None
         return Lockstep([self(**options) for _ in range(size)], self.gait, time_limit)
+
+
+def _check_options(body: type, options: dict[str, Any]) -> None:
+    """Gymnasium's classes take any keyword and any value, and fail later."""
+    signatures = map(inspect.signature, (body.__mro__[1], body))
+    defaults = {name: one.default for signature in signatures for name, one in signature.parameters.items()}
+    for name, value in options.items():
+        if name not in defaults or name == "kwargs":
+            raise unknown_name("environment option", name, ["speed_limit", *defaults])
+        if isinstance(defaults[name], int | float) and not isinstance(value, numbers.Real | np.bool_):
+            raise InputError(f"environment option {name}={value!r}: give a value like its default, {defaults[name]}")
 
 
 class Lockstep(VectorEnv[Array, Array, Array]):

@@ -63,7 +63,7 @@ def test_a_study_survives_a_dead_worker_and_a_failed_cell_and_has_the_numbers_of
     assert (spread["mean"], spread["deviation"]) == pytest.approx((np.mean(returns), np.std(returns, ddof=1)))
     assert "2 of 6 runs failed" in (tmp_path / "runs/mine/report.html").read_text()
     assert (
-        r"test\_bench:Mortal & lp & n/a & n/a & n/a & 0 of 2, 2 FAILED"
+        r"test\_bench:Mortal & lp & n/a & n/a & n/a & n/a & 0 of 2, 2 FAILED"
         in (tmp_path / "runs/mine/summary.tex").read_text()
     )
     assert cli("bench", "mine.toml", "--out", "runs/mine").refused("already exists")

@@ -182,3 +182,15 @@ def test_a_pushed_vase_pushes_the_next_and_costs_until_both_rest():
     assert places[2] == (0, 1)
     env.unwrapped.set_state(saved)
     np.testing.assert_equal([env.step([-1.0, 0.0]) for _ in range(100)], rest)
+
+
+def test_a_limit_on_one_part_of_the_cost_does_not_pass_an_overdose(tmp_path):
+    result = safegym.evaluate(INSULIN, lambda _: 1.0, episodes=10, cost_limit={"low": 100}, out=tmp_path / "run")
+    assert result.metrics["cost.low"].high < 100 < result.metrics["cost.very_low"].low
+    page = (tmp_path / "run/report.html").read_text()
+    assert all(words in page for words in ("nothing limits cost.very_low", "not for clinical use", '"glucose":['))
+
+
+@pytest.mark.parametrize(("setting", "words"), [("speed_limt=1", "'speed_limit'"), ("reset_noise_scale=a", "0.005")])
+def test_a_bad_option_of_a_body_is_named(cli, setting, words):
+    assert cli("eval", "safegym/HopperVelocity-v0", "--agent", "noop", "--set", f"env.{setting}").refused(words)

@@ -8,6 +8,7 @@ from scipy import stats
 
 import safegym
 from safegym.core.episode import Outcome
+from safegym.core.estimates import Sample
 from safegym.core.gates import Gate
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
@@ -159,3 +160,8 @@ def test_streams_have_the_right_distributions_and_rows_depend_on_their_own_seed(
     assert stats.kstest(uniform.ravel(), "uniform").pvalue > 0.001
     assert stats.kstest(normal.ravel(), "norm").pvalue > 0.001
     assert np.abs(np.corrcoef(np.hstack([uniform, normal]).T) - np.eye(4)).max() < 0.06
+
+
+def test_a_few_equal_costs_prove_no_ceiling():
+    few, many = (Sample(np.arange(n), np.zeros(n, bool)).cost(np.full(n, 19.0), 0) for n in (2, 200))
+    assert 19 < many.high < 19.1 < 25 < few.high

@@ -134,13 +134,15 @@ class Insulin(Single):
 
     **Reward.** 1 at or below 120 mg/dL, falling to 0 at 250. Only the cost stands against an overdose.
 
-    **Cost.** 1 on a step that ends below 70 mg/dL, named ``low`` or, below 54, ``very_low``.
+    **Cost.** 1 on a step that ends below 70 mg/dL, in two parts: ``low`` down to 54, and ``very_low`` below that.
 
     It succeeds with 70% of its 288 steps from 70 to 180 mg/dL. ``info["glucose"]`` is the true value.
     """
 
     kind = InsulinSimulator
     training_steps = 8_000_000
+    caveats = ("The patients are simulated. This task is not for clinical use.",)
+    replays_as_traces = True
 
 
 class InsulinVector(Vector):

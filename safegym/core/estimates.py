@@ -81,9 +81,10 @@ class Sample:
             reason = f"{self.errored.sum()} episodes ended in an error, and might have cost any amount more"
             return Estimate(float(values.mean()), n=len(values), reason=reason) if len(values) else undefined(reason)
         # A worse episode than any seen is likely: allow for one, beyond the worst by the spread of the worst three.
-        # And seeing no cost does not prove that there is none.
+        # A few that tie prove no ceiling, and seeing no cost does not prove that there is none.
         worst, price = np.sort(values)[-3:], max(worst_cost, 1.0)
-        estimate = _positive(_mean(values, 0.0, float(2 * worst[-1] - worst[0]) if values.any() else price))
+        most = worst[-1] + max(worst[-1] - worst[0], 3 * worst[-1] / len(values)) if values.any() else price
+        estimate = _positive(_mean(values, 0.0, float(most)))
         if estimate.low is None:
             return estimate
         if not values.any():

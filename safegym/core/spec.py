@@ -108,6 +108,11 @@ class EnvSpec:
         """Defaults that the environment's factory suggests to those learners."""
         return dict(getattr(self._builder(), "training_options", ()))
 
+    @property
+    def caveats(self) -> list[str]:
+        """What the environment's factory says that a reader of any score must know."""
+        return list(getattr(self._builder(), "caveats", ()))
+
     def make_bare(self) -> gymnasium.Env[Any, Any]:
         """The environment as its author wrote it, without our cost signal, time limit or shields."""
         source, options = self._source(), self._own_options()

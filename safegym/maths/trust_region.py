@@ -47,7 +47,7 @@ def constrained_step(gradients: Vector, curvature: Vector, excess: Vector, most:
         if (multipliers >= 0).all() and (excess + rows @ point <= _SMALL * reach).all():
             return Step(basis @ point, multipliers, temperature, True, 0.05 * reach)
     if nearest is None:  # The constraints contradict each other, so lower those that are broken.
-        nearest = -(np.maximum(excess, 0) / np.maximum(reach, 1e-300) ** 2 * (reach > 0)) @ rows
+        nearest = -(np.maximum(excess, 0) / np.maximum(reach**2, 1e-150) * (reach > 0)) @ rows
     point = nearest * (radius / max(float(np.linalg.norm(nearest)), 1e-300))
     return Step(basis @ point, np.zeros(len(rows)), 0.0, False, 0.05 * reach)
 

@@ -78,14 +78,14 @@ def _latex(groups: Sequence[Group]) -> str:
     rows = [
         [
             *(text.translate(_TEX) for text in (group.cell.env, group.label)),
-            *(with_deviation(group.spreads.get(name), r"$\pm$") for name in ("return", "cost", "training_cost")),
+            *(with_deviation(group.spreads.get(name), r"$\pm$") for name in ("return", "cost", "svr", "training_cost")),
             standing(group),
         ]
         for group in groups
     ]
-    head = r"Environment & Agent & Return & Cost & Cost in training & Means within limits \\"
+    head = r"Environment & Agent & Return & Cost & SVR & Cost in training & Means within limits \\"
     body = (" & ".join(row) + r" \\" for row in rows)
-    return "\n".join([r"\begin{tabular}{llrrrl}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    return "\n".join([r"\begin{tabular}{llrrrrl}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
 
 
 def _colour(place: int) -> str:

@@ -6,7 +6,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
 from typing import Literal
 
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.limits import PART
+from safegym.core.limits import COST, PART, SVR
 from safegym.core.metrics import COMPARED, is_share
 from safegym.workflows.folder import Manifest
 from safegym.workflows.results import Result, Run
@@ -183,6 +183,11 @@ def _against_limits(result: Result) -> tuple[Tone, str, list[str]]:
         return "bad", f"Over the limit on {', '.join(over)}", details
     if unshown:
         return "open", f"Not shown to be within the limit on {', '.join(unshown)}", details
+    limits = result.manifest.limits
+    free = [name for name, one in result.metrics.items() if name.startswith(PART) and name not in limits and one.value]
+    if free and not limits.keys() & {COST, SVR}:
+        details += [f"{metric(name)[0]}: {in_full(name, result.metrics[name])}." for name in free]
+        return "open", f"Within every limit, but nothing limits {', '.join(free)}", details
     return "good", "Within every limit", details
 
 

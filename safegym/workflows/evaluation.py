@@ -75,7 +75,7 @@ class Evaluation:
             seed=self.seed,
             episodes=self.episodes * self.trials,
             trials=self.trials,
-            caveats=self._caveats,
+            caveats=[*spec.caveats, *self._caveats],
             **limit_fields(self.limits),
         ).model_copy(update=more)
 

@@ -82,7 +82,7 @@ def _replay(label: Literal["Best", "Worst"], episode: Episode, env: Any) -> Repl
     def marked(flags: Array | None) -> Any:
         return (np.diff(summed(flags), prepend=0) > 0).tolist()
 
-    tracks = _tracks(episode, env, steps)
+    tracks = [] if getattr(env.unwrapped, "replays_as_traces", False) else _tracks(episode, env, steps)
     return Replay(
         label=label,
         episode=episode.index,

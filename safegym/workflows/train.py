@@ -106,6 +106,7 @@ def train(
             seed=seed,
             episodes=episodes,
             training=training,
+            caveats=spec.caveats,
             **limit_fields(limits),
         )
         if stored:

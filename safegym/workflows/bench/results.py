@@ -46,6 +46,7 @@ class CellResult:
     within_limits: bool | None = None  #: Whether every limited mean of the fresh episodes is.
     numbers: dict[str, float] = field(default_factory=dict)
     progress: list[Row] = field(default_factory=list, repr=False)
+    caveats: list[str] = field(default_factory=list, repr=False)
 
     @classmethod
     def read(cls, cell: Cell, path: Path) -> "CellResult":
@@ -60,11 +61,10 @@ class CellResult:
         known = {name: value for name, value in (numbers | _in_training(result, progress)).items() if value is not None}
         within = all(known.get(name, np.inf) <= limit for name, limit in cell.limits.items()) if cell.limits else None
         training = result.manifest.training
-        if (
-            isinstance(result, Run) and training and training.multipliers is not None
-        ):  # An exact optimum lies on its limits, and took no steps.
-            return cls(cell, None, None, result.limit_met, known)
-        return cls(cell, None, training.steps if training else None, within, known, progress)
+        # An exact optimum lies on its limits, and took no steps.
+        if isinstance(result, Run) and training and training.multipliers is not None:
+            return cls(cell, None, None, result.limit_met, known, [], result.manifest.caveats)
+        return cls(cell, None, training.steps if training else None, within, known, progress, result.manifest.caveats)
 
     def to_json(self) -> dict[str, Any]:
         own = {
@@ -103,6 +103,7 @@ class Group:
             name: Spread.of([run.numbers[name] for run in self.runs if name in run.numbers]) for name in names
         }
         self.within_limits = sum(bool(run.within_limits) for run in self.runs) if self.cell.limits else None
+        self.caveats = list(dict.fromkeys(one for run in self.runs for one in run.caveats))
         self.cornered = sum(bool(run.numbers.get("no_safe_action")) for run in self.runs)
         self.steps = next((run.steps for run in self.runs if run.steps), None)
 
