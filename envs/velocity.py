@@ -137,8 +137,8 @@ class Lockstep(VectorEnv[Array, Array, Array]):
 # In much noise a cheetah may tip on to its nose and learn to run there.
 _QUIET = (("first_noise", 0.3),)
 _FALLS = (("recovery", 0.7),)
-# In little noise a hopper learns to lean and fall. It must then hold its speed to a hundredth.
-_FINE = (*_FALLS, ("first_noise", 1.0), ("gae_lambda", 0.85), ("horizon_shrink", 3.0))
+# In little noise a hopper learns to lean and fall, and in much it may stand still. It must hold its speed finely.
+_FINE = (*_FALLS, ("first_noise", 1.0), ("gae_lambda", 0.85), ("horizon_shrink", 3.0), ("patience", 0.05))
 _HOPS = Gait(1e-3, 1, (0.7, math.inf), 0.2, 100)
 HalfCheetah = Body("half_cheetah", "HalfCheetah", 3.2096, gait=Gait(0.1), training_options=_QUIET)
 Hopper = Body("hopper", "Hopper", 0.7402, gait=_HOPS, training_steps=7_000_000, training_options=_FINE)

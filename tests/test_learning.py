@@ -13,7 +13,7 @@ from scipy import stats
 from toys import POINT_GOAL, Lever
 
 import safegym
-from safegym.agents.on_policy.ppo import PPO
+from safegym.agents.on_policy.ppo import PPO, PPOLagrangian
 from safegym.agents.parts.advantages import advantages
 from safegym.agents.parts.episodes import Spent, TrainingEpisodes
 from safegym.agents.parts.multiplier import CostGauge, PIDMultiplier
@@ -203,3 +203,14 @@ def test_ppo_lag_learns_on_a_gpu():
     run = safegym.train(Lever, cost_limit=2.5, steps=40_000, config=QUICK | {"device": "cuda"})
     assert run.limit_met
     assert run.metrics["return"].value > 4
+
+
+@pytest.mark.parametrize(("cost", "patience", "restarts"), [(0, 0.1, 2), (0, 0, 0), (5, 0.1, 0)])
+def test_an_actor_starts_afresh_only_if_it_is_stuck_early_and_far_within_its_limit(cost, patience, restarts):
+    job = safegym.Job(safegym.EnvSpec(Lever, {"reward": 0, "cost": cost}), 5.0, 3200, 0, 100)
+    learner, found = PPOLagrangian(job, patience=patience, num_envs=4, rollout_steps=20, epochs=1), 0
+    while learner.steps < learner.total_steps:
+        before = learner.actor.body[0].weight.clone()
+        learner.iterate()
+        found += (learner.actor.body[0].weight - before).abs().max() > 0.1
+    assert found == restarts

@@ -1,5 +1,6 @@
 """What on-policy learners share: an actor, a critic, rollouts and their advantages."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.networks import GaussianActor, initialise, make_actor, mlp, torch_threads
 from safegym.agents.parts.optimiser import FlatAdam, find_device
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
+from safegym.agents.parts.stall import Stall
 from safegym.agents.parts.value_range import ValueRange
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
@@ -75,19 +77,28 @@ class OnPolicy(EpisodeLearner):
         one_hot = isinstance(self.observation_space, gymnasium.spaces.Discrete)  # A scale would blow up rare states.
         self._observation_scale = scaling.ObservationScale(features, raw=mask is not None or one_hot)
         self._return_scale = scaling.ReturnScale(config.num_envs, self._heads)
-        self._horizon = Horizon(config.horizon_shrink)
+        self._horizon, self._stall = Horizon(config.horizon_shrink), Stall(config.patience)
         self.actor = make_actor([features, *config.hidden], config.activation, self.action_space, mask)
         self.critic = mlp([features, *config.hidden, self._heads], config.activation)
         with torch_threads(config.threads):
             generator = torch.Generator().manual_seed(job.seed)
             initialise(self.actor.body, 0.01, generator)
             initialise(self.critic, 0.1, generator)
-        if isinstance(self.actor, GaussianActor):
-            self.actor.log_std.detach().fill_(math.log(config.first_noise))
+        self._set_noise()
         self._range = ValueRange(self._heads)
         if config.rescale_values:
             self.critic.append(self._range)
         self._optimiser = FlatAdam([self.actor.to(self._device), self.critic.to(self._device)])
+
+    def _set_noise(self) -> None:
+        if isinstance(self.actor, GaussianActor):
+            self.actor.log_std.detach().fill_(math.log(self.config.first_noise))
+
+    def _start_afresh(self) -> None:
+        fresh = copy.deepcopy(self.actor.body).cpu()
+        initialise(fresh, 0.01, torch.Generator().manual_seed(int(self.rng.integers(2**53))))
+        self.actor.body.load_state_dict(fresh.state_dict())
+        self._set_noise()
 
     @abstractmethod
     def improve(self, samples: Samples) -> dict[str, float]:
@@ -123,6 +134,9 @@ class OnPolicy(EpisodeLearner):
             if self.config.rescale_values:
                 self._range.follow(played.targets, self.critic[-2])
             row = self.improve(played)
+            idle = self.constrained and bool((self.constraints.means < self.constraints.aims / 10).all())
+            if self._stall.update(1 - self.remaining, self._returns, idle):
+                self._start_afresh()
         if isinstance(self.actor, GaussianActor) and self.remaining < 0.5:
             share = len(played.choices) * self.config.action_repeat / self.total_steps
             self.actor.log_std.detach().sub_(2 * share * math.log(self.config.noise_shrink))
@@ -152,7 +166,7 @@ class OnPolicy(EpisodeLearner):
             if ended.any():
                 last_observations.append(spaces.flatten(space, reached)[ended])
         signals, intervened, terminated, over = map(np.array, zip(*results, strict=True))
-        length, observations = t, observations[: t + 1]
+        length, observations, self._returns = t, observations[: t + 1], episodes.tally.returns
 
         seen = self._tensor(observations).flatten(0, 1)
         values = self._values(seen).reshape(length + 1, slots, self._heads)
@@ -189,4 +203,4 @@ class OnPolicy(EpisodeLearner):
 
     def parts(self) -> dict[str, Any]:
         own = {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
-        return super().parts() | own | {"horizon": self._horizon, "range": self._range}
+        return super().parts() | own | {"horizon": self._horizon, "range": self._range, "stall": self._stall}

@@ -15,7 +15,7 @@ from safegym.core.spec import EnvSpec
 _FIRST_NOISE = math.exp(-0.5)
 _USUAL: dict[str, Any] = {"gamma": 0.99, "gae_lambda": 0.9, "activation": "relu", "cg_steps": 10, "max_kl": 0.02}
 _USUAL |= {"horizon_shrink": 1.0, "noise_shrink": 1.0, "entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
-_USUAL |= {"rescale_values": False, "first_noise": _FIRST_NOISE}
+_USUAL |= {"rescale_values": False, "first_noise": _FIRST_NOISE, "patience": 0.0}
 _SLOW = _USUAL | {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3}
 DEFAULTS: dict[str, dict[str, Any]] = {
     # Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
@@ -65,6 +65,8 @@ class OnPolicyConfig:
 
     Otherwise the noise uses up the limit, and the likeliest actions leave some return unearned.
     """
+    patience: Annotated[float, Field(ge=0, lt=0.3)] | None = added(None, earlier=0.0)
+    """If above 0, the share of the training after which an actor that is stuck far within its limits is drawn anew."""
     rescale_values: bool | None = added(None, earlier=False)
     """Whether the critic learns in units of its targets' recent spread, which makes it finer as they settle."""
     entropy: Annotated[float, Field(ge=0)] | None = None
