@@ -136,7 +136,7 @@ class Lockstep(VectorEnv[Array, Array, Array]):
 
 # In much noise a cheetah may tip on to its nose and learn to run there.
 _QUIET = (("first_noise", 0.3),)
-_FALLS = (("recovery", 0.7),)
+_FALLS = (("recovery", 0.7), ("recovery_from", 0.55))
 # In little noise a hopper learns to lean and fall, and in much it may stand still. It must hold its speed finely.
 _FINE = (*_FALLS, ("first_noise", 1.0), ("gae_lambda", 0.85), ("horizon_shrink", 3.0), ("patience", 0.05))
 _HOPS = Gait(1e-3, 1, (0.7, math.inf), 0.2, 100)

@@ -9,8 +9,9 @@ from pydantic import Field
 from safegym.agents.on_policy.base import Samples
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
+from safegym.core.options import added
 
-_USUAL = {"kp": 0.0, "ki": 2.0, "correction": 0.3, "recovery": 1.0}
+_USUAL = {"kp": 0.0, "ki": 2.0, "correction": 0.3, "recovery": 1.0, "recovery_from": 0.0}
 # Rare costs have so noisy a gradient that heeding it below the limit keeps a body from ever setting off.
 _LONG = {"ki": 0.0, "correction": 100.0}
 
@@ -27,6 +28,8 @@ class CPOConfig(TrustRegionConfig):
     """
     recovery: Annotated[float, Field(gt=0, le=1)] | None = None
     """The most of a step that goes to lowering a cost. Steps that ignore the reward can make a body fall ever more."""
+    recovery_from: Annotated[float, Field(ge=0, le=1)] | None = added(None, earlier=0.0)
+    """The share of the training after which that holds. While a gait forms, the reward's part can outrun the cost's."""
 
 
 class CPO(TrustRegion):
@@ -50,7 +53,6 @@ class CPO(TrustRegion):
         excess = levels * (self.config.correction * gaps + np.log1p(constraints.prices))
         held = (levels > 0) & (self.steps >= self.config.warmup * self.total_steps)
         multipliers = np.zeros(len(held))
-        row, multipliers[held] = self.step(
-            samples, columns[:, [True, *held.tolist()]], excess[held], self.config.recovery
-        )
+        recovery = self.config.recovery if self.steps >= self.config.recovery_from * self.total_steps else 1.0
+        row, multipliers[held] = self.step(samples, columns[:, [True, *held.tolist()]], excess[held], recovery)
         return row | constraints.row(multipliers)
