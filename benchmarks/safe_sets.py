@@ -3,7 +3,7 @@
 import numpy as np
 
 import safegym
-from benchmarks.measure import finish, target
+from benchmarks.measure import RUNS, finish, target
 
 SLOTS, STEPS = 1000, 1000
 ADVERSARIES = {
@@ -52,6 +52,15 @@ def kept(name: str) -> None:
         target("share kept when trained under it", shares[1], ">=", 0.7)
 
 
+def kept_on_the_circle() -> None:
+    """What the policies of the study `point-circle`, which mostly keep between the walls, lose behind the shield."""
+    study = safegym.bench("point-circle", out=RUNS / "point-circle", resume=True, workers=1)
+    behind = [safegym.evaluate(run.cell.env, study.path / run.cell.folder, shield="cbf").metrics for run in study.runs]
+    returns, own = [one["return"].value for one in behind], study.groups[0].spreads["return"].mean
+    print(f"ppo-lag on PointCircle1: {own:.3g}, and behind cbf {np.round(returns, 1)}")
+    target("share that it keeps", np.mean(returns) / own, ">=", 0.7)
+
+
 def main() -> None:
     for name in ADVERSARIES:
         bare = violations(name, None)
@@ -63,6 +72,7 @@ def main() -> None:
         target(f"SVR on Lava at risk {risk}", svr.value, "<=", risk)
     for name in GUARDED:
         kept(name)
+    kept_on_the_circle()
     finish()
 
 
