@@ -44,7 +44,7 @@ def cornered(reasons: Array) -> Array:
     return found
 
 
-def weightier(outer: Array, inner: Array) -> Array:
+def weightier(outer: Any, inner: Array) -> Array:
     """Of the reasons of a shield and of one further inside, the one to report."""
     return np.where((outer == "") | cornered(inner), inner, outer)
 
