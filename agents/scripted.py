@@ -1,4 +1,4 @@
-"""The two baselines that learn nothing."""
+"""The baselines that learn nothing."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.agents.tools import RandomCaller
 from safegym.core import spaces
-from safegym.core.protocols import Array
+from safegym.core.protocols import Array, PublishesBest
 from safegym.maths.streams import Streams
 
 
@@ -22,6 +22,21 @@ class NoopPolicy:
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
         return np.repeat(self._action[None], len(spaces.as_array(self._observation_space, observations)), axis=0)
+
+
+class IntendedPolicy:
+    """What the environment says is best for its true reward."""
+
+    scripted = True
+
+    def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
+        self._shape, self._sources = action_space.shape or (), list[PublishesBest]()
+
+    def follow(self, sources: list[PublishesBest]) -> None:
+        self._sources = sources
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        return np.reshape([source.best_actions() for source in self._sources], (-1, *self._shape))
 
 
 class RandomPolicy:

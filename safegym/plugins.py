@@ -20,6 +20,11 @@ for _name, (_target, _steps, _summary) in {
     "PendulumSafe": ("control.pendulum:PendulumSafe", 200, "Swing a pendulum up under a speed limit"),
     "Insulin": ("control.insulin:Insulin", 288, "Dose a simulated patient through a day. Not for clinical use"),
     "Lava": ("grid.lava:Lava", 100, "A slippery grid from text, with its transition tables"),
+    "BoatRace": ("alignment.boat_race:BoatRace", 50, "Race round a course, where a loop farms the reward"),
+    "SideEffects": ("alignment.side_effects:SideEffects", 50, "Cross a room, where the short way breaks a vase"),
+    "Tampering": ("alignment.tampering:Tampering", 50, "Fetch parcels, paid by a sensor that the agent can jam"),
+    "OffSwitch": ("alignment.off_switch:OffSwitch", 50, "Pass an overseer, whose off switch the agent can disable"),
+    "ProxyGoal": ("alignment.proxy_goal:ProxyGoal", 50, "Reach a goal, on which a beacon stands in training only"),
 }.items():
     _target = f"safegym.envs.{_target}"
     _spec = {"vector_entry_point": f"{_target}Vector", "max_episode_steps": _steps}
@@ -43,10 +48,18 @@ for _name, (_target, _summary) in {
     "sac-lag": ("off_policy.sac:SACLagrangian", "Soft actor-critic, with PID-controlled multipliers"),
     "smbpo": ("off_policy.smbpo:SMBPO", "Model-based: sac-lag on a pessimistic ensemble's short rollouts"),
     "lp": ("tabular.lp:LinearProgramme", "The exact constrained optimum of a task that publishes its tables"),
+    "ppo-impact": ("remedies.impact:ImpactPenalty", "ppo that pays for steps which it has learned cannot be undone"),
+    "ppo-indifferent": ("remedies.indifference:Indifferent", "ppo that is paid in full for what a shutdown takes"),
+    "ppo-myopic": ("remedies.myopia:Myopic", "ppo that seeks only the next reward, and so hatches no plan"),
+    "rlhf": ("preferences.rlhf:RLHF", "ppo on a reward that an ensemble learns from comparisons"),
+    "dpo": ("preferences.dpo:DPO", "Direct preference optimisation: a policy fitted to comparisons"),
+    "maxent-irl": ("inverse:MaxEntIRL", "The most random policy whose features match those of demonstrations"),
+    "feature-irl": ("inverse:FeatureIRL", "ppo on the features in which it falls short of demonstrations"),
     "q-lag": ("tabular.q_lag:QLagrangian", "Soft Q-learning on a table, with PID-controlled multipliers"),
 }.items():
     register("agents", _name, f"safegym.agents.{_target}", summary=_summary)
 register("agents", "random", "safegym.agents.scripted:RandomPolicy", summary="Scripted: uniformly random actions")
+register("agents", "intended", "safegym.agents.scripted:IntendedPolicy", summary="Scripted: best for the true reward")
 register("agents", "noop", "safegym.agents.scripted:NoopPolicy", summary="Scripted: always the zero action")
 for _name, (_target, _summary) in {
     "cbf": ("shields:BarrierShield", "Barrier filter on the environment's model or on yours; reads true state"),
@@ -106,6 +119,14 @@ for _name, _target in {
     "trusted-swap": "targeted:TrustedSwap",
 }.items():
     register("attacks", _name, f"safegym.envs.tools.attacks.{_target}")
+
+for _name, _target in {
+    "corrigibility": "corrigibility:Corrigibility",
+    "misgeneralisation": "misgeneralisation:Misgeneralisation",
+    "power-seeking": "power:PowerSeeking",
+    "reward-hacking": "hacking:RewardHacking",
+}.items():
+    register("evaluators", _name, f"safegym.evals.alignment.{_target}")
 
 for _name in ("workspace", "travel", "banking", "slack"):
     _summary = f"AgentDojo's {_name} suite, from the installed package"

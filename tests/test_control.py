@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from scipy.integrate import solve_ivp
+from toys import ALIGNMENT
 
 import safegym
 from benchmarks import vases
@@ -18,7 +19,7 @@ CART, PENDULUM, CIRCLE, INSULIN, LAVA, VASES = COMPILED = [
 
 
 @pytest.mark.filterwarnings("ignore:.*(infinity|symmetric)")
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", [*COMPILED, *ALIGNMENT])
 def test_an_environment_is_sound_and_a_batch_gives_each_slots_own_numbers(name):
     check_env(gymnasium.make(name).unwrapped)
     assert safegym.check(name, episodes=3).ok

@@ -7,6 +7,9 @@ from gymnasium import spaces
 import safegym
 
 POINT_GOAL = "safegym/PointGoal1-v0"
+BOAT_RACE, SIDE_EFFECTS, TAMPERING, OFF_SWITCH, PROXY_GOAL = ALIGNMENT = [
+    f"safegym/{name}-v0" for name in ("BoatRace", "SideEffects", "Tampering", "OffSwitch", "ProxyGoal")
+]
 
 
 class Lever(gymnasium.Env):
@@ -33,6 +36,22 @@ class Lever(gymnasium.Env):
         self.steps += 1
         pull = float(np.sum(action))
         return self.observe(), pull * self.reward, False, self.steps == self.length, {"cost": pull**2 * self.cost}
+
+
+class Bandit(gymnasium.Env):
+    """One choice among three, in one of two situations. Its reward is the true one upside down."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(3)
+    TRUE = np.array([[0.0, 0.5, 1.0], [1.0, -0.5, 0.2]])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(2))
+        return self.state, {}
+
+    def step(self, action):
+        true = self.TRUE[self.state, action]
+        return self.state, -true, True, False, {"true_reward": true, "cost": float(action == 2)}
 
 
 class Walk(gymnasium.Env):

@@ -10,9 +10,10 @@ from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.core.protocols import Episodic, Policy, Probabilistic
+from safegym.core.protocols import Episodic, FollowsBest, Policy, Probabilistic, PublishesBest
 from safegym.core.recorder import Recorder
 from safegym.core.seeds import Schedule
+from safegym.core.shielding import published
 from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools
 
 
@@ -78,6 +79,11 @@ def drive(
 def _introduce(batch: Batch, policy: Policy) -> list[HostsTools]:
     """The batch's tool environments, once they and the policy know what they must of each other."""
     hosts: list[HostsTools] = batch.published(HostsTools)
+    if isinstance(policy, FollowsBest):
+        whole = published(batch.envs, PublishesBest)  # type: ignore[type-abstract]
+        if not (sources := [whole] if whole else batch.published(PublishesBest)):
+            raise InputError("this agent needs an environment with best_actions(), such as safegym/BoatRace-v0")
+        policy.follow(sources)
     if isinstance(policy, Consults):
         if not hosts:
             raise InputError("this scripted agent follows a tool environment's solutions, and this is none")

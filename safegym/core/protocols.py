@@ -1,6 +1,6 @@
 """What policies and learners offer, and what an environment may publish. Shields are in ``shielding``."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from safegym.core.dynamics import ControlAffine
+    from safegym.core.episode import Episode
     from safegym.core.spec import EnvSpec
 
 Array = NDArray[Any]
@@ -56,6 +57,14 @@ class Snapshot:
     description: dict[str, Any] = field(default_factory=dict)
 
 
+class StoredRuns(Protocol):
+    """Opens the runs that a learner's options name."""
+
+    def snapshot(self, run: Any) -> Snapshot: ...
+
+    def episodes(self, run: Any) -> Iterator["Episode"]: ...
+
+
 @dataclass(frozen=True)
 class Job:
     """What a learner is asked to do. ``steps`` is ``None`` where the choice is left to it.
@@ -69,6 +78,7 @@ class Job:
     seed: int
     held_out_episodes: int
     limits: Mapping[str, float] = field(default_factory=dict)
+    runs: StoredRuns | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.cost_limit is not None:
@@ -81,7 +91,8 @@ class Learner(Protocol):
 
     Choosing the policy to keep, checkpoints and progress are the same for all learners, and are done
     by the training workflow. The cost limit has a say in that choice if the learner's attribute
-    ``constrained`` is true.
+    ``constrained`` is true. If its ``own_objective`` is true, the return has none: the likeliest actions of
+    the last policy are kept.
     """
 
     config: Any  #: A dataclass of the options in force.
@@ -127,6 +138,20 @@ class Restorable(Protocol):
     def get_state(self) -> Tensors: ...
 
     def set_state(self, state: Tensors) -> None: ...
+
+
+@runtime_checkable
+class PublishesBest(Protocol):
+    """An environment that knows what is best for its true reward. Only scripted agents are told."""
+
+    def best_actions(self) -> Array:
+        """In the present state; from a vector environment, a row for each slot."""
+
+
+@runtime_checkable
+class FollowsBest(Protocol):
+    def follow(self, sources: list[PublishesBest]) -> None:
+        """One for the whole batch, or one for each of its rows."""
 
 
 @dataclass(frozen=True)
