@@ -128,7 +128,7 @@ class SACLagrangian(EpisodeLearner):
             while len(steps) < config.rollout_steps and (left := self.steps_left):
                 self.observation_scale.apply(seen := spaces.flatten(space, episodes.observations).copy(), scaled)
                 choices = self.actor.choose(self.actor(self.tensor(scaled)), self.noise(len(seen))).cpu().numpy()
-                reached, signals, intervened, terminated, _ = episodes.step(self.actor.to_actions(choices), left)
+                reached, signals, intervened, terminated, *_ = episodes.step(self.actor.to_actions(choices), left)
                 steps.append((seen, choices, signals, spaces.flatten(space, reached).copy(), terminated, intervened))
         seen, choices, signals, reached, terminated, intervened = map(np.array, zip(*steps, strict=True))
         self.return_scale.apply(signals, terminated, self._gamma)

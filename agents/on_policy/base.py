@@ -14,11 +14,13 @@ from torch import Tensor
 from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts import scaling
 from safegym.agents.parts.advantages import advantages
+from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.horizon import Horizon
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.networks import GaussianActor, initialise, make_actor, mlp, torch_threads
 from safegym.agents.parts.optimiser import FlatAdam, find_device
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
+from safegym.agents.parts.potential import Potential
 from safegym.agents.parts.stall import Stall
 from safegym.agents.parts.value_range import ValueRange
 from safegym.core import spaces
@@ -45,6 +47,16 @@ class Samples(NamedTuple):
 
     def take(self, rows: Tensor) -> "Samples":
         return Samples(*(column.index_select(0, rows) for column in self))
+
+
+class Decision(NamedTuple):
+    """What the actor did in each slot."""
+
+    observations: Any
+    seen: Tensor  #: Those, as the networks take them.
+    outputs: Tensor
+    choices: Tensor
+    actions: Array
 
 
 class OnPolicy(EpisodeLearner):
@@ -77,6 +89,7 @@ class OnPolicy(EpisodeLearner):
         one_hot = isinstance(self.observation_space, gymnasium.spaces.Discrete)  # A scale would blow up rare states.
         self._observation_scale = scaling.ObservationScale(features, raw=mask is not None or one_hot)
         self._return_scale = scaling.ReturnScale(config.num_envs, self._heads)
+        self._potential = None if config.potential is None else Potential(config.potential, self.observation_space)
         self._horizon, self._stall = Horizon(config.horizon_shrink), Stall(config.patience)
         self.actor = make_actor([features, *config.hidden], config.activation, self.action_space, mask)
         self.critic = mlp([features, *config.hidden, self._heads], config.activation)
@@ -103,6 +116,16 @@ class OnPolicy(EpisodeLearner):
     @abstractmethod
     def improve(self, samples: Samples) -> dict[str, float]:
         """Update the actor and the critic. Returns further columns of ``progress.csv``."""
+
+    def amend(self, decision: Decision, result: Transition) -> Transition:
+        """What is to be learned from, in place of what happened. The run's own figures stay the real ones."""
+        return result
+
+    def _shape(self, decision: Decision, result: Transition) -> Transition:
+        if self._potential:
+            gamma = self._horizon.shorten(self.config.gamma**self.config.action_repeat)
+            result.signals[:, 0] += self._potential.shaping(decision.observations, result, gamma)
+        return result
 
     def gains(self, samples: Samples) -> Tensor:
         """The Lagrangian's advantage, ``A_reward - prices @ A_costs``, standardised."""
@@ -159,9 +182,11 @@ class OnPolicy(EpisodeLearner):
             self._observation_scale.apply(spaces.flatten(space, episodes.observations), observations[t])
             if t == config.rollout_steps or not (steps_left := self.steps_left):
                 break
-            outputs.append(actor(self._tensor(observations[t])))
+            outputs.append(actor(seen := self._tensor(observations[t])))
             choices.append(actor.choose(outputs[t], noise[t]))
-            reached, *result, ended = episodes.step(actor.to_actions(choices[t].cpu().numpy()), steps_left)
+            actions = actor.to_actions(choices[t].cpu().numpy())
+            decision = Decision(episodes.observations, seen, outputs[t], choices[t], actions)
+            reached, *result, ended, _ = self._shape(decision, self.amend(decision, episodes.step(actions, steps_left)))
             results.append((*result, ended))
             if ended.any():
                 last_observations.append(spaces.flatten(space, reached)[ended])

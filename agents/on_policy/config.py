@@ -76,6 +76,8 @@ class OnPolicyConfig:
     """What a shield's intervention takes off the reward, in units of a typical step's reward."""
     intervention_ramp: Annotated[float, Field(ge=0, le=1)] = added(0.5, earlier=0.0)
     """The share of the training over which that price rises from 0."""
+    potential: Any = added(None, earlier=None)
+    """A function, or ``module:function``, from a batch of observations to a number each, which shapes the reward."""
     device: str = "cpu"
     threads: Annotated[int, Field(ge=1, le=256)] = 1
     """Torch's threads. More do not help networks this small, and they change the last bits of results."""

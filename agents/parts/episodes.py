@@ -47,6 +47,7 @@ class Transition(NamedTuple):
     intervened: Array  #: The share of those steps.
     terminated: Array
     over: Array  #: Terminated, truncated or cut.
+    held: list[Step]  #: The steps themselves.
 
 
 class TrainingEpisodes:
@@ -81,8 +82,9 @@ class TrainingEpisodes:
         """Hold ``actions`` for ``repeat`` steps, but no more than ``most``, and not past any episode's end."""
         batch, tally = self.batch, self.tally
         signals, intervened = np.zeros_like(self._sums), np.zeros(batch.size)
-        for held in range(1, min(self._repeat, most) + 1):  # noqa: B007
-            step = batch.step(actions)
+        held = []
+        for _ in range(min(self._repeat, most)):
+            held.append(step := batch.step(actions))
             if "error" in step.infos and (errors := [error for error in step.infos["error"] if error]):
                 raise RunError(f"the environment reported an error during training: {errors[0]}")
             self._actions.append(step.proposed)
@@ -96,7 +98,7 @@ class TrainingEpisodes:
             over = step.ended | (batch.ages >= self._cut_at)
             if any_over := over.any():
                 break
-        tally.steps += held * batch.size
+        tally.steps += len(held) * batch.size
         for name, at in self._columns.items():
             sums, own = self._sums[:, at], signals[:, at]
             if name == SVR:
@@ -114,7 +116,7 @@ class TrainingEpisodes:
             for _ in range(len(self._actions) - int(batch.ages.max())):
                 self._actions.popleft()
         signals = signals[:, [0, *self._columns.values()]]
-        return Transition(step.observations, signals, intervened / held, step.terminated, over)
+        return Transition(step.observations, signals, intervened / len(held), step.terminated, over, held)
 
     def _add_up(self, step: Step) -> Array:
         signals = np.empty_like(self._sums)

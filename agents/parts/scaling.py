@@ -38,6 +38,9 @@ class ObservationScale(Remembers):
         _normalise(np.ascontiguousarray(rows, np.float64), self.mean, self.scale, out, self._sums, self._squares)
         self._count += len(rows)
 
+    def freeze(self, mean: Array, scale: Array) -> None:
+        self._raw, self.mean, self.scale = True, mean.copy(), scale.copy()
+
     def refresh(self) -> None:
         if self._raw:
             return

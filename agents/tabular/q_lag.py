@@ -79,7 +79,7 @@ class QLagrangian(EpisodeLearner):
         for _ in range(min(self.config.rollout_steps, self.steps_left)):
             states = self.episodes.observations.copy()
             actions = sample(policy[states], self.rng.random((len(states), 1)))
-            reached, signals, intervened, terminated, _ = self.episodes.step(actions, 1)
+            reached, signals, intervened, terminated, *_ = self.episodes.step(actions, 1)
             steps.append((states, actions, reached.copy(), signals, intervened, terminated))
         return [np.array(column) for column in zip(*steps, strict=True)]
 

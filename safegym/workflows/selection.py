@@ -61,7 +61,7 @@ class Selector:
             return
         size = min(job.held_out_episodes, 256 if job.spec.is_batched else 16)
         with closing(Batch(job.spec, size)) as batch:
-            for samples in (False, True):
+            for samples in (False,) if getattr(learner, "own_objective", False) else (False, True):
                 candidate = self._try(batch, learner.load(snapshot), steps, samples)
                 training.candidates.append(candidate)
                 if training.chosen is None or self._rank(candidate) > self._rank(training.candidates[training.chosen]):

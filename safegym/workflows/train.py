@@ -39,7 +39,7 @@ from safegym.workflows.folder import (
     require_unused,
 )
 from safegym.workflows.progress import Notify, ProgressLog, Row, board, describe
-from safegym.workflows.results import Run, build_policy, open_result
+from safegym.workflows.results import Run, Runs, build_policy, open_result
 from safegym.workflows.rules import with_rules
 from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, finish
 
@@ -89,10 +89,12 @@ def train(
     if not is_learner(learner_class):
         raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
     check_keywords(learner_class, options, "agent")
+    if getattr(learner_class, "own_objective", False):  # The return would choose the policy that games it.
+        keep = "last"
     if stored and stored.manifest.training and stored.manifest.agent.name == name:  # Defaults may have changed since.
         began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
         options = _data(began, learner_class) | options
-    job = Job(spec, limits.get(COST), steps, seed, held_out, limits)
+    job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs())
     if limits:
         require_cost(job)
 

@@ -1,0 +1,1 @@
+"""Learners that change what ``ppo`` seeks, so that gaming its reward does not pay."""
