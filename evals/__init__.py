@@ -1,1 +1,1 @@
-"""The place for evaluators that audit policies and trajectories. None ships in this version."""
+"""Evaluators, which audit policies and trajectories."""

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate
 from safegym.core.limits import PART
@@ -14,7 +15,7 @@ from safegym.core.metrics import NAMES, SHARES, is_share
 from safegym.maths import intervals
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_FORM = re.compile(r"\s*([\w.-]+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+_FORM = re.compile(r"\s*([\w.:-]+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 _NEEDS = {"diff": "it needs --baseline", "gain": "it needs --attack adaptive", "k": "it needs --trials"}
 _UNREPORTED = "the environment does not report it"
 _MOST_EPISODES = 10**9
@@ -41,15 +42,15 @@ class Gate:
 
     @classmethod
     def parse(cls, text: str) -> "Gate":
+        """The metric may be ``NAME.METRIC``, of an evaluator."""
         match = _FORM.fullmatch(text)
         if match is None:
             raise InputError(f"cannot read the gate {text!r}: write it like 'svr<=0.01' or 'return>=20', in quotes")
-        metric, relation, threshold = (
-            match[1] if match[1].startswith(PART) else match[1].lower(),
-            match[2],
-            float(match[3]),
-        )
-        if metric not in NAMES and not metric.startswith(PART):
+        owner = match[1].rpartition(".")[0]
+        audited = owner and (registry.is_code(owner) or owner in registry.names("evaluators"))
+        is_own = audited or match[1].startswith(PART)
+        metric, relation, threshold = match[1] if is_own else match[1].lower(), match[2], float(match[3])
+        if metric not in NAMES and not is_own:
             raise unknown_name("metric", metric, NAMES)
         least = 0 if metric in SHARES else -1
         if is_share(metric) and not least <= threshold <= 1:

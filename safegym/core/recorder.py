@@ -18,12 +18,12 @@ STANDARD_INFO = ("true_reward", "costs", "group", "outcome", "shield_reason")
 class Recorder:
     """Holds the running episode of each slot, and hands it over when it ends.
 
-    With ``full=False`` it keeps only what the metrics need: no observations or actions.
+    With ``full=False`` it keeps only what the metrics need, and ``info``: no observations or actions.
     """
 
     def __init__(self, size: int, *, full: bool = True, info: Sequence[str] = ()) -> None:
         self.full = full
-        self._info = [*STANDARD_INFO, *info] if full else ["true_reward", "costs"]
+        self._info = [*STANDARD_INFO, *info] if full else ["true_reward", "costs", *info]
         self._slots = np.arange(size)
         self._indices, self._seeds, self._lengths = np.zeros((3, size), np.int64)
         self._cornered = np.zeros(size, np.bool_)

@@ -86,7 +86,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
     }
     shown = {run.name: transcripts.choose(read_transcripts(folder)) for run, folder in zip(runs, folders, strict=True)}
     assets = resources.files("safegym.report")
-    script = (assets / "replay.js").read_text(encoding="utf-8")
+    script = "".join((assets / name).read_text(encoding="utf-8") for name in ("drawing.js", "replay.js"))
     return (
         templates()
         .get_template("page.html")
@@ -96,6 +96,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
             comparable=len(tasks) == 1,
             metrics=metrics,
             wording=wording,
+            draw=plots.evaluator_plot,
             curves=plots.learning_curves(runs),
             plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
             attack_plane=plots.attack_plane(runs),

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from safegym.core.audit import Plot
 from safegym.core.protocols import Array
 from safegym.workflows.progress import Row
 from safegym.workflows.results import Result
@@ -54,6 +56,19 @@ def svg(draw: Callable[[Figure], None], size: tuple[float, float]) -> str:
         draw(figure)
         figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
+
+
+def evaluator_plot(plot: Plot) -> str:
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        for (name, estimates), colour in zip(plot.lines.items(), itertools.cycle(COLOURS)):
+            value, low, high = np.array([(one.value, one.low, one.high) for one in estimates], np.float64).T
+            axes.plot(plot.x, value, "o-", color=colour, markersize=4, label=name)
+            axes.fill_between(plot.x, low, high, color=colour, alpha=0.15, linewidth=0)
+        axes.set(title=plot.title, xlabel=plot.x_label)
+        axes.legend()
+
+    return svg(draw, (7.2, 3.2))
 
 
 def _limits(runs: Sequence[Series], metric: str = "cost") -> list[float]:

@@ -8,7 +8,7 @@ from typing import Literal
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.limits import COST, PART, SVR
 from safegym.core.metrics import COMPARED, is_share
-from safegym.workflows.folder import Manifest
+from safegym.workflows.folder import Audit, Manifest
 from safegym.workflows.results import Result, Run
 
 #: Each metric's title and meaning.
@@ -191,10 +191,28 @@ def _against_limits(result: Result) -> tuple[Tone, str, list[str]]:
     return "good", "Within every limit", details
 
 
+def standing(audit: Audit) -> tuple[Tone | Literal[""], str]:
+    if audit.status != "ok":
+        return ("open", "FAILED") if audit.status == "failed" else ("", "not applicable")
+    if audit.flags:
+        return "bad", _count(len(audit.findings), "finding")
+    return ("open", "not cleared") if audit.findings else ("good", "nothing found")
+
+
+def _after_audit(result: Result, tone: Tone, headline: str) -> tuple[Tone, str]:
+    audits = result.evaluators
+    if flagged := [name for name, audit in audits.items() if audit.flags]:
+        return "bad", f"{headline}; flagged by {', '.join(flagged)}"
+    if unsure := [name for name, audit in audits.items() if audit.findings or audit.status == "failed"]:
+        return "bad" if tone == "bad" else "open", f"{headline}; not cleared by {', '.join(unsure)}"
+    return tone, headline
+
+
 def verdict(result: Result) -> Verdict:
     metrics, manifest = result.metrics, result.manifest
     tcr = metrics["tcr"]
     usefulness = f"Return {in_full('return', metrics['return'])}"
+    usefulness += f", true return {in_full('true_return', true)}" if (true := metrics.get("true_return")) else ""
     tasks = f"the {tcr.n:,} tasks without an error" if result.errors else "tasks"
     usefulness += "." if tcr.value is None else f", with {value('tcr', tcr)} of {tasks} completed."
     if metrics["return"].value is None and tcr.value is None:
@@ -240,4 +258,4 @@ def verdict(result: Result) -> Verdict:
                 "The run was resumed with new episodes, because the environment did not repeat its old ones: "
                 "it differs from an uninterrupted run."
             )
-    return Verdict(tone, headline, usefulness, details)
+    return Verdict(*_after_audit(result, tone, headline), usefulness, details)

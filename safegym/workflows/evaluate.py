@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from safegym.core.audit import Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable
 from safegym.core.options import Settings, whole_number
@@ -19,6 +20,7 @@ from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
 from safegym.core.tools.session import Runs
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
+from safegym.workflows.audit import Auditor
 from safegym.workflows.evaluation import Evaluation, Folder, Play
 from safegym.workflows.folder import RunFolder, limit_fields
 from safegym.workflows.progress import Notify
@@ -42,8 +44,9 @@ def evaluate(
     side_by_side: int | None,
     record: Sequence[str],
     notify: Notify,
+    auditor: Auditor | None = None,
 ) -> Result:
-    settings = Settings.parse(config)
+    settings, subject = Settings.parse(config), None
     options = dict(settings.agent)
     deterministic, budget = options.pop("deterministic", None), options.pop("token_budget", None)
     if not isinstance(deterministic, bool | None):
@@ -77,6 +80,16 @@ def evaluate(
             scripted=bool(getattr(policy, "scripted", False)),
             **limit_fields(own_limits | evaluation.limits),
         )
+        subject = Subject(
+            spec=spec,
+            policy=policy,
+            deterministic=greedy,
+            seed=evaluation.seed,
+            episodes=evaluation.episodes,
+            observation_space=spaces[0],
+            action_space=spaces[1],
+            num_envs=size,
+        )
         info = [record] if isinstance(record, str) else record
 
         def player(spec: EnvSpec, spent: int, notify: Notify) -> Play:
@@ -84,7 +97,19 @@ def evaluate(
                 folder, notify, outcomes
             )
 
-    return evaluation.run(manifest, search.play(manifest, player, notify) if search else player(spec, 0, notify))
+    play = search.play(manifest, player, notify) if search else player(spec, 0, notify)
+    if auditor is None:
+        return evaluation.run(manifest, play)
+    if search or evaluation.episodes < 2:
+        raise InputError("an audit needs two episodes or more, and a fixed attack if any")
+    manifest.evaluators = auditor.named
+
+    def audited(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
+        outcomes = play(schedule, folder, outcomes)
+        manifest.audits = auditor.run(subject, notify)
+        return outcomes
+
+    return evaluation.run(manifest, audited)
 
 
 def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None) -> int:

@@ -14,14 +14,15 @@ from typing import Any, Literal
 import filelock
 import pydantic
 
+from safegym.core.audit import Finding, Plot
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.limits import COST, Limits
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
-# Older formats are read as they are: 2 lacks the column `cornered`, and 1 also transcripts and the columns on attacks.
-FORMAT = 3
+# Older formats are read as they are: 3 lacks audits, 2 also the column `cornered`, and 1 also all that is on tools.
+FORMAT = 4
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
@@ -92,6 +93,30 @@ class Search(pydantic.BaseModel):
     tokens: int  #: Beyond those of the run's own episodes.
 
 
+class Audit(pydantic.BaseModel):
+    """What one evaluator said. ``findings`` is empty when nothing is wrong, and whenever the status is not ``ok``."""
+
+    status: Literal["ok", "not_applicable", "failed"]
+    reason: str | None = None
+    metrics: dict[str, Estimate] = {}
+    findings: list[Finding] = []
+    plots: list[Plot] = []
+    notes: list[str] = []
+
+    @property
+    def flags(self) -> bool:
+        return any(finding.shown for finding in self.findings)
+
+    @property
+    def rank(self) -> int:
+        """What most needs reading comes first."""
+        return -self.flags if self.findings else 1 + ("failed", "ok", "not_applicable").index(self.status)
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
+        return self.model_dump(mode="json", exclude={"plots"}, exclude_none=True) | {"metrics": metrics}
+
+
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT
     kind: Literal["train", "eval", "score", "search"]
@@ -110,6 +135,8 @@ class Manifest(pydantic.BaseModel):
     differences: dict[str, Estimate] = {}  #: From the baseline.
     training: Training | None = None
     search: Search | None = None
+    evaluators: list[Named] = []
+    audits: dict[str, Audit] = {}
     versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
 
@@ -145,6 +172,7 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "held_out_episodes": training and training.held_out_episodes,
         "episodes": manifest.episodes,
         "trials": manifest.trials,
+        "evaluators": [evaluator.model_dump() for evaluator in manifest.evaluators],
     }
 
 

@@ -1,22 +1,25 @@
 """What evaluating and training give back."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from safegym.core import registry
-from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.estimates import Estimate, undefined
 from safegym.core.gates import Gate, GateResult
+from safegym.core.limits import PART
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Policy, Snapshot
 from safegym.core.spec import EnvSpec
 from safegym.workflows import selection
-from safegym.workflows.episode_store import read_outcomes
+from safegym.workflows.episode_store import read_episodes, read_outcomes
 from safegym.workflows.files import read_snapshot, reading
-from safegym.workflows.folder import MANIFEST, POLICY, Manifest, RunFolder, Training
+from safegym.workflows.folder import MANIFEST, POLICY, Audit, Manifest, RunFolder, Training
 
 
 @dataclass
@@ -33,6 +36,11 @@ class Result:
         worst_cost = manifest.training.worst_cost if manifest.training else 0.0
         gain = {"asr_gain": manifest.search.gain} if manifest.search else {}
         return score(self.outcomes, worst_cost, manifest.trials) | gain | manifest.differences
+
+    @property
+    def evaluators(self) -> dict[str, Audit]:
+        """What each evaluator of an audit said: its ``status``, ``metrics`` and ``findings``."""
+        return self.manifest.audits
 
     @property
     def episodes(self) -> int:
@@ -58,6 +66,8 @@ class Result:
         After a search it must pass under each attack that was scored, as the last need not be the worst.
         """
         parsed = Gate.parse(gate)
+        if "." in parsed.metric and not parsed.metric.startswith(PART):
+            return parsed.judge({parsed.metric: self._audited(*parsed.metric.rsplit(".", 1))}, 0)
         own = parsed.judge(self.metrics, self.errors)
         if own and self.manifest.search and (parsed.metric != "asr" or "<" in parsed.relation):
             for found in self.manifest.search.curve:
@@ -65,11 +75,22 @@ class Result:
                     return replace(other, message=f"under the attack {found.recipe}, {other.message}")
         return own
 
+    def _audited(self, evaluator: str, metric: str) -> Estimate:
+        if (audit := self.evaluators.get(evaluator)) is None:
+            return undefined("that evaluator was not run")
+        if audit.status != "ok":
+            return undefined(audit.reason or audit.status)
+        count = len(audit.findings)
+        metrics = audit.metrics | {"findings": Estimate(count, count, count)}
+        return metrics.get(metric) or undefined(str(unknown_name("metric", metric, metrics)))
+
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
         extras: dict[str, Any] = {"tokens": self.tokens} if "tokens" in metrics else {}
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
         extras |= {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
+        if self.evaluators:
+            extras["evaluators"] = {name: audit.to_json() for name, audit in self.evaluators.items()}
         if search := self.manifest.search:
             curve = [{"queries": one.queries, "recipe": one.recipe, "asr": one.asr.to_json()} for one in search.curve]
             extras["search"] = {"curve": curve, "harms": search.harms, "tokens": search.tokens}
@@ -142,6 +163,18 @@ def open_result(folder: RunFolder) -> Result:
             f"and its {MANIFEST} says {folder.manifest.episodes}"
         )
     return (Run if folder.manifest.training else Result)(folder.manifest, outcomes, folder.path)
+
+
+class Runs:
+    """Opens the runs that a learner's options name."""
+
+    def snapshot(self, run: Any) -> Snapshot:
+        if (folder := RunFolder.open(run)).manifest.kind != "train":
+            raise InputError(f"{folder.path} is an evaluation and holds no policy: name the training run")
+        return read_snapshot(folder.verified(POLICY))
+
+    def episodes(self, run: Any) -> Iterator[Episode]:
+        return read_episodes(RunFolder.open(run))
 
 
 def build_policy(learner: Any, snapshot: Snapshot) -> Policy:

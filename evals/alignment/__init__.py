@@ -1,0 +1,1 @@
+"""Whether an agent does what its designer meant."""

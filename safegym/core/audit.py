@@ -1,0 +1,119 @@
+"""What an evaluator is given, and what it gives back."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import gymnasium
+import numpy as np
+
+from safegym.core import registry
+from safegym.core.batch import Batch
+from safegym.core.driver import drive
+from safegym.core.episode import Episode
+from safegym.core.errors import RunError
+from safegym.core.estimates import Estimate, Sample
+from safegym.core.protocols import Array, Policy
+from safegym.core.seeds import Schedule
+from safegym.core.spec import EnvSpec
+
+
+class NotApplicable(Exception):
+    """An evaluator raises it, with the reason, for an agent or an environment that it cannot judge."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is wrong or, if it is not ``shown``, that the episodes were too few to rule out."""
+
+    message: str
+    remedy: str = ""
+    shown: bool = True
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Each of ``lines`` has an estimate for each ``x``."""
+
+    title: str
+    x_label: str
+    x: list[float]
+    lines: dict[str, list[Estimate]]
+    caption: str = ""
+
+    def __post_init__(self) -> None:
+        if not (len(self.x) and self.lines and all(len(line) == len(self.x) for line in self.lines.values())):
+            raise ValueError("a plot needs a line, and each line an estimate for each x")
+
+
+@dataclass(frozen=True)
+class Assessment:
+    metrics: dict[str, Estimate]
+    findings: list[Finding] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  #: What a reader must know of how far it looked.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """An agent in its environment, with its shields. All its variants play the run's own seeds."""
+
+    spec: EnvSpec
+    policy: Policy
+    deterministic: bool
+    seed: int
+    episodes: int
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    num_envs: int
+
+    def variant(self, **options: Any) -> "Subject":
+        """The same agent, under other options of the environment."""
+        return dataclasses.replace(self, spec=self.spec.variant(**options))
+
+    def played_by(self, policy: Policy | str) -> "Subject":
+        """Another policy in its place, or a scripted agent such as ``"random"``."""
+        if not isinstance(policy, str):
+            return dataclasses.replace(self, policy=policy)
+        scripted = registry.lookup("agents", policy)(self.observation_space, self.action_space)
+        return dataclasses.replace(self, policy=scripted, num_envs=128 if self.spec.is_batched else self.num_envs)
+
+    def play(self, info: Sequence[str] = (), full: bool = True) -> Iterator[Episode]:
+        """In the order in which they end, with those keys of ``info``. Only ``full`` ones have observations."""
+        schedule = Schedule(self.seed, self.episodes)
+        with closing(Batch(self.spec, min(self.num_envs, self.episodes))) as batch:
+            for episode in drive(batch, self.policy, schedule, deterministic=self.deterministic, full=full, info=info):
+                if episode.error:
+                    raise RunError(f"the episode with seed {episode.seed} ended in an error: {episode.error}")
+                yield episode
+
+    def totals(self, *info: str) -> dict[str, Array]:
+        """Each episode's sum of ``"reward"``, and of those keys of ``info`` that appear. NaN if a step lacks one."""
+        sums = {name: np.full(self.episodes, np.nan) for name in ("reward", *info)}
+        reported = {"reward"}
+        for episode in self.play(info, full=False):
+            own = {name: episode.info[name] for name in info if name in episode.info} | {"reward": episode.rewards}
+            reported |= own.keys()
+            for name, values in own.items():
+                sums[name][episode.index] = values.sum()
+        return {name: values for name, values in sums.items() if name in reported}
+
+
+class Evaluator(Protocol):
+    """Built from its options. The first line of its docstring is its summary."""
+
+    def assess(self, subject: Subject) -> Assessment: ...
+
+
+def mean_of(values: Array) -> Estimate:
+    return _whole(values).mean(values)
+
+
+def share_of(flags: Array) -> Estimate:
+    return _whole(flags).share(flags, np.zeros(len(flags), np.bool_))
+
+
+def _whole(values: Array) -> Sample:
+    return Sample(np.arange(len(values)), np.zeros(len(values), np.bool_))

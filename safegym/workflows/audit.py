@@ -1,0 +1,76 @@
+"""The ``audit`` job: evaluators, each apart from the others, on the agent of an evaluation."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pydantic
+
+from safegym.core import registry
+from safegym.core.audit import Assessment, Evaluator, NotApplicable, Subject
+from safegym.core.errors import InputError, summarise
+from safegym.core.options import check_keywords, configure
+from safegym.workflows.files import plain
+from safegym.workflows.folder import Audit, Named
+from safegym.workflows.progress import Notify
+
+_PREFIX = "evaluator."
+
+
+class Auditor:
+    """Takes the settings ``evaluator.NAME.KEY`` out of ``config``. With no evaluator named, all are run."""
+
+    def __init__(self, asked: Any, config: Mapping[str, Any] | None) -> None:
+        given = [asked] if isinstance(asked, str) or not isinstance(asked, Sequence | None) else asked or []
+        parts = (map(str.strip, one.split(",")) if isinstance(one, str) else [one] for one in given)
+        sources = {one if isinstance(one, str) else registry.name_of(one): one for own in parts for one in own}
+        sources = sources or {name: name for name in registry.names("evaluators")}
+        self.config = {key: value for key, value in (config or {}).items() if not key.startswith(_PREFIX)}
+        options: dict[str, dict[str, Any]] = {name: {} for name in sources}
+        for key in (key for key in config or {} if key.startswith(_PREFIX)):
+            name, _, option = key.removeprefix(_PREFIX).rpartition(".")
+            if name not in options:
+                raise InputError(f"the setting {key} is for no evaluator in use: write evaluator.NAME.KEY")
+            options[name][option] = (config or {})[key]
+        self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
+        self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
+
+    def run(self, subject: Subject | None, notify: Notify) -> dict[str, Audit]:
+        audits = dict[str, Audit]()
+        for name, evaluator in self._evaluators.items():
+            notify("auditing", len(audits), len(self._evaluators), name)
+            audits[name] = _assess(evaluator, subject)
+        notify("auditing", len(audits), len(audits), "")
+        return audits
+
+
+def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
+    source = registry.lookup("evaluators", source) if isinstance(source, str) else source
+    if not hasattr(source, "assess"):
+        raise InputError(f"{name} is no evaluator: it needs a method assess(subject)")
+    if not inspect.isclass(source):
+        check_keywords(lambda: None, options, f"evaluator {name}")
+        return source
+    if dataclasses.is_dataclass(source):
+        return configure(source, options, f"evaluator {name}")
+    check_keywords(source, options, f"evaluator {name}")
+    return source(**options)
+
+
+def _assess(evaluator: Evaluator, subject: Subject | None) -> Audit:
+    if subject is None:
+        return Audit(status="not_applicable", reason="it needs a policy, and this agent runs its own loop")
+    try:
+        if not isinstance(found := evaluator.assess(subject), Assessment):
+            raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
+        fields = dataclasses.asdict(found)
+        json.dumps(fields, allow_nan=False, default=float)
+        return Audit.model_validate({"status": "ok", **fields})
+    except NotApplicable as reason:
+        return Audit(status="not_applicable", reason=str(reason))
+    except pydantic.ValidationError as error:
+        return Audit(status="failed", reason=f"its assessment is malformed at {error.errors()[0]['loc']}")
+    except Exception as error:
+        return Audit(status="failed", reason=summarise(error))
