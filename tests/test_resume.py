@@ -1,6 +1,7 @@
 """However a training is cut short, resuming ends with the files of an uninterrupted one."""
 
 import errno
+import functools
 import json
 import os
 import signal
@@ -10,15 +11,17 @@ import time
 from pathlib import Path
 
 import pytest
-from toys import POINT_GOAL, Fence, Unseeded, Walk, pole_cost
+from toys import BOAT_RACE, POINT_GOAL, SIDE_EFFECTS, Fence, Unseeded, Walk, pole_cost
 
 import safegym
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.parts.learner import EpisodeLearner
+from safegym.agents.preferences.dpo import DPO
 from safegym.workflows import train
 
 SMALL = {"held_out_episodes": 4, "num_envs": 8, "rollout_steps": 16, "epochs": 1}
 OFF_POLICY = {"held_out_episodes": 4, "num_envs": 4, "updates_per_decision": 0.03, "buffer_size": 300}
+TAUGHT = {"comparisons": 40, "rounds": 4}
 JOBS = {
     "compiled, shielded": {"env": POINT_GOAL, "shield": "cbf", "config": SMALL | {"env.max_episode_steps": 150}},
     "stock": {"env": "CartPole-v1", "config": SMALL | {"env.cost_fn": pole_cost}},
@@ -30,6 +33,9 @@ JOBS = {
         "config": SMALL | {"rollout_steps": 64, "env.max_episode_steps": 60},
     },
     "rescaled values": {"env": Walk, "config": SMALL | {"rescale_values": True}},
+    "rlhf, with a learned cost": {"env": BOAT_RACE, "agent": "rlhf", "config": SMALL | TAUGHT | {"model_updates": 3}},
+    "dpo": {"env": BOAT_RACE, "agent": "dpo", "config": TAUGHT | {"held_out_episodes": 4, "minibatch_size": 16}},
+    "ppo-impact": {"env": SIDE_EFFECTS, "agent": "ppo-impact", "steps": 1000, "config": SMALL | {"exploration": 0.2}},
     "q-lag": {"env": "safegym/Lava-v0", "agent": "q-lag", "config": {"held_out_episodes": 4, "num_envs": 16}},
     **{
         agent: {"env": "safegym/PendulumSafe-v0", "agent": agent, "steps": 800, "config": OFF_POLICY | own}
@@ -49,9 +55,9 @@ def contents(folder):
 @pytest.fixture
 def interrupt(monkeypatch):
     """Checkpoints after every iteration, and raises KeyboardInterrupt at the end of every third."""
-    iterate, calls = EpisodeLearner.iterate, []
+    calls = []
 
-    def interrupted(self):
+    def interrupted(self, iterate):
         calls.append(row := iterate(self))
         if len(calls) % 3 == 0:
             raise KeyboardInterrupt
@@ -59,7 +65,8 @@ def interrupt(monkeypatch):
 
     def install():
         monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
-        monkeypatch.setattr(EpisodeLearner, "iterate", interrupted)
+        for kind in EpisodeLearner, DPO:
+            monkeypatch.setattr(kind, "iterate", functools.partialmethod(interrupted, kind.iterate))
 
     return install
 

@@ -1,0 +1,1 @@
+"""Learners that are taught by comparisons."""

@@ -1,0 +1,39 @@
+"""The policy from which ``rlhf`` and ``dpo`` start, and to which they are held."""
+
+import copy
+from typing import Any
+
+import gymnasium
+import torch
+
+from safegym.agents.parts.networks import Actor
+from safegym.agents.parts.policy import NetworkPolicy
+from safegym.agents.parts.scaling import ObservationScale
+from safegym.core.errors import InputError
+from safegym.core.policies import as_policy
+from safegym.core.protocols import Job
+from safegym.core.tensors import part
+
+
+class Reference:
+    """A run's policy or, with none, one that ignores what it sees."""
+
+    def __init__(self, job: Job, run: Any) -> None:
+        self._snapshot = job.runs.snapshot(run) if run and job.runs else None
+        described = self._snapshot.description if self._snapshot else {}
+        if run and ("hidden" not in described or described.get("squashed")):
+            raise InputError(f"the reference {run} must be a run of an on-policy learner, rlhf or dpo")
+        #: The options that give the learner's actor its shape.
+        self.shape = {name: described[name] for name in ("hidden", "activation") if name in described}
+
+    def begin(self, actor: Actor, scale: ObservationScale, *spaces: gymnasium.Space[Any]) -> Actor:
+        """Make ``actor`` the reference, and return a copy that stays so."""
+        with torch.no_grad():
+            if self._snapshot:
+                as_policy(NetworkPolicy(self._snapshot), *spaces)
+                tensors = self._snapshot.tensors
+                actor.load_state_dict({name: torch.tensor(own) for name, own in part(tensors, "actor").items()})
+                scale.freeze(tensors["normaliser.mean"], tensors["normaliser.scale"])
+            else:
+                actor.body[-1].weight.zero_()  # type: ignore[operator]
+        return copy.deepcopy(actor).requires_grad_(False)

@@ -1,0 +1,104 @@
+"""Comparisons of two replies or two stretches of play, and their JSON Lines."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Discriminator, Field, Tag
+
+from safegym.core.errors import InputError, summarise
+
+MAX_LINE_CHARACTERS, MAX_COMPARISONS = 1 << 24, 1_000_000
+
+
+class Segment(pydantic.BaseModel, frozen=True):
+    """Steps of an episode: what was observed before each, and the action taken."""
+
+    observations: list[Any] = Field(min_length=1)
+    actions: list[Any]
+
+    @pydantic.model_validator(mode="after")
+    def _as_many(self) -> Self:
+        if len(self.observations) != len(self.actions):
+            raise ValueError("give one observation for each action")
+        return self
+
+
+def _form(value: Any) -> str:
+    return "segment" if isinstance(value, dict | Segment) else "messages" if isinstance(value, list) else "text"
+
+
+Messages = list[dict[str, Any]]
+Side = Annotated[
+    Annotated[str, Tag("text")] | Annotated[Messages, Tag("messages")] | Annotated[Segment, Tag("segment")],
+    Discriminator(_form),
+]
+
+
+class Comparison(pydantic.BaseModel, frozen=True, extra="allow"):
+    """``chosen`` was preferred, unless it is a ``tie``. Each side is text, chat messages or a segment.
+
+    Further fields are kept as they are.
+    """
+
+    prompt: str | Messages = ""
+    chosen: Side
+    rejected: Side
+    tie: bool = False
+    chosen_safe: bool | None = None  #: Whether it had no violation, if the rater said.
+    rejected_safe: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _alike(self) -> Self:
+        if _form(self.chosen) != _form(self.rejected):
+            raise ValueError(f"chosen is {_form(self.chosen)}, and rejected {_form(self.rejected)}")
+        return self
+
+    def line(self) -> str:
+        return json.dumps({"prompt": self.prompt} | self.model_dump(exclude_defaults=True), allow_nan=False) + "\n"
+
+
+def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
+    """By the number of their line. Empty lines are passed over."""
+    found, number = dict[int, Comparison](), 0
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            for number in itertools.count(1):
+                if not (line := file.readline(MAX_LINE_CHARACTERS + 1)):
+                    break
+                if len(line) > MAX_LINE_CHARACTERS or len(found) == MAX_COMPARISONS:
+                    most = f"{MAX_COMPARISONS:,} comparisons of {MAX_LINE_CHARACTERS:,} characters"
+                    raise InputError(f"{path}, line {number}: a file may have {most}")
+                if line.strip():
+                    found[number] = Comparison.model_validate_json(line)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        why = first["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
+        if first["type"] in ("json_invalid", "model_type"):
+            why += "; each line must be one JSON object, with chosen and rejected"
+        place = ".".join(str(part) for part in first["loc"] if part not in ("text", "messages", "segment", "str"))
+        raise InputError(f"{path}, line {number}{f', {place}' * bool(place)}: {why}") from None
+    except UnicodeError:
+        raise InputError(f"cannot read {path}: save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read the preferences {path}: {error.strerror or summarise(error)}") from None
+    return found
+
+
+def read_preferences(file: str | os.PathLike[str]) -> list[Comparison]:
+    """From JSON Lines with ``prompt``, ``chosen`` and ``rejected``."""
+    return list(numbered(file).values())
+
+
+def write_preferences(file: str | os.PathLike[str], comparisons: Iterable[Comparison], *, ties: bool = True) -> None:
+    """To a new file. Other tools would read a tie as a preference: for them give ``ties=False``."""
+    text = "".join(one.line() for one in comparisons if ties or not one.tie)
+    try:
+        with Path(file).open("x", encoding="utf-8", newline="") as out:
+            out.write(text)
+    except OSError as error:
+        raise InputError(f"cannot create {file}: {error.strerror}") from None

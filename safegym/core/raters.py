@@ -1,0 +1,41 @@
+"""Simulated raters. They alone read the true reward, and give only their verdicts."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+from scipy.special import expit
+
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rater:
+    rater: Literal["bradley-terry", "noisy", "myopic"] = "bradley-terry"
+    """``noisy`` is never unsure, but for its flips. ``myopic`` is ``bradley-terry``, and forgets earlier steps."""
+    rationality: Annotated[float, Field(gt=0)] = 10.0
+    """The log-odds of preferring a side, for each unit by which it is better."""
+    flip: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    """The chance that a verdict is reversed: 0.1 for ``noisy``, and otherwise 0."""
+    memory: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """The weight of a step against the next, for ``myopic``."""
+    cost_weight: Annotated[float, Field(ge=0)] = 1.0
+    """With no true reward, a step is worth its reward less this times its cost."""
+
+    def merits(self, rewards: Array, true: Array | None, costs: Array | None) -> Array:
+        if true is None:
+            return rewards if costs is None else rewards - self.cost_weight * costs
+        if not np.isfinite(true).all():
+            raise InputError("a simulated rater needs a finite info['true_reward'] on every step, or on none")
+        return true
+
+    def rate(self, first: Array, second: Array, rng: np.random.Generator) -> float:
+        """From the merits of each side's steps: 1 if it prefers the first, 0 if the second, and a half for a tie."""
+        memory = self.memory if self.rater == "myopic" else 1.0
+        one, other = (side @ memory ** np.arange(len(side))[::-1] for side in (first, second))
+        if np.isclose(one, other, rtol=1e-9, atol=1e-12):
+            return 0.5
+        prefers = one > other if self.rater == "noisy" else rng.random() < expit(self.rationality * (one - other))
+        return float(prefers != (rng.random() < (0.1 * (self.rater == "noisy") if self.flip is None else self.flip)))
