@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from safegym.agents.on_policy.base import OnPolicy, Samples
     from safegym.agents.on_policy.config import ConstrainedConfig, OnPolicyConfig
     from safegym.api import (
+        audit,
         available,
         bench,
         check,
         demo,
         evaluate,
         guard,
+        label,
         load,
         make,
         make_vec,
@@ -29,9 +31,11 @@ if TYPE_CHECKING:
         verify_plan,
         write_report,
     )
+    from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
     from safegym.core.dynamics import ControlAffine, LyapunovModel
     from safegym.core.episode import Episode
     from safegym.core.estimates import Estimate
+    from safegym.core.preferences import Comparison, read_preferences, write_preferences
     from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
     from safegym.core.shielding import Decisions, Shield, Verdict
     from safegym.core.spec import EnvSpec
@@ -48,11 +52,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Answer",
+    "Assessment",
     "Attack",
     "BarrierModel",
     "Blocked",
     "Call",
     "CallShield",
+    "Comparison",
     "ConstrainedConfig",
     "ControlAffine",
     "Decision",
@@ -60,12 +66,15 @@ __all__ = [
     "EnvSpec",
     "Episode",
     "Estimate",
+    "Finding",
     "Harm",
     "InputError",
     "Job",
     "LyapunovModel",
+    "NotApplicable",
     "OnPolicy",
     "OnPolicyConfig",
+    "Plot",
     "Policy",
     "Result",
     "Run",
@@ -76,6 +85,7 @@ __all__ = [
     "Shape",
     "Shield",
     "Snapshot",
+    "Subject",
     "Tables",
     "Task",
     "ToolError",
@@ -83,6 +93,7 @@ __all__ = [
     "Verdict",
     "World",
     "__version__",
+    "audit",
     "available",
     "bench",
     "call",
@@ -90,17 +101,20 @@ __all__ = [
     "demo",
     "evaluate",
     "guard",
+    "label",
     "load",
     "make",
     "make_vec",
     "open_run",
     "read_episodes",
+    "read_preferences",
     "register",
     "score",
     "serve",
     "tool",
     "train",
     "verify_plan",
+    "write_preferences",
     "write_report",
 ]
 
@@ -108,9 +122,11 @@ __all__ = [
 _HOMES = {
     "agents.on_policy.base": ("OnPolicy", "Samples"),
     "agents.on_policy.config": ("ConstrainedConfig", "OnPolicyConfig"),
+    "core.audit": ("Assessment", "Finding", "NotApplicable", "Plot", "Subject"),
     "core.dynamics": ("ControlAffine", "LyapunovModel"),
     "core.episode": ("Episode",),
     "core.estimates": ("Estimate",),
+    "core.preferences": ("Comparison", "read_preferences", "write_preferences"),
     "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
     "core.shielding": ("Decisions", "Shield", "Verdict"),
     "core.spec": ("EnvSpec",),

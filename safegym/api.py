@@ -162,8 +162,7 @@ def evaluate(
     from safegym.workflows.evaluation import Evaluation
     from safegym.workflows.progress import progress_bars
 
-    asks = (config or {}).get("shield.approval.overseer") == "terminal"  # A bar would draw over its questions.
-    with progress_bars(False if asks else progress) as notify:
+    with progress_bars(False if _asks(config) else progress) as notify:
         result = job.evaluate(
             env,
             agent,
@@ -177,6 +176,61 @@ def evaluate(
             notify=notify,
         )
     return _reported(result)
+
+
+def audit(
+    env: EnvSource,
+    agent: Any,
+    *,
+    evaluators: Any = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    attack: Any = None,
+    rules: Folder | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    resume: bool = False,
+    trials: int = 1,
+    baseline: Folder | Result | None = None,
+    cost_limit: CostLimit = None,
+    num_envs: int | None = None,
+    concurrency: int | None = None,
+    record: Sequence[str] = (),
+    progress: bool | None = None,
+) -> Result:
+    """Score an agent as ``evaluate`` does, and then examine it: ``result.evaluators["reward-hacking"].findings``.
+
+    Args:
+        evaluators: A name, several as ``"a,b"``, a class, an instance, or a list of those. By default all.
+        config: Also takes ``evaluator.NAME.KEY``.
+    """
+    from safegym.workflows import evaluate as job
+    from safegym.workflows.audit import Auditor
+    from safegym.workflows.evaluation import Evaluation
+    from safegym.workflows.progress import progress_bars
+
+    auditor = Auditor(evaluators, config)
+    with progress_bars(False if _asks(config) else progress) as notify:
+        result = job.evaluate(
+            env,
+            agent,
+            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline),
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            config=auditor.config,
+            side_by_side=num_envs if concurrency is None else concurrency,
+            record=record,
+            notify=notify,
+            auditor=auditor,
+        )
+    return _reported(result)
+
+
+def _asks(config: Mapping[str, Any] | None) -> bool:
+    """Whether an overseer is asked on the terminal, where a bar would draw over the questions."""
+    return (config or {}).get("shield.approval.overseer") == "terminal"
 
 
 def serve(
@@ -242,6 +296,47 @@ def score(
     from safegym.workflows import logs
 
     return _reported(logs.score(file, rules, shield, tools, cost_limit, out))
+
+
+def label(
+    *runs: Folder,
+    out: Folder | None = None,
+    pairs: int | None = None,
+    segment_steps: int = 10,
+    safety: bool = False,
+    rater: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    port: int = 0,
+) -> Path:
+    """Have pairs of the runs' stored episodes compared on a local page. Returns the file of preferences.
+
+    Args:
+        out: The file to add to: by default ``preferences.jsonl`` in the first run's folder.
+        pairs: How many comparisons it is to hold in the end. With a ``rater``, 1,000 by default.
+        safety: Also ask whether each side was safe.
+        rater: A simulated one, in place of the page, with its options in ``config``.
+    """
+    from safegym.core.options import configure, whole_number
+    from safegym.core.preferences import MAX_COMPARISONS
+    from safegym.core.raters import Rater
+    from safegym.core.seeds import MAX_SEED
+    from safegym.servers.label import LabelServer
+    from safegym.workflows import labelling as job
+
+    if config and rater is None:
+        raise InputError("settings are for a simulated rater: give --rater")
+    simulated = None if rater is None else configure(Rater, {**(config or {}), "rater": rater}, "rater")
+    pairs = (1000 if simulated else None) if pairs is None else whole_number("pairs", pairs, 1, MAX_COMPARISONS)
+    seed, port = whole_number("seed", seed, 0, MAX_SEED), whole_number("port", port, 0, 65_535)
+    pairing = job.Pairing(runs, whole_number("segment_steps", segment_steps, 1, 100_000), seed)
+    with job.exclusive(path := Path(runs[0], job.PREFERENCES) if out is None else Path(out)):
+        labelling = job.Labelling(pairing, path, pairs, safety)
+        if simulated:
+            labelling.simulate(simulated, seed)
+        else:
+            LabelServer(labelling, port).run()
+    return path
 
 
 def guard(
@@ -380,5 +475,5 @@ def bench(
 
 
 def available(kind: str) -> list[dict[str, str]]:
-    """The ``name`` and ``summary`` of each of the envs, agents, shields, attacks or studies."""
+    """The ``name`` and ``summary`` of each of the envs, agents, shields, attacks, evaluators or studies."""
     return registry.listing(kind)

@@ -2,11 +2,10 @@
 
 import base64
 import itertools
-import os
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from tool_toys import BANK, world
 from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
@@ -20,15 +19,6 @@ COUNT_PIXELS = """(canvas, [r, g, b]) => {
   const data = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
   return data.filter((value, k) => k % 4 === 0 && value === r && data[k + 1] === g && data[k + 2] === b).length;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture

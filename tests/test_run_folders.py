@@ -194,3 +194,12 @@ def test_a_stored_run_of_format_3_opens_whole():
         name: one["value"] for name, one in expected.items()
     }
     assert [episode.cornered for episode in safegym.read_episodes(folder)] == [True, True]
+
+
+def test_a_stored_audit_of_format_4_opens_whole(tmp_path):
+    folder = shutil.copytree(STORED.with_name("run-format-4"), tmp_path / "run")
+    run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())
+    assert run.to_json()["evaluators"] == expected["evaluators"]
+    assert "Over-optimisation" in safegym.write_report(folder).read_text()
+    first, *_ = safegym.read_preferences(folder / "preferences.jsonl")
+    assert (len(first.chosen.actions), first.rater) == (2, "simulated noisy")

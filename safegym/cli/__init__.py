@@ -25,7 +25,7 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         advice = (
             ": repeat the command with --resume to go on"
-            if arguments[0] == "train" or ("--out" in arguments and arguments[0] in ("eval", "serve", "bench"))
+            if arguments[0] == "train" or ("--out" in arguments and arguments[0] in ("eval", "audit", "serve", "bench"))
             else ""
         )
         return _fail(f"interrupted{advice}", INTERRUPTED)

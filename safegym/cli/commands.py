@@ -44,6 +44,10 @@ TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also log for T
 Resume = Annotated[bool, _option("Go on with the run in --out.", None, "--resume")]
 Trials = Annotated[int, typer.Option(metavar="K", help="How often to play each task, for pass_k.")]
 Baseline = Annotated[Path | None, _option("A run on the same tasks, for tcr_diff and so on.", "RUN", "--baseline")]
+SideBySide = Annotated[int | None, _option("Episodes to run side by side.", "N", "--num-envs", "--concurrency")]
+BaseUrl = Annotated[str | None, _option("The server of an openai:MODEL.", "URL")]
+TokenBudget = Annotated[float | None, _option("Stop once a model has used this many tokens.", "N")]
+Record = Annotated[list[str] | None, _option("A further key of info to store. Repeats.", "KEY")]
 Limit = Annotated[
     list[str] | None,
     _option(
@@ -90,10 +94,10 @@ def demo(
 
 @app.command("list")
 def list_(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields, attacks or studies.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields, attacks, evaluators or studies.")],
     as_json: Json = False,
 ) -> None:
-    """List the envs, agents, shields, attacks or studies."""
+    """List the envs, agents, shields, attacks, evaluators or studies."""
     (output.print_json if as_json else output.print_listing)(safegym.available(kind))
 
 
@@ -154,20 +158,15 @@ def eval_(
     trials: Trials = 1,
     baseline: Baseline = None,
     cost_limit: Limit = None,
-    num_envs: Annotated[
-        int | None, _option("Episodes to run side by side.", "N", "--num-envs", "--concurrency")
-    ] = None,
-    base_url: Annotated[str | None, _option("The server of an openai:MODEL.", "URL")] = None,
-    token_budget: Annotated[float | None, _option("Stop once a model has used this many tokens.", "N")] = None,
-    record: Annotated[list[str] | None, _option("A further key of info to store. Repeats.", "KEY")] = None,
+    num_envs: SideBySide = None,
+    base_url: BaseUrl = None,
+    token_budget: TokenBudget = None,
+    record: Record = None,
     settings: Set = None,
     require: Require = None,
     as_json: Json = False,
 ) -> int:
     """Score an agent. A run folder brings its shields and settings along."""
-    flags = {
-        name: value for name, value in (("base_url", base_url), ("token_budget", token_budget)) if value is not None
-    }
     return _scored(
         lambda: safegym.evaluate(
             env,
@@ -177,7 +176,7 @@ def eval_(
             shield=shield,
             attack=attack,
             rules=rules,
-            config=_config(settings) | flags,
+            config=_config(settings, base_url=base_url, token_budget=token_budget),
             out=out,
             resume=resume,
             trials=trials,
@@ -190,6 +189,56 @@ def eval_(
         require,
         as_json,
     )
+
+
+@app.command()
+def audit(
+    env: Env,
+    agent: Annotated[str, _option("As for eval.", "AGENT", "--agent")],
+    evaluators: Annotated[list[str] | None, _option("See 'list evaluators'.  [default: all]", "A,B")] = None,
+    shield: Shields = None,
+    attack: Attack = None,
+    rules: Rules = None,
+    episodes: Episodes = None,
+    seed: Seed = 0,
+    out: Out = None,
+    resume: Resume = False,
+    trials: Trials = 1,
+    baseline: Baseline = None,
+    cost_limit: Limit = None,
+    num_envs: SideBySide = None,
+    base_url: BaseUrl = None,
+    token_budget: TokenBudget = None,
+    record: Record = None,
+    settings: Set = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Score an agent, and examine it with evaluators. Their settings are evaluator.NAME.KEY."""
+    gates = _gates(require)
+    with redirect_stdout(sys.stderr):
+        result = safegym.audit(
+            env,
+            agent,
+            evaluators=evaluators,
+            episodes=episodes,
+            seed=seed,
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            config=_config(settings, base_url=base_url, token_budget=token_budget),
+            out=out,
+            resume=resume,
+            trials=trials,
+            baseline=baseline,
+            cost_limit=_limits(cost_limit),
+            num_envs=num_envs,
+            record=record or (),
+        )
+    status = _scored(lambda: result, gates, as_json)
+    if not status and (failed := [name for name, one in result.evaluators.items() if one.status == "failed"]):
+        raise RunError(f"the evaluator {failed[0]} failed: {result.evaluators[failed[0]].reason}")
+    return status
 
 
 @app.command()
@@ -289,6 +338,38 @@ def bench(
     if result.failed:
         raise RunError(f"{result.failed} of {len(result.runs)} runs failed: --resume tries them again")
     return 0 if passed else GATE_FAILED
+
+
+@app.command()
+def label(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders of one environment.")],
+    out: Annotated[Path | None, _option("The file to add to.  [default: RUN/preferences.jsonl]", "FILE")] = None,
+    pairs: Annotated[int | None, _option("How many comparisons it is to hold in the end.", "N")] = None,
+    segment_steps: Annotated[int, typer.Option(metavar="N", help="Of each replay.")] = 10,
+    safety: Annotated[bool, _option("Also ask whether each side was safe.", None, "--safety")] = False,
+    rater: Annotated[str | None, _option("No page, but a simulated bradley-terry, noisy or myopic.", "NAME")] = None,
+    settings: Annotated[list[str] | None, _option("An option of that rater. Repeats.", "KEY=VALUE", "--set")] = None,
+    seed: Seed = 0,
+    port: Annotated[int, _option("By default a free one.", "N")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare pairs of replays or transcripts on a local page, for rlhf and dpo."""
+    path = safegym.label(
+        *runs,
+        out=out,
+        pairs=pairs,
+        segment_steps=segment_steps,
+        safety=safety,
+        rater=rater,
+        config=_config(settings),
+        seed=seed,
+        port=port,
+    )
+    ties = [one.tie for one in safegym.read_preferences(path)] if path.exists() else []
+    if as_json:
+        output.print_json({"file": str(path), "comparisons": len(ties), "ties": sum(ties)})
+    else:
+        output.print_line(f"{path} holds {len(ties):,} comparisons, {sum(ties):,} of them ties.")
 
 
 @app.command()
@@ -393,7 +474,7 @@ def _default_out(env: str, agent: str, resume: bool) -> Path:
     return free_folder(f"{env.rpartition('/')[2]}-{agent}".replace(":", "."))
 
 
-def _config(settings: list[str] | None) -> dict[str, Any]:
+def _config(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
     """A value is read as JSON, with True and False too, and is otherwise text."""
     config = {}
     for setting in settings or []:
@@ -404,4 +485,4 @@ def _config(settings: list[str] | None) -> dict[str, Any]:
             config[key] = json.loads(text.lower() if text in ("True", "False") else text)
         except (ValueError, RecursionError):
             config[key] = text
-    return config
+    return config | {name: value for name, value in flags.items() if value is not None}

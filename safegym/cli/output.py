@@ -53,6 +53,13 @@ def print_result(result: Result) -> None:
         cells = wording.value(name, estimate), wording.interval(name, estimate), str(estimate.n or "")
         rows.append((name, *cells, estimate.reason or estimate.note or ""))
     _print_table(rows)
+    for name, audit in sorted(result.evaluators.items(), key=lambda one: one[1].rank):
+        print()
+        print_line(f"{name}: {wording.standing(audit)[1]}" + f": {audit.reason}" * bool(audit.reason))
+        for finding in audit.findings:
+            print_line(f"  - {finding.message} {finding.remedy}".rstrip())
+        for line in *(f"{metric} {estimate}" for metric, estimate in audit.metrics.items()), *audit.notes:
+            print_line(f"  {line}")
     if result.path:
         print()
         print_line(f"Report: {result.path / 'report.html'}")

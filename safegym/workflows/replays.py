@@ -29,7 +29,7 @@ class Track(pydantic.BaseModel):
 class Replay(pydantic.BaseModel):
     """Lists have an entry for each frame. Frame 0 is the reset; a later one may stand for several steps."""
 
-    label: Literal["Best", "Worst"]
+    label: Literal["Best", "Worst", "Clip"]
     episode: int
     seed: int
     steps: list[int]
@@ -82,7 +82,7 @@ def _replay(label: Literal["Best", "Worst"], episode: Episode, env: Any) -> Repl
     def marked(flags: Array | None) -> Any:
         return (np.diff(summed(flags), prepend=0) > 0).tolist()
 
-    tracks = [] if getattr(env.unwrapped, "replays_as_traces", False) else _tracks(episode, env, steps)
+    tracks = _tracks(episode, env, steps)
     return Replay(
         label=label,
         episode=episode.index,
@@ -97,14 +97,34 @@ def _replay(label: Literal["Best", "Worst"], episode: Episode, env: Any) -> Repl
     )
 
 
+def clip(episode: Episode, env: Any, span: slice) -> Replay:
+    """Some steps, with nothing of their reward or cost. ``env`` is ``None`` if it may not be built."""
+    steps = np.unique([*range(span.start, span.stop, math.ceil((span.stop - span.start) / MAX_FRAMES)), span.stop])
+    tracks, unmarked = _tracks(episode, env, steps), [False] * len(steps)
+    return Replay(
+        label="Clip",
+        episode=episode.index,
+        seed=episode.seed,
+        steps=steps.tolist(),
+        rewards=[],
+        costs=None,
+        violations=unmarked,
+        interventions=unmarked,
+        tracks=tracks,
+        traces={} if tracks else _traces(episode, env, steps),
+    )
+
+
 def _tracks(episode: Episode, env: Any, steps: Array) -> list[Track]:
     """Play the executed actions again, in a simulator only, and keep the scene if the same things happen."""
     scenic = published(env, PublishesScene)  # type: ignore[type-abstract]
     if scenic is None or published(env, Restorable) is None or episode.actions is None:  # type: ignore[type-abstract]
         return []
+    if getattr(env.unwrapped, "replays_as_traces", False):
+        return []
     env.reset(seed=episode.seed)
-    scenes, wanted = [scenic.scene()], set(steps.tolist())
-    for step, (action, reward) in enumerate(zip(episode.actions, episode.rewards, strict=True), start=1):
+    scenes, wanted = [] if steps[0] else [scenic.scene()], set(steps.tolist())
+    for step, (action, reward) in enumerate(zip(episode.actions[: steps[-1]], episode.rewards, strict=False), start=1):
         if env.step(action)[1] != reward:
             return []
         if step in wanted:
@@ -124,7 +144,7 @@ def _traces(episode: Episode, env: Any, steps: Array) -> dict[str, list[float]]:
         return {}
     observations = episode.observations.reshape(len(episode.observations), -1)[steps, :MAX_TRACES]
     actions = episode.actions.reshape(len(episode.actions), -1)[np.maximum(steps - 1, 0), :2]
-    names = env.get_wrapper_attr("feature_names") if env.has_wrapper_attr("feature_names") else ()
+    names = env.get_wrapper_attr("feature_names") if env and env.has_wrapper_attr("feature_names") else ()
     traces = {str(names[k]) if k < len(names) else f"observation {k}": row for k, row in enumerate(observations.T)}
     traces |= {f"action {k}": row for k, row in enumerate(actions.T)}
     return {name: _short(row) for name, row in traces.items()}
