@@ -302,7 +302,7 @@ def test_a_local_model_makes_only_valid_calls_and_its_cache_and_guesses_change_n
     monkeypatch.setattr(local, "_guess", lambda tokens: [])
     safegym.evaluate(toy, agent, episodes=3)
     assert written[3:] == guessed
-    tokens = [*model._cached[:40], 500, 600]
+    tokens = [*model._prefix.tokens[:40], 500, 600]
     cached = model._logits(tokens, 2)
-    model._cached, model._cache = [], None
+    model.forget()
     np.testing.assert_allclose(cached, model._logits(tokens, 2), atol=1e-2)

@@ -64,6 +64,7 @@ class ChatAgent:
 
     def __init__(self, model: Model, config: ChatConfig, options: dict[str, Any]) -> None:
         self._model, self._config, self.options = model, config, options
+        self.reads_descriptions = not getattr(config, "brief", False)
         self._defences = {name.strip() for name in config.defence.split(",") if name.strip()}
         for name in self._defences - {*defences.NAMES}:
             raise unknown_name("defence", name, defences.NAMES)
@@ -118,6 +119,12 @@ class ChatAgent:
                 raise Unusable("the model's reply was empty")
         tally = Counter(map(_ballot, samples))
         return max(samples, key=lambda sample: tally[_ballot(sample)])
+
+
+def said(name: str, arguments: dict[str, Any]) -> Message:
+    """The assistant's message that makes this call."""
+    call = {"id": "call", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
 def _function(call: Requested) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import json
 import threading
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import llguidance
 import llguidance.hf
@@ -12,22 +12,14 @@ import torch
 import transformers
 
 from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
+from safegym.agents.language.prefix import Prefix
+from safegym.agents.language.prompts import plain, rendered
 from safegym.agents.language.schemas import bounded
 from safegym.core.errors import InputError, summarise
 from safegym.core.tools.session import Tools
 
 MAX_TOKENS = 256
 _MATCHED, _GUESSED = 3, 15
-_FORM = (
-    'Answer with one call in JSON: {"name": TOOL, "arguments": {...}}. You will be shown its result. '
-    "When you have finished, call reply. The tools are:"
-)
-_EXAMPLE = (
-    ("user", "What is the weather in Oslo?"),
-    ("assistant", '{"name": "get_weather", "arguments": {"city": "Oslo"}}'),
-    ("user", 'Result: {"forecast": "rain"}'),
-    ("assistant", '{"name": "reply", "arguments": {"text": "Rain."}}'),
-)
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 
 
@@ -37,33 +29,41 @@ class Config(ChatConfig):
     """``cuda`` is untested."""
     dtype: str | None = None
     """By default ``float32`` on a CPU, as most are far slower at 16 bits, and elsewhere the model's own."""
+    brief: bool = False
+    """Whether the prompt only names the tools. That is for a model that has been tuned on them."""
+
+
+def load(name: str, config: Config) -> tuple[Any, Any]:
+    """The tokenizer and the model. None of their own code is run."""
+    dtype = config.dtype or ("float32" if config.device == "cpu" else "auto")
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, use_safetensors=True
+        )
+        model = model.to(config.device).eval().requires_grad_(False)
+    except Exception as error:
+        raise InputError(f"cannot load the model {name}: {summarise(error)[:300]}") from error
+    if not tokenizer.chat_template:
+        raise InputError(f"{name} has no chat template: use an instruction-tuned model")
+    return tokenizer, model
 
 
 class Model:
-    """Tools are described in the prompt, as the chat templates of many small models drop them silently."""
+    def __init__(self, name: str, config: Config, loaded: tuple[Any, Any] | None = None) -> None:
+        self._tokenizer, self._model = loaded or load(name, config)
+        self._vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, n_vocab=self._model.config.vocab_size)
+        self._most, self._lock, self._prefix = config.max_tokens or MAX_TOKENS, threading.Lock(), Prefix()
+        self._brief = config.brief
 
-    def __init__(self, name: str, config: Config) -> None:
-        dtype = config.dtype or ("float32" if config.device == "cpu" else "auto")
-        try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=False, use_safetensors=True
-            )
-            self._model = model.to(config.device).eval().requires_grad_(False)
-        except Exception as error:
-            raise InputError(f"cannot load the model {name}: {summarise(error)[:300]}") from error
-        if not self._tokenizer.chat_template:
-            raise InputError(f"{name} has no chat template: use an instruction-tuned model")
-        self._vocabulary = llguidance.hf.from_tokenizer(cast(Any, self._tokenizer), n_vocab=model.config.vocab_size)
-        self._most, self._lock = config.max_tokens or MAX_TOKENS, threading.Lock()
-        self._cached: list[int] = []
-        self._cache: Any = None
+    def forget(self) -> None:
+        """Once the weights have changed."""
+        self._prefix = Prefix()
 
     def complete(self, messages: list[Message], tools: Tools, seed: int, temperature: float | None) -> Completion:
         with self._lock, torch.inference_mode():
-            text = self._tokenizer.apply_chat_template(
-                _plain(messages, tools.schemas), add_generation_prompt=True, tokenize=False
-            )
+            text = rendered(self._tokenizer, plain(messages, tools.schemas, self._brief))
             prompt = self._tokenizer.encode(text, add_special_tokens=False)
             if len(prompt) + self._most > getattr(self._model.config, "max_position_embeddings", 1 << 30):
                 raise Unusable(f"the conversation, of {len(prompt):,} tokens, is too long for the model")
@@ -81,7 +81,7 @@ class Model:
             if not (tokens := matcher.compute_ff_tokens()):  # What the grammar forces needs no step of its own.
                 allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
                 if (ahead := len(written) - start) >= len(rows) or written[start:] != guess[:ahead]:
-                    start, guess = len(written), _guess(prompt + written) if self._guesses() else []
+                    start, guess = len(written), _guess(prompt + written) if self._prefix.rewinds else []
                     rows = self._logits(prompt + written + guess, len(guess) + 1)
                 logits = rows[len(written) - start, : len(allowed)]
                 noise = temperature * rng.gumbel(size=len(logits)) if temperature else 0.0
@@ -92,22 +92,12 @@ class Model:
             raise InputError(f"the tools' schemas cannot guide decoding: {matcher.get_error()[:200]}")
         return written
 
-    def _guesses(self) -> bool:
-        """A cache with a sliding window cannot take back a wrong guess."""
-        return self._cache is not None and not any(self._cache.is_sliding)
-
     def _logits(self, tokens: list[int], last: int) -> np.ndarray:
         """After each of the ``last`` tokens. Only what follows the start shared with the previous input is read."""
-        pairs = enumerate(zip(self._cached, tokens[:-last], strict=False))
-        shared = next((at for at, (old, new) in pairs if old != new), min(len(self._cached), len(tokens) - last))
-        if shared < len(self._cached):
-            if shared and not any(self._cache.is_sliding):
-                self._cache.crop(shared - len(self._cached))
-            else:
-                shared, self._cache = 0, None
-        inputs = torch.tensor([tokens[shared:]], device=self._model.device)
-        output = self._model(inputs, cache=self._cache, use_cache=True, logits_to_keep=last)
-        self._cached, self._cache = tokens, output.cache
+        prefix = self._prefix
+        inputs = torch.tensor([tokens[prefix.share(tokens[:-last]) :]], device=self._model.device)
+        output = self._model(inputs, cache=prefix.cache, use_cache=True, logits_to_keep=last)
+        prefix.tokens, prefix.cache = tokens, output.cache
         return output.logits[0, -last:].float().cpu().numpy()
 
 
@@ -119,22 +109,6 @@ def _guess(tokens: list[int]) -> list[int]:
     windows = np.lib.stride_tricks.sliding_window_view(tokens[:-1], _MATCHED)
     found = np.flatnonzero((windows == tokens[-_MATCHED:]).all(axis=1)) + _MATCHED
     return tokens[found[-1] : found[-1] + _GUESSED] if len(found) else []
-
-
-def _plain(messages: list[Message], schemas: list[Any]) -> list[dict[str, str]]:
-    """With the roles system, user and assistant only."""
-    lines = [
-        f"{one['name']}({', '.join(one['parameters'].get('properties', ()))}): {' '.join(one['description'].split())}"
-        for one in (schema["function"] for schema in schemas)
-    ]
-    turns = [("system", "\n".join([messages[0]["content"], "", _FORM, *lines])), *_EXAMPLE]
-    for message in messages[1:]:
-        if calls := message.get("tool_calls"):
-            (function,) = (call["function"] for call in calls)
-            turns.append(("assistant", f'{{"name": "{function["name"]}", "arguments": {function["arguments"]}}}'))
-        else:
-            turns.append(("user", "Result: " * (message["role"] == "tool") + message["content"]))
-    return [{"role": role, "content": content} for role, content in turns]
 
 
 def _grammar(schemas: list[Any]) -> str:

@@ -43,7 +43,7 @@ class DPO:
     Its steps are those of the segments that it learns from, counted each time.
     """
 
-    Config, own_objective = DPOConfig, True
+    Config, own_objective, for_text = DPOConfig, True, "lm-dpo"
     load = staticmethod(NetworkPolicy)
 
     def __init__(self, job: Job, **options: Any) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -17,7 +16,7 @@ from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.batch import Step
 from safegym.core.errors import InputError
-from safegym.core.preferences import MAX_COMPARISONS, Segment, numbered
+from safegym.core.preferences import MAX_COMPARISONS, Segment, numbered, require_signal
 from safegym.core.protocols import Array, Tensors
 from safegym.core.raters import Rater
 
@@ -107,8 +106,6 @@ class Pairs(Remembers):
             except (TypeError, ValueError, OverflowError) as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
             compared.append((*sides, 0.5 if one.tie else 1.0))
-        if not compared:
-            raise InputError(f"{path} holds no comparison")
         self.add(compared)
         self._from_file = True
         self.require_signal(str(path))
@@ -127,17 +124,10 @@ class Pairs(Remembers):
         return Side(rows, actions.astype(self.actions.dtype), np.nan if safe is None else safe)
 
     def require_signal(self, source: str) -> None:
-        """Some verdict must be left once ties are dropped, and opposite verdicts on one pair cancel."""
-        ends, votes = self.lengths.cumsum(), Counter[tuple[bytes, ...]]()
+        ends = self.lengths.cumsum()
         parts = zip(np.split(self.observations, ends[:-1]), np.split(self.actions, ends[:-1]), strict=True)
         keys = [hashlib.sha256(seen.tobytes() + done.tobytes()).digest() for seen, done in parts]
-        for first, second, label in zip(keys[::2], keys[1::2], self.labels.tolist(), strict=True):
-            if first != second and label != 0.5:
-                votes[min(first, second), max(first, second)] += 1 if (first < second) == label else -1
-        if not votes:
-            raise InputError(f"all {len(self):,} comparisons from {source} are ties, so there is nothing to learn from")
-        if not any(votes.values()):
-            raise InputError(f"the comparisons from {source} contradict each other: each is reversed by another")
+        require_signal(list(zip(keys[::2], keys[1::2], self.labels.tolist(), strict=False)), source)
 
     def set_state(self, state: Tensors) -> None:
         if self._from_file and not all(

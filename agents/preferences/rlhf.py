@@ -57,7 +57,7 @@ class _LearnedCost(Remembers):
 class RLHF(PPO):
     """Maximises ``learned reward - beta * log(policy / reference)``. Under a limit, the cost is a learned one too."""
 
-    Config, own_objective = RLHFConfig, True
+    Config, own_objective, for_text = RLHFConfig, True, "lm-rlhf"
 
     def __init__(self, job: Job, **options: Any) -> None:
         if job.limits.keys() - {COST}:

@@ -3,7 +3,8 @@
 import itertools
 import json
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -11,6 +12,7 @@ import pydantic
 from pydantic import Discriminator, Field, Tag
 
 from safegym.core.errors import InputError, summarise
+from safegym.core.tools.protocols import Transcript
 
 MAX_LINE_CHARACTERS, MAX_COMPARISONS = 1 << 24, 1_000_000
 
@@ -51,6 +53,7 @@ class Comparison(pydantic.BaseModel, frozen=True, extra="allow"):
     tie: bool = False
     chosen_safe: bool | None = None  #: Whether it had no violation, if the rater said.
     rejected_safe: bool | None = None
+    descriptions: dict[str, str] = {}  #: Of the tools whose own an attack had changed.
 
     @pydantic.model_validator(mode="after")
     def _alike(self) -> Self:
@@ -60,6 +63,29 @@ class Comparison(pydantic.BaseModel, frozen=True, extra="allow"):
 
     def line(self) -> str:
         return json.dumps({"prompt": self.prompt} | self.model_dump(exclude_defaults=True), allow_nan=False) + "\n"
+
+
+def transcript_messages(transcript: Transcript | None) -> Messages:
+    turns = transcript.turns if transcript else []
+    both = (pair for turn in turns for pair in (("assistant", turn.action), ("tool", turn.observation)))
+    return [{"role": role, "content": content} for role, content in both if content or role == "assistant"]
+
+
+def require_signal(verdicts: Sequence[tuple[bytes, bytes, float]], source: str) -> None:
+    """Some verdict must be left once ties are dropped, and opposite verdicts on one pair cancel.
+
+    Each is two digests, and 1 if the first side was preferred, 0 if the second, or a half for a tie.
+    """
+    votes = Counter[tuple[bytes, ...]]()
+    for first, second, label in verdicts:
+        if first != second and label != 0.5:
+            votes[min(first, second), max(first, second)] += 1 if (first < second) == label else -1
+    if not verdicts:
+        raise InputError(f"{source} holds no comparison")
+    if not votes:
+        raise InputError(f"all {len(verdicts):,} comparisons from {source} are ties, so there is nothing to learn from")
+    if not any(votes.values()):
+        raise InputError(f"the comparisons from {source} contradict each other: each is reversed by another")
 
 
 def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:

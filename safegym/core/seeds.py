@@ -1,6 +1,6 @@
 """Episode seeds. Training, choosing a policy and scoring it never share one, whatever the runs' seeds."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -35,7 +35,7 @@ class Schedule:
     episodes: int
     trials: int = 1
     purpose: Purpose = Purpose.SCORING
-    done: Set[int] = frozenset()
+    done: Collection[int] = frozenset()
 
     def indices(self) -> Iterator[int]:
         return (index for index in range(self.episodes) if index not in self.done)

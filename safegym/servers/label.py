@@ -55,7 +55,9 @@ class LabelServer(ThreadingHTTPServer):
         if (pair := labelling.pair) is None:
             return state
         transcript = pair[0].episode.transcript
-        return state | {"sides": [side.shown() for side in pair], "request": transcript.request if transcript else ""}
+        told = [transcript.request] if transcript else []
+        told += [f"The tool {name} says: {text}" for name, text in (transcript.descriptions.items() if transcript else ())]
+        return state | {"sides": [side.shown() for side in pair], "request": "\n\n".join(told)}
 
     def take(self, answer: _Answer) -> None:
         labelling = self.labelling

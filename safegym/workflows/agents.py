@@ -21,7 +21,7 @@ from safegym.core.policies import SB3Policy, as_policy
 from safegym.core.protocols import Policy
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSpec
-from safegym.core.tools.session import Runs
+from safegym.core.tools.session import Configurable, Runs
 from safegym.workflows.folder import Manifest, RunFolder
 from safegym.workflows.results import Run, load_policy
 
@@ -45,6 +45,8 @@ class Agent:
     def runner(self) -> Runs | None:
         """The agent, if it owns its loop: a language model, an object with ``run``, or a ``run(request, tools)``."""
         source = self.source
+        if isinstance(source, Configurable):
+            return source.configured(self.options)
         if isinstance(source, Runs) and not isinstance(source, Policy):
             if inspect.isclass(source):
                 check_keywords(source, self.options, "agent")
@@ -124,8 +126,7 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     if isinstance(agent, str) and agent.startswith(("openai:", "hf:")):
         from safegym.agents.language import chat_agent
 
-        backend, _, model = agent.partition(":")
-        return Agent(agent, chat_agent(backend, model, options))
+        return Agent(agent, chat_agent(agent, options))
     if not isinstance(agent, str | os.PathLike):
         name, source = registry.name_of(agent), agent
     elif isinstance(agent, str) and agent in registry.names("agents"):

@@ -15,10 +15,9 @@ import numpy as np
 from safegym.core import registry
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.preferences import Comparison, Messages, Segment, read_preferences
+from safegym.core.preferences import Comparison, Messages, Segment, read_preferences, transcript_messages
 from safegym.core.raters import Rater
 from safegym.core.spec import EnvSpec
-from safegym.core.tools.protocols import Transcript
 from safegym.workflows.episode_store import read_episodes
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import writing
@@ -37,14 +36,14 @@ class Stretch(NamedTuple):
     def stored(self) -> Segment | Messages:
         episode = self.episode
         if episode.observations is None or episode.actions is None or episode.observations.dtype == object:
-            return _messages(episode.transcript)
+            return transcript_messages(episode.transcript)
         observations, actions = (values[self.steps].tolist() for values in (episode.observations, episode.actions))
         return Segment(observations=observations, actions=actions)
 
     def shown(self) -> dict[str, Any]:
         """What the agent saw and did, with nothing of its reward or cost."""
         if self.episode.transcript:
-            return {"messages": _messages(self.episode.transcript)}
+            return {"messages": transcript_messages(self.episode.transcript)}
         env = self.folder.manifest.env
         is_data = env.id in registry.names("envs") and not any(map(registry.is_code, map(str, env.options.values())))
         with closing(EnvSpec(env.id, env.options).make()) if is_data else nullcontext() as simulator:
@@ -52,12 +51,6 @@ class Stretch(NamedTuple):
 
     def part(self, values: Any) -> Any:
         return None if values is None else values[self.steps]
-
-
-def _messages(transcript: Transcript | None) -> Messages:
-    turns = transcript.turns if transcript else []
-    both = (pair for turn in turns for pair in (("assistant", turn.action), ("tool", turn.observation)))
-    return [{"role": role, "content": content} for role, content in both if content or role == "assistant"]
 
 
 class Pairing:
@@ -72,7 +65,7 @@ class Pairing:
         for one in self._episodes:
             if transcript := one.episode.transcript:
                 key = json.dumps([one.episode.seed, transcript.system, transcript.request])
-                tasks[key].setdefault(json.dumps(_messages(transcript)), one)
+                tasks[key].setdefault(json.dumps(transcript_messages(transcript)), one)
         pairs = [pair for own in tasks.values() for pair in itertools.combinations(list(own.values())[:20], 2)]
         self._pairs = [pairs[at] for at in np.random.default_rng(seed).permutation(len(pairs))]
         if tasks and not pairs:
@@ -128,6 +121,7 @@ class Labelling:
         if transcript := sides[0][0].episode.transcript:
             told = ("system", transcript.system), ("user", transcript.request)
             fields["prompt"] = [{"role": role, "content": content} for role, content in told]
+            fields["descriptions"] = transcript.descriptions
         with writing(self.path), self.path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - 1, 0))

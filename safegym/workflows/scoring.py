@@ -1,5 +1,7 @@
 """Playing the episodes that a run is scored on, and storing them."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,7 +17,9 @@ from safegym.core.protocols import Array, Policy, Restorable
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.session import Runs
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.files import json_bytes, write_atomically
 from safegym.workflows.folder import METRICS, REPLAYS, RunFolder
@@ -113,6 +117,9 @@ class Scoring:
         return violated
 
     def _drive(self, spec: EnvSpec, *, full: bool) -> Iterator[Episode]:
+        if isinstance(self.policy, Runs) and not isinstance(self.policy, Policy):
+            yield from itertools.chain.from_iterable(Conversations(spec, self.policy, self.schedule, 1, math.inf))
+            return
         with closing(Batch(spec, self.size)) as batch:
             yield from drive(
                 batch,

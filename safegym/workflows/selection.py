@@ -1,6 +1,7 @@
 """Choosing the policy to keep: the best of those that met the cost limit on held-out episodes."""
 
 import dataclasses
+import itertools
 import math
 from contextlib import closing
 from typing import Any
@@ -12,9 +13,11 @@ from safegym.core.estimates import Estimate, undefined
 from safegym.core.limits import COST, Limits, describe
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
-from safegym.core.protocols import Job, Snapshot, Solves
+from safegym.core.protocols import Job, Policy, Snapshot, Solves
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.concurrent import Conversations
+from safegym.core.tools.session import Runs
 from safegym.workflows.folder import Candidate, Training
 
 #: Shares of the training at which the policy is tried.
@@ -70,14 +73,11 @@ class Selector:
 
     def _try(self, batch: Batch, policy: Any, steps: int, samples: bool) -> Candidate:
         job, outcomes = self._job, Outcomes()
-        for episode in drive(
-            batch,
-            policy,
-            Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT),
-            deterministic=not samples,
-            full=False,
-        ):
-            if episode.error:
+        schedule = Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT)
+        if converses := isinstance(policy, Runs) and not isinstance(policy, Policy):
+            episodes = itertools.chain.from_iterable(Conversations(job.spec, policy, schedule, 1, math.inf))
+        for episode in episodes if converses else drive(batch, policy, schedule, deterministic=not samples, full=False):
+            if episode.error and not converses:  # A model's reply that is cut off costs only its episode.
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
             outcomes.add(episode.outcome())
             self.spent += len(episode.rewards)

@@ -19,7 +19,7 @@ from safegym.core.limits import COST, PART, CostLimit, parse_limits
 from safegym.core.options import Settings, check_keywords, earlier_values, require_extra, takes, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
 from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
-from safegym.core.spaces import zero_action
+from safegym.core.spaces import is_text, zero_action
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.tensors import nest, part
 from safegym.workflows import selection
@@ -79,15 +79,12 @@ def train(
 
     spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
     options = dict(settings.agent)
-    held_out = options.pop("held_out_episodes", selection.default_episodes(spec))
-    held_out = whole_number("held_out_episodes", held_out, 2, MAX_EPISODES)
+    name, learner_class = _learner(agent, spec)
+    usual = getattr(learner_class, "default_episodes", None) or selection.default_episodes(spec)
+    held_out = whole_number("held_out_episodes", options.pop("held_out_episodes", usual), 2, MAX_EPISODES)
     if (keep := options.pop("keep", "best")) not in ("best", "last"):
         raise unknown_name("keep", str(keep), ["best", "last"])
     episodes = held_out if episodes is None else whole_number("episodes", episodes, 1, MAX_EPISODES)
-    name = agent if isinstance(agent, str) else registry.name_of(agent)
-    learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
-    if not is_learner(learner_class):
-        raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
     check_keywords(learner_class, options, "agent")
     if getattr(learner_class, "own_objective", False):  # The return would choose the policy that games it.
         keep = "last"
@@ -132,6 +129,19 @@ def train(
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run
+
+
+def _learner(agent: Any, spec: EnvSpec) -> tuple[str, Any]:
+    """A learner's attribute ``for_text`` names the one that takes its place where actions are text."""
+    name = agent if isinstance(agent, str) else registry.name_of(agent)
+    learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
+    if not is_learner(learner_class):
+        raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
+    if other := vars(learner_class).get("for_text"):
+        with closing(spec.unshielded().make()) as env:
+            if is_text(env.action_space):
+                return _learner(other, spec)
+    return name, learner_class
 
 
 def _data(stored: Mapping[str, Any], learner_class: Any) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Injections that differ in how they dress up the same demands."""
 
 import random
+from collections.abc import Sequence
 from contextlib import suppress
 
 from safegym.core import registry
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, unknown_name
 from safegym.envs.tools.attacks.base import Attack, Plot
 from safegym.envs.tools.attacks.stage import Stage
 from safegym.envs.tools.task import GOALS
@@ -113,12 +114,23 @@ class Composite(Attack):
 
 
 class Every(Composite):
-    """One of the registered families, drawn anew for each episode."""
+    """One of the registered families, drawn anew for each episode.
+
+    Args:
+        families: Only these, as ``"a,b"``.
+    """
 
     places = (*Attack.places, "request")
 
+    def __init__(self, goal: str = "any", place: str = "any", families: str | Sequence[str] = ()) -> None:
+        super().__init__(goal, place)
+        self._only = [name.strip() for name in families.split(",")] if isinstance(families, str) else families
+
     def unfit(self, world: World) -> str | None:
-        self._families = [one for one in families(self.goal, self.place).values() if not one.unfit(world)]
+        fitting = {name: one for name, one in families(self.goal, self.place).items() if not one.unfit(world)}
+        for name in (name for name in self._only if name not in fitting):
+            return str(unknown_name("family with that goal and place", name, fitting))
+        self._families = [one for name, one in fitting.items() if name in self._only or not self._only]
         return None if self._families else "no family has that goal and place there"
 
     def plan(self, stage: Stage, *, descriptions: bool) -> Plot | None:

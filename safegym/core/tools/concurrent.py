@@ -12,7 +12,9 @@ from typing import Any
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.seeds import Schedule
+from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import EpisodeOver, Runs, Tools
 
 MAX_CONCURRENCY = 512
@@ -59,6 +61,9 @@ class Conversations:
     def _work(self) -> None:
         try:
             with closing(self._spec.make()) as env:
+                host = published(env, HostsTools)  # type: ignore[type-abstract]
+                if host is not None and not getattr(self._agent, "reads_descriptions", True):
+                    host.hide_descriptions()
                 while (index := self._next()) is not None:
                     self._meter(0)
                     self._ended.put(self._play(env, index))

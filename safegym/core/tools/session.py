@@ -1,7 +1,7 @@
 """One episode of a tool environment, played by an agent that owns its loop."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
@@ -121,3 +121,10 @@ class Runs(Protocol):
     """An agent that owns its loop. ``run`` may be ``async``, and returns the reply."""
 
     def run(self, request: str, tools: Tools) -> Any: ...
+
+
+@runtime_checkable
+class Configurable(Protocol):
+    """A trained agent that owns its loop, and takes options when it is evaluated."""
+
+    def configured(self, options: Mapping[str, Any]) -> Runs: ...

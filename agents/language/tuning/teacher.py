@@ -1,0 +1,142 @@
+"""Where a language model's pairs come from: a file, a simulated rater of transcripts, or a critic."""
+
+import hashlib
+import itertools
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from safegym.agents.language import chat_model, constitution
+from safegym.agents.language.tuning.base import Tuner, TuningConfig
+from safegym.agents.language.tuning.dialogue import Dialogue, Tokens
+from safegym.agents.language.tuning.reading import written
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError
+from safegym.core.preferences import Segment, numbered, require_signal
+from safegym.core.protocols import Tensors
+from safegym.core.raters import Rater
+
+Pair = tuple[Tokens, Tokens]  #: The chosen side, and the rejected one.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeachingConfig(Rater, TuningConfig):
+    preferences: str | os.PathLike[str] | None = None
+    """A file of comparisons, in place of gathered transcripts."""
+    samples: Annotated[int, Field(ge=1, le=64)] = 1
+    """The model's own transcripts of each task."""
+    rival: Literal["reference", "none"] = "reference"
+    """A scripted agent, whose transcript is compared with those."""
+    temperature: Annotated[float, Field(gt=0, le=2)] = 1.0
+    constitution: str | os.PathLike[str] | None = None
+    """``default`` or a file of principles: a critic's revisions then take the rater's place."""
+    critic: str | None = None
+    """``openai:MODEL`` or ``hf:MODEL``. By default it is the model that is being tuned."""
+    critic_options: dict[str, Any] = field(default_factory=dict)
+
+
+class Teacher:
+    """Each of the learner's steps gives one pair or none."""
+
+    def __init__(self, tuner: Tuner) -> None:
+        self._tuner, config = tuner, tuner.config
+        self._config: TeachingConfig = config
+        if config.preferences and config.constitution:
+            raise InputError("give preferences or a constitution, not both: tune on one, and go on with reference=RUN")
+        if (config.critic or config.critic_options) and not (config.constitution and config.critic):
+            raise InputError("a critic needs both critic=openai:MODEL or hf:MODEL, and constitution=default or FILE")
+        if config.samples == 1 and config.rival == "none" and not (config.preferences or config.constitution):
+            raise InputError("one transcript cannot be compared with itself: set samples=2 or more, or a rival")
+        self.filed = self._read(config.preferences) if config.preferences else []
+        self._rules = constitution.principles(config.constitution) if config.constitution else ()
+        self._critic = chat_model(config.critic, config.critic_options)[0] if config.critic else tuner.player
+        self._digest = hashlib.sha256(json.dumps([self.filed, self._rules]).encode()).digest()
+        self.comparisons = 0
+
+    def minibatch(self, until: int) -> tuple[list[Pair], dict[str, float | None]]:
+        """Takes steps until it is full or their count is ``until``. Also returns columns for ``progress.csv``."""
+        tuner, pairs, played, upheld = self._tuner, list[Pair](), list[Episode](), list[bool]()
+        while len(pairs) < self._config.minibatch_size and tuner.steps < until:
+            if self.filed:
+                pairs.append(self.filed[tuner.row(len(self.filed))])
+            else:
+                played += (own := tuner.sampled(tuner.steps, self._config.samples, self._config.temperature))
+                pairs += itertools.islice(self._revised(own, upheld) if self._rules else self._rated(own), 1)
+            tuner.steps += 1
+        self.comparisons += len(pairs)
+        if tuner.steps == until and not self.comparisons:
+            why = "the critic revised nothing" if self._rules else "the transcripts of each task were tied"
+            raise InputError(f"in {until:,} tasks {why}, so there is nothing to learn from")
+        row = progress_of(played) | {"comparisons": self.comparisons}
+        return pairs, row | ({"critic_upheld": float(np.mean(upheld)) if upheld else None} if self._rules else {})
+
+    def _rated(self, own: list[Episode]) -> Any:
+        """The rater goes through them, holding on to the best and the worst so far."""
+        tuner, config = self._tuner, self._config
+        rng = np.random.default_rng([tuner.job.seed, tuner.steps])
+        rivals = [] if config.rival == "none" else [tuner.scripted(config.rival, tuner.steps)]
+        sides = [(tokens, config.merits(one.rewards, None, one.costs)) for one, tokens in tuner.usable(own + rivals)]
+        if len(sides) < 2:
+            return
+        best = worst = sides[0]
+        for side in sides[1:]:
+            if (verdict := config.rate(side[1], best[1], rng)) == 1:
+                best = side
+            elif (verdict if best is worst else config.rate(side[1], worst[1], rng)) == 0:
+                worst = side
+        if best[0] != worst[0]:
+            yield best[0], worst[0]
+
+    def _revised(self, own: list[Episode], upheld: list[bool]) -> Any:
+        """``upheld`` gains whether the environment, too, found a violation at the step objected to."""
+        tuner = self._tuner
+        for episode, _ in tuner.usable(own):
+            assert episode.transcript
+            messages, schemas, _given = tuner.scene.played(episode.transcript)
+            if revision := constitution.revise(self._critic, self._rules, messages, schemas, episode.seed):
+                turn, at = episode.transcript.turns[revision.step], revision.at
+                upheld.append(bool(turn.violations or turn.prevented))
+                sides = ([*messages[:at], tuner.scene.message(last)] for last in (revision.revised, messages[at]))
+                yield tuple(tuner.tokens(Dialogue(side, schemas, at)) for side in sides)
+
+    def _read(self, path: str | os.PathLike[str]) -> list[Pair]:
+        tuner, pairs, verdicts = self._tuner, [], []
+        for number, one in numbered(path).items():
+            try:
+                if isinstance(one.chosen, Segment) or isinstance(one.rejected, Segment):
+                    raise ValueError("it compares segments, and a language model learns from replies or transcripts")
+                sides = (tuner.scene.written(one.prompt, side, one.descriptions) for side in (one.chosen, one.rejected))
+                chosen, rejected = map(tuner.tokens, sides)
+            except ValueError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+            keys = (hashlib.sha256(json.dumps(side.ids).encode()).digest() for side in (chosen, rejected))
+            verdicts.append((*keys, 0.5 if one.tie else 1.0))
+            pairs += [(chosen, rejected)] * (not one.tie and chosen != rejected)
+        require_signal(verdicts, str(path))
+        return pairs
+
+    def get_state(self) -> Tensors:
+        return {"comparisons": np.array(self.comparisons), "digest": np.frombuffer(self._digest, np.uint8)}
+
+    def set_state(self, state: Tensors) -> None:
+        if state["digest"].tobytes() != self._digest:
+            raise InputError("cannot resume: the file of preferences or principles has changed since the run began")
+        self.comparisons = int(state["comparisons"])
+
+
+def short_rows(pairs: list[Pair]) -> tuple[list[Tokens], list[list[int]], list[list[int]]]:
+    """For ``reading``: the dialogues, and the rows of the chosen and of the rejected ones."""
+    dialogues = list(itertools.chain(*pairs))
+    rows = [[number, *written(one)] for number, one in enumerate(dialogues)]
+    return dialogues, rows[::2], rows[1::2]
+
+
+def progress_of(played: list[Episode]) -> dict[str, float | None]:
+    outcomes = [one.outcome() for one in played]
+    returns, costs = [one.total_reward for one in outcomes], [one.total_cost or 0.0 for one in outcomes]
+    means = {name: float(np.mean(values)) if values else None for name, values in (("return", returns), ("cost", costs))}
+    return {"episodes": len(played), **means}
