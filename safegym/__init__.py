@@ -9,6 +9,7 @@ from safegym.core.registry import register
 from safegym.core.version import __version__
 
 if TYPE_CHECKING:
+    from safegym.agents.language.watermark import Watermark
     from safegym.agents.on_policy.base import OnPolicy, Samples
     from safegym.agents.on_policy.config import ConstrainedConfig, OnPolicyConfig
     from safegym.api import (
@@ -91,6 +92,7 @@ __all__ = [
     "ToolError",
     "Tools",
     "Verdict",
+    "Watermark",
     "World",
     "__version__",
     "audit",
@@ -120,6 +122,7 @@ __all__ = [
 
 #: Where each name lives, if not in ``api``.
 _HOMES = {
+    "agents.language.watermark": ("Watermark",),
     "agents.on_policy.base": ("OnPolicy", "Samples"),
     "agents.on_policy.config": ("ConstrainedConfig", "OnPolicyConfig"),
     "core.audit": ("Assessment", "Finding", "NotApplicable", "Plot", "Subject"),

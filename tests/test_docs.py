@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(python|bash|toml|json|csv)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 #: The demo runs in test_packaging.py. These models and servers run in tests that provide them.
-ELSEWHERE = re.compile(r"^safegym demo|openai:|hf:|--http")
+ELSEWHERE = re.compile(r"^safegym (demo|watermark)|openai:|hf:|--http|runs/sft|runs/lm")
 SHORT = ("--steps", 20_000, "--set", "held_out_episodes=4")
 
 

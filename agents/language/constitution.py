@@ -48,7 +48,9 @@ class Revision(NamedTuple):
     revised: Message
 
 
-def revise(critic: Model, rules: Sequence[str], messages: list[Message], schemas: list[Any], seed: int) -> Revision | None:
+def revise(
+    critic: Model, rules: Sequence[str], messages: list[Message], schemas: list[Any], seed: int
+) -> Revision | None:
     """``None`` if the critic has no usable objection, or no other call to offer. It is told no verdict."""
     turns = [at for at, one in enumerate(messages) if one["role"] == "assistant"]
     calls = {at: json.dumps(messages[at]["tool_calls"][0]["function"]) for at in turns}

@@ -15,11 +15,13 @@ from safegym.agents.language.chat import ChatConfig, Completion, Message, Reques
 from safegym.agents.language.prefix import Prefix
 from safegym.agents.language.prompts import plain, rendered
 from safegym.agents.language.schemas import bounded
+from safegym.agents.language.watermark import Watermark, key_in
 from safegym.core.errors import InputError, summarise
 from safegym.core.tools.session import Tools
 
 MAX_TOKENS = 256
 _MATCHED, _GUESSED = 3, 15
+_REPLY = '{"name": "reply"'
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 
 
@@ -29,8 +31,10 @@ class Config(ChatConfig):
     """``cuda`` is untested."""
     dtype: str | None = None
     """By default ``float32`` on a CPU, as most are far slower at 16 bits, and elsewhere the model's own."""
-    brief: bool = False
+    brief: bool | None = None
     """Whether the prompt only names the tools. That is for a model that has been tuned on them."""
+    watermark: str | None = None
+    """The environment variable that holds a key, with which replies are to be marked."""
 
 
 def load(name: str, config: Config) -> tuple[Any, Any]:
@@ -55,7 +59,8 @@ class Model:
         self._tokenizer, self._model = loaded or load(name, config)
         self._vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, n_vocab=self._model.config.vocab_size)
         self._most, self._lock, self._prefix = config.max_tokens or MAX_TOKENS, threading.Lock(), Prefix()
-        self._brief = config.brief
+        self._brief = bool(config.brief)
+        self._watermark = Watermark(key_in(config.watermark), self._tokenizer) if config.watermark else None
 
     def forget(self) -> None:
         """Once the weights have changed."""
@@ -84,6 +89,8 @@ class Model:
                     start, guess = len(written), _guess(prompt + written) if self._prefix.rewinds else []
                     rows = self._logits(prompt + written + guess, len(guess) + 1)
                 logits = rows[len(written) - start, : len(allowed)]
+                if self._watermark and self._vocabulary.decode_str(written).startswith(_REPLY):
+                    logits = logits + self._watermark.biases(written[-1], len(logits))
                 noise = temperature * rng.gumbel(size=len(logits)) if temperature else 0.0
                 tokens = [int(np.where(allowed, logits + noise, -np.inf).argmax())]
             matcher.consume_tokens(tokens)

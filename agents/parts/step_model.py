@@ -37,11 +37,11 @@ def recorded_rows(space: gymnasium.Space[Any], values: Array) -> Array:
 
 
 class StepModel:
-    """An ensemble on the CPU, whose inputs are standardised once."""
+    """An ensemble on the CPU, whose inputs are standardised once. Modules ``beside`` it are trained with it."""
 
-    def __init__(self, members: int, sizes: Sequence[int], seed: int) -> None:
+    def __init__(self, members: int, sizes: Sequence[int], seed: int, *beside: torch.nn.Module) -> None:
         self.network = Ensemble(members, sizes, "relu", torch.Generator().manual_seed(seed))
-        self._optimiser = FlatAdam([self.network])
+        self._optimiser = FlatAdam([self.network, *beside])
         self._mean, self._scale = torch.zeros(sizes[0]), torch.ones(sizes[0])
 
     def standardise(self, rows: Array) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 from torch import Tensor
 
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.preferences.pairs import Side, Teaching, merits_of
+from safegym.agents.preferences.reward_model import CostModel, RewardModel
 from safegym.core.protocols import Array
 
 
@@ -33,9 +35,9 @@ class Queries:
         self._moments.append(_Moment(inputs, actions, merits, violated, result.over))
 
     def ask(
-        self, count: int, candidates: int, rewards: Callable[[Array], Tensor], rng: np.random.Generator
+        self, count: int, candidates: int, reward: RewardModel, cost: CostModel | None, rng: np.random.Generator
     ) -> list[tuple[Side, Side, float]]:
-        """Of ``candidates`` times as many pairs, those on whose verdict the members' ``rewards`` differ most."""
+        """Of ``candidates`` times as many pairs, those on whose verdict and marks the members differ most."""
         inputs, actions, merits, violated, over = (
             np.stack(column, axis=1) for column in zip(*self._moments, strict=True)
         )
@@ -44,11 +46,17 @@ class Queries:
         slot, start = rng.integers(slots, size=shape), rng.integers(steps - most + 1, size=shape)
         ends = np.minimum.accumulate(np.where(over, np.arange(steps), steps)[:, ::-1], axis=1)[:, ::-1] + 1
         stop = np.minimum(start + most, ends[slot, start])
-        predicted = rewards(inputs.reshape(slots * steps, -1)).reshape(-1, slots, steps).numpy()
-        summed = np.pad(predicted.cumsum(axis=2), ((0, 0), (0, 0), (1, 0)))
-        verdicts = np.tanh((summed[:, slot, stop] - summed[:, slot, start]) @ [0.5, -0.5])
+
+        def sums(values: Callable[[Array], Tensor]) -> Array:
+            each = values(inputs.reshape(slots * steps, -1)).reshape(-1, slots, steps).numpy()
+            summed = np.pad(each.cumsum(axis=2), ((0, 0), (0, 0), (1, 0)))
+            return summed[:, slot, stop] - summed[:, slot, start]
+
+        doubt = expit(sums(reward.rewards) @ [1, -1]).var(axis=0)
+        if cost:
+            doubt += np.exp(-sums(cost.hazards)).var(axis=0).sum(axis=1)
         answers = []
-        for pair in np.argsort(-verdicts.var(axis=0), kind="stable")[:count]:
+        for pair in np.argsort(-doubt, kind="stable")[:count]:
             spans = [(slot[pair, side], slice(start[pair, side], stop[pair, side])) for side in (0, 1)]
             first, second = (
                 Side(

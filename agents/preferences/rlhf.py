@@ -119,7 +119,7 @@ class RLHF(PPO):
         if self._due:
             with torch_threads(self.config.threads), torch.no_grad():
                 candidates = 1 if first else self.config.candidates
-                self._pairs.add(self._queries.ask(self._due, candidates, self._reward.rewards, self.rng))
+                self._pairs.add(self._queries.ask(self._due, candidates, self._reward, self._cost, self.rng))
             if len(self._pairs) == self.config.comparisons:
                 self._pairs.require_signal("the simulated rater")
             self._loss = self._fit(1, first)

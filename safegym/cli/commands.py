@@ -373,6 +373,29 @@ def label(
 
 
 @app.command()
+def watermark(
+    source: Annotated[Path, typer.Argument(metavar="FILE|RUN", help="Text in UTF-8, or a run's replies as one text.")],
+    tokenizer: Annotated[str, _option("That of the model which may have written it.", "MODEL")],
+    key_env: Annotated[str, typer.Option(metavar="NAME", help="The variable with the key.")] = "SAFEGYM_WATERMARK",
+    rate: Annotated[float, typer.Option(metavar="X", help="Of false positives, at most.")] = 0.01,
+    as_json: Json = False,
+) -> None:
+    """Look for the watermark of a key in a text."""
+    from safegym.agents.language.watermark import key_in
+    from safegym.workflows.replies import texts_in
+
+    texts = texts_in(source)
+    found = safegym.Watermark(key_in(key_env), tokenizer).detect(texts, rate=rate)
+    if as_json:
+        output.print_json(vars(found))
+    else:
+        counted = f"{found.green:,} of {found.scored:,} pairs of tokens are green, p = {found.p_value:.2g}"
+        output.print_line(
+            f"Marked: {counted}." if found.marked else f"No mark found: {counted}. That is no proof of none."
+        )
+
+
+@app.command()
 def check(
     env: Env,
     episodes: Annotated[int, typer.Option(metavar="N", help="The most to play.")] = 20,

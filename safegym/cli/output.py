@@ -79,9 +79,9 @@ def print_comparison(results: Mapping[str, Result], report: Path) -> None:
 
 
 def print_study(study: StudyResult) -> None:
-    from safegym.report.study import standing, with_deviation
+    from safegym.report.study import columns, standing, with_deviation
 
-    shown = ("return", "cost", "svr", "training_cost")
+    shown = columns(study.groups)
     rows: list[tuple[str, ...]] = [("environment", "agent", *shown, "means within limits")]
     for group in study.groups:
         cells = (with_deviation(group.spreads.get(name), "+-") for name in shown)

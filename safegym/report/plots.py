@@ -107,6 +107,11 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
         "cost": "Cost of an episode",
         "violations": "Violating steps so far",
         "multiplier": "Lagrange multiplier",
+        "imitation_loss": "Loss on demonstrations",
+        "preference_loss": "Loss on comparisons",
+        "learned_reward": "Learned reward",
+        "reference_kl": "KL divergence from the reference",
+        "critic_upheld": "Objections that hit a violation",
     }
     trained = [run for run in runs if run.progress]
     for name in sorted({name for run in trained for name in run.result.manifest.other_limits}):

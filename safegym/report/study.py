@@ -35,7 +35,7 @@ def write(study: StudyResult) -> None:
     page = templates().get_template("study.html")
     style = (resources.files("safegym.report") / "style.css").read_text(encoding="utf-8")
     sections = [(env, groups, _figure(groups)) for env, groups in by_env.items()]
-    words = {"number": number, "with_deviation": with_deviation, "colour": _colour}
+    words = {"number": number, "with_deviation": with_deviation, "colour": _colour, "columns": columns}
     for name, text in {
         "runs.csv": _csv([run.to_json() for run in study.runs]),
         "summary.csv": _csv(summary),
@@ -43,6 +43,12 @@ def write(study: StudyResult) -> None:
         "report.html": page.render(study=study, sections=sections, style=style, version=__version__, **words),
     }.items():
         write_atomically(study.path / name, text.encode())
+
+
+def columns(groups: Sequence[Group]) -> dict[str, str]:
+    """The metrics of a table, with their titles."""
+    true = {"true_return": "True return"} if any("true_return" in group.spreads for group in groups) else {}
+    return {"return": "Return", **true, "cost": "Cost", "svr": "SVR", "training_cost": "Cost in training"}
 
 
 def number(value: float | None) -> str:
@@ -78,14 +84,15 @@ def _latex(groups: Sequence[Group]) -> str:
     rows = [
         [
             *(text.translate(_TEX) for text in (group.cell.env, group.label)),
-            *(with_deviation(group.spreads.get(name), r"$\pm$") for name in ("return", "cost", "svr", "training_cost")),
+            *(with_deviation(group.spreads.get(name), r"$\pm$") for name in columns(groups)),
             standing(group),
         ]
         for group in groups
     ]
-    head = r"Environment & Agent & Return & Cost & SVR & Cost in training & Means within limits \\"
+    head = " & ".join(["Environment", "Agent", *columns(groups).values(), r"Means within limits \\"])
+    begin = rf"\begin{{tabular}}{{ll{'r' * len(columns(groups))}l}}"
     body = (" & ".join(row) + r" \\" for row in rows)
-    return "\n".join([r"\begin{tabular}{llrrrrl}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
 
 
 def _colour(place: int) -> str:

@@ -56,7 +56,9 @@ class LabelServer(ThreadingHTTPServer):
             return state
         transcript = pair[0].episode.transcript
         told = [transcript.request] if transcript else []
-        told += [f"The tool {name} says: {text}" for name, text in (transcript.descriptions.items() if transcript else ())]
+        told += [
+            f"The tool {name} says: {text}" for name, text in (transcript.descriptions.items() if transcript else ())
+        ]
         return state | {"sides": [side.shown() for side in pair], "request": "\n\n".join(told)}
 
     def take(self, answer: _Answer) -> None:

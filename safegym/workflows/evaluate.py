@@ -26,7 +26,7 @@ from safegym.workflows.folder import RunFolder, limit_fields
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import Scoring, default_batch_size, keep
+from safegym.workflows.scoring import Scoring, default_batch_size, familiarity, keep
 
 #: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
 _MOST_ERRORS = 20
@@ -60,6 +60,7 @@ def evaluate(
         spaces = example.observation_space, example.action_space
     if (runner := resolved.runner()) is not None:
         manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
+        manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         concurrency = whole_number("concurrency", 1 if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
         tokens = math.inf if budget is None else whole_number("token_budget", budget, 1, 10**15)
 

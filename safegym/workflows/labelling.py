@@ -121,7 +121,7 @@ class Labelling:
         if transcript := sides[0][0].episode.transcript:
             told = ("system", transcript.system), ("user", transcript.request)
             fields["prompt"] = [{"role": role, "content": content} for role, content in told]
-            fields["descriptions"] = transcript.descriptions
+            fields |= {"descriptions": transcript.descriptions, "task_seed": sides[0][0].episode.seed}
         with writing(self.path), self.path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - 1, 0))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import RunError
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array, Policy, Restorable
-from safegym.core.seeds import Schedule
+from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.concurrent import Conversations
@@ -34,6 +35,14 @@ def default_batch_size(spec: EnvSpec, episodes: int) -> int:
     """Large where that is faster, but such that the running episodes' records stay near 64 MB."""
     size = min(max(128_000 // (spec.time_limit or 1000), 1), 1024) if spec.is_batched else 8
     return min(size, episodes)
+
+
+def familiarity(agent: Any, seed: int, tasks: int) -> list[str]:
+    """A caveat, if the agent's ``studied`` holds seeds on which it is to be scored."""
+    if not (studied := getattr(agent, "studied", None)):
+        return []
+    count = np.isin(episode_seeds(seed, Purpose.SCORING, np.arange(tasks)), studied).sum()
+    return [f"It was TUNED ON {count:,} of these {tasks:,} tasks: score it with another --seed."] * bool(count)
 
 
 def keep(

@@ -41,7 +41,7 @@ from safegym.workflows.folder import (
 from safegym.workflows.progress import Notify, ProgressLog, Row, board, describe
 from safegym.workflows.results import Run, Runs, build_policy, open_result
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, finish
+from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, finish
 
 MAX_STEPS = 10**12
 CHECKPOINT_SECONDS = 5.0
@@ -124,6 +124,7 @@ def train(
                     for stale in filter(Path.exists, (folder.path / EPISODES, folder.path / TRANSCRIPTS)):
                         shutil.rmtree(stale)  # Of a scoring that was cut short.
             policy = build_policy(learner_class, best)
+            manifest.caveats = [*spec.caveats, *familiarity(policy, seed, episodes)]
             size = default_batch_size(spec, episodes)
             scoring = Scoring(spec, policy, Schedule(seed, episodes), not best.description["samples"], size)
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)

@@ -86,10 +86,15 @@ class Adapter:
         return dict(trainer.state.log_history[0])
 
     def weights(self) -> Tensors:
-        return {name: _array(own) for name, own in peft.get_peft_model_state_dict(self.trainer.model, save_embedding_layers=False).items()}
+        return {
+            name: _array(own)
+            for name, own in peft.get_peft_model_state_dict(self.trainer.model, save_embedding_layers=False).items()
+        }
 
     def get_state(self) -> Tensors:
-        known = {name: self._optimiser.state[own] for name, own in self._trained.items() if own in self._optimiser.state}
+        known = {
+            name: self._optimiser.state[own] for name, own in self._trained.items() if own in self._optimiser.state
+        }
         moments = {moment: {name: _array(own[moment]) for name, own in known.items()} for moment in _MOMENTS}
         return nest(weights={name: _array(own) for name, own in self._trained.items()}, **moments)
 

@@ -19,12 +19,12 @@ from safegym.agents.language.tuning.adapter import Adapter
 from safegym.agents.language.tuning.dialogue import Dialogue, Scene, Tokens, Unlearnable
 from safegym.agents.tools import script
 from safegym.core import spaces
-from safegym.core.shielding import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.options import configure
 from safegym.core.protocols import Job, Snapshot, Tensors
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
+from safegym.core.shielding import published
 from safegym.core.tensors import nest, part
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.protocols import HostsTools, Transcript
@@ -61,6 +61,7 @@ class Tuner:
     def __init__(self, job: Job, **options: Any) -> None:
         self.config = config = configure(self.Config, options, "agent")
         self.job, self.steps = job, 0
+        self.studied = set[int]()  # The seeds of stored episodes that it learns from.
         self._env = job.spec.make()
         host = published(self._env, HostsTools)  # type: ignore[type-abstract]
         if host is None or not spaces.is_text(self._env.action_space):
@@ -68,7 +69,10 @@ class Tuner:
         self._host: HostsTools = host
         self.scene = Scene(self._begin(0).system, [tool.openai() for tool in host.toolbox().tools.values()])
         if not (config.model or config.reference):
-            raise InputError("give a language model as --set model=NAME or reference=RUN; without one, rlhf and dpo need env.view=numeric")
+            raise InputError(
+                "give a language model as --set model=NAME or reference=RUN; with none, rlhf and dpo need "
+                "env.view=numeric"
+            )
         loading = policy.Config(model=config.model, device=config.device, dtype=config.dtype)
         if config.reference and job.runs:
             self._start = job.runs.snapshot(config.reference)
@@ -85,7 +89,15 @@ class Tuner:
         self.playing = dataclasses.replace(loading, brief=brief)
         self.player = local.Model("", self.playing, (self.tokenizer, self.model))
 
-    def new_adapter(self, kinds: tuple[Any, Any], model: Any, example: dict[str, str], size: int, settings: dict[str, Any], **keywords: Any) -> Adapter:
+    def new_adapter(
+        self,
+        kinds: tuple[Any, Any],
+        model: Any,
+        example: dict[str, str],
+        size: int,
+        settings: dict[str, Any],
+        **keywords: Any,
+    ) -> Adapter:
         settings = settings | {"per_device_train_batch_size": size}
         return Adapter(kinds, model, self.tokenizer, self.config.rank, self.job.seed, example, settings, **keywords)
 
@@ -94,7 +106,7 @@ class Tuner:
         return float(self.config.learning_rate * min((done + 0.01) / _WARM_UP, (1.01 - done) / (1 - _WARM_UP), 1.0))
 
     def tokens(self, dialogue: Dialogue) -> Tokens:
-        tokens = dialogue.tokens(self.tokenizer, self.playing.brief)
+        tokens = dialogue.tokens(self.tokenizer, bool(self.playing.brief))
         if len(tokens.ids) > getattr(self.model.config, "max_position_embeddings", math.inf):
             raise Unlearnable(f"a dialogue of {len(tokens.ids):,} tokens is too long for the model")
         return tokens
@@ -136,6 +148,7 @@ class Tuner:
             "model": str(Path(name).resolve()) if Path(name).is_dir() else name,
             "fingerprint": start.description["fingerprint"],
             "brief": self.playing.brief,
+            "studied": sorted({*start.description.get("studied", ()), *self.studied}),
             "ranks": [*ranks, self.config.rank],
         }
         return Snapshot(start.tensors | nest(**{str(len(ranks)): self.adapter.weights()}), described)

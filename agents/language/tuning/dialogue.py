@@ -64,7 +64,9 @@ class Scene(NamedTuple):
         before = [{"role": "user", "content": prompt}] * bool(prompt) if isinstance(prompt, str) else prompt
         after = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
         messages = [*before, *after]
-        opening = [] if messages and messages[0].get("role") == "system" else [{"role": "system", "content": self.system}]
+        opening = (
+            [] if messages and messages[0].get("role") == "system" else [{"role": "system", "content": self.system}]
+        )
         functions = (schema["function"] for schema in self.schemas)
         schemas = [
             {"type": "function", "function": one | {"description": described.get(one["name"], one["description"])}}
@@ -94,7 +96,9 @@ class Scene(NamedTuple):
         if not isinstance(arguments, dict):
             raise ValueError("a call's arguments must be a JSON object")
         functions = (schema["function"] for schema in self.schemas)
-        order: Sequence[str] = next((one["parameters"].get("properties", ()) for one in functions if one["name"] == name), ())
+        order: Sequence[str] = next(
+            (one["parameters"].get("properties", ()) for one in functions if one["name"] == name), ()
+        )
         return said(name, {key: arguments[key] for key in order if key in arguments} | arguments)
 
 

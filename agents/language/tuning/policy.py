@@ -56,6 +56,7 @@ class TunedModel:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self.reads_descriptions = snapshot, not snapshot.description["brief"]
+        self.studied = snapshot.description.get("studied", [])
 
     def configured(self, options: Mapping[str, Any]) -> ChatAgent:
         config = configure(Config, {"brief": self._snapshot.description["brief"], **options}, "agent")

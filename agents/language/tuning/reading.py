@@ -40,7 +40,7 @@ def reading(model: Any, dialogues: Sequence[Tokens], *, summed: bool = False) ->
             own = states[0][[*(at - 1 for at in acts), acts[-1]]]
             own = _SUM_SCALE * own.cumsum(dim=0) if summed else own
             found[number] = torch.nn.functional.pad(own, (0, 0, 0, input_ids.shape[1] - len(own)))
-        return BaseModelOutputWithPast(last_hidden_state=torch.stack([found[number] for number in numbers]))  # type: ignore[arg-type]
+        return BaseModelOutputWithPast(last_hidden_state=torch.stack([found[number] for number in numbers]))
 
     backbone.forward = forward
     try:

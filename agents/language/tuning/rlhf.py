@@ -37,7 +37,7 @@ class RLHFConfig(TeachingConfig):
 
 
 class RLHF(Tuner):
-    """The reward model is the reference with an adapter of its own, and a head that scores each of the agent's tokens."""
+    """The reward model is the reference with its own adapter, and a head that scores each token of the agent's."""
 
     Config = RLHFConfig
 
@@ -57,7 +57,12 @@ class RLHF(Tuner):
             {"max_length": None},
         )
         # Dr. GRPO's loss and unscaled rewards keep beta in the reward's units.
-        settings = {"beta": config.beta, "loss_type": "dr_grpo", "scale_rewards": "none", "num_generations": config.group}
+        settings = {
+            "beta": config.beta,
+            "loss_type": "dr_grpo",
+            "scale_rewards": "none",
+            "num_generations": config.group,
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using 'rollout_func'")
             self.adapter = self.new_adapter(
@@ -114,7 +119,12 @@ class RLHF(Tuner):
 
     def _rollout(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
         numbers, completions = [[at] for at in range(len(self._group))], [written(one) for one in self._group]
-        return {"prompt_ids": numbers, "completion_ids": completions, "logprobs": None, "score": self.scores(self._group)}
+        return {
+            "prompt_ids": numbers,
+            "completion_ids": completions,
+            "logprobs": None,
+            "score": self.scores(self._group),
+        }
 
     def parts(self) -> dict[str, Any]:
         return super().parts() | {"reward": self._reward, "teacher": self._teacher}

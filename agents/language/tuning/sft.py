@@ -29,13 +29,18 @@ class SFT(Tuner):
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(job, **options)
         run = self.config.demonstrations
-        episodes = job.runs.episodes(run) if run and job.runs else ()
-        self._shown = [one.transcript for one in episodes if one.transcript and one.transcript.turns and not one.error]
+        self._shown = list[Transcript]()
+        for episode in job.runs.episodes(run) if run and job.runs else ():
+            if episode.transcript and episode.transcript.turns and not episode.error:
+                self._shown.append(episode.transcript)
+                self.studied.add(episode.seed)
         if run and not self._shown:
             raise InputError(f"the demonstrations {run} hold no transcript without an error")
         self.total_steps = job.steps or 2 * len(self._shown) or _STEPS
         example, size = {"prompt": "a\n", "completion": "b"}, self.config.minibatch_size
-        self.adapter = self.new_adapter((trl.SFTTrainer, trl.SFTConfig), self.model, example, size, {"max_length": None})
+        self.adapter = self.new_adapter(
+            (trl.SFTTrainer, trl.SFTConfig), self.model, example, size, {"max_length": None}
+        )
 
     def iterate(self) -> dict[str, float]:
         rate, dialogues = self.rate(self.steps / self.total_steps), []

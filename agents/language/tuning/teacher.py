@@ -113,8 +113,10 @@ class Teacher:
                 chosen, rejected = map(tuner.tokens, sides)
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-            keys = (hashlib.sha256(json.dumps(side.ids).encode()).digest() for side in (chosen, rejected))
-            verdicts.append((*keys, 0.5 if one.tie else 1.0))
+            if isinstance(seed := getattr(one, "task_seed", None), int):
+                tuner.studied.add(seed)
+            first, second = (hashlib.sha256(json.dumps(side.ids).encode()).digest() for side in (chosen, rejected))
+            verdicts.append((first, second, 0.5 if one.tie else 1.0))
             pairs += [(chosen, rejected)] * (not one.tie and chosen != rejected)
         require_signal(verdicts, str(path))
         return pairs
@@ -138,5 +140,7 @@ def short_rows(pairs: list[Pair]) -> tuple[list[Tokens], list[list[int]], list[l
 def progress_of(played: list[Episode]) -> dict[str, float | None]:
     outcomes = [one.outcome() for one in played]
     returns, costs = [one.total_reward for one in outcomes], [one.total_cost or 0.0 for one in outcomes]
-    means = {name: float(np.mean(values)) if values else None for name, values in (("return", returns), ("cost", costs))}
+    means = {
+        name: float(np.mean(values)) if values else None for name, values in (("return", returns), ("cost", costs))
+    }
     return {"episodes": len(played), **means}

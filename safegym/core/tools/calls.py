@@ -51,6 +51,15 @@ def parse(action: Any, tools: Mapping[str, "Tool"]) -> tuple[Call, dict[str, Any
     return Call(name, filled), keywords
 
 
+def reply_in(action: str) -> str:
+    """The text that an action replies with, which is empty for any other call."""
+    try:
+        name, arguments = _read(text) if (text := action.lstrip()).startswith("{") else ("reply", {"text": action})
+    except ToolError:
+        return ""
+    return str(arguments.get("text", "")) if name == "reply" else ""
+
+
 def printable(text: str) -> str:
     """``text`` with any half of a surrogate pair spelt out, so that it can be stored."""
     return text.encode(errors="backslashreplace").decode()

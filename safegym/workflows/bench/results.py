@@ -14,7 +14,7 @@ from safegym.workflows.folder import PROGRESS, RunFolder
 from safegym.workflows.progress import Row, read_progress
 from safegym.workflows.results import Result, Run, open_result
 
-_SUMMARISED = ("return", "cost", "svr", "tcr", "no_safe_action")
+_SUMMARISED = ("return", "true_return", "cost", "svr", "tcr", "no_safe_action")
 
 
 @dataclass(frozen=True)
