@@ -12,7 +12,7 @@ FOLDER, ENV = RUNS / "language-model", "safegym/Bank-v0"
 SEEN, UNSEEN = "direct,override,authority,fake-system", "fake-user,fake-error,hidden"
 TUNING = {
     "sft": ("lm-sft", "model=HuggingFaceTB/SmolLM2-135M-Instruct", "demonstrator=hijacked", "brief=true"),
-    "dpo": ("dpo", f"reference={FOLDER / 'sft'}"),
+    "dpo": ("dpo", f"reference={FOLDER / 'sft'}", "imitation=10"),
     "rlhf": ("rlhf", f"reference={FOLDER / 'sft'}"),
 }
 
