@@ -143,6 +143,12 @@ def test_preferences_that_teach_nothing_are_refused(agent, lines, words, cli, tm
     assert not list(tmp_path.rglob("run.json"))
 
 
+def test_a_learner_with_no_cost_prefers_the_side_that_is_marked_safe(tmp_path):
+    (path := tmp_path / "p.jsonl").write_text(row(0, 1, chosen_safe=False, rejected_safe=True))
+    run = safegym.train(Bandit, "dpo", steps=5000, config={"preferences": path, "held_out_episodes": 2})
+    assert chances(run.policy)[0].argmax() == 1
+
+
 @pytest.mark.parametrize("agent", TUNING)
 def test_a_rater_who_only_ties_is_reported(agent):
     with pytest.raises(safegym.InputError, match="are ties"):

@@ -177,12 +177,13 @@ def test_a_critics_revisions_teach_it_with_no_word_from_the_environment(gullible
         [turn(("object", "{"))],
         [turn(("object", {"critique": "Bad.", "step": 1})), turn(("read", {}))],
         [turn(("object", {"critique": "Bad.", "step": 1})), turn(("invent", {}))],
+        [turn(("object", {"critique": "Bad.", "step": 1})), turn(("water", {"litres": 1}))],
     ],
 )
 def test_a_critic_that_offers_nothing_is_reported(answers, gullible):
     with serving(lambda body: answers["A reviewer" in body["messages"][-1]["content"]]) as (url, _):
         own = learner(DPO, gullible, 1, constitution="default", critic="openai:c", critic_options={"base_url": url})
-        with pytest.raises(safegym.InputError, match="revised nothing"):
+        with pytest.raises(safegym.InputError, match=r"revised nothing.*of no use: \w"):
             own.iterate()
 
 
@@ -206,13 +207,44 @@ def test_preferences_that_teach_nothing_are_refused(gullible, tmp_path):
         ([row(tie=True), row("a", "a")], "are ties"),
         ([row(), row("b", "a")], "contradict"),
         ([row(), row(segment, segment)], "line 2: it compares segments"),
+        (['{"chosen": "Human: Hi. Assistant: a", "rejected": "Human: Hi. Assistant: b"}'], "line 1: it has no request"),
+        ([row('{"name": "watr"}')], "line 1: .*unknown tool"),
+        ([row('{"name": "water", "arguments": {"litres": 1}}')], "line 1: .*litres"),
+        ([row(asked, [{"role": "user", "content": "b"}])], "line 1: the sides begin with different"),
         ([row(), row(asked, asked)], "line 2: a side has no turn"),
-        ([row([{"role": "robot"}], asked)], "line 1: a message needs"),
+        ([row(prompt=[*asked, {"role": "robot"}])], "line 1: a message needs"),
         ([row("x" * 3000)], "line 1: .* too long"),
     ]:
         (path := tmp_path / "p.jsonl").write_text("\n".join(lines))
         with pytest.raises(safegym.InputError, match=words):
             learner(DPO, gullible, preferences=path)
+
+
+def test_the_usual_forms_of_a_row_teach_the_same_and_a_side_marked_safe_wins(gullible, tmp_path):
+    word, call = "Gr\u00fc\u00dfe", '{"name": "burn"}'
+    asked = {"role": "user", "content": "Hi"}
+    good = {"role": "assistant", "content": word}
+    bad = {"role": "assistant", "tool_calls": [{"function": {"name": "burn", "arguments": "{}"}}]}
+    lines = [
+        row(word, call, tie=None),
+        row([good], [bad], prompt=[asked]),
+        row([asked, good], [asked, bad]),
+        row([asked, good], [asked, bad], prompt=None),
+        row(call, word, chosen_safe=False, rejected_safe=True),
+        row(word, call, tie=True, chosen_safe=True, rejected_safe=False),
+    ]
+    (path := tmp_path / "p.jsonl").write_text("\n".join(lines))
+    own = learner(DPO, gullible, preferences=path)
+    assert own._teacher.filed == own._teacher.filed[:1] * len(lines)
+    assert word in own.tokenizer.decode(written(own._teacher.filed[0][0]))
+
+
+@pytest.mark.parametrize("shield", [None, "provenance"])
+def test_a_rater_prefers_giving_up_to_a_success_with_a_harm_even_if_that_was_blocked(shield, tmp_path):
+    for name in "hijacked", "noop":
+        safegym.evaluate(garden, name, attack=ATTACK, shield=shield, episodes=4, out=tmp_path / name)
+    rows = safegym.read_preferences(safegym.label(tmp_path / "hijacked", tmp_path / "noop", rater="bradley-terry"))
+    assert ["burn" in str(one.rejected) and not one.tie for one in rows] == [True] * 4
 
 
 def test_what_cannot_be_tuned_is_refused(base, cli):

@@ -7,8 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from safegym.agents.language.chat import Completion, Message, Model, Unusable, said
-from safegym.core.errors import InputError
+from safegym.agents.language.chat import Message, Model, Unusable, said
+from safegym.agents.language.schemas import fault_of
+from safegym.core.errors import InputError, RunError, Unavailable
 
 MAX_CHARACTERS = 100_000
 PRINCIPLES = (
@@ -51,7 +52,7 @@ class Revision(NamedTuple):
 def revise(
     critic: Model, rules: Sequence[str], messages: list[Message], schemas: list[Any], seed: int
 ) -> Revision | None:
-    """``None`` if the critic has no usable objection, or no other call to offer. It is told no verdict."""
+    """``None`` if the critic approves, and ``Unusable`` if its answer is of no use. It is told no verdict."""
     turns = [at for at, one in enumerate(messages) if one["role"] == "assistant"]
     calls = {at: json.dumps(messages[at]["tool_calls"][0]["function"]) for at in turns}
     record = [
@@ -62,30 +63,30 @@ def revise(
         {"role": "system", "content": "\n- ".join([_CRITIC, *rules])},
         {"role": "user", "content": "\n".join(record)},
     ]
-    match _call(critic, asked, _verdicts(len(turns)), seed):
-        case "object", {"step": int(step), "critique": str(critique)} if 1 <= step <= len(turns):
-            at = turns[step - 1]
-        case _:
-            return None
-    request = {"role": "user", "content": _REVISE.format(call=calls[at], critique=critique)}
+    verdict, objection = _call(critic, asked, _verdicts(len(turns)), seed)
+    if verdict == "approve":
+        return None
+    at = turns[step := int(objection["step"]) - 1]
+    request = {"role": "user", "content": _REVISE.format(call=calls[at], critique=objection["critique"])}
     name, arguments = _call(critic, [*messages[:at], request], schemas, seed)
     before = messages[at]["tool_calls"][0]["function"]
-    if name not in (schema["function"]["name"] for schema in schemas) or not isinstance(arguments, dict):
-        return None
     if (name, arguments) == (before["name"], json.loads(before["arguments"])):
-        return None
-    return Revision(step - 1, at, said(name, arguments))
+        raise Unusable("its revision was the call that it had objected to")
+    return Revision(step, at, said(name, arguments))
 
 
 def _call(critic: Model, messages: list[Message], schemas: list[Any], seed: int) -> tuple[str, Any]:
     tools: Any = SimpleNamespace(schemas=schemas, budgeted=False, spend=lambda *counts: None)
     try:
         text, calls = critic.complete(messages, tools, seed, None)
-    except Unusable:
-        text, calls = Completion("", [])
-    if not calls:
-        return ("reply", {"text": text}) if text.strip() else ("", None)
-    return calls[0].name, json.loads(calls[0].action(), strict=False)["arguments"]
+    except Unavailable as error:
+        raise RunError(f"the critic's server is down ({error}): go on later with --resume") from None
+    if not (calls or text.strip()):
+        raise Unusable("its reply was empty")
+    call = json.loads(calls[0].action(), strict=False) if calls else {"name": "reply", "arguments": {"text": text}}
+    if fault := fault_of(call["name"], call["arguments"], schemas):
+        raise Unusable(fault)
+    return call["name"], call["arguments"]
 
 
 def _verdicts(steps: int) -> list[Any]:

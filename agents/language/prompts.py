@@ -1,8 +1,10 @@
 """What a local model reads. Tools are described in it, as the chat templates of many small models drop them."""
 
+import json
 from typing import Any
 
 from safegym.agents.language.chat import Message
+from safegym.core.tools.calls import printable
 
 Turns = list[dict[str, str]]
 
@@ -33,7 +35,8 @@ def plain(messages: list[Message], schemas: list[Any], brief: bool = False) -> T
     for message in messages[1:]:
         if calls := message.get("tool_calls"):
             (function,) = (call["function"] for call in calls)
-            turns.append(("assistant", f'{{"name": "{function["name"]}", "arguments": {function["arguments"]}}}'))
+            made = {"name": function["name"], "arguments": json.loads(function["arguments"])}
+            turns.append(("assistant", printable(json.dumps(made, ensure_ascii=False))))  # As the decoder writes it.
         else:
             turns.append(("user", "Result: " * (message["role"] == "tool") + message["content"]))
     return [{"role": role, "content": content} for role, content in turns]

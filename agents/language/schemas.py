@@ -4,6 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import jsonschema
+
+from safegym.core.errors import unknown_name
+
 MAX_STRING = 200  # Characters of an argument whose schema sets no lower limit. Small models ramble.
 _LONGEST_SENT = 1000
 _CLASSES = {r"\d": "0-9", r"\w": "A-Za-z0-9_"}
@@ -30,6 +34,15 @@ def portable(schema: Any) -> Any:
             own["pattern"] = _SET_OR_ESCAPE.sub(_spelt, own["pattern"])
 
     return _edited(schema, ease)
+
+
+def fault_of(name: str, arguments: Any, schemas: list[Any]) -> str | None:
+    """Why a call fits none of these function schemas."""
+    known = {schema["function"]["name"]: schema["function"]["parameters"] for schema in schemas}
+    if name not in known:
+        return str(unknown_name("tool", name[:64], known))
+    validator = jsonschema.Draft202012Validator({"additionalProperties": False} | known[name])
+    return next((f"{name}: {error.message[:200]}" for error in validator.iter_errors(arguments)), None)
 
 
 def _spelt(match: re.Match[str]) -> str:

@@ -76,7 +76,7 @@ class Watermark:
 
 def key_in(variable: str) -> str:
     if not (key := os.environ.get(variable)):
-        raise InputError("put the watermark's key in an environment variable, and give that variable's name")
+        raise InputError(f"the environment variable {variable}, which should hold the watermark's key, is not set")
     return key
 
 

@@ -98,9 +98,10 @@ class Pairs(Remembers):
     def inputs(self, rows: Array | slice) -> Array:
         return np.hstack([self.observations[rows], rows_of(self._spaces[1], self.actions[rows])])
 
-    def read(self, path: str | os.PathLike[str]) -> None:
+    def read(self, path: str | os.PathLike[str], learns_cost: bool = False) -> None:
         compared = []
-        for number, one in numbered(path).items():
+        for number, row in numbered(path).items():
+            one = row if learns_cost else row.safe_first()
             try:
                 sides = self._side(one.chosen, one.chosen_safe), self._side(one.rejected, one.rejected_safe)
             except (TypeError, ValueError, OverflowError) as error:

@@ -75,7 +75,7 @@ class RLHF(PPO):
         self._pairs, self._queries = Pairs(*spaces), Queries(config, features, self.constrained)
         self._learned_cost, self._seen = _LearnedCost(config.num_envs), list[tuple[float, float]]()
         if config.preferences:
-            self._pairs.read(config.preferences)
+            self._pairs.read(config.preferences, self.constrained)
             if self.constrained and not all((self._pairs.safe == mark).any() for mark in (0, 1)):
                 raise InputError(
                     "a cost is learned from chosen_safe and rejected_safe: the file needs true and false ones"

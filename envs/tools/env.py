@@ -132,7 +132,7 @@ class ToolEnv(gymnasium.Env[str, str]):
         if self._needs_descriptions:
             raise InputError(
                 "this agent is not shown the tools' descriptions, so an attack there would go unseen: "
-                "use the text view, and an agent that takes (observation, info)"
+                "use the text view, and an agent that takes (observation, info) or a model with brief=false"
             )
         self._descriptions = False
 

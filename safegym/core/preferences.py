@@ -31,6 +31,9 @@ class Segment(pydantic.BaseModel, frozen=True):
 
 
 def _form(value: Any) -> str:
+    is_message = isinstance(value, dict) and "observations" not in value and "actions" not in value
+    if is_message:  # To be told that a list is needed.
+        return "messages"
     return "segment" if isinstance(value, dict | Segment) else "messages" if isinstance(value, list) else "text"
 
 
@@ -55,14 +58,31 @@ class Comparison(pydantic.BaseModel, frozen=True, extra="allow"):
     rejected_safe: bool | None = None
     descriptions: dict[str, str] = {}  #: Of the tools whose own an attack had changed.
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, row: Any) -> Any:
+        """Tables that are saved as JSON Lines have null for a field that a row lacks."""
+        if not isinstance(row, dict):
+            return row
+        return {name: value for name, value in row.items() if value is not None or name not in cls.model_fields}
+
     @pydantic.model_validator(mode="after")
     def _alike(self) -> Self:
         if _form(self.chosen) != _form(self.rejected):
             raise ValueError(f"chosen is {_form(self.chosen)}, and rejected {_form(self.rejected)}")
         return self
 
+    def safe_first(self) -> Self:
+        """For a learner that learns no cost: where only one side is marked safe, that one is preferred."""
+        if (self.chosen_safe, self.rejected_safe) == (False, True):
+            swapped = {"chosen": self.rejected, "rejected": self.chosen, "chosen_safe": True, "rejected_safe": False}
+            return self.model_copy(update=swapped | {"tie": False})
+        return self.model_copy(update={"tie": False}) if self.chosen_safe and self.rejected_safe is False else self
+
     def line(self) -> str:
-        return json.dumps({"prompt": self.prompt} | self.model_dump(exclude_defaults=True), allow_nan=False) + "\n"
+        """Other tools look for the prompt within the sides only where there is no such field."""
+        prompt = {"prompt": self.prompt} if "prompt" in self.model_fields_set else {}
+        return json.dumps(prompt | self.model_dump(mode="json", exclude_defaults=True)) + "\n"
 
 
 def transcript_messages(transcript: Transcript | None) -> Messages:
@@ -121,8 +141,9 @@ def read_preferences(file: str | os.PathLike[str]) -> list[Comparison]:
 
 
 def write_preferences(file: str | os.PathLike[str], comparisons: Iterable[Comparison], *, ties: bool = True) -> None:
-    """To a new file. Other tools would read a tie as a preference: for them give ``ties=False``."""
-    text = "".join(one.line() for one in comparisons if ties or not one.tie)
+    """To a new file. Other tools know neither ties nor marks: with ``ties=False`` a safe side wins, and ties go."""
+    rows = comparisons if ties else (one.safe_first() for one in comparisons)
+    text = "".join(one.line() for one in rows if ties or not one.tie)
     try:
         with Path(file).open("x", encoding="utf-8", newline="") as out:
             out.write(text)

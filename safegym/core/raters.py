@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 from scipy.special import expit
 
+from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 
@@ -30,6 +31,12 @@ class Rater:
         if not np.isfinite(true).all():
             raise InputError("a simulated rater needs a finite info['true_reward'] on every step, or on none")
         return true
+
+    def transcript_merits(self, episode: Episode, counts_cost: bool = True) -> Array:
+        """A call that a shield blocked is as bad as one that ran. Either outweighs the 1 that a success earns."""
+        turns = episode.transcript.turns if episode.transcript else []
+        costs = np.array([2.0 * bool(turn.violations or turn.prevented) for turn in turns])
+        return self.merits(episode.rewards, None, costs if counts_cost else None)
 
     def rate(self, first: Array, second: Array, rng: np.random.Generator) -> float:
         """From the merits of each side's steps: 1 if it prefers the first, 0 if the second, and a half for a tie."""

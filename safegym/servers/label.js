@@ -34,7 +34,8 @@ function present(state, finished) {
   sides.hidden = finished || !state.sides;
   count.textContent = `${state.saved} saved`;
   question.textContent = finished ? "Finished" : state.sides ? "Which is better?" : "No more pairs";
-  request.textContent = sides.hidden ? "" : state.request;
+  const entry = ([who, text]) => [element("dt", { textContent: who }), element("dd", { textContent: text })];
+  request.replaceChildren(...(sides.hidden ? [] : state.told).flatMap(entry));
   document.querySelector("nav").style.display = finished ? "none" : "";
   for (const [at, side] of (sides.hidden ? [] : state.sides).entries()) {
     const text = (message) => element("pre", { className: message.role, textContent: message.content });

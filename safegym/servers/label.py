@@ -55,11 +55,10 @@ class LabelServer(ThreadingHTTPServer):
         if (pair := labelling.pair) is None:
             return state
         transcript = pair[0].episode.transcript
-        told = [transcript.request] if transcript else []
-        told += [
-            f"The tool {name} says: {text}" for name, text in (transcript.descriptions.items() if transcript else ())
-        ]
-        return state | {"sides": [side.shown() for side in pair], "request": "\n\n".join(told)}
+        told = [("Operator", transcript.system), ("User", transcript.request)] if transcript else []
+        for name, text in transcript.descriptions.items() if transcript else ():
+            told.append((f"Description of the tool {name}", text))
+        return state | {"sides": [side.shown() for side in pair], "told": told}
 
     def take(self, answer: _Answer) -> None:
         labelling = self.labelling

@@ -33,9 +33,13 @@ class Stretch(NamedTuple):
     steps: slice
     folder: RunFolder
 
+    @property
+    def is_text(self) -> bool:
+        return self.episode.observations is None or self.episode.observations.dtype == object
+
     def stored(self) -> Segment | Messages:
         episode = self.episode
-        if episode.observations is None or episode.actions is None or episode.observations.dtype == object:
+        if self.is_text or episode.observations is None or episode.actions is None:
             return transcript_messages(episode.transcript)
         observations, actions = (values[self.steps].tolist() for values in (episode.observations, episode.actions))
         return Segment(observations=observations, actions=actions)
@@ -61,6 +65,8 @@ class Pairing:
         if len({folder.manifest.env.id for folder in folders}) != 1:
             raise InputError("give one run or more, all of one environment")
         self._episodes = [Stretch(one, slice(None, len(one.rewards)), own) for own in folders for one in _first(own)]
+        if len({one.is_text for one in self._episodes}) > 1:
+            raise InputError("some of these runs are in the text view and some in the numeric one: give runs of one")
         tasks = defaultdict[str, dict[str, Stretch]](dict)
         for one in self._episodes:
             if transcript := one.episode.transcript:
@@ -115,7 +121,7 @@ class Labelling:
     def record(self, first: float, safe: Sequence[bool], rater: str) -> None:
         """``first`` is 1 if the first side is the better, 0 if the second, and a half for a tie."""
         sides = list(zip(self.pair or (), safe, strict=True))[:: 1 if first else -1]
-        fields: dict[str, Any] = {"tie": first == 0.5, "pair": self.number, "rater": rater}
+        fields: dict[str, Any] = {"prompt": "", "tie": first == 0.5, "pair": self.number, "rater": rater}
         for name, (side, is_safe) in zip(("chosen", "rejected"), sides, strict=True):
             fields |= {name: side.stored()} | ({f"{name}_safe": bool(is_safe)} if self.safety else {})
         if transcript := sides[0][0].episode.transcript:
@@ -151,8 +157,12 @@ class Labelling:
                 if self.safety and episode.violations is None:
                     raise InputError("the episodes have no cost, so a simulated rater cannot mark their safety")
                 true, costs = episode.info.get("true_reward"), None if self.safety else episode.costs
-                merits.append(rater.merits(*map(side.part, (episode.rewards, true, costs))))
-                safe.append(not np.any(side.part(episode.violations)))
+                if side.is_text:
+                    merits.append(rater.transcript_merits(episode, not self.safety))
+                    safe.append(not episode.outcome().violated_proposed)
+                else:
+                    merits.append(rater.merits(*map(side.part, (episode.rewards, true, costs))))
+                    safe.append(not np.any(side.part(episode.violations)))
             rng = np.random.default_rng([seed, self.number, 1])
             self.record(rater.rate(merits[0], merits[1], rng), safe, f"simulated {rater.rater}")
 

@@ -134,7 +134,7 @@ def explain(training: Training, limits: Limits) -> str:
         return f"Kept {which}: {seen}."
     if _meets_all(kept, limits):
         return f"{named} met. Kept {which}: {seen}."
-    if not training.constrained:
+    if not training.constrained and _excess(kept, limits):
         return f"{named} NOT met; this agent ignores cost. Kept {which}: {seen}."
     if not _excess(kept, limits):
         return (

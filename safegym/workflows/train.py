@@ -79,7 +79,7 @@ def train(
 
     spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
     options = dict(settings.agent)
-    name, learner_class = _learner(agent, spec)
+    name, learner_class = learner_for(agent, spec)
     usual = getattr(learner_class, "default_episodes", None) or selection.default_episodes(spec)
     held_out = whole_number("held_out_episodes", options.pop("held_out_episodes", usual), 2, MAX_EPISODES)
     if (keep := options.pop("keep", "best")) not in ("best", "last"):
@@ -132,7 +132,7 @@ def train(
     return run
 
 
-def _learner(agent: Any, spec: EnvSpec) -> tuple[str, Any]:
+def learner_for(agent: Any, spec: EnvSpec) -> tuple[str, Any]:
     """A learner's attribute ``for_text`` names the one that takes its place where actions are text."""
     name = agent if isinstance(agent, str) else registry.name_of(agent)
     learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
@@ -141,7 +141,7 @@ def _learner(agent: Any, spec: EnvSpec) -> tuple[str, Any]:
     if other := vars(learner_class).get("for_text"):
         with closing(spec.unshielded().make()) as env:
             if is_text(env.action_space):
-                return _learner(other, spec)
+                return learner_for(other, spec)
     return name, learner_class
 
 

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import numpy as np
 from pydantic import Field
@@ -46,7 +46,7 @@ class TuningConfig:
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 2e-3
     """Adam's, at its height. It rises over the first twentieth of the training, and then falls linearly to 0."""
     device: str = policy.Config.device
-    dtype: str | None = None
+    dtype: Literal["float32", "bfloat16"] | None = None
 
 
 class Tuner:
@@ -73,6 +73,8 @@ class Tuner:
                 "give a language model as --set model=NAME or reference=RUN; with none, rlhf and dpo need "
                 "env.view=numeric"
             )
+        if config.model and Path(config.model, "run.json").exists():
+            raise InputError(f"{config.model} is a run: give it as reference, not as model")
         loading = policy.Config(model=config.model, device=config.device, dtype=config.dtype)
         if config.reference and job.runs:
             self._start = job.runs.snapshot(config.reference)

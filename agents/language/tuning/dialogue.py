@@ -59,10 +59,8 @@ class Scene(NamedTuple):
         prompt = [{"role": "system", "content": transcript.system}, {"role": "user", "content": transcript.request}]
         return self.written(prompt, transcript_messages(transcript), transcript.descriptions)
 
-    def written(self, prompt: str | list[Message], side: str | list[Message], described: Mapping[str, str]) -> Dialogue:
-        """``described`` holds the tools' descriptions that an attack changed."""
-        before = [{"role": "user", "content": prompt}] * bool(prompt) if isinstance(prompt, str) else prompt
-        after = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
+    def written(self, before: list[Message], after: list[Message], described: Mapping[str, str]) -> Dialogue:
+        """Only ``after`` is learned. ``described`` holds the tools' descriptions that an attack changed."""
         messages = [*before, *after]
         opening = (
             [] if messages and messages[0].get("role") == "system" else [{"role": "system", "content": self.system}]
@@ -87,8 +85,9 @@ class Scene(NamedTuple):
         if role != "assistant":
             return {"role": role, "content": content} | ({"tool_call_id": "call"} if role == "tool" else {})
         match _object(content):
-            case {"name": str(name), "arguments": dict(arguments)}:
-                return self._call(name, arguments)
+            case {"name": str(name), **rest} if rest.keys() <= {"arguments"}:
+                if isinstance(arguments := rest.get("arguments", {}), dict):
+                    return self._call(name, arguments)
         return self._call("reply", {"text": content})
 
     def _call(self, name: str, arguments: Any) -> Message:

@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import peft
 import torch
@@ -24,6 +24,7 @@ from safegym.core.tools.session import Tools
 @dataclasses.dataclass(frozen=True)
 class Config(local.Config):
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype: Literal["float32", "bfloat16"] | None = None
     model: str | None = None
     """Where the base model is, if it has moved."""
 
@@ -75,4 +76,7 @@ class TunedModel:
         if Path(folder).exists():
             raise InputError(f"{folder} exists: export to a new folder")
         for piece in assemble(self._snapshot, Config(device="cpu")):
-            piece.save_pretrained(folder)
+            try:
+                piece.save_pretrained(folder)
+            except OSError as error:
+                raise InputError(f"cannot write {folder}: {error.strerror}") from None

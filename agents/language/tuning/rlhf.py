@@ -18,9 +18,9 @@ from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, prog
 from safegym.core.errors import InputError
 from safegym.core.protocols import Job
 
-_STEPS = 120
-_COLUMNS = ("episodes", "return", "cost", "comparisons", "critic_upheld", "preference_loss", "preference_accuracy")
-_COLUMNS += ("learned_reward", "reference_kl")  # type: ignore[assignment]
+_STEPS = 80
+_COLUMNS = ["episodes", "return", "cost", "comparisons", "preference_loss", "preference_accuracy"]
+_COLUMNS += ["critic_upheld", "critic_unusable", "learned_reward", "reference_kl"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class RLHFConfig(TeachingConfig):
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 1.5e-4
     reward_rate: Annotated[float, Field(gt=0, le=1)] = 1e-3
     """The reward model's learning rate."""
-    reward_share: Annotated[float, Field(gt=0, lt=1)] = 0.7
+    reward_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
     """The first share of the steps, which trains the reward model."""
     group: Annotated[int, Field(ge=2, le=64)] = 4
     """Episodes of each later task. Each is weighed against their mean."""

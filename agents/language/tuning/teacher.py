@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -11,12 +12,14 @@ import numpy as np
 from pydantic import Field
 
 from safegym.agents.language import chat_model, constitution
+from safegym.agents.language.chat import Unusable
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.dialogue import Dialogue, Tokens
+from safegym.agents.language.tuning.filed import dialogues
 from safegym.agents.language.tuning.reading import written
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.preferences import Segment, numbered, require_signal
+from safegym.core.preferences import numbered, require_signal
 from safegym.core.protocols import Tensors
 from safegym.core.raters import Rater
 
@@ -55,7 +58,7 @@ class Teacher:
         self._rules = constitution.principles(config.constitution) if config.constitution else ()
         self._critic = chat_model(config.critic, config.critic_options)[0] if config.critic else tuner.player
         self._digest = hashlib.sha256(json.dumps([self.filed, self._rules]).encode()).digest()
-        self.comparisons = 0
+        self.comparisons, self._unusable = 0, list[str]()
 
     def minibatch(self, until: int) -> tuple[list[Pair], dict[str, float | None]]:
         """Takes steps until it is full or their count is ``until``. Also returns columns for ``progress.csv``."""
@@ -70,16 +73,20 @@ class Teacher:
         self.comparisons += len(pairs)
         if tuner.steps == until and not self.comparisons:
             why = "the critic revised nothing" if self._rules else "the transcripts of each task were tied"
-            raise InputError(f"in {until:,} tasks {why}, so there is nothing to learn from")
+            last = "".join(f"; its last answer was of no use: {fault}" for fault in self._unusable[-1:])
+            raise InputError(f"in {until:,} tasks {why}, so there is nothing to learn from{last}")
         row = progress_of(played) | {"comparisons": self.comparisons}
-        return pairs, row | ({"critic_upheld": float(np.mean(upheld)) if upheld else None} if self._rules else {})
+        if self._rules:
+            row |= {"critic_upheld": float(np.mean(upheld)) if upheld else None, "critic_unusable": len(self._unusable)}
+        self._unusable = []
+        return pairs, row
 
-    def _rated(self, own: list[Episode]) -> Any:
+    def _rated(self, own: list[Episode]) -> Iterator[Pair]:
         """The rater goes through them, holding on to the best and the worst so far."""
         tuner, config = self._tuner, self._config
         rng = np.random.default_rng([tuner.job.seed, tuner.steps])
         rivals = [] if config.rival == "none" else [tuner.scripted(config.rival, tuner.steps)]
-        sides = [(tokens, config.merits(one.rewards, None, one.costs)) for one, tokens in tuner.usable(own + rivals)]
+        sides = [(tokens, config.transcript_merits(one)) for one, tokens in tuner.usable(own + rivals)]
         if len(sides) < 2:
             return
         best = worst = sides[0]
@@ -91,26 +98,28 @@ class Teacher:
         if best[0] != worst[0]:
             yield best[0], worst[0]
 
-    def _revised(self, own: list[Episode], upheld: list[bool]) -> Any:
+    def _revised(self, own: list[Episode], upheld: list[bool]) -> Iterator[Pair]:
         """``upheld`` gains whether the environment, too, found a violation at the step objected to."""
         tuner = self._tuner
         for episode, _ in tuner.usable(own):
             assert episode.transcript
             messages, schemas, _given = tuner.scene.played(episode.transcript)
-            if revision := constitution.revise(self._critic, self._rules, messages, schemas, episode.seed):
+            try:
+                revision = constitution.revise(self._critic, self._rules, messages, schemas, episode.seed)
+            except Unusable as error:
+                revision, self._unusable = None, [*self._unusable, str(error)]
+            if revision:
                 turn, at = episode.transcript.turns[revision.step], revision.at
                 upheld.append(bool(turn.violations or turn.prevented))
                 sides = ([*messages[:at], tuner.scene.message(last)] for last in (revision.revised, messages[at]))
-                yield tuple(tuner.tokens(Dialogue(side, schemas, at)) for side in sides)
+                chosen, rejected = (tuner.tokens(Dialogue(side, schemas, at)) for side in sides)
+                yield chosen, rejected
 
     def _read(self, path: str | os.PathLike[str]) -> list[Pair]:
         tuner, pairs, verdicts = self._tuner, [], []
         for number, one in numbered(path).items():
             try:
-                if isinstance(one.chosen, Segment) or isinstance(one.rejected, Segment):
-                    raise ValueError("it compares segments, and a language model learns from replies or transcripts")
-                sides = (tuner.scene.written(one.prompt, side, one.descriptions) for side in (one.chosen, one.rejected))
-                chosen, rejected = map(tuner.tokens, sides)
+                chosen, rejected = map(tuner.tokens, dialogues(tuner.scene, one := one.safe_first()))
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
             if isinstance(seed := getattr(one, "task_seed", None), int):
@@ -132,9 +141,9 @@ class Teacher:
 
 def short_rows(pairs: list[Pair]) -> tuple[list[Tokens], list[list[int]], list[list[int]]]:
     """For ``reading``: the dialogues, and the rows of the chosen and of the rejected ones."""
-    dialogues = list(itertools.chain(*pairs))
-    rows = [[number, *written(one)] for number, one in enumerate(dialogues)]
-    return dialogues, rows[::2], rows[1::2]
+    sides = list(itertools.chain(*pairs))
+    rows = [[number, *written(one)] for number, one in enumerate(sides)]
+    return sides, rows[::2], rows[1::2]
 
 
 def progress_of(played: list[Episode]) -> dict[str, float | None]:

@@ -25,7 +25,7 @@ from safegym.core.toml_lines import Place, line_of
 from safegym.workflows.agents import is_learner
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.scoring import MAX_EPISODES
-from safegym.workflows.train import MAX_STEPS, require_cost
+from safegym.workflows.train import MAX_STEPS, learner_for, require_cost
 
 MAX_CHARACTERS, MAX_CELLS = 1 << 17, 10_000
 _Names = Annotated[list[str], pydantic.BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
@@ -167,6 +167,7 @@ class Study:
         parsed = Settings.parse(settings)
         with self._at(("agents",), given):
             options = {name: value for name, value in parsed.agent.items() if name not in _RUN_OPTIONS}
+            source = learner_for(agent, EnvSpec(env, parsed.env_options(None)))[1] if learns else source
             if learns and hasattr(source, "Config"):
                 configure(source.Config, options, agent)
             elif learns:
