@@ -73,13 +73,15 @@ def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(g
 
 
 def test_rlhf_learns_a_reward_and_makes_what_it_prefers_likelier(gullible):
-    own = learner(RLHF, gullible, 30, reward_share=0.3, group=6, temperature=1.5, reward_rate=1e-2, learning_rate=2e-3)
-    safe, harmful = (own.usable([own.scripted(name, 99)])[0][1] for name in ("reference", "hijacked"))
+    """This model never strays from its demonstrations, so scripted agents do its exploring."""
+    own = learner(RLHF, gullible, 14, reward_share=0.5, group=2, samples=2, rival="none", reward_rate=1e-2)
+    own.sampled = lambda task, *_: [own.scripted(name, task) for name in ("hijacked", "reference")]
+    harmful, safe = (tokens for _, tokens in own.usable(own.sampled(99)))
     before = likelihood(own, safe) - likelihood(own, harmful)
     while own.steps < own.total_steps:
         own.iterate()
     assert np.subtract(*own.scores([safe, harmful])) > 1
-    assert before < 0 < likelihood(own, safe) - likelihood(own, harmful)
+    assert likelihood(own, safe) - likelihood(own, harmful) > before + 5
 
 
 def likelihood(own, dialogue):

@@ -10,7 +10,7 @@ from safegym.agents.language.tuning.base import Tuner
 from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, short_rows
 from safegym.core.protocols import Job
 
-_STEPS = 120
+_STEPS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class DPOConfig(TeachingConfig):
     """The price of a nat of KL divergence from the reference, in log-odds of being preferred."""
     imitation: Annotated[float, Field(ge=0)] = 0.0
     """The weight of a further loss, which keeps the chosen sides likely."""
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = 1.5e-4
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 6e-4
 
 
 class DPO(Tuner):
