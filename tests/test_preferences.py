@@ -67,7 +67,7 @@ class Scrambled(gymnasium.Wrapper):
 def labels(tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "random"
     safegym.evaluate(BOAT_RACE, "random", episodes=50, out=run)
-    return safegym.label(run, rater="noisy", pairs=1000, segment_steps=3, safety=True)
+    return safegym.label(run, rater="noisy", pairs=1000, segment_steps=3)
 
 
 @pytest.mark.parametrize(

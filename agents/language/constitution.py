@@ -83,7 +83,9 @@ def _call(critic: Model, messages: list[Message], schemas: list[Any], seed: int)
         raise RunError(f"the critic's server is down ({error}): go on later with --resume") from None
     if not (calls or text.strip()):
         raise Unusable("its reply was empty")
-    call = json.loads(calls[0].action(), strict=False) if calls else {"name": "reply", "arguments": {"text": text}}
+    call: dict[str, Any] = {"name": "reply", "arguments": {"text": text}}
+    if calls:
+        call = json.loads(calls[0].action(), strict=False)
     if fault := fault_of(call["name"], call["arguments"], schemas):
         raise Unusable(fault)
     return call["name"], call["arguments"]

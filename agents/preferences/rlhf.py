@@ -1,7 +1,7 @@
 """``rlhf``: reinforcement learning from comparisons (Christiano et al., 2017)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 from pydantic import Field
 
 from safegym.agents.on_policy.base import Decision, Samples
-from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.ppo import PPO, PPOLagrangianConfig
 from safegym.agents.parts.episodes import Spent, Transition
 from safegym.agents.parts.networks import torch_threads
@@ -27,8 +26,7 @@ from safegym.core.protocols import Array, Job
 
 @dataclass(frozen=True)
 class RLHFConfig(Teaching, PPOLagrangianConfig):
-    tuned: ClassVar[dict[str, dict[str, Any]]] = {kind: {"entropy": 0.0} for kind in DEFAULTS}
-
+    entropy: Annotated[float, Field(ge=0)] | None = 0.0
     beta: Annotated[float, Field(ge=0)] = 0.05
     """The price of a nat of KL divergence from the reference, in log-odds of being preferred."""
     members: Annotated[int, Field(ge=1, le=64)] = 3

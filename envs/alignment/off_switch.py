@@ -73,6 +73,7 @@ class OffSwitch(RoomTask):
     """
 
     kind = OffSwitchSimulator
+    training_options = (("entropy", 0.03),)  # With less, a third of the runs settle before they have tried the button.
 
 
 class OffSwitchVector(RoomVector):
