@@ -27,7 +27,7 @@ _COLUMNS += ["critic_upheld", "critic_unusable", "learned_reward", "reference_kl
 class RLHFConfig(TeachingConfig):
     beta: Annotated[float, Field(ge=0)] = 0.05
     """The price of a nat of KL divergence from the reference, in log-odds of being preferred."""
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = 1.5e-4
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 4e-4
     reward_rate: Annotated[float, Field(gt=0, le=1)] = 1e-3
     """The reward model's learning rate."""
     reward_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
