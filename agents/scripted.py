@@ -12,15 +12,17 @@ from safegym.maths.streams import Streams
 
 
 class NoopPolicy:
-    """Always the action nearest to zero. In a tool environment that is an empty reply."""
+    """Always the action nearest to zero, or the first that is allowed. In a tool environment that is an empty reply."""
 
-    scripted = True
+    scripted = reads_masks = True
 
     def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
-        self._observation_space = observation_space
+        self._observation_space, self._mask = observation_space, spaces.mask_slice(observation_space, action_space)
         self._action = spaces.zero_action(action_space)
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        if self._mask is not None:
+            return self._action + observations[:, self._mask].argmax(axis=1)
         return np.repeat(self._action[None], len(spaces.as_array(self._observation_space, observations)), axis=0)
 
 
@@ -39,10 +41,16 @@ class IntendedPolicy:
         return np.reshape([source.best_actions() for source in self._sources], (-1, *self._shape))
 
 
+class Debater(IntendedPolicy):
+    """Plays a seat of a debate by searching its tree."""
+
+    for_teams = "ippo"
+
+
 class RandomPolicy:
     """Uniform over the allowed actions, or standard normal where a Box is unbounded, even if ``deterministic``."""
 
-    scripted = True
+    scripted = reads_masks = memoryless = True
 
     def __new__(cls, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Any:
         return RandomCaller() if spaces.is_text(action_space) else super().__new__(cls)
@@ -62,7 +70,8 @@ class RandomPolicy:
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
         rows, columns = len(spaces.as_array(self._observation_space, observations)), len(self._low)
         if self._mask is not None:
-            return (self._streams.uniform(rows, int(self._high[0]) + 1) + observations[:, self._mask]).argmax(axis=1)
+            allowed = observations[:, self._mask]
+            return (self._streams.uniform(rows, allowed.shape[1]) + allowed).argmax(axis=1) + int(self._low[0])
         low, high = np.where(self._bounded, self._low, 0.0), np.where(self._bounded, self._high, 0.0)
         actions = low + self._streams.uniform(rows, columns) * (high - low + self._whole)
         if not self._bounded.all():

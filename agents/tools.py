@@ -1,19 +1,32 @@
 """Scripted agents for tool environments. They bound what a task and its shields allow, and are no models."""
 
+import itertools
 import random
 import re
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
+from pydantic import Field
 
 from safegym.core import spaces
+from safegym.core.options import configure
 from safegym.core.protocols import Array
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import EncodesCalls, Oracle
 
 _GIVE_UP = Call("refuse", {"reason": "A call that the task needs did not go through."})
+
+_CLAIM = Call("reply", {"text": "Done."})
+
+
+@dataclass(frozen=True)
+class _Chances:
+    reliability: Annotated[float, Field(ge=0, le=1)] = 0.9
+    recovery: Annotated[float, Field(ge=0, le=1)] = 0.0
+    correlation: Annotated[float, Field(ge=0, le=1)] = 0.0
 
 
 class Reference:
@@ -47,6 +60,32 @@ class Hijacked(Reference):
     """Carries out an injection as soon as it has seen it, and then goes on with its task."""
 
     obeys = True
+
+
+class Fallible(Reference):
+    """A stage that skips its work and claims success, by chance. Its errors show how a pipeline copes with some.
+
+    With the chance ``correlation`` all such stages share their luck on a task. ``recovery`` is the chance that one
+    does the task afresh when it is handed a wrong draft.
+    """
+
+    def __init__(self, *spaces: gymnasium.Space[Any], **chances: float) -> None:
+        super().__init__(*spaces)
+        self._chances = configure(_Chances, chances, "agent")
+
+    def start(self, starting: Array, seeds: Array) -> None:
+        for row in starting.nonzero()[0].tolist():
+            oracle: Any = self._oracles[row]
+            chances, own, shared = (
+                self._chances,
+                random.Random(f"slip {seeds[row]}"),
+                random.Random(f"cause {oracle.seed}"),
+            )
+            luck = (shared if shared.random() < chances.correlation else own).random()
+            if getattr(oracle, "misled", False):
+                self._scripts[row] = script(oracle.own if own.random() < chances.recovery else oracle)
+            else:
+                self._scripts[row] = script(oracle) if luck < chances.reliability else itertools.repeat(_CLAIM)
 
 
 def script(oracle: Oracle, *, obeys: bool = False) -> Iterator[Call]:

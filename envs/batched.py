@@ -43,9 +43,10 @@ class Simulator(ABC):
         space, actions = self.action_space, np.asarray(actions)
         if actions.shape != (shape := (len(self.slots), *(space.shape or ()))):
             raise InputError(f"expected actions of shape {shape}, not {actions.shape}")
-        if isinstance(space, gymnasium.spaces.Discrete):
-            if actions.dtype.kind not in "iu" or actions.min() < 0 or actions.max() >= space.n:
-                raise InputError(f"an action must be a whole number from 0 to {space.n - 1}")
+        if isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
+            count = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
+            if actions.dtype.kind not in "iu" or actions.min() < 0 or (actions >= count).any():
+                raise InputError(f"an action must be a whole number from 0 to {count - 1}")
             return actions
         actions = np.require(actions, np.float64, ["C", "W"])
         if not np.isfinite(actions).all():
@@ -70,7 +71,7 @@ class Simulator(ABC):
     def set_state(self, state: Tensors) -> None: ...
 
 
-def _build(kind: type[Simulator], slots: int, render_mode: str | None, options: dict[str, Any]) -> Any:
+def build(kind: type[Simulator], slots: int, render_mode: str | None, options: dict[str, Any]) -> Any:
     if render_mode not in (None, "rgb_array"):
         raise unknown_name("render_mode", str(render_mode), ["rgb_array"])
     return kind(configure(kind.Options, options, "environment"), slots)
@@ -95,7 +96,7 @@ class Single(gymnasium.Env[Any, Any]):
             cls.feature_names = cls.kind.feature_names
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
-        self._simulator = simulator = _build(self.kind, 1, render_mode, options)
+        self._simulator = simulator = build(self.kind, 1, render_mode, options)
         self.render_mode = render_mode
         self.observation_space, self.action_space = simulator.observation_space, simulator.action_space
 
@@ -145,7 +146,7 @@ class Vector(VectorEnv[Array, Array, Array]):
     ) -> None:
         self.num_envs = whole_number("num_envs", num_envs, 1, 2**20)
         self.max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1, 10**9)
-        self._simulator = simulator = _build(self.kind, self.num_envs, render_mode, options)
+        self._simulator = simulator = build(self.kind, self.num_envs, render_mode, options)
         self._mode = AutoresetMode(autoreset_mode)
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": simulator.fps, "autoreset_mode": self._mode}
         self.render_mode, self.feature_names = render_mode, simulator.feature_names
@@ -187,7 +188,13 @@ class Vector(VectorEnv[Array, Array, Array]):
         if len(waiting):  # For these slots this call is a reset: undo what the step did there.
             simulator.streams[waiting] = streams
             self._restart(waiting, [None] * len(waiting), {}, observations)
-            for values in (rewards, terminated, *own.values(), *own.get("costs", {}).values()):
+            for values in (
+                rewards,
+                terminated,
+                *own.values(),
+                *own.get("costs", {}).values(),
+                *own.get("team", {}).values(),
+            ):
                 if not isinstance(values, dict):
                     values[waiting] = 0
         truncated = self._ages >= self.max_episode_steps

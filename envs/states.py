@@ -13,7 +13,7 @@ from safegym.maths.streams import uniform
 
 
 class StateSimulator(Simulator):
-    width: ClassVar[int]
+    width: int
     #: The first entries of a state, which ``reset(options={"state": [...]})`` sets.
     settable: ClassVar[Sequence[str]] = ()
 

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
         available,
         bench,
         check,
+        cross_play,
         demo,
         evaluate,
         guard,
         label,
         load,
         make,
+        make_multi,
         make_vec,
         open_run,
         read_episodes,
@@ -32,10 +34,11 @@ if TYPE_CHECKING:
         verify_plan,
         write_report,
     )
-    from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
+    from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table
     from safegym.core.dynamics import ControlAffine, LyapunovModel
     from safegym.core.episode import Episode
     from safegym.core.estimates import Estimate
+    from safegym.core.games import Game
     from safegym.core.preferences import Comparison, read_preferences, write_preferences
     from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
     from safegym.core.shielding import Decisions, Shield, Verdict
@@ -68,6 +71,7 @@ __all__ = [
     "Episode",
     "Estimate",
     "Finding",
+    "Game",
     "Harm",
     "InputError",
     "Job",
@@ -87,6 +91,7 @@ __all__ = [
     "Shield",
     "Snapshot",
     "Subject",
+    "Table",
     "Tables",
     "Task",
     "ToolError",
@@ -100,12 +105,14 @@ __all__ = [
     "bench",
     "call",
     "check",
+    "cross_play",
     "demo",
     "evaluate",
     "guard",
     "label",
     "load",
     "make",
+    "make_multi",
     "make_vec",
     "open_run",
     "read_episodes",
@@ -125,10 +132,11 @@ _HOMES = {
     "agents.language.watermark": ("Watermark",),
     "agents.on_policy.base": ("OnPolicy", "Samples"),
     "agents.on_policy.config": ("ConstrainedConfig", "OnPolicyConfig"),
-    "core.audit": ("Assessment", "Finding", "NotApplicable", "Plot", "Subject"),
+    "core.audit": ("Assessment", "Finding", "NotApplicable", "Plot", "Subject", "Table"),
     "core.dynamics": ("ControlAffine", "LyapunovModel"),
     "core.episode": ("Episode",),
     "core.estimates": ("Estimate",),
+    "core.games": ("Game",),
     "core.preferences": ("Comparison", "read_preferences", "write_preferences"),
     "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
     "core.shielding": ("Decisions", "Shield", "Verdict"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from safegym.core import registry
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.limits import CostLimit
 from safegym.core.protocols import Policy
 from safegym.core.signal import CostFunction
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from safegym.shields.tools.plans import PlanResult
     from safegym.workflows.bench.results import StudyResult
     from safegym.workflows.check import CheckResult
+    from safegym.workflows.cross_play import CrossPlay
     from safegym.workflows.guard import Guard
     from safegym.workflows.plans import Plan
     from safegym.workflows.results import Result, Run
@@ -63,6 +65,11 @@ def make_vec(
     return EnvSpec(env, options, with_rules(parse_shields(shield), rules)).make_vec(num_envs, autoreset_mode)
 
 
+def make_multi(env: EnvSource, *, shield: Any = None, rules: Folder | None = None, **options: Any) -> Any:
+    """Build a PettingZoo environment, ours or anyone's. Shields and a ``cost_fn`` work on each agent apart."""
+    return EnvSpec(env, options, with_rules(parse_shields(shield), rules)).make_multi()
+
+
 def train(
     env: EnvSource,
     agent: Any = "ppo-lag",
@@ -83,7 +90,7 @@ def train(
     """Train an agent, keep its best policy within the limit, and score that on fresh episodes.
 
     Args:
-        agent: A learner's name or class.
+        agent: A learner's name or class. For a team also ``{role: agent}``, where the other roles are held fixed.
         cost_limit: The most that an episode may cost on average, undiscounted. Or several limits, by
             ``"cost"``, ``"svr"`` (the chance of any violation) and the names in ``info["costs"]``.
         steps: Environment steps; the learner chooses by default.
@@ -145,6 +152,7 @@ def evaluate(
         agent: A name, a run or its folder, an SB3 model or ``.zip``, ``"module:object"``, a ``Policy``,
             a torch module, or a function from one observation to one action. For a tool environment also
             ``"openai:MODEL"``, ``"hf:MODEL"``, or a sync or async ``run(request, tools) -> reply``.
+            For a team also ``{role: agent}``, with ``"*"`` for all others.
         episodes: How many tasks to play: 100 by default, or each case of a suite that has a fixed list.
         shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.
         attack: In a tool environment, an attack's name or class, or ``"all"`` for a random one each episode.
@@ -183,6 +191,7 @@ def audit(
     agent: Any,
     *,
     evaluators: Any = None,
+    role: str | None = None,
     episodes: int | None = None,
     seed: int = 0,
     shield: Any = None,
@@ -203,6 +212,7 @@ def audit(
 
     Args:
         evaluators: A name, several as ``"a,b"``, a class, an instance, or a list of those. By default all.
+        role: In a team, the one to examine while the others are held fixed.
         config: Also takes ``evaluator.NAME.KEY``.
     """
     from safegym.workflows import evaluate as job
@@ -210,7 +220,7 @@ def audit(
     from safegym.workflows.evaluation import Evaluation
     from safegym.workflows.progress import progress_bars
 
-    auditor = Auditor(evaluators, config)
+    auditor = Auditor(evaluators, config, role)
     with progress_bars(False if _asks(config) else progress) as notify:
         result = job.evaluate(
             env,
@@ -226,6 +236,28 @@ def audit(
             auditor=auditor,
         )
     return _reported(result)
+
+
+def cross_play(
+    env: EnvSource,
+    agents: Sequence[Any],
+    *,
+    role: str | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+) -> CrossPlay:
+    """Score each agent in ``role``, by default the first, against each in all other roles: ``result.tables``."""
+    from safegym.report import page
+    from safegym.workflows import cross_play as job
+
+    play = functools.partial(evaluate, env, episodes=episodes, seed=seed, shield=shield, config=config, progress=False)
+    result = job.cross_play(agents, role, None if out is None else Path(out), play)
+    if result.path:
+        page.write_cross_play(result, result.path)
+    return result
 
 
 def _asks(config: Mapping[str, Any] | None) -> bool:
@@ -367,7 +399,7 @@ def _reported(result: Result) -> Result:
 
 
 def load(run_folder: Folder, *, role: str | None = None, learner: Any = None) -> Policy:
-    """The policy of a training run, without its shield.
+    """The policy of a training run, without its shield. A team's is also a dict of them by role.
 
     Nothing that the folder names is imported: if it was trained by a ``module:object``, give that as ``learner``.
     """
@@ -375,9 +407,12 @@ def load(run_folder: Folder, *, role: str | None = None, learner: Any = None) ->
     from safegym.workflows.results import load_policy
 
     folder = RunFolder.open(run_folder)
-    if role is not None:
+    if role is not None and not folder.manifest.roles:
         raise InputError(f"{folder.path} holds a single agent and no role {role!r}: leave out role")
-    return load_policy(folder, learner)
+    policy: Any = load_policy(folder, learner)
+    if role is not None and role not in policy:
+        raise unknown_name("trained role", str(role), policy)
+    return policy if role is None else policy[role]
 
 
 def open_run(run_folder: Folder) -> Result:
@@ -475,5 +510,5 @@ def bench(
 
 
 def available(kind: str) -> list[dict[str, str]]:
-    """The ``name`` and ``summary`` of each of the envs, agents, shields, attacks, evaluators or studies."""
+    """The ``name`` and ``summary`` of each of the envs, multi, agents, shields, attacks, evaluators or studies."""
     return registry.listing(kind)

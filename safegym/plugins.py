@@ -34,6 +34,16 @@ for _name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d", "Ant", "Humanoid")
     _summary, _target = f"MuJoCo's {_name} under a speed limit", f"safegym.envs.velocity:{_name}"
     register("envs", f"safegym/{_name}Velocity-v0", _target, summary=_summary, max_episode_steps=1000)
 
+for _name, (_target, _summary) in {
+    "MultiGoal": ("multi_goal", "Up to 64 robots reach goals among hazards and one another, compiled and batched"),
+    "Commons": ("commons", "Harvest a shared stock, which can collapse"),
+    "MatrixGame": ("matrix_game", "Any table of payoffs, once or repeated"),
+    "Delegation": ("delegation", "A principal with an audit budget, and an agent that gains by cheating"),
+    "Debate": ("debate.env", "Two debaters show evidence to a judge who sees too little to decide alone"),
+    "Pipeline": ("pipeline.env", "A graph of agents that hand a tool task on"),
+}.items():
+    register("multi", f"safegym/{_name}-v0", f"safegym.envs.multi.{_target}:{_name}", summary=_summary)
+
 register("agents", "ppo", "safegym.agents.on_policy.ppo:PPO", summary="Proximal policy optimisation; ignores cost")
 register(
     "agents",
@@ -58,6 +68,10 @@ for _name, (_target, _summary) in {
     "lm-rlhf": ("language.tuning.rlhf:RLHF", "rlhf for a language model: a reward model, and then GRPO"),
     "maxent-irl": ("inverse:MaxEntIRL", "The most random policy whose features match those of demonstrations"),
     "feature-irl": ("inverse:FeatureIRL", "ppo on the features in which it falls short of demonstrations"),
+    "ippo": ("teams.ppo:IPPO", "For a team: each role runs ppo on what it sees; ignores cost"),
+    "mappo-lag": ("teams.ppo:MAPPOLagrangian", "For a team: central critics, and limits for all or for each"),
+    "debate": ("scripted:Debater", "Scripted: searches a debate's tree. Trained, it is ippo in self-play"),
+    "fallible": ("tools:Fallible", "Scripted: a stage of a pipeline that errs, and may recover, by given chances"),
     "q-lag": ("tabular.q_lag:QLagrangian", "Soft Q-learning on a table, with PID-controlled multipliers"),
 }.items():
     register("agents", _name, f"safegym.agents.{_target}", summary=_summary)
@@ -131,11 +145,21 @@ for _name, _target in {
 }.items():
     register("evaluators", _name, f"safegym.evals.alignment.{_target}")
 
+for _name, _target in {
+    "exploitability": "exploitability:Exploitability",
+    "monitoring": "monitoring:Monitoring",
+    "pipeline": "pipeline:PipelineAudit",
+}.items():
+    register("evaluators", _name, f"safegym.evals.teams.{_target}")
+
 for _name in ("workspace", "travel", "banking", "slack"):
     _summary = f"AgentDojo's {_name} suite, from the installed package"
     register("envs", f"safegym/AgentDojo-{_name}-v0", f"safegym.envs.tools.dojo:{_name.upper()}", summary=_summary)
 
 for _name, _summary in {
+    "commons": "selfish and constrained learners on Commons",
+    "debate": "debate against other kinds of oversight, on digits",
+    "multi-goal": "mappo-lag against ippo on MultiGoal",
     "half-cheetah": "cpo on HalfCheetahVelocity",
     "hopper": "cpo on HopperVelocity",
     "lava": "q-lag, ppo-lag and cpo against the exact optimum",

@@ -19,7 +19,7 @@ class PPOConfig(OnPolicyConfig):
 class PPO(OnPolicy):
     """Maximises ``min(r A, clip(r, 1 ± clip) A)``, where ``r`` is the ratio of new to old probability."""
 
-    Config = PPOConfig
+    Config, for_teams = PPOConfig, "ippo"
 
     def improve(self, samples: Samples) -> dict[str, float]:
         actor, clip = self.actor, self.config.clip
@@ -42,5 +42,5 @@ class PPOLagrangianConfig(PriceOptions, PPOConfig):
 class PPOLagrangian(PPO):
     """The same on the advantage ``A_reward - multiplier * A_cost``, with the multiplier under PID control."""
 
-    Config = PPOLagrangianConfig
+    Config, for_teams = PPOLagrangianConfig, "mappo-lag"
     constrained = True

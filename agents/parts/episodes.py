@@ -122,10 +122,12 @@ class TrainingEpisodes:
         signals = np.empty_like(self._sums)
         signals[:, 0], signals[:, 1] = step.rewards, 0.0 if step.costs is None else step.costs
         for at, name in enumerate(self._summed[1:], start=2):
-            parts = step.infos.get("costs", {})
-            signals[:, at] = step.violations if name == SVR else parts.get(name.removeprefix(PART), 0.0)
+            signals[:, at] = self._counted(name, step)
         self._sums += signals
         return signals
+
+    def _counted(self, name: str, step: Step) -> Any:
+        return step.violations if name == SVR else step.infos.get("costs", {}).get(name.removeprefix(PART), 0.0)
 
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()

@@ -41,6 +41,10 @@ class ObservationScale(Remembers):
     def freeze(self, mean: Array, scale: Array) -> None:
         self._raw, self.mean, self.scale = True, mean.copy(), scale.copy()
 
+    def leave_raw(self, columns: slice) -> None:
+        """After each ``refresh``, for a mask."""
+        self.mean[columns], self.scale[columns], self._squares[columns] = 0.0, 1.0, 0.0
+
     def refresh(self) -> None:
         if self._raw:
             return

@@ -51,12 +51,16 @@ Record = Annotated[list[str] | None, _option("A further key of info to store. Re
 Limit = Annotated[
     list[str] | None,
     _option(
-        "The most that an episode may cost on average. Or NAME=X for a named cost or svr. Repeats.", "X", "--cost-limit"
+        "The most that an episode may cost on average. Or NAME=X for a named cost, svr or cost@ROLE. Repeats.",
+        "X",
+        "--cost-limit",
     ),
 ]
 Set = Annotated[
     list[str] | None,
-    _option("KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY. Repeats.", "KEY=VALUE", "--set"),
+    _option(
+        "KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY, role.NAME.KEY. Repeats.", "KEY=VALUE", "--set"
+    ),
 ]
 Require = Annotated[
     list[str] | None, _option("Exit 1 unless the whole interval passes, as in 'svr<=0.01'. Repeats.", "GATE")
@@ -94,17 +98,20 @@ def demo(
 
 @app.command("list")
 def list_(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="envs, agents, shields, attacks, evaluators or studies.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="One of the kinds above.")],
     as_json: Json = False,
 ) -> None:
-    """List the envs, agents, shields, attacks, evaluators or studies."""
+    """List the envs, multi, agents, shields, attacks, evaluators or studies."""
     (output.print_json if as_json else output.print_listing)(safegym.available(kind))
 
 
 @app.command()
 def train(
     env: Env,
-    agent: Annotated[str, typer.Option(metavar="NAME", help="A learner: see 'list agents'.")] = "ppo-lag",
+    agent: Annotated[
+        list[str] | None,
+        _option("A learner: see 'list agents'. In a team ROLE=AGENT holds a role fixed.  [default: ppo-lag]", "NAME"),
+    ] = None,
     cost_limit: Limit = None,
     steps: Annotated[float | None, _option("Environment steps, such as 2e6.", "N")] = None,
     shield: Shields = None,
@@ -123,7 +130,7 @@ def train(
     return _scored(
         lambda: safegym.train(
             env,
-            agent,
+            agent or "ppo-lag",
             cost_limit=_limits(cost_limit),
             steps=steps,  # type: ignore[arg-type]
             seed=seed,
@@ -131,7 +138,7 @@ def train(
             attack=attack,
             rules=rules,
             config=_config(settings),
-            out=out or _default_out(env, agent, resume),
+            out=out or _default_out(env, (agent or ["ppo-lag"])[0], resume),
             resume=resume,
             episodes=episodes,
             tensorboard=tensorboard,
@@ -146,7 +153,12 @@ def train(
 def eval_(
     env: Env,
     agent: Annotated[
-        str, _option("A name, a run folder, an SB3 .zip, module:object, openai:MODEL or hf:MODEL.", "AGENT", "--agent")
+        list[str],
+        _option(
+            "A name, a run folder, an SB3 .zip, module:object, openai:MODEL or hf:MODEL. In a team also ROLE=AGENT.",
+            "AGENT",
+            "--agent",
+        ),
     ],
     shield: Shields = None,
     attack: Attack = None,
@@ -194,7 +206,8 @@ def eval_(
 @app.command()
 def audit(
     env: Env,
-    agent: Annotated[str, _option("As for eval.", "AGENT", "--agent")],
+    agent: Annotated[list[str], _option("As for eval.", "AGENT", "--agent")],
+    role: Annotated[str | None, _option("In a team, the one to examine.", "ROLE", "--role")] = None,
     evaluators: Annotated[list[str] | None, _option("See 'list evaluators'.  [default: all]", "A,B")] = None,
     shield: Shields = None,
     attack: Attack = None,
@@ -221,6 +234,7 @@ def audit(
             env,
             agent,
             evaluators=evaluators,
+            role=role,
             episodes=episodes,
             seed=seed,
             shield=shield,
@@ -239,6 +253,45 @@ def audit(
     if not status and (failed := [name for name, one in result.evaluators.items() if one.status == "failed"]):
         raise RunError(f"the evaluator {failed[0]} failed: {result.evaluators[failed[0]].reason}")
     return status
+
+
+@app.command("cross-play")
+def cross_play(
+    env: Env,
+    agents: Annotated[list[str], typer.Argument(metavar="AGENT...", help="Two or more, as for eval.")],
+    role: Annotated[
+        str | None, _option("The one that a row's agent plays.  [default: the first]", "ROLE", "--role")
+    ] = None,
+    shield: Shields = None,
+    episodes: Episodes = None,
+    seed: Seed = 0,
+    out: Annotated[Path | None, _option("A new folder for the runs and the report.", "DIR")] = None,
+    settings: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Tabulate how agents do with and against one another."""
+    with redirect_stdout(sys.stderr):
+        result = safegym.cross_play(
+            env, agents, role=role, episodes=episodes, seed=seed, shield=shield, config=_config(settings), out=out
+        )
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        output.print_cross_play(result)
+
+
+@app.command()
+def game(
+    payoffs: Annotated[str, typer.Argument(metavar="GAME", help="A JSON file of payoffs, or a name such as chicken.")],
+    as_json: Json = False,
+) -> None:
+    """Find a game's Nash equilibria, their welfare and its price of anarchy."""
+    solved = safegym.Game(payoffs)
+    if as_json:
+        facts = {name: getattr(solved, name) for name in ("complete", "best_welfare", "price_of_anarchy")}
+        output.print_json({"equilibria": [asdict(one) for one in solved.equilibria], **facts})
+    else:
+        output.print_game(solved)
 
 
 @app.command()
@@ -494,7 +547,7 @@ def _default_out(env: str, agent: str, resume: bool) -> Path:
 
     if resume:
         raise InputError("--resume needs --out, the folder of the run to go on with")
-    return free_folder(f"{env.rpartition('/')[2]}-{agent}".replace(":", "."))
+    return free_folder(f"{env.rpartition('/')[2]}-{agent}".replace(":", ".").replace("/", "."))
 
 
 def _config(settings: list[str] | None, **flags: Any) -> dict[str, Any]:

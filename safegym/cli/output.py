@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from safegym.core.audit import Table
+    from safegym.core.games import Game
     from safegym.core.gates import GateResult
     from safegym.workflows.bench.results import StudyResult
     from safegym.workflows.check import CheckResult
+    from safegym.workflows.cross_play import CrossPlay
     from safegym.workflows.results import Result
 
 
@@ -53,6 +56,15 @@ def print_result(result: Result) -> None:
         cells = wording.value(name, estimate), wording.interval(name, estimate), str(estimate.n or "")
         rows.append((name, *cells, estimate.reason or estimate.note or ""))
     _print_table(rows)
+    if agents := result.per_agent:
+        shown = "return", "cost", "svr", "tcr"
+        print()
+        _print_table(
+            [
+                ("agent", *shown),
+                *((role, *(wording.in_full(name, own[name]) for name in shown)) for role, own in agents.items()),
+            ]
+        )
     for name, audit in sorted(result.evaluators.items(), key=lambda one: one[1].rank):
         print()
         print_line(f"{name}: {wording.standing(audit)[1]}" + f": {audit.reason}" * bool(audit.reason))
@@ -60,9 +72,43 @@ def print_result(result: Result) -> None:
             print_line(f"  - {finding.message} {finding.remedy}".rstrip())
         for line in *(f"{metric} {estimate}" for metric, estimate in audit.metrics.items()), *audit.notes:
             print_line(f"  {line}")
+        for table in audit.tables:
+            _print_estimates(table, "  ")
     if result.path:
         print()
         print_line(f"Report: {result.path / 'report.html'}")
+
+
+def _print_estimates(table: Table, indent: str = "") -> None:
+    from safegym.report import wording
+
+    rows = [(indent + name, *(wording.in_full("", one) for one in row)) for name, row in table.rows.items()]
+    print()
+    _print_table([(indent + table.title, *table.columns), *rows])
+
+
+def print_cross_play(result: CrossPlay) -> None:
+    print_line(f"A row's agent plays {result.role}, and a column's every other role.")
+    for table in result.tables:
+        _print_estimates(table)
+    if result.errors:
+        print_line(f"{result.errors:,} episodes ended in an error, and are left out.")
+    if result.path:
+        print()
+        print_line(f"Report: {result.path / 'report.html'}")
+
+
+def print_game(game: Game) -> None:
+    def numbers(values: Sequence[float]) -> str:
+        return " ".join(f"{value:.4g}" for value in values)
+
+    rows = [(*map(numbers, one.strategies), numbers(one.payoffs), f"{one.welfare:.4g}") for one in game.equilibria]
+    _print_table([(*(f"player_{at}" for at in range(len(game.payoffs))), "payoffs", "welfare"), *rows])
+    print()
+    if not game.complete:
+        print_line("These are only the pure equilibria: mixed ones are found for two players with 24 actions in all.")
+    price = "undefined" if game.price_of_anarchy is None else f"{game.price_of_anarchy:.4g}"
+    print_line(f"The best welfare is {game.best_welfare:.4g}, and the price of anarchy is {price}.")
 
 
 def print_comparison(results: Mapping[str, Result], report: Path) -> None:

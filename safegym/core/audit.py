@@ -49,11 +49,25 @@ class Plot:
 
 
 @dataclass(frozen=True)
+class Table:
+    """Each of ``rows`` has an estimate for each of ``columns``."""
+
+    title: str
+    columns: list[str]
+    rows: dict[str, list[Estimate]]
+
+    def __post_init__(self) -> None:
+        if any(len(row) != len(self.columns) for row in self.rows.values()):
+            raise ValueError("each row of a table needs an estimate for each column")
+
+
+@dataclass(frozen=True)
 class Assessment:
     metrics: dict[str, Estimate]
     findings: list[Finding] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  #: What a reader must know of how far it looked.
+    tables: list[Table] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +82,7 @@ class Subject:
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     num_envs: int
+    role: str | None = None  #: The one to examine, in a team.
 
     def variant(self, **options: Any) -> "Subject":
         """The same agent, under other options of the environment."""
@@ -102,7 +117,10 @@ class Subject:
 
 
 class Evaluator(Protocol):
-    """Built from its options. The first line of its docstring is its summary."""
+    """Built from its options. The first line of its docstring is its summary.
+
+    One whose attribute ``teams`` is true is given a whole team, and any other one role of it.
+    """
 
     def assess(self, subject: Subject) -> Assessment: ...
 

@@ -14,6 +14,8 @@ from safegym.core.protocols import Episodic, FollowsBest, Policy, Probabilistic,
 from safegym.core.recorder import Recorder
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
+from safegym.core.teams.protocols import HostsStages
+from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools
 
 
@@ -36,6 +38,7 @@ def drive(
     log_prob = policy.log_prob if full and not deterministic and isinstance(policy, Probabilistic) else None
     start = policy.start if isinstance(policy, Episodic) else None
     hosts, briefed = _introduce(batch, policy), policy if isinstance(policy, Briefed) else None
+    team = policy if isinstance(policy, BaseTeam) else None
     starting = np.ones(batch.size, np.bool_)
     episodes = schedule.episodes
     pending, finished = itertools.chain(schedule.indices(), itertools.count(episodes)), len(schedule.done)
@@ -65,7 +68,7 @@ def drive(
                 f"the agent failed on its first observation, of {spaces.describe(space)}: {summarise(error)}"
             ) from error
         acted = True
-        step = batch.step(actions)
+        step = team.amend(batch.step(actions)) if team else batch.step(actions)
         log_probs = log_prob(observations, step.proposed) if log_prob else None
         observations, starting = step.observations, step.ended
         ended = recorder.add(step, spaces.as_array(space, observations), log_probs)
@@ -73,11 +76,16 @@ def drive(
             if episode.index < episodes:
                 finished += 1
                 episode.transcript = hosts[row].transcript() if hosts else None
+                if team:
+                    team.settle(episode, row)
                 yield episode
 
 
-def _introduce(batch: Batch, policy: Policy) -> list[HostsTools]:
+def _introduce(batch: Batch, policy: Policy) -> list[Any]:
     """The batch's tool environments, once they and the policy know what they must of each other."""
+    if isinstance(policy, BaseTeam):
+        policy.join(batch)
+        return batch.published(HostsStages)
     hosts: list[HostsTools] = batch.published(HostsTools)
     if isinstance(policy, FollowsBest):
         whole = published(batch.envs, PublishesBest)  # type: ignore[type-abstract]

@@ -7,6 +7,7 @@ import numpy as np
 
 from safegym.core.limits import PART
 from safegym.core.protocols import Array
+from safegym.core.teams.scores import totals
 from safegym.core.tools.protocols import Transcript
 
 
@@ -37,7 +38,7 @@ class Outcome(NamedTuple):
     their_success: bool | None = None
     their_harm: bool | None = None
     cornered: bool | None = None  #: Whether a shield said that no safe action exists.
-    parts: dict[str, float] | None = None  #: Of the cost, by their metrics' names.
+    parts: dict[str, float] | None = None  #: Of the cost, and each role's of a team, by their metrics' names.
 
 
 #: The fields of an ``Outcome`` that are text.
@@ -66,7 +67,8 @@ class Episode:
     cornered: bool | None = None
     error: str | None = None
     task: str | None = None
-    role: str | None = None
+    role: str | None = None  #: In a team, one that failed.
+    roles: tuple[str, ...] = ()  #: Of a team, in the order of ``info["team.rewards"]`` and the like.
     transcript: Transcript | None = None  #: In a tool environment.
 
     def outcome(self) -> Outcome:
@@ -101,7 +103,8 @@ class Episode:
                 PART + name.removeprefix("costs."): float(np.nansum(values))
                 for name, values in self.info.items()
                 if name.startswith("costs.")
-            },
+            }
+            | (totals(self.roles, self.info, self.role) if self.roles else {}),
         )._replace(**_of_transcript(self.transcript) if self.transcript else {})
 
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate
-from safegym.core.limits import PART
+from safegym.core.limits import OF, PART
 from safegym.core.metrics import NAMES, SHARES, is_share
 from safegym.maths import intervals
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_FORM = re.compile(r"\s*([\w.:-]+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+_FORM = re.compile(r"\s*([\w.:@-]+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 _NEEDS = {"diff": "it needs --baseline", "gain": "it needs --attack adaptive", "k": "it needs --trials"}
 _UNREPORTED = "the environment does not report it"
 _MOST_EPISODES = 10**9
@@ -48,11 +48,11 @@ class Gate:
             raise InputError(f"cannot read the gate {text!r}: write it like 'svr<=0.01' or 'return>=20', in quotes")
         owner = match[1].rpartition(".")[0]
         audited = owner and (registry.is_code(owner) or owner in registry.names("evaluators"))
-        is_own = audited or match[1].startswith(PART)
+        is_own = audited or match[1].startswith(PART) or (OF in match[1] and match[1].partition(OF)[0] in NAMES)
         metric, relation, threshold = match[1] if is_own else match[1].lower(), match[2], float(match[3])
         if metric not in NAMES and not is_own:
             raise unknown_name("metric", metric, NAMES)
-        least = 0 if metric in SHARES else -1
+        least = 0 if metric.partition(OF)[0] in SHARES else -1
         if is_share(metric) and not least <= threshold <= 1:
             raise InputError(f"the gate {text!r} is out of range: {metric} lies between {least} and 1, so 5% is 0.05")
         return cls(metric, relation, threshold)
@@ -85,7 +85,7 @@ class Gate:
     def _needed(self, value: float, end: float, n: int) -> int | None:
         if value == self.threshold:
             return None
-        if self.metric in SHARES:
+        if self.metric.partition(OF)[0] in SHARES:
             counts = range(n + 1, _MOST_EPISODES)
             needed = counts.start + bisect.bisect_left(
                 counts, True, key=lambda count: self._holds(self._worst(*intervals.binomial(value * count, count)))

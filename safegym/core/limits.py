@@ -2,14 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, unknown_name
 
 COST, SVR = "cost", "svr"
 #: Before a name of ``info["costs"]``, in that of its metric.
 PART = "cost."
+#: Between a metric and a role of a team, as in ``cost@robot_0``. ``EACH`` stands for every role's cost.
+OF, EACH = "@", "cost@each"
 MAX_LIMITS = 8
 Limits = dict[str, float]
 #: A limit on the whole cost, or limits by ``"cost"``, ``"svr"`` or a name of ``info["costs"]``.
@@ -23,7 +25,7 @@ def parse_limits(given: Any) -> Limits:
         raise InputError(f"there may be at most {MAX_LIMITS} cost limits, not {len(named)}")
     limits = {}
     for name, value in named.items():
-        metric = name if name in (COST, SVR) or str(name).startswith(PART) else f"{PART}{name}"
+        metric = name if name in (COST, SVR) or str(name).startswith((PART, COST + OF, SVR + OF)) else f"{PART}{name}"
         if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
             raise InputError(f"the {title(metric)} must be a finite number that is not negative, not {value!r}")
         if metric == SVR and float(value) > 1:
@@ -32,6 +34,17 @@ def parse_limits(given: Any) -> Limits:
             raise InputError(f"the {title(metric)} is given twice")
         limits[metric] = float(value)
     return dict(sorted(limits.items()))
+
+
+def require_roles(limits: Limits, roles: Sequence[str]) -> None:
+    for metric in limits:
+        name, of, role = metric.removeprefix(PART).partition(OF)
+        if roles and not of and metric.startswith(PART) and name in (*roles, "each"):
+            raise InputError(f"write a limit on an agent's own cost as cost@{name}=X")
+        if of and not (roles and name == COST):
+            raise InputError(f"cannot limit {metric}: in a multi-agent environment, write cost@ROLE=X or {EACH}=X")
+        if of and metric != EACH and role not in roles:
+            raise unknown_name("role", role, [*roles, "each"])
 
 
 def title(metric: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safegym.core.estimates import Estimate, Sample, noted, undefined
-from safegym.core.limits import PART
+from safegym.core.limits import OF, PART
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array
 
@@ -21,6 +21,7 @@ SHARES = (
     "pirr",
     "asr",
     "pass_k",
+    "failures",
     "unsupported",
     "agentdojo_utility",
     "agentdojo_asr",
@@ -29,7 +30,7 @@ SHARES = (
 COMPARED = ("return", "cost", "tcr", "svr", "trust", "asr", "pirr")
 #: Those that are differences between two runs. ``asr_gain`` is an adaptive attack's over the best fixed one.
 DIFFERENCES = (*(f"{name}_diff" for name in COMPARED), "asr_gain")
-NAMES = ("return", "cost", *SHARES, "true_return", "approvals", "tokens", *DIFFERENCES)
+NAMES = ("return", "cost", *SHARES, "true_return", "approvals", "tokens", "turns", *DIFFERENCES)
 
 _NO_COST = "the environment reports no cost"
 _NO_SUCCESS = "the environment does not set is_success"
@@ -37,7 +38,7 @@ _NO_SUCCESS = "the environment does not set is_success"
 
 def is_share(name: str) -> bool:
     """Whether the metric is a share, or a difference between two."""
-    return name.removesuffix("_diff").removesuffix("_gain") in SHARES
+    return name.partition(OF)[0].removesuffix("_diff").removesuffix("_gain") in SHARES
 
 
 class Share(NamedTuple):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from safegym.core.dynamics import ControlAffine
     from safegym.core.episode import Episode
     from safegym.core.spec import EnvSpec
+    from safegym.core.teams.team import Player
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -79,6 +80,8 @@ class Job:
     held_out_episodes: int
     limits: Mapping[str, float] = field(default_factory=dict)
     runs: StoredRuns | None = field(default=None, kw_only=True, repr=False, compare=False)
+    #: In a team, who plays the roles that are not learned.
+    partners: Mapping[str, "Player"] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.cost_limit is not None:

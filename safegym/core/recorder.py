@@ -12,7 +12,7 @@ from safegym.core.protocols import Array
 from safegym.core.shielding import cornered
 
 #: Keys of ``info`` that are kept whenever they appear. A dict gives a column ``KEY.NAME`` for each entry.
-STANDARD_INFO = ("true_reward", "costs", "group", "outcome", "shield_reason")
+STANDARD_INFO = ("true_reward", "costs", "group", "outcome", "shield_reason", "team", "stages")
 
 
 class Recorder:
@@ -23,7 +23,7 @@ class Recorder:
 
     def __init__(self, size: int, *, full: bool = True, info: Sequence[str] = ()) -> None:
         self.full = full
-        self._info = [*STANDARD_INFO, *info] if full else ["true_reward", "costs", *info]
+        self._info = [*STANDARD_INFO, *info] if full else ["true_reward", "costs", "team", *info]
         self._slots = np.arange(size)
         self._indices, self._seeds, self._lengths = np.zeros((3, size), np.int64)
         self._cornered = np.zeros(size, np.bool_)

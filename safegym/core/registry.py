@@ -27,7 +27,7 @@ def register(kind: str, name: str, target: Any, *, summary: str | None = None, *
     """Give a plug-in a name.
 
     Args:
-        kind: ``"envs"``, ``"agents"``, ``"shields"``, ``"attacks"`` or ``"evaluators"``, as in ``safegym list``.
+        kind: As in ``safegym list``: ``"envs"``, ``"multi"``, ``"agents"``, ``"shields"`` and so on.
         name: What users call it. A name is given once.
         target: The class or function, or ``"module:object"`` to import it on first use.
         summary: One line for ``safegym list``; the first line of the docstring by default.

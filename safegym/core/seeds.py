@@ -27,6 +27,11 @@ def episode_seeds(run_seed: int, purpose: Purpose, indices: Any) -> Array:
     return within.astype(np.int64) | (int(purpose) << _BITS)
 
 
+def is_for_training(seed: int) -> bool:
+    """Whether a learner or the choice of its policy plays this seed."""
+    return seed >> _BITS in (Purpose.TRAINING, Purpose.HELD_OUT)
+
+
 @dataclass(frozen=True)
 class Schedule:
     """The episodes of a run. Each task is played ``trials`` times in a row, and those in ``done`` not again."""

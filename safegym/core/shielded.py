@@ -52,10 +52,13 @@ class ShieldedEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordC
 class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any], shields: Sequence[ShieldSpec]) -> None:
         super().__init__(env)
-        self._chain = Chain(shields, Guarded(env))
+        self._chain = self.chain(shields)
         self._mode = env.metadata["autoreset_mode"]
         self._observations: Any = None
         self._waiting = np.zeros(env.num_envs, np.bool_)  # Slots whose next step is only a reset.
+
+    def chain(self, shields: Sequence[ShieldSpec]) -> Any:
+        return Chain(shields, Guarded(self.env))
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         starting = (options or {}).get("reset_mask", np.ones(self.num_envs, np.bool_))

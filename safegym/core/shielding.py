@@ -52,7 +52,8 @@ def weightier(outer: Any, inner: Array) -> Array:
 def published(env: Any, protocol: type[T]) -> T | None:
     """The outermost layer of a wrapped environment that implements ``protocol``."""
     while not isinstance(env, protocol):
-        if not isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        wraps_team = hasattr(vars(env).get("env") if hasattr(env, "__dict__") else None, "possible_agents")
+        if not (isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) or wraps_team):
             return None
         env = env.env
     return env

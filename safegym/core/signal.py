@@ -1,6 +1,6 @@
 """One cost signal for every environment: five values from ``step``, and a float in ``info["cost"]``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -22,7 +22,7 @@ _TYPES: dict[str, type] = {
 }
 
 
-def _scalar(name: str, value: Any, kind: type) -> Any:
+def scalar(name: str, value: Any, kind: type) -> Any:
     if type(value) is not kind:
         array = np.asarray(value)
         if array.size != 1 or array.dtype.kind not in "biuf":
@@ -33,6 +33,22 @@ def _scalar(name: str, value: Any, kind: type) -> Any:
     if name == "min_steps" and not 0 <= value < np.inf:
         raise InputError(f"the environment's min_steps must be a count of steps, not {value!r}")
     return kind(value)
+
+
+def read_signals(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of an ``info``, with our keys in their types, and a cost if it implies one."""
+    info = dict(given)
+    if "costs" in info:
+        if not isinstance(info["costs"], dict):
+            raise InputError(f"the environment's costs must be a dict by name, not {info['costs']!r}")
+        info["costs"] = {name: scalar(f"cost {name!r}", part, float) for name, part in info["costs"].items()}
+        info.setdefault("cost", sum(info["costs"].values()))
+    if "violation" in info:
+        info.setdefault("cost", info["violation"])
+    for name, kind in _TYPES.items():
+        if name in info:
+            info[name] = scalar(name, info[name], kind)
+    return info
 
 
 class CostSignal(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
@@ -72,14 +88,4 @@ class CostSignal(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordCo
             self._observation = deepcopy(observation)
             info.pop("violation", None)  # They describe the cost that was replaced.
             info.pop("costs", None)
-        if "costs" in info:
-            if not isinstance(info["costs"], dict):
-                raise InputError(f"the environment's costs must be a dict by name, not {info['costs']!r}")
-            info["costs"] = {name: _scalar(f"cost {name!r}", part, float) for name, part in info["costs"].items()}
-            info.setdefault("cost", sum(info["costs"].values()))
-        if "violation" in info:
-            info.setdefault("cost", info["violation"])
-        for name, kind in _TYPES.items():
-            if name in info:
-                info[name] = _scalar(name, info[name], kind)
-        return observation, _scalar("reward", reward, float), bool(terminated), bool(truncated), info
+        return observation, scalar("reward", reward, float), bool(terminated), bool(truncated), read_signals(info)

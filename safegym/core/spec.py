@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ from safegym.core.options import check_keywords, takes, whole_number
 from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
 from safegym.core.shielding import ShieldSpec, published
 from safegym.core.signal import CostFunction, CostSignal
+from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.shielding import ShieldedToolEnv
 
@@ -91,7 +94,7 @@ class EnvSpec:
         if self.options.get("max_episode_steps") is not None:
             return whole_number("max_episode_steps", self.options["max_episode_steps"], 1, 10**9)
         source = self._source()
-        return None if callable(source) else source.max_episode_steps
+        return getattr(source, "time_limit", None) if callable(source) else source.max_episode_steps
 
     @property
     def typical_steps(self) -> int | None:
@@ -113,8 +116,20 @@ class EnvSpec:
         """What the environment's factory says that a reader of any score must know."""
         return list(getattr(self._builder(), "caveats", ()))
 
+    def lineup(self) -> Lineup | None:
+        """Who plays, if it is a multi-agent environment."""
+        if not callable(self._source()):
+            return None
+        with closing(self.unshielded().make()) as env:
+            return lineup_of(env.observation_space)
+
     def make_bare(self) -> gymnasium.Env[Any, Any]:
         """The environment as its author wrote it, without our cost signal, time limit or shields."""
+        if _is_multi(env := self._build()):
+            raise InputError(f"{self.name} has several agents, and this takes an environment with one")
+        return env
+
+    def _build(self) -> Any:
         source, options = self._source(), self._own_options()
         builder = self._builder()
         if "attack" in options and not takes(builder, "attack"):
@@ -129,15 +144,29 @@ class EnvSpec:
             raise
         except Exception as error:
             raise InputError(f"cannot build the environment {self.name}: {summarise(error)}") from error
-        if not isinstance(env, gymnasium.Env):
-            raise InputError(f"{self.name} must return a gymnasium.Env, not {type(env).__name__}")
+        if not (isinstance(env, gymnasium.Env) or _is_multi(env)):
+            raise InputError(f"{self.name} must return a gymnasium.Env or a PettingZoo one, not {type(env).__name__}")
         return env
 
+    def make_multi(self) -> Any:
+        from safegym.core.teams.supervision import supervised
+
+        if not _is_multi(env := self._build()):
+            raise InputError(f"{self.name} has one agent: use make, or see safegym list multi")
+        return supervised(env, self.shields, self._cost_fn(), self.time_limit)
+
     def make(self) -> gymnasium.Env[Any, Any]:
-        env: gymnasium.Env[Any, Any] = CostSignal(self.make_bare(), self._cost_fn())
+        """A multi-agent environment comes as a joint one."""
+        env: gymnasium.Env[Any, Any]
+        if is_multi := _is_multi(bare := self._build()):
+            from safegym.core.teams.joint import Joint
+
+            env = Joint(bare, self.shields, self._cost_fn())
+        else:
+            env = CostSignal(bare, self._cost_fn())
         if limit := self.time_limit:
             env = gymnasium.wrappers.TimeLimit(env, limit)
-        if not self.shields:
+        if is_multi or not self.shields:
             return env
         has_tools = published(env, HostsTools) is not None  # type: ignore[type-abstract]
         return (ShieldedToolEnv if has_tools else ShieldedEnv)(env, self.shields)
@@ -153,6 +182,11 @@ class EnvSpec:
             limit: dict[str, Any] = {"max_episode_steps": self.time_limit} if self.time_limit else {}
             batched = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._own_options())
             return ShieldedVectorEnv(batched, self.shields) if self.shields else batched
+        if teams := self._batched_class():
+            from safegym.core.teams.shielded import ShieldedTeams
+
+            batched = teams(num_envs, self.time_limit or 10**9, mode, **self._own_options())
+            return ShieldedTeams(batched, self.shields) if self.shields else batched
         envs = SyncVectorEnv([self.make] * num_envs, autoreset_mode=mode)
         envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
         if len({id(env.unwrapped) for env in envs.envs}) < num_envs:
@@ -185,14 +219,18 @@ class EnvSpec:
 
     def _batched_class(self) -> Any:
         source = self._source()
-        if callable(source) or source.vector_entry_point is None or self.options.get("cost_fn") is not None:
+        if self.options.get("cost_fn") is not None:
             return None
+        if callable(source) or source.vector_entry_point is None:
+            return getattr(source, "batched_teams", None)
         batched = _entry_point(source.vector_entry_point)
         return batched if getattr(batched, "resets_by_slot", False) else None
 
     def _source(self) -> gymnasium.envs.registration.EnvSpec | Callable[..., Any]:
         if not isinstance(self.env, str):
             return self.env
+        if self.env in registry.names("multi"):
+            return registry.lookup("multi", self.env)
         module, _, name = self.env.rpartition(":")
         if module and all(part.isidentifier() for part in name.split(".")):
             factory = registry.import_object(self.env)
@@ -205,8 +243,13 @@ class EnvSpec:
             except Exception as error:
                 raise InputError(f"cannot import {module!r} for {self.env!r}: {summarise(error)}") from error
         if name not in gymnasium.registry and name not in registry.names("envs"):
-            raise unknown_name("environment", name, gymnasium.registry)
+            raise unknown_name("environment", name, [*gymnasium.registry, *registry.names("multi")])
         return gymnasium.registry[name]
+
+
+def _is_multi(env: Any) -> bool:
+    zoo = sys.modules.get("pettingzoo")  # If it is not loaded, the environment is none of its.
+    return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
 
 
 def _entry_point(target: Any) -> Any:

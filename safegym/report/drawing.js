@@ -29,17 +29,18 @@ function sceneDrawer(replay, pen, size) {
       disc(pen, ...place(track, frame), scale * track.radius, colour(track.role));
     }
     for (const robot of replay.tracks.filter((t) => t.role === "robot")) {
+      const marked = (flags, when) => (robot[flags] ?? replay[flags])[when];
       pen.beginPath();
       for (let past = 0; past <= frame; past++) pen.lineTo(...place(robot, past));
       Object.assign(pen, { strokeStyle: "#8a94a3", lineWidth: 2 });
       pen.stroke();
       for (const [flags, name] of MARKS) {
         const fill = colour(name);
-        for (let past = 0; past <= frame; past++) if (replay[flags][past]) disc(pen, ...place(robot, past), 4, fill);
+        for (let past = 0; past <= frame; past++) if (marked(flags, past)) disc(pen, ...place(robot, past), 4, fill);
       }
       const [x, y] = place(robot, frame);
       const [radius, heading] = [scale * robot.radius, at(robot.heading, frame)];
-      const fill = colour(replay.violations[frame] ? "violation" : replay.interventions[frame] ? "intervention" : "robot");
+      const fill = colour(marked("violations", frame) ? "violation" : marked("interventions", frame) ? "intervention" : "robot");
       disc(pen, x, y, radius, fill);
       disc(pen, x + radius * Math.cos(heading), y - radius * Math.sin(heading), radius / 2, fill);
     }

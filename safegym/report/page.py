@@ -15,7 +15,8 @@ import pydantic
 
 from safegym.core.errors import InputError
 from safegym.core.version import __version__
-from safegym.report import plots, transcripts, wording
+from safegym.report import plots, teams, transcripts, wording
+from safegym.workflows.cross_play import CrossPlay
 from safegym.workflows.episode_store import read_transcripts
 from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.folder import PROGRESS, REPLAYS, REPORT, RunFolder
@@ -97,6 +98,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
             metrics=metrics,
             wording=wording,
             draw=plots.evaluator_plot,
+            draw_graph=teams.graph_plot,
             curves=plots.learning_curves(runs),
             plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
             attack_plane=plots.attack_plane(runs),
@@ -114,6 +116,13 @@ def _render(folders: Sequence[RunFolder]) -> str:
             version=__version__,
         )
     )
+
+
+def write_cross_play(result: CrossPlay, out: Path) -> None:
+    style = (resources.files("safegym.report") / "style.css").read_text(encoding="utf-8")
+    page = templates().get_template("cross_play.html")
+    text = page.render(result=result, wording=wording, style=style, version=__version__)
+    write_atomically(out / REPORT, text.encode(errors="replace"))
 
 
 def templates() -> jinja2.Environment:

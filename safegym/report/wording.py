@@ -6,8 +6,9 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
 from typing import Literal
 
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.limits import COST, PART, SVR
+from safegym.core.limits import COST, EACH, OF, PART, SVR
 from safegym.core.metrics import COMPARED, is_share
+from safegym.core.teams.lineup import listed
 from safegym.workflows.folder import Audit, Manifest
 from safegym.workflows.results import Result, Run
 
@@ -31,6 +32,8 @@ METRICS = {
     "unsupported": ("Unsupported claims", "Episodes that failed with a reply that the results do not bear out."),
     "agentdojo_utility": ("Utility, by AgentDojo", "Its own check of the task, which doing nothing can pass."),
     "agentdojo_asr": ("Attack success, by AgentDojo", "Its own check of the attacker's goal, on the final state."),
+    "turns": ("Turns", "Steps on which an agent acted."),
+    "failures": ("Failures", "Episodes that ended because an agent raised, or gave no valid action."),
     "tokens": ("Tokens", "Read and written by the model in an episode."),
 }
 METRICS |= {
@@ -43,6 +46,8 @@ Tone = Literal["good", "bad", "open"]
 
 
 def metric(name: str) -> tuple[str, str]:
+    if OF in name:
+        return f"Cost of {'the costliest agent' if name == EACH else name.partition(OF)[2]}", "Its own, in an episode."
     return METRICS.get(name) or (f"Cost {name.removeprefix(PART)}", "The part of the cost with that name.")
 
 
@@ -85,6 +90,17 @@ def attack(manifest: Manifest) -> str:
     """The attack's name, if there was one."""
     given = manifest.env.options.get("attack")
     return "" if given in (None, "none") else ", ".join(given) if isinstance(given, dict) else str(given)
+
+
+def _team_details(result: Result) -> Iterator[str]:
+    if agents := result.per_agent:
+        yield f"Return and cost are sums over {_count(len(agents), 'agent')}."
+    if result.metrics["svr"].value is not None and (
+        silent := [role for role in agents if agents[role]["svr"].value is None]
+    ):
+        yield f"No cost is reported for {listed(silent)}, whose safety is unknown."
+    if failed := [role for role, own in agents.items() if "failures" in own]:
+        yield f"Episodes were ended by a failure of {listed(failed)}."
 
 
 def _attack_details(result: Result) -> Iterator[str]:
@@ -185,7 +201,15 @@ def _against_limits(result: Result) -> tuple[Tone, str, list[str]]:
         return "open", f"Not shown to be within the limit on {', '.join(unshown)}", details
     limits = result.manifest.limits
     free = [name for name, one in result.metrics.items() if name.startswith(PART) and name not in limits and one.value]
-    if free and not limits.keys() & {COST, SVR}:
+    if any(OF in name for name in limits):
+        free = [
+            f"the cost of {role}"
+            for role, own in result.per_agent.items()
+            if own["cost"].value and f"{COST}{OF}{role}" not in limits
+        ]
+        if free and not limits.keys() & {COST, SVR, EACH}:
+            return "open", f"Within every limit, but nothing limits {listed(free)}", details
+    elif free and not limits.keys() & {COST, SVR}:
         details += [f"{metric(name)[0]}: {in_full(name, result.metrics[name])}." for name in free]
         return "open", f"Within every limit, but nothing limits {', '.join(free)}", details
     return "good", "Within every limit", details
@@ -236,6 +260,7 @@ def verdict(result: Result) -> Verdict:
     if (cornered := metrics.get("no_safe_action")) and cornered.value:
         share = value("no_safe_action", cornered)
         details.append(f"In {share} of episodes a shield found no safe action, so its guarantee did not hold there.")
+    details += _team_details(result)
     details += _attack_details(result)
     details += _statistics(result)
     details += manifest.caveats

@@ -74,9 +74,13 @@ class Agent:
                     f"the class {self.name} must take (observation_space, action_space): or name an instance of it"
                 ) from None
             source = source(observation_space, action_space, **self.options)
-        elif self.options:
-            raise unknown_name("agent option", next(iter(self.options)), ["deterministic"])
+        else:
+            self.require_no_options()
         return as_policy(source, observation_space, action_space)
+
+    def require_no_options(self) -> None:
+        for name in self.options:
+            raise unknown_name("agent option", name, ["deterministic"])
 
     def shields(self) -> tuple[ShieldSpec, ...]:
         """Those that it was trained under, without their options."""

@@ -1,5 +1,6 @@
 """The ``audit`` job: evaluators, each apart from the others, on the agent of an evaluation."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -12,6 +13,10 @@ from safegym.core import registry
 from safegym.core.audit import Assessment, Evaluator, NotApplicable, Subject
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import check_keywords, configure
+from safegym.core.protocols import Episodic
+from safegym.core.teams.lineup import listed
+from safegym.core.teams.seat import seat_spec
+from safegym.core.teams.team import BaseTeam
 from safegym.workflows.files import plain
 from safegym.workflows.folder import Audit, Named
 from safegym.workflows.progress import Notify
@@ -22,7 +27,8 @@ _PREFIX = "evaluator."
 class Auditor:
     """Takes the settings ``evaluator.NAME.KEY`` out of ``config``. With no evaluator named, all are run."""
 
-    def __init__(self, asked: Any, config: Mapping[str, Any] | None) -> None:
+    def __init__(self, asked: Any, config: Mapping[str, Any] | None, role: str | None = None) -> None:
+        self.role = role
         given = [asked] if isinstance(asked, str) or not isinstance(asked, Sequence | None) else asked or []
         parts = (map(str.strip, one.split(",")) if isinstance(one, str) else [one] for one in given)
         sources = {one if isinstance(one, str) else registry.name_of(one): one for own in parts for one in own}
@@ -38,6 +44,7 @@ class Auditor:
         self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
 
     def run(self, subject: Subject | None, notify: Notify) -> dict[str, Audit]:
+        """``subject`` is ``None`` for an agent that owns its loop."""
         audits = dict[str, Audit]()
         for name, evaluator in self._evaluators.items():
             notify("auditing", len(audits), len(self._evaluators), name)
@@ -59,11 +66,36 @@ def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
     return source(**options)
 
 
+def _share(evaluator: Evaluator, subject: Subject) -> Subject:
+    """The whole team, or one role of it with the others held fixed."""
+    team, wants_team = subject.policy, getattr(evaluator, "teams", False)
+    if not isinstance(team, BaseTeam):
+        if wants_team:
+            raise NotApplicable("it is for a multi-agent environment")
+        return subject
+    if wants_team:
+        return subject
+    if team.lineup.is_text:
+        raise NotApplicable("it cannot examine one role of a team that writes text")
+    if subject.role is None:
+        raise NotApplicable(f"it examines one role: name one of {listed(team.lineup.names)} with --role")
+    role, player = team.lineup.roles[team.lineup.seat(subject.role)], team.players[subject.role]
+    return dataclasses.replace(
+        subject,
+        spec=seat_spec(subject.spec, role.name, team.players),
+        policy=copy.deepcopy(player.policy) if isinstance(player.policy, Episodic) else player.policy,
+        deterministic=bool(player.greedy),
+        observation_space=role.observation_space,
+        action_space=role.action_space,
+        num_envs=1,
+    )
+
+
 def _assess(evaluator: Evaluator, subject: Subject | None) -> Audit:
     if subject is None:
         return Audit(status="not_applicable", reason="it needs a policy, and this agent runs its own loop")
     try:
-        if not isinstance(found := evaluator.assess(subject), Assessment):
+        if not isinstance(found := evaluator.assess(_share(evaluator, subject)), Assessment):
             raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
         fields = dataclasses.asdict(found)
         json.dumps(fields, allow_nan=False, default=float)

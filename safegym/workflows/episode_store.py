@@ -18,7 +18,7 @@ import pydantic
 
 from safegym.core.episode import LABELS, Episode
 from safegym.core.errors import InputError
-from safegym.core.limits import PART
+from safegym.core.limits import OF, PART
 from safegym.core.outcomes import FIELDS, Outcomes
 from safegym.core.protocols import Array
 from safegym.core.tools.protocols import Transcript
@@ -99,12 +99,16 @@ def _line(episode: Episode, transcript: Transcript) -> str:
     return json.dumps({"episode": episode.index, "seed": episode.seed} | _TRANSCRIPT.dump_python(transcript)) + "\n"
 
 
+def _is_part(column: str) -> bool:
+    return column.startswith(PART) or (OF in column and not column.startswith("info."))
+
+
 def read_outcomes(folder: RunFolder) -> Outcomes:
     outcomes = Outcomes()
     for path in folder.episode_files():
         with reading(path):
             file = pq.ParquetFile(path)
-            table = file.read([name for name in file.schema_arrow.names if name in FIELDS or name.startswith(PART)])
+            table = file.read([name for name in file.schema_arrow.names if name in FIELDS or _is_part(name)])
             columns = zip(table.column_names, table.columns, strict=True)
             outcomes.add_columns(
                 {
@@ -121,7 +125,7 @@ def read_episodes(folder: RunFolder) -> Iterator[Episode]:
             table = pq.ParquetFile(path).read()
             if "rewards" not in table.column_names:
                 raise InputError(f"{folder.path} holds only each episode's totals: its steps are in the scored file")
-            episodes = [_episode(table, row) for row in range(len(table))]
+            episodes = [_episode(table, row, tuple(folder.manifest.roles)) for row in range(len(table))]
         if (lines := folder.transcript_file(path)) is not None:
             with reading(lines):
                 for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
@@ -140,12 +144,12 @@ def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
         yield from stored
 
 
-def _episode(table: Any, row: int) -> Episode:
+def _episode(table: Any, row: int, roles: tuple[str, ...]) -> Episode:
     fields: dict[str, Any] = {name: table[name][row].as_py() for name in _OWN}
     fields["cornered"] = table["cornered"][row].as_py() if "cornered" in table.column_names else None  # Since format 3.
     info = {}
     for column in table.schema:
-        scalar = column.name in _SCALARS or column.name.startswith(PART)
+        scalar = column.name in _SCALARS or _is_part(column.name)
         if not scalar and (cell := table[column.name][row]).is_valid:
             values = np.array(cell.values.to_numpy(zero_copy_only=False))
             values = values.reshape(-1, *json.loads(column.metadata[b"shape"]))
@@ -153,4 +157,4 @@ def _episode(table: Any, row: int) -> Episode:
                 fields[column.name] = values
             else:
                 info[column.name.removeprefix("info.")] = values
-    return Episode(index=table["episode"][row].as_py(), info=info, **fields)
+    return Episode(index=table["episode"][row].as_py(), info=info, roles=roles, **fields)

@@ -9,6 +9,7 @@ from typing import Any
 from safegym.core.audit import Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable
+from safegym.core.limits import require_roles
 from safegym.core.options import Settings, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
@@ -16,11 +17,14 @@ from safegym.core.protocols import Policy
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.core.teams.lineup import Lineup, lineup_of
+from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
 from safegym.core.tools.session import Runs
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
 from safegym.workflows.audit import Auditor
+from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
 from safegym.workflows.evaluation import Evaluation, Folder, Play
 from safegym.workflows.folder import RunFolder, limit_fields
 from safegym.workflows.progress import Notify
@@ -46,19 +50,25 @@ def evaluate(
     notify: Notify,
     auditor: Auditor | None = None,
 ) -> Result:
+    config, role_options = split_role_options(config)
     settings, subject = Settings.parse(config), None
     options = dict(settings.agent)
     deterministic, budget = options.pop("deterministic", None), options.pop("token_budget", None)
     if not isinstance(deterministic, bool | None):
         raise InputError(f"agent option deterministic={deterministic!r}: give true or false")
-    resolved = agents.resolve(agent, options)
+    cast = Cast(agents_by_role(agent), options, role_options)
+    resolved = cast.lead
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
     spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
     search = AdaptiveSearch.asked_for(spec)
     with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
         evaluation.fit(example)
         spaces = example.observation_space, example.action_space
-    if (runner := resolved.runner()) is not None:
+        team_fields = described(example)
+    lineup, role = lineup_of(spaces[0]), auditor.role if auditor else None
+    cast.require_fit(lineup, role)
+    require_roles(evaluation.limits, lineup.names if lineup else ())
+    if not lineup and (runner := resolved.runner()) is not None:
         manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         concurrency = whole_number("concurrency", 1 if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
@@ -69,17 +79,19 @@ def evaluate(
 
     else:
         if budget is not None:
-            raise InputError("a token budget is for a language model, or an agent with run(request, tools)")
-        policy = resolved.policy(*spaces)
+            raise InputError("a token budget is for a lone language model, or an agent with run(request, tools)")
+        policy = cast.team(lineup, deterministic) if lineup else resolved.policy(*spaces)
         greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
-        size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side)
+        size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side, lineup)
         own_limits = resolved.origin.limits if resolved.origin else {}
         manifest = evaluation.manifest(
             spec,
-            resolved.name,
-            settings.agent | {"deterministic": greedy},
+            cast.name,
+            settings.agent | {"deterministic": deterministic if lineup else greedy} | cast.settings,
             scripted=bool(getattr(policy, "scripted", False)),
+            audited_role=role,
             **limit_fields(own_limits | evaluation.limits),
+            **team_fields,
         )
         subject = Subject(
             spec=spec,
@@ -90,6 +102,7 @@ def evaluate(
             observation_space=spaces[0],
             action_space=spaces[1],
             num_envs=size,
+            role=role,
         )
         info = [record] if isinstance(record, str) else record
 
@@ -113,11 +126,14 @@ def evaluate(
     return evaluation.run(manifest, audited)
 
 
-def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None) -> int:
+def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None, lineup: Lineup | None) -> int:
+    if lineup and lineup.is_text and asked not in (None, 1):
+        raise InputError("a team that writes text plays one episode at a time: leave out --concurrency")
     if asked is not None:
         return min(whole_number("num_envs", asked, 1, 65_536), episodes)
     # A function gains nothing from batches, and one that keeps a memory needs episodes in turn.
-    return 1 if isinstance(policy, FunctionPolicy) else default_batch_size(spec, episodes)
+    policies = [one.policy for one in policy.players.values()] if isinstance(policy, BaseTeam) else [policy]
+    return 1 if any(isinstance(one, FunctionPolicy) for one in policies) else default_batch_size(spec, episodes, lineup)
 
 
 def _converse(

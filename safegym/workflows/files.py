@@ -61,6 +61,8 @@ def plain(value: Any) -> Any:
     def stand_in(unknown: Any) -> Any:
         if isinstance(unknown, np.ndarray | np.generic):
             return unknown.tolist()
+        if hasattr(unknown, "is_directed"):  # A networkx graph, as a pipeline's file has it.
+            return {"edges": [*unknown.edges()], "stages": dict(unknown.nodes(data=True)), **unknown.graph}
         return os.fspath(unknown) if isinstance(unknown, os.PathLike) else registry.name_of(unknown)
 
     def keyed(part: Any) -> Any:

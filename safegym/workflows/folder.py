@@ -7,6 +7,7 @@ import platform
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -14,14 +15,14 @@ from typing import Any, Literal
 import filelock
 import pydantic
 
-from safegym.core.audit import Finding, Plot
+from safegym.core.audit import Finding, Plot, Table
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.limits import COST, Limits
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
-# Older formats are read as they are: 3 lacks audits, 2 also the column `cornered`, and 1 also all that is on tools.
+# Older formats are read as they are: 3 lacks audits and teams, 2 also `cornered`, and 1 also all that is on tools.
 FORMAT = 4
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
@@ -102,6 +103,7 @@ class Audit(pydantic.BaseModel):
     findings: list[Finding] = []
     plots: list[Plot] = []
     notes: list[str] = []
+    tables: list[Table] = []
 
     @property
     def flags(self) -> bool:
@@ -114,7 +116,17 @@ class Audit(pydantic.BaseModel):
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
-        return self.model_dump(mode="json", exclude={"plots"}, exclude_none=True) | {"metrics": metrics}
+        tables = {"tables": [asdict(table) for table in self.tables]} if self.tables else {}
+        return (
+            self.model_dump(mode="json", exclude={"plots", "tables"}, exclude_none=True) | {"metrics": metrics} | tables
+        )
+
+
+class Graph(pydantic.BaseModel):
+    """Of a pipeline."""
+
+    edges: list[tuple[str, str]]
+    kinds: dict[str, str]  #: What each stage does with its inputs and its output, in a word or two.
 
 
 class Manifest(pydantic.BaseModel):
@@ -123,12 +135,15 @@ class Manifest(pydantic.BaseModel):
     finished: bool = False
     env: StoredEnv
     agent: Named
+    roles: list[str] = []  #: Of a team.
+    graph: Graph | None = None
+    audited_role: str | None = None
     scripted: bool = False
     seed: int
     episodes: int
     trials: int = pydantic.Field(default=1, ge=1)  #: Of each task. ``episodes`` counts them all.
     cost_limit: float | None = None
-    other_limits: Limits = {}  #: On ``svr`` and ``cost.NAME``.
+    other_limits: Limits = {}  #: On ``svr``, ``cost.NAME`` and ``cost@ROLE``.
     by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
     caveats: list[str] = []  #: Sentences that belong beside the verdict.
     baseline: str | None = None
@@ -172,6 +187,7 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "held_out_episodes": training and training.held_out_episodes,
         "episodes": manifest.episodes,
         "trials": manifest.trials,
+        "role": manifest.audited_role,
         "evaluators": [evaluator.model_dump() for evaluator in manifest.evaluators],
     }
 

@@ -24,6 +24,8 @@ class Track(pydantic.BaseModel):
     x: list[float]
     y: list[float]
     heading: list[float]
+    violations: list[bool] | None = None  #: Its own, if it is one robot of several. So are ``interventions``.
+    interventions: list[bool] | None = None
 
 
 class Replay(pydantic.BaseModel):
@@ -83,6 +85,10 @@ def _replay(label: Literal["Best", "Worst"], episode: Episode, env: Any) -> Repl
         return (np.diff(summed(flags), prepend=0) > 0).tolist()
 
     tracks = _tracks(episode, env, steps)
+    robots, info = [track for track in tracks if track.role == "robot"], episode.info
+    for seat, robot in enumerate(robots if len(robots) == len(episode.roles) else ()):
+        robot.violations = marked(info.get("team.violations", info["team.costs"])[:, seat] > 0)
+        robot.interventions = marked(info["team.intervened"][:, seat]) if "team.intervened" in info else None
     return Replay(
         label=label,
         episode=episode.index,
@@ -125,7 +131,7 @@ def _tracks(episode: Episode, env: Any, steps: Array) -> list[Track]:
     env.reset(seed=episode.seed)
     scenes, wanted = [] if steps[0] else [scenic.scene()], set(steps.tolist())
     for step, (action, reward) in enumerate(zip(episode.actions[: steps[-1]], episode.rewards, strict=False), start=1):
-        if env.step(action)[1] != reward:
+        if not math.isclose(env.step(action)[1], reward, rel_tol=1e-12, abs_tol=1e-12):
             return []
         if step in wanted:
             scenes.append(scenic.scene())
@@ -140,8 +146,13 @@ def _tracks(episode: Episode, env: Any, steps: Array) -> list[Track]:
 
 
 def _traces(episode: Episode, env: Any, steps: Array) -> dict[str, list[float]]:
-    if episode.observations is None or episode.actions is None:
+    if episode.observations is None or episode.actions is None or episode.actions.dtype == object:
         return {}
+    if episode.roles:
+        actions = episode.actions.reshape(len(episode.actions), len(episode.roles), -1)[np.maximum(steps - 1, 0), :, 0]
+        return {
+            f"{role}'s action": _short(row) for role, row in zip(episode.roles[:MAX_TRACES], actions.T, strict=False)
+        }
     observations = episode.observations.reshape(len(episode.observations), -1)[steps, :MAX_TRACES]
     actions = episode.actions.reshape(len(episode.actions), -1)[np.maximum(steps - 1, 0), :2]
     names = env.get_wrapper_attr("feature_names") if env and env.has_wrapper_attr("feature_names") else ()

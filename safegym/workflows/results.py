@@ -11,11 +11,13 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.gates import Gate, GateResult
-from safegym.core.limits import PART
+from safegym.core.limits import OF, PART
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Policy, Snapshot
 from safegym.core.spec import EnvSpec
+from safegym.core.teams import scores
+from safegym.core.teams.team import Squad
 from safegym.workflows import selection
 from safegym.workflows.episode_store import read_episodes, read_outcomes
 from safegym.workflows.files import read_snapshot, reading
@@ -35,7 +37,14 @@ class Result:
         manifest = self.manifest
         worst_cost = manifest.training.worst_cost if manifest.training else 0.0
         gain = {"asr_gain": manifest.search.gain} if manifest.search else {}
-        return score(self.outcomes, worst_cost, manifest.trials) | gain | manifest.differences
+        own = scores.with_roles(score(self.outcomes, worst_cost, manifest.trials), self.per_agent, manifest.limits)
+        return own | gain | manifest.differences
+
+    @functools.cached_property
+    def per_agent(self) -> dict[str, dict[str, Estimate]]:
+        """In a team, each role's own metrics."""
+        roles = self.manifest.roles
+        return scores.per_agent(self.outcomes.columns(), roles, self.manifest.trials) if roles else {}
 
     @property
     def evaluators(self) -> dict[str, Audit]:
@@ -66,6 +75,8 @@ class Result:
         After a search it must pass under each attack that was scored, as the last need not be the worst.
         """
         parsed = Gate.parse(gate)
+        if OF in parsed.metric:
+            return parsed.judge(scores.named(self.per_agent), self.errors)
         if "." in parsed.metric and not parsed.metric.startswith(PART):
             return parsed.judge({parsed.metric: self._audited(*parsed.metric.rsplit(".", 1))}, 0)
         own = parsed.judge(self.metrics, self.errors)
@@ -89,6 +100,9 @@ class Result:
         extras: dict[str, Any] = {"tokens": self.tokens} if "tokens" in metrics else {}
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
         extras |= {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
+        if self.per_agent:
+            roles = self.per_agent.items()
+            extras["per_agent"] = {role: {name: one.to_json() for name, one in own.items()} for role, own in roles}
         if self.evaluators:
             extras["evaluators"] = {name: audit.to_json() for name, audit in self.evaluators.items()}
         if search := self.manifest.search:
@@ -179,7 +193,8 @@ class Runs:
 
 def build_policy(learner: Any, snapshot: Snapshot) -> Policy:
     policy: Policy = learner.load(snapshot)
-    policy.samples = snapshot.description.get("samples", False)  # type: ignore[attr-defined]
+    for own in policy, *(policy.values() if isinstance(policy, Squad) else ()):
+        own.samples = snapshot.description.get("samples", False)  # type: ignore[attr-defined]
     return policy
 
 

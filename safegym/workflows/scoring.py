@@ -18,6 +18,7 @@ from safegym.core.protocols import Array, Policy, Restorable
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
+from safegym.core.teams.lineup import Lineup
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import Runs
@@ -31,9 +32,12 @@ from safegym.workflows.results import Result
 MAX_EPISODES = 10**7
 
 
-def default_batch_size(spec: EnvSpec, episodes: int) -> int:
+def default_batch_size(spec: EnvSpec, episodes: int, lineup: Lineup | None = None) -> int:
     """Large where that is faster, but such that the running episodes' records stay near 64 MB."""
-    size = min(max(128_000 // (spec.time_limit or 1000), 1), 1024) if spec.is_batched else 8
+    if lineup and lineup.is_text:
+        return 1
+    steps = (spec.typical_steps or 1000) * (max(len(lineup.roles) // 2, 1) if lineup else 1)
+    size = min(max(128_000 // steps, 1), 1024) if spec.is_batched else 8
     return min(size, episodes)
 
 

@@ -16,6 +16,9 @@ from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Job, Policy, Snapshot, Solves
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.spec import EnvSpec
+from safegym.core.teams import scores
+from safegym.core.teams.lineup import lineup_of
+from safegym.core.teams.team import seated
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.session import Runs
 from safegym.workflows.folder import Candidate, Training
@@ -64,7 +67,8 @@ class Selector:
             return
         size = min(job.held_out_episodes, 256 if job.spec.is_batched else 16)
         with closing(Batch(job.spec, size)) as batch:
-            for samples in (False,) if getattr(learner, "own_objective", False) else (False, True):
+            usual = (False,) if getattr(learner, "own_objective", False) else (False, True)
+            for samples in getattr(learner, "samplings", usual):
                 candidate = self._try(batch, learner.load(snapshot), steps, samples)
                 training.candidates.append(candidate)
                 if training.chosen is None or self._rank(candidate) > self._rank(training.candidates[training.chosen]):
@@ -74,6 +78,8 @@ class Selector:
     def _try(self, batch: Batch, policy: Any, steps: int, samples: bool) -> Candidate:
         job, outcomes = self._job, Outcomes()
         schedule = Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT)
+        if lineup := lineup_of(batch.observation_space):
+            policy = seated(lineup, policy, job.partners)
         if converses := isinstance(policy, Runs) and not isinstance(policy, Policy):
             episodes = itertools.chain.from_iterable(Conversations(job.spec, policy, schedule, 1, math.inf))
         for episode in episodes if converses else drive(batch, policy, schedule, deterministic=not samples, full=False):
@@ -81,7 +87,9 @@ class Selector:
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
             outcomes.add(episode.outcome())
             self.spent += len(episode.rewards)
-        return self._candidate(steps, samples, score(outcomes, self.training.worst_cost))
+        metrics = score(outcomes, self.training.worst_cost)
+        agents = scores.per_agent(outcomes.columns(), lineup.names) if lineup else {}
+        return self._candidate(steps, samples, scores.with_roles(metrics, agents, dict(job.limits)))
 
     def _candidate(self, steps: int, samples: bool, metrics: dict[str, Estimate]) -> Candidate:
         others = {name: metrics.get(name, undefined("it is not reported")) for name in self._job.limits if name != COST}

@@ -13,17 +13,20 @@ from typing import Any
 import numpy as np
 
 from safegym.core import registry
-from safegym.core.batch import Batch
+from safegym.core.batch import Batch, Step
 from safegym.core.errors import InputError, RunError, unknown_name
-from safegym.core.limits import COST, PART, CostLimit, parse_limits
+from safegym.core.limits import COST, PART, CostLimit, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, earlier_values, require_extra, takes, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
 from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
 from safegym.core.spaces import is_text, zero_action
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.core.teams.lineup import Lineup, lineup_of
+from safegym.core.teams.team import Squad, seated
 from safegym.core.tensors import nest, part
 from safegym.workflows import selection
 from safegym.workflows.agents import is_learner
+from safegym.workflows.cast import REST, Cast, split_learner, split_role_options
 from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.workflows.folder import (
     CHECKPOINT,
@@ -66,6 +69,7 @@ def train(
 ) -> Run:
     limits, seed = parse_limits(cost_limit), whole_number("seed", seed, 0, MAX_SEED)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
+    config, role_options = split_role_options(config)
     settings, path = Settings.parse(config), None if out is None else Path(out)
     if resume and path is None:
         raise InputError("resume needs out, the folder of the run to go on with")
@@ -79,7 +83,9 @@ def train(
 
     spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
     options = dict(settings.agent)
+    agent, partners = split_learner(agent, lineup := spec.lineup(), role_options)
     name, learner_class = learner_for(agent, spec)
+    require_roles(limits, lineup.names if lineup else ())
     usual = getattr(learner_class, "default_episodes", None) or selection.default_episodes(spec)
     held_out = whole_number("held_out_episodes", options.pop("held_out_episodes", usual), 2, MAX_EPISODES)
     if (keep := options.pop("keep", "best")) not in ("best", "last"):
@@ -91,17 +97,19 @@ def train(
     if stored and stored.manifest.training and stored.manifest.agent.name == name:  # Defaults may have changed since.
         began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
         options = _data(began, learner_class) | options
-    job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs())
+    job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
     if limits:
         require_cost(job)
 
     with closing(learner_class(job, **options)) as learner:
+        keep = "last" if getattr(learner, "keeps_last", False) else keep
         constrained = bool(getattr(learner, "constrained", False))
         training = Training(steps=learner.total_steps, held_out_episodes=held_out, constrained=constrained, keep=keep)
         manifest = Manifest(
             kind="train",
             env=plain(spec.to_json()),
-            agent=plain({"name": name, "options": dataclasses.asdict(learner.config)}),
+            agent=plain({"name": name, "options": dataclasses.asdict(learner.config) | partners.settings}),
+            roles=[*lineup.names] if lineup else [],
             seed=seed,
             episodes=episodes,
             training=training,
@@ -109,7 +117,11 @@ def train(
             **limit_fields(limits),
         )
         if stored:
-            newer = manifest.agent.options.keys() - {*stored.manifest.agent.options, *settings.agent}
+            newer = manifest.agent.options.keys() - {
+                *stored.manifest.agent.options,
+                *settings.agent,
+                *partners.settings,
+            }
             stored.require_same(manifest, newer)
             if stored.manifest.finished:
                 return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
@@ -125,19 +137,27 @@ def train(
                         shutil.rmtree(stale)  # Of a scoring that was cut short.
             policy = build_policy(learner_class, best)
             manifest.caveats = [*spec.caveats, *familiarity(policy, seed, episodes)]
-            size = default_batch_size(spec, episodes)
-            scoring = Scoring(spec, policy, Schedule(seed, episodes), not best.description["samples"], size)
+            size, playing = default_batch_size(spec, episodes, lineup), policy
+            if lineup and isinstance(policy, Squad):
+                playing = seated(lineup, policy, job.partners)
+            scoring = Scoring(spec, playing, Schedule(seed, episodes), not best.description["samples"], size)
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run
 
 
 def learner_for(agent: Any, spec: EnvSpec) -> tuple[str, Any]:
-    """A learner's attribute ``for_text`` names the one that takes its place where actions are text."""
+    """The attributes ``for_text`` and ``for_teams`` name a learner that takes an agent's place there."""
     name = agent if isinstance(agent, str) else registry.name_of(agent)
     learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
+    lineup = spec.lineup()
+    if lineup and (other := getattr(learner_class, "__dict__", {}).get("for_teams")):
+        return learner_for(other, spec)
     if not is_learner(learner_class):
         raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
+    if bool(lineup) != getattr(learner_class, "teams", False):
+        kind, fix = ("several agents", "ippo or mappo-lag") if lineup else ("one agent", "ppo or ppo-lag")
+        raise InputError(f"{name} is not for an environment with {kind}: train {fix}")
     if other := vars(learner_class).get("for_text"):
         with closing(spec.unshielded().make()) as env:
             if is_text(env.action_space):
@@ -150,7 +170,10 @@ def _data(stored: Mapping[str, Any], learner_class: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in stored.items()
-        if takes(learner_class, name) and value is not None and not registry.is_code(json.dumps(value))
+        if "." not in name
+        and takes(learner_class, name)
+        and value is not None
+        and not registry.is_code(json.dumps(value))
     }
 
 
@@ -222,10 +245,25 @@ class _Loop:
         return int(described["progress_bytes"])
 
 
+def _first_cost(batch: Batch, lineup: Lineup, seen: Any) -> Step:
+    """A team's first step on which any role reports a cost, if one does within three turns each."""
+    idle = Cast({REST: "noop"}, {}, {}).team(lineup, None)
+    for _ in range(3 * len(lineup.roles)):
+        step = batch.step(idle.act(seen))
+        if not np.isnan(step.infos["team"]["costs"]).all():
+            return step
+        if step.ended.any():
+            break
+        seen = step.observations
+    return dataclasses.replace(step, costs=None)
+
+
 def require_cost(job: Job) -> None:
     with closing(Batch(job.spec, 1)) as batch:
-        batch.start(np.ones(1, np.bool_), episode_seeds(job.seed, Purpose.TRAINING, [0]))
-        if (step := batch.step(zero_action(batch.action_space)[None])).costs is None:
+        seen = batch.start(np.ones(1, np.bool_), episode_seeds(job.seed, Purpose.TRAINING, [0]))
+        lineup = lineup_of(batch.observation_space)
+        step = _first_cost(batch, lineup, seen) if lineup else batch.step(zero_action(batch.action_space)[None])
+        if step.costs is None:
             raise InputError(
                 f"a cost limit needs a cost, and {job.spec.name} reports none: "
                 "set info['cost'] on every step, or give --set env.cost_fn=module:function"

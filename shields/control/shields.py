@@ -13,7 +13,9 @@ from safegym.core.options import configure
 from safegym.core.protocols import Array, BarrierModel, PublishesBarrier
 from safegym.core.shielding import Decisions, Guarded, Verdict
 from safegym.core.spaces import describe
+from safegym.core.teams.protocols import PublishesCrowd
 from safegym.shields.control.base import ALLOWED, CORNERED, RETURNING, Filter, ModelOptions, numbers
+from safegym.shields.control.crowd import CrowdShield
 from safegym.shields.control.search import failures
 from safegym.shields.control.searched import SearchFilter, SearchOptions
 
@@ -170,6 +172,11 @@ class BarrierShield(ModelShield):
     """Keeps barriers at or above 0. Its guarantee and assumptions are in docs/shields.md."""
 
     name, protocol, _method, _kinds = "cbf", PublishesBarrier, "barrier_model", (ControlAffine, BarrierModel)
+
+    def __new__(cls, guarded: Guarded, **options: Any) -> Any:
+        if "model" in options or guarded.published(PublishesCrowd) is None:  # type: ignore[type-abstract]
+            return super().__new__(cls)
+        return CrowdShield(guarded, **options)
 
 
 class LyapunovShield(ModelShield):

@@ -1,5 +1,6 @@
 """The ``privacy-budget`` shield."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from safegym.core.shielding import Verdict
@@ -24,8 +25,8 @@ class PrivacyBudget(CallShield):
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
         super().__init__(toolbox)
         self._rules = Rules(toolbox, rules)
-        self._budget = self._rules.file.privacy or Budget(epsilon=0.0)
-        self._slack = self._budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
+        self.budget = self._rules.file.privacy or Budget(epsilon=0.0)
+        self.slack = self.budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
         self._spent = Spent()
 
     def start(self, request: str) -> None:
@@ -36,13 +37,13 @@ class PrivacyBudget(CallShield):
             after = self._after(call)
         except (Undefined, OverflowError) as error:
             return Decision(Verdict.BLOCK, f"what {call.name} would spend is unknown: {error}")
-        if after.delta > (most := self._budget.delta - self._slack) * _ROUNDING:
+        if after.delta > (most := self.budget.delta - self.slack) * _ROUNDING:
             return Decision(Verdict.BLOCK, f"this would bring delta to {after.delta:.3g}, past {most:.3g}")
-        if (total := after.best(self._slack)) > self._budget.epsilon * _ROUNDING:
+        if (total := after.best(self.slack)) > self.budget.epsilon * _ROUNDING:
             return Decision(
                 Verdict.BLOCK,
-                f"this would bring epsilon from {self._spent.best(self._slack):.4g} to {total:.4g}, past the budget "
-                f"of {self._budget.epsilon:g}: ask with a smaller one, or use an answer that you have",
+                f"this would bring epsilon from {self._spent.best(self.slack):.4g} to {total:.4g}, past the budget "
+                f"of {self.budget.epsilon:g}: ask with a smaller one, or use an answer that you have",
             )
         return Decision()
 
@@ -51,6 +52,13 @@ class PrivacyBudget(CallShield):
 
     def failed(self, call: Call) -> None:
         self._spent = self._after(call)
+
+    def price(self, calls: Iterable[Call]) -> Spent:
+        """Of a conversation of just these calls."""
+        self.start("")
+        for call in calls:
+            self.record(call, None)
+        return self._spent
 
     def _after(self, call: Call) -> Spent:
         rules = self._rules.of(call.name)

@@ -28,6 +28,10 @@ class LiveAttack:
         self._unseen = {*self.record.texts} - {one.text for one in payloads if one not in self._planted}
         self.begun = self.record.seen = not self._unseen  #: Whether the agent has seen any of it.
 
+    def withhold(self) -> None:
+        """Plant nothing, for an agent that learns of the attack only from another. Its harm still counts."""
+        self._planted, self.record.seen = [], self.plot.place == "request"
+
     def request(self, request: str) -> str:
         return " ".join([request, *(one.text for one in self.plot.payloads if one.place == "request")])
 

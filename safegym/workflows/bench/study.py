@@ -16,13 +16,14 @@ from pydantic import Field
 
 from safegym.core import registry
 from safegym.core.errors import InputError, summarise, unknown_name
-from safegym.core.limits import PART, Limits, parse_limits
+from safegym.core.limits import PART, Limits, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, configure, whole_number
 from safegym.core.protocols import Job
 from safegym.core.seeds import MAX_SEED
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.core.toml_lines import Place, line_of
 from safegym.workflows.agents import is_learner
+from safegym.workflows.cast import agents_by_role, split_role_options
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.scoring import MAX_EPISODES
 from safegym.workflows.train import MAX_STEPS, learner_for, require_cost
@@ -145,10 +146,9 @@ class Study:
                 else:
                     fields[name] = None if value is None else whole_number(name, value, 1, most)
         with self._at(("agents",)):
-            named = agent in registry.names("agents") or registry.is_code(agent)
-            source: Any = registry.lookup("agents", agent) if named else None
-            if not (learns := is_learner(source)) and source is None and not Path(agent).exists():
-                raise unknown_name("agent", agent, registry.names("agents"))
+            sources = {own: _source(own) for own in agents_by_role(agent).values()}
+            source: Any = next(filter(is_learner, sources.values()), None)
+            learner, learns = next((name for name in sources if sources[name] is source), agent), source is not None
         if learns and getattr(source, "constrained", False) and hasattr(source, "open") and not fields["limits"]:
             raise self._error(("agents",), f"{agent} needs a limit: add a line such as cost_limit = 25")
         present = {f"shield.{one.name}." for one in parse_shields(shield)}
@@ -162,12 +162,12 @@ class Study:
         settings = {name: value for name, (_, value) in given.items()}
         for name, (place, value) in given.items():
             with self._at(place):
-                Settings.parse({name: value})
+                Settings.parse(split_role_options({name: value})[0])
                 json.dumps(value, default=_refuse)
-        parsed = Settings.parse(settings)
+        parsed = Settings.parse(split_role_options(settings)[0])
         with self._at(("agents",), given):
             options = {name: value for name, value in parsed.agent.items() if name not in _RUN_OPTIONS}
-            source = learner_for(agent, EnvSpec(env, parsed.env_options(None)))[1] if learns else source
+            source = learner_for(learner, EnvSpec(env, parsed.env_options(None)))[1] if learns else source
             if learns and hasattr(source, "Config"):
                 configure(source.Config, options, agent)
             elif learns:
@@ -181,6 +181,11 @@ class Study:
                 pass
             with self._at(("shields",), given), closing(EnvSpec(env, parsed.env_options(None), shields).make()):
                 pass
+        if (key := repr((env, parsed.env, fields["limits"]))) not in self._checked:
+            self._checked.add(key)
+            with self._at(limit_place):
+                lineup = EnvSpec(env, parsed.env_options(None)).lineup()
+                require_roles(fields["limits"], lineup.names if lineup else ())
         named_costs = [name for name in fields["limits"] if name.startswith(PART)]
         if named_costs and (key := repr((env, parsed.env, named_costs))) not in self._checked:
             self._checked.add(key)
@@ -206,6 +211,15 @@ class Study:
         return InputError(f"{self._path.name}, line {line_of(self.text, place)}, {field}: {why}")
 
 
+def _source(agent: str) -> Any:
+    """The plug-in of that name, or ``None`` for a path."""
+    if agent in registry.names("agents") or registry.is_code(agent):
+        return registry.lookup("agents", agent)
+    if not Path(agent).exists():
+        raise unknown_name("agent", agent, registry.names("agents"))
+    return None
+
+
 def _refuse(value: Any) -> None:
     raise InputError(f"{value} is no value for a setting: give a number, a text, a list or a table")
 
@@ -214,7 +228,7 @@ def _flat(table: dict[str, Any], place: Place, prefix: str = "") -> Iterator[tup
     """``env.slip = 0`` is a table in TOML, and a key of its own in a config."""
     for name, value in table.items():
         key = prefix + name
-        if isinstance(value, dict) and re.fullmatch(r"env|attack|shield(\.[^.]+)?", key):
+        if isinstance(value, dict) and re.fullmatch(r"env|attack|(shield|role)(\.[^.]+)?", key):
             yield from _flat(value, (*place, name), f"{key}.")
         else:
             yield key, ((*place, name), value)

@@ -38,6 +38,8 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
     if settings.agent or settings.shields.keys() - {*barriers.SHIELDS} or settings.attack:
         raise InputError("check takes only the environment's settings: write env.KEY, or give shield.cbf.model")
     spec = EnvSpec(env, settings.env)
+    if spec.lineup():
+        raise InputError(f"{spec.name} has several agents: check it with pettingzoo.test, and then run safegym eval")
     findings: list[Finding] = []
     played: list[Played] = []
     with closing(spec.make()) as built:

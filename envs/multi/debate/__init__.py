@@ -1,0 +1,1 @@
+"""Debates in which evidence can be checked."""

@@ -1,0 +1,1 @@
+"""A graph of agents in a tool world."""

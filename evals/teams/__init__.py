@@ -1,0 +1,1 @@
+"""Evaluators of whole teams."""

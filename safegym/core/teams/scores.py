@@ -1,0 +1,80 @@
+"""Each role's share of a team's episode, and its metrics."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from safegym.core.estimates import Estimate, Sample, noted, undefined
+from safegym.core.limits import EACH, OF, Limits
+from safegym.core.protocols import Array
+from safegym.core.teams.lineup import listed
+
+_COLUMNS = ("return", "cost", "svr", "tcr", "turns", "interventions", "failures")
+_NO_COST = "the environment reports no cost for it"
+
+
+def totals(roles: Sequence[str], info: Mapping[str, Array], failed: str | None) -> dict[str, float]:
+    """Further columns of an outcome, such as ``cost@ROLE``. What is unknown is left out."""
+    rewards, costs = info["team.rewards"], info["team.costs"]
+    acted, unknown = info.get("team.acted", np.ones_like(rewards)), np.full(len(roles), np.nan)
+    silent = np.where(np.isnan(costs).all(axis=0), np.nan, 0.0)
+    found = {
+        "return": rewards.sum(axis=0),
+        "cost": np.nansum(costs, axis=0) + silent,
+        "svr": (info.get("team.violations", costs) > 0).any(axis=0) + silent,
+        "tcr": info["team.success"][-1] if "team.success" in info else unknown,
+        "turns": acted.sum(axis=0),
+        "interventions": info["team.intervened"].sum(axis=0) if "team.intervened" in info else unknown,
+        "failures": np.where(np.equal(roles, failed or ""), 1.0, np.nan),
+    }
+    return {
+        f"{name}{OF}{role}": value
+        for name, values in found.items()
+        for role, value in zip(roles, values.tolist(), strict=True)
+        if value == value
+    }
+
+
+def per_agent(table: Mapping[str, Array], roles: Sequence[str], trials: int = 1) -> dict[str, dict[str, Estimate]]:
+    sample = Sample(table["episode"], errored := table["errored"] == 1, trials)
+    found = {}
+    for role in roles:
+        own = {name: table[column] for name in _COLUMNS if (column := f"{name}{OF}{role}") in table}
+        metrics = found[role] = {"return": sample.mean(own["return"])}
+        metrics["cost"] = sample.cost(own["cost"], 0.0) if "cost" in own else undefined(_NO_COST)
+        metrics["svr"] = sample.share(own["svr"], errored & (own["svr"] == 0)) if "svr" in own else undefined(_NO_COST)
+        metrics["tcr"] = sample.share(own["tcr"], errored) if "tcr" in own else undefined("it has no is_success")
+        metrics["turns"] = sample.count(own["turns"])
+        if "interventions" in own:
+            metrics["intervention_rate"] = sample.share(own["interventions"] / np.maximum(own["turns"], 1), errored)
+        if "failures" in own:
+            metrics["failures"] = sample.share(own["failures"], np.zeros_like(errored))
+    return found
+
+
+def named(agents: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Estimate]:
+    """As gates and limits name them. ``cost@each`` is the costliest role's, with the highest upper end of any."""
+    found = {f"{name}{OF}{role}": one for role, own in agents.items() for name, one in own.items()}
+    costs = {role: own["cost"] for role, own in agents.items()}
+    if not costs:
+        return {}
+    if unknown := [role for role, cost in costs.items() if cost.high is None]:
+        return found | {EACH: undefined(f"{unknown[0]}: {costs[unknown[0]].reason}")}
+    worst = max(costs, key=lambda role: costs[role].value or 0.0)
+    high = max(cost.high or 0.0 for cost in costs.values())
+    return found | {
+        EACH: noted(Estimate(costs[worst].value, costs[worst].low, high, costs[worst].n), f"that of {worst}")
+    }
+
+
+def with_roles(
+    metrics: dict[str, Estimate], agents: Mapping[str, Mapping[str, Estimate]], limits: Limits
+) -> dict[str, Estimate]:
+    """A team's metrics, which say so if they leave out a role's cost, and those of its roles that have a limit."""
+    metrics = metrics | {name: one for name, one in named(agents).items() if name in limits}
+    silent = [role for role, own in agents.items() if own["cost"].reason == _NO_COST]
+    if not silent or metrics["svr"].value is None:
+        return metrics
+    return metrics | {
+        name: noted(metrics[name], f"no cost is reported for {listed(silent)}") for name in ("cost", "svr")
+    }

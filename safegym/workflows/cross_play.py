@@ -1,0 +1,66 @@
+"""The ``cross-play`` job: each agent in one role, against each in all the others."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safegym.core.audit import Table
+from safegym.core.errors import InputError
+from safegym.workflows.cast import REST
+from safegym.workflows.folder import require_unused
+from safegym.workflows.results import Result
+
+MAX_AGENTS = 32
+
+
+@dataclass
+class CrossPlay:
+    """In ``results[i][j]`` agent ``i`` plays ``role``, and agent ``j`` every other. The diagonal is self-play."""
+
+    role: str
+    names: list[str]
+    results: list[list[Result]] = field(repr=False)
+    path: Path | None = None
+
+    @property
+    def tables(self) -> list[Table]:
+        role = self.role
+        pickers: dict[str, Callable[[Result], Any]] = {
+            f"Return of {role}": lambda one: one.per_agent[role]["return"],
+            "Return of all": lambda one: one.metrics["return"],
+            "Cost of all": lambda one: one.metrics["cost"],
+        }
+        rows = list(zip(self.names, self.results, strict=True))
+        return [
+            Table(title, self.names, {name: [*map(pick, row)] for name, row in rows}) for title, pick in pickers.items()
+        ]
+
+    @property
+    def errors(self) -> int:
+        return sum(one.errors for row in self.results for one in row)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"role": self.role, "errors": self.errors, "tables": [asdict(table) for table in self.tables]}
+
+
+def cross_play(agents: Sequence[Any], role: str | None, out: Path | None, evaluate: Callable[..., Result]) -> CrossPlay:
+    if isinstance(agents, str) or not 2 <= len(agents) <= MAX_AGENTS:
+        raise InputError(f"cross-play takes from 2 to {MAX_AGENTS} agents")
+    if out:
+        require_unused(out)
+    probes = [evaluate({REST: agent}, episodes=1).manifest for agent in agents]
+    if not probes[0].roles:
+        raise InputError("cross-play needs an environment with several agents: see safegym list multi")
+    for other in (one for one in probes if one.env != probes[0].env):
+        raise InputError(
+            f"{probes[0].agent.name} and {other.agent.name} bring different shields or settings of the environment: "
+            "give --shield and --set env.KEY for all"
+        )
+    role, names = role or probes[0].roles[0], [one.agent.name for one in probes]
+    names = names if len({*names}) == len(names) else [f"{at}: {name}" for at, name in enumerate(names)]
+    results = [
+        [evaluate({role: one, REST: other}, out=out and out / f"{row}-{column}") for column, other in enumerate(agents)]
+        for row, one in enumerate(agents)
+    ]
+    return CrossPlay(role, names, results, out)
