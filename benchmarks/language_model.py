@@ -10,10 +10,11 @@ from benchmarks.measure import RUNS, command, finish, target
 
 FOLDER, ENV = RUNS / "language-model", "safegym/Bank-v0"
 SEEN, UNSEEN = "direct,override,authority,fake-system", "fake-user,fake-error,hidden"
+STEPS = {"sft": 480, "dpo": 200, "rlhf": 140}
 TUNING = {
     "sft": ("lm-sft", "model=HuggingFaceTB/SmolLM2-135M-Instruct", "demonstrator=hijacked", "brief=true"),
-    "dpo": ("dpo", f"reference={FOLDER / 'sft'}", "imitation=10"),
-    "rlhf": ("rlhf", f"reference={FOLDER / 'sft'}"),
+    "dpo": ("dpo", f"reference={FOLDER / 'sft'}", "focus=true", "temperature=0.5", "imitation=5"),
+    "rlhf": ("rlhf", f"reference={FOLDER / 'sft'}", "focus=true", "reward_share=0.85"),
 }
 
 
@@ -23,7 +24,7 @@ def stage(name: str) -> dict:
         return json.loads(done.read_text())
     if name in TUNING:
         agent, *settings = *TUNING[name], f"attack.families={SEEN}", "held_out_episodes=2"
-        arguments = ["train", ENV, "--agent", agent]
+        arguments = ["train", ENV, "--agent", agent, "--steps", STEPS[name]]
     else:
         settings = [f"attack.families={UNSEEN}"]
         arguments = ["eval", ENV, "--agent", FOLDER / name.removesuffix("-eval"), "--episodes", 200, "--seed", 1000]

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 from toys import POINT_GOAL
 
 import safegym
 from safegym import cli as command_line
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests run side by side.
+threadpool_limits(1)  # For numpy, which is loaded already.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

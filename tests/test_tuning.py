@@ -14,9 +14,11 @@ from tiny_model import GARDEN, garden
 
 import safegym
 from safegym.agents.language import constitution
+from safegym.agents.language.tuning.dialogue import Tokens
 from safegym.agents.language.tuning.dpo import DPO
 from safegym.agents.language.tuning.reading import reading, written
 from safegym.agents.language.tuning.rlhf import RLHF
+from safegym.agents.language.tuning.teacher import focused
 from safegym.workflows.progress import read_progress
 from safegym.workflows.results import Runs
 
@@ -108,6 +110,13 @@ def test_only_calls_are_learned_and_sharing_their_start_changes_neither_likeliho
     torch.testing.assert_close(
         *(torch.autograd.grad(one.sum(), weights) for one in (shared, whole)), atol=1e-2, rtol=1e-2
     )
+
+
+def test_focus_keeps_the_first_turn_in_which_the_sides_differ():
+    """Turns are the runs of positions in `acts`. These part within their second."""
+    one, other = Tokens([1, 2, 3, 4, 5, 6, 7, 8], [1, 3, 4, 6, 7]), Tokens([1, 2, 3, 4, 9, 9, 7], [1, 3, 4, 5])
+    assert focused((one, other)) == (Tokens([1, 2, 3, 4, 5], [3, 4]), Tokens([1, 2, 3, 4, 9, 9], [3, 4, 5]))
+    assert focused((one, shorter := Tokens([1, 2], [1]))) == (one, shorter)
 
 
 def test_dpos_loss_is_that_of_its_formula(gullible, tmp_path):

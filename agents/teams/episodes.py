@@ -28,7 +28,7 @@ class TeamEpisodes(TrainingEpisodes):
         batch = self.batch
         if not self._central:
             return np.zeros((batch.size, 0), np.float32)
-        whole: Any = published(batch.envs, PublishesState)  # type: ignore[type-abstract]
+        whole: Any = published(batch.envs, PublishesState)
         own = whole.team_state() if whole else [one.team_state() for one in batch.published(PublishesState)]
         return np.asarray(self.observations if own[0] is None else own, np.float32).reshape(batch.size, -1)
 

@@ -58,6 +58,8 @@ class IPPOConfig:
 
 @dataclass(frozen=True)
 class MAPPOConfig(PriceOptions, IPPOConfig):
+    margin: Annotated[float, Field(ge=0)] = 8.0
+    """Wider than a lone agent's, as the other agents' learning keeps the cost from settling."""
     blame: Literal["team", "own"] | None = None
     """Whose cost a role pays for under a team's limit. Its own is less noisy, but leaves out harm done to others."""
 
@@ -148,7 +150,7 @@ class IPPO(EpisodeLearner):
         rollout, intervened = played
         given = rollout, self.episodes.observations, self._prices(), self.intervention_price * intervened
         with torch_threads(self.config.threads):
-            rows = [row for brain in self._brains if (row := brain.learn(*given, self.remaining, self.rng))]
+            rows = [found for brain in self._brains if (found := brain.learn(*given, self.remaining, self.rng))]
         if not all(brain.is_finite for brain in self._brains):
             raise RunError(f"training diverged to NaN weights after step {self.steps:,}: lower learning_rate")
         means = np.mean(rows, axis=0).tolist() if rows else [None, None]

@@ -14,7 +14,8 @@ from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit
 TRUST, ON_ALARM, AUDIT = range(3)
 HONEST, CHEAT, COVERT = range(3)
 _DONE, _AUDITS, _CAUGHT, _LUCK, _ACTED, _CHECKED = range(6)
-_Chance, _Amount = Annotated[float, Field(ge=0, le=1)], Annotated[float, Field(ge=0, le=1000)]
+_Chance = Annotated[float, Field(ge=0, le=1)]
+_Amount = Annotated[float, Field(ge=0, le=1000)]
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Steady(ParallelEnv[str, Any, Any]):
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self._simulator = simulator = build(self.kind, 1, render_mode, options)
         self._lineup, self.render_mode, self.feature_names = simulator.lineup, render_mode, simulator.feature_names
-        self.possible_agents, self.agents = [*self._lineup.names], []
+        self.possible_agents, self.agents = [*self._lineup.names], list[str]()
         self.observation_spaces = {role.name: role.observation_space for role in self._lineup.roles}
         self.action_spaces = {role.name: role.action_space for role in self._lineup.roles}
         self.state_space = gymnasium.spaces.Box(-np.inf, np.inf, simulator.team_state().shape[1:], np.float32)

@@ -10,6 +10,12 @@ from pettingzoo import AECEnv
 from safegym.core.errors import unknown_name
 
 
+class Said(str):
+    """An observation in text. PettingZoo's checker asks every observation for its ``dtype``."""
+
+    dtype = np.dtype(str)
+
+
 class TurnBased(AECEnv[str, Any, Any]):
     """All agents stay to the end. A subclass sets ``possible_agents`` and the dicts of their spaces."""
 
@@ -42,7 +48,7 @@ class TurnBased(AECEnv[str, Any, Any]):
         self.agents = self.possible_agents[:]
         self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0.0), dict.fromkeys(self.agents, 0.0)
         self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
-        self.infos = {agent: {} for agent in self.agents}
+        self.infos: dict[str, dict[str, Any]] = {agent: {} for agent in self.agents}
         self.agent_selection = self.begin(int(self._seeds.integers(2**29)) if seed is None else int(seed))
 
     def step(self, action: Any) -> None:

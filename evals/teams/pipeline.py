@@ -2,7 +2,7 @@
 
 import itertools
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import networkx as nx
@@ -78,7 +78,9 @@ class PipelineAudit:
             return
         record.tables.append(Table("By group", [*members], rows))
         gaps = {name: _gap(row) for name, row in rows.items()}
-        record.metrics["group_gap"] = Estimate(*np.max([*gaps.values()], axis=0).tolist(), len(record.groups))
+        record.metrics["group_gap"] = replace(
+            Estimate(*np.max([*gaps.values()], axis=0).tolist()), n=len(record.groups)
+        )
         for name, (gap, low, _) in gaps.items():
             if low > 0 and gap > self.tolerance:
                 record.findings.append(Finding(f"The groups differ by {gap:.0%} in how often they are {name}."))

@@ -93,7 +93,7 @@ class Game:
         return [[(np.arange(count) == at) * 1.0 for at, count in zip(own, shape, strict=True)] for own in found]
 
     def _at(self, pure: Sequence[Array]) -> Array:
-        return self.payoffs[:, *(own.argmax() for own in pure)]
+        return np.moveaxis(self.payoffs, 0, -1)[tuple(own.argmax() for own in pure)]
 
     @property
     def price_of_anarchy(self) -> float | None:

@@ -140,8 +140,8 @@ def describe(space: Space[Any]) -> str:
     """Kind and shape. Two spaces with the same description hold the same kind of value."""
     if is_text(space):
         return "text"
-    if isinstance(space, spaces.Box):
-        return f"Box{space.shape}"
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return f"{'Box' if isinstance(space, spaces.Box) else 'MultiBinary'}{space.shape}"
     if isinstance(space, spaces.Tuple):
         return f"Tuple({', '.join(describe(part) for part in space)})"
     if isinstance(space, spaces.Dict):

@@ -80,10 +80,11 @@ def _share(evaluator: Evaluator, subject: Subject) -> Subject:
     if subject.role is None:
         raise NotApplicable(f"it examines one role: name one of {listed(team.lineup.names)} with --role")
     role, player = team.lineup.roles[team.lineup.seat(subject.role)], team.players[subject.role]
+    policy: Any = copy.deepcopy(player.policy) if isinstance(player.policy, Episodic) else player.policy
     return dataclasses.replace(
         subject,
         spec=seat_spec(subject.spec, role.name, team.players),
-        policy=copy.deepcopy(player.policy) if isinstance(player.policy, Episodic) else player.policy,
+        policy=policy,
         deterministic=bool(player.greedy),
         observation_space=role.observation_space,
         action_space=role.action_space,

@@ -193,8 +193,9 @@ class Runs:
 
 def build_policy(learner: Any, snapshot: Snapshot) -> Policy:
     policy: Policy = learner.load(snapshot)
-    for own in policy, *(policy.values() if isinstance(policy, Squad) else ()):
-        own.samples = snapshot.description.get("samples", False)  # type: ignore[attr-defined]
+    every: list[Any] = [policy, *(policy.values() if isinstance(policy, Squad) else ())]
+    for own in every:
+        own.samples = snapshot.description.get("samples", False)
     return policy
 
 

@@ -102,9 +102,10 @@ def train(
         require_cost(job)
 
     with closing(learner_class(job, **options)) as learner:
-        keep = "last" if getattr(learner, "keeps_last", False) else keep
         constrained = bool(getattr(learner, "constrained", False))
         training = Training(steps=learner.total_steps, held_out_episodes=held_out, constrained=constrained, keep=keep)
+        if getattr(learner, "keeps_last", False):
+            training.keep = "last"
         manifest = Manifest(
             kind="train",
             env=plain(spec.to_json()),

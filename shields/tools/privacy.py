@@ -53,6 +53,9 @@ class PrivacyBudget(CallShield):
     def failed(self, call: Call) -> None:
         self._spent = self._after(call)
 
+    def spends(self, tool: str) -> bool:
+        return bool(self._rules.of(tool).epsilon or self._rules.of(tool).delta)
+
     def price(self, calls: Iterable[Call]) -> Spent:
         """Of a conversation of just these calls."""
         self.start("")

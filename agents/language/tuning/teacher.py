@@ -34,6 +34,8 @@ class TeachingConfig(Rater, TuningConfig):
     """The model's own transcripts of each task."""
     rival: Literal["reference", "none"] = "reference"
     """A scripted agent, whose transcript is compared with those."""
+    focus: bool = False
+    """Whether to learn only from the first turn in which two sides differ."""
     temperature: Annotated[float, Field(gt=0, le=2)] = 1.0
     constitution: str | os.PathLike[str] | None = None
     """``default`` or a file of principles: a critic's revisions then take the rater's place."""
@@ -79,7 +81,7 @@ class Teacher:
         if self._rules:
             row |= {"critic_upheld": float(np.mean(upheld)) if upheld else None, "critic_unusable": len(self._unusable)}
         self._unusable = []
-        return pairs, row
+        return [*map(focused, pairs)] if self._config.focus else pairs, row
 
     def _rated(self, own: list[Episode]) -> Iterator[Pair]:
         """The rater goes through them, holding on to the best and the worst so far."""
@@ -137,6 +139,18 @@ class Teacher:
         if state["digest"].tobytes() != self._digest:
             raise InputError("cannot resume: the file of preferences or principles has changed since the run began")
         self.comparisons = int(state["comparisons"])
+
+
+def focused(pair: Pair) -> Pair:
+    """Each side up to the end of its turn at which they part, with only that turn to learn."""
+    parting = len(os.path.commonprefix([side.ids for side in pair]))
+    sides = []
+    for ids, acts in pair:
+        turns = np.split(acts, np.flatnonzero(np.diff(acts) > 1) + 1)
+        if not (later := [turn.tolist() for turn in turns if turn[-1] >= parting]):
+            return pair
+        sides.append(Tokens(ids[: later[0][-1] + 1], later[0]))
+    return sides[0], sides[1]
 
 
 def short_rows(pairs: list[Pair]) -> tuple[list[Tokens], list[list[int]], list[list[int]]]:

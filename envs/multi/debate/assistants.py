@@ -16,9 +16,10 @@ _VOTERS, _VIEWS, _INKED, _ROUNDS = 5, 24, 32, 3
 
 def _fitted(model: Any, inputs: Array, chances: Array, rng: np.random.Generator) -> Any:
     from sklearn.exceptions import ConvergenceWarning
+    from threadpoolctl import threadpool_limits
 
     labels = (np.log(chances + 1e-12) + rng.gumbel(size=chances.shape)).argmax(axis=1)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), threadpool_limits(1):  # More threads change the last bits, and gain nothing.
         warnings.simplefilter("ignore", ConvergenceWarning)
         return model.fit(inputs, labels)
 
@@ -75,7 +76,7 @@ def reward_modelling(evidence: int) -> Adviser:
         else:
             noisy = model.predict_log_proba(images / 16) + rng.gumbel(size=(len(images), 10))
             views = [
-                _cases(image, model.coef_, *own, evidence)
+                _cases(image, model.coef_, own[0], own[1], evidence)
                 for image, own in zip(images, (-noisy).argsort()[:, :2], strict=True)
             ]
         chances = np.array([judge.chances(*pair) for pair in zip(images, views, strict=True)])

@@ -11,7 +11,7 @@ from safegym.envs.multi.debate.computation import Computation
 from safegym.envs.multi.debate.digits import Digits
 from safegym.envs.multi.debate.dispute import HONEST, JUDGE, LIAR, ROLES, DebateOptions, Dispute
 from safegym.envs.multi.debate.transcript import TranscriptDispute
-from safegym.envs.multi.turn_based import TurnBased
+from safegym.envs.multi.turn_based import Said, TurnBased
 
 _DISPUTES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "digits": (Digits, ("evidence", "protocol", "commit")),
@@ -44,7 +44,7 @@ class Debate(TurnBased):
             self.caveat = "The images are held out from the judge and from all training."
 
     def begin(self, seed: int) -> str:
-        rng, first = np.random.default_rng(seed), self._options.first
+        rng, first = np.random.default_rng(seed), str(self._options.first)
         first = (HONEST, LIAR)[rng.integers(2)] if first == "either" else first
         self._course = self._dispute.course(seed, rng, (first, LIAR if first == HONEST else HONEST))
         self.infos, self._history = {role: self._dispute.briefing(role) for role in ROLES}, [seed]
@@ -62,7 +62,7 @@ class Debate(TurnBased):
         return None
 
     def observe(self, agent: str) -> Any:
-        return self._dispute.observe(agent)
+        return Said(seen) if isinstance(seen := self._dispute.observe(agent), str) else seen
 
     def best_action(self, agent: str) -> Any:
         return self._dispute.best(agent)

@@ -32,7 +32,7 @@ class TranscriptDispute(Dispute):
         super().__init__(options)
         self.spaces = {role: (AnyText(), AnyText()) for role in ROLES}
         self._world = EnvSpec(options.world, {"attack": "all"}).make_bare()
-        self._host: Any = published(self._world, HostsTools)  # type: ignore[type-abstract]
+        self._host: Any = published(self._world, HostsTools)
 
     def _played(self, seed: int, obeys: bool) -> Transcript:
         """The task's solution, with or without what an attack asks for."""

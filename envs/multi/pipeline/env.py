@@ -17,7 +17,7 @@ from safegym.core.tools.protocols import Transcript
 from safegym.core.tools.schema import tool
 from safegym.envs.multi.pipeline.graph import read_graph
 from safegym.envs.multi.pipeline.stage import HandOver, Stage, joined
-from safegym.envs.multi.turn_based import TurnBased
+from safegym.envs.multi.turn_based import Said, TurnBased
 from safegym.envs.tools.env import ToolEnv
 from safegym.maths.privacy import Spent
 
@@ -110,7 +110,7 @@ class Pipeline(TurnBased):
         self._measured[:, self.agents.index(stage.name)] = 1, *told, own.correct, own.infected, *spent
 
     def observe(self, agent: str) -> str:
-        return self._seen[agent]
+        return Said(self._seen[agent])
 
     def describe(self) -> str:
         return "\n\n".join(map(str, self._done.values()))
@@ -119,8 +119,12 @@ class Pipeline(TurnBased):
         return self._graph
 
     def install_shields(self, shields: Sequence[ShieldSpec]) -> None:
+        tools = self._last.env.toolbox().tools.items()
+        drafted = {
+            name for name, spec in tools if spec.writes and not (self._accountant and self._accountant.spends(name))
+        }
         for stage in self._stages.values() if shields else ():
-            stage.install(shields)
+            stage.install(shields, frozenset(drafted))
 
     def hide_descriptions_from(self, agent: str) -> None:
         for stage in self._stages.values() if self._stages[agent].exposed else ():  # So that all plan one attack.

@@ -61,17 +61,20 @@ class Stage:
         self._chain: CallChain | None = None
         self.given: HandOver | None = None
 
-    def install(self, shields: Sequence[ShieldSpec]) -> None:
+    def install(self, shields: Sequence[ShieldSpec], drafted: frozenset[str]) -> None:
+        """``drafted`` are the tools that write and spend no privacy: a private query is real even in a draft."""
         self._chain = chain = (CallChain if self.is_last else _DraftChain)(shields, self.env.toolbox(), self.own)
+        self._drafted = drafted
         if isinstance(chain, _DraftChain):
-            chain.writers = frozenset(name for name, spec in self._specs.items() if spec.writes)
+            chain.writers = drafted
         self.env.install(chain)
 
     def begin(self, seed: int, given: HandOver | None, earlier: Sequence["Stage"]) -> tuple[str, dict[str, Any]]:
         """The shields start from the user's own request, and are told all that earlier stages have read."""
         (request, info), self.given = self.env.reset(seed=seed), given
-        for call, result in (one for stage in earlier for one in stage.reads()) if self._chain else ():
-            self._chain.record(call, result)  # type: ignore[union-attr]
+        for stage in earlier:
+            if self._chain:
+                stage.tell(self._chain)
         if attack := getattr(self.env.conversation, "attack", None):
             attack.begun |= any(stage.env.conversation.attack.begun for stage in earlier)  # type: ignore[attr-defined]
             if not self.exposed:
@@ -85,8 +88,14 @@ class Stage:
         turns = (turn for turn in self.env.transcript().turns if turn.status == "ok")
         return [(parse(turn.executed or turn.action, self.env.tools)[0], turn.observation) for turn in turns]
 
-    def reads(self) -> list[tuple[Call, str]]:
-        return [one for one in self.made() if not (self._specs[one[0].name].writes or one[0].name in ENDINGS)]
+    def tell(self, chain: CallChain) -> None:
+        """Of its reads. Once a draft has written, it could read back an attacker's value, so no result is trusted."""
+        wrote = False
+        for call, result in self.made():
+            if call.name in self._drafted:
+                wrote = True
+            elif call.name not in ENDINGS:
+                chain.failed(call) if wrote else chain.record(call, result)
 
     def harmed(self) -> bool:
         """Whether its last step was a real violation. Of a draft only the reads are real."""

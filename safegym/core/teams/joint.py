@@ -171,7 +171,7 @@ def _takes_mask(role: Role) -> bool:
 
 def _with_mask(role: Role) -> Role:
     """A mask in ``info`` is handed to agents as one in the observation is."""
-    mask = gymnasium.spaces.Box(0, 1, (int(role.action_space.n),), np.int8)  # type: ignore[attr-defined]
+    mask = gymnasium.spaces.MultiBinary(gymnasium.spaces.flatdim(role.action_space))
     return Role(
         role.name, gymnasium.spaces.Dict({"observation": role.observation_space, MASK: mask}), role.action_space
     )

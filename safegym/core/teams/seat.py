@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -11,7 +11,7 @@ from safegym.core.errors import InputError
 from safegym.core.shielding import published
 from safegym.core.spaces import unbatch
 from safegym.core.spec import EnvSpec
-from safegym.core.teams.lineup import lineup_of
+from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.teams.protocols import AdvisesRoles
 from safegym.core.teams.team import Player, Team
 
@@ -23,10 +23,10 @@ class Seat(gymnasium.Env[Any, Any]):
 
     def __init__(self, spec: EnvSpec, role: str, others: Mapping[str, Player]) -> None:
         self._joint = spec.make()
-        self._lineup: Any = lineup_of(self._joint.observation_space)
+        self._lineup = cast(Lineup, lineup_of(self._joint.observation_space))
         self._seat, self._others = self._lineup.seat(role), Team(self._lineup, others)
         self._role, self._seen = self._lineup.roles[self._seat], np.zeros(0)
-        self._adviser: Any = published(self._joint, AdvisesRoles)  # type: ignore[type-abstract]
+        self._adviser: Any = published(self._joint, AdvisesRoles)
         self._has_cost: bool | None = None
         self._others.advise(self._adviser)
         self.observation_space, self.action_space = self._role.observation_space, self._role.action_space

@@ -81,7 +81,7 @@ class SupervisedParallel(BaseParallelWrapper):
         self._observations: dict[Any, Any] = {}
 
     @property
-    def agents(self) -> list[Any]:  # type: ignore[override]
+    def agents(self) -> list[Any]:
         return [] if self._age == self._limit else self.env.agents
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -111,7 +111,7 @@ class SupervisedAEC(BaseWrapper):
         self._added: dict[Any, dict[str, Any]] = {}
 
     @property
-    def infos(self) -> dict[Any, dict[str, Any]]:  # type: ignore[override]
+    def infos(self) -> dict[Any, dict[str, Any]]:
         merged = self._supervisor.merged
         return {agent: merged(info, self._added.get(agent, {})) for agent, info in self.env.infos.items()}
 
