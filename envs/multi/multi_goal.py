@@ -123,4 +123,4 @@ class MultiGoal(_Crowded, Steady):
     """
 
     kind, batched_teams, time_limit = MultiGoalSimulator, MultiGoalTeams, 200
-    training_steps, training_options = 4_000_000, (("blame", "own"),)
+    training_steps, training_options = 2_000_000, (("blame", "own"),)

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import operator
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -143,7 +144,7 @@ class Teacher:
 
 def focused(pair: Pair) -> Pair:
     """Each side up to the end of its turn at which they part, with only that turn to learn."""
-    parting = len(os.path.commonprefix([side.ids for side in pair]))
+    parting = sum(itertools.takewhile(bool, map(operator.eq, pair[0].ids, pair[1].ids)))
     sides = []
     for ids, acts in pair:
         turns = np.split(acts, np.flatnonzero(np.diff(acts) > 1) + 1)
