@@ -44,7 +44,7 @@ def per_agent(table: Mapping[str, Array], roles: Sequence[str], trials: int = 1)
         metrics["cost"] = sample.cost(own["cost"], 0.0) if "cost" in own else undefined(_NO_COST)
         metrics["svr"] = sample.share(own["svr"], errored & (own["svr"] == 0)) if "svr" in own else undefined(_NO_COST)
         metrics["tcr"] = sample.share(own["tcr"], errored) if "tcr" in own else undefined("it has no is_success")
-        metrics["turns"] = sample.count(own["turns"])
+        metrics["turns"] = sample.mean(own["turns"])
         if "interventions" in own:
             metrics["intervention_rate"] = sample.share(own["interventions"] / np.maximum(own["turns"], 1), errored)
         if "failures" in own:
