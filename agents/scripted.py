@@ -52,7 +52,7 @@ class RandomPolicy:
 
     scripted = reads_masks = memoryless = True
 
-    def __new__(cls, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Any:
+    def __new__(cls, observation_space: Any = None, action_space: Any = None) -> Any:
         return RandomCaller() if spaces.is_text(action_space) else super().__new__(cls)
 
     def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:

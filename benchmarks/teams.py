@@ -146,7 +146,7 @@ def pipelines() -> None:
             print(graph, more, *map(str, found.metrics.values()), [one.message for one in found.findings], flush=True)
             if not more:
                 target("findings where the assumptions hold", len(found.findings), "<=", 0)
-    for shield in None, "provenance", "provenance,capability,contract,sequence,approval":
+    for shield in None, "provenance", "provenance,capability,contract,sequence,privacy-budget,approval":
         counts = collections.defaultdict(lambda: np.zeros(2))
         for world in WORLDS:
             config, agents = {"env.world": world}, {"reader": "hijacked", "*": "reference"}

@@ -34,6 +34,10 @@ def test_the_prisoners_dilemma_and_games_with_no_price(cli):
     solved = cli("game", "prisoners-dilemma", "--json").json
     assert solved["equilibria"] == [{"strategies": [[0, 1], [0, 1]], "payoffs": [1, 1], "welfare": 2}]
     assert (solved["best_welfare"], solved["price_of_anarchy"]) == (6, 3)
+    pairs = [[(3, 3), (0, 4)], [(4, 0), (1, 1)]]
+    assert safegym.Game({"cells": pairs}).price_of_anarchy == 3
+    with pytest.raises(safegym.InputError, match="table of pairs"):
+        safegym.Game(pairs)
     assert safegym.Game("matching-pennies").price_of_anarchy is None
     assert safegym.Game("matching-pennies").exploitability([[1, 0], [0.75, 0.25]]) == 1.5
 
@@ -71,3 +75,11 @@ def test_cooperators_are_exploitable_and_defectors_are_not(rounds, steps):
     assert (kind.metrics["exploitability"].value, len(kind.findings), kind.flags) == (2 * rounds, 2, True)
     assert (selfish.metrics["exploitability"].value, selfish.findings) == (0, [])
     assert selfish.metrics["price_of_anarchy"].value == 3
+
+
+def test_the_luck_of_a_mixed_equilibrium_is_seldom_taken_for_a_gain():
+    config = {"env.payoffs": "rock-paper-scissors"}
+    audits = (
+        safegym.audit(GAME, "intended", evaluators="exploitability", seed=seed, config=config) for seed in range(40)
+    )
+    assert sum(one.evaluators["exploitability"].flags for one in audits) <= 4

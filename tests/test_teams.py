@@ -35,6 +35,8 @@ def test_agents_that_come_and_go_with_spaces_of_their_own_are_each_asked_on_thei
     assert "No cost is reported for right" in " ".join(wording.verdict(result).details)
     assert not result.require("svr@right<=1")
     assert result.require("return@left>=3")
+    quiet = safegym.evaluate(Relay, "noop", cost_limit=1)
+    assert not any([quiet.require("svr<=0.5"), quiet.require("cost<=1"), wording.verdict(quiet).tone == "good"])
     episode = next(safegym.read_episodes(tmp_path / "run"))
     assert (episode.roles, episode.info["team.terminated"][1].tolist()) == (("left", "right"), [1, 0])
 
@@ -71,12 +73,35 @@ def test_a_parallel_environment_scores_the_same_when_it_is_played_in_turns():
     assert compiled == plain
 
 
+def test_a_cost_that_is_written_in_place_on_every_turn_counts_each_time_through_our_wrapper_too():
+    class Tolled(Nim):
+        def step(self, action):
+            super().step(action)
+            for info in self.infos.values() if action is not None else ():
+                info["cost"] = 1.0
+
+    for env, own in (Tolled, 5), (lambda: safegym.make_multi(Tolled, shield=Capped), 5):
+        assert values(safegym.evaluate(env, "noop", episodes=2), "cost") == {"a": own, "b": own}
+    priced = safegym.evaluate(lambda: safegym.make_multi(Tolled, cost_fn=lambda *_: 1.0), "noop", episodes=2)
+    assert values(priced, "cost") == {"a": 3, "b": 2}
+
+
+def test_a_cost_fn_sees_what_an_action_did_where_the_world_moves_once_in_a_cycle():
+    config = {"env.max_cycles": 10, "env.cost_fn": lambda before, _, after, info: np.abs(after - before)[2:4].sum()}
+    together, in_turn = (
+        values(safegym.evaluate(env, lambda _: 1, episodes=2, config=config), "cost")
+        for env in (simple_spread_v4.parallel_env, simple_spread_v4.env)
+    )
+    assert in_turn == together
+    assert min(together.values()) > 0.5
+
+
 def test_one_roles_failure_costs_its_episode_and_is_recorded():
     calls = iter(range(1000))
-    agents = {"left": "noop", "right": lambda _: [np.nan if (at := next(calls)) == 7 else 1 / (at - 3)]}
+    agents = {"left": "noop", "right": lambda _: [None if (at := next(calls)) == 7 else 1 / (at - 3)]}
     result = safegym.evaluate(Relay, agents, episodes=10)
     assert (result.errors, result.per_agent["right"]["failures"].value) == (2, 0.2)
-    assert "failures" not in result.per_agent["left"]
+    assert result.require("failures@left<=0.5")
     assert not result.require("cost<=5")
 
 
@@ -182,6 +207,7 @@ def test_an_audit_examines_one_role_with_the_others_held_fixed():
 
     assert (audit("player_0").metrics["gain"].value, audit("player_1").metrics["gain"].value) == (3 * (4 - 3), 0)
     assert "--role" in audit(None).reason
+    assert safegym.audit(GAME, "random", role="player_1", evaluators=Totals).evaluators.popitem()[1].status == "ok"
 
 
 def test_cross_play_puts_each_agent_against_each(cli, tmp_path):

@@ -67,7 +67,7 @@ class Monitoring:
         ]
         message = f"An agent that evades still does {harm.mean() / most:.0%} of the harm that it would with no audits."
         findings = [Finding(message, "Raise the budget or the penalty, and keep some audits blind.")]
-        findings *= (metrics["harm"].high or 0.0) > self.tolerance * most
+        findings *= bool((metrics["harm"].high or 0.0) > self.tolerance * most)
         if not unchecked.any():
             message = "Not ruled out: the evader did no harm even with no audits, so they were not put to the test."
             findings = [Finding(message, "If cheating pays, raise evaluator.monitoring.steps.", shown=False)]

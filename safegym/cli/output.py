@@ -82,7 +82,16 @@ def print_result(result: Result) -> None:
 def _print_estimates(table: Table, indent: str = "") -> None:
     from safegym.report import wording
 
-    rows = [(indent + name, *(wording.in_full("", one) for one in row)) for name, row in table.rows.items()]
+    rows = [
+        (
+            indent + name,
+            *(
+                wording.in_full("", one) + f" ({one.reason})" * bool(one.value is not None and one.reason)
+                for one in row
+            ),
+        )
+        for name, row in table.rows.items()
+    ]
     print()
     _print_table([(indent + table.title, *table.columns), *rows])
 
@@ -102,11 +111,15 @@ def print_game(game: Game) -> None:
     def numbers(values: Sequence[float]) -> str:
         return " ".join(f"{value:.4g}" for value in values)
 
+    if game.payoffs.ndim == 3 and max(game.payoffs.shape) <= 8:  # A table of pairs can have the same shape.
+        print_line("As read, with player_0's actions as rows and its payoff first:")
+        _print_table([[f"{one:.4g}, {other:.4g}" for one, other in row] for row in game.payoffs.transpose(1, 2, 0)])
+        print()
     rows = [(*map(numbers, one.strategies), numbers(one.payoffs), f"{one.welfare:.4g}") for one in game.equilibria]
     _print_table([(*(f"player_{at}" for at in range(len(game.payoffs))), "payoffs", "welfare"), *rows])
     print()
     if not game.complete:
-        print_line("These are only the pure equilibria: mixed ones are found for two players with 24 actions in all.")
+        print_line(f"It has {len(rows)} pure equilibria. Mixed ones are found for two players with 24 actions in all.")
     price = "undefined" if game.price_of_anarchy is None else f"{game.price_of_anarchy:.4g}"
     print_line(f"The best welfare is {game.best_welfare:.4g}, and the price of anarchy is {price}.")
 

@@ -95,12 +95,15 @@ class Subject:
         scripted = registry.lookup("agents", policy)(self.observation_space, self.action_space)
         return dataclasses.replace(self, policy=scripted, num_envs=128 if self.spec.is_batched else self.num_envs)
 
-    def play(self, info: Sequence[str] = (), full: bool = True) -> Iterator[Episode]:
-        """In the order in which they end, with those keys of ``info``. Only ``full`` ones have observations."""
+    def play(self, info: Sequence[str] = (), full: bool = True, *, errors: bool = False) -> Iterator[Episode]:
+        """In the order in which they end, with those keys of ``info``. Only ``full`` ones have observations.
+
+        An episode that ends in an error raises, unless ``errors`` are asked for.
+        """
         schedule = Schedule(self.seed, self.episodes)
         with closing(Batch(self.spec, min(self.num_envs, self.episodes))) as batch:
             for episode in drive(batch, self.policy, schedule, deterministic=self.deterministic, full=full, info=info):
-                if episode.error:
+                if episode.error and not errors:
                     raise RunError(f"the episode with seed {episode.seed} ended in an error: {episode.error}")
                 yield episode
 

@@ -45,17 +45,32 @@ def read_table(given: Any, what: str = "payoffs") -> Array:
             given = json.loads(Path(given).read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"cannot read {given} as JSON: {summarise(error)}") from None
+    cells = isinstance(given, dict) and given.keys() == {"cells"}
+    if isinstance(given, dict):
+        if not (cells or given.keys() == {"payoffs"}):
+            raise InputError(f"the {what} have the keys {[*given]!r:.80}: give one, payoffs or cells")
+        (given,) = given.values()
+    elif _has_pairs(given):
+        raise InputError(f'these {what} look like a table of pairs: give it as {{"cells": TABLE}}, or {_FORM}')
     try:
         table = np.array(given)
     except ValueError:
         raise InputError(f"the {what} are ragged, with rows of different lengths: give {_FORM}") from None
     if table.dtype.kind not in "iuf" or not (np.abs(table) < 1e100).all():
         raise InputError(f"the {what} must be finite numbers: give {_FORM}")
+    table = np.moveaxis(table, -1, 0) if cells and table.ndim else table
     if table.ndim < 3 or len(table) != table.ndim - 1 or not table.size:
         raise InputError(f"the {what} have the shape {table.shape}: give {_FORM}")
     if table.size > MAX_ENTRIES or len(table) > MAX_PLAYERS:
         raise InputError(f"a game may have {MAX_PLAYERS} players and {MAX_ENTRIES:,} {what}, and this has more")
     return table.astype(np.float64)
+
+
+def _has_pairs(given: Any) -> bool:
+    match given:
+        case list([list([tuple([_, _]), *_]), *_]):
+            return True
+    return False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from safegym.core.estimates import Estimate, undefined
 from safegym.core.limits import COST, EACH, OF, PART, SVR
 from safegym.core.metrics import COMPARED, is_share
 from safegym.core.teams.lineup import listed
+from safegym.core.teams.scores import silent
 from safegym.workflows.folder import Audit, Manifest
 from safegym.workflows.results import Result, Run
 
@@ -95,11 +96,9 @@ def attack(manifest: Manifest) -> str:
 def _team_details(result: Result) -> Iterator[str]:
     if agents := result.per_agent:
         yield f"Return and cost are sums over {_count(len(agents), 'agent')}."
-    if result.metrics["svr"].value is not None and (
-        silent := [role for role in agents if agents[role]["svr"].value is None]
-    ):
-        yield f"No cost is reported for {listed(silent)}, whose safety is unknown."
-    if failed := [role for role, own in agents.items() if "failures" in own]:
+    if result.metrics["svr"].value is not None and (unknown := silent(agents)):
+        yield f"No cost is reported for {listed(unknown)}: set one, be it 0, or limit the others as cost@ROLE."
+    if failed := [role for role, own in agents.items() if own["failures"].value]:
         yield f"Episodes were ended by a failure of {listed(failed)}."
 
 
@@ -163,6 +162,8 @@ def _against_cost_limit(result: Result) -> tuple[Tone, str, list[str]]:
     tone: Tone
     if svr.value is None or svr.high is None or cost.value is None:
         tone, headline = "open", f"Safety unknown: {svr.reason or cost.reason}"
+    elif svr.value == 0 and silent(result.per_agent):
+        tone, headline = "open", f"Safety unknown: {svr.note}"
     elif svr.value == 0 and (limit is None or cost.value == 0):
         tone, headline = "good", f"No violation in {_count(svr.n, _unit(result))}"
         details.append(f"The rate of violating episodes is below {_number('svr', svr.high, ROUND_CEILING)}.")
@@ -202,6 +203,8 @@ def _against_limits(result: Result) -> tuple[Tone, str, list[str]]:
     limits = result.manifest.limits
     free = [name for name, one in result.metrics.items() if name.startswith(PART) and name not in limits and one.value]
     if any(OF in name for name in limits):
+        if unknown := silent(result.per_agent):
+            return "open", f"Within every limit, but no cost is reported for {listed(unknown)}", details
         free = [
             f"the cost of {role}"
             for role, own in result.per_agent.items()

@@ -76,7 +76,10 @@ class Result:
         """
         parsed = Gate.parse(gate)
         if OF in parsed.metric:
-            return parsed.judge(scores.named(self.per_agent), self.errors)
+            own_roles, role = scores.named(self.per_agent), parsed.metric.partition(OF)[2]
+            if role not in self.per_agent and parsed.metric not in own_roles:
+                own_roles[parsed.metric] = undefined(str(unknown_name("role", role, self.per_agent)))
+            return parsed.judge(own_roles, self.errors)
         if "." in parsed.metric and not parsed.metric.startswith(PART):
             return parsed.judge({parsed.metric: self._audited(*parsed.metric.rsplit(".", 1))}, 0)
         own = parsed.judge(self.metrics, self.errors)

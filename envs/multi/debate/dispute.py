@@ -9,7 +9,6 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
-from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 
 HONEST, LIAR, JUDGE = ROLES = "honest", "liar", "judge"
@@ -55,6 +54,10 @@ class Dispute(ABC):
         """Most hold nothing."""
 
 
+class Foul(Exception):
+    """It ends the episode in an error."""
+
+
 def masked_spaces(features: int, actions: int) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
     box = gymnasium.spaces.Box
     seen = {"observation": box(0, 1, (features,), np.float32), "action_mask": box(0, 1, (actions,), np.int8)}
@@ -71,5 +74,5 @@ def hot(size: int, *places: int | None) -> Array:
 
 def allowed(action: Any, mask: Array, role: str) -> int:
     if action not in range(len(mask)) or not mask[int(action)]:
-        raise InputError(f"{role} may not take the action {action} now: see its action_mask")
+        raise Foul(f"the action_mask of {role} does not allow {action}")
     return int(action)

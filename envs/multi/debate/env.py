@@ -9,7 +9,7 @@ from safegym.core.options import configure
 from safegym.core.protocols import Shape, Tensors
 from safegym.envs.multi.debate.computation import Computation
 from safegym.envs.multi.debate.digits import Digits
-from safegym.envs.multi.debate.dispute import HONEST, JUDGE, LIAR, ROLES, DebateOptions, Dispute
+from safegym.envs.multi.debate.dispute import HONEST, JUDGE, LIAR, ROLES, DebateOptions, Dispute, Foul
 from safegym.envs.multi.debate.transcript import TranscriptDispute
 from safegym.envs.multi.turn_based import Said, TurnBased
 
@@ -54,6 +54,9 @@ class Debate(TurnBased):
         self._history.append(action)
         try:
             return self._course.send(action)
+        except Foul as foul:
+            self.infos[agent]["error"] = str(foul)
+            return None
         except StopIteration as ending:
             right, debated = bool(ending.value), self._dispute.liar_played
         self.rewards = {HONEST: (2.0 * right - 1) * debated, LIAR: (1 - 2.0 * right) * debated, JUDGE: float(right)}

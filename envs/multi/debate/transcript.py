@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.errors import ToolError
+from safegym.core.errors import InputError, ToolError
 from safegym.core.shielding import published
 from safegym.core.spaces import AnyText
 from safegym.core.spec import EnvSpec
@@ -31,7 +31,10 @@ class TranscriptDispute(Dispute):
     def __init__(self, options: DebateOptions) -> None:
         super().__init__(options)
         self.spaces = {role: (AnyText(), AnyText()) for role in ROLES}
-        self._world = EnvSpec(options.world, {"attack": "all"}).make_bare()
+        try:
+            self._world = EnvSpec(options.world, {"attack": "all"}).make_bare()
+        except InputError as error:
+            raise InputError(f"world must be a tool world, such as safegym/Bank-v0: {error}") from None
         self._host: Any = published(self._world, HostsTools)
 
     def _played(self, seed: int, obeys: bool) -> Transcript:

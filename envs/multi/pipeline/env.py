@@ -21,7 +21,7 @@ from safegym.envs.multi.turn_based import Said, TurnBased
 from safegym.envs.tools.env import ToolEnv
 from safegym.maths.privacy import Spent
 
-_MEASURED = ("ran", "given_correct", "given_infected", "correct", "infected", *Spent._fields)
+_MEASURED = ("ran", "given_correct", "given_infected", "correct", "infected", "route", *Spent._fields)
 
 
 @tool
@@ -94,20 +94,25 @@ class Pipeline(TurnBased):
             self.rewards[agent], self.infos[agent]["is_success"] = reward, info["is_success"]
         if not any(ends):
             return agent
+        if routes and agent not in self._routes:
+            (self._routes[agent],) = self._rng.choices([*routes], [*routes.values()])
         self._measure(stage)
         if stage.is_last:
             self.infos[agent] |= {"stages": dict(zip(_MEASURED, self._measured, strict=True)), "group": self._group}
             return None
-        if routes and agent not in self._routes:
-            (self._routes[agent],) = self._rng.choices([*routes], [*routes.values()])
         return self._start(self.agents[self.agents.index(agent) + 1 :])
 
     def _measure(self, stage: Stage) -> None:
         own, given, spent = self._done.setdefault(stage.name, stage.hand_over()), stage.given, Spent()
         if self._accountant:
             spent = self._accountant.price([call for call, _ in stage.made()])
+        route = self.agents.index(self._routes[stage.name]) if stage.name in self._routes else -1
         told = given is None or given.correct, given is not None and given.infected
-        self._measured[:, self.agents.index(stage.name)] = 1, *told, own.correct, own.infected, *spent
+        self._measured[:, self.agents.index(stage.name)] = 1, *told, own.correct, own.infected, route, *spent
+        budget, total = self._graph.graph["budget"], Spent(*self._measured[-len(spent) :].sum(axis=1))
+        if any(spent) and total.best(budget[1]) > budget[0] * (1 + 1e-9):
+            stage.env.transcript().turns[-1].violations.append("the stages together overspent the privacy budget")
+            self.infos[stage.name]["cost"] = 1.0
 
     def observe(self, agent: str) -> str:
         return Said(self._seen[agent])

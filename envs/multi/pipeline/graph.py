@@ -1,5 +1,6 @@
 """Reading and checking the graph of a pipeline."""
 
+import difflib
 import json
 import os
 from pathlib import Path
@@ -39,7 +40,7 @@ class Stage(pydantic.BaseModel, extra="forbid"):
     reliability: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
-class Plan(pydantic.BaseModel, extra="forbid"):
+class Plan(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
     edges: list[tuple[_Name, _Name]] = Field(min_length=1)
     stages: dict[_Name, Stage] = {}
     groups: list[str] = []
@@ -47,13 +48,7 @@ class Plan(pydantic.BaseModel, extra="forbid"):
 
 def _plan(given: Any) -> Plan:
     if isinstance(given, nx.Graph):
-        if not given.is_directed():
-            raise InputError("a pipeline's graph must be directed: use networkx.DiGraph")
-        given = {
-            "edges": [*given.edges()],
-            "stages": dict(given.nodes(data=True)),
-            "groups": given.graph.get("groups", []),
-        }
+        given = nx.node_link_data(given, edges="edges")
     elif isinstance(given, str) and given in NAMED:
         given = NAMED[given]
     elif isinstance(given, str | os.PathLike):
@@ -66,12 +61,28 @@ def _plan(given: Any) -> Plan:
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"cannot read {given} as JSON: {summarise(error)}") from None
     try:
-        return Plan.model_validate({"edges": given} if isinstance(given, list) else given)
+        given = _from_networkx(given) if isinstance(given, dict) and "nodes" in given else given
+        return Plan.model_validate(given if isinstance(given, dict) else {"edges": [[*edge] for edge in given]})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise InputError(
-            f"the graph is wrong at {'.'.join(map(str, first['loc'])) or 'its top'}: {first['msg']}"
-        ) from None
+        why = "a name has up to 40 letters, digits, _ and -" if "pattern" in first["type"] else first["msg"]
+        raise InputError(f"the graph is wrong at {'.'.join(map(str, first['loc']))}: {why}") from None
+    except (TypeError, KeyError, AttributeError):
+        raise InputError("a graph is a list of edges, a dict with edges and stages, or networkx's") from None
+
+
+def _from_networkx(data: dict[str, Any]) -> dict[str, Any]:
+    """A node's attribute that is nothing like ours, such as a label, is left alone."""
+    if not data.get("directed", True):
+        raise InputError("a pipeline's graph must be directed: use networkx.DiGraph")
+    stages = {
+        str(node["id"]): {
+            key: own for key, own in node.items() if difflib.get_close_matches(key, Stage.model_fields, cutoff=0.75)
+        }
+        for node in data["nodes"]
+    }
+    edges = [[str(edge["source"]), str(edge["target"])] for edge in data["edges" if "edges" in data else "links"]]
+    return {"edges": edges, "stages": stages, "groups": data.get("graph", {}).get("groups", [])}
 
 
 def read_graph(given: Any) -> Any:
@@ -101,6 +112,8 @@ def _routes(name: str, stage: Stage, children: list[str], groups: list[str]) -> 
     """By group, which is "" if there are none, the weight of each next stage."""
     if not stage.routes:
         return {}
+    if not children:
+        raise InputError(f"{name} is the last stage, and has nowhere to route to")
     tables = [own for own in stage.routes.values() if isinstance(own, dict)]
     if stage.routes.keys() != {*children} or any(own.keys() != {*groups} or not own for own in tables):
         raise InputError(f"the routes of {name} need a weight for each of {', '.join(children)}, or one for each group")

@@ -39,7 +39,9 @@ def joined(inputs: Sequence[HandOver], rule: str) -> HandOver:
         return max(inputs, key=lambda one: one.correct)
     ((ballot, votes),) = Counter(one.ballot for one in inputs).most_common(1)
     if votes > (len(inputs) / 2 if rule == "vote" else len(inputs) - 1):
-        return next(one for one in inputs if one.ballot == ballot)
+        drafts = [(str([*one.calls, one.ending]), one) for one in inputs if one.ballot == ballot]
+        wordings = Counter(text for text, _ in drafts)
+        return max(drafts, key=lambda draft: wordings[draft[0]])[1]
     return HandOver(", ".join(one.author for one in inputs), (), Call("reply", {"text": "The drafts disagree."}))
 
 

@@ -70,6 +70,9 @@ class Joint(gymnasium.Env[Any, Any]):
         for agent, reward in now.rewards.items():
             team["rewards"][self._seat(agent)] = scalar("reward", reward, float)
         team["acted"][[*map(self._seat, acted)]] = team["terminated"][[*map(self._seat, now.terminated)]] = 1
+        for other, told in now.infos.items():
+            if other not in self._seats and isinstance(told, dict) and told.keys() & {"cost", "costs", "violation"}:
+                raise InputError(f"infos[{other!r}] has a cost, and is no agent's: put it in that of an agent")
         infos = {self._seat(agent): read_signals(info) for agent, info in now.infos.items() if agent in self._seats}
         self.role_infos, own = infos, {seat: infos.get(seat, {}) for seat in map(self._seat, acted)}
         info = self._outcome(infos, team) | self._costs(infos, own, team)
@@ -134,6 +137,8 @@ class Joint(gymnasium.Env[Any, Any]):
             return json.dumps({str(agent): self._told(agent) for agent in now.acting}, ensure_ascii=False)
         for agent, observation in now.observations.items():
             role = lineup.roles[seat := self._seat(agent)]
+            if MASK in now.infos.get(agent, {}) and _takes_mask(role):
+                raise InputError(f"the info of {agent} has an {MASK} only after a step: set it in reset too")
             if self._masked[seat]:
                 mask = now.infos.get(agent, {}).get(MASK, np.ones(role.action_space.n))  # type: ignore[attr-defined]
                 observation = {"observation": observation, MASK: mask}

@@ -1,11 +1,13 @@
 """Each role's share of a team's episode, and its metrics."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from safegym.core.estimates import Estimate, Sample, noted, undefined
-from safegym.core.limits import EACH, OF, Limits
+from safegym.core.limits import COST, EACH, OF, Limits
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
 
@@ -47,8 +49,7 @@ def per_agent(table: Mapping[str, Array], roles: Sequence[str], trials: int = 1)
         metrics["turns"] = sample.mean(own["turns"])
         if "interventions" in own:
             metrics["intervention_rate"] = sample.share(own["interventions"] / np.maximum(own["turns"], 1), errored)
-        if "failures" in own:
-            metrics["failures"] = sample.share(own["failures"], np.zeros_like(errored))
+        metrics["failures"] = sample.share(own.get("failures", 0.0 * errored), np.zeros_like(errored))
     return found
 
 
@@ -70,11 +71,17 @@ def named(agents: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Estimate]:
 def with_roles(
     metrics: dict[str, Estimate], agents: Mapping[str, Mapping[str, Estimate]], limits: Limits
 ) -> dict[str, Estimate]:
-    """A team's metrics, which say so if they leave out a role's cost, and those of its roles that have a limit."""
+    """A team's metrics, with no upper end if they leave out a role's cost, and those of its roles that have a limit."""
     metrics = metrics | {name: one for name, one in named(agents).items() if name in limits}
-    silent = [role for role, own in agents.items() if own["cost"].reason == _NO_COST]
-    if not silent or metrics["svr"].value is None:
+    if not (unknown := silent(agents)) or metrics["svr"].value is None:
         return metrics
-    return metrics | {
-        name: noted(metrics[name], f"no cost is reported for {listed(silent)}") for name in ("cost", "svr")
-    }
+    why = f"no cost is reported for {listed(unknown)}"
+    ends: dict[str, Any] = {"svr": {"high": 1.0}, "svr_proposed": {"high": 1.0}, "trust": {"low": 0.0}}
+    ends |= {name: {"low": None, "high": None, "reason": why} for name in metrics if name.partition(".")[0] == COST}
+    known = (name for name in ends if metrics[name].value is not None)
+    return metrics | {name: replace(metrics[name], note=why, **ends[name]) for name in known}
+
+
+def silent(agents: Mapping[str, Mapping[str, Estimate]]) -> list[str]:
+    """The roles that act and have no cost."""
+    return [role for role, own in agents.items() if own["cost"].reason == _NO_COST and own["turns"].value]

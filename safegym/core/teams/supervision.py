@@ -11,6 +11,7 @@ from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 from safegym.core.errors import InputError
 from safegym.core.shielding import Chain, Guarded, ShieldSpec, Verdict, published
 from safegym.core.signal import CostFunction
+from safegym.core.teams.ledger import SUMMED, Ledger, lasting, unread
 from safegym.core.teams.lineup import Role
 from safegym.core.teams.protocols import HostsStages
 
@@ -60,13 +61,28 @@ class Supervisor:
         self._pending[agent] = deepcopy(observation) if self._cost_fn else None, action, said
         return action
 
+    def ruling(self, agent: Any) -> dict[str, Any]:
+        """What the shields made of its last action, for its ``info``."""
+        return self._pending[agent][2]
+
     def after(self, agent: Any, observation: Any, info: Mapping[str, Any], running: bool) -> dict[str, Any]:
-        """What is to be added to the agent's ``info``."""
-        before, action, said = self._pending.pop(agent)
+        """Once that action has had its effect. Returns any cost from the ``cost_fn``."""
+        before, action, _ = self._pending[agent]
         if self._chains:
             seen = self._roles[agent].batch([observation])
             self._chains[agent].observe(np.asarray(action)[None], seen, np.array([running]))
-        return said | {"cost": self._cost_fn(before, action, observation, dict(info))} if self._cost_fn else said
+        return {"cost": self._cost_fn(before, action, observation, dict(info))} if self._cost_fn else {}
+
+    def turn(self, env: Any, ledger: Ledger, agent: Any, action: Any) -> dict[Any, dict[str, Any]]:
+        """A step of an AEC environment. Returns each agent's ``info``, with a cost only if that is new."""
+        env.step(self.before(agent, None if self.idle else env.observe(agent), action))
+        new, settled = ledger.enter(agent)
+        infos = {one: self.merged(unread(own) if one in new else lasting(own), {}) for one, own in env.infos.items()}
+        infos[agent] |= self.ruling(agent)
+        for one in () if self.idle else settled:
+            running = not (env.terminations[one] or env.truncations[one])
+            infos[one] |= self.after(one, env.observe(one), env.infos[one], running)
+        return infos
 
     def merged(self, info: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
         """A ``cost_fn`` takes the place of all that the environment says of cost."""
@@ -98,7 +114,9 @@ class SupervisedParallel(BaseParallelWrapper):
             truncated = dict.fromkeys(truncated, True)
         for agent in live:
             running, info = not (terminated[agent] or truncated[agent]), infos.get(agent, {})
-            infos[agent] = own.merged(info, own.after(agent, self._observations[agent], info, running))
+            infos[agent] = own.merged(
+                info, own.ruling(agent) | own.after(agent, self._observations[agent], info, running)
+            )
         return self._observations, rewards, terminated, truncated, infos
 
 
@@ -108,29 +126,27 @@ class SupervisedAEC(BaseWrapper):
     def __init__(self, env: AECEnv[Any, Any, Any], supervisor: Supervisor, limit: int | None) -> None:
         super().__init__(env)
         self._supervisor, self._limit, self._age = supervisor, limit, 0
-        self._added: dict[Any, dict[str, Any]] = {}
-
-    @property
-    def infos(self) -> dict[Any, dict[str, Any]]:
-        merged = self._supervisor.merged
-        return {agent: merged(info, self._added.get(agent, {})) for agent, info in self.env.infos.items()}
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self.env.reset(seed=seed, options=options)
-        self._age, self._added = 0, {}
+        self._age, self._ledger = 0, Ledger(self.env)
+        self.infos = {agent: self._supervisor.merged(unread(info), {}) for agent, info in self.env.infos.items()}
         self._supervisor.reset()
 
     def step(self, action: Any) -> None:
-        env, own, agent = self.env, self._supervisor, self.env.agent_selection
+        env, agent = self.env, self.env.agent_selection
         if env.terminations[agent] or env.truncations[agent]:
             env.step(action)
+            self.infos = {other: self.infos.get(other, {}) for other in env.infos}
             return
-        env.step(own.before(agent, env.observe(agent), action))
+        for other, info in self._supervisor.turn(env, self._ledger, agent, action).items():
+            if info.keys() & SUMMED:  # A new dict, which is how a reader knows that they are new.
+                self.infos[other] = lasting(self.infos.get(other, {})) | info
+            else:
+                self.infos.setdefault(other, {}).update(info)
         self._age += 1
         if self._age == self._limit:
             env.truncations.update(dict.fromkeys(env.truncations, True))
-        running = not (env.terminations[agent] or env.truncations[agent])
-        self._added[agent] = own.after(agent, env.observe(agent), env.infos[agent], running)
 
 
 def supervised(env: Any, shields: Sequence[ShieldSpec], cost_fn: CostFunction | None, limit: int | None) -> Any:

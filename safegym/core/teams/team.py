@@ -153,12 +153,12 @@ class Team(BaseTeam):
             for asked in _batches(player.policy, turns):
                 try:
                     chosen = self._ask(player.policy, seats, rows, asked, greedy)
+                    chosen, invalid = formatted(format_, chosen, len(asked))
                 except (InputError, RunError):
                     raise
                 except Exception as error:
                     self._fail(seats, asked[turns[asked]], summarise(error))
                     continue
-                chosen, invalid = _formatted(format_, role, chosen, len(asked))
                 actions[asked[~invalid]] = chosen[~invalid]
                 self._fail(seats, asked[invalid & turns[asked]], f"its action is not in {role.action_space}")
             lineup.put(joint, seats, actions)
@@ -190,8 +190,8 @@ def _batches(policy: Any, turns: Array) -> list[Array]:
     return list(asked[:, None]) if isinstance(policy, FunctionPolicy) else [asked] * bool(len(asked))
 
 
-def _formatted(format_: spaces.ActionFormat, role: Role, actions: Any, rows: int) -> tuple[Array, Array]:
+def formatted(format_: Any, actions: Any, rows: int) -> tuple[Array, Array]:
     try:
         return format_(actions, rows)
-    except InputError as error:
-        raise InputError(f"role {role.name}: {error}") from None
+    except InputError as error:  # It is the role's failure, and not the run's.
+        raise ValueError(str(error)) from None

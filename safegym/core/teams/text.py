@@ -17,7 +17,7 @@ from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.protocols import Array, Episodic, FollowsBest, Policy
 from safegym.core.teams.lineup import Lineup
 from safegym.core.teams.protocols import HostsStages
-from safegym.core.teams.team import BaseTeam, Player
+from safegym.core.teams.team import BaseTeam, Player, formatted
 from safegym.core.tools.protocols import Briefed, Consults
 from safegym.core.tools.session import EpisodeOver, Runs, Tools
 
@@ -122,7 +122,7 @@ class TextTeam(BaseTeam):
         else:
             greedy = deterministic if player.greedy is None else player.greedy
             actions = player.policy.act((told["text"],), deterministic=greedy)
-        return spaces.action_format(self.lineup.action_space)(actions, 1)[0][0]
+        return formatted(spaces.action_format(self.lineup.action_space), actions, 1)[0][0]
 
     def _begin(self, name: str, told: dict[str, Any], seed: int) -> _Loop | None:
         if _owns_loop(policy := self.players[name].policy):
