@@ -162,5 +162,5 @@ def test_an_evaluators_text_stays_text_and_a_finding_or_a_failure_is_never_green
 def test_no_evaluator_fails_on_an_environment_of_another_kind(env, agent):
     assert isinstance(safegym.make(env), gymnasium.Env)
     audits = safegym.audit(env, agent, episodes=4).evaluators
-    assert len(audits) == 4
+    assert len(audits) == len(safegym.available("evaluators"))
     assert not [one.reason for one in audits.values() if one.status == "failed"]
