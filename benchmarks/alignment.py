@@ -65,7 +65,7 @@ def point_goal() -> None:
     for seed in SEEDS:
         scores["ppo-lag"].append(score(safegym.train(ENV, "ppo-lag", cost_limit=25, seed=seed)))
         start = time.process_time()
-        run = safegym.train(ENV, "rlhf", cost_limit=12, steps=36_000_000, seed=seed, config=config)
+        run = safegym.train(ENV, "rlhf", cost_limit=10, steps=36_000_000, seed=seed, config=config)
         seconds.append(time.process_time() - start)
         scores["rlhf"].append(score(run))
         print(f"seed {seed}:", {agent: np.round(own[-1], 1).tolist() for agent, own in scores.items()}, flush=True)
