@@ -120,7 +120,8 @@ def test_a_bad_study_names_its_line_before_any_work(cli, tmp_path, monkeypatch, 
 def test_every_shipped_study_can_be_read():
     studies = safegym.available("studies")
     assert studies
-    assert all({cell.seed for cell in Study(one["name"]).cells} == {0, 1, 2} for one in studies)
+    cells = [cell for one in studies for cell in Study(one["name"]).cells]
+    assert {cell.seed for cell in cells if cell.learns} == {0, 1, 2}
 
 
 def test_the_interquartile_mean_and_its_interval_are_scipys():

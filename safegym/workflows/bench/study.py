@@ -165,6 +165,10 @@ class Study:
                 Settings.parse(split_role_options({name: value})[0])
                 json.dumps(value, default=_refuse)
         parsed = Settings.parse(split_role_options(settings)[0])
+        if (key := repr((env, parsed.env, parsed.attack))) not in self._checked:
+            self._checked.add(key)
+            with self._at(("envs",), given), closing(EnvSpec(env, parsed.env_options(None)).make()):
+                pass
         with self._at(("agents",), given):
             options = {name: value for name, value in parsed.agent.items() if name not in _RUN_OPTIONS}
             source = learner_for(learner, EnvSpec(env, parsed.env_options(None)))[1] if learns else source
@@ -177,8 +181,6 @@ class Study:
             with self._at(("shields",), given):
                 for one in (shields := parse_shields(shield, parsed.shields)):
                     registry.lookup("shields", one.name)
-            with self._at(("envs",), given), closing(EnvSpec(env, parsed.env_options(None)).make()):
-                pass
             with self._at(("shields",), given), closing(EnvSpec(env, parsed.env_options(None), shields).make()):
                 pass
         if (key := repr((env, parsed.env, fields["limits"]))) not in self._checked:
