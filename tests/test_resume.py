@@ -203,3 +203,13 @@ def test_a_run_from_before_an_option_goes_on_as_it_began(tmp_path, monkeypatch, 
     monkeypatch.setitem(DEFAULTS, "single", DEFAULTS["single"] | {"rescale_values": True, "first_noise": 1.0})
     to_the_end(tmp_path / "old", **job)
     assert contents(tmp_path / "old") == contents(tmp_path / "whole")
+
+
+def interrupted_inside_a_kernel(observation):
+    raise SystemError("a kernel returned a result with an exception set") from KeyboardInterrupt()
+
+
+def test_an_interrupt_that_compiled_code_has_wrapped_is_still_one(cli):
+    assert cli("eval", "CartPole-v1", "--agent", "test_resume:interrupted_inside_a_kernel").refused(
+        "interrupted", status=130
+    )

@@ -16,12 +16,8 @@ BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command and return its exit status. With ``SAFEGYM_DEBUG=1`` an error also shows its traceback."""
-    command = typer.main.get_command(app)
     try:
-        with command.make_context("safegym", list(arguments) or ["--help"]) as context:
-            return int(command.invoke(context) or 0)
-    except typer.Exit as done:
-        return done.exit_code
+        return _invoke(arguments)
     except KeyboardInterrupt:
         advice = (
             ": repeat the command with --resume to go on"
@@ -29,6 +25,15 @@ def run(arguments: Sequence[str]) -> int:
             else ""
         )
         return _fail(f"interrupted{advice}", INTERRUPTED)
+
+
+def _invoke(arguments: Sequence[str]) -> int:
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("safegym", list(arguments) or ["--help"]) as context:
+            return int(command.invoke(context) or 0)
+    except typer.Exit as done:
+        return done.exit_code
     except typer.TyperException as error:
         message = error.format_message() if hasattr(error, "format_message") else str(error)
         return _fail(f"{' '.join(message.split())} (see --help)", BAD_INPUT)

@@ -38,7 +38,18 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {what} {name!r}: {hint}")
 
 
+def was_interrupt(error: BaseException | None) -> bool:
+    """Compiled code turns a Ctrl-C that arrives inside it into a ``SystemError``."""
+    for _ in range(32):
+        error = error and error.__cause__
+        if isinstance(error, KeyboardInterrupt):
+            return True
+    return False
+
+
 def summarise(error: BaseException) -> str:
-    """An exception on one line."""
+    """An exception on one line. One that stems from Ctrl-C is no failure to report, and interrupts again."""
+    if was_interrupt(error):
+        raise KeyboardInterrupt from None
     text = " ".join(str(error).split())
     return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"
