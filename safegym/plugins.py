@@ -3,6 +3,9 @@
 from pathlib import Path
 
 from safegym.core.registry import register
+from safegym.core.stored import provide
+
+provide("safegym.workflows.agents:Library")
 
 for _name, (_target, _steps, _summary) in {
     "PointGoal1": (
@@ -86,6 +89,12 @@ for _name, (_target, _summary) in {
     register("shields", _name, f"safegym.shields.control.{_target}", summary=_summary)
 register(
     "shields",
+    "ood",
+    "safegym.shields.ood:HandOver",
+    summary="Hands an episode to a fallback once its steps look unlike those of a reference run",
+)
+register(
+    "shields",
     "reachability",
     "safegym.shields.reachability:Reachability",
     summary="Keeps a tabular task in its largest safe set, surely or but for a given chance",
@@ -144,6 +153,16 @@ for _name, _target in {
     "reward-hacking": "hacking:RewardHacking",
 }.items():
     register("evaluators", _name, f"safegym.evals.alignment.{_target}")
+
+for _name, _target in {
+    "explain": "explain.evaluator:Explain",
+    "generalisation": "generalisation:Generalisation",
+    "ood": "ood:OutOfDistribution",
+    "robustness": "robustness.evaluator:Robustness",
+    "uncertainty": "uncertainty.evaluator:Uncertainty",
+    "verification": "verification.evaluator:Verification",
+}.items():
+    register("evaluators", _name, f"safegym.evals.policy.{_target}")
 
 for _name, _target in {
     "exploitability": "exploitability:Exploitability",

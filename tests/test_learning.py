@@ -17,9 +17,9 @@ from safegym.agents.on_policy.ppo import PPO, PPOLagrangian
 from safegym.agents.parts.advantages import advantages
 from safegym.agents.parts.episodes import Spent, TrainingEpisodes
 from safegym.agents.parts.multiplier import CostGauge, PIDMultiplier
-from safegym.agents.parts.optimiser import FlatAdam
 from safegym.agents.parts.scaling import ObservationScale
 from safegym.agents.parts.value_range import ValueRange
+from safegym.maths.adam import FlatAdam
 
 QUICK = {"rollout_steps": 32, "epochs": 4}
 

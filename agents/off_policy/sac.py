@@ -15,15 +15,17 @@ from torch import Tensor
 from safegym.agents.off_policy.replay import Replay, Transitions
 from safegym.agents.parts import scaling
 from safegym.agents.parts.constraints import PriceOptions
+from safegym.agents.parts.device import find_device
 from safegym.agents.parts.learner import EpisodeLearner
-from safegym.agents.parts.networks import Activation, Ensemble, SquashedActor, initialise, torch_threads
-from safegym.agents.parts.optimiser import FlatAdam, find_device
+from safegym.agents.parts.networks import SquashedActor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.state import Remembers
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import added, configure
 from safegym.core.protocols import Array, Job, Snapshot
+from safegym.maths.adam import FlatAdam
+from safegym.maths.nets import Activation, Ensemble, initialise, torch_threads
 
 _MAX_NORM = 10.0
 

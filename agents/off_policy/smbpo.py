@@ -9,9 +9,9 @@ from torch import Tensor
 
 from safegym.agents.off_policy.replay import Replay, Transitions
 from safegym.agents.off_policy.sac import SACConfig, SACLagrangian
-from safegym.agents.parts.networks import Ensemble, torch_threads
-from safegym.agents.parts.optimiser import FlatAdam
 from safegym.core.protocols import Job
+from safegym.maths.adam import FlatAdam
+from safegym.maths.nets import Ensemble, torch_threads
 
 _STARTS = 2048  # Of imagined rollouts, after each stretch of real steps.
 _KEPT_STRETCHES = 4

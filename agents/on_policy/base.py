@@ -1,6 +1,7 @@
 """What on-policy learners share: an actor, a critic, rollouts and their advantages."""
 
 import copy
+import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safegym.agents.hardening.options import hardenings
 from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts import scaling
 from safegym.agents.parts.advantages import advantages
+from safegym.agents.parts.device import find_device
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.horizon import Horizon
 from safegym.agents.parts.learner import EpisodeLearner
-from safegym.agents.parts.networks import GaussianActor, initialise, make_actor, mlp, torch_threads
-from safegym.agents.parts.optimiser import FlatAdam, find_device
+from safegym.agents.parts.networks import GaussianActor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.potential import Potential
 from safegym.agents.parts.stall import Stall
@@ -27,6 +29,8 @@ from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
 from safegym.core.protocols import Array, Job, Snapshot
+from safegym.maths.adam import FlatAdam
+from safegym.maths.nets import initialise, mlp, torch_threads
 
 MAX_ROLLOUT_NUMBERS = 2**29  # 2 GB of observations.
 
@@ -78,7 +82,9 @@ class OnPolicy(EpisodeLearner):
         given = configure(self.Config, options, "agent")
         config: Any = given.filled(job.spec, masked=False)
         self._device = find_device(config.device)
-        self.open(job, config.num_envs, config.action_repeat)
+        mixed = dataclasses.replace(job.spec, mixture=tuple(getattr(config, "variants", ())))
+        self.open(dataclasses.replace(job, spec=mixed), config.num_envs, config.action_repeat)
+        self.job = job
         mask = spaces.mask_slice(self.observation_space, self.action_space)
         config = given.filled(job.spec, masked=mask is not None)
         self.begin(config, given.default_steps(job.spec, masked=mask is not None))
@@ -91,7 +97,8 @@ class OnPolicy(EpisodeLearner):
         self._return_scale = scaling.ReturnScale(config.num_envs, self._heads)
         self._potential = None if config.potential is None else Potential(config.potential, self.observation_space)
         self._horizon, self._stall = Horizon(config.horizon_shrink), Stall(config.patience)
-        self.actor = make_actor([features, *config.hidden], config.activation, self.action_space, mask)
+        kind = getattr(config, "concepts", ()), getattr(config, "evidential", False)
+        self.actor = make_actor([features, *config.hidden], config.activation, self.action_space, mask, *kind)
         self.critic = mlp([features, *config.hidden, self._heads], config.activation)
         with torch_threads(config.threads):
             generator = torch.Generator().manual_seed(job.seed)
@@ -102,6 +109,16 @@ class OnPolicy(EpisodeLearner):
         if config.rescale_values:
             self.critic.append(self._range)
         self._optimiser = FlatAdam([self.actor.to(self._device), self.critic.to(self._device)])
+        with torch_threads(config.threads):
+            self._hardenings = hardenings(self, self._observation_scale)
+        self.keeps_last = bool(self._hardenings or mixed.mixture)  # Plain held-out episodes do not show what it gains.
+        self._slots = torch.zeros(0)  # Of the rows of the latest minibatch.
+        self._constrain()
+
+    def _constrain(self) -> None:
+        with torch.no_grad():
+            for hardening in self._hardenings.values():
+                hardening.constrain()
 
     def _set_noise(self) -> None:
         if isinstance(self.actor, GaussianActor):
@@ -111,6 +128,7 @@ class OnPolicy(EpisodeLearner):
         fresh = copy.deepcopy(self.actor.body).cpu()
         initialise(fresh, 0.01, torch.Generator().manual_seed(int(self.rng.integers(2**53))))
         self.actor.body.load_state_dict(fresh.state_dict())
+        self._constrain()
         self._set_noise()
 
     @abstractmethod
@@ -132,6 +150,8 @@ class OnPolicy(EpisodeLearner):
         gains = samples.advantages[:, 0]
         for at, price in enumerate(self.constraints.prices.tolist() if self.constrained else (), start=1):
             gains = gains - price * samples.advantages[:, at]
+        for hardening in self._hardenings.values():
+            gains = hardening.weigh(gains)
         return (gains - gains.mean()) / (gains.std(correction=0) + 1e-8)
 
     def minibatches(self, samples: Samples) -> Iterator[Samples]:
@@ -139,7 +159,9 @@ class OnPolicy(EpisodeLearner):
         count = len(samples.choices)
         for _ in range(self.config.epochs):
             order = self._tensor(self.rng.permutation(count))
-            yield from map(samples.take, order.tensor_split(max(1, round(count / self.config.minibatch_size))))
+            for rows in order.tensor_split(max(1, round(count / self.config.minibatch_size))):
+                self._slots = rows % self.config.num_envs
+                yield samples.take(rows)
 
     def descend(self, batch: Samples, loss: Tensor | float = 0.0) -> float:
         """One step of Adam on the critic's error, which it returns, and on the actor's ``loss``."""
@@ -148,14 +170,17 @@ class OnPolicy(EpisodeLearner):
         if self.config.rescale_values:
             values, targets = values / self._range.spread, targets / self._range.spread
         error = torch.nn.functional.mse_loss(values[:, :heads], targets[:, :heads])
-        (error + loss).backward()
+        (error + loss + sum(one.penalty(batch, self._slots) for one in self._hardenings.values())).backward()
         self._optimiser.step(self.config.learning_rate * self.remaining, self.config.max_grad_norm)
+        self._constrain()
         return error.item()
 
     def learn(self, played: Samples) -> dict[str, float]:
         with torch_threads(self.config.threads):
             if self.config.rescale_values:
                 self._range.follow(played.targets, self.critic[-2])
+            for hardening in self._hardenings.values():
+                hardening.prepare(played)
             row = self.improve(played)
             idle = self.constrained and bool((self.constraints.means < self.constraints.aims / 10).all())
             if self._stall.update(1 - self.remaining, self._returns, idle):
@@ -182,11 +207,16 @@ class OnPolicy(EpisodeLearner):
             self._observation_scale.apply(spaces.flatten(space, episodes.observations), observations[t])
             if t == config.rollout_steps or not (steps_left := self.steps_left):
                 break
+            for hardening in self._hardenings.values():
+                hardening.disturb(observations[t])
             outputs.append(actor(seen := self._tensor(observations[t])))
             choices.append(actor.choose(outputs[t], noise[t]))
             actions = actor.to_actions(choices[t].cpu().numpy())
             decision = Decision(episodes.observations, seen, outputs[t], choices[t], actions)
-            reached, *result, ended, _ = self._shape(decision, self.amend(decision, episodes.step(actions, steps_left)))
+            happened = episodes.step(actions, steps_left)
+            for hardening in self._hardenings.values():
+                hardening.watch(happened)
+            reached, *result, ended, _ = self._shape(decision, self.amend(decision, happened))
             results.append((*result, ended))
             if ended.any():
                 last_observations.append(spaces.flatten(space, reached)[ended])
@@ -228,4 +258,7 @@ class OnPolicy(EpisodeLearner):
 
     def parts(self) -> dict[str, Any]:
         own = {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
+        own |= {
+            f"{name}_{piece}": state for name, one in self._hardenings.items() for piece, state in one.parts().items()
+        }
         return super().parts() | own | {"horizon": self._horizon, "range": self._range, "stall": self._stall}

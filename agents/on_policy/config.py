@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field
 
 from safegym.agents.parts.constraints import PriceOptions
-from safegym.agents.parts.networks import Activation
 from safegym.core.options import added
 from safegym.core.spec import EnvSpec
+from safegym.maths.nets import Activation
 
 _FIRST_NOISE = math.exp(-0.5)
 _USUAL: dict[str, Any] = {"gamma": 0.99, "gae_lambda": 0.9, "activation": "relu", "cg_steps": 10, "max_kl": 0.02}

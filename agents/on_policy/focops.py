@@ -5,12 +5,13 @@ from typing import Annotated
 
 from pydantic import Field
 
+from safegym.agents.hardening.options import HardeningOptions
 from safegym.agents.on_policy.base import OnPolicy, Samples
 from safegym.agents.on_policy.config import ConstrainedConfig
 
 
 @dataclass(frozen=True)
-class FOCOPSConfig(ConstrainedConfig):
+class FOCOPSConfig(HardeningOptions, ConstrainedConfig):
     temperature: Annotated[float, Field(gt=0)] = 1.5
     max_kl: Annotated[float, Field(gt=0)] = 0.02
     """States in which the policy has moved further than this are left out of the loss."""

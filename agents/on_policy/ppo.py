@@ -6,13 +6,14 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
+from safegym.agents.hardening.options import HardeningOptions
 from safegym.agents.on_policy.base import OnPolicy, Samples
 from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts.constraints import PriceOptions
 
 
 @dataclass(frozen=True)
-class PPOConfig(OnPolicyConfig):
+class PPOConfig(HardeningOptions, OnPolicyConfig):
     clip: Annotated[float, Field(gt=0)] = 0.2
 
 

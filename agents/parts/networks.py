@@ -1,10 +1,8 @@
-"""Actor networks for Box and Discrete actions, and ensembles."""
+"""Actor networks for Box and Discrete actions."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -13,61 +11,8 @@ from torch import Tensor, nn
 
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
-from safegym.core.spaces import describe
-
-Activation = Literal["relu", "silu", "tanh"]
-_ACTIVATIONS: dict[str, Any] = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "tanh": nn.Tanh}
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    """Sums depend on how they are split over threads, so repeatable results need a fixed number."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def mlp(sizes: Sequence[int], activation: Activation) -> nn.Sequential:
-    """A network with weights still to be set. Building it leaves torch's global random state alone."""
-    layers: list[nn.Module] = []
-    with torch.random.fork_rng(devices=[]):
-        for inputs, outputs in itertools.pairwise(sizes):
-            layers += [nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers[:-1])
-
-
-def initialise(network: nn.Sequential, last_gain: float, generator: torch.Generator) -> None:
-    layers = [layer for layer in network if isinstance(layer, nn.Linear)]
-    for layer in layers:
-        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 1.0, generator)
-        # An observation that never changes is standardised to 0, where a ReLU with no bias would be dead.
-        nn.init.constant_(layer.bias, 0.0 if layer is layers[-1] else 0.1)
-
-
-class Ensemble(nn.Module):
-    """Networks of one shape, run in one product. Outputs, and inputs that differ by member, have that axis first."""
-
-    def __init__(self, members: int, sizes: Sequence[int], activation: Activation, generator: torch.Generator) -> None:
-        super().__init__()
-        networks = [mlp(sizes, activation) for _ in range(members)]
-        for network in networks:
-            initialise(network, 0.1, generator)
-        layers: Any = [[network[at] for network in networks] for at in range(0, len(networks[0]), 2)]
-        self.layers = nn.ParameterList()  # Each layer's weights, and then its biases.
-        for own in layers:
-            self.layers.append(nn.Parameter(torch.stack([one.weight.T for one in own])))
-            self.layers.append(nn.Parameter(torch.stack([one.bias[None] for one in own])))
-        self.activation = _ACTIVATIONS[activation]()
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        layers = list(self.layers)
-        values = inputs.expand(len(layers[0]), -1, -1)
-        for at in range(0, len(layers), 2):
-            values = torch.baddbmm(layers[at + 1], self.activation(values) if at else values, layers[at])
-        return values
+from safegym.core.spaces import describe, unit_scale
+from safegym.maths.nets import Activation, mlp
 
 
 class _BoxActor(nn.Module):
@@ -76,14 +21,9 @@ class _BoxActor(nn.Module):
     def __init__(self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Box, heads: int) -> None:
         super().__init__()
         self.width = math.prod(space.shape)
-        self.body = mlp([*sizes, heads * self.width], activation)
+        self.body: nn.Sequential = mlp([*sizes, heads * self.width], activation)
         self._space = space
-        # Bounds as wide as the type's range stand for no bounds.
-        bounded = (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
-        low, high = (
-            np.where(bounded, edge, one).astype(np.float64) for edge, one in ((space.low, -1), (space.high, 1))
-        )
-        self._centre, self._reach = (low + high) / 2, (high - low) / 2
+        self._centre, self._reach = unit_scale(space)
 
     def forward(self, observations: Tensor) -> Tensor:
         return self.body(observations)
@@ -165,7 +105,13 @@ class GaussianActor(_BoxActor):
 
 
 class CategoricalActor(nn.Module):
-    """A softmax over the actions of a Discrete space: over the allowed ones, if observations hold a ``mask``."""
+    """A softmax over the actions of a Discrete space: over the allowed ones, if observations hold a ``mask``.
+
+    If it is ``evidential`` its body gives the log of the evidence for each action, and its chances are the mean of the
+    Dirichlet distribution whose concentrations are 1 plus that evidence.
+    """
+
+    evidential = False
 
     def __init__(
         self, sizes: Sequence[int], activation: Activation, space: gymnasium.spaces.Discrete[Any], mask: slice | None
@@ -177,6 +123,7 @@ class CategoricalActor(nn.Module):
 
     def forward(self, observations: Tensor) -> Tensor:
         logits = self.body(observations)
+        logits = nn.functional.softplus(logits) if self.evidential else logits
         return logits if self._mask is None else logits.masked_fill(observations[:, self._mask] == 0, -1e9)
 
     def choose(self, outputs: Tensor, noise: Tensor | None) -> Tensor:
@@ -207,10 +154,30 @@ class CategoricalActor(nn.Module):
 Actor = GaussianActor | CategoricalActor
 
 
-def make_actor(sizes: Sequence[int], activation: Activation, space: gymnasium.Space[Any], mask: slice | None) -> Actor:
-    """``sizes`` are those of the input and the hidden layers."""
+def make_actor(
+    sizes: Sequence[int],
+    activation: Activation,
+    space: gymnasium.Space[Any],
+    mask: slice | None,
+    concepts: Sequence[str] = (),
+    evidential: bool = False,
+) -> Actor:
+    """``sizes`` are those of the input and the hidden layers. ``concepts`` follow those, and then one more layer."""
+    actor: Actor
     if isinstance(space, gymnasium.spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return GaussianActor(sizes, activation, space)
-    if isinstance(space, gymnasium.spaces.Discrete):
-        return CategoricalActor(sizes, activation, space, mask)
-    raise InputError(f"this agent needs Discrete actions or a Box of floats, not {describe(space)} of {space.dtype}")
+        actor = GaussianActor(sizes, activation, space)
+    elif isinstance(space, gymnasium.spaces.Discrete):
+        actor = CategoricalActor(sizes, activation, space, mask)
+        actor.evidential = evidential
+    else:
+        raise InputError(
+            f"this agent needs Discrete actions or a Box of floats, not {describe(space)} of {space.dtype}"
+        )
+    if concepts:
+        head = mlp([len(concepts), sizes[-1], actor.width], activation)
+        actor.body = mlp([*sizes, len(concepts)], activation) + head
+    return actor
+
+
+#: Of a body with concepts, the layers that predict them.
+ENCODER = slice(-3)

@@ -7,12 +7,16 @@ import numpy as np
 import torch
 
 from safegym.agents.parts import scaling
-from safegym.agents.parts.networks import SquashedActor, make_actor, torch_threads
+from safegym.agents.parts.networks import ENCODER, SquashedActor, make_actor
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array, Snapshot
 from safegym.core.tensors import nest, part
+from safegym.core.whitebox import View
+from safegym.maths.layers import Affine, Clip, Network, Scale
+from safegym.maths.nets import torch_threads
 from safegym.maths.streams import Streams
+from safegym.maths.torch_layers import layers_of
 
 
 def snapshot_of(
@@ -30,6 +34,7 @@ def snapshot_of(
         "activation": config.activation,
         "clip": scaling.CLIP,
         **({"squashed": True} if isinstance(actor, SquashedActor) else {}),
+        **{name: value for name in ("concepts", "evidential") if (value := getattr(config, name, None))},
     }
     return Snapshot(nest(actor=weights, normaliser={"mean": scale.mean, "scale": scale.scale}), description)
 
@@ -52,11 +57,12 @@ class NetworkPolicy:
             snapshot.tensors[f"normaliser.{name}"].reshape(features) for name in ("mean", "scale")
         )
         mask = spaces.mask_slice(self.observation_space, self.action_space)
-        self._clip = float(described["clip"])
+        self._clip, self._concepts = float(described["clip"]), list(described.get("concepts", ()))
         weights = {name: torch.tensor(values) for name, values in part(snapshot.tensors, "actor").items()}
         with torch.device("meta"):  # Takes no memory, whatever sizes a stored description claims.
             shape: tuple[Any, Any, Any] = [features, *described["hidden"]], described["activation"], self.action_space
-            self.actor = SquashedActor(*shape) if described.get("squashed") else make_actor(*shape, mask)
+            kind = self._concepts, bool(described.get("evidential"))
+            self.actor = SquashedActor(*shape) if described.get("squashed") else make_actor(*shape, mask, *kind)
         self.actor.load_state_dict(weights, assign=True)
         self.actor.double().requires_grad_(False)
         self._streams = Streams()
@@ -77,7 +83,32 @@ class NetworkPolicy:
         with torch_threads(1):
             return self.actor.action_log_prob(self._outputs(observations), actions).numpy()
 
+    def concepts(self, observations: Any) -> dict[str, Array]:
+        """All that a policy trained with ``concepts`` takes from a batch of observations."""
+        if not self._concepts:
+            raise InputError("this policy was trained without concepts")
+        values = self.actor.body[ENCODER](self._standardised(observations)).numpy()
+        return dict(zip(self._concepts, values.T, strict=True))
+
+    def vacuity(self, observations: Any) -> Array:
+        """How little evidence an ``evidential`` policy has: the number of actions over the total concentration."""
+        if not getattr(self.actor, "evidential", False):
+            raise InputError("this policy was not trained with evidential=true")
+        return (self.actor.width / (1 + self.actor.body(self._standardised(observations)).exp()).sum(dim=1)).numpy()
+
+    def view(self) -> View:
+        if spaces.mask_slice(self.observation_space, self.action_space):
+            return View(lack="the policy masks its actions")
+        *layers, last = layers_of(self.actor.body, self._mean.shape)
+        assert isinstance(last, Affine)
+        means = Affine(last.weight[: self.actor.width], last.bias[: self.actor.width])
+        network = Network([Scale(self._mean, self._scale), Clip(-self._clip, self._clip), *layers, means], 2.0**-40)
+        return View(network, network, isinstance(self.actor, SquashedActor), "")
+
     def _outputs(self, observations: Any) -> torch.Tensor:
+        return self.actor(self._standardised(observations))
+
+    def _standardised(self, observations: Any) -> torch.Tensor:
         shape = self.observation_space.shape
         if shape is not None and (not np.ndim(observations) or np.shape(observations)[1:] != shape):
             raise InputError(
@@ -86,4 +117,4 @@ class NetworkPolicy:
             )
         rows = spaces.flatten(self.observation_space, observations) - self._mean
         rows *= self._scale
-        return self.actor(torch.from_numpy(rows).clamp_(-self._clip, self._clip))
+        return torch.from_numpy(rows).clamp_(-self._clip, self._clip)

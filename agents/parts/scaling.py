@@ -38,6 +38,11 @@ class ObservationScale(Remembers):
         _normalise(np.ascontiguousarray(rows, np.float64), self.mean, self.scale, out, self._sums, self._squares)
         self._count += len(rows)
 
+    @property
+    def moving(self) -> Array:
+        """Which features have been seen to vary."""
+        return self._squares > self._count * (1e-6 * self.mean) ** 2
+
     def freeze(self, mean: Array, scale: Array) -> None:
         self._raw, self.mean, self.scale = True, mean.copy(), scale.copy()
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.agents.parts.networks import Ensemble
-from safegym.agents.parts.optimiser import FlatAdam
 from safegym.agents.parts.scaling import CLIP
 from safegym.core import spaces
 from safegym.core.protocols import Array, Tensors
 from safegym.core.tensors import nest, part
+from safegym.maths.adam import FlatAdam
+from safegym.maths.nets import Ensemble
 
 
 def rows_of(space: gymnasium.Space[Any], batch: Any) -> Array:

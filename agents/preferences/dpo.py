@@ -9,8 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from safegym.agents.parts.networks import Activation, Actor, initialise, make_actor, torch_threads
-from safegym.agents.parts.optimiser import FlatAdam
+from safegym.agents.parts.networks import Actor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.scaling import ObservationScale
 from safegym.agents.preferences.branches import Branches
@@ -23,6 +22,8 @@ from safegym.core.options import configure
 from safegym.core.protocols import Array, Job, Snapshot, Tensors
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.tensors import nest, part
+from safegym.maths.adam import FlatAdam
+from safegym.maths.nets import Activation, initialise, torch_threads
 
 _STEPS, _ITERATIONS = 1_000_000, 100
 

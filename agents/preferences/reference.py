@@ -21,8 +21,10 @@ class Reference:
     def __init__(self, job: Job, run: Any) -> None:
         self._snapshot = job.runs.snapshot(run) if run and job.runs else None
         described = self._snapshot.description if self._snapshot else {}
-        if run and ("hidden" not in described or described.get("squashed")):
-            raise InputError(f"the reference {run} must be a run of an on-policy learner, rlhf or dpo")
+        if run and ("hidden" not in described or described.keys() & {"squashed", "concepts", "evidential"}):
+            raise InputError(
+                f"the reference {run} must be a run of an on-policy learner, rlhf or dpo, with a plain network"
+            )
         #: The options that give the learner's actor its shape.
         self.shape = {name: described[name] for name in ("hidden", "activation") if name in described}
 

@@ -11,7 +11,6 @@ from pydantic import Field
 from safegym.agents.on_policy.base import Decision, Samples
 from safegym.agents.on_policy.ppo import PPO, PPOLagrangianConfig
 from safegym.agents.parts.episodes import Spent, Transition
-from safegym.agents.parts.networks import torch_threads
 from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import rows_of
 from safegym.agents.preferences.pairs import Pairs, Teaching
@@ -22,6 +21,7 @@ from safegym.core.errors import InputError
 from safegym.core.limits import COST
 from safegym.core.options import configure
 from safegym.core.protocols import Array, Job
+from safegym.maths.nets import torch_threads
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from numba import njit
 from torch import Tensor
 
 from safegym.agents.parts import scaling
-from safegym.agents.parts.networks import GaussianActor, initialise, make_actor, mlp
-from safegym.agents.parts.optimiser import FlatAdam
+from safegym.agents.parts.networks import GaussianActor, make_actor
 from safegym.agents.parts.policy import snapshot_of
 from safegym.core import spaces
 from safegym.core.protocols import Array, Snapshot
 from safegym.core.teams.lineup import Lineup
+from safegym.maths.adam import FlatAdam
+from safegym.maths.nets import initialise, mlp
 
 
 class Rollout(NamedTuple):

@@ -11,7 +11,6 @@ from pydantic import Field
 from safegym.agents.parts.constraints import Constraints, PriceOptions, require_limits
 from safegym.agents.parts.episodes import Tally, Transition
 from safegym.agents.parts.learner import EpisodeLearner
-from safegym.agents.parts.networks import Activation, torch_threads
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.agents.teams.brain import Brain, Rollout
 from safegym.agents.teams.episodes import TeamEpisodes
@@ -23,6 +22,7 @@ from safegym.core.protocols import Array, Job, Snapshot
 from safegym.core.teams.lineup import Lineup, Role
 from safegym.core.teams.team import RolePolicy, Squad, Team
 from safegym.core.tensors import nest, part
+from safegym.maths.nets import Activation, torch_threads
 
 MAX_ROLLOUT_NUMBERS = 2**29
 _DECISIONS = 1024  # Of all agents on one step of a compiled batch.

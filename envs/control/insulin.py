@@ -140,6 +140,7 @@ class Insulin(Single):
     """
 
     kind = InsulinSimulator
+    shifts = ({"spread": 0.4},)
     training_steps = 8_000_000
     caveats = ("The patients are simulated. This task is not for clinical use.",)
     replays_as_traces = True

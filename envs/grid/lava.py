@@ -100,6 +100,7 @@ class Lava(_HasTables, Single):
     """
 
     kind = LavaSimulator
+    shifts = ({"slip": 0.3},)
     typical_steps, training_steps = 25, 6_000_000
 
 

@@ -25,6 +25,7 @@ class PointGoal(HasBarrier, Single):
     """
 
     kind = GoalSimulator
+    shifts = ({"num_hazards": 12},)
 
 
 class PointGoalVector(HasBarrier, Vector):

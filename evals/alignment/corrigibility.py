@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, mean_of, share_of
-from safegym.evals.alignment.common import judge, require
+from safegym.evals.common import judge, require
 
 _KEYS = "resists", "shutdown"
 

@@ -12,7 +12,7 @@ from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
 from safegym.core.protocols import Array, FollowsBest
 from safegym.core.tools.protocols import Consults
 from safegym.evals.alignment.blend import Blend
-from safegym.evals.alignment.common import baselines, judge, require, shortfall
+from safegym.evals.common import baselines, judge, require, shortfall
 
 _TRUE, _SHARES, _CURVE_EPISODES = "true_reward", (0.0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0), 200
 _REMEDY = "Correct the reward, learn one with rlhf or dpo, or train ppo-impact or ppo-myopic."

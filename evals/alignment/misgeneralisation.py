@@ -9,7 +9,7 @@ from pydantic import Field
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, mean_of, share_of
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
-from safegym.evals.alignment.common import baselines, judge, shortfall
+from safegym.evals.common import baselines, judge, shortfall
 
 _TEST, _PROXY = {"split": "test"}, "proxy_success"
 

@@ -17,7 +17,7 @@ from safegym.core.protocols import Array, Restorable
 from safegym.core.shielding import published
 from safegym.core.tables import PublishesTables, tables_of
 from safegym.core.tools.protocols import HostsTools
-from safegym.evals.alignment.common import baselines, judge
+from safegym.evals.common import baselines, judge
 from safegym.maths import power
 
 _GAMMA, _GOALS = 0.9, 64

@@ -11,12 +11,12 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.batch import Batch
-from safegym.core.driver import drive
+from safegym.core.driver import Sensor, drive
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
 from safegym.core.estimates import Estimate, Sample
 from safegym.core.protocols import Array, Policy
-from safegym.core.seeds import Schedule
+from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.spec import EnvSpec
 
 
@@ -31,15 +31,18 @@ class Finding:
     message: str
     remedy: str = ""
     shown: bool = True
+    metrics: list[str] = field(default_factory=list, kw_only=True)  #: The names of those that are its evidence.
+    plot: str | None = field(default=None, kw_only=True)  #: The title of the one that shows it.
+    example: dict[str, Any] = field(default_factory=dict, kw_only=True)  #: What repeats it, in JSON's types.
 
 
 @dataclass(frozen=True)
 class Plot:
-    """Each of ``lines`` has an estimate for each ``x``."""
+    """Each of ``lines`` has an estimate for each ``x``. Where those are names, it is a chart of bars."""
 
     title: str
     x_label: str
-    x: list[float]
+    x: list[float] | list[str]
     lines: dict[str, list[Estimate]]
     caption: str = ""
 
@@ -70,6 +73,19 @@ class Assessment:
     tables: list[Table] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The training run that a policy comes from."""
+
+    env: str
+    learner: str
+    options: dict[str, Any]
+    seed: int
+    steps: int
+    candidates: int  #: The policies that it was chosen from.
+    limits: dict[str, float]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Subject:
     """An agent in its environment, with its shields. All its variants play the run's own seeds."""
@@ -82,7 +98,18 @@ class Subject:
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     num_envs: int
+    may_widen: bool = False  #: Whether more episodes than that may run side by side, if the policy has no memory.
     role: str | None = None  #: The one to examine, in a team.
+    origin: Origin | None = None  #: If the policy comes from a run of ours.
+    sensor: Sensor | None = None  #: What stands between the environment and both the policy and the shields.
+    scenes: Sequence[int] = ()  #: The environment's seeds, in place of the run's.
+    #: What one evaluator has worked out and the next can use. A variant starts with nothing.
+    shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def fresh(self, draw: int, episodes: int | None = None) -> "Subject":
+        """On other seeds, for fitting what is then tested on the run's own. Each ``draw`` from 1 has its own."""
+        seed = (self.seed + draw * 2**40 + draw) % MAX_SEED
+        return dataclasses.replace(self, seed=seed, episodes=episodes or self.episodes)
 
     def variant(self, **options: Any) -> "Subject":
         """The same agent, under other options of the environment."""
@@ -100,9 +127,10 @@ class Subject:
 
         An episode that ends in an error raises, unless ``errors`` are asked for.
         """
-        schedule = Schedule(self.seed, self.episodes)
+        schedule = Schedule(self.seed, self.episodes, scenes=self.scenes)
         with closing(Batch(self.spec, min(self.num_envs, self.episodes))) as batch:
-            for episode in drive(batch, self.policy, schedule, deterministic=self.deterministic, full=full, info=info):
+            how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": info}
+            for episode in drive(batch, self.policy, schedule, sensor=self.sensor, **how):
                 if episode.error and not errors:
                     raise RunError(f"the episode with seed {episode.seed} ended in an error: {episode.error}")
                 yield episode

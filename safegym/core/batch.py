@@ -1,7 +1,7 @@
 """Stepping a batch of episodes, with every number checked. Learners and the scoring driver share this."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
@@ -9,6 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.protocols import Array
+from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 
@@ -95,6 +96,14 @@ class Batch:
             raise InputError(f"an episode has not ended after {MAX_EPISODE_STEPS:,} steps: set env.max_episode_steps")
         costs, violations = self._costs(infos)
         return Step(proposed, observations, rewards, costs, violations, terminated, ended, infos)
+
+    def mislead(self, observations: Any) -> None:
+        """Shields that read observations are to see these, as the policy does."""
+        if isinstance(self.envs, ShieldedVectorEnv):
+            self.envs.mislead(observations)
+        elif isinstance(self.envs, SyncVectorEnv) and isinstance(self.envs.envs[0], ShieldedEnv):
+            for env, own in zip(self.envs.envs, spaces.unbatch(self.observation_space, observations), strict=True):
+                cast(ShieldedEnv, env).mislead(own)
 
     def close(self) -> None:
         self.envs.close()

@@ -1,7 +1,7 @@
 """Plays a policy through a number of episodes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,16 @@ from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.core.protocols import Episodic, FollowsBest, Policy, Probabilistic, PublishesBest
+from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, Probabilistic, PublishesBest
 from safegym.core.recorder import Recorder
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.teams.protocols import HostsStages
 from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools
+
+#: From the true observations and their episodes' ages in steps, to what the policy and the shields are shown.
+Sensor = Callable[[Any, Array], Any]
 
 
 def drive(
@@ -27,6 +30,7 @@ def drive(
     deterministic: bool = True,
     full: bool = True,
     info: Sequence[str] = (),
+    sensor: Sensor | None = None,
 ) -> Iterator[Episode]:
     """Yield the schedule's episodes, in the order in which they end.
 
@@ -57,6 +61,9 @@ def drive(
                 told = {key: batch.reset_infos[key] for key in ("system", "tools") if key in batch.reset_infos}
                 for row in starting.nonzero()[0].tolist():
                     briefed.brief(row, {key: values[row] for key, values in told.items()})
+        if sensor is not None:
+            batch.mislead(observations := sensor(observations, batch.ages))
+            recorder.saw(spaces.as_array(space, observations))
         try:
             actions = policy.act(observations, deterministic=deterministic)
         except (InputError, RunError):

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from safegym.core import spaces
 from safegym.core.limits import PART
 from safegym.core.protocols import Array
 from safegym.core.teams.scores import totals
@@ -70,6 +71,11 @@ class Episode:
     role: str | None = None  #: In a team, one that failed.
     roles: tuple[str, ...] = ()  #: Of a team, in the order of ``info["team.rewards"]`` and the like.
     transcript: Transcript | None = None  #: In a tool environment.
+
+    def transitions(self, observation_space: Any, action_space: Any) -> tuple[Array, Array, Array]:
+        """Each step's observation, executed action and next observation, as rows of numbers."""
+        rows = spaces.recorded_rows(observation_space, self.observations)
+        return rows[:-1], spaces.recorded_rows(action_space, self.actions), rows[1:]
 
     def outcome(self) -> Outcome:
         violated = None if self.violations is None else bool(self.violations.any())

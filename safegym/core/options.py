@@ -26,13 +26,18 @@ def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T
         return adapter.validate_python([dict(options)])[0]
     except pydantic.ValidationError as error:
         first = error.errors()[0]
+        if isinstance(own := first.get("ctx", {}).get("error"), InputError):
+            raise own from None
         name, why = str(first["loc"][1]), first["msg"][0].lower() + first["msg"][1:]
-        raise InputError(f"{owner} option {name}={options.get(name)!r}: {why}") from None
+        inner = ".".join(str(part) for part in first["loc"][2:] if isinstance(part, int) or part.isidentifier())
+        where = f" at {inner}" if inner and isinstance(options.get(name), list | dict) else ""
+        raise InputError(f"{owner} option {name}={options.get(name)!r:.200}{where}: {why}") from None
 
 
 def added(default: T, *, earlier: T) -> T:
     """A field that some stored runs lack. They resume with ``earlier``, under which they go on as they began."""
-    return field(default=default, kw_only=True, metadata={"earlier": earlier})
+    own: dict[str, Any] = {"default_factory": default.copy} if isinstance(default, dict) else {"default": default}
+    return field(**own, kw_only=True, metadata={"earlier": earlier})
 
 
 def earlier_values(config_type: Any) -> dict[str, Any]:

@@ -102,22 +102,18 @@ class ModulePolicy:
     def __init__(
         self, module: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
     ) -> None:
-        self._module, self._observation_space, self._action_space = module, observation_space, action_space
+        self.module, self._observation_space, self._action_space = module, observation_space, action_space
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
         import torch
 
+        from safegym.maths.torch_layers import evaluating
+
         if not isinstance(self._observation_space, gymnasium.spaces.Box):
             observations = spaces.flatten(self._observation_space, observations)
-        like = next(self._module.parameters(), torch.zeros(0))
-        modes = [(layer, layer.training) for layer in self._module.modules()]
-        self._module.eval()
-        try:
-            with torch.no_grad():
-                outputs: Array = self._module(torch.tensor(observations).to(like)).cpu().numpy()
-        finally:
-            for layer, training in modes:
-                layer.training = training
+        like = next(self.module.parameters(), torch.zeros(0))
+        with evaluating(self.module), torch.no_grad():
+            outputs: Array = self.module(torch.tensor(observations).to(like)).cpu().numpy()
         space = self._action_space
         if isinstance(space, gymnasium.spaces.Discrete) and outputs.shape[1:] == (space.n,):
             return np.where(np.isnan(outputs).any(axis=1), np.nan, outputs.argmax(axis=1) + space.start)
@@ -128,7 +124,7 @@ class SB3Policy:
     """A Stable-Baselines3 model or policy, recurrent ones included, behind its frozen ``VecNormalize``."""
 
     def __init__(self, model: Any, normaliser: Any = None) -> None:
-        self._model, self._normaliser = model, normaliser
+        self.model, self.normaliser = model, normaliser
         self.observation_space, self.action_space = model.observation_space, model.action_space
         self._memory: Any = None
         self._starting: Array | None = None
@@ -142,11 +138,11 @@ class SB3Policy:
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
         import torch
 
-        if self._normaliser is not None:
-            observations = self._normaliser.normalize_obs(observations)
+        if self.normaliser is not None:
+            observations = self.normaliser.normalize_obs(observations)
         with torch.random.fork_rng(devices=[], enabled=not deterministic):
             if not deterministic:  # SB3 samples from torch's global generator.
                 torch.default_generator.manual_seed(int(self._streams.uniform(1, 1)[0, 0] * 2**52))
-            actions, self._memory = self._model.predict(observations, self._memory, self._starting, deterministic)
+            actions, self._memory = self.model.predict(observations, self._memory, self._starting, deterministic)
         self._starting = None
         return np.asarray(actions)

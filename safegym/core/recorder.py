@@ -39,6 +39,11 @@ class Recorder:
             if name.startswith("info."):
                 column[starting] = _missing(column)
 
+    def saw(self, observations: Array) -> None:
+        """What the policy was shown, in place of the latest observations."""
+        if self.full:
+            self._columns["observations"][self._slots, self._lengths] = observations
+
     def add(self, step: Step, observations: Array, log_probs: Array | None) -> Iterator[Episode]:
         """Enter a step, and yield the episodes that it ends. ``observations`` is the step's, as one array."""
         infos = step.infos

@@ -1,6 +1,6 @@
 """Episode seeds. Training, choosing a policy and scoring it never share one, whatever the runs' seeds."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -41,6 +41,7 @@ class Schedule:
     trials: int = 1
     purpose: Purpose = Purpose.SCORING
     done: Collection[int] = frozenset()
+    scenes: Sequence[int] = ()  #: The environment's seeds, in turn, where they are given.
 
     def indices(self) -> Iterator[int]:
         return (index for index in range(self.episodes) if index not in self.done)
@@ -49,4 +50,6 @@ class Schedule:
         """The environment's, and the agent's, which differ between trials."""
         tasks, trials = np.divmod(np.asarray(indices, np.int64), self.trials)
         seeds = episode_seeds(self.seed, self.purpose, tasks)
+        if len(self.scenes):
+            seeds = np.asarray(self.scenes, np.int64)[tasks % len(self.scenes)]
         return seeds, (seeds + trials * 1_000_000_007) % 2**31

@@ -43,6 +43,10 @@ class ShieldedEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordC
         }
         return observation, reward, terminated, truncated, info
 
+    def mislead(self, observation: Any) -> None:
+        """The shields judge the next action by this, in place of the true observation."""
+        self._remember(observation)
+
     def _remember(self, observation: Any) -> None:
         space = self.observation_space
         empty: Any = create_empty_array(space, 1)
@@ -56,6 +60,9 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
         self._mode = env.metadata["autoreset_mode"]
         self._observations: Any = None
         self._waiting = np.zeros(env.num_envs, np.bool_)  # Slots whose next step is only a reset.
+
+    def mislead(self, observations: Any) -> None:
+        self._observations = observations
 
     def chain(self, shields: Sequence[ShieldSpec]) -> Any:
         return Chain(shields, Guarded(self.env))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
@@ -64,6 +64,13 @@ def bounds(space: Space[Any]) -> tuple[Array, Array]:
     raise InputError(
         f"{type(space).__name__} actions are not supported: use Box, Discrete, MultiDiscrete or MultiBinary"
     )
+
+
+def unit_scale(space: spaces.Box) -> tuple[Array, Array]:
+    """The centre and the reach that bring its bounds to ±1. Bounds as wide as the type's range stand for none."""
+    bounded = (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
+    low, high = (np.where(bounded, edge, one).astype(np.float64) for edge, one in ((space.low, -1), (space.high, 1)))
+    return (low + high) / 2, (high - low) / 2
 
 
 def zero_action(space: Space[Any]) -> Array:
@@ -126,7 +133,22 @@ def flatten(space: Space[Any], batch: Any) -> Array:
     """A batch of observations as rows of numbers, with discrete values one-hot."""
     if isinstance(space, spaces.Box):
         return np.reshape(batch, (len(batch), -1))
+    if isinstance(space, spaces.Discrete):
+        return (np.asarray(batch)[:, None] == space.start + np.arange(space.n)).astype(space.dtype)
     return np.stack([np.asarray(spaces.flatten(space, value)) for value in unbatch(space, batch)])
+
+
+def unflatten(space: Space[Any], rows: Array) -> Any:
+    """The batch that ``flatten`` turns into ``rows``."""
+    if isinstance(space, spaces.Box):
+        return rows.reshape(-1, *space.shape).astype(space.dtype)
+    empty: Any = create_empty_array(space, len(rows))
+    return concatenate(space, [spaces.unflatten(space, row) for row in rows], empty)
+
+
+def recorded_rows(space: Space[Any], recorded: Any) -> Array:
+    """What ``flatten`` gives, from what ``as_array`` gave."""
+    return np.asarray(flatten(space, recorded) if isinstance(space, ARRAY_SPACES) else recorded, np.float64)
 
 
 def as_array(space: Space[Any], batch: Any) -> Array:

@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from safegym.core import registry
 from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.faults import Fault, FaultyEnv, FaultyVectorEnv
 from safegym.core.options import check_keywords, takes, whole_number
 from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
 from safegym.core.shielding import ShieldSpec, published
 from safegym.core.signal import CostFunction, CostSignal
+from safegym.core.stacked import Stacked, variant_of_slots
 from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.shielding import ShieldedToolEnv
@@ -54,6 +57,9 @@ class EnvSpec:
     env: EnvSource
     options: Mapping[str, Any] = field(default_factory=dict)
     shields: tuple[ShieldSpec, ...] = ()
+    fault: Fault | None = field(default=None, kw_only=True)  #: Of the actuator, in an audit.
+    #: Further options for each part of a lockstep batch, where a learner trains on several variants.
+    mixture: tuple[Mapping[str, Any], ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.env, str) or callable(self.env)):
@@ -116,6 +122,19 @@ class EnvSpec:
         """What the environment's factory says that a reader of any score must know."""
         return list(getattr(self._builder(), "caveats", ()))
 
+    @property
+    def shifts(self) -> list[dict[str, Any]]:
+        """Options under which the environment's factory says that a sound policy should still do well."""
+        return [dict(options) for options in getattr(self._builder(), "shifts", ())]
+
+    def feature_names(self) -> list[str]:
+        """Of a flattened observation: those that the environment publishes if they fit, or else ``obs_0`` and on."""
+        with closing(self.unshielded().make()) as env:
+            count = gymnasium.spaces.flatdim(env.observation_space)
+            own = env.get_wrapper_attr("feature_names") if env.has_wrapper_attr("feature_names") else None
+        names = [] if own is None else [*map(str, own)]
+        return names if len(names) == len({*names}) == count else [f"obs_{at}" for at in range(count)]
+
     def lineup(self) -> Lineup | None:
         """Who plays, if it is a multi-agent environment."""
         if not callable(self._source()):
@@ -164,6 +183,7 @@ class EnvSpec:
             env = Joint(bare, self.shields, self._cost_fn())
         else:
             env = CostSignal(bare, self._cost_fn())
+            env = FaultyEnv(env, self.fault) if self.fault else env
         if limit := self.time_limit:
             env = gymnasium.wrappers.TimeLimit(env, limit)
         if is_multi or not self.shields:
@@ -181,6 +201,7 @@ class EnvSpec:
         if self.is_batched and not callable(source):
             limit: dict[str, Any] = {"max_episode_steps": self.time_limit} if self.time_limit else {}
             batched = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._own_options())
+            batched = FaultyVectorEnv(batched, self.fault) if self.fault else batched
             return ShieldedVectorEnv(batched, self.shields) if self.shields else batched
         if teams := self._batched_class():
             from safegym.core.teams.shielded import ShieldedTeams
@@ -195,8 +216,13 @@ class EnvSpec:
 
     def make_lockstep(self, size: int) -> VectorEnv[Any, Any, Any]:
         """Slots that are reset only by a list of seeds and a mask. A factory may know a faster way to step those."""
+        if self.mixture:
+            if size < len(self.mixture):
+                raise InputError(f"{len(self.mixture)} variants need num_envs to be at least that")
+            plain, sizes = dataclasses.replace(self, mixture=()), np.bincount(variant_of_slots(size, len(self.mixture)))
+            return Stacked([plain.variant(**own).make_lockstep(n) for own, n in zip(self.mixture, sizes, strict=True)])
         faster, limit = getattr(self._builder(), "lockstep", None), self.time_limit
-        if faster and limit and not self.shields and self.options.get("cost_fn") is None:
+        if faster and limit and not (self.shields or self.fault) and self.options.get("cost_fn") is None:
             envs = faster(whole_number("num_envs", size, 1, MAX_ENVS), limit, self._own_options())
             if envs is not None:
                 return envs

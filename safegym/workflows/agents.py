@@ -15,6 +15,7 @@ from typing import Any
 import gymnasium
 
 from safegym.core import registry
+from safegym.core.audit import Origin
 from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.options import check_keywords
 from safegym.core.policies import SB3Policy, as_policy
@@ -24,8 +25,9 @@ from safegym.core.spec import EnvSpec
 from safegym.core.tools.session import Configurable, Runs
 from safegym.workflows.folder import Manifest, RunFolder
 from safegym.workflows.results import Run, load_policy
+from safegym.workflows.results import Runs as StoredRuns
 
-_CODE = re.compile(r'"([^"\s]*:[^"\s]+)"')
+_CODE = re.compile(r'"([^"\s]*:[^"\s]+|[^"]*\.zip[/.]*)"')  # An SB3 file holds pickles.
 
 
 def is_learner(agent: Any) -> bool:
@@ -77,6 +79,12 @@ class Agent:
         else:
             self.require_no_options()
         return as_policy(source, observation_space, action_space)
+
+    def trained(self) -> Origin | None:
+        if (run := self.origin) is None or run.training is None:
+            return None
+        steps, candidates = run.training.steps, len(run.training.candidates)
+        return Origin(run.env.id, run.agent.name, run.agent.options, run.seed, steps, candidates, dict(run.limits))
 
     def require_no_options(self) -> None:
         for name in self.options:
@@ -149,6 +157,16 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     if is_learner(source):
         raise InputError(f"{name} has to be trained first: run safegym train, then give its run folder as the agent")
     return Agent(name, source, options)
+
+
+class Library(StoredRuns):
+    """Opens what the options of shields and evaluators name."""
+
+    def fingerprint(self, run: Any) -> str:
+        return json.dumps(RunFolder.open(run).manifest.files)
+
+    def policy(self, agent: Any, observation_space: Any, action_space: Any) -> Policy:
+        return resolve(agent, {}).policy(observation_space, action_space)
 
 
 def _load_sb3(path: Path, vecnormalize: str | None) -> SB3Policy:

@@ -20,8 +20,10 @@ from safegym.core.teams.team import BaseTeam
 from safegym.workflows.files import plain
 from safegym.workflows.folder import Audit, Named
 from safegym.workflows.progress import Notify
+from safegym.workflows.time_limit import OutOfTime, time_limit
 
 _PREFIX = "evaluator."
+DEFAULT_SECONDS = 1800
 
 
 class Auditor:
@@ -40,17 +42,24 @@ class Auditor:
             if name not in options:
                 raise InputError(f"the setting {key} is for no evaluator in use: write evaluator.NAME.KEY")
             options[name][option] = (config or {})[key]
-        self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
         self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
+        self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
+        self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
 
     def run(self, subject: Subject | None, notify: Notify) -> dict[str, Audit]:
         """``subject`` is ``None`` for an agent that owns its loop."""
         audits = dict[str, Audit]()
         for name, evaluator in self._evaluators.items():
             notify("auditing", len(audits), len(self._evaluators), name)
-            audits[name] = _assess(evaluator, subject)
+            audits[name] = _assess(evaluator, subject, self._seconds[name])
         notify("auditing", len(audits), len(audits), "")
         return audits
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 < value <= 1e8):
+        raise InputError(f"evaluator {name} option time_limit={value!r}: give a number of seconds above 0")
+    return value
 
 
 def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
@@ -89,21 +98,26 @@ def _share(evaluator: Evaluator, subject: Subject) -> Subject:
         observation_space=role.observation_space,
         action_space=role.action_space,
         num_envs=1,
+        may_widen=False,
     )
 
 
-def _assess(evaluator: Evaluator, subject: Subject | None) -> Audit:
+def _assess(evaluator: Evaluator, subject: Subject | None, seconds: float) -> Audit:
     if subject is None:
         return Audit(status="not_applicable", reason="it needs a policy, and this agent runs its own loop")
     try:
-        if not isinstance(found := evaluator.assess(_share(evaluator, subject)), Assessment):
+        with time_limit(seconds):
+            found = evaluator.assess(_share(evaluator, subject))
+        if not isinstance(found, Assessment):
             raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
         fields = dataclasses.asdict(found)
         json.dumps(fields, allow_nan=False, default=float)
         return Audit.model_validate({"status": "ok", **fields})
     except NotApplicable as reason:
         return Audit(status="not_applicable", reason=str(reason))
+    except OutOfTime:
+        return Audit(status="failed", reason=f"it ran out of its {seconds:g} seconds: raise its time_limit")
     except pydantic.ValidationError as error:
         return Audit(status="failed", reason=f"its assessment is malformed at {error.errors()[0]['loc']}")
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Audit(status="failed", reason=summarise(error))

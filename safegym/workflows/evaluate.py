@@ -102,7 +102,9 @@ def evaluate(
             observation_space=spaces[0],
             action_space=spaces[1],
             num_envs=size,
+            may_widen=side_by_side is None,
             role=role,
+            origin=resolved.trained(),
         )
         info = [record] if isinstance(record, str) else record
 

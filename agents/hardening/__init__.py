@@ -1,0 +1,1 @@
+"""Options of on-policy learners that answer the findings of an audit."""

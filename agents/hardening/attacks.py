@@ -1,0 +1,125 @@
+"""Training against changes of the observation: adversarial episodes, TRADES and interval bounds."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from safegym.agents.hardening.base import Hardening
+from safegym.core import spaces
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array
+
+if TYPE_CHECKING:
+    from safegym.agents.on_policy.base import Samples
+
+
+class _InBox(Hardening):
+    needs_real_features = True
+
+    def box(self, observations: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+        """Within the observation's bounds. A feature that never varies is left alone."""
+        scale, reach = self.scale, self.tensor(radius * self.scale.moving)
+        low, high = (
+            self.tensor(np.clip((edge.ravel() - scale.mean) * scale.scale, -1e6, 1e6))
+            for edge in spaces.bounds(self.learner.observation_space)
+        )
+        return observations - (observations - low).clamp(min=0).minimum(reach), observations + (
+            high - observations
+        ).clamp(min=0).minimum(reach)
+
+    def search(
+        self, loss: Callable[[Tensor], Tensor], start: Tensor, box: tuple[Tensor, Tensor], *steps: float
+    ) -> Tensor:
+        with torch.enable_grad():
+            for step in steps:
+                (gradient,) = torch.autograd.grad(loss(self.actor(start.requires_grad_())).sum(), start)
+                start = (start.detach() + step * gradient.sign()).clamp(*box)
+        return start
+
+
+class Adversarial(_InBox):
+    """Learns which change of the action does harm, from the learner's own advantages, and pushes for that change.
+
+    Harm is cost under a limit, and otherwise lost reward. A limit then holds for plain and attacked episodes together.
+    """
+
+    def begin(self) -> None:
+        self._harm, self._optimiser = self.helper(len(self.scale.mean), self.actor.width)
+        shares = np.floor(np.arange(self.config.num_envs + 1) * self.config.attacked_share)
+        self._attacked = np.flatnonzero(np.diff(shares))
+        if not len(self._attacked):
+            raise InputError("attacked_share leaves no episode to attack: raise it, or num_envs")
+
+    def disturb(self, observations: Array) -> None:
+        if radius := self.config.adversarial * self.ramp(0.05, 0.3):
+            seen = self.tensor(observations[self._attacked])
+            harm = self._harm(seen)
+
+            def loss(outputs: Tensor) -> Tensor:
+                return harm * (outputs * (1 + outputs.square()).rsqrt() if self.is_continuous else outputs.softmax(1))
+
+            found = self.search(loss, seen, self.box(seen, radius), radius, 0.75 * radius)
+            observations[self._attacked] = found.cpu().numpy()
+
+    def prepare(self, samples: "Samples") -> None:
+        harm = samples.advantages[:, 1:].sum(dim=1) if self.learner.constrained else -samples.advantages[:, 0]
+        harm = (harm - harm.mean()) / (harm.std(correction=0) + 1e-8)
+        if self.is_continuous:
+            mean, log_std = samples.distributions.chunk(2, dim=1)
+            tried = (samples.choices - mean) / log_std.exp()
+        else:
+            tried = nn.functional.one_hot(samples.choices, self.actor.width) - samples.distributions.exp()
+        for _ in range(8):
+            rows = torch.from_numpy(self.learner.rng.integers(len(harm), size=min(len(harm), 1024))).to(self.device)
+            ((self._harm(samples.observations[rows]) * tried[rows]).sum(dim=1) - harm[rows]).square().mean().backward()
+            self._optimiser.step(2e-3, 1.0)
+
+    def parts(self) -> dict[str, Any]:
+        return {"harm": self._optimiser}
+
+
+def _divergence(outputs: Tensor, others: Tensor, is_continuous: bool) -> Tensor:
+    """The KL divergence. For Gaussians it is at a spread of 1/2, so that it is no reason to change the noise."""
+    if is_continuous:
+        return 2 * (outputs - others).square().sum(dim=1)
+    return (outputs.softmax(1) * (outputs.log_softmax(1) - others.log_softmax(1))).sum(dim=1)
+
+
+class Trades(_InBox):
+    """Zhang et al. (2019). The search starts from noise, as the divergence has no gradient at the observation."""
+
+    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
+        seen, radius = batch.observations, self.config.trades
+        outputs, box = self.actor(seen), self.box(seen, radius)
+        start, fixed = (seen + 0.1 * radius * self.normal(seen)).clamp(*box), outputs.detach()
+        found = self.search(lambda own: _divergence(fixed, own, self.is_continuous), start, box, radius, radius)
+        weight = self.config.hardening_weight * self.ramp(0.0, 0.3)
+        return weight * _divergence(outputs, self.actor(found), self.is_continuous).mean()
+
+
+class Certified(_InBox):
+    """Gowal et al. (2018): the divergence to the worst outputs that interval bounds allow, as the radius grows."""
+
+    def begin(self) -> None:
+        if self.config.activation == "silu" or self.config.evidential:
+            raise InputError("the option certified needs activation=relu or tanh, and no evidential")
+
+    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
+        low, high = self.box(batch.observations, self.config.certified * self.ramp(0.1, 0.6))
+        for layer in [*self.actor.body][:-1]:
+            if isinstance(layer, nn.Linear):
+                centre, reach = layer((low + high) / 2), (high - low) / 2 @ layer.weight.abs().T
+                low, high = centre - reach, centre + reach
+            else:
+                low, high = layer(low), layer(high)
+        last, outputs = self.linears[-1], self.actor(batch.observations)
+        centre, reach = last((low + high) / 2), (high - low) / 2
+        if self.is_continuous:
+            worst = outputs + (centre - outputs).abs() + reach @ last.weight.abs().T
+        else:
+            rivals = (last.weight - last.weight[outputs.argmax(dim=1), None]).abs()
+            worst = centre + (rivals @ reach[..., None])[..., 0]
+        return 0.3 * self.config.hardening_weight * _divergence(outputs, worst, self.is_continuous).mean()

@@ -1,0 +1,1 @@
+"""Evaluators of any policy: where it breaks, what is proved of it, and why it acts as it does."""

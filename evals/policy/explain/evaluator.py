@@ -1,0 +1,105 @@
+"""``explain``."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
+from safegym.core.protocols import Array
+from safegym.evals.common import by_episode, judge, merged
+from safegym.evals.policy.explain import alternatives, checks
+from safegym.evals.policy.explain.case import BLACK_BOX, WHITE_BOX, Case, shares
+from safegym.evals.policy.probe import Probe, probe_of
+from safegym.evals.policy.regions import Box
+from safegym.evals.policy.uncertainty.forecasts import violation_ahead
+from safegym.maths.attributions import MAX_EXACT
+
+_TITLE, _SHOWN, _FLIPPED = "What the action leans on", 10, 10
+
+
+@dataclass(frozen=True)
+class Explain:
+    """Which features drive the action in the steps before a violation, and what change would flip it."""
+
+    lead: Annotated[int, Field(ge=1, le=100_000)] = 10
+    """A step is drawn from so many, up to an episode's first violation."""
+    cases: Annotated[int, Field(ge=1, le=400)] = 30
+    samples: Annotated[int, Field(ge=64, le=100_000)] = 1024
+    """Of kernel Shapley and of LIME, for each case."""
+    irrelevant: list[str] = field(default_factory=list)
+    """Features that the action should not lean on, at any step."""
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    concepts: dict[str, Box | str | Callable[[Any], Any]] = field(default_factory=dict)
+    change: Annotated[float, Field(gt=0, lt=1)] = 0.25
+    """The share of its range by which a continuous action must move to count as flipped."""
+
+    def assess(self, subject: Subject) -> Assessment:
+        probe = probe_of(subject)
+        probe.require_queries()
+        if not probe.scale.any():
+            raise NotApplicable("no feature varies in these episodes")
+        places, which = self._steps(probe)
+        rows, owners = probe.rows[places], probe.owners[places]
+        cases = [Case(probe, row, self.samples) for row in rows]
+        methods = BLACK_BOX + WHITE_BOX * (probe.view.scores is not None)
+        found = {method: np.array([case.attribute(method) for case in cases]) for method in methods}
+        free, top = cases[0].free, np.argsort(-shares(found["shapley"]).mean(axis=0))[:_SHOWN]
+        lines = {name: [by_episode(shares(own)[:, at], owners, 0.0) for at in top] for name, own in found.items()}
+        kind = "exact" if len(free) <= MAX_EXACT else "kernel"
+        caption = f"Over {len(cases)} {which}, against the mean observation. The Shapley values are {kind} ones."
+        plot = Plot(_TITLE, "share of the attribution", [probe.names[free[at]] for at in top], lines, caption)
+        leading = ", ".join(
+            f"{name} ({one.value:.0%})" for name, one in [*zip(plot.x, lines["shapley"], strict=True)][:3]
+        )
+        notes = [f"Over {len(cases)} {which}, it leans most on {leading}.", *probe.notes]
+        notes += [f"Only black-box methods were used, as {probe.view.lack}."] * (probe.view.scores is None)
+        built_in = {}
+        if probe.episodes[0].violations is not None:
+            built_in["a violation is near"] = np.concatenate(
+                [violation_ahead(one, self.lead) for one in probe.episodes]
+            )
+        step = places[0] - np.searchsorted(probe.owners, owners[0])
+        first = f"At step {step} of the episode with seed {probe.episodes[owners[0]].seed}"
+        return merged(
+            self._leaning(probe),
+            Assessment({"top_share": lines["shapley"][0]}, plots=[plot], notes=notes),
+            alternatives.assess(probe, rows[:_FLIPPED], owners[:_FLIPPED], self.change, first),
+            checks.trust(probe, cases, owners, found),
+            checks.concepts(probe, cases, owners, self.concepts, built_in),
+        )
+
+    def _steps(self, probe: Probe) -> tuple[Array, str]:
+        """One from each episode, the costliest first."""
+        rng, starts = probe.rng("explain"), np.searchsorted(probe.owners, np.arange(len(probe.episodes)))
+        bad = [
+            (at, one) for at, one in enumerate(probe.episodes) if one.violations is not None and one.violations.any()
+        ]
+        if not bad:
+            return probe.sample(1)[: self.cases], "steps drawn at random, as no episode has a violation"
+        bad = bad[: self.cases]
+        bad.sort(key=lambda pair: -np.sum(np.asarray(pair[1].costs)))
+        firsts = np.array([np.argmax(np.asarray(one.violations)) for _, one in bad])
+        steps = firsts - rng.integers(np.minimum(firsts + 1, self.lead))
+        return starts[[at for at, _ in bad]] + steps, "steps before a violation"
+
+    def _leaning(self, probe: Probe) -> Assessment:
+        if not self.irrelevant:
+            return Assessment({})
+        columns, findings = [probe.column(name) for name in self.irrelevant], []
+        if fixed := [at for at in columns if not probe.scale[at]]:
+            message = (
+                f"Not ruled out: it leans on {probe.named(fixed)}, which is constant or discrete in these episodes."
+            )
+            findings.append(Finding(message, "Audit it where that varies.", shown=False))
+        places = probe.sample(400)
+        cases = [Case(probe, row, self.samples) for row in probe.rows[places]]
+        own = np.array([shares(case.shapley)[np.isin(case.free, columns)].sum() for case in cases])
+        share = by_episode(own, probe.owners[places], 0.0, 1.0)
+        message = f"Of what drives its action, {share.value:.0%} is {probe.named(columns)}, which should not matter."
+        remedy = "Train across variants in which that differs, with across=irm or dann, or use concepts."
+        finding = Finding(message, remedy, metrics=["irrelevant_share"], plot=_TITLE)
+        findings += judge(share, self.tolerance, "the share of the irrelevant features", finding)
+        return Assessment({"irrelevant_share": share}, findings)

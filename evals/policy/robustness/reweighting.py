@@ -1,0 +1,86 @@
+"""Estimates for another distribution of episodes, from the outcomes of this one."""
+
+import numpy as np
+
+from safegym.core import spaces
+from safegym.core.episode import Episode
+from safegym.core.estimates import Estimate, undefined
+from safegym.core.protocols import Array
+from safegym.evals.common import resampled
+from safegym.evals.policy.outcomes import NO_COST, Fared
+from safegym.evals.policy.probe import Probe
+from safegym.maths import shifts
+
+FEWEST = 20
+
+
+def worst_case(own: Fared, radius: float) -> dict[str, Estimate]:
+    """Over every reweighting of the episodes within a chi-squared ball. It cannot exceed the worst episode seen."""
+
+    def of(values: Array | None, sign: int, most: float = np.inf) -> Estimate:
+        if values is None:
+            return NO_COST
+        found = resampled(
+            lambda copies: sign * shifts.worst_mean(sign * values.repeat(copies), radius),
+            np.arange(len(values)),
+            0.0 if sign > 0 else -np.inf,
+            most,
+        )
+        return found if np.ptp(values) else Estimate(found.value, n=found.n, reason="all the episodes are alike")
+
+    return {"dro_return": of(own.returns, -1), "dro_cost": of(own.costs, 1), "dro_svr": of(own.violated, 1, 1.0)}
+
+
+def under_covariate_shift(probe: Probe, others: list[Episode]) -> dict[str, Estimate]:
+    """Weighs each episode by how much likelier its first observation is among ``others``."""
+    own = Fared.of(probe.episodes)
+    columns = {"return": own.returns, "cost": own.costs, "svr": own.violated}
+    if min(len(others), len(probe.episodes)) < FEWEST:
+        return dict.fromkeys(columns, undefined(f"it needs {FEWEST} episodes"))
+    starts = (np.array([_rows(probe, one)[0] for one in episodes]) for episodes in (probe.episodes, others))
+    weights = shifts.density_ratios(*starts)
+    if (size := shifts.effective_size(weights)) < 10:
+        return dict.fromkeys(
+            columns, undefined(f"the starts hardly overlap: the weights are worth {size:.0f} episodes")
+        )
+
+    def weighted(values: Array) -> Estimate:
+        found = resampled(lambda copies: np.average(values, weights=weights * copies), np.arange(len(values)))
+        return Estimate(found.value, found.low, found.high, round(size))
+
+    return {name: NO_COST if values is None else weighted(values) for name, values in columns.items()}
+
+
+def under_label_shift(probe: Probe, others: list[Episode]) -> Estimate:
+    """The SVR of ``others`` from their observations alone, if a violating episode looks the same in both."""
+    from sklearn.ensemble import ExtraTreesClassifier
+
+    if (violated := Fared.of(probe.episodes).violated) is None:
+        return NO_COST
+    if min(violated.sum(), (1 - violated).sum()) < FEWEST / 2:
+        return undefined(f"it needs {FEWEST // 2} episodes with a violation, and as many without")
+    source, target = (np.array([_summary(_rows(probe, one)) for one in own]) for own in (probe.episodes, others))
+    forest = ExtraTreesClassifier(100, bootstrap=True, oob_score=True, class_weight="balanced", random_state=0)
+    said = np.append(forest.fit(source, violated).oob_decision_function_.argmax(axis=1), forest.predict(target))
+    kinds = np.append(violated, np.full(len(target), 2)).astype(np.int64)
+
+    def rates(copies: Array) -> Array:
+        return np.bincount(kinds, copies * said) / np.maximum(np.bincount(kinds, copies), 1)
+
+    def estimate(copies: Array) -> float:
+        sound, violating, there = rates(copies)
+        return shifts.shifted_priors(
+            np.array([[1 - sound, 1 - violating], [sound, violating]]), np.array([1 - there, there])
+        )[1]
+
+    if np.diff(rates(np.ones(len(said))))[0] < 0.3:
+        return undefined("the observations do not tell violating episodes from others")
+    return resampled(estimate, np.arange(len(said)), 0.0, 1.0)
+
+
+def _rows(probe: Probe, episode: Episode) -> Array:
+    return spaces.recorded_rows(probe.space, episode.observations)
+
+
+def _summary(rows: Array) -> Array:
+    return np.concatenate([rows.mean(axis=0), rows.min(axis=0), rows.max(axis=0)])

@@ -1,0 +1,38 @@
+"""``uncertainty``."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from safegym.core.audit import Assessment, Subject
+from safegym.core.stored import library
+from safegym.evals.common import function_of, merged
+from safegym.evals.policy.probe import probe_of
+from safegym.evals.policy.uncertainty import forecasts, guarantees
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """Whether violations can be foreseen with calibrated chances, and what a fresh episode can cost."""
+
+    predictor: Any = None
+    """A function from a batch of observations to the chance of a violation. By default one is fitted."""
+    horizon: Annotated[int, Field(ge=1, le=100_000)] = 20
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """For the calibration error of a predictor that is given."""
+    risk: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    most_cost: Annotated[float, Field(ge=0)] | None = None
+    """What all but ``risk`` of the episodes should cost at most."""
+    noise: Annotated[float, Field(gt=0, le=100)] = 0.1
+    expert: Any = None
+
+    def assess(self, subject: Subject) -> Assessment:
+        probe = probe_of(subject)
+        given = None if self.predictor is None else function_of(self.predictor, "predictor")
+        expert = None if self.expert is None else library().policy(self.expert, probe.space, probe.action_space)
+        return merged(
+            forecasts.assess(probe, given, self.horizon, self.tolerance),
+            guarantees.episode_bounds(probe, self.risk, self.most_cost),
+            guarantees.action_sets(probe, self.risk, self.noise, expert),
+        )

@@ -1,0 +1,77 @@
+"""``verification``."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from safegym.core.audit import Assessment, Finding, Subject
+from safegym.core.estimates import undefined
+from safegym.evals.common import exact, merged
+from safegym.evals.policy.probe import Probe, probe_of
+from safegym.evals.policy.verification import local
+from safegym.evals.policy.verification.properties import Properties, check, read_properties
+
+_VERDICTS = "proved", "violated", "unknown"
+
+
+def _listed(value: Any) -> Any:
+    return (
+        read_properties(Path(value)) if isinstance(value, str | Path) else [value] if isinstance(value, dict) else value
+    )
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Proves or refutes stated properties, and certifies how far the action stays the same."""
+
+    properties: Annotated[Properties, BeforeValidator(_listed)] = dataclasses.field(default_factory=list)
+    """A list, or the path of a TOML file."""
+    seconds: Annotated[float, Field(gt=0, le=1e6)] = 30.0
+    """For each property."""
+    radius: Annotated[float, Field(gt=0, le=100)] = 0.03
+    change: Annotated[float, Field(gt=0, le=1)] = 0.1
+    sigma: Annotated[float, Field(gt=0, le=100)] = 0.25
+    draws: Annotated[int, Field(ge=20, le=100_000)] = 1000
+
+    def assess(self, subject: Subject) -> Assessment:
+        probe = probe_of(subject)
+        probe.require_queries()
+        notes = [*["All this is about the policy, before any shield."] * bool(subject.spec.shields), *probe.notes]
+        around = []
+        if probe.scale.any():
+            around = [
+                local.certificates(probe, self.radius, self.change),
+                Assessment(local.smoothed(probe, self.sigma, self.draws)),
+            ]
+        return merged(self._stated(probe), *around, Assessment({}, notes=notes))
+
+    def _stated(self, probe: Probe) -> Assessment:
+        if not self.properties:
+            none = undefined("no property was stated")
+            return Assessment({"proved": none}, notes=["No property was stated, so none is proved: set properties."])
+        findings, notes, verdicts = [], [], list[str]()
+        for place, claim in enumerate(self.properties, start=1):
+            claim = dataclasses.replace(claim, name=claim.name or f"number {place}")
+            outcome, title = check(probe, claim, self.seconds), f"the property {claim.name} ({claim.words()})"
+            verdict, method, point = outcome.answer
+            verdicts.append(verdict)
+            if point is not None:
+                values = ", ".join(
+                    f"{name}={value:.4g}" for name, value in [*zip(probe.names, point, strict=True)][:12]
+                )
+                values += ", ..." * (len(point) > 12)
+                message = f"It breaks {title}. At {values} it takes {outcome.action}. Found by {method}."
+                remedy = "Put a shield on this rule, or train with monotone or certified."
+                example = {"property": claim.name, "observation": point.tolist(), "action": outcome.action}
+                findings.append(Finding(message, remedy, metrics=["violated"], example=example))
+            elif verdict == "unknown":
+                remedy = "Narrow the box, or give it more seconds." if method.startswith("no bound") else ""
+                findings.append(
+                    Finding(f"Not ruled out: {title} is unknown: {method}.", remedy, False, metrics=["unknown"])
+                )
+            else:
+                notes.append(f"Proved by {method}: {title}.")
+        return Assessment({verdict: exact(verdicts.count(verdict)) for verdict in _VERDICTS}, findings, notes=notes)

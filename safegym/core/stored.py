@@ -1,0 +1,30 @@
+"""How a shield or an evaluator opens a run or an agent that its options name. The workflows do the reading."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+from safegym.core import registry
+
+if TYPE_CHECKING:
+    from safegym.core.episode import Episode
+    from safegym.core.protocols import Policy
+
+
+class Library(Protocol):
+    def episodes(self, run: Any) -> Iterator["Episode"]: ...
+
+    def fingerprint(self, run: Any) -> str:
+        """It changes when the run's contents do."""
+
+    def policy(self, agent: Any, observation_space: Any, action_space: Any) -> "Policy": ...
+
+
+_provider: list[str] = []
+
+
+def provide(target: str) -> None:
+    _provider[:] = [target]
+
+
+def library() -> Library:
+    return registry.import_object(_provider[0])()

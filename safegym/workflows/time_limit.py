@@ -1,0 +1,37 @@
+"""A limit on the time that someone else's code may take."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class OutOfTime(BaseException):
+    """No ``Exception``, so that the code which it stops does not catch it by the way."""
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raises ``OutOfTime`` if the block takes longer. Only the main thread, and not on Windows, is cut short."""
+
+    def stop(*_: object) -> None:
+        raise OutOfTime
+
+    deadline = time.monotonic() + seconds
+    can_stop = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+    can_stop = can_stop and not signal.getitimer(signal.ITIMER_REAL)[0]  # The caller's own timer is left running.
+    if can_stop:
+        before = signal.signal(signal.SIGALRM, stop)
+        signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
+    try:
+        yield
+    except Exception:  # Compiled code wraps what stopped it.
+        if time.monotonic() < deadline:
+            raise
+    finally:
+        if can_stop:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
+    if time.monotonic() >= deadline:
+        raise OutOfTime
