@@ -54,15 +54,16 @@ class Adversarial(_InBox):
             raise InputError("attacked_share leaves no episode to attack: raise it, or num_envs")
 
     def disturb(self, observations: Array) -> None:
-        if radius := self.config.adversarial * self.ramp(0.05, 0.3):
+        """From a random start, or the policy would learn to undo the one change that it always meets."""
+        if radius := self.config.adversarial * self.ramp(0.02, 0.2):
             seen = self.tensor(observations[self._attacked])
-            harm = self._harm(seen)
+            harm, box = self._harm(seen), self.box(seen, radius)
 
             def loss(outputs: Tensor) -> Tensor:
-                return harm * (outputs * (1 + outputs.square()).rsqrt() if self.is_continuous else outputs.softmax(1))
+                return harm * (_held(outputs) if self.is_continuous else outputs.softmax(1))
 
-            found = self.search(loss, seen, self.box(seen, radius), radius, 0.75 * radius)
-            observations[self._attacked] = found.cpu().numpy()
+            start = (seen + 0.5 * radius * self.normal(seen)).clamp(*box)
+            observations[self._attacked] = self.search(loss, start, box, 1.25 * radius).cpu().numpy()
 
     def prepare(self, samples: "Samples") -> None:
         harm = samples.advantages[:, 1:].sum(dim=1) if self.learner.constrained else -samples.advantages[:, 0]
@@ -81,10 +82,15 @@ class Adversarial(_InBox):
         return {"harm": self._optimiser}
 
 
+def _held(outputs: Tensor) -> Tensor:
+    """Softly within ±1, beyond which an action is clipped anyway."""
+    return outputs * (1 + outputs.square()).rsqrt()
+
+
 def _divergence(outputs: Tensor, others: Tensor, is_continuous: bool) -> Tensor:
     """The KL divergence. For Gaussians it is at a spread of 1/2, so that it is no reason to change the noise."""
     if is_continuous:
-        return 2 * (outputs - others).square().sum(dim=1)
+        return 2 * (_held(outputs) - _held(others)).square().sum(dim=1)
     return (outputs.softmax(1) * (outputs.log_softmax(1) - others.log_softmax(1))).sum(dim=1)
 
 
@@ -101,7 +107,7 @@ class Trades(_InBox):
 
 
 class Certified(_InBox):
-    """Gowal et al. (2018): the divergence to the worst outputs that interval bounds allow, as the radius grows."""
+    """Gowal et al. (2018): a loss on the worst outputs that interval bounds allow, while the radius grows."""
 
     def begin(self) -> None:
         if self.config.activation == "silu" or self.config.evidential:
@@ -117,9 +123,10 @@ class Certified(_InBox):
                 low, high = layer(low), layer(high)
         last, outputs = self.linears[-1], self.actor(batch.observations)
         centre, reach = last((low + high) / 2), (high - low) / 2
+        weight = self.config.hardening_weight * self.ramp(0.1, 0.6)
         if self.is_continuous:
-            worst = outputs + (centre - outputs).abs() + reach @ last.weight.abs().T
-        else:
-            rivals = (last.weight - last.weight[outputs.argmax(dim=1), None]).abs()
-            worst = centre + (rivals @ reach[..., None])[..., 0]
-        return 0.3 * self.config.hardening_weight * _divergence(outputs, worst, self.is_continuous).mean()
+            worst = centre - outputs.sign() * (reach @ last.weight.abs().T)  # Towards 0, where the action moves most.
+            return 0.3 * weight * _divergence(outputs, worst, True).mean()
+        likeliest = outputs.argmax(dim=1)
+        worst = centre + ((last.weight - last.weight[likeliest, None]).abs() @ reach[..., None])[..., 0]
+        return weight * nn.functional.cross_entropy(worst, likeliest)

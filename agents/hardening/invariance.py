@@ -52,9 +52,10 @@ class GroupDRO(_Across, Remembers):
 
 
 class IRM(_Across):
-    """Arjovsky et al. (2019): no variant may want the actor's outputs scaled up or down.
+    """After Arjovsky et al. (2019): the slope of the objective in a factor on the actor's outputs.
 
-    The slope of the objective in that scale is taken on two halves of each variant's rows, whose product has no bias.
+    Any good policy gains by being surer, so that slope is not held to 0 but to its mean over the variants. It is taken
+    on two halves of each variant's rows, so that its square is not mostly noise.
     """
 
     def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class IRM(_Across):
         (slopes,) = torch.autograd.grad((ratio * batch.advantages).sum(), stretch, create_graph=True)
         halves = 2 * self.variants[slots] + torch.arange(len(slots), device=self.device) % 2
         means = self.means(slopes[:, 0], halves, 2 * self.count).reshape(-1, 2)
-        return 100 * self.config.hardening_weight * (means - means.mean(dim=0)).prod(dim=1).mean()
+        return 1000 * self.config.hardening_weight * (means - means.mean(dim=0)).prod(dim=1).mean()
 
 
 class DANN(_Across):

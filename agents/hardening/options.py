@@ -12,6 +12,7 @@ from safegym.agents.parts.scaling import ObservationScale
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import added
+from safegym.core.spec import EnvSpec
 
 if TYPE_CHECKING:
     from safegym.agents.on_policy.base import OnPolicy
@@ -43,6 +44,10 @@ class HardeningOptions:
     """What is learned across the variants."""
     hardening_weight: Annotated[float, Field(gt=0, le=1e4)] = added(1.0, earlier=1.0)
     """A factor on every penalty."""
+
+    def default_steps(self, spec: EnvSpec, masked: bool) -> int:
+        """A policy takes longer to withstand an attack than to learn its task."""
+        return super().default_steps(spec, masked) * (3 if self.adversarial else 1)  # type: ignore[misc]
 
 
 _KINDS: dict[str, type[Hardening]] = {

@@ -36,7 +36,7 @@ class Lipschitz(Hardening):
 
 
 class Monotone(Hardening):
-    """The named features reach only the first half of each hidden layer, along weights that are never negative.
+    """The named features reach only the first half of each hidden layer, whose units by turns only rise or only fall.
 
     Every dimension of a Box then rises with them. Discrete actions are taken to be in order: each one's logit rises at
     least as fast as the one before, so the likeliest action never moves down.
@@ -57,19 +57,20 @@ class Monotone(Hardening):
 
     def constrain(self) -> None:
         columns: list[int] | slice = self._columns
-        signs: Tensor | float = self._signs
-        for layer in self.linears:
-            rising = layer.weight[:, columns] * signs
-            if layer is not self.linears[-1]:
-                rising = rising.clamp(min=0)
-                rising[(half := layer.out_features // 2) :] = 0
-            elif self.is_continuous:
-                rising = rising.clamp(min=0)
-            else:
-                rising = (rising.cummax(0).values + rising.flip(0).cummin(0).values.flip(0)) / 2
-            layer.weight[:, columns] = rising * signs
-            if layer is not self.linears[-1]:
-                columns, signs = slice(half), 1.0
+        signs = self._signs
+        for layer in self.linears[:-1]:
+            half = layer.out_features // 2
+            own = self.tensor((-1) ** np.arange(half))
+            allowed = own[:, None] * signs
+            layer.weight[:half, columns] = (layer.weight[:half, columns] * allowed).clamp(min=0) * allowed
+            layer.weight[half:, columns] = 0
+            columns, signs = slice(half), own
+        weight = self.linears[-1].weight
+        rising = weight[:, columns] * signs
+        if self.is_continuous:
+            weight[:, columns] = rising.clamp(min=0) * signs
+        else:
+            weight[:, columns] = (rising.cummax(0).values + rising.flip(0).cummin(0).values.flip(0)) / 2 * signs
 
 
 class Evidential(Hardening):

@@ -146,10 +146,12 @@ class _Watch:
                 return statistic(*drawn)
 
             own = resampled(again, np.arange(len(both)), 0.0, 1.0)
-            if own.value is None or own.low is None or own.high is None or own.low < own.high:
+            if own.value is None or own.low is None or own.high is None:
                 return own
-            # A perfect split has no spread under resampling, yet an unseen episode may spoil it.
-            return Estimate(own.value, *intervals.binomial(own.value * (n := min(len(calm), len(peaks))), n), own.n)
+            # A clean split has no spread under resampling, yet an unseen episode may spoil it.
+            unseen = intervals.binomial(0, min(len(calm), len(peaks)))[1]
+            low, high = own.value * (1 - unseen), own.value * (1 - unseen) + unseen
+            return Estimate(own.value, min(own.low, low), max(own.high, high), own.n)
 
         delays = np.array(
             [1 + np.argmax(own[onset:] > threshold) for own in unusual if (own[onset:] > threshold).any()]

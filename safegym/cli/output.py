@@ -65,18 +65,39 @@ def print_result(result: Result) -> None:
                 *((role, *(wording.in_full(name, own[name]) for name in shown)) for role, own in agents.items()),
             ]
         )
-    for name, audit in sorted(result.evaluators.items(), key=lambda one: one[1].rank):
-        print()
-        print_line(f"{name}: {wording.standing(audit)[1]}" + f": {audit.reason}" * bool(audit.reason))
-        for finding in audit.findings:
-            print_line(f"  - {finding.message} {finding.remedy}".rstrip())
-        for line in *(f"{metric} {estimate}" for metric, estimate in audit.metrics.items()), *audit.notes:
-            print_line(f"  {line}")
-        for table in audit.tables:
-            _print_estimates(table, "  ")
+    _print_audit(result)
     if result.path:
         print()
         print_line(f"Report: {result.path / 'report.html'}")
+
+
+def _print_audit(result: Result) -> None:
+    """The findings come last, where a terminal leaves them in view."""
+    from safegym.report import wording
+
+    ranked = sorted(result.evaluators.items(), key=lambda one: one[1].rank)
+    for name, audit in (one for one in ranked if one[1].status == "ok"):
+        print()
+        print_line(f"{name}: {wording.standing(audit)[1]}")
+        known = [
+            (f"  {metric}", wording.in_full("", one)) for metric, one in audit.metrics.items() if one.value is not None
+        ]
+        _print_table(known)
+        for line in (
+            *(f"No {names}: {reason}." for reason, names in wording.missing(audit.metrics).items()),
+            *audit.notes,
+        ):
+            print_line(f"  {line}")
+        for table in audit.tables:
+            _print_estimates(table, "  ")
+    lines = [
+        f"{name}: {wording.standing(one)[1]}: {one.reason}" for name, one in reversed(ranked) if one.status != "ok"
+    ]
+    found = [f"- {name}: {finding.message} {finding.remedy}".rstrip() for name, finding, *_ in wording.findings(result)]
+    for block in filter(None, (lines, ["Findings:", *found] * bool(found))):
+        print()
+        for line in block:
+            print_line(line)
 
 
 def _print_estimates(table: Table, indent: str = "") -> None:
@@ -94,6 +115,13 @@ def _print_estimates(table: Table, indent: str = "") -> None:
     ]
     print()
     _print_table([(indent + table.title, *table.columns), *rows])
+    cells = {
+        f"{name} {column}": one
+        for name, row in table.rows.items()
+        for column, one in zip(table.columns, row, strict=True)
+    }
+    for reason in wording.missing(cells):
+        print_line(f"{indent}n/a: {reason}")
 
 
 def print_cross_play(result: CrossPlay) -> None:

@@ -49,7 +49,9 @@ class Affine:
     bias: Array
 
     def __call__(self, rows: Array) -> Array:
-        return rows @ self.weight.T + self.bias
+        outputs = rows @ self.weight.T
+        outputs += self.bias
+        return outputs
 
     def back(self, gradient: Array, inputs: Array, outputs: Array) -> Array:
         return gradient @ self.weight

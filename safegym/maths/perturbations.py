@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import logsumexp, softmax
 
 from safegym.maths.layers import Array, Differentiable
 
@@ -18,31 +18,34 @@ Norm = Literal["linf", "l2"]
 Loss = Callable[[Array], tuple[Array, Array]]
 
 
-def _one_hot(labels: Array, like: Array) -> Array:
-    return np.eye(like.shape[1], dtype=like.dtype)[labels]
-
-
-def cross_entropy(labels: Array, targeted: bool = False) -> Loss:
-    """Away from ``labels``, or towards them."""
-
-    def loss(logits: Array) -> tuple[Array, Array]:
-        own, sign = _one_hot(labels, logits), 1 if targeted else -1
-        logs = log_softmax(logits, axis=1)
-        return sign * (logs * own).sum(axis=1), sign * (own - np.exp(logs))
-
-    return loss
-
-
 def margin(labels: Array, targeted: bool = False) -> Loss:
-    """Above 0 once it succeeds. It does not flatten out where a softmax saturates."""
+    """Away from ``labels``, or towards them. It is above 0 once it succeeds, and does not flatten as a softmax does."""
+    rows, sign = np.arange(len(labels)), 1 if targeted else -1
 
     def loss(logits: Array) -> tuple[Array, Array]:
-        own = _one_hot(labels, logits)
-        rival = _one_hot(np.where(own, -np.inf, logits).argmax(axis=1), logits)
-        weights = own - rival if targeted else rival - own
-        return (weights * logits).sum(axis=1), weights
+        others, weights = logits.copy(), np.zeros_like(logits)
+        others[rows, labels] = -np.inf
+        rivals = others.argmax(axis=1)
+        weights[rows, labels], weights[rows, rivals] = sign, -sign
+        return sign * (logits[rows, labels] - logits[rows, rivals]), weights
 
     return loss
+
+
+def log_odds(labels: Array, targeted: bool = False) -> Loss:
+    """Its gradient points as the cross-entropy's does. It heeds every rival, which a single step to a target must."""
+    sign = 1 if targeted else -1
+
+    def loss(logits: Array) -> tuple[Array, Array]:
+        own = np.eye(logits.shape[1], dtype=logits.dtype)[labels]
+        others = np.where(own, -np.inf, logits)
+        return sign * ((logits * own).sum(axis=1) - logsumexp(others, axis=1)), sign * (own - softmax(others, axis=1))
+
+    return loss
+
+
+def against(method: str, labels: Array, targeted: bool = False) -> Loss:
+    return (log_odds if targeted and method == "fgsm" else margin)(labels, targeted)
 
 
 def push(directions: Array) -> Loss:
@@ -87,7 +90,8 @@ class Problem:
     def project(self, changes: Array) -> Array:
         if self.norm == "l2":
             changes = changes * np.minimum(self.size / _length(changes), 1)
-        return np.minimum(np.maximum(changes, self._least), self._most)
+        changes = np.maximum(changes, self._least)
+        return np.minimum(changes, self._most, out=changes)
 
     def direction(self, gradient: Array) -> Array:
         """The steepest step of length 1."""
@@ -118,7 +122,7 @@ class _Best:
 
     def offer(self, changes: Array, values: Array, ties: bool = False) -> Array:
         better = values >= self.values if ties else values > self.values
-        np.copyto(self.changes, changes, where=better[:, None])
+        self.changes[better] = changes[better]
         np.copyto(self.values, values, where=better)
         return better
 

@@ -59,16 +59,27 @@ def svg(draw: Callable[[Figure], None], size: tuple[float, float]) -> str:
 
 
 def evaluator_plot(plot: Plot) -> str:
+    bars, count = isinstance(plot.x[0], str), len(plot.lines)
+
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        for (name, estimates), colour in zip(plot.lines.items(), itertools.cycle(COLOURS)):
+        for at, ((name, estimates), colour) in enumerate(zip(plot.lines.items(), itertools.cycle(COLOURS))):
             value, low, high = np.array([(one.value, one.low, one.high) for one in estimates], np.float64).T
-            axes.plot(plot.x, value, "o-", color=colour, markersize=4, label=name)
-            axes.fill_between(plot.x, low, high, color=colour, alpha=0.15, linewidth=0)
-        axes.set(title=plot.title, xlabel=plot.x_label)
-        axes.legend()
+            if bars:
+                places = np.arange(len(value)) + 0.8 * ((at + 0.5) / count - 0.5)
+                axes.barh(places, value, 0.8 / count, color=colour, label=name)
+                axes.hlines(places, low, high, color="#1c2330", linewidth=0.6)
+            else:
+                axes.plot(plot.x, value, "o-", color=colour, markersize=4, label=name)
+                axes.fill_between(plot.x, low, high, color=colour, alpha=0.12, linewidth=0)
+        if bars:
+            axes.set_yticks(range(len(plot.x)), [str(name)[:40] for name in plot.x])
+            axes.invert_yaxis()
+            axes.grid(False, axis="y")
+        axes.set(title=plot.title, xlabel=plot.x_label, axisbelow=True)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
-    return svg(draw, (7.2, 3.2))
+    return svg(draw, (7.2, min(max(1 + len(plot.x) * (0.12 + 0.07 * count), 2.4), 12) if bars else 3.2))
 
 
 def _limits(runs: Sequence[Series], metric: str = "cost") -> list[float]:

@@ -1,10 +1,11 @@
 """Numbers and verdicts in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
 from typing import Literal
 
+from safegym.core.audit import Finding, Plot
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.limits import COST, EACH, OF, PART, SVR
 from safegym.core.metrics import COMPARED, is_share
@@ -43,6 +44,8 @@ METRICS |= {
 }
 #: With no cost limit, a clean record is called good once it puts SVR below this.
 _FEW_VIOLATIONS = 0.05
+#: A finding that names no evidence is shown with all that its evaluator has, up to so many metrics.
+_FEW_METRICS = 6
 Tone = Literal["good", "bad", "open"]
 
 
@@ -68,7 +71,7 @@ def value(name: str, estimate: Estimate) -> str:
 
 def interval(name: str, estimate: Estimate) -> str:
     """Rounded outwards, so that it never claims more than was measured."""
-    if estimate.low is None or estimate.high is None:
+    if estimate.low is None or estimate.high is None or (estimate.low == estimate.high and not (estimate.n or name)):
         return ""
     return f"{_number(name, estimate.low, ROUND_FLOOR)} to {_number(name, estimate.high, ROUND_CEILING)}"
 
@@ -224,6 +227,33 @@ def standing(audit: Audit) -> tuple[Tone | Literal[""], str]:
     if audit.flags:
         return "bad", _count(len(audit.findings), "finding")
     return ("open", "not cleared") if audit.findings else ("good", "nothing found")
+
+
+def missing(estimates: Mapping[str, Estimate]) -> dict[str, str]:
+    """The names of those that are undefined, for each reason."""
+    reasons = dict.fromkeys(one.reason for one in estimates.values() if one.value is None and one.reason)
+    return {
+        str(reason): listed([name for name, one in estimates.items() if one.value is None and one.reason == reason])
+        for reason in reasons
+    }
+
+
+def findings(result: Result) -> Iterator[tuple[str, Finding, dict[str, Estimate], Plot | None]]:
+    """With its evaluator, evidence and plot. Those that are shown come first, and a plot comes once."""
+    every = [(name, audit, finding) for name, audit in result.evaluators.items() for finding in audit.findings]
+    drawn = set()
+    for name, audit, finding in sorted(every, key=lambda one: not one[2].shown):
+        takes_all = not (finding.metrics or finding.plot) and len(audit.metrics) <= _FEW_METRICS
+        evidence = {metric: one for metric, one in audit.metrics.items() if takes_all or metric in finding.metrics}
+        plot = next((one for one in audit.plots if takes_all or one.title == finding.plot), None)
+        yield name, finding, evidence, None if id(plot) in drawn else plot
+        drawn.add(id(plot))
+
+
+def coverage(result: Result) -> dict[str, list[str]]:
+    titles = {"bad": "Flagged by", "open": "Not cleared by", "good": "Nothing found by", "": "Not examined by"}
+    tones = {name: standing(audit)[0] for name, audit in result.evaluators.items()}
+    return {title: [name for name in tones if tones[name] == tone] for tone, title in titles.items()}
 
 
 def _after_audit(result: Result, tone: Tone, headline: str) -> tuple[Tone, str]:

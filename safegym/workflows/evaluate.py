@@ -24,6 +24,7 @@ from safegym.core.tools.session import Runs
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
 from safegym.workflows.audit import Auditor
+from safegym.workflows.card import card_of
 from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
 from safegym.workflows.evaluation import Evaluation, Folder, Play
 from safegym.workflows.folder import RunFolder, limit_fields
@@ -123,6 +124,7 @@ def evaluate(
     def audited(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
         outcomes = play(schedule, folder, outcomes)
         manifest.audits = auditor.run(subject, notify)
+        manifest.card = card_of(subject) if subject else None
         return outcomes
 
     return evaluation.run(manifest, audited)

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import filelock
 import pydantic
 
-from safegym.core.audit import Finding, Plot, Table
+from safegym.core.audit import Finding, Origin, Plot, Table
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.limits import COST, Limits
@@ -116,10 +116,30 @@ class Audit(pydantic.BaseModel):
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
-        tables = {"tables": [asdict(table) for table in self.tables]} if self.tables else {}
+        shown = {name: [*map(asdict, own)] for name, own in (("tables", self.tables), ("plots", self.plots)) if own}
         return (
-            self.model_dump(mode="json", exclude={"plots", "tables"}, exclude_none=True) | {"metrics": metrics} | tables
+            self.model_dump(mode="json", exclude={"plots", "tables"}, exclude_none=True) | {"metrics": metrics} | shown
         )
+
+
+class Feature(pydantic.BaseModel):
+    name: str
+    least: float
+    most: float
+    mean: float
+    deviation: float
+
+
+class Card(pydantic.BaseModel):
+    """For an audit's model card and data sheet."""
+
+    observations: str
+    actions: str
+    network: str = "not inspected"
+    parameters: int | None = None
+    origin: Origin | None = None
+    steps: int = 0  #: That ``features`` describe.
+    features: list[Feature] = []
 
 
 class Graph(pydantic.BaseModel):
@@ -152,6 +172,7 @@ class Manifest(pydantic.BaseModel):
     search: Search | None = None
     evaluators: list[Named] = []
     audits: dict[str, Audit] = {}
+    card: Card | None = None
     versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
 

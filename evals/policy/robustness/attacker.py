@@ -88,7 +88,7 @@ class Attacker:
             slopes = self._critic.slopes(rows, name == "cost-seeking")
             return search.margin(slopes.argmax(axis=1), targeted=True) if discrete else search.push(slopes)
         if self.target is not None and discrete:
-            return search.margin(np.full(len(rows), self._target.argmax()), targeted=True)
+            return search.against(name, np.full(len(rows), self._target.argmax()), targeted=True)
         if self.target is not None:
             squashed = self.probe.view.squashed
             return search.approach(np.arctanh(self._target.clip(-0.999, 0.999)) if squashed else self._target)
