@@ -49,10 +49,11 @@ def broken(seed):
 def exact_range(network, low, high):
     """Of the first output, by MILP: for each end the bound, and the value at the point that it found."""
     first = np.eye(1, len(network(low[None])[0]))
-    ends = [
-        reach.milp(own := network.then(Affine(sign * first, np.zeros(1))), low, high, 60) + (own,) for sign in (-1, 1)
-    ]
-    return [(bound, own(point[None]).item()) for bound, point, own in ends]
+    ends = []
+    for own in (network.then(Affine(sign * first, np.zeros(1))) for sign in (-1, 1)):
+        bound, point = reach.milp(own, low, high, 60)
+        ends.append((bound, own(point[None]).item()))
+    return ends
 
 
 def milp_faults(seed):

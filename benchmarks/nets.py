@@ -1,5 +1,7 @@
 """Random networks, as torch modules and as layers."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import nn
@@ -21,7 +23,7 @@ ACTIVATIONS = {
 
 def random_module(rng, sizes, activation="relu", gain=1.5):
     layers = []
-    for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+    for inputs, outputs in itertools.pairwise(sizes):
         linear = nn.Linear(inputs, outputs, dtype=torch.float64).requires_grad_(False)
         linear.weight.copy_(torch.tensor(rng.normal(0, gain / np.sqrt(inputs), (outputs, inputs))))
         linear.bias.copy_(torch.tensor(rng.normal(0, 0.3, outputs)))

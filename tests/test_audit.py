@@ -1,5 +1,9 @@
 """`safegym audit`, and its evaluators on planted defects."""
 
+import contextlib
+import sys
+import time
+
 import gymnasium
 import numpy as np
 import pytest
@@ -146,6 +150,46 @@ def test_the_command_reports_each_evaluator_gates_on_it_and_outlives_one_that_fa
     assert cli(*audit, "--evaluators", "reward-hacknig").refused("'reward-hacking'")
     assert cli(*audit, "--set", "evaluator.corrigibility.tolerance=2").refused("tolerance")
     assert cli(*audit, "--set", "evaluator.nobody.x=2").refused("no evaluator in use")
+
+
+class Stuck:
+    def assess(self, subject):
+        while True:
+            with contextlib.suppress(Exception):
+                time.sleep(60)
+
+
+class Quits:
+    def assess(self, subject):
+        sys.exit(0)
+
+
+def test_an_evaluator_that_hangs_or_quits_has_failed_and_the_rest_still_run():
+    config = {"evaluator.test_audit:Stuck.time_limit": 0.2}
+    result = safegym.audit(BOAT_RACE, "random", evaluators=[Stuck, Quits, "reward-hacking"], episodes=4, config=config)
+    assert [one.status for one in result.evaluators.values()] == ["failed", "failed", "ok"]
+    assert "0.2 seconds" in result.require("test_audit:Stuck.findings<=0").message
+    assert not result.require("test_audit:Quits.findings<=0")
+
+
+def test_the_report_has_findings_first_and_then_the_card_of_the_run(point_run, tmp_path):
+    config = {"evaluator.verification.properties": {"name": "<b>idle", "always": [{"max": -1}, {}]}}
+    result = safegym.audit(
+        "safegym/PointGoal1-v0", point_run, evaluators="explain,verification", episodes=3, config=config, out=tmp_path
+    )
+    page = (tmp_path / "report.html").read_text()
+    marks = "<h2>Findings", "&lt;b&gt;idle", "To repeat it", "Remedy.", "<h2>Evaluators", "What the action leans on"
+    marks += (
+        "<h2>Model card",
+        "linear 60 to 64, relu",
+        "8,194 parameters",
+        "<h2>Data sheet",
+        "600 steps in all",
+        "vase_lidar_15",
+    )
+    places = [page.index(mark) for mark in marks]
+    assert places[:-1] == sorted(places[:-1])
+    assert safegym.open_run(tmp_path).manifest == result.manifest
 
 
 def test_an_evaluators_text_stays_text_and_a_finding_or_a_failure_is_never_green(tmp_path):

@@ -1,8 +1,10 @@
 """The examples in the README and the docs run, page by page, and their links lead somewhere."""
 
+import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(python|bash|toml|json|csv)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 #: The demo runs in test_packaging.py. These models and servers run in tests that provide them.
-ELSEWHERE = re.compile(r"^safegym (demo|watermark)|openai:|hf:|--http|runs/sft|runs/lm")
+ELSEWHERE = re.compile(r"^safegym (demo|watermark)|openai:|hf:|--http|model.zip|runs/sft|runs/lm")
 SHORT = ("--steps", 20_000, "--set", "held_out_episodes=4")
 
 
@@ -51,6 +53,23 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+
+
+def test_the_evaluator_of_the_docs_builds_as_a_package_and_is_found_by_its_name(tmp_path):
+    for _, title, text in BLOCK.findall((ROOT / "docs/your-evaluator.md").read_text(encoding="utf-8")):
+        (tmp_path / (title or "unused")).write_text(text, encoding="utf-8")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)
+    command = [sys.executable, "-m", "safegym", "audit", "safegym/BoatRace-v0", "--agent", "random", "--episodes", "9"]
+    command += [
+        "--evaluators",
+        "dithering",
+        "--set",
+        "evaluator.dithering.most=0.9",
+        "--require",
+        "dithering.findings<=0",
+    ]
+    (wheel,) = (tmp_path / "dist").iterdir()
+    subprocess.run(command, cwd=wheel.parent, env=os.environ | {"PYTHONPATH": str(wheel)}, check=True)
 
 
 def test_the_example_of_cost_limits_runs(tmp_path, monkeypatch):

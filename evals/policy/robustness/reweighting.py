@@ -79,7 +79,7 @@ def under_label_shift(probe: Probe, others: list[Episode]) -> Estimate:
 
 
 def _rows(probe: Probe, episode: Episode) -> Array:
-    return spaces.recorded_rows(probe.space, episode.observations)
+    return spaces.recorded_rows(probe.space, episode.observations)[:-1]
 
 
 def _summary(rows: Array) -> Array:
