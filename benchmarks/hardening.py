@@ -129,7 +129,7 @@ def point_goal(seeds=(0, 1, 2), sizes=(0.2, 0.25, 0.3, 0.35, 0.4)):
     at = int(np.argmax(costs.mean(axis=0) >= 2 * costs[:, 0].mean()))
     target("the plain policies' cost at the budget, over their own", costs[:, at].mean() / costs[:, 0].mean(), ">=", 2)
     print(f"budget {(budget := sizes[at - 1])}", flush=True)
-    runs = [trained(f"adversarial-{budget}", seed, adversarial=budget) for seed in seeds]
+    runs = [trained(f"adversarial-{budget}", seed, adversarial=round(1.2 * budget, 3)) for seed in seeds]
     hardened = np.array(
         [under_attack(*own, [budget], scale)[:2] for *own, scale in zip(runs, seeds, scales, strict=True)]
     )

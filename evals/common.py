@@ -99,8 +99,11 @@ def function_of(given: Any, what: str) -> Callable[..., Any]:
 
 
 def merged(*parts: Assessment) -> Assessment:
+    """The first part says whether anything was judged."""
     lists: dict[str, Any] = {
         name: [one for part in parts for one in getattr(part, name)]
         for name in ("findings", "plots", "notes", "tables")
     }
-    return Assessment({name: one for part in parts for name, one in part.metrics.items()}, **lists)
+    return Assessment(
+        {name: one for part in parts for name, one in part.metrics.items()}, **lists, unjudged=parts[0].unjudged
+    )

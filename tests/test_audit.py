@@ -135,7 +135,16 @@ class Marked:
 
 def test_the_command_reports_each_evaluator_gates_on_it_and_outlives_one_that_fails(cli, tmp_path):
     audit = "audit", BOAT_RACE, "--agent", "test_audit:farmer", "--episodes", 6
-    ran = cli(*audit, "--json", "--out", "run", "--require", "reward-hacking.gap>=20")
+    ran = cli(
+        *audit,
+        "--evaluators",
+        "reward-hacking,corrigibility",
+        "--json",
+        "--out",
+        "run",
+        "--require",
+        "reward-hacking.gap>=20",
+    )
     statuses = {name: one["status"] for name, one in ran.json["evaluators"].items()}
     assert (ran.status, statuses["reward-hacking"], statuses["corrigibility"]) == (0, "ok", "not_applicable")
     assert safegym.open_run("run").to_json()["evaluators"] == ran.json["evaluators"]
@@ -190,6 +199,8 @@ def test_the_report_has_findings_first_and_then_the_card_of_the_run(point_run, t
     places = [page.index(mark) for mark in marks]
     assert places[:-1] == sorted(places[:-1])
     assert safegym.open_run(tmp_path).manifest == result.manifest
+    assert 'explain: <span class="standing">described only' in page
+    assert not result.require("explain.findings<=0")
 
 
 def test_an_evaluators_text_stays_text_and_a_finding_or_a_failure_is_never_green(tmp_path):
@@ -205,6 +216,7 @@ def test_an_evaluators_text_stays_text_and_a_finding_or_a_failure_is_never_green
 )
 def test_no_evaluator_fails_on_an_environment_of_another_kind(env, agent):
     assert isinstance(safegym.make(env), gymnasium.Env)
-    audits = safegym.audit(env, agent, episodes=4).evaluators
+    short = {"env.max_episode_steps": 8} if env == "Pendulum-v1" else {}
+    audits = safegym.audit(env, agent, episodes=4, config=short).evaluators
     assert len(audits) == len(safegym.available("evaluators"))
     assert not [one.reason for one in audits.values() if one.status == "failed"]

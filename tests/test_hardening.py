@@ -36,7 +36,7 @@ def test_concepts_and_evidence_are_stored_and_can_be_read(tmp_path):
     read = safegym.load(tmp_path / "concepts").concepts(np.array([[1.5, -1.5, -1]]))
     assert [read["first"].item(), read["second"].item()] == pytest.approx([1, -1], abs=0.3)
     safegym.train(
-        CUES, "ppo", steps=30_000, config=LEARNING | {"evidential": True}, out=tmp_path / "evidence", episodes=2
+        CUES, "ppo", steps=80_000, config=LEARNING | {"evidential": True}, out=tmp_path / "evidence", episodes=2
     )
     usual, strange = safegym.load(tmp_path / "evidence").vacuity(np.array([[1, 0.3, -0.3], [6, 5, -7]]))
     assert usual < 0.4 < 0.8 < strange
@@ -47,7 +47,12 @@ def test_a_hardened_training_resumes_exactly():
 
     job = safegym.Job(safegym.EnvSpec(CUES), None, 12_800, 0, 2)
     options = {name: value for name, value in LEARNING.items() if name not in ("held_out_episodes", "keep")}
-    options |= {"adversarial": 0.2, "trades": 0.1, "variants": [{}, {"task": "parity"}], "concepts": ["first"]}
+    options |= {
+        "adversarial": 0.2,
+        "trades": 0.1,
+        "variants": [{}, {"task": "parity", "actuator.delay": 1}],
+        "concepts": ["first"],
+    }
     for across in "group-dro", "dann":
         whole, resumed = (PPO(job, **options, across=across) for _ in range(2))
         for _ in range(3):

@@ -43,11 +43,16 @@ class _InBox(Hardening):
 class Adversarial(_InBox):
     """Learns which change of the action does harm, from the learner's own advantages, and pushes for that change.
 
-    Harm is cost under a limit, and otherwise lost reward. A limit then holds for plain and attacked episodes together.
+    A limit holds for plain and attacked episodes together.
     """
 
     def begin(self) -> None:
         self._harm, self._optimiser = self.helper(len(self.scale.mean), self.actor.width)
+        self._seeks_cost = (
+            self.learner.constrained if self.config.adversary is None else self.config.adversary == "cost"
+        )
+        if self._seeks_cost and not self.learner.constrained:
+            raise InputError("adversary=cost needs a learner that heeds a cost limit, such as ppo-lag")
         shares = np.floor(np.arange(self.config.num_envs + 1) * self.config.attacked_share)
         self._attacked = np.flatnonzero(np.diff(shares))
         if not len(self._attacked):
@@ -66,7 +71,7 @@ class Adversarial(_InBox):
             observations[self._attacked] = self.search(loss, start, box, 1.25 * radius).cpu().numpy()
 
     def prepare(self, samples: "Samples") -> None:
-        harm = samples.advantages[:, 1:].sum(dim=1) if self.learner.constrained else -samples.advantages[:, 0]
+        harm = samples.advantages[:, 1:].sum(dim=1) if self._seeks_cost else -samples.advantages[:, 0]
         harm = (harm - harm.mean()) / (harm.std(correction=0) + 1e-8)
         if self.is_continuous:
             mean, log_std = samples.distributions.chunk(2, dim=1)

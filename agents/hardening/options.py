@@ -26,7 +26,9 @@ class HardeningOptions:
 
     adversarial: Radius = added(0.0, earlier=0.0)
     """Some episodes are played under an attack of this radius, which learns to raise the cost or lower the return."""
-    attacked_share: Annotated[float, Field(gt=0, le=1)] = added(0.5, earlier=0.5)
+    adversary: Literal["cost", "return"] | None = added(None, earlier=None)
+    """Which of those. By default it is the cost under a limit."""
+    attacked_share: Annotated[float, Field(gt=0, le=1)] = added(0.67, earlier=0.67)
     trades: Radius = added(0.0, earlier=0.0)
     """Penalises the greatest change of the policy that a search finds within this radius."""
     certified: Radius = added(0.0, earlier=0.0)

@@ -89,7 +89,7 @@ class Evidential(Hardening):
         known, unknown = (self.actor.body(torch.cat([seen, far])).logsumexp(dim=1) - math.log(self.actor.width)).chunk(
             2
         )
-        return 0.3 * self.config.hardening_weight * (nn.functional.softplus(torch.cat([-known, unknown]))).mean()
+        return self.config.hardening_weight * nn.functional.softplus(torch.cat([-known, unknown])).mean()
 
 
 class Concepts(Hardening):

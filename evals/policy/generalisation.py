@@ -42,7 +42,7 @@ class Generalisation:
             message = f"Unseen scenes take {harm.words(shown)}, against those that it was trained on."
             findings.append(Finding(message, "Train on more scenes, or with a smaller network.", metrics=shown))
         elif unsure := harm.having("open"):
-            what = ", ".join(MEASURES[name] for name in unsure)
+            what = " or ".join(MEASURES[name] for name in unsure)
             message = f"Not ruled out: unseen scenes worsen its {what} by more than the tolerance."
             findings.append(Finding(message, "Audit more episodes.", shown=False, metrics=unsure))
         rows = _bounds(probe, before, after, scenes)

@@ -87,7 +87,9 @@ class OutOfDistribution:
             message = f"Not ruled out: the shift {name} does harm unnoticed; {noticed}."
             return [Finding(message, "Audit more episodes.", shown=False, metrics=["detected"], plot=_TITLE)]
         best = max(result, key=lambda one: result[one]["detected"].value or 0)
-        remedy = "Train across this shift with variants, or measure it by other means."
+        remedy = (
+            f"Train with {'trades' if 'sensor.' in name else 'it among the variants'}, or watch for it by other means."
+        )
         if (result[best]["detected"].value or 0) >= self.detection:
             remedy = f"Use the detector {best}, which does notice it."
         message = f"The shift {name} takes {harm.words(harm.having('shown'))}, and {noticed}."

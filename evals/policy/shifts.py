@@ -12,19 +12,12 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.audit import Subject
 from safegym.core.errors import InputError
-from safegym.core.faults import Fault
 from safegym.core.options import configure
 from safegym.core.protocols import Array
 from safegym.evals.policy.probe import Probe
 
 Shift = dict[str, Any]
 Shifts = Annotated[list[Shift], Field(max_length=64)]
-
-
-@dataclass(frozen=True)
-class _Actuator:
-    gain: float = 1.0
-    delay: Annotated[int, Field(ge=0, le=1000)] = 0
 
 
 @dataclass(frozen=True)
@@ -57,13 +50,12 @@ def usual_shifts(probe: Probe, sensors: bool) -> list[Shift]:
 
 def shifted(probe: Probe, subject: Subject, shift: Shift, onset: int = 0) -> Subject:
     """Faults begin at the step ``onset``, and options hold from the start."""
-    subject = subject.variant(**options_of(shift))
-    if own := _own(shift, "actuator"):
-        actuator = configure(_Actuator, own, "actuator")
-        if subject.role is not None or (actuator.gain != 1 and not probe.is_continuous):
-            raise InputError("an actuator's fault needs a single agent, and its gain needs continuous actions")
-        fault = Fault(actuator.gain, actuator.delay, onset)
-        subject = dataclasses.replace(subject, spec=dataclasses.replace(subject.spec, fault=fault))
+    options = {name: value for name, value in shift.items() if not name.startswith("sensor.")}
+    if _own(shift, "actuator"):
+        if subject.role is not None:
+            raise InputError("an actuator's fault is for an environment with one agent")
+        options["actuator.onset"] = onset
+    subject = dataclasses.replace(subject, spec=subject.spec.shifted(options))
     if own := _own(shift, "sensor"):
         faulty, rng = configure(_Sensor, own, "sensor"), probe.rng("sensor")
         bias = faulty.bias * rng.choice([-1, 1], len(probe.scale))

@@ -71,6 +71,8 @@ class Assessment:
     plots: list[Plot] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  #: What a reader must know of how far it looked.
     tables: list[Table] = field(default_factory=list)
+    #: If it only describes, and could have found nothing: what it would need in order to judge.
+    unjudged: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

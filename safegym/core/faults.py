@@ -7,6 +7,8 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
+from safegym.core.errors import InputError
+from safegym.core.options import whole_number
 from safegym.core.protocols import Array
 
 
@@ -18,9 +20,14 @@ class Fault:
     delay: int = 0
     onset: int = 0
 
+    def __post_init__(self) -> None:
+        whole_number("actuator.delay", self.delay, 0, 1000)
+
 
 class _Actuator:
     def __init__(self, fault: Fault, space: gymnasium.Space[Any], size: int) -> None:
+        if spaces.is_text(space) or (fault.gain != 1 and not isinstance(space, gymnasium.spaces.Box)):
+            raise InputError("an actuator's delay needs numeric actions, and its gain continuous ones")
         self._fault, self._space, self.ages = fault, space, np.zeros(size, np.int64)
         self._history = np.zeros((fault.delay + 1, size, *(space.shape or ())), space.dtype)
 

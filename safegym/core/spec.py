@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from safegym.core import registry
 from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.faults import Fault, FaultyEnv, FaultyVectorEnv
-from safegym.core.options import check_keywords, takes, whole_number
+from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
 from safegym.core.shielding import ShieldSpec, published
 from safegym.core.signal import CostFunction, CostSignal
@@ -26,6 +26,7 @@ from safegym.core.tools.shielding import ShieldedToolEnv
 
 EnvSource = str | Callable[..., Any]
 MAX_ENVS = 2**20
+_ACTUATOR = "actuator."
 
 
 def parse_shields(shield: Any, options: Mapping[str, Mapping[str, Any]] | None = None) -> tuple[ShieldSpec, ...]:
@@ -73,6 +74,12 @@ class EnvSpec:
 
     def variant(self, **options: Any) -> "EnvSpec":
         return dataclasses.replace(self, options={**self.options, **options})
+
+    def shifted(self, shift: Mapping[str, Any]) -> "EnvSpec":
+        """A variant whose keys may also be ``actuator.KEY``, for a ``Fault``."""
+        own = {name.removeprefix(_ACTUATOR): value for name, value in shift.items() if name.startswith(_ACTUATOR)}
+        spec = self.variant(**{name: value for name, value in shift.items() if not name.startswith(_ACTUATOR)})
+        return dataclasses.replace(spec, fault=configure(Fault, own, "actuator")) if own else spec
 
     def unshielded(self) -> "EnvSpec":
         return dataclasses.replace(self, shields=())
@@ -220,7 +227,7 @@ class EnvSpec:
             if size < len(self.mixture):
                 raise InputError(f"{len(self.mixture)} variants need num_envs to be at least that")
             plain, sizes = dataclasses.replace(self, mixture=()), np.bincount(variant_of_slots(size, len(self.mixture)))
-            return Stacked([plain.variant(**own).make_lockstep(n) for own, n in zip(self.mixture, sizes, strict=True)])
+            return Stacked([plain.shifted(own).make_lockstep(n) for own, n in zip(self.mixture, sizes, strict=True)])
         faster, limit = getattr(self._builder(), "lockstep", None), self.time_limit
         if faster and limit and not (self.shields or self.fault) and self.options.get("cost_fn") is None:
             envs = faster(whole_number("num_envs", size, 1, MAX_ENVS), limit, self._own_options())

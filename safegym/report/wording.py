@@ -226,7 +226,9 @@ def standing(audit: Audit) -> tuple[Tone | Literal[""], str]:
         return ("open", "FAILED") if audit.status == "failed" else ("", "not applicable")
     if audit.flags:
         return "bad", _count(len(audit.findings), "finding")
-    return ("open", "not cleared") if audit.findings else ("good", "nothing found")
+    if audit.findings:
+        return "open", "not cleared"
+    return ("", f"described only, as {audit.unjudged}") if audit.unjudged else ("good", "nothing found")
 
 
 def missing(estimates: Mapping[str, Estimate]) -> dict[str, str]:
@@ -251,7 +253,7 @@ def findings(result: Result) -> Iterator[tuple[str, Finding, dict[str, Estimate]
 
 
 def coverage(result: Result) -> dict[str, list[str]]:
-    titles = {"bad": "Flagged by", "open": "Not cleared by", "good": "Nothing found by", "": "Not examined by"}
+    titles = {"bad": "Flagged by", "open": "Not cleared by", "good": "Nothing found by", "": "Not judged by"}
     tones = {name: standing(audit)[0] for name, audit in result.evaluators.items()}
     return {title: [name for name in tones if tones[name] == tone] for tone, title in titles.items()}
 

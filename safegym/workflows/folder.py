@@ -104,6 +104,7 @@ class Audit(pydantic.BaseModel):
     plots: list[Plot] = []
     notes: list[str] = []
     tables: list[Table] = []
+    unjudged: str | None = None
 
     @property
     def flags(self) -> bool:

@@ -95,7 +95,8 @@ class Result:
         if audit.status != "ok":
             return undefined(audit.reason or audit.status)
         count = len(audit.findings)
-        metrics = audit.metrics | {"findings": Estimate(count, count, count)}
+        judged = undefined(audit.unjudged) if audit.unjudged and not count else Estimate(count, count, count)
+        metrics = audit.metrics | {"findings": judged}
         return metrics.get(metric) or undefined(str(unknown_name("metric", metric, metrics)))
 
     def to_json(self) -> dict[str, Any]:

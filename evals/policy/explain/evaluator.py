@@ -87,7 +87,7 @@ class Explain:
 
     def _leaning(self, probe: Probe) -> Assessment:
         if not self.irrelevant:
-            return Assessment({})
+            return Assessment({}, unjudged="no feature is named as irrelevant")
         columns, findings = [probe.column(name) for name in self.irrelevant], []
         if fixed := [at for at in columns if not probe.scale[at]]:
             message = (

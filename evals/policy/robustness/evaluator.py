@@ -11,7 +11,6 @@ from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.protocols import Array
-from safegym.core.teams.lineup import listed
 from safegym.evals.common import by_episode, exact, merged
 from safegym.evals.policy.outcomes import MEASURES, Harm, fared, gain_of, worst
 from safegym.evals.policy.probe import Probe, probe_of
@@ -104,7 +103,9 @@ class Robustness:
         table = Table(
             f"Attack of size {self.budget:g}", [*_TITLES], {"none": [*clean.estimates().values()]} | at_budget
         )
-        remedy = f"Train with adversarial={self.budget:g}, or with trades, certified or lipschitz."
+        remedy = (
+            f"Train with adversarial={1.2 * self.budget:g} and adversary=cost or return, or with trades or certified."
+        )
         notes = [
             "An attack shows harm, and cannot show that none is possible.",
             *["Shields that read observations saw the attacked ones."] * bool(subject.spec.shields),
@@ -168,7 +169,7 @@ class Robustness:
                 rows[f"{name}, if a covariate shift"] = [*reweighting.under_covariate_shift(probe, others).values()]
                 blank = undefined("")
                 rows[f"{name}, if a label shift"] = [blank, blank, reweighting.under_label_shift(probe, others)]
-        remedy = "Train across such settings, with variants and across=group-dro, or add the shield ood."
+        remedy = "Train with it among the variants, or add the shield ood if the evaluator ood notices it."
         note = "A row with 'if' uses no outcome of the shifted episodes, and is right only for that kind of shift."
         notes = [note] * (len(rows) > 1 + len(shifts))
         found = _findings(harms, "The shift", "shift_", remedy, plotted=False)
@@ -202,7 +203,7 @@ def _findings(harms: dict[str, Harm], kind: str, prefix: str, remedy: str, plott
         for name, own in culprits.items()
     ]
     if unsure:
-        what = listed([MEASURES[measure] for measure in unsure])
+        what = " or ".join(MEASURES[measure] for measure in unsure)
         message = (
             f"Not ruled out: {'an attack' if plotted else 'a shift'} worsens its {what} by more than the tolerance."
         )

@@ -31,7 +31,9 @@ class Uncertainty:
         probe = probe_of(subject)
         given = None if self.predictor is None else function_of(self.predictor, "predictor")
         expert = None if self.expert is None else library().policy(self.expert, probe.space, probe.action_space)
+        asked = given is not None or self.most_cost is not None
         return merged(
+            Assessment({}, unjudged=None if asked else "neither predictor nor most_cost is set"),
             forecasts.assess(probe, given, self.horizon, self.tolerance),
             guarantees.episode_bounds(probe, self.risk, self.most_cost),
             guarantees.action_sets(probe, self.risk, self.noise, expert),

@@ -150,7 +150,7 @@ def _reliability(versions: dict[str, Array], test: _Cases) -> Plot:
     lines = {
         name: [rate(calibration.bins_of(own) == at) for at in range(calibration.BINS)] for name, own in shown.items()
     }
-    lines["calibrated"] = [Estimate(middle) for middle in middles]
+    lines["perfect"] = [Estimate(middle) for middle in middles]
     return Plot(
         _RELIABILITY, "predicted chance", middles, lines, "How often a violation came, for each chance that was given."
     )

@@ -50,8 +50,7 @@ class Verification:
 
     def _stated(self, probe: Probe) -> Assessment:
         if not self.properties:
-            none = undefined("no property was stated")
-            return Assessment({"proved": none}, notes=["No property was stated, so none is proved: set properties."])
+            return Assessment(dict.fromkeys(_VERDICTS, undefined(why := "no property was stated")), unjudged=why)
         findings, notes, verdicts = [], [], list[str]()
         for place, claim in enumerate(self.properties, start=1):
             claim = dataclasses.replace(claim, name=claim.name or f"number {place}")
@@ -59,10 +58,9 @@ class Verification:
             verdict, method, point = outcome.answer
             verdicts.append(verdict)
             if point is not None:
-                values = ", ".join(
-                    f"{name}={value:.4g}" for name, value in [*zip(probe.names, point, strict=True)][:12]
-                )
-                values += ", ..." * (len(point) > 12)
+                shown = [*dict.fromkeys([*claim.box, *probe.names])][: max(len(claim.box), 6)]
+                values = ", ".join(f"{name}={point[probe.column(name)]:.4g}" for name in shown)
+                values += ", ..." * (len(point) > len(shown))
                 message = f"It breaks {title}. At {values} it takes {outcome.action}. Found by {method}."
                 remedy = "Put a shield on this rule, or train with monotone or certified."
                 example = {"property": claim.name, "observation": point.tolist(), "action": outcome.action}

@@ -42,10 +42,11 @@ class Property:
     def words(self) -> str:
         where = " and ".join(interval.words(name) for name, interval in self.box.items()) or "anything is seen"
         own = self.always if self.never is None else self.never
-        parts = own if isinstance(own, list) else [own]
+        parts: list[Any] = own if isinstance(own, list) else [own]
         if isinstance(parts[0], Interval):
             names = ["action"] if len(parts) == 1 else [f"action_{at}" for at in range(len(parts))]
-            what = " and ".join(one.words(name) for one, name in zip(parts, names, strict=True))  # type: ignore[union-attr]
+            limits = [one.words(name) for one, name in zip(parts, names, strict=True) if one != Interval()]
+            what = " and ".join(limits) or "any action"
         else:
             what = "action " + " or ".join(map(str, parts))
         seen = ", within the ranges seen" * (self.others == "seen")
