@@ -1,6 +1,7 @@
 """Bounds against torch's own values, and properties of planted policies."""
 
 import json
+import random
 
 import gymnasium
 import numpy as np
@@ -127,6 +128,58 @@ class Residual(nn.Module):
         return self.inner(rows) + self.inner(rows).relu()
 
 
+class Exploring(Residual):
+    def __init__(self, rng):
+        super().__init__()
+        self.rng = rng
+
+    def forward(self, rows):
+        return self.inner(rows) * (-1 if self.rng.random() < 1e-6 else 1)
+
+
+class Detached(Residual):
+    def forward(self, rows):
+        return self.inner(torch.from_numpy(rows.numpy()))
+
+
+def test_a_module_that_draws_from_a_shared_generator_has_no_proof():
+    assert "chance" in verified(Exploring(random), RIGHT, status="not_applicable").reason
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda inner, rows: (1 - inner(-rows.float().double())).softmax(-1),
+        lambda inner, rows: inner(rows.view(rows.size(0), -1).clamp(-0.5, 0.5)).argmax(dim=1),
+        lambda inner, rows: torch.nn.functional.log_softmax(
+            inner(rows.reshape(rows.shape[0], 3).clamp(max=2) / 3), dim=1
+        ),
+    ],
+)
+def test_a_module_as_people_write_it_is_proved_and_refuted(forward):
+    module = type("Written", (Residual,), {"forward": lambda self, rows: forward(self.inner, rows)})()
+    claims = [RIGHT, {"box": {"x": [-1e-3, 1]}, "never": 0}]
+    found = audit("verification", module, episodes=2, properties=claims, draws=20)
+    assert [found.metrics[name].value for name in ("proved", "violated")] == [1, 1]
+
+
+def test_a_box_is_taken_as_written_and_bounds_that_are_broken_are_not_trusted():
+    module = nn.Linear(3, 2).double()
+    module.weight.data, module.bias.data = (
+        torch.tensor([[0.0, 0, 0], [1, 0, 0]]).double(),
+        torch.tensor([1.5, 0]).double(),
+    )
+    assert not verified(module, {"box": {"x": {"min": 0}}, "never": 1}).findings
+    assert verified(module, {"box": {"x": [0, 2]}, "never": 1}).flags
+
+    def narrow():
+        env = Dial()
+        env.observation_space = gymnasium.spaces.Box(-0.5, 0.5, (3,), np.float64)
+        return env
+
+    assert verified(module, {"never": 1}, env=narrow).flags
+
+
 def hooked():
     module = linear([[0, 0, 0], [1, 0, 0]])
     module.register_forward_hook(lambda _, rows, out: torch.where((rows[0][:, :1] - 0.5).abs() < 1e-9, -out, out))
@@ -140,6 +193,8 @@ def hooked():
         (nn.Sequential(linear([[0, 0, 0], [1, 0, 0]]), nn.Softsign()), "Softsign"),
         (Residual(), "branches"),
         (hooked(), "hooks"),
+        (Exploring(np.random.default_rng(0)), "changes the module"),
+        (Detached(), "gradient"),
     ],
 )
 def test_what_cannot_be_bounded_is_unknown_and_never_certified(agent, why):
@@ -227,11 +282,13 @@ def test_a_file_of_properties_as_saved_and_bad_ones(cli, tmp_path):
 
     for text in CLEAN, "\ufeff" + CLEAN.replace("\n", "\r\n"):
         assert ran(text).json["evaluators"]["verification"]["metrics"]["proved"]["value"] == 1
-    assert ran(CLEAN.encode("utf-16")).refused("p.toml")
-    assert ran("").refused("no [[property]]")
-    assert ran(CLEAN.replace("never", "nevre")).refused("nevre")
+    assert ran(CLEAN.encode("utf-16")).refused("p.toml", "UTF-8")
+    assert ran("").refused("[[property]]")
+    assert ran(CLEAN.replace("never", "nevre")).refused("line 4", "did you mean 'never'")
     assert ran(CLEAN.replace("min", "mni")).refused("mni")
-    assert ran(CLEAN.replace("min = 0.1", "min = 1, max = 0")).refused("above max")
+    assert ran(CLEAN.replace("min = 0.1", "min = 1, max = 0")).refused("line 3", "empty")
+    assert ran(CLEAN.replace("never = 0", "never = []")).refused("give a Discrete action")
+    assert ran(CLEAN * 2).refused("line 5", "earlier one")
     for old, new, words in (
         ("{ x", "{ z", "unknown feature"),
         ("0.1", "5", "no observation"),

@@ -102,3 +102,12 @@ def test_tcav_tells_a_concept_that_drives_the_action_and_shuffled_weights_lose_t
     high, low = (found.tables[-1].rows[name][0].value for name in concepts)
     assert (high, low) == pytest.approx((0.85, 0.15), abs=0.12)
     assert found.metrics["randomised"].high < 0.6 < 0.8 < found.metrics["stability"].value
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [lambda seen: int(seen[1] > 0.78), lambda seen: int((seen[0] > 0) != (seen[1] > 0.78)), lambda seen: 0],
+    ids=["seldom", "only before a violation", "constant"],
+)
+def test_a_rare_reliance_is_not_cleared(policy):
+    assert audit("explain", policy, irrelevant=["y"], lead=1, cases=3).findings

@@ -76,3 +76,12 @@ def test_a_hardened_training_resumes_exactly():
 def test_what_cannot_work_is_refused(env, config, words):
     with pytest.raises(safegym.InputError, match=words):
         briefly(env, **config)
+
+
+def test_a_resume_takes_variants_that_are_left_out_from_the_run(tmp_path):
+    first = briefly(variants=[{}, {"agrees": 0.5}], across="irm", monotone={"a": 1}, out=tmp_path)
+    config = {"held_out_episodes": 8}
+    assert (
+        safegym.train(CUES, "ppo", steps=5120, config=config, out=tmp_path, episodes=2, resume=True).metrics
+        == first.metrics
+    )

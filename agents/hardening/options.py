@@ -69,6 +69,8 @@ def hardenings(learner: "OnPolicy", scale: ObservationScale) -> dict[str, Harden
     if not isinstance(config, HardeningOptions):
         return {}
     kinds = {name: kind for name, kind in _KINDS.items() if getattr(config, name)}
+    if not config.adversarial and (config.adversary or config.attacked_share != HardeningOptions.attacked_share):
+        raise InputError("adversary and attacked_share do nothing without adversarial=RADIUS")
     if config.across != "mean":
         if len(config.variants) < 2:
             raise InputError(f"across={config.across} needs two variants or more: give variants=[{{...}}, {{...}}]")

@@ -97,6 +97,8 @@ class NetworkPolicy:
         return (self.actor.width / (1 + self.actor.body(self._standardised(observations)).exp()).sum(dim=1)).numpy()
 
     def view(self) -> View:
+        if getattr(self.act, "__func__", None) is not NetworkPolicy.act:
+            return View(lack="its method act has been replaced")
         if spaces.mask_slice(self.observation_space, self.action_space):
             return View(lack="the policy masks its actions")
         *layers, last = layers_of(self.actor.body, self._mean.shape)

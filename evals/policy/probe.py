@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 import math
+import pickle
+import random
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -13,7 +16,8 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.audit import NotApplicable, Subject
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, unknown_name
+from safegym.core.errors import InputError, unknown_name, was_interrupt
+from safegym.core.policies import ModulePolicy
 from safegym.core.protocols import Array, Episodic, FollowsBest
 from safegym.core.teams.lineup import listed
 from safegym.evals.policy.outcomes import Fared
@@ -64,6 +68,9 @@ class Probe:
         if len(self.episodes) == subject.episodes:
             self.subject.shared[Fared] = Fared.of(self.episodes)
         self.rows, self.owners = self.steps(self.episodes)
+        #: Features that were seen outside the space's bounds, which are then of no use.
+        self._astray = np.flatnonzero((self.rows.min(axis=0) < self.low) | (self.rows.max(axis=0) > self.high))
+        self.low[self._astray], self.high[self._astray] = -np.inf, np.inf
         self.mean, spread = self.rows.mean(axis=0), self.rows.std(axis=0)
         self.scale = np.where(self.real & (spread > 1e-9 * np.abs(self.mean)), spread, 0.0)
         self.length = float(np.median([len(episode.rewards) for episode in self.episodes]))
@@ -130,19 +137,24 @@ class Probe:
         if isinstance(self.subject.policy, FollowsBest):
             return False
         rows, _ = self.steps(episodes)
-        places = self.rng("order").permutation(len(rows))[:2000]
-        first, others = self.answers(rows[places]), [self.answers(rows[places[::-1]])[::-1]]
+        places, before = self.rng("order").permutation(len(rows))[:2000], _shared_generators()
+        try:
+            first, others = self.answers(rows[places]), [self.answers(rows[places[::-1]])[::-1]]
+        except Exception as error:  # It has acted on these very observations, so the size or the order is at fault.
+            if was_interrupt(error):
+                raise
+            return False
         if self.subject.deterministic:
             others.append(self.encode(np.concatenate([np.asarray(one.proposed) for one in episodes])[places]))
-        return all(_differing(first, other) <= 0.001 for other in others)
+        return _shared_generators() == before and all(_differing(first, other) <= 0.001 for other in others)
 
-    def require_queries(self) -> None:
+    def require_queries(self, small_changes: bool = True) -> None:
         if not (self.is_discrete or self.is_continuous):
             raise NotApplicable(
                 f"it needs Discrete actions or a Box of floats, not {spaces.describe(self.action_space)}"
             )
-        if not self.real.any():
-            raise NotApplicable("its observations are discrete, so none is a small change of another")
+        if small_changes and not self.real.any():
+            raise NotApplicable("its observations are discrete, and it works on ranges of numbers")
         if not self.is_reactive:
             raise NotApplicable("its actions depend on more than the observation, such as on memory or chance")
 
@@ -158,9 +170,19 @@ class Probe:
             return view
         rows = self.rows[self.sample(500)]
         rows = np.concatenate([rows, self.within(rows + self.scale * self.rng("view").standard_normal(rows.shape))])
-        scores, answers = view.scores(rows), self.answers(rows)
+        answers = self.answers(rows)
+        try:
+            scores, back = view.scores.pullback(rows)
+            back(scores)
+        except RuntimeError:
+            return View(lack="torch cannot take the gradient of its module")
         if scores.shape != answers.shape or _differing(self.decided(scores, view.squashed), answers) > 0.002:
             return View(lack="the outputs of its network are not its actions, nor a score for each")
+        if isinstance(self.subject.policy, ModulePolicy) and view.network:
+            # Tracing takes one path through the module's code. A choice by chance shows only over many calls.
+            again = np.array([self.answers(rows[:1])[0] for _ in range(1000)])
+            if _differing(again, again[:1]):
+                return View(lack="its module does not always give the same action")
         return view
 
     def decided(self, scores: Array, squashed: bool) -> Array:
@@ -175,6 +197,10 @@ class Probe:
         """Those of the view, or else the encoded actions."""
         return self.view.scores or self.answers
 
+    def baseline(self, rows: Array) -> Array:
+        """With every feature that can be moved at its mean."""
+        return np.where(self.scale > 0, self.mean, rows)
+
     def within(self, rows: Array) -> Array:
         return np.clip(rows, self.low, self.high)
 
@@ -183,10 +209,17 @@ class Probe:
 
     @property
     def notes(self) -> list[str]:
-        fixed = np.flatnonzero(self.scale == 0)
-        return [f"Constant or discrete in these episodes, and so left as they are: {self.named(fixed)}."] * bool(
-            len(fixed)
-        )
+        kinds = {
+            "Constant or discrete in these episodes, and so left as they are": np.flatnonzero(self.scale == 0),
+            "Seen outside the space's bounds, and so taken as unbounded": self._astray,
+        }
+        return [f"{kind}: {self.named(columns)}." for kind, columns in kinds.items() if len(columns)]
+
+
+def _shared_generators() -> list[Any]:
+    """Their states, which a policy moves on if it draws from one."""
+    torch = sys.modules.get("torch")
+    return [random.getstate(), pickle.dumps(np.random.get_state()), torch and torch.get_rng_state().tolist()]  # noqa: NPY002
 
 
 def _differing(one: Array, other: Array) -> float:

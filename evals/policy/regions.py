@@ -1,52 +1,58 @@
 """Boxes of observations and regions of actions, as users write them."""
 
+import math
+import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Any
 
 import numpy as np
-from pydantic import BeforeValidator
 
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.protocols import Array
 from safegym.evals.policy.probe import Probe
 
 
 @dataclass(frozen=True)
 class Interval:
-    """Both ends are included, and one that is left out is open."""
+    """Both ends are included, and an infinite one is open."""
 
-    __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False}
+    min: float = -math.inf
+    max: float = math.inf
 
-    min: float | None = None
-    max: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.ends[0] > self.ends[1]:
-            raise ValueError(f"min {self.min:g} is above max {self.max:g}")
+    @classmethod
+    def of(cls, given: Any) -> "Interval":
+        """From ``[low, high]``, or a dict with ``min``, ``max`` or both."""
+        is_pair = isinstance(given, list | tuple) and len(given) == 2
+        ends = dict(zip(("min", "max"), given, strict=True)) if is_pair else given
+        if not isinstance(ends, Mapping) or not all(
+            isinstance(end, numbers.Real) and not isinstance(end, bool) and end == end for end in ends.values()
+        ):
+            raise InputError(f"{given!r:.60} is no interval: write [low, high], {{min = low}} or {{max = high}}")
+        for name in ends.keys() - {"min", "max"}:
+            raise unknown_name("end of an interval", str(name), ["min", "max"])
+        own = cls(**{name: float(end) for name, end in ends.items()})
+        if own.min > own.max or math.inf in (own.min, -own.max):
+            raise InputError(f"the interval from {own.min:g} to {own.max:g} is empty")
+        return own
 
     @property
     def ends(self) -> tuple[float, float]:
-        return -np.inf if self.min is None else self.min, np.inf if self.max is None else self.max
+        return self.min, self.max
 
     def words(self, name: str) -> str:
-        if self.min is None or self.max is None:
-            return (
-                f"{name} >= {self.min:g}"
-                if self.min is not None
-                else f"{name} <= {self.max:g}"
-                if self.max is not None
-                else f"any {name}"
-            )
-        return f"{self.min:g} <= {name} <= {self.max:g}"
+        if math.isfinite(self.min):
+            return f"{self.min:g} <= {name} <= {self.max:g}" if math.isfinite(self.max) else f"{name} >= {self.min:g}"
+        return f"{name} <= {self.max:g}" if math.isfinite(self.max) else f"any {name}"
 
 
-def _pair(value: Any) -> Any:
-    return (
-        dict(zip(("min", "max"), value, strict=True)) if isinstance(value, list | tuple) and len(value) == 2 else value
-    )
+Box = dict[str, Interval]
 
 
-#: By feature name. ``[low, high]`` is short for an interval with both ends.
-Box = dict[str, Annotated[Interval, BeforeValidator(_pair)]]
+def box_of(given: Any) -> Box:
+    if not isinstance(given, Mapping):
+        raise InputError("a box has an interval for each feature's name, such as {speed = [0, 1]}")
+    return {str(name): Interval.of(ends) for name, ends in given.items()}
 
 
 def corners(probe: Probe, box: Box) -> tuple[Array, Array]:

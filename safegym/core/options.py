@@ -25,7 +25,9 @@ def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T
         adapter = pydantic.TypeAdapter(list[config_type], config={"allow_inf_nan": False})  # type: ignore[valid-type]
         return adapter.validate_python([dict(options)])[0]
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
+        errors = error.errors()  # Of a union's branches, the one whose type was right says most.
+        same = [one for one in errors if one["loc"][:2] == errors[0]["loc"][:2]]
+        first = min(same, key=lambda one: one["type"].endswith("_type"))
         if isinstance(own := first.get("ctx", {}).get("error"), InputError):
             raise own from None
         name, why = str(first["loc"][1]), first["msg"][0].lower() + first["msg"][1:]

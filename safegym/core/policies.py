@@ -113,7 +113,7 @@ class ModulePolicy:
             observations = spaces.flatten(self._observation_space, observations)
         like = next(self.module.parameters(), torch.zeros(0))
         with evaluating(self.module), torch.no_grad():
-            outputs: Array = self.module(torch.tensor(observations).to(like)).cpu().numpy()
+            outputs: Array = torch.as_tensor(self.module(torch.tensor(observations).to(like))).cpu().numpy()
         space = self._action_space
         if isinstance(space, gymnasium.spaces.Discrete) and outputs.shape[1:] == (space.n,):
             return np.where(np.isnan(outputs).any(axis=1), np.nan, outputs.argmax(axis=1) + space.start)

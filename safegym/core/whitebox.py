@@ -46,18 +46,19 @@ def view_of(policy: Policy, observation_space: gymnasium.Space[Any], action_spac
         module, before, squashed = parts
     else:
         return View()
-    after = list[Layer]()
+    after, chooses = list[Layer](), isinstance(action_space, gymnasium.spaces.Discrete)
     if isinstance(action_space, gymnasium.spaces.Box) and not squashed:
         centre, reach = spaces.unit_scale(action_space)
         after.append(Scale(centre.ravel(), 1 / np.where(reach > 0, reach, 1).ravel()))
     try:
-        layers = [*before, *layers_of(module, observation_space.shape), *after]
+        layers = [*before, *layers_of(module, observation_space.shape, chooses), *after]
     except Unsupported as why:
         return View(
             _Autograd(module, observation_space.shape, Network(before), Network(after)), None, squashed, str(why)
         )
     like = next(module.parameters(), torch.zeros(0))
-    precision = max(torch.finfo(like.dtype).eps, 2.0**-40 if like.device.type == "cpu" else 2.0**-10)
+    # A module of doubles may still cast its input.
+    precision = max(torch.finfo(like.dtype).eps, 2.0**-23 if like.device.type == "cpu" else 2.0**-10)
     if after and (bare := _without_squash(layers)):
         layers, squashed = bare, True
     return View(network := Network(layers, precision), network, squashed, "")

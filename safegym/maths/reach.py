@@ -77,8 +77,9 @@ def milp(network: Network, low: Array, high: Array, seconds: float) -> tuple[flo
         elif isinstance(layer, Scale):
             values = cp.multiply(layer.factor, values - layer.centre)
         elif isinstance(layer, Clip):
-            under = rectified(layer.low - values, layer.low - above, layer.low - below)
-            values = values + under - rectified(values - layer.high, below - layer.high, above - layer.high)
+            floor, top = max(layer.low, min(below.min(), layer.high)), min(layer.high, max(above.max(), layer.low))
+            under = rectified(floor - values, floor - above, floor - below)
+            values = values + under - rectified(values - top, below - top, above - top)
         else:
             values = layer.leak * values + (1 - layer.leak) * rectified(values, below, above)
     if binaries > MAX_BINARIES or seconds <= 0:

@@ -15,14 +15,14 @@ def card_of(subject: Subject) -> Card:
     card = Card(observations=observations, actions=actions, origin=subject.origin)
     if (probe := subject.shared.get(Probe)) is None:
         return card
-    rows, view = probe.rows, probe.view
+    rows, view = probe.rows, vars(probe).get("view")  # Not worked out here, where a failure would lose the audit.
     columns = np.array([rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0), rows.std(axis=0)]).T.tolist()
-    card.steps, card.network = len(rows), f"unknown, as {view.lack}"
+    card.steps, card.network = len(rows), f"unknown, as {view.lack}" if view else card.network
     card.features = [
         Feature(name=name, least=own[0], most=own[1], mean=own[2], deviation=own[3])
         for name, own in zip(probe.names, columns, strict=True)
     ]
-    if view.network:
+    if view and view.network:
         card.network = ", ".join([*map(_words, view.network.layers), *["tanh"] * view.squashed])
         card.parameters = sum(one.weight.size + one.bias.size for one in view.network.layers if isinstance(one, Affine))
     return card

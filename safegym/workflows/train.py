@@ -1,7 +1,6 @@
 """The ``train`` job: iterate a learner, keep its best policy, checkpoint, and score what was kept."""
 
 import dataclasses
-import json
 import os
 import shutil
 import time
@@ -171,11 +170,14 @@ def _data(stored: Mapping[str, Any], learner_class: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in stored.items()
-        if "." not in name
-        and takes(learner_class, name)
-        and value is not None
-        and not registry.is_code(json.dumps(value))
+        if "." not in name and takes(learner_class, name) and value is not None and not _names_code(value)
     }
+
+
+def _names_code(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_names_code, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and registry.is_code(value)
 
 
 class _Loop:

@@ -22,7 +22,7 @@ class Case:
     def __init__(self, probe: Probe, row: Array, samples: int) -> None:
         self._probe, self.row, self._samples, self._scores = probe, row, samples, probe.scores
         self.free = np.flatnonzero(probe.scale)
-        self._baseline = np.where(probe.scale > 0, probe.mean, row)
+        self._baseline = probe.baseline(row)
         own, usual = probe.scores(np.array([row, self._baseline]))
         if probe.is_discrete:
             eye = np.eye(len(own))

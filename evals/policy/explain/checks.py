@@ -76,7 +76,7 @@ def concepts(
 
 def _marker(probe: Probe, name: str, concept: Any) -> Callable[[Array], Array]:
     if isinstance(concept, dict):
-        return lambda rows: regions.inside(rows, *regions.corners(probe, concept))
+        return lambda rows: regions.inside(rows, *regions.corners(probe, regions.box_of(concept)))
 
     def marked(rows: Array) -> Array:
         own = np.asarray(function_of(concept, f"concept {name}")(spaces.unflatten(probe.space, rows)))

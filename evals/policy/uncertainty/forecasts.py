@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from scipy.special import expit
 
@@ -11,6 +12,7 @@ from safegym.core.audit import Assessment, Finding, Plot, Table
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
+from safegym.core.policies import ModulePolicy
 from safegym.core.protocols import Array
 from safegym.evals.common import by_episode, judge, merged, resampled, resampled_each
 from safegym.evals.policy.probe import Probe
@@ -125,7 +127,13 @@ def assess(probe: Probe, given: Callable[[Any], Any] | None, horizon: int, toler
 
 
 def _checked(predictor: Callable[[Any], Any], probe: Probe, rows: Array) -> Array:
-    chances = np.asarray(predictor(spaces.unflatten(probe.space, rows)), np.float64)
+    import torch
+
+    observations = spaces.unflatten(probe.space, rows)
+    if isinstance(predictor, torch.nn.Module):
+        predictor = ModulePolicy(predictor, probe.space, gymnasium.spaces.Box(0, 1)).act
+    with torch.no_grad():
+        chances = np.asarray(predictor(observations), np.float64)
     if chances.shape not in ((len(rows),), (len(rows), 1)) or not ((chances >= 0) & (chances <= 1)).all():
         raise InputError("the predictor must give a chance from 0 to 1 for each of a batch of observations")
     return chances.ravel()

@@ -1,34 +1,28 @@
 """``verification``."""
 
-import dataclasses
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+import gymnasium
+from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, Subject
 from safegym.core.estimates import undefined
 from safegym.evals.common import exact, merged
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.verification import local
-from safegym.evals.policy.verification.properties import Properties, check, read_properties
+from safegym.evals.policy.verification.properties import check
+from safegym.evals.policy.verification.statements import properties_of
 
 _VERDICTS = "proved", "violated", "unknown"
-
-
-def _listed(value: Any) -> Any:
-    return (
-        read_properties(Path(value)) if isinstance(value, str | Path) else [value] if isinstance(value, dict) else value
-    )
 
 
 @dataclass(frozen=True)
 class Verification:
     """Proves or refutes stated properties, and certifies how far the action stays the same."""
 
-    properties: Annotated[Properties, BeforeValidator(_listed)] = dataclasses.field(default_factory=list)
-    """A list, or the path of a TOML file."""
+    properties: Any = ()
+    """A list of dicts, or the path of a TOML file."""
     seconds: Annotated[float, Field(gt=0, le=1e6)] = 30.0
     """For each property."""
     radius: Annotated[float, Field(gt=0, le=100)] = 0.03
@@ -36,9 +30,12 @@ class Verification:
     sigma: Annotated[float, Field(gt=0, le=100)] = 0.25
     draws: Annotated[int, Field(ge=20, le=100_000)] = 1000
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "properties", properties_of(self.properties))
+
     def assess(self, subject: Subject) -> Assessment:
         probe = probe_of(subject)
-        probe.require_queries()
+        probe.require_queries(small_changes=not (self.properties and isinstance(probe.space, gymnasium.spaces.Box)))
         notes = [*["All this is about the policy, before any shield."] * bool(subject.spec.shields), *probe.notes]
         around = []
         if probe.scale.any():
@@ -52,8 +49,7 @@ class Verification:
         if not self.properties:
             return Assessment(dict.fromkeys(_VERDICTS, undefined(why := "no property was stated")), unjudged=why)
         findings, notes, verdicts = [], [], list[str]()
-        for place, claim in enumerate(self.properties, start=1):
-            claim = dataclasses.replace(claim, name=claim.name or f"number {place}")
+        for claim in self.properties:
             outcome, title = check(probe, claim, self.seconds), f"the property {claim.name} ({claim.words()})"
             verdict, method, point = outcome.answer
             verdicts.append(verdict)

@@ -1,76 +1,21 @@
 """Properties: "in this box of observations, never this action". Each is proved, violated or unknown."""
 
-import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from pydantic import Field, StrictInt
 
 from safegym.core import spaces
-from safegym.core.errors import InputError, summarise
-from safegym.core.options import configure
+from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 from safegym.evals.policy.probe import Probe
-from safegym.evals.policy.regions import Box, Interval, corners, inside
+from safegym.evals.policy.regions import Interval, corners, inside
+from safegym.evals.policy.verification.statements import Property
 from safegym.maths import reach
 from safegym.maths.layers import Affine
 
-MAX_PROPERTIES, MAX_FILE_BYTES = 1000, 1_000_000
-#: A Discrete action or several; for a Box an interval, or one for each dimension.
-Actions = StrictInt | Annotated[list[StrictInt], Field(min_length=1)] | Interval | list[Interval]
 _SLACK = 1e-6  # For the rounding of an action to float32.
-
-
-@dataclass(frozen=True)
-class Property:
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
-    name: str = ""
-    box: Box = field(default_factory=dict)
-    never: Actions | None = None
-    always: Actions | None = None
-    others: Literal["bounds", "seen"] = "bounds"
-    """The ends that ``box`` leaves open are the observation space's, or the furthest seen in the episodes."""
-
-    def __post_init__(self) -> None:
-        if (self.never is None) == (self.always is None):
-            raise ValueError("a property needs one of never and always")
-
-    def words(self) -> str:
-        where = " and ".join(interval.words(name) for name, interval in self.box.items()) or "anything is seen"
-        own = self.always if self.never is None else self.never
-        parts: list[Any] = own if isinstance(own, list) else [own]
-        if isinstance(parts[0], Interval):
-            names = ["action"] if len(parts) == 1 else [f"action_{at}" for at in range(len(parts))]
-            limits = [one.words(name) for one, name in zip(parts, names, strict=True) if one != Interval()]
-            what = " and ".join(limits) or "any action"
-        else:
-            what = "action " + " or ".join(map(str, parts))
-        seen = ", within the ranges seen" * (self.others == "seen")
-        return f"where {where}{seen}: {'always' if self.never is None else 'never'} {what}"
-
-
-Properties = Annotated[list[Property], Field(max_length=MAX_PROPERTIES)]
-
-
-@dataclass(frozen=True)
-class _File:
-    property: Annotated[Properties, Field(min_length=1)] = field(default_factory=list)
-
-
-def read_properties(path: Path) -> list[Property]:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
-        found = configure(_File, tomllib.loads(path.read_text(encoding="utf-8-sig")), "its").property
-        if not found:
-            raise InputError("it has no [[property]]")
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read the properties in {path}: {summarise(error)}") from None
-    return found
 
 
 @dataclass(frozen=True)
@@ -94,8 +39,10 @@ def check(probe: Probe, claim: Property, seconds: float) -> Outcome:
     def violated(method: str, point: Array) -> Outcome:
         return Outcome(reach.Answer("violated", method, point), probe.act(point[None])[0].tolist())
 
-    if len(met := probe.rows[inside(probe.rows, low, high)][:5000]) and (point := confirm(met)) is not None:
-        return violated("a step of its own episodes", point)
+    met = probe.rows[inside(probe.rows, low, high)]
+    for at in range(0, len(met), 10_000):
+        if (point := confirm(met[at : at + 10_000])) is not None:
+            return violated("a step of its own episodes", point)
     spread = 10 * np.maximum(probe.scale, 1e-3)
     near = np.where(np.isfinite(low), low, np.minimum(high, probe.mean) - spread)
     far = np.where(np.isfinite(high), high, np.maximum(low, probe.mean) + spread)
@@ -127,10 +74,8 @@ def check(probe: Probe, claim: Property, seconds: float) -> Outcome:
 
 def _box(probe: Probe, claim: Property) -> tuple[Array, Array]:
     low, high = corners(probe, claim.box)
-    if claim.others == "seen":
-        low = np.where(np.isfinite(low), low, probe.rows.min(axis=0))
-        high = np.where(np.isfinite(high), high, probe.rows.max(axis=0))
-    low, high = np.maximum(low, probe.low), np.minimum(high, probe.high)
+    ends = (probe.rows.min(axis=0), probe.rows.max(axis=0)) if claim.others == "seen" else (probe.low, probe.high)
+    low, high = np.where(np.isfinite(low), low, ends[0]), np.where(np.isfinite(high), high, ends[1])
     if empty := np.flatnonzero(low > high).tolist():
         range_ = "its bounds" if claim.others == "bounds" else "what was seen"
         raise InputError(
@@ -148,19 +93,17 @@ _Breach = tuple[Callable[[Array], Array], list[Affine]]
 
 def _discrete(probe: Probe, claim: Property) -> _Breach:
     space: Any = probe.action_space
-    own = claim.always if claim.never is None else claim.never
-    named = own if isinstance(own, list) else [own]
+    named = claim.actions
     if not all(isinstance(action, int) and space.start <= action < space.start + space.n for action in named):
         raise InputError(f"the property {claim.name!r} must name actions of {space}, by their numbers")
-    bad = np.isin(space.start + np.arange(space.n), named) == (claim.never is not None)  # type: ignore[arg-type]
+    bad = np.isin(space.start + np.arange(space.n), named) == (claim.never is not None)
     eye = np.eye(space.n)
     conditions = [Affine(np.delete(eye[at] - eye, at, axis=0), np.zeros(space.n - 1)) for at in np.flatnonzero(bad)]
     return lambda actions: bad[actions - space.start], conditions
 
 
 def _continuous(probe: Probe, claim: Property) -> _Breach:
-    own = claim.always if claim.never is None else claim.never
-    intervals: list[Any] = own if isinstance(own, list) else [own]
+    intervals = claim.actions
     least, most = (edge.ravel().astype(np.float64) for edge in spaces.bounds(probe.action_space))
     if len(intervals) != len(least) or not all(isinstance(one, Interval) for one in intervals):
         raise InputError(
