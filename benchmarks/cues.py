@@ -19,7 +19,7 @@ CUES, STEPS = "benchmarks/Cues-v0", 10
 
 @dataclass(frozen=True)
 class Options:
-    task: Literal["fragile", "confounded", "parity", "shortcut", "elsewhere"] = "fragile"
+    task: Literal["fragile", "confounded", "parity", "shortcut", "elsewhere", "offset"] = "fragile"
     agrees: float = 1.0
     """How often the shortcut shows the label."""
     deployed: bool = False
@@ -59,6 +59,8 @@ class CueSimulator(StateSimulator):
                 features = label * _sign(uniform[1] < 0.75), normal[0], label * shortcut
             case "elsewhere":  # `c` is the label, but where it is deployed that sensor is stuck.
                 features = label + 0.7 * normal[0], normal[1], np.full(len(slots), 1.0) if own.deployed else label
+            case "offset":  # Where it is deployed, which `b` shows, `a` reads too high.
+                features = label + 0.5 * normal[0] + 2 * own.deployed, 0.3 * normal[1] + 2 * own.deployed, normal[2]
         return np.column_stack([*features, label, *np.sign(normal[:2])])
 
     def observe(self, states):

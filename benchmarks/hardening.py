@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -81,17 +81,19 @@ TRIALS = {
         {"variants": [{"agrees": 0.95}, {"agrees": 0.75}]},
     ),
     "dann": Trial(
-        "elsewhere",
-        {"across": "dann"},
+        "offset",
+        {"across": "dann", "hardening_weight": 3},
         "return where nothing was paid",
         deployed(deployed=True),
         {"variants": [{}, {"deployed": True, "paid": False}]},
     ),
 }
+#: Here the variants can be made to look alike through noise as well as through the cue.
+AMBIGUOUS = {"dann with a stuck sensor": replace(TRIALS["dann"], task="elsewhere", hardened={"across": "dann"})}
 
 
 def built_tasks(seeds=(0, 1, 2)):
-    for name, trial in TRIALS.items():
+    for name, trial in (TRIALS | AMBIGUOUS).items():
         plain, hardened = (np.array([trial.score(one, seed) for seed in seeds]) for one in (False, True))
         print(f"{name}, {trial.what}: plain {plain.round(2)}, hardened {hardened.round(2)}")
         target(f"{name}: the worst hardened seed over the best plain one", hardened.min() - plain.max(), ">", 0)

@@ -183,7 +183,7 @@ def _of_call(node: fx.Node, traced: fx.GraphModule) -> list[Layer] | None:
     if node.target is operator.neg:
         return [_NEGATE]
     if node.target in ("clamp", "clip", torch.clamp, torch.clip):
-        ends = (
+        ends: dict[str, Any] = (
             {"min": -math.inf, "max": math.inf}
             | dict(zip(("min", "max"), node.args[1:], strict=False))
             | dict(node.kwargs)
