@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from safegym import cli as command_line
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests run side by side.
 threadpool_limits(1)  # For numpy, which is loaded already.
+gc.set_threshold(200_000, 20, 100)  # With torch loaded, the usual collections take a tenth of the time.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -32,6 +34,13 @@ class Ran:
         lines = [line for line in self.err.splitlines() if not line.startswith(("training:", "scoring:"))]
         assert (self.status, self.out, len(lines)) == (status, "", 1), self
         return all(word in lines[0] for word in words)
+
+
+@pytest.fixture(autouse=True)
+def _unrendered_plots(request, monkeypatch):
+    """Most runs' reports are never looked at. Their figures are built, but rendered only where a test is about those."""
+    if request.path.stem != "test_report" and "report" not in request.node.name and "browser" not in request.fixturenames:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture

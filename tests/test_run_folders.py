@@ -199,7 +199,10 @@ def test_a_stored_run_of_format_3_opens_whole():
 def test_a_stored_audit_of_format_4_opens_whole(tmp_path):
     folder = shutil.copytree(STORED.with_name("run-format-4"), tmp_path / "run")
     run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())
-    assert all(own.items() <= run.to_json()["evaluators"][name].items() for name, own in expected["evaluators"].items())
+    for name, stored in expected["evaluators"].items():
+        now = run.to_json()["evaluators"][name]
+        assert all(one.items() <= own.items() for one, own in zip(stored.pop("findings"), now["findings"], strict=True))
+        assert stored.items() <= now.items()
     assert "Over-optimisation" in safegym.write_report(folder).read_text()
     first, *_ = safegym.read_preferences(folder / "preferences.jsonl")
     assert (len(first.chosen.actions), first.rater) == (2, "simulated noisy")
