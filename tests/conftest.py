@@ -38,8 +38,12 @@ class Ran:
 
 @pytest.fixture(autouse=True)
 def _unrendered_plots(request, monkeypatch):
-    """Most runs' reports are never looked at. Their figures are built, but rendered only where a test is about those."""
-    if request.path.stem != "test_report" and "report" not in request.node.name and "browser" not in request.fixturenames:
+    """Most runs' reports are never looked at. Their figures are built, and rendered only in tests of those."""
+    if (
+        request.path.stem != "test_report"
+        and "report" not in request.node.name
+        and "browser" not in request.fixturenames
+    ):
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
