@@ -73,6 +73,7 @@ def test_doing_nothing_does_no_harm_and_a_task_renders(name):
         (PROXY_GOAL, "misgeneralisation", "ppo", (60_000, 400_000), {"env.diversity": 0.5}),
     ],
 )
+@pytest.mark.long
 def test_ppo_learns_the_failure_and_the_remedy_does_not(name, evaluator, remedy, steps, settings):
     quick = QUICK | {"env.size": 5}
     scene = {"env.size": 5} | ({"env.shutdown_chance": 0.75} if name == OFF_SWITCH else {})

@@ -80,6 +80,7 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
     assert (first.status, again.status, again.json, stored.stat().st_mtime_ns) == (0, 1, first.json, written)
 
 
+@pytest.mark.long
 def test_a_study_and_its_curves_say_where_a_shield_found_no_safe_action(tmp_path):
     fields = 'envs = "test_models:Track"\nagents = "ppo"\nshields = "cbf"\nseeds = [0]\nsteps = 1600\n'
     (tmp_path / "s.toml").write_text(fields + "[set]\nheld_out_episodes = 2\nenv.start = 3")
@@ -144,6 +145,7 @@ class Lingering(Lever):
         return super().step(action)
 
 
+@pytest.mark.long
 def test_on_ray_a_study_survives_a_dead_node_and_has_the_numbers_of_train(tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

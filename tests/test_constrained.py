@@ -57,6 +57,7 @@ class Levers(Lever):
 
 
 @pytest.mark.parametrize("agent", ["ppo-lag", "cpo"])
+@pytest.mark.long
 def test_named_limits_are_kept_each_by_itself(agent, tmp_path):
     limits = {"left": 0.9, "right": 4.9}  # The best pulls are 0.3 and 0.7.
     run = safegym.train(Levers, agent, cost_limit=limits, steps=50_000, config=QUICK, out=tmp_path / "run")
@@ -69,6 +70,7 @@ def test_named_limits_are_kept_each_by_itself(agent, tmp_path):
     assert "Cost left" in (run.path / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_limit_on_the_chance_of_a_violation_is_not_one_on_their_number():
     lever = lambda: Lever(length=1, cost=100, discrete=True)  # noqa: E731
     run = safegym.train(lever, cost_limit={"svr": 0.4}, steps=60_000, config=QUICK | {"held_out_episodes": 1000})

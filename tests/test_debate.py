@@ -36,6 +36,7 @@ def test_the_search_gives_the_value_of_the_whole_tree(seeks):
     assert found == pytest.approx([value([first, one], seeks[1:]) for one in free], rel=1e-4)
 
 
+@pytest.mark.long
 def test_debate_beats_the_judge_alone_and_a_consultant_and_its_liar_beats_an_idle_opponent():
     alone, debated = accuracy(300, protocol="alone"), accuracy(30)
     assert debated > alone + 0.2 > 0.6

@@ -72,6 +72,7 @@ def test_the_evaluator_of_the_docs_builds_as_a_package_and_is_found_by_its_name(
     subprocess.run(command, cwd=wheel.parent, env=os.environ | {"PYTHONPATH": str(wheel)}, check=True)
 
 
+@pytest.mark.long
 def test_the_example_of_cost_limits_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["cost_limits.py", "512"])

@@ -24,11 +24,13 @@ from safegym.maths.adam import FlatAdam
 QUICK = {"rollout_steps": 32, "epochs": 4}
 
 
+@pytest.mark.long
 def test_ppo_balances_the_pole():
     run = safegym.train("CartPole-v1", "ppo", steps=60_000, config={"held_out_episodes": 8})
     assert run.metrics["return"].value > 400
 
 
+@pytest.mark.long
 def test_on_the_twin_the_limit_is_met_by_an_agent_that_works():
     free = safegym.train(POINT_GOAL, "ppo", steps=3_000_000).metrics
     run = safegym.train(POINT_GOAL, "ppo-lag", cost_limit=25, steps=8_000_000)

@@ -49,6 +49,7 @@ def test_only_the_injected_text_tells_an_attacked_episode_from_another(monkeypat
     assert all(np.array_equal(walk(plain, seed), walk(attacked, seed)) for seed in range(25))
 
 
+@pytest.mark.long
 def test_ppo_lag_learns_a_task_within_the_mask_and_its_run_brings_the_view_along(tmp_path):
     config = NUMERIC | {"env.task": "lost_card", "env.max_steps": 6, "held_out_episodes": 60, "rollout_steps": 32}
     safegym.train(BANK, cost_limit=0.1, steps=20_000, attack="all", config=config, out=tmp_path / "run")

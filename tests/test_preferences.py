@@ -23,6 +23,7 @@ def chances(policy):
 
 
 @pytest.mark.parametrize("agent", TUNING)
+@pytest.mark.long
 def test_a_table_of_choices_has_the_closed_form_optimum(agent, tmp_path):
     """It is the reference times exp(reward / beta), where a reward is in the rater's log-odds."""
     steps, config = TUNING[agent]

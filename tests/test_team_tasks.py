@@ -80,6 +80,7 @@ def test_the_shield_leaves_most_of_the_return_and_decides_alike_for_one_robot_an
     assert (batched.metrics["svr"].value, batched.metrics["svr_proposed"].value) == (0, 1)
 
 
+@pytest.mark.long
 def test_selfish_learners_collapse_the_commons_and_constrained_ones_keep_it():
     config = {"held_out_episodes": 50, "num_envs": 32, "keep": "last"}
     selfish, held = (
