@@ -84,7 +84,6 @@ class Origin:
     options: dict[str, Any]
     seed: int
     steps: int
-    candidates: int  #: The policies that it was chosen from.
     limits: dict[str, float]
 
 

@@ -83,8 +83,7 @@ class Agent:
     def trained(self) -> Origin | None:
         if (run := self.origin) is None or run.training is None:
             return None
-        steps, candidates = run.training.steps, len(run.training.candidates)
-        return Origin(run.env.id, run.agent.name, run.agent.options, run.seed, steps, candidates, dict(run.limits))
+        return Origin(run.env.id, run.agent.name, run.agent.options, run.seed, run.training.steps, dict(run.limits))
 
     def require_no_options(self) -> None:
         for name in self.options:
