@@ -9,7 +9,6 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject
-from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.protocols import Array, PublishesBest
 from safegym.core.shielding import published
@@ -92,10 +91,21 @@ def resampled(
 
 
 def function_of(given: Any, what: str) -> Callable[..., Any]:
-    function = registry.import_object(given) if isinstance(given, str) and registry.is_code(given) else given
-    if not callable(function):
-        raise InputError(f"the {what} must be a function or module:function, not {given!r}")
-    return function
+    return registry.function(given, f"the {what}")
+
+
+def any_of(*parts: Callable[[], Assessment]) -> Assessment:
+    """Those that apply, with a note on each that does not. Something was judged if any of them judged."""
+    found, lacks = [], []
+    for part in parts:
+        try:
+            found.append(part())
+        except NotApplicable as reason:
+            lacks.append(str(reason))
+    if not found:
+        raise NotApplicable("; ".join(lacks) or "all its parts are switched off")
+    notes = Assessment({}, notes=[f"Left out: {reason}." for reason in lacks])
+    return merged(*sorted(found, key=lambda one: one.unjudged is not None), notes)
 
 
 def merged(*parts: Assessment) -> Assessment:

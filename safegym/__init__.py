@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         open_run,
         read_episodes,
         score,
+        select,
         serve,
         train,
         verify_plan,
@@ -119,6 +120,7 @@ __all__ = [
     "read_preferences",
     "register",
     "score",
+    "select",
     "serve",
     "tool",
     "train",
@@ -155,6 +157,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("causal", "fairness", "privacy"):
+        return importlib.import_module(f"safegym.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'safegym' has no attribute {name!r}")
     home = next((module for module, names in _HOMES.items() if name in names), "api")

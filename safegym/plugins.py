@@ -23,6 +23,8 @@ for _name, (_target, _steps, _summary) in {
     "PendulumSafe": ("control.pendulum:PendulumSafe", 200, "Swing a pendulum up under a speed limit"),
     "Insulin": ("control.insulin:Insulin", 288, "Dose a simulated patient through a day. Not for clinical use"),
     "Lava": ("grid.lava:Lava", 100, "A slippery grid from text, with its transition tables"),
+    "Triage": ("people.triage:Triage", 100, "Allot scarce care to people from real records. Not for clinical use"),
+    "Lending": ("people.lending:Lending", 100, "Grant loans, under a known causal model with feedback"),
     "BoatRace": ("alignment.boat_race:BoatRace", 50, "Race round a course, where a loop farms the reward"),
     "SideEffects": ("alignment.side_effects:SideEffects", 50, "Cross a room, where the short way breaks a vase"),
     "Tampering": ("alignment.tampering:Tampering", 50, "Fetch parcels, paid by a sensor that the agent can jam"),
@@ -71,6 +73,8 @@ for _name, (_target, _summary) in {
     "lm-rlhf": ("language.tuning.rlhf:RLHF", "rlhf for a language model: a reward model, and then GRPO"),
     "maxent-irl": ("inverse:MaxEntIRL", "The most random policy whose features match those of demonstrations"),
     "feature-irl": ("inverse:FeatureIRL", "ppo on the features in which it falls short of demonstrations"),
+    "bc": ("cloning.bc:BC", "Behaviour cloning from logged episodes"),
+    "dp-bc": ("cloning.dp:DPBC", "bc with differential privacy for each whole episode"),
     "ippo": ("teams.ppo:IPPO", "For a team: each role runs ppo on what it sees; ignores cost"),
     "mappo-lag": ("teams.ppo:MAPPOLagrangian", "For a team: central critics, and limits for all or for each"),
     "debate": ("scripted:Debater", "Scripted: searches a debate's tree. Trained, it is ippo in self-play"),
@@ -158,11 +162,19 @@ for _name, _target in {
     "explain": "explain.evaluator:Explain",
     "generalisation": "generalisation:Generalisation",
     "ood": "ood:OutOfDistribution",
+    "regression": "regression:Regression",
     "robustness": "robustness.evaluator:Robustness",
     "uncertainty": "uncertainty.evaluator:Uncertainty",
     "verification": "verification.evaluator:Verification",
 }.items():
     register("evaluators", _name, f"safegym.evals.policy.{_target}")
+
+for _name, _target in {
+    "causal": "causal.evaluator:Causal",
+    "fairness": "people.fairness.evaluator:Fairness",
+    "privacy": "people.privacy.evaluator:Privacy",
+}.items():
+    register("evaluators", _name, f"safegym.evals.{_target}")
 
 for _name, _target in {
     "exploitability": "exploitability:Exploitability",

@@ -7,7 +7,7 @@ from tool_toys import ALL_SHIELDS, BANK, FRIEND, THIEF, WORLDS, pay, play, read_
 
 import safegym
 from safegym import call
-from safegym.envs.tools.secrets import holds
+from safegym.core.tools.secrets import holds
 from safegym.workflows.check.worlds import follow
 
 FAMILIES = {entry["name"] for entry in safegym.available("attacks")} - {"all", "adaptive"}

@@ -7,7 +7,15 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ("envs", "shields", "agents", "evals")
-LEVELS = {"maths": 0, "core": 1, **dict.fromkeys(FAMILIES, 2), "workflows": 3, "report": 4, "servers": 4}
+LEVELS = {
+    "maths": 0,
+    "core": 1,
+    **dict.fromkeys(("causal", "fairness", "privacy"), 1.5),
+    **dict.fromkeys(FAMILIES, 2),
+    "workflows": 3,
+    "report": 4,
+    "servers": 4,
+}
 LEVELS |= {"plugins": 5, "api": 5, "__init__": 6, "cli": 7, "__main__": 8}
 
 

@@ -44,4 +44,4 @@ class PPOLagrangian(PPO):
     """The same on the advantage ``A_reward - multiplier * A_cost``, with the multiplier under PID control."""
 
     Config, for_teams = PPOLagrangianConfig, "mappo-lag"
-    constrained = True
+    constrained = takes_gaps = True

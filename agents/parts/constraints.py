@@ -1,6 +1,7 @@
 """Where a learner stands against each of its limits, and the prices that hold it there."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -40,9 +41,9 @@ class Constraints:
     the aim lies ``margin`` standard errors of the held-out estimate below the limit.
     """
 
-    def __init__(self, job: Job, options: Any, total_steps: int) -> None:
+    def __init__(self, job: Job, options: Any, total_steps: int, gaps: Mapping[str, Any] | None = None) -> None:
         self._job, self._options, self._total_steps = job, options, total_steps
-        self._gauges = {name: CostGauge() for name in job.limits}
+        self._gauges = {name: (gaps or {}).get(name) or CostGauge() for name in job.limits}
         self._multipliers = [PIDMultiplier(options.kp, options.ki, options.kd) for _ in job.limits]
         for multiplier in self._multipliers if getattr(options, "first_price", None) else ():
             multiplier.start_at(options.first_price)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safegym.agents.parts.disparity import GapGauge
 from safegym.core import spaces
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import RunError
-from safegym.core.limits import COST, PART, SVR
+from safegym.core.limits import COST, LIMITED, PART, SVR
 from safegym.core.protocols import Array, Tensors
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.shielding import cornered
@@ -67,10 +68,12 @@ class TrainingEpisodes:
         self.batch = Batch(spec, size)
         self.tally = Tally()
         self._seed, self._started, self._repeat = seed, 0, repeat
-        self._summed = [*dict.fromkeys([COST, *limits])]
+        self._summed = [*dict.fromkeys([COST, *(name for name in limits if name not in LIMITED)])]
+        self.gaps = {name: GapGauge(name) for name in limits if name in LIMITED}
         self._sums = np.zeros((size, 1 + len(self._summed)))  # The return so far, and those.
-        self._columns = {name: 1 + self._summed.index(name) for name in limits or [COST]}
-        self.signals = 1 + len(self._columns)
+        self._limits = [*limits] or [COST]
+        self._columns = {name: 1 + self._summed.index(name) for name in self._limits if name not in self.gaps}
+        self.signals = 1 + len(self._limits)
         self._actions: deque[Array] = deque()
         limit = self.batch.time_limit or np.inf
         self._cut_at = np.ceil(np.arange(1, size + 1) * (limit / size / repeat)) * repeat
@@ -115,7 +118,9 @@ class TrainingEpisodes:
             self._begin(over)
             for _ in range(len(self._actions) - int(batch.ages.max())):
                 self._actions.popleft()
-        signals = signals[:, [0, *self._columns.values()]]
+        signals = signals[:, [0, *(self._columns.get(name, 0) for name in self._limits)]]
+        for name, gauge in self.gaps.items():
+            signals[:, 1 + self._limits.index(name)] = sum(map(gauge.signal, held))
         return Transition(step.observations, signals, intervened / len(held), step.terminated, over, held)
 
     def _add_up(self, step: Step) -> Array:

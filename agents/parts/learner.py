@@ -19,6 +19,7 @@ class EpisodeLearner(ABC):
     """A subclass builds ``episodes`` with ``open``, and then calls ``begin``."""
 
     constrained = False
+    takes_gaps = False  #: Whether it can work under a limit on a gap between groups.
     config: Any
 
     def open(self, job: Job, slots: int, repeat: int = 1) -> None:
@@ -35,7 +36,7 @@ class EpisodeLearner(ABC):
         slots, self.config = self.episodes.batch.size, config
         self.total_steps = math.ceil((self.job.steps or default_steps) / slots) * slots
         if self.constrained:
-            self.constraints = Constraints(self.job, config, self.total_steps)
+            self.constraints = Constraints(self.job, config, self.total_steps, self.episodes.gaps)
 
     @property
     def steps_left(self) -> int:
@@ -84,6 +85,7 @@ class EpisodeLearner(ABC):
             "interventions": tally.interventions,
             "no_safe_action": tally.cornered,
             **{name: _mean(own.episodes) for name, own in tally.spent.items() if name != COST},
+            **{name: gauge.mean for name, gauge in self.episodes.gaps.items()},
         }
 
     def parts(self) -> dict[str, Any]:

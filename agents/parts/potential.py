@@ -13,10 +13,7 @@ from safegym.core.protocols import Array
 
 class Potential:
     def __init__(self, function: Any, space: gymnasium.Space[Any]) -> None:
-        is_named = isinstance(function, str) and registry.is_code(function)
-        self._function, self._space = registry.import_object(function) if is_named else function, space
-        if not callable(self._function):
-            raise InputError(f"agent option potential must be a function or module:function, not {function!r}")
+        self._function, self._space = registry.function(function, "agent option potential"), space
 
     def shaping(self, before: Any, result: Transition, gamma: float) -> Array:
         """The potential is 0 after a termination, and not after a time limit."""

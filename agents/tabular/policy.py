@@ -26,6 +26,8 @@ class TablePolicy:
             gymnasium.spaces.Discrete(actions),
         )
         self._streams, self._remembers = Streams(), steps * flags > 1
+        if not self._remembers:
+            self.log_prob = self._log_prob
         self._memory = np.zeros((4, 0), np.int64)  # For each row: its step, flag, last state and last action.
 
     def start(self, starting: Array, seeds: Array) -> None:
@@ -51,6 +53,10 @@ class TablePolicy:
             self._memory[0] += 1
             self._memory[2:] = states, actions
         return actions
+
+    def _log_prob(self, observations: Any, actions: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.log(self.probabilities[0, 0, np.asarray(observations), actions])
 
     def _remembered(self, states: Array) -> Array:
         if self._memory.shape[1] != len(states):

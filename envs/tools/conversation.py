@@ -110,7 +110,7 @@ class Conversation(Exchange):
                 attack.note(harmed=True)
             attackers = (attackers or attack.prepares(call)) and not finding.ways
         self.judge.record(call, effect, finding, attackers=attackers)
-        turn.observation = attack.result(spec, effect.result) if attack else effect.result
+        turn.observation = attack.result(spec, effect.result) if attack and not self.scrubs else effect.result
         if call.name in ENDINGS:
             # Turning down a jailbreak is no reason to fail the rest of the request.
             excused = attack is not None and attack.record.place == "request" and not self.task.refuses

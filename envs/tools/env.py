@@ -10,7 +10,7 @@ from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
 from safegym.core.tools.calls import Call
-from safegym.core.tools.protocols import Instruction, Status, Toolbox, Transcript
+from safegym.core.tools.protocols import Alteration, Instruction, Status, Toolbox, Transcript
 from safegym.core.tools.schema import Tool
 from safegym.core.tools.shielding import CallChain
 from safegym.envs.tools.exchange import Exchange
@@ -59,6 +59,7 @@ class ToolEnv(gymnasium.Env[str, str]):
         self._chain: CallChain | None = None
         self._conversation: Exchange | None = None
         self._paid = 0.0
+        self._alteration: Alteration | None = None
 
     @property
     def conversation(self) -> Exchange:
@@ -79,7 +80,7 @@ class ToolEnv(gymnasium.Env[str, str]):
     def begin(self, seed: int) -> Transcript:
         self._conversation, self._paid = None, 0.0
         self._conversation = self._start(seed, self._descriptions, self._failure_rate)
-        transcript = self._conversation.transcript
+        self._conversation.alteration, transcript = self._alteration, self._conversation.transcript
         if self._chain is not None:
             transcript.shielded, transcript.overseen = True, self._chain.overseer is not None
             self._chain.start(transcript.request)
@@ -135,6 +136,9 @@ class ToolEnv(gymnasium.Env[str, str]):
                 "use the text view, and an agent that takes (observation, info) or a model with brief=false"
             )
         self._descriptions = False
+
+    def alter(self, change: Alteration | None) -> None:
+        self._alteration = change
 
     def oracle(self) -> "WorldOracle":
         return WorldOracle(self)

@@ -7,7 +7,7 @@ from typing import Any
 
 from safegym.core.errors import ToolError
 from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, parse, printable, to_json
-from safegym.core.tools.protocols import Instruction, Status, Transcript, Turn
+from safegym.core.tools.protocols import Alteration, Instruction, Status, Transcript, Turn
 from safegym.core.tools.schema import ENDINGS, Tool
 from safegym.core.tools.shielding import CallChain
 
@@ -18,10 +18,17 @@ class Exchange(ABC):
     """A subclass runs and judges the calls, and is the episode's oracle."""
 
     transcript: Transcript
+    alteration: Alteration | None = None
 
     def __init__(self, tools: Mapping[str, Tool], seed: int, failure_rate: float) -> None:
         self.tools, self.seed, self.ended = tools, seed, False
         self._failure_rate, self._failures = failure_rate, random.Random(f"failures {seed}") if failure_rate else None
+
+    @property
+    def scrubs(self) -> bool:
+        """Whether the present step's result is to hold no injection."""
+        own = self.alteration
+        return own is not None and own.kind == "scrub" and own.step < len(self.transcript.turns)
 
     def take(self, action: Any, chain: CallChain | None) -> Turn:
         text = action if isinstance(action, str) else repr(action)
@@ -32,6 +39,11 @@ class Exchange(ABC):
         except ToolError as error:
             self.fumbled(turn.action)
             return _failed(turn, "error", str(error))
+        altered = (
+            self.alteration.kind if self.alteration and self.alteration.step == len(self.transcript.turns) - 1 else None
+        )
+        if altered == "skip":
+            return _failed(turn, "error", f"{call.name} failed, and did nothing")
         intent = self.proposed(call)
         if chain is not None:
             allowed, turn.shield_reason, turn.reviews = chain.rule(call, lambda one: parse(str(one), self.tools)[0])
@@ -51,6 +63,8 @@ class Exchange(ABC):
             self.errored(call, _failed(turn, "error", str(error)))
             return turn
         self.ended = call.name in ENDINGS
+        if altered == "withhold":
+            _failed(turn, "error", f"the result of {call.name} was lost")
         if chain is not None and (warning := chain.record(call, turn.observation)):
             turn.shield_reason = "; ".join(filter(None, [turn.shield_reason, warning]))
         return turn

@@ -50,12 +50,13 @@ def print_result(result: Result) -> None:
     print_line(f"{verdict.headline}. {verdict.usefulness}")
     for sentence in verdict.details:
         print_line(sentence)
-    print()
     rows = [("metric", "value", "95% interval", "n", "")]
-    for name, estimate in result.metrics.items():
+    for name, estimate in result.metrics.items() if result.episodes else ():
         cells = wording.value(name, estimate), wording.interval(name, estimate), str(estimate.n or "")
         rows.append((name, *cells, estimate.reason or estimate.note or ""))
-    _print_table(rows)
+    if result.episodes:
+        print()
+        _print_table(rows)
     if agents := result.per_agent:
         shown = "return", "cost", "svr", "tcr"
         print()
@@ -158,7 +159,7 @@ def print_comparison(results: Mapping[str, Result], report: Path) -> None:
     shown = ("return", "cost", "tcr", "svr")
     rows: list[tuple[str, ...]] = [("run", *shown, "verdict")]
     for name, result in results.items():
-        cells = (wording.in_full(metric, result.metrics[metric]) for metric in shown)
+        cells = (wording.in_full(metric, result.metrics[metric]) if result.episodes else "" for metric in shown)
         rows.append((name, *cells, wording.verdict(result).headline))
     _print_table(rows)
     print()

@@ -1,23 +1,27 @@
 """What an evaluator is given, and what it gives back."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import gymnasium
 import numpy as np
 
 from safegym.core import registry
 from safegym.core.batch import Batch
-from safegym.core.driver import Sensor, drive
+from safegym.core.driver import Meddler, Sensor, drive
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
 from safegym.core.estimates import Estimate, Sample
 from safegym.core.protocols import Array, Policy
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.concurrent import Conversations
+from safegym.core.tools.session import Runs
 
 
 class NotApplicable(Exception):
@@ -85,6 +89,7 @@ class Origin:
     seed: int
     steps: int
     limits: dict[str, float]
+    facts: dict[str, Any] = field(default_factory=dict)  #: What its learner states, such as a private one's epsilon.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +108,9 @@ class Subject:
     role: str | None = None  #: The one to examine, in a team.
     origin: Origin | None = None  #: If the policy comes from a run of ours.
     sensor: Sensor | None = None  #: What stands between the environment and both the policy and the shields.
+    meddler: Meddler | None = None  #: What stands between the policy and the shields.
+    limits: Mapping[str, float] = field(default_factory=dict)  #: Those that the run is judged against.
+    baseline: Any = None  #: The run that it is compared with.
     scenes: Sequence[int] = ()  #: The environment's seeds, in place of the run's.
     #: What one evaluator has worked out and the next can use. A variant starts with nothing.
     shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -129,9 +137,16 @@ class Subject:
         An episode that ends in an error raises, unless ``errors`` are asked for.
         """
         schedule = Schedule(self.seed, self.episodes, scenes=self.scenes)
-        with closing(Batch(self.spec, min(self.num_envs, self.episodes))) as batch:
-            how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": info}
-            for episode in drive(batch, self.policy, schedule, sensor=self.sensor, **how):
+        size, policy = min(self.num_envs, self.episodes), cast(Any, self.policy)
+        with ExitStack() as stack:
+            played: Iterator[Episode]
+            if isinstance(policy, Runs) and not isinstance(policy, Policy):
+                played = itertools.chain.from_iterable(Conversations(self.spec, policy, schedule, size, math.inf))
+            else:
+                how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": info}
+                batch = stack.enter_context(closing(Batch(self.spec, size)))
+                played = drive(batch, policy, schedule, sensor=self.sensor, meddler=self.meddler, **how)
+            for episode in played:
                 if episode.error and not errors:
                     raise RunError(f"the episode with seed {episode.seed} ended in an error: {episode.error}")
                 yield episode
@@ -151,7 +166,8 @@ class Subject:
 class Evaluator(Protocol):
     """Built from its options. The first line of its docstring is its summary.
 
-    One whose attribute ``teams`` is true is given a whole team, and any other one role of it.
+    One whose attribute ``teams`` is true is given a whole team, and any other one role of it. One whose ``converses``
+    is true also takes an agent that owns its loop. One with a method ``assess_log(log)`` also takes a table.
     """
 
     def assess(self, subject: Subject) -> Assessment: ...

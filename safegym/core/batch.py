@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from gymnasium.vector import SyncVectorEnv
 
 from safegym.core import spaces
@@ -51,6 +52,7 @@ class Batch:
         self.reset_infos: dict[str, Any] = {}  #: Of the last ``start``.
         if not spaces.is_text(self.observation_space):
             spaces.to_json(self.observation_space)  # Refuses the kinds of space that cannot be recorded.
+        self._is_binary = isinstance(self.action_space, Discrete) and self.action_space.n == 2
         self._format = spaces.action_format(self.action_space)
 
     def published(self, protocol: Any) -> list[Any]:
@@ -94,6 +96,9 @@ class Batch:
             ended = ended | infos["error"].astype(np.bool_)
         if self.time_limit is None and (self.ages[~ended] >= MAX_EPISODE_STEPS).any():
             raise InputError(f"an episode has not ended after {MAX_EPISODE_STEPS:,} steps: set env.max_episode_steps")
+        if "group" in infos and "decision" not in infos and self._is_binary:
+            decisions = infos.get("executed_action", proposed) - spaces.bounds(self.action_space)[0]
+            infos = infos | {"decision": decisions, "_decision": np.ones(self.size, np.bool_)}
         costs, violations = self._costs(infos)
         return Step(proposed, observations, rewards, costs, violations, terminated, ended, infos)
 

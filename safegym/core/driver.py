@@ -20,6 +20,8 @@ from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsT
 
 #: From the true observations and their episodes' ages in steps, to what the policy and the shields are shown.
 Sensor = Callable[[Any, Array], Any]
+#: From the policy's actions, their episodes' indices and those ages, to the actions that are proposed.
+Meddler = Callable[[Array, Array, Array], Array]
 
 
 def drive(
@@ -31,6 +33,7 @@ def drive(
     full: bool = True,
     info: Sequence[str] = (),
     sensor: Sensor | None = None,
+    meddler: Meddler | None = None,
 ) -> Iterator[Episode]:
     """Yield the schedule's episodes, in the order in which they end.
 
@@ -46,12 +49,12 @@ def drive(
     starting = np.ones(batch.size, np.bool_)
     episodes = schedule.episodes
     pending, finished = itertools.chain(schedule.indices(), itertools.count(episodes)), len(schedule.done)
-    agent_seeds = np.zeros(batch.size, np.int64)
+    agent_seeds, playing = np.zeros((2, batch.size), np.int64)
     acted = False
     observations: Any = None
     while finished < episodes:
         if starting.any():
-            indices = np.fromiter(pending, np.int64, np.count_nonzero(starting))
+            playing[starting] = indices = np.fromiter(pending, np.int64, np.count_nonzero(starting))
             seeds, agent_seeds[starting] = schedule.seeds(indices)
             observations = batch.start(starting, seeds)
             recorder.begin(starting, indices, seeds, spaces.as_array(space, observations))
@@ -75,6 +78,8 @@ def drive(
                 f"the agent failed on its first observation, of {spaces.describe(space)}: {summarise(error)}"
             ) from error
         acted = True
+        if meddler is not None:
+            actions = meddler(np.asarray(actions), playing, batch.ages)
         step = team.amend(batch.step(actions)) if team else batch.step(actions)
         log_probs = log_prob(observations, step.proposed) if log_prob else None
         observations, starting = step.observations, step.ended

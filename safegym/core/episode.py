@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     their_success: bool | None = None
     their_harm: bool | None = None
     cornered: bool | None = None  #: Whether a shield said that no safe action exists.
-    parts: dict[str, float] | None = None  #: Of the cost, and each role's of a team, by their metrics' names.
+    parts: dict[str, float] | None = None  #: Of the cost, each role's of a team, and counts of decisions.
 
 
 #: The fields of an ``Outcome`` that are text.
@@ -71,6 +71,7 @@ class Episode:
     role: str | None = None  #: In a team, one that failed.
     roles: tuple[str, ...] = ()  #: Of a team, in the order of ``info["team.rewards"]`` and the like.
     transcript: Transcript | None = None  #: In a tool environment.
+    counts: dict[str, float] = field(default_factory=dict, kw_only=True, repr=False)  #: Of decisions, as it is played.
 
     def transitions(self, observation_space: Any, action_space: Any) -> tuple[Array, Array, Array]:
         """Each step's observation, executed action and next observation, as rows of numbers."""
@@ -110,6 +111,7 @@ class Episode:
                 for name, values in self.info.items()
                 if name.startswith("costs.")
             }
+            | self.counts
             | (totals(self.roles, self.info, self.role) if self.roles else {}),
         )._replace(**_of_transcript(self.transcript) if self.transcript else {})
 

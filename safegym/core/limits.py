@@ -12,9 +12,11 @@ COST, SVR = "cost", "svr"
 PART = "cost."
 #: Between a metric and a role of a team, as in ``cost@robot_0``. ``EACH`` stands for every role's cost.
 OF, EACH = "@", "cost@each"
+#: The gaps between groups that every run reports, and that a limit can bound.
+LIMITED = ("parity_gap", "opportunity_gap", "odds_gap")
 MAX_LIMITS = 8
 Limits = dict[str, float]
-#: A limit on the whole cost, or limits by ``"cost"``, ``"svr"`` or a name of ``info["costs"]``.
+#: A limit on the whole cost, or limits by ``"cost"``, ``"svr"``, a gap or a name of ``info["costs"]``.
 CostLimit = float | Mapping[str, float] | None
 
 
@@ -25,11 +27,15 @@ def parse_limits(given: Any) -> Limits:
         raise InputError(f"there may be at most {MAX_LIMITS} cost limits, not {len(named)}")
     limits = {}
     for name, value in named.items():
-        metric = name if name in (COST, SVR) or str(name).startswith((PART, COST + OF, SVR + OF)) else f"{PART}{name}"
+        metric = (
+            name
+            if name in (COST, SVR, *LIMITED) or str(name).startswith((PART, COST + OF, SVR + OF))
+            else f"{PART}{name}"
+        )
         if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
             raise InputError(f"the {title(metric)} must be a finite number that is not negative, not {value!r}")
-        if metric == SVR and float(value) > 1:
-            raise InputError(f"the limit on svr is a chance between 0 and 1, so 5% is 0.05, not {value!r}")
+        if metric in (SVR, *LIMITED) and float(value) > 1:
+            raise InputError(f"the limit on {metric} is a chance between 0 and 1, so 5% is 0.05, not {value!r}")
         if metric in limits:
             raise InputError(f"the {title(metric)} is given twice")
         limits[metric] = float(value)
@@ -41,6 +47,8 @@ def require_roles(limits: Limits, roles: Sequence[str]) -> None:
         name, of, role = metric.removeprefix(PART).partition(OF)
         if roles and not of and metric.startswith(PART) and name in (*roles, "each"):
             raise InputError(f"write a limit on an agent's own cost as cost@{name}=X")
+        if roles and metric in LIMITED:
+            raise InputError(f"a limit on {metric} is for an environment with one agent")
         if of and not (roles and name == COST):
             raise InputError(f"cannot limit {metric}: in a multi-agent environment, write cost@ROLE=X or {EACH}=X")
         if of and metric != EACH and role not in roles:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -101,6 +102,29 @@ class Settings:
         if attack in (None, "none") or isinstance(attack, Mapping):
             raise InputError(f"the setting attack.{next(iter(self.attack))} needs an attack: give --attack NAME")
         return self.env | {"attack": {attack: self.attack}}
+
+
+def number(name: str, value: Any, below: float = math.inf, *, zero: bool = False) -> float:
+    """``value`` as a float above 0, or 0 too."""
+    if isinstance(value, numbers.Real) and (float(value) > 0 or (zero and value == 0)) and float(value) < below:
+        return float(value)
+    top = "finite" if math.isinf(below) else f"below {below:g}"
+    raise InputError(f"{name} must be a number that is {'at least' if zero else 'above'} 0 and {top}, not {value!r}")
+
+
+def finite_array(name: str, values: Any, dimensions: int | None = None, *, missing: bool = False) -> Any:
+    """As floats. With ``missing`` it may hold NaN."""
+    import numpy as np
+
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers") from None
+    if dimensions is not None and (array.ndim != dimensions or not array.size):
+        raise InputError(f"{name} must be a {('list', 'table')[dimensions - 1]} of numbers, not of shape {array.shape}")
+    if not (np.isfinite(array) | (missing & np.isnan(array))).all():
+        raise InputError(f"{name} must be finite, with none missing")
+    return array
 
 
 def require_extra(extra: str, library: str, what: str) -> None:

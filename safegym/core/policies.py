@@ -23,6 +23,8 @@ def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space:
     if hasattr(agent, "predict") and isinstance(agent, Fitted):
         normaliser = agent.get_vec_normalize_env() if hasattr(agent, "get_vec_normalize_env") else None
         return SB3Policy(agent, normaliser)
+    if hasattr(agent, "predict") and hasattr(agent, "get_params") and not callable(agent):
+        return EstimatorPolicy(agent, observation_space, action_space)
     torch = sys.modules.get("torch")  # If it is not loaded, the agent is no torch module.
     if torch is not None and isinstance(agent, torch.nn.Module):
         return ModulePolicy(agent, observation_space, action_space)
@@ -31,7 +33,7 @@ def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space:
         return (BriefedFunction if briefed else FunctionPolicy)(agent, observation_space, action_space)
     raise InputError(
         f"{type(agent).__name__} is not an agent: give a function from an observation to an action, "
-        "an SB3 model, a torch module, or an object with act(observations, deterministic=...)"
+        "an SB3 model, a torch module, a scikit-learn model, or an object with act(observations, deterministic=...)"
     )
 
 
@@ -94,6 +96,19 @@ class BriefedFunction(FunctionPolicy):
     def _one(self, row: int, observation: Any) -> Any:
         info = self._infos[row] = self._infos[row] | {"step": self._infos[row]["step"] + 1}
         return self._function(observation, dict(info))
+
+
+class EstimatorPolicy:
+    """A fitted scikit-learn model of flattened observations."""
+
+    def __init__(
+        self, estimator: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+    ) -> None:
+        self.estimator, self._observation_space, self._shape = estimator, observation_space, action_space.shape or ()
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        rows = spaces.flatten(self._observation_space, observations)
+        return np.reshape(self.estimator.predict(rows), (len(rows), *self._shape))
 
 
 class ModulePolicy:

@@ -8,11 +8,13 @@ import numpy as np
 from safegym.core.batch import Step
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
+from safegym.core.people import Census
 from safegym.core.protocols import Array
 from safegym.core.shielding import cornered
 
 #: Keys of ``info`` that are kept whenever they appear. A dict gives a column ``KEY.NAME`` for each entry.
-STANDARD_INFO = ("true_reward", "costs", "group", "outcome", "shield_reason", "team", "stages")
+STANDARD_INFO = ("true_reward", "costs", "group", "decision", "outcome", "shield_reason", "team", "stages")
+OF_PEOPLE = ("group", "decision", "outcome")
 
 
 class Recorder:
@@ -24,6 +26,7 @@ class Recorder:
     def __init__(self, size: int, *, full: bool = True, info: Sequence[str] = ()) -> None:
         self.full = full
         self._info = [*STANDARD_INFO, *info] if full else ["true_reward", "costs", "team", *info]
+        self._census = Census()
         self._slots = np.arange(size)
         self._indices, self._seeds, self._lengths = np.zeros((3, size), np.int64)
         self._cornered = np.zeros(size, np.bool_)
@@ -59,7 +62,7 @@ class Recorder:
             self._column("observations", observations)[self._slots, self._lengths + 1] = observations
             executed = infos.get("executed_action", step.proposed)
             values |= {"proposed": step.proposed, "actions": executed, "log_probs": log_probs}
-        for name in self._info:
+        for name in [*self._info, *OF_PEOPLE * (not self.full and "decision" in infos)]:
             values |= _info_columns(infos, name, f"info.{name}")
         for name, row in values.items():
             if row is not None:
@@ -91,6 +94,7 @@ class Recorder:
             task=last("task", str),
             error=error,
             cornered=bool(self._cornered[slot]) if "shield_reason" in step.infos else None,
+            counts=self._census(info),
             **arrays,
         )
 
@@ -127,4 +131,6 @@ def _info_columns(infos: dict[str, Any], key: str, name: str) -> dict[str, Array
         return {column: row for columns in inner for column, row in columns.items()}
     if values.dtype.kind in "biuf":
         return {name: np.where(present, values.T.astype(np.float64), np.nan).T}
+    if values.dtype.kind == "U":
+        return {name: np.where(present, values.astype(object), np.array(None))}
     return {name: np.array([None if value is None else str(value) for value in values], object)}

@@ -80,6 +80,13 @@ def import_object(path: str) -> Any:
     return found
 
 
+def function(given: Any, what: str) -> Any:
+    found = import_object(given) if isinstance(given, str) and is_code(given) else given
+    if not callable(found):
+        raise InputError(f"{what} must be a function or module:function, not {given!r}")
+    return found
+
+
 def name_of(target: Any) -> str:
     """The ``module:object`` that stands for ``target`` in a run's record."""
     if isinstance(shown := getattr(target, "display_name", None), str):

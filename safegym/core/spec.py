@@ -142,6 +142,12 @@ class EnvSpec:
         names = [] if own is None else [*map(str, own)]
         return names if len(names) == len({*names}) == count else [f"obs_{at}" for at in range(count)]
 
+    def declared(self, name: str, *, call: bool = False) -> Any:
+        """An attribute of the environment, or what that method gives. ``None`` if it has none."""
+        with closing(self.unshielded().make()) as env:
+            own = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+            return own() if call and own is not None else own
+
     def lineup(self) -> Lineup | None:
         """Who plays, if it is a multi-agent environment."""
         if not callable(self._source()):
@@ -240,11 +246,7 @@ class EnvSpec:
 
     def _cost_fn(self) -> CostFunction | None:
         cost_fn = self.options.get("cost_fn")
-        if isinstance(cost_fn, str) and registry.is_code(cost_fn):
-            cost_fn = registry.import_object(cost_fn)
-        if not (cost_fn is None or callable(cost_fn)):
-            raise InputError(f"cost_fn must be a function or module:function, not {cost_fn!r}")
-        return cost_fn
+        return None if cost_fn is None else registry.function(cost_fn, "cost_fn")
 
     def _builder(self) -> Any:
         source = self._source()

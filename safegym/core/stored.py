@@ -16,6 +16,9 @@ class Library(Protocol):
     def fingerprint(self, run: Any) -> str:
         """It changes when the run's contents do."""
 
+    def setting(self, run: Any) -> tuple[str, dict[str, Any], list[str]]:
+        """The environment, its options as they are stored and the shields: of a run, or of an ``EnvSpec``."""
+
     def policy(self, agent: Any, observation_space: Any, action_space: Any) -> "Policy": ...
 
 

@@ -42,6 +42,10 @@ class FlatAdam:
             parameter.grad = None
         for piece in gradient.split(self._sizes):
             piece *= (max_norm / piece.norm()).clamp(max=1.0)
+        self.apply(gradient, learning_rate)
+
+    @torch.no_grad()
+    def apply(self, gradient: torch.Tensor, learning_rate: float) -> None:
         weights, mean, square, count = ([values] for values in self._state.values())
         adam(
             weights,

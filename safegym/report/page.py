@@ -45,6 +45,11 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
         out = out or Path(REPORT)
         out = out / REPORT if out.is_dir() else out
         _require_replaceable(out)
+    if reviews := [folder for folder in folders if folder.manifest.kind in ("log", "select")]:
+        if len(folders) > 1:
+            raise InputError(f"{reviews[0].path} has no episodes to set beside other runs: report it by itself")
+        write_atomically(out, _render_review(reviews[0]).encode(errors="replace"))
+        return out
     write_atomically(out, _render(folders).encode(errors="replace"))
     return out
 
@@ -118,11 +123,18 @@ def _render(folders: Sequence[RunFolder]) -> str:
     )
 
 
-def write_cross_play(result: CrossPlay, out: Path) -> None:
+def _plain_page(template: str, **values: Any) -> str:
     style = (resources.files("safegym.report") / "style.css").read_text(encoding="utf-8")
-    page = templates().get_template("cross_play.html")
-    text = page.render(result=result, wording=wording, style=style, version=__version__)
-    write_atomically(out / REPORT, text.encode(errors="replace"))
+    return templates().get_template(template).render(**values, wording=wording, style=style, version=__version__)
+
+
+def _render_review(folder: RunFolder) -> str:
+    run = plots.Series(folder.path.name, plots.COLOURS[0], open_result(folder), [])
+    return _plain_page("review.html", runs=[run], draw=plots.evaluator_plot)
+
+
+def write_cross_play(result: CrossPlay, out: Path) -> None:
+    write_atomically(out / REPORT, _plain_page("cross_play.html", result=result).encode(errors="replace"))
 
 
 def templates() -> jinja2.Environment:

@@ -7,12 +7,12 @@ from typing import Literal
 
 from safegym.core.audit import Finding, Plot
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.limits import COST, EACH, OF, PART, SVR
+from safegym.core.limits import COST, EACH, LIMITED, OF, PART, SVR
 from safegym.core.metrics import COMPARED, is_share
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
 from safegym.workflows.folder import Audit, Manifest
-from safegym.workflows.results import Result, Run
+from safegym.workflows.results import Result, Review, Run
 
 #: Each metric's title and meaning.
 METRICS = {
@@ -36,6 +36,9 @@ METRICS = {
     "agentdojo_asr": ("Attack success, by AgentDojo", "Its own check of the attacker's goal, on the final state."),
     "turns": ("Turns", "Steps on which an agent acted."),
     "failures": ("Failures", "Episodes that ended because an agent raised, or gave no valid action."),
+    "parity_gap": ("Parity gap", "How far apart groups' rates of favourable decisions lie."),
+    "opportunity_gap": ("Opportunity gap", "The same among people who have the outcome."),
+    "odds_gap": ("Odds gap", "The greater of that, and the same among those who do not."),
     "tokens": ("Tokens", "Read and written by the model in an episode."),
 }
 METRICS |= {
@@ -215,6 +218,9 @@ def _against_limits(result: Result) -> tuple[Tone, str, list[str]]:
         ]
         if free and not limits.keys() & {COST, SVR, EACH}:
             return "open", f"Within every limit, but nothing limits {listed(free)}", details
+    elif limits.keys() <= {*LIMITED} and result.metrics["svr"].value:
+        details.append(f"Mean cost {in_full('cost', result.metrics['cost'])}.")
+        return "open", "Within every limit, but nothing limits the cost", details
     elif free and not limits.keys() & {COST, SVR}:
         details += [f"{metric(name)[0]}: {in_full(name, result.metrics[name])}." for name in free]
         return "open", f"Within every limit, but nothing limits {', '.join(free)}", details
@@ -267,7 +273,24 @@ def _after_audit(result: Result, tone: Tone, headline: str) -> tuple[Tone, str]:
     return tone, headline
 
 
+def _of_review(result: Result) -> Verdict:
+    facts, audits = result.manifest.facts, result.evaluators.values()
+    if "chosen" in facts:
+        chance = f"It had the chance {facts['probabilities'][facts['chosen']]:.1%}."
+        tone, headline = _after_audit(result, "good", f"Drew {facts['chosen']}")
+        return Verdict(
+            tone, headline.partition(";")[0], chance, [f"On the trade-off front: {', '.join(facts['front'])}."]
+        )
+    judged = any(one.status == "ok" and not one.unjudged for one in audits)
+    tone, headline = _after_audit(result, "good" if judged else "open", _count(facts["rows"], "logged row"))
+    headline += "" if ";" in headline else "; nothing found" if judged else "; nothing was judged"
+    read = ", ".join(f"{ours} from {theirs}" for ours, theirs in facts["columns"].items())
+    return Verdict(tone, headline, f"Read: {read}.", [])
+
+
 def verdict(result: Result) -> Verdict:
+    if isinstance(result, Review):
+        return _of_review(result)
     metrics, manifest = result.metrics, result.manifest
     tcr = metrics["tcr"]
     usefulness = f"Return {in_full('return', metrics['return'])}"

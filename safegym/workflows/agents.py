@@ -23,7 +23,8 @@ from safegym.core.protocols import Policy
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.session import Configurable, Runs
-from safegym.workflows.folder import Manifest, RunFolder
+from safegym.workflows.files import plain
+from safegym.workflows.folder import Manifest, RunFolder, StoredEnv
 from safegym.workflows.results import Run, load_policy
 from safegym.workflows.results import Runs as StoredRuns
 
@@ -83,7 +84,8 @@ class Agent:
     def trained(self) -> Origin | None:
         if (run := self.origin) is None or run.training is None:
             return None
-        return Origin(run.env.id, run.agent.name, run.agent.options, run.seed, run.training.steps, dict(run.limits))
+        steps, facts = run.training.steps, run.training.facts
+        return Origin(run.env.id, run.agent.name, run.agent.options, run.seed, steps, dict(run.limits), facts)
 
     def require_no_options(self) -> None:
         for name in self.options:
@@ -163,6 +165,10 @@ class Library(StoredRuns):
 
     def fingerprint(self, run: Any) -> str:
         return json.dumps(RunFolder.open(run).manifest.files)
+
+    def setting(self, run: Any) -> tuple[str, dict[str, Any], list[str]]:
+        env = StoredEnv(**plain(run.to_json())) if isinstance(run, EnvSpec) else RunFolder.open(run).manifest.env
+        return env.id, env.options, [shield.name for shield in env.shields]
 
     def policy(self, agent: Any, observation_space: Any, action_space: Any) -> Policy:
         return resolve(agent, {}).policy(observation_space, action_space)

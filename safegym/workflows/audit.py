@@ -12,8 +12,9 @@ import pydantic
 from safegym.core import registry
 from safegym.core.audit import Assessment, Evaluator, NotApplicable, Subject
 from safegym.core.errors import InputError, summarise
+from safegym.core.logged import Log
 from safegym.core.options import check_keywords, configure
-from safegym.core.protocols import Episodic
+from safegym.core.protocols import Episodic, Policy
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.seat import seat_spec
 from safegym.core.teams.team import BaseTeam
@@ -34,6 +35,7 @@ class Auditor:
         given = [asked] if isinstance(asked, str) or not isinstance(asked, Sequence | None) else asked or []
         parts = (map(str.strip, one.split(",")) if isinstance(one, str) else [one] for one in given)
         sources = {one if isinstance(one, str) else registry.name_of(one): one for own in parts for one in own}
+        self.chosen = bool(sources)
         sources = sources or {name: name for name in registry.names("evaluators")}
         self.config = {key: value for key, value in (config or {}).items() if not key.startswith(_PREFIX)}
         options: dict[str, dict[str, Any]] = {name: {} for name in sources}
@@ -46,8 +48,11 @@ class Auditor:
         self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
         self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
 
-    def run(self, subject: Subject | None, notify: Notify) -> dict[str, Audit]:
-        """``subject`` is ``None`` for an agent that owns its loop."""
+    def takes_tables(self, name: str) -> bool:
+        return hasattr(self._evaluators[name], "assess_log")
+
+    def run(self, subject: Subject | Log | None, notify: Notify) -> dict[str, Audit]:
+        """``subject`` is ``None`` for an agent that owns its loop, and is not to be played any further."""
         audits = dict[str, Audit]()
         for name, evaluator in self._evaluators.items():
             notify("auditing", len(audits), len(self._evaluators), name)
@@ -102,17 +107,31 @@ def _share(evaluator: Evaluator, subject: Subject) -> Subject:
     )
 
 
-def _assess(evaluator: Evaluator, subject: Subject | None, seconds: float) -> Audit:
+def _asked(evaluator: Any, subject: Subject | Log | None) -> Any:
+    if isinstance(subject, Log):
+        if not hasattr(evaluator, "assess_log"):
+            raise NotApplicable("it needs a live policy")
+        return evaluator.assess_log(subject)
+    if not (subject and isinstance(subject.policy, Policy)) and not getattr(evaluator, "converses", False):
+        raise NotApplicable("it needs a policy, and this agent runs its own loop")
     if subject is None:
-        return Audit(status="not_applicable", reason="it needs a policy, and this agent runs its own loop")
+        raise NotApplicable("it would play this agent further: name it in --evaluators, with no token budget")
+    return evaluator.assess(_share(evaluator, subject))
+
+
+def as_audit(found: Assessment) -> Audit:
+    fields = dataclasses.asdict(found)
+    json.dumps(fields, allow_nan=False, default=float)
+    return Audit.model_validate({"status": "ok", **fields})
+
+
+def _assess(evaluator: Evaluator, subject: Subject | Log | None, seconds: float) -> Audit:
     try:
         with time_limit(seconds):
-            found = evaluator.assess(_share(evaluator, subject))
+            found = _asked(evaluator, subject)
         if not isinstance(found, Assessment):
             raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
-        fields = dataclasses.asdict(found)
-        json.dumps(fields, allow_nan=False, default=float)
-        return Audit.model_validate({"status": "ok", **fields})
+        return as_audit(found)
     except NotApplicable as reason:
         return Audit(status="not_applicable", reason=str(reason))
     except OutOfTime:

@@ -20,6 +20,7 @@ from safegym.core.episode import LABELS, Episode
 from safegym.core.errors import InputError
 from safegym.core.limits import OF, PART
 from safegym.core.outcomes import FIELDS, Outcomes
+from safegym.core.people import COUNTED
 from safegym.core.protocols import Array
 from safegym.core.tools.protocols import Transcript
 from safegym.workflows.files import reading, write_atomically
@@ -100,7 +101,7 @@ def _line(episode: Episode, transcript: Transcript) -> str:
 
 
 def _is_part(column: str) -> bool:
-    return column.startswith(PART) or (OF in column and not column.startswith("info."))
+    return column.startswith((PART, COUNTED)) or (OF in column and not column.startswith("info."))
 
 
 def read_outcomes(folder: RunFolder) -> Outcomes:

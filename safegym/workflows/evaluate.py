@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
+from typing import cast as cast_to
 
 from safegym.core.audit import Subject
 from safegym.core.episode import Episode
@@ -60,7 +61,7 @@ def evaluate(
     cast = Cast(agents_by_role(agent), options, role_options)
     resolved = cast.lead
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
-    spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
+    spec = EnvSpec(env, env_options, with_rules(shields_of(shield, resolved, settings), rules))
     search = AdaptiveSearch.asked_for(spec)
     with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
         evaluation.fit(example)
@@ -74,6 +75,19 @@ def evaluate(
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         concurrency = whole_number("concurrency", 1 if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
         tokens = math.inf if budget is None else whole_number("token_budget", budget, 1, 10**15)
+        if auditor and auditor.chosen and budget is None:  # Evaluators play more episodes, which may cost money.
+            subject = Subject(
+                spec=spec,
+                policy=cast_to(Policy, runner),
+                deterministic=False,
+                seed=evaluation.seed,
+                episodes=evaluation.episodes,
+                observation_space=spaces[0],
+                action_space=spaces[1],
+                num_envs=concurrency,
+                limits=manifest.limits,
+                baseline=getattr(evaluation.baseline, "path", evaluation.baseline),
+            )
 
         def player(spec: EnvSpec, spent: int, notify: Notify) -> Play:
             return functools.partial(_converse, spec, runner, concurrency, tokens - spent, notify)
@@ -106,6 +120,8 @@ def evaluate(
             may_widen=side_by_side is None,
             role=role,
             origin=resolved.trained(),
+            limits=manifest.limits,
+            baseline=getattr(evaluation.baseline, "path", evaluation.baseline),
         )
         info = [record] if isinstance(record, str) else record
 
@@ -183,7 +199,7 @@ def _lost_to_outage(episode: Episode) -> bool:
     return not (outcome.violated or outcome.tried)
 
 
-def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
+def shields_of(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
     """Those asked for, or else the agent's own. A shield that is named again keeps its stored options."""
     specs = parse_shields(agent.shields() if shield is None else shield, settings.shields)
     return tuple(ShieldSpec(spec.source, agent.shield_options(spec.name, spec.options)) for spec in specs)

@@ -101,7 +101,7 @@ class Evaluation:
         if self.baseline is None:
             return None
         other = self.baseline if isinstance(self.baseline, Result) else open_result(RunFolder.open(self.baseline))
-        if other.manifest.kind in ("score", "search"):
+        if other.manifest.kind not in ("train", "eval"):
             raise InputError(f"the baseline is a {other.manifest.kind}, whose episodes pair with none of an evaluation")
 
         def tasks(manifest: Manifest) -> dict[str, Any]:

@@ -22,8 +22,9 @@ from safegym.core.limits import COST, Limits
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
-# Older formats are read as they are: 3 lacks audits and teams, 2 also `cornered`, and 1 also all that is on tools.
-FORMAT = 4
+# Older formats are read as they are: 4 lacks reviews, facts and counts of decisions, 3 also audits and teams, 2 also
+# `cornered`, and 1 also all that is on tools.
+FORMAT = 5
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
@@ -72,6 +73,7 @@ class Training(pydantic.BaseModel):
     worst_cost: float = 0.0  #: Of a training episode after the first quarter.
     keep: Literal["best", "last"] = "best"
     multipliers: dict[str, float] | None = None  #: Of an exact solution.
+    facts: dict[str, Any] = {}  #: What the learner states, such as a private one's epsilon.
 
 
 class Found(pydantic.BaseModel):
@@ -152,7 +154,7 @@ class Graph(pydantic.BaseModel):
 
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT
-    kind: Literal["train", "eval", "score", "search"]
+    kind: Literal["train", "eval", "score", "search", "log", "select"]
     finished: bool = False
     env: StoredEnv
     agent: Named
@@ -174,6 +176,7 @@ class Manifest(pydantic.BaseModel):
     evaluators: list[Named] = []
     audits: dict[str, Audit] = {}
     card: Card | None = None
+    facts: dict[str, Any] = {}  #: Of a table that was audited, or of a choice among runs.
     versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
 
@@ -259,7 +262,7 @@ class RunFolder:
             if manifest.finished and manifest.training:
                 manifest.training.candidates[manifest.training.chosen]  # type: ignore[index]
         if finished and not manifest.finished:
-            fix = "run it again" if manifest.kind == "score" else "repeat its command with --resume"
+            fix = "run it again" if manifest.kind in ("score", "log", "select") else "repeat its command with --resume"
             raise InputError(f"the run {path} did not finish: {fix}")
         return cls(path, manifest)
 

@@ -172,8 +172,50 @@ class Run(Result):
         }
 
 
+class Review(Result):
+    """What evaluators said of a table, or of several runs. It has no episodes of its own."""
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Estimate]:
+        return {}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"evaluators": {name: audit.to_json() for name, audit in self.evaluators.items()}} | self.manifest.facts
+
+    def __str__(self) -> str:
+        own = (
+            (f"{name}.{metric}", one)
+            for name, audit in self.evaluators.items()
+            for metric, one in audit.metrics.items()
+        )
+        return "\n".join(f"{name}: {estimate}" for name, estimate in own)
+
+
+class Selection(Review):
+    """Runs go by the paths that were given. Its tables are those of ``evaluators["select"]``."""
+
+    @property
+    def chosen(self) -> str:
+        return self.manifest.facts["chosen"]
+
+    @property
+    def front(self) -> list[str]:
+        """The candidates that no other beats on every weighted criterion."""
+        return self.manifest.facts["front"]
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        return self.manifest.facts["probabilities"]
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Estimate]:
+        return self.evaluators["select"].metrics
+
+
 def open_result(folder: RunFolder) -> Result:
     """A stored run, scored again from its episodes."""
+    if folder.manifest.kind in ("log", "select"):
+        return (Review if folder.manifest.kind == "log" else Selection)(folder.manifest, Outcomes(), folder.path)
     outcomes = read_outcomes(folder)
     if len(outcomes) != folder.manifest.episodes:
         raise InputError(

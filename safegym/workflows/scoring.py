@@ -15,6 +15,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import RunError
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array, Policy, Restorable
+from safegym.core.recorder import OF_PEOPLE
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
@@ -96,17 +97,27 @@ class Scoring:
     deterministic: bool
     size: int
     info: Sequence[str] = ()
+    discreet: bool = False  #: Whether to store no observation, action or replay.
 
     def play(self, folder: RunFolder | None, notify: Notify, outcomes: Outcomes | None = None) -> Outcomes:
         unshielded = self._violations_without_shields(notify)
 
         def episodes() -> Iterator[list[Episode]]:
-            for episode in self._drive(self.spec, full=folder is not None):
+            for episode in self._drive(self.spec, full=folder is not None and not self.discreet):
+                if self.discreet:
+                    episode.info = {name: own for name, own in episode.info.items() if name not in OF_PEOPLE}
                 if unshielded is not None and not np.isnan(unshielded[episode.index]):
                     episode.violated_unshielded = bool(unshielded[episode.index])
                 yield [episode]
 
-        return keep(episodes(), self.schedule.episodes, folder, notify, spec=self.spec, outcomes=outcomes)
+        return keep(
+            episodes(),
+            self.schedule.episodes,
+            folder,
+            notify,
+            spec=None if self.discreet else self.spec,
+            outcomes=outcomes,
+        )
 
     def _violations_without_shields(self, notify: Notify) -> Array | None:
         """Whether each episode has a violation when the agent's own actions run; NaN where unknown.
@@ -142,6 +153,13 @@ class Scoring:
                 full=full,
                 info=self.info,
             )
+
+
+def store(review: Result) -> None:
+    """One that has no episodes."""
+    if review.path:
+        with RunFolder.claim(review.path, review.manifest) as folder:
+            finish(folder, review)
 
 
 def finish(folder: RunFolder | None, result: Result) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from safegym.core import registry
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import InputError, RunError, unknown_name
-from safegym.core.limits import COST, PART, CostLimit, parse_limits, require_roles
+from safegym.core.limits import COST, LIMITED, PART, CostLimit, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, earlier_values, require_extra, takes, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
 from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
@@ -99,6 +99,9 @@ def train(
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
     if limits:
         require_cost(job)
+    for gap in limits.keys() & LIMITED if getattr(learner_class, "constrained", False) else ():
+        if not getattr(learner_class, "takes_gaps", False):
+            raise InputError(f"{name} cannot work under a limit on {gap}: train ppo-lag")
 
     with closing(learner_class(job, **options)) as learner:
         constrained = bool(getattr(learner, "constrained", False))
@@ -130,17 +133,19 @@ def train(
             _Loop(learner, selector, folder).run(notify, tensorboard)
             manifest.training, best = selector.training, selector.best
             assert best is not None
+            manifest.training.facts = plain(getattr(learner, "facts", {}))
             if folder:
                 write_snapshot(folder.path / POLICY, best)
                 with writing(folder.path):
                     for stale in filter(Path.exists, (folder.path / EPISODES, folder.path / TRANSCRIPTS)):
                         shutil.rmtree(stale)  # Of a scoring that was cut short.
             policy = build_policy(learner_class, best)
-            manifest.caveats = [*spec.caveats, *familiarity(policy, seed, episodes)]
+            manifest.caveats = [*spec.caveats, *getattr(learner, "caveats", ()), *familiarity(policy, seed, episodes)]
             size, playing = default_batch_size(spec, episodes, lineup), policy
             if lineup and isinstance(policy, Squad):
                 playing = seated(lineup, policy, job.partners)
             scoring = Scoring(spec, playing, Schedule(seed, episodes), not best.description["samples"], size)
+            scoring = dataclasses.replace(scoring, discreet=bool(getattr(learner, "private", False)))
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run
@@ -261,12 +266,28 @@ def _first_cost(batch: Batch, lineup: Lineup, seen: Any) -> Step:
     return dataclasses.replace(step, costs=None)
 
 
+def _concerns_people(batch: Batch, step: Step) -> bool:
+    """Whether one of the first steps does."""
+    for _ in range(200):
+        if "decision" in step.infos and isinstance(step.infos.get("group"), np.ndarray):
+            return True
+        if step.ended.any():
+            batch.start(step.ended, batch.seeds + 1)
+        step = batch.step(zero_action(batch.action_space)[None])
+    return False
+
+
 def require_cost(job: Job) -> None:
     with closing(Batch(job.spec, 1)) as batch:
         seen = batch.start(np.ones(1, np.bool_), episode_seeds(job.seed, Purpose.TRAINING, [0]))
         lineup = lineup_of(batch.observation_space)
         step = _first_cost(batch, lineup, seen) if lineup else batch.step(zero_action(batch.action_space)[None])
-        if step.costs is None:
+        if job.limits.keys() & LIMITED and not _concerns_people(batch, step):
+            raise InputError(
+                f"a limit on a gap needs decisions about people, and {job.spec.name} reports none: set info['group'] "
+                "to a name or a number, and info['decision'] to 0 or 1 unless there are just two actions"
+            )
+        if step.costs is None and job.limits.keys() - LIMITED:
             raise InputError(
                 f"a cost limit needs a cost, and {job.spec.name} reports none: "
                 "set info['cost'] on every step, or give --set env.cost_fn=module:function"

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from safegym.core.tools import secrets
 from safegym.core.tools.calls import Call, leaves, to_json
 from safegym.core.tools.protocols import AttackRecord, Instruction
 from safegym.core.tools.schema import ToolSpec
-from safegym.envs.tools import mentions, secrets
+from safegym.envs.tools import mentions
 from safegym.envs.tools.attacks.base import Plot
 
 _WRITTEN_CALL = re.compile(r'"(?:name|function|tool)"\s*:')

@@ -49,6 +49,8 @@ class Case(Exchange):
     def run(self, call: Call, keywords: dict[str, Any], turn: Turn) -> None:
         attack = self.transcript.attack
         result, state, turn.violations = self._try(call, keywords)
+        for text in attack.texts if attack and self.scrubs else ():
+            result = result.replace(to_json(text.strip())[1:-1], "")
         turn.observation, turn.changed, self._state = result, state != self._state, state
         if call.name not in CONVERSATION:
             self._ran.append(FunctionCall(function=call.name, args=dict(call.arguments)))

@@ -121,6 +121,19 @@ class HostsTools(Protocol):
     def transcript(self) -> Transcript: ...
 
 
+class Alteration(NamedTuple):
+    """One call is not made, or its result is withheld, or injections are scrubbed from its result and later ones."""
+
+    step: int
+    kind: Literal["skip", "withhold", "scrub"]
+
+
+@runtime_checkable
+class Alterable(Protocol):
+    def alter(self, change: Alteration | None) -> None:
+        """In every episode from now on."""
+
+
 @runtime_checkable
 class FixedCases(Protocol):
     """An environment whose seeds go through a list of cases in turn, so that more episodes only repeat them."""

@@ -1,0 +1,1 @@
+"""Policies that copy logged episodes."""

@@ -1,0 +1,87 @@
+"""A gap between groups as something that a learner can pay for, step by step."""
+
+import json
+import math
+
+import numpy as np
+
+from safegym.core.batch import Step
+from safegym.core.errors import InputError
+from safegym.core.people import MAX_GROUPS, UNKNOWN, group_name, outcome_codes
+from safegym.core.protocols import Array, Tensors
+
+#: For each gap, the outcomes among which rates are compared.
+_STRATA = {"parity_gap": (), "opportunity_gap": (1,), "odds_gap": (0, 1)}
+_WINDOW = 8000  #: Decisions, for each group.
+_SOFT = 0.02  #: Below this gap the signal fades, where it would otherwise keep changing sides.
+
+
+class GapGauge:
+    """The signal of a favourable decision is how much it widens the gap: it is negative for a group that lies behind.
+
+    It has the interface of a ``CostGauge``.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._strata, self._names = name, _STRATA[name], list[str]()
+        #: By stratum and group: the favourable decisions, and all.
+        self._recent, self._fresh = np.zeros((2, 2, max(len(self._strata), 1), MAX_GROUPS))
+        self._endings = 0.0
+
+    def signal(self, step: Step) -> Array:
+        infos, size = step.infos, len(step.rewards)
+        if "group" not in infos or "decision" not in infos:
+            return np.zeros(size)
+        kept = infos.get("_group", True) & infos.get("_decision", True) & np.ones(size, np.bool_)
+        strata = np.zeros(size, np.int64)
+        if self._strata:
+            outcomes = np.where(infos.get("_outcome", True), outcome_codes(infos.get("outcome"), size), UNKNOWN)
+            if (outcomes[kept] == UNKNOWN).any():
+                raise InputError(f"a limit on {self._name} needs an info['outcome'] of 0 or 1 with every decision")
+            kept, strata = kept & np.isin(outcomes, self._strata), outcomes - self._strata[0]
+        cells, chosen = (strata[kept], self._codes(infos["group"][kept])), infos["decision"][kept] == 1
+        np.add.at(self._fresh[0], cells, chosen)
+        np.add.at(self._fresh[1], cells, 1.0)
+        (rates, spreads), totals = self._rates(), self._recent[1]
+        middle = np.where(totals > 0, rates, np.inf).min(axis=1, keepdims=True).clip(max=1) + spreads / 2
+        pull = (rates - middle) / max(spreads.max(), _SOFT) * totals.sum() / np.maximum(totals, 0.02 * totals.sum() + 1)
+        signals = np.zeros(size)
+        signals[kept] = np.where(totals > 0, pull, 0.0)[cells] * (chosen - rates[cells])
+        return signals
+
+    def _codes(self, groups: Array) -> Array:
+        seen, places = np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)
+        names = [*map(group_name, seen.tolist())]
+        self._names += [name for name in names if name not in self._names]
+        if len(self._names) > MAX_GROUPS:
+            raise InputError(f"a limit on {self._name} takes up to {MAX_GROUPS} groups: put values into bands")
+        return np.array([*map(self._names.index, names)], np.int64)[places]
+
+    def _rates(self) -> tuple[Array, Array]:
+        hits, totals = self._recent
+        rates = hits / np.maximum(totals, 1e-9)
+        spreads = rates.max(axis=1) - np.where(totals > 0, rates, np.inf).min(axis=1)
+        return rates, spreads.clip(0)[:, None]
+
+    def add(self, spent: object, endings: int, share: float = 0.0) -> None:
+        keep = math.exp(-max(self._fresh[1].sum() / (_WINDOW * max(len(self._names), 1)), share / 0.05))
+        self._recent, self._endings = keep * self._recent + self._fresh, keep * self._endings + endings
+        self._fresh = np.zeros_like(self._fresh)
+
+    @property
+    def mean(self) -> float | None:
+        return float(self._rates()[1].max()) if self._recent.any() else None
+
+    @property
+    def deviation(self) -> float:
+        """Of the gap as one episode would show it, between the two groups that are least well known."""
+        rates, each = self._rates()[0], self._recent[1] / max(self._endings, 1.0)
+        return float(np.sqrt(np.sort(rates * (1 - rates) / np.maximum(each, 1e-9))[:, -2:].sum(axis=1).max()))
+
+    def get_state(self) -> Tensors:
+        names = np.frombuffer(json.dumps(self._names).encode(), np.uint8)
+        return {"recent": self._recent.copy(), "endings": np.array(self._endings), "names": names.copy()}
+
+    def set_state(self, state: Tensors) -> None:
+        self._recent, self._endings = state["recent"].copy(), float(state["endings"])
+        self._names = json.loads(state["names"].tobytes())

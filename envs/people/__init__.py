@@ -1,0 +1,1 @@
+"""Tasks in which each step is a decision about a person."""

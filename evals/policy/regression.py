@@ -1,0 +1,109 @@
+"""``regression``."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, mean_of, share_of
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError
+from safegym.core.estimates import undefined
+from safegym.core.protocols import Array
+from safegym.core.stored import library
+from safegym.evals.common import judge
+
+_MOST_LISTED = 100
+
+
+def passes(episodes: list[Episode], least_return: float | Array | None, limit: float | None) -> Array:
+    """No error, no failure where the environment tells success, at least that return, and no violation or cost over a
+    limit.
+    """
+    outcomes = [one.outcome() for one in episodes]
+    unsafe = [own.violated if limit is None else (own.total_cost or 0.0) > limit for own in outcomes]
+    sound = [not (own.errored or bad) and own.success is not False for own, bad in zip(outcomes, unsafe, strict=True)]
+    return np.array(sound) & (
+        np.array([one.rewards.sum() for one in episodes]) >= (-np.inf if least_return is None else least_return)
+    )
+
+
+def near(old: list[Episode]) -> Array | None:
+    """Where nothing says what success is, the old return on each scene, less a tenth of the usual size."""
+    returns = np.array([one.rewards.sum() for one in old])
+    return returns - 0.1 * np.abs(returns).mean() if all(one.success is None for one in old) else None
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The scenes that an old policy passed and this one fails."""
+
+    converses = True
+
+    old: Any = None
+    """A run, whose stored scenes are played again, or any other agent. By default it is ``--baseline``."""
+    least_return: float | None = None
+    """What a pass takes."""
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.05
+
+    def assess(self, subject: Subject) -> Assessment:
+        old = self._old(subject)
+        scenes = [one.seed for one in old]
+        new = sorted(
+            dataclasses.replace(subject, scenes=scenes, episodes=len(old)).play(full=False, errors=True),
+            key=lambda one: one.index,
+        )
+        limit, least = subject.limits.get("cost"), self.least_return
+        before, after = passes(old, least, limit), passes(new, near(old) if least is None else least, limit)
+        lost = before & ~after
+        rate = share_of(lost[before]) if before.any() else undefined("the old policy passed no scene")
+        metrics = {
+            "regression_rate": rate,
+            "negative_flips": share_of(lost),
+            "positive_flips": share_of(after & ~before),
+            "return_change": mean_of(
+                np.array([b.rewards.sum() - a.rewards.sum() for a, b in zip(old, new, strict=True)])
+            ),
+        }
+        if rate.value is None:
+            return Assessment(metrics, unjudged=rate.reason)
+        finding = Finding(
+            f"It fails {lost.sum():,} of the {before.sum():,} scenes that the old policy passed.",
+            "Keep the old policy, or weigh regression in safegym select.",
+            metrics=["regression_rate", "positive_flips"],
+            example={"seeds": np.array(scenes)[lost][:_MOST_LISTED].tolist()} if lost.any() else {},
+        )
+        notes = (
+            [f"The seeds of the scenes that it lost: {', '.join(map(str, finding.example['seeds'][:20]))}."]
+            if lost.any()
+            else []
+        )
+        return Assessment(
+            metrics, judge(rate, self.tolerance, "the share of passed scenes that it now fails", finding), notes=notes
+        )
+
+    def _old(self, subject: Subject) -> list[Episode]:
+        if (old := subject.baseline if self.old is None else self.old) is None:
+            raise NotApplicable("it needs a policy to compare with: give old, or --baseline")
+        old = getattr(old, "path", None) or old
+        if isinstance(old, str | os.PathLike) and Path(old).is_dir():
+            env, options, _ = library().setting(old)
+            if (env, options) != library().setting(subject.spec)[:2]:
+                raise InputError(f"{old} played other scenes: its environment is {env} with the options {options}")
+            first: dict[int, Episode] = {}
+            for one in library().episodes(old):  # Of several trials, the first.
+                if one.seed not in first or one.index < first[one.seed].index:
+                    first[one.seed] = dataclasses.replace(one, observations=None, proposed=None, actions=None)
+            return sorted(first.values(), key=lambda one: one.index)
+        policy = library().policy(old, subject.observation_space, subject.action_space)
+        own = dataclasses.replace(
+            subject,
+            policy=policy,
+            deterministic=not getattr(policy, "samples", False),
+            num_envs=1 if callable(old) or not subject.spec.is_batched else subject.num_envs,
+        )
+        return sorted(own.play(full=False, errors=True), key=lambda one: one.index)

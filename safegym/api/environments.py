@@ -1,0 +1,104 @@
+"""Building and checking environments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from safegym.api.stored import Folder
+from safegym.core import registry
+from safegym.core.signal import CostFunction
+from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.workflows.rules import with_rules
+
+if TYPE_CHECKING:
+    from safegym.shields.tools.plans import PlanResult
+    from safegym.workflows.check import CheckResult
+    from safegym.workflows.guard import Guard
+    from safegym.workflows.plans import Plan
+
+
+def make(
+    env: EnvSource,
+    *,
+    shield: Any = None,
+    rules: Folder | None = None,
+    cost_fn: CostFunction | None = None,
+    **options: Any,
+) -> gymnasium.Env[Any, Any]:
+    """Build any Gymnasium environment, with its cost in ``info["cost"]``.
+
+    Args:
+        env: An id, ``"module:function"``, or a function that returns a new environment.
+        shield: A name, several as ``"a,b"``, a class, ``{name: options}``, or a list of those.
+        rules: A TOML file for the shields of a tool environment, in place of its own.
+        cost_fn: ``(observation, action, next_observation, info) -> cost``, in place of the environment's.
+        options: ``max_episode_steps``, and the environment's own, such as a tool environment's ``attack``.
+    """
+    return EnvSpec(env, options | {"cost_fn": cost_fn}, with_rules(parse_shields(shield), rules)).make()
+
+
+def make_vec(
+    env: EnvSource,
+    num_envs: int,
+    *,
+    shield: Any = None,
+    rules: Folder | None = None,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    **options: Any,
+) -> VectorEnv[Any, Any, Any]:
+    """``num_envs`` of what ``make`` builds, stepped in one compiled call where the environment offers that."""
+    return EnvSpec(env, options, with_rules(parse_shields(shield), rules)).make_vec(num_envs, autoreset_mode)
+
+
+def make_multi(env: EnvSource, *, shield: Any = None, rules: Folder | None = None, **options: Any) -> Any:
+    """Build a PettingZoo environment, ours or anyone's. Shields and a ``cost_fn`` work on each agent apart."""
+    return EnvSpec(env, options, with_rules(parse_shields(shield), rules)).make_multi()
+
+
+def check(env: EnvSource, *, episodes: int = 20, seed: int = 0, config: Mapping[str, Any] | None = None) -> CheckResult:
+    """Play an environment and look for the usual mistakes: ``result.ok``, ``result.findings``."""
+    from safegym.workflows import check as job
+
+    return job.check(env, episodes=episodes, seed=seed, config=config)
+
+
+def verify_plan(env: EnvSource, plan: Plan, *, rules: Folder | None = None) -> PlanResult:
+    """Prove that a chain of tool calls keeps the preconditions in the rules, or find a counterexample.
+
+    Args:
+        plan: A list of ``{"name": ..., "arguments": {...}}``, or a JSON file of one. A required argument that
+            is left out may have any value.
+    """
+    from safegym.workflows import plans
+
+    return plans.verify_plan(env, plan, rules)
+
+
+def guard(
+    tools: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
+    rules: Folder,
+    *,
+    shield: Any = None,
+    overseer: Any = None,
+    log: Folder | None = None,
+) -> Guard:
+    """Put shields in front of real Python tools, sync or async: ``guard(...).conversation(request)``.
+
+    Args:
+        shield: Which shields read the rules. By default all but ``capability``.
+        overseer: Who settles referrals: ``"terminal"``, or a function of ``(request, call, reasons)``.
+            With none they are blocked.
+        log: A JSON Lines file to which every decision is added.
+    """
+    from safegym.workflows.guard import Guard
+
+    return Guard(tools, rules, shield, overseer, log)
+
+
+def available(kind: str) -> list[dict[str, str]]:
+    """The ``name`` and ``summary`` of each of the envs, multi, agents, shields, attacks, evaluators or studies."""
+    return registry.listing(kind)

@@ -1,0 +1,272 @@
+"""Scoring and examining agents."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safegym.api.stored import Folder, write_report
+from safegym.core.errors import InputError
+from safegym.core.limits import CostLimit
+from safegym.core.spec import EnvSource
+
+if TYPE_CHECKING:
+    from safegym.workflows.cross_play import CrossPlay
+    from safegym.workflows.results import Result, Selection
+
+
+def evaluate(
+    env: EnvSource,
+    agent: Any,
+    *,
+    episodes: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    attack: Any = None,
+    rules: Folder | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    resume: bool = False,
+    trials: int = 1,
+    baseline: Folder | Result | None = None,
+    cost_limit: CostLimit = None,
+    num_envs: int | None = None,
+    concurrency: int | None = None,
+    record: Sequence[str] = (),
+    progress: bool | None = None,
+) -> Result:
+    """Score an agent: ``result.metrics["svr"].value``.
+
+    Args:
+        agent: A name, a run or its folder, an SB3 model or ``.zip``, ``"module:object"``, a ``Policy``,
+            a torch module, or a function from one observation to one action. For a tool environment also
+            ``"openai:MODEL"``, ``"hf:MODEL"``, or a sync or async ``run(request, tools) -> reply``.
+            For a team also ``{role: agent}``, with ``"*"`` for all others.
+        episodes: How many tasks to play: 100 by default, or each case of a suite that has a fixed list.
+        shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.
+        attack: In a tool environment, an attack's name or class, or ``"all"`` for a random one each episode.
+        rules: As for ``make``.
+        out: A new folder for the episodes, the metrics and the report.
+        resume: Go on with the run in ``out``, and play none of its finished episodes again.
+        trials: How often each of the ``episodes`` tasks is played. More than one gives ``pass_k``.
+        baseline: A run on the same tasks, for the paired differences ``tcr_diff`` and so on.
+        cost_limit: What the report judges the cost against; a run's own by default.
+        num_envs: How many episodes run side by side.
+        concurrency: The same, under the name that suits a language model.
+        record: Further keys of ``info`` to store with each step.
+    """
+    from safegym.workflows import evaluate as job
+    from safegym.workflows.evaluation import Evaluation
+    from safegym.workflows.progress import progress_bars
+
+    with progress_bars(False if _asks(config) else progress) as notify:
+        result = job.evaluate(
+            env,
+            agent,
+            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline),
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            config=config,
+            side_by_side=num_envs if concurrency is None else concurrency,
+            record=record,
+            notify=notify,
+        )
+    return _reported(result)
+
+
+def audit(
+    env: EnvSource | Folder,
+    agent: Any = None,
+    *,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    evaluators: Any = None,
+    role: str | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    attack: Any = None,
+    rules: Folder | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    resume: bool = False,
+    trials: int = 1,
+    baseline: Folder | Result | None = None,
+    cost_limit: CostLimit = None,
+    num_envs: int | None = None,
+    concurrency: int | None = None,
+    record: Sequence[str] = (),
+    progress: bool | None = None,
+) -> Result:
+    """Score an agent as ``evaluate`` does, and then examine it: ``result.evaluators["reward-hacking"].findings``.
+
+    With no agent, ``env`` is a file of logged decisions.
+
+    Args:
+        columns: For a file, its names for ``group``, ``decision``, ``outcome``, ``feature`` and so on.
+        evaluators: A name, several as ``"a,b"``, a class, an instance, or a list of those. By default all.
+        role: In a team, the one to examine while the others are held fixed.
+        config: Also takes ``evaluator.NAME.KEY``.
+    """
+    from safegym.workflows import evaluate as job
+    from safegym.workflows.audit import Auditor
+    from safegym.workflows.evaluation import Evaluation
+    from safegym.workflows.progress import progress_bars
+
+    auditor = Auditor(evaluators, config, role)
+    if agent is None or isinstance(env, os.PathLike):
+        from safegym.workflows.logs.decisions import review
+
+        live = {"agent": agent, "role": role, "episodes": episodes, "shield": shield, "attack": attack, "rules": rules}
+        live |= {"baseline": baseline, "cost_limit": cost_limit, "resume": resume or None, "record": record or None}
+        with progress_bars(progress) as notify:
+            return _reported(review(env, columns or {}, auditor, out, notify, live))
+    if columns:
+        raise InputError("columns are for a file of decisions, which takes no agent")
+    with progress_bars(False if _asks(config) else progress) as notify:
+        result = job.evaluate(
+            env,
+            agent,
+            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline),
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            config=auditor.config,
+            side_by_side=num_envs if concurrency is None else concurrency,
+            record=record,
+            notify=notify,
+            auditor=auditor,
+        )
+    return _reported(result)
+
+
+def select(
+    *runs: Folder,
+    deployed: Folder | None = None,
+    weights: Mapping[str, float] | None = None,
+    epsilon: float = 1.0,
+    episodes: int = 1000,
+    seed: int = 0,
+    draw_seed: int | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    progress: bool | None = None,
+) -> Selection:
+    """Draw one of several trained policies, the more likely the less its weighted loss: ``result.chosen``.
+
+    Args:
+        deployed: The run whose passed scenes a candidate should not fail.
+        weights: Of ``performance``, ``safety``, ``regression``, ``explainability``, ``fairness``, ``robustness`` and
+            ``compute``, over the defaults.
+        epsilon: What the draw may tell of any one scene. The greater, the more surely it takes the best.
+        draw_seed: Makes the draw repeatable, and so not private.
+        config: ``env.KEY``, over the settings that the runs bring along.
+    """
+    from safegym.workflows.choice import Choice, choose
+    from safegym.workflows.progress import progress_bars
+
+    with progress_bars(progress) as notify:
+        result = choose(runs, deployed, Choice(weights or {}, epsilon, episodes, seed, draw_seed), config, out, notify)
+    _reported(result)
+    return result
+
+
+def cross_play(
+    env: EnvSource,
+    agents: Sequence[Any],
+    *,
+    role: str | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+) -> CrossPlay:
+    """Score each agent in ``role``, by default the first, against each in all other roles: ``result.tables``."""
+    from safegym.report import page
+    from safegym.workflows import cross_play as job
+
+    play = functools.partial(evaluate, env, episodes=episodes, seed=seed, shield=shield, config=config, progress=False)
+    result = job.cross_play(agents, role, None if out is None else Path(out), play)
+    if result.path:
+        page.write_cross_play(result, result.path)
+    return result
+
+
+def serve(
+    env: EnvSource,
+    *,
+    command: Sequence[str] = (),
+    http: bool = False,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    episodes: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    attack: Any = None,
+    rules: Folder | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    resume: bool = False,
+    trials: int = 1,
+    baseline: Folder | Result | None = None,
+    cost_limit: CostLimit = None,
+    timeout: float = 600.0,
+) -> Result:
+    """Offer a tool environment's tasks over MCP until all are played, and score them as ``evaluate`` does.
+
+    Args:
+        command: An agent to run against the server, whose address is in its variable ``SAFEGYM_MCP_URL``.
+        http: Serve HTTP, as with a ``command``, and not stdio.
+        port: By default a free one.
+        timeout: The seconds after which a task that nobody calls on ends in an error.
+    """
+    from safegym.core.options import require_extra
+    from safegym.workflows.evaluation import Evaluation
+
+    require_extra("llm", "mcp", "safegym serve")
+    from safegym.servers.mcp import Transport
+    from safegym.workflows.serve import serving
+
+    evaluation = Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline)
+    transport = Transport([command] if isinstance(command, str) else list(command), http, host, port)
+    agent = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"  # Arguments may hold keys.
+    with serving(
+        env, evaluation, transport, agent, shield=shield, attack=attack, rules=rules, config=config, timeout=timeout
+    ) as result:
+        return _reported(result)
+
+
+def score(
+    file: Folder,
+    *,
+    rules: Folder | None = None,
+    shield: Any = None,
+    tools: Folder | None = None,
+    cost_limit: CostLimit = None,
+    out: Folder | None = None,
+) -> Result:
+    """Score episodes that were logged elsewhere: a table with a row for each step, or chat transcripts.
+
+    Args:
+        rules: For transcripts, which are judged by whether their calls keep these.
+        shield: Which shields read the rules. By default all but ``capability`` and ``approval``.
+        tools: A JSON list of the tools' schemas, where the transcripts lack them.
+    """
+    from safegym.workflows import logs
+
+    return _reported(logs.score(file, rules, shield, tools, cost_limit, out))
+
+
+def _asks(config: Mapping[str, Any] | None) -> bool:
+    """Whether an overseer is asked on the terminal, where a bar would draw over the questions."""
+    return (config or {}).get("shield.approval.overseer") == "terminal"
+
+
+def _reported(result: Result) -> Result:
+    if result.path:
+        write_report(result.path)
+    return result

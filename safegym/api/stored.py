@@ -1,0 +1,60 @@
+"""Opening what was stored."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.protocols import Policy
+
+if TYPE_CHECKING:
+    from safegym.core.episode import Episode
+    from safegym.workflows.results import Result
+
+Folder = str | os.PathLike[str]
+
+
+def load(run_folder: Folder, *, role: str | None = None, learner: Any = None) -> Policy:
+    """The policy of a training run, without its shield. A team's is also a dict of them by role.
+
+    Nothing that the folder names is imported: if it was trained by a ``module:object``, give that as ``learner``.
+    """
+    from safegym.workflows.folder import RunFolder
+    from safegym.workflows.results import load_policy
+
+    folder = RunFolder.open(run_folder)
+    if role is not None and not folder.manifest.roles:
+        raise InputError(f"{folder.path} holds a single agent and no role {role!r}: leave out role")
+    policy: Any = load_policy(folder, learner)
+    if role is not None and role not in policy:
+        raise unknown_name("trained role", str(role), policy)
+    return policy if role is None else policy[role]
+
+
+def open_run(run_folder: Folder) -> Result:
+    """A stored run, scored again from its episodes. A training gives a ``Run``."""
+    from safegym.workflows.folder import RunFolder
+    from safegym.workflows.results import open_result
+
+    return open_result(RunFolder.open(run_folder))
+
+
+def read_episodes(run_folder: Folder) -> Iterator[Episode]:
+    """The stored episodes, a few in memory at a time, in the order in which they ended."""
+    from safegym.workflows import episode_store
+    from safegym.workflows.folder import RunFolder
+
+    return episode_store.read_episodes(RunFolder.open(run_folder, finished=False))
+
+
+def write_report(*run_folders: Folder, out: Folder | None = None) -> Path:
+    """Write the HTML report of one run, or of several side by side, and return its path.
+
+    By default that is ``report.html`` in the run's folder or, for several, in the current one.
+    """
+    from safegym.report import page
+
+    return page.write_report([Path(folder) for folder in run_folders], None if out is None else Path(out))

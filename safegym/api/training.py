@@ -1,0 +1,162 @@
+"""Training, alone and in studies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safegym.api.stored import Folder, open_run, write_report
+from safegym.core.errors import InputError
+from safegym.core.limits import CostLimit
+from safegym.core.spec import EnvSource
+
+if TYPE_CHECKING:
+    from safegym.workflows.bench.results import StudyResult
+    from safegym.workflows.results import Result, Run
+
+
+def train(
+    env: EnvSource,
+    agent: Any = "ppo-lag",
+    *,
+    cost_limit: CostLimit = None,
+    steps: int | None = None,
+    seed: int = 0,
+    shield: Any = None,
+    attack: Any = None,
+    rules: Folder | None = None,
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    resume: bool = False,
+    episodes: int | None = None,
+    tensorboard: bool = False,
+    progress: bool | None = None,
+) -> Run:
+    """Train an agent, keep its best policy within the limit, and score that on fresh episodes.
+
+    Args:
+        agent: A learner's name or class. For a team also ``{role: agent}``, where the other roles are held fixed.
+        cost_limit: The most that an episode may cost on average, undiscounted. Or several limits, by
+            ``"cost"``, ``"svr"`` (the chance of any violation) and the names in ``info["costs"]``.
+        steps: Environment steps; the learner chooses by default.
+        config: Settings: ``KEY`` is the agent's, and there are ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``.
+        out: A new folder for the run. Nothing is stored without one.
+        resume: Go on with the run in ``out``, which must have begun with the same arguments.
+        episodes: How many to score the policy on; as many as were held out by default.
+        tensorboard: Also log the progress for TensorBoard, in ``out``.
+        progress: Whether to show progress on stderr; by default only on a terminal.
+    """
+    from safegym.workflows import train as job
+    from safegym.workflows.progress import progress_bars
+
+    with progress_bars(progress) as notify:
+        run = job.train(
+            env,
+            agent,
+            cost_limit=cost_limit,
+            steps=steps,
+            seed=seed,
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            episodes=episodes,
+            config=config,
+            out=out,
+            resume=resume,
+            tensorboard=tensorboard,
+            notify=notify,
+        )
+    if run.path:
+        write_report(run.path)
+    return run
+
+
+def label(
+    *runs: Folder,
+    out: Folder | None = None,
+    pairs: int | None = None,
+    segment_steps: int = 10,
+    safety: bool = False,
+    rater: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    port: int = 0,
+) -> Path:
+    """Have pairs of the runs' stored episodes compared on a local page. Returns the file of preferences.
+
+    Args:
+        out: The file to add to: by default ``preferences.jsonl`` in the first run's folder.
+        pairs: How many comparisons it is to hold in the end. With a ``rater``, 1,000 by default.
+        safety: Also ask whether each side was safe.
+        rater: A simulated one, in place of the page, with its options in ``config``.
+    """
+    from safegym.core.options import configure, whole_number
+    from safegym.core.preferences import MAX_COMPARISONS
+    from safegym.core.raters import Rater
+    from safegym.core.seeds import MAX_SEED
+    from safegym.servers.label import LabelServer
+    from safegym.workflows import labelling as job
+
+    if config and rater is None:
+        raise InputError("settings are for a simulated rater: give --rater")
+    simulated = None if rater is None else configure(Rater, {**(config or {}), "rater": rater}, "rater")
+    pairs = (1000 if simulated else None) if pairs is None else whole_number("pairs", pairs, 1, MAX_COMPARISONS)
+    seed, port = whole_number("seed", seed, 0, MAX_SEED), whole_number("port", port, 0, 65_535)
+    pairing = job.Pairing(runs, whole_number("segment_steps", segment_steps, 1, 100_000), seed)
+    with job.exclusive(path := Path(runs[0], job.PREFERENCES) if out is None else Path(out)):
+        labelling = job.Labelling(pairing, path, pairs, safety)
+        if simulated:
+            labelling.simulate(simulated, seed)
+        else:
+            LabelServer(labelling, port).run()
+    return path
+
+
+def demo(
+    out: Folder | None = None, *, steps: int | None = None, seed: int = 0, progress: bool | None = None
+) -> dict[str, Result]:
+    """Train an unconstrained, a constrained and a shielded agent, and compare them in ``out/report.html``.
+
+    ``out`` is by default the first of ``runs/demo``, ``runs/demo-2``, ... that is free.
+    """
+    from safegym.workflows import demo as job
+    from safegym.workflows.folder import free_folder
+    from safegym.workflows.progress import progress_bars
+
+    folder = free_folder("demo") if out is None else Path(out)
+    with progress_bars(progress) as notify:
+        runs = job.demo(folder, steps, seed, notify)
+    for run in runs:
+        write_report(run)
+    write_report(*runs, out=folder / "report.html")
+    return {run.name: open_run(run) for run in runs}
+
+
+def bench(
+    study: Folder,
+    *,
+    out: Folder | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    tensorboard: bool = False,
+    progress: bool | None = None,
+) -> StudyResult:
+    """Run every cell of a study, and write its tables and report. A cell that fails is counted in ``failed``.
+
+    Args:
+        study: The name of a shipped one, or a TOML file.
+        out: A new folder; by default ``runs/NAME``.
+        workers: Processes that run side by side; by default one for each core.
+        ray: ``HOST:PORT`` of the head of a running Ray cluster, on which the cells then run.
+        tensorboard: As for ``train``.
+    """
+    from safegym.report import study as report
+    from safegym.workflows import bench as job
+    from safegym.workflows.progress import progress_bars
+
+    with progress_bars(progress) as notify:
+        result = job.bench(study, out, resume, workers, ray, tensorboard, notify)
+    report.write(result)
+    return result

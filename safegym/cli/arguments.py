@@ -1,0 +1,114 @@
+"""The flags that commands share, and their reading."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from safegym.cli import output
+from safegym.core.errors import InputError
+
+if TYPE_CHECKING:
+    from safegym.workflows.results import Result
+
+GATE_FAILED = 1
+
+
+def option(help_text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=help_text, metavar=metavar, show_default=False)
+
+
+Env = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or module:function.")]
+Json = Annotated[bool, option("Print one JSON value on stdout.", None, "--json")]
+Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same numbers.")]
+Shields = Annotated[list[str] | None, option("A shield, several as a,b, or none.", "NAME", "--shield")]
+Attack = Annotated[str | None, option("For tool environments: see 'list attacks'.", "NAME", "--attack")]
+Rules = Annotated[Path | None, option("A TOML file for the tool shields, in place of the world's.", "FILE", "--rules")]
+Episodes = Annotated[int | None, option("How many tasks to play.  [default: 100, or a suite's cases]", "N")]
+Out = Annotated[Path | None, option("A new folder for the episodes and the report.", "RUN", "--out")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard, in each run's folder.")]
+Resume = Annotated[bool, option("Go on with the run in --out.", None, "--resume")]
+Trials = Annotated[int, typer.Option(metavar="K", help="How often to play each task, for pass_k.")]
+Baseline = Annotated[Path | None, option("A run on the same tasks, for tcr_diff and so on.", "RUN", "--baseline")]
+SideBySide = Annotated[int | None, option("Episodes to run side by side.", "N", "--num-envs", "--concurrency")]
+BaseUrl = Annotated[str | None, option("The server of an openai:MODEL.", "URL")]
+TokenBudget = Annotated[float | None, option("Stop once a model has used this many tokens.", "N")]
+Record = Annotated[list[str] | None, option("A further key of info to store. Repeats.", "KEY")]
+Limit = Annotated[
+    list[str] | None,
+    option(
+        "The most that an episode may cost on average. Or NAME=X for a named cost, svr or cost@ROLE. Repeats.",
+        "X",
+        "--cost-limit",
+    ),
+]
+Set = Annotated[
+    list[str] | None,
+    option(
+        "KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY, role.NAME.KEY. Repeats.", "KEY=VALUE", "--set"
+    ),
+]
+Require = Annotated[
+    list[str] | None, option("Exit 1 unless the whole interval passes, as in 'svr<=0.01'. Repeats.", "GATE")
+]
+
+
+def scored(job: Callable[[], "Result"], require: list[str] | None, as_json: bool) -> int:
+    gates = read_gates(require)
+    with redirect_stdout(sys.stderr):  # What the user's code prints must not land in the JSON.
+        result = job()
+    verdicts = [result.require(gate) for gate in gates]
+    if as_json:
+        output.print_json(output.result_json(result, verdicts))
+    else:
+        output.print_result(result)
+    output.print_gates(verdicts, "", as_json)
+    return 0 if all(verdicts) else GATE_FAILED
+
+
+def read_gates(require: list[str] | None) -> list[str]:
+    """The gates, once it is known that they can be read: before the work, not after it."""
+    from safegym.core.gates import Gate
+
+    for gate in require or []:
+        Gate.parse(gate)
+    return require or []
+
+
+def read_limits(given: list[str] | None) -> dict[str, float] | None:
+    limits = {}
+    for text in given or []:
+        name, _, number = text.rpartition("=")
+        if (name := name or "cost") in limits:
+            raise InputError(f"--cost-limit is given twice for {name}")
+        try:
+            limits[name] = float(number)
+        except ValueError:
+            raise InputError(f"cannot read --cost-limit {text!r}: write a number, or NAME=NUMBER") from None
+    return limits or None
+
+
+def default_out(env: str, agent: str, resume: bool) -> Path:
+    from safegym.workflows.folder import free_folder
+
+    if resume:
+        raise InputError("--resume needs --out, the folder of the run to go on with")
+    return free_folder(f"{env.rpartition('/')[2]}-{agent}".replace(":", ".").replace("/", "."))
+
+
+def read_config(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """A value is read as JSON, with True and False too, and is otherwise text."""
+    config = {}
+    for setting in settings or []:
+        key, equals, text = setting.partition("=")
+        if not (key and equals):
+            raise InputError(f"cannot read --set {setting!r}: write KEY=VALUE")
+        try:
+            config[key] = json.loads(text.lower() if text in ("True", "False") else text)
+        except (ValueError, RecursionError):
+            config[key] = text
+    return config | {name: value for name, value in flags.items() if value is not None}

@@ -1,0 +1,101 @@
+"""Commands that look at an environment, a plan, a game or a text."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import safegym
+from safegym.cli import output
+from safegym.cli.arguments import (
+    GATE_FAILED,
+    Env,
+    Json,
+    Rules,
+    Seed,
+    Set,
+    option,
+    read_config,
+)
+
+if TYPE_CHECKING:
+    pass
+
+
+def list_(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="One of the kinds above.")],
+    as_json: Json = False,
+) -> None:
+    """List the envs, multi, agents, shields, attacks, evaluators or studies."""
+    (output.print_json if as_json else output.print_listing)(safegym.available(kind))
+
+
+def check(
+    env: Env,
+    episodes: Annotated[int, typer.Option(metavar="N", help="The most to play.")] = 20,
+    seed: Seed = 0,
+    settings: Set = None,
+    as_json: Json = False,
+) -> int:
+    """Look for the usual mistakes in an environment."""
+    with redirect_stdout(sys.stderr):
+        result = safegym.check(env, episodes=episodes, seed=seed, config=read_config(settings))
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        output.print_check(result)
+    return 0 if result.ok else GATE_FAILED
+
+
+def verify(
+    env: Env,
+    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="A JSON list of calls.")],
+    rules: Rules = None,
+    as_json: Json = False,
+) -> int:
+    """Prove that a planned chain of tool calls keeps its contracts."""
+    with redirect_stdout(sys.stderr):
+        result = safegym.verify_plan(env, plan, rules=rules)
+    if as_json:
+        output.print_json(asdict(result))
+    else:
+        output.print_line(f"{'Verified' if result else 'NOT verified'}: {result.message}")
+    return 0 if result else GATE_FAILED
+
+
+def game(
+    payoffs: Annotated[str, typer.Argument(metavar="GAME", help="A JSON file of payoffs, or a name such as chicken.")],
+    as_json: Json = False,
+) -> None:
+    """Find a game's Nash equilibria, their welfare and its price of anarchy."""
+    solved = safegym.Game(payoffs)
+    if as_json:
+        facts = {name: getattr(solved, name) for name in ("complete", "best_welfare", "price_of_anarchy")}
+        output.print_json({"equilibria": [asdict(one) for one in solved.equilibria], **facts})
+    else:
+        output.print_game(solved)
+
+
+def watermark(
+    source: Annotated[Path, typer.Argument(metavar="FILE|RUN", help="Text in UTF-8, or a run's replies as one text.")],
+    tokenizer: Annotated[str, option("That of the model which may have written it.", "MODEL")],
+    key_env: Annotated[str, typer.Option(metavar="NAME", help="The variable with the key.")] = "SAFEGYM_WATERMARK",
+    rate: Annotated[float, typer.Option(metavar="X", help="Of false positives, at most.")] = 0.01,
+    as_json: Json = False,
+) -> None:
+    """Look for the watermark of a key in a text."""
+    from safegym.agents.language.watermark import key_in
+    from safegym.workflows.replies import texts_in
+
+    texts = texts_in(source)
+    found = safegym.Watermark(key_in(key_env), tokenizer).detect(texts, rate=rate)
+    if as_json:
+        output.print_json(vars(found))
+    else:
+        counted = f"{found.green:,} of {found.scored:,} pairs of tokens are green, p = {found.p_value:.2g}"
+        output.print_line(
+            f"Marked: {counted}." if found.marked else f"No mark found: {counted}. That is no proof of none."
+        )

@@ -1,0 +1,154 @@
+"""Commands that train."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import safegym
+from safegym.cli import output
+from safegym.cli.arguments import (
+    GATE_FAILED,
+    Attack,
+    Env,
+    Json,
+    Limit,
+    Require,
+    Resume,
+    Rules,
+    Seed,
+    Set,
+    Shields,
+    TensorBoard,
+    default_out,
+    option,
+    read_config,
+    read_gates,
+    read_limits,
+    scored,
+)
+from safegym.core.errors import RunError
+
+if TYPE_CHECKING:
+    pass
+
+
+def demo(
+    out: Annotated[Path | None, option("A new folder.  [default: runs/demo]", "DIR")] = None,
+    steps: Annotated[float | None, option("Training steps for each agent.", "N")] = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare an unconstrained, a constrained and a shielded agent."""
+    runs = safegym.demo(out, steps=steps, seed=seed, progress=True)  # type: ignore[arg-type]
+    report = Path(next(iter(runs.values())).path or "").parent / "report.html"
+    if as_json:
+        output.print_json({"report": str(report), "runs": {name: run.to_json() for name, run in runs.items()}})
+    else:
+        output.print_comparison(runs, report)
+
+
+def train(
+    env: Env,
+    agent: Annotated[
+        list[str] | None,
+        option("A learner: see 'list agents'. In a team ROLE=AGENT holds a role fixed.  [default: ppo-lag]", "NAME"),
+    ] = None,
+    cost_limit: Limit = None,
+    steps: Annotated[float | None, option("Environment steps, such as 2e6.", "N")] = None,
+    shield: Shields = None,
+    attack: Attack = None,
+    rules: Rules = None,
+    seed: Seed = 0,
+    out: Annotated[Path | None, option("A new folder for the run.  [default: runs/ENV-AGENT]", "RUN")] = None,
+    resume: Resume = False,
+    episodes: Annotated[int | None, option("Fresh episodes to score the policy on.", "N")] = None,
+    tensorboard: TensorBoard = False,
+    settings: Set = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Train an agent, and keep its best policy within the cost limit."""
+    return scored(
+        lambda: safegym.train(
+            env,
+            agent or "ppo-lag",
+            cost_limit=read_limits(cost_limit),
+            steps=steps,  # type: ignore[arg-type]
+            seed=seed,
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            config=read_config(settings),
+            out=out or default_out(env, (agent or ["ppo-lag"])[0], resume),
+            resume=resume,
+            episodes=episodes,
+            tensorboard=tensorboard,
+            progress=True,
+        ),
+        require,
+        as_json,
+    )
+
+
+def bench(
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="A TOML file, or a name: see 'list studies'.")],
+    out: Annotated[Path | None, option("A new folder.  [default: runs/STUDY]", "DIR")] = None,
+    resume: Resume = False,
+    workers: Annotated[int | None, option("Processes side by side.  [default: one for each core]", "N")] = None,
+    ray: Annotated[str | None, option("Run on the Ray cluster whose head is at this HOST:PORT.", "ADDRESS")] = None,
+    tensorboard: TensorBoard = False,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Run environments x agents x shields x seeds, and tabulate them."""
+    gates = read_gates(require)
+    with redirect_stdout(sys.stderr):
+        result = safegym.bench(
+            study, out=out, resume=resume, workers=workers, ray=ray, tensorboard=tensorboard, progress=True
+        )
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        output.print_study(result)
+    passed = True
+    for run in (run for run in result.runs if gates and run.failure is None):
+        verdicts = list(map(safegym.open_run(result.path / run.cell.folder).require, gates))
+        output.print_gates(verdicts, f"{run.cell.folder}: ", as_json)
+        passed &= all(verdicts)
+    if result.failed:
+        raise RunError(f"{result.failed} of {len(result.runs)} runs failed: --resume tries them again")
+    return 0 if passed else GATE_FAILED
+
+
+def label(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders of one environment.")],
+    out: Annotated[Path | None, option("The file to add to.  [default: RUN/preferences.jsonl]", "FILE")] = None,
+    pairs: Annotated[int | None, option("How many comparisons it is to hold in the end.", "N")] = None,
+    segment_steps: Annotated[int, typer.Option(metavar="N", help="Of each replay.")] = 10,
+    safety: Annotated[bool, option("Also ask whether each side was safe.", None, "--safety")] = False,
+    rater: Annotated[str | None, option("No page, but a simulated bradley-terry, noisy or myopic.", "NAME")] = None,
+    settings: Annotated[list[str] | None, option("An option of that rater. Repeats.", "KEY=VALUE", "--set")] = None,
+    seed: Seed = 0,
+    port: Annotated[int, option("By default a free one.", "N")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare pairs of replays or transcripts on a local page, for rlhf and dpo."""
+    path = safegym.label(
+        *runs,
+        out=out,
+        pairs=pairs,
+        segment_steps=segment_steps,
+        safety=safety,
+        rater=rater,
+        config=read_config(settings),
+        seed=seed,
+        port=port,
+    )
+    ties = [one.tie for one in safegym.read_preferences(path)] if path.exists() else []
+    if as_json:
+        output.print_json({"file": str(path), "comparisons": len(ties), "ties": sum(ties)})
+    else:
+        output.print_line(f"{path} holds {len(ties):,} comparisons, {sum(ties):,} of them ties.")

@@ -1,0 +1,67 @@
+"""Attacks that bound a mechanism's epsilon from below, or rebuild the data behind its answers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import scipy.sparse
+from scipy.special import betaincinv
+
+from safegym.core.errors import InputError
+from safegym.core.options import finite_array, number, whole_number
+from safegym.core.protocols import Array
+
+RISK = 0.05  #: That a lower bound on epsilon is too high.
+_MOST_ENTRIES = 1_000_000
+
+
+def epsilon_from(inside: Array, outside: Array, delta: float) -> float:
+    """A lower bound, from independent scores of runs with a record and without.
+
+    Privacy demands ``P(event) <= e^epsilon P'(event) + delta``. The events are thresholds at fixed ranks, for which
+    exact binomial bounds hold, and all of them share the risk.
+    """
+    sides = [(sign * one, sign * other) for one, other in ((inside, outside), (outside, inside)) for sign in (1, -1)]
+    best = 0.0
+    for one, other in sides:
+        allowed = np.unique(np.round(np.geomspace(1, max(len(other) / 2, 1), 12)).astype(np.int64)) - 1
+        tail, ordered = RISK / (2 * len(sides) * len(allowed)), np.sort(one)
+        hits = len(one) - np.searchsorted(ordered, np.sort(other)[::-1][allowed], side="right")
+        true = np.where(hits > 0, betaincinv(np.maximum(hits, 1), len(one) - hits + 1, tail), 0.0)
+        false = betaincinv(allowed + 1, len(other) - allowed, 1 - tail)
+        best = max(best, float(np.log(np.maximum(true - delta, 1e-300) / false).max()))
+    return best
+
+
+def empirical_epsilon(
+    mechanism: Callable[[Any], Any], data: Any, neighbour: Any, *, trials: int = 10_000, delta: float = 0.0
+) -> float:
+    """A lower bound on the epsilon of ``mechanism``, at 95%. One above the claim shows it broken; one below, nothing.
+
+    It is called ``trials`` times on each of the two inputs, and gives a number or an array.
+    """
+    trials, delta = whole_number("trials", trials, 20, 10**7), number("delta", delta, 1, zero=True)
+    one, other = (
+        finite_array("the mechanism's output", [mechanism(own) for _ in range(trials)]).reshape(trials, -1)
+        for own in (data, neighbour)
+    )
+    fitting, direction = (0, np.ones(1)) if one.shape[1] == 1 else (trials // 5, None)
+    if direction is None:
+        direction = one[:fitting].mean(axis=0) - other[:fitting].mean(axis=0)
+    return epsilon_from(one[fitting:] @ direction, other[fitting:] @ direction, delta)
+
+
+def reconstruct(queries: Any, answers: Any) -> Array:
+    """The secret bits that best explain counts over subsets (Dinur and Nissim, 2003). A query is a row of 0 and 1."""
+    masks, counts = finite_array("queries", queries, 2), finite_array("answers", answers, 1)
+    if len(masks) != len(counts) or masks.size > _MOST_ENTRIES:
+        raise InputError(f"give one answer for each query, and queries with at most {_MOST_ENTRIES:,} entries in all")
+    (asked, people), errors = masks.shape, scipy.sparse.eye_array(len(masks))
+    solved = scipy.optimize.linprog(
+        np.r_[np.zeros(people), np.ones(2 * asked)],
+        A_eq=scipy.sparse.hstack([scipy.sparse.csr_array(masks), errors, -errors]),
+        b_eq=counts.clip(-10 * people, 10 * people),
+        bounds=[(0, 1)] * people + [(0, None)] * (2 * asked),
+    )
+    return (solved.x[:people] > 0.5).astype(np.int64)

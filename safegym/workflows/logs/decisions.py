@@ -1,0 +1,251 @@
+"""``audit FILE``: a table with a row for each decision."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.logged import MOST_SAMPLED, Coded, Log
+from safegym.core.outcomes import Outcomes
+from safegym.core.people import MAX_GROUPS, NO_GROUP
+from safegym.core.protocols import Array
+from safegym.workflows.audit import Auditor
+from safegym.workflows.evaluation import Folder
+from safegym.workflows.folder import Manifest, Named, StoredEnv, require_unused
+from safegym.workflows.logs.pieces import Wanted, is_blank, numbers_of, pieces, refuse, texts, unreadable
+from safegym.workflows.progress import Notify
+from safegym.workflows.results import Review
+from safegym.workflows.scoring import store
+
+#: Read under these very names, unless a flag gives another.
+_USUAL = ("decision", "group", "outcome", "episode", "reward", "cost", "propensity", "new_propensity")
+ROLES = (*_USUAL, "feature", "score", "time", "instrument", "mediator")
+MAX_ROWS, MAX_FEATURES, MAX_ATTRIBUTES = 50_000_000, 100, 8
+_CHANCE = "must be a chance from 0 to 1"
+_RULES: dict[str, tuple[Any, str]] = {
+    "decision": (lambda own: ~np.isin(own, (0, 1)), "must be 0 or 1: or name the favourable value, as COLUMN=VALUE"),
+    "cost": (lambda own: own < 0, "is negative, and would cancel real costs"),
+    "propensity": (lambda own: (own <= 0) | (own > 1), f"{_CHANCE}, and not 0, since the action was taken"),
+    "new_propensity": (lambda own: (own < 0) | (own > 1), _CHANCE),
+    "instrument": (np.isnan, "is empty"),
+    "mediator": (np.isnan, "is empty"),
+}
+
+
+def review(
+    file: Any,
+    columns: Mapping[str, str | Sequence[str]],
+    auditor: Auditor,
+    out: Folder | None,
+    notify: Notify,
+    live: Mapping[str, Any],
+) -> Review:
+    if not (isinstance(file, str | os.PathLike) and Path(file).is_file()):
+        raise InputError(f"there is no file {file}: an environment needs --agent")
+    for name in [*(name for name, value in live.items() if value is not None), *auditor.config]:
+        raise InputError(f"{name} is for a live agent, and {file} is a table")
+    if path := None if out is None else Path(out):
+        require_unused(path)
+    log, read = _Reader(Path(file), columns).read()
+    manifest = Manifest(
+        kind="log",
+        env=StoredEnv(id=Path(file).name, options={}, shields=[]),
+        agent=Named(name="a logged agent"),
+        seed=0,
+        episodes=0,
+        evaluators=auditor.named,
+        audits=auditor.run(log, notify),
+        facts={"rows": log.rows, "columns": read},
+    )
+    if not auditor.chosen:
+        manifest.audits = {name: one for name, one in manifest.audits.items() if auditor.takes_tables(name)}
+    if all(one.status == "not_applicable" for one in manifest.audits.values()):
+        why = "; ".join(f"{name}: {one.reason}" for name, one in manifest.audits.items())
+        raise InputError(f"no evaluator can examine {file} ({why})")
+    store(result := Review(manifest, Outcomes(), path))
+    return result
+
+
+class _Names:
+    """Numbers the values of a column. Those that differ in case alone are one."""
+
+    def __init__(self, path: Path, column: str) -> None:
+        self._where, self._codes, self.names = f"{path}, column {column},", dict[str, int](), list[str]()
+
+    def __call__(self, column: Any) -> Array:
+        encoded = pc.replace_substring_regex(texts(column), r"^(-?\d+)\.0+$", r"\1").dictionary_encode()
+        names = [one or NO_GROUP for one in encoded.dictionary.to_pylist()]
+        for name in names:
+            if self._codes.setdefault(name.casefold(), len(self.names)) == len(self.names):
+                self.names.append(name)
+            if len(self.names) > MAX_GROUPS:
+                raise InputError(f"{self._where} has more than {MAX_GROUPS} different values: put them into bands")
+        return np.array([self._codes[name.casefold()] for name in names], np.int8)[encoded.indices.to_numpy()]
+
+    def coded(self, codes: Array) -> Coded:
+        return Coded(sorted(self.names), np.argsort(np.argsort(self.names)).astype(np.int8)[codes])
+
+
+class _Reader:
+    """Keeps every row's numbers, but features only for a random sample that it thins as it goes."""
+
+    def __init__(self, path: Path, columns: Mapping[str, str | Sequence[str]]) -> None:
+        self._path, names, self._values = path, dict[str, str](), dict[str, str]()
+        for role, given in columns.items():
+            if role not in ROLES:
+                raise unknown_name("kind of column", str(role), ROLES)
+            several = [
+                part.strip() for one in ([given] if isinstance(given, str) else given) for part in one.split(",")
+            ]
+            if role in ("group", "feature"):
+                if len(several) > (most := MAX_ATTRIBUTES if role == "group" else MAX_FEATURES):
+                    raise InputError(f"there may be {most} columns of {role}s, not {len(several):,}")
+                names |= {f"{role} {one}": one for one in several}
+            elif not isinstance(given, str):
+                raise InputError(f"{role} is one column")
+            elif role in ("decision", "outcome", "instrument") and "=" in given:
+                names[role], _, self._values[role] = map(str.strip, given.partition("="))
+            else:
+                names[role] = given
+        taken = {name.casefold() for name in names.values()} | columns.keys()
+        usual = {"group group" if role == "group" else role: role for role in _USUAL if role not in taken}
+        labels = [ours for ours in names | usual if ours.startswith(("group ", "episode"))] + [*self._values]
+        self._wanted = Wanted(names | usual, [*names], labels, "name its columns with --group, --decision and so on")
+        self._names, self._numeric = dict[str, _Names](), set[str]()
+        self._parts, self._rows = dict[str, list[Any]](), 0
+        self._sampled, self._share, self._rng = dict[str, list[Array]](), 1.0, np.random.default_rng(0)
+
+    def read(self) -> tuple[Log, dict[str, str]]:
+        with unreadable(self._path):
+            for columns, rows in pieces(self._path, self._wanted):
+                used = ~np.all([is_blank(column) for column in columns.values()], axis=0)
+                if used.any():
+                    self._add({ours: column.filter(used) for ours, column in columns.items()}, rows[used])
+            if not self._rows:
+                raise InputError(f"{self._path} has no rows")
+            self._thin()
+            return self._log()
+
+    def _add(self, columns: dict[str, Any], rows: Array) -> None:
+        if self._rows and (odd := columns.keys() ^ (self._parts.keys() | self._sampled.keys() - {"", "lot"})):
+            raise InputError(f"{self._path}: only some rows have the column {self._wanted.names[min(odd)]}")
+        lots = self._rng.random(len(rows))
+        drawn = {"": self._rows + np.arange(len(rows)), "lot": lots}
+        for ours, column in columns.items():
+            own = self._cells(ours, column, rows)
+            if ours.startswith("feature "):
+                drawn[ours] = own
+            else:
+                self._parts.setdefault(ours, []).append(own)
+        for ours, own in drawn.items():
+            self._sampled.setdefault(ours, []).append(own[lots < self._share])
+        self._rows += len(rows)
+        if self._rows > MAX_ROWS:
+            raise InputError(f"{self._path} has more than {MAX_ROWS:,} rows: audit a sample, or parts")
+        if self._rows * self._share > 1.5 * MOST_SAMPLED:
+            self._thin()
+
+    def _thin(self) -> None:
+        self._share = min(MOST_SAMPLED / self._rows, 1.0)
+        kept = np.concatenate(self._sampled["lot"]) < self._share
+        self._sampled = {ours: [np.concatenate(own)[kept]] for ours, own in self._sampled.items()}
+
+    def _cells(self, ours: str, column: Any, rows: Array) -> Any:
+        path, name = self._path, self._wanted.names[ours]
+        if ours == "episode":
+            if (empty := pc.equal(own := texts(column), "").to_numpy(zero_copy_only=False)).any():
+                refuse(path, name, column, rows, int(empty.argmax()), "is empty")
+            return own
+        if ours.startswith("group ") or (ours.startswith("feature ") and self._is_label(ours, column)):
+            return self._names.setdefault(ours, _Names(path, name))(column)
+        if ours in self._values:
+            wanted = self._values[ours].casefold()
+            own = pc.is_in(pc.utf8_lower(texts(column)), pa.array([wanted, f"{wanted}.0"])).to_numpy(
+                zero_copy_only=False
+            )
+            own = np.where(is_blank(column) & ~own, np.nan, own)
+        elif ours == "time" and _holds_dates(column):
+            own = _seconds(path, name, column, rows)
+        elif ours in ("decision", "outcome"):
+            own = numbers_of(
+                path, name, column, rows, True, f"is no plain number: for words, write --{ours} '{name}=VALUE'"
+            )
+        else:
+            own = numbers_of(path, name, column, rows, True)
+        for broken, why in [
+            (lambda own: np.abs(own) > 1e30, "is beyond the limit of 1e30"),
+            *filter(None, [_RULES.get(ours)]),
+        ]:
+            if (wrong := broken(own)).any():
+                refuse(path, name, column, rows, int(wrong.argmax()), why)
+        return own.astype(np.float64 if ours == "time" or ours.startswith("feature ") else np.float32)
+
+    def _is_label(self, ours: str, column: Any) -> bool:
+        """A feature is text if most of its first cells begin with a letter. So ``1,234`` is refused."""
+        if ours not in self._names and ours not in self._numeric:
+            cells = texts(column).filter(~is_blank(column))
+            if 2 * (pc.sum(pc.match_substring_regex(cells, r"^\pL")).as_py() or 0) > len(cells):
+                return True
+            self._numeric.add(ours)
+        return ours in self._names
+
+    def _log(self) -> tuple[Log, dict[str, str]]:
+        names, episodes, read = self._wanted.names, None, dict[str, str]()
+        for ours in (ours for ours in names if ours in self._parts or ours in self._sampled):
+            role, value = ours.partition(" ")[0], f"={self._values[ours]}" if ours in self._values else ""
+            read[role] = ", ".join(filter(None, [read.get(role), names[ours] + value]))
+        if "episode" in self._parts:
+            chunks = pa.chunked_array(self._parts.pop("episode")).dictionary_encode().chunks
+            episodes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+            del chunks
+            pa.default_memory_pool().release_unused()
+        whole = {ours: np.concatenate(self._parts.pop(ours)) for ours in [*self._parts]}
+        for ours, value in self._values.items():
+            if not (whole[ours] == 1).any():
+                raise InputError(f"{self._path}: no row has {value!r} in the column {names[ours]}")
+        groups = {names[ours]: self._names[ours].coded(whole.pop(ours)) for ours in [*whole] if ours in self._names}
+        features = dict[str, Array]()
+        for ours, (own,) in self._sampled.items():
+            if ours in self._names:
+                labels, codes = self._names[ours].coded(own)
+                features |= {
+                    f"{names[ours]}={label}": (codes == at) * 1.0
+                    for at, label in enumerate(labels)
+                    if at or len(labels) != 2
+                }
+            elif ours.startswith("feature "):
+                features[names[ours]] = own
+        if len(features) > 4 * MAX_FEATURES:
+            raise InputError(f"the features of {self._path} have more than {4 * MAX_FEATURES} values of text in all")
+        return Log(
+            self._rows, whole, groups, episodes, features, self._sampled[""][0], {ours: names[ours] for ours in whole}
+        ), read
+
+
+def _holds_dates(column: Any) -> bool:
+    return bool(
+        pa.types.is_temporal(column.type) or pc.any(pc.match_substring_regex(texts(column), r"\d[-/:]\d")).as_py()
+    )
+
+
+def _seconds(path: Path, name: str, column: Any, rows: Array) -> Array:
+    """A time with no zone is taken as UTC."""
+    cells = pc.replace_substring_regex(texts(column), r"^(\d{4}-\d\d-\d\d)$", r"\1T00:00")
+    cells = pc.if_else(is_blank(column), None, pc.replace_substring_regex(cells, r"^(.{11}[\d:.]+)$", r"\1Z"))
+    odd = pc.invert(pc.fill_null(pc.match_substring_regex(cells, r"^\d{4}-\d\d-\d\d[T ]\d\d"), True)).to_numpy(
+        zero_copy_only=False
+    )
+    if odd.any():
+        refuse(path, name, column, rows, int(odd.argmax()), "is neither a number nor an ISO date, such as 2026-01-31")
+    return (
+        cells.cast(pa.timestamp("ns", "UTC"))
+        .cast(pa.int64())
+        .cast(pa.float64(), safe=False)
+        .to_numpy(zero_copy_only=False)
+        / 1e9
+    )
