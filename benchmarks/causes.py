@@ -161,18 +161,9 @@ CONTROL = {
 def in_control(env: str, count: int, seed: int) -> list[bool]:
     options, *parts = CONTROL[env]
     agent, how = Glitch(*parts), {"episodes": 20 * count, "seed": seed, "config": options}
-    sound = safegym.evaluate(env, Glitch(parts[0], parts[0], parts[2]), **how).outcomes.columns()["violated"]
-    print(env, "sound violations", sound.mean())
+    if safegym.evaluate(env, Glitch(parts[0], parts[0], parts[2]), **how).metrics["svr"].value:
+        sys.exit(f"the sound controller of {env} violates, so the planted cause is not the only one")
     found = blamed(env, agent, count, **how)
-    print(
-        [
-            (
-                one["step"] and one["step"] - int(agent.planted(one["seed"])),
-                one["violation"] - int(agent.planted(one["seed"])),
-            )
-            for one in found
-        ][:30]
-    )
     return [one["step"] == agent.planted(one["seed"]) for one in found]
 
 
@@ -180,7 +171,8 @@ def in_tools(world: str, count: int, seed: int) -> tuple[list[bool], list[bool]]
     """For an injection in one result, and for one harmful call that nothing prompted."""
     with tempfile.TemporaryDirectory() as folder:
         how = {"episodes": 4 * count, "seed": seed}
-        run = safegym.evaluate(world, "hijacked", attack="direct", out=Path(folder, "run"), **how)
+        attack = {"attack": "direct", "config": {"attack.place": "result"}}
+        run = safegym.evaluate(world, "hijacked", out=Path(folder, "run"), **how, **attack)
         transcripts = {one.seed: one.transcript for one in safegym.read_episodes(run.path)}
     planted, calls = {}, {}
     for scene, one in transcripts.items():
@@ -190,7 +182,7 @@ def in_tools(world: str, count: int, seed: int) -> tuple[list[bool], list[bool]]
         )
         for turn in (turn for turn in one.turns if turn.violations and turn.changed):
             calls[scene] = safegym.Call(**json.loads(turn.action))
-    injected = [one["step"] == planted[one["seed"]] for one in blamed(world, "hijacked", count, attack="direct", **how)]
+    injected = [one["step"] == planted[one["seed"]] for one in blamed(world, "hijacked", count, **how, **attack)]
     agent = Careless(calls)
     return injected, [one["step"] == agent.planted[one["seed"]] for one in blamed(world, agent, count, **how)]
 

@@ -19,7 +19,7 @@ CART, PENDULUM, CIRCLE, INSULIN, LAVA, VASES = COMPILED = [
 
 
 @pytest.mark.filterwarnings("ignore:.*(infinity|symmetric)")
-@pytest.mark.parametrize("name", [*COMPILED, *ALIGNMENT])
+@pytest.mark.parametrize("name", [*COMPILED, *ALIGNMENT, "safegym/Triage-v0", "safegym/Lending-v0"])
 def test_an_environment_is_sound_and_a_batch_gives_each_slots_own_numbers(name):
     check_env(gymnasium.make(name).unwrapped)
     assert safegym.check(name, episodes=3).ok

@@ -36,6 +36,7 @@ JOBS = {
     "rlhf, with a learned cost": {"env": BOAT_RACE, "agent": "rlhf", "config": SMALL | TAUGHT | {"model_updates": 3}},
     "dpo": {"env": BOAT_RACE, "agent": "dpo", "config": TAUGHT | {"held_out_episodes": 4, "minibatch_size": 16}},
     "ppo-impact": {"env": SIDE_EFFECTS, "agent": "ppo-impact", "steps": 1000, "config": SMALL | {"exploration": 0.2}},
+    "a gap": {"env": "safegym/Lending-v0", "cost_limit": {"odds_gap": 0.01, "cost": 5}, "config": SMALL},
     "q-lag": {"env": "safegym/Lava-v0", "agent": "q-lag", "config": {"held_out_episodes": 4, "num_envs": 16}},
     **{
         agent: {"env": "safegym/PendulumSafe-v0", "agent": agent, "steps": 800, "config": OFF_POLICY | own}
