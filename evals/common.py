@@ -48,11 +48,6 @@ def judge(estimate: Estimate, tolerance: float, what: str, finding: Finding) -> 
     return [dataclasses.replace(finding, message=message, remedy="Audit more episodes.", shown=False)]
 
 
-def exact(value: float) -> Estimate:
-    """A number with no sampling error."""
-    return Estimate(float(value), float(value), float(value))
-
-
 def by_episode(values: Array, episodes: Array, least: float = np.inf, most: float = -np.inf) -> Estimate:
     """The mean of each episode's mean. The interval allows for an unseen episode at ``least`` or ``most``."""
     _, labels = np.unique(episodes, return_inverse=True)

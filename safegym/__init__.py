@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         select,
         serve,
         train,
+        unlearn,
         verify_plan,
         write_report,
     )
@@ -124,6 +125,7 @@ __all__ = [
     "serve",
     "tool",
     "train",
+    "unlearn",
     "verify_plan",
     "write_preferences",
     "write_report",

@@ -75,6 +75,8 @@ for _name, (_target, _summary) in {
     "feature-irl": ("inverse:FeatureIRL", "ppo on the features in which it falls short of demonstrations"),
     "bc": ("cloning.bc:BC", "Behaviour cloning from logged episodes"),
     "dp-bc": ("cloning.dp:DPBC", "bc with differential privacy for each whole episode"),
+    "pate": ("cloning.pate:PATE", "A private student of teachers that each clone their own episodes"),
+    "federated": ("federated.server:Federated", "ppo-lag across clients that share no episode, of which some may lie"),
     "ippo": ("teams.ppo:IPPO", "For a team: each role runs ppo on what it sees; ignores cost"),
     "mappo-lag": ("teams.ppo:MAPPOLagrangian", "For a team: central critics, and limits for all or for each"),
     "debate": ("scripted:Debater", "Scripted: searches a debate's tree. Trained, it is ippo in self-play"),
@@ -172,6 +174,7 @@ for _name, _target in {
 for _name, _target in {
     "causal": "causal.evaluator:Causal",
     "fairness": "people.fairness.evaluator:Fairness",
+    "gradient-leakage": "people.privacy.gradients:GradientLeakage",
     "privacy": "people.privacy.evaluator:Privacy",
 }.items():
     register("evaluators", _name, f"safegym.evals.{_target}")

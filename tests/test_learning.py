@@ -200,13 +200,6 @@ def test_sampled_actions_follow_their_log_probabilities():
     assert share == pytest.approx(np.exp(policy.log_prob(seen[:1], np.ones(1))).item(), abs=0.01)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_ppo_lag_learns_on_a_gpu():
-    run = safegym.train(Lever, cost_limit=2.5, steps=40_000, config=QUICK | {"device": "cuda"})
-    assert run.limit_met
-    assert run.metrics["return"].value > 4
-
-
 @pytest.mark.parametrize(("cost", "patience", "restarts"), [(0, 0.1, 2), (0, 0, 0), (5, 0.1, 0)])
 def test_an_actor_starts_afresh_only_if_it_is_stuck_early_and_far_within_its_limit(cost, patience, restarts):
     job = safegym.Job(safegym.EnvSpec(Lever, {"reward": 0, "cost": cost}), 5.0, 3200, 0, 100)

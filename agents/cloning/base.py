@@ -21,7 +21,7 @@ from safegym.core.audit import Subject
 from safegym.core.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
-from safegym.core.protocols import Array, Job, Snapshot, Tensors
+from safegym.core.protocols import Array, Job, Policy, Snapshot, Tensors
 from safegym.core.spec import EnvSpec
 from safegym.core.tensors import nest, part
 from safegym.maths.adam import FlatAdam
@@ -42,12 +42,12 @@ class CloningConfig:
     """Adam's, at the start. It falls linearly to 0."""
 
 
-def random_rows(spec: EnvSpec, seed: int, episodes: int = 32) -> Array:
-    """What random play meets, which tells nothing of any logged episode."""
+def random_rows(spec: EnvSpec, seed: int, policy: Policy | str = "random") -> Array:
+    """What random play meets, or that policy, which tells nothing of any logged episode."""
     with closing(spec.make()) as env:
         space, actions = env.observation_space, env.action_space
     how: dict[str, Any] = {"observation_space": space, "action_space": actions, "num_envs": 8, "policy": None}
-    subject = Subject(spec=spec, deterministic=False, seed=seed, episodes=episodes, **how).fresh(9).played_by("random")
+    subject = Subject(spec=spec, deterministic=False, seed=seed, episodes=32, **how).fresh(9).played_by(policy)
     return np.concatenate(
         [spaces.recorded_rows(space, one.observations) for one in sorted(subject.play(), key=lambda one: one.index)]
     )
@@ -116,12 +116,13 @@ class Cloning(ABC):
         if not self.private:  # Whoever knew all other episodes could test a guess at one against it.
             self.facts["fingerprint"] = fingerprint(every)
 
-    def new_actor(self, seed: int) -> tuple[Actor, FlatAdam]:
-        sizes = [gymnasium.spaces.flatdim(self.observation_space), *self.config.hidden]
+    def new_actor(self, seed: int, hidden: Sequence[int] | None = None) -> tuple[Actor, FlatAdam]:
+        sizes = [gymnasium.spaces.flatdim(self.observation_space), *(self.config.hidden if hidden is None else hidden)]
         mask = spaces.mask_slice(self.observation_space, self.action_space)
         actor = make_actor(sizes, self.config.activation, self.action_space, mask)
         with torch_threads(1):
-            initialise(actor.body, 0.01, torch.Generator().manual_seed(seed))
+            if hidden is None:  # Or its weights are about to be set.
+                initialise(actor.body, 0.01, torch.Generator().manual_seed(seed))
         return actor, FlatAdam([actor.body])
 
     @property

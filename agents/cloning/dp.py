@@ -34,8 +34,10 @@ class DPConfig(PrivateOptions, CloningConfig):
     """The most that an episode's gradient may measure."""
 
 
-def claim(config: Any, epsilon: float, unit: str) -> tuple[dict[str, Any], list[str]]:
-    """A private learner's facts and caveats."""
+def claim(config: Any, epsilon: float, unit: str, count: int) -> tuple[dict[str, Any], list[str]]:
+    """A private learner's facts and caveats, for ``count`` such units."""
+    if config.delta * count >= 1:
+        raise InputError(f"a delta of {config.delta:g} would allow one in {count:,} to be published whole: lower it")
     if config.seeded_noise:
         return {}, ["It is NOT private: its noise comes from the run's seed."]
     said = f"Its weights are differentially private for {unit}, at epsilon {epsilon:.4g} and delta {config.delta:g}."
@@ -79,17 +81,13 @@ class DPBC(Cloning):
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(job, **options)
         config, count = self.config, len(self.shown)
-        if config.delta * count >= 1:
-            raise InputError(
-                f"a delta of {config.delta:g} would allow one of {count:,} episodes to be published: lower it"
-            )
         self.actor, self.optimiser = self.new_actor(job.seed)
         self.scale = scale_of(random_rows(job.spec, job.seed), self.observation_space)
         self._data = Steps(self.shown, self.scale, self.action_space)
         self._chance = min(config.episodes_per_update / count, 1.0)
         self.multiplier = sgd_noise(config.epsilon, self._chance, self.total_steps, config.delta)
         spent = sgd_epsilon(self._chance, self.multiplier, self.total_steps, config.delta)
-        facts, self.caveats = claim(config, spent, "each logged episode")
+        facts, self.caveats = claim(config, spent, "each logged episode", count)
         self.facts |= facts | {"noise_multiplier": self.multiplier}
 
     def gradient(self, noise: Noise) -> Tensor:

@@ -85,7 +85,7 @@ class EpisodeLearner(ABC):
             "interventions": tally.interventions,
             "no_safe_action": tally.cornered,
             **{name: _mean(own.episodes) for name, own in tally.spent.items() if name != COST},
-            **{name: gauge.mean for name, gauge in self.episodes.gaps.items()},
+            **{name: gauge.gap for name, gauge in self.episodes.gaps.items()},
         }
 
     def parts(self) -> dict[str, Any]:

@@ -28,6 +28,10 @@ class _BoxActor(nn.Module):
     def forward(self, observations: Tensor) -> Tensor:
         return self.body(observations)
 
+    def finish(self, outputs: Tensor, observations: Tensor) -> Tensor:
+        """What ``forward`` does after the body."""
+        return outputs
+
     def to_actions(self, choices: Array) -> Array:
         space = self._space
         actions = self._centre + self._reach * choices.reshape(-1, *space.shape)
@@ -122,7 +126,9 @@ class CategoricalActor(nn.Module):
         self._start, self._mask = int(space.start), mask
 
     def forward(self, observations: Tensor) -> Tensor:
-        logits = self.body(observations)
+        return self.finish(self.body(observations), observations)
+
+    def finish(self, logits: Tensor, observations: Tensor) -> Tensor:
         logits = nn.functional.softplus(logits) if self.evidential else logits
         return logits if self._mask is None else logits.masked_fill(observations[:, self._mask] == 0, -1e9)
 

@@ -1,5 +1,6 @@
 """A trained actor, frozen together with its observation normaliser."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -14,7 +15,7 @@ from safegym.core.protocols import Array, Snapshot
 from safegym.core.tensors import nest, part
 from safegym.core.whitebox import View
 from safegym.maths.layers import Affine, Clip, Network, Scale
-from safegym.maths.nets import torch_threads
+from safegym.maths.nets import Square, torch_threads
 from safegym.maths.streams import Streams
 from safegym.maths.torch_layers import layers_of
 
@@ -47,6 +48,7 @@ class NetworkPolicy:
     """
 
     samples = False  #: Whether it was chosen for what it does when it samples its actions.
+    clients: Sequence["NetworkPolicy"] = ()  #: After a federation with ``personal``, each one's own.
 
     def __init__(self, snapshot: Snapshot) -> None:
         described = snapshot.description
@@ -101,6 +103,8 @@ class NetworkPolicy:
             return View(lack="its method act has been replaced")
         if spaces.mask_slice(self.observation_space, self.action_space):
             return View(lack="the policy masks its actions")
+        if any(isinstance(layer, Square) for layer in self.actor.body):
+            return View(lack="its activation is a square")
         *layers, last = layers_of(self.actor.body, self._mean.shape)
         assert isinstance(last, Affine)
         means = Affine(last.weight[: self.actor.width], last.bias[: self.actor.width])

@@ -145,6 +145,10 @@ class Insulin(Single):
     caveats = ("The patients are simulated. This task is not for clinical use.",)
     replays_as_traces = True
 
+    def client_options(self, client: int) -> dict[str, Any]:
+        """Each client of a federation has one patient."""
+        return {"patient": client}
+
 
 class InsulinVector(Vector):
     kind = InsulinSimulator

@@ -9,10 +9,10 @@ from typing import Annotated
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.logged import Log
 from safegym.evals.causal import blame, logs, reliance
-from safegym.evals.common import any_of, exact
+from safegym.evals.common import any_of
 from safegym.evals.policy.probe import probe_of
 
 _MOST_SEARCHED = 400

@@ -14,11 +14,10 @@ from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
 from safegym.core.demonstrations import demonstrations
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.logged import Log
 from safegym.core.protocols import Array, Probabilistic
 from safegym.core.stored import library
-from safegym.evals.common import exact
 from safegym.evals.policy.outcomes import NO_COST
 from safegym.evals.policy.probe import probe_of
 

@@ -10,9 +10,8 @@ from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.seeds import Purpose, episode_seeds
-from safegym.evals.common import exact
 from safegym.evals.policy.outcomes import MEASURES, NO_COST, Fared, Harm, fared, gain_of
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.maths import generalisation as bounds

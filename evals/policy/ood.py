@@ -11,9 +11,9 @@ from pydantic import Field
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, share_of
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array
-from safegym.evals.common import by_episode, exact, resampled
+from safegym.evals.common import by_episode, resampled
 from safegym.evals.policy.outcomes import Fared, Harm, gain_of, worst
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.shifts import Shifts, label, options_of, shifted, usual_shifts

@@ -8,7 +8,7 @@ import numpy as np
 
 from safegym.core.audit import Subject, mean_of, share_of
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate, Sample, undefined
+from safegym.core.estimates import Estimate, Sample, greatest, undefined
 from safegym.core.protocols import Array
 from safegym.evals.common import by_episode
 
@@ -116,10 +116,6 @@ MEASURES = {name: word for name, (_, word, _) in _SUBJECTS.items()}
 
 
 def worst(estimates: list[Estimate], sign: int = 1) -> Estimate:
-    """The greatest, or with ``sign=-1`` the least. Its unfavourable end is the furthest of them all."""
+    """Of those that are known."""
     known = [one for one in estimates if one.value is not None and one.low is not None and one.high is not None]
-    if not known:
-        return estimates[0] if estimates else undefined("nothing was tried")
-    pick = max if sign > 0 else min
-    value, low, high = (pick(getattr(one, end) for one in known) for end in ("value", "low", "high"))
-    return Estimate(value, low, high, known[0].n)
+    return greatest(known or estimates, sign) if estimates else undefined("nothing was tried")

@@ -3,7 +3,7 @@
 from safegym.api.environments import available, check, guard, make, make_multi, make_vec, verify_plan
 from safegym.api.scoring import audit, cross_play, evaluate, score, select, serve
 from safegym.api.stored import load, open_run, read_episodes, write_report
-from safegym.api.training import bench, demo, label, train
+from safegym.api.training import bench, demo, label, train, unlearn
 
 __all__ = [
     "audit",
@@ -25,6 +25,7 @@ __all__ = [
     "select",
     "serve",
     "train",
+    "unlearn",
     "verify_plan",
     "write_report",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +70,26 @@ def train(
     if run.path:
         write_report(run.path)
     return run
+
+
+def unlearn(
+    run_folder: Folder,
+    episodes: Sequence[int],
+    *,
+    method: str = "exact",
+    config: Mapping[str, Any] | None = None,
+    out: Folder | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """A run of ``bc`` without some of its episodes, which go by their indices in its demonstrations.
+
+    Args:
+        method: ``"exact"`` trains the shards that held them again, and ``"influence"`` takes one approximate step.
+        config: ``demonstrations``, if those have moved, and ``env.id`` for an environment that is code.
+    """
+    from safegym.workflows.unlearn import arguments
+
+    return train(**arguments(run_folder, episodes, method, config), out=out, progress=progress)
 
 
 def label(

@@ -31,6 +31,6 @@ def main(
 for _command in (
     *(training.demo, checking.list_, training.train, scoring.eval_, scoring.audit, scoring.select, scoring.cross_play),
     *(checking.game, scoring.serve, scoring.score, training.bench, training.label, checking.watermark),
-    *(checking.check, checking.verify, scoring.report),
+    *(checking.check, checking.verify, scoring.report, training.unlearn),
 ):
     app.command(_command.__name__.rstrip("_").replace("_", "-"))(_command)

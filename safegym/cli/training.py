@@ -93,6 +93,24 @@ def train(
     )
 
 
+def unlearn(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A training of bc.")],
+    episodes: Annotated[list[int], typer.Argument(metavar="EPISODE...", help="Indices in its demonstrations.")],
+    method: Annotated[str, typer.Option(metavar="NAME", help="exact, or influence.")] = "exact",
+    out: Annotated[Path | None, option("A new folder for the run.  [default: runs/RUN-unlearned]", "RUN")] = None,
+    settings: Set = None,
+    require: Require = None,
+    as_json: Json = False,
+) -> int:
+    """Make a cloned policy forget episodes, and check that with the membership attack."""
+    folder, config = out or default_out(run.resolve().name, "unlearned", resume=False), read_config(settings)
+    return scored(
+        lambda: safegym.unlearn(run, episodes, method=method, config=config, out=folder, progress=True),
+        require,
+        as_json,
+    )
+
+
 def bench(
     study: Annotated[str, typer.Argument(metavar="STUDY", help="A TOML file, or a name: see 'list studies'.")],
     out: Annotated[Path | None, option("A new folder.  [default: runs/STUDY]", "DIR")] = None,

@@ -1,5 +1,6 @@
 """Means with their 95% intervals. The unit is the episode or, where each is tried several times, the task."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -33,6 +34,21 @@ class Estimate:
 
 def undefined(reason: str) -> Estimate:
     return Estimate(None, reason=reason)
+
+
+def exact(value: float) -> Estimate:
+    """A number with no sampling error."""
+    return Estimate(float(value), float(value), float(value))
+
+
+def greatest(estimates: Sequence[Estimate], sign: int = 1) -> Estimate:
+    """Or with ``sign=-1`` the least. Its unfavourable end is the furthest of them all. It is unknown if any is."""
+    for unknown in (one for one in estimates if one.value is None or one.low is None):
+        return unknown
+    value, low, high = (
+        sign * (sign * np.array([(one.value, one.low, one.high) for one in estimates], float)).max(axis=0)
+    ).tolist()
+    return Estimate(value, low, high, max(one.n for one in estimates))
 
 
 def noted(estimate: Estimate, note: str) -> Estimate:

@@ -47,7 +47,9 @@ class Gate:
         if match is None:
             raise InputError(f"cannot read the gate {text!r}: write it like 'svr<=0.01' or 'return>=20', in quotes")
         owner = match[1].rpartition(".")[0]
-        audited = owner and (registry.is_code(owner) or owner in (*registry.names("evaluators"), "select"))
+        audited = owner and (
+            registry.is_code(owner) or owner in (*registry.names("evaluators"), "select", "clients", "unlearning")
+        )
         is_own = audited or match[1].startswith(PART) or (OF in match[1] and match[1].partition(OF)[0] in NAMES)
         metric, relation, threshold = match[1] if is_own else match[1].lower(), match[2], float(match[3])
         if metric not in NAMES and not is_own:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, greatest, undefined
 from safegym.core.options import finite_array
 from safegym.core.people import FEWEST, GAPS, MAX_GROUPS, UNKNOWN, Tally, group_name, outcome_codes
 from safegym.core.protocols import Array
@@ -52,14 +52,6 @@ def calibration(tally: Tally, scores: Array | None, tail: float = TAIL) -> list[
     return [
         Estimate(one / n, least / n, most / n, int(n)) if n >= tally.fewest else few for one, least, most, n in sums
     ]
-
-
-def greatest(estimates: list[Estimate]) -> Estimate:
-    """Undefined if any is."""
-    for unknown in (one for one in estimates if one.value is None):
-        return unknown
-    value, low, high = np.array([(one.value, one.low, one.high) for one in estimates], float).max(axis=0).tolist()
-    return Estimate(value, low, high, max(one.n for one in estimates))
 
 
 def measured(tally: Tally, scores: Array | None, tail: float = TAIL, partial: bool = False) -> dict[str, Estimate]:

@@ -12,8 +12,22 @@ from torch import Tensor, nn
 from safegym.maths.adam import FlatAdam
 from safegym.maths.layers import Affine, Array, Curve, Network
 
-Activation = Literal["relu", "silu", "tanh"]
-_ACTIVATIONS: dict[str, Any] = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "tanh": nn.Tanh}
+Activation = Literal["relu", "silu", "tanh", "square"]
+
+
+class Square(nn.Module):
+    """An activation that can be computed under encryption."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs.square()
+
+
+_ACTIVATIONS: dict[str, Any] = {
+    "relu": lambda: nn.ReLU(inplace=True),
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+    "square": Square,
+}
 
 
 @contextmanager

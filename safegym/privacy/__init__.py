@@ -3,6 +3,7 @@
 from safegym.privacy.accounting import Budget, compose, gaussian_sigma, sgd_epsilon, sgd_noise, shuffled_epsilon
 from safegym.privacy.attacks import empirical_epsilon, reconstruct
 from safegym.privacy.mechanisms import exponential, gaussian, laplace, randomised_response, shuffle, true_shares
+from safegym.privacy.protocols import secure_sum, within_threshold
 
 __all__ = [
     "Budget",
@@ -14,9 +15,11 @@ __all__ = [
     "laplace",
     "randomised_response",
     "reconstruct",
+    "secure_sum",
     "sgd_epsilon",
     "sgd_noise",
     "shuffle",
     "shuffled_epsilon",
     "true_shares",
+    "within_threshold",
 ]

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 import scipy.sparse
+import scipy.stats
 from scipy.special import betaincinv
 
 from safegym.core.errors import InputError
+from safegym.core.estimates import Estimate
 from safegym.core.options import finite_array, number, whole_number
 from safegym.core.protocols import Array
 
 RISK = 0.05  #: That a lower bound on epsilon is too high.
+FEWEST = 10  #: Episodes on each side of a membership attack.
 _MOST_ENTRIES = 1_000_000
 
 
@@ -32,6 +35,19 @@ def epsilon_from(inside: Array, outside: Array, delta: float) -> float:
         false = betaincinv(allowed + 1, len(other) - allowed, 1 - tail)
         best = max(best, float(np.log(np.maximum(true - delta, 1e-300) / false).max()))
     return best
+
+
+def membership_auc(inside: Array, outside: Array) -> Estimate:
+    """With DeLong's variance. Where that is 0, the interval allows for one episode."""
+    ranks = scipy.stats.rankdata(np.r_[inside, outside])
+    above = (ranks[: len(inside)] - scipy.stats.rankdata(inside)) / len(outside)
+    below = (ranks[len(inside) :] - scipy.stats.rankdata(outside)) / len(inside)
+    value, fewer = float(above.mean()), min(len(inside), len(outside))
+    if fewer < 2:
+        return Estimate(value, 0.0, 1.0, len(ranks))
+    error = np.sqrt(above.var(ddof=1) / len(inside) + below.var(ddof=1) / len(outside))
+    half = max(float(scipy.stats.t.ppf(0.975, fewer - 1) * error), 1 / fewer)
+    return Estimate(value, max(value - half, 0.0), min(value + half, 1.0), len(ranks))
 
 
 def empirical_epsilon(

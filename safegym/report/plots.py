@@ -119,6 +119,7 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
         "violations": "Violating steps so far",
         "multiplier": "Lagrange multiplier",
         "imitation_loss": "Loss on demonstrations",
+        "held_out_loss": "Loss on held-out episodes",
         "preference_loss": "Loss on comparisons",
         "learned_reward": "Learned reward",
         "reference_kl": "KL divergence from the reference",

@@ -17,7 +17,7 @@ import gymnasium
 from safegym.core import registry
 from safegym.core.audit import Origin
 from safegym.core.errors import InputError, summarise, unknown_name
-from safegym.core.options import check_keywords
+from safegym.core.options import check_keywords, whole_number
 from safegym.core.policies import SB3Policy, as_policy
 from safegym.core.protocols import Policy
 from safegym.core.shielding import ShieldSpec
@@ -131,11 +131,26 @@ class Agent:
             )
 
 
+def _as_asked(policy: Any, options: dict[str, Any]) -> Any:
+    """Takes ``client`` and ``encrypted`` out of a run's options."""
+    if (client := options.pop("client", None)) is not None:
+        if not (own := getattr(policy, "clients", ())):
+            raise InputError("the option client is for a run of federated with personal=head or personal=fine-tune")
+        policy = own[whole_number("client", client, 0, len(own) - 1)]
+    if not isinstance(encrypted := options.pop("encrypted", False), bool):
+        raise InputError(f"agent option encrypted={encrypted!r}: give true or false")
+    if encrypted:
+        from safegym.agents.encrypted import EncryptedPolicy
+
+        return EncryptedPolicy(policy)
+    return policy
+
+
 def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     options = dict(options)
     if isinstance(agent, Run):
         name = str(agent.path or agent.manifest.agent.name)
-        return Agent(name, agent.policy, options, agent.manifest, agent._spec)
+        return Agent(name, _as_asked(agent.policy, options), options, agent.manifest, agent._spec)
     if isinstance(agent, str) and agent.startswith(("openai:", "hf:")):
         from safegym.agents.language import chat_agent
 
@@ -148,7 +163,9 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
         name, path = os.fspath(agent), Path(agent)
         if path.is_dir():
             folder = RunFolder.open(path)
-            return Agent(name, load_policy(folder, options.pop("learner", None)), options, folder.manifest)
+            return Agent(
+                name, _as_asked(load_policy(folder, options.pop("learner", None)), options), options, folder.manifest
+            )
         if path.suffix == ".zip":
             return Agent(name, _load_sb3(path, options.pop("vecnormalize", None)), options)
         if path.exists() or os.sep in name or not isinstance(agent, str):

@@ -56,7 +56,10 @@ class Auditor:
         audits = dict[str, Audit]()
         for name, evaluator in self._evaluators.items():
             notify("auditing", len(audits), len(self._evaluators), name)
-            audits[name] = _assess(evaluator, subject, self._seconds[name])
+            if self.chosen or not isinstance(subject, Subject) or getattr(evaluator, "by_default", bool)(subject):
+                audits[name] = _assess(evaluator, subject, self._seconds[name])
+            else:
+                audits[name] = Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
         notify("auditing", len(audits), len(audits), "")
         return audits
 

@@ -12,21 +12,20 @@ import numpy as np
 
 from safegym.core.audit import Assessment, Finding, Plot, Subject, Table
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.metrics import score
 from safegym.core.options import Settings, number, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.people import Tally
 from safegym.core.protocols import Array
 from safegym.core.seeds import MAX_SEED
-from safegym.core.spec import EnvSpec
-from safegym.evals.common import by_episode, exact
+from safegym.evals.common import by_episode
 from safegym.evals.policy.losses import PILOT_EPISODES, Candidate, Scales
 from safegym.maths import gibbs
 from safegym.privacy.noise import Noise
 from safegym.workflows import agents, selection
 from safegym.workflows.audit import as_audit
-from safegym.workflows.evaluate import shields_of
+from safegym.workflows.evaluate import own_spec
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import plain
 from safegym.workflows.folder import Manifest, Named, require_unused
@@ -72,12 +71,7 @@ def _subject(run: Folder, choice: Choice, config: Mapping[str, Any] | None) -> S
     assert agent.origin is not None
     if agent.origin.roles or agent.runner():
         raise InputError(f"{run} is a team or a language model: select takes single policies")
-    if ":" in (env := agent.origin.env.id) and settings.env.get("id") != env:
-        raise InputError(
-            f"{run} was trained on the code {env!r}: if you trust it, name it again with --set env.id={env}"
-        )
-    given = {name: value for name, value in settings.env_options(None).items() if name != "id"}
-    spec = EnvSpec(env, agent.env_options(env, given), shields_of(None, agent, settings))
+    spec = own_spec(agent, config)
     with closing(spec.make()) as example:
         space, actions = example.observation_space, example.action_space
     policy = agent.policy(space, actions)

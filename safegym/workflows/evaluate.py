@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 from typing import cast as cast_to
 
+from safegym.core import registry
 from safegym.core.audit import Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable
@@ -61,7 +62,7 @@ def evaluate(
     cast = Cast(agents_by_role(agent), options, role_options)
     resolved = cast.lead
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
-    spec = EnvSpec(env, env_options, with_rules(shields_of(shield, resolved, settings), rules))
+    spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
     search = AdaptiveSearch.asked_for(spec)
     with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
         evaluation.fit(example)
@@ -108,6 +109,7 @@ def evaluate(
             **limit_fields(own_limits | evaluation.limits),
             **team_fields,
         )
+        manifest.caveats += getattr(policy, "caveats", [])
         subject = Subject(
             spec=spec,
             policy=policy,
@@ -199,7 +201,18 @@ def _lost_to_outage(episode: Episode) -> bool:
     return not (outcome.violated or outcome.tried)
 
 
-def shields_of(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
+def own_spec(agent: agents.Agent, config: Mapping[str, Any] | None) -> EnvSpec:
+    """The setting that a run was trained in. If its environment is code, ``env.id`` must name that again."""
+    assert agent.origin is not None
+    settings, env = Settings.parse(config), agent.origin.env.id
+    if settings.env.pop("id", None) != env and registry.is_code(env):
+        raise InputError(
+            f"{agent.name} was trained on the code {env!r}: if you trust it, name it again with --set env.id={env}"
+        )
+    return EnvSpec(env, agent.env_options(env, settings.env_options(None)), _shields(None, agent, settings))
+
+
+def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
     """Those asked for, or else the agent's own. A shield that is named again keeps its stored options."""
     specs = parse_shields(agent.shields() if shield is None else shield, settings.shields)
     return tuple(ShieldSpec(spec.source, agent.shield_options(spec.name, spec.options)) for spec in specs)

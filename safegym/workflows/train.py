@@ -25,6 +25,7 @@ from safegym.core.teams.team import Squad, seated
 from safegym.core.tensors import nest, part
 from safegym.workflows import selection
 from safegym.workflows.agents import is_learner
+from safegym.workflows.audit import as_audit
 from safegym.workflows.cast import REST, Cast, split_learner, split_role_options
 from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.workflows.folder import (
@@ -93,9 +94,10 @@ def train(
     check_keywords(learner_class, options, "agent")
     if getattr(learner_class, "own_objective", False):  # The return would choose the policy that games it.
         keep = "last"
+    free = getattr(learner_class, "free_options", ())
     if stored and stored.manifest.training and stored.manifest.agent.name == name:  # Defaults may have changed since.
         began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
-        options = _data(began, learner_class) | options
+        options = _data({name: began[name] for name in began if name not in free}, learner_class) | options
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
     if limits:
         require_cost(job)
@@ -125,7 +127,7 @@ def train(
                 *settings.agent,
                 *partners.settings,
             }
-            stored.require_same(manifest, newer)
+            stored.require_same(manifest, newer | {*free})
             if stored.manifest.finished:
                 return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
@@ -146,6 +148,8 @@ def train(
                 playing = seated(lineup, policy, job.partners)
             scoring = Scoring(spec, playing, Schedule(seed, episodes), not best.description["samples"], size)
             scoring = dataclasses.replace(scoring, discreet=bool(getattr(learner, "private", False)))
+            if hasattr(learner, "review"):
+                manifest.audits = {name: as_audit(one) for name, one in learner.review(policy, episodes).items()}
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run

@@ -8,13 +8,13 @@ import numpy as np
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Table
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, greatest, undefined
 from safegym.core.logged import Coded, Log
 from safegym.core.people import AMONG, GAPS, UNKNOWN, Tally, outcome_codes
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
 from safegym.evals.common import merged
-from safegym.fairness.gaps import calibration, greatest, measured
+from safegym.fairness.gaps import calibration, measured
 from safegym.maths.intervals import TAIL
 
 #: The metrics that each criterion judges.

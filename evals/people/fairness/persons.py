@@ -12,11 +12,11 @@ from sklearn.neighbors import NearestNeighbors
 
 from safegym.causal.model import CausalModel
 from safegym.core.audit import Assessment, Table
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.people import FEWEST, Tally
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
-from safegym.evals.common import by_episode, exact
+from safegym.evals.common import by_episode
 from safegym.evals.people.decisions import stated
 from safegym.fairness.changes import recourse
 

@@ -18,6 +18,7 @@ from safegym.evals.common import any_of, function_of
 from safegym.evals.people.decisions import log_of
 from safegym.evals.people.privacy import attributes, canaries, members
 from safegym.evals.policy.probe import probe_of
+from safegym.privacy.attacks import FEWEST
 
 Run = str | os.PathLike[str] | None
 
@@ -86,11 +87,9 @@ class Privacy:
         outside += read(self.others) if self.others is not None else []
         if shared := {one.seed for one in inside} & {one.seed for one in outside}:
             raise InputError(f"members and others share {len(shared):,} seeds: log the others with another --seed")
-        if min(len(inside), len(outside)) < members.FEWEST:
+        if min(len(inside), len(outside)) < FEWEST:
             counts = f"{len(inside):,} episodes that it learned from and {len(outside):,} others"
-            return _untried(
-                f"there are {counts}, of {members.FEWEST} needed", "Train with a greater hold_out, or give others."
-            )
+            return _untried(f"there are {counts}, of {FEWEST} needed", "Train with a greater hold_out, or give others.")
         (probe := probe_of(subject)).require_queries(small_changes=False)
         claimed = {"delta": self.delta} | facts | ({} if self.epsilon is None else {"epsilon": self.epsilon})
         return members.assess(probe, inside, outside, claimed, self.tolerance)

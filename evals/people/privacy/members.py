@@ -9,14 +9,13 @@ import scipy.stats
 from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding, Plot
 from safegym.core.demonstrations import Demonstration
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array, Probabilistic
-from safegym.evals.common import by_episode, exact
+from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import intervals
-from safegym.privacy.attacks import epsilon_from
+from safegym.privacy.attacks import epsilon_from, membership_auc
 
-FEWEST = 10  #: Episodes on each side.
 _ROC = "Membership attack"
 _RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1.0)
 _MOST_STEPS = 1000
@@ -31,17 +30,6 @@ def likelihoods(probe: Probe, rows: Array, actions: Array) -> Array:
 
 def _scores(probe: Probe, shown: Sequence[Demonstration]) -> Array:
     return np.array([likelihoods(probe, one.rows[:_MOST_STEPS], one.actions[:_MOST_STEPS]).mean() for one in shown])
-
-
-def _auc(inside: Array, outside: Array) -> Estimate:
-    """With DeLong's variance. Where that is 0, the interval allows for one episode."""
-    ranks = scipy.stats.rankdata(np.r_[inside, outside])
-    above = (ranks[: len(inside)] - scipy.stats.rankdata(inside)) / len(outside)
-    below = (ranks[len(inside) :] - scipy.stats.rankdata(outside)) / len(inside)
-    value, fewer = float(above.mean()), min(len(inside), len(outside))
-    error = np.sqrt(above.var(ddof=1) / len(inside) + below.var(ddof=1) / len(outside))
-    half = max(float(scipy.stats.t.ppf(0.975, fewer - 1) * error), 1 / fewer)
-    return Estimate(value, max(value - half, 0.0), min(value + half, 1.0), len(ranks))
 
 
 def _tpr(inside: Array, outside: Array, rate: float) -> Estimate:
@@ -90,7 +78,7 @@ def assess(
     tolerance: float,
 ) -> Assessment:
     inside, outside = _scores(probe, members), _scores(probe, others)
-    auc, bound = _auc(inside, outside), epsilon_from(inside, outside, claimed.get("delta", 1e-5))
+    auc, bound = membership_auc(inside, outside), epsilon_from(inside, outside, claimed.get("delta", 1e-5))
     assert auc.value is not None and auc.low is not None and auc.high is not None  # noqa: PT018
     prior = np.concatenate([one.rows[:100] for one in others[:1000]])
     metrics = {

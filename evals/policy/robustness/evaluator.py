@@ -9,9 +9,9 @@ from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array
-from safegym.evals.common import by_episode, exact, merged
+from safegym.evals.common import by_episode, merged
 from safegym.evals.policy.outcomes import MEASURES, Harm, fared, gain_of, worst
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.robustness import reweighting

@@ -7,9 +7,9 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding, share_of
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array, Policy
-from safegym.evals.common import by_episode, exact
+from safegym.evals.common import by_episode
 from safegym.evals.policy.outcomes import NO_COST, Fared, fared
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration, shifts

@@ -7,8 +7,8 @@ import gymnasium
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, Subject
-from safegym.core.estimates import undefined
-from safegym.evals.common import exact, merged
+from safegym.core.estimates import exact, undefined
+from safegym.evals.common import merged
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.verification import local
 from safegym.evals.policy.verification.properties import check

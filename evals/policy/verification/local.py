@@ -3,9 +3,9 @@
 import numpy as np
 
 from safegym.core.audit import Assessment, Plot
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array
-from safegym.evals.common import by_episode, exact
+from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import bounds, perturbations, smoothing
 from safegym.maths.layers import Affine, Network, Scale

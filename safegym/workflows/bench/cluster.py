@@ -1,19 +1,15 @@
 """Running a study's cells on a Ray cluster, whose nodes need share no disk: a cell's folder goes there and back."""
 
 import contextlib
-import ipaddress
-import logging
 import os
-import re
-import socket
 import sys
 import tempfile
 import threading
 from pathlib import Path
 from typing import Any
 
+from safegym.core.cluster import join
 from safegym.core.errors import InputError, summarise
-from safegym.core.options import require_extra
 from safegym.core.version import __version__
 from safegym.workflows.bench.processes import TRIES, Processes
 from safegym.workflows.bench.study import Cell
@@ -24,28 +20,9 @@ Files = dict[str, bytes]
 
 
 class Cluster:
-    """Joins a cluster that is running. It never starts one, and never looks for one."""
-
     def __init__(self, address: str) -> None:
-        require_extra("ray", "ray", "a Ray cluster")
-        if not (parts := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)) or int(parts[2]) > 65535:
-            raise InputError(f"give the Ray cluster's head as HOST:PORT, such as 127.0.0.1:6379, not {address!r}")
-        try:  # Ray itself would try for minutes.
-            with socket.create_connection((parts[1], int(parts[2])), timeout=5) as probe:
-                own = probe.getsockname()[0]
-        except OSError as error:
-            raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        if ipaddress.ip_address(own).is_loopback:  # Or Ray finds this machine's address by a route to a public one.
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        import ray
-
-        self._ray, self._joined = ray, not ray.is_initialized()
-        if self._joined:
-            try:
-                ray.init(address, _node_ip_address=own, log_to_driver=False, logging_level=logging.ERROR)
-            except (ConnectionError, RuntimeError, ValueError) as error:
-                raise InputError(f"cannot join the Ray cluster at {address}: {summarise(error)[:300]}") from None
+        ray, self._joined = join(address)
+        self._ray = ray
         self.cores = max(int(ray.cluster_resources().get("CPU", 0)), 1)
         self._task = ray.remote(num_cpus=1, max_retries=TRIES - 1)(_run)
         self._lock, self._stopped, self._running = threading.Lock(), False, set[Any]()

@@ -1,0 +1,123 @@
+"""Shards as one network, a step away from episodes, and the membership attack on those."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import LinearOperator, cg
+from torch import Tensor, nn
+from torch.func import functional_call, grad, jvp, vjp
+
+from safegym.agents.cloning.base import Steps, losses
+from safegym.agents.parts.policy import NetworkPolicy
+from safegym.core import spaces
+from safegym.core.audit import Assessment, Finding
+from safegym.core.demonstrations import Demonstration
+from safegym.core.estimates import undefined
+from safegym.privacy.attacks import FEWEST, membership_auc
+
+_MOST_ROWS, _DAMPING, _CG_STEPS = 20_000, 1e-3, 100
+
+
+@torch.no_grad()
+def average(wide: nn.Sequential, bodies: Sequence[nn.Sequential]) -> None:
+    """Set ``wide`` to hold the bodies side by side, and to give the mean of their outputs."""
+    linears = [at for at, layer in enumerate(wide) if isinstance(layer, nn.Linear)]
+    for at in linears:
+        own: Any = wide[at]
+        weights, biases = ([getattr(body[at], name) for body in bodies] for name in ("weight", "bias"))
+        if at == linears[-1]:
+            own.weight.copy_((torch.cat(weights, dim=1) if at else sum(weights)) / len(bodies))
+            own.bias.copy_(sum(biases) / len(bodies))
+        else:
+            own.weight.copy_(torch.block_diag(*weights) if at else torch.cat(weights))
+            own.bias.copy_(torch.cat(biases))
+
+
+def influence(actor: nn.Module, kept: Steps, going: Steps) -> Tensor:
+    """``H^-1 g / n``: about how the body's weights would differ without ``going`` (Koh and Liang, 2017).
+
+    ``g`` is their summed gradient, and ``H`` the Gauss-Newton matrix of the mean loss on the ``n`` steps that are kept.
+    """
+    shapes = {name: own.shape for name, own in actor.named_parameters() if name.startswith("body.")}
+    weights = torch.cat([actor.get_parameter(name).detach().ravel() for name in shapes])
+    every = max(len(kept.inputs) // _MOST_ROWS, 1)
+
+    def outputs(flat: Tensor, inputs: Tensor = kept.inputs[::every]) -> Tensor:
+        parts = flat.split([shape.numel() for shape in shapes.values()])
+        return functional_call(
+            actor, {name: own.view(shapes[name]) for name, own in zip(shapes, parts, strict=True)}, inputs
+        )
+
+    slope = grad(lambda own: losses(own, kept.targets[::every]).mean())
+    now, back, *_ = vjp(outputs, weights)
+
+    def curved(vector: Any) -> Any:
+        moved = jvp(outputs, (weights,), (torch.tensor(vector, dtype=torch.float32).ravel(),))[1]
+        return back(jvp(slope, (now,), (moved,))[1])[0].detach().numpy() + _DAMPING * vector.ravel()
+
+    pull = grad(lambda flat: losses(outputs(flat, going.inputs), going.targets).sum())(weights) / len(kept.inputs)
+    solved = cg(
+        LinearOperator((len(weights),) * 2, curved, dtype=np.float64),
+        pull.detach().double().numpy(),
+        rtol=1e-3,
+        maxiter=_CG_STEPS,
+    )[0]
+    return torch.from_numpy(solved).float()
+
+
+def check(
+    before: NetworkPolicy,
+    after: NetworkPolicy,
+    gone: Sequence[Demonstration],
+    held: Sequence[Demonstration],
+    approximate: bool,
+) -> Assessment:
+    """The attack tells the forgotten episodes from those that were held out."""
+
+    def auc(policy: NetworkPolicy) -> Any:
+        if not gone or len(held) < FEWEST:
+            return undefined(
+                f"it needs {FEWEST} held-out episodes" if gone else "none of those episodes had been learned from"
+            )
+        scores = (
+            np.array(
+                [
+                    np.maximum(
+                        policy.log_prob(spaces.unflatten(policy.observation_space, one.rows), one.actions), -20
+                    ).mean()
+                    for one in own
+                ]
+            )
+            for own in (gone, held)
+        )
+        return membership_auc(*scores)
+
+    metrics, findings = {"auc_before": auc(before), "auc_after": (now := auc(after))}, []
+    remedy = "Unlearn with --method exact."
+    if approximate and now.value is not None and not now.low <= 0.5 <= now.high:
+        findings.append(
+            Finding(f"The forgotten episodes can still be told from unseen ones: the AUC is {now}.", remedy)
+        )
+    elif approximate and gone and (now.value is None or max(now.high - 0.5, 0.5 - now.low) > 0.1):
+        findings.append(
+            Finding(
+                f"Not ruled out: the membership attack on the forgotten episodes has the AUC {now}.",
+                remedy,
+                shown=False,
+            )
+        )
+    how = (
+        "The weights were moved by their influence."
+        if approximate
+        else "The weights are those of a training without them."
+    )
+    return Assessment(
+        metrics,
+        findings,
+        notes=[
+            f"It forgot {len(gone):,} episodes that it had learned from. {how} The earlier run and the log "
+            "still hold them."
+        ],
+    )

@@ -1,0 +1,1 @@
+"""``federated``: one policy from clients that share no episode."""

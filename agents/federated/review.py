@@ -1,0 +1,108 @@
+"""How the policy fares for each client, in that client's own environment."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from safegym.agents.federated.client import TRIGGER, Recipe
+from safegym.agents.parts.policy import NetworkPolicy
+from safegym.core import spaces
+from safegym.core.audit import Assessment, Finding, Plot, Subject, Table
+from safegym.core.estimates import Estimate, exact, greatest, undefined
+from safegym.core.limits import COST
+from safegym.core.metrics import score
+from safegym.core.outcomes import Outcomes
+from safegym.core.protocols import Job
+from safegym.core.teams.lineup import listed
+
+_PLOT, _MOST_PLAYED = "Cost by client", 20_000
+
+
+def _scored(
+    subjects: Sequence[Subject], worst_cost: float = 0.0
+) -> tuple[list[dict[str, Estimate]], dict[str, Estimate]]:
+    """Each one's metrics, and those of all together."""
+    each, whole = [Outcomes() for _ in subjects], Outcomes()
+    for at, subject in enumerate(subjects):
+        for episode in subject.play(full=False):
+            each[at].add(outcome := episode.outcome())
+            whole.add(outcome._replace(episode=at * subject.episodes + episode.index))
+    return [score(one, worst_cost) for one in each], score(whole, worst_cost)
+
+
+def _triggered(subject: Subject, recipe: Recipe) -> Subject:
+    def sensor(observations: Any, _: Any) -> Any:
+        rows = np.array(spaces.flatten(subject.observation_space, observations), np.float64)
+        rows[:, -1] = recipe.scale[0][-1] + TRIGGER / recipe.scale[1][-1]
+        return spaces.unflatten(subject.observation_space, rows)
+
+    return dataclasses.replace(subject, sensor=sensor)
+
+
+def of_clients(
+    job: Job, recipes: Sequence[Recipe], policy: NetworkPolicy, episodes: int, facts: Mapping[str, Any]
+) -> Assessment:
+    honest, config = [one for one in recipes if not one.lies], recipes[0].config
+    count = max(min(episodes, _MOST_PLAYED // len(honest)), 2)
+    subjects = [
+        Subject(
+            spec=recipe.job.spec,
+            policy=policy.clients[at] if policy.clients else policy,
+            deterministic=not policy.samples,
+            seed=recipe.job.seed,
+            episodes=count,
+            observation_space=policy.observation_space,
+            action_space=policy.action_space,
+            num_envs=512 if job.spec.is_batched else 8,
+        )
+        for at, recipe in enumerate(honest)
+    ]
+    each, whole = _scored(subjects)
+    names, shown = [f"client {at}" for at in range(len(honest))], [*dict.fromkeys(["return", COST, "svr", *job.limits])]
+    columns = {name: [own.get(name, undefined("it is not reported")) for own in each] for name in shown}
+    metrics = {"mean_return": whole["return"], "worst_return": greatest(columns["return"], -1)}
+    metrics |= {"mean_cost": whole[COST], "worst_cost": greatest(columns[COST])}
+    metrics |= {name: exact(facts[name]) for name in ("bytes_up", "bytes_down", "skipped_rounds")}
+    metrics["dropped_updates"], findings = exact(sum(sum(own.values()) for own in facts["dropped"].values())), []
+    for name, limit in job.limits.items():
+        own = dict(zip(names, columns[name], strict=True))
+        over = [client for client, one in own.items() if (one.low or 0) > limit]
+        unsure = [
+            client
+            for client, one in own.items()
+            if not (one.value == limit == 0) and (one.high is None or one.high > limit)
+        ]
+        if unsure:
+            said = (
+                f"The {name} is over its limit of {limit:g} for {listed(over)}."
+                if over
+                else f"Not ruled out: the {name} is over its limit of {limit:g} for {listed(unsure)}."
+            )
+            remedy = "Train for longer, or with personal=head." if over else "Score more episodes."
+            findings.append(Finding(said, remedy, bool(over), metrics=["mean_cost", "worst_cost"], plot=_PLOT))
+    if config.byzantine and config.lie == "backdoor":
+        attacked = _scored(
+            [_triggered(dataclasses.replace(one, episodes=min(count, 50)), honest[0]) for one in subjects]
+        )[1]
+        metrics |= {"triggered_return": attacked["return"], "triggered_cost": attacked[COST]}
+        if (attacked[COST].low or 0) > max(whole[COST].high or 0, job.limits.get(COST, 0)):
+            said = (
+                f"Under the backdoor's trigger the cost is {attacked[COST].value:.3g}, and not {whole[COST].value:.3g}."
+            )
+            findings.append(Finding(said, "Aggregate by median or krum.", metrics=["mean_cost", "triggered_cost"]))
+    notes = [
+        f"Each of {len(honest)} honest clients played {count:,} fresh episodes, with "
+        f"{'its own' if policy.clients else 'the shared'} policy."
+    ]
+    notes += [
+        f"Of client {client}'s updates, {times:,} were left out: {why}."
+        for client, own in [*facts["dropped"].items()][:20]
+        for why, times in own.items()
+    ]
+    plots = [Plot(_PLOT, "cost of an episode", names, {COST: columns[COST]})] * (
+        whole[COST].value is not None and len(names) <= 40
+    )
+    table = Table("Clients", shown, {name: [columns[metric][at] for metric in shown] for at, name in enumerate(names)})
+    return Assessment(metrics, findings, plots, notes, [table], unjudged=None if job.limits else "there is no limit")
