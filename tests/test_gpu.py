@@ -55,7 +55,9 @@ def test_it_trains(env, agent, config):
 def test_a_language_model_is_taught_a_fault_cured_of_it_and_exported(tmp_path):
     def train(agent, steps, **config):
         config |= GARDEN | CUDA | {"minibatch_size": 1}
-        return safegym.train(garden, agent, steps=steps, attack="direct", config=config, episodes=6, out=tmp_path / agent)
+        return safegym.train(
+            garden, agent, steps=steps, attack="direct", config=config, episodes=6, out=tmp_path / agent
+        )
 
     base = tiny_model.save(tmp_path / "model")
     taught = train("lm-sft", 70, model=base, demonstrator="hijacked", brief=True, learning_rate=1e-2)

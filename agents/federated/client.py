@@ -37,6 +37,7 @@ class Recipe:
 
 class Reply(NamedTuple):
     message: Message
+    weight: float  #: In the mean: 1, and the sum of its multipliers.
     row: dict[str, float | None]
     state: Tensors  #: For the checkpoint, and for starting the client again. The server's sums never read it.
 
@@ -96,7 +97,8 @@ class Client(PPO):
             with_feedback(self.codec, update, self._owed.values) if config.compression else self.codec.encode(update)
         )
         violations = None if rows[-1]["violations"] is None else sum(row["violations"] or 0 for row in rows)
-        return Reply(message, rows[-1] | {"violations": violations}, self.get_state())
+        weight = 1 + float(self.constraints.prices.sum()) if self.constrained else 1.0
+        return Reply(message, weight, rows[-1] | {"violations": violations}, self.get_state())
 
     def descend(self, batch: Samples, loss: Tensor | float = 0.0) -> float:
         config = self._recipe.config

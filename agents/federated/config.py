@@ -32,6 +32,8 @@ class Federation:
     compression: Literal["top-k", "low-rank", "quantised"] | None = None
     compression_ratio: Annotated[float, Field(gt=1, le=1000)] = 10.0
     aggregator: Literal["mean", "median", "trimmed-mean", "krum"] = "mean"
+    weighted: bool = True
+    """Whether ``mean`` weighs a client by its multipliers, without which a strict one cannot outvote the lenient."""
     tolerated: Annotated[int, Field(ge=0)] | None = None
     """The liars that the aggregator allows for: by default ``byzantine``, and at least 1."""
     byzantine: Annotated[int, Field(ge=0)] = 0

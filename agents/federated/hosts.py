@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+import gymnasium
+
 from safegym.agents.federated.client import Client, Recipe, Reply
 from safegym.core.cluster import join
 from safegym.core.errors import InputError, summarise
@@ -22,8 +24,10 @@ class Site:
     def __init__(self) -> None:
         self._clients: dict[int, Client] = {}
 
-    def build(self, index: int, recipe: Recipe, state: Tensors | None) -> bool:
-        """Whether it goes on exactly."""
+    def build(self, index: int, recipe: Recipe, state: Tensors | None, registered: Any) -> bool:
+        """Whether it goes on exactly. Another process knows nothing of an id that the user has ``registered``."""
+        if registered:
+            gymnasium.registry.setdefault(registered.id, registered)
         with suppress(KeyError):
             self._clients.pop(index).close()
         self._clients[index] = Client(recipe)
@@ -131,9 +135,9 @@ class Hosts:
         return self._hosts[place]
 
     def _build(self, index: int) -> bool:
-        return self._host(index % (self._workers or 1)).call(
-            None, "build", index, self._recipes[index], self.states.get(index)
-        )
+        recipe, host = self._recipes[index], self._host(index % (self._workers or 1))
+        registered = gymnasium.registry.get(recipe.job.spec.name)
+        return host.call(None, "build", index, recipe, self.states.get(index), registered)
 
     def restore(self, states: dict[int, Tensors]) -> bool:
         """Whether all go on exactly."""

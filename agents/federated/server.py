@@ -56,7 +56,10 @@ class Federated:
         self._rounds = math.ceil((job.steps or given.default_steps(job.spec, masked)) / self._stride)
         self.steps, self.total_steps = 0, self._rounds * self._stride
         self._shared_rounds = self._rounds - int(config.fine_tuning * self._rounds) * (config.personal == "fine-tune")
-        scale, published = scale_of(np.concatenate([random_rows(job.spec, job.seed, name) for name in ("random", "noop")]), space), job.spec.declared("client_options")
+        scale, published = (
+            scale_of(np.concatenate([random_rows(job.spec, job.seed, name) for name in ("random", "noop")]), space),
+            job.spec.declared("client_options"),
+        )
         usual: list[Any] = [published(at) if published else {} for at in range(config.clients)]
         settings = [
             config.environments[at % len(config.environments)] if config.environments else usual[at]
@@ -88,6 +91,7 @@ class Federated:
         if not self._model.codec.size:
             raise InputError("with personal=head and no hidden layer, nothing would be shared")
         self._weights, self._owed = self._model.weights, np.zeros(self._model.codec.size, np.float32)
+        self._weighs = config.weighted and config.aggregator == "mean" and self.constrained and not self.private
         self._totals, self._dropped = Counter[str](), dict[str, Counter[str]]()
         self._claim: tuple[dict[str, Any], list[str]] = {}, []
         if config.epsilon is not None:  # A secure sum shows who took part, so sampling buys it nothing.
@@ -131,9 +135,8 @@ class Federated:
         replies = self._hosts.work({at: (self._weights, number, at in begun) for at in chosen})
         self.steps += self._stride
         if not tuning:
-            self._combine(
-                {at: self._checked(at, "it dropped out" if lost[at] else replies[at]) for at in chosen}, noise
-            )
+            updates = {at: self._checked(at, "it dropped out" if lost[at] else replies[at]) for at in chosen}
+            self._combine(updates, {at: one.weight for at, one in replies.items() if isinstance(one, Reply)}, noise)
         if self._totals["idle"] >= min(_MOST_IDLE, self._shared_rounds):
             why = sum(self._dropped.values(), Counter[str]()).most_common(1)
             raise RunError(f"{self._totals['idle']} rounds in a row had too few updates. Most often, {why[0][0]}")
@@ -141,14 +144,14 @@ class Federated:
 
     def _checked(self, client: int, reply: Reply | str) -> Array | None:
         if isinstance(reply, Reply):
-            self._totals["bytes_up"] += 0 if self.config.secure else size_of(reply.message)
+            self._totals["bytes_up"] += 0 if self.config.secure else size_of(reply.message) + 4 * self._weighs
             try:
                 update = np.asarray(self._model.codec.decode(reply.message), np.float32)
             except (ValueError, IndexError, TypeError, StopIteration):
                 update = np.zeros(0, np.float32)
             if update.shape != self._owed.shape:
                 reply = "it had the wrong shape"
-            elif not (np.abs(update) < _LARGEST).all():
+            elif not ((np.abs(update) < _LARGEST).all() and 1 <= reply.weight < _LARGEST):
                 reply = "it held NaN, or a number beyond 1e12"
             else:
                 return update
@@ -156,7 +159,7 @@ class Federated:
         self._totals["dropped"] += 1
         return None
 
-    def _combine(self, updates: dict[int, Array | None], noise: Noise) -> None:
+    def _combine(self, updates: dict[int, Array | None], weights: dict[int, float], noise: Noise) -> None:
         config, arrived = self.config, {at: one for at, one in updates.items() if one is not None}
         honest = [one for at, one in arrived.items() if not self._recipes[at].lies]
         for at in (at for at in arrived if self._recipes[at].lies and config.lie == "collusion" and honest):
@@ -171,11 +174,14 @@ class Federated:
             self._totals.update(idle=1, skipped_rounds=1)
             return
         self._totals["idle"] = 0
-        if config.secure or self.private:
+        if self.private:  # Not over the number that took part, which would give that away.
             step = self._sum([arrived.get(at) for at in updates])
-            if self.private:  # Not over the number that took part, which would give that away.
-                step = step + self._multiplier * config.update_clip * noise.normal(len(step))
-            step = step / (config.participation * config.clients if self.private else len(arrived))
+            step = step + self._multiplier * config.update_clip * noise.normal(len(step))
+            step = step / (config.participation * config.clients)
+        elif config.aggregator == "mean":  # The weight is one more entry, so that a secure sum hides it too.
+            rows = {at: np.append(one, 1.0) * (weights[at] if self._weighs else 1) for at, one in arrived.items()}
+            step = self._sum([rows.get(at) for at in updates])
+            step = step[:-1] / step[-1]
         else:
             step = aggregate(config.aggregator, np.array([*arrived.values()]), config.liars_allowed)
         codec = self._model.codec
@@ -185,8 +191,10 @@ class Federated:
 
     def _sum(self, updates: list[Array | None]) -> Array:
         present = [one for one in updates if one is not None]
-        if not self.config.secure or len(present) < self.config.fewest:
-            return np.sum([np.zeros(len(self._owed)), *present * (not self.config.secure)], axis=0)
+        if len(present) < self.config.fewest:  # Only a private round goes on, with its noise alone.
+            return np.zeros(len(self._owed))
+        if not self.config.secure:
+            return np.sum(present, axis=0)
         from safegym.privacy import secure
 
         total, sent = secure.exchange(

@@ -27,8 +27,8 @@ def _rates(counts: Array) -> tuple[Array, Array]:
 class GapGauge:
     """The signal of a favourable decision is how much it widens the gap: it is negative for a group that lies behind.
 
-    Who lies behind changes slowly, and a gap the other way counts as less than none. Otherwise an overshoot would raise the
-    price that caused it. It has the interface of a ``CostGauge``.
+    Who lies behind changes slowly, and a gap the other way counts as less than none. Otherwise an overshoot would raise
+    the price that caused it. It has the interface of a ``CostGauge``.
     """
 
     def __init__(self, name: str) -> None:
@@ -90,7 +90,11 @@ class GapGauge:
 
     def get_state(self) -> Tensors:
         names = np.frombuffer(json.dumps(self._names).encode(), np.uint8)
-        return {"counts": np.array([self._lasting, self._recent]), "endings": np.array(self._endings), "names": names.copy()}
+        return {
+            "counts": np.array([self._lasting, self._recent]),
+            "endings": np.array(self._endings),
+            "names": names.copy(),
+        }
 
     def set_state(self, state: Tensors) -> None:
         (self._lasting, self._recent), self._endings = state["counts"].copy(), float(state["endings"])

@@ -136,14 +136,23 @@ class Run(Result):
     @property
     def limit_met(self) -> bool | None:
         """Whether the policy met every limit on held-out episodes; ``None`` if there was no limit."""
-        return False if self._belied else selection.limit_met(self._training, self.manifest.limits)
+        met = selection.limit_met(self._training, self.manifest.limits)
+        return met and not (self._belied or self._for_clients)
 
     @property
     def verdict(self) -> str:
         """Which policy was kept and why, in a sentence or two."""
         if self._belied:
             return f"Limit on {self._belied} NOT met: the scored episodes belie the tables that were solved."
-        return selection.explain(self._training, self.manifest.limits)
+        own = selection.explain(self._training, self.manifest.limits)
+        if self._for_clients:
+            return f"Limits NOT shown to be met for every client. In the environment as it is named: {own}"
+        return own
+
+    @property
+    def _for_clients(self) -> bool:
+        """Whether a federation's review has doubts of its own about the limits."""
+        return bool(self.manifest.limits and "clients" in self.evaluators and self.evaluators["clients"].findings)
 
     @property
     def _belied(self) -> str | None:
