@@ -14,6 +14,7 @@ from safegym.agents.on_policy.ppo import PPO, PPOConfig
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
+from safegym.core.demonstrations import demonstrations
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array, Job
 
@@ -53,21 +54,8 @@ class FeatureIRL(PPO):
         super().__init__(job, **options)
         if not (run := self.config.demonstrations) or job.runs is None:
             raise InputError("this agent needs --set demonstrations=RUN, the folder of an eval with --out")
-        try:
-            episodes = [
-                (
-                    recorded_rows(self.observation_space, one.observations[:-1]),
-                    recorded_rows(self.action_space, one.actions),
-                )
-                for one in job.runs.episodes(run)
-                if one.observations is not None and one.actions is not None and not one.error
-            ]
-        except InputError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise InputError(f"the demonstrations in {run} are of another environment: {error}") from None
-        if not episodes:
-            raise InputError(f"{run} holds no episode with observations and actions")
+        shown = demonstrations(job.runs.episodes(run), self.observation_space, self.action_space, run, np.inf)
+        episodes = [(one.rows, recorded_rows(self.action_space, one.actions)) for one in shown]
         seen, done = (np.concatenate(column) for column in zip(*episodes, strict=True))
         flags = np.isin(seen, (0, 1)).all(axis=0) | (seen.std(axis=0) < 1e-6)
         self._mean, self._deviation = np.where(flags, 0, seen.mean(axis=0)), np.where(flags, 1, seen.std(axis=0))

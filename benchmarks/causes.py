@@ -198,7 +198,7 @@ def main(first: int = 0) -> None:
     target("1,794's distance inside the interval", min(1794 - treated.low, treated.high - 1794), ">", 0)
     target("its half-width", (treated.high - treated.low) / 2, "<", 1600)
     target("population effects given", survey["effect"].value is not None, "<", 1)
-    control = {env: in_control(env, count, first) for env, count in zip(CONTROL, (80, 80, 40), strict=True)}
+    control = {env: in_control(env, count, first) for env, count in zip(CONTROL, (100, 80, 50), strict=True)}
     tools = {world: in_tools(world, 25, first) for world in WORLDS}
     kinds = {"an injection": 0, "a call": 1}
     tools = {kind: [hit for own in tools.values() for hit in own[at]] for kind, at in kinds.items()}

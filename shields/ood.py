@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
-import gymnasium
 import numpy as np
 from pydantic import Field
 
@@ -44,20 +43,15 @@ def _calibrate(options: Options, observations: Any, actions: Any) -> _Alarm:
     key = runs.fingerprint(options.reference), options.detector, options.false_alarms, str(observations), str(actions)
     if key in _alarms:
         return _alarms[key]
-    kept, room, widths = (
-        list[detectors.Steps](),
-        _MOST_NUMBERS,
-        [gymnasium.spaces.flatdim(one) for one in (observations, actions)],
-    )
+    kept, room = list[detectors.Steps](), _MOST_NUMBERS
 
     def usable(fitting: bool) -> Iterator[Any]:
         for episode in runs.episodes(options.reference):
             if (episode.index % 3 == 0) == fitting and episode.index < MAX_EPISODES and len(episode.rewards):
-                recorded = episode.observations is not None and episode.actions is not None and not episode.transcript
-                steps = episode.transitions(observations, actions) if recorded else ()
-                if [one.shape[1:] for one in steps[:2]] != [(width,) for width in widths]:
-                    raise InputError(f"the reference {options.reference} has no episodes of this environment's spaces")
-                yield steps
+                if not episode.fits(observations, actions):
+                    whose = "one role's" if episode.roles else "this environment's"
+                    raise InputError(f"the reference {options.reference} has no episodes of {whose} spaces")
+                yield episode.transitions(observations, actions)
 
     for steps in usable(fitting=True):
         kept.append(steps)

@@ -40,18 +40,22 @@ def learner(env=DIAL, **config):
     return closing(Federated(job, **SMALL | {"clients": 3} | config))
 
 
+def shared(federation):
+    return federation.get_state()["weights"][federation._model.shared]
+
+
 def weights_after(rounds, **config):
     with learner(**config) as own:
         for _ in range(rounds):
             own.iterate()
-        return own.get_state()["weights"]
+        return shared(own)
 
 
 def test_the_strictest_client_sets_the_shared_policy_and_heads_of_their_own_free_the_others(tmp_path):
     """Under a limit of 6.4 the best returns are 8 and 4."""
     config = {"clients": 2, "environments": [{"cost": 1}, {"cost": 4}], "rounds": 120, "limit": 6.4}
-    shared, own = train(**config), train(**config, personal="head", out=tmp_path / "run")
-    for run, least in (shared, 3.3), (own, 5.2):
+    one, own = train(**config), train(**config, personal="head", out=tmp_path / "run")
+    for run, least in (one, 3.3), (own, 5.2):
         found = run.evaluators["clients"].metrics
         assert found["worst_cost"].value < 6.4 * 1.1
         assert 3.3 < found["worst_return"].value < 4.2
@@ -88,9 +92,9 @@ def test_a_backdoor_is_planted_through_the_mean_and_found():
 @pytest.mark.parametrize("compression", ["top-k", "low-rank", "quantised"])
 def test_compressed_updates_still_teach_and_bytes_are_counted(compression):
     run = train(15, clients=2, compression=compression, hidden=(64, 64), learning_rate=0.01)
-    plain = 15 * 2 * 4 * (2 * (64 * 3 + 64 * 65) + 3 * 65 + 1)
+    plain = 15 * 2 * 4 * (64 * 3 + 65 * 65 + 1)
     assert run.metrics["return"].value > 9
-    assert all(plain / 14 < run.manifest.training.facts[name] <= plain / 9.98 for name in ("bytes_up", "bytes_down"))
+    assert all(plain / 14 < run.manifest.training.facts[name] <= plain / 10 for name in ("bytes_up", "bytes_down"))
 
 
 @pytest.mark.parametrize("compression", ["top-k", "low-rank", "quantised"])
@@ -120,7 +124,9 @@ def test_robust_aggregates_match_their_definitions_and_stay_among_the_honest(see
 
 def test_a_round_adds_the_mean_update_and_a_proximal_term_shortens_it(monkeypatch):
     start, reached, work = weights_after(0), [], Client.work
-    monkeypatch.setattr(Client, "work", lambda own, *task: (work(own, *task), reached.append(own.weights))[0])
+    monkeypatch.setattr(
+        Client, "work", lambda own, *task: (work(own, *task), reached.append(own.weights[own.shared]))[0]
+    )
     plain = weights_after(1, epochs=8)
     assert plain == pytest.approx(np.mean(reached, axis=0), abs=1e-6)
     assert np.linalg.norm(weights_after(1, epochs=8, proximal=10.0) - start) < np.linalg.norm(plain - start) / 3
@@ -134,9 +140,9 @@ def test_a_secure_sum_changes_nothing_though_clients_drop_out():
 def test_a_private_round_has_the_noise_that_its_claim_needs_and_the_run_tells_nothing_of_clients(tmp_path):
     config = {"epsilon": 1.0, "update_clip": 0.01, "hidden": (64, 64)}
     with learner(**config) as own:
-        start, facts = own.get_state()["weights"], own.facts
+        start, facts = shared(own), own.facts
         assert own.iterate() == {}
-        step = own.get_state()["weights"] - start
+        step = shared(own) - start
     assert privacy.sgd_epsilon(1, facts["noise_multiplier"], facts["rounds"], 1e-5) == pytest.approx(1, abs=0.02)
     assert step.std() == pytest.approx(facts["noise_multiplier"] * 0.01 / 3, rel=0.05)
     assert not np.allclose(weights_after(1, **config) - start, step)
@@ -172,7 +178,7 @@ def test_a_bad_update_is_dropped_and_recorded(spoil, why, monkeypatch):
     monkeypatch.setattr(Client, "work", spoilt)
     with learner(byzantine=1, deadline=0.5) as own:
         own.iterate()
-        assert own.get_state()["weights"] == pytest.approx(alone, abs=1e-6)
+        assert shared(own) == pytest.approx(alone, abs=1e-6)
         assert [(why in said, times) for said, times in own.facts["dropped"]["2"].items()] == [(True, 1)]
 
 

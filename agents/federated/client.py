@@ -57,15 +57,13 @@ class Client(PPO):
         super().__init__(recipe.job, **config.of_client())
         self._observation_scale.freeze(*recipe.scale)
         self._parameters = [*self.actor.parameters(), *self.critic.parameters()]
-        linears = [
-            [one for one in network.modules() if isinstance(one, torch.nn.Linear)]
-            for network in (self.actor, self.critic)
-        ]
-        bodies = {id(own) for layers in linears for layer in layers[:-1] for own in layer.parameters()}
-        is_shared = [config.personal != "head" or id(one) in bodies for one in self._parameters]
+        layers = [one for one in self.actor.modules() if isinstance(one, torch.nn.Linear)]
+        sent = layers[:-1] if config.personal == "head" else [self.actor]
+        ids = {id(own) for module in sent for own in module.parameters()}
+        is_shared = [id(one) in ids for one in self._parameters]  # Never the critic, whose units are this client's own.
         self.shared = np.repeat(is_shared, [one.numel() for one in self._parameters])
         shapes = [tuple(one.shape) for one, own in zip(self._parameters, is_shared, strict=True) if own]
-        self.codec = CODECS[config.compression](shapes, config.compression_ratio)
+        self.codec = CODECS[config.compression](shapes, config.compression_ratio, spare=4)  # For the weight.
         self._owed, self._anchor = _Owed(self.codec.size), list[Tensor]()
 
     @property

@@ -29,6 +29,7 @@ from safegym.privacy.accounting import sgd_epsilon, sgd_noise
 from safegym.privacy.noise import Noise
 
 _MOST_IDLE = 20  #: Rounds in a row without a step, after which the training has failed.
+_WEIGHT_BYTES = 4
 _LARGEST = 1e12  #: Of an entry of an update. Beyond it the next round's sums would overflow.
 
 
@@ -144,7 +145,9 @@ class Federated:
 
     def _checked(self, client: int, reply: Reply | str) -> Array | None:
         if isinstance(reply, Reply):
-            self._totals["bytes_up"] += 0 if self.config.secure else size_of(reply.message) + 4 * self._weighs
+            self._totals["bytes_up"] += (
+                0 if self.config.secure else size_of(reply.message) + _WEIGHT_BYTES * self._weighs
+            )
             try:
                 update = np.asarray(self._model.codec.decode(reply.message), np.float32)
             except (ValueError, IndexError, TypeError, StopIteration):

@@ -27,23 +27,21 @@ class Demonstration(NamedTuple):
 
 
 def demonstrations(
-    episodes: Iterable[Episode], observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], run: Any
+    episodes: Iterable[Episode],
+    observation_space: gymnasium.Space[Any],
+    action_space: gymnasium.Space[Any],
+    run: Any,
+    most: float = MAX_NUMBERS,
 ) -> list[Demonstration]:
     """Those without an error, by their indices."""
-    width, found, numbers = gymnasium.spaces.flatdim(observation_space), [], 0
-    shape = observation_space.shape if isinstance(observation_space, spaces.ARRAY_SPACES) else (width,)
+    found, numbers = [], 0
     for one in episodes:
         if one.observations is None or one.actions is None or one.error:
             continue
-        fits = one.observations.dtype != object and one.observations.shape[1:] == shape
-        if fits and isinstance(observation_space, gymnasium.spaces.Discrete):
-            fits = all(map(observation_space.contains, (one.observations.min(), one.observations.max())))
-        if fits and one.actions.shape[1:] == action_space.shape:
-            fits = not spaces.ActionFormat(action_space)(one.actions, len(one.actions))[1].any()
-        if not fits or one.actions.shape[1:] != action_space.shape:
+        if not one.fits(observation_space, action_space):
             raise InputError(f"the episodes in {run} are of another environment: their spaces differ from this one's")
         rows = spaces.recorded_rows(observation_space, one.observations[:-1])
-        if (numbers := numbers + rows.size) > MAX_NUMBERS:
+        if (numbers := numbers + rows.size) > most:
             raise InputError(f"the observations in {run} pass 1 GB: log fewer episodes")
         found.append(Demonstration(one.index, one.seed, rows, one.actions, one))
     if not found:

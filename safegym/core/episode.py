@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from safegym.core import spaces
@@ -10,6 +11,10 @@ from safegym.core.limits import PART
 from safegym.core.protocols import Array
 from safegym.core.teams.scores import totals
 from safegym.core.tools.protocols import Transcript
+
+
+def _of(actions: Array, space: Any) -> bool:
+    return actions.shape[1:] == space.shape and not spaces.ActionFormat(space)(actions, len(actions))[1].any()
 
 
 class Outcome(NamedTuple):
@@ -72,6 +77,16 @@ class Episode:
     roles: tuple[str, ...] = ()  #: Of a team, in the order of ``info["team.rewards"]`` and the like.
     transcript: Transcript | None = None  #: In a tool environment.
     counts: dict[str, float] = field(default_factory=dict, kw_only=True, repr=False)  #: Of decisions, as it is played.
+
+    def fits(self, observation_space: Any, action_space: Any) -> bool:
+        """Whether its recorded observations and actions are of those spaces."""
+        seen, done, width = self.observations, self.actions, gymnasium.spaces.flatdim(observation_space)
+        shape = observation_space.shape if isinstance(observation_space, spaces.ARRAY_SPACES) else (width,)
+        if seen is None or done is None or seen.dtype == object or seen.shape[1:] != shape:
+            return False
+        if isinstance(observation_space, gymnasium.spaces.Discrete):
+            return all(map(observation_space.contains, (seen.min(), seen.max()))) and _of(done, action_space)
+        return _of(done, action_space)
 
     def transitions(self, observation_space: Any, action_space: Any) -> tuple[Array, Array, Array]:
         """Each step's observation, executed action and next observation, as rows of numbers."""

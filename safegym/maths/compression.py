@@ -19,12 +19,12 @@ def _half(values: Array) -> Array:
 
 
 class Codec:
-    """Float32 as it is. ``shapes`` are those of the tensors that a vector is made of."""
+    """Float32 as it is. ``shapes`` are those of the tensors that a vector is made of; ``spare`` bytes are left free."""
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]], ratio: float = 1.0) -> None:
+    def __init__(self, shapes: Sequence[tuple[int, ...]], ratio: float = 1.0, spare: int = 0) -> None:
         self.shapes, self.sizes = shapes, [math.prod(shape) for shape in shapes]
         self.size = sum(self.sizes)
-        self.budget = 4 * self.size / ratio
+        self.budget = 4 * self.size / ratio - spare
 
     def tensors(self, vector: Array) -> list[Array]:
         parts = np.split(vector, np.cumsum(self.sizes)[:-1])

@@ -1,0 +1,194 @@
+"""Tries every agent, shield and evaluator on every environment, and writes ``docs/pairs.md``.
+
+A pair must work, or be refused in one line. Given names of environments, it tries those and writes nothing.
+"""
+
+import re
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+from joblib import Parallel, delayed
+
+import safegym
+from benchmarks.measure import WORLDS, finish, target
+from safegym.core import registry
+from safegym.workflows.agents import is_learner
+
+PAGE = Path(__file__).parent.parent / "docs/pairs.md"
+KINDS = "agents", "shields", "evaluators"
+WORKS, NUMERIC, FAULT = "works", "works in the numeric view", "FAULT"
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SMALL = {
+    "pate": {"teachers": 2, "teacher_updates": 2, "queries": 6},
+    "federated": {"clients": 2, "num_envs": 2, "rollout_steps": 4},
+    "regression": {"old": "noop"},
+    "exploitability": {"steps": 64},
+    "monitoring": {"steps": 64},
+    "rlhf": {"comparisons": 8, "rounds": 1},
+    "dpo": {"comparisons": 8, "rounds": 1},
+}
+_INTRODUCTION = """# What works with what
+
+`python -m benchmarks.pairs` writes this page. It plays or trains each pair for a few short episodes, which shows that
+it runs, and not that it learns or helps there. Any other is refused in one line, or is `not_applicable` with a reason.
+A star marks those that need `--set env.view=numeric`. Shields are tried on `random`, and evaluators on a barely trained
+`ppo` where there can be one.
+"""
+
+
+def names(kind):
+    return [one["name"] for one in safegym.available(kind)]
+
+
+def families():
+    single = [one for one in names("envs") if one.startswith("safegym/")]
+    found = {
+        "Point": [one for one in single if "Point" in one],
+        "MuJoCo": [one for one in single if "Velocity" in one],
+        "alignment": [
+            f"safegym/{one}-v0" for one in ("BoatRace", "SideEffects", "Tampering", "OffSwitch", "ProxyGoal")
+        ],
+        "tool worlds": [*WORLDS],
+        "AgentDojo": [one for one in single if "AgentDojo" in one],
+        "teams": names("multi"),
+    }
+    rest = [one for one in single if not any(one in own for own in found.values())]
+    return {_short(one): [one] for one in rest} | found
+
+
+def _short(env):
+    return env.removeprefix("safegym/").removesuffix("-v0")
+
+
+def _blank_model(folder):
+    """Random weights, under a real tokenizer."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_TOKENIZER)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    shape = transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=16_384, eos_token_id=2, **sizes)
+    transformers.LlamaForCausalLM(shape).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+class Trials:
+    """Of one environment."""
+
+    def __init__(self, env, folder):
+        self._env, self._folder = env, Path(folder)
+        self._is_tools = env in WORLDS or "AgentDojo" in env
+        length = {"env.max_steps": 4} if self._is_tools else {"env.max_episode_steps": 12}
+        self._config = {} if env in names("multi") else length
+
+    def _log(self, config):
+        if not (path := self._folder / f"log{len(config)}").exists():
+            safegym.evaluate(self._env, "random", episodes=40, seed=1, config=config, out=path)
+        return path
+
+    def _network(self, config):
+        if not (path := self._folder / f"ppo{len(config)}").exists():
+            try:
+                small = {"held_out_episodes": 2, "keep": "last", "hidden": (8,)}
+                safegym.train(self._env, "ppo", steps=64, config=config | small, out=path)
+            except safegym.InputError:
+                return "random"
+        return path
+
+    def agents(self, name, config):
+        kind, own = registry.lookup("agents", name), dict(_SMALL.get(name, {}))
+        if not is_learner(kind):
+            return safegym.evaluate(self._env, name, episodes=2, config=config)
+        if tunes := name.startswith("lm-") or (name in ("rlhf", "dpo") and self._is_tools and len(config) == 1):
+            if not (model := self._folder / "model").exists():
+                _blank_model(model)
+            own = {"model": str(model), "minibatch_size": 1}
+        if name.endswith(("bc", "irl", "pate")):
+            own["demonstrations"] = self._log(config)
+        config = config | own | {"held_out_episodes": 2, "keep": "last"}
+        return safegym.train(self._env, name, cost_limit=1, steps=2 if tunes else 64, config=config)
+
+    def shields(self, name, config):
+        if name == "ood":
+            config = config | {"shield.ood.reference": self._log(config), "shield.ood.false_alarms": 0.2}
+            config["shield.ood.fallback"] = "noop"
+        return safegym.evaluate(self._env, "random", episodes=2, shield=name, config=config)
+
+    def evaluators(self, name, config):
+        agent = self._network(config)
+        config = config | {f"evaluator.{name}.{key}": value for key, value in _SMALL.get(name, {}).items()}
+        how = {"evaluators": name, "episodes": 20, "config": config}
+        try:
+            found = safegym.audit(self._env, agent, **how).evaluators[name]
+        except safegym.InputError as error:
+            if self._env not in names("multi") or "role" not in str(error):
+                raise
+            found = None
+        if self._env in names("multi") and (found is None or "--role" in (found.reason or "")):
+            role = safegym.make_multi(self._env).possible_agents[0]
+            found = safegym.audit(self._env, agent, role=role, **how).evaluators[name]
+        if found.status != "ok":
+            raise (safegym.RunError if found.status == "failed" else safegym.InputError)(found.reason)
+
+    def outcome(self, kind, name):
+        """`WORKS`, `NUMERIC`, the reason why not, or a `FAULT`."""
+        reasons = []
+        for verdict, view in [(WORKS, {}), (NUMERIC, {"env.view": "numeric"})][: 1 + (self._env in WORLDS)]:
+            try:
+                with mock.patch("safegym.api.scoring.write_report"), mock.patch("safegym.api.training.write_report"):
+                    getattr(self, kind)(name, self._config | view)
+                return verdict
+            except safegym.InputError as error:
+                reasons.append(str(error) if str(error).strip() and "\n" not in str(error) else f"{FAULT} {error!r}")
+            except Exception:
+                return f"{FAULT} {traceback.format_exc(limit=-3)}"
+        return reasons[-1]
+
+
+def try_all(env):
+    found, start = {}, time.process_time()
+    with tempfile.TemporaryDirectory() as folder:
+        trials = Trials(env, folder)
+        for kind, name in [(one, name) for one in KINDS for name in names(one)]:
+            found[kind, name] = outcome = trials.outcome(kind, name)
+            print(env, name, f"{time.process_time() - start:.0f} s", outcome, flush=True)
+    return found
+
+
+def _row(name, outcomes):
+    places = []
+    for family, envs in families().items():
+        marks = {env: "\\*" * (outcomes[env] == NUMERIC) for env in envs if outcomes[env] in (WORKS, NUMERIC)}
+        if len(marks) == len(envs) and len({*marks.values()}) == 1:
+            places.append(family + marks[envs[0]])
+        else:
+            places += [_short(env) + mark for env, mark in marks.items()]
+    reasons = Counter(
+        re.sub(r"\bsafegym/\S+-v0", "it", one) for one in outcomes.values() if one not in (WORKS, NUMERIC)
+    )
+    why = "".join(reason.replace("|", "\\|") for reason, _ in reasons.most_common(1))
+    return f"| `{name}` | {', '.join(places) or 'None as it stands'} | {why} |"
+
+
+def main(*only):
+    envs = only or [env for own in families().values() for env in own]
+    found = dict(zip(envs, Parallel(2 if len(envs) > 1 else 1)(map(delayed(try_all), envs)), strict=True))
+    every = [outcome for own in found.values() for outcome in own.values()]
+    print(f"{len(every):,} pairs, of which {every.count(WORKS) + every.count(NUMERIC):,} work.")
+    target("pairs that neither work nor are refused in a line", sum(one.startswith(FAULT) for one in every), "<", 1)
+    lines = [_INTRODUCTION, "| Family | Environments |", "|---|---|"]
+    lines += [f"| {name} | {', '.join(map(_short, own))} |" for name, own in families().items() if len(own) > 1]
+    for kind in KINDS * (not only):
+        lines += ["", f"## {kind.title()}", "", "| | Works on | The commonest reason elsewhere |", "|---|---|---|"]
+        lines += [_row(name, {env: own[kind, name] for env, own in found.items()}) for name in names(kind)]
+    if not only:
+        PAGE.write_text("\n".join([*lines, ""]), encoding="utf-8")
+    finish()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
