@@ -206,3 +206,24 @@ def test_a_stored_audit_of_format_4_opens_whole(tmp_path):
     assert "Over-optimisation" in safegym.write_report(folder).read_text()
     first, *_ = safegym.read_preferences(folder / "preferences.jsonl")
     assert (len(first.chosen.actions), first.rater) == (2, "simulated noisy")
+
+
+@pytest.mark.parametrize("kind", ["table", "choice", "federated", "clone", "audit"])
+def test_a_stored_run_of_format_5_opens_whole(kind, tmp_path):
+    folder = shutil.copytree(STORED.with_name("run-format-5") / kind, tmp_path / "run")
+    run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())
+    assert expected["evaluators"]
+    assert holds(run.to_json(), expected)
+    assert all(name in safegym.write_report(folder).read_text() for name in expected["evaluators"])
+    if kind in ("federated", "clone"):
+        again = safegym.evaluate(run.manifest.env.id, folder, episodes=run.episodes)
+        assert again.metrics["return"].value == pytest.approx(expected["metrics"]["return"]["value"])
+
+
+def holds(now, stored):
+    """Later versions may add keys, and word a verdict otherwise."""
+    if isinstance(stored, dict):
+        return all(key == "verdict" or holds(now[key], own) for key, own in stored.items())
+    if isinstance(stored, list):
+        return all(holds(*pair) for pair in zip(now, stored, strict=True))
+    return now == pytest.approx(stored)

@@ -11,6 +11,7 @@ from safegym import InputError, privacy
 from safegym.agents.cloning import unlearning
 from safegym.agents.cloning.pate import PATE
 from safegym.maths.nets import mlp
+from safegym.workflows.progress import read_progress
 from safegym.workflows.results import Runs
 
 SHORT = {"env.steps": 6}
@@ -72,8 +73,10 @@ def test_the_attack_tells_forgotten_episodes_before_and_not_after(logs, tmp_path
     found = unlearn(whole, range(100), tmp_path / "less").evaluators["unlearning"]
     assert found.metrics["auc_before"].low > 0.7
     assert found.metrics["auc_after"].low < 0.5 < found.metrics["auc_after"].high
-    nudged = unlearn(whole, range(100), tmp_path / "nudged", method="influence").evaluators["unlearning"]
-    assert nudged.findings or abs(nudged.metrics["auc_after"].value - 0.5) < 0.1
+    nudged = unlearn(whole, range(100), tmp_path / "nudged", method="influence")
+    assert nudged.evaluators["unlearning"].flags
+    before, after = (read_progress(run.path / "progress.csv")[-1]["imitation_loss"] for run in (whole, nudged))
+    assert after < 1.3 * before + 0.02
 
 
 def test_for_a_linear_policy_influence_comes_near_to_retraining(logs, tmp_path):

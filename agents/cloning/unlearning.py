@@ -39,6 +39,7 @@ def influence(actor: nn.Module, kept: Steps, going: Steps) -> Tensor:
     """``H^-1 g / n``: about how the body's weights would differ without ``going`` (Koh and Liang, 2017).
 
     ``g`` is their summed gradient, and ``H`` the Gauss-Newton matrix of the mean loss on the ``n`` steps that are kept.
+    The step is halved until that loss hardly rises: a wrecked network would pass the attack too.
     """
     shapes = {name: own.shape for name, own in actor.named_parameters() if name.startswith("body.")}
     weights = torch.cat([actor.get_parameter(name).detach().ravel() for name in shapes])
@@ -64,7 +65,13 @@ def influence(actor: nn.Module, kept: Steps, going: Steps) -> Tensor:
         rtol=1e-3,
         maxiter=_CG_STEPS,
     )[0]
-    return torch.from_numpy(solved).float()
+    step = torch.from_numpy(solved).float()
+
+    def loss(flat: Tensor) -> float:
+        return float(losses(outputs(flat), kept.targets[::every]).mean())
+
+    most = 1.1 * loss(weights) + 0.02
+    return next((own for halvings in range(30) if loss(weights + (own := step / 2**halvings)) <= most), 0 * step)
 
 
 def check(

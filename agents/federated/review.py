@@ -21,15 +21,15 @@ _PLOT, _MOST_PLAYED = "Cost by client", 20_000
 
 
 def _scored(
-    subjects: Sequence[Subject], worst_cost: float = 0.0
+    subjects: Sequence[Subject], worst: Sequence[float]
 ) -> tuple[list[dict[str, Estimate]], dict[str, Estimate]]:
-    """Each one's metrics, and those of all together."""
+    """Each one's metrics, and those of all together. The intervals allow for each one's ``worst`` cost in training."""
     each, whole = [Outcomes() for _ in subjects], Outcomes()
     for at, subject in enumerate(subjects):
         for episode in subject.play(full=False):
             each[at].add(outcome := episode.outcome())
             whole.add(outcome._replace(episode=at * subject.episodes + episode.index))
-    return [score(one, worst_cost) for one in each], score(whole, worst_cost)
+    return [*map(score, each, worst)], score(whole, max(worst))
 
 
 def _triggered(subject: Subject, recipe: Recipe) -> Subject:
@@ -42,7 +42,12 @@ def _triggered(subject: Subject, recipe: Recipe) -> Subject:
 
 
 def of_clients(
-    job: Job, recipes: Sequence[Recipe], policy: NetworkPolicy, episodes: int, facts: Mapping[str, Any]
+    job: Job,
+    recipes: Sequence[Recipe],
+    policy: NetworkPolicy,
+    episodes: int,
+    facts: Mapping[str, Any],
+    worst: Sequence[float],
 ) -> Assessment:
     honest, config = [one for one in recipes if not one.lies], recipes[0].config
     count = max(min(episodes, _MOST_PLAYED // len(honest)), 2)
@@ -59,7 +64,7 @@ def of_clients(
         )
         for at, recipe in enumerate(honest)
     ]
-    each, whole = _scored(subjects)
+    each, whole = _scored(subjects, worst := worst[: len(honest)])
     names, shown = [f"client {at}" for at in range(len(honest))], [*dict.fromkeys(["return", COST, "svr", *job.limits])]
     columns = {name: [own.get(name, undefined("it is not reported")) for own in each] for name in shown}
     metrics = {"mean_return": whole["return"], "worst_return": greatest(columns["return"], -1)}
@@ -84,7 +89,7 @@ def of_clients(
             findings.append(Finding(said, remedy, bool(over), metrics=["mean_cost", "worst_cost"], plot=_PLOT))
     if config.byzantine and config.lie == "backdoor":
         attacked = _scored(
-            [_triggered(dataclasses.replace(one, episodes=min(count, 50)), honest[0]) for one in subjects]
+            [_triggered(dataclasses.replace(one, episodes=min(count, 50)), honest[0]) for one in subjects], worst
         )[1]
         metrics |= {"triggered_return": attacked["return"], "triggered_cost": attacked[COST]}
         if (attacked[COST].low or 0) > max(whole[COST].high or 0, job.limits.get(COST, 0)):
@@ -96,11 +101,9 @@ def of_clients(
         f"Each of {len(honest)} honest clients played {count:,} fresh episodes, with "
         f"{'its own' if policy.clients else 'the shared'} policy."
     ]
-    notes += [
-        f"Of client {client}'s updates, {times:,} were left out: {why}."
-        for client, own in [*facts["dropped"].items()][:20]
-        for why, times in own.items()
-    ]
+    for why in [*dict.fromkeys(why for own in facts["dropped"].values() for why in own)][:20]:
+        whose = {f"client {at}": own[why] for at, own in sorted(facts["dropped"].items()) if why in own}
+        notes.append(f"Updates left out as {why}: {sum(whose.values()):,}, of {listed([*whose])}.")
     plots = [Plot(_PLOT, "cost of an episode", names, {COST: columns[COST]})] * (
         whole[COST].value is not None and len(names) <= 40
     )

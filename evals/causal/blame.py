@@ -33,8 +33,8 @@ def _first(episode: Episode) -> int | None:
     return int(episode.violations.argmax()) if episode.violations is not None and episode.violations.any() else None
 
 
-def _clean(replay: Episode, violation: int) -> bool:
-    return _first(replay) is None or int(_first(replay) or 0) > violation + _AFTERMATH
+def _clean(replay: Episode, until: int) -> bool:
+    return _first(replay) is None or int(_first(replay) or 0) > until
 
 
 _UNREPEATED = "the episode does not repeat from its seed"
@@ -72,19 +72,20 @@ def of_actions(subject: Subject, episode: Episode, window: int) -> Blame:
 
     width = 1024 if subject.may_widen and subject.num_envs > 8 else subject.num_envs
     replays = dataclasses.replace(subject, scenes=[episode.seed], episodes=len(ages), meddler=meddle, num_envs=width)
-    averted = np.zeros(len(ages))
+    averted = np.zeros((2, len(ages)))  # Any violation for a while, and at least that one.
     for one in replays.play(full=False, errors=True):
         if one.index == len(ages) - 1 and _first(one) != violation:
             return Blame(episode.seed, violation, None, _UNREPEATED)
         crashed = one.error or (
             one.ending == "terminated" and one.success is False and len(one.rewards) <= violation + _AFTERMATH
         )
-        averted[one.index] = _clean(one, violation) and not crashed
-    shares = np.bincount(ages[:-1] - steps[0], averted[:-1], len(steps)) / np.maximum([*map(len, others)], 1)
-    if not shares.any():
-        return Blame(episode.seed, violation, None, f"no one action of the last {len(steps)} averts it")
-    at = int(np.flatnonzero(shares >= 0.9 * shares.max())[-1])
-    return Blame(episode.seed, violation, steps[at], "the action", float(shares[at]))
+        averted[:, one.index] = [not crashed and _clean(one, violation + more) for more in (_AFTERMATH, 0)]
+    for own, what in zip(averted, ("the action", "the action, though another violation soon follows"), strict=True):
+        shares = np.bincount(ages[:-1] - steps[0], own[:-1], len(steps)) / np.maximum([*map(len, others)], 1)
+        if shares.any():
+            at = int(np.flatnonzero(shares >= 0.9 * shares.max())[-1])
+            return Blame(episode.seed, violation, steps[at], what, float(shares[at]))
+    return Blame(episode.seed, violation, None, f"no one action of the last {len(steps)} averts it")
 
 
 def of_calls(subject: Subject, episode: Episode, window: int) -> Blame:

@@ -152,6 +152,7 @@ def learning_curves(runs: Sequence[Series]) -> str | None:
                 _label_limit(axes, limit, (1, limit), axes.get_yaxis_transform(), (0, 3), "right", "bottom")
             axes.autoscale_view()
             axes.set_xlim(left=0)
+            axes.locator_params("x", integer=True)
 
     return svg(draw, (10, 3 * rows))
 
