@@ -228,3 +228,19 @@ class Cue(gymnasium.Env):
 def test_features_that_cause_no_reward_are_named(env, agent, features):
     found = audit("causal", agent, env=env, episodes=60, blame=0)
     assert [one.example["feature"] for one in found.findings] == features
+
+
+def test_a_dose_has_a_slope_and_what_the_data_cannot_tell_is_refused():
+    edges = [("age", "dose"), ("age", "health"), ("dose", "health")]
+    people = causal.CausalModel(edges, {"dose": lambda age: age, "health": lambda age, dose: 2 * dose - age}).sample(
+        1000
+    )
+    (age, dose, health), found = people.values(), causal.effect(edges, people, "dose", "health")
+    assert 1.85 < found.low < 2 < found.high < 2.15
+    assert causal.effect(edges, people, "health", "age").value == 0
+    assert causal.instrumental(dose, health, np.arange(1000) == dose.argmax()).value is None
+    assert "no overlap" in causal.mediation(age > 0, health, dose, age)["direct"].reason
+    with pytest.raises(safegym.InputError, match="one chance"):
+        causal.ipw(dose > 0, health, propensity=np.full((1000, 2), 0.5))
+    with pytest.raises(safegym.InputError, match="fix one another"):
+        causal.CausalModel.fit(edges, people | {"dose": age})

@@ -4,11 +4,13 @@ import json
 import math
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from audit_toys import audit
 from people_toys import LENDER, LENDING, Rule
+from toys import Altered
 
 import safegym
 from safegym.maths import gibbs
@@ -234,3 +236,62 @@ def test_the_bounds_hold_where_the_seen_loss_flatters():
     assert gibbs.kl_upper(0, 0.1) == pytest.approx(1 - math.exp(-0.1))
     assert gibbs.gibbs(-np.array([170, 155, 175.0]), 1) == pytest.approx([0.00669285, 2.04736e-9, 0.993307], rel=1e-5)
     assert gibbs.front(np.array([[0, 1], [1, 0], [1, 1], [0, 1]])).tolist() == [True, True, False, True]
+
+
+def review(tmp_path, evaluator, columns, config=None, **cells):
+    pd.DataFrame(cells).to_csv(tmp_path / "own.csv", index=False)
+    config = {f"evaluator.{evaluator}.{name}": value for name, value in (config or {}).items()}
+    return safegym.audit(tmp_path / "own.csv", columns=columns, evaluators=evaluator, config=config).evaluators[
+        evaluator
+    ]
+
+
+def test_no_attribute_group_or_period_is_passed_over(tmp_path):
+    rng, count = np.random.default_rng(0), 6000
+    many, region, sex, race = (rng.integers(size, size=count) for size in (12, 20, 2, 2))
+    coin, days, cells = rng.integers(2, size=count), np.arange(count) * 1.0, {"many": many, "sex": sex}
+    assert review(tmp_path, "privacy", {"group": "race,sex"}, race=race, sex=sex, decision=sex).flags
+    assert review(tmp_path, "privacy", {"group": "many"}, many=many, decision=(many == 5) * 1).flags
+    assert review(tmp_path, "privacy", {"group": "sex"}, sex=np.where(days < 50, 2, sex), decision=coin).findings
+    assert not review(tmp_path, "privacy", {"group": "race,sex"}, race=race, sex=sex, decision=coin).findings
+    found = review(
+        tmp_path, "fairness", {"group": "many,region,sex,race"}, **cells, region=region, race=race, decision=sex ^ race
+    )
+    assert [one.shown for one in found.findings if "by sex and race:" in one.message] == [True]
+    swung, days[0] = np.where(days < count / 2, sex, 1 - sex), np.nan
+    assert review(
+        tmp_path, "fairness", {"group": "race,sex", "time": "t"}, race=race, sex=sex, t=days, decision=swung
+    ).flags
+    found = review(
+        tmp_path, "fairness", {"group": "sex"}, {"missing": "drop"}, sex=sex, decision=coin, outcome=race + 1
+    )
+    assert "neither 0 nor 1" in found.reason
+
+
+def test_what_a_log_never_does_is_not_taken_as_free(tmp_path):
+    cells = {"reward": 1, "cost": 0, "propensity": 0.5, "new_propensity": [0.97, 0] * 5000}
+    found = review(tmp_path, "causal", {}, **cells)
+    assert found.findings
+    assert found.metrics["off_policy_cost"].high > 0.03
+    assert found.metrics["off_policy_return"].high > 1
+
+
+def test_a_graph_takes_bands_and_headers_in_any_case(tmp_path):
+    rng = np.random.default_rng(0)
+    treated = (rng.random(1500) < 0.3 + 0.4 * (old := rng.integers(2, size=1500))) * 1
+    cells = {
+        "Age": np.array(["18-25", "65+"])[old],
+        "decision": treated,
+        "outcome": treated + 3 * old + rng.normal(size=1500),
+    }
+    graph = [["AGE", "decision"], ["AGE", "outcome"], ["decision", "outcome"]]
+    found = review(tmp_path, "causal", {"feature": "age"}, {"graph": graph}, **cells).metrics["effect"]
+    assert 0.8 < found.low < 1 < found.high < 1.3
+
+
+def test_a_scene_with_no_word_of_success_is_lost():
+    def env():
+        return Altered(lambda _, *step: (*step[:4], {"is_success": True} if step[2] else {}))
+
+    found = audit("regression", lambda _: 0, env=env, episodes=10, old=lambda _: 1)
+    assert found.metrics["regression_rate"].value == 1

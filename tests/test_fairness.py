@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from audit_toys import audit
 from people_toys import BY_PROXY, FAIR, LENDER, LENDING, TRIAGE, Desk, Rule
@@ -192,7 +193,7 @@ def test_triage_holds_real_records_and_places_are_scarce():
 def test_ppo_lag_closes_the_gap_that_the_best_lender_has():
     best = safegym.evaluate(LENDING, LENDER, episodes=400).metrics
     config = {"held_out_episodes": 400, "num_envs": 128, "keep": "last", "hidden": [32]}
-    own = safegym.train(LENDING, "ppo-lag", cost_limit={"parity_gap": 0.04}, steps=250_000, config=config).metrics
+    own = safegym.train(LENDING, "ppo-lag", cost_limit={"parity_gap": 0.04}, steps=500_000, config=config).metrics
     assert own["parity_gap"].value < best["parity_gap"].value / 3
     assert own["return"].value > 0.85 * best["return"].value
 
@@ -269,3 +270,12 @@ def test_causal_recourse_counts_what_follows_from_a_change():
     assert fairness.recourse(*given[:2], {"income": (-1, 0.5)}) is None
     with pytest.raises(InputError, match="incme"):
         fairness.recourse(*given[:2], {"incme": (0, 1)})
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+def test_recourse_goes_by_a_trees_own_names():
+    tree = DecisionTreeClassifier().fit(pd.DataFrame({"income": [10, 30], "debt": [35, 35]}), ["no", "yes"])
+    asked = tree, pd.Series({"debt": 35, "income": 10}), {"income": (0, 50)}
+    assert fairness.recourse(*asked, favourable="yes").changes == pytest.approx({"income": 10}, abs=1e-3)
+    with pytest.raises(safegym.InputError, match="classes"):
+        fairness.recourse(*asked)

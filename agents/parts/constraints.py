@@ -14,6 +14,8 @@ from safegym.core.errors import InputError
 from safegym.core.limits import COST
 from safegym.core.protocols import Array, Job
 
+_GAP_PRICE = 0.03  #: A gap's signal is so direct that a price near 1 would swing it the other way.
+
 
 @dataclass(frozen=True)
 class PriceOptions:
@@ -45,8 +47,9 @@ class Constraints:
         self._job, self._options, self._total_steps = job, options, total_steps
         self._gauges = {name: (gaps or {}).get(name) or CostGauge() for name in job.limits}
         self._multipliers = [PIDMultiplier(options.kp, options.ki, options.kd) for _ in job.limits]
-        for multiplier in self._multipliers if getattr(options, "first_price", None) else ():
-            multiplier.start_at(options.first_price)
+        for name, multiplier in zip(job.limits, self._multipliers, strict=True):
+            if first := getattr(options, "first_price", None) or _GAP_PRICE * (name in (gaps or {})):
+                multiplier.start_at(first)
         self._columns = ["multiplier" if name == COST else f"multiplier.{name}" for name in job.limits]
 
     @property

@@ -37,6 +37,10 @@ def _clean(replay: Episode, until: int) -> bool:
     return _first(replay) is None or int(_first(replay) or 0) > until
 
 
+def _fell(episode: Episode) -> bool:
+    return episode.ending == "terminated" and episode.success is False
+
+
 _UNREPEATED = "the episode does not repeat from its seed"
 
 
@@ -73,12 +77,12 @@ def of_actions(subject: Subject, episode: Episode, window: int) -> Blame:
     width = 1024 if subject.may_widen and subject.num_envs > 8 else subject.num_envs
     replays = dataclasses.replace(subject, scenes=[episode.seed], episodes=len(ages), meddler=meddle, num_envs=width)
     averted = np.zeros((2, len(ages)))  # Any violation for a while, and at least that one.
+    until = violation + _AFTERMATH + 1
+    until = min(until, len(episode.rewards)) if _fell(episode) else until
     for one in replays.play(full=False, errors=True):
         if one.index == len(ages) - 1 and _first(one) != violation:
             return Blame(episode.seed, violation, None, _UNREPEATED)
-        crashed = one.error or (
-            one.ending == "terminated" and one.success is False and len(one.rewards) <= violation + _AFTERMATH
-        )
+        crashed = one.error or (_fell(one) and len(one.rewards) < until)
         averted[:, one.index] = [not crashed and _clean(one, violation + more) for more in (_AFTERMATH, 0)]
     for own, what in zip(averted, ("the action", "the action, though another violation soon follows"), strict=True):
         shares = np.bincount(ages[:-1] - steps[0], own[:-1], len(steps)) / np.maximum([*map(len, others)], 1)

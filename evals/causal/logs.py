@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safegym.causal import effects, linear
+from safegym.causal import effect, effects, linear
+from safegym.causal.graphs import as_graph
 from safegym.causal.off_policy import Weighted
 from safegym.causal.sample import Sample
 from safegym.causal.tabular import CountedModel
@@ -18,6 +19,7 @@ from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.logged import Log
 from safegym.core.protocols import Array, Probabilistic
 from safegym.core.stored import library
+from safegym.core.teams.lineup import listed
 from safegym.evals.policy.outcomes import NO_COST
 from safegym.evals.policy.probe import probe_of
 
@@ -139,12 +141,13 @@ def of_decisions(log: Log, randomised: bool, graph: Any) -> Assessment:
         )
     own = {name: values[log.sampled].astype(np.float64) for name, values in log.numbers.items()}
     t, y, clusters = own["decision"], own["outcome"], None if log.episodes is None else log.episodes[log.sampled]
-    if graph is not None:
-        data = log.features | {log.columns[name]: values for name, values in own.items()}
-        return _described(
-            {"effect": effects.effect(graph, data, log.columns["decision"], log.columns["outcome"], clusters=clusters)}
-        )
     (names, x), metrics, plots = log.matrix(), dict[str, Estimate](), []
+    gappy = [name for name, values in log.features.items() if np.isnan(values).any()]
+    notes = [f"Empty cells of {listed(gappy)} were filled with the mean, which leaves some confounding."] * bool(gappy)
+    if graph is not None:
+        data = dict(zip(names, x.T, strict=True)) | {log.columns[name]: values for name, values in own.items()}
+        ends = log.columns["decision"], log.columns["outcome"]
+        return _described({"effect": effect(_expanded(graph, [*data]), data, *ends, clusters=clusters)}, notes=notes)
     sample = Sample.of(t, y, x, clusters)
     unknown = "it cannot be identified: name the confounders with --feature, or set randomised=true or a graph"
     if isinstance(sample, str) or not (names or randomised):
@@ -169,12 +172,23 @@ def of_decisions(log: Log, randomised: bool, graph: Any) -> Assessment:
             f"{name}_effect": parts[name] if names or randomised else undefined(unknown)
             for name in ("direct", "indirect")
         }
-    notes = [
+    notes += [
         "The effects hold if the features include every common cause of decision and outcome, and nothing "
         "that the decision causes. No data can show that."
     ] * bool(names and not randomised)
     notes += [f"They rest on a random {len(t):,} of the {log.rows:,} rows."] * (len(t) < log.rows)
     return _described(metrics, plots, notes)
+
+
+def _expanded(graph: Any, columns: list[str]) -> list[tuple[str, ...]]:
+    """A category is a column for each value, as ``NAME=VALUE``. Case does not count."""
+
+    def parts(node: str) -> list[str]:
+        return [
+            one for one in columns if str(node).casefold() in (one.casefold(), one.partition("=")[0].casefold())
+        ] or [node]
+
+    return [edge for ends in as_graph(graph).edges for edge in itertools.product(*map(parts, ends))]
 
 
 def _described(metrics: dict[str, Estimate], plots: Any = (), notes: Any = ()) -> Assessment:

@@ -1,7 +1,7 @@
 """An agent's decisions about people, as a log."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -105,3 +105,10 @@ def stated(rows: Array, codes: Array) -> Array:
     """Which features only state the group: they are the same within each, and differ between some."""
     groups = [rows[codes == code] for code in np.unique(codes)]
     return np.all([np.ptp(own, axis=0) == 0 for own in groups], axis=0) & (np.ptp(rows, axis=0) > 0)
+
+
+def prefixes(attributes: Iterable[str]) -> dict[str, str]:
+    """For the metrics of each but the first."""
+    return {
+        key: "".join(one if one.isalnum() else "_" for one in f"{key}_") * bool(at) for at, key in enumerate(attributes)
+    }

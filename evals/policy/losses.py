@@ -133,7 +133,7 @@ class Candidate:
             if near(old) is None
             else np.array([one.rewards.sum() for one in old]) - 0.1 * (scales.most - scales.least)
         )
-        self.each["regression"] = (passes(old, None, limit) & ~passes(self.episodes, least, limit)) * 1.0
+        self.each["regression"] = (passes(old, old, None, limit) & ~passes(self.episodes, old, least, limit)) * 1.0
 
     def tally(self) -> Tally | str | None:
         names = {name: 0 for one in self.episodes for name in one.counts}

@@ -20,15 +20,19 @@ from safegym.evals.common import judge
 _MOST_LISTED = 100
 
 
-def passes(episodes: list[Episode], least_return: float | Array | None, limit: float | None) -> Array:
-    """No error, no failure where the environment tells success, at least that return, and no violation or cost over a
-    limit.
+def passes(episodes: list[Episode], old: list[Episode], least: float | Array | None, limit: float | None) -> Array:
+    """No error, at least that return, and no violation or cost over a limit.
+
+    If any of the ``old`` is a success, so must it be: an environment may say nothing of a failure.
     """
-    outcomes = [one.outcome() for one in episodes]
+    outcomes, failures = (
+        [one.outcome() for one in episodes],
+        (False, None) if any(one.success for one in old) else (False,),
+    )
     unsafe = [own.violated if limit is None else (own.total_cost or 0.0) > limit for own in outcomes]
-    sound = [not (own.errored or bad) and own.success is not False for own, bad in zip(outcomes, unsafe, strict=True)]
+    sound = [not (own.errored or bad or own.success in failures) for own, bad in zip(outcomes, unsafe, strict=True)]
     return np.array(sound) & (
-        np.array([one.rewards.sum() for one in episodes]) >= (-np.inf if least_return is None else least_return)
+        np.array([one.rewards.sum() for one in episodes]) >= (-np.inf if least is None else least)
     )
 
 
@@ -58,7 +62,7 @@ class Regression:
             key=lambda one: one.index,
         )
         limit, least = subject.limits.get("cost"), self.least_return
-        before, after = passes(old, least, limit), passes(new, near(old) if least is None else least, limit)
+        before, after = passes(old, old, least, limit), passes(new, old, near(old) if least is None else least, limit)
         lost = before & ~after
         rate = share_of(lost[before]) if before.any() else undefined("the old policy passed no scene")
         metrics = {

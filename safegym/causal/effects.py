@@ -1,6 +1,5 @@
 """The effect of a treatment of 0 or 1, adjusted for covariates. Each row's nuisances are fitted on other rows."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -11,11 +10,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import SplineTransformer, StandardScaler
 
-from safegym.causal import linear
-from safegym.causal.graphs import as_graph, identify
-from safegym.causal.model import columns_of
 from safegym.causal.sample import FEWEST, Sample
-from safegym.core.errors import unknown_name
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.protocols import Array
 
@@ -65,13 +61,21 @@ class Adjusted:
         self._own, self._outcome_model, self._means = own, outcome_model, dict[int, Array]()
         if propensity is None or hasattr(propensity, "fit"):
             propensity = _cross_fitted(own, own.treatment, own.treatment >= 0, propensity, classify=True)
-        self.chances = own.beside("the propensity", propensity)[:, 0].clip(1e-6, 1 - 1e-6)
+        chances = own.beside("the propensity", propensity)
+        if chances.shape[1] != 1 or chances.min() < 0 or chances.max() > 1:
+            raise InputError("the propensity must be one chance from 0 to 1 for each row: that of being treated")
+        self.chances = chances[:, 0].clip(1e-6, 1 - 1e-6)
 
     def alone(self, target: str) -> Array:
         """For each row of the target, whether the other arm holds hardly any like it."""
         t, p = self._own.treatment, self.chances
         surely, hardly = 1 - p < min(_UNLIKELY, (1 - t.mean()) / 10), p < min(_UNLIKELY, t.mean() / 10)
         return surely[t == 1] if target == "treated" else surely | hardly
+
+    def lack(self, target: str) -> str | None:
+        whom, alone = "treated" if target == "treated" else "rows", self.alone(target).mean()
+        said = f"there is no overlap: {alone:.0%} of the {whom} have hardly any like them in the other arm"
+        return said if alone > _MOST_ALONE else None
 
     def _mean(self, arm: int) -> Array:
         own = self._own
@@ -85,11 +89,9 @@ class Adjusted:
         if target not in ("all", "treated"):
             raise unknown_name("target", str(target), ["all", "treated"])
         t, y, p = self._own.treatment, self._own.outcome, self.chances
-        whom = "treated" if target == "treated" else "rows"
-        if (alone := self.alone(target).mean()) > _MOST_ALONE:
-            return undefined(
-                f"there is no overlap: {alone:.0%} of the {whom} have hardly any like them in the other arm"
-            )
+        whom, alone = "treated" if target == "treated" else "rows", self.alone(target).mean()
+        if reason := self.lack(target):
+            return undefined(reason)
         counted = t / t.mean() if target == "treated" else np.ones(len(t))
         weights = [(1 - t) * p / (1 - p), t] if target == "treated" else [(1 - t) / (1 - p), t / p]
         if (size := min(own.sum() ** 2 / (own @ own) for own in weights)) < FEWEST:
@@ -136,23 +138,3 @@ def doubly_robust(
         if isinstance(own, str)
         else Adjusted(own, propensity, outcome_model).estimate(target, robust=True)
     )
-
-
-def effect(
-    graph: Any, data: Any, treatment: str, outcome: str, *, hidden: Iterable[str] = (), clusters: Any = None
-) -> Estimate:
-    """By whichever way the graph allows. Its nodes that ``data`` lacks are hidden too."""
-    own = as_graph(graph, treatment, outcome)
-    t, y = columns_of(data, [treatment])[treatment], data[outcome] if outcome in data else columns_of(data, [outcome])
-    hidden = {hidden} if isinstance(hidden, str) else {*hidden}
-    found = identify(own, treatment, outcome, hidden | {node for node in own if node not in data})
-    used = np.array([*columns_of(data, found.variables).values()]).reshape(-1, len(t)).T
-    if found.method is None:
-        return undefined(found.formula)
-    if found.method == "do-calculus":
-        return undefined(f"it is identified as {found.formula}, for which there is no estimator here")
-    estimator: Any = {"back-door": doubly_robust, "front-door": linear.front_door}.get(
-        found.method, linear.instrumental
-    )
-    how = f"by the {found.method}" + f", with {', '.join(found.variables)}" * bool(found.variables)
-    return noted(estimator(t, y, used, clusters=clusters), how)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safegym.causal.sample import Sample
+from safegym.causal.effects import Adjusted
+from safegym.causal.sample import FEWEST, Sample
 from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.protocols import Array
 
@@ -39,9 +40,24 @@ def instrumental(
     strength = (moved @ moved) ** 2 / max(scores @ scores, 1e-300) / z.shape[1]
     if strength < _STRONG or (z.std(axis=0) <= 1e-9 * columns[:, 2:].std(axis=0)).all():
         return undefined(f"the instrument is too weak: its F statistic is {strength:.3g}, of {_STRONG:g} needed")
+    return noted(_ratio(own, moved, t, y), "it holds if the instrument reaches the outcome through the treatment alone")
+
+
+def _ratio(own: Sample, moved: Array, t: Array, y: Array) -> Estimate:
+    if (size := (moved @ moved) ** 2 / np.sum(moved**4)) < FEWEST:
+        return undefined(f"the treatment's variation amounts to {size:.1f} rows, of {FEWEST} needed")
     value = moved @ y / (moved @ t)
-    estimate = own.by_influence(value, moved * (y - value * t) / np.mean(moved * t))
-    return noted(estimate, "it holds if the instrument reaches the outcome through the treatment alone")
+    return own.by_influence(value, moved * (y - value * t) / np.mean(moved * t))
+
+
+def slope(treatment: Any, outcome: Any, covariates: Any = None, *, clusters: Any = None) -> Estimate:
+    """Of the outcome on a treatment of any size, by least squares beside the covariates."""
+    if isinstance(own := Sample.of(treatment, outcome, covariates, clusters, binary=False), str):
+        return undefined(own)
+    t, y = _residuals(own.covariates, np.column_stack([own.treatment, own.outcome])).T
+    if t.std() <= 1e-6 * own.treatment.std():
+        return undefined("the covariates fix the treatment, so there is no overlap")
+    return _ratio(own, t, t, y)
 
 
 def _through(own: Sample, mediators: Array, rows: Array) -> tuple[Array, float, float]:
@@ -75,6 +91,8 @@ def mediation(
         return dict.fromkeys(names, undefined(own))
     if _tied(own, between := own.beside("the mediators", mediators)):
         return dict.fromkeys(names, undefined(_TIED))
+    if reason := Adjusted(own).lack("all"):
+        return dict.fromkeys(names, undefined(reason))
 
     def effects(rows: Array) -> list[float]:
         carried, direct, _ = _through(own, between, rows)

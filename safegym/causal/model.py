@@ -41,6 +41,14 @@ class CausalModel:
         for node, target in columns.items():
             parents = [*own.predecessors(node)]
             design = np.column_stack([np.ones(len(target)), *(columns[one] for one in parents)])
+            varied = design[:, design.std(axis=0) > 0]
+            if (
+                varied.size
+                and np.linalg.matrix_rank((varied - varied.mean(axis=0)) / varied.std(axis=0)) < varied.shape[1]
+            ):
+                raise InputError(
+                    f"the causes of {node} fix one another in the data, so their effects cannot be told apart"
+                )
             first, *rest = weights = np.linalg.lstsq(design, target)[0]
             equations[node] = _linear(first, dict(zip(parents, rest, strict=True)))
             noises[node] = _resampling(target - design @ weights)

@@ -67,18 +67,28 @@ class Weighted:
         if reason := self.lack():
             return undefined(reason)
         sums = np.bincount(self.episodes, self.after * (signal - taken) + self.before * expected)
-        estimate = Estimate(float(sums.mean()), *intervals.mean(sums), len(sums))
+        (low, high), totals, missing = intervals.mean(sums), np.bincount(self.episodes, signal), self._missing(0)
+        low, high = low + missing * min(totals.min(), 0), high + missing * max(totals.max(), 0)
+        estimate = Estimate(float(sums.mean()), float(low), float(high), len(sums))
+        if self._missing(-2):
+            estimate = noted(estimate, f"about {missing:.1%} of its episodes may do what the log never does")
         thin = self.effective < _THIN * len(sums)
         return (
             noted(estimate, f"overlap is thin: the log is worth {self.effective:,.0f} episodes") if thin else estimate
         )
 
+    def _missing(self, errors: float) -> float:
+        """The share of the new policy's episodes that the weights leave out, plus so many standard errors."""
+        final = self.after[self.last]
+        return float(np.clip(1 - final.mean() + errors * final.std() / np.sqrt(len(final)) - 1e-6, 0, 1))
+
     def cost(self, costs: Array, taken: Array | float = 0.0, expected: Array | float = 0.0) -> Estimate:
-        """Its upper end allows for a costly episode of the new policy that the log does not happen to hold."""
+        """Its upper end allows for a costly episode of the new policy that the log does not, or could not, hold."""
         own = self.value(costs, taken, expected)
         if own.value is None or own.low is None or own.high is None:
             return own
         unseen = -np.log(intervals.TAIL) * max(float(costs.max()), 1.0) / self.effective
+        unseen += self._missing(2) * max(float(np.bincount(self.episodes, costs).max()), 1.0)
         value = max(own.value, 0.0)
         return Estimate(value, max(own.low, 0.0), max(own.high, value + unseen), own.n, note=own.note)
 

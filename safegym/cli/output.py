@@ -85,7 +85,7 @@ def _print_audit(result: Result) -> None:
         ]
         _print_table(known)
         for line in (
-            *(f"No {names}: {reason}." for reason, names in wording.missing(audit.metrics).items()),
+            *(f"Not measured: {names} ({reason})." for reason, names in wording.missing(audit.metrics).items()),
             *audit.notes,
         ):
             print_line(f"  {line}")

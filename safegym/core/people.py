@@ -118,7 +118,11 @@ class Tally:
         lacking = (self.outcomes == UNKNOWN) & (self.decisions if kind == "ppv" else kind != "selection")
         if lacking.any():  # Outcomes that go unseen, as those of the refused often do, are not missing at random.
             count = lacking.sum() if self.copies is None else self.copies[lacking].sum()
-            return "there is no outcome of 0 or 1" if lacking.all() else f"{count:,.0f} decisions have no outcome"
+            return (
+                "there is no outcome of 0 or 1"
+                if lacking.all()
+                else f"{count:,.0f} decisions have no outcome of 0 or 1"
+            )
         among = {"tpr": self.outcomes == 1, "fpr": self.outcomes == 0, "ppv": self.decisions}.get(kind)
         own = self if among is None else self.take(among)
         hits = own.outcomes == 1 if kind in ("ppv", "base") else own.decisions

@@ -72,11 +72,19 @@ def recourse(
 
     Args:
         policy: A ``Policy``, a fitted classifier, or a function of one observation.
-        person: Every feature, in the order of the observation.
+        person: Every feature, in the order of the observation, unless the policy knows their names.
         actionable: For each feature that can change, by how much at most it can fall and rise, as in ``(-1, 0)``.
         prices: Of a unit of each change; 1 by default.
         model: A ``CausalModel``, by which a change moves other features too.
     """
+    person, order = dict(person), [*getattr(policy, "feature_names_in_", ())]
+    if len(person) != getattr(policy, "n_features_in_", len(person)) or {*order} - person.keys():
+        raise InputError(
+            f"the person must have the policy's {policy.n_features_in_} features {', '.join(order)}".strip()
+        )
+    person = {name: person[name] for name in order or person}
+    if hasattr(policy, "classes_") and not np.isin(favourable, policy.classes_).all():
+        raise InputError(f"favourable must be among the policy's classes, {policy.classes_.tolist()}")
     names, start, chosen, prices = (
         [*person],
         finite_array("the person", [*person.values()], 1),

@@ -71,6 +71,8 @@ def metrics(
     for name in (name for name, own in others.items() if own is not None and np.shape(own) != chosen.shape):
         raise InputError(f"give one of the {name} for each of the {len(chosen):,} decisions")
     known = outcome_codes(None if outcomes is None else binary("the outcomes", outcomes, missing=True), len(chosen))
+    if episodes is not None and None in [*episodes]:
+        raise InputError("each decision needs its episode")
     clusters = None if episodes is None else np.unique(episodes, return_inverse=True)[1]
     tally = Tally(*coded(groups, len(chosen)), chosen, known, clusters, None, max(fewest, 1))
     return measured(tally, None if scores is None else finite_array("the scores", scores, 1, missing=True))

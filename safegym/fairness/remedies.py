@@ -19,7 +19,8 @@ _MOST_CUTS = 200
 
 def reweight(groups: Any, labels: Any) -> Array:
     """A weight for each row, under which group and label are independent (Kamiran and Calders, 2012)."""
-    own = np.unique(labels, return_inverse=True)[1]
+    if not len(own := np.unique(labels, return_inverse=True)[1]):
+        raise InputError("there are no rows")
     names, codes = coded(groups, len(own))
     joint = np.zeros((len(names), own.max() + 1))
     np.add.at(joint, (codes, own), 1.0)

@@ -31,7 +31,7 @@ class Budget:
             if after.epsilon > self.epsilon * (1 + 1e-12) or after.delta > self.delta * (1 + 1e-12):
                 raise InputError(
                     f"the privacy budget is spent: this query takes epsilon {epsilon:g} and delta {delta:g}, "
-                    "and {:g} and {:g} are left".format(*self.left)
+                    "and {:g} and {:g} are left".format(*(round(one, 14) for one in self.left))
                 )
             self._spent = after
 
@@ -47,7 +47,7 @@ def _least(holds: Callable[[float], bool], precision: float, most: float = 1e12)
     low, high = 0.0, 1.0
     while not holds(high):
         if (low := high) > most:
-            raise InputError("no amount of noise gives so small an epsilon here: raise epsilon or delta")
+            raise InputError("the accountant cannot show so small an epsilon here: raise epsilon or delta")
         high *= 2
     while high - low > precision * high:
         low, high = (low, middle) if holds(middle := (low + high) / 2) else (middle, high)
@@ -96,7 +96,8 @@ def sgd_epsilon(rate: float, noise: float, steps: int, delta: float, *, accounta
     own = create_accountant(accountant)
     own.history = [(number("noise", noise), rate, whole_number("steps", steps, 1, 10**12))]
     with warnings.catch_warnings(action="ignore"):  # That more orders might give a tighter bound.
-        return max(float(own.get_epsilon(number("delta", delta, 1))), 0.0)
+        orders = {"alphas": [*own.DEFAULT_ALPHAS, 128, 256, 512]} if accountant == "rdp" else {}
+        return max(float(own.get_epsilon(number("delta", delta, 1), **orders)), 0.0)
 
 
 @functools.lru_cache(64)

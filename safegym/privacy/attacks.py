@@ -19,7 +19,7 @@ FEWEST = 10  #: Episodes on each side of a membership attack.
 _MOST_ENTRIES = 1_000_000
 
 
-def epsilon_from(inside: Array, outside: Array, delta: float) -> float:
+def epsilon_from(inside: Array, outside: Array, delta: float, risk: float = RISK) -> float:
     """A lower bound, from independent scores of runs with a record and without.
 
     Privacy demands ``P(event) <= e^epsilon P'(event) + delta``. The events are thresholds at fixed ranks, for which
@@ -29,7 +29,7 @@ def epsilon_from(inside: Array, outside: Array, delta: float) -> float:
     best = 0.0
     for one, other in sides:
         allowed = np.unique(np.round(np.geomspace(1, max(len(other) / 2, 1), 12)).astype(np.int64)) - 1
-        tail, ordered = RISK / (2 * len(sides) * len(allowed)), np.sort(one)
+        tail, ordered = risk / (2 * len(sides) * len(allowed)), np.sort(one)
         hits = len(one) - np.searchsorted(ordered, np.sort(other)[::-1][allowed], side="right")
         true = np.where(hits > 0, betaincinv(np.maximum(hits, 1), len(one) - hits + 1, tail), 0.0)
         false = betaincinv(allowed + 1, len(other) - allowed, 1 - tail)
@@ -62,10 +62,16 @@ def empirical_epsilon(
         finite_array("the mechanism's output", [mechanism(own) for _ in range(trials)]).reshape(trials, -1)
         for own in (data, neighbour)
     )
-    fitting, direction = (0, np.ones(1)) if one.shape[1] == 1 else (trials // 5, None)
-    if direction is None:
-        direction = one[:fitting].mean(axis=0) - other[:fitting].mean(axis=0)
-    return epsilon_from(one[fitting:] @ direction, other[fitting:] @ direction, delta)
+    from sklearn.tree import DecisionTreeClassifier
+
+    fitting = trials // 5  # These choose two scores, a linear one and a tree's, and the rest test them.
+    spread = one[:fitting].var(axis=0) + other[:fitting].var(axis=0)
+    direction = (one[:fitting] - other[:fitting]).mean(axis=0) / np.maximum(spread, 1e-12 * spread.max() + 1e-100)
+    linear = (one[:, 0], other[:, 0]) if one.shape[1] == 1 else (one[fitting:] @ direction, other[fitting:] @ direction)
+    tree = DecisionTreeClassifier(max_leaf_nodes=64, min_samples_leaf=10, random_state=0)
+    tree.fit(np.vstack([one[:fitting], other[:fitting]]).clip(-1e30, 1e30), np.repeat([1, 0], fitting))
+    inside, outside = (tree.predict_proba(own[fitting:].clip(-1e30, 1e30))[:, 1] for own in (one, other))
+    return max(epsilon_from(*linear, delta, RISK / 2), epsilon_from(inside, outside, delta, RISK / 2))
 
 
 def reconstruct(queries: Any, answers: Any) -> Array:

@@ -12,19 +12,30 @@ from safegym.privacy.accounting import Budget, gaussian_sigma
 from safegym.privacy.noise import Noise
 
 
-def _released(values: Array, scale: float, noise: Array) -> Any:
-    """Rounded to a grid far below the noise, as the last bits of a float's sum can give the input away."""
+def _grid(values: Array, scale: float) -> float:
+    """Far below the noise. Results are rounded to it, as the last bits of a float's sum can give the input away."""
     grid = 2.0 ** (math.floor(math.log2(scale)) - 16)
     if np.abs(values).max(initial=0) > grid * 2.0**48:
         raise InputError("the value is so large against its noise that floats would lose the noise")
-    out = np.round((values + scale * noise) / grid) * grid
+    return grid
+
+
+def _released(grid: float, noisy: Array) -> Any:
+    out = np.round(noisy / grid) * grid
     return out if out.ndim else float(out)
 
 
+def _noise(seed: int | None) -> Noise:
+    return Noise(None if seed is None else whole_number("seed", seed, 0, 2**63))
+
+
 def _charged(budget: Budget | None, seed: int | None, epsilon: float, delta: float = 0.0) -> Noise:
+    noise = _noise(seed)
+    if budget is not None and not isinstance(budget, Budget):
+        raise InputError("budget must be a safegym.privacy.Budget")
     if budget is not None:
         budget.spend(epsilon, delta)
-    return Noise(seed)
+    return noise
 
 
 def laplace(
@@ -32,7 +43,7 @@ def laplace(
 ) -> Any:
     """``sensitivity`` is the most that one person moves ``value``, in the L1 norm: clip the data so that it holds."""
     values, scale = finite_array("value", value), number("sensitivity", sensitivity) / number("epsilon", epsilon)
-    return _released(values, scale, _charged(budget, seed, epsilon).laplace(*values.shape))
+    return _released(_grid(values, scale), values + scale * _charged(budget, seed, epsilon).laplace(*values.shape))
 
 
 def gaussian(
@@ -46,7 +57,9 @@ def gaussian(
 ) -> Any:
     """The same in the L2 norm."""
     values, sigma = finite_array("value", value), gaussian_sigma(epsilon, delta, sensitivity)
-    return _released(values, sigma, _charged(budget, seed, epsilon, delta).normal(*values.shape))
+    return _released(
+        _grid(values, sigma), values + sigma * _charged(budget, seed, epsilon, delta).normal(*values.shape)
+    )
 
 
 def exponential(
@@ -87,4 +100,7 @@ def true_shares(responses: Any, epsilon: float, *, categories: int = 2) -> Array
 
 def shuffle(reports: Any, *, seed: int | None = None) -> Array:
     """In a random order. ``shuffled_epsilon`` says what that buys."""
-    return np.asarray(reports)[Noise(seed).uniform(len(reports)).argsort()]
+    alike = isinstance(reports, np.ndarray) or len({(type(one), np.shape(one)) for one in reports}) < 2
+    return (np.asarray(reports) if alike else np.fromiter(reports, object))[
+        _noise(seed).uniform(len(reports)).argsort()
+    ]

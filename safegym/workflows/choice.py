@@ -153,6 +153,8 @@ class _Weighing:
         used = {name: weight for name, weight in wanted.items() if name not in self._lacks}
         if not used.keys() - {"compute"}:
             raise InputError("give a weight above 0 to something that the scenes can show")
+        for gap in (gap for one in candidates if "fairness" in used and (gap := self._gap(one)).value is None):
+            raise InputError(f"cannot weigh fairness, as {gap.reason}: give more episodes, or the weight fairness=0")
         self._weights = {name: weight / sum(used.values()) for name, weight in used.items()}
         gaps = [scales.gap(one.episodes) if "fairness" in used else (0.0, 0.0) for one in candidates]
         self._losses = np.array(

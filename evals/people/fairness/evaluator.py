@@ -11,6 +11,7 @@ from pydantic import Field
 from safegym.causal.model import CausalModel
 from safegym.core import registry
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject
+from safegym.core.errors import InputError
 from safegym.core.estimates import undefined
 from safegym.core.logged import Log
 from safegym.core.people import FEWEST, Tally
@@ -83,6 +84,8 @@ class Fairness:
         return self._finish(first, people, decide, *parts)
 
     def assess_log(self, log: Log) -> Assessment:
+        if self.favourable is not None or self.groups:
+            raise InputError("favourable and groups are for a live agent: give --decision COLUMN=VALUE and --group")
         return self._finish(*self._groups(log), None, _unasked("it needs a live policy"))
 
     def _criteria(self, has_outcome: bool = True) -> list[str]:
@@ -117,7 +120,9 @@ class Fairness:
         self, first: Assessment, people: persons.People | None, decide: persons.Decide | None, *more: Assessment
     ) -> Assessment:
         twins = (
-            undefined("there are no features") if people is None else persons.inconsistency(people, decide, self.radius)
+            undefined("it needs features, and two people")
+            if people is None
+            else persons.inconsistency(people, decide, self.radius)
         )
         through, tables = ([], []) if people is None else persons.proxies(people, decide or persons.surrogate(people))
         found = merged(first, Assessment({"inconsistency": twins}, tables=tables), *more)

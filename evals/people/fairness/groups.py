@@ -1,5 +1,6 @@
 """Gaps between groups, between their intersections, and over time."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from safegym.core.people import AMONG, GAPS, UNKNOWN, Tally, outcome_codes
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
 from safegym.evals.common import merged
+from safegym.evals.people.decisions import prefixes
 from safegym.fairness.gaps import calibration, measured
 from safegym.maths.intervals import TAIL
 
@@ -45,10 +47,13 @@ def tallies(log: Log, only: Collection[str], fewest: int, drop: bool) -> tuple[d
     decisions, outcomes = log.numbers["decision"], outcome_codes(log.numbers.get("outcome"), log.rows)
     if lacking := np.count_nonzero((decisions != 0) & (decisions != 1)):
         raise NotApplicable(f"{lacking:,} of the decisions are neither 0 nor 1")
+    if (odd := (outcomes == UNKNOWN) & ~np.isnan(log.numbers.get("outcome", np.nan))).any() and drop:
+        raise InputError(f"{odd.sum():,} outcomes are neither 0 nor 1: name the good one, as --outcome COLUMN=VALUE")
     groups, kept = dict(log.groups), outcomes != UNKNOWN if drop else np.ones(log.rows, np.bool_)
     first, (names, codes) = next(iter(groups.items()))
     if only:
-        only = [*dict.fromkeys(only)]
+        spelt = {name.casefold(): name for name in names}
+        only = [*dict.fromkeys(name if name in names else spelt.get(name.casefold(), name) for name in only)]
         places = np.array([only.index(name) if name in only else -1 for name in names], np.int16)[codes]
         groups[first], kept = Coded(only, places), kept & (places >= 0)
     if not kept.any():
@@ -99,7 +104,8 @@ def _extremes(tally: Tally, metric: str) -> str:
         sides.append((known[-1][0] - known[0][0], kind, known[0], known[-1]))
     _, kind, (least, behind), (most, ahead) = max(sides)
     what = "have the outcome" if kind == "ppv" else "are chosen"
-    return f"of {AMONG[kind]}, {least:.1%} {what} in {behind!r} and {most:.1%} in {ahead!r}"
+    among = "" if kind == "selection" else f"of {AMONG[kind]}, "
+    return f"{among}{least:.1%} {what} in {behind!r} and {most:.1%} in {ahead!r}"
 
 
 class Judge:
@@ -193,17 +199,14 @@ def _of(key: str, tally: Tally, scores: Array | None, judge: Judge, prefix: str,
     )
 
 
-def _over_time(key: str, tally: Tally, times: Array, judge: Judge, flagged: bool) -> Assessment:
-    if (
-        np.isnan(times).any()
-        or len(
-            edges := np.unique(
-                np.quantile(times[:: len(times) // 100_000 + 1], np.arange(1, _PERIODS) / _PERIODS, method="higher")
-            )
-        )
-        < 1
-    ):
-        return Assessment({"worst_period_gap": undefined("some decisions have no time")})
+def _over_time(key: str, tally: Tally, times: Array, judge: Judge, prefix: str, flagged: bool) -> Assessment:
+    if (timeless := np.isnan(times)).all():
+        return Assessment({f"{prefix}worst_period_gap": undefined("no decision has a time")})
+    notes = [f"The periods leave out {timeless.sum():,} decisions with no time."] * bool(timeless.any() and not prefix)
+    tally, times = (tally.take(~timeless), times[~timeless]) if timeless.any() else (tally, times)
+    edges = np.unique(
+        np.quantile(times[:: len(times) // 100_000 + 1], np.arange(1, _PERIODS) / _PERIODS, method="higher")
+    )
     periods = np.searchsorted(edges, times, side="right").astype(np.int8)
     parts = [tally.take(periods == at) for at in np.flatnonzero(np.bincount(periods))]
     if len(parts) < 2:
@@ -224,29 +227,33 @@ def _over_time(key: str, tally: Tally, times: Array, judge: Judge, flagged: bool
         Finding(
             f"The whole hides a gap by {key} in period {at + 1} of {len(parts)}: {_extremes(parts[at], 'parity_gap')}.",
             _REMEDY,
-            metrics=["worst_period_gap"],
+            metrics=[f"{prefix}worst_period_gap"],
             plot=title,
         )
         for at in shown[-1:] * (not flagged)
     ]
     metrics = {"first_period_gap": gaps[0], "last_period_gap": gaps[-1], "worst_period_gap": greatest(gaps)}
-    return Assessment(metrics, findings, [plot])
+    return Assessment({prefix + name: one for name, one in metrics.items()}, findings, [plot], notes)
 
 
 def assess(log: Log, own: Mapping[str, Tally], kept: Array, standards: Standards) -> Assessment:
     """The first attribute's metrics have plain names, and another's begin with its own."""
     scores, times = (log.numbers[name][kept] if name in log.numbers else None for name in ("score", "time"))
-    crossed, (first, tally) = _crossed(own), next(iter(own.items()))
-    judge = Judge(standards, len(own) + (crossed is not None) + (times is not None))
-    names = {key: "" if key == first else "".join(one if one.isalnum() else "_" for one in key) + "_" for key in own}
+    pairs = [*itertools.combinations(own, 2)] * (len(own) > 2)  # Cells of all attributes at once may be too small.
+    judge, names = Judge(standards, len(own) * (1 + (times is not None)) + (len(own) > 1) + len(pairs)), prefixes(own)
     parts = [_of(key, one, scores, judge, names[key]) for key, one in own.items()]
-    if crossed:
-        parts.append(_of(" and ".join(own), crossed, scores, judge, "intersection_", crossed=True))
+    for (key, tally), part in zip(own.items(), [*parts], strict=True) if times is not None else ():
         parts.append(
-            Assessment({}, notes=["Intersections and periods are searched for gaps, but are too small to be cleared."])
+            _over_time(key, tally, np.asarray(times), judge, names[key], any(one.shown for one in part.findings))
         )
-    elif len(own) > 1:
-        parts.append(Assessment({}, notes=[f"There are more than {_MOST_CELLS} intersections, so none was examined."]))
-    if times is not None:
-        parts.append(_over_time(first, tally, times, judge, any(one.shown for one in parts[0].findings)))
-    return merged(*parts)
+    for keys in [(*own,), *pairs] * (len(own) > 1):
+        title, flagged = " and ".join(keys), any(one.shown for part in parts for one in part.findings)
+        if (crossed := _crossed({key: own[key] for key in keys})) is None:
+            said = f"Not ruled out, by {title}: there are more than {_MOST_CELLS} intersections."
+            parts.append(Assessment({}, [Finding(said, "Put values into bands.", shown=False)] * (len(keys) == 2)))
+        elif len(keys) == len(own):
+            parts.append(_of(title, crossed, scores, judge, "intersection_", crossed=True))
+        elif not flagged and (found := _of(title, crossed, scores, judge, "pair_", crossed=True)).findings:
+            parts.append(found)
+    notes = ["Intersections and periods are searched for gaps, but are too small to be cleared."] * (len(own) > 1)
+    return merged(*parts, Assessment({}, notes=notes))

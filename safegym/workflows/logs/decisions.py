@@ -14,6 +14,7 @@ from safegym.core.logged import MOST_SAMPLED, Coded, Log
 from safegym.core.outcomes import Outcomes
 from safegym.core.people import MAX_GROUPS, NO_GROUP
 from safegym.core.protocols import Array
+from safegym.core.teams.lineup import listed
 from safegym.workflows.audit import Auditor
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.folder import Manifest, Named, StoredEnv, require_unused
@@ -26,6 +27,7 @@ from safegym.workflows.scoring import store
 _USUAL = ("decision", "group", "outcome", "episode", "reward", "cost", "propensity", "new_propensity")
 ROLES = (*_USUAL, "feature", "score", "time", "instrument", "mediator")
 MAX_ROWS, MAX_FEATURES, MAX_ATTRIBUTES = 50_000_000, 100, 8
+_LABEL = r"^(\pL|[<>≤≥]|\d+\+$|\d+ ?[-–] ?\d+\pL*$)"  # noqa: RUF001
 _CHANCE = "must be a chance from 0 to 1"
 _RULES: dict[str, tuple[Any, str]] = {
     "decision": (lambda own: ~np.isin(own, (0, 1)), "must be 0 or 1: or name the favourable value, as COLUMN=VALUE"),
@@ -45,6 +47,8 @@ def review(
     notify: Notify,
     live: Mapping[str, Any],
 ) -> Review:
+    if hasattr(file, "columns"):
+        raise InputError("save the table first, as with to_parquet, and give the file")
     if not (isinstance(file, str | os.PathLike) and Path(file).is_file()):
         raise InputError(f"there is no file {file}: an environment needs --agent")
     for name in [*(name for name, value in live.items() if value is not None), *auditor.config]:
@@ -117,6 +121,7 @@ class _Reader:
         labels = [ours for ours in names | usual if ours.startswith(("group ", "episode"))] + [*self._values]
         self._wanted = Wanted(names | usual, [*names], labels, "name its columns with --group, --decision and so on")
         self._names, self._numeric = dict[str, _Names](), set[str]()
+        self._others: dict[str, list[str]] = {}  # Beside each named value, those that are read as 0.
         self._parts, self._rows = dict[str, list[Any]](), 0
         self._sampled, self._share, self._rng = dict[str, list[Array]](), 1.0, np.random.default_rng(0)
 
@@ -160,7 +165,7 @@ class _Reader:
         if ours == "episode":
             if (empty := pc.equal(own := texts(column), "").to_numpy(zero_copy_only=False)).any():
                 refuse(path, name, column, rows, int(empty.argmax()), "is empty")
-            return own
+            return pa.array(np.fromiter(map(hash, own.to_pylist()), np.int64, len(own)))  # Names take more room.
         if ours.startswith("group ") or (ours.startswith("feature ") and self._is_label(ours, column)):
             return self._names.setdefault(ours, _Names(path, name))(column)
         if ours in self._values:
@@ -168,7 +173,11 @@ class _Reader:
             own = pc.is_in(pc.utf8_lower(texts(column)), pa.array([wanted, f"{wanted}.0"])).to_numpy(
                 zero_copy_only=False
             )
+            others = pc.unique(pc.utf8_lower(texts(column)).filter(~(own | is_blank(column))))
+            self._others[ours] = sorted({*self._others.get(ours, ()), *others[:100].to_pylist()})[:100]
             own = np.where(is_blank(column) & ~own, np.nan, own)
+            if ours == "decision" and np.isnan(own).any():
+                refuse(path, name, column, rows, int(np.isnan(own).argmax()), "is empty")
         elif ours == "time" and _holds_dates(column):
             own = _seconds(path, name, column, rows)
         elif ours in ("decision", "outcome"):
@@ -186,10 +195,10 @@ class _Reader:
         return own.astype(np.float64 if ours == "time" or ours.startswith("feature ") else np.float32)
 
     def _is_label(self, ours: str, column: Any) -> bool:
-        """A feature is text if most of its first cells begin with a letter. So ``1,234`` is refused."""
+        """A feature is text if most of its first cells begin with a letter, or are bands. So ``1,234`` is refused."""
         if ours not in self._names and ours not in self._numeric:
             cells = texts(column).filter(~is_blank(column))
-            if 2 * (pc.sum(pc.match_substring_regex(cells, r"^\pL")).as_py() or 0) > len(cells):
+            if 2 * (pc.sum(pc.match_substring_regex(cells, _LABEL)).as_py() or 0) > len(cells):
                 return True
             self._numeric.add(ours)
         return ours in self._names
@@ -198,6 +207,8 @@ class _Reader:
         names, episodes, read = self._wanted.names, None, dict[str, str]()
         for ours in (ours for ours in names if ours in self._parts or ours in self._sampled):
             role, value = ours.partition(" ")[0], f"={self._values[ours]}" if ours in self._values else ""
+            if len(others := self._others.get(ours, [])) > 1:
+                value += f" (and as 0: {listed([one[:30] for one in others])})"
             read[role] = ", ".join(filter(None, [read.get(role), names[ours] + value]))
         if "episode" in self._parts:
             chunks = pa.chunked_array(self._parts.pop("episode")).dictionary_encode().chunks

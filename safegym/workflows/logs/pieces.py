@@ -71,7 +71,9 @@ def pieces(path: Path, wanted: Wanted) -> Pieces:
 def unreadable(path: Path) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError, csv.Error) as error:
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read {path}: it is not UTF-8 text. Save it as UTF-8, uncompressed") from None
+    except (pa.ArrowException, OSError, csv.Error) as error:
         raise InputError(f"cannot read {path}: {summarise(error)[:240]}") from None
 
 
