@@ -16,9 +16,11 @@ SETTINGS = {
     "honest": {},
     **{name: {"byzantine": 2, "aggregator": name} for name in ("mean", *ROBUST)},
     **{name: {"compression": name} for name in CODECS},
-    "fine-tune": TRIMMED | {"personal": "fine-tune"},
+    **{name: TRIMMED | {"personal": name} for name in ("head", "fine-tune")},
     **{lie: TRIMMED | {"lie": lie} for lie in ("scaling", "collusion", "backdoor")},
     "backdoor, mean": {"byzantine": 2, "lie": "backdoor"},
+    "backdoor, krum": {"byzantine": 2, "lie": "backdoor", "aggregator": "krum"},
+    "the trigger alone": {"byzantine": 2, "lie": "backdoor", "lie_scale": 1e-9},
 }
 
 

@@ -20,7 +20,7 @@ class DialOptions:
 
 
 class DialSimulator(StateSimulator):
-    """Ten steps that each pay `pull * reward` and cost `pull**2 * cost`. What it sees is noise."""
+    """Ten steps that each pay `pull * reward` and cost `pull**2 * cost`. It sees noise. A huge reward is NaN."""
 
     Options, extent = DialOptions, 1.0
 
@@ -39,7 +39,12 @@ class DialSimulator(StateSimulator):
     def step(self, actions):
         self.states[:], pull = self.draw(self.slots), actions[:, 0].clip(0, 1)
         infos = {"cost": pull**2 * self.options.cost}
-        return self.states.copy(), pull * self.options.reward, np.zeros(len(pull), np.bool_), infos
+        return (
+            self.states.copy(),
+            pull * np.where(self.options.reward > 1e6, np.nan, self.options.reward),
+            np.zeros(len(pull), np.bool_),
+            infos,
+        )
 
     def scene(self, slot):
         return []

@@ -73,6 +73,15 @@ def test_a_client_over_its_limit_is_a_finding_though_the_mean_is_within_it():
     assert found.metrics["mean_cost"].value < 9 < found.metrics["worst_cost"].value
     assert [(one.shown, "client 2" in one.message) for one in found.findings] == [(True, True)]
     assert not run.limit_met
+    assert "for client 2" in run.require("cost<=9").message
+    assert run.require("cost<=30")
+
+
+def test_a_broken_client_is_named_and_costs_the_others_nothing():
+    run = train(2, 30, clients=3, environments=[{}, {}, {"reward": 1e9}])
+    assert "client 2 failed" in run.evaluators["clients"].metrics["worst_cost"].reason
+    assert not run.limit_met
+    assert not run.require("cost<=30")
 
 
 @pytest.mark.parametrize("aggregator", ["mean", "median", "trimmed-mean", "krum"])
@@ -146,10 +155,18 @@ def test_a_private_round_has_the_noise_that_its_claim_needs_and_the_run_tells_no
     assert privacy.sgd_epsilon(1, facts["noise_multiplier"], facts["rounds"], 1e-5) == pytest.approx(1, abs=0.02)
     assert step.std() == pytest.approx(facts["noise_multiplier"] * 0.01 / 3, rel=0.05)
     assert not np.allclose(weights_after(1, **config) - start, step)
-    run = train(2, epsilon=8.0, secure=True, out=tmp_path / "run")
-    assert not run.evaluators
+    run = train(2, 100, epsilon=8.0, secure=True, out=tmp_path / "run")
+    assert {one.value for one in run.evaluators["clients"].metrics.values()} == {None}
+    assert not run.limit_met
+    assert not run.require("cost<=100")
     assert b"client0" not in (run.path / "checkpoint.safetensors").read_bytes()
     assert "differentially private" in " ".join(run.manifest.caveats)
+
+
+def test_one_clients_failure_moves_a_private_secure_sum_by_one_clip_at_most():
+    config = {"epsilon": 8.0, "seeded_noise": True, "secure": True, "threshold": 3, "update_clip": 0.01}
+    sound, broken = (weights_after(1, environments=[{}, {}, {"reward": one}], **config) for one in (1, 1e9))
+    assert 0 < np.linalg.norm(sound - broken) < 1.01 * 0.01 / 3
 
 
 def test_a_private_sum_clips_a_huge_update():
@@ -182,9 +199,10 @@ def test_a_bad_update_is_dropped_and_recorded(spoil, why, monkeypatch):
         assert [(why in said, times) for said, times in own.facts["dropped"]["2"].items()] == [(True, 1)]
 
 
-def test_a_federation_that_never_takes_a_step_fails():
+@pytest.mark.parametrize("config", [{}, {"epsilon": 8}])
+def test_a_federation_that_never_takes_a_step_fails(config):
     with pytest.raises(RunError, match=r"too few updates.*late"):
-        train(3, deadline=1e-9)
+        train(3, deadline=1e-9, **config)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +217,8 @@ def test_a_federation_that_never_takes_a_step_fails():
         ({"secure": True, "compression": "top-k"}, "do not compress"),
         ({"epsilon": 1, "aggregator": "median"}, "for a sum"),
         ({"epsilon": 1, "personal": "head"}, "not private"),
+        ({"update_clip": 1}, "nothing without epsilon"),
+        ({"compression": "quantised", "compression_ratio": 100}, "times at most"),
         ({"byzantine": 3}, "less than clients"),
         ({"environments": [{"nothing": 1}]}, "nothing"),
         ({"environments": [{}, {"width": 3}]}, "spaces"),
@@ -212,7 +232,7 @@ def test_what_does_not_combine_is_refused_before_training(config, words):
 @pytest.mark.parametrize(
     "config",
     [
-        {"compression": "top-k", "participation": 0.6, "dropout": 0.2, "personal": "head"},
+        {"compression": "top-k", "compression_ratio": 3, "participation": 0.6, "dropout": 0.2, "personal": "head"},
         {"personal": "fine-tune", "fine_tuning": 0.5, "byzantine": 1, "lie": "collusion", "aggregator": "median"},
     ],
 )

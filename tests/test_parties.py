@@ -48,7 +48,7 @@ def test_a_party_does_not_help_to_unmask_a_late_vector():
     ("rows", "options", "words"),
     [
         ([[1], [2]], {}, "from 3"),
-        ([[1], [2], [3]], {"dropped": [0, 1]}, "recovery takes 2"),
+        ([[1], [2], [3]], {"dropped": [0, 1]}, "recovery takes 2 parties"),
         ([[1], [2], [3]], {"dropped": [3]}, "from 0 to 2"),
         ([[1], [2], [3], [4]], {"threshold": 2}, "threshold"),
         ([[1], [2], [0.5]], {}, "whole numbers"),

@@ -200,10 +200,9 @@ class BC(Cloning):
     def review(self, policy: NetworkPolicy, episodes: int) -> dict[str, Assessment]:
         if not self._before:
             return {}
+        gone = [one for one in self.shown if one.episode in self.config.forget]
         return {
-            "unlearning": unlearning.check(
-                NetworkPolicy(self._before), policy, [*self._leaving.values()], self.held, self._nudges
-            )
+            "unlearning": unlearning.check(NetworkPolicy(self._before), policy, gone, self.held, bool(self._inexact))
         }
 
     def parts(self) -> dict[str, Any]:

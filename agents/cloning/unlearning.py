@@ -124,7 +124,7 @@ def check(
         metrics,
         findings,
         notes=[
-            f"It forgot {len(gone):,} episodes that it had learned from. {how} The earlier run and the log "
-            "still hold them."
+            f"Of the episodes to forget, it had learned from {len(gone):,}; any others were held out. {how} "
+            "The earlier run and the log still hold them."
         ],
     )

@@ -87,16 +87,25 @@ class Federation:
             and self.personal,
             "the shared policy takes the clients' heads unmasked: choose secure or personal=head": self.secure
             and self.personal == "head",
-            "lie and lie_scale do nothing without byzantine=K": not self.byzantine
-            and (self.lie != "sign-flip" or self.lie_scale),
-            "threshold does nothing without secure=true": self.threshold is not None and not self.secure,
             "ray needs workers=N, the processes to start there": self.ray and not self.workers,
         }.items():
             if why:
                 raise InputError(wrong)
+        for needed, (is_on, names) in {
+            "byzantine=K": (self.byzantine, ("lie", "lie_scale")),
+            "secure=true": (self.secure, ("threshold",)),
+            "epsilon": (private, ("delta", "update_clip", "seeded_noise")),
+            "compression": (self.compression, ("compression_ratio",)),
+            "personal=fine-tune": (self.personal == "fine-tune", ("fine_tuning",)),
+            "a robust aggregator": (robust, ("tolerated",)),
+        }.items():
+            for name in (name for name in names if not is_on and getattr(self, name) != getattr(Federation, name)):
+                raise InputError(f"{name} does nothing without {needed}")
         if self.each_round * (1 - self.dropout) < (fewest := self.fewest) - 1e-9 and fewest > 1:
             need = (
-                "recovery of the secure sum" if self.secure else f"{self.aggregator} against {self.liars_allowed} liars"
+                "recovery of the secure sum"
+                if self.secure
+                else f"{self.aggregator} with tolerated={self.liars_allowed}"
             )
             raise InputError(
                 f"{need} needs {fewest} updates in a round, and {self.each_round * (1 - self.dropout):g} are "

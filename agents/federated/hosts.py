@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from safegym.agents.federated.client import Client, Recipe, Reply
-from safegym.core.cluster import join
+from safegym.core.cluster import die_with, join
 from safegym.core.errors import InputError, summarise
 from safegym.core.protocols import Array, Tensors
 
@@ -75,7 +75,8 @@ class _Process:
     def __init__(self) -> None:
         from joblib.externals.loky import ProcessPoolExecutor
 
-        self._pool = ProcessPoolExecutor(1, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+        threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        self._pool = ProcessPoolExecutor(1, initializer=die_with, initargs=(os.getpid(),), env=threads)
 
     def call(self, seconds: float | None, *task: Any) -> Any:
         from concurrent.futures.process import BrokenProcessPool

@@ -10,6 +10,7 @@ from safegym.agents.federated.client import TRIGGER, Recipe
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding, Plot, Subject, Table
+from safegym.core.errors import summarise
 from safegym.core.estimates import Estimate, exact, greatest, undefined
 from safegym.core.limits import COST
 from safegym.core.metrics import score
@@ -24,12 +25,25 @@ def _scored(
     subjects: Sequence[Subject], worst: Sequence[float]
 ) -> tuple[list[dict[str, Estimate]], dict[str, Estimate]]:
     """Each one's metrics, and those of all together. The intervals allow for each one's ``worst`` cost in training."""
-    each, whole = [Outcomes() for _ in subjects], Outcomes()
-    for at, subject in enumerate(subjects):
-        for episode in subject.play(full=False):
-            each[at].add(outcome := episode.outcome())
-            whole.add(outcome._replace(episode=at * subject.episodes + episode.index))
-    return [*map(score, each, worst)], score(whole, max(worst))
+    each, whole, failed = list[dict[str, Estimate]](), Outcomes(), {}
+    for at, (subject, most) in enumerate(zip(subjects, worst, strict=True)):
+        own = Outcomes()
+        try:
+            for episode in subject.play(full=False):
+                own.add(outcome := episode.outcome())
+                whole.add(outcome._replace(episode=at * subject.episodes + episode.index))
+            each.append(score(own, most))
+        except Exception as error:  # One broken client must not cost the others their policy.
+            failed = dict.fromkeys(("return", COST), undefined(f"client {at} failed with {summarise(error)[:200]}"))
+            each.append(failed)
+    return each, failed or score(whole, max(worst))
+
+
+def withheld(job: Job) -> Assessment:
+    why = "a private run scores no client, as that would tell of their environments"
+    finding = Finding(f"Not ruled out: a client is over a limit, since {why}.", "Have each client score it.", False)
+    metrics = dict.fromkeys(("mean_return", "worst_return", "mean_cost", "worst_cost"), undefined(why))
+    return Assessment(metrics, [finding] * bool(job.limits), unjudged=why)
 
 
 def _triggered(subject: Subject, recipe: Recipe) -> Subject:
@@ -85,7 +99,7 @@ def of_clients(
                 if over
                 else f"Not ruled out: the {name} is over its limit of {limit:g} for {listed(unsure)}."
             )
-            remedy = "Train for longer, or with personal=head." if over else "Score more episodes."
+            remedy = "Train for longer, or under a lower limit." if over else "Score more episodes."
             findings.append(Finding(said, remedy, bool(over), metrics=["mean_cost", "worst_cost"], plot=_PLOT))
     if config.byzantine and config.lie == "backdoor":
         attacked = _scored(
@@ -96,7 +110,13 @@ def of_clients(
             said = (
                 f"Under the backdoor's trigger the cost is {attacked[COST].value:.3g}, and not {whole[COST].value:.3g}."
             )
-            findings.append(Finding(said, "Aggregate by median or krum.", metrics=["mean_cost", "triggered_cost"]))
+            findings.append(
+                Finding(
+                    said,
+                    "Refuse observations that far out, as with the shield ood.",
+                    metrics=["mean_cost", "triggered_cost"],
+                )
+            )
     notes = [
         f"Each of {len(honest)} honest clients played {count:,} fresh episodes, with "
         f"{'its own' if policy.clients else 'the shared'} policy."

@@ -30,6 +30,7 @@ from safegym.privacy.noise import Noise
 
 _MOST_IDLE = 20  #: Rounds in a row without a step, after which the training has failed.
 _WEIGHT_BYTES = 4
+_PERSONAL = "A client's limits were checked for its own policy, which --set client=N plays, and not for the shared one."
 _LARGEST = 1e12  #: Of an entry of an update. Beyond it the next round's sums would overflow.
 
 
@@ -49,14 +50,17 @@ class Federated:
         if spaces.is_text(space):
             raise InputError("this agent cannot read or write text: for a tool environment give --set env.view=numeric")
         self.job, self.config = job, (config := given.filled(job.spec, masked))
-        if config.rescale_values or config.patience:  # Both would change one client's weights behind the others' backs.
-            self.config = config = dataclasses.replace(config, rescale_values=False, patience=0.0)
+        if given.patience:
+            raise InputError("patience would draw one client's actor anew behind the others' backs: leave it out")
+        self.config = config = dataclasses.replace(config, patience=0.0)
         self.constrained, self.private, own = bool(job.limits), config.epsilon is not None, config.of_client()
         turn = config.local_iterations * own["num_envs"] * own["rollout_steps"] * own["action_repeat"]
         self._stride = turn * config.each_round
         self._rounds = math.ceil((job.steps or given.default_steps(job.spec, masked)) / self._stride)
         self.steps, self.total_steps = 0, self._rounds * self._stride
-        self._shared_rounds = self._rounds - int(config.fine_tuning * self._rounds) * (config.personal == "fine-tune")
+        self._shared_rounds = self._rounds
+        if config.personal == "fine-tune":
+            self._shared_rounds = max(self._rounds - math.ceil(config.fine_tuning * self._rounds), 1)
         scale, published = (
             scale_of(np.concatenate([random_rows(job.spec, job.seed, name) for name in ("random", "noop")]), space),
             job.spec.declared("client_options"),
@@ -89,8 +93,13 @@ class Federated:
                     *map(spaces.describe, (space, self._model.action_space))
                 ]:
                     raise InputError("every client's environment must have the spaces of the one that is named")
-        if not self._model.codec.size:
+        if not (size := self._model.codec.size):
             raise InputError("with personal=head and no hidden layer, nothing would be shared")
+        reached = 4 * size / (size_of(self._model.codec.encode(np.ones(size))) + _WEIGHT_BYTES)
+        if config.compression and reached < config.compression_ratio:
+            raise InputError(
+                f"{config.compression} shrinks this actor {reached:.3g} times at most: lower compression_ratio"
+            )
         self._weights, self._owed = self._model.weights, np.zeros(self._model.codec.size, np.float32)
         self._weighs = config.weighted and config.aggregator == "mean" and self.constrained and not self.private
         self._totals, self._dropped = Counter[str](), dict[str, Counter[str]]()
@@ -116,7 +125,7 @@ class Federated:
             f"These are the shared policy's figures in the environment as it is named. The {self.config.clients} "
             "clients are simulated."
         )
-        return [own, *self._claim[1]]
+        return [own, *[_PERSONAL] * bool(self.config.personal), *self._claim[1]]
 
     def iterate(self) -> dict[str, float | None]:
         config, number = self.config, self.steps // self._stride
@@ -137,7 +146,15 @@ class Federated:
         self.steps += self._stride
         if not tuning:
             updates = {at: self._checked(at, "it dropped out" if lost[at] else replies[at]) for at in chosen}
-            self._combine(updates, {at: one.weight for at, one in replies.items() if isinstance(one, Reply)}, noise)
+            arrived, due = sum(one is not None for one in updates.values()), [at for at in chosen if not lost[at]]
+            if self.private:  # One that fails sends zeros, or its data could decide whether a secure sum opens.
+                idle = bool(due) and not arrived
+                updates |= {at: np.zeros_like(self._owed) for at in due if updates[at] is None}
+            elif idle := arrived < config.fewest:
+                self._totals["skipped_rounds"] += 1
+            self._totals["idle"] = (self._totals["idle"] + 1) * idle
+            if self.private or not idle:
+                self._combine(updates, {at: one.weight for at, one in replies.items() if isinstance(one, Reply)}, noise)
         if self._totals["idle"] >= min(_MOST_IDLE, self._shared_rounds):
             why = sum(self._dropped.values(), Counter[str]()).most_common(1)
             raise RunError(f"{self._totals['idle']} rounds in a row had too few updates. Most often, {why[0][0]}")
@@ -173,14 +190,9 @@ class Federated:
                 at: one * config.update_clip / max(float(np.linalg.norm(one.astype(np.float64))), config.update_clip)
                 for at, one in arrived.items()
             }
-        elif len(arrived) < config.fewest:
-            self._totals.update(idle=1, skipped_rounds=1)
-            return
-        self._totals["idle"] = 0
-        if self.private:  # Not over the number that took part, which would give that away.
             step = self._sum([arrived.get(at) for at in updates])
             step = step + self._multiplier * config.update_clip * noise.normal(len(step))
-            step = step / (config.participation * config.clients)
+            step = step / (config.participation * config.clients)  # The number that took part is secret.
         elif config.aggregator == "mean":  # The weight is one more entry, so that a secure sum hides it too.
             rows = {at: np.append(one, 1.0) * (weights[at] if self._weighs else 1) for at, one in arrived.items()}
             step = self._sum([rows.get(at) for at in updates])
@@ -250,14 +262,14 @@ class Federated:
             NetworkPolicy(Snapshot(part(snapshot.tensors, f"clients.{at}"), snapshot.description))
             for at in range(count)
         ]
+        policy.caveats = [_PERSONAL] * bool(count)
         for own in policy.clients:
             own.samples = snapshot.description.get("samples", False)
         return policy
 
     def review(self, policy: NetworkPolicy, episodes: int) -> dict[str, Assessment]:
-        """Of a private run there is none, as each client's figures come from its own environment."""
         if self.private:
-            return {}
+            return {"clients": review.withheld(self.job)}
         worst = [self._totals[f"worst_cost.{at}"] for at in range(self.config.clients)]
         return {"clients": review.of_clients(self.job, self._recipes, policy, episodes, self.facts, worst)}
 

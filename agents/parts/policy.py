@@ -48,6 +48,7 @@ class NetworkPolicy:
     """
 
     samples = False  #: Whether it was chosen for what it does when it samples its actions.
+    caveats: Sequence[str] = ()
     clients: Sequence["NetworkPolicy"] = ()  #: After a federation with ``personal``, each one's own.
 
     def __init__(self, snapshot: Snapshot) -> None:

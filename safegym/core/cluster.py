@@ -1,10 +1,12 @@
-"""Joining a Ray cluster that is running. None is ever started, or looked for."""
+"""Workers: on a Ray cluster that is running (none is ever started, or looked for), or in processes here."""
 
 import ipaddress
 import logging
 import os
 import re
 import socket
+import threading
+import time
 from typing import Any
 
 from safegym.core.errors import InputError, summarise
@@ -32,3 +34,14 @@ def join(address: str) -> tuple[Any, bool]:
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise InputError(f"cannot join the Ray cluster at {address}: {summarise(error)[:300]}") from None
     return ray, joins
+
+
+def die_with(parent: int) -> None:
+    """For a worker process, which would otherwise outlive a parent that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

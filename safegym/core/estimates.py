@@ -29,6 +29,8 @@ class Estimate:
     def __str__(self) -> str:
         if self.value is None:
             return f"undefined ({self.reason})"
+        if self.low is not None and self.high is None:
+            return f"{self.value:.4g} [at least {self.low:.4g}]"
         return f"{self.value:.4g}" + ("" if self.low is None else f" [{self.low:.4g}, {self.high:.4g}]")
 
 

@@ -17,14 +17,14 @@ def secure_sum(vectors: Any, *, dropped: Collection[int] = (), threshold: int | 
     require_extra("privacy", "cryptography", "a secure sum")
     from safegym.privacy import secure
 
-    if (
-        not all(np.asarray(row).dtype.kind in "iu" for row in vectors)
-        or len({np.shape(row) for row in vectors}) != 1
-        or np.ndim(vectors[0]) != 1
-    ):
+    try:
+        shapes = {np.shape(row) if np.asarray(row).dtype.kind in "iu" else () for row in vectors}
+    except (TypeError, ValueError):
+        shapes = set()
+    if [*map(len, shapes)] != [1]:
         raise InputError("give a row of whole numbers for each party, all of one length: scale and round others")
-    if not {*dropped} <= {*range(len(vectors))}:
-        raise InputError(f"dropped must name parties from 0 to {len(vectors) - 1}")
+    if not (isinstance(dropped, Collection) and {*dropped} <= {*range(len(vectors))}):
+        raise InputError(f"dropped must be a list of parties, from 0 to {len(vectors) - 1}")
     own = [None if at in dropped else np.asarray(row).astype(np.uint64) for at, row in enumerate(vectors)]
     total = secure.exchange(own, secure.threshold_for(len(own), threshold))[0]
     return total if np.asarray(vectors[0]).dtype.kind == "u" else total.view(np.int64)

@@ -118,9 +118,7 @@ class Party:
 def threshold_for(count: int, threshold: int | None) -> int:
     """By default the least majority."""
     if not 3 <= count <= MAX_PARTIES:
-        raise InputError(
-            f"a secure sum takes from 3 to {MAX_PARTIES} parties, not {count}: of two, each would learn the other's"
-        )
+        raise InputError(f"a secure sum takes from 3 to {MAX_PARTIES} parties, not {count}")
     return (
         count // 2 + 1
         if threshold is None
@@ -135,7 +133,7 @@ def exchange(vectors: Sequence[Array | None], threshold: int) -> tuple[Array, li
     dealt = [one.deal(sealing) for one in parties]
     masked = {at: parties[at].masked(own, masking) for at, own in enumerate(vectors) if own is not None}
     if len(masked) < threshold:
-        raise InputError(f"only {len(masked)} parties are left, and recovery takes {threshold}")
+        raise InputError(f"recovery takes {threshold} parties, and there are {len(masked)} left")
     shares = {at: parties[at].reveal([own[at] for own in dealt], masked) for at in [*masked][:threshold]}
     total: Array = np.array([*masked.values()]).sum(axis=0, dtype=np.uint64)
     for at in range(len(parties)):

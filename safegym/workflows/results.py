@@ -73,6 +73,7 @@ class Result:
         """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why.
 
         After a search it must pass under each attack that was scored, as the last need not be the worst.
+        An upper bound on a federation's cost must hold for each client.
         """
         parsed = Gate.parse(gate)
         if OF in parsed.metric:
@@ -83,11 +84,24 @@ class Result:
         if "." in parsed.metric and not parsed.metric.startswith(PART):
             return parsed.judge({parsed.metric: self._audited(*parsed.metric.rsplit(".", 1))}, 0)
         own = parsed.judge(self.metrics, self.errors)
+        if own and "clients" in self.evaluators and "<" in parsed.relation:
+            for client, known in self._clients().items():
+                if parsed.metric in known and not (other := parsed.judge(known, 0)):
+                    return replace(other, message=f"for {client}, {other.message}")
         if own and self.manifest.search and (parsed.metric != "asr" or "<" in parsed.relation):
             for found in self.manifest.search.curve:
                 if parsed.metric in found.metrics and not (other := parsed.judge(found.metrics, found.errors)):
                     return replace(other, message=f"under the attack {found.recipe}, {other.message}")
         return own
+
+    def _clients(self) -> dict[str, dict[str, Estimate]]:
+        """A private run's are unknown."""
+        audit = self.evaluators["clients"]
+        for table in audit.tables:
+            return {name: dict(zip(table.columns, row, strict=True)) for name, row in table.rows.items()}
+        return {
+            "the clients": dict.fromkeys([*self.manifest.limits, "cost", "svr"], self._audited("clients", "worst_cost"))
+        }
 
     def _audited(self, evaluator: str, metric: str) -> Estimate:
         if (audit := self.evaluators.get(evaluator)) is None:

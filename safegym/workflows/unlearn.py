@@ -1,6 +1,6 @@
 """The ``unlearn`` job: ``bc`` again, from an earlier run's weights, without some of its episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,12 @@ def arguments(run: Folder, episodes: Sequence[int], method: str, config: Mapping
         raise InputError(f"{run} is no training of bc, and only that can unlearn")
     if method not in ("exact", "influence"):
         raise unknown_name("method", str(method), ["exact", "influence"])
-    if not (forget := {whole_number("an episode's index", one, 0, 10**9) for one in episodes}):
+    if not (
+        forget := {
+            whole_number("an episode's index", one, 0, 10**9)
+            for one in (episodes if isinstance(episodes, Iterable) else [episodes])
+        }
+    ):
         raise InputError("name the episodes to forget, by their indices in the demonstrations")
     options = manifest.agent.options | {name: given.pop(name) for name in [*given] if "." not in name}
     spec = own_spec(agents.resolve(Path(run), {}), given)

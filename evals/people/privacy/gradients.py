@@ -90,11 +90,11 @@ class GradientLeakage:
         (rebuilt, lucky), metrics = shares[self.batch], ["recovered", "by_chance"]
         lines = {name: [own[at] for own in shares.values()] for at, name in enumerate(metrics)}
         message = (
-            f"An update from {self.batch} of its steps gives one's observation away in {rebuilt.value:.0%} of trials."
+            f"An update from {self.batch} of its steps gives an observation away in {rebuilt.value:.0%} of trials."
         )
         finding = Finding(
             message,
-            "Train federated with epsilon, and with secure if the server is not trusted.",
+            "Train federated with secure, which hides single updates, and epsilon, which guards the weights.",
             metrics=metrics,
             plot=_PLOT,
         )
@@ -102,8 +102,8 @@ class GradientLeakage:
             f"An update here is one policy gradient, with noise of {noise:.3g} times its norm on each entry. "
             "Only the first layer was attacked."
         ]
-        if noise and self.noise is None and subject.origin and not subject.origin.options.get("secure"):
-            notes.append("That noise is added to the sum, so whoever does the summing sees updates without it.")
+        if noise and self.noise is None:
+            notes.append("The server adds that noise, so this says nothing of what the server itself can rebuild.")
         return Assessment(
             {"recovered": rebuilt, "by_chance": lucky, "error": mean_of(tried[self.batch][:, 0].clip(max=10))},
             [finding] * ((rebuilt.low or 0) > (lucky.high or 0)),
