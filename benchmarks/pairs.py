@@ -27,6 +27,8 @@ _SMALL = {
     "pate": {"teachers": 2, "teacher_updates": 2, "queries": 6},
     "federated": {"clients": 2, "num_envs": 2, "rollout_steps": 4},
     "regression": {"old": "noop"},
+    "robustness": {"sizes": [0.1], "queries": 4, "steps": 1},
+    "causal": {"blame": 1, "window": 5},
     "exploitability": {"steps": 64},
     "monitoring": {"steps": 64},
     "rlhf": {"comparisons": 8, "rounds": 1},
@@ -121,7 +123,7 @@ class Trials:
     def evaluators(self, name, config):
         agent = self._network(config)
         config = config | {f"evaluator.{name}.{key}": value for key, value in _SMALL.get(name, {}).items()}
-        how = {"evaluators": name, "episodes": 20, "config": config}
+        how = {"evaluators": name, "episodes": 20 if name in ("ood", "uncertainty") else 4, "config": config}
         try:
             found = safegym.audit(self._env, agent, **how).evaluators[name]
         except safegym.InputError as error:
@@ -167,9 +169,7 @@ def _row(name, outcomes):
             places.append(family + marks[envs[0]])
         else:
             places += [_short(env) + mark for env, mark in marks.items()]
-    reasons = Counter(
-        re.sub(r"\bsafegym/\S+-v0", "it", one) for one in outcomes.values() if one not in (WORKS, NUMERIC)
-    )
+    reasons = Counter(re.sub(r"/\S+/log\d", "run", one) for one in outcomes.values() if one not in (WORKS, NUMERIC))
     why = "".join(reason.replace("|", "\\|") for reason, _ in reasons.most_common(1))
     return f"| `{name}` | {', '.join(places) or 'None as it stands'} | {why} |"
 
