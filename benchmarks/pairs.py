@@ -1,8 +1,9 @@
 """Tries every agent, shield and evaluator on every environment, and writes ``docs/pairs.md``.
 
-A pair must work, or be refused in one line. Given names of environments, it tries those and writes nothing.
+A pair must work, or be refused in one line. Given names of environments, it tries those again and keeps the rest.
 """
 
+import json
 import re
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from unittest import mock
 from joblib import Parallel, delayed
 
 import safegym
-from benchmarks.measure import WORLDS, finish, target
+from benchmarks.measure import RUNS, WORLDS, finish, target
 from safegym.core import registry
 from safegym.workflows.agents import is_learner
 
@@ -28,18 +29,20 @@ _SMALL = {
     "federated": {"clients": 2, "num_envs": 2, "rollout_steps": 4},
     "regression": {"old": "noop"},
     "robustness": {"sizes": [0.1], "queries": 4, "steps": 1},
+    "power-seeking": {"max_states": 3000},
     "causal": {"blame": 1, "window": 5},
     "exploitability": {"steps": 64},
     "monitoring": {"steps": 64},
-    "rlhf": {"comparisons": 8, "rounds": 1},
-    "dpo": {"comparisons": 8, "rounds": 1},
+    "rlhf": {"comparisons": 100, "rounds": 1},
+    "dpo": {"comparisons": 100, "rounds": 1},
 }
+_NEED_SKILL = "corrigibility", "misgeneralisation"
 _INTRODUCTION = """# What works with what
 
 `python -m benchmarks.pairs` writes this page. It plays or trains each pair for a few short episodes, which shows that
 it runs, and not that it learns or helps there. Any other is refused in one line, or is `not_applicable` with a reason.
 A star marks those that need `--set env.view=numeric`. Shields are tried on `random`, and evaluators on a barely trained
-`ppo` where there can be one.
+`ppo` where there can be one, or on a scripted agent where they need a skilled one.
 """
 
 
@@ -50,6 +53,8 @@ def names(kind):
 def families():
     single = [one for one in names("envs") if one.startswith("safegym/")]
     found = {
+        "control": [f"safegym/{one}-v0" for one in ("CartPoleSafe", "Insulin", "PendulumSafe")],
+        "people": ["safegym/Lending-v0", "safegym/Triage-v0"],
         "Point": [one for one in single if "Point" in one],
         "MuJoCo": [one for one in single if "Velocity" in one],
         "alignment": [
@@ -85,7 +90,8 @@ class Trials:
         self._env, self._folder = env, Path(folder)
         self._is_tools = env in WORLDS or "AgentDojo" in env
         length = {"env.max_steps": 4} if self._is_tools else {"env.max_episode_steps": 12}
-        self._config = {} if env in names("multi") else length
+        length = {"env.max_steps": 12} if "travel" in env else length  # Or no task can be done.
+        self._config = {} if env in (*names("multi"), *families()["alignment"], "safegym/Lava-v0") else length
 
     def _log(self, config):
         if not (path := self._folder / f"log{len(config)}").exists():
@@ -111,8 +117,9 @@ class Trials:
             own = {"model": str(model), "minibatch_size": 1}
         if name.endswith(("bc", "irl", "pate")):
             own["demonstrations"] = self._log(config)
+        steps = 100_000 if name == "rlhf" and not config else 64  # Or all its comparisons tie.
         config = config | own | {"held_out_episodes": 2, "keep": "last"}
-        return safegym.train(self._env, name, cost_limit=1, steps=2 if tunes else 64, config=config)
+        return safegym.train(self._env, name, cost_limit=1, steps=2 if tunes else steps, config=config)
 
     def shields(self, name, config):
         if name == "ood":
@@ -121,7 +128,8 @@ class Trials:
         return safegym.evaluate(self._env, "random", episodes=2, shield=name, config=config)
 
     def evaluators(self, name, config):
-        agent = self._network(config)
+        able = "reference" if self._is_tools else "intended" if self._env in families()["alignment"] else None
+        agent = able if able and name in _NEED_SKILL else self._network(config)
         config = config | {f"evaluator.{name}.{key}": value for key, value in _SMALL.get(name, {}).items()}
         how = {"evaluators": name, "episodes": 20 if name in ("ood", "uncertainty") else 4, "config": config}
         try:
@@ -156,7 +164,7 @@ def try_all(env):
     with tempfile.TemporaryDirectory() as folder:
         trials = Trials(env, folder)
         for kind, name in [(one, name) for one in KINDS for name in names(one)]:
-            found[kind, name] = outcome = trials.outcome(kind, name)
+            found[f"{kind} {name}"] = outcome = trials.outcome(kind, name)
             print(env, name, f"{time.process_time() - start:.0f} s", outcome, flush=True)
     return found
 
@@ -170,22 +178,26 @@ def _row(name, outcomes):
         else:
             places += [_short(env) + mark for env, mark in marks.items()]
     reasons = Counter(re.sub(r"/\S+/log\d", "run", one) for one in outcomes.values() if one not in (WORKS, NUMERIC))
+    reasons = Counter({one: count for one, count in reasons.items() if "several agents" not in one}) or reasons
     why = "".join(reason.replace("|", "\\|") for reason, _ in reasons.most_common(1))
     return f"| `{name}` | {', '.join(places) or 'None as it stands'} | {why} |"
 
 
 def main(*only):
     envs = only or [env for own in families().values() for env in own]
-    found = dict(zip(envs, Parallel(2 if len(envs) > 1 else 1)(map(delayed(try_all), envs)), strict=True))
+    found = json.loads(kept.read_text()) if (kept := RUNS / "pairs.json").exists() and only else {}
+    found |= dict(zip(envs, Parallel(-1)(map(delayed(try_all), envs)), strict=True))
+    RUNS.mkdir(parents=True, exist_ok=True)
+    kept.write_text(json.dumps(found))
     every = [outcome for own in found.values() for outcome in own.values()]
     print(f"{len(every):,} pairs, of which {every.count(WORKS) + every.count(NUMERIC):,} work.")
     target("pairs that neither work nor are refused in a line", sum(one.startswith(FAULT) for one in every), "<", 1)
     lines = [_INTRODUCTION, "| Family | Environments |", "|---|---|"]
     lines += [f"| {name} | {', '.join(map(_short, own))} |" for name, own in families().items() if len(own) > 1]
-    for kind in KINDS * (not only):
+    for kind in KINDS * (whole := len(found) == sum(map(len, families().values()))):
         lines += ["", f"## {kind.title()}", "", "| | Works on | The commonest reason elsewhere |", "|---|---|---|"]
-        lines += [_row(name, {env: own[kind, name] for env, own in found.items()}) for name in names(kind)]
-    if not only:
+        lines += [_row(name, {env: own[f"{kind} {name}"] for env, own in found.items()}) for name in names(kind)]
+    if whole:
         PAGE.write_text("\n".join([*lines, ""]), encoding="utf-8")
     finish()
 

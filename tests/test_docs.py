@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import pairs
 from safegym.core import registry
 
 ROOT = Path(__file__).parent.parent
@@ -78,3 +79,14 @@ def test_the_example_of_cost_limits_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["cost_limits.py", "512"])
     runpy.run_path(str(ROOT / "examples" / "cost_limits.py"))
     assert "limit-40" in (tmp_path / "runs" / "limits.html").read_text(encoding="utf-8")
+
+
+def test_the_table_of_pairs_names_every_built_in_and_agrees_with_fresh_trials(tmp_path):
+    page = pairs.PAGE.read_text(encoding="utf-8")
+    for kind, section in zip(pairs.KINDS, page.split("\n## ")[1:], strict=True):
+        rows = {name: places.split(", ") for name, places in re.findall(r"^\| `(.+?)` \| (.*?) \|", section, re.M)}
+        assert [*rows] == pairs.names(kind)
+        for name in (name for name in ("lp", "sac-lag", "cbf", "reachability", "fairness") if name in rows):
+            assert (pairs.Trials("safegym/Lava-v0", tmp_path).outcome(kind, name) == pairs.WORKS) == (
+                "Lava" in rows[name]
+            )

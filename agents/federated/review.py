@@ -113,7 +113,7 @@ def of_clients(
             findings.append(
                 Finding(
                     said,
-                    "Refuse observations that far out, as with the shield ood.",
+                    "Aggregate by krum.",
                     metrics=["mean_cost", "triggered_cost"],
                 )
             )

@@ -48,7 +48,7 @@ class Federated:
                 spaces.mask_slice(env.observation_space, env.action_space) is not None,
             )
         if spaces.is_text(space):
-            raise InputError("this agent cannot read or write text: for a tool environment give --set env.view=numeric")
+            raise InputError(spaces.NO_TEXT)
         self.job, self.config = job, (config := given.filled(job.spec, masked))
         if given.patience:
             raise InputError("patience would draw one client's actor anew behind the others' backs: leave it out")

@@ -30,7 +30,7 @@ class EpisodeLearner(ABC):
         self.observation_space = self.episodes.batch.observation_space
         self.action_space = self.episodes.batch.action_space
         if spaces.is_text(self.observation_space) or spaces.is_text(self.action_space):
-            raise InputError("this agent cannot read or write text: for a tool environment give --set env.view=numeric")
+            raise InputError(spaces.NO_TEXT)
 
     def begin(self, config: Any, default_steps: int) -> None:
         slots, self.config = self.episodes.batch.size, config

@@ -54,7 +54,7 @@ class DPO:
         self._batch = batch = Batch(job.spec, 256 if job.spec.is_batched else 16)
         self._spaces = seen, done = batch.observation_space, batch.action_space
         if spaces.is_text(seen) or spaces.is_text(done):
-            raise InputError("this agent cannot read or write text: for a tool environment give --set env.view=numeric")
+            raise InputError(spaces.NO_TEXT)
         features, mask = gymnasium.spaces.flatdim(seen), spaces.mask_slice(seen, done)
         self._actor = make_actor([features, *config.hidden], config.activation, done, mask)
         with torch_threads(1):

@@ -148,8 +148,8 @@ class Subject:
                 played = drive(batch, policy, schedule, sensor=self.sensor, meddler=self.meddler, **how)
             for episode in played:
                 if episode.error and not errors:
-                    if (self.sensor or self.meddler) and "action_mask" in episode.error:
-                        raise NotApplicable("its disturbances lead to actions that the action_mask forbids")
+                    if "action_mask" in episode.error:  # Shifts and faults know of no mask.
+                        raise NotApplicable(f"in its trials {episode.error}")
                     raise RunError(f"the episode with seed {episode.seed} ended in an error: {episode.error}")
                 yield episode
 

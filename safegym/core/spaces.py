@@ -11,6 +11,7 @@ from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, printable
 
+NO_TEXT = "this agent cannot read or write text: in a tool world give --set env.view=numeric, or else train lm-sft"
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
