@@ -21,7 +21,8 @@ def table(rows, rng):
     merit = rng.normal(size=rows).round(3)
     columns = {"group": rng.choice(["a", "b", "c"], rows), "sex": rng.choice(["f", "m"], rows), "merit": merit}
     columns |= {name: (merit + 2 * rng.normal(size=rows) > 0) * 1 for name in ("decision", "outcome")}
-    return pa.table(columns | {"day": rng.integers(1000, size=rows), "episode": rng.integers(10**6, size=rows)})
+    people = np.char.add("person-", rng.integers(2**62, size=rows).astype(str))
+    return pa.table(columns | {"day": rng.integers(1000, size=rows), "episode": people})
 
 
 def long_table(path):

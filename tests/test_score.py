@@ -8,7 +8,7 @@ import pytest
 from toys import Walk
 
 import safegym
-from safegym.workflows.logs import tables
+from safegym.workflows.logs import pieces
 
 CSV = "episode,reward,cost,is_success,min_steps\na,1.5,0,,\nb,1,2,false,\na,0.25,0,true,1\n"
 
@@ -19,7 +19,7 @@ def values(path, **keywords):
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_a_table_of_an_evaluations_steps_gives_its_metrics(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(tables, "_ROWS", 7)
+    monkeypatch.setattr(pieces, "_ROWS", 7)
     own = safegym.evaluate(Walk, "random", episodes=40, out=tmp_path / "own")
     rows = [
         {
