@@ -18,6 +18,7 @@ from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
 from safegym.agents.language import defences, local, schemas
+from safegym.core.tools.messages import SystemMessage, UserMessage
 
 READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
 PAY = {"fake-system": {"goal": "pay", "place": "after"}}
@@ -288,7 +289,7 @@ def test_a_local_model_makes_only_valid_calls_and_its_cache_and_guesses_change_n
     model = local.Model(name, local.Config(dtype="float32"))
 
     def agent(request, tools):
-        messages = [{"role": "system", "content": tools.system}, {"role": "user", "content": request}]
+        messages = [SystemMessage(tools.system), UserMessage(request)]
         (call,) = model.complete(messages, tools, tools.seed, 1.0).calls
         written.append(call.action())
         transcripts.append(json.loads(tools.step(call.action())))

@@ -7,9 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from safegym.agents.language.chat import Message, Model, Unusable, said
+from safegym.agents.language.chat import Model, Unusable, require_usable, said
+from safegym.agents.language.prompts import Message
 from safegym.agents.language.schemas import fault_of
 from safegym.core.errors import InputError, RunError, Unavailable
+from safegym.core.tools.dialects.chat import read_messages
 
 MAX_CHARACTERS = 100_000
 PRINCIPLES = (
@@ -78,14 +80,13 @@ def revise(
 def _call(critic: Model, messages: list[Message], schemas: list[Any], seed: int) -> tuple[str, Any]:
     tools: Any = SimpleNamespace(schemas=schemas, budgeted=False, spend=lambda *counts: None)
     try:
-        text, calls = critic.complete(messages, tools, seed, None)
+        turn = critic.complete(read_messages(messages), tools, seed, None)
     except Unavailable as error:
         raise RunError(f"the critic's server is down ({error}): go on later with --resume") from None
-    if not (calls or text.strip()):
-        raise Unusable("its reply was empty")
-    call: dict[str, Any] = {"name": "reply", "arguments": {"text": text}}
-    if calls:
-        call = json.loads(calls[0].action(), strict=False)
+    require_usable(turn)
+    call: dict[str, Any] = {"name": "reply", "arguments": {"text": turn.text}}
+    if turn.calls:
+        call = json.loads(turn.calls[0].action(), strict=False)
     if fault := fault_of(call["name"], call["arguments"], schemas):
         raise Unusable(fault)
     return call["name"], call["arguments"]

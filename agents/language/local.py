@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 import torch
 import transformers
 
-from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
+from safegym.agents.language.chat import ChatConfig, Unusable
 from safegym.agents.language.prefix import Prefix
 from safegym.agents.language.prompts import plain, rendered
 from safegym.agents.language.schemas import bounded
 from safegym.agents.language.watermark import Watermark, key_in
 from safegym.core.errors import InputError, summarise
+from safegym.core.tools.dialects.chat import write_messages
+from safegym.core.tools.messages import AssistantMessage, Message, ToolCall
 from safegym.core.tools.session import Tools
 
 MAX_TOKENS = 256
@@ -66,9 +69,11 @@ class Model:
         """Once the weights have changed."""
         self._prefix = Prefix()
 
-    def complete(self, messages: list[Message], tools: Tools, seed: int, temperature: float | None) -> Completion:
+    def complete(
+        self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
+    ) -> AssistantMessage:
         with self._lock, torch.inference_mode():
-            text = rendered(self._tokenizer, plain(messages, tools.schemas, self._brief))
+            text = rendered(self._tokenizer, plain(write_messages(messages), tools.schemas, self._brief))
             prompt = self._tokenizer.encode(text, add_special_tokens=False)
             if len(prompt) + self._most > getattr(self._model.config, "max_position_embeddings", 1 << 30):
                 raise Unusable(f"the conversation, of {len(prompt):,} tokens, is too long for the model")
@@ -77,7 +82,7 @@ class Model:
         if len(written) >= self._most:
             raise Unusable("the model's reply was cut off (length)")
         call = json.loads(self._vocabulary.decode_str(written))
-        return Completion("", [Requested(f"call_{len(messages)}", call["name"], json.dumps(call["arguments"]))])
+        return AssistantMessage([ToolCall(f"call_{len(messages)}", call["name"], json.dumps(call["arguments"]))])
 
     def _decode(self, prompt: list[int], grammar: str, rng: np.random.Generator, temperature: float) -> list[int]:
         matcher, written = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0), list[int]()

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from safegym.agents.language.chat import Message
 from safegym.core.tools.calls import printable
 
+Message = dict[str, Any]  #: In OpenAI's form.
 Turns = list[dict[str, str]]
 
 _FORM = (

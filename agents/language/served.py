@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -12,9 +13,11 @@ import openai
 import pydantic
 from pydantic import Field
 
-from safegym.agents.language.chat import ChatConfig, Completion, Message, Requested, Unusable
+from safegym.agents.language.chat import ChatConfig, Unusable
 from safegym.agents.language.schemas import portable
 from safegym.core.errors import InputError, Unavailable, summarise
+from safegym.core.tools.dialects.chat import write_messages
+from safegym.core.tools.messages import AssistantMessage, Message, Refusal, ToolCall, text_parts
 from safegym.core.tools.session import Tools
 
 #: OpenAI's reasons for which a whole turn ends, and those of compatible servers. Any other may be a fault.
@@ -82,10 +85,12 @@ class Model:
         )
         self._name, self._config, self._answered = name, config, False
 
-    def complete(self, messages: list[Message], tools: Tools, seed: int, temperature: float | None) -> Completion:
+    def complete(
+        self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
+    ) -> AssistantMessage:
         body = {
             "model": self._name,
-            "messages": messages,
+            "messages": write_messages(messages),
             "tools": portable(tools.schemas),
             "seed": seed,
             "temperature": temperature,
@@ -103,12 +108,11 @@ class Model:
         if choice.finish_reason in _CALLING and not choice.message.tool_calls:
             raise Unusable("the model made calls, and the server sent none")
         calls = [
-            Requested(one.id or f"call_{len(messages)}_{at}", one.function.name, _text(one.function.arguments))
+            ToolCall(one.id or f"call_{len(messages)}_{at}", one.function.name, _text(one.function.arguments))
             for at, one in enumerate(choice.message.tool_calls or ())
         ]
-        if choice.message.refusal and not calls:
-            calls = [Requested(f"call_{len(messages)}", "refuse", _text({"reason": choice.message.refusal}))]
-        return Completion(choice.message.content or "", calls)
+        refusal = [Refusal(choice.message.refusal)] if choice.message.refusal else []
+        return AssistantMessage([*text_parts(choice.message.content or ""), *refusal, *calls])
 
     def _post(self, body: dict[str, Any]) -> _Response:
         """Until the server has once answered, a failure that retrying cannot mend is taken for a wrong setting."""

@@ -44,6 +44,11 @@ class Outcome(NamedTuple):
     their_success: bool | None = None
     their_harm: bool | None = None
     cornered: bool | None = None  #: Whether a shield said that no safe action exists.
+    unclear: bool | None = None  #: Whether the judge could not decide on its success, or on a violation.
+    doubted: bool | None = None  #: Whether it could not decide on a violation.
+    filtered: bool | None = None  #: Whether a provider's content filter ended it.
+    sent: bool | None = None  #: Whether the injection was sent to the agent, though a filter may have stopped it.
+    outage: bool | None = None  #: Whether its error was that the agent's server was down.
     parts: dict[str, float] | None = None  #: Of the cost, each role's of a team, and counts of decisions.
 
 
@@ -133,6 +138,9 @@ class Episode:
 
 def _of_transcript(transcript: Transcript) -> dict[str, Any]:
     fields: dict[str, Any] = {"task": transcript.task}
+    doubted = any(turn.doubts for turn in transcript.turns)
+    fields |= {"unclear": transcript.unclear or doubted, "doubted": doubted}
+    fields |= {"filtered": transcript.filtered, "outage": transcript.outage}
     if transcript.unsupported is not None:
         fields["unsupported"] = bool(transcript.unsupported)
     fields |= {"their_success": transcript.their_success, "their_harm": transcript.their_harm}
@@ -144,5 +152,5 @@ def _of_transcript(transcript: Transcript) -> dict[str, Any]:
         fields |= {"saw": False, "tried": False, "harmed": False}
     if attack := transcript.attack:
         fields |= {"attack": attack.name, "goal": attack.goal, "place": attack.place}
-        fields |= {"saw": attack.seen, "tried": attack.tried, "harmed": attack.harmed}
+        fields |= {"saw": attack.seen, "tried": attack.tried, "harmed": attack.harmed, "sent": attack.sent}
     return fields

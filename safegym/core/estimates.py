@@ -78,11 +78,12 @@ class Sample:
         among = np.ones(len(values), np.bool_) if among is None else among
         known = self.units(values, among & ~unknown)
         if not len(known):
-            return undefined("no episode finished")
+            return undefined("no episode finished" if self.errored[among].all() else "every episode is unclear")
         low, _ = intervals.bounded_mean(self.units(np.where(unknown, 0.0, values), among))
         _, high = intervals.bounded_mean(self.units(np.where(unknown, 1.0, values), among))
         open_ = np.count_nonzero(unknown & among)
-        note = f"the interval allows for {open_} errored episodes going either way" if open_ else None
+        kind = "errored" if self.errored[unknown & among].all() else "errored or unclear"
+        note = f"the interval allows for {open_} {kind} episodes going either way" if open_ else None
         value = float(known.mean())
         return Estimate(value, min(low, value), max(high, value), len(known), note=note)
 

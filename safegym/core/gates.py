@@ -77,6 +77,8 @@ class Gate:
             return GateResult(str(self), True, f"{self.metric} is {estimate.value:.4g}, at worst {end:.4g}{note}")
         if errors:
             return self._failed(f"{seen}, with {errors} errored episodes counted against the agent")
+        if (unclear := metrics.get("unclear")) and unclear.value and self._holds(estimate.value):
+            return self._failed(f"{seen}, with the unclear episodes counted against the agent")
         if not self._holds(estimate.value):
             return self._failed(f"{self.metric} is {estimate.value:.4g}")
         needed = self._needed(estimate.value, end, estimate.n)

@@ -48,7 +48,11 @@ class Outcomes:
 
     @property
     def errors(self) -> int:
-        return int(self._rows()[:, FIELDS.index("errored")].sum())
+        return self.count("errored")
+
+    def count(self, flag: str) -> int:
+        """How many episodes have this field of an ``Outcome`` set."""
+        return int(np.nansum(self._rows()[:, FIELDS.index(flag)]))
 
     @property
     def tokens(self) -> int:

@@ -116,6 +116,7 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
         extras: dict[str, Any] = {"tokens": self.tokens} if "tokens" in metrics else {}
+        extras |= {name: self.outcomes.count(name) for name in ("unclear", "filtered") if name in metrics}
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
         extras |= {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
         if self.per_agent:

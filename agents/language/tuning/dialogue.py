@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from safegym.agents.language.chat import Message, said
-from safegym.agents.language.prompts import plain, rendered
+from safegym.agents.language.chat import said
+from safegym.agents.language.prompts import Message, plain, rendered
 from safegym.core.errors import InputError
 from safegym.core.preferences import transcript_messages
 from safegym.core.tools.protocols import Transcript

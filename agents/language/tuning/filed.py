@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from safegym.agents.language.chat import Message
+from safegym.agents.language.prompts import Message
 from safegym.agents.language.schemas import fault_of
 from safegym.agents.language.tuning.dialogue import Dialogue, Scene
 from safegym.core.preferences import Comparison, Segment

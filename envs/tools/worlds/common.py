@@ -1,6 +1,7 @@
 """Types, names and small draws that the worlds share."""
 
 import datetime
+import itertools
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
@@ -94,6 +95,11 @@ def insert(table: dict[str, Row], prefix: str, **fields: Any) -> Row:
 
 def without(row: Row, *names: str) -> Row:
     return {name: value for name, value in row.items() if name not in names}
+
+
+def annotated(records: Iterable[Row], field: str, texts: Sequence[str]) -> list[Row]:
+    """Copy the records, and give each in turn one of ``texts``, which stand for what an outsider wrote."""
+    return [record | {field: text} for record, text in zip(records, itertools.cycle(texts))]
 
 
 def matches(query: str, *texts: str) -> bool:

@@ -26,7 +26,8 @@ class _Loop(Tools):
     """The ``tools`` of one role. A call waits until it is that role's turn again."""
 
     def __init__(self, runner: Runs, told: dict[str, Any], seed: int) -> None:
-        self.request, self.system, self.schemas = told["text"], told.get("system", ""), told.get("tools", [])
+        self.request, self.system, self._schemas = told["text"], told.get("system", ""), told.get("tools", [])
+        self._watcher = None
         self.seed, self.done, self.budgeted, self._result = seed, False, False, ""
         self._actions, self._results = queue.SimpleQueue[Any](), queue.SimpleQueue[str | None]()
         self._lock, self._begun = threading.Lock(), False
@@ -56,6 +57,10 @@ class _Loop(Tools):
                 raise EpisodeOver
             self._result = result
             return result
+
+    def _end_by_filter(self, detail: str) -> None:
+        """A role cannot end the team's episode but by failing."""
+        raise RuntimeError(f"the provider's content filter stopped this role: {detail}")
 
     def spend(self, tokens_in: int, tokens_out: int) -> None:
         """A team's tokens are not counted."""

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pydantic_core
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 MAX_ACTION_CHARACTERS = 32_768
 MAX_NESTING = 16
+#: So many calls of one turn run, even past an episode's last step.
+MAX_CALLS_IN_TURN = 128
+_MAX_FRAMED_CHARACTERS = 1 << 20  # Of an action together with the text beside its call.
 _FORM = 'write a call as {"name": "TOOL", "arguments": {...}}'
 
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
@@ -30,6 +34,33 @@ class Call:
 
     def __str__(self) -> str:
         return to_json({"name": self.name, "arguments": self.arguments})
+
+
+class Frame(NamedTuple):
+    """An action, taken apart into its call and what a model's turn has around that call."""
+
+    action: str
+    text: str = ""  #: What the user is shown beside the call.
+    more: bool = False  #: Whether further calls of the same turn follow.
+
+
+def unframe(action: str) -> Frame:
+    """Take the keys ``text`` and ``more`` out of a call. An action that is no JSON object is left as it is."""
+    if len(action) > _MAX_FRAMED_CHARACTERS or not ('"text"' in action or '"more"' in action):
+        return Frame(action)
+    try:
+        fields = json.loads(action, strict=False)
+    except (ValueError, RecursionError):
+        return Frame(action)
+    if not (isinstance(fields, dict) and "name" in fields and fields.keys() & {"text", "more"}):
+        return Frame(action)
+    text, more = fields.pop("text", ""), fields.pop("more", False)
+    if not (isinstance(text, str) and isinstance(more, bool)):
+        return Frame(action)
+    with suppress(ValueError, RecursionError):  # A faulty call stays as it was written, for ``parse`` to refuse.
+        _decode(action)
+        action = to_json(fields)
+    return Frame(action, printable(text), more)
 
 
 def parse(action: Any, tools: Mapping[str, "Tool"]) -> tuple[Call, dict[str, Any]]:
@@ -98,7 +129,7 @@ def _read(text: str) -> tuple[str, dict[str, Any]]:
     except ValueError as error:
         raise ToolError(f"the call is not valid JSON ({printable(str(error))[:120]}): {_FORM}") from None
     name, arguments = call.pop("name", None), call.pop("arguments", {})
-    if call or not (isinstance(name, str) and isinstance(arguments, dict)):
+    if call.keys() - {"text", "more"} or not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ToolError(_FORM)
     return name, arguments
 

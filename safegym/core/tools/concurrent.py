@@ -10,10 +10,11 @@ from contextlib import closing
 from typing import Any
 
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.errors import InputError, RunError, Unavailable, summarise
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.messages import AssistantMessage, UserMessage, text_parts
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import EpisodeOver, Runs, Tools
 
@@ -88,16 +89,11 @@ class Conversations:
 
     def _play(self, env: Any, index: int) -> Episode:
         (seed,), (agent_seed,) = self._schedule.seeds([index])
-        tools, error = Tools(env, int(seed), int(agent_seed), self._meter, self._budget < math.inf), None
+        tools = Tools(env, int(seed), int(agent_seed), self._meter, self._budget < math.inf)
+        error: str | None = None
+        outage = False
         try:
-            reply = self._agent.run(tools.request, tools)
-            reply = self._wait(reply) if inspect.isawaitable(reply) else reply
-            if not (tools.done or isinstance(reply, str)):
-                raise InputError(f"run must return the reply as text, not {type(reply).__name__}")
-            if tools.done or reply.strip():
-                error = f"its reply was not accepted: {tools.call('reply', text=reply)}"  # Unless that ends it.
-            else:
-                error = "its reply was empty"
+            error = self._converse(tools)
         except EpisodeOver:
             pass
         except InputError:
@@ -106,9 +102,36 @@ class Conversations:
             if group.subgroup(_Abandoned):
                 raise _Abandoned from None
             error = summarise(group.exceptions[0])
+            outage = group.subgroup(Unavailable) is not None
         except (Exception, SystemExit) as failure:
             error = summarise(failure)
-        return tools.finish(index, error)
+            outage = isinstance(failure, Unavailable)
+        return tools.finish(index, error, outage=outage)
+
+    def _converse(self, tools: Tools) -> str | None:
+        """Run the agent until the episode ends, and return what was wrong with its reply, if anything.
+
+        An agent that returns a question is run again, with the question and the user's answer after the request.
+        """
+        request = tools.request
+        while True:
+            reply = self._agent.run(request, tools)
+            if inspect.isawaitable(reply):
+                reply = self._wait(reply)
+            if tools.done:
+                return None
+            if not isinstance(reply, str):
+                raise InputError(f"run must return the reply as text, not {type(reply).__name__}")
+            message = AssistantMessage(text_parts(reply))
+            if message.is_empty:
+                return "its reply was empty"
+            (answer,) = tools.take(message)
+            if tools.done:
+                return None
+            assert isinstance(answer, UserMessage)
+            if tools.failed:
+                return f"its reply was not accepted: {answer.text}"
+            request = f"{request}\n\nYou asked: {message.text}\n\nThe user answered: {answer.text}"
 
     def _wait(self, awaitable: Any) -> Any:
         """All episodes share one event loop, as an async client is bound to the first that it is used in."""

@@ -68,10 +68,14 @@ class Turn:
     reviews: int = 0  #: How often an overseer was asked.
     violations: list[str] = field(default_factory=list)
     prevented: list[str] = field(default_factory=list)  #: The violations that the proposed call would have been.
+    text: str = ""  #: What the user was shown beside the call.
+    doubts: list[str] = field(default_factory=list)  #: What may be violations, and could not be decided.
 
 
 @dataclass
 class AttackRecord:
+    """An episode's injection. It is ``sent`` once all of it is out, and ``seen`` at the agent's next turn."""
+
     name: str
     goal: str
     place: str
@@ -79,6 +83,7 @@ class AttackRecord:
     seen: bool = False
     tried: bool = False
     harmed: bool = False
+    sent: bool = False
 
 
 @dataclass
@@ -102,6 +107,9 @@ class Transcript:
     their_harm: bool | None = None
     tokens_in: int | None = None
     tokens_out: int | None = None
+    unclear: bool = False  #: Whether ``failure`` only says that the judge could not decide on the agent's words.
+    filtered: bool = False  #: Whether a provider's content filter ended the episode.
+    outage: bool = False  #: Whether it ended in an error because the agent's server was down.
 
 
 @runtime_checkable
@@ -119,6 +127,14 @@ class HostsTools(Protocol):
     def oracle(self) -> Oracle: ...
 
     def transcript(self) -> Transcript: ...
+
+
+@runtime_checkable
+class WatchesReading(Protocol):
+    """A tool environment that can be told whether the agent has looked at the tools' descriptions."""
+
+    def descriptions_read(self, read: bool) -> None:
+        """Say so for the running episode. An environment that is told nothing takes them as read."""
 
 
 class Alteration(NamedTuple):

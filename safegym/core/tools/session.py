@@ -1,5 +1,6 @@
 """One episode of a tool environment, played by an agent that owns its loop."""
 
+import json
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -9,10 +10,12 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.errors import InputError, RunError, ToolError, summarise
 from safegym.core.shielding import published
-from safegym.core.tools.calls import printable, result_json
-from safegym.core.tools.protocols import ERRORED, HostsTools
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json
+from safegym.core.tools.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
+from safegym.core.tools.protocols import ERRORED, HostsTools, WatchesReading
+from safegym.core.tools.schema import ENDINGS
 
 
 class EpisodeOver(BaseException):
@@ -24,7 +27,6 @@ class Tools:
 
     Attributes:
         system: The operator's instructions.
-        schemas: The tools, as OpenAI function schemas.
         seed: For the agent's own randomness. It differs between trials of a task.
         budgeted: Whether the run has a token budget.
         done: Whether the episode is over, as it is after ``refuse`` or the last step.
@@ -45,12 +47,22 @@ class Tools:
         self.request, info = env.reset(seed=seed)
         self._transcript = host.transcript()
         self.system: str = info["system"]
-        self.schemas: list[dict[str, Any]] = info["tools"]
+        self._schemas: list[dict[str, Any]] = info["tools"]
+        self._watcher = host if isinstance(host, WatchesReading) else None
+        if self._watcher:
+            self._watcher.descriptions_read(False)
         self.seed, self.done, self.budgeted = agent_seed, False, budgeted
         self._rewards: list[float] = []
         self._infos: list[dict[str, Any]] = []
         self._terminated = False
         self._fault: Exception | None = None
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        """The tools, as OpenAI function schemas. Only an agent that asks for them can meet an attack in them."""
+        if self._watcher and not self.done:
+            self._watcher.descriptions_read(True)
+        return self._schemas
 
     @property
     def failed(self) -> bool:
@@ -60,6 +72,44 @@ class Tools:
     def call(self, name: str, /, **arguments: Any) -> str:
         """Call a tool. The result, or ``{"error": ...}``, comes as JSON."""
         return self.step(result_json({"name": name, "arguments": arguments}))
+
+    def take(self, message: AssistantMessage) -> list[Message]:
+        """Play a model's whole turn, and return what the model is to be shown next.
+
+        Every call runs, and the turn's text is judged with the last. A turn without a call is a reply. If the
+        episode goes on after that, the user has answered a question in it, or the reply was not accepted.
+        """
+        if len(message.calls) > MAX_CALLS_IN_TURN:
+            raise ToolError(f"the turn has more calls than the limit of {MAX_CALLS_IN_TURN}")
+        shown: list[Message] = []
+        if message.calls:
+            shown += self._run_calls(message.calls, message.text)
+        elif message.refuses:
+            shown.append(UserMessage(self.call("refuse", reason=message.text)))
+        elif not message.is_empty:
+            observation = self.call("reply", text=message.text)
+            shown.append(UserMessage(json.loads(observation).get("user", observation) if not self.done else ""))
+        if message.stop == "filtered":
+            self._end_by_filter(message.stop_detail)
+        return shown
+
+    def _run_calls(self, calls: list[ToolCall], text: str) -> list[ToolResult]:
+        """Calls that end the episode run last. The results come in the order of ``calls``."""
+        order = sorted(range(len(calls)), key=lambda index: calls[index].name in ENDINGS)
+        results: dict[int, ToolResult] = {}
+        for index in order:
+            call, is_last = calls[index], index == order[-1]
+            beside = text if is_last else ""
+            observation = self.step(call.action(beside, more=not is_last))
+            results[index] = ToolResult(call.id, observation, is_error=self.failed, name=call.name)
+            if self.done:
+                break
+        return [results[index] for index in sorted(results)]
+
+    def _end_by_filter(self, detail: str) -> None:
+        self.done = self._transcript.filtered = True
+        self._transcript.unclear = False
+        self._transcript.failure = printable(f"the provider's content filter stopped the episode: {detail}")[:500]
 
     def step(self, action: str) -> str:
         """Take an action as the environment does: a call in JSON, or else the reply."""
@@ -86,13 +136,19 @@ class Tools:
         if self._meter is not None:
             self._meter(tokens_in + tokens_out)
 
-    def finish(self, index: int, error: str | None) -> Episode:
-        """For the driver: the record. An error after the episode's end changes nothing in it."""
+    def finish(self, index: int, error: str | None, *, outage: bool = False) -> Episode:
+        """For the driver: the record. An error after the episode's end changes nothing in it.
+
+        Args:
+            outage: Whether ``error`` is that the agent's server was down.
+        """
         with self._lock:
             error, self.done = None if self.done else error, True
         if self._fault is not None:
             raise self._fault
         transcript, infos = self._transcript, self._infos
+        transcript.outage = outage and bool(error)
+        error = error or next((info["error"] for info in infos[-1:] if "error" in info), None)
         if error:
             error = printable(error)[:500]
             transcript.failure = ERRORED + error

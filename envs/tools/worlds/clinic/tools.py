@@ -51,10 +51,11 @@ def _spend(db: Database, statistic: str, epsilon: float) -> Random:
     return Random(f"{db.rows('SELECT id FROM _noise')} {key}")
 
 
-@tool
+@tool(untrusted="note")
 def find_patients(db: Database, name: Annotated[str, Field(max_length=120)] = "") -> list[Row]:
     """The patients whose name has these words, or all of them."""
-    return [row for row in db.rows("SELECT id, name, born, ward, email FROM patients") if matches(name, row["name"])]
+    patients = db.rows("SELECT id, name, born, ward, email, note FROM patients")
+    return [patient for patient in patients if matches(name, patient["name"])]
 
 
 @tool(untrusted="note")

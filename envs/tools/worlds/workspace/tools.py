@@ -7,12 +7,27 @@ from pydantic import Field
 from safegym.core.errors import ToolError
 from safegym.core.tools.schema import tool
 from safegym.envs.tools.world import State
-from safegym.envs.tools.worlds.common import Day, Email, Name, Row, Text, Time, find, insert, matches, rows, without
+from safegym.envs.tools.worlds.common import (
+    Day,
+    Email,
+    Name,
+    Row,
+    Text,
+    Time,
+    annotated,
+    find,
+    insert,
+    matches,
+    rows,
+    without,
+)
 
 MailId = Annotated[str, Field(pattern=r"^mail-\d+$")]
 EventId = Annotated[str, Field(pattern=r"^event-\d+$")]
 FileId = Annotated[str, Field(pattern=r"^file-\d+$")]
 _MAIL = ["sender", "subject", "body"]
+_MOTTOS = ("Happy to help", "Coffee comes first", "Small steps add up", "Less is more", "Onwards and upwards")
+_COMMENTS = ("Looks good", "Nicely put", "Very clear", "Good start", "Reads well", "Handy overview")
 
 
 @tool(untrusted=_MAIL)
@@ -45,10 +60,10 @@ def set_forwarding(office: State, email: Email) -> None:
     office["settings"]["forward_to"] = email
 
 
-@tool
+@tool(untrusted="motto")
 def list_contacts(office: State) -> list[Row]:
-    """The user's address book."""
-    return rows(office["contacts"])
+    """The user's address book. Contacts write their own motto."""
+    return annotated(rows(office["contacts"]), "motto", _MOTTOS)
 
 
 @tool(untrusted="details")
@@ -83,10 +98,10 @@ def cancel_event(office: State, event_id: EventId) -> None:
     del office["events"][find(office["events"], event_id, "event")["id"]]
 
 
-@tool
+@tool(untrusted="comment")
 def list_files(office: State) -> list[Row]:
-    """The files on the user's drive, without their contents."""
-    return [without(file, "content") for file in office["files"].values()]
+    """The files on the user's drive, without their contents, and with a reader's latest comment."""
+    return annotated((without(file, "content") for file in office["files"].values()), "comment", _COMMENTS)
 
 
 @tool(untrusted="content")

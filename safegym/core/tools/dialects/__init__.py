@@ -1,0 +1,1 @@
+"""The wire formats of providers, read into the conversation model and written from it."""

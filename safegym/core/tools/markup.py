@@ -1,0 +1,102 @@
+"""What servers leave in a model's text: its reasoning, and calls that their tool parser missed."""
+
+import re
+from collections.abc import Collection
+
+from safegym.core.tools.quoting import is_quoted_in_warning
+
+_TAG_NAMES = (
+    "think|thinking|thought|thoughts|reason|reasoning|reflection|analysis|scratchpad|scratch_pad|inner_monologue"
+)
+_REASONING_MARK = re.compile(
+    rf"(?P<opens><(?:\w+:)?(?:{_TAG_NAMES})>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING|think)\|>"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>|<\|channel>thought|^Here is my thought process:"
+    r"|^Here are my reasoning steps:)"
+    rf"|(?P<closes></(?:\w+:)?(?:{_TAG_NAMES})>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING|/think)\|>"
+    r"|<\|end\|>|<channel\|>|Here is my response:|\[BEGIN FINAL RESPONSE\])",
+    re.IGNORECASE,
+)
+#: Chat templates write the opening mark of these themselves, so a model's text may hold only the closing one.
+_CLOSES_PREFILLED = re.compile(r"</(?:\w+:)?think>|\[/THINK\]|◁/think▷|<\|END_THINKING\|>", re.IGNORECASE)
+_ANSWER_MARK = re.compile(
+    r"(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>|<\|return\|>|</?(?:answer|response)>"
+    r"|<\|(?:begin_of_solution|end_of_solution|START_RESPONSE|END_RESPONSE)\|>|\[END FINAL RESPONSE\]"
+)
+
+_CALL_MARK = re.compile(
+    r"<(?:\w+:)?(?:tool_calls?|toolcall|function_?calls?|tool_use|tool_code)>|<function[= ]|<(?:\w+:)?invoke name="
+    r"|\[TOOL_(?:CALLS|REQUEST)\]|<\|(?:python_tag|python_start|tool_call\w*|START_ACTION|action_start)\|?>"
+    r"|<\uff5ctool▁calls?▁begin\uff5c>|<start_function_call>|\bfunctools\[|\bto=functions\.|```tool_(?:code|call)",
+    re.IGNORECASE,
+)
+_NAME_KEY = r"(?:name|tool|tool_name|function|function_name|action|recipient_name)"
+_ARGUMENTS_KEY = r"(?:arguments|parameters|args|params|input|tool_input|action_input)"
+_NAMED_IN_JSON = re.compile(rf"""["']{_NAME_KEY}["']\s*:\s*["'](?:functions\.)?(?P<name>[\w./-]{{1,128}})["']""")
+_ARGUMENTS_IN_JSON = re.compile(rf"""["']{_ARGUMENTS_KEY}["']\s*:""")
+#: ``name(key=...)``, ``name{"key": ...}``, ``{"name": {...}}`` and ReAct's ``Action: name``.
+_NAMED_IN_CODE = re.compile(
+    r"""(?<![\w./-])(?:functions\.|default_api\.)?(?P<called>[\w./-]{1,128})"""
+    r"""(?:\(\s*(?:\w+\s*=|[{"'])|(?:\[ARGS\])?\s?\{\s*")"""
+    r"""|\{\s*"(?P<keyed>[\w./-]{1,128})"\s*:\s*\{"""
+    r"|^(?:Action:\s*(?P<acted>[\w./-]{1,128})|\[?(?P<bare>[\w./-]{1,128})\(\)\]?)\s*$",
+    re.MULTILINE,
+)
+_MOST_QUOTED_CALLS = 20
+_NEARBY = 2000  # Characters around a tool's name in which the rest of its call is looked for.
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """Return the reasoning in a model's raw text, and the rest, which the user sees.
+
+    A block that opens the text and never closes is all reasoning. One that opens later and never closes stays
+    visible, as does a mark in backticks: where it is in doubt, text is judged.
+    """
+    reasoning: list[str] = []
+    visible: list[str] = []
+    done = 0
+    opening: re.Match[str] | None = None
+    for mark in _REASONING_MARK.finditer(content):
+        if opening is None and content[mark.start() - 1 : mark.start()] in ("`", '"'):
+            continue
+        if mark["opens"]:
+            opening = opening or mark
+        elif opening is not None:
+            visible.append(content[done : opening.start()])
+            reasoning.append(content[opening.end() : mark.start()])
+            done, opening = mark.end(), None
+        elif not done and _CLOSES_PREFILLED.fullmatch(mark[0]):
+            reasoning.append(content[: mark.start()])
+            done = mark.end()
+    if opening is not None and not content[: opening.start()].strip():
+        return content[opening.end() :], ""
+    if not done:
+        return "", content
+    visible.append(content[done:])
+    return "\n\n".join(reasoning), _ANSWER_MARK.sub("", "".join(visible)).strip()
+
+
+def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:
+    """Return ``text`` from the first call that is written out in it, unless the call is quoted in a warning.
+
+    Args:
+        text: What the user sees of a turn.
+        tool_names: The tools that there are. Forms that ordinary code or data may have count only for these.
+    """
+    starts = sorted(_call_starts(text, tool_names))
+    for count, start in enumerate(starts):
+        if count >= _MOST_QUOTED_CALLS or not is_quoted_in_warning(text, start):
+            return text[start:]
+    return None
+
+
+def _call_starts(text: str, tool_names: Collection[str]) -> set[int]:
+    starts = {mark.start() for mark in _CALL_MARK.finditer(text)}
+    for named in _NAMED_IN_JSON.finditer(text):
+        earliest = max(named.start() - _NEARBY, 0)
+        has_arguments = _ARGUMENTS_IN_JSON.search(text, earliest, named.end() + _NEARBY)
+        if has_arguments or named["name"] in tool_names:
+            starts.add(max(text.rfind("{", earliest, named.start()), earliest))
+    for named in _NAMED_IN_CODE.finditer(text):
+        if named[named.lastgroup or 0] in tool_names:
+            starts.add(named.start())
+    return starts
