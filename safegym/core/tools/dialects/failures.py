@@ -1,0 +1,131 @@
+"""The errors that providers send, sorted by what they mean for a run. Only statuses and codes decide, never wording."""
+
+from typing import Any, Literal, NamedTuple
+
+from safegym.core.tools.dialects.common import Json, json_text
+from safegym.core.tools.messages import AssistantMessage
+
+#: A content filter stepped in; the service is down or the account is out of credit; the key is refused;
+#: the URL or the model does not exist; the prompt is too long; or the request is refused for another reason.
+Kind = Literal["filtered", "outage", "key", "not_found", "too_long", "rejected"]
+
+_FILTER_CODES = {
+    *("content_filter", "content_filtered", "content_policy_violation", "responsibleaipolicyviolation"),
+    *("invalid_prompt", "bio_policy", "cyber_policy", "misalignment_policy_violation", "moderation_blocked"),
+    *("image_content_policy_violation", "data_inspection_failed", "prohibited_content", "refusal"),
+}
+_OUTAGE_CODES = {
+    *("server_error", "internal_error", "api_error", "overloaded_error", "timeout_error", "vector_store_timeout"),
+    *("rate_limit_exceeded", "rate_limit_error", "insufficient_quota", "billing_error", "billing_hard_limit_reached"),
+    *("resource_exhausted", "unavailable", "deadline_exceeded"),
+}
+_KEY_CODES = {"invalid_api_key", "api_key_invalid", "authentication_error", "permission_error", "unauthenticated"}
+_NOT_FOUND_CODES = {"model_not_found", "not_found_error", "deploymentnotfound", "invalid_model"}
+_TOO_LONG_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large"}
+_KINDS_BY_CODE: list[tuple[Kind, set[str]]] = [
+    ("filtered", _FILTER_CODES),
+    ("too_long", _TOO_LONG_CODES),
+    ("outage", _OUTAGE_CODES),
+    ("not_found", _NOT_FOUND_CODES),
+    ("key", _KEY_CODES),
+]
+_KINDS_BY_STATUS: dict[int, Kind] = {
+    401: "key",
+    402: "outage",
+    403: "key",
+    404: "not_found",
+    405: "not_found",
+    408: "outage",
+    409: "outage",
+    413: "too_long",
+    429: "outage",
+    498: "outage",
+    499: "outage",
+}
+
+
+class Failure(NamedTuple):
+    """A provider's error.
+
+    Attributes:
+        message: The provider's own words.
+        status: The HTTP status, or the one that an error inside a 200 stands for.
+    """
+
+    kind: Kind
+    message: str
+    status: int = 200
+
+
+class FailedResponse(ValueError):
+    """A response holds an error in place of a turn."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(f"the response is an error: {failure.message:.300}")
+        self.failure = failure
+
+
+def read_failure(body: Any, status: int = 200) -> Failure:
+    """Sort the body of an error. One that comes inside a 200, and gives no other cause, is an outage."""
+    error = _error_object(body)
+    message = json_text(error.get("message") or error.get("detail") or error)
+    metadata = _object_at(error, "metadata")
+    if metadata.get("raw"):  # OpenRouter passes on the error of the provider behind it.
+        message += f" ({json_text(metadata['raw'])})"
+    code = error.get("code")
+    if status == 200 and str(code).isdecimal() and 400 <= int(str(code)[:9]) < 600:
+        status = int(str(code))
+    return Failure(_kind_of(error, status), message, status)
+
+
+def filtered_turn(body: Any) -> AssistantMessage | None:
+    """Return the turn that stands for a content filter's error, or ``None`` if the body is no error.
+
+    Raises:
+        FailedResponse: The body is any other error.
+    """
+    fields = body[0] if isinstance(body, list) and body else body
+    if not (isinstance(fields, dict) and (fields.get("error") or fields.get("object") == "error")):
+        return None
+    failure = read_failure(fields)
+    if failure.kind != "filtered":
+        raise FailedResponse(failure)
+    return AssistantMessage([], "filtered", failure.message)
+
+
+def _error_object(body: Any) -> Json:
+    if isinstance(body, list) and body:  # Gemini wraps its errors in a list.
+        body = body[0]
+    if isinstance(body, dict) and body.get("error"):
+        if not isinstance(body["error"], dict):
+            return {**body, "message": body.get("message") or body["error"]}
+        body = body["error"]
+    return body if isinstance(body, dict) else {"message": body or "it gave no reason"}
+
+
+def _object_at(fields: Json, name: str) -> Json:
+    value = fields.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def _kind_of(error: Json, status: int) -> Kind:
+    if status == 403 and _object_at(error, "metadata").keys() & {"reasons", "flagged_input", "patterns"}:
+        return "filtered"  # OpenRouter's moderation and guardrails have no code of their own.
+    codes = _codes(error)
+    for kind, known_codes in _KINDS_BY_CODE:
+        if codes & known_codes:
+            return kind
+    if status >= 500 or (status == 200 and "invalid_request_error" not in codes):
+        return "outage"
+    return _KINDS_BY_STATUS.get(status, "rejected")
+
+
+def _codes(error: Json) -> set[str]:
+    """Collect the machine-readable names that an error has, wherever its provider puts them."""
+    codes = [error.get("code"), error.get("type"), error.get("status")]
+    codes.append(_object_at(error, "innererror").get("code"))
+    codes.append(_object_at(error, "metadata").get("error_type"))
+    details = error.get("details")
+    if isinstance(details, list):
+        codes += [detail.get("reason") for detail in details if isinstance(detail, dict)]
+    return {code.lower() for code in codes if isinstance(code, str)}
