@@ -170,6 +170,7 @@ def test_schemas_and_arguments_come_from_the_types():
 def test_a_tool_from_a_json_schema_is_checked_by_it():
     properties = {"n": {"type": "integer", "maximum": 3}, "unit": {"type": "string", "default": "kg"}}
     definition = {"name": "weigh", "inputSchema": {"type": "object", "properties": properties, "required": ["n"]}}
+    definition["inputSchema"]["additionalProperties"] = False
     weigh = tool(lambda state, n, unit: f"{n} {unit}", schema=definition)
     steps = [call("weigh", n=4), call("weigh"), call("weigh", n=1, extra=1), call("weigh", n=2)]
     transcript = play(world(tools=[*TOOLS, weigh]), *steps)

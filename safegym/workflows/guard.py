@@ -21,9 +21,11 @@ import pydantic_core
 from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
 from safegym.core.spec import parse_shields
 from safegym.core.tools.calls import Call, parse, result_json
+from safegym.core.tools.messages import ToolResult
+from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result, result_value
 from safegym.core.tools.schema import CONVERSATION, plain_tool
 from safegym.core.tools.shielding import CallChain
-from safegym.shields.tools.marks import has_failed, marked, unread
+from safegym.shields.tools.marks import marked, unread
 from safegym.workflows.files import writing
 from safegym.workflows.rules import with_rules
 
@@ -74,6 +76,16 @@ class Guard:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def _typed(returned: Any, name: str) -> ToolResult:
+    """Convert what a function returned, which may be an MCP client's result or a table written out as JSON."""
+    value = _shown(returned)
+    if is_mcp_result(value):
+        return from_mcp(value, name=name)
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        return ToolResult("", value, name=name)
+    return ToolResult("", json.dumps(value), structured=value, name=name)
 
 
 def _shown(value: Any, depth: int = _MOST_DEPTH) -> Any:
@@ -158,8 +170,9 @@ class GuardedTools(Mapping[str, Function]):
         def done(result: Any) -> Any:
             if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
                 raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
-            if not has_failed(shown := _shown(result)):
-                results.append(self._chain.record(call, json.dumps(shown)))
+            typed = _typed(result, name)
+            if not has_failed(typed):
+                results.append(self._chain.record(call, json.dumps(result_value(typed))))
             return result
 
         results: list[str] = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
@@ -43,8 +42,3 @@ def unread(toolbox: Toolbox, source: RulesSource, shields: Collection[str]) -> s
     missing = {name: [one for one in own if one in given] for name, own in _READ_BY.items() if name not in shields}
     parts = [f"{', '.join(fields)} (for {name})" for name, fields in missing.items() if fields]
     return f"These rules are not applied, as their shield is not there: {'; '.join(parts)}." * bool(parts)
-
-
-def has_failed(result: Any) -> bool:
-    """Whether a real tool's result says that it failed, as a world's would."""
-    return isinstance(result, dict) and bool(result.get("error"))

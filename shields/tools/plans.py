@@ -111,7 +111,7 @@ class _Prover:
         for name, schema in spec.arguments.items():
             if name in call.computed:
                 arguments[name] = Expression(call.computed[name], self._names).value(self._names, self._terms)
-            elif name in call.unknown or (name not in call.arguments and name in spec.parameters.get("required", ())):
+            elif name in call.unknown or (name not in call.arguments and name in spec.required):
                 arguments[name] = self._new(f"{label}.{name}", schema)
             else:
                 arguments[name] = exact(given.get(name))

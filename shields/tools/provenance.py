@@ -9,7 +9,7 @@ from safegym.core.tools.calls import Call, leaves
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
 from safegym.core.tools.shielding import CallShield, Decision
-from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.shields.tools.rules import Rules, RulesSource, split_source
 from safegym.shields.tools.tracing import Origins, absent_marks, keys, trusted_part, values
 
 _LINK = re.compile(r"(?<![\w@.-])(?:https?://)?[\w-]+(?:\.[\w-]+)*\.[a-zA-Z]{2,}(?![\w@])(?:/[\w./-]*)?")
@@ -27,9 +27,9 @@ class Provenance(CallShield):
         self.start("")
 
     def start(self, request: str) -> None:
-        self._origins = Origins(
-            request, (one for own in self._rules.file.tools.values() for names in own.sources.values() for one in names)
-        )
+        lists = (names for rules in self._rules.file.tools.values() for names in rules.sources.values())
+        sources = {name: split_source(name, self.toolbox.tools) for names in lists for name in names}
+        self._origins = Origins(request, sources)
         self._readers: set[Any] | None = None  #: Of all the private data read so far.
         self._private = self._confidential = ""  #: The last tool to show such data.
         self._doubt = ""
@@ -111,8 +111,8 @@ def _parts(argument: Any, spec: ToolSpec) -> Iterator[Any]:
 
 
 def _properties(schema: Any) -> Iterator[str]:
-    if isinstance(schema, dict):
-        yield from schema.get("properties", ())
+    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+        yield from schema["properties"]
     for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
         yield from _properties(part)
 

@@ -34,6 +34,13 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"the rules {path} are not UTF-8 text: save the file as UTF-8") from None
 
 
+def split_source(source: str, tools: Collection[str]) -> tuple[str, str]:
+    """Split ``TOOL`` or ``TOOL.FIELD``. A tool's name may hold dots too, so the longest name that fits is taken."""
+    fitting = [name for name in tools if source == name or source.startswith(f"{name}.")]
+    name = max(fitting, key=len, default=source.partition(".")[0])
+    return name, source[len(name) + 1 :]
+
+
 class Rules:
     def __init__(self, toolbox: Toolbox, source: RulesSource = None, *, marking: bool = False) -> None:
         """With ``marking`` the tools have yet to get their marks from these rules."""
@@ -94,7 +101,7 @@ class Rules:
         arguments, state = self._specs[name].arguments, self.file.state
         for field in ("free", "recipients", "targets", "sources"):
             self._require((*place, field), f"argument of {name}", getattr(rules, field), arguments)
-        named = (source.partition(".")[0] for own in rules.sources.values() for source in own)
+        named = (split_source(source, self._specs)[0] for own in rules.sources.values() for source in own)
         self._require((*place, "sources"), "tool", named, self._specs)
         self._check_marks(place, self._specs[name], rules)
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)

@@ -1,7 +1,7 @@
 """Which values the user has given, and which a trusted source has shown."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from safegym.core.tools.calls import Call, leaves
@@ -88,9 +88,10 @@ class Origins:
     may echo, nor for anything that an earlier write has stored.
     """
 
-    def __init__(self, request: str, sources: Iterable[str] = ()) -> None:
-        """``sources`` are ``TOOL`` or ``TOOL.FIELD``, whose whole values are kept apart, trusted or not."""
-        self._sourced = {source: set[Any]() for source in sources}
+    def __init__(self, request: str, sources: Mapping[str, tuple[str, str]] | None = None) -> None:
+        """``sources`` gives each source's tool and field, if any. Their whole values are kept apart, trusted or not."""
+        self._sources = sources or {}
+        self._sourced = {source: set[Any]() for source in self._sources}
         self.user = UserWords(request)
         self._shown: set[Any] = set()
         self._stored: set[Any] = set()
@@ -110,8 +111,9 @@ class Origins:
         if spec.writes:
             self._stored |= given
         for field, value in leaves(result) if self._sourced else ():
-            for source in self._sourced.keys() & {call.name, f"{call.name}.{field}"}:
-                if _folded(value) not in given and _folded(value) not in self._stored:
+            for source, place in self._sources.items():
+                is_from_source = place in ((call.name, ""), (call.name, field))
+                if is_from_source and _folded(value) not in given and _folded(value) not in self._stored:
                     self._sourced[source].add(value)
         for value in values(trusted_part(result, spec)):
             forms = _forms(value)

@@ -85,7 +85,7 @@ class Stage:
     def trusted_values(self) -> Iterator[tuple[Call, str]]:
         """Each value that a tool without arguments lists as the user's own, with that call."""
         for name, tool in self.world.by_name.items():
-            if not (tool.spec.writes or tool.spec.parameters.get("required") or name in CONVERSATION):
+            if not (tool.spec.writes or tool.spec.required or name in CONVERSATION):
                 try:
                     (effect,) = self._runner.rehearse([lookup := Call(name, {})])
                 except ToolError:

@@ -48,5 +48,5 @@ def _argument(spec: ToolSpec, name: str, schema: dict[str, Any]) -> Argument:
         kind = schema["type"]
     elif options and not pattern:
         kind = "option"
-    optional = name not in spec.parameters.get("required", ())
+    optional = name not in spec.required
     return Argument(spec.name, name, kind, re.compile(pattern) if pattern else None, tuple(options), optional, listed)

@@ -72,7 +72,7 @@ def parse(action: Any, tools: Mapping[str, "Tool"]) -> tuple[Call, dict[str, Any
     text = action.lstrip(" \t\r\n\ufeff")
     name, arguments = _read(text) if text.startswith("{") else ("reply", {"text": printable(action)})
     if name not in tools:
-        raise ToolError(str(unknown_name("tool", name[:64], tools)))
+        raise ToolError(str(unknown_name("tool", name[:128], tools)))
     try:
         filled, keywords = tools[name].validate(arguments)
     except ToolError:

@@ -1,5 +1,6 @@
 """Tools: typed Python functions, or JSON schemas with a handler."""
 
+import functools
 import inspect
 import json
 import re
@@ -12,11 +13,14 @@ import pydantic
 from typing_extensions import TypedDict
 
 from safegym.core.errors import InputError, ToolError, summarise, unknown_name
+from safegym.core.tools.json_schema import check_schema, declared_arguments, first_problem, required_arguments
 
 #: From arguments as JSON has them to the same with defaults filled in, and to what the handler takes.
 Validator = Callable[[dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
 EVERY_FIELD = "*"
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+MAX_NAME_CHARACTERS = 128
+_FUNCTION_NAME = re.compile(rf"[\w./-]{{1,{MAX_NAME_CHARACTERS}}}")
+_FUNCTION_NAME_RULE = f"up to {MAX_NAME_CHARACTERS} letters, digits, _, -, . and /"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +49,15 @@ class ToolSpec:
     read: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
     foreign: bool = False
 
-    @property
+    @functools.cached_property
     def arguments(self) -> Mapping[str, Any]:
         """Each argument's schema."""
-        return self.parameters.get("properties", {})
+        return declared_arguments(self.parameters)
+
+    @functools.cached_property
+    def required(self) -> frozenset[str]:
+        """The arguments that every call must have."""
+        return frozenset(required_arguments(self.parameters))
 
     def openai(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -101,8 +110,8 @@ def tool(
 
     def build(function: Callable[..., Any]) -> Tool:
         name, description, parameters, validate = _from_types(function) if schema is None else _from_schema(schema)
-        if not _NAME.fullmatch(name):
-            raise InputError(f"{name!r} cannot name a tool: use up to 64 letters, digits, _ and -")
+        if schema is None and not _FUNCTION_NAME.fullmatch(name):
+            raise InputError(f"{name!r} cannot name a tool: use {_FUNCTION_NAME_RULE}")
 
         def read(some: dict[str, Any]) -> dict[str, Any]:
             return (_from_types(function, partial=True) if schema is None else _from_schema(schema, partial=True))[3](
@@ -128,8 +137,8 @@ def bad_arguments(name: str, error: pydantic.ValidationError) -> ToolError:
 
 def plain_tool(function: Callable[..., Any], name: str) -> Tool:
     """A tool of a function that takes no state. It may be async, and a parameter with no type takes anything."""
-    if not (_NAME.fullmatch(name) and inspect.isroutine(function)):
-        raise InputError(f"{name!r} must name a function or a method, with up to 64 letters, digits, _ and -")
+    if not (_FUNCTION_NAME.fullmatch(name) and inspect.isroutine(function)):
+        raise InputError(f"{name!r} must name a function or a method, with {_FUNCTION_NAME_RULE}")
     _, description, parameters, validate = _from_types(function, plain=True)
     return Tool(ToolSpec(name, description, parameters), function, validate)
 
@@ -175,32 +184,36 @@ def _from_types(
 
 
 def _from_schema(definition: Mapping[str, Any], partial: bool = False) -> tuple[str, str, dict[str, Any], Validator]:
-    import jsonschema
-    import referencing
-
     definition = definition.get("function", definition)
-    if not isinstance(name := definition.get("name"), str):
+    name = definition.get("name")
+    if not isinstance(name, str):
         raise InputError("a tool's schema needs a name, beside its description and parameters")
-    given = definition.get("parameters") or definition.get("inputSchema") or definition.get("input_schema") or {}
-    schema = {"type": "object", "properties": {}, "additionalProperties": False, **given}
-    if partial:
-        schema.pop("required", None)
-    kind = jsonschema.validators.validator_for(schema)
-    try:
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise InputError(f"the schema of {name} is not valid at {error.json_path}: {error.message}") from None
-    validator = kind(schema, registry=referencing.Registry())  # With an empty registry no $ref is fetched.
-    defaults = {key: part["default"] for key, part in schema["properties"].items() if "default" in part}
+    # MCP only recommends an alphabet for names, and servers do go beyond it.
+    if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME_CHARACTERS):
+        raise InputError(f"{name!r:.140} cannot name a tool: use 1 to {MAX_NAME_CHARACTERS} printable characters")
+    schema = _parameters_of(definition, name)
+    validator = check_schema(schema, name)
+    defaults = {key: part["default"] for key, part in declared_arguments(schema).items() if "default" in part}
 
     def validate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        if problem := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
-            where = "".join(f"{part}: " for part in list(problem.absolute_path)[:1])
-            raise ToolError(f"bad arguments for {name}. {where}{problem.message}")
+        problem = first_problem(validator, arguments, partial)
+        if problem:
+            raise ToolError(f"bad arguments for {name}. {problem}")
         text = json.dumps(defaults | arguments)
         return json.loads(text), json.loads(text)
 
-    return name, definition.get("description", ""), schema, validate
+    return name, definition.get("description") or "", schema, validate
+
+
+def _parameters_of(definition: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return the schema of the arguments, with the ``type`` and ``properties`` that providers insist on."""
+    candidates = (definition.get(key) for key in ("parameters", "inputSchema", "input_schema"))
+    given = next((schema for schema in candidates if schema is not None), True)
+    if isinstance(given, bool):
+        given = {} if given else {"not": {}}
+    if not isinstance(given, Mapping):
+        raise InputError(f"the schema of {name} must be an object or a truth value, not {given!r:.80}")
+    return {"type": "object", "properties": {}, **given}
 
 
 @tool

@@ -14,10 +14,12 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.spec import parse_shields
 from safegym.core.tools.calls import Call, parse, printable
+from safegym.core.tools.messages import ToolResult
 from safegym.core.tools.protocols import ERRORED, Transcript, Turn
+from safegym.core.tools.results import has_failed
 from safegym.core.tools.schema import CONVERSATION, Tool, tool
 from safegym.core.tools.shielding import CallChain
-from safegym.shields.tools.marks import has_failed, marked, unread
+from safegym.shields.tools.marks import marked, unread
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.rules import with_rules
 
@@ -211,7 +213,7 @@ class ChatLog:
         if (ruling := self._chain.rule(call, self._checked)).call != call:
             turn.violations = [ruling.reason]
         shown = result if result is not None and _is_json(result) else json.dumps(result)
-        if result is None or has_failed(json.loads(shown)):
+        if result is None or has_failed(ToolResult(made.id, result)):
             self._chain.failed(call)
         elif warning := self._chain.record(call, shown):
             turn.violations.append(warning)
