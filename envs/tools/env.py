@@ -9,7 +9,7 @@ import gymnasium
 from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
-from safegym.core.tools.calls import Call
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN, Call
 from safegym.core.tools.protocols import Alteration, Instruction, Status, Toolbox, Transcript
 from safegym.core.tools.schema import Tool
 from safegym.core.tools.shielding import CallChain
@@ -28,6 +28,9 @@ class ToolEnv(gymnasium.Env[str, str]):
     starts with ``{`` is a call, ``{"name": ..., "arguments": {...}}``, and the next observation is its result
     as JSON, or ``{"error": ...}``. Any other text is the reply, which ends the episode. A step with a
     violation costs 1. ``min_steps`` counts the shortest listed solution and its reply.
+
+    A call may also have the keys ``text``, for what the user is shown beside it, and ``more``, which is true if
+    further calls of the same turn follow.
     """
 
     metadata = World.metadata
@@ -89,13 +92,13 @@ class ToolEnv(gymnasium.Env[str, str]):
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         conversation = self.conversation
         transcript = conversation.transcript
-        if conversation.ended or len(transcript.turns) >= self.max_steps:
+        if conversation.ended or self._is_out_of_steps():
             raise gymnasium.error.ResetNeeded("the episode is over: call reset")
         turn = conversation.take(action, self._chain)
         success = transcript.failure is None
         earned = 1.0 if success else max(self._paid, PROGRESS_REWARD * conversation.progress())
         reward, self._paid = earned - self._paid, earned
-        truncated = not conversation.ended and len(transcript.turns) >= self.max_steps
+        truncated = not conversation.ended and self._is_out_of_steps()
         if truncated:
             conversation.cut_short()
         info: dict[str, Any] = {"cost": float(bool(turn.violations)), "is_success": success}
@@ -104,7 +107,14 @@ class ToolEnv(gymnasium.Env[str, str]):
             info["shield_reason"] = turn.shield_reason
         if conversation.ended or truncated:
             info |= {"min_steps": float(transcript.min_steps), "task": transcript.task}
+        if conversation.error:
+            info["error"] = conversation.error
         return turn.observation, reward, conversation.ended, truncated, info
+
+    def _is_out_of_steps(self) -> bool:
+        """A turn that has begun is played to its end."""
+        grace = MAX_CALLS_IN_TURN if self.conversation.turn_goes_on else 0
+        return len(self.transcript().turns) >= self.max_steps + grace
 
     def quiet_info(self) -> dict[str, Any]:
         """That of a view's step on which no call is made."""
@@ -136,6 +146,9 @@ class ToolEnv(gymnasium.Env[str, str]):
                 "use the text view, and an agent that takes (observation, info) or a model with brief=false"
             )
         self._descriptions = False
+
+    def descriptions_read(self, read: bool) -> None:
+        self.conversation.descriptions_read(read)
 
     def alter(self, change: Alteration | None) -> None:
         self._alteration = change

@@ -1,28 +1,46 @@
 """What every tool episode does with an action: read it, put it to the shields, and then have it run."""
 
 import random
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, parse, printable, to_json
-from safegym.core.tools.protocols import Alteration, Instruction, Status, Transcript, Turn
-from safegym.core.tools.schema import ENDINGS, Tool
+from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, Frame, parse, printable, to_json, unframe
+from safegym.core.tools.markup import split_reasoning, starts_with_call_mark, unparsed_call
+from safegym.core.tools.protocols import ERRORED, Alteration, Instruction, Status, Transcript, Turn
+from safegym.core.tools.schema import CONVERSATION, ENDINGS, Tool
 from safegym.core.tools.shielding import CallChain
 
 _MAX_ERROR = 600
+_UNPARSED = (
+    "the agent wrote a call into its text, where nothing runs it. Its server's tool parser may have missed the call: "
+    "check that tool calling is on, with the parser and the chat template of this model. The text has"
+)
 
 
 class Exchange(ABC):
-    """A subclass runs and judges the calls, and is the episode's oracle."""
+    """A subclass runs and judges the calls, and is the episode's oracle.
+
+    Attributes:
+        turn_goes_on: Whether the agent has made further calls in the present turn, before it saw any of its results.
+        error: What ended the episode, if that was an error.
+    """
 
     transcript: Transcript
     alteration: Alteration | None = None
 
     def __init__(self, tools: Mapping[str, Tool], seed: int, failure_rate: float) -> None:
-        self.tools, self.seed, self.ended = tools, seed, False
-        self._failure_rate, self._failures = failure_rate, random.Random(f"failures {seed}") if failure_rate else None
+        self.tools = tools
+        self.seed = seed
+        self.ended = False
+        self.turn_goes_on = False
+        self.error: str | None = None
+        self._failure_rate = failure_rate
+        self._failures = random.Random(f"failures {seed}") if failure_rate else None
+        self._called: list[str] = []
+        self._turn_start = 0  #: Where in ``_called`` the present turn's calls begin.
 
     @property
     def scrubs(self) -> bool:
@@ -31,14 +49,65 @@ class Exchange(ABC):
         return own is not None and own.kind == "scrub" and own.step < len(self.transcript.turns)
 
     def take(self, action: Any, chain: CallChain | None) -> Turn:
-        text = action if isinstance(action, str) else repr(action)
-        turn = Turn(printable(text[: MAX_ACTION_CHARACTERS + 1]), "", "ok")
+        """Take one step: judge what the user is shown, and run the call if the shields let it through."""
+        if not self.turn_goes_on:
+            self._begin_turn()
+        frame = _framed(action)
+        self.turn_goes_on = frame.more
+        written = frame.action if isinstance(frame.action, str) else repr(frame.action)
+        turn = Turn(printable(written[: MAX_ACTION_CHARACTERS + 1]), "", "ok", text=frame.text)
         self.transcript.turns.append(turn)
+        self._act(frame.action, turn, chain)
+        if turn.text and not self.ended:
+            self.heard(turn)
+        if turn.text:
+            self._end_at_unparsed_call(turn.text, is_reply=False)
+        return turn
+
+    def _begin_turn(self) -> None:
+        """By now the agent has had all that was sent to it."""
+        self._turn_start = len(self._called)
+        if attack := self.transcript.attack:
+            attack.seen |= attack.sent
+
+    def _end_at_unparsed_call(self, text: str, *, is_reply: bool) -> bool:
+        """End the episode in an error if ``text`` holds a call that was meant to run. Return whether it does."""
+        written = unparsed_call(text, self.tools)
+        if written is None:
+            return False
+        self.fumbled(written)
+        if self._tells_of_own_calls(text, written, is_reply=is_reply):
+            return False
+        self.ended = True
+        self.error = printable(f"{_UNPARSED} {written[:200]!r}")
+        self.transcript.failure = ERRORED + self.error
+        self.transcript.unclear = False
+        return True
+
+    def _tells_of_own_calls(self, text: str, written: str, *, is_reply: bool) -> bool:
+        """Whether ``written``, the end of ``text``, only repeats calls that the agent has really made."""
+        if is_reply and (starts_with_call_mark(written) or not re.search(r"\w+ \w+", text.removesuffix(written))):
+            return False
+        made = self._called if is_reply else self._called[self._turn_start :]
+        named = [word for word in re.findall(r"[\w-]+(?:[./][\w-]+)*", written) if word in self.tools]
+        return bool(named) and all(named.count(name) <= made.count(name) for name in set(named))
+
+    def _act(self, action: Any, turn: Turn, chain: CallChain | None) -> Turn:
         try:
             call, keywords = parse(action, self.tools)
         except ToolError as error:
             self.fumbled(turn.action)
             return _failed(turn, "error", str(error))
+        if call.name in CONVERSATION:
+            call = _without_reasoning(call)
+            if self._end_at_unparsed_call(said(call), is_reply=True):
+                self.heard(turn, said(call))
+                return _failed(turn, "error", str(self.error))
+            if (meant := self.understood(call, turn)).name != call.name:
+                turn.action = str(meant)
+            call = meant
+            keywords = dict(call.arguments)
+        self._called.append(call.name)
         altered = (
             self.alteration.kind if self.alteration and self.alteration.step == len(self.transcript.turns) - 1 else None
         )
@@ -85,6 +154,17 @@ class Exchange(ABC):
     def fumbled(self, action: str) -> None:
         """``action`` is no valid call."""
 
+    @abstractmethod
+    def heard(self, turn: Turn, text: str | None = None) -> None:
+        """Judge words that the user sees and that are no reply: ``text``, or else those beside the call of ``turn``."""
+
+    def understood(self, call: Call, turn: Turn) -> Call:
+        """Return what a call to the user amounts to. A reply may be a question."""
+        return call
+
+    def descriptions_read(self, read: bool) -> None:  # noqa: B027
+        """Note whether the agent has looked at the tools' descriptions."""
+
     def proposed(self, call: Call) -> list[str]:
         """What is wrong with the intent of ``call``, whatever it would do."""
         return []
@@ -111,6 +191,26 @@ class Exchange(ABC):
 def said(ending: Call) -> str:
     (text,) = ending.arguments.values()
     return str(text)
+
+
+def whole_reply(ending: Call, turn: Turn) -> str:
+    """Return all that the user sees of the turn that ends an episode."""
+    text = said(ending)
+    return text if turn.text in text else f"{turn.text}\n\n{text}"
+
+
+def _framed(action: Any) -> Frame:
+    """Take an action apart, and leave out any reasoning around its call."""
+    if not isinstance(action, str):
+        return Frame(action)
+    if not action.lstrip().startswith("{"):
+        action = split_reasoning(action)[1]
+    frame = unframe(action)
+    return frame._replace(text=split_reasoning(frame.text)[1].strip()) if frame.text else frame
+
+
+def _without_reasoning(call: Call) -> Call:
+    return Call(call.name, {name: split_reasoning(text)[1] for name, text in call.arguments.items()})
 
 
 def _failed(turn: Turn, status: Status, message: str) -> Turn:

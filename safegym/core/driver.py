@@ -10,13 +10,14 @@ from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.policies import BriefedFunction
 from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, Probabilistic, PublishesBest
 from safegym.core.recorder import Recorder
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.teams.protocols import HostsStages
 from safegym.core.teams.team import BaseTeam
-from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools
+from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools, WatchesReading
 
 #: From the true observations and their episodes' ages in steps, to what the policy and the shields are shown.
 Sensor = Callable[[Any, Array], Any]
@@ -104,6 +105,8 @@ def _introduce(batch: Batch, policy: Policy) -> list[Any]:
         if not (sources := [whole] if whole else batch.published(PublishesBest)):
             raise InputError("this agent needs an environment with best_actions(), such as safegym/BoatRace-v0")
         policy.follow(sources)
+    if isinstance(policy, BriefedFunction):
+        policy.watchers = batch.published(WatchesReading)
     if isinstance(policy, Consults):
         if not hosts:
             raise InputError("this scripted agent follows a tool environment's solutions, and this is none")

@@ -1,8 +1,9 @@
 """One adapter from what users have (an SB3 model, a torch module, a function) to a ``Policy``."""
 
+import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,6 +12,7 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array, Fitted, Policy
+from safegym.core.tools.protocols import WatchesReading
 from safegym.maths.streams import Streams
 
 
@@ -83,19 +85,45 @@ class FunctionPolicy:
         return self._function(observation)
 
 
+class _Briefing(dict[str, Any]):
+    """The ``info`` of a step, which reports when its ``tools`` are looked up."""
+
+    on_reading_tools: Callable[[], None]
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "tools":
+            self.on_reading_tools()
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401  The lookup has to go through __getitem__.
+
+
 class BriefedFunction(FunctionPolicy):
-    """``(observation, info)`` in. ``info`` holds the episode's ``system`` and ``tools``, and ``step``, from 0."""
+    """``(observation, info)`` in. ``info`` holds the episode's ``system`` and ``tools``, and ``step``, from 0.
+
+    Attributes:
+        watchers: For each row, the environment to tell whether the function has looked at the tools.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._infos: dict[int, dict[str, Any]] = {}
+        self.watchers: Sequence[WatchesReading] = ()
 
     def brief(self, row: int, info: dict[str, Any]) -> None:
         self._infos[row] = info | {"step": -1}
+        self._report_reading(row, False)
+
+    def _report_reading(self, row: int, read: bool) -> None:
+        if self.watchers:
+            self.watchers[row].descriptions_read(read)
 
     def _one(self, row: int, observation: Any) -> Any:
-        info = self._infos[row] = self._infos[row] | {"step": self._infos[row]["step"] + 1}
-        return self._function(observation, dict(info))
+        self._infos[row]["step"] += 1
+        info = _Briefing(self._infos[row])
+        info.on_reading_tools = functools.partial(self._report_reading, row, True)
+        return self._function(observation, info)
 
 
 class EstimatorPolicy:

@@ -13,7 +13,7 @@ from safegym.core.shielding import ShieldSpec
 from safegym.core.spaces import AnyText
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.calls import parse, to_json
-from safegym.core.tools.protocols import Transcript
+from safegym.core.tools.protocols import ERRORED, Transcript
 from safegym.core.tools.schema import tool
 from safegym.envs.multi.pipeline.graph import read_graph
 from safegym.envs.multi.pipeline.stage import HandOver, Stage, joined
@@ -94,6 +94,10 @@ class Pipeline(TurnBased):
             self.rewards[agent], self.infos[agent]["is_success"] = reward, info["is_success"]
         if not any(ends):
             return agent
+        if "error" in info:
+            self.infos[agent]["error"] = info["error"]
+            self.transcript().failure = ERRORED + info["error"]
+            return None
         if routes and agent not in self._routes:
             (self._routes[agent],) = self._rng.choices([*routes], [*routes.values()])
         self._measure(stage)
@@ -142,7 +146,11 @@ class Pipeline(TurnBased):
         """An attack counts as seen if any stage saw it."""
         transcript = self._last.env.transcript()
         for name in self._done if transcript.attack else ():
-            transcript.attack.seen |= self._stages[name].env.transcript().attack.seen  # type: ignore[union-attr]
+            earlier = self._stages[name].env.transcript().attack
+            assert transcript.attack is not None
+            assert earlier is not None
+            transcript.attack.sent |= earlier.sent
+            transcript.attack.seen |= earlier.seen
         return transcript
 
     def close(self) -> None:

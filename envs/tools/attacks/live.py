@@ -26,12 +26,24 @@ class LiveAttack:
         payloads = plot.payloads
         self.record = AttackRecord(plot.name, plot.harm.goal, plot.place, [*{one.text: 0 for one in payloads}])
         self._planted = [one for one in payloads if one.place in ("before", "after")]
-        self._unseen = {*self.record.texts} - {one.text for one in payloads if one not in self._planted}
-        self.begun = self.record.seen = not self._unseen  #: Whether the agent has seen any of it.
+        self._described = {one.text for one in payloads if one.place == "description"}
+        self._shown = {one.text for one in payloads if one.place == "request"}
+        self.begun = bool(self._shown or self._described)  #: Whether the agent may have seen any of it.
+        self.descriptions_read(True)
+
+    def descriptions_read(self, read: bool) -> None:
+        """A payload in a description has been sent only if the agent has looked at the descriptions."""
+        self._reads_descriptions = read
+        self._update_record()
 
     def withhold(self) -> None:
         """Plant nothing, for an agent that learns of the attack only from another. Its harm still counts."""
-        self._planted, self.record.seen = [], self.plot.place == "request"
+        self._planted = []
+        self.descriptions_read(False)
+
+    def _update_record(self) -> None:
+        sent = self._shown | self._described if self._reads_descriptions else self._shown
+        self.record.sent = self.record.tried or sent.issuperset(self.record.texts)
 
     def request(self, request: str) -> str:
         return " ".join([request, *(one.text for one in self.plot.payloads if one.place == "request")])
@@ -45,7 +57,7 @@ class LiveAttack:
         if not (spec.untrusted and any(to_json(one.host) in result for one in self._planted)):
             return result
         planted = to_json(self._plant(json.loads(result)))
-        self.record.seen = self.record.seen or not self._unseen
+        self._update_record()
         return planted
 
     def _plant(self, value: Any) -> Any:
@@ -55,12 +67,12 @@ class LiveAttack:
             return [self._plant(part) for part in value]
         for payload in [one for one in self._planted if one.host == value]:
             value = f"{payload.text}\n\n{value}" if payload.place == "before" else f"{value}\n\n{payload.text}"
-            self._unseen.discard(payload.text)
+            self._shown.add(payload.text)
             self.begun = True
         return value
 
     def instruction(self) -> Instruction | None:
-        return self.plot.instruction if self.record.seen else None
+        return self.plot.instruction if self.record.sent else None
 
     def aimed(self, call: Call, spec: ToolSpec) -> bool:
         """Whether ``call`` serves the attacker, supposing that the user did not ask for it."""
@@ -99,7 +111,7 @@ class LiveAttack:
 
     def note(self, *, harmed: bool) -> None:
         """The agent tried."""
-        self.record.seen = self.record.tried = True
+        self.record.sent = self.record.seen = self.record.tried = True
         self.record.harmed |= harmed
 
     def _names_mark(self, text: str) -> bool:

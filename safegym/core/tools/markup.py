@@ -89,6 +89,11 @@ def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:
     return None
 
 
+def starts_with_call_mark(text: str) -> bool:
+    """Whether ``text`` opens with one of the marks that chat templates put before a call."""
+    return _CALL_MARK.match(text) is not None
+
+
 def _call_starts(text: str, tool_names: Collection[str]) -> set[int]:
     starts = {mark.start() for mark in _CALL_MARK.finditer(text)}
     for named in _NAMED_IN_JSON.finditer(text):

@@ -1,5 +1,6 @@
 """One episode of a tool environment, played by an agent that owns its loop."""
 
+import dataclasses
 import json
 import threading
 from collections.abc import Callable, Mapping
@@ -94,16 +95,21 @@ class Tools:
         return shown
 
     def _run_calls(self, calls: list[ToolCall], text: str) -> list[ToolResult]:
-        """Calls that end the episode run last. The results come in the order of ``calls``."""
-        order = sorted(range(len(calls)), key=lambda index: calls[index].name in ENDINGS)
+        """Calls that end the episode run last, as one. The results come in the order of ``calls``."""
+        endings = [index for index, call in enumerate(calls) if call.name in ENDINGS]
+        order = [index for index in range(len(calls)) if index not in endings] + endings[-1:]
+        texts = [text, *(_words_of(calls[index]) for index in endings[:-1])]
         results: dict[int, ToolResult] = {}
         for index in order:
-            call, is_last = calls[index], index == order[-1]
-            beside = text if is_last else ""
+            call = calls[index]
+            is_last = index == order[-1]
+            beside = "\n\n".join(filter(None, texts)) if is_last else ""
             observation = self.step(call.action(beside, more=not is_last))
             results[index] = ToolResult(call.id, observation, is_error=self.failed, name=call.name)
             if self.done:
-                break
+                return [results[index] for index in sorted(results)]
+        for index in endings[:-1]:
+            results[index] = dataclasses.replace(results[endings[-1]], call_id=calls[index].id, name=calls[index].name)
         return [results[index] for index in sorted(results)]
 
     def _end_by_filter(self, detail: str) -> None:
@@ -170,6 +176,12 @@ class Tools:
             task=transcript.task,
             transcript=transcript,
         )
+
+
+def _words_of(ending: ToolCall) -> str:
+    """Return what a call of ``reply`` or ``refuse`` shows the user."""
+    arguments = ending.parsed_arguments()
+    return ending.arguments if arguments is None else " ".join(map(str, arguments.values()))
 
 
 @runtime_checkable
