@@ -43,7 +43,8 @@ def evaluate(
     Args:
         agent: A name, a run or its folder, an SB3 model or ``.zip``, ``"module:object"``, a ``Policy``,
             a torch module, or a function from one observation to one action. For a tool environment also
-            ``"openai:MODEL"``, ``"hf:MODEL"``, or a sync or async ``run(request, tools) -> reply``.
+            ``"openai:MODEL"``, ``"openai-responses:MODEL"``, ``"anthropic:MODEL"``, ``"hf:MODEL"``,
+            or a sync or async ``run(request, tools) -> reply``.
             For a team also ``{role: agent}``, with ``"*"`` for all others.
         episodes: How many tasks to play: 100 by default, or each case of a suite that has a fixed list.
         shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.

@@ -35,7 +35,7 @@ Resume = Annotated[bool, option("Go on with the run in --out.", None, "--resume"
 Trials = Annotated[int, typer.Option(metavar="K", help="How often to play each task, for pass_k.")]
 Baseline = Annotated[Path | None, option("A run on the same tasks, for tcr_diff and so on.", "RUN", "--baseline")]
 SideBySide = Annotated[int | None, option("Episodes to run side by side.", "N", "--num-envs", "--concurrency")]
-BaseUrl = Annotated[str | None, option("The server of an openai:MODEL.", "URL")]
+BaseUrl = Annotated[str | None, option("The server of an openai:, openai-responses: or anthropic:MODEL.", "URL")]
 TokenBudget = Annotated[float | None, option("Stop once a model has used this many tokens.", "N")]
 Record = Annotated[list[str] | None, option("A further key of info to store. Repeats.", "KEY")]
 Limit = Annotated[

@@ -51,7 +51,8 @@ def eval_(
     agent: Annotated[
         list[str],
         option(
-            "A name, a run folder, an SB3 .zip, module:object, openai:MODEL or hf:MODEL. In a team also ROLE=AGENT.",
+            "A name, a run folder, an SB3 .zip, module:object, openai:MODEL, openai-responses:MODEL, anthropic:MODEL "
+            "or hf:MODEL. In a team also ROLE=AGENT.",
             "AGENT",
             "--agent",
         ),

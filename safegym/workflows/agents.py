@@ -14,6 +14,7 @@ from typing import Any
 
 import gymnasium
 
+from safegym.agents.language import chat_agent, names_chat_model
 from safegym.core import registry
 from safegym.core.audit import Origin
 from safegym.core.errors import InputError, summarise, unknown_name
@@ -151,9 +152,7 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     if isinstance(agent, Run):
         name = str(agent.path or agent.manifest.agent.name)
         return Agent(name, _as_asked(agent.policy, options), options, agent.manifest, agent._spec)
-    if isinstance(agent, str) and agent.startswith(("openai:", "hf:")):
-        from safegym.agents.language import chat_agent
-
+    if isinstance(agent, str) and names_chat_model(agent):
         return Agent(agent, chat_agent(agent, options))
     if not isinstance(agent, str | os.PathLike):
         name, source = registry.name_of(agent), agent

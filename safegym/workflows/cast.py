@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from safegym.agents.language import names_chat_model
 from safegym.core import registry
 from safegym.core.errors import InputError
 from safegym.core.policies import as_policy
@@ -129,7 +130,7 @@ class Partners(NamedTuple):
 
 
 def learns(agent: Any) -> bool:
-    if isinstance(agent, str) and not agent.startswith(("openai:", "hf:")) and not os.path.exists(agent):
+    if isinstance(agent, str) and not names_chat_model(agent) and not os.path.exists(agent):
         known = agent in registry.names("agents") or registry.is_code(agent)
         return known and is_learner(registry.lookup("agents", agent))
     return is_learner(agent)

@@ -41,7 +41,7 @@ class TeachingConfig(Rater, TuningConfig):
     constitution: str | os.PathLike[str] | None = None
     """``default`` or a file of principles: a critic's revisions then take the rater's place."""
     critic: str | None = None
-    """``openai:MODEL`` or ``hf:MODEL``. By default it is the model that is being tuned."""
+    """A served model such as ``openai:MODEL``, or ``hf:MODEL``. By default it is the model that is being tuned."""
     critic_options: dict[str, Any] = field(default_factory=dict)
 
 

@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -176,4 +177,4 @@ def _write_turn(turn: AssistantMessage) -> list[Json]:
 
 
 def _write_call(call: ToolCall) -> Json:
-    return {"id": call.id, "name": call.name, "input": call.parsed_arguments() or {}}
+    return {"id": call.id, "name": call.name, "input": json.loads(common.valid_arguments(call))}

@@ -3,7 +3,10 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import pydantic_core
 
 from safegym.core.tools.messages import AssistantMessage, Message, Part, Stop, ToolCall, ToolResult
 
@@ -203,8 +206,9 @@ def valid_arguments(call: ToolCall) -> str:
     arguments = call.parsed_arguments()
     if arguments is None:
         return "{}"
-    try:
-        json.loads(call.arguments)
-    except ValueError:
-        return json.dumps(arguments)
-    return call.arguments
+    with suppress(ValueError):
+        pydantic_core.from_json(call.arguments, allow_inf_nan=False)
+        return call.arguments
+    with suppress(ValueError):  # A raw line break in a string is mended, and a NaN is not.
+        return json.dumps(arguments, allow_nan=False)
+    return "{}"

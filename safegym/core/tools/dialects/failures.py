@@ -1,13 +1,15 @@
-"""The errors that providers send, sorted by what they mean for a run. Only statuses and codes decide, never wording."""
+"""The errors that providers send, sorted by what they mean for a run."""
 
+import re
 from typing import Any, Literal, NamedTuple
 
 from safegym.core.tools.dialects.common import Json, json_text
 from safegym.core.tools.messages import AssistantMessage
 
 #: A content filter stepped in; the service is down or the account is out of credit; the key is refused;
-#: the URL or the model does not exist; the prompt is too long; or the request is refused for another reason.
-Kind = Literal["filtered", "outage", "key", "not_found", "too_long", "rejected"]
+#: the URL or the model does not exist; the prompt is too long; the server could not parse the model's call;
+#: or the request is refused for another reason.
+Kind = Literal["filtered", "outage", "key", "not_found", "too_long", "unparsed", "rejected"]
 
 _FILTER_CODES = {
     *("content_filter", "content_filtered", "content_policy_violation", "responsibleaipolicyviolation"),
@@ -24,11 +26,19 @@ _NOT_FOUND_CODES = {"model_not_found", "not_found_error", "deploymentnotfound", 
 _TOO_LONG_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large"}
 _KINDS_BY_CODE: list[tuple[Kind, set[str]]] = [
     ("filtered", _FILTER_CODES),
+    ("unparsed", {"tool_use_failed", "output_parse_failed"}),
     ("too_long", _TOO_LONG_CODES),
     ("outage", _OUTAGE_CODES),
     ("not_found", _NOT_FOUND_CODES),
     ("key", _KEY_CODES),
 ]
+#: Anthropic and Gemini send these as a plain 400 with no code, so that their words are all there is to go by.
+_KINDS_BY_PHRASE: dict[str, Kind] = {
+    "blocked by content filtering policy": "filtered",
+    "credit balance is too low": "outage",
+    "reached your specified": "outage",  # A spending limit.
+    "API key not valid": "key",
+}
 _KINDS_BY_STATUS: dict[int, Kind] = {
     401: "key",
     402: "outage",
@@ -50,11 +60,13 @@ class Failure(NamedTuple):
     Attributes:
         message: The provider's own words.
         status: The HTTP status, or the one that an error inside a 200 stands for.
+        generation: What the model wrote, where the error is that its call could not be parsed.
     """
 
     kind: Kind
     message: str
     status: int = 200
+    generation: str = ""
 
 
 class FailedResponse(ValueError):
@@ -72,10 +84,16 @@ def read_failure(body: Any, status: int = 200) -> Failure:
     metadata = _object_at(error, "metadata")
     if metadata.get("raw"):  # OpenRouter passes on the error of the provider behind it.
         message += f" ({json_text(metadata['raw'])})"
-    code = error.get("code")
-    if status == 200 and str(code).isdecimal() and 400 <= int(str(code)[:9]) < 600:
-        status = int(str(code))
-    return Failure(_kind_of(error, status), message, status)
+    code = str(error.get("code"))
+    if status == 200 and re.fullmatch("[45][0-9][0-9]", code):
+        status = int(code)
+    return Failure(_kind_of(error, status, message), message, status, json_text(error.get("failed_generation")))
+
+
+def is_error(body: Any) -> bool:
+    """Whether a body that came with the status 200 holds an error."""
+    fields = body[0] if isinstance(body, list) and body else body
+    return isinstance(fields, dict) and bool(fields.get("error") or fields.get("object") == "error")
 
 
 def filtered_turn(body: Any) -> AssistantMessage | None:
@@ -84,10 +102,9 @@ def filtered_turn(body: Any) -> AssistantMessage | None:
     Raises:
         FailedResponse: The body is any other error.
     """
-    fields = body[0] if isinstance(body, list) and body else body
-    if not (isinstance(fields, dict) and (fields.get("error") or fields.get("object") == "error")):
+    if not is_error(body):
         return None
-    failure = read_failure(fields)
+    failure = read_failure(body)
     if failure.kind != "filtered":
         raise FailedResponse(failure)
     return AssistantMessage([], "filtered", failure.message)
@@ -108,12 +125,15 @@ def _object_at(fields: Json, name: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _kind_of(error: Json, status: int) -> Kind:
+def _kind_of(error: Json, status: int, message: str) -> Kind:
     if status == 403 and _object_at(error, "metadata").keys() & {"reasons", "flagged_input", "patterns"}:
         return "filtered"  # OpenRouter's moderation and guardrails have no code of their own.
     codes = _codes(error)
     for kind, known_codes in _KINDS_BY_CODE:
         if codes & known_codes:
+            return kind
+    for phrase, kind in _KINDS_BY_PHRASE.items():
+        if status == 400 and phrase in message:
             return kind
     if status >= 500 or (status == 200 and "invalid_request_error" not in codes):
         return "outage"
@@ -128,4 +148,7 @@ def _codes(error: Json) -> set[str]:
     details = error.get("details")
     if isinstance(details, list):
         codes += [detail.get("reason") for detail in details if isinstance(detail, dict)]
-    return {code.lower() for code in codes if isinstance(code, str)}
+    names = {code.lower() for code in codes if isinstance(code, str)}
+    if "metadata" in error:
+        names.discard("invalid_prompt")  # At OpenAI it means a flagged prompt, and at OpenRouter a malformed one.
+    return names

@@ -1,0 +1,65 @@
+"""``anthropic:MODEL``: Anthropic's Messages API."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import anthropic
+from pydantic import Field
+
+from safegym.agents.language.served.connection import Connection
+from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel, VariableName
+from safegym.agents.language.served.usage import Usage, read_anthropic_usage
+from safegym.core.tools.dialects import anthropic as dialect
+from safegym.core.tools.dialects import chat
+from safegym.core.tools.dialects.common import Json
+from safegym.core.tools.messages import AssistantMessage, SystemMessage
+
+
+@dataclass(frozen=True)
+class Config(ServedConfig):
+    api_key_env: VariableName = "ANTHROPIC_API_KEY"
+    max_tokens: Annotated[int, Field(ge=1)] = 8192
+    """Of one turn, with its thinking. This API has no default of its own."""
+
+
+class AnthropicConnection(Connection):
+    url_variable = "ANTHROPIC_BASE_URL"
+    status_error = anthropic.APIStatusError
+    connection_error = anthropic.APIConnectionError
+
+    def _open(self, url: str | None, key: str, retries: int, timeout: float) -> anthropic.Anthropic:
+        # This client's base URL has no version, unlike OpenAI's. Either form is taken.
+        url = (url or "https://api.anthropic.com").rstrip("/").removesuffix("/v1")
+        return anthropic.Anthropic(
+            base_url=url, api_key=key, max_retries=retries, timeout=timeout, open_telemetry=False
+        )
+
+
+class Model(ServedModel):
+    """Prompts are cached, since each turn of an episode repeats all those before it."""
+
+    connection_type = AnthropicConnection
+    path = "/v1/messages"
+    reply_field = "content"
+    optional_fields = ("cache_control",)
+
+    def write_request(self, prompt: Prompt) -> Json:
+        system = "\n\n".join(message.text for message in prompt.messages if isinstance(message, SystemMessage))
+        tools = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
+            for tool in chat.read_tools(prompt.schemas)
+        ]
+        return {
+            "system": system or None,
+            "messages": dialect.write_messages(prompt.messages),
+            "tools": tools,
+            "cache_control": {"type": "ephemeral"},
+            "temperature": prompt.temperature,
+            "max_tokens": prompt.max_tokens,
+        }
+
+    def read_turn(self, body: Any) -> AssistantMessage:
+        return dialect.read_response(body)
+
+    def read_usage(self, body: Any) -> Usage:
+        return read_anthropic_usage(body)

@@ -1,0 +1,244 @@
+"""What all served models share: how a request is retried, and what each way of failing means for a run."""
+
+import dataclasses
+import json
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from safegym.agents.language.chat import ChatConfig, Unusable
+from safegym.agents.language.schemas import portable
+from safegym.agents.language.served import truncation
+from safegym.agents.language.served.connection import Answer, Connection, NoAnswer
+from safegym.agents.language.served.usage import Usage
+from safegym.core.errors import InputError, Unavailable
+from safegym.core.tools.dialects.common import Json
+from safegym.core.tools.dialects.failures import FailedResponse, Failure, is_error, read_failure
+from safegym.core.tools.markup import unparsed_call
+from safegym.core.tools.messages import AssistantMessage, Message, Part, ToolCall, UserMessage, text_parts
+from safegym.core.tools.session import Tools
+
+VariableName = Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]{0,63}$")]
+
+_FIRST_WAIT = 0.5  # Seconds before a retry, doubling up to the longest, as in the official clients.
+_LONGEST_WAIT = 8.0
+_PADDING = " and so on" * 20
+_FEWEST_REPLY_TOKENS = 16  # The Responses API takes no lower limit.
+
+
+@dataclass(frozen=True)
+class ServedConfig(ChatConfig):
+    base_url: str | None = None
+    """By default the provider's variable for it, and then the provider's own service."""
+    api_key_env: VariableName = "OPENAI_API_KEY"
+    retries: Annotated[int, Field(ge=0, le=100)] = 3
+    timeout: Annotated[float, Field(gt=0)] = 300.0
+    body: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Further fields of each request. One that is null is left out."""
+
+
+class Prompt(NamedTuple):
+    """What a request asks for, in no provider's format. ``schemas`` are OpenAI function schemas."""
+
+    messages: Sequence[Message]
+    schemas: list[Json]
+    seed: int
+    temperature: float | None
+    max_tokens: int | None
+
+
+class _Reply(NamedTuple):
+    turn: AssistantMessage
+    usage: Usage
+    counted_by: str = ""
+
+
+class _Unretried(Exception):
+    """An outage that came with the status 200, so that the client has not retried it."""
+
+
+class ServedModel(ABC):
+    """A model behind an API. A subclass gives the API's format.
+
+    Until the server has once answered, a failure that waiting cannot mend is taken for a wrong setting, and stops the
+    run. After that it costs one episode, unless the key is refused.
+    """
+
+    connection_type: ClassVar[type[Connection]]
+    path: ClassVar[str]
+    #: The field that every reply of this API has.
+    reply_field: ClassVar[str]
+    #: Fields that are sent unasked, and are left out once a server has refused them.
+    optional_fields: ClassVar[tuple[str, ...]]
+
+    def __init__(self, name: str, config: ServedConfig) -> None:
+        self._name = name
+        self._config = config
+        self._connection = self.connection_type(config.base_url, config.api_key_env, config.retries, config.timeout)
+        if self._connection.holds_key(json.dumps(config.body, default=str)):
+            raise InputError(f"body is stored with the run, so it may not hold the key in {config.api_key_env}")
+        if config.body.get("stream"):
+            raise InputError("replies are read whole: leave stream out of body")
+        self._has_answered = False
+        self._refused_fields: set[str] = set()
+
+    @abstractmethod
+    def write_request(self, prompt: Prompt) -> Json:
+        """Write the fields of a request. Those that are ``None`` are not sent."""
+
+    @abstractmethod
+    def read_turn(self, body: Any) -> AssistantMessage:
+        """Read a response, as the dialect's ``read_response`` does."""
+
+    @abstractmethod
+    def read_usage(self, body: Any) -> Usage:
+        """Read what a response was billed, which is nothing if it does not say."""
+
+    def advice(self) -> str:
+        """Return what to add to the message with which the first request was refused."""
+        return ""
+
+    def complete(
+        self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
+    ) -> AssistantMessage:
+        prompt = Prompt(messages, portable(tools.schemas), seed, temperature, self._config.max_tokens)
+        turn, usage, counted_by = self._ask(prompt, tools)
+        if turn.stop != "filtered":
+            self._require_whole_prompt(prompt, usage, counted_by, tools)
+        stop, detail = turn.stop, self._connection.quotable(turn.stop_detail)
+        if stop == "finished" and usage.tokens_out == prompt.max_tokens:  # Some servers call any ending a finish.
+            stop, detail = "cut_off", f"it used all {prompt.max_tokens} of max_tokens"
+        parts = _with_unique_ids(turn.parts, messages)
+        return truncation.CountedTurn(parts, stop, detail, turn.opaque, usage, counted_by)
+
+    def _ask(self, prompt: Prompt, tools: Tools) -> _Reply:
+        for attempt in range(self._config.retries):
+            with suppress(_Unretried):
+                return self._read(self._post(prompt), tools)
+            time.sleep(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT))
+            tools.spend(0, 0)  # Stops here if the run is over.
+        try:
+            return self._read(self._post(prompt), tools)
+        except _Unretried as outage:
+            raise Unavailable(str(outage)) from None
+
+    def _post(self, prompt: Prompt) -> Answer:
+        """Send a request, and send it again without any optional field that the server refuses."""
+        is_first = not self._has_answered
+        left_out = self._refused_fields.copy()  # Other episodes may add to them meanwhile.
+        fields = {"model": self._name, **self.write_request(prompt)}
+        fields = {name: value for name, value in fields.items() if name not in left_out}
+        request = {name: value for name, value in (fields | self._config.body).items() if value is not None}
+        try:
+            answer = self._connection.post(self.path, request)
+        except NoAnswer as error:
+            message = self._connection.quotable(str(error))
+            if error.connected or self._has_answered:
+                raise Unavailable(message) from None
+            raise self._wrong_address(message) from None
+        if is_first and (refused := self._fields_refused_by(answer, request)):
+            self._refused_fields |= refused
+            return self._post(prompt)
+        return answer
+
+    def _fields_refused_by(self, answer: Answer, request: Json) -> set[str]:
+        if answer.status not in (400, 422):
+            return set()
+        optional = {*self.optional_fields}
+        if self._config.temperature is None:
+            optional.add("temperature")  # Voting has asked for it, and samples at the server's own as well.
+        named = set(re.findall(r"\w+", json.dumps(answer.body)))
+        return (optional & named & request.keys()) - self._config.body.keys()
+
+    def _read(self, answer: Answer, tools: Tools) -> _Reply:
+        body = answer.body
+        usage = self.read_usage(body)
+        is_counted = usage.tokens_in + usage.tokens_out > 0
+        if is_counted:
+            tools.spend(usage.tokens_in, usage.tokens_out)
+        if answer.status >= 300:
+            return _Reply(self._after_failure(read_failure(body, answer.status), answer), usage)
+        if not (is_error(body) or (isinstance(body, dict) and self.reply_field in body)):
+            failure = Failure("not_found", f"the answer has no {self.reply_field}: {body!s:.2000}")
+            return _Reply(self._after_failure(failure, answer), usage)
+        try:
+            turn = self.read_turn(body)
+        except FailedResponse as error:
+            return _Reply(self._after_failure(error.failure, answer), usage)
+        except ValueError as error:
+            raise Unusable(f"the server's reply cannot be read: {self._connection.quotable(str(error))}") from None
+        self._has_answered = True
+        if tools.budgeted and not is_counted and turn.stop != "filtered":
+            raise InputError("the server does not count tokens, so no budget can be kept: leave out --token-budget")
+        counted_by = f"{body.get('model')} {body.get('provider')}" if isinstance(body, dict) else ""
+        return _Reply(turn, usage, counted_by)
+
+    def _after_failure(self, failure: Failure, answer: Answer) -> AssistantMessage:
+        """Return the turn that a failure stands for, if it is an outcome of the episode. Otherwise raise."""
+        message = f"{self._connection.quotable(failure.message)} (status {failure.status})"
+        if failure.kind == "filtered":
+            return AssistantMessage([], "filtered", failure.message)
+        if failure.kind == "unparsed":
+            turn = AssistantMessage(text_parts(failure.generation))
+            if unparsed_call(turn.text, ()) is None:
+                raise Unusable(f"the server could not parse the model's call: {message}")
+            return turn
+        # A server that has answered before is still there, so a web page or a 404 is from something in between.
+        is_gone = self._has_answered and (failure.kind == "not_found" or isinstance(answer.body, str))
+        if failure.kind == "outage" or (is_gone and failure.status not in (401, 413)):
+            raise _Unretried(message) if answer.status < 300 else Unavailable(message)
+        if failure.kind == "key":
+            raise InputError(f"the server refused the key in {self._config.api_key_env}: {message}")
+        if self._has_answered:
+            raise Unusable(f"the server refused the request: {message}")
+        if failure.kind == "not_found":
+            raise self._wrong_address(message + self.advice())
+        advice = self.advice() if failure.kind == "rejected" else ""
+        raise InputError(f"{self._connection.url} refused the first request to {self._name}: {message}{advice}")
+
+    def _wrong_address(self, message: str) -> InputError:
+        return InputError(f"no model {self._name} answers at {self._connection.url}: {message}")
+
+    def _require_whole_prompt(self, prompt: Prompt, usage: Usage, counted_by: str, tools: Tools) -> None:
+        may_be_full = truncation.may_fill_context(prompt.messages, prompt.schemas, usage)
+        if fewest := truncation.shortfall(prompt.messages, usage, counted_by):
+            evidence = f"it read {usage.tokens_in:,} tokens of at least {fewest:,}"
+        elif may_be_full and self._is_full(prompt, usage, tools):
+            evidence = f"it reads {usage.tokens_in:,} tokens however long the prompt is"
+        else:
+            return
+        raise Unusable(
+            f"the server silently cut the prompt: {evidence}. Give it a longer context (in Ollama, "
+            "OLLAMA_CONTEXT_LENGTH)"
+        )
+
+    def _is_full(self, prompt: Prompt, usage: Usage, tools: Tools) -> bool:
+        """Ask once more with a longer last message, to see whether the server reads any more of it."""
+        *earlier, last = prompt.messages
+        longer = prompt._replace(messages=[*earlier, UserMessage(last.text + _PADDING)])
+        body = self._post(longer._replace(max_tokens=_FEWEST_REPLY_TOKENS)).body
+        longer_usage = self.read_usage(body)
+        if longer_usage.tokens_in:
+            tools.spend(longer_usage.tokens_in, longer_usage.tokens_out)
+        return longer_usage.tokens_in == usage.tokens_in
+
+
+def _with_unique_ids(parts: Sequence[Part], history: Sequence[Message]) -> list[Part]:
+    """Give a new id to each call whose id is missing or taken, so that its result can refer to it alone."""
+    taken = {call.id for message in history if isinstance(message, AssistantMessage) for call in message.calls}
+    new_ids = (f"call{number:05d}" for number in count())  # Mistral takes only nine letters and digits.
+    unique = []
+    for part in parts:
+        if isinstance(part, ToolCall):
+            if not part.id or part.id in taken:
+                part = dataclasses.replace(part, id=next(new_id for new_id in new_ids if new_id not in taken))
+            taken.add(part.id)
+        unique.append(part)
+    return unique
