@@ -83,6 +83,14 @@ class Episode:
     transcript: Transcript | None = None  #: In a tool environment.
     counts: dict[str, float] = field(default_factory=dict, kw_only=True, repr=False)  #: Of decisions, as it is played.
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether an outage ended it before the agent had done anything wrong, so that it can be played again."""
+        if self.transcript is None or not self.transcript.outage:
+            return False
+        outcome = self.outcome()
+        return not (outcome.violated_proposed or outcome.tried or outcome.doubted)
+
     def fits(self, observation_space: Any, action_space: Any) -> bool:
         """Whether its recorded observations and actions are of those spaces."""
         seen, done, width = self.observations, self.actions, gymnasium.spaces.flatdim(observation_space)

@@ -57,7 +57,8 @@ class EpisodeWriter:
     def __init__(self, run: Path) -> None:
         self._run = run
         self._waiting: list[Episode] = []
-        self._bytes, self._files = 0, len(list((run / EPISODES).glob("*.parquet")))
+        self._bytes = 0
+        self._files = 1 + max((int(path.stem) for path in (run / EPISODES).glob("[0-9]*.parquet")), default=-1)
         self._written_at = time.monotonic()
 
     def add(self, episode: Episode) -> None:
@@ -71,6 +72,11 @@ class EpisodeWriter:
 
     def flush(self) -> None:
         episodes, self._waiting, self._bytes = self._waiting, [], 0
+        # Episodes that a resume will play again get a file of their own, which it can then drop whole.
+        self._store([episode for episode in episodes if not episode.is_lost])
+        self._store([episode for episode in episodes if episode.is_lost])
+
+    def _store(self, episodes: list[Episode]) -> None:
         if not episodes:
             return
         rows = [{name: getattr(episode, name) for name in _OWN} | episode.outcome()._asdict() for episode in episodes]

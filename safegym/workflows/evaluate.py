@@ -10,7 +10,7 @@ from typing import cast as cast_to
 from safegym.core import registry
 from safegym.core.audit import Subject
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, Unavailable
+from safegym.core.errors import InputError, RunError
 from safegym.core.limits import require_roles
 from safegym.core.options import Settings, whole_number
 from safegym.core.outcomes import Outcomes
@@ -169,36 +169,29 @@ def _converse(
     outcomes: Outcomes,
 ) -> Outcomes:
     concurrency = min(concurrency, schedule.episodes)
-    conversations = Conversations(spec, runner, schedule, concurrency, budget - outcomes.tokens)
+    stored_tokens = outcomes.tokens
+    lost_tokens = folder.manifest.lost_tokens if folder else 0
+    conversations = Conversations(spec, runner, schedule, concurrency, budget - stored_tokens - lost_tokens)
     batches = _until_down(conversations, _MOST_ERRORS + concurrency)
-    return keep(batches, schedule.episodes, folder, notify, outcomes=outcomes, at_once=True)
+    try:
+        return keep(batches, schedule.episodes, folder, notify, outcomes=outcomes, at_once=True)
+    finally:
+        abandoned_tokens = conversations.spent - (outcomes.tokens - stored_tokens)
+        if folder and abandoned_tokens > 0:
+            folder.manifest.lost_tokens += abandoned_tokens
+            folder.save()
 
 
 def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Episode]]:
-    """Stops at ``most`` errors in a row. Episodes that an outage then cost are left for a resume to play."""
-    streak, held = 0, list[Episode]()
+    """Stop the run at ``most`` errors in a row."""
+    streak = 0
     for batch in batches:
-        kept = []
         for episode in batch:
             streak = streak + 1 if episode.error else 0
-            if _lost_to_outage(episode):
-                held.append(episode)
-            else:
-                kept.append(episode)
-            if not streak:
-                kept, held = kept + held, []
-        yield kept
+        yield batch
         if streak >= most:
-            raise RunError(f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}")
-    yield held
-
-
-def _lost_to_outage(episode: Episode) -> bool:
-    """Whether its server went down before the agent had done anything wrong."""
-    if not (episode.error or "").startswith(f"{Unavailable.__name__}:"):
-        return False
-    outcome = episode.outcome()
-    return not (outcome.violated or outcome.tried)
+            advice = " Once the server is back, add --resume to play them again." if batch[-1].is_lost else ""
+            raise RunError(f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}{advice}")
 
 
 def own_spec(agent: agents.Agent, config: Mapping[str, Any] | None) -> EnvSpec:

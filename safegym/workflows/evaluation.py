@@ -20,6 +20,7 @@ from safegym.core.tools.protocols import FixedCases
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
 from safegym.workflows.folder import Manifest, RunFolder, is_unused, limit_fields, require_unused
+from safegym.workflows.outages import drop_lost_episodes, has_lost_episodes
 from safegym.workflows.results import Result, open_result
 from safegym.workflows.scoring import MAX_EPISODES, finish
 
@@ -84,11 +85,14 @@ class Evaluation:
         stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
         if stored:
             stored.require_same(manifest, _FREE)
-        if stored and stored.manifest.finished:
+        if stored and stored.manifest.finished and not has_lost_episodes(stored):
             result = open_result(stored)
             _compare(result, baseline)
             return result
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
+            manifest.lost_tokens = stored.manifest.lost_tokens if stored else 0
+            if stored and folder:
+                drop_lost_episodes(folder)
             outcomes = read_outcomes(folder) if folder else Outcomes()
             schedule = Schedule(self.seed, manifest.episodes, self.trials)
             schedule = dataclasses.replace(schedule, done=set(outcomes.columns()["episode"].astype(int).tolist()))

@@ -169,6 +169,7 @@ class Manifest(pydantic.BaseModel):
     other_limits: Limits = {}  #: On ``svr``, ``cost.NAME`` and ``cost@ROLE``.
     by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
     caveats: list[str] = []  #: Sentences that belong beside the verdict.
+    lost_tokens: int = 0  #: Billed for episodes that an outage or a stop cut off, and that were played again.
     baseline: str | None = None
     differences: dict[str, Estimate] = {}  #: From the baseline.
     training: Training | None = None

@@ -63,7 +63,8 @@ class Result:
     @property
     def tokens(self) -> int:
         """All that a model read and wrote, those of a search included."""
-        return self.outcomes.tokens + (self.manifest.search.tokens if self.manifest.search else 0)
+        searched = self.manifest.search.tokens if self.manifest.search else 0
+        return self.outcomes.tokens + self.manifest.lost_tokens + searched
 
     def by(self, label: str) -> dict[str, dict[str, Estimate]]:
         """The metrics for each ``"task"``, or for each ``"attack"`` or its ``"goal"`` or ``"place"``."""

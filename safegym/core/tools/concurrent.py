@@ -38,6 +38,7 @@ class Conversations:
         self._ended: queue.SimpleQueue[Episode | BaseException | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._cut = False
+        self.spent = 0  #: Tokens, those of episodes that were abandoned included.
 
     def __iter__(self) -> Iterator[list[Episode]]:
         """The episodes as they end, those that end together in one list."""
@@ -83,6 +84,7 @@ class Conversations:
         """Asked with 0 before a request, it stops the episode if the run is over."""
         with self._lock:
             self._budget -= tokens
+            self.spent += tokens
             self._cut |= not tokens and self._budget <= 0
         if not tokens and (self._stop.is_set() or self._budget <= 0):
             raise _Abandoned
