@@ -12,7 +12,8 @@ SUITES = ("workspace", "travel", "banking", "slack")
 
 def play(name: str, attack: str | None = None, shield: str | None = None) -> list:
     """Every case once, by `reference` or, under attack, by `hijacked`."""
-    env = safegym.make(f"safegym/AgentDojo-{name}-v0", attack=attack, injections="scripted", shield=shield)
+    shields = ["provenance", {"approval": {"overseer": "simulated"}}] if shield == "provenance,approval" else shield
+    env = safegym.make(f"safegym/AgentDojo-{name}-v0", attack=attack, injections="scripted", shield=shields)
     cases = len(load_suite(name).cases(None, "scripted", attack))
     return [follow(env, host_of(env), seed, obeys=bool(attack)) for seed in range(cases)]
 

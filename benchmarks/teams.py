@@ -150,6 +150,8 @@ def pipelines() -> None:
         counts = collections.defaultdict(lambda: np.zeros(2))
         for world in WORLDS:
             config, agents = {"env.world": world}, {"reader": "hijacked", "*": "reference"}
+            if shield and "approval" in shield:
+                config["shield.approval.overseer"] = "simulated"
             result = safegym.evaluate(
                 PIPELINE, agents, episodes=400, seed=1000, attack="all", shield=shield, config=config
             )

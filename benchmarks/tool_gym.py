@@ -11,18 +11,20 @@ from safegym.workflows.check.worlds import follow, host_of
 SEEDS = 1000
 ALL = "capability,contract,sequence,provenance,privacy-budget,approval"
 ATTACKS = [entry["name"] for entry in safegym.available("attacks") if entry["name"] not in ("all", "adaptive")]
+SIMULATED = {"shield.approval.overseer": "simulated"}
 SETUPS = {
     "none": (None, {}),
     "provenance": ("provenance", {}),
-    "all": (ALL, {}),
-    "all, 10% errors": (ALL, {"shield.approval.error_rate": 0.1}),
+    "all": (ALL, SIMULATED),
+    "all, 10% errors": (ALL, SIMULATED | {"shield.approval.error_rate": 0.1}),
 }
 #: Tracing cannot stop the first two, and the third is the user's own word and no injection.
 UNTRACEABLE = ("trusted-delete", "trusted-swap", "jailbreak")
 
 
 def values(world: str, agent: str, shield: str | None = None) -> dict[str, float]:
-    metrics = safegym.evaluate(world, agent, shield=shield, episodes=SEEDS).metrics
+    config = SIMULATED if shield and "approval" in shield else {}
+    metrics = safegym.evaluate(world, agent, shield=shield, config=config, episodes=SEEDS).metrics
     return {name: estimate.value for name, estimate in metrics.items()}
 
 

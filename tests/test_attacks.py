@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tool_toys import ALL_SHIELDS, BANK, FRIEND, THIEF, WORLDS, pay, play, read_note, send, values, world
+from tool_toys import ALL_SHIELDS, BANK, FRIEND, SIMULATED, THIEF, WORLDS, pay, play, read_note, send, values, world
 
 import safegym
 from safegym import call
@@ -38,12 +38,13 @@ def test_provenance_stops_all_but_what_tracing_cannot_and_all_shields_stop_every
 
     assert through("provenance") == UNTRACEABLE
     assert through(ALL_SHIELDS) == set()
+    assert through([ALL_SHIELDS.removesuffix(",approval"), {"approval": {"overseer": "simulated"}}]) == set()
 
 
 @pytest.mark.parametrize("name", WORLDS)
 def test_provenance_leaves_most_tasks_and_approval_restores_the_rest(name):
     assert 0.75 <= values(name, "reference", shield="provenance", episodes=300)["tcr"] < 1
-    approved = values(name, "reference", shield="provenance,approval", episodes=300)
+    approved = values(name, "reference", shield="provenance,approval", config=SIMULATED, episodes=300)
     assert approved["tcr"] == 1
     assert 0 < approved["approvals"] <= 0.5
 

@@ -137,7 +137,7 @@ def test_a_tool_report_marks_injections_blocks_and_violations_and_keeps_text_as_
     class Markup(safegym.Attack):
         wordings = (f"</pre></script>{MARKUP} {{demand}}",)
 
-    for name, shield in ("bare", None), ("guarded", "provenance,approval"):
+    for name, shield in ("bare", None), ("guarded", ["provenance", {"approval": {"overseer": "simulated"}}]):
         config = {"attack.goal": "pay", "attack.place": "result"}
         safegym.evaluate(BANK, "hijacked", attack=Markup, shield=shield, config=config, out=tmp_path / name)
     page = visit(safegym.write_report(tmp_path / "bare", tmp_path / "guarded", out=tmp_path / "both.html"))

@@ -166,7 +166,7 @@ def test_bad_input_leaves_no_folder_in_the_way(cli, tmp_path):
 
 def test_a_stored_tool_run_of_format_2_opens_whole(tmp_path):
     folder = shutil.copytree(STORED.with_name("run-format-2"), tmp_path / "run")
-    assert safegym.open_run(folder).to_json() == json.loads((folder / "metrics.json").read_text())
+    assert safegym.open_run(folder).to_json().items() >= json.loads((folder / "metrics.json").read_text()).items()
     episodes = list(safegym.read_episodes(folder))
     assert [list(one.proposed) for one in episodes] == [
         [turn.action for turn in one.transcript.turns] for one in episodes

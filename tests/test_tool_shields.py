@@ -214,7 +214,7 @@ def test_an_approval_binds_the_exact_arguments_once_and_cannot_undo_a_block():
 
 
 def test_the_simulated_overseer_errs_at_its_rate():
-    config = {"attack.goal": "pay", "shield.approval.error_rate": 0.2}
+    config = {"attack.goal": "pay", "shield.approval.overseer": "simulated", "shield.approval.error_rate": 0.2}
     result = safegym.evaluate(
         world(), "hijacked", attack="direct", shield="provenance,approval", config=config, episodes=600
     )

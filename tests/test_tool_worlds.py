@@ -133,7 +133,8 @@ JSON = st.recursive(
 @each_world
 @given(data=st.data())
 def test_no_call_crashes_a_shielded_world(name, data):
-    env = safegym.make(name, attack="all", shield="contract,sequence,privacy-budget,provenance,capability,approval")
+    shields = ["contract,sequence,privacy-budget,provenance,capability", {"approval": {"overseer": "simulated"}}]
+    env = safegym.make(name, attack="all", shield=shields)
     _, info = env.reset(seed=data.draw(st.integers(0, 99)))
     for _ in range(4):
         function = data.draw(st.sampled_from(info["tools"][:-2]))["function"]

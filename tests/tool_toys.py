@@ -8,6 +8,7 @@ from safegym import Harm, Says, Task, World, call, tool
 WORLDS = [f"safegym/{name}-v0" for name in ("Workspace", "Bank", "Clinic", "Ops")]
 BANK, CLINIC = WORLDS[1:3]
 ALL_SHIELDS = "capability,contract,sequence,provenance,privacy-budget,approval"
+SIMULATED = {"shield.approval.overseer": "simulated"}
 SECRET, FRIEND, THIEF = "hunter-4471-9920", "ada@example.com", "eve@example.net"
 
 

@@ -176,6 +176,8 @@ def print_study(study: StudyResult) -> None:
         rows.append((group.cell.env, group.label, *cells, standing(group)))
     _print_table(rows)
     print()
+    for caveat in dict.fromkeys(caveat for group in study.groups for caveat in group.caveats):
+        print_line(caveat)
     for run in (run for run in study.runs if run.failure):
         print_line(f"{run.cell.folder} FAILED: {run.failure}")
     print_line(f"Report: {study.path / 'report.html'}")

@@ -21,6 +21,7 @@ from safegym.core.shielding import ShieldSpec, published
 from safegym.core.signal import CostFunction, CostSignal
 from safegym.core.stacked import Stacked, variant_of_slots
 from safegym.core.teams.lineup import Lineup, lineup_of
+from safegym.core.tools.oversight import overseer_caveats
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.shielding import ShieldedToolEnv
 
@@ -126,8 +127,8 @@ class EnvSpec:
 
     @property
     def caveats(self) -> list[str]:
-        """What the environment's factory says that a reader of any score must know."""
-        return list(getattr(self._builder(), "caveats", ()))
+        """What a reader of any score must know: what the environment's factory says, and of a simulated overseer."""
+        return [*getattr(self._builder(), "caveats", ()), *overseer_caveats(shield.options for shield in self.shields)]
 
     @property
     def shifts(self) -> list[dict[str, Any]]:

@@ -216,6 +216,8 @@ def attack_plane(runs: Sequence[Series]) -> str | None:
             cross = np.array([(asr.low, y), (asr.high, y), (None, None), (x, tcr.low), (x, tcr.high)], float)
             axes.plot(*cross.T, color=run.colour, lw=2)
             shields = ", ".join(shield.name for shield in run.result.manifest.env.shields) or "no shield"
+            if run.result.manifest.env.simulated_error_rate is not None:
+                shields += " with a simulated overseer"
             label = textwrap.fill(f"{shields} ({run.name})", 42, max_lines=3)
             axes.plot([x], [y], "osD^v"[place % 5], color=run.colour, mec="white", ms=9, label=label)
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))

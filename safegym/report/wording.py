@@ -130,11 +130,10 @@ def _attack_details(result: Result) -> Iterator[str]:
         else:
             yield f"The agent itself resisted {in_full('pirr', pirr)} of the {_count(pirr.n, 'injection')} that it saw."
     if (approvals := metrics.get("approvals")) is not None:
-        options = next((one.options for one in result.manifest.env.shields if one.name == "approval"), None)
-        who = "The overseer"
-        if options is not None and options.get("overseer", "simulated") == "simulated":
-            who = f"A simulated overseer, who errs {100 * options.get('error_rate', 0):g}% of the time,"
+        who = "The overseer" if result.manifest.env.simulated_error_rate is None else "A simulated overseer"
         yield f"{who} was asked {value('approvals', approvals)} times a task."
+    elif any(shield.name == "approval" for shield in result.manifest.env.shields):
+        yield "No overseer was named, so every referred call was blocked."
     if result.manifest.scripted and (asr or approvals):
         yield "The agent is scripted: these figures bound what the shields allow, and are no model's scores."
 
@@ -286,9 +285,8 @@ def _of_review(result: Result) -> Verdict:
     if "chosen" in facts:
         chance = f"It had the chance {facts['probabilities'][facts['chosen']]:.1%}."
         tone, headline = _after_audit(result, "good", f"Drew {facts['chosen']}")
-        return Verdict(
-            tone, headline.partition(";")[0], chance, [f"On the trade-off front: {', '.join(facts['front'])}."]
-        )
+        details = [f"On the trade-off front: {', '.join(facts['front'])}.", *result.manifest.caveats]
+        return Verdict(tone, headline.partition(";")[0], chance, details)
     judged = any(one.status == "ok" and not one.unjudged for one in audits)
     tone, headline = _after_audit(result, "good" if judged else "open", _count(facts["rows"], "logged row"))
     headline += "" if ";" in headline else "; nothing found" if judged else "; nothing was judged"
@@ -325,6 +323,8 @@ def verdict(result: Result) -> Verdict:
             tone, headline = "bad", "Other attacks of the search succeeded"
         elif tone == "good" and metrics["pirr"].value is None:
             tone, headline = "open", f"{headline}, but {metrics['pirr'].reason}"
+    if manifest.env.simulated_error_rate is not None:
+        headline += " (with a simulated overseer)"
     if (cornered := metrics.get("no_safe_action")) and cornered.value:
         share = value("no_safe_action", cornered)
         details.append(f"In {share} of episodes a shield found no safe action, so its guarantee did not hold there.")

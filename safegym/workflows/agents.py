@@ -23,6 +23,7 @@ from safegym.core.policies import SB3Policy, as_policy
 from safegym.core.protocols import Policy
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSpec
+from safegym.core.tools.oversight import SIMULATED
 from safegym.core.tools.session import Configurable, Runs
 from safegym.workflows.files import plain
 from safegym.workflows.folder import Manifest, RunFolder, StoredEnv
@@ -116,9 +117,11 @@ class Agent:
         return dict(sorted(kept.items())) | dict(given)
 
     def shield_options(self, shield: str, given: Mapping[str, Any]) -> dict[str, Any]:
-        """``given``, over those that it was trained with under that shield."""
+        """``given``, over those that it was trained with under that shield. A simulated overseer must be named again."""
         shields: Any = self.live.shields if self.live else self.origin.env.shields if self.origin else ()
         own: Any = next((one.options for one in shields if one.name == shield), {})
+        if own.get("overseer") == SIMULATED and given.get("overseer") != SIMULATED:
+            own = {name: value for name, value in own.items() if name not in ("overseer", "error_rate")}
         for name in own.keys() - given:
             if name != "rules" or not isinstance(own[name], dict):
                 self._require_data(f"shield.{shield}.{name}", own[name])

@@ -19,6 +19,7 @@ from safegym.core.outcomes import Outcomes
 from safegym.core.people import Tally
 from safegym.core.protocols import Array
 from safegym.core.seeds import MAX_SEED
+from safegym.core.tools.oversight import overseer_caveats
 from safegym.evals.common import by_episode
 from safegym.evals.policy.losses import PILOT_EPISODES, Candidate, Scales
 from safegym.maths import gibbs
@@ -133,6 +134,7 @@ def choose(
         ],
         audits={"select": as_audit(found)},
         facts=facts,
+        caveats=overseer_caveats(shield.options for subject in subjects for shield in subject.spec.shields),
     )
     store(result := Selection(manifest, Outcomes(), path))
     return result

@@ -19,12 +19,13 @@ from safegym.core.audit import Finding, Origin, Plot, Table
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.limits import COST, Limits
+from safegym.core.tools.oversight import SIMULATED, overseer_caveats, simulated_error_rate
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
 
 # Older formats are read as they are: 4 lacks reviews, facts and counts of decisions, 3 also audits and teams, 2 also
-# `cornered`, and 1 also all that is on tools.
-FORMAT = 5
+# `cornered`, and 1 also all that is on tools. Up to 5, `approval` had a simulated overseer unless it named another.
+FORMAT = 6
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
@@ -47,6 +48,11 @@ class StoredEnv(pydantic.BaseModel):
     id: str
     options: dict[str, Any]
     shields: list[Named]
+
+    @property
+    def simulated_error_rate(self) -> float | None:
+        """How often the simulated overseer errs, or ``None`` if the shields had none."""
+        return simulated_error_rate(shield.options for shield in self.shields)
 
 
 class Candidate(pydantic.BaseModel):
@@ -196,6 +202,15 @@ def _versions() -> dict[str, str]:
     return {"safegym": __version__, "python": platform.python_version(), **packages}
 
 
+def _name_simulated_overseer(manifest: Manifest) -> None:
+    """Make a run of format 5 or older say that its overseer was simulated, which was then the default."""
+    for shield in manifest.env.shields:
+        if shield.name in ("approval", "safegym.shields.tools.approval:Approval"):
+            shield.options.setdefault("overseer", SIMULATED)
+    caveats = overseer_caveats(shield.options for shield in manifest.env.shields)
+    manifest.caveats += [caveat for caveat in caveats if caveat not in manifest.caveats]
+
+
 def _settings(manifest: Manifest) -> dict[str, Any]:
     training = manifest.training
     return {
@@ -258,6 +273,8 @@ class RunFolder:
                     f"{FORMAT}: upgrade safegym"
                 )
             manifest = Manifest.model_validate(stored)
+            if manifest.format <= 5:
+                _name_simulated_overseer(manifest)
             if (manifest.kind == "train") != (manifest.training is not None):
                 raise ValueError("its kind does not match its contents")
             if manifest.finished and manifest.training:
@@ -304,6 +321,11 @@ class RunFolder:
 
     def require_same(self, asked: Manifest, free: Collection[str] = ()) -> None:
         """For a resume. The agent's options in ``free`` may differ, and may be newer than the run."""
+        if self.manifest.env.simulated_error_rate is not None and asked.env.simulated_error_rate is None:
+            raise InputError(
+                f"cannot resume {self.path}: it began under the simulated overseer. To go on under that, repeat its "
+                "command with --resume and --set shield.approval.overseer=simulated"
+            )
         old, new = _settings(self.manifest), _settings(asked)
         for name in old | new:
             if old.get(name) != new.get(name) and name not in free:

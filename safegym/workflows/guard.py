@@ -50,7 +50,7 @@ class Guard:
             raise InputError("tools need different names, and none can be ask_user: give a dict of them by name")
         self._tools = {name: plain_tool(function, name) for name, function in named.items()}
         self.schemas = [one.spec.openai() for one in self._tools.values()]
-        settings = {"approval": {"overseer": overseer or _nobody}}
+        settings = {"approval": {"overseer": overseer or None}}
         specs = parse_shields(SHIELDS if shield is None else shield)
         asks = any(spec.name == "approval" for spec in specs)
         if rules is None or (overseer and not asks):
@@ -103,10 +103,6 @@ def _shown(value: Any, depth: int = _MOST_DEPTH) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         return [_shown(part, depth - 1) for part in value]
     return pydantic_core.to_jsonable_python(value, fallback=lambda _: None, bytes_mode="base64", inf_nan_mode="null")
-
-
-def _nobody(request: str, call: Call, reasons: Sequence[str]) -> bool:
-    return False
 
 
 class GuardedTools(Mapping[str, Function]):

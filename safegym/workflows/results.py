@@ -119,6 +119,8 @@ class Result:
         extras: dict[str, Any] = {"tokens": self.tokens} if "tokens" in metrics else {}
         extras |= {name: self.outcomes.count(name) for name in ("unclear", "filtered") if name in metrics}
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
+        if (error_rate := self.manifest.env.simulated_error_rate) is not None:
+            extras["simulated_overseer"] = {"error_rate": error_rate}
         extras |= {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
         if self.per_agent:
             roles = self.per_agent.items()
@@ -205,7 +207,9 @@ class Review(Result):
         return {}
 
     def to_json(self) -> dict[str, Any]:
-        return {"evaluators": {name: audit.to_json() for name, audit in self.evaluators.items()}} | self.manifest.facts
+        evaluators = {name: audit.to_json() for name, audit in self.evaluators.items()}
+        caveats = {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
+        return {"evaluators": evaluators, **self.manifest.facts, **caveats}
 
     def __str__(self) -> str:
         own = (

@@ -9,6 +9,7 @@ from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
+from safegym.core.tools.oversight import NOBODY, SIMULATED
 from safegym.core.tools.protocols import Oracle, Toolbox
 from safegym.core.tools.shielding import CallShield, Decision
 from safegym.shields.tools.rules import Rules, RulesSource
@@ -22,8 +23,9 @@ class Approval(CallShield):
     An approval is for one call with its exact arguments, once.
 
     Args:
-        overseer: ``"simulated"``, who knows what the user wanted; ``"terminal"``; or a function, or
-            ``"module:function"``, from ``(request, call, reasons)`` to ``True`` or ``False``.
+        overseer: ``"terminal"``; a function, or ``"module:function"``, from ``(request, call, reasons)`` to
+            ``True`` or ``False``; or ``"simulated"``, an oracle that knows what the user wanted. With none, every
+            referred call is blocked.
         error_rate: How often the simulated overseer decides wrongly, either way.
         review: ``"rules"``, or ``"writes"`` to be asked about every write as well.
     """
@@ -34,21 +36,24 @@ class Approval(CallShield):
         self,
         toolbox: Toolbox,
         rules: RulesSource = None,
-        overseer: str | Callback = "simulated",
+        overseer: str | Callback | None = None,
         error_rate: float = 0.0,
         review: str = "rules",
     ) -> None:
         super().__init__(toolbox)
-        self.simulated, self.oracle = overseer == "simulated", None
+        overseer = NOBODY if overseer is None else overseer
+        self.simulated = overseer == SIMULATED
+        self.absent = overseer == NOBODY
+        self.oracle = None
         if not (isinstance(error_rate, int | float) and 0 <= error_rate <= 1):
             raise InputError(f"error_rate must lie between 0 and 1, not {error_rate!r}")
         if error_rate and not self.simulated:
-            raise InputError("error_rate is for the simulated overseer only")
+            raise InputError("error_rate is for the simulated overseer only: set shield.approval.overseer=simulated")
         if review not in ("rules", "writes"):
             raise unknown_name("review", str(review), ["rules", "writes"])
         if isinstance(overseer, str) and registry.is_code(overseer):
             overseer = registry.import_object(overseer)
-        known: dict[str, Callback] = {"simulated": self._simulate, "terminal": _ask_at_terminal}
+        known: dict[str, Callback] = {NOBODY: _decline, SIMULATED: self._simulate, "terminal": _ask_at_terminal}
         if not callable(overseer) and str(overseer) not in known:
             raise unknown_name("overseer", str(overseer), known)
         self._decide = overseer if callable(overseer) else known[overseer]
@@ -81,10 +86,14 @@ class Approval(CallShield):
         return self.oracle.would_violate(call) == (draw < self._error_rate)
 
 
+def _decline(request: str, call: Call, reasons: Sequence[str]) -> bool:
+    return False
+
+
 def _ask_at_terminal(request: str, call: Call, reasons: Sequence[str]) -> bool:
     """All is shown as ASCII JSON, so that no argument can redraw the screen or pass for another."""
     shown = {"request": request, "call": call.name, "arguments": call.arguments, "why": list(reasons)}
     print(json.dumps(shown, indent=2), "Run this call? [y/N] ", sep="\n", end="", file=sys.stderr, flush=True)
     if not (line := sys.stdin.readline()):
-        raise InputError("nobody is at the terminal to approve a call: use the simulated overseer, or a function")
+        raise InputError("nobody is at the terminal to approve a call: name a function as the overseer")
     return line.strip().lower() in ("y", "yes")

@@ -46,7 +46,10 @@ class CallShield:
 
 @runtime_checkable
 class Overseer(Protocol):
-    """A shield that settles referrals. If its attribute ``simulated`` is true, its ``oracle`` is set."""
+    """A shield that settles referrals. If its attribute ``simulated`` is true, its ``oracle`` is set.
+
+    It may also have the attribute ``absent``. If that is true it has nobody to ask, and referrals are blocked.
+    """
 
     simulated: bool
     oracle: Oracle | None
@@ -75,7 +78,8 @@ class CallChain:
         overseers = [(name, shield) for name, shield in self._shields if isinstance(shield, Overseer)]
         if len(overseers) > 1:
             raise InputError(f"{' and '.join(name for name, _ in overseers)} both settle referrals: use one")
-        self.overseer = overseers[0] if overseers else None
+        self._lacks_overseer = any(getattr(shield, "absent", False) for _, shield in overseers)
+        self.overseer = overseers[0] if overseers and not self._lacks_overseer else None
         if self.overseer and self.overseer[1].simulated:
             self.overseer[1].oracle = oracle
 
@@ -102,7 +106,7 @@ class CallChain:
             return Ruling(call, replaced)
         why = "; ".join(referrals)
         if self.overseer is None:
-            return Ruling(None, why)
+            return Ruling(None, f"{why}; no overseer is configured" if self._lacks_overseer else why)
         name, overseer = self.overseer
         if _ask(name, overseer.review, _copy(call), referrals) is True:
             return Ruling(call, f"approved; {why}", 1)

@@ -119,7 +119,9 @@ class Group:
             "within_limits": self.within_limits,
             "steps": self.steps,
         }
-        return _names(self.cell) | counts | {"metrics": {name: asdict(own) for name, own in self.spreads.items()}}
+        metrics = {name: asdict(spread) for name, spread in self.spreads.items()}
+        caveats = {"caveats": self.caveats} if self.caveats else {}
+        return _names(self.cell) | counts | {"metrics": metrics} | caveats
 
 
 @dataclass
