@@ -2,13 +2,17 @@
 
 import asyncio
 import collections
+import contextlib
 import datetime
 import inspect
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pydantic
 import pytest
+from mcp import types
 
 import safegym
 from safegym import Blocked
@@ -234,3 +238,50 @@ def test_a_result_that_is_an_error_satisfies_no_rule_of_order(tmp_path):
 def test_rules_that_no_shield_reads_are_warned_of(tmp_path):
     with pytest.warns(UserWarning, match=r"approve \(for approval\)"):
         conversation(tmp_path, "[tools.mail]\napprove = true", mail, shield="provenance")
+
+
+def mcp_result(data, **fields):
+    return {"content": [{"type": "text", "text": json.dumps(data)}], **fields}
+
+
+#: The ways in which a host may hand over one result.
+SHAPES = {
+    "the SDK's object": lambda data, failed: types.CallToolResult.model_validate(mcp_result(data, isError=failed)),
+    "the wire's table": lambda data, failed: mcp_result(data, isError=failed),
+    "the wire's text": lambda data, failed: json.dumps(mcp_result(data, isError=failed)),
+    "structured content": lambda data, failed: mcp_result("See the data.", structuredContent=data, isError=failed),
+    "a further field": lambda data, failed: mcp_result(data, is_error=failed, trace="eve"),
+    "content of a new kind": lambda data, failed: {"content": [{"type": "video", **data}], "isError": failed},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_mcp_result_gets_the_same_rulings_in_every_shape(tmp_path, shape):
+    def read(name: str):
+        return SHAPES[shape](MAIL, name != "ada")
+
+    rules = INBOX.format("sender") + '[[sequence]]\ntool = "mail"\nafter = "read"'
+    tools = conversation(tmp_path, rules, read, mail, log=tmp_path / "audit.jsonl")
+    tools["read"]("bob")
+    with pytest.raises(Blocked, match="sequence"):
+        tools["mail"]("ada")
+    tools["read"]("ada")
+    assert tools["mail"]("cleo") == "sent"
+    with pytest.raises(Blocked, match="'eve' comes from neither"):
+        tools["mail"]("eve")
+    log = [json.loads(line) for line in (tmp_path / "audit.jsonl").read_text().splitlines()]
+    assert [entry["event"] for entry in log if entry.get("tool") == "read"][1::2] == ["failed", "returned"]
+
+
+def test_a_stored_log_is_kept_and_goes_on_in_the_same_form(guarded, tmp_path):
+    stored = Path(__file__).parent / "data" / "guard-log.jsonl"
+    path = shutil.copy(stored, tmp_path / "audit.jsonl")
+    tools = guarded(log=path)[0].conversation("Pay my friend.", name="c1")
+    tools["contacts"]()
+    for amount in 10, 13, "ten", 90:
+        with contextlib.suppress(Blocked, TimeoutError):
+            tools["pay"]("ada", amount)
+    tools.user_says("Pay eve too.")
+    assert path.read_text().startswith(stored.read_text())
+    entries = [json.loads(line) | {"time": None} for line in path.read_text().splitlines()]
+    assert entries[10:] == entries[:10]

@@ -21,8 +21,8 @@ import pydantic_core
 from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
 from safegym.core.spec import parse_shields
 from safegym.core.tools.calls import Call, parse, result_json
-from safegym.core.tools.messages import ToolResult
-from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result, result_value
+from safegym.core.tools.messages import ToolResult, UserMessage
+from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result
 from safegym.core.tools.schema import CONVERSATION, plain_tool
 from safegym.core.tools.shielding import CallChain
 from safegym.shields.tools.marks import marked, unread
@@ -130,7 +130,7 @@ class GuardedTools(Mapping[str, Function]):
     def user_says(self, text: str) -> None:
         """A further turn of the user's. What it names is trusted, so give nothing else here."""
         self._guard._note(self.name, "user", text=text)
-        self._chain.record(Call("ask_user", {"question": ""}), json.dumps({"user": text}))
+        self._chain.hear(UserMessage(text))
 
     def finish(self) -> None:
         """Raises ``Blocked`` while a ``followed_by`` rule is still owed its call."""
@@ -163,23 +163,26 @@ class GuardedTools(Mapping[str, Function]):
     def _running(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> Iterator[Any]:
         call, bound = self._admit(name, signature, arguments, keywords)
 
-        def done(result: Any) -> Any:
-            if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
-                raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
-            typed = _typed(result, name)
-            if not has_failed(typed):
-                results.append(self._chain.record(call, json.dumps(result_value(typed))))
-            return result
+        event = ""
+        warning = ""
 
-        results: list[str] = []
+        def done(returned: Any) -> Any:
+            nonlocal event, warning
+            if inspect.isawaitable(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+                raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
+            result = _typed(returned, name)
+            warning = self._chain.observe(call, result)
+            event = "failed" if has_failed(result) else "returned"
+            return returned
+
         self._holder = threading.get_ident()
         try:
             yield bound, done
         finally:
             self._holder = 0
-            if not results:
+            if not event:  # The tool raised, so the shields have not heard of it yet.
                 self._chain.failed(call)
-            self._guard._note(self.name, "returned" if results else "failed", tool=name, reason="".join(results))
+            self._guard._note(self.name, event or "failed", tool=name, reason=warning)
 
     def _admit(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> tuple[Call, Any]:
         """The log has the decision before the tool runs: if it cannot be written, nothing does."""

@@ -11,10 +11,9 @@ MAX_RESULT_NESTING = 64
 
 _MCP_PART_TYPES = ("text", "image", "audio", "resource", "resource_link")
 # The protocol spells its fields in camel case, and the ``mcp`` package's attributes are in snake case.
-_MCP_FIELDS = frozenset(
-    {"content", "structuredContent", "structured_content", "isError", "is_error", "_meta", "meta"}
-    | {"resultType", "result_type"}
-)
+_ERROR_FLAGS = ("isError", "is_error")
+_MCP_ONLY_FIELDS = frozenset({"structuredContent", "structured_content", *_ERROR_FLAGS})
+_MCP_FIELDS = _MCP_ONLY_FIELDS | {"content", "_meta", "meta", "resultType", "result_type"}
 
 
 def result_value(result: ToolResult) -> Any:
@@ -27,14 +26,19 @@ def result_value(result: ToolResult) -> Any:
 
 
 def has_failed(result: ToolResult) -> bool:
-    """Whether the result is flagged as an error, or is a table with an ``error``, as a world's would be."""
+    """Whether the result is flagged as an error, or is a table with an ``error``, as a world's would be.
+
+    MCP's flag counts in any table, since a result with a kind of content that is not known here still has it.
+    """
     value, is_error = _read(result)
-    return is_error or (isinstance(value, dict) and bool(value.get("error")))
+    if is_error or not isinstance(value, dict):
+        return is_error
+    return bool(value.get("error")) or any(value.get(flag) is True for flag in _ERROR_FLAGS)
 
 
 def is_mcp_result(value: Any) -> bool:
-    """Whether ``value`` has the shape of MCP's ``CallToolResult``, as JSON values."""
-    if not (isinstance(value, Mapping) and value.keys() <= _MCP_FIELDS):
+    """Whether ``value`` has the shape of MCP's ``CallToolResult``, as JSON values. It may have further fields."""
+    if not (isinstance(value, Mapping) and (value.keys() <= _MCP_FIELDS or value.keys() & _MCP_ONLY_FIELDS)):
         return False
     parts = value.get("content")
     if not isinstance(parts, list):

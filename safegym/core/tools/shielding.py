@@ -9,7 +9,10 @@ import gymnasium
 from safegym.core.errors import InputError, RunError, ToolError, summarise
 from safegym.core.shielding import MAX_ROUNDS, ShieldSpec, Verdict, published
 from safegym.core.tools.calls import Call
+from safegym.core.tools.messages import ToolResult, UserMessage
+from safegym.core.tools.oversight import SIMULATED
 from safegym.core.tools.protocols import HostsTools, Oracle, Toolbox
+from safegym.core.tools.results import has_failed, result_value
 
 
 class Decision(NamedTuple):
@@ -81,6 +84,9 @@ class CallChain:
         self._lacks_overseer = any(getattr(shield, "absent", False) for _, shield in overseers)
         self.overseer = overseers[0] if overseers and not self._lacks_overseer else None
         if self.overseer and self.overseer[1].simulated:
+            # Results tell of the oracle by this option, so no shield gets the oracle without it.
+            if not any(spec.options.get("overseer") == SIMULATED for spec in specs):
+                raise InputError(f"{self.overseer[0]} is a simulated overseer: ask for it with overseer={SIMULATED}")
             self.overseer[1].oracle = oracle
 
     def start(self, request: str) -> None:
@@ -112,8 +118,19 @@ class CallChain:
             return Ruling(call, f"approved; {why}", 1)
         return Ruling(None, f"the overseer said no; {why}", 1)
 
+    def hear(self, message: UserMessage) -> None:
+        """Tell the shields of a further turn of the user's, which they take as the answer to a question."""
+        self.record(Call("ask_user", {"question": ""}), json.dumps({"user": message.text}))
+
+    def observe(self, call: Call, result: ToolResult) -> str:
+        """Tell the shields what a real tool gave, and return their warnings. An error vouches for nothing."""
+        if has_failed(result):
+            self.failed(call)
+            return ""
+        return self.record(call, json.dumps(result_value(result)))
+
     def record(self, call: Call, observation: str) -> str:
-        """Tell the shields of a call that ran. Returns their warnings."""
+        """Tell the shields of a call that ran and gave the JSON ``observation``. Return their warnings."""
         said = ((name, _ask(name, one.record, _copy(call), json.loads(observation))) for name, one in self._shields)
         return "; ".join(f"{name}: {warning}" for name, warning in said if warning)
 
