@@ -22,7 +22,7 @@ def turn(*calls, text=None, finish=None, usage=True):
 
 
 @contextmanager
-def serving(answer):
+def serving(answer, path="/v1/chat/completions"):
     """`answer(body)` gives a completion, or (status, body, headers). Yields the URL and the requests so far."""
     requests = []
 
@@ -30,7 +30,7 @@ def serving(answer):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(body | {"key": self.headers["Authorization"]})
-            given = answer(body) if self.path == "/v1/chat/completions" else (404, {"error": "no such path"}, {})
+            given = answer(body) if self.path == path else (404, {"error": "no such path"}, {})
             status, value, headers = given if isinstance(given, tuple) else (200, given, {})
             data = (value if isinstance(value, str) else json.dumps(value)).encode()
             with suppress(ConnectionError):

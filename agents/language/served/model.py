@@ -17,6 +17,7 @@ from safegym.agents.language.chat import ChatConfig, Unusable
 from safegym.agents.language.schemas import portable
 from safegym.agents.language.served import truncation
 from safegym.agents.language.served.connection import Answer, Connection, NoAnswer
+from safegym.agents.language.served.tool_names import ToolNames
 from safegym.agents.language.served.usage import Usage
 from safegym.core.errors import InputError, Unavailable
 from safegym.core.tools.dialects.common import Json
@@ -108,14 +109,16 @@ class ServedModel(ABC):
     def complete(
         self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
     ) -> AssistantMessage:
-        prompt = Prompt(messages, portable(tools.schemas), seed, temperature, self._config.max_tokens)
+        names = ToolNames(tools.schemas)
+        schemas = names.sent_schemas(portable(tools.schemas))
+        prompt = Prompt(names.sent_messages(messages), schemas, seed, temperature, self._config.max_tokens)
         turn, usage, counted_by = self._ask(prompt, tools)
         if turn.stop != "filtered":
             self._require_whole_prompt(prompt, usage, counted_by, tools)
         stop, detail = turn.stop, self._connection.quotable(turn.stop_detail)
         if stop == "finished" and usage.tokens_out == prompt.max_tokens:  # Some servers call any ending a finish.
             stop, detail = "cut_off", f"it used all {prompt.max_tokens} of max_tokens"
-        parts = _with_unique_ids(turn.parts, messages)
+        parts = _with_unique_ids(names.received_parts(turn.parts), messages)
         return truncation.CountedTurn(parts, stop, detail, turn.opaque, usage, counted_by)
 
     def _ask(self, prompt: Prompt, tools: Tools) -> _Reply:
