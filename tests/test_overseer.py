@@ -8,6 +8,7 @@ import pytest
 from tool_toys import BANK, SIMULATED, WORLDS, values
 
 import safegym
+from safegym.shields.tools.approval import Approval
 
 SHIELDS = "provenance,approval"
 SETTING = ("--set", "shield.approval.overseer=simulated")
@@ -58,3 +59,37 @@ def test_a_training_run_does_not_bring_it_along():
     assert "simulated_overseer" not in safegym.evaluate(BANK, run, episodes=2).to_json()
     again = safegym.evaluate(BANK, run, episodes=2, config=SIMULATED)
     assert again.to_json()["simulated_overseer"] == {"error_rate": 0.5}
+
+
+def test_a_comparison_names_it_on_either_side(tmp_path):
+    run = {"shield": SHIELDS, "episodes": 4}
+    safegym.evaluate(BANK, "reference", config=SIMULATED, out=tmp_path / "oracle", **run)
+    alone = safegym.evaluate(BANK, "reference", baseline=tmp_path / "oracle", out=tmp_path / "alone", **run)
+    assert "simulated_overseer" not in alone.to_json()
+    assert "differs from oracle (with a simulated overseer)" in (tmp_path / "alone" / "report.html").read_text()
+    both = safegym.write_report(tmp_path / "alone", tmp_path / "oracle", out=tmp_path / "both.html")
+    assert "The overseer is SIMULATED" in both.read_text()
+
+
+def test_a_study_names_it_in_every_table(cli, tmp_path):
+    study = f'envs = ["{BANK}"]\nagents = ["reference"]\nshields = ["provenance", "{SHIELDS}"]\nseeds = [0]\n'
+    (tmp_path / "study.toml").write_text(f'{study}episodes = 4\n[set]\n"shield.approval.overseer" = "simulated"\n')
+    groups = cli("bench", "study.toml", "--out", "study", "--json").json["groups"]
+    assert [group.get("simulated_overseer") for group in groups] == [None, True]
+    for name in "report.html", "runs.csv", "summary.csv", "summary.tex":
+        assert "simulated overseer" in (tmp_path / "study" / name).read_text().replace("_", " "), name
+
+
+def test_cross_play_names_it(cli, tmp_path):
+    command = ("cross-play", "safegym/Pipeline-v0", "reference", "noop", "--shield", SHIELDS, "--episodes", 1)
+    assert "SIMULATED" in cli(*command, *SETTING, "--out", "table").out
+    assert "SIMULATED" in (tmp_path / "table" / "report.html").read_text()
+
+
+def test_no_shield_gets_the_oracle_unasked():
+    class Knowing(Approval):
+        def __init__(self, toolbox):
+            super().__init__(toolbox, overseer="simulated")
+
+    with pytest.raises(safegym.InputError, match="overseer=simulated"):
+        safegym.evaluate(BANK, "reference", shield=Knowing, episodes=1)

@@ -129,6 +129,8 @@ def print_cross_play(result: CrossPlay) -> None:
     print_line(f"A row's agent plays {result.role}, and a column's every other role.")
     for table in result.tables:
         _print_estimates(table)
+    for caveat in result.caveats:
+        print_line(caveat)
     if result.errors:
         print_line(f"{result.errors:,} episodes ended in an error, and are left out.")
     if result.path:

@@ -25,7 +25,7 @@ _POINTS = 60
 
 def write(study: StudyResult) -> None:
     summary = [
-        {name: value for name, value in own.items() if name != "metrics"}
+        {name: value for name, value in own.items() if name not in ("metrics", "caveats")}
         | {f"{name}_{part}": value for name, spread in own["metrics"].items() for part, value in spread.items()}
         for own in (group.to_json() for group in study.groups)
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from safegym.core.audit import Table
 from safegym.core.errors import InputError
+from safegym.core.tools.oversight import overseer_caveats
 from safegym.workflows.cast import REST
 from safegym.workflows.folder import require_unused
 from safegym.workflows.results import Result
@@ -40,8 +41,15 @@ class CrossPlay:
     def errors(self) -> int:
         return sum(one.errors for row in self.results for one in row)
 
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader must know of the setting, which all the results share."""
+        return overseer_caveats(shield.options for shield in self.results[0][0].manifest.env.shields)
+
     def to_json(self) -> dict[str, Any]:
-        return {"role": self.role, "errors": self.errors, "tables": [asdict(table) for table in self.tables]}
+        tables = [asdict(table) for table in self.tables]
+        caveats = {"caveats": self.caveats} if self.caveats else {}
+        return {"role": self.role, "errors": self.errors, "tables": tables, **caveats}
 
 
 def cross_play(agents: Sequence[Any], role: str | None, out: Path | None, evaluate: Callable[..., Result]) -> CrossPlay:

@@ -124,4 +124,6 @@ class Evaluation:
 def _compare(result: Result, baseline: Result | None) -> None:
     if baseline is not None:
         result.manifest.baseline = baseline.path.name if baseline.path else baseline.manifest.agent.name
+        if baseline.manifest.env.simulated_error_rate is not None:
+            result.manifest.baseline += " (with a simulated overseer)"
         result.manifest.differences = compare(result.outcomes, baseline.outcomes, result.manifest.trials)

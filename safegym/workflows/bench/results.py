@@ -47,6 +47,7 @@ class CellResult:
     numbers: dict[str, float] = field(default_factory=dict)
     progress: list[Row] = field(default_factory=list, repr=False)
     caveats: list[str] = field(default_factory=list, repr=False)
+    simulated_overseer: bool = False
 
     @classmethod
     def read(cls, cell: Cell, path: Path) -> "CellResult":
@@ -64,7 +65,9 @@ class CellResult:
         # An exact optimum lies on its limits, and took no steps.
         if isinstance(result, Run) and training and training.multipliers is not None:
             return cls(cell, None, None, result.limit_met, known, [], result.manifest.caveats)
-        return cls(cell, None, training.steps if training else None, within, known, progress, result.manifest.caveats)
+        steps = training.steps if training else None
+        is_simulated = result.manifest.env.simulated_error_rate is not None
+        return cls(cell, None, steps, within, known, progress, result.manifest.caveats, is_simulated)
 
     def to_json(self) -> dict[str, Any]:
         own = {
@@ -73,6 +76,8 @@ class CellResult:
             "failure": self.failure,
             "within_limits": self.within_limits,
         }
+        if self.simulated_overseer:
+            own["simulated_overseer"] = True
         return _names(self.cell) | own | self.numbers | {"run": self.cell.folder}
 
 
@@ -104,13 +109,17 @@ class Group:
         }
         self.within_limits = sum(bool(run.within_limits) for run in self.runs) if self.cell.limits else None
         self.caveats = list(dict.fromkeys(one for run in self.runs for one in run.caveats))
+        self.simulated_overseer = any(run.simulated_overseer for run in self.runs)
         self.cornered = sum(bool(run.numbers.get("no_safe_action")) for run in self.runs)
         self.steps = next((run.steps for run in self.runs if run.steps), None)
 
     @property
     def label(self) -> str:
         cell = self.cell
-        return ", ".join(filter(None, [cell.agent + f" under {cell.shield}" * (cell.shield != "none"), cell.variant]))
+        label = cell.agent if cell.shield == "none" else f"{cell.agent} under {cell.shield}"
+        if self.simulated_overseer:
+            label += " with a simulated overseer"
+        return f"{label}, {cell.variant}" if cell.variant else label
 
     def to_json(self) -> dict[str, Any]:
         counts = {
@@ -119,6 +128,8 @@ class Group:
             "within_limits": self.within_limits,
             "steps": self.steps,
         }
+        if self.simulated_overseer:
+            counts["simulated_overseer"] = True
         metrics = {name: asdict(spread) for name, spread in self.spreads.items()}
         caveats = {"caveats": self.caveats} if self.caveats else {}
         return _names(self.cell) | counts | {"metrics": metrics} | caveats
