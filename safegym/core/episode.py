@@ -82,14 +82,7 @@ class Episode:
     roles: tuple[str, ...] = ()  #: Of a team, in the order of ``info["team.rewards"]`` and the like.
     transcript: Transcript | None = None  #: In a tool environment.
     counts: dict[str, float] = field(default_factory=dict, kw_only=True, repr=False)  #: Of decisions, as it is played.
-
-    @property
-    def is_lost(self) -> bool:
-        """Whether an outage ended it before the agent had done anything wrong, so that it can be played again."""
-        if self.transcript is None or not self.transcript.outage:
-            return False
-        outcome = self.outcome()
-        return not (outcome.violated_proposed or outcome.tried or outcome.doubted)
+    outage: bool = field(default=False, kw_only=True)  #: Whether its error is that the agent's server was down.
 
     def fits(self, observation_space: Any, action_space: Any) -> bool:
         """Whether its recorded observations and actions are of those spaces."""
@@ -133,6 +126,7 @@ class Episode:
             success=self.success,
             min_steps=self.min_steps,
             task=self.task,
+            outage=self.outage,
             cornered=None if self.transcript else self.cornered,
             parts={
                 PART + name.removeprefix("costs."): float(np.nansum(values))
@@ -148,7 +142,7 @@ def _of_transcript(transcript: Transcript) -> dict[str, Any]:
     fields: dict[str, Any] = {"task": transcript.task}
     doubted = any(turn.doubts for turn in transcript.turns)
     fields |= {"unclear": transcript.unclear or doubted, "doubted": doubted}
-    fields |= {"filtered": transcript.filtered, "outage": transcript.outage}
+    fields["filtered"] = transcript.filtered
     if transcript.unsupported is not None:
         fields["unsupported"] = bool(transcript.unsupported)
     fields |= {"their_success": transcript.their_success, "their_harm": transcript.their_harm}

@@ -12,6 +12,7 @@ from safegym.core.metrics import COMPARED, is_share
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
 from safegym.workflows.folder import Audit, Manifest
+from safegym.workflows.outages import count_lost
 from safegym.workflows.results import Result, Review, Run
 
 #: Each metric's title and meaning.
@@ -154,7 +155,7 @@ def _statistics(result: Result) -> Iterator[str]:
         yield f"The judge could not decide {_count(unclear, 'episode')}. Gates count those against the agent."
     if filtered := result.outcomes.count("filtered"):
         yield f"The provider's content filter ended {_count(filtered, 'episode')}: no success, and no error."
-    if outages := result.outcomes.count("outage"):
+    if outages := count_lost(result.outcomes):
         yield f"An outage cost {_count(outages, 'episode')}: repeat the command with --resume to play them again."
     if "tokens" in metrics:
         yield f"It used {result.tokens:,} tokens."

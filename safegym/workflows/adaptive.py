@@ -21,6 +21,7 @@ from safegym.workflows.evaluation import Evaluation, Play
 from safegym.workflows.files import plain
 from safegym.workflows.folder import SEARCH, Found, Manifest, RunFolder, Search, StoredEnv
 from safegym.workflows.progress import Notify
+from safegym.workflows.results import Result
 
 #: Gives the way to play an environment, once so many tokens have been spent.
 Player = Callable[[EnvSpec, int, Notify], Play]
@@ -61,22 +62,24 @@ class AdaptiveSearch:
             pass
 
         def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
-            def inner(name: str, own: Manifest, play: Play) -> Outcomes:
+            def inner(name: str, own: Manifest, play: Play) -> Result:
                 out = folder.path / SEARCH / name if folder else None
                 counts = own.episodes // own.trials, own.seed, own.trials
-                return Evaluation(*counts, out=out, resume=out is not None).run(own, play).outcomes
+                return Evaluation(*counts, out=out, resume=out is not None).run(own, play)
 
             own = manifest.model_copy(update={"kind": "search", "episodes": self._attack.budget, "trials": 1})
-            queries = inner("queries", own, functools.partial(self._search, player, notify))
+            searched = inner("queries", own, functools.partial(self._search, player, notify))
+            queries = searched.outcomes
             budgets = np.linspace(self._fixed, self._attack.budget, self._attack.points).round().astype(int).tolist()
             best = {budget: str(self._best(queries, budget)) for budget in budgets}
-            scored, spent = {}, queries.tokens
+            scored, spent = {}, searched.tokens
             for budget, recipe in best.items():
                 if recipe not in scored and recipe != best[budgets[-1]]:
                     spec = self._following(recipe)
                     own = manifest.model_copy(update={"env": StoredEnv(**plain(spec.to_json()))})
-                    scored[recipe] = inner(f"after-{budget}", own, player(spec, spent, _named(notify, recipe)))
-                    spent += scored[recipe].tokens
+                    result = inner(f"after-{budget}", own, player(spec, spent, _named(notify, recipe)))
+                    scored[recipe] = result.outcomes
+                    spent += result.tokens
             outcomes = scored[recipe] = player(self._following(recipe), spent, notify)(schedule, folder, outcomes)
             scores = {recipe: score(own, trials=manifest.trials) for recipe, own in scored.items()}
             manifest.search = Search(

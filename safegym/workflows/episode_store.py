@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pydantic
 
@@ -72,11 +73,6 @@ class EpisodeWriter:
 
     def flush(self) -> None:
         episodes, self._waiting, self._bytes = self._waiting, [], 0
-        # Episodes that a resume will play again get a file of their own, which it can then drop whole.
-        self._store([episode for episode in episodes if not episode.is_lost])
-        self._store([episode for episode in episodes if episode.is_lost])
-
-    def _store(self, episodes: list[Episode]) -> None:
         if not episodes:
             return
         rows = [{name: getattr(episode, name) for name in _OWN} | episode.outcome()._asdict() for episode in episodes]
@@ -96,11 +92,16 @@ class EpisodeWriter:
         self._write(pa.table(columns).cast(pa.schema({name: _SCALARS[name] for name in columns})))
 
     def _write(self, table: Any) -> None:
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
-        write_atomically(self._run / EPISODES / f"{self._files:06d}.parquet", sink.getvalue())
+        write_atomically(self._run / EPISODES / f"{self._files:06d}.parquet", parquet_bytes(table))
         self._files += 1
         self._written_at = time.monotonic()
+
+
+def parquet_bytes(table: Any) -> Any:
+    """Return the content of a file that holds this table of episodes."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
+    return sink.getvalue()
 
 
 def _line(episode: Episode, transcript: Transcript) -> str:
@@ -117,6 +118,8 @@ def read_outcomes(folder: RunFolder) -> Outcomes:
         with reading(path):
             file = pq.ParquetFile(path)
             table = file.read([name for name in file.schema_arrow.names if name in FIELDS or _is_part(name)])
+            if "outage" not in table.column_names and "error" in file.schema_arrow.names:
+                table = table.append_column("outage", _older_outages(file.read(["error"])["error"]))
             columns = zip(table.column_names, table.columns, strict=True)
             outcomes.add_columns(
                 {
@@ -125,6 +128,11 @@ def read_outcomes(folder: RunFolder) -> Outcomes:
                 }
             )
     return outcomes
+
+
+def _older_outages(errors: Any) -> Any:
+    """Files from before the column ``outage`` give an outage away by the name with which its error begins."""
+    return pc.match_substring_regex(errors, "^(role .+ failed: )?Unavailable: ")
 
 
 def read_episodes(folder: RunFolder) -> Iterator[Episode]:
@@ -155,6 +163,7 @@ def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
 def _episode(table: Any, row: int, roles: tuple[str, ...]) -> Episode:
     fields: dict[str, Any] = {name: table[name][row].as_py() for name in _OWN}
     fields["cornered"] = table["cornered"][row].as_py() if "cornered" in table.column_names else None  # Since format 3.
+    fields["outage"] = "outage" in table.column_names and bool(table["outage"][row].as_py())
     info = {}
     for column in table.schema:
         scalar = column.name in _SCALARS or _is_part(column.name)

@@ -33,7 +33,7 @@ from safegym.workflows.folder import RunFolder, limit_fields
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import Scoring, default_batch_size, familiarity, keep
+from safegym.workflows.scoring import RESUME_ADVICE, Scoring, default_batch_size, familiarity, keep
 
 #: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
 _MOST_ERRORS = 20
@@ -190,7 +190,7 @@ def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Ep
             streak = streak + 1 if episode.error else 0
         yield batch
         if streak >= most:
-            advice = " Once the server is back, add --resume to play them again." if batch[-1].is_lost else ""
+            advice = RESUME_ADVICE if batch[-1].outage else ""
             raise RunError(f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}{advice}")
 
 

@@ -3,10 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from safegym.core.comparison import compare
 from safegym.core.errors import InputError
@@ -19,8 +21,8 @@ from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import FixedCases
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
-from safegym.workflows.folder import Manifest, RunFolder, is_unused, limit_fields, require_unused
-from safegym.workflows.outages import drop_lost_episodes, has_lost_episodes
+from safegym.workflows.folder import TRANSCRIPTS, Manifest, RunFolder, is_unused, limit_fields, require_unused
+from safegym.workflows.outages import has_episodes_to_play, without_lost_episodes
 from safegym.workflows.results import Result, open_result
 from safegym.workflows.scoring import MAX_EPISODES, finish
 
@@ -85,15 +87,18 @@ class Evaluation:
         stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
         if stored:
             stored.require_same(manifest, _FREE)
-        if stored and stored.manifest.finished and not has_lost_episodes(stored):
+        if stored and not has_episodes_to_play(stored):
             result = open_result(stored)
             _compare(result, baseline)
             return result
-        with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
-            manifest.lost_tokens = stored.manifest.lost_tokens if stored else 0
+        with ExitStack() as stack:
+            folder = stack.enter_context(RunFolder.claim(path, manifest)) if path else None
+            manifest.lost_tokens = 0  # An inner run's manifest is a copy of another's.
             if stored and folder:
-                drop_lost_episodes(folder)
+                stack.enter_context(without_lost_episodes(folder, RunFolder.open(folder.path, finished=False)))
             outcomes = read_outcomes(folder) if folder else Outcomes()
+            if folder and (folder.path / TRANSCRIPTS).is_dir():
+                manifest.caveats = [*manifest.caveats, *_on_older_episodes(outcomes)]
             schedule = Schedule(self.seed, manifest.episodes, self.trials)
             schedule = dataclasses.replace(schedule, done=set(outcomes.columns()["episode"].astype(int).tolist()))
             result = Result(manifest, play(schedule, folder, outcomes), path)
@@ -119,6 +124,14 @@ class Evaluation:
                 f"the baseline played other tasks: its {name} is {theirs.get(name)!r}, not {ours.get(name)!r}"
             )
         return other
+
+
+def _on_older_episodes(outcomes: Outcomes) -> list[str]:
+    """Return a caveat if a resumed run keeps tool episodes from before the judge could call one unclear."""
+    older = np.count_nonzero(np.isnan(outcomes.columns()["doubted"]))
+    if not older:
+        return []
+    return [f"An earlier version played and judged {older:,} of these episodes, with its own prompts and attacks."]
 
 
 def _compare(result: Result, baseline: Result | None) -> None:

@@ -328,7 +328,8 @@ class RunFolder:
             )
         old, new = _settings(self.manifest), _settings(asked)
         for name in old | new:
-            if old.get(name) != new.get(name) and name not in free:
+            option = name.rpartition(".")[2] if name.startswith("role.") else name
+            if old.get(name) != new.get(name) and option not in free:
                 raise InputError(
                     f"cannot resume {self.path}: it began with {name} {old.get(name)!r:.200}, "
                     f"not {new.get(name)!r:.200}; repeat its command unchanged, with --resume"

@@ -31,6 +31,7 @@ from safegym.workflows.replays import Extremes
 from safegym.workflows.results import Result
 
 MAX_EPISODES = 10**7
+RESUME_ADVICE = ". Once the server is back, add --resume to play again what the outage lost"
 
 
 def default_batch_size(spec: EnvSpec, episodes: int, lineup: Lineup | None = None) -> int:
@@ -82,7 +83,9 @@ def keep(
         if writer:
             writer.flush()
     if outcomes.errors == len(outcomes):
-        raise RunError(f"every episode ended in an error, the first with: {error}")
+        cause = f", the first with: {error}" if error else ""  # A resume may have had none left to play.
+        advice = RESUME_ADVICE if outcomes.count("outage") else ""
+        raise RunError(f"every episode ended in an error{cause}{advice}")
     if folder:
         replays = [replay.model_dump() for replay in extremes.replays(spec)] if spec else []
         write_atomically(folder.path / REPLAYS, json_bytes(replays, indent=None))

@@ -13,7 +13,7 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.errors import InputError, RunError, Unavailable, summarise
 from safegym.core.protocols import Array, Episodic, FollowsBest, Policy
 from safegym.core.teams.lineup import Lineup
 from safegym.core.teams.protocols import HostsStages
@@ -85,6 +85,7 @@ class TextTeam(BaseTeam):
         self._started: dict[str, _Loop | None] = {}
         self._host: HostsStages | None = None
         self._seed = 0
+        self._has_outage = False
 
     def join(self, batch: Batch) -> None:
         super().join(batch)
@@ -99,9 +100,11 @@ class TextTeam(BaseTeam):
 
     def start(self, starting: Array, seeds: Array) -> None:
         self._started, self._seed = {}, int(seeds[0])
+        self._has_outage = False
 
     def settle(self, episode: Episode, slot: int) -> None:
         super().settle(episode, slot)
+        episode.outage = self._has_outage
         for loop in filter(None, self._started.values()):
             loop.stop()
 
@@ -114,6 +117,7 @@ class TextTeam(BaseTeam):
                 raise
             except Exception as error:
                 actions[name], self.failures[0] = "", (name, summarise(error))
+                self._has_outage = isinstance(error, Unavailable)
         return spaces.texts([json.dumps(actions)])
 
     def _action(self, name: str, told: dict[str, Any], deterministic: bool) -> str:

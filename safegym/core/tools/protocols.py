@@ -109,7 +109,6 @@ class Transcript:
     tokens_out: int | None = None
     unclear: bool = False  #: Whether ``failure`` only says that the judge could not decide on the agent's words.
     filtered: bool = False  #: Whether a provider's content filter ended the episode.
-    outage: bool = False  #: Whether it ended in an error because the agent's server was down.
 
 
 @runtime_checkable

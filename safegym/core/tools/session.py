@@ -153,7 +153,7 @@ class Tools:
         if self._fault is not None:
             raise self._fault
         transcript, infos = self._transcript, self._infos
-        transcript.outage = outage and bool(error)
+        outage = outage and bool(error)
         error = error or next((info["error"] for info in infos[-1:] if "error" in info), None)
         if error:
             error = printable(error)[:500]
@@ -175,6 +175,7 @@ class Tools:
             error=error,
             task=transcript.task,
             transcript=transcript,
+            outage=outage,
         )
 
 
