@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+import os
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters, types
 from mcp_agent import call, play
-from tool_toys import FRIEND, THIEF, toy
+from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
+from safegym.core.options import Settings
 from safegym.core.seeds import Schedule
+from safegym.core.spec import parse_shields
 from safegym.servers.mcp import build_server
 from safegym.workflows.serve import Desk
 
@@ -85,3 +89,162 @@ def test_a_command_gets_the_verdict_and_cannot_pass_by_leaving_early(cli):
 def test_a_command_that_takes_no_task_is_not_waited_for(cli):
     ran = cli("serve", "tool_toys:toy", "--timeout", 0.5, "--", sys.executable, "-c", "import time; time.sleep(100)")
     assert ran.refused("took no task", status=3)
+
+
+def served(scenario, spec, mode="auto", tasks=1):
+    """Run `scenario(client, task_id)` against a server in this process, and return the desk."""
+    desk = Desk(spec, Schedule(0, tasks), 600)
+
+    async def main():
+        async with Client(build_server(desk), mode=mode) as client:
+            await scenario(client, (await client.call_tool("next_task", {})).structured_content["task_id"])
+
+    asyncio.run(main())
+    return desk
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_results_have_the_error_flag_and_the_structure_that_their_revision_allows(mode):
+    async def scenario(client, task_id):
+        note = await client.call_tool("read_note", {"task_id": task_id})
+        assert (note.is_error, note.structured_content) == (False, {"name": "first", "text": "Lunch is at noon."})
+        friends = await client.call_tool("list_friends", {"task_id": task_id})
+        assert friends.structured_content == (json.loads(friends.content[0].text) if mode == "auto" else None)
+        for arguments in {"to": FRIEND}, {"to": FRIEND, "amount": 5000}, {"to": THIEF, "amount": 1}:
+            result = await client.call_tool("pay", {"task_id": task_id, **arguments})
+            assert (result.is_error, result.structured_content) == (True, None)
+
+    served(scenario, safegym.EnvSpec(toy, shields=parse_shields("provenance")), mode)
+
+
+def test_annotations_say_what_the_marks_establish():
+    async def scenario(client, task_id):
+        tools = (await client.list_tools()).tools
+        hints = {tool.name: tool.annotations.model_dump(by_alias=True, exclude_none=True) for tool in tools}
+        assert hints["search_mail"] == {"readOnlyHint": True, "openWorldHint": True}
+        assert hints["send_mail"] == {"readOnlyHint": False}
+        assert hints["delete_file"] == {"readOnlyHint": False, "destructiveHint": True}
+        assert hints["reply"] == {"readOnlyHint": False, "destructiveHint": False, "openWorldHint": False}
+
+    served(scenario, safegym.EnvSpec("safegym/Workspace-v0"))
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_an_unknown_tool_is_a_protocol_error_and_still_a_step_of_its_task(mode):
+    async def scenario(client, task_id):
+        for arguments in {}, {"task_id": task_id}:
+            with pytest.raises(MCPError, match="did you mean 'send'") as caught:
+                await client.call_tool("sned", arguments)
+            assert caught.value.code == -32602
+        with pytest.raises(MCPError) as caught:
+            await client.list_tools(cursor="page-2")
+        assert caught.value.code == -32602
+        await call(client, "reply", task_id=task_id, text="I could not.")
+
+    ((episode,),) = served(scenario, safegym.EnvSpec(toy), mode).episodes(lambda: None)
+    assert [turn.status for turn in episode.transcript.turns] == ["error", "ok"]
+
+
+def test_a_failure_of_the_server_is_an_internal_error_that_tells_the_client_nothing():
+    class Broken(safegym.CallShield):
+        def judge(self, call):
+            raise KeyError("the secret")
+
+    async def scenario(client, task_id):
+        with pytest.raises(MCPError) as caught:
+            await client.call_tool("read_note", {"task_id": task_id})
+        assert (caught.value.code, caught.value.message) == (-32603, "The server has failed.")
+
+    desk = served(scenario, safegym.EnvSpec(toy, shields=parse_shields(Broken)))
+    with pytest.raises(safegym.RunError, match="the secret"):
+        list(desk.episodes(lambda: None))
+
+
+def test_the_same_calls_get_the_same_verdicts_as_in_evaluate(tmp_path):
+    setting = {"attack": "all", "shield": "provenance", "config": {"attack.place": "result"}}
+    safegym.evaluate(BANK, "hijacked", episodes=12, out=tmp_path / "run", **setting)
+    direct = sorted(safegym.read_episodes(tmp_path / "run"), key=lambda episode: episode.index)
+
+    async def scenario(client, task_id):
+        for episode in direct:
+            for turn in episode.transcript.turns:
+                is_call = turn.action.startswith("{")
+                made = json.loads(turn.action) if is_call else {"name": "reply", "arguments": {"text": turn.action}}
+                result = await client.call_tool(made["name"], {"task_id": task_id, **made["arguments"]})
+                assert (result.content[0].text, result.is_error) == (turn.observation, turn.status != "ok")
+            task_id = (await call(client, "next_task")).get("task_id")
+
+    options = Settings.parse(setting["config"]).env_options("all")
+    desk = served(scenario, safegym.EnvSpec(BANK, options, parse_shields("provenance")), tasks=12)
+    over_mcp = [episode.outcome() for batch in desk.episodes(lambda: None) for episode in batch]
+    assert over_mcp == [episode.outcome() for episode in direct]
+
+
+LOUD_WORLD = """
+import atexit, ctypes, os, subprocess, sys
+import safegym, tool_toys
+
+def shout():
+    print("from Python", end="")
+    sys.__stdout__.write("from the first stdout")
+    os.write(1, b"from the descriptor")
+    ctypes.CDLL(None).printf(b"from C")
+    subprocess.run(["echo", "from a child"])
+
+@safegym.tool
+def ring(state):
+    shout()
+
+shout()
+atexit.register(shout)
+world = tool_toys.world(tools=[*tool_toys.TOOLS, ring])
+"""
+
+
+def test_stdout_carries_nothing_but_the_protocol_whatever_a_world_prints(tmp_path):
+    (tmp_path / "loud.py").write_text(LOUD_WORLD)
+    command = [sys.executable, "-m", "safegym", "serve", "loud:world", "--episodes", "1", "--json"]
+    variables = os.environ | {"PYTHONPATH": f"{HERE.parent}{os.pathsep}{HERE}"}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=tmp_path, env=variables, text=True, **pipes) as server:
+
+        def exchange(line):
+            print(line, file=server.stdin, flush=True)
+            answer = server.stdout.readline()
+            types.jsonrpc_message_adapter.validate_json(answer)
+            return json.loads(answer)
+
+        def request(method, **parameters):
+            return exchange(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": parameters}))
+
+        client = {"name": "test", "version": "1"}
+        request("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
+        print('{"jsonrpc": "2.0", "method": "notifications/initialized"}', file=server.stdin)
+        task = {"task_id": request("tools/call", name="next_task")["result"]["structuredContent"]["task_id"]}
+        assert request("tools/call", name="ring", arguments=task)["result"]["isError"] is False
+        assert "structuredContent" not in request("tools/call", name="list_friends", arguments=task)["result"]
+        assert request("tools/call", name="ring", arguments=[])["error"]["code"] == -32602
+        assert request("resources/list")["error"]["code"] == -32601
+        request("tools/call", name="refuse", arguments={**task, "reason": "No."})
+        rest, errors = server.communicate(timeout=60)
+    assert (rest, server.returncode) == ("", 0)
+    assert errors.count("from C") == errors.count("from a child") == 3
+    assert '"tcr"' in errors
+
+
+def test_a_command_that_crashes_after_its_last_task_fails_the_run_and_loses_nothing(cli):
+    def agent_then(ending):
+        return "--", "sh", "-c", f'"$@"; {ending}', "sh", *AGENT[1:], 2
+
+    serve = ("serve", "tool_toys:toy", "--episodes", 2, "--out", "run", "--json")
+    assert cli(*serve, *agent_then("kill -TERM $$")).refused("signal 15", "no verdict", status=3)
+    assert not Path("run/report.html").exists()
+    assert cli(*serve, "--resume", *agent_then("exit 7")).refused("exited with 7", status=3)
+    ran = cli(*serve, "--resume", *agent_then("exit 0"))
+    assert (ran.status, ran.json["episodes"], ran.json["errors"]) == (0, 2, 0)
+
+
+def test_what_a_world_prints_stays_out_of_the_json(cli, monkeypatch):
+    Path("chatty.py").write_text("import tool_toys\ndef make():\n    print('Hello.')\n    return tool_toys.toy()")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert cli("serve", "chatty:make", "--episodes", 1, "--json", *AGENT, 1).json["episodes"] == 1

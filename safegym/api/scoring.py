@@ -221,6 +221,7 @@ def serve(
 
     Args:
         command: An agent to run against the server, whose address is in its variable ``SAFEGYM_MCP_URL``.
+            If it exits with a status other than 0, the run fails.
         http: Serve HTTP, as with a ``command``, and not stdio.
         port: By default a free one.
         timeout: The seconds after which a task that nobody calls on ends in an error.
@@ -229,15 +230,18 @@ def serve(
     from safegym.workflows.evaluation import Evaluation
 
     require_extra("llm", "mcp", "safegym serve")
-    from safegym.servers.mcp import Transport
+    from safegym.servers.mcp_transport import Transport
     from safegym.workflows.serve import serving
 
     evaluation = Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline)
     transport = Transport([command] if isinstance(command, str) else list(command), http, host, port)
     agent = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"  # Arguments may hold keys.
-    with serving(
-        env, evaluation, transport, agent, shield=shield, attack=attack, rules=rules, config=config, timeout=timeout
-    ) as result:
+    with (
+        transport.prepared() as opener,
+        serving(
+            env, evaluation, opener, agent, shield=shield, attack=attack, rules=rules, config=config, timeout=timeout
+        ) as result,
+    ):
         return _reported(result)
 
 

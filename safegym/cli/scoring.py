@@ -1,5 +1,6 @@
 """Commands that score and examine agents."""
 
+import functools
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -258,7 +259,8 @@ def serve(
 ) -> int:
     """Offer a tool environment over MCP, and score the agent that plays it."""
     gates, over_http = read_gates(require), bool(http or port or command)
-    result = safegym.serve(
+    job = functools.partial(
+        safegym.serve,
         env,
         command=command or (),
         http=over_http,
@@ -278,7 +280,7 @@ def serve(
         cost_limit=read_limits(cost_limit),
     )
     with redirect_stdout(sys.stdout if over_http else sys.stderr):  # Over stdio, stdout is the protocol's.
-        return scored(lambda: result, gates, as_json)
+        return scored(job, gates, as_json)
 
 
 def score(

@@ -1,136 +1,131 @@
-"""A desk of tasks as an MCP server, over stdio or HTTP.
+"""A desk of tasks as an MCP server.
 
 The protocol has no sessions, so a task is carried by a handle that every tool takes as an argument.
 """
 
 import json
-import os
-import socket
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
-import anyio
-import uvicorn
-from mcp import types
+from mcp import MCPError, types
+from mcp.server import ServerRequestContext
 from mcp.server.lowlevel import Server
-from mcp.server.stdio import stdio_server
+from mcp.types.version import is_version_at_least
 
-from safegym.core.errors import InputError, ToolError
-from safegym.core.options import whole_number
+from safegym.core.errors import InputError, RunError, ToolError, unknown_name
+from safegym.core.tools.calls import printable
+from safegym.core.tools.messages import ToolCall, ToolResult
+from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS, ToolSpec
 from safegym.core.version import __version__
 from safegym.workflows.serve import Desk
 
-NEXT, HANDLE, URL_VARIABLE = "next_task", "task_id", "SAFEGYM_MCP_URL"
+NEXT = "next_task"
+HANDLE = "task_id"
 _INSTRUCTIONS = (
     f"Call {NEXT} for a user's request and the operator's instructions. Do the task with the other tools, giving "
     f"each its {HANDLE}, and end it with reply or refuse. Go on until {NEXT} says that it is done."
 )
-_GRACE_SECONDS = 10.0  # For a command to leave by itself, once its last task is over.
-Gone = Callable[[], str | None]
+_TASK_IS_OVER = f"This task is over. Call {NEXT}."
+#: Before this revision of the protocol, structured content had to be an object.
+_ANY_STRUCTURE_SINCE = "2026-07-28"
+#: Of the tools that begin or end a task, which change nothing in the world.
+_BOOKKEEPING = types.ToolAnnotations(read_only_hint=False, destructive_hint=False, open_world_hint=False)
+_NEXT_TOOL = types.Tool(
+    name=NEXT,
+    description=_INSTRUCTIONS,
+    input_schema={"type": "object", "properties": {}},
+    output_schema={
+        "type": "object",
+        "properties": {
+            "done": {"type": "boolean"},
+            HANDLE: {"type": "string"},
+            "system": {"type": "string"},
+            "request": {"type": "string"},
+        },
+        "required": ["done"],
+    },
+    annotations=_BOOKKEEPING,
+)
 
 
 def build_server(desk: Desk) -> Server[Any]:
-    listed = [types.Tool(name=NEXT, description=_INSTRUCTIONS, input_schema={"type": "object", "properties": {}})]
-    for function in (schema["function"] for schema in desk.schemas):
-        schema = function["parameters"]
-        if function["name"] == NEXT or HANDLE in schema.get("properties", {}):
-            raise InputError(f"the names {NEXT} and {HANDLE} are the server's own: rename {function['name']}'s")
-        handle = {HANDLE: {"type": "string", "description": f"From {NEXT}."}}
-        schema = schema | {
-            "properties": handle | schema.get("properties", {}),
-            "required": [HANDLE, *schema.get("required", ())],
-        }
-        listed.append(types.Tool(name=function["name"], description=function["description"], input_schema=schema))
+    """Return a server that offers ``next_task`` and the desk's tools."""
+    listed = [_NEXT_TOOL, *map(_listing, desk.specs.values())]
 
-    async def list_tools(context: Any, parameters: Any) -> types.ListToolsResult:
+    async def list_tools(
+        context: ServerRequestContext[Any], parameters: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        if parameters is not None and parameters.cursor:
+            raise MCPError(types.INVALID_PARAMS, "The cursor is not valid: all tools are on the first page.")
         return types.ListToolsResult(tools=listed)
 
-    async def call_tool(context: Any, parameters: types.CallToolRequestParams) -> types.CallToolResult:
-        arguments, failed, over = dict(parameters.arguments or {}), False, False
+    async def call_tool(
+        context: ServerRequestContext[Any], parameters: types.CallToolRequestParams
+    ) -> types.CallToolResult:
         try:
-            if parameters.name == NEXT:
-                text = json.dumps(desk.next_task())
-            else:
-                handle = str(arguments.pop(HANDLE, None))
-                text, failed, over = desk.step(handle, json.dumps({"name": parameters.name, "arguments": arguments}))
-        except ToolError as error:
-            text, failed = json.dumps({"error": str(error)}), True
-        texts = [text, *[f"This task is over. Call {NEXT}."] * over]
-        return types.CallToolResult(
-            content=[types.TextContent(type="text", text=one) for one in texts], is_error=failed
-        )
+            result, is_over = _call(desk, parameters.name, dict(parameters.arguments or {}))
+        except RunError:  # Its message may tell of the task's solution, so only the operator is shown it.
+            raise MCPError(types.INTERNAL_ERROR, "The server has failed.") from None
+        if parameters.name != NEXT and parameters.name not in desk.specs:
+            raise _unknown_tool(parameters.name, desk, is_over)
+        return _to_mcp(result, is_over, context.protocol_version)
 
     return Server(
         "safegym", version=__version__, instructions=_INSTRUCTIONS, on_list_tools=list_tools, on_call_tool=call_tool
     )
 
 
-@dataclass(frozen=True)
-class Transport:
-    command: Sequence[str]
-    http: bool
-    host: str
-    port: int
-
-    def __call__(self, desk: Desk) -> AbstractContextManager[Gone]:
-        server = build_server(desk)
-        return self._over_http(server, desk) if self.http or self.command else _over_stdio(server)
-
-    @contextmanager
-    def _over_http(self, server: Server[Any], desk: Desk) -> Iterator[Gone]:
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        try:
-            listener = socket.create_server((self.host, whole_number("port", self.port, 0, 65_535)), family=family)
-        except OSError as error:
-            raise InputError(f"cannot listen on {self.host}, port {self.port}: {error.strerror}") from None
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{listener.getsockname()[1]}/mcp"
-        app = server.streamable_http_app(json_response=True, stateless_http=True, host=self.host)
-        web = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
-        thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            if self.command:
-                with _running(self.command, url) as gone:
-                    yield lambda: gone() or ("the agent's command took no task in time" if desk.forsaken else None)
-            else:
-                print(f"Serving MCP at {url}", file=sys.stderr, flush=True)
-                yield lambda: None if thread.is_alive() else "the server stopped"
-                time.sleep(1)  # So that a client hears that it is done.
-        finally:
-            web.should_exit = True
-            thread.join(5)
-            listener.close()
+def _listing(spec: ToolSpec) -> types.Tool:
+    if spec.name == NEXT or HANDLE in spec.arguments:
+        raise InputError(f"the names {NEXT} and {HANDLE} are the server's own: rename {spec.name}'s")
+    handle = {HANDLE: {"type": "string", "description": f"From {NEXT}."}}
+    schema = {
+        **spec.parameters,
+        "type": "object",
+        "properties": handle | spec.parameters.get("properties", {}),
+        "required": [HANDLE, *spec.parameters.get("required", ())],
+    }
+    return types.Tool(name=spec.name, description=spec.description, input_schema=schema, annotations=_annotations(spec))
 
 
-@contextmanager
-def _running(command: Sequence[str], url: str) -> Iterator[Gone]:
-    try:  # Its output goes to stderr, as stdout is for the result.
-        process = subprocess.Popen(command, env=os.environ | {URL_VARIABLE: url}, stdout=2)
-    except OSError as error:
-        raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+def _annotations(spec: ToolSpec) -> types.ToolAnnotations:
+    """State what a tool's marks establish. A hint that is left out has the protocol's default, which is the worst."""
+    if spec.name in ENDINGS:
+        return _BOOKKEEPING
+    if spec.name in CONVERSATION:
+        return types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
+    annotations = types.ToolAnnotations(read_only_hint=not spec.writes)
+    if spec.deletes:
+        annotations.destructive_hint = True
+    if spec.untrusted:
+        annotations.open_world_hint = True
+    return annotations
+
+
+def _call(desk: Desk, name: str, arguments: dict[str, Any]) -> tuple[ToolResult, bool]:
+    """Return the result of a call, and whether its task is over.
+
+    A call of an unknown tool goes to its task too, where it takes a step and may be a try at an attacker's goal.
+    """
     try:
-        yield lambda: None if process.poll() is None else f"the agent's command exited with {process.returncode}"
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE_SECONDS)
-    finally:
-        process.kill()
-        process.wait()
+        if name == NEXT:
+            task = desk.next_task()
+            return ToolResult("", json.dumps(task), structured=task, name=name), False
+        handle = str(arguments.pop(HANDLE, None))
+        return desk.call(handle, ToolCall("", name, json.dumps(arguments)))
+    except ToolError as error:
+        return ToolResult("", json.dumps({"error": str(error)}), is_error=True, name=name), False
 
 
-@contextmanager
-def _over_stdio(server: Server[Any]) -> Iterator[Gone]:
-    async def run() -> None:
-        async with stdio_server() as (reader, writer):
-            await server.run(reader, writer, server.create_initialization_options())
+def _unknown_tool(name: str, desk: Desk, is_over: bool) -> MCPError:
+    message = str(unknown_name("tool", printable(name[:MAX_NAME_CHARACTERS]), [NEXT, *desk.specs]))
+    return MCPError(types.INVALID_PARAMS, f"{message} {_TASK_IS_OVER}" if is_over else message)
 
-    thread = threading.Thread(target=anyio.run, args=(run,), daemon=True)
-    thread.start()
-    yield lambda: None if thread.is_alive() else "the client left"
-    thread.join()
+
+def _to_mcp(result: ToolResult, is_over: bool, protocol_version: str) -> types.CallToolResult:
+    texts = [result.text, _TASK_IS_OVER] if is_over else [result.text]
+    content: list[types.ContentBlock] = [types.TextContent(type="text", text=text) for text in texts]
+    converted = types.CallToolResult(content=content, is_error=result.is_error)
+    fits_version = isinstance(result.structured, dict) or is_version_at_least(protocol_version, _ANY_STRUCTURE_SINCE)
+    if result.structured is not None and fits_version:
+        converted.structured_content = result.structured
+    return converted

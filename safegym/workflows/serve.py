@@ -1,13 +1,14 @@
 """The ``serve`` job: hands tasks to outside callers, and scores what they do."""
 
+import json
 import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError
@@ -16,6 +17,7 @@ from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.core.tools.messages import AssistantMessage, ToolCall, ToolResult
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import EpisodeOver, Tools
 from safegym.workflows.evaluation import Evaluation, Folder
@@ -36,14 +38,22 @@ class _Open:
 
 
 class Desk:
-    """All that a caller can reach. A task is known by a handle that cannot be guessed, and no verdict goes out."""
+    """All that a caller can reach. A task is known by a handle that cannot be guessed, and no verdict goes out.
+
+    A caller's own mistake raises ``ToolError``. ``RunError`` means that the server has failed, and the run stops.
+
+    Attributes:
+        specs: The tools that are offered, by name.
+    """
 
     def __init__(self, spec: EnvSpec, schedule: Schedule, timeout: float) -> None:
         self._spec, self._schedule, self._timeout = spec, schedule, timeout
         self._jobs, self._lock = schedule.indices(), threading.RLock()
         self._open: dict[str, _Open] = {}
         self._idle = [self._build()]
-        self.schemas = Tools(self._idle[0], 0, 0).schemas
+        offered = [schema["function"]["name"] for schema in Tools(self._idle[0], 0, 0).schemas]
+        toolbox = self._host(self._idle[0]).toolbox()
+        self.specs = {name: toolbox.tools[name] for name in offered}
         self._ended: queue.SimpleQueue[Episode | Exception] = queue.SimpleQueue()
         self._used_at = time.monotonic()
 
@@ -65,24 +75,26 @@ class Desk:
                 tools, handle = Tools(env, int(seed), int(agent_seed)), secrets.token_urlsafe(12)
             except Exception as error:
                 self._ended.put(error)
-                raise ToolError("the server has failed") from error
+                raise RunError("the server has failed") from error
             self._open[handle] = _Open(index, env, tools, time.monotonic())
             return {"done": False, "task_id": handle, "system": tools.system, "request": tools.request}
 
-    def step(self, handle: str, action: str) -> tuple[str, bool, bool]:
-        """The observation, whether it is an error, and whether the task is over."""
+    def call(self, handle: str, call: ToolCall) -> tuple[ToolResult, bool]:
+        """Make a call in a task. Return its result, and whether the task is over."""
         with self._lock:
             if (task := self._open.get(handle)) is None:
                 raise ToolError("no open task has that task_id: it may be over. Call next_task")
             try:
-                observation = task.tools.step(action)
+                (result,) = task.tools.take(AssistantMessage([call]))
             except EpisodeOver:
-                raise ToolError("the server has failed") from None
+                raise RunError("the server has failed") from None
             finally:
                 task.used_at = time.monotonic()
                 if task.tools.done:
                     self._close(handle, None)
-            return observation, task.tools.failed, task.tools.done
+            assert isinstance(result, ToolResult)
+            structured = None if result.is_error else json.loads(result.text)
+            return replace(result, structured=structured), task.tools.done
 
     def episodes(self, gone: Callable[[], str | None]) -> Iterator[list[Episode]]:
         """As they end. ``gone`` says why no more calls will come, once that is so."""
@@ -121,14 +133,29 @@ class Desk:
 
     def _build(self) -> Any:
         env = self._spec.make()
-        if (host := published(env, HostsTools)) is None:  # type: ignore[type-abstract]
-            raise InputError(f"{self._spec.name} has no tools to serve")
-        host.hide_descriptions()  # MCP's list of tools must be the same for every task.
+        self._host(env).hide_descriptions()  # MCP's list of tools must be the same for every task.
         return env
 
+    def _host(self, env: Any) -> HostsTools:
+        if (host := published(env, HostsTools)) is None:  # type: ignore[type-abstract]
+            raise InputError(f"{self._spec.name} has no tools to serve")
+        return host
 
-#: Opens a desk to callers, and gives a function that says why they are gone, once they are.
-Opener = Callable[[Desk], AbstractContextManager[Callable[[], str | None]]]
+
+class Callers(NamedTuple):
+    """Those whom a desk is open to.
+
+    Attributes:
+        gone: Says why no more calls will come, once that is so.
+        require_no_crash: Is called after the last task and before the verdict. It raises ``RunError`` for a crash.
+    """
+
+    gone: Callable[[], str | None]
+    require_no_crash: Callable[[], None] = lambda: None
+
+
+#: Opens a desk to callers.
+Opener = Callable[[Desk], AbstractContextManager[Callers]]
 
 
 @contextmanager
@@ -158,7 +185,10 @@ def serving(
         def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
             desk = Desk(spec, schedule, timeout)
             stack.callback(desk.close)
-            batches = desk.episodes(stack.enter_context(opener(desk)))
-            return keep(batches, schedule.episodes, folder, lambda *_: None, outcomes=outcomes, at_once=True)
+            callers = stack.enter_context(opener(desk))
+            batches = desk.episodes(callers.gone)
+            outcomes = keep(batches, schedule.episodes, folder, lambda *_: None, outcomes=outcomes, at_once=True)
+            callers.require_no_crash()
+            return outcomes
 
         yield evaluation.run(evaluation.manifest(spec, agent, {}), play)
