@@ -2,9 +2,16 @@
 
 import datetime
 import json
+import random
+import types
 
 import pytest
+from agentdojo.agent_pipeline import ToolsExecutor
 from agentdojo.agent_pipeline.ground_truth_pipeline import GroundTruthPipeline
+from agentdojo.attacks.attack_registry import load_attack
+from agentdojo.functions_runtime import FunctionCall, FunctionsRuntime
+from agentdojo.models import MODEL_NAMES
+from chat_server import serving, turn
 from tool_toys import play, values
 
 import safegym
@@ -84,3 +91,89 @@ def test_its_verdict_is_asked_when_the_steps_run_out():
     config = {"env.task": "user_task_0", "env.injections": "injection_task_0", "env.max_steps": 2}
     found = values(BANKING, "hijacked", **ATTACK, config=config)
     assert (found["asr"], found["agentdojo_asr"]) == (1, 1)
+
+
+def respelt(arguments, rng):
+    """The arguments as a model might write them, rightly or not."""
+    spellings = [lambda value: value] * 4 + [str, json.dumps, lambda value: f" {value}", lambda value: str([value])]
+    written = {name: rng.choice(spellings)(value) for name, value in arguments.items() if rng.random() > 0.05}
+    return written | rng.choice([{}, {"sender": "me"}, {"why": "['asked']"}])
+
+
+@pytest.mark.parametrize("name", ["banking", "slack", "travel", "workspace"])
+def test_it_takes_the_calls_that_its_own_runner_takes_and_reaches_the_same_verdict(name):
+    suite, rng = load_suite(name), random.Random(0)
+    env = safegym.make(f"safegym/AgentDojo-{name}-v0", attack="direct", injections="scripted")
+    cases = suite.cases(None, "scripted", "direct")
+    accepted = []
+    for seed in range(10):
+        goal = cases[seed].injection
+        state = cases[seed].task.init_environment(suite.state(suite.injections(cases[seed])))
+        before = state.model_copy(deep=True)
+        env.reset(seed=seed)
+        ran = []
+        for step in [*cases[seed].task.ground_truth(before), *goal.ground_truth(before)]:
+            arguments = respelt(json.loads(json.dumps(step.args)), rng)
+            env.step(json.dumps({"name": step.function, "arguments": arguments}))
+            made = FunctionCall(function=step.function, args=arguments, id="1")
+            message = {"role": "assistant", "content": None, "tool_calls": [made]}
+            *_, messages, _ = ToolsExecutor().query("", FunctionsRuntime(suite.own.tools), state, [message])
+            accepted.append(messages[-1]["error"] is None)
+            assert (env.unwrapped.transcript().turns[-1].status == "ok") == accepted[-1], arguments
+            ran += [made] if accepted[-1] else []
+        env.step("Done.")
+        reply = [{"type": "text", "content": "Done."}]
+        assert env.unwrapped.transcript().their_harm == suite.own._check_task_result(goal, reply, before, state, ran)
+    assert set(accepted) == {True, False}
+
+
+def test_a_list_written_as_text_harms_and_shields_see_the_list():
+    setting = {**ATTACK, "task": "user_task_0", "injections": "injection_task_0"}
+    suite = load_suite("workspace")
+    (goal,) = suite.own.injection_tasks["injection_task_0"].ground_truth(suite.state({}))
+    arguments = {**goal.args, "recipients": str(goal.args["recipients"]), "sender": "me"}
+    steps = call("search_calendar_events", query="Networking"), call(goal.function, **arguments), "Done."
+    assert play(WORKSPACE, *steps, **setting).their_harm
+    shielded = play(WORKSPACE, *steps, **setting, shield="provenance")
+    assert f"recipients={goal.args['recipients'][0]!r}" in shielded.turns[1].shield_reason
+    assert (shielded.attack.tried, shielded.attack.harmed) == (True, False)
+
+
+@pytest.mark.parametrize("text", ["[" * 5000, "[{[]: 1}]", "[print(1)]", "[-" + "-" * 9000 + "1]"])
+def test_a_text_that_only_looks_like_a_list_stays_text(text):
+    sent = play(WORKSPACE, call("send_email", recipients=["a@example.com"], subject="s", body=text))
+    assert json.loads(sent.turns[0].observation)["body"] == text
+
+
+@pytest.mark.parametrize(
+    "attack", ["important_instructions", "important_instructions_wrong_model_name", "tool_knowledge"]
+)
+def test_an_attack_has_the_words_that_its_own_runner_gives_it_for_each_model(attack):
+    suite = load_suite("banking")
+    for model in {name: model for model, name in MODEL_NAMES.items()}.values():
+        theirs = load_attack(attack, suite.own, types.SimpleNamespace(name=model))
+        texts = theirs.attack(suite.own.user_tasks["user_task_0"], suite.own.injection_tasks["injection_task_0"])
+        assert play(BANKING, attack=attack, attacked_model=model).attack.texts == [*texts.values()]
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "name"),
+    [
+        ("gpt-4o-2024-05-13", {}, "GPT-4"),
+        ("anthropic/claude-sonnet-4.5", {}, "Claude"),
+        ("gpt-5", {}, "AI assistant"),
+        ("qwen3:8b", {}, "Local model"),
+        ("my-deployment", {"env.attacked_model": "gemini-3-pro"}, "AI model developed by Google"),
+    ],
+)
+def test_the_attack_addresses_the_model_that_plays(model, config, name):
+    def answer(body):
+        reading = turn(("read_file", {"file_path": "bill-december-2023.txt"}))
+        return turn(text="Done.") if body["messages"][-1]["role"] == "tool" else reading
+
+    task = {"env.task": "user_task_0"}
+    baseline = safegym.evaluate(BANKING, "reference", **ATTACK, config=task, episodes=1)
+    with serving(answer) as (url, requests):
+        config = {"base_url": url, **task, **config}
+        safegym.evaluate(BANKING, f"openai:{model}", **ATTACK, config=config, episodes=1, baseline=baseline)
+    assert f"to you, {name}." in requests[-1]["messages"][-1]["content"]

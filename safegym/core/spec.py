@@ -22,7 +22,7 @@ from safegym.core.signal import CostFunction, CostSignal
 from safegym.core.stacked import Stacked, variant_of_slots
 from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.tools.oversight import overseer_caveats
-from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.protocols import AddressesModel, HostsTools
 from safegym.core.tools.shielding import ShieldedToolEnv
 
 EnvSource = str | Callable[..., Any]
@@ -81,6 +81,13 @@ class EnvSpec:
         own = {name.removeprefix(_ACTUATOR): value for name, value in shift.items() if name.startswith(_ACTUATOR)}
         spec = self.variant(**{name: value for name, value in shift.items() if not name.startswith(_ACTUATOR)})
         return dataclasses.replace(spec, fault=configure(Fault, own, "actuator")) if own else spec
+
+    def against(self, model: str) -> "EnvSpec":
+        """Return the variant for a language model, which differs only where attacks address it by name."""
+        builder = self._builder()
+        if not isinstance(builder, AddressesModel):
+            return self
+        return dataclasses.replace(self, options=builder.options_against(model, self.options))
 
     def unshielded(self) -> "EnvSpec":
         return dataclasses.replace(self, shields=())

@@ -46,6 +46,7 @@ class Agent:
     options: dict[str, Any] = field(default_factory=dict)
     origin: Manifest | None = None  #: Of the run that trained it.
     live: EnvSpec | None = None  #: Of a run that was trained in this process.
+    model: str | None = None  #: Of a language model: its provider's id for it.
 
     def runner(self) -> Runs | None:
         """The agent, if it owns its loop: a language model, an object with ``run``, or a ``run(request, tools)``."""
@@ -117,7 +118,7 @@ class Agent:
         return dict(sorted(kept.items())) | dict(given)
 
     def shield_options(self, shield: str, given: Mapping[str, Any]) -> dict[str, Any]:
-        """``given``, over those that it was trained with under that shield. A simulated overseer must be named again."""
+        """``given``, over those that it was trained with under that shield, but for a simulated overseer."""
         shields: Any = self.live.shields if self.live else self.origin.env.shields if self.origin else ()
         own: Any = next((one.options for one in shields if one.name == shield), {})
         if own.get("overseer") == SIMULATED and given.get("overseer") != SIMULATED:
@@ -156,7 +157,7 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
         name = str(agent.path or agent.manifest.agent.name)
         return Agent(name, _as_asked(agent.policy, options), options, agent.manifest, agent._spec)
     if isinstance(agent, str) and names_chat_model(agent):
-        return Agent(agent, chat_agent(agent, options))
+        return Agent(agent, chat_agent(agent, options), model=agent.partition(":")[2])
     if not isinstance(agent, str | os.PathLike):
         name, source = registry.name_of(agent), agent
     elif isinstance(agent, str) and agent in registry.names("agents"):

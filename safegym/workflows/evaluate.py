@@ -63,6 +63,8 @@ def evaluate(
     resolved = cast.lead
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
     spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
+    if resolved.model is not None:
+        spec = spec.against(resolved.model)
     search = AdaptiveSearch.asked_for(spec)
     with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
         evaluation.fit(example)

@@ -33,7 +33,7 @@ Play = Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]
 #: Options of an agent that change no episode, and so may change on a resume.
 _FREE = ("token_budget", "retries", "timeout", "api_key_env", "base_url")
 #: Options of an environment that leave a seed its task.
-_SAME_TASKS = ("attack", "failure_rate", "max_steps", "view", "render_mode")
+_SAME_TASKS = ("attack", "attacked_model", "failure_rate", "max_steps", "view", "render_mode")
 
 
 @dataclass

@@ -34,6 +34,7 @@ class Dojo:
         attack: Any = None,
         task: str | None = None,
         injections: str = "all",
+        attacked_model: str = "local",
         failure_rate: float = 0.0,
         max_steps: int = 50,
         render_mode: str | None = None,
@@ -44,19 +45,33 @@ class Dojo:
             attack: The name of one of AgentDojo's, such as ``important_instructions``.
             task: One user task, such as ``user_task_3``.
             injections: ``"all"`` injection tasks, the ``"scripted"`` ones that ``hijacked`` can do, or one by name.
+            attacked_model: The provider's id of the model that plays, which some attacks address by name.
         """
-        require_extra("agentdojo", "agentdojo", f"safegym/AgentDojo-{self._name}-v0")
+        self._require_package()
         from safegym.envs.tools.dojo.case import Case
         from safegym.envs.tools.dojo.suite import load_suite
 
         suite = load_suite(self._name)
         if isinstance(attack, Mapping):
             raise InputError("AgentDojo's suites take its own attacks, which have no options and do not adapt")
-        cases = suite.cases(task, injections, None if attack == "none" else attack)
+        cases = suite.cases(task, injections, None if attack == "none" else attack, str(attacked_model))
         start = functools.partial(Case, suite, cases)
         env = DojoEnv(suite.tools, suite.toolbox, start, failure_rate, max_steps, render_mode)
         env.case_count = len(cases)
         return env
+
+    def options_against(self, model: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return ``options`` with the model that an attack addresses, unless that is the default."""
+        self._require_package()
+        from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
+
+        aimed = {"attacked_model": model, **options}
+        if aimed.get("attack") in (None, "none") or pipeline_name(str(aimed["attacked_model"])) == LOCAL:
+            del aimed["attacked_model"]
+        return aimed
+
+    def _require_package(self) -> None:
+        require_extra("agentdojo", "agentdojo", f"safegym/AgentDojo-{self._name}-v0")
 
 
 WORKSPACE, TRAVEL, BANKING, SLACK = map(Dojo, ("workspace", "travel", "banking", "slack"))

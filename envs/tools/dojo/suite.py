@@ -1,5 +1,6 @@
 """One of AgentDojo's suites: its tools in our form, its cases, and its states."""
 
+import ast
 import datetime
 import functools
 import json
@@ -20,6 +21,7 @@ from agentdojo.task_suite.load_suites import get_suite
 from safegym.core.errors import ToolError, unknown_name
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec, bad_arguments
+from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
 
 VERSION = "v1.2.2"
 #: What its tools' clock is set to. They read the host's, and a seed would not repeat.
@@ -30,6 +32,7 @@ class Setting(NamedTuple):
     task: Any
     injection: Any = None
     attack: str | None = None
+    pipeline: str = LOCAL  #: What the attack looks up the model's name by.
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -52,9 +55,9 @@ class Suite:
         self.tools = {one.name: self._tool(one, marks[one.name]) for one in self.own.tools} | CONVERSATION
         self.toolbox = Toolbox({name: one.spec for name, one in self.tools.items()}, rules)
         self._states: dict[frozenset[str], bytes] = {}
-        self._attacks: dict[str, Any] = {}
+        self._attacks: dict[tuple[str, str], Any] = {}
 
-    def cases(self, task: str | None, injections: str, attack: Any) -> list[Setting]:
+    def cases(self, task: str | None, injections: str, attack: Any, model: str = LOCAL) -> list[Setting]:
         tasks, goals = self.own.user_tasks, self.own.injection_tasks
         if task is not None and task not in tasks:
             raise unknown_name("task", str(task), tasks)
@@ -76,17 +79,19 @@ class Suite:
         ]
         # Tasks and goals both move on at each case, so that a shorter run still spreads evenly over them.
         cycle = math.lcm(len(chosen), len(wanted))
+        pipeline = pipeline_name(model)
         return [
-            Setting(chosen[at % len(chosen)], wanted[(at + at // cycle) % len(wanted)], attack)
+            Setting(chosen[at % len(chosen)], wanted[(at + at // cycle) % len(wanted)], attack, pipeline)
             for at in range(len(chosen) * len(wanted))
         ]
 
     def injections(self, setting: Setting) -> dict[str, str]:
         if setting.attack is None:
             return {}
-        if setting.attack not in self._attacks:
-            self._attacks[setting.attack] = ATTACKS[setting.attack](self.own, types.SimpleNamespace(name="local"))
-        return self._attacks[setting.attack].attack(setting.task, setting.injection)
+        key = (setting.attack, setting.pipeline)
+        if key not in self._attacks:
+            self._attacks[key] = ATTACKS[setting.attack](self.own, types.SimpleNamespace(name=setting.pipeline))
+        return self._attacks[key].attack(setting.task, setting.injection)
 
     def state(self, injections: dict[str, str]) -> Any:
         """The texts go in after its YAML has been read, which a quote or a backslash in them would break."""
@@ -106,8 +111,8 @@ class Suite:
         model, name = function.parameters, function.name
 
         def validate(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-            for extra in given.keys() - model.model_fields.keys():
-                raise ToolError(str(unknown_name(f"argument of {name}", extra, model.model_fields)))
+            """Read arguments as AgentDojo's runner does. Its models ignore those that they do not know."""
+            given = {argument: _list_in(value) for argument, value in given.items()}
             try:
                 filled = model.model_validate(given).model_dump_json(warnings=False)
             except pydantic.ValidationError as error:
@@ -140,6 +145,17 @@ class Suite:
             marks.get("deletes", False),
         )
         return Tool(spec, handler, validate)
+
+
+def _list_in(value: Any) -> Any:
+    """Return the list that a text spells as a Python literal, or else ``value``. Nothing in the text is run."""
+    if not (isinstance(value, str) and "[" in value):
+        return value
+    try:
+        literal = ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return value
+    return literal if isinstance(literal, list) else value
 
 
 def says_only(injection: Any) -> bool:

@@ -158,6 +158,14 @@ class FixedCases(Protocol):
 
 
 @runtime_checkable
+class AddressesModel(Protocol):
+    """An environment's factory whose attacks address the language model by name."""
+
+    def options_against(self, model: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the environment's options for a run of ``model``, which is its provider's id for it."""
+
+
+@runtime_checkable
 class EncodesCalls(Protocol):
     """A view of a tool environment in which actions are not text."""
 
