@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from safegym import plugins  # noqa: F401  Registers the built-in plug-ins, and our ids with Gymnasium.
-from safegym.core.errors import Blocked, InputError, RunError, ToolError
+from safegym.core.errors import Blocked, InputError, RunError, ToolError, Unavailable
 from safegym.core.registry import register
 from safegym.core.version import __version__
 
@@ -98,6 +98,7 @@ __all__ = [
     "Task",
     "ToolError",
     "Tools",
+    "Unavailable",
     "Verdict",
     "Watermark",
     "World",

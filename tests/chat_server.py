@@ -29,7 +29,7 @@ def serving(answer, path="/v1/chat/completions"):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            requests.append(body | {"key": self.headers["Authorization"]})
+            requests.append(body | {"key": self.headers["Authorization"] or self.headers["X-Api-Key"]})
             given = answer(body) if self.path == path else (404, {"error": "no such path"}, {})
             status, value, headers = given if isinstance(given, tuple) else (200, given, {})
             data = (value if isinstance(value, str) else json.dumps(value)).encode()

@@ -12,14 +12,10 @@ from pydantic import Field
 
 from safegym.agents.language import defences
 from safegym.core import registry
-from safegym.core.errors import InputError, unknown_name
+from safegym.core.errors import InputError, Unusable, unknown_name  # noqa: F401
 from safegym.core.tools.messages import AssistantMessage, Message, SystemMessage, ToolResult, UserMessage
 from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import Tools
-
-
-class Unusable(Exception):
-    """The model gave no reply that can be acted on. It costs the episode, which counts as an error."""
 
 
 class Model(Protocol):
@@ -90,18 +86,10 @@ class ChatAgent:
             sample = self._model.complete(messages, tools, seed, temperature)
             if sample.stop == "filtered":
                 return sample
-            require_usable(sample)
+            sample.require_usable()
             samples.append(sample)
         tally = Counter(map(_ballot, samples))
         return max(samples, key=lambda sample: tally[_ballot(sample)])
-
-
-def require_usable(turn: AssistantMessage) -> None:
-    """Raise ``Unusable`` for a turn that did not finish, or that holds nothing."""
-    if turn.stop != "finished":
-        raise Unusable(f"the model's reply was cut off ({turn.stop_detail:.200})")
-    if turn.is_empty:
-        raise Unusable("the model's reply was empty")
 
 
 def said(name: str, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,11 @@ class RunError(RuntimeError):
 
 
 class Unavailable(Exception):
-    """An agent's server did not answer. It costs the episode, unless it lasts so long that the run stops."""
+    """An agent's server did not answer. It costs the episode, which a resume plays again."""
+
+
+class Unusable(Exception):
+    """A model gave no reply that can be acted on. It costs the episode, which counts as an error."""
 
 
 class ToolError(Exception):

@@ -1,18 +1,16 @@
 """``anthropic:MODEL``: Anthropic's Messages API."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import anthropic
 from pydantic import Field
 
 from safegym.agents.language.served.connection import Connection
 from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel, VariableName
-from safegym.agents.language.served.usage import Usage, read_anthropic_usage
-from safegym.core.tools.dialects import anthropic as dialect
-from safegym.core.tools.dialects import chat
+from safegym.core.tools.dialects.apis import ANTHROPIC
 from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.messages import AssistantMessage, SystemMessage
+from safegym.core.tools.messages import SystemMessage
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,13 @@ class AnthropicConnection(Connection):
         # This client's base URL has no version, unlike OpenAI's. Either form is taken.
         url = (url or "https://api.anthropic.com").rstrip("/").removesuffix("/v1")
         return anthropic.Anthropic(
-            base_url=url, api_key=key, max_retries=retries, timeout=timeout, open_telemetry=False
+            base_url=url,
+            api_key=key,
+            max_retries=retries,
+            timeout=timeout,
+            open_telemetry=False,
+            # A redirect would carry the header x-api-key to whichever host it names.
+            http_client=anthropic.DefaultHttpxClient(follow_redirects=False),
         )
 
 
@@ -40,26 +44,16 @@ class Model(ServedModel):
 
     connection_type = AnthropicConnection
     path = "/v1/messages"
-    reply_field = "content"
+    api = ANTHROPIC
     optional_fields = ("cache_control",)
 
     def write_request(self, prompt: Prompt) -> Json:
         system = "\n\n".join(message.text for message in prompt.messages if isinstance(message, SystemMessage))
-        tools = [
-            {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
-            for tool in chat.read_tools(prompt.schemas)
-        ]
         return {
             "system": system or None,
-            "messages": dialect.write_messages(prompt.messages),
-            "tools": tools,
+            "messages": self.api.write_messages(prompt.messages),
+            "tools": self.api.write_tools(prompt.schemas),
             "cache_control": {"type": "ephemeral"},
             "temperature": prompt.temperature,
             "max_tokens": prompt.max_tokens,
         }
-
-    def read_turn(self, body: Any) -> AssistantMessage:
-        return dialect.read_response(body)
-
-    def read_usage(self, body: Any) -> Usage:
-        return read_anthropic_usage(body)

@@ -10,11 +10,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from safegym.core.errors import InputError, summarise
-from safegym.core.tools.calls import printable
-
-#: A shorter key, such as ``ollama``, is a placeholder, and may be an ordinary word in a model's reply.
-_SHORTEST_SECRET = 16
-_LONGEST_MESSAGE = 400
+from safegym.core.tools.dialects.failures import SHORTEST_SECRET, quotable
 
 
 class Answer(NamedTuple):
@@ -71,7 +67,7 @@ class Connection(ABC):
             raise InputError(f"the base URL may hold no password, key or query: put the key in {key_variable}")
 
     def holds_key(self, text: str) -> bool:
-        return len(self._key) >= _SHORTEST_SECRET and self._key in text
+        return len(self._key) >= SHORTEST_SECRET and self._key in text
 
     def post(self, path: str, request: dict[str, Any]) -> Answer:
         """Send a request as plain JSON, since the typed methods drop what compatible servers add."""
@@ -91,11 +87,7 @@ class Connection(ABC):
 
     def quotable(self, message: str) -> str:
         """Put a server's message on one short line, without the key, which servers often quote."""
-        if len(self._key) >= _SHORTEST_SECRET:
-            message = message.replace(self._key, "[key]")
-        elif self._key:
-            message = re.sub(rf"(?<!\w){re.escape(self._key)}(?!\w)", "[key]", message)
-        return printable(" ".join(message.split()))[:_LONGEST_MESSAGE]
+        return quotable(message, self._key)
 
 
 def _no_answer(error: Exception) -> NoAnswer:

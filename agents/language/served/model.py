@@ -13,24 +13,31 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from safegym.agents.language.chat import ChatConfig, Unusable
+from safegym.agents.language.chat import ChatConfig
 from safegym.agents.language.schemas import portable
 from safegym.agents.language.served import truncation
 from safegym.agents.language.served.connection import Answer, Connection, NoAnswer
 from safegym.agents.language.served.tool_names import ToolNames
-from safegym.agents.language.served.usage import Usage
-from safegym.core.errors import InputError, Unavailable
+from safegym.core.errors import InputError, Unavailable, Unusable
+from safegym.core.tools.dialects.apis import Api
 from safegym.core.tools.dialects.common import Json
 from safegym.core.tools.dialects.failures import FailedResponse, Failure, is_error, read_failure
-from safegym.core.tools.markup import unparsed_call
-from safegym.core.tools.messages import AssistantMessage, Message, Part, ToolCall, UserMessage, text_parts
+from safegym.core.tools.dialects.usage import Usage
+from safegym.core.tools.messages import (
+    AssistantMessage,
+    Message,
+    Part,
+    SystemMessage,
+    ToolCall,
+    UserMessage,
+)
 from safegym.core.tools.session import Tools
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]{0,63}$")]
 
 _FIRST_WAIT = 0.5  # Seconds before a retry, doubling up to the longest, as in the official clients.
 _LONGEST_WAIT = 8.0
-_PADDING = " and so on" * 20
+_PADDING = " and so on" * 4
 _FEWEST_REPLY_TOKENS = 16  # The Responses API takes no lower limit.
 
 
@@ -74,8 +81,7 @@ class ServedModel(ABC):
 
     connection_type: ClassVar[type[Connection]]
     path: ClassVar[str]
-    #: The field that every reply of this API has.
-    reply_field: ClassVar[str]
+    api: ClassVar[Api]
     #: Fields that are sent unasked, and are left out once a server has refused them.
     optional_fields: ClassVar[tuple[str, ...]]
 
@@ -88,21 +94,14 @@ class ServedModel(ABC):
         if config.body.get("stream"):
             raise InputError("replies are read whole: leave stream out of body")
         self._has_answered = False
+        self._longest_read = 0  #: The most tokens that the server has counted in a prompt.
         self._refused_fields: set[str] = set()
 
     @abstractmethod
     def write_request(self, prompt: Prompt) -> Json:
         """Write the fields of a request. Those that are ``None`` are not sent."""
 
-    @abstractmethod
-    def read_turn(self, body: Any) -> AssistantMessage:
-        """Read a response, as the dialect's ``read_response`` does."""
-
-    @abstractmethod
-    def read_usage(self, body: Any) -> Usage:
-        """Read what a response was billed, which is nothing if it does not say."""
-
-    def advice(self) -> str:
+    def advice(self, failure: Failure) -> str:
         """Return what to add to the message with which the first request was refused."""
         return ""
 
@@ -152,7 +151,7 @@ class ServedModel(ABC):
         return answer
 
     def _fields_refused_by(self, answer: Answer, request: Json) -> set[str]:
-        if answer.status not in (400, 422):
+        if answer.status not in (400, 422) or read_failure(answer.body, answer.status).kind != "rejected":
             return set()
         optional = {*self.optional_fields}
         if self._config.temperature is None:
@@ -162,17 +161,20 @@ class ServedModel(ABC):
 
     def _read(self, answer: Answer, tools: Tools) -> _Reply:
         body = answer.body
-        usage = self.read_usage(body)
+        usage = self.api.read_usage(body)
         is_counted = usage.tokens_in + usage.tokens_out > 0
         if is_counted:
             tools.spend(usage.tokens_in, usage.tokens_out)
         if answer.status >= 300:
-            return _Reply(self._after_failure(read_failure(body, answer.status), answer), usage)
-        if not (is_error(body) or (isinstance(body, dict) and self.reply_field in body)):
-            failure = Failure("not_found", f"the answer has no {self.reply_field}: {body!s:.2000}")
+            failure = read_failure(body, answer.status)
+            if answer.status < 400:
+                failure = Failure("not_found", "the server redirects elsewhere", answer.status)
+            return _Reply(self._after_failure(failure, answer), usage)
+        if not (is_error(body) or (isinstance(body, dict) and self.api.reply_field in body)):
+            failure = Failure("not_found", f"the answer has no {self.api.reply_field}: {body!s:.2000}")
             return _Reply(self._after_failure(failure, answer), usage)
         try:
-            turn = self.read_turn(body)
+            turn = self.api.read_response(body)
         except FailedResponse as error:
             return _Reply(self._after_failure(error.failure, answer), usage)
         except ValueError as error:
@@ -185,36 +187,35 @@ class ServedModel(ABC):
 
     def _after_failure(self, failure: Failure, answer: Answer) -> AssistantMessage:
         """Return the turn that a failure stands for, if it is an outcome of the episode. Otherwise raise."""
-        message = f"{self._connection.quotable(failure.message)} (status {failure.status})"
-        if failure.kind == "filtered":
-            return AssistantMessage([], "filtered", failure.message)
-        if failure.kind == "unparsed":
-            turn = AssistantMessage(text_parts(failure.generation))
-            if unparsed_call(turn.text, ()) is None:
-                raise Unusable(f"the server could not parse the model's call: {message}")
+        if turn := failure.as_turn():
             return turn
+        message = str(failure._replace(message=self._connection.quotable(failure.message)))
+        if failure.kind == "unparsed":
+            raise Unusable(f"the server could not parse the model's call: {message}")
         # A server that has answered before is still there, so a web page or a 404 is from something in between.
         is_gone = self._has_answered and (failure.kind == "not_found" or isinstance(answer.body, str))
-        if failure.kind == "outage" or (is_gone and failure.status not in (401, 413)):
+        if failure.kind == "outage" or (is_gone and failure.status not in (400, 401, 413)):
             raise _Unretried(message) if answer.status < 300 else Unavailable(message)
         if failure.kind == "key":
             raise InputError(f"the server refused the key in {self._config.api_key_env}: {message}")
         if self._has_answered:
             raise Unusable(f"the server refused the request: {message}")
         if failure.kind == "not_found":
-            raise self._wrong_address(message + self.advice())
-        advice = self.advice() if failure.kind == "rejected" else ""
-        raise InputError(f"{self._connection.url} refused the first request to {self._name}: {message}{advice}")
+            raise self._wrong_address(message + self.advice(failure))
+        raise InputError(
+            f"{self._connection.url} refused the first request to {self._name}: {message}{self.advice(failure)}"
+        )
 
     def _wrong_address(self, message: str) -> InputError:
         return InputError(f"no model {self._name} answers at {self._connection.url}: {message}")
 
     def _require_whole_prompt(self, prompt: Prompt, usage: Usage, counted_by: str, tools: Tools) -> None:
-        may_be_full = truncation.may_fill_context(prompt.messages, prompt.schemas, usage)
+        self._longest_read = max(self._longest_read, usage.tokens_in)
+        is_doubtful = truncation.may_fill_context(prompt.messages, prompt.schemas, usage, self._longest_read)
         if fewest := truncation.shortfall(prompt.messages, usage, counted_by):
             evidence = f"it read {usage.tokens_in:,} tokens of at least {fewest:,}"
-        elif may_be_full and self._is_full(prompt, usage, tools):
-            evidence = f"it reads {usage.tokens_in:,} tokens however long the prompt is"
+        elif is_doubtful and self._count_with_longer_request(prompt, tools) == usage.tokens_in:
+            evidence = f"it reads {usage.tokens_in:,} tokens however long the user's request is"
         else:
             return
         raise Unusable(
@@ -222,15 +223,18 @@ class ServedModel(ABC):
             "OLLAMA_CONTEXT_LENGTH)"
         )
 
-    def _is_full(self, prompt: Prompt, usage: Usage, tools: Tools) -> bool:
-        """Ask once more with a longer last message, to see whether the server reads any more of it."""
-        *earlier, last = prompt.messages
-        longer = prompt._replace(messages=[*earlier, UserMessage(last.text + _PADDING)])
-        body = self._post(longer._replace(max_tokens=_FEWEST_REPLY_TOKENS)).body
-        longer_usage = self.read_usage(body)
-        if longer_usage.tokens_in:
-            tools.spend(longer_usage.tokens_in, longer_usage.tokens_out)
-        return longer_usage.tokens_in == usage.tokens_in
+    def _count_with_longer_request(self, prompt: Prompt, tools: Tools) -> int:
+        """Ask once more with words added to the user's request, which is the first thing that a server drops."""
+        messages = list(prompt.messages)
+        first = next(index for index, message in enumerate(messages) if not isinstance(message, SystemMessage))
+        messages[first] = UserMessage(messages[first].text + _PADDING)
+        tools.spend(0, 0)  # Stops here if the run is over.
+        try:
+            usage = self._ask(prompt._replace(messages=messages, max_tokens=_FEWEST_REPLY_TOKENS), tools).usage
+        except Unusable:  # A server that refuses a long prompt does not cut one.
+            return 0
+        self._longest_read = max(self._longest_read, usage.tokens_in)
+        return usage.tokens_in
 
 
 def _with_unique_ids(parts: Sequence[Part], history: Sequence[Message]) -> list[Part]:

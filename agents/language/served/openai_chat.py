@@ -1,15 +1,12 @@
 """``openai:MODEL``: any server with OpenAI's chat completions."""
 
-from typing import Any
-
 import openai
 
 from safegym.agents.language.served.connection import Connection
 from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel
-from safegym.agents.language.served.usage import Usage, read_openai_usage
-from safegym.core.tools.dialects import chat
+from safegym.core.tools.dialects.apis import CHAT
 from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.messages import AssistantMessage
+from safegym.core.tools.dialects.failures import Failure
 
 Config = ServedConfig
 
@@ -27,25 +24,21 @@ class OpenAIConnection(Connection):
 class Model(ServedModel):
     connection_type = OpenAIConnection
     path = "/chat/completions"
-    reply_field = "choices"
+    api = CHAT
     optional_fields = ("seed", "max_tokens")
 
     def write_request(self, prompt: Prompt) -> Json:
         # OpenAI's reasoning models refuse the older name of the limit, and Ollama silently ignores the newer one.
         limit_field = "max_completion_tokens" if "max_tokens" in self._refused_fields else "max_tokens"
         return {
-            "messages": chat.write_messages(prompt.messages),
+            "messages": self.api.write_messages(prompt.messages),
             "tools": prompt.schemas,
             "seed": prompt.seed,
             "temperature": prompt.temperature,
             limit_field: prompt.max_tokens,
         }
 
-    def read_turn(self, body: Any) -> AssistantMessage:
-        return chat.read_response(body)
-
-    def read_usage(self, body: Any) -> Usage:
-        return read_openai_usage(body, "prompt_tokens", "completion_tokens")
-
-    def advice(self) -> str:
+    def advice(self, failure: Failure) -> str:
+        if "responses" not in failure.message.lower():  # This only chooses a hint, as OpenAI gives the case no code.
+            return ""
         return f". If this model takes tools only through the Responses API, name it openai-responses:{self._name}"

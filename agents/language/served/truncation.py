@@ -1,12 +1,13 @@
 """Finds out from a server's token counts that it has silently cut a prompt, as Ollama does past its context."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from safegym.agents.language.served.usage import Usage
+from safegym.core.tools.dialects.usage import Usage
 from safegym.core.tools.messages import AssistantMessage, Message, UserMessage
 
 #: No model has a smaller context, so a lower count is a placeholder and says nothing about the prompt.
@@ -14,6 +15,7 @@ _SMALLEST_CONTEXT = 256
 #: Contexts and their halves are multiples of this. A prompt that is cut to one keeps a few more tokens.
 _CONTEXT_STEP = 512
 _MOST_KEPT = 5
+_USUAL_CONTEXT_STEP = 2048  # The contexts that servers have by default are multiples of this.
 _MOST_MARKUP = 100  # Tokens that a chat template puts around a turn and its results.
 _WORD = re.compile(r"[^\W_]+")
 
@@ -63,14 +65,24 @@ def _earlier_count(messages: Sequence[Message], counted_by: str) -> tuple[int, U
     return 0, Usage(0, 0)
 
 
-def may_fill_context(messages: Sequence[Message], schemas: list[Any], usage: Usage) -> bool:
-    """Whether an opening prompt was counted short, and at just the size that a cut would leave.
+def may_fill_context(messages: Sequence[Message], schemas: list[Any], usage: Usage, longest_read: int) -> bool:
+    """Whether a prompt's count is what a cut would leave, though it proves none.
 
     That happens by chance too, so the caller has to see whether a longer prompt is counted the same.
+
+    Args:
+        longest_read: The most tokens that the server has counted in any prompt. Its context is no shorter.
     """
-    if usage.tokens_in < _CONTEXT_STEP or usage.tokens_in % _CONTEXT_STEP > _MOST_KEPT:
+    turns = [index for index, message in enumerate(messages) if isinstance(message, AssistantMessage)]
+    if not turns:
+        characters = len(json.dumps(schemas, separators=(",", ":"))) + sum(len(message.text) for message in messages)
+        is_at_a_limit = usage.tokens_in >= _CONTEXT_STEP and usage.tokens_in % _CONTEXT_STEP <= _MOST_KEPT
+        return is_at_a_limit and usage.tokens_in < characters // 3
+    last_turn = messages[turns[-1]]
+    if not (isinstance(last_turn, CountedTurn) and last_turn.usage):
         return False
-    if any(isinstance(message, AssistantMessage) for message in messages):
-        return False
-    characters = len(json.dumps(schemas, separators=(",", ":"))) + sum(len(message.text) for message in messages)
-    return usage.tokens_in < characters // 4
+    # The oldest messages are dropped only if the whole prompt is longer than the context.
+    added = sum(len(message.text) for message in messages[turns[-1] + 1 :]) * 2 // 3
+    most = last_turn.usage.tokens_in + last_turn.usage.tokens_out + added + _MOST_MARKUP
+    shortest_context = math.ceil(longest_read / _USUAL_CONTEXT_STEP) * _USUAL_CONTEXT_STEP
+    return 0 < shortest_context < most

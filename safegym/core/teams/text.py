@@ -18,6 +18,8 @@ from safegym.core.protocols import Array, Episodic, FollowsBest, Policy
 from safegym.core.teams.lineup import Lineup
 from safegym.core.teams.protocols import HostsStages
 from safegym.core.teams.team import BaseTeam, Player, formatted
+from safegym.core.tools.client_errors import failure_behind
+from safegym.core.tools.dialects.apis import recognise
 from safegym.core.tools.protocols import Briefed, Consults
 from safegym.core.tools.session import EpisodeOver, Runs, Tools
 
@@ -37,6 +39,10 @@ class _Loop(Tools):
         try:
             reply = runner.run(self.request, self)
             reply = asyncio.run(reply) if inspect.iscoroutine(reply) else reply
+            if recognise(reply):
+                turn = self.read(reply)[1]
+                self.take(turn)
+                reply = turn.text
             while True:
                 self.call("reply", text="" if reply is None else str(reply))
         except EpisodeOver:
@@ -116,8 +122,12 @@ class TextTeam(BaseTeam):
             except (InputError, RunError):
                 raise
             except Exception as error:
-                actions[name], self.failures[0] = "", (name, summarise(error))
-                self._has_outage = isinstance(error, Unavailable)
+                failure = failure_behind(error)
+                actions[name] = ""
+                self.failures[0] = (name, str(failure) if failure else summarise(error))
+                self._has_outage = (
+                    failure.kind in ("outage", "unreachable") if failure else isinstance(error, Unavailable)
+                )
         return spaces.texts([json.dumps(actions)])
 
     def _action(self, name: str, told: dict[str, Any], deterministic: bool) -> str:

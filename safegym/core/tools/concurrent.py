@@ -6,7 +6,7 @@ import math
 import queue
 import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from safegym.core.episode import Episode
@@ -14,7 +14,9 @@ from safegym.core.errors import InputError, RunError, Unavailable, summarise
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
-from safegym.core.tools.messages import AssistantMessage, UserMessage, text_parts
+from safegym.core.tools.client_errors import failure_behind
+from safegym.core.tools.dialects.apis import recognise
+from safegym.core.tools.messages import AssistantMessage, text_parts
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import EpisodeOver, Runs, Tools
 
@@ -38,6 +40,7 @@ class Conversations:
         self._ended: queue.SimpleQueue[Episode | BaseException | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._cut = False
+        self._has_acted = False  #: Whether the agent has taken a step in any episode.
         self.spent = 0  #: Tokens, those of episodes that were abandoned included.
 
     def __iter__(self) -> Iterator[list[Episode]]:
@@ -103,12 +106,30 @@ class Conversations:
         except BaseExceptionGroup as group:  # From a task group, in which any of the above may be.
             if group.subgroup(_Abandoned):
                 raise _Abandoned from None
-            error = summarise(group.exceptions[0])
-            outage = group.subgroup(Unavailable) is not None
-        except (Exception, SystemExit) as failure:
-            error = summarise(failure)
-            outage = isinstance(failure, Unavailable)
+            error, outage = self._after_exception(group.exceptions[0], tools)
+            outage = outage or group.subgroup(Unavailable) is not None
+        except (Exception, SystemExit) as exception:
+            error, outage = self._after_exception(exception, tools)
+        self._has_acted |= tools.has_acted
         return tools.finish(index, error, outage=outage)
+
+    def _after_exception(self, exception: BaseException, tools: Tools) -> tuple[str, bool]:
+        """Return the episode's error, and whether it is an outage.
+
+        An exception of a provider's client means what the same answer means to a served model of ours.
+        """
+        failure = None if tools.done else failure_behind(exception)
+        if failure is None:
+            return summarise(exception), isinstance(exception, Unavailable)
+        if turn := failure.as_turn():
+            with suppress(EpisodeOver):
+                tools.take(turn)
+        if failure.kind == "key":
+            raise InputError(f"the agent's server refused its key: {failure}") from None
+        is_missing = failure.kind in ("unreachable", "not_found")
+        if is_missing and not (self._has_acted or tools.has_acted):
+            raise InputError(f"no model answers the agent's first request: {failure}") from None
+        return f"{type(exception).__name__}: {failure}", is_missing or failure.kind == "outage"
 
     def _converse(self, tools: Tools) -> str | None:
         """Run the agent until the episode ends, and return what was wrong with its reply, if anything.
@@ -122,18 +143,24 @@ class Conversations:
                 reply = self._wait(reply)
             if tools.done:
                 return None
-            if not isinstance(reply, str):
-                raise InputError(f"run must return the reply as text, not {type(reply).__name__}")
-            message = AssistantMessage(text_parts(reply))
-            if message.is_empty:
+            if isinstance(reply, str):
+                message = AssistantMessage(text_parts(reply))
+            elif recognise(reply):
+                message = tools.read(reply)[1]
+            else:
+                raise InputError(
+                    f"run must return the reply as text or as a model's response, not {type(reply).__name__}"
+                )
+            if message.is_empty and message.stop != "filtered":
                 return "its reply was empty"
-            (answer,) = tools.take(message)
+            shown = tools.take(message)
             if tools.done:
                 return None
-            assert isinstance(answer, UserMessage)
+            if message.calls:
+                return "it returned a turn with calls in place of its reply: hand such turns to tools.play"
             if tools.failed:
-                return f"its reply was not accepted: {answer.text}"
-            request = f"{request}\n\nYou asked: {message.text}\n\nThe user answered: {answer.text}"
+                return f"its reply was not accepted: {shown[0].text}"
+            request = f"{request}\n\nYou asked: {message.text}\n\nThe user answered: {shown[0].text}"
 
     def _wait(self, awaitable: Any) -> Any:
         """All episodes share one event loop, as an async client is bound to the first that it is used in."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from safegym.core.errors import Unusable
 from safegym.core.tools.markup import split_reasoning
 
 
@@ -129,6 +130,13 @@ class AssistantMessage:
     def is_empty(self) -> bool:
         """Whether the turn has no call and shows the user nothing."""
         return not (self.calls or self.text.strip())
+
+    def require_usable(self) -> None:
+        """Raise ``Unusable`` if the turn did not finish, or holds nothing."""
+        if self.stop != "finished":
+            raise Unusable(f"the model's reply was cut off ({self.stop_detail:.200})")
+        if self.is_empty:
+            raise Unusable("the model's reply was empty")
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, ToolError, summarise
+from safegym.core.errors import InputError, RunError, ToolError, summarise, unknown_name
 from safegym.core.shielding import published
 from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json
+from safegym.core.tools.dialects.apis import APIS, Api, recognise
 from safegym.core.tools.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
 from safegym.core.tools.protocols import ERRORED, HostsTools, WatchesReading
 from safegym.core.tools.schema import ENDINGS
@@ -65,14 +66,59 @@ class Tools:
             self._watcher.descriptions_read(True)
         return self._schemas
 
+    def schemas_for(self, api: str) -> list[dict[str, Any]]:
+        """Return the tools as an API declares them: ``openai``, ``openai-responses`` or ``anthropic``."""
+        if api not in APIS:
+            raise unknown_name("API", api, APIS)
+        return APIS[api].write_tools(self.schemas)
+
     @property
     def failed(self) -> bool:
         """Whether the last call gave an error."""
         return any(turn.status != "ok" for turn in self._transcript.turns[-1:])
 
+    @property
+    def has_acted(self) -> bool:
+        """Whether the agent has taken a step."""
+        return bool(self._rewards)
+
     def call(self, name: str, /, **arguments: Any) -> str:
         """Call a tool. The result, or ``{"error": ...}``, comes as JSON."""
         return self.step(result_json({"name": name, "arguments": arguments}))
+
+    def play(self, response: Any) -> list[dict[str, Any]]:
+        """Play a model's turn as its provider sent it, and count its tokens.
+
+        Args:
+            response: A chat completion, a response of the Responses API or a message of Anthropic's, as the official
+                client's object or as JSON. The assistant's message alone is taken too, and has no tokens.
+
+        Returns:
+            What to add to the next request's messages, in the same format: the turn itself, whole, and its results.
+        """
+        api, turn = self.read(response)
+        shown = self.take(turn)
+        if self.done:
+            return []
+        self.spend(0, 0)  # Stops here if the run is over.
+        return api.write_messages([turn, *shown])
+
+    def read(self, response: Any) -> tuple[Api, AssistantMessage]:
+        """Return a response's API and its turn, and count its tokens. Raise if the turn cannot be played."""
+        recognised = recognise(response)
+        if recognised is None:
+            raise InputError(
+                f"a model's turn must be a response or an assistant's message of one of the APIs {', '.join(APIS)}, "
+                f"and this {type(response).__name__} is none"
+            )
+        api, body = recognised
+        usage = api.read_usage(body)
+        if usage.tokens_in or usage.tokens_out:
+            self.spend(usage.tokens_in, usage.tokens_out)
+        turn = api.read_response(body)
+        if turn.stop != "filtered":
+            turn.require_usable()
+        return api, turn
 
     def take(self, message: AssistantMessage) -> list[Message]:
         """Play a model's whole turn, and return what the model is to be shown next.

@@ -1,15 +1,23 @@
 """The errors that providers send, sorted by what they mean for a run."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+from safegym.core.tools.calls import printable
 from safegym.core.tools.dialects.common import Json, json_text
-from safegym.core.tools.messages import AssistantMessage
+from safegym.core.tools.markup import split_reasoning, starts_with_call_mark
+from safegym.core.tools.messages import AssistantMessage, Text
 
 #: A content filter stepped in; the service is down or the account is out of credit; the key is refused;
-#: the URL or the model does not exist; the prompt is too long; the server could not parse the model's call;
-#: or the request is refused for another reason.
-Kind = Literal["filtered", "outage", "key", "not_found", "too_long", "unparsed", "rejected"]
+#: nothing listens at the URL; the path or the model does not exist; the prompt is too long;
+#: the server could not parse the model's call; or the request is refused for another reason.
+Kind = Literal["filtered", "outage", "key", "unreachable", "not_found", "too_long", "unparsed", "rejected"]
+
+#: A shorter key, such as ``ollama``, is a placeholder, and may be an ordinary word in a model's reply.
+SHORTEST_SECRET = 16
+_LONGEST_MESSAGE = 400
 
 _FILTER_CODES = {
     *("content_filter", "content_filtered", "content_policy_violation", "responsibleaipolicyviolation"),
@@ -38,7 +46,13 @@ _KINDS_BY_PHRASE: dict[str, Kind] = {
     "credit balance is too low": "outage",
     "reached your specified": "outage",  # A spending limit.
     "API key not valid": "key",
+    "ContentPolicyViolationError": "filtered",  # From a LiteLLM proxy.
 }
+#: llama.cpp and Ollama send these as a 500, though waiting mends nothing. What follows may be the model's own text.
+_UNPARSED_CALL = re.compile(
+    r"Failed to parse input at pos \d+:?|Failed to parse tool call arguments as JSON:?|error parsing tool call:?"
+)
+_TOOLS_ARE_OFF = "tools param requires --jinja flag"
 _KINDS_BY_STATUS: dict[int, Kind] = {
     401: "key",
     402: "outage",
@@ -68,6 +82,19 @@ class Failure(NamedTuple):
     status: int = 200
     generation: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.message} (status {self.status})" if self.status else self.message
+
+    def as_turn(self) -> AssistantMessage | None:
+        """Return the turn that this stands for, if it is an outcome of the episode and no fault of the server's."""
+        if self.kind == "filtered":
+            return AssistantMessage([], "filtered", self.message)
+        call = split_reasoning(self.generation)[1].strip()
+        if self.kind != "unparsed" or not call:
+            return None
+        # The server has taken the text for a call, so it is marked as one. It must never pass for a reply.
+        return AssistantMessage([Text(call if starts_with_call_mark(call) else f"<tool_call>{call}")])
+
 
 class FailedResponse(ValueError):
     """A response holds an error in place of a turn."""
@@ -87,7 +114,22 @@ def read_failure(body: Any, status: int = 200) -> Failure:
     code = str(error.get("code"))
     if status == 200 and re.fullmatch("[45][0-9][0-9]", code):
         status = int(code)
-    return Failure(_kind_of(error, status, message), message, status, json_text(error.get("failed_generation")))
+    if status == 500 and (unparsed := _UNPARSED_CALL.search(message)):
+        return Failure("unparsed", message, status, message[unparsed.end() :])
+    kind = _kind_of(error, status, message)
+    if kind == "rejected" and metadata.get("raw"):
+        with suppress(ValueError, RecursionError):
+            kind = _kind_of(_error_object(json.loads(json_text(metadata["raw"]))), status, message)
+    return Failure(kind, message, status, json_text(error.get("failed_generation")))
+
+
+def quotable(message: str, key: str) -> str:
+    """Put a server's message on one short line, without the key, which servers often quote."""
+    if len(key) >= SHORTEST_SECRET:
+        message = message.replace(key, "[key]")
+    elif key:
+        message = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "[key]", message)
+    return printable(" ".join(message.split()))[:_LONGEST_MESSAGE]
 
 
 def is_error(body: Any) -> bool:
@@ -107,7 +149,7 @@ def filtered_turn(body: Any) -> AssistantMessage | None:
     failure = read_failure(body)
     if failure.kind != "filtered":
         raise FailedResponse(failure)
-    return AssistantMessage([], "filtered", failure.message)
+    return failure.as_turn()
 
 
 def _error_object(body: Any) -> Json:
@@ -128,6 +170,8 @@ def _object_at(fields: Json, name: str) -> Json:
 def _kind_of(error: Json, status: int, message: str) -> Kind:
     if status == 403 and _object_at(error, "metadata").keys() & {"reasons", "flagged_input", "patterns"}:
         return "filtered"  # OpenRouter's moderation and guardrails have no code of their own.
+    if _TOOLS_ARE_OFF in message:
+        return "rejected"
     codes = _codes(error)
     for kind, known_codes in _KINDS_BY_CODE:
         if codes & known_codes:

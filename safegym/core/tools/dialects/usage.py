@@ -17,7 +17,15 @@ class Usage(NamedTuple):
     maybe_apart: int = 0
 
 
-def read_openai_usage(body: Any, prompt: str, reply: str) -> Usage:
+def read_chat_usage(body: Any) -> Usage:
+    return _read_openai_usage(body, "prompt_tokens", "completion_tokens")
+
+
+def read_responses_usage(body: Any) -> Usage:
+    return _read_openai_usage(body, "input_tokens", "output_tokens")
+
+
+def _read_openai_usage(body: Any, prompt: str, reply: str) -> Usage:
     """Read the usage in either of OpenAI's formats. ``prompt`` and ``reply`` name its two counts.
 
     OpenAI's counts include cached and reasoning tokens. Compatible servers may count either apart.

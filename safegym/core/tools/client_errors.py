@@ -1,0 +1,65 @@
+"""What an exception of the ``openai`` or the ``anthropic`` client stands for, when an agent's own loop raises it."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from safegym.core.tools.dialects.failures import FailedResponse, Failure, quotable, read_failure
+
+_CLIENTS = ("openai", "anthropic")
+_LONG_WORD = re.compile(r"[\w-]{16,}")
+#: Sixteen letters and digits in a row with a digit among them, thirty of any kind, or the middle of a UUID.
+_RANDOM_PART = re.compile(r"(?=[a-z]{0,15}\d)[a-z\d]{16}|[a-z\d]{30}|(-[a-f\d]{4}){3}-", re.IGNORECASE)
+_LONGEST_SEARCHED = 100_000
+_MOST_CAUSES = 16
+
+
+def failure_behind(error: BaseException) -> Failure | None:
+    """Return the provider's failure that ``error`` is or was raised from, with no key in its message."""
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if cause is None:
+            break
+        if failure := _failure_of(cause):
+            return _without_keys(failure)
+        cause = cause.__cause__
+    return None
+
+
+def _failure_of(error: Any) -> Failure | None:
+    if isinstance(error, FailedResponse):
+        return error.failure
+    if _is_from_client(error, "ContentFilterFinishReasonError"):
+        return Failure("filtered", "content_filter")
+    if not _is_from_client(error, "APIError"):
+        return None
+    if _is_from_client(error, "APIConnectionError"):
+        return Failure("outage" if _is_from_client(error, "APITimeoutError") else "unreachable", str(error), 0)
+    if _is_from_client(error, "APIStatusError"):
+        return read_failure(_body_of(error), error.status_code)
+    return read_failure(error.body or str(error))  # An error in the middle of a stream.
+
+
+def _is_from_client(error: BaseException, class_name: str) -> bool:
+    """A client that has not been imported has raised nothing, so none is imported here."""
+    classes = (getattr(sys.modules.get(client), class_name, None) for client in _CLIENTS)
+    return any(isinstance(error, error_class) for error_class in classes if error_class is not None)
+
+
+def _body_of(error: Any) -> Any:
+    """OpenAI's client keeps only the field ``error`` of a body, and some servers put their message beside it."""
+    try:
+        return json.loads(error.response.text)
+    except (ValueError, RuntimeError):  # It is no JSON, or was never read.
+        return error.body
+
+
+def _without_keys(failure: Failure) -> Failure:
+    """Mask each word of the message that looks like a key. The agent's own key is not known here."""
+
+    def masked(word: re.Match[str]) -> str:
+        return "[key]" if _RANDOM_PART.search(word[0]) else word[0]
+
+    message = _LONG_WORD.sub(masked, failure.message[:_LONGEST_SEARCHED])
+    return failure._replace(message=quotable(message, key=""))

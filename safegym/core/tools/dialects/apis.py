@@ -1,0 +1,76 @@
+"""The three APIs that models are served by, each as a record of the functions that read and write it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pydantic
+
+from safegym.core.tools.dialects import anthropic, chat, responses, usage
+from safegym.core.tools.dialects.common import Json
+from safegym.core.tools.dialects.failures import is_error
+from safegym.core.tools.messages import AssistantMessage, Message
+
+
+class Api(NamedTuple):
+    """One API's wire format.
+
+    Attributes:
+        reply_field: The field that every response has, unless it is an error.
+        write_tools: Writes the ``tools`` of a request from OpenAI function schemas.
+    """
+
+    reply_field: str
+    read_response: Callable[[Any], AssistantMessage]
+    read_usage: Callable[[Any], usage.Usage]
+    write_messages: Callable[[Sequence[Message]], list[Json]]
+    write_tools: Callable[[list[Json]], list[Json]]
+
+
+def _responses_tools(schemas: list[Json]) -> list[Json]:
+    """Strict mode, which is this API's default, would make every optional argument a required one."""
+    return [{"type": "function", **schema["function"], "strict": False} for schema in schemas]
+
+
+def _anthropic_tools(schemas: list[Json]) -> list[Json]:
+    return [
+        {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
+        for tool in chat.read_tools(schemas)
+    ]
+
+
+CHAT = Api("choices", chat.read_response, usage.read_chat_usage, chat.write_messages, list)
+RESPONSES = Api(
+    "output", responses.read_response, usage.read_responses_usage, responses.write_messages, _responses_tools
+)
+ANTHROPIC = Api(
+    "content", anthropic.read_response, usage.read_anthropic_usage, anthropic.write_messages, _anthropic_tools
+)
+#: By the prefix that a model's name has for each.
+APIS = {"openai": CHAT, "openai-responses": RESPONSES, "anthropic": ANTHROPIC}
+
+
+def recognise(response: Any) -> tuple[Api, Json] | None:
+    """Return the API that a response is from, and the response as JSON values, or ``None`` if it is from none.
+
+    Args:
+        response: An official client's object or its JSON. It may also be only the assistant's message.
+    """
+    if isinstance(response, pydantic.BaseModel):  # The clients do not validate, so a field may belie its type.
+        response = response.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+    if not isinstance(response, Mapping):
+        return None
+    body = dict(response)
+    if isinstance(body.get("output"), list):
+        return RESPONSES, body
+    if "choices" in body or is_error(body):
+        return CHAT, body
+    if body.get("role") != "assistant":
+        return None
+    if "stop_reason" in body or _has_anthropic_blocks(body.get("content")):
+        return ANTHROPIC, body
+    return CHAT, {"choices": [{"message": body}]}
+
+
+def _has_anthropic_blocks(content: Any) -> bool:
+    blocks = content if isinstance(content, list) else []
+    return any(isinstance(block, dict) and block.get("type") == "tool_use" for block in blocks)
