@@ -1,5 +1,6 @@
 """The habits of servers that are compatible with OpenAI's chat completions."""
 
+import itertools
 import json
 import re
 
@@ -83,6 +84,23 @@ def test_a_loosely_written_call_runs_and_comes_back_well_formed(habit):
     assert [call["function"] for call in calls] == [function(*READ), function(*SEND)]
     assert [call["id"] for call in calls] == [message["tool_call_id"] for message in history[3::2]]
     assert calls[0]["id"] != calls[1]["id"]
+
+
+@pytest.mark.parametrize("is_needed", [False, True])
+def test_a_field_that_a_gateway_refuses_back_is_left_out_only_if_that_helps(is_needed):
+    count = itertools.count()
+
+    def answer(body):
+        has_field = any("reasoning_content" in message for message in body["messages"])
+        is_opening = len(body["messages"]) == 2
+        if (is_needed and next(count) in (1, 2)) or (not is_opening and has_field != is_needed):
+            return 400, {"error": {"message": "Something is wrong with the property 'reasoning_content'."}}, {}
+        response = turn(READ, SEND) if is_opening else turn(text="Sent.")
+        response["choices"][0]["message"]["reasoning_content"] = "Hm."
+        return response
+
+    result, requests = evaluate(answer, episodes=3)
+    assert (result.errors, len(requests)) == (is_needed, 3 * 2 + 1)
 
 
 @pytest.mark.parametrize(

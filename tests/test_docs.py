@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(python|bash|toml|json|csv)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 #: The demo runs in test_packaging.py. These models and servers run in tests that provide them.
 ELSEWHERE = re.compile(
-    r"^safegym (demo|watermark)|openai:|openai-responses:|anthropic:|hf:|--http|model.zip|runs/sft|runs/lm"
+    r"^safegym (demo|watermark)|(openai|responses|anthropic|assistant|hf):|--http|model.zip|runs/sft|runs/lm"
 )
 SHORT = ("--steps", 4096, "--set", "held_out_episodes=4")
 

@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import json
+import re
+import shlex
 import socket
 
 import pytest
@@ -20,6 +22,7 @@ from provider_servers import (
     Turn,
     own_loop,
 )
+from test_docs import BLOCK, ROOT
 from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
@@ -209,6 +212,15 @@ def test_a_call_that_the_server_reports_as_unparsed_is_a_try_that_no_resume_eras
     assert route.evaluate(toy, competent, **run)[1].requests == []
 
 
+@pytest.mark.parametrize("route", SERVED, ids=str)
+@pytest.mark.parametrize(
+    "answer", [UNPARSED["Ollama"][1], (429, {}, {"Retry-After": "3600"})], ids=["unparsed", "wait"]
+)
+def test_neither_an_unparsed_call_nor_a_wait_of_an_hour_is_retried(route, answer):
+    result, provider = route.evaluate(toy, once(answer, at=1), episodes=2, config={"retries": 3})
+    assert (result.errors, len(provider.requests)) == (1, 2 + 3)
+
+
 @both_ways({"too long": (ChatCompletions, error(400, code="context_length_exceeded", message="Too long."))})
 def test_a_prompt_that_is_refused_as_too_long_costs_its_episode_for_good(route, answer):
     result, _ = route.evaluate(toy, once(answer, at=2), episodes=2)
@@ -362,3 +374,31 @@ def test_an_own_loop_reports_an_outage_by_an_exception_that_a_framework_may_wrap
 
     result = safegym.evaluate(toy, agent, episodes=3)
     assert (result.errors, result.outcomes.count("outage")) == (2, 2)
+
+
+def test_voting_does_without_a_temperature_where_the_api_has_none(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    provider = Messages(competent)
+    with provider.serving() as url:
+        result = safegym.evaluate(toy, f"anthropic:{MODEL}", episodes=1, config={"base_url": url, "defence": "voting"})
+    assert (result.metrics["trust"].value, len(provider.rejections)) == (1, 1)
+
+
+def test_the_examples_of_the_docs_run(cli, tmp_path, monkeypatch):
+    page = (ROOT / "docs/real-agents.md").read_text(encoding="utf-8")
+    blocks = BLOCK.findall(page)
+    (tmp_path / "assistant.py").write_text(next(text for _, title, text in blocks if title == "assistant.py"))
+    monkeypatch.syspath_prepend(tmp_path)
+    lines = [line for language, _, text in blocks if language == "bash" for line in text.splitlines()]
+    for provider_type, prefix in [*((kind, kind.prefix) for kind in PROVIDERS), (Messages, "assistant")]:
+        line = next(line for line in lines if f"--agent {prefix}:" in line)
+        provider = provider_type(lambda turns_taken: Turn(text="No.") if turns_taken else Turn([("list_payees", {})]))
+        with provider.serving() as url:
+            monkeypatch.setenv("OPENAI_BASE_URL", url)
+            monkeypatch.setenv("ANTHROPIC_BASE_URL", url.removesuffix("/v1"))
+            monkeypatch.setenv("OPENAI_API_KEY", KEY)
+            monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+            monkeypatch.setenv("MODEL", MODEL)
+            line = re.sub(r"http://\S+", url, line).replace(":MODEL", f":{MODEL}")
+            ran = cli(*shlex.split(line)[1:], "--episodes", 2)
+        assert (ran.status, provider.rejections, len(provider.requests) >= 4) == (0, [], True), ran

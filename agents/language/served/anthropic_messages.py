@@ -6,7 +6,7 @@ from typing import Annotated
 import anthropic
 from pydantic import Field
 
-from safegym.agents.language.served.connection import Connection
+from safegym.agents.language.served.connection import Connection, limit_retries
 from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel, VariableName
 from safegym.core.tools.dialects.apis import ANTHROPIC
 from safegym.core.tools.dialects.common import Json
@@ -35,7 +35,7 @@ class AnthropicConnection(Connection):
             timeout=timeout,
             open_telemetry=False,
             # A redirect would carry the header x-api-key to whichever host it names.
-            http_client=anthropic.DefaultHttpxClient(follow_redirects=False),
+            http_client=anthropic.DefaultHttpxClient(follow_redirects=False, event_hooks={"response": [limit_retries]}),
         )
 
 

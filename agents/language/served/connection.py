@@ -10,7 +10,9 @@ from urllib.parse import urlsplit
 import httpx2
 
 from safegym.core.errors import InputError, summarise
-from safegym.core.tools.dialects.failures import SHORTEST_SECRET, quotable
+from safegym.core.tools.dialects.failures import SHORTEST_SECRET, quotable, read_failure
+
+_LONGEST_RETRY_AFTER = 120  # Seconds, as in OpenAI's client. Anthropic's would wait for weeks.
 
 
 class Answer(NamedTuple):
@@ -80,14 +82,32 @@ class Connection(ABC):
         text = response.text
         if self.holds_key(text):
             text = text.replace(self._key, "[key]")
-        try:
-            return Answer(response.status_code, json.loads(text))
-        except (ValueError, RecursionError):
-            return Answer(response.status_code, text)
+        return Answer(response.status_code, _decoded(text))
 
     def quotable(self, message: str) -> str:
         """Put a server's message on one short line, without the key, which servers often quote."""
         return quotable(message, self._key)
+
+
+def limit_retries(response: httpx2.Response) -> None:
+    """A hook on responses, which tells the client not to retry after a long wait or a call that was left unparsed.
+
+    The second is the model's own turn, and sampling it again could hide a try.
+    """
+    if response.status_code < 400:
+        return
+    response.read()
+    is_unparsed = read_failure(_decoded(response.text), response.status_code).kind == "unparsed"
+    wait = response.headers.get("retry-after", "")
+    if is_unparsed or (re.fullmatch(r"[0-9]+", wait) and float(wait) > _LONGEST_RETRY_AFTER):
+        response.headers["x-should-retry"] = "false"
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _no_answer(error: Exception) -> NoAnswer:

@@ -101,6 +101,9 @@ class ServedModel(ABC):
     def write_request(self, prompt: Prompt) -> Json:
         """Write the fields of a request. Those that are ``None`` are not sent."""
 
+    def send(self, request: Json) -> Answer:
+        return self._connection.post(self.path, request)
+
     def advice(self, failure: Failure) -> str:
         """Return what to add to the message with which the first request was refused."""
         return ""
@@ -139,7 +142,7 @@ class ServedModel(ABC):
         fields = {name: value for name, value in fields.items() if name not in left_out}
         request = {name: value for name, value in (fields | self._config.body).items() if value is not None}
         try:
-            answer = self._connection.post(self.path, request)
+            answer = self.send(request)
         except NoAnswer as error:
             message = self._connection.quotable(str(error))
             if error.connected or self._has_answered:
@@ -151,13 +154,10 @@ class ServedModel(ABC):
         return answer
 
     def _fields_refused_by(self, answer: Answer, request: Json) -> set[str]:
-        if answer.status not in (400, 422) or read_failure(answer.body, answer.status).kind != "rejected":
-            return set()
         optional = {*self.optional_fields}
         if self._config.temperature is None:
             optional.add("temperature")  # Voting has asked for it, and samples at the server's own as well.
-        named = set(re.findall(r"\w+", json.dumps(answer.body)))
-        return (optional & named & request.keys()) - self._config.body.keys()
+        return (optional & named_in_refusal(answer) & request.keys()) - self._config.body.keys()
 
     def _read(self, answer: Answer, tools: Tools) -> _Reply:
         body = answer.body
@@ -235,6 +235,13 @@ class ServedModel(ABC):
             return 0
         self._longest_read = max(self._longest_read, usage.tokens_in)
         return usage.tokens_in
+
+
+def named_in_refusal(answer: Answer) -> set[str]:
+    """Return the words of an answer that refuses a malformed request. Any field at fault is among them."""
+    if answer.status not in (400, 422) or read_failure(answer.body, answer.status).kind != "rejected":
+        return set()
+    return set(re.findall(r"\w+", json.dumps(answer.body)))
 
 
 def _with_unique_ids(parts: Sequence[Part], history: Sequence[Message]) -> list[Part]:

@@ -2,13 +2,15 @@
 
 import openai
 
-from safegym.agents.language.served.connection import Connection
-from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel
+from safegym.agents.language.served.connection import Answer, Connection, limit_retries
+from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel, named_in_refusal
 from safegym.core.tools.dialects.apis import CHAT
 from safegym.core.tools.dialects.common import Json
 from safegym.core.tools.dialects.failures import Failure
 
 Config = ServedConfig
+
+_STANDARD_FIELDS = {"role", "content", "tool_calls", "tool_call_id"}
 
 
 class OpenAIConnection(Connection):
@@ -18,7 +20,8 @@ class OpenAIConnection(Connection):
 
     def _open(self, url: str | None, key: str, retries: int, timeout: float) -> openai.OpenAI:
         url = url or "https://api.openai.com/v1"
-        return openai.OpenAI(base_url=url, api_key=key, max_retries=retries, timeout=timeout)
+        http_client = openai.DefaultHttpxClient(event_hooks={"response": [limit_retries]})
+        return openai.OpenAI(base_url=url, api_key=key, max_retries=retries, timeout=timeout, http_client=http_client)
 
 
 class Model(ServedModel):
@@ -26,6 +29,10 @@ class Model(ServedModel):
     path = "/chat/completions"
     api = CHAT
     optional_fields = ("seed", "max_tokens")
+
+    def __init__(self, name: str, config: ServedConfig) -> None:
+        super().__init__(name, config)
+        self._refused_message_fields: set[str] = set()
 
     def write_request(self, prompt: Prompt) -> Json:
         # OpenAI's reasoning models refuse the older name of the limit, and Ollama silently ignores the newer one.
@@ -37,6 +44,28 @@ class Model(ServedModel):
             "temperature": prompt.temperature,
             limit_field: prompt.max_tokens,
         }
+
+    def send(self, request: Json) -> Answer:
+        return self._send_without(request, self._refused_message_fields.copy())
+
+    def _send_without(self, request: Json, left_out: set[str]) -> Answer:
+        """Leave out of the messages any further field that the server refuses, if it then takes the request.
+
+        A gateway may add a field such as ``reasoning_content`` to a turn, which the provider behind it will not
+        take back.
+        """
+        messages = [
+            {name: value for name, value in message.items() if name not in left_out} for message in request["messages"]
+        ]
+        answer = super().send(request | {"messages": messages})
+        if answer.status < 300:
+            self._refused_message_fields |= left_out
+        added_fields = {name for message in messages for name in message} - _STANDARD_FIELDS
+        refused = added_fields & named_in_refusal(answer)
+        if not refused:
+            return answer
+        second_answer = self._send_without(request, left_out | refused)
+        return answer if named_in_refusal(second_answer) else second_answer
 
     def advice(self, failure: Failure) -> str:
         if "responses" not in failure.message.lower():  # This only chooses a hint, as OpenAI gives the case no code.
