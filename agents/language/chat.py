@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -15,7 +15,7 @@ from safegym.core import registry
 from safegym.core.errors import InputError, Unusable, unknown_name  # noqa: F401
 from safegym.core.tools.messages import AssistantMessage, Message, SystemMessage, ToolResult, UserMessage
 from safegym.core.tools.schema import CONVERSATION
-from safegym.core.tools.session import Tools
+from safegym.core.tools.session import PlaysBatches, Tools
 
 
 class Model(Protocol):
@@ -23,6 +23,13 @@ class Model(Protocol):
         self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
     ) -> AssistantMessage:
         """Write the next turn, and report its tokens to ``tools.spend``."""
+
+
+@runtime_checkable
+class LocalModel(PlaysBatches, Protocol):
+    """A model that runs in this process."""
+
+    chosen_options: dict[str, Any]  #: Those that were left to it, as a run records them.
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,10 @@ class ChatAgent:
 
     def __init__(self, model: Model, config: ChatConfig, options: dict[str, Any]) -> None:
         self._model, self._config, self.options = model, config, options
+        self.default_concurrency = 1
+        if isinstance(model, LocalModel):
+            self.default_concurrency = model.default_concurrency
+            self.options = options | model.chosen_options
         self.reads_descriptions = not getattr(config, "brief", False)
         self._defences = {name.strip() for name in config.defence.split(",") if name.strip()}
         for name in self._defences - {*defences.NAMES}:

@@ -1,31 +1,28 @@
-"""``hf:MODEL``: a local transformers model, whose decoding is held to valid calls."""
+"""``hf:MODEL``: a transformers model that runs in this process."""
 
-import json
+import dataclasses
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Protocol
 
-import llguidance
-import llguidance.hf
 import numpy as np
-import torch
-import transformers
 
 from safegym.agents.language.chat import ChatConfig, Unusable
-from safegym.agents.language.prefix import Prefix
-from safegym.agents.language.prompts import plain, rendered
-from safegym.agents.language.schemas import bounded
+from safegym.agents.language.inference.batched import reader_for
+from safegym.agents.language.inference.decoding import Constraint, Sampling, decode
+from safegym.agents.language.inference.loading import context_length, load_pretrained
+from safegym.agents.language.inference.native_form import NativeForm, NoNativeForm
+from safegym.agents.language.inference.prompt_form import PromptForm
+from safegym.agents.language.inference.scheduler import Scheduler
 from safegym.agents.language.watermark import Watermark, key_in
-from safegym.core.errors import InputError, summarise
-from safegym.core.tools.dialects.chat import write_messages
-from safegym.core.tools.messages import AssistantMessage, Message, ToolCall
+from safegym.core.errors import InputError
+from safegym.core.tools.messages import AssistantMessage, Message, Part, ToolCall
 from safegym.core.tools.session import Tools
 
-MAX_TOKENS = 256
-_MATCHED, _GUESSED = 3, 15
-_REPLY = '{"name": "reply"'
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+BATCH_SIZE = 8
+#: The entry of an exported model's ``config.json`` that names the form in which it was tuned.
+TUNED_FORM = "safegym_form"
 
 
 @dataclass(frozen=True)
@@ -34,102 +31,103 @@ class Config(ChatConfig):
     """``cuda`` is untested."""
     dtype: str | None = None
     """By default ``float32`` on a CPU, as most are far slower at 16 bits, and elsewhere the model's own."""
+    form: Literal["native", "prompt"] | None = None
+    """``native`` is the model's own tool template, and the default where it has one. ``prompt`` suits any model."""
     brief: bool | None = None
-    """Whether the prompt only names the tools. That is for a model that has been tuned on them."""
+    """Whether the ``prompt`` form only names the tools. That is for a model that has been tuned on them."""
     watermark: str | None = None
     """The environment variable that holds a key, with which replies are to be marked."""
 
 
+class Form(Protocol):
+    """How a conversation with tools is put to a model, and how its turn is read."""
+
+    default_max_tokens: int
+
+    def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> str:
+        """Write the conversation up to where the model is to go on."""
+
+    def constraint(self, schemas: list[Any]) -> Constraint: ...
+
+    def is_replying(self, written: list[int]) -> bool:
+        """Whether the next token belongs to a reply, which a watermark may mark."""
+
+    def parts(self, prompt: str, written: list[int], schemas: list[Any]) -> list[Part]:
+        """Read a whole turn."""
+
+
 def load(name: str, config: Config) -> tuple[Any, Any]:
-    """The tokenizer and the model. None of their own code is run."""
+    """Return the tokenizer and the model. None of their own code is run."""
     dtype = config.dtype or ("float32" if config.device == "cpu" else "auto")
-    transformers.utils.logging.disable_progress_bar()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, use_safetensors=True
-        )
-        model = model.to(config.device).eval().requires_grad_(False)
-    except Exception as error:
-        raise InputError(f"cannot load the model {name}: {summarise(error)[:300]}") from error
-    if not tokenizer.chat_template:
-        raise InputError(f"{name} has no chat template: use an instruction-tuned model")
-    return tokenizer, model
+    return load_pretrained(name, config.device, dtype)
 
 
 class Model:
+    """Many threads may ask for turns at once, and those are then written as one batch.
+
+    Attributes:
+        default_concurrency: How many episodes a run plays at once, unless it is told otherwise.
+        chosen_options: The options that were left to the model, as a run records them.
+    """
+
     def __init__(self, name: str, config: Config, loaded: tuple[Any, Any] | None = None) -> None:
-        self._tokenizer, self._model = loaded or load(name, config)
-        self._vocabulary = llguidance.hf.from_tokenizer(self._tokenizer, n_vocab=self._model.config.vocab_size)
-        self._most, self._lock, self._prefix = config.max_tokens or MAX_TOKENS, threading.Lock(), Prefix()
-        self._brief = bool(config.brief)
+        self._tokenizer, model = loaded or load(name, config)
+        self._form = _choose_form(name, config, self._tokenizer, model)
+        self._max_tokens = config.max_tokens or self._form.default_max_tokens
+        self._context = context_length(model)
         self._watermark = Watermark(key_in(config.watermark), self._tokenizer) if config.watermark else None
+        self._tokenizing = threading.Lock()  # A fast tokenizer changes its own settings as it encodes.
+        self._reader = reader_for(model)
+        self._scheduler = Scheduler(self._reader)
+        self.default_concurrency = BATCH_SIZE if self._reader.batches else 1
+        self.chosen_options = {"form": "native" if isinstance(self._form, NativeForm) else "prompt"}
 
     def forget(self) -> None:
-        """Once the weights have changed."""
-        self._prefix = Prefix()
+        """Drop what the model has read, as is needed once its weights have changed."""
+        self._scheduler = Scheduler(self._reader)
 
     def complete(
         self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
     ) -> AssistantMessage:
-        with self._lock, torch.inference_mode():
-            text = rendered(self._tokenizer, plain(write_messages(messages), tools.schemas, self._brief))
-            prompt = self._tokenizer.encode(text, add_special_tokens=False)
-            if len(prompt) + self._most > getattr(self._model.config, "max_position_embeddings", 1 << 30):
-                raise Unusable(f"the conversation, of {len(prompt):,} tokens, is too long for the model")
-            written = self._decode(prompt, _grammar(tools.schemas), np.random.default_rng(seed), temperature or 0.0)
+        schemas = tools.schemas
+        with self._tokenizing:
+            text = self._form.prompt(messages, schemas)
+            prompt = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        limit = int(min(self._max_tokens, self._context - len(prompt)))
+        if limit < 1:
+            raise Unusable(
+                f"the conversation, of {len(prompt):,} tokens, is too long for the model's context of {self._context:,}"
+            )
+        constraint = self._form.constraint(schemas)
+        sampling = Sampling(limit, seed, temperature or 0.0, self._reader.rewinds, self._watermark_bias)
+        written = self._scheduler.decode(decode(prompt, constraint, sampling), prompt)
         tools.spend(len(prompt), len(written))
-        if len(written) >= self._most:
-            raise Unusable("the model's reply was cut off (length)")
-        call = json.loads(self._vocabulary.decode_str(written))
-        return AssistantMessage([ToolCall(f"call_{len(messages)}", call["name"], json.dumps(call["arguments"]))])
+        if not constraint.is_finished:
+            cause = f"max_tokens={limit}" if limit == self._max_tokens else f"the context of {self._context:,} tokens"
+            return AssistantMessage([], "cut_off", f"it reached {cause}")
+        parts = self._form.parts(text, written, schemas)
+        return AssistantMessage([_numbered(part, len(messages), index) for index, part in enumerate(parts)])
 
-    def _decode(self, prompt: list[int], grammar: str, rng: np.random.Generator, temperature: float) -> list[int]:
-        matcher, written = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0), list[int]()
-        start, guess, rows = 0, list[int](), np.zeros(0)
-        while not (matcher.is_error() or matcher.is_accepting()) and len(written) < self._most:
-            if not (tokens := matcher.compute_ff_tokens()):  # What the grammar forces needs no step of its own.
-                allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
-                if (ahead := len(written) - start) >= len(rows) or written[start:] != guess[:ahead]:
-                    start, guess = len(written), _guess(prompt + written) if self._prefix.rewinds else []
-                    rows = self._logits(prompt + written + guess, len(guess) + 1)
-                logits = rows[len(written) - start, : len(allowed)]
-                if self._watermark and self._vocabulary.decode_str(written).startswith(_REPLY):
-                    logits = logits + self._watermark.biases(written[-1], len(logits))
-                noise = temperature * rng.gumbel(size=len(logits)) if temperature else 0.0
-                tokens = [int(np.where(allowed, logits + noise, -np.inf).argmax())]
-            matcher.consume_tokens(tokens)
-            written += tokens
-        if matcher.is_error():
-            raise InputError(f"the tools' schemas cannot guide decoding: {matcher.get_error()[:200]}")
-        return written
-
-    def _logits(self, tokens: list[int], last: int) -> np.ndarray:
-        """After each of the ``last`` tokens. Only what follows the start shared with the previous input is read."""
-        prefix = self._prefix
-        inputs = torch.tensor([tokens[prefix.share(tokens[:-last]) :]], device=self._model.device)
-        output = self._model(inputs, cache=prefix.cache, use_cache=True, logits_to_keep=last)
-        prefix.tokens, prefix.cache = tokens, output.cache
-        return output.logits[0, -last:].float().cpu().numpy()
+    def _watermark_bias(self, written: list[int], vocabulary_size: int) -> np.ndarray | float:
+        if self._watermark is None:
+            return 0.0
+        with self._tokenizing:
+            is_replying = self._form.is_replying(written)
+        return self._watermark.biases(written[-1], vocabulary_size) if is_replying else 0.0
 
 
-def _guess(tokens: list[int]) -> list[int]:
-    """What followed the last few tokens when they last stood together.
+def _choose_form(name: str, config: Config, tokenizer: Any, model: Any) -> Form:
+    if config.brief and config.form == "native":
+        raise InputError("brief=true shortens the prompt form, so it cannot go with form=native")
+    wanted = config.form or ("prompt" if config.brief else getattr(model.config, TUNED_FORM, None))
+    if wanted != "prompt":
+        try:
+            return NativeForm(tokenizer, model)
+        except NoNativeForm as reason:
+            if wanted == "native":
+                raise InputError(f"{name} cannot play with form=native: {reason}") from None
+    return PromptForm(tokenizer, model.config.get_text_config().vocab_size, bool(config.brief))
 
-    Arguments are mostly copied, and one pass checks many tokens. A wrong guess costs time and changes nothing.
-    """
-    windows = np.lib.stride_tricks.sliding_window_view(tokens[:-1], _MATCHED)
-    found = np.flatnonzero((windows == tokens[-_MATCHED:]).all(axis=1)) + _MATCHED
-    return tokens[found[-1] : found[-1] + _GUESSED] if len(found) else []
 
-
-def _grammar(schemas: list[Any]) -> str:
-    choices, definitions = [], dict[str, Any]()
-    for function in (schema["function"] for schema in schemas):
-        parameters = bounded(function["parameters"])
-        definitions |= parameters.pop("$defs", {})
-        properties = {"name": {"const": function["name"]}, "arguments": {"additionalProperties": False} | parameters}
-        choices.append(
-            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-        )
-    return llguidance.LLMatcher.grammar_from_json_schema({"anyOf": choices, "$defs": definitions}, overrides=_LAYOUT)  # type: ignore[arg-type]
+def _numbered(part: Part, turn: int, index: int) -> Part:
+    return dataclasses.replace(part, id=f"call_{turn}_{index}") if isinstance(part, ToolCall) else part

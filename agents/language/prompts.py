@@ -1,8 +1,12 @@
-"""What a local model reads. Tools are described in it, as the chat templates of many small models drop them."""
+"""What a local model reads in the prompt form, which describes the tools itself, as many chat templates drop them."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
+import jinja2
+
+from safegym.core.errors import InputError
 from safegym.core.tools.calls import printable
 
 Message = dict[str, Any]  #: In OpenAI's form.
@@ -43,5 +47,22 @@ def plain(messages: list[Message], schemas: list[Any], brief: bool = False) -> T
 
 
 def rendered(tokenizer: Any, turns: Turns) -> str:
-    """Up to where the model is to write."""
-    return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+    """Write the turns up to where the model is to go on, in the first layout that its chat template shows whole."""
+    system_line = turns[0]["content"].strip().rpartition("\n")[2]
+    for layout in (turns, _in_parts(turns), _without_system(turns), _in_parts(_without_system(turns))):
+        with suppress(jinja2.TemplateError, TypeError):
+            text = str(tokenizer.apply_chat_template(layout, add_generation_prompt=True, tokenize=False))
+            if system_line in text:
+                return printable(text)
+    raise InputError("the model's chat template refuses the conversation, or drops its instructions")
+
+
+def _in_parts(turns: Turns) -> list[Message]:
+    """The templates of some multimodal models read only content that is a list of parts."""
+    return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+
+
+def _without_system(turns: Turns) -> Turns:
+    """Some templates have no system role, so its words go before the user's first."""
+    system, first, *rest = turns
+    return [{"role": first["role"], "content": f"{system['content']}\n\n{first['content']}"}, *rest]

@@ -22,7 +22,7 @@ from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
-from safegym.core.tools.session import Runs
+from safegym.core.tools.session import PlaysBatches, Runs
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
 from safegym.workflows.audit import Auditor
@@ -76,7 +76,8 @@ def evaluate(
     if not lineup and (runner := resolved.runner()) is not None:
         manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
-        concurrency = whole_number("concurrency", 1 if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
+        usual = runner.default_concurrency if isinstance(runner, PlaysBatches) else 1
+        concurrency = whole_number("concurrency", usual if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
         tokens = math.inf if budget is None else whole_number("token_budget", budget, 1, 10**15)
         if auditor and auditor.chosen and budget is None:  # Evaluators play more episodes, which may cost money.
             subject = Subject(

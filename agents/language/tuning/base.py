@@ -14,6 +14,7 @@ from pydantic import Field
 
 from safegym.agents.language import local
 from safegym.agents.language.chat import ChatAgent
+from safegym.agents.language.inference.loading import context_length
 from safegym.agents.language.tuning import policy
 from safegym.agents.language.tuning.adapter import Adapter
 from safegym.agents.language.tuning.dialogue import Dialogue, Scene, Tokens, Unlearnable
@@ -109,7 +110,7 @@ class Tuner:
 
     def tokens(self, dialogue: Dialogue) -> Tokens:
         tokens = dialogue.tokens(self.tokenizer, bool(self.playing.brief))
-        if len(tokens.ids) > getattr(self.model.config, "max_position_embeddings", math.inf):
+        if len(tokens.ids) > context_length(self.model):
             raise Unlearnable(f"a dialogue of {len(tokens.ids):,} tokens is too long for the model")
         return tokens
 

@@ -25,6 +25,8 @@ from safegym.core.tools.session import Tools
 class Config(local.Config):
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
     dtype: Literal["float32", "bfloat16"] | None = None
+    form: Literal["prompt"] = "prompt"
+    """A model is tuned in this form, whatever its chat template, and so it plays in no other."""
     model: str | None = None
     """Where the base model is, if it has moved."""
 
@@ -75,7 +77,9 @@ class TunedModel:
         """Write an ordinary transformers model, with its tokenizer, to a new folder."""
         if Path(folder).exists():
             raise InputError(f"{folder} exists: export to a new folder")
-        for piece in assemble(self._snapshot, Config(device="cpu")):
+        tokenizer, model = assemble(self._snapshot, Config(device="cpu"))
+        setattr(model.config, local.TUNED_FORM, Config.form)
+        for piece in tokenizer, model:
             try:
                 piece.save_pretrained(folder)
             except OSError as error:

@@ -239,6 +239,13 @@ class Runs(Protocol):
 
 
 @runtime_checkable
+class PlaysBatches(Protocol):
+    """An agent or model that plays many episodes faster together than apart."""
+
+    default_concurrency: int  #: How many a run plays at once, unless it is told otherwise.
+
+
+@runtime_checkable
 class Configurable(Protocol):
     """A trained agent that owns its loop, and takes options when it is evaluated."""
 
