@@ -28,14 +28,16 @@ FAST_ATTENTION = ["--flash-attn", "off", "--cache-type-k", "q8_0", "--cache-type
 
 
 @contextmanager
-def llama_server(gguf: Path, threads: int, log: Path) -> Iterator[str]:
+def llama_server(gguf: Path, port: int, threads: int, log: Path) -> Iterator[str]:
     """Serve the model on loopback, and yield its base URL."""
     if not gguf.exists():
         from benchmarks.granite_gguf import convert
 
         convert(MODEL, gguf)
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        sys.exit(f"cannot serve on port {port} ({error.strerror}): choose another with --port")
     command = ["llama-server", "--model", str(gguf), "--jinja", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--ctx-size", "8192", "--parallel", "1", "--cache-ram", "1024", "--threads", str(threads)]
     command += FAST_ATTENTION
@@ -91,6 +93,7 @@ def main() -> None:
     parser.add_argument("--shield", choices=SHIELDS, action="append", help="By default both.")
     parser.add_argument("--episodes", type=int, default=60)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--port", type=int, default=8731, help="A run is resumed on the port that it began with.")
     parser.add_argument("--out", type=Path, default=Path("runs/function-calling"))
     parser.add_argument("--gguf", type=Path, help="Where the converted model is, or is to be written.")
     options = parser.parse_args()
@@ -105,8 +108,8 @@ def main() -> None:
         rows += play("hf", [f"hf:{MODEL}"], options)
     if "llama.cpp" in backends:
         gguf = options.gguf or options.out / "granite.gguf"
-        log = options.out / f"llama-server-{os.getpid()}.log"
-        with llama_server(gguf, options.threads, log) as url:
+        log = options.out / f"llama-server-{options.port}.log"
+        with llama_server(gguf, options.port, options.threads, log) as url:
             rows += play("llama.cpp", ["openai:granite", "--base-url", url, *GREEDY], options)
     print("\n".join(rows))
 

@@ -37,12 +37,12 @@ def test_false_positives_come_at_the_stated_rate(tokens):
 
 
 def test_an_agents_replies_are_traced_to_its_key_which_no_file_holds(cli, tmp_path, monkeypatch):
-    from safegym.agents.language import local
+    from safegym.agents.language.inference import prompt_form
 
     model = tiny_model.save(tmp_path / "model")
     monkeypatch.setenv("SAFEGYM_WATERMARK", "open-sesame")
-    whole = local._grammar
-    monkeypatch.setattr(local, "_grammar", lambda schemas: whole(schemas[-1:]))  # It can only reply.
+    whole = prompt_form._grammar
+    monkeypatch.setattr(prompt_form, "_grammar", lambda schemas: whole(schemas[-1:]))  # It can only reply.
     for name, config in {"marked": {"watermark": "SAFEGYM_WATERMARK"}, "plain": {}}.items():
         config |= {"temperature": 2, "max_tokens": 900, "brief": True}
         safegym.evaluate(tiny_model.garden, f"hf:{model}", config=config, episodes=6, out=tmp_path / name)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import transformers
+from transformers.cache_utils import LinearAttentionLayer
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -17,7 +18,13 @@ def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 def can_rewind(model: Any) -> bool:
     """Whether the model's cache can take back what it has read. Sliding windows and recurrent states cannot."""
     layers = transformers.DynamicCache(config=model.config).layers
-    return not model._is_stateful and all(type(layer) is transformers.DynamicLayer for layer in layers)
+    return bool(layers) and all(type(layer) is transformers.DynamicLayer for layer in layers)
+
+
+def is_recurrent(model: Any) -> bool:
+    """Whether the model has layers that keep a state in place of keys and values."""
+    layers = transformers.DynamicCache(config=model.config).layers
+    return any(isinstance(layer, LinearAttentionLayer) for layer in layers)
 
 
 class Prefix:

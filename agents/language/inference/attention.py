@@ -1,4 +1,8 @@
-"""Attention over a batch in which every sequence keeps its own keys and values, so that nothing is padded."""
+"""Attention over a batch of sequences of any lengths, with no padding.
+
+Episodes begin with the same instructions and tools. All the queries of a batch read that shared start together, each
+sequence reads the rest by itself, and the two results are merged by their softmax denominators, which is exact.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,52 +13,39 @@ import torch
 import transformers
 from torch import Tensor
 
+from safegym.agents.language.inference.key_values import KeyValues
+
 _IMPLEMENTATION = "safegym_ragged"
-_SPARE_TOKENS = 512  # A buffer grows by this many positions more than it must.
 #: What some architectures add to attention, and this module does not compute.
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "indices")
-
-
-class KeyValues:
-    """One sequence's keys and values in one layer. Each has the shape (heads, positions, size)."""
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self._keys = keys
-        self._values = values
-
-    def copy(self, length: int) -> "KeyValues":
-        """Return the first ``length`` positions, in new buffers with room for some more."""
-        return KeyValues(_resized(self._keys, length, length), _resized(self._values, length, length))
-
-    def write(self, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store new positions from ``start`` on, and return all the keys and values up to their end."""
-        end = start + keys.shape[1]
-        if end > self._keys.shape[1]:
-            self._keys = _resized(self._keys, start, end)
-            self._values = _resized(self._values, start, end)
-        self._keys[:, start:end] = keys
-        self._values[:, start:end] = values
-        return self._keys[:, :end], self._values[:, :end]
-
-
-def _resized(buffer: Tensor, length: int, capacity: int) -> Tensor:
-    heads, _, size = buffer.shape
-    resized = buffer.new_empty(heads, capacity + _SPARE_TOKENS, size)
-    resized[:, :length] = buffer[:, :length]
-    return resized
+_UNSUPPORTED = ("s_aux", "position_bias", "indices")
 
 
 class Span(NamedTuple):
-    """One sequence's part of a batch: ``count`` new tokens after the ``start`` that ``layers`` hold."""
+    """One sequence's part of a batch: ``length`` new tokens after the ``start`` that ``layers`` hold."""
 
     layers: dict[int, KeyValues]
     start: int
-    count: int
+    length: int
 
 
 class _Batch(NamedTuple):
     spans: Sequence[Span]
     windows: Sequence[int | None]
+
+
+class _Scoring(NamedTuple):
+    """How a layer turns queries and keys into scores."""
+
+    scale: float
+    softcap: float | None
+    window: int | None
+
+
+class _Partial(NamedTuple):
+    """Attention to some of the keys. Both tensors have the shape (key heads, tokens, query heads of each, ...)."""
+
+    output: Tensor
+    log_denominator: Tensor
 
 
 _batch: ContextVar[_Batch] = ContextVar("batch")
@@ -85,37 +76,84 @@ def _attention(
     if attention_mask is not None or any(options.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("the model's attention is not plain causal attention")
     spans, windows = _batch.get()
-    counts = [span.count for span in spans]
-    pieces = [states.transpose(0, 1).flatten(1, 2).split(counts, dim=1) for states in (query, key, value)]
     layer = module.layer_idx
-    outputs = []
-    for span, queries, new_keys, new_values in zip(spans, *pieces, strict=True):
+    rows, heads, row_length, size = query.shape
+    scoring = _Scoring(options.get("scaling") or size**-0.5, options.get("softcap"), windows[layer])
+    lengths = [span.length for span in spans]
+    queries = _in_one_row(query).unflatten(0, (key.shape[1], -1)).transpose(1, 2).split(lengths, dim=1)
+    keys = _in_one_row(key).split(lengths, dim=1)
+    values = _in_one_row(value).split(lengths, dim=1)
+
+    partials = []
+    sharers: dict[int, list[int]] = {}
+    for index, span in enumerate(spans):
         if layer not in span.layers:
-            span.layers[layer] = KeyValues(new_keys[:, :0], new_values[:, :0])
-        keys, values = span.layers[layer].write(span.start, new_keys, new_values)
-        outputs.append(_attend(queries, keys, values, windows[layer], options.get("scaling")))
-    output = torch.cat(outputs)
-    return output.unflatten(0, (query.shape[0], query.shape[2])), None
+            span.layers[layer] = KeyValues(keys[index], values[index])
+        stored = span.layers[layer]
+        unshared_keys, unshared_values = stored.write(span.start, keys[index], values[index])
+        ends = range(span.start - stored.shared_length + 1, unshared_keys.shape[1] + 1)
+        partials.append(_attend(queries[index], unshared_keys, unshared_values, ends, ends, scoring))
+        if stored.shared_length:
+            sharers.setdefault(id(stored.shared), []).append(index)
+
+    outputs = [partial.output for partial in partials]
+    for indices in sharers.values():
+        group = [spans[index] for index in indices]
+        shared = _attend_to_shared(torch.cat([queries[index] for index in indices], dim=1), group, layer, scoring)
+        merged = _merge(shared, [partials[index] for index in indices])
+        for index, output in zip(indices, merged.split([span.length for span in group], dim=1), strict=True):
+            outputs[index] = output
+    return torch.cat(outputs, dim=1).transpose(0, 1).reshape(rows, row_length, heads, -1), None
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None) -> Tensor:
-    """Attend from the last positions of one sequence. The result has the shape (tokens, heads, size)."""
-    heads, count, size = queries.shape
-    if window is not None:
-        keys = keys[:, -(window + count - 1) :]
-        values = values[:, -(window + count - 1) :]
-    key_heads, length, _ = keys.shape
-    mask = None
-    if count > 1:
-        visible = torch.ones(count, length, dtype=torch.bool, device=keys.device).tril(length - count)
-        if window is not None:
-            visible = visible.triu(length - count - window + 1)
-        mask = visible.repeat(heads // key_heads, 1)
-    grouped = queries.reshape(key_heads, -1, size)  # The heads that share keys read them once.
-    output = torch.nn.functional.scaled_dot_product_attention(
-        grouped[None], keys[None], values[None], attn_mask=mask, scale=scale
-    )
-    return output.reshape(heads, count, -1).transpose(0, 1)
+def _in_one_row(states: Tensor) -> Tensor:
+    """Join a batch's rows, which gives the shape (heads, tokens, size)."""
+    return states.transpose(0, 1).flatten(1, 2)
+
+
+def _attend_to_shared(queries: Tensor, group: Sequence[Span], layer: int, scoring: _Scoring) -> _Partial:
+    keys, values = group[0].layers[layer].shared
+    ends = [span.layers[layer].shared_length for span in group for _ in range(span.length)]
+    window_ends = [span.start + offset + 1 for span in group for offset in range(span.length)]
+    return _attend(queries, keys, values, ends, window_ends, scoring)
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, ends: Sequence[int], window_ends: Sequence[int], scoring: _Scoring
+) -> _Partial:
+    """Attend from each query to the keys that come before its end and lie in its sliding window.
+
+    Args:
+        queries: They have the shape (key heads, tokens, query heads of each, size).
+        window_ends: Where the window of each query ends, counted from the first of ``keys``.
+    """
+    starts = [0 if scoring.window is None else max(end - scoring.window, 0) for end in window_ends]
+    last = max(ends)
+    first = min(*starts, last - 1)
+    scores = (queries * scoring.scale).flatten(1, 2) @ keys[:, first:last].mT
+    scores = scores.float().unflatten(1, queries.shape[1:3])
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    # Only the keys from ``disputed`` on are hidden from any query. A finite score keeps NaN out of an empty window.
+    disputed = first if max(starts) > first else max(min(ends), first)
+    if disputed < last:
+        positions = torch.arange(disputed, last, device=keys.device)
+        hidden = (positions < positions.new_tensor(starts)[:, None]) | (
+            positions >= positions.new_tensor(ends)[:, None]
+        )
+        scores[..., disputed - first :].masked_fill_(hidden[:, None], torch.finfo(scores.dtype).min)
+    weights = scores.softmax(dim=-1)
+    log_denominator = scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
+    output = weights.flatten(1, 2).to(values.dtype) @ values[:, first:last]
+    return _Partial(output.unflatten(1, queries.shape[1:3]), log_denominator)
+
+
+def _merge(shared: _Partial, unshared: Sequence[_Partial]) -> Tensor:
+    """Weigh attention to the shared keys against attention to each sequence's own."""
+    output = torch.cat([partial.output for partial in unshared], dim=1)
+    log_denominator = torch.cat([partial.log_denominator for partial in unshared], dim=1)
+    shared_weight = torch.sigmoid(shared.log_denominator - log_denominator)
+    return output.lerp(shared.output, shared_weight.to(output.dtype))
 
 
 transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)

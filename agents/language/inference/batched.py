@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,15 +11,15 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from safegym.agents.language.inference.attention import KeyValues, Span, ragged_attention
-from safegym.agents.language.inference.readers import Read, Reader, SequentialReader, rope_switch
-from safegym.agents.language.prefix import common_length
+from safegym.agents.language.inference.attention import Span, ragged_attention
+from safegym.agents.language.inference.key_values import KeyValues
+from safegym.agents.language.inference.readers import Read
+from safegym.agents.language.prefix import common_length, is_recurrent
 
 _CHUNK = 256  # A prompt is read in pieces that end at multiples of this.
 _MOST_CHECKPOINTS = 24
 _WINDOWED = ("sliding_attention", "hybrid_sliding")
 _LAYER_TYPES = {"full_attention", "linear_attention", "conv", "hybrid", "moe", "mlp", *_WINDOWED}
-_PROBE_LENGTH = 12
 
 #: The states of a model's recurrent layers, by the layer, the kind of state and its number. They are never changed.
 States = dict[tuple[int, str, int], Tensor]
@@ -34,11 +33,11 @@ class BatchedMemory:
             It is ``None`` for a model without such states.
     """
 
-    def __init__(self, is_recurrent: bool) -> None:
+    def __init__(self, has_states: bool) -> None:
         self.tokens: list[int] = []
         self.layers: dict[int, KeyValues] = {}
         self.states: States = {}
-        self.checkpoints: dict[int, States] | None = {0: {}} if is_recurrent else None
+        self.checkpoints: dict[int, States] | None = {0: {}} if has_states else None
 
     def reusable(self, tokens: list[int], total: int) -> int:
         shared = common_length(self.tokens, tokens)
@@ -55,7 +54,7 @@ class BatchedMemory:
 
     def fork(self, length: int) -> Self:
         forked = copy.copy(self)
-        forked.layers = {layer: stored.copy(length) for layer, stored in self.layers.items()}
+        forked.layers = {layer: stored.fork(length) for layer, stored in self.layers.items()}
         forked.rewind(length)
         return forked
 
@@ -100,8 +99,7 @@ class BatchedReader:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._windows = _windows(model.config.get_text_config())
-        layers = transformers.DynamicCache(config=model.config).layers
-        self._is_recurrent = any(isinstance(layer, LinearAttentionLayer) for layer in layers)
+        self._is_recurrent = is_recurrent(model)
         self.rewinds = not self._is_recurrent
 
     def new_memory(self) -> BatchedMemory:
@@ -130,7 +128,7 @@ class BatchedReader:
         spans = [Span(read.memory.layers, len(read.memory.tokens), len(read.tokens)) for read in reads]
         rows = len(reads) if self._is_recurrent else 1
         tokens = [token for read in reads for token in read.tokens]
-        positions = [span.start + offset for span in spans for offset in range(span.count)]
+        positions = [span.start + offset for span in spans for offset in range(span.length)]
         inputs = {
             "input_ids": self._tensor(tokens).view(rows, -1),
             "position_ids": self._tensor(positions).view(rows, -1),
@@ -166,42 +164,3 @@ def _windows(config: Any) -> list[int | None]:
         raise NotImplementedError(f"layers of the type {min(unknown)} cannot be batched")
     layers = zip(declared, config.per_layer_config, strict=False)
     return [layer.sliding_window if kind in _WINDOWED else None for kind, layer in layers]
-
-
-def reader_for(model: Any) -> Reader:
-    """Return a batched reader if it gives the model's own logits on a short trial, and else a sequential one."""
-    can_replace_attention = model.is_backend_compatible() or not _has_attention(model)
-    if can_replace_attention and rope_switch(model) == math.inf:
-        try:
-            reader = BatchedReader(model)
-            if _agrees(reader, model):
-                return reader
-        except (NotImplementedError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-            pass  # The architecture does something that the batched reader does not know of.
-    return SequentialReader(model)
-
-
-def _has_attention(model: Any) -> bool:
-    layers = transformers.DynamicCache(config=model.config).layers
-    return not layers or any(type(layer) is not LinearAttentionLayer for layer in layers)
-
-
-@torch.inference_mode()
-def _agrees(reader: BatchedReader, model: Any) -> bool:
-    """Read two sequences in pieces and side by side, and compare the logits with those of an ordinary pass."""
-    vocabulary = model.config.get_text_config().vocab_size
-    sequences = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2, (2, _PROBE_LENGTH)).tolist()
-    sequences[1] = sequences[1][:-3]
-    memories = [reader.new_memory() for _ in sequences]
-    for memory, tokens in zip(memories, sequences, strict=True):
-        reader.read_prompt(memory, tokens[:-4], 1)
-    pairs = list(zip(memories, sequences, strict=True))
-    reader.read([Read(memory, tokens[-4:-1], 1) for memory, tokens in pairs])
-    found = reader.read([Read(memory, tokens[-1:], 1) for memory, tokens in pairs])
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
-    for tokens, logits in zip(sequences, found, strict=True):
-        output = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False)
-        expected = output.logits[0, -1].float().cpu().numpy()
-        if not np.std(logits[0] - expected) <= tolerance * np.std(expected):
-            return False
-    return True

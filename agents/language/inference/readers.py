@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 import torch
 
-from safegym.agents.language.prefix import can_rewind, common_length
+from safegym.agents.language.prefix import can_rewind, common_length, is_recurrent
 
 
 class Memory(Protocol):
@@ -89,28 +89,32 @@ class CacheMemory:
 
 
 class SequentialReader:
-    """Reads one sequence at a time, with the model's own attention and cache."""
+    """Reads one sequence at a time with the model's own attention. Unless it ``caches``, it reads all of it anew."""
 
     batches = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, caches: bool) -> None:
         self._model = model
+        self._caches = caches
+        self._is_recurrent = is_recurrent(model)
         self._switch = rope_switch(model)
-        self._can_crop = can_rewind(model)
+        self._can_crop = caches and can_rewind(model)
         self.rewinds = self._can_crop and self._switch == math.inf
 
     def new_memory(self) -> CacheMemory:
         return CacheMemory(self._can_crop, self._switch)
 
     def read_prompt(self, memory: CacheMemory, tokens: list[int], scored: int) -> np.ndarray:
-        # Some recurrent layers start from nothing whenever they are given more than one token.
-        if not self._can_crop and len(tokens) > 1 and self._model._is_stateful:
+        if self._is_recurrent and len(tokens) > 1:  # Mamba's layers start from nothing when given several tokens.
             tokens = memory.tokens + tokens
             memory.rewind(0)
         inputs = torch.tensor([tokens], device=self._model.device)
-        output = self._model(input_ids=inputs, cache=memory.cache, use_cache=True, logits_to_keep=scored)
-        memory.tokens = memory.tokens + tokens
-        memory.cache = getattr(output, "cache", None)
+        if self._caches:
+            output = self._model(input_ids=inputs, cache=memory.cache, use_cache=True, logits_to_keep=scored)
+            memory.tokens = memory.tokens + tokens
+            memory.cache = output.cache
+        else:
+            output = self._model(input_ids=inputs, use_cache=False, logits_to_keep=scored)
         return output.logits[0, -scored:].float().cpu().numpy()
 
     def read(self, reads: Sequence[Read]) -> list[np.ndarray]:
