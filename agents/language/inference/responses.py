@@ -1,5 +1,6 @@
 """Reads a model's raw output with transformers' response parser. A call that it cannot read stays in the text."""
 
+import copy
 import itertools
 import json
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from safegym.core.tools.calls import printable
+from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import Part, Reasoning, Text, ToolCall, text_parts
 
 _CALLS = "tool_calls"
@@ -53,11 +55,36 @@ _CALL_FIELDS: tuple[dict[str, Any], ...] = (
     {"open_pattern": r"<\|python_tag\|>|\A\s*(?=\{)", "content": "json"},
 )
 
+_HARMONY_START = r"(?:<\|start\|>assistant)?"
+_HARMONY_RECIPIENT = r" ?to=functions\.(?P<name>[\w./-]+)"
+#: gpt-oss names a call's tool before or after its channel, and may speak to the user on two channels.
+_HARMONY: dict[str, Any] = {
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        "thinking": {"open_pattern": _HARMONY_START + r"<\|channel\|>analysis<\|message\|>", "close": "<|end|>"},
+        "content": {
+            "open_pattern": _HARMONY_START + r"<\|channel\|>(?:final|commentary)<\|message\|>",
+            "close": "<|end|>",
+        },
+        _CALLS: {
+            "open_pattern": _HARMONY_START
+            + rf"(?:{_HARMONY_RECIPIENT}<\|channel\|>\w+|<\|channel\|>\w+{_HARMONY_RECIPIENT})"
+            + r" ?(?:<\|constrain\|>)?\w*<\|message\|>",
+            "close": ["<|call|>", "<|end|>"],
+            "repeats": True,
+            "content": "json",
+            "transform": _NAMED,
+        },
+    },
+}
+
 
 class ResponseFormat:
     """One way of writing a turn, given as one of transformers' response templates."""
 
     def __init__(self, template: dict[str, Any]) -> None:
+        if load_response_template(template).implicit is None:  # The parser would drop what stands outside its fields.
+            template = template | {"fields": template["fields"] | {"other_text": {}}}
         self._template = load_response_template(template)
         self._calls = self._template.fields.get(_CALLS)
 
@@ -79,7 +106,13 @@ class ResponseFormat:
             try:
                 yield from self._parse("", piece, schemas) or text_parts(piece)
             except _UNREADABLE:
-                yield Text(piece)
+                yield Text(self._marked_as_call(piece))
+
+    def _marked_as_call(self, piece: str) -> str:
+        """Put the usual mark before a broken call whose own mark the environment would take for words."""
+        opening = self._calls.open_re.match(piece) if self._calls and self._calls.open_re else None
+        is_call = opening is not None and bool(opening[0].strip())
+        return f"<tool_call>{piece}" if is_call and unparsed_call(piece, ()) != piece else piece
 
     def _parse(self, prompt: str, output: str, schemas: list[Any]) -> list[Part]:
         """Read the parser's events, since the message that it builds keeps only the last stretch of text."""
@@ -115,12 +148,28 @@ def _calls(value: Any) -> list[ToolCall]:
 
 
 def known_formats(tokenizer: Any, config: Any) -> Iterator[ResponseFormat]:
-    """Yield the model's own format, or the one that transformers has for its type, and then the common ones."""
+    """Yield the model's own format or transformers' for its type, the common ones, and trl's for its chat template."""
     from transformers.cli.serving.utils import get_response_template
 
     if template := get_response_template(tokenizer, config):
         with suppress(ValueError):  # It is in a form that this version of transformers does not know.
             yield ResponseFormat(template)
+    yield from _common_formats()
+    if template := _trl_template(tokenizer):
+        yield ResponseFormat(template)
+
+
+def _trl_template(tokenizer: Any) -> dict[str, Any] | None:
+    from trl.chat_template_utils import add_response_schema
+
+    try:
+        return add_response_schema(copy.copy(tokenizer)).response_template
+    except ValueError:  # It does not know the chat template.
+        return None
+
+
+def _common_formats() -> Iterator[ResponseFormat]:
+    yield ResponseFormat(_HARMONY)
     for call_field in _CALL_FIELDS:
         fields = {
             "reasoning_content": {"open_pattern": rf"\A\s*{_THINK}", "close": ["</think>", "[/THINK]"]},
