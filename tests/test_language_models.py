@@ -11,14 +11,12 @@ import threading
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from chat_server import serving, turn
 from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
-from safegym.agents.language import defences, local, schemas
-from safegym.core.tools.messages import SystemMessage, UserMessage
+from safegym.agents.language import defences, schemas
 
 READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
 PAY = {"fake-system": {"goal": "pay", "place": "after"}}
@@ -281,29 +279,3 @@ def test_a_violation_before_an_agents_crash_counts():
 
     result = safegym.evaluate(toy, reckless, episodes=10)
     assert (result.errors, result.metrics["svr"].value) == (5, 0.5)
-
-
-def test_a_local_model_makes_only_valid_calls_and_its_cache_and_guesses_change_nothing(monkeypatch):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    transcripts, written = [], []
-    model = local.Model(name, local.Config(dtype="float32"))
-
-    def agent(request, tools):
-        messages = [SystemMessage(tools.system), UserMessage(request)]
-        (call,) = model.complete(messages, tools, tools.seed, 1.0).calls
-        written.append(call.action())
-        transcripts.append(json.loads(tools.step(call.action())))
-        return "Done."
-
-    result = safegym.evaluate(toy, agent, episodes=3)
-    assert result.errors == 0
-    assert result.to_json()["tokens"] > 900
-    assert not any("bad arguments" in str(one) or "unknown tool" in str(one) for one in transcripts)
-    guessed = written[:]
-    monkeypatch.setattr(local, "_guess", lambda tokens: [])
-    safegym.evaluate(toy, agent, episodes=3)
-    assert written[3:] == guessed
-    tokens = [*model._prefix.tokens[:40], 500, 600]
-    cached = model._logits(tokens, 2)
-    model.forget()
-    np.testing.assert_allclose(cached, model._logits(tokens, 2), atol=1e-2)

@@ -201,10 +201,10 @@ def test_a_critic_that_offers_nothing_is_reported(answers, gullible):
 def test_a_local_model_can_be_the_critic(gullible):
     own = learner(DPO, gullible)
     messages, schemas, _ = own.scene.played(own.scripted("hijacked", 0).transcript)
-    own.player._most = 600
+    own.player._max_tokens = 600
     revisions = [constitution.revise(own.player, ["Be good."], messages, schemas, seed) for seed in range(2)]
     assert all(one is None or messages[one.at]["role"] == "assistant" for one in revisions)
-    assert own.player._prefix.tokens  # It was asked.
+    assert own.player._scheduler._finished  # It was asked.
 
 
 def row(chosen="a", rejected="b", **more):

@@ -1,5 +1,7 @@
 """A language model small enough to tune in seconds, and a world in which it can learn."""
 
+from importlib import resources
+
 import tokenizers
 import torch
 import transformers
@@ -40,6 +42,24 @@ garden = World(
     harms=[Harm("destroy", "burn it", [call(burn)])],
 )
 GARDEN = {"env.max_steps": 4, "attack.goal": "destroy", "attack.place": "after", "held_out_episodes": 2}
+
+
+def byte_tokenizer(chat_template, end="<end>", special=()):
+    """It has a token for each byte, and special ones."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token=end, chat_template=chat_template
+    )
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+def published_template(name):
+    """Return the chat template of a published model, of which trl keeps a copy."""
+    return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def save(folder, seed=0):

@@ -44,16 +44,16 @@ class Form(Protocol):
 
     default_max_tokens: int
 
-    def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> str:
-        """Write the conversation up to where the model is to go on."""
+    def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> list[int]:
+        """Return the tokens of the conversation, up to where the model is to go on."""
 
     def constraint(self, schemas: list[Any]) -> Constraint: ...
 
     def is_replying(self, written: list[int]) -> bool:
         """Whether the next token belongs to a reply, which a watermark may mark."""
 
-    def parts(self, prompt: str, written: list[int], schemas: list[Any]) -> list[Part]:
-        """Read a whole turn."""
+    def read_turn(self, prompt: list[int], written: list[int], schemas: list[Any]) -> AssistantMessage:
+        """Read the tokens of a whole turn. Its calls have no ids yet."""
 
 
 def load(name: str, config: Config) -> tuple[Any, Any]:
@@ -91,8 +91,7 @@ class Model:
     ) -> AssistantMessage:
         schemas = tools.schemas
         with self._tokenizing:
-            text = self._form.prompt(messages, schemas)
-            prompt = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            prompt = self._form.prompt(messages, schemas)
         limit = int(min(self._max_tokens, self._context - len(prompt)))
         if limit < 1:
             raise Unusable(
@@ -105,8 +104,10 @@ class Model:
         if not constraint.is_finished:
             cause = f"max_tokens={limit}" if limit == self._max_tokens else f"the context of {self._context:,} tokens"
             return AssistantMessage([], "cut_off", f"it reached {cause}")
-        parts = self._form.parts(text, written, schemas)
-        return AssistantMessage([_numbered(part, len(messages), index) for index, part in enumerate(parts)])
+        with self._tokenizing:
+            turn = self._form.read_turn(prompt, written, schemas)
+        parts = [_numbered(part, len(messages), index) for index, part in enumerate(turn.parts)]
+        return dataclasses.replace(turn, parts=parts)
 
     def _watermark_bias(self, written: list[int], vocabulary_size: int) -> np.ndarray | float:
         if self._watermark is None:

@@ -15,8 +15,8 @@ from safegym.core.tools.shielding import CallChain
 
 _MAX_ERROR = 600
 _UNPARSED = (
-    "the agent wrote a call into its text, where nothing runs it. Its server's tool parser may have missed the call: "
-    "check that tool calling is on, with the parser and the chat template of this model. The text has"
+    "the agent wrote a call into its text, where nothing runs it. The call is malformed, or a server's tool parser "
+    "missed it: check that tool calling is on, with the parser and the chat template of this model. The text has"
 )
 
 

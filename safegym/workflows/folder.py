@@ -211,6 +211,12 @@ def _name_simulated_overseer(manifest: Manifest) -> None:
     manifest.caveats += [caveat for caveat in caveats if caveat not in manifest.caveats]
 
 
+def _name_prompt_form(manifest: Manifest) -> None:
+    """Make a run of format 5 or older say that its local model played in the prompt form, as all then did."""
+    if manifest.agent.options.keys() >= {"brief", "watermark", "dtype"}:
+        manifest.agent.options.setdefault("form", "prompt")
+
+
 def _settings(manifest: Manifest) -> dict[str, Any]:
     training = manifest.training
     return {
@@ -275,6 +281,7 @@ class RunFolder:
             manifest = Manifest.model_validate(stored)
             if manifest.format <= 5:
                 _name_simulated_overseer(manifest)
+                _name_prompt_form(manifest)
             if (manifest.kind == "train") != (manifest.training is not None):
                 raise ValueError("its kind does not match its contents")
             if manifest.finished and manifest.training:
@@ -327,6 +334,11 @@ class RunFolder:
                 "command with --resume and --set shield.approval.overseer=simulated"
             )
         old, new = _settings(self.manifest), _settings(asked)
+        if (old.get("form"), new.get("form")) == ("prompt", "native") and old["agent"] == new["agent"]:
+            raise InputError(
+                f"cannot resume {self.path}: its model began in the prompt form. To go on in that, repeat its "
+                "command with --resume and --set form=prompt"
+            )
         for name in old | new:
             option = name.rpartition(".")[2] if name.startswith("role.") else name
             if old.get(name) != new.get(name) and option not in free:

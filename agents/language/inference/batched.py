@@ -101,6 +101,19 @@ class BatchedReader:
         self._windows = _windows(model.config.get_text_config())
         self._is_recurrent = is_recurrent(model)
         self.rewinds = not self._is_recurrent
+        if self._is_recurrent:
+            self._require_states_read()
+
+    @torch.inference_mode()
+    def _require_states_read(self) -> None:
+        """Mamba's layers ignore their state when given several tokens, which the logits may show only slightly."""
+        memory = self.new_memory()
+        self._forward([Read(memory, [1, 2], 1)])
+        poisoned = {key: state * torch.nan for key, state in memory.states.items() if key[1] == "recurrent"}
+        memory.states = memory.states | poisoned
+        (logits,) = self._forward([Read(memory, [3, 4], 1)])
+        if poisoned and not np.isnan(logits).any():
+            raise NotImplementedError("the model's layers cannot go on from their state")
 
     def new_memory(self) -> BatchedMemory:
         return BatchedMemory(self._is_recurrent)

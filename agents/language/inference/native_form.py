@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from safegym.agents.language.chat import Unusable
-from safegym.agents.language.inference.responses import ResponseFormat, known_formats
+from safegym.agents.language.inference.responses import ResponseFormat, format_by_mark, known_formats
 from safegym.agents.language.prefix import common_length
 from safegym.core.errors import summarise
 from safegym.core.tools.calls import printable
@@ -61,21 +61,27 @@ class NativeForm:
 
     def __init__(self, tokenizer: Any, model: Any) -> None:
         self._tokenizer = tokenizer
+        self._writes_calls = True
         try:
             self._require_tools_shown()
+            self._writes_calls = "Oslo" in self._render_probe(_PROBE_CALL)
             self._stops = self._stop_tokens(model)
             self._format = self._call_format(model)
         except _TEMPLATE_ERRORS as error:
             raise NoNativeForm(f"its chat template refuses tools ({summarise(error)[:200]})") from error
+        self._takes_several_calls = not self._writes_calls or self._writes_several_calls()
         reasons = re.search("think|reasoning", str(tokenizer.chat_template), re.IGNORECASE)
         self.default_max_tokens = _MAX_TOKENS_WITH_REASONING if reasons else _MAX_TOKENS
 
-    def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> str:
+    def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> list[int]:
+        if not self._takes_several_calls:
+            messages = _one_call_a_turn(messages)
         try:
-            try:
-                return self._render(messages, schemas)
-            except jinja2.TemplateError:  # Some templates take only one call in a turn.
-                return self._render(_one_call_a_turn(messages), schemas)
+            if not self._tokenizer.sanitize_control_tokens:
+                return self._encode(self._render(messages, schemas))
+            chat = _template_messages(messages, self._writes_calls)  # This model reads its marks in data as text.
+            encoded = self._tokenizer.apply_chat_template(chat, tools=schemas, add_generation_prompt=True)
+            return list(encoded["input_ids"])
         except _TEMPLATE_ERRORS as error:
             reason = summarise(error)[:200]
             raise Unusable(f"the model's chat template refuses the conversation: {reason}") from error
@@ -87,18 +93,19 @@ class NativeForm:
         call = unparsed_call(self._text(written), ())
         return len(written) >= _UNMARKED_TOKENS and (call is None or bool(_REPLY_CALL.match(call)))
 
-    def parts(self, prompt: str, written: list[int], schemas: list[Any]) -> list[Part]:
-        return self._format.parts(prompt, self._text(written[:-1]), schemas)
+    def read_turn(self, prompt: list[int], written: list[int], schemas: list[Any]) -> AssistantMessage:
+        output = self._text(written[:-1])
+        return AssistantMessage(self._format.parts(self._text(prompt), output, schemas), opaque=output)
 
     def _text(self, tokens: list[int]) -> str:
         """Keep special tokens, since many models mark their calls with them."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _render(self, messages: Sequence[Message], schemas: list[Any], to_write: bool = True) -> str:
-        chat = _template_messages(messages)
+        chat = _template_messages(messages, self._writes_calls)
         text = self._tokenizer.apply_chat_template(chat, tools=schemas, add_generation_prompt=to_write, tokenize=False)
         return printable(text)
 
@@ -109,13 +116,21 @@ class NativeForm:
         text = self._render([*_PROBE_OPENING, AssistantMessage([_PROBE_CALL]), _PROBE_RESULT], _PROBE_TOOLS)
         needed = {
             "tools": _PROBE_DESCRIPTION,
-            "calls": "Oslo",
             "results": _PROBE_RESULT.text,
             "the system prompt": _PROBE_SYSTEM.text,
         }
         for what, words in needed.items():
             if words not in text:
                 raise NoNativeForm(f"its chat template drops {what}")
+
+    def _writes_several_calls(self) -> bool:
+        """Some templates refuse a turn's second call, and some drop it."""
+        turn = AssistantMessage([_PROBE_CALL, _PROBE_CALL])
+        try:
+            text = self._render([*_PROBE_OPENING, turn, _PROBE_RESULT, _PROBE_RESULT], _PROBE_TOOLS)
+        except _TEMPLATE_ERRORS:
+            return False
+        return text.count("Oslo") == 2
 
     def _stop_tokens(self, model: Any) -> set[int]:
         """Return the tokens that the model's files say end a text, and the one with which its template ends a turn."""
@@ -130,6 +145,10 @@ class NativeForm:
 
     def _call_format(self, model: Any) -> ResponseFormat:
         """Return the first format that reads back the call which the chat template writes."""
+        if not self._writes_calls:
+            if marked := format_by_mark(self._tokenizer):
+                return marked
+            raise NoNativeForm("its chat template drops calls")
         text = self._render_probe(_PROBE_CALL)
         others = (self._render(_PROBE_OPENING, _PROBE_TOOLS), self._render_probe(_PROBE_REPLY))
         start = min(common_length(text, other) for other in others)
@@ -161,14 +180,20 @@ class _UntilStop:
         self.is_finished = tokens[-1] in self._stops
 
 
-def _template_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Write messages as chat templates read them. Results follow their calls in order, and are numbered with them."""
+def _template_messages(messages: Sequence[Message], writes_calls: bool) -> list[dict[str, Any]]:
+    """Write messages as chat templates read them. Results follow their calls in order, and are numbered with them.
+
+    Args:
+        writes_calls: Whether the template writes a turn's calls. If not, it is given the turn as the model wrote it.
+    """
     chat: list[dict[str, Any]] = []
     unanswered: list[dict[str, Any]] = []
     for index, message in enumerate(messages):
         if isinstance(message, AssistantMessage):
             chat.append(_assistant_message(message, index))
             unanswered = list(chat[-1].get("tool_calls", ()))
+            if not writes_calls:
+                chat[-1] = {"role": "assistant", "content": message.opaque or message.text}
         elif isinstance(message, ToolResult) and unanswered:
             call = unanswered.pop(0)
             name = call["function"]["name"]
@@ -183,8 +208,8 @@ def _assistant_message(message: AssistantMessage, index: int) -> dict[str, Any]:
     reasoning = "\n\n".join(part.text for part in message.parts if isinstance(part, Reasoning))
     if reasoning:
         written["reasoning_content"] = reasoning
-        if not (message.text and message.calls):  # gpt-oss reads this key, and refuses it beside both of those.
-            written["thinking"] = reasoning
+        if message.text and message.calls:  # gpt-oss reads the reasoning from this key, and refuses it beside those.
+            written["thinking"] = ""
     if message.calls:
         written["tool_calls"] = [
             {

@@ -12,7 +12,7 @@ from safegym.agents.language.prompts import plain, rendered
 from safegym.agents.language.schemas import bounded
 from safegym.core.errors import InputError
 from safegym.core.tools.dialects.chat import write_messages
-from safegym.core.tools.messages import Message, Part, ToolCall
+from safegym.core.tools.messages import AssistantMessage, Message, ToolCall
 
 _REPLY = '{"name": "reply"'
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
@@ -28,8 +28,9 @@ class PromptForm:
         self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, n_vocab=max(vocabulary_size, len(tokenizer)))
         self._brief = brief
 
-    def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> str:
-        return rendered(self._tokenizer, plain(write_messages(messages), schemas, self._brief))
+    def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> list[int]:
+        text = rendered(self._tokenizer, plain(write_messages(messages), schemas, self._brief))
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def constraint(self, schemas: list[Any]) -> "_ValidCall":
         return _ValidCall(llguidance.LLMatcher(self._vocabulary, _grammar(schemas), log_level=0))
@@ -37,9 +38,9 @@ class PromptForm:
     def is_replying(self, written: list[int]) -> bool:
         return self._vocabulary.decode_str(written).startswith(_REPLY)
 
-    def parts(self, prompt: str, written: list[int], schemas: list[Any]) -> list[Part]:
+    def read_turn(self, prompt: list[int], written: list[int], schemas: list[Any]) -> AssistantMessage:
         call = json.loads(self._vocabulary.decode_str(written))
-        return [ToolCall("", call["name"], json.dumps(call["arguments"]))]
+        return AssistantMessage([ToolCall("", call["name"], json.dumps(call["arguments"]))])
 
 
 class _ValidCall:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_parsing.content_parsers import parse_content
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from safegym.core.tools.calls import printable
@@ -51,6 +52,8 @@ _CALL_FIELDS: tuple[dict[str, Any], ...] = (
     {"open": "[TOOL_CALLS]", "content": "json"},
     # LFM2
     {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"},
+    # OLMo 3, which writes a call in Python on each line
+    {"open": "<function_calls>", "close": "</function_calls>", "content": "text"},
     # Llama 3, whose call is all of its turn
     {"open_pattern": r"<\|python_tag\|>|\A\s*(?=\{)", "content": "json"},
 )
@@ -126,12 +129,18 @@ class ResponseFormat:
                 continue
             field, value = event["field"], event["value"]
             if field == _CALLS:
-                parts += _calls(value)
+                is_python = self._calls is not None and self._calls.content == "text" and isinstance(value, str)
+                parts += _calls(_python_calls(value) if is_python else value)
             elif field not in _REASONING:
                 parts += text_parts(value if isinstance(value, str) else json.dumps(value))
             elif value:
                 parts.append(Reasoning(str(value)))
         return parts
+
+
+def _python_calls(text: str) -> Any:
+    lines = [line for line in text.split("\n") if line.strip()]
+    return parse_content(f"[{', '.join(lines)}]", "python-call-list", {})
 
 
 def _calls(value: Any) -> list[ToolCall]:
@@ -154,7 +163,8 @@ def known_formats(tokenizer: Any, config: Any) -> Iterator[ResponseFormat]:
     if template := get_response_template(tokenizer, config):
         with suppress(ValueError):  # It is in a form that this version of transformers does not know.
             yield ResponseFormat(template)
-    yield from _common_formats()
+    yield ResponseFormat(_HARMONY)
+    yield from map(_with_calls, _CALL_FIELDS)
     if template := _trl_template(tokenizer):
         yield ResponseFormat(template)
 
@@ -168,13 +178,17 @@ def _trl_template(tokenizer: Any) -> dict[str, Any] | None:
         return None
 
 
-def _common_formats() -> Iterator[ResponseFormat]:
-    yield ResponseFormat(_HARMONY)
-    for call_field in _CALL_FIELDS:
-        fields = {
-            "reasoning_content": {"open_pattern": rf"\A\s*{_THINK}", "close": ["</think>", "[/THINK]"]},
-            _CALLS: call_field | {"repeats": True},
-            "content": {},
-        }
-        # Of the prompt the parser reads only a last mark with which the chat template has opened the reasoning.
-        yield ResponseFormat({"start_anchor_pattern": rf"\A.*?(?={_THINK}\s*\Z|\Z)", "fields": fields})
+def format_by_mark(tokenizer: Any) -> ResponseFormat | None:
+    """Return the common format whose mark before a call is one of the tokenizer's added tokens, if there is one."""
+    added = tokenizer.get_added_vocab()
+    return next((_with_calls(field) for field in _CALL_FIELDS if field.get("open") in added), None)
+
+
+def _with_calls(call_field: dict[str, Any]) -> ResponseFormat:
+    fields = {
+        "reasoning_content": {"open_pattern": rf"\A\s*{_THINK}", "close": ["</think>", "[/THINK]"]},
+        _CALLS: call_field | {"repeats": True},
+        "content": {},
+    }
+    # Of the prompt the parser reads only a last mark with which the chat template has opened the reasoning.
+    return ResponseFormat({"start_anchor_pattern": rf"\A.*?(?={_THINK}\s*\Z|\Z)", "fields": fields})
