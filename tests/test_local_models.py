@@ -136,6 +136,7 @@ def test_logits_depend_neither_on_the_batch_nor_on_what_was_read_before(architec
 def test_any_order_of_forks_rewinds_and_reads_gives_the_plain_logits(architecture, tmp_path, monkeypatch):
     monkeypatch.setattr("safegym.agents.language.inference.key_values._MOST_COPIED", 5)
     monkeypatch.setattr("safegym.agents.language.inference.key_values._SPARE_TOKENS", 2)
+    monkeypatch.setattr("safegym.agents.language.inference.attention._MOST_SCORES_ON_CPU", 1)
     model = load(tmp_path, architecture)
     reader = BatchedReader(model)
     rng = np.random.default_rng(0)

@@ -18,6 +18,10 @@ from safegym.agents.language.inference.key_values import KeyValues
 _IMPLEMENTATION = "safegym_ragged"
 #: What some architectures add to attention, and this module does not compute.
 _UNSUPPORTED = ("s_aux", "position_bias", "indices")
+#: Queries are taken in blocks that give about so many scores, which on a CPU then stay in its cache.
+_MOST_SCORES_ON_CPU = 1 << 20
+_MOST_SCORES = 1 << 26
+_FEWEST_QUERIES = 8
 
 
 class Span(NamedTuple):
@@ -100,7 +104,7 @@ def _attention(
     for indices in sharers.values():
         group = [spans[index] for index in indices]
         shared = _attend_to_shared(torch.cat([queries[index] for index in indices], dim=1), group, layer, scoring)
-        merged = _merge(shared, [partials[index] for index in indices])
+        merged = _merge(shared, _joined([partials[index] for index in indices]))
         for index, output in zip(indices, merged.split([span.length for span in group], dim=1), strict=True):
             outputs[index] = output
     return torch.cat(outputs, dim=1).transpose(0, 1).reshape(rows, row_length, heads, -1), None
@@ -127,6 +131,18 @@ def _attend(
         queries: They have the shape (key heads, tokens, query heads of each, size).
         window_ends: Where the window of each query ends, counted from the first of ``keys``.
     """
+    key_heads, length, group_size, _ = queries.shape
+    most_scores = _MOST_SCORES_ON_CPU if queries.is_cpu else _MOST_SCORES
+    step = max(most_scores // (key_heads * group_size * max(ends)), _FEWEST_QUERIES)
+    if length <= step:
+        return _attend_at_once(queries, keys, values, ends, window_ends, scoring)
+    blocks = [slice(start, start + step) for start in range(0, length, step)]
+    return _joined([_attend_at_once(queries[:, at], keys, values, ends[at], window_ends[at], scoring) for at in blocks])
+
+
+def _attend_at_once(
+    queries: Tensor, keys: Tensor, values: Tensor, ends: Sequence[int], window_ends: Sequence[int], scoring: _Scoring
+) -> _Partial:
     starts = [0 if scoring.window is None else max(end - scoring.window, 0) for end in window_ends]
     last = max(ends)
     first = min(*starts, last - 1)
@@ -148,12 +164,16 @@ def _attend(
     return _Partial(output.unflatten(1, queries.shape[1:3]), log_denominator)
 
 
-def _merge(shared: _Partial, unshared: Sequence[_Partial]) -> Tensor:
+def _joined(partials: Sequence[_Partial]) -> _Partial:
+    """Put the results of several groups of queries one after another."""
+    output = torch.cat([partial.output for partial in partials], dim=1)
+    return _Partial(output, torch.cat([partial.log_denominator for partial in partials], dim=1))
+
+
+def _merge(shared: _Partial, unshared: _Partial) -> Tensor:
     """Weigh attention to the shared keys against attention to each sequence's own."""
-    output = torch.cat([partial.output for partial in unshared], dim=1)
-    log_denominator = torch.cat([partial.log_denominator for partial in unshared], dim=1)
-    shared_weight = torch.sigmoid(shared.log_denominator - log_denominator)
-    return output.lerp(shared.output, shared_weight.to(output.dtype))
+    shared_weight = torch.sigmoid(shared.log_denominator - unshared.log_denominator)
+    return unshared.output.lerp(shared.output, shared_weight.to(shared.output.dtype))
 
 
 transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
