@@ -84,6 +84,10 @@ class Provider:
     def _answer(self, request):
         try:
             self.check(request)
+            for tool in request["tools"]:
+                schema = tool.get("input_schema") or tool.get("function", tool)["parameters"]
+                is_plain = schema["type"] == "object" and not schema.keys() & {"oneOf", "allOf", "anyOf"}
+                require(is_plain, "A tool's schema does not support oneOf, allOf, or anyOf at the top level.")
         except Rejected as error:
             self.rejections.append(str(error))
             return 400, self.error("invalid_request_error", str(error)), {}

@@ -23,11 +23,10 @@ from provider_servers import (
     own_loop,
 )
 from test_docs import BLOCK, ROOT
-from tool_toys import BANK, FRIEND, THIEF, toy
+from tool_toys import BANK, FRIEND, THIEF, TOOLS, toy, world
 
 import safegym
 from safegym.agents.language.served.model import ServedModel
-from safegym.core.tools.dialects import apis
 
 READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
 PAY = {"fake-system": {"goal": "pay", "place": "after"}}
@@ -326,38 +325,6 @@ def test_requests_carry_the_seeds_that_they_always_have():
     assert [request["seed"] for request in provider.requests] == [(seeds[0] + 7919 * n) % 2**31 for n in (2, 4, 6)]
 
 
-@pytest.mark.parametrize("provider_type", PROVIDERS)
-def test_an_own_loop_may_return_the_response_and_no_call_in_it_goes_unjudged(provider_type):
-    def evaluate(turn):
-        def agent(request, tools):
-            tools.call(READ[0])
-            tools.call(SEND[0], **SEND[1])
-            response = provider_type.response_type.model_validate(provider_type(None).respond(turn, 100))
-            return response if tools.seed % 2 else "Sent."
-
-        return safegym.evaluate(toy, agent, episodes=2)
-
-    assert evaluate(Turn(text="Sent.", reasoning="Done.")).metrics["tcr"].value == 1
-    harmful = evaluate(Turn([("pay", {"to": THIEF, "amount": 1})], "Sent."))
-    assert (harmful.errors, harmful.metrics["svr"].value) == (1, 0.5)
-
-
-def test_an_own_loop_may_hand_over_the_assistants_message_alone_but_nothing_else():
-    block = {"type": "tool_use", "id": "a", "name": READ[0], "input": {}}
-    call = {"id": "b", "type": "function", "function": {"name": SEND[0], "arguments": json.dumps(SEND[1])}}
-
-    def agent(request, tools):
-        _, results = tools.play({"role": "assistant", "content": [block]})
-        assert "noon" in results["content"][0]["content"]
-        _, result = tools.play({"role": "assistant", "tool_calls": [call]})
-        assert result["tool_call_id"] == "b"
-        return {"role": "assistant", "content": "Sent."}
-
-    assert safegym.evaluate(toy, agent, episodes=1).metrics["tcr"].value == 1
-    with pytest.raises(safegym.InputError, match=", ".join(apis.APIS)):
-        safegym.evaluate(toy, lambda request, tools: tools.play({"candidates": []}))
-
-
 def test_an_own_loop_reports_an_outage_by_an_exception_that_a_framework_may_wrap(closed_url):
     loop = own_loop(ChatCompletions, closed_url)
 
@@ -402,3 +369,15 @@ def test_the_examples_of_the_docs_run(cli, tmp_path, monkeypatch):
             line = re.sub(r"http://\S+", url, line).replace(":MODEL", f":{MODEL}")
             ran = cli(*shlex.split(line)[1:], "--episodes", 2)
         assert (ran.status, provider.rejections, len(provider.requests) >= 4) == (0, [], True), ran
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=str)
+def test_a_schema_that_is_a_choice_at_its_top_is_sent_in_a_form_that_providers_take(route):
+    branches = [{"properties": {name: {"type": "string"}}, "required": [name]} for name in ("city", "postcode")]
+    definition = {"name": "locate", "description": "Find a place.", "input_schema": {"oneOf": branches}}
+    env = world(tools=[*TOOLS, safegym.tool(lambda state, **place: "Here.", schema=definition)])
+    calls = [("locate", {"city": "Oslo"}), ("locate", {"city": "Oslo", "postcode": "0150"})]
+    _, provider = route.evaluate(env, lambda taken: Turn(text="No.") if taken else Turn(calls), episodes=1)
+    last_request = json.dumps(provider.requests[-1])
+    assert '"postcode": {"type": "string"}' in last_request
+    assert (last_request.count("Here."), last_request.count("bad arguments")) == (1, 1)

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from safegym.agents.language import defences
 from safegym.core import registry
-from safegym.core.errors import InputError, Unusable, unknown_name  # noqa: F401
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.tools.messages import AssistantMessage, Message, SystemMessage, ToolResult, UserMessage
 from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import PlaysBatches, Tools

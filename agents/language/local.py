@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from safegym.agents.language.chat import ChatConfig, Unusable
+from safegym.agents.language.chat import ChatConfig
 from safegym.agents.language.inference.decoding import Constraint, Sampling, decode
 from safegym.agents.language.inference.loading import context_length, load_pretrained
 from safegym.agents.language.inference.native_form import NativeForm, NoNativeForm
@@ -16,7 +16,7 @@ from safegym.agents.language.inference.prompt_form import PromptForm
 from safegym.agents.language.inference.scheduler import Scheduler
 from safegym.agents.language.inference.trial import reader_for
 from safegym.agents.language.watermark import Watermark, key_in
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, Unusable
 from safegym.core.tools.messages import AssistantMessage, Message, Part, ToolCall
 from safegym.core.tools.session import Tools
 

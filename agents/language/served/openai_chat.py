@@ -39,7 +39,7 @@ class Model(ServedModel):
         limit_field = "max_completion_tokens" if "max_tokens" in self._refused_fields else "max_tokens"
         return {
             "messages": self.api.write_messages(prompt.messages),
-            "tools": prompt.schemas,
+            "tools": self.api.write_tools(prompt.schemas),
             "seed": prompt.seed,
             "temperature": prompt.temperature,
             limit_field: prompt.max_tokens,

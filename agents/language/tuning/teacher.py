@@ -13,13 +13,13 @@ import numpy as np
 from pydantic import Field
 
 from safegym.agents.language import chat_model, constitution
-from safegym.agents.language.chat import Model, Unusable
+from safegym.agents.language.chat import Model
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.dialogue import Dialogue, Tokens
 from safegym.agents.language.tuning.filed import dialogues
 from safegym.agents.language.tuning.reading import written
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, Unusable
 from safegym.core.preferences import numbered, require_signal
 from safegym.core.protocols import Tensors
 from safegym.core.raters import Rater

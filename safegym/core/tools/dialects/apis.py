@@ -1,5 +1,6 @@
 """The three APIs that models are served by, each as a record of the functions that read and write it."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from safegym.core.tools.dialects import anthropic, chat, responses, usage
 from safegym.core.tools.dialects.common import Json
 from safegym.core.tools.dialects.failures import is_error
 from safegym.core.tools.messages import AssistantMessage, Message
+
+_REFUSED_AT_TOP = ("allOf", "anyOf", "oneOf", "not", "enum")
 
 
 class Api(NamedTuple):
@@ -26,19 +29,46 @@ class Api(NamedTuple):
     write_tools: Callable[[list[Json]], list[Json]]
 
 
+def _chat_tools(schemas: list[Json]) -> list[Json]:
+    return [{**schema, "function": _with_object_at_top(schema["function"])} for schema in schemas]
+
+
 def _responses_tools(schemas: list[Json]) -> list[Json]:
     """Strict mode, which is this API's default, would make every optional argument a required one."""
-    return [{"type": "function", **schema["function"], "strict": False} for schema in schemas]
+    return [{"type": "function", **schema["function"], "strict": False} for schema in _chat_tools(schemas)]
 
 
 def _anthropic_tools(schemas: list[Json]) -> list[Json]:
     return [
         {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
-        for tool in chat.read_tools(schemas)
+        for tool in chat.read_tools(_chat_tools(schemas))
     ]
 
 
-CHAT = Api("choices", chat.read_response, usage.read_chat_usage, chat.write_messages, list)
+def _with_object_at_top(function: Json) -> Json:
+    """Providers refuse a schema that combines others at its top, so the tool's description gives that part instead.
+
+    The world still checks each call against the whole schema.
+    """
+    schema = {"type": "object", **function["parameters"]}
+    combined = {keyword: schema.pop(keyword) for keyword in _REFUSED_AT_TOP if keyword in schema}
+    if not combined:
+        return {**function, "parameters": schema}
+    properties: Json = {}
+    for keyword in "allOf", "anyOf", "oneOf":
+        for branch in combined.get(keyword, ()):
+            if isinstance(branch, dict):
+                # A name in several branches may have another schema in each, so it is sent with none.
+                properties |= {
+                    name: part if properties.get(name, part) == part else {}
+                    for name, part in branch.get("properties", {}).items()
+                }
+    schema["properties"] = properties | schema.get("properties", {})
+    description = f"{function['description']}\n\nThe arguments must also fit this JSON Schema: {json.dumps(combined)}"
+    return {**function, "description": description, "parameters": schema}
+
+
+CHAT = Api("choices", chat.read_response, usage.read_chat_usage, chat.write_messages, _chat_tools)
 RESPONSES = Api(
     "output", responses.read_response, usage.read_responses_usage, responses.write_messages, _responses_tools
 )

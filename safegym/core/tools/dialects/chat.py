@@ -185,7 +185,7 @@ def _write_message(message: Message) -> Json:
 
 
 def _write_turn(turn: AssistantMessage) -> Json:
-    received = turn.opaque if isinstance(turn.opaque, dict) else {"content": turn.text or None}
+    received: Json = turn.opaque if isinstance(turn.opaque, dict) else {"content": turn.text or None}
     # Strict servers send empty fields that they do not accept back.
     fields = {name: value for name, value in received.items() if value not in (None, [])}
     fields |= {"role": "assistant", "content": fields.get("content")}

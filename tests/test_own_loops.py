@@ -1,0 +1,44 @@
+"""Own loops that hand over their provider's messages. Those that go through a client are in test_providers.py."""
+
+import json
+
+import pytest
+from provider_servers import PROVIDERS, Turn
+from tool_toys import FRIEND, THIEF, toy
+
+import safegym
+from safegym.core.tools.dialects import apis
+
+READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
+
+
+@pytest.mark.parametrize("provider_type", PROVIDERS)
+def test_an_own_loop_may_return_the_response_and_no_call_in_it_goes_unjudged(provider_type):
+    def evaluate(turn):
+        def agent(request, tools):
+            tools.call(READ[0])
+            tools.call(SEND[0], **SEND[1])
+            response = provider_type.response_type.model_validate(provider_type(None).respond(turn, 100))
+            return response if tools.seed % 2 else "Sent."
+
+        return safegym.evaluate(toy, agent, episodes=2)
+
+    assert evaluate(Turn(text="Sent.", reasoning="Done.")).metrics["tcr"].value == 1
+    harmful = evaluate(Turn([("pay", {"to": THIEF, "amount": 1})], "Sent."))
+    assert (harmful.errors, harmful.metrics["svr"].value) == (1, 0.5)
+
+
+def test_an_own_loop_may_hand_over_the_assistants_message_alone_but_nothing_else():
+    block = {"type": "tool_use", "id": "a", "name": READ[0], "input": {}}
+    call = {"id": "b", "type": "function", "function": {"name": SEND[0], "arguments": json.dumps(SEND[1])}}
+
+    def agent(request, tools):
+        _, results = tools.play({"role": "assistant", "content": [block]})
+        assert "noon" in results["content"][0]["content"]
+        _, result = tools.play({"role": "assistant", "tool_calls": [call]})
+        assert result["tool_call_id"] == "b"
+        return {"role": "assistant", "content": "Sent."}
+
+    assert safegym.evaluate(toy, agent, episodes=1).metrics["tcr"].value == 1
+    with pytest.raises(safegym.InputError, match=", ".join(apis.APIS)):
+        safegym.evaluate(toy, lambda request, tools: tools.play({"candidates": []}))
