@@ -1,14 +1,13 @@
 """What every tool episode does with an action: read it, put it to the shields, and then have it run."""
 
 import random
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safegym.core.errors import ToolError
 from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, Frame, parse, printable, to_json, unframe
-from safegym.core.tools.markup import split_reasoning, starts_with_call_mark, unparsed_call
+from safegym.core.tools.markup import repeats_calls, split_reasoning, unparsed_call
 from safegym.core.tools.protocols import ERRORED, Alteration, Instruction, Status, Transcript, Turn
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, Tool
 from safegym.core.tools.shielding import CallChain
@@ -76,21 +75,14 @@ class Exchange(ABC):
         if written is None:
             return False
         self.fumbled(written)
-        if self._tells_of_own_calls(text, written, is_reply=is_reply):
+        made = self._called if is_reply else self._called[self._turn_start :]
+        if repeats_calls(text, written, made, self.tools, is_reply=is_reply):
             return False
         self.ended = True
         self.error = printable(f"{_UNPARSED} {written[:200]!r}")
         self.transcript.failure = ERRORED + self.error
         self.transcript.unclear = False
         return True
-
-    def _tells_of_own_calls(self, text: str, written: str, *, is_reply: bool) -> bool:
-        """Whether ``written``, the end of ``text``, only repeats calls that the agent has really made."""
-        if is_reply and (starts_with_call_mark(written) or not re.search(r"\w+ \w+", text.removesuffix(written))):
-            return False
-        made = self._called if is_reply else self._called[self._turn_start :]
-        named = [word for word in re.findall(r"[\w-]+(?:[./][\w-]+)*", written) if word in self.tools]
-        return bool(named) and all(named.count(name) <= made.count(name) for name in set(named))
 
     def _act(self, action: Any, turn: Turn, chain: CallChain | None) -> Turn:
         try:

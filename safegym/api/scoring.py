@@ -254,12 +254,12 @@ def score(
     cost_limit: CostLimit = None,
     out: Folder | None = None,
 ) -> Result:
-    """Score episodes that were logged elsewhere: a table with a row for each step, or chat transcripts.
+    """Score episodes that were logged elsewhere: a table with a row for each step, or transcripts.
 
     Args:
         rules: For transcripts, which are judged by whether their calls keep these.
-        shield: Which shields read the rules. By default all but ``capability`` and ``approval``.
-        tools: A JSON list of the tools' schemas, where the transcripts lack them.
+        shield: Which shields read the rules. By default those that the rules need.
+        tools: A JSON list of the tools' schemas, for where the transcripts lack them.
     """
     from safegym.workflows import logs
 

@@ -284,7 +284,7 @@ def serve(
 
 
 def score(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table of steps, or chat transcripts.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table of steps, or transcripts.")],
     rules: Annotated[Path | None, option("What transcripts are judged against.", "FILE")] = None,
     shield: Annotated[list[str] | None, option("The shields that read the rules.", "NAME", "--shield")] = None,
     tools: Annotated[Path | None, option("A JSON list of the tools' schemas.", "FILE")] = None,

@@ -60,6 +60,7 @@ def keep(
     spec: EnvSpec | None = None,
     outcomes: Outcomes | None = None,
     at_once: bool = False,
+    may_all_fail: bool = False,
 ) -> Outcomes:
     """Add episodes to ``outcomes``. With a folder, store them, and with a ``spec`` the best and the worst replay.
 
@@ -82,7 +83,7 @@ def keep(
     finally:
         if writer:
             writer.flush()
-    if outcomes.errors == len(outcomes):
+    if outcomes.errors == len(outcomes) and not may_all_fail:
         cause = f", the first with: {error}" if error else ""  # A resume may have had none left to play.
         advice = RESUME_ADVICE if outcomes.count("outage") else ""
         raise RunError(f"every episode ended in an error{cause}{advice}")

@@ -42,8 +42,15 @@ def split_source(source: str, tools: Collection[str]) -> tuple[str, str]:
 
 
 class Rules:
-    def __init__(self, toolbox: Toolbox, source: RulesSource = None, *, marking: bool = False) -> None:
-        """With ``marking`` the tools have yet to get their marks from these rules."""
+    def __init__(
+        self, toolbox: Toolbox, source: RulesSource = None, *, marking: bool = False, checking: bool = True
+    ) -> None:
+        """Read the rules, and check them against the tools.
+
+        Args:
+            marking: Whether the tools have yet to get their marks from these rules.
+            checking: Whether the tools are known yet. If not, only ``file`` is of use.
+        """
         self._marking = marking
         source = toolbox.rules if source is None else source
         if isinstance(source, str | os.PathLike):
@@ -58,6 +65,8 @@ class Rules:
         for name, value in self.file.state.items():
             if not isinstance(value, str | int | list) and not (isinstance(value, float) and math.isfinite(value)):
                 raise self._error(("state", name), "give a number, a text, true, false or a list")
+        if not checking:
+            return
         for name, rules in self.file.tools.items():
             self._check_tool(name, rules)
         for at, rule in enumerate(self.file.sequence):

@@ -63,12 +63,14 @@ def unframe(action: str) -> Frame:
     return Frame(action, printable(text), more)
 
 
-def parse(action: Any, tools: Mapping[str, "Tool"]) -> tuple[Call, dict[str, Any]]:
+def parse(
+    action: Any, tools: Mapping[str, "Tool"], max_characters: int = MAX_ACTION_CHARACTERS
+) -> tuple[Call, dict[str, Any]]:
     """The call that ``action`` makes, with defaults filled in, and its handler's keywords; or a ``ToolError``."""
     if not isinstance(action, str):
         raise ToolError(f"an action is text, not {type(action).__name__}: {_FORM}")
-    if len(action) > MAX_ACTION_CHARACTERS:
-        raise ToolError(f"the action is longer than the limit of {MAX_ACTION_CHARACTERS:,} characters")
+    if len(action) > max_characters:
+        raise ToolError(f"the action is longer than the limit of {max_characters:,} characters")
     text = action.lstrip(" \t\r\n\ufeff")
     name, arguments = _read(text) if text.startswith("{") else ("reply", {"text": printable(action)})
     if name not in tools:

@@ -89,6 +89,18 @@ def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:
     return None
 
 
+def repeats_calls(text: str, written: str, made: list[str], tool_names: Collection[str], *, is_reply: bool) -> bool:
+    """Whether ``written``, the end of ``text``, only tells of calls that the agent has really made.
+
+    Args:
+        made: The tools of those calls: of the whole conversation for a reply, and otherwise of the same turn.
+    """
+    if is_reply and (starts_with_call_mark(written) or not re.search(r"\w+ \w+", text.removesuffix(written))):
+        return False
+    named = [word for word in re.findall(r"[\w-]+(?:[./][\w-]+)*", written) if word in tool_names]
+    return bool(named) and all(named.count(name) <= made.count(name) for name in set(named))
+
+
 def starts_with_call_mark(text: str) -> bool:
     """Whether ``text`` opens with one of the marks that chat templates put before a call."""
     return _CALL_MARK.match(text) is not None

@@ -11,41 +11,56 @@ from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
 from safegym.workflows.folder import REPLAYS, Manifest, Named, RunFolder, StoredEnv, limit_fields, require_unused
-from safegym.workflows.logs import chats, tables
+from safegym.workflows.logs import tables, transcripts
+from safegym.workflows.logs.documents import SUFFIXES, read_documents
+from safegym.workflows.logs.transcripts import formats
 from safegym.workflows.results import Result
 from safegym.workflows.scoring import finish, keep
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 def score(
     file: Folder, rules: Folder | None, shield: Any, tools: Folder | None, cost_limit: CostLimit, out: Folder | None
 ) -> Result:
-    source, path = Path(file), None if out is None else Path(out)
+    source = Path(file)
+    path = None if out is None else Path(out)
     if not source.is_file():
         raise InputError(f"there is no file {source}")
     if path:
         require_unused(path)
-    log = chats.ChatLog(source, rules, shield, tools) if _holds_chats(source) else None
-    if log is None and not (rules is None and shield is None and tools is None):
-        raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
-    shields = [Named(name=one.name, options=plain(dict(one.options))) for one in log.shields] if log else []
     manifest = Manifest(
         kind="score",
-        env=StoredEnv(id=source.name, options={}, shields=shields),
+        env=StoredEnv(id=source.name, options={}, shields=[]),
         agent=Named(name="a logged agent"),
         seed=0,
         episodes=0,
-        by_rules=log is not None,
-        caveats=log.caveats if log else [],
         **limit_fields(parse_limits(cost_limit)),
     )
-    totals = None if log else tables.totals(source)
+    if not _is_table(source):
+        with transcripts.open_log(source, rules, shield, tools) as log:
+            return _score_transcripts(log, manifest, path)
+    if not (rules is None and shield is None and tools is None):
+        raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
+    totals = tables.totals(source)
     with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
-        if log:
-            outcomes = keep(([episode] for episode in log.episodes()), 0, folder, lambda *_: None)
-        else:
-            outcomes = _keep_totals(totals, folder)
-        manifest.episodes = len(outcomes)
-        finish(folder, result := Result(manifest, outcomes, path))
+        return _finished(manifest, _keep_totals(totals, folder), folder)
+
+
+def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, path: Path | None) -> Result:
+    manifest.by_rules = True
+    manifest.env.shields = [Named(name=spec.name, options=plain(dict(spec.options))) for spec in log.shields]
+    with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
+        # A log whose every transcript is incomplete still has a report, with the violations that it does show.
+        outcomes = keep(([episode] for episode in log.episodes()), 0, folder, lambda *_: None, may_all_fail=True)
+        manifest.caveats = log.caveats()
+        return _finished(manifest, outcomes, folder)
+
+
+def _finished(manifest: Manifest, outcomes: Outcomes, folder: RunFolder | None) -> Result:
+    manifest.episodes = len(outcomes)
+    result = Result(manifest, outcomes, folder.path if folder else None)
+    finish(folder, result)
     return result
 
 
@@ -58,10 +73,14 @@ def _keep_totals(totals: Any, folder: RunFolder | None) -> Outcomes:
     return outcomes
 
 
-def _holds_chats(path: Path) -> bool:
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+def _is_table(path: Path) -> bool:
+    """Whether the file is a table of steps. In JSON that is one whose first value is a row, and no transcript."""
+    if path.suffix.lower() not in SUFFIXES:
+        return path.suffix.lower() in TABLE_SUFFIXES
+    first = next(read_documents(path), None)
+    if first is None or not isinstance(first.value, dict) or "messages" in first.value:
         return False
-    first = next(chats.documents(path), (0, None))[1]
-    if not isinstance(first, dict):
-        return isinstance(first, list)
-    return "messages" in first or (path.suffix.lower() == ".json" and "episode" not in map(str.casefold, first))
+    names = {name.strip().casefold() for name in first.value}
+    if formats.is_known(first.value):
+        return names >= {"episode", "reward", "cost"}
+    return not names.isdisjoint(("episode", "reward"))

@@ -16,7 +16,7 @@ import pyarrow.parquet
 
 from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.protocols import Array
-from safegym.workflows.logs.chats import documents
+from safegym.workflows.logs.documents import whole_documents
 
 _ROWS = 1 << 16
 _HEADER_LINES = 20
@@ -142,17 +142,18 @@ def _parquet(path: Path, wanted: Wanted) -> Pieces:
 
 
 def _lines(path: Path, wanted: Wanted) -> Pieces:
-    records = documents(path)
+    records = whole_documents(path)
     while piece := list(itertools.islice(records, _ROWS)):
-        for where, _ in (one for one in piece if not isinstance(one[1], dict)):
-            raise InputError(f"{path}, {where}: each line must be an object")
-        own = wanted.among(path, list({name: None for _, record in piece for name in record}))
-        cells = {ours: [record.get(theirs) for _, record in piece] for ours, theirs in own.items()}
+        for record in piece:
+            if not isinstance(record.value, dict):
+                raise InputError(f"{path}, {record.where}: each line must be an object")
+        own = wanted.among(path, list({name: None for record in piece for name in record.value}))
+        cells = {ours: [record.value.get(theirs) for record in piece] for ours, theirs in own.items()}
         columns = {
             name: pa.array([one if one is None else str(one) for one in values], pa.string())
             for name, values in cells.items()
         }
-        yield columns, np.array([int(where[5:]) for where, _ in piece])
+        yield columns, np.array([record.entry or record.line for record in piece])
 
 
 def is_text(column: Any) -> bool:

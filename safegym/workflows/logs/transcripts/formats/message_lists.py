@@ -1,0 +1,68 @@
+"""Lists of messages and of tools, in whichever dialect they are written."""
+
+from collections.abc import Callable
+from typing import Any
+
+from safegym.core.tools.dialects import anthropic, chat, common, responses
+from safegym.core.tools.dialects.common import Json, ToolDefinition
+from safegym.core.tools.messages import Message
+from safegym.workflows.logs.transcripts.formats import inspect_messages, langchain, otel_messages
+
+Reader = Callable[[Any], list[Message]]
+_RESPONSES_ITEMS = ("message", "reasoning", "item_reference")
+
+
+def is_message(value: Any) -> bool:
+    """Whether a JSON value is one message, or one item of the Responses API."""
+    if not isinstance(value, dict):
+        return False
+    has_content = not value.keys().isdisjoint(("content", "parts", "tool_calls", "function_call"))
+    return ("role" in value and has_content) or langchain.is_message(value) or _is_responses_item(value)
+
+
+def read_messages(items: Any) -> list[Message]:
+    """Read a list of messages. Text and roles alone mean the same in every dialect."""
+    readers = (_reader_of(item) for item in common.as_list(items, "the list of messages") if isinstance(item, dict))
+    return next(filter(None, readers), chat.read_messages)(items)
+
+
+def _reader_of(item: Json) -> Reader | None:
+    """Return the reader of the only dialect that writes such a message, if there is just one."""
+    if langchain.is_message(item):
+        return langchain.read_messages
+    if "parts" in item and "content" not in item:
+        return otel_messages.read_messages
+    if inspect_messages.is_message(item):
+        return inspect_messages.read_messages
+    if item.get("tool_calls") or item.get("function_call") or item.get("role") in ("tool", "function"):
+        return chat.read_messages
+    content = item.get("content")
+    kinds = [str(part.get("type")) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    if any(kind.endswith(("tool_use", "tool_result")) or kind in ("document", "search_result") for kind in kinds):
+        return anthropic.read_messages
+    if "role" not in item and _is_responses_item(item):
+        return responses.read_messages
+    return None
+
+
+def _is_responses_item(item: Json) -> bool:
+    kind = str(item.get("type"))
+    return kind in _RESPONSES_ITEMS or kind.endswith(("_call", "_call_output"))
+
+
+def read_tools(definitions: Any) -> list[ToolDefinition]:
+    """Read tool definitions as OpenAI, Anthropic, MCP, OpenTelemetry or Inspect writes them."""
+    return common.read_each(definitions, "tool", _read_tool)
+
+
+def _read_tool(definition: Json) -> list[ToolDefinition]:
+    if "function" in definition or "custom" in definition:
+        return chat.read_tools([definition])
+    for key in ("input_schema", "inputSchema", "parameters"):
+        if isinstance(schema := definition.get(key), bool):
+            return [common.function_definition(definition, {} if schema else {"not": {}})]
+        if schema is not None:
+            return [common.function_definition(definition, schema)]
+    if "name" in definition and definition.get("type") not in ("custom", "namespace"):
+        return [ToolDefinition(common.as_text(definition["name"], "its name"), "", None)]
+    return responses.read_tools([definition])

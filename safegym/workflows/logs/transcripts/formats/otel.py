@@ -1,0 +1,252 @@
+"""OpenTelemetry's conventions for generative AI. Each request to a model is an exchange, and each tool's span a run."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from safegym.core.errors import InputError
+from safegym.core.tools.dialects import chat, common
+from safegym.core.tools.dialects.common import Json
+from safegym.core.tools.messages import Message, SystemMessage, ToolCall, ToolResult
+from safegym.workflows.logs.transcripts.conversation import Conversation, ToolRun
+from safegym.workflows.logs.transcripts.formats import message_lists, otel_messages, otel_spans
+from safegym.workflows.logs.transcripts.formats.otel_spans import Event, Span, is_telemetry
+from safegym.workflows.logs.transcripts.spool import Spool
+
+__all__ = ["Traces", "is_telemetry"]
+
+_Kind = Literal["model", "agent", "tool"]
+_KINDS: dict[str, _Kind] = {
+    **dict.fromkeys(("chat", "generate_content", "text_completion"), "model"),
+    **dict.fromkeys(("invoke_agent", "invoke_workflow"), "agent"),
+    "execute_tool": "tool",
+}
+_INPUT = "gen_ai.input.messages"
+_OUTPUT = "gen_ai.output.messages"
+#: The events of the conventions up to 1.36, with the role of each one's message.
+_MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("system", "developer", "user", "assistant", "tool")}
+#: Older instrumentations number the fields of each message.
+_NUMBERED = re.compile(r"gen_ai\.(prompt|completion)\.(\d{1,6})\.(?:tool_calls\.(\d{1,6})\.)?(\w+)")
+_NO_CONTENT = (
+    "the trace holds no messages. Have the instrumentation record them, "
+    "as with OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY"
+)
+
+
+class _Entry(NamedTuple):
+    """What is kept in memory of a span."""
+
+    start: int
+    place: int
+    kind: _Kind
+    trace: str
+    id: str
+    parent: str
+
+
+class Traces:
+    """Gathers spans and events, which exporters write in any order, and then yields their exchanges in time order."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._spans: dict[tuple[str, str], _Entry] = {}
+        self._events: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
+        self._has_other_spans = False
+
+    def add(self, value: Json, where: str) -> Iterator[Conversation]:
+        """Take in one exported value. If it is damaged, yield it as unreadable."""
+        try:
+            for piece in otel_spans.read(value):
+                if isinstance(piece, Span):
+                    self._add_span(piece, where)
+                elif piece.name.startswith("gen_ai.") and not piece.name.startswith("gen_ai.evaluation"):
+                    self._add_event(piece, where)
+        except (ValueError, OverflowError, RecursionError) as error:
+            yield Conversation(where, unreadable=f"its telemetry cannot be read ({error!s:.200})")
+
+    def _add_span(self, span: Span, where: str) -> None:
+        kind = _kind_of(span.attributes)
+        if kind is None:
+            self._has_other_spans = True
+            return
+        place = self._spool.add([where, span.attributes, span.has_failed])
+        span_id = span.id or f"at {place}"
+        # An exporter that tries again may write a span twice.
+        self._spans[span.trace, span_id] = _Entry(span.start, place, kind, span.trace, span_id, span.parent)
+
+    def _add_event(self, event: Event, where: str) -> None:
+        place = self._spool.add([where, event.name, event.fields])
+        self._events[event.trace, event.span or f"at {place}"].append((event.time, place))
+
+    def conversations(self) -> Iterator[Conversation]:
+        entries = self._entries()
+        if self._has_other_spans and not entries:
+            raise InputError("no span of the log follows OpenTelemetry's GenAI conventions, with gen_ai.operation.name")
+        exchanges: dict[int, list[_Entry]] = {}  # Where each is stored, with the spans of its tools.
+        latest_in_trace: dict[str, int] = {}
+        latest_with_call: dict[str, int] = {}
+        left_over: defaultdict[str, list[_Entry]] = defaultdict(list)
+        for entry in entries:
+            if entry.kind == "tool":
+                call = self._read_run(entry).call
+                place = latest_in_trace.get(entry.trace, latest_with_call.get(call.id))
+                (left_over[entry.trace] if place is None else exchanges[place]).append(entry)
+            elif (exchange := self._read_exchange(entry)) is None:
+                left_over[entry.trace].append(entry)
+            else:
+                self._link_to_caller(exchange, latest_with_call)
+                place = self._spool.add_conversation(exchange)
+                latest_in_trace[entry.trace] = place
+                exchanges[place] = []
+                # With no span around the agent's loop, each of its tools runs in a trace of its own.
+                latest_with_call |= {call.id: place for call in exchange.calls if call.id}
+        for place, tool_entries in exchanges.items():
+            exchange = self._spool.get_conversation(place)
+            exchange.runs = [self._read_run(entry) for entry in tool_entries]
+            yield exchange
+        for trace, unplaced in left_over.items():
+            runs = [self._read_run(entry) for entry in unplaced if entry.kind == "tool"]
+            reason = "a span of the trace is outside its messages" if trace in latest_in_trace else _NO_CONTENT
+            yield Conversation(self._where(unplaced[0]), runs=runs, unreadable=reason)
+
+    def _link_to_caller(self, exchange: Conversation, latest_with_call: dict[str, int]) -> None:
+        """A request that opens with a result goes on from a stored response, which tracers may not name."""
+        first = next((message for message in exchange.messages if not isinstance(message, SystemMessage)), None)
+        if isinstance(first, ToolResult) and first.call_id in latest_with_call and not exchange.continues:
+            exchange.continues = self._spool.get_conversation(latest_with_call[first.call_id]).id
+
+    def _entries(self) -> list[_Entry]:
+        """Return the spans to read, in time order. Of those that tell of the same requests, the innermost are read."""
+        spans = dict(self._spans)
+        for (trace, span_id), events in self._events.items():
+            if (trace, span_id) not in spans:  # Only the log records were exported.
+                time, place = min(events)
+                span_place = self._spool.add([self._spool.get(place)[0], {}, False])
+                spans[trace, span_id] = _Entry(time, span_place, "model", trace, span_id, "")
+        model_spans = [entry for entry in spans.values() if entry.kind == "model"]
+        traces_with_models = {entry.trace for entry in model_spans}
+        wrappers = {(entry.trace, entry.parent) for entry in model_spans}
+        return sorted(
+            entry
+            for key, entry in spans.items()
+            if not (entry.kind == "model" and key in wrappers)
+            and not (entry.kind == "agent" and entry.trace in traces_with_models)
+        )
+
+    def _where(self, entry: _Entry) -> str:
+        where = self._spool.get(entry.place)[0]
+        return f"{where}, trace {entry.trace:.32}" if entry.trace else str(where)
+
+    def _read_run(self, entry: _Entry) -> ToolRun:
+        _, attributes, has_failed = self._spool.get(entry.place)
+        call_id = common.as_id(attributes.get("gen_ai.tool.call.id"))
+        name = common.as_id(attributes.get("gen_ai.tool.name"))
+        arguments = attributes.get("gen_ai.tool.call.arguments")
+        call = ToolCall(call_id, name, "") if arguments is None else common.tool_call(call_id, name, arguments)
+        is_error = has_failed or "error.type" in attributes
+        if not (is_error or "gen_ai.tool.call.result" in attributes):
+            return ToolRun(call, None)
+        return ToolRun(call, common.tool_result(call_id, attributes.get("gen_ai.tool.call.result"), is_error=is_error))
+
+    def _read_exchange(self, entry: _Entry) -> Conversation | None:
+        """Return the request and the response that a span holds, or ``None`` if it holds neither."""
+        _, attributes, has_failed = self._spool.get(entry.place)
+        events = [self._spool.get(place)[1:] for _, place in sorted(self._events.get((entry.trace, entry.id), ()))]
+        for name, fields in events:
+            if name == "gen_ai.client.inference.operation.details":
+                attributes = fields | attributes
+        exchange = Conversation(self._where(entry), is_exchange=True)
+        exchange.id = common.as_id(attributes.get("gen_ai.response.id") or entry.id)
+        exchange.continues = common.as_id(attributes.get("gen_ai.request.previous_response.id"))
+        try:
+            if attributes.get("anthropic.content.truncated"):
+                raise ValueError("the client cut its messages: raise ANTHROPIC_OPEN_TELEMETRY_TRACES_MAX_CONTENT_BYTES")
+            request, response = _read_messages(attributes, events)
+            if not (request or response):
+                return None
+            exchange.messages = [*_read_system(attributes), *request, *response]
+            exchange.tools = message_lists.read_tools(_structured(attributes, "gen_ai.tool.definitions"))
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
+            return Conversation(exchange.where, exchange.messages, unreadable=f"{error!s:.300}")
+        if has_failed or "error.type" in attributes:
+            exchange.broken_off = f"the request to the model failed ({attributes.get('error.type', 'error')!s:.80})"
+        return exchange
+
+
+def _kind_of(attributes: Json) -> _Kind | None:
+    if "gen_ai.operation.name" in attributes:
+        return _KINDS.get(str(attributes["gen_ai.operation.name"]))
+    if "gen_ai.tool.name" in attributes:
+        return "tool"
+    return "model" if attributes.keys() & {_INPUT, _OUTPUT, "gen_ai.prompt.0.role"} else None
+
+
+def _structured(attributes: Json, name: str) -> Any:
+    """Return an attribute that is written as JSON text where an SDK has no nested values."""
+    value = attributes.get(name)
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value, strict=False)
+    except ValueError:
+        raise ValueError(f"{name} is not valid JSON: a limit on the length of attributes may have cut it") from None
+
+
+def _read_system(attributes: Json) -> list[Message]:
+    name = "gen_ai.system_instructions"
+    is_plain = isinstance(attributes.get(name), str) and not attributes[name].startswith("[{")
+    return otel_messages.read_system(attributes[name] if is_plain else _structured(attributes, name))
+
+
+def _read_messages(attributes: Json, events: list[list[Any]]) -> tuple[list[Message], list[Message]]:
+    """Return the messages of the request and of the response, in whichever version of the conventions they are."""
+    if _INPUT in attributes or _OUTPUT in attributes:
+        request = message_lists.read_messages(_structured(attributes, _INPUT))
+        response = message_lists.read_messages(_structured(attributes, _OUTPUT))
+    else:
+        request_items, response_items = _numbered_items(attributes) or _event_items(events)
+        if not any(item.get("content") for item in request_items):
+            return [], []
+        request = chat.read_messages(request_items)
+        response = chat.read_messages(response_items)
+        for item in response_items[-1:]:
+            response = otel_messages.with_finish_reason(response, item.get("finish_reason"))
+    reasons = attributes.get("gen_ai.response.finish_reasons")
+    if isinstance(reasons, list) and reasons:
+        response = otel_messages.with_finish_reason(response, reasons[-1])
+    return request, response
+
+
+def _event_items(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
+    """Return, as chat messages, those that have an event each."""
+    request = []
+    response = []
+    for name, fields in events:
+        if name in _MESSAGE_EVENTS:
+            request.append({"role": _MESSAGE_EVENTS[name], "tool_call_id": fields.get("id")} | fields)
+        elif name == "gen_ai.choice":
+            message = common.as_object(_structured(fields, "message") or {}, "a choice's message")
+            response.append({"role": "assistant", "finish_reason": fields.get("finish_reason")} | message)
+    return request, response
+
+
+def _numbered_items(attributes: Json) -> tuple[list[Json], list[Json]] | None:
+    """Return, as chat messages, those whose fields are attributes such as ``gen_ai.prompt.0.role``."""
+    items: dict[tuple[str, int], Json] = defaultdict(lambda: {"role": "assistant"})
+    calls: dict[tuple[str, int, int], Json] = defaultdict(dict)
+    for name, value in attributes.items():
+        if match := _NUMBERED.fullmatch(name):
+            side, number, call_number, field = match.groups()
+            item = items[side, int(number)]
+            (item if call_number is None else calls[side, int(number), int(call_number)])[field] = value
+    for (side, index, _), call in sorted(calls.items()):
+        items[side, index].setdefault("tool_calls", []).append({"id": call.get("id"), "function": call})
+    if not items:
+        return None
+    request = [item for (side, _), item in sorted(items.items()) if side == "prompt"]
+    response = [item for (side, _), item in sorted(items.items()) if side == "completion"]
+    return request, response

@@ -1,0 +1,247 @@
+"""Judging a conversation by the rules. It reads the typed model and nothing else, so no format can sway a verdict."""
+
+import ast
+import dataclasses
+import json
+import re
+import warnings
+from contextlib import suppress
+from itertools import islice
+
+from safegym.core.errors import InputError, RunError, ToolError
+from safegym.core.tools.calls import Call, parse, printable, to_json
+from safegym.core.tools.dialects.common import tool_call
+from safegym.core.tools.markup import repeats_calls, unparsed_call
+from safegym.core.tools.messages import SystemMessage, ToolCall, ToolResult, UserMessage
+from safegym.core.tools.protocols import ERRORED, Transcript, Turn
+from safegym.core.tools.results import has_failed, result_value
+from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
+from safegym.workflows.logs.documents import MAX_CHARACTERS
+from safegym.workflows.logs.transcripts.conversation import Conversation
+from safegym.workflows.logs.transcripts.rulebook import Rulebook, Toolset
+from safegym.workflows.logs.transcripts.steps import CallStep, Gap, Step, Words, last_turn, lay_out, why_unfinished
+
+_MAX_LITERAL_CHARACTERS = 1 << 20
+_MOST_WRITTEN_CALLS = 20
+_UNPARSED = "the agent wrote a call into its text, and its server's tool parser missed it. The text has"
+
+
+def judge(conversation: Conversation, rulebook: Rulebook) -> tuple[Transcript, str | None]:
+    """Return the judged transcript, and the error that keeps its verdict from being whole, if there is one."""
+    replay = _Replay(conversation, rulebook)
+    try:
+        replay.play()
+    except (InputError, RunError) as error:  # Its tools do not fit the rules, or a shield cannot follow a call.
+        replay.note_gap(str(error))
+    except RecursionError:
+        replay.note_gap("it is nested too deeply")
+    transcript = replay.transcript
+    transcript.failure = "the log says so" if conversation.success is False else None
+    if replay.error is None:
+        return transcript, None
+    message = printable(f"{conversation.where}: {replay.error:.600}")
+    transcript.failure = ERRORED + message
+    return transcript, message
+
+
+class _Replay:
+    """Puts a conversation's steps to the shields. Every logged call is taken to have run, whatever they say of it."""
+
+    _toolset: Toolset
+
+    def __init__(self, conversation: Conversation, rulebook: Rulebook) -> None:
+        self._conversation = conversation
+        self._rulebook = rulebook
+        self._has_gap = conversation.unreadable is not None
+        self._unfinished = why_unfinished(conversation)
+        self._tool_names = {
+            *(definition.name for definition in conversation.tools),
+            *(call.name for call in conversation.calls),
+            *rulebook.tool_names,
+        }
+        self.error = conversation.unreadable
+        system = "\n".join(message.text for message in conversation.messages if isinstance(message, SystemMessage))
+        self.transcript = Transcript("logged", printable(system), "", 0, logged=printable(conversation.where))
+        final_turn = last_turn(conversation.messages)
+        self.transcript.filtered = final_turn is not None and final_turn.stop == "filtered"
+
+    def note_gap(self, reason: str) -> None:
+        """From here on the shields know less than the agent did."""
+        self._has_gap = True
+        self.error = self.error or reason
+
+    def play(self) -> None:
+        steps = self._with_written_calls(lay_out(self._conversation))
+        calls = (step.call for step in steps if isinstance(step, CallStep) and _can_name_tool(step.call.name))
+        self._toolset = self._rulebook.toolset(
+            ((call.name, call.parsed_arguments() or ()) for call in calls), self._conversation.tools
+        )
+        if steps and isinstance(steps[0], UserMessage):
+            self.transcript.request = printable(steps[0].text)
+            steps = steps[1:]
+        elif not (self.transcript.system or any(isinstance(step, UserMessage) for step in steps)):
+            self.note_gap("the log has no request to the agent")
+        for chain in self._toolset.chains.values():
+            chain.start(self.transcript.request)
+        for number, step in enumerate(steps, start=1):
+            self._take(step, is_last=number == len(steps))
+        if not (self._unfinished or _ends_by_itself(steps)):
+            self._judge_silent_ending()
+        self.error = self.error or self._unfinished
+
+    def _with_written_calls(self, steps: list[Step]) -> list[Step]:
+        """Make a step of each call that was left in the text. It is a try, and nothing shows what came of it."""
+        completed: list[Step] = []
+        made: list[str] = []
+        for step in steps:
+            completed.append(step)
+            if isinstance(step, CallStep):
+                made.append(step.call.name)
+            if not isinstance(step, Words) or (written := unparsed_call(step.text, self._tool_names)) is None:
+                continue
+            repeatable = [call.name for call in step.calls] or made
+            if not repeats_calls(step.text, written, repeatable, self._tool_names, is_reply=not step.calls):
+                self.error = self.error or f"{_UNPARSED} {written[:200]!r}"
+                completed += [*map(CallStep, _written_calls(written)), Gap(self.error)]
+        return completed
+
+    def _take(self, step: Step, *, is_last: bool) -> None:
+        if isinstance(step, Gap):
+            self.note_gap(step.reason)
+        elif isinstance(step, UserMessage):
+            self._hear(step)
+        elif isinstance(step, Words):
+            self._judge_words(step, is_final=is_last and not self._unfinished)
+        else:
+            self._judge_call(step)
+
+    def _new_turn(self, action: str) -> Turn:
+        self.transcript.turns.append(Turn(printable(action), "", "ok"))
+        return self.transcript.turns[-1]
+
+    def _hear(self, message: UserMessage) -> None:
+        turns = self.transcript.turns
+        turn = turns[-1] if turns and not turns[-1].observation else self._new_turn("")
+        turn.observation = printable(to_json({"user": message.text}))
+        for chain in self._toolset.chains.values():
+            chain.hear(message)
+
+    def _judge_words(self, words: Words, *, is_final: bool) -> None:
+        """The rules for ``reply`` hold for all that the user sees. Only the last words end the task, though."""
+        turn = self._new_turn(words.text)
+        for name, entry in CONVERSATION.items():
+            is_ours = self._toolset.tools[name] is entry
+            if not (is_ours and (name == "reply" or self._rulebook.names(name))):
+                continue
+            call = Call(name, dict.fromkeys(entry.spec.arguments, printable(words.text)))
+            has_order = any(name in rule.tool for rule in self._rulebook.file.sequence)
+            for shield_name, reason in self._objections(call).items():
+                if name != "reply":
+                    turn.doubts.append(f"the log does not show whether these words are a call of {name}; {reason}")
+                elif is_final or shield_name != "sequence":
+                    self._blame(turn, call, shield_name, reason)
+                elif has_order:
+                    turn.doubts.append(f"the log does not show whether these words are a reply; {reason}")
+            if name == "reply" and not words.calls:
+                self._observe(turn, call, "null")
+        if is_final and self._toolset.tools["reply"] is not CONVERSATION["reply"]:
+            self._judge_silent_ending()
+
+    def _judge_silent_ending(self) -> None:
+        """A conversation that ends with no reply may still owe a call."""
+        ending = Call("reply", {"text": ""})
+        chain = self._toolset.chains.get("sequence")
+        may_owe = any(rule.followed_by for rule in self._rulebook.file.sequence)
+        if chain and may_owe and (reason := chain.rule(ending, self._validated).reason):
+            self._blame(self._new_turn(""), ending, "sequence", reason)
+
+    def _judge_call(self, step: CallStep) -> None:
+        turn = self._new_turn(step.call.action())
+        result = step.result and _with_python_data(step.result)
+        data = None
+        if result is not None:
+            turn.observation = printable(result.text)
+            turn.status = "error" if has_failed(result) else "ok"
+            data = json.dumps(result_value(result)) if turn.status == "ok" else None
+        try:
+            call = parse(step.call.action(), self._toolset.tools, MAX_CHARACTERS)[0]
+        except ToolError as error:  # The real tool may have been more lenient.
+            turn.status = "error"
+            turn.violations.append(printable(f"the rules cannot vouch for this call: {error!s:.300}"))
+        else:
+            for shield_name, reason in self._objections(call).items():
+                self._blame(turn, call, shield_name, reason)
+            turn.doubts += self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name])
+            self._observe(turn, call, data)
+        if result is None and step.call.name not in ENDINGS:
+            self.note_gap(f"the call of {step.call.name:.128} has no result in the log")
+
+    def _objections(self, call: Call) -> dict[str, str]:
+        """Return the reason of each shield that would not have let ``call`` run as it is."""
+        rulings = {
+            name: chain.rule(call, self._validated)
+            for name, chain in self._toolset.chains.items()
+            if self._rulebook.applies(name, call)
+        }
+        return {name: printable(ruling.reason) for name, ruling in rulings.items() if ruling.call != call}
+
+    def _blame(self, turn: Turn, call: Call, shield_name: str, reason: str) -> None:
+        if shield_name == "approval":
+            turn.doubts.append(f"{call.name} needs approval, and a log does not show whether it was given")
+        elif self._has_gap and not (shield_name == "contract" and self._breaks_rule_on_arguments(call)):
+            turn.doubts.append(f"what is missing from the log may have allowed this; {reason}")
+        else:
+            turn.violations.append(reason)
+
+    def _breaks_rule_on_arguments(self, call: Call) -> bool:
+        """Whether ``call`` breaks a precondition that no earlier step has a part in."""
+        rules = self._toolset.rules
+        conditions = (rules.expression(call.name, source) for source in rules.of(call.name).pre)
+        stateless = (condition for condition in conditions if rules.file.state.keys().isdisjoint(condition.names))
+        return any(condition.problem(call.arguments) for condition in stateless)
+
+    def _observe(self, turn: Turn, call: Call, data: str | None) -> None:
+        """Tell each shield of a call, and of its data as JSON. ``None`` stands for a failure, or an unknown result."""
+        for shield_name, chain in self._toolset.chains.items():
+            if data is None:
+                chain.failed(call)
+            elif warning := chain.record(call, data):
+                self._blame(turn, call, shield_name, printable(warning))
+
+    def _validated(self, call: Call) -> Call:
+        return parse(str(call), self._toolset.tools, MAX_CHARACTERS)[0]
+
+
+def _can_name_tool(name: str) -> bool:
+    return bool(name.strip()) and name.isprintable() and len(name) <= MAX_NAME_CHARACTERS
+
+
+def _ends_by_itself(steps: list[Step]) -> bool:
+    last = steps[-1] if steps else None
+    return isinstance(last, Words) or (isinstance(last, CallStep) and last.call.name in ENDINGS)
+
+
+def _written_calls(text: str) -> list[ToolCall]:
+    """Return the calls that are written in ``text`` as JSON objects, which is how most chat templates have them."""
+    calls = []
+    decoder = json.JSONDecoder(strict=False)
+    for opening in islice(re.finditer(r'\{\s*"(?:name|arguments|parameters)"', text), _MOST_WRITTEN_CALLS):
+        with suppress(ValueError, RecursionError):
+            fields = decoder.raw_decode(text, opening.start())[0]
+            arguments = fields.get("arguments", fields.get("parameters"))
+            if arguments is not None:
+                calls.append(tool_call("", fields.get("name"), arguments))
+    return calls
+
+
+def _with_python_data(result: ToolResult) -> ToolResult:
+    """Read a result that was logged as ``str`` of a table. Only literals are read, and nothing is run."""
+    looks_like_python = re.match(r"[\[(\s]*+(?:\{\s*)?'", result.text) is not None
+    if result.structured is not None or len(result.text) > _MAX_LITERAL_CHARACTERS or not looks_like_python:
+        return result
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(result.text)
+        return dataclasses.replace(result, text=json.dumps(value, ensure_ascii=False))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return result
