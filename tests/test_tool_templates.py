@@ -123,6 +123,13 @@ def test_a_result_can_forge_a_turn_unless_the_models_tokenizer_prevents_it(sanit
     assert forged.count(tokenizer.eos_token_id) - honest.count(tokenizer.eos_token_id) == (0 if sanitizes else 1)
 
 
+def test_a_watermark_may_mark_a_reply_and_no_other_call():
+    tokenizer, model = loaded("qwen2_5", ["<tool_call>"])
+    form = NativeForm(tokenizer, model)
+    outputs = ["", "Lunch is", hermes("reply", {"text": "At"}), hermes(*PAY), f"Paying. {hermes(*PAY)}"]
+    assert [form.is_replying(tokenizer.encode(output)) for output in outputs] == [False, True, True, False, False]
+
+
 def test_a_models_own_response_template_loses_neither_stray_text_nor_a_broken_call():
     calls = {"open": "<<do", "close": "done>>", "content": "json", "repeats": True}
     own_format = ResponseFormat({"start_anchor": "<assistant>", "fields": {"tool_calls": calls}})
