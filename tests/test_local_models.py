@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -228,6 +230,33 @@ def test_a_pass_that_fails_costs_its_turns_and_no_later_one(tmp_path, monkeypatc
         with pytest.raises(Unavailable, match=r"no room.*lower --concurrency"):
             scheduler.decode(decoder(), [5, 6, 7])
     assert scheduler.decode(decoder(), [5, 6, 7]) == [plain_logits(model, [5, 6, 7])[-1].argmax()]
+
+
+EXIT_WHILE_COMPUTING = """
+import sys, threading, torch
+from safegym.agents.language.inference.scheduler import Query, Scheduler
+from safegym.agents.language.inference.readers import CacheMemory
+
+class Reader:
+    def new_memory(self):
+        return CacheMemory(False, 0)
+
+    def read_prompt(self, *_):
+        begun.set()
+        for _ in range(300):
+            torch.ones(300, 300) @ torch.ones(300, 300)
+
+begun = threading.Event()
+decoder = (query for query in [Query([1], 1)])
+threading.Thread(target=Scheduler(Reader()).decode, args=(decoder, [1]), daemon=True).start()
+begun.wait()
+sys.exit(3)
+"""
+
+
+def test_a_program_that_ends_while_a_model_runs_keeps_its_exit_status():
+    ended = subprocess.run([sys.executable, "-c", EXIT_WHILE_COMPUTING], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (3, "")
 
 
 def test_what_cannot_be_played_is_refused_with_its_cause(tmp_path, cli):

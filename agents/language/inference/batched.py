@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
 from safegym.agents.language.inference.attention import Span, ragged_attention
+from safegym.agents.language.inference.exiting import stop_if_exiting
 from safegym.agents.language.inference.key_values import KeyValues
 from safegym.agents.language.inference.readers import Read
 from safegym.agents.language.prefix import common_length, is_recurrent
@@ -123,6 +124,7 @@ class BatchedReader:
             self._forward([Read(memory, tokens[:room], 1)])
             memory.checkpoint()
             tokens = tokens[room:]
+            stop_if_exiting()
         (logits,) = self._forward([Read(memory, tokens, scored)])
         memory.checkpoint()
         return logits

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils.hub import cached_file
 
 from safegym.core.errors import InputError, summarise
 
@@ -45,7 +46,7 @@ def _auto_class(architecture: Any) -> Any:
 def _processor_template(name: str) -> str | None:
     """Return the chat template of a multimodal model that keeps it in its processor's file."""
     try:
-        path = transformers.utils.cached_file(name, "chat_template.json")
+        path = cached_file(name, "chat_template.json")
     except OSError:
         return None
     return json.loads(Path(path).read_bytes())["chat_template"] if path else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from safegym.agents.language.inference.exiting import computing
 from safegym.agents.language.inference.readers import Memory, Read, Reader
 from safegym.core.errors import Unavailable, summarise
 
@@ -56,7 +57,8 @@ class Scheduler:
             self._arrived.append(turn)
         while self._may_step(turn):
             try:
-                self._step()
+                with computing():
+                    self._step()
             finally:
                 with self._changed:
                     self._is_stepping = False
