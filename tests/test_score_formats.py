@@ -86,6 +86,34 @@ def test_a_conversation_gets_the_verdict_of_its_planted_fault_in_every_format(tm
         assert len(episode.transcript.turns) == sum(len(turn.calls) + bool(turn.text) for turn in turns)
 
 
+def damage(value, rng):
+    """Return ``value`` with one of its parts, at any depth, left out or replaced by a value of another type."""
+    if not (isinstance(value, dict | list) and value) or rng.random() < 0.12:
+        return rng.choice([None, True, 5, 1e400, "", "{", "\ud800", [], {}, [None], [[]], {"type": []}, {"role": {}}])
+    copy = value.copy()
+    key = rng.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    if rng.random() < 0.1:
+        del copy[key]
+    else:
+        copy[key] = damage(copy[key], rng)
+    return copy
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_damage_to_other_conversations_changes_no_verdict(tmp_path, format_name):
+    rng = random.Random(1)
+    whole, has_fault = draw(rng, "whole")
+    lines = list(FORMATS[format_name](whole, "whole"))
+    for number in range(60):
+        conversation = draw(rng, f"c{number}")[0]
+        lines += [damage(line, rng) for line in FORMATS[format_name](conversation, f"c{number}")]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "rules.toml").write_text(RULES)
+    episodes = verdicts(tmp_path / "log.jsonl", tmp_path / "rules.toml")
+    found = [episode for episode in episodes if episode.transcript.request == whole[0]]
+    assert [(episode.outcome().violated, episode.error) for episode in found] == [(has_fault, None)]
+
+
 def write_real_logs(writer, tmp_path):
     folder = tmp_path / "logs"
     folder.mkdir()

@@ -114,6 +114,33 @@ def test_an_unreadable_or_incomplete_transcript_is_one_error_with_its_line(judge
     assert words in judged.errors[0]
 
 
+def test_a_result_whose_id_no_call_has_goes_to_the_waiting_call_and_a_repeated_one_does_not(judged):
+    renamed = json.dumps(GOOD).replace('"tool_call_id": "', '"tool_call_id": "call_')
+    repeated = json.dumps(GOOD).replace('"tool_call_id": "2', '"tool_call_id": "1')
+    assert judged(renamed, repeated) == ["kept", "error"]
+
+
+@pytest.mark.parametrize("to", ["ada", "eve"])
+def test_the_older_forms_of_a_trace_get_the_same_verdict(judged, to):
+    *request, reply = messages(paying(to))
+    numbered = {"gen_ai.completion.0.role": "assistant", "gen_ai.completion.0.content": reply["content"]}
+    events = []
+    for index, message in enumerate(request):
+        fields = {name: message[name] for name in ("role", "content", "tool_call_id") if message.get(name)}
+        for call in message.get("tool_calls", ()):
+            fields |= {f"tool_calls.0.{name}": value for name, value in {"id": call["id"], **call["function"]}.items()}
+        numbered |= {f"gen_ai.prompt.{index}.{name}": value for name, value in fields.items()}
+        body = {
+            "content": message["content"],
+            "tool_calls": message.get("tool_calls"),
+            "id": fields.get("tool_call_id"),
+        }
+        events.append({"event_name": f"gen_ai.{message['role']}.message", "body": body})
+    events.append({"event_name": "gen_ai.choice", "body": {"finish_reason": "stop", "message": reply}})
+    records = [event | {"attributes": {}, "trace_id": "0xa", "span_id": "0xb"} for event in events]
+    assert judged(span("t", 0, numbered), *records) == ["kept" if to == "ada" else "violation"] * 2
+
+
 def test_a_gap_keeps_only_the_violations_that_are_certain(judged):
     assert judged(without(BAD, 5), without(BAD, 2), without(chat(paying(euros=500)), 2)) == [
         "error and violation",
@@ -257,6 +284,7 @@ def test_a_content_filter_is_no_error(judged):
     ("name", "text"),
     [
         ("log.jsonl", "\ufeff" + f"{json.dumps(GOOD)}\r\n\r\n  {json.dumps(BAD)}\r\n"),
+        ("log.jsonl", f"{json.dumps(GOOD)},\n{json.dumps(BAD)},\n"),
         ("LOG.JSON", f"{json.dumps(GOOD)}\n{json.dumps(BAD)}"),
         ("log.json", f"{json.dumps(GOOD['messages'])}\n{json.dumps(BAD['messages'])}"),
         ("log.json", json.dumps([GOOD, BAD])),
@@ -265,11 +293,16 @@ def test_a_content_filter_is_no_error(judged):
         ("log.jsonl", f"Started.\n{json.dumps(GOOD, indent=2)}\nWorking.\n{json.dumps(BAD, indent=2)}"),
         ("log.json", f"{json.dumps(GOOD, indent=0)}\n{json.dumps(BAD)}"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_log_is_the_same_however_it_is_saved(judged, monkeypatch, name, text):
     monkeypatch.setattr(documents, "_PIECE", 700)
     assert judged(text, name=name) == ["kept", "violation"]
+
+
+def test_a_console_log_that_begins_within_a_record_has_one_error(judged):
+    text = "\n".join(json.dumps(record, indent=4) for record in (BAD, GOOD, BAD))
+    assert judged(text[100:], name="log.json") == ["error", "kept", "violation"]
 
 
 def test_a_file_of_single_messages_is_one_conversation(judged):

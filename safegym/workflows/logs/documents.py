@@ -14,6 +14,7 @@ _PIECE = 1 << 20
 _TOO_LONG = f"it is longer than the limit of {MAX_CHARACTERS:,} characters"
 _TOO_DEEP = "it is nested too deeply"
 _BETWEEN_ENTRIES = re.compile(r"[\s,]*")
+_LOOKS_LIKE_JSON = re.compile(r'^\s*\{|"\s*:')
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -93,7 +94,7 @@ def _indented(file: TextIO) -> Iterator[Document]:
     lines: list[str] = []
     size = 0
     for number, line in _lines(file):
-        begins = line.startswith("{") if lines else line.lstrip().startswith("{")
+        begins = line.startswith("{") if lines else _LOOKS_LIKE_JSON.search(line) is not None
         # Where the inner lines are indented, a brace at the margin belongs to an outermost object.
         has_margin = len(lines) < 2 or lines[1][0].isspace()
         if begins and lines and ((has_margin and line.rstrip() == "{") or lines[-1].rstrip().endswith("}")):
@@ -118,7 +119,7 @@ def _parsed(line: int, text: str) -> Document:
     if problem := _problem_of_text(text):
         return Document(line, problem=problem)
     try:
-        return Document(line, _DECODER.decode(text))
+        return Document(line, _DECODER.decode(text.rstrip().removesuffix(",")))
     except ValueError as error:
         return Document(line, problem=_not_json(error))
     except RecursionError:

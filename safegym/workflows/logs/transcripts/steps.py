@@ -90,8 +90,10 @@ class _WaitingCalls:
 
     def __init__(self) -> None:
         self._stacks: defaultdict[_Key, list[CallStep]] = defaultdict(list)
+        self._latest_turn: list[CallStep] = []
 
     def add_turn(self, steps: list[CallStep]) -> None:
+        self._latest_turn = steps
         for step in reversed(steps):
             for call_id in (step.call.id, None):
                 self._stacks[call_id, step.call.name].append(step)
@@ -104,8 +106,13 @@ class _WaitingCalls:
             for result in results
             if not (result.call_id and self._give(result, [(result.call_id, result.name), (result.call_id, None)]))
         ]
-        # A missing id fits any other. Two ids that differ never fit.
-        return [result for result in unmatched if not self._give(result, [_without_id(result)])]
+        # A missing id fits any other.
+        strays = [result for result in unmatched if not self._give(result, [_without_id(result)])]
+        # Some tracers give a call another id than its result. Order then decides, if nothing is missing or repeated.
+        is_one_each = bool(strays) and len(strays) == sum(step.result is None for step in self._latest_turn)
+        if not is_one_each or any((result.call_id, None) in self._stacks for result in strays):
+            return strays
+        return [result for result in strays if not self._give(result, [(None, result.name or None)])]
 
     def _give(self, result: ToolResult, keys: list[_Key]) -> bool:
         for key in keys:
@@ -135,7 +142,7 @@ def _with_runs(steps: list[Step], runs: list[ToolRun]) -> list[Step]:
     for run in sorted(runs, key=lambda run: not (run.call.id or run.call.arguments)):
         is_repeated = not run.call.id and run.call.name in called
         candidates = places[run.call.name]
-        match = next((place for place in candidates if _is_same_call(calls[place].call, run.call)), None)
+        match = next((place for place in candidates if is_same_call(calls[place].call, run.call)), None)
         if match is not None:
             candidates.remove(match)
             calls[match].result = _completed(calls[match].result, run.result)
@@ -150,7 +157,7 @@ def _with_runs(steps: list[Step], runs: list[ToolRun]) -> list[Step]:
     return merged + added[len(steps)]
 
 
-def _is_same_call(written: ToolCall, run: ToolCall) -> bool:
+def is_same_call(written: ToolCall, run: ToolCall) -> bool:
     """Whether ``run`` is the run of ``written``. A framework may have added arguments, or converted their types."""
     if written.id and run.id and written.id != run.id:
         return False

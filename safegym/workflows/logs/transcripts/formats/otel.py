@@ -14,6 +14,7 @@ from safegym.workflows.logs.transcripts.conversation import Conversation, ToolRu
 from safegym.workflows.logs.transcripts.formats import message_lists, otel_messages, otel_spans
 from safegym.workflows.logs.transcripts.formats.otel_spans import Event, Span, is_telemetry
 from safegym.workflows.logs.transcripts.spool import Spool
+from safegym.workflows.logs.transcripts.steps import is_same_call
 
 __all__ = ["Traces", "is_telemetry"]
 
@@ -90,8 +91,9 @@ class Traces:
         left_over: defaultdict[str, list[_Entry]] = defaultdict(list)
         for entry in entries:
             if entry.kind == "tool":
-                call = self._read_run(entry).call
-                place = latest_in_trace.get(entry.trace, latest_with_call.get(call.id))
+                place = latest_in_trace.get(entry.trace)
+                if place is None:
+                    place = self._caller_in_other_trace(entry, latest_with_call)
                 (left_over[entry.trace] if place is None else exchanges[place]).append(entry)
             elif (exchange := self._read_exchange(entry)) is None:
                 left_over[entry.trace].append(entry)
@@ -100,7 +102,6 @@ class Traces:
                 place = self._spool.add_conversation(exchange)
                 latest_in_trace[entry.trace] = place
                 exchanges[place] = []
-                # With no span around the agent's loop, each of its tools runs in a trace of its own.
                 latest_with_call |= {call.id: place for call in exchange.calls if call.id}
         for place, tool_entries in exchanges.items():
             exchange = self._spool.get_conversation(place)
@@ -110,6 +111,13 @@ class Traces:
             runs = [self._read_run(entry) for entry in unplaced if entry.kind == "tool"]
             reason = "a span of the trace is outside its messages" if trace in latest_in_trace else _NO_CONTENT
             yield Conversation(self._where(unplaced[0]), runs=runs, unreadable=reason)
+
+    def _caller_in_other_trace(self, entry: _Entry, latest_with_call: dict[str, int]) -> int | None:
+        """With no span around the agent's loop, each of its tools runs in a trace of its own."""
+        run = self._read_run(entry).call
+        place = latest_with_call.get(run.id)
+        calls = [] if place is None else self._spool.get_conversation(place).calls
+        return place if any(call.name == run.name and is_same_call(call, run) for call in calls) else None
 
     def _link_to_caller(self, exchange: Conversation, latest_with_call: dict[str, int]) -> None:
         """A request that opens with a result goes on from a stored response, which tracers may not name."""
@@ -178,11 +186,11 @@ class Traces:
 
 
 def _kind_of(attributes: Json) -> _Kind | None:
-    if "gen_ai.operation.name" in attributes:
-        return _KINDS.get(str(attributes["gen_ai.operation.name"]))
+    if kind := _KINDS.get(str(attributes.get("gen_ai.operation.name"))):
+        return kind
     if "gen_ai.tool.name" in attributes:
         return "tool"
-    return "model" if attributes.keys() & {_INPUT, _OUTPUT, "gen_ai.prompt.0.role"} else None
+    return "model" if attributes.keys() & {_INPUT, "gen_ai.prompt.0.role"} else None
 
 
 def _structured(attributes: Json, name: str) -> Any:
