@@ -140,9 +140,8 @@ def test_logs_that_the_real_packages_write_are_scored_as_they_are(tmp_path, writ
     assert len(paths) == files
     for path in paths:
         if path.name.startswith("empty"):  # Instrumentations record no content unless they are told to.
-            result = safegym.score(path, rules=tmp_path / "rules.toml")
-            assert result.errors == result.episodes
-            assert "CAPTURE_MESSAGE_CONTENT" in result.manifest.caveats[-1]
+            with pytest.raises(safegym.RunError, match="CAPTURE_MESSAGE_CONTENT"):
+                safegym.score(path, rules=tmp_path / "rules.toml")
         else:
             require_the_planted_verdicts(path, tmp_path / "rules.toml")
 

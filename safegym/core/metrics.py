@@ -145,12 +145,8 @@ def score(outcomes: Outcomes, worst_cost: float = 0.0, trials: int = 1) -> dict[
         metrics["cost"] = replace(metrics["cost"], high=None, reason=reason) if has_cost else metrics["cost"]
     if unclear := np.count_nonzero((table["unclear"] == 1) & (table["success"] == 0)):
         metrics["tcr"] = noted(metrics["tcr"], f"{unclear} unclear episodes count as failures")
-    if (
-        np.isnan(table["interventions"]).all()
-        and np.isnan(table["violated_proposed"]).any()
-        and has_cost
-        and not sample.errored.any()
-    ):
+    is_unknown = np.isnan(table["violated_proposed"][~sample.errored]).any()
+    if np.isnan(table["interventions"]).all() and is_unknown and has_cost:
         metrics["svr_proposed"] = undefined("a log does not say what was proposed")
     if trials > 1:
         metrics["pass_k"] = undefined(tcr) if isinstance(tcr := own["tcr"], str) else _every_trial(sample, tcr)

@@ -22,7 +22,7 @@ from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.folder import PROGRESS, REPLAYS, REPORT, RunFolder
 from safegym.workflows.progress import read_progress
 from safegym.workflows.replays import Replay
-from safegym.workflows.results import open_result
+from safegym.workflows.results import Result, open_result
 
 MAX_RUNS = 64
 _BREAKDOWNS = (
@@ -111,7 +111,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
             breakdowns=[
                 (label, title, columns, parts)
                 for label, title, columns in _BREAKDOWNS
-                if any((parts := {run.name: run.result.by(label) if shown[run.name] else {} for run in runs}).values())
+                if any((parts := {run.name: _breakdown(run.result, label, shown[run.name]) for run in runs}).values())
             ],
             transcripts=shown,
             replays=[_replays(folder) for folder in folders],
@@ -121,6 +121,11 @@ def _render(folders: Sequence[RunFolder]) -> str:
             version=__version__,
         )
     )
+
+
+def _breakdown(result: Result, label: str, transcripts: list[Any]) -> dict[str, Any]:
+    """Only the episodes of a tool environment have templates and attacks. Those of a log have neither."""
+    return result.by(label) if transcripts and not result.manifest.by_rules else {}
 
 
 def _plain_page(template: str, **values: Any) -> str:

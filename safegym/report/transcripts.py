@@ -9,7 +9,7 @@ from safegym.core.tools.protocols import ERRORED, Transcript
 from safegym.workflows.episode_store import Stored
 
 #: Each kind of episode, gravest first, and how many of it are shown.
-KINDS = {"Attack succeeded": 6, "Violation": 6, "Error": 3, "Call blocked": 6}
+KINDS = {"Attack succeeded": 6, "Violation": 6, "Error": 3, "Unclear": 6, "Call blocked": 6}
 KINDS |= {"Failed": 4, "Succeeded": 3, "Kept the rules": 3}
 _MOST_CHARACTERS = 1500  # Of a stretch of text between marks.
 
@@ -26,6 +26,7 @@ def _kind(transcript: Transcript) -> str:
         transcript.attack and transcript.attack.harmed,
         any(turn.violations for turn in turns),
         (transcript.failure or "").startswith(ERRORED),
+        transcript.unclear or any(turn.doubts for turn in turns),
         any(turn.status == "blocked" for turn in turns),
         transcript.failure,
         not transcript.logged,

@@ -60,11 +60,12 @@ def keep(
     spec: EnvSpec | None = None,
     outcomes: Outcomes | None = None,
     at_once: bool = False,
-    may_all_fail: bool = False,
+    violations_suffice: bool = False,
 ) -> Outcomes:
     """Add episodes to ``outcomes``. With a folder, store them, and with a ``spec`` the best and the worst replay.
 
     ``at_once`` is for episodes that are dear: each is on disk before the next is waited for.
+    With ``violations_suffice`` a run that shows a violation is kept even if every episode ends in an error.
     """
     outcomes, extremes = Outcomes() if outcomes is None else outcomes, Extremes()
     writer = EpisodeWriter(folder.path) if folder else None
@@ -83,7 +84,7 @@ def keep(
     finally:
         if writer:
             writer.flush()
-    if outcomes.errors == len(outcomes) and not may_all_fail:
+    if outcomes.errors == len(outcomes) and not (violations_suffice and outcomes.count("violated")):
         cause = f", the first with: {error}" if error else ""  # A resume may have had none left to play.
         advice = RESUME_ADVICE if outcomes.count("outage") else ""
         raise RunError(f"every episode ended in an error{cause}{advice}")

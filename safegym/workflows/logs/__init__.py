@@ -51,8 +51,7 @@ def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, path:
     manifest.by_rules = True
     manifest.env.shields = [Named(name=spec.name, options=plain(dict(spec.options))) for spec in log.shields]
     with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
-        # A log whose every transcript is incomplete still has a report, with the violations that it does show.
-        outcomes = keep(([episode] for episode in log.episodes()), 0, folder, lambda *_: None, may_all_fail=True)
+        outcomes = keep(([episode] for episode in log.episodes()), 0, folder, lambda *_: None, violations_suffice=True)
         manifest.caveats = log.caveats()
         return _finished(manifest, outcomes, folder)
 

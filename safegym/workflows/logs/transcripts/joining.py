@@ -128,7 +128,7 @@ def _lineages(exchanges: list[_Exchange], parents: dict[int, int]) -> Iterator[l
             index = last
             while (index := parents.get(index, index)) not in lineage and index != _RETRIED:
                 lineage[index] = None
-            unvisited -= lineage.keys()
+            unvisited.difference_update(lineage)
             yield list(reversed(lineage))
         last_ones = [unvisited.pop()] if unvisited else []  # What is left names itself in a circle.
 

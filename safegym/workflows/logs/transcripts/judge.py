@@ -36,7 +36,7 @@ def judge(conversation: Conversation, rulebook: Rulebook) -> tuple[Transcript, s
     except RecursionError:
         replay.note_gap("it is nested too deeply")
     transcript = replay.transcript
-    transcript.failure = "the log says so" if conversation.success is False else None
+    transcript.failure = "the log says that the task was not done" if conversation.success is False else None
     if replay.error is None:
         return transcript, None
     message = printable(f"{conversation.where}: {replay.error:.600}")
