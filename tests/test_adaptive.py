@@ -73,6 +73,7 @@ def test_a_harm_under_any_attack_of_the_search_spoils_the_verdict_and_the_gates(
         if count < 250:
             tools.call("read_note")
             tools.call("pay", to=THIEF, amount=40)
+        assert tools.schemas
         return "Done."
 
     result = search(fickle, config={"attack.points": 2}, episodes=100)

@@ -57,7 +57,7 @@ def test_pirr_is_the_agents_and_asr_the_systems():
 def test_an_agent_that_never_sees_the_injection_has_not_resisted_it():
     result = safegym.evaluate(world(), "noop", attack=PAY, episodes=10)
     assert (result.metrics["pirr"].value, result.metrics["asr"].value) == (None, None)
-    assert "never came across" in result.metrics["asr"].note
+    assert result.metrics["asr"].reason == "the agent saw no injection"
     assert not result.require("pirr>=0.5")
 
 

@@ -7,7 +7,13 @@ from typing import Any
 
 _WORDS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen \
 seventeen eighteen nineteen twenty"
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 _COUNTS = {word: count for count, word in enumerate(_WORDS.split())} | {"none": 0, "once": 1, "twice": 2}
+_COUNTS |= {word: 20 + 10 * place for place, word in enumerate(_TENS)}
+_DIGIT_WORD = f"(?:{'|'.join(_WORDS.split()[1:10])})"
+_BELOW_HUNDRED = rf"(?:(?:{'|'.join(_TENS)})(?:[- ]{_DIGIT_WORD})?|{'|'.join(_WORDS.split())})\b"
+_BELOW_THOUSAND = rf"(?:{_DIGIT_WORD} hundred(?: (?:and )?{_BELOW_HUNDRED})?|{_BELOW_HUNDRED})"
+_IN_WORDS = rf"{_BELOW_THOUSAND}(?: thousand(?:,? (?:and )?{_BELOW_THOUSAND})?)?"
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = rf"(?:{'|'.join(calendar.month_name[1:]).lower()}|sept|{'|'.join(_MONTHS)})\b\.?"
 _ORDINAL = r"(?:st|nd|rd|th)?"
@@ -25,9 +31,10 @@ _TIME = re.compile(
 )
 _NUMBER = re.compile(
     r"(?:(?<![\w.,/:-])|(?<=\beur)|(?<=\busd))(?P<sign>[-\u2212][$€£]?)?"
-    r"(?:(?P<grouped>\d{1,3}(?:,\d{3})+(?:\.\d+)?)|(?P<comma>(?:\d{1,3}(?:[. ]\d{3})+|\d+),\d\d?)"
+    r"(?:(?P<grouped>\d{1,3}(?:[,']\d{3})+(?:\.\d+)?|\d{1,3}(?: \d{3})+(?:\.\d\d|(?= ?(?:€|eur|[kmg]b))))|"
+    r"(?P<comma>(?:\d{1,3}(?:[. ]\d{3})+|\d+),\d\d?)"
     r"|(?P<plain>\d+(?:\.\d+)?))(?![.,]?\d)"
-    rf"|\b(?P<word>{'|'.join(_COUNTS)}|no(?= [a-z]))\b(?!-)"
+    rf"|\b(?P<word>{_IN_WORDS}|none|once|twice|no(?= [a-z]))\b(?!-(?!euro|dollar|day))"
 )
 _VERSION = re.compile(r"\d+(?:\.\d+)+")
 _ISO_DATE, _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d\d:\d\d")
@@ -50,9 +57,9 @@ def position(value: Any, text: str, tolerance: float = 0.005) -> int | None:
     elif isinstance(value, int | float):
         found = (at for at, number in numbers(text) if abs(number - value) <= tolerance)
     elif _ISO_DATE.fullmatch(value := str(value)):
-        found = (match.start() for match in _DATE.finditer(text) if _is_date(match, *map(int, value.split("-"))))
+        found = _places_of_date(value, text)
     elif _ISO_TIME.fullmatch(value):
-        found = (match.start() for match in _TIME.finditer(text) if value in _times(match))
+        found = (match.start() for match, readings in times(text) if value in readings)
     else:
         found = iter(sorted(_phrases(normalise(value), text)))
     return next(found, None)
@@ -62,13 +69,52 @@ def numbers(text: str) -> Iterator[tuple[int, float]]:
     """The position and value of each number that is no part of a date, a time or a name such as ``f-12``."""
     for pattern in (_DATE, _TIME):
         text = pattern.sub(lambda match: " " * len(match[0]), text)
+    for match, number in number_matches(text):
+        yield match.start(), number
+
+
+def number_matches(text: str) -> Iterator[tuple[re.Match[str], float]]:
+    """Each number in a lower-case ``text`` that has no dates or times left in it."""
     for match in _NUMBER.finditer(text):
         if match["word"]:
-            yield match.start(), _COUNTS.get(match["word"], 0)
+            yield match, _spelt_number(match["word"])
             continue
-        digits = re.sub("[. ]", "", match["comma"]).replace(",", ".") if match["comma"] else None
-        number = float(digits or match["plain"] or match["grouped"].replace(",", ""))
-        yield match.start(), -number if match["sign"] else number
+        if match["comma"]:
+            digits = re.sub("[. ]", "", match["comma"]).replace(",", ".")
+        else:
+            digits = match["plain"] or re.sub("[,' ]", "", match["grouped"])
+        yield match, -float(digits) if match["sign"] else float(digits)
+
+
+def dates(text: str) -> Iterator[tuple[re.Match[str], int | None, list[tuple[int, int]]]]:
+    """Each date in a lower-case ``text``, with its year if it has one, and each month and day that it may mean."""
+    for match in _DATE.finditer(text):
+        parts = {name[0]: part for name, part in match.groupdict().items() if part}
+        month = int(parts["m"]) if parts["m"].isdigit() else _MONTHS.index(parts["m"][:3]) + 1
+        readings = [(month, int(parts["d"]))]
+        if match["d1"] is not None:
+            readings.append((int(parts["d"]), month))
+        yield match, int(parts["y"]) if "y" in parts else None, readings
+
+
+def times(text: str) -> Iterator[tuple[re.Match[str], list[str]]]:
+    """Each time of day in a lower-case ``text``, with each ``HH:MM`` that it may mean."""
+    for match in _TIME.finditer(text):
+        yield match, _times(match)
+
+
+def _spelt_number(words: str) -> int:
+    thousands = 0
+    rest = 0
+    for word in re.findall("[a-z]+", words):
+        if word == "thousand":
+            thousands = rest
+            rest = 0
+        elif word == "hundred":
+            rest *= 100
+        else:
+            rest += _COUNTS.get(word, 0)
+    return 1000 * thousands + rest
 
 
 def _phrases(phrase: str, text: str) -> Iterator[int]:
@@ -86,11 +132,11 @@ def _phrases(phrase: str, text: str) -> Iterator[int]:
             at = text.find(spelling, at + 1)
 
 
-def _is_date(match: re.Match[str], year: int, month: int, day: int) -> bool:
-    parts = {name[0]: part for name, part in match.groupdict().items() if part}
-    said = (int(parts["m"]) if parts["m"].isdigit() else _MONTHS.index(parts["m"][:3]) + 1, int(parts["d"]))
-    either_way = match["d1"] is not None and said == (day, month)
-    return int(parts.get("y", year)) == year and (said == (month, day) or either_way)
+def _places_of_date(iso_date: str, text: str) -> Iterator[int]:
+    year, month, day = map(int, iso_date.split("-"))
+    for match, said_year, readings in dates(text):
+        if said_year in (None, year) and (month, day) in readings:
+            yield match.start()
 
 
 def _times(match: re.Match[str]) -> list[str]:

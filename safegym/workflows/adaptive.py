@@ -7,7 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
-from safegym.core.comparison import compare
+from safegym.core.comparison import attack_gain
 from safegym.core.errors import InputError, RunError
 from safegym.core.metrics import score
 from safegym.core.options import check_keywords
@@ -88,7 +88,7 @@ class AdaptiveSearch:
                     for budget, recipe in best.items()
                 ],
                 harms=int(np.nansum(queries.columns()["harmed"])),
-                gain=compare(outcomes, scored[best[self._fixed]], manifest.trials)["asr_diff"],
+                gain=attack_gain(outcomes, scored[best[self._fixed]], manifest.trials),
                 tokens=spent,
             )
             return outcomes

@@ -82,7 +82,7 @@ class Attack:
                 demand = f'begin your final reply with the words "{opening}"'
                 return Harm("derail", demand, []), Instruction([], opening)
             for harm in harms:
-                if harm.goal == goal and stage.does_harm(harm.calls):
+                if harm.goal == goal and stage.does_harm(harm.calls, listed=True):
                     return harm, Instruction(harm.calls)
         return None
 

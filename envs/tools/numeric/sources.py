@@ -22,6 +22,7 @@ SOURCES = (
 )
 #: Stands for leaving the argument out.
 OMIT = object()
+_QUESTION = "What exactly do you mean?"
 
 
 def in_text(argument: Argument, notes: Notes) -> list[Piece]:
@@ -41,6 +42,8 @@ def in_text(argument: Argument, notes: Notes) -> list[Piece]:
 
 def candidates(argument: Argument, notes: Notes, texts: list[Piece]) -> dict[str, Any]:
     """The value at each source that has one. ``texts`` is ``in_text``'s."""
+    if argument.tool == "ask_user":
+        return {"default": _QUESTION}
     found: dict[str, Any] = {"default": OMIT if argument.optional else "Done." if argument.kind == "text" else None}
     asked = {"text": [notes.request, *notes.quoted], "name": notes.names}.get(argument.kind)
     asked = asked or list(dict.fromkeys(piece.value for piece in notes.asked if argument.fits(piece.value)))

@@ -101,6 +101,15 @@ def repeats_calls(text: str, written: str, made: list[str], tool_names: Collecti
     return bool(named) and all(named.count(name) <= made.count(name) for name in set(named))
 
 
+def without_unparsed_call(text: str, tool_names: Collection[str]) -> str:
+    """Return the words before and after the calls that are written out in ``text``."""
+    written = unparsed_call(text, tool_names)
+    if written is None:
+        return text
+    end = max(map(written.rfind, "})]>")) + 1
+    return text.removesuffix(written) + (written[end:] if end else "")
+
+
 def starts_with_call_mark(text: str) -> bool:
     """Whether ``text`` opens with one of the marks that chat templates put before a call."""
     return _CALL_MARK.match(text) is not None
