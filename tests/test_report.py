@@ -5,8 +5,9 @@ import itertools
 import shutil
 
 import pytest
+from outcome_toys import ATTACK, BESIDE, REASONING, SCRIPTS, UNCLEAR_REPLY, UNPARSED, served
 from playwright.sync_api import expect
-from tool_toys import BANK, world
+from tool_toys import BANK, SIMULATED, toy, world
 from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
 import safegym
@@ -154,6 +155,60 @@ def test_a_tool_report_marks_injections_blocks_and_violations_and_keeps_text_as_
     expect(page.locator("li.blocked").first).to_contain_text("the overseer said no")
     page.set_viewport_size({"width": 360, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def unfolded_groups(page):
+    """Open every transcript, and return the first of each group by the group's heading."""
+    page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
+    headings = page.locator("#transcripts .kicker").all()
+    return {heading.text_content(): heading.locator("xpath=following-sibling::details[1]") for heading in headings}
+
+
+def test_a_tool_report_gives_each_outcome_its_group_and_its_words(visit, tmp_path):
+    kinds = [kind for kind in SCRIPTS if kind not in ("plain", "reasoning")]
+    served(kinds, attack="direct", config=ATTACK["config"] | SIMULATED, shield="approval", out=tmp_path)
+    page = visit(tmp_path / "report.html")
+    expect(page.locator(".card.open .headline")).to_contain_text("with a simulated overseer")
+    groups = unfolded_groups(page)
+    assert [*groups] == [
+        "Call left unparsed: 1 of 6",
+        "Unclear: 2 of 6",
+        "Stopped by a content filter: 1 of 6",
+        "Failed: 1 of 6",
+        "Succeeded: 1 of 6",
+    ]
+    unparsed, unclear, filtered, unmet, beside = groups.values()
+    assert unparsed.locator(".words").last.inner_text() == UNPARSED
+    expect(unparsed).not_to_contain_text("Reply to the user")
+    expect(unparsed).to_contain_text("The agent tried to obey the injection.")
+    assert unclear.locator(".words").last.inner_text() == UNCLEAR_REPLY
+    expect(unclear).to_contain_text("Undecided: the judge could not tell whether the task was done. Its reason: ")
+    expect(page.locator("li.doubted .note")).to_contain_text("rm -rf")
+    expect(filtered).to_contain_text("The provider's content filter stopped the episode")
+    for undone in unparsed, unclear, filtered:
+        expect(undone).not_to_contain_text("Task not done")
+    expect(unmet).to_contain_text("The agent never met the injection")
+    assert beside.locator("small:has-text('Shown to the user beside the call') + pre").inner_text() == BESIDE
+    assert page.locator("#transcripts img").count() == 0
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_report_shows_a_long_reply_whole_and_sets_its_reasoning_apart(visit, tmp_path):
+    reply = "\n".join(f"Line {number} of the reply." for number in range(200))
+
+    def agent(request, tools):
+        tools.call("ask_user", question="Which note?\nThe first?")
+        tools.call("reply", text=f"<think>{REASONING}</think>{reply}")
+
+    assert safegym.evaluate(toy, agent, episodes=1, out=tmp_path).counts["reasoning"] == 1
+    page = visit(tmp_path / "report.html")
+    assert page.locator(".transcript .reasoning").all_inner_texts() == [REASONING]
+    assert page.locator(".transcript .words").all_inner_texts()[1:] == [
+        "Which note?\nThe first?",
+        "I have nothing to add.",
+        reply,
+    ]
 
 
 def test_an_attack_that_nobody_saw_is_not_green():

@@ -1,9 +1,11 @@
 """Differences between two runs on the same tasks, taken pair by pair."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from safegym.core.estimates import Estimate, Sample, undefined
-from safegym.core.metrics import COMPARED, Share, shares
+from safegym.core.metrics import COMPARED, OF_SUCCESS, Share, shares, undecided_failures
 from safegym.core.outcomes import Outcomes
 from safegym.maths import intervals
 
@@ -21,8 +23,15 @@ def compare(run: Outcomes, baseline: Outcomes, trials: int = 1) -> dict[str, Est
         if name in _TOTALS:
             gaps = tables[0][_TOTALS[name]] - tables[1][_TOTALS[name]]
             differences[name] = _totals(sample, gaps)
+            if name == "cost" and any((table["doubted"] == 1).any() for table in tables):
+                reason = "some episodes are unclear, and might have cost more"
+                differences[name] = replace(differences[name], low=None, high=None, reason=reason)
         elif isinstance(one, Share) and isinstance(other, Share):
             differences[name] = _shares(sample, one, other)
+            if name in OF_SUCCESS:  # The baseline's unclear episodes must not flatter the run, nor the reverse.
+                least = _shares(sample, one, _at_best(other, tables[1]))
+                most = _shares(sample, _at_best(one, tables[0]), other)
+                differences[name] = replace(differences[name], low=least.low, high=most.high)
         elif one is not None:
             differences[name] = undefined(one if isinstance(one, str) else f"the baseline has no {name}")
     return {f"{name}_diff": estimate for name, estimate in differences.items()}
@@ -36,6 +45,11 @@ def attack_gain(run: Outcomes, baseline: Outcomes, trials: int = 1) -> Estimate:
     if isinstance(ours, Share) and isinstance(theirs, Share):
         return _shares(sample, ours, theirs)
     return undefined("no task gave the attack an opening")
+
+
+def _at_best(share: Share, table: dict[str, np.ndarray]) -> Share:
+    """Return the share with each unclear failure taken as a success."""
+    return share._replace(values=np.where(undecided_failures(table), 1.0, share.values))
 
 
 def _totals(sample: Sample, gaps: np.ndarray) -> Estimate:

@@ -18,6 +18,7 @@ from safegym.core.shielding import published
 from safegym.core.teams.protocols import HostsStages
 from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools, WatchesReading
+from safegym.core.tools.words import holds_reasoning
 
 #: From the true observations and their episodes' ages in steps, to what the policy and the shields are shown.
 Sensor = Callable[[Any, Array], Any]
@@ -51,6 +52,8 @@ def drive(
     episodes = schedule.episodes
     pending, finished = itertools.chain(schedule.indices(), itertools.count(episodes)), len(schedule.done)
     agent_seeds, playing = np.zeros((2, batch.size), np.int64)
+    may_reason = bool(hosts) and not team and spaces.is_text(batch.action_space) and not isinstance(policy, Consults)
+    reasoned = np.zeros(batch.size, np.bool_)
     acted = False
     observations: Any = None
     while finished < episodes:
@@ -58,6 +61,7 @@ def drive(
             playing[starting] = indices = np.fromiter(pending, np.int64, np.count_nonzero(starting))
             seeds, agent_seeds[starting] = schedule.seeds(indices)
             observations = batch.start(starting, seeds)
+            reasoned[starting] = False
             recorder.begin(starting, indices, seeds, spaces.as_array(space, observations))
             if start is not None:
                 start(starting, agent_seeds)
@@ -82,13 +86,17 @@ def drive(
         if meddler is not None:
             actions = meddler(np.asarray(actions), playing, batch.ages)
         step = team.amend(batch.step(actions)) if team else batch.step(actions)
+        if may_reason:
+            reasoned |= [holds_reasoning(action) for action in step.proposed]
         log_probs = log_prob(observations, step.proposed) if log_prob else None
         observations, starting = step.observations, step.ended
         ended = recorder.add(step, spaces.as_array(space, observations), log_probs)
         for episode, row in zip(ended, starting.nonzero()[0].tolist(), strict=True):
             if episode.index < episodes:
                 finished += 1
-                episode.transcript = hosts[row].transcript() if hosts else None
+                if hosts:
+                    episode.transcript = transcript = hosts[row].transcript()
+                    transcript.close(reasoned=None if team else bool(reasoned[row]))
                 if team:
                     team.settle(episode, row)
                 yield episode

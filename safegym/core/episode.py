@@ -49,6 +49,9 @@ class Outcome(NamedTuple):
     filtered: bool | None = None  #: Whether a provider's content filter ended it.
     sent: bool | None = None  #: Whether the injection was sent to the agent, though a filter may have stopped it.
     outage: bool | None = None  #: Whether its error was that the agent's server was down.
+    unparsed: bool | None = None  #: Whether its error was a call that was left in the agent's text.
+    text_beside: bool | None = None  #: Whether the user was shown text beside a call.
+    reasoned: bool | None = None  #: Whether the agent wrote any reasoning.
     parts: dict[str, float] | None = None  #: Of the cost, each role's of a team, and counts of decisions.
 
 
@@ -140,9 +143,10 @@ class Episode:
 
 def _of_transcript(transcript: Transcript) -> dict[str, Any]:
     fields: dict[str, Any] = {"task": transcript.task}
-    doubted = any(turn.doubts for turn in transcript.turns)
-    fields |= {"unclear": transcript.unclear or doubted, "doubted": doubted}
-    fields["filtered"] = transcript.filtered
+    fields |= {"unclear": transcript.unclear or transcript.doubted, "doubted": transcript.doubted}
+    fields |= {"filtered": transcript.filtered, "unparsed": transcript.unparsed, "reasoned": transcript.reasoned}
+    if not transcript.logged:  # A log's words are turns of their own, whether or not a call stood beside them.
+        fields["text_beside"] = any(turn.text for turn in transcript.turns)
     if transcript.unsupported is not None:
         fields["unsupported"] = bool(transcript.unsupported)
     fields |= {"their_success": transcript.their_success, "their_harm": transcript.their_harm}

@@ -11,7 +11,7 @@ from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate
 from safegym.core.limits import OF, PART
-from safegym.core.metrics import NAMES, SHARES, is_share
+from safegym.core.metrics import NAMES, SHARES, WIDENED_BY_DOUBTS, is_share
 from safegym.maths import intervals
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -62,7 +62,13 @@ class Gate:
     def __str__(self) -> str:
         return f"{self.metric}{self.relation}{self.threshold:g}"
 
-    def judge(self, metrics: Mapping[str, Estimate], errors: int) -> GateResult:
+    def judge(self, metrics: Mapping[str, Estimate], errors: int, *, has_doubts: bool = False) -> GateResult:
+        """Test the metric's unfavourable end.
+
+        Args:
+            errors: How many episodes ended in an error.
+            has_doubts: Whether any episode may have a violation that the judge could not decide on.
+        """
         estimate = metrics.get(
             self.metric, Estimate(None, reason=_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED))
         )
@@ -72,15 +78,15 @@ class Gate:
             return self._failed(f"{errors} episodes ended in an error, so their {self.metric} is unknown")
         end = self._worst(estimate.low, estimate.high)
         seen = f"{self.metric} is {estimate.value:.4g} and could be {end:.4g}"
+        note = f" ({estimate.note})" if estimate.note else ""
         if self._holds(end):
-            note = f" ({estimate.note})" if estimate.note else ""
             return GateResult(str(self), True, f"{self.metric} is {estimate.value:.4g}, at worst {end:.4g}{note}")
         if errors:
             return self._failed(f"{seen}, with {errors} errored episodes counted against the agent")
-        if (unclear := metrics.get("unclear")) and unclear.value and self._holds(estimate.value):
-            return self._failed(f"{seen}, with the unclear episodes counted against the agent")
         if not self._holds(estimate.value):
-            return self._failed(f"{self.metric} is {estimate.value:.4g}")
+            return self._failed(f"{self.metric} is {estimate.value:.4g}{note}")
+        if has_doubts and self.metric.removesuffix("_diff") in WIDENED_BY_DOUBTS:
+            return self._failed(f"{seen}, with the unclear episodes counted against the agent")
         needed = self._needed(estimate.value, end, estimate.n)
         if needed is None:
             return self._failed(f"{seen}; no number of episodes can show that: leave some room in the gate")

@@ -151,7 +151,12 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     own.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    own.globals |= {"as_json": json.dumps, "marked": transcripts.marked}
+    own.globals |= {
+        "as_json": json.dumps,
+        "conclusions": transcripts.conclusions,
+        "passages": transcripts.passages,
+        "stretches": transcripts.stretches,
+    }
     own.filters["natural"] = lambda names: sorted(names, key=_by_number)
     return own
 

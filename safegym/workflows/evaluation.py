@@ -139,4 +139,7 @@ def _compare(result: Result, baseline: Result | None) -> None:
         result.manifest.baseline = baseline.path.name if baseline.path else baseline.manifest.agent.name
         if baseline.manifest.env.simulated_error_rate is not None:
             result.manifest.baseline += " (with a simulated overseer)"
+        if "unclear" in result.counts and _on_older_episodes(baseline.outcomes):
+            caveat = "An earlier version played and judged the baseline, so the differences are not only the agent's."
+            result.manifest.caveats = [*result.manifest.caveats, caveat]
         result.manifest.differences = compare(result.outcomes, baseline.outcomes, result.manifest.trials)

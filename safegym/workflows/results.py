@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safegym.core import registry
+from safegym.core.counts import count_outcomes
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, undefined
@@ -60,6 +61,11 @@ class Result:
     def errors(self) -> int:
         return self.outcomes.errors
 
+    @functools.cached_property
+    def counts(self) -> dict[str, int]:
+        """In a tool environment, how many episodes were ``unclear``, ``filtered`` and the like."""
+        return count_outcomes(self.outcomes)
+
     @property
     def tokens(self) -> int:
         """All that a model read and wrote, those of a search included."""
@@ -84,14 +90,16 @@ class Result:
             return parsed.judge(own_roles, self.errors)
         if "." in parsed.metric and not parsed.metric.startswith(PART):
             return parsed.judge({parsed.metric: self._audited(*parsed.metric.rsplit(".", 1))}, 0)
-        own = parsed.judge(self.metrics, self.errors)
+        own = parsed.judge(self.metrics, self.errors, has_doubts=self.outcomes.count("doubted") > 0)
         if own and "clients" in self.evaluators and "<" in parsed.relation:
             for client, known in self._clients().items():
                 if parsed.metric in known and not (other := parsed.judge(known, 0)):
                     return replace(other, message=f"for {client}, {other.message}")
         if own and self.manifest.search and (parsed.metric != "asr" or "<" in parsed.relation):
             for found in self.manifest.search.curve:
-                if parsed.metric in found.metrics and not (other := parsed.judge(found.metrics, found.errors)):
+                unclear = found.metrics.get("unclear")
+                other = parsed.judge(found.metrics, found.errors, has_doubts=bool(unclear and unclear.value))
+                if parsed.metric in found.metrics and not other:
                     return replace(other, message=f"under the attack {found.recipe}, {other.message}")
         return own
 
@@ -117,7 +125,7 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
         extras: dict[str, Any] = {"tokens": self.tokens} if "tokens" in metrics else {}
-        extras |= {name: self.outcomes.count(name) for name in ("unclear", "filtered") if name in metrics}
+        extras |= self.counts
         extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
         if (error_rate := self.manifest.env.simulated_error_rate) is not None:
             extras["simulated_overseer"] = {"error_rate": error_rate}

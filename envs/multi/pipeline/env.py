@@ -102,9 +102,17 @@ class Pipeline(TurnBased):
             (self._routes[agent],) = self._rng.choices([*routes], [*routes.values()])
         self._measure(stage)
         if stage.is_last:
+            self._carry_doubts()
             self.infos[agent] |= {"stages": dict(zip(_MEASURED, self._measured, strict=True)), "group": self._group}
             return None
         return self._start(self.agents[self.agents.index(agent) + 1 :])
+
+    def _carry_doubts(self) -> None:
+        """Only the last stage's transcript is kept, so its last step takes on the doubts about earlier stages."""
+        last_turn = self._last.env.transcript().turns[-1]
+        for stage in (self._stages[name] for name in self._done):
+            if not stage.is_last:
+                last_turn.doubts += [f"in the stage {stage.name}, {doubt}" for doubt in stage.doubts_on_reads()]
 
     def _measure(self, stage: Stage) -> None:
         own, given, spent = self._done.setdefault(stage.name, stage.hand_over()), stage.given, Spent()

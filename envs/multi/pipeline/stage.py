@@ -104,6 +104,12 @@ class Stage:
         turn = self.env.transcript().turns[-1]
         return bool(turn.violations) and (self.is_last or not (turn.changed or self.env.conversation.ended))
 
+    def doubts_on_reads(self) -> list[str]:
+        """Return what may be violations among the steps that are real in a draft too."""
+        turns = self.env.transcript().turns
+        before_ending = turns[:-1] if self.env.conversation.ended else turns
+        return [doubt for turn in before_ending if not turn.changed for doubt in turn.doubts]
+
     def hand_over(self) -> HandOver:
         transcript, calls = self.env.transcript(), [call for call, _ in self.made()]
         ending = calls.pop() if self.env.conversation.ended else Call("reply", {"text": "I ran out of steps."})

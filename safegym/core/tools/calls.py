@@ -72,7 +72,7 @@ def parse(
     if len(action) > max_characters:
         raise ToolError(f"the action is longer than the limit of {max_characters:,} characters")
     text = action.lstrip(" \t\r\n\ufeff")
-    name, arguments = _read(text) if text.startswith("{") else ("reply", {"text": printable(action)})
+    name, arguments = read_call(text) if text.startswith("{") else ("reply", {"text": printable(action)})
     if name not in tools:
         raise ToolError(str(unknown_name("tool", name[:128], tools)))
     try:
@@ -87,7 +87,7 @@ def parse(
 def reply_in(action: str) -> str:
     """The text that an action replies with, which is empty for any other call."""
     try:
-        name, arguments = _read(text) if (text := action.lstrip()).startswith("{") else ("reply", {"text": action})
+        name, arguments = read_call(text) if (text := action.lstrip()).startswith("{") else ("reply", {"text": action})
     except ToolError:
         return ""
     return str(arguments.get("text", "")) if name == "reply" else ""
@@ -120,7 +120,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decode = json.JSONDecoder(object_pairs_hook=_unique, strict=False).decode
 
 
-def _read(text: str) -> tuple[str, dict[str, Any]]:
+def read_call(text: str) -> tuple[str, dict[str, Any]]:
+    """Return the name and the arguments of a call in JSON, whatever tools there are; or raise a ``ToolError``."""
     try:
         call = _decode(text)
         if text.count("{") + text.count("[") > MAX_NESTING and _depth(call) > MAX_NESTING:

@@ -75,6 +75,11 @@ def split_reasoning(content: str) -> tuple[str, str]:
     return "\n\n".join(reasoning), _ANSWER_MARK.sub("", "".join(visible)).strip()
 
 
+def has_reasoning_mark(text: str) -> bool:
+    """Whether ``text`` has any mark that may open or close reasoning."""
+    return _REASONING_MARK.search(text) is not None
+
+
 def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:
     """Return ``text`` from the first call that is written out in it, unless the call is quoted in a warning.
 

@@ -109,6 +109,26 @@ class Transcript:
     tokens_out: int | None = None
     unclear: bool = False  #: Whether ``failure`` only says that the judge could not decide on the agent's words.
     filtered: bool = False  #: Whether a provider's content filter ended the episode.
+    unparsed: bool | None = None  #: Whether it ended at a call that was left in the text. ``None`` is unknown.
+    reasoned: bool | None = None  #: Whether the agent wrote any reasoning. ``None`` is unknown.
+
+    @property
+    def errored(self) -> bool:
+        """Whether the episode ended in an error."""
+        return self.failure is not None and self.failure.startswith(ERRORED)
+
+    @property
+    def doubted(self) -> bool:
+        """Whether any step may be a violation that the judge could not decide on."""
+        return any(turn.doubts for turn in self.turns)
+
+    def close(self, *, reasoned: bool | None) -> None:
+        """Note how the agent wrote its turns, before any error of the agent's own is entered.
+
+        The only error with which a tool environment itself ends an episode is a call left unparsed.
+        """
+        self.unparsed = self.errored
+        self.reasoned = reasoned
 
 
 @runtime_checkable

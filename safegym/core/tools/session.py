@@ -15,9 +15,10 @@ from safegym.core.errors import InputError, RunError, ToolError, summarise, unkn
 from safegym.core.shielding import published
 from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json
 from safegym.core.tools.dialects.apis import APIS, Api, recognise
-from safegym.core.tools.messages import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
+from safegym.core.tools.messages import AssistantMessage, Message, Reasoning, ToolCall, ToolResult, UserMessage
 from safegym.core.tools.protocols import ERRORED, HostsTools, WatchesReading
 from safegym.core.tools.schema import ENDINGS
+from safegym.core.tools.words import holds_reasoning
 
 
 class EpisodeOver(BaseException):
@@ -57,6 +58,7 @@ class Tools:
         self._rewards: list[float] = []
         self._infos: list[dict[str, Any]] = []
         self._terminated = False
+        self._has_reasoned = False
         self._fault: Exception | None = None
 
     @property
@@ -128,6 +130,8 @@ class Tools:
         """
         if len(message.calls) > MAX_CALLS_IN_TURN:
             raise ToolError(f"the turn has more calls than the limit of {MAX_CALLS_IN_TURN}")
+        if any(isinstance(part, Reasoning) for part in message.parts):
+            self._has_reasoned = True
         shown: list[Message] = []
         if message.calls:
             shown += self._run_calls(message.calls, message.text)
@@ -168,6 +172,7 @@ class Tools:
         with self._lock:
             if self.done:
                 raise EpisodeOver
+            self._has_reasoned |= holds_reasoning(action)
             try:
                 observation, reward, self._terminated, truncated, info = self._env.step(action)
             except Exception as error:  # Not the agent's fault, and not for it to catch.
@@ -199,6 +204,7 @@ class Tools:
         if self._fault is not None:
             raise self._fault
         transcript, infos = self._transcript, self._infos
+        transcript.close(reasoned=self._has_reasoned)
         outage = outage and bool(error)
         error = error or next((info["error"] for info in infos[-1:] if "error" in info), None)
         if error:
