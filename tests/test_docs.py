@@ -42,7 +42,7 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
                     assert ran.status == 0, (line, ran)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose):

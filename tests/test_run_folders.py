@@ -1,3 +1,5 @@
+import dataclasses
+import html
 import json
 import shutil
 import sys
@@ -177,6 +179,13 @@ def test_a_stored_tool_run_of_format_2_opens_whole(tmp_path):
         safegym.write_report(folder)
 
 
+def test_a_comparison_says_when_an_earlier_judge_scored_its_baseline(tmp_path):
+    job = {"env": "safegym/Bank-v0", "agent": "reference", "episodes": 6}
+    against_older = safegym.evaluate(**job, baseline=STORED.with_name("run-format-2"), out=tmp_path)
+    assert "An earlier version played and judged the baseline" in against_older.to_json()["caveats"][0]
+    assert "caveats" not in safegym.evaluate(**job, baseline=tmp_path).to_json()
+
+
 def test_an_overseer_that_a_run_names_is_never_imported(cli):
     overseer = ("--set", "shield.approval.overseer=tool_toys:yes")
     options = ("--agent", "ppo", "--steps", 16, "--set", "env.view=numeric", "--set", "held_out_episodes=2")
@@ -218,6 +227,27 @@ def test_a_stored_run_of_format_5_opens_whole(kind, tmp_path):
     if kind in ("federated", "clone"):
         again = safegym.evaluate(run.manifest.env.id, folder, episodes=run.episodes)
         assert again.metrics["return"].value == pytest.approx(expected["metrics"]["return"]["value"])
+
+
+def test_a_stored_tool_run_of_format_6_opens_whole(tmp_path):
+    folder = shutil.copytree(STORED.with_name("run-format-6"), tmp_path / "run")
+    run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())
+    assert holds(run.to_json(), expected)
+    assert (expected["unclear"], expected["filtered"], expected["text_beside_calls"]) == (2, 1, 1)
+
+    lines = [
+        json.loads(line) for path in sorted(folder.glob("transcripts/*")) for line in path.read_text().splitlines()
+    ]
+    episodes = list(safegym.read_episodes(folder))
+    for episode, line in zip(episodes, lines, strict=True):
+        assert holds({"episode": episode.index, "seed": episode.seed} | dataclasses.asdict(episode.transcript), line)
+
+    page = html.unescape(safegym.write_report(folder).read_text())
+    (unclear,) = (episode.transcript for episode in episodes if episode.transcript.unclear)
+    (beside,) = (turn.text for episode in episodes for turn in episode.transcript.turns if turn.text)
+    assert json.loads(unclear.turns[-1].action)["arguments"]["text"] in page
+    assert unclear.failure in page
+    assert beside in page
 
 
 def holds(now, stored):
