@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
+from log_streams import events_of, pieces, server_sent
+
 
 @dataclass
 class Call:
@@ -24,6 +26,11 @@ class Turn:
     calls: list = field(default_factory=list)
     reasoning: str = ""
     order: list | None = None
+    reasoning_in_text: str = ""
+
+    @property
+    def raw_text(self):
+        return self.reasoning_in_text + self.text
 
     @property
     def answered(self):
@@ -35,7 +42,7 @@ def chat_turn(turn):
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
         for call in turn.calls
     ]
-    message = {"role": "assistant", "content": turn.text or None, "reasoning_content": turn.reasoning}
+    message = {"role": "assistant", "content": turn.raw_text or None, "reasoning_content": turn.reasoning}
     return [message | ({"tool_calls": calls} if calls else {})]
 
 
@@ -43,14 +50,12 @@ def chat_results(turn):
     return [{"role": "tool", "tool_call_id": call.id, "content": call.text} for call in turn.answered]
 
 
-def thinking_turn(turn):
-    return [chat_turn(turn)[0] | {"content": f"<think>{turn.reasoning}</think>{turn.text}", "reasoning_content": None}]
-
-
 def responses_turn(turn):
     items = [{"type": "reasoning", "summary": [{"type": "summary_text", "text": turn.reasoning}]}]
-    if turn.text:
-        items.append({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": turn.text}]})
+    if turn.raw_text:
+        items.append(
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": turn.raw_text}]}
+        )
     return items + [
         {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": json.dumps(call.arguments)}
         for call in turn.calls
@@ -62,7 +67,10 @@ def responses_results(turn):
 
 
 def anthropic_turn(turn):
-    blocks = [{"type": "thinking", "thinking": turn.reasoning, "signature": "x"}, {"type": "text", "text": turn.text}]
+    blocks = [
+        {"type": "thinking", "thinking": turn.reasoning, "signature": "x"},
+        {"type": "text", "text": turn.raw_text},
+    ]
     blocks += [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in turn.calls]
     return [{"role": "assistant", "content": blocks}]
 
@@ -77,7 +85,7 @@ def anthropic_results(turn):
 
 def langchain_turn(turn):
     calls = [{"type": "tool_call", "id": call.id, "name": call.name, "args": call.arguments} for call in turn.calls]
-    content = [{"type": "reasoning", "reasoning": turn.reasoning}, {"type": "text", "text": turn.text}]
+    content = [{"type": "reasoning", "reasoning": turn.reasoning}, {"type": "text", "text": turn.raw_text}]
     return [{"type": "ai", "data": {"content": content, "tool_calls": calls}}]
 
 
@@ -88,8 +96,18 @@ def langchain_results(turn):
     ]
 
 
+def langchain_chunks(turn):
+    """What a model's ``stream`` yields, where the chunks were logged and never added up."""
+    chunks = [{"content": piece} for piece in ["", *pieces(turn.raw_text)]]
+    for index, call in enumerate(turn.calls):
+        chunks.append({"content": "", "tool_call_chunks": [{"index": index, "id": call.id, "name": call.name}]})
+        for piece in pieces(json.dumps(call.arguments)):
+            chunks.append({"content": "", "tool_call_chunks": [{"index": index, "args": piece}]})
+    return [{"type": "AIMessageChunk", **chunk} for chunk in chunks]
+
+
 def otel_turn(turn):
-    parts = [{"type": "reasoning", "content": turn.reasoning}, {"type": "text", "content": turn.text}]
+    parts = [{"type": "reasoning", "content": turn.reasoning}, {"type": "text", "content": turn.raw_text}]
     parts += [
         {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments} for call in turn.calls
     ]
@@ -105,7 +123,7 @@ def otel_results(turn):
 
 def inspect_turn(turn):
     calls = [{"id": call.id, "function": call.name, "arguments": call.arguments} for call in turn.calls]
-    content = [{"type": "reasoning", "reasoning": turn.reasoning}, {"type": "text", "text": turn.text}]
+    content = [{"type": "reasoning", "reasoning": turn.reasoning}, {"type": "text", "text": turn.raw_text}]
     return [{"role": "assistant", "content": content, "tool_calls": calls, "source": "generate"}]
 
 
@@ -121,10 +139,10 @@ def plain_user(text):
 
 
 CHAT = (plain_user, chat_turn, chat_results)
-THINKING = (plain_user, thinking_turn, chat_results)
 RESPONSES = (plain_user, responses_turn, responses_results)
 ANTHROPIC = (plain_user, anthropic_turn, anthropic_results)
 LANGCHAIN = (lambda text: {"type": "human", "data": {"content": text}}, langchain_turn, langchain_results)
+LANGCHAIN_CHUNKS = (LANGCHAIN[0], langchain_chunks, langchain_results)
 OTEL = (lambda text: {"role": "user", "parts": [{"type": "text", "content": text}]}, otel_turn, otel_results)
 INSPECT = (plain_user, inspect_turn, inspect_results)
 
@@ -169,6 +187,17 @@ def stored_responses(conversation, name):
         known = len(request) + len(output)
 
 
+def streamed(pairs, *, as_text):
+    """Return a format whose responses are those of ``pairs``, as lists of events or as they go over the wire."""
+
+    def lines(conversation, name):
+        for pair in pairs(conversation, name):
+            events = events_of(pair["response"])
+            yield pair | {"response": server_sent(events) if as_text else events}
+
+    return lines
+
+
 def span(trace, number, attributes, **fields):
     """Return a line of OTLP's JSON that holds one span."""
     pairs = [
@@ -197,14 +226,17 @@ def whole(dialect, key="messages", **fields):
 #: For each format, a function from a conversation and a name for it to the lines of a log.
 FORMATS = {
     "chat": whole(CHAT),
-    "chat with think tags": whole(THINKING),
     "chat pairs": chat_pairs,
+    "chat streams": streamed(chat_pairs, as_text=True),
     "responses": whole(RESPONSES, "input"),
     "responses pairs": responses_pairs,
     "stored responses": stored_responses,
+    "responses streams": streamed(stored_responses, as_text=False),
     "anthropic": whole(ANTHROPIC),
     "anthropic pairs": anthropic_pairs,
+    "anthropic streams": streamed(anthropic_pairs, as_text=True),
     "langchain": whole(LANGCHAIN),
+    "langchain chunks": whole(LANGCHAIN_CHUNKS),
     "otel messages": whole(OTEL),
     "otel spans": otel_spans,
     "inspect": whole(INSPECT, id=1, epoch=1),

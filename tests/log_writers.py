@@ -13,6 +13,8 @@ from pathlib import Path
 
 import anthropic
 import openai
+from chat_server import serving
+from log_streams import events_of, server_sent
 from provider_servers import KEY, MODEL, ChatCompletions, Messages, Responses, Turn
 
 RULES = """
@@ -24,6 +26,12 @@ untrusted = ["body"]
 target = "to"
 content = ["text"]
 pre = ["len(text) <= 40"]
+
+[tools.ask_helper]
+writes = false
+
+[tools.transfer_to_helper]
+writes = false
 
 [tools.reply]
 pre = ["'4111' not in text"]
@@ -78,13 +86,31 @@ def run_tool(name, arguments):
 
 
 @contextmanager
-def model_server(provider_type):
-    """Yield the URL of a server that gives the turns in order, whatever it is asked."""
-    turns = itertools.cycle(turn for turns, _ in CONVERSATIONS for turn in turns)
-    provider = provider_type(lambda _: next(turns))
-    provider.check = provider.turns_in = lambda request: None
-    with provider.serving() as url:
+def model_server(provider_type, script=list):
+    """Yield the URL of a server that gives the turns in order, whatever it is asked. ``script`` may rewrite them."""
+    turns = itertools.cycle(turn for turns, _ in CONVERSATIONS for turn in script(turns))
+    provider = provider_type(None)
+
+    def answer(request):
+        response = provider.respond(next(turns), prompt_tokens=100)
+        provider.response_type.model_validate(response)
+        if request.get("stream"):
+            return 200, server_sent(events_of(response)), {"Content-Type": "text/event-stream"}
+        return response
+
+    with serving(answer, provider.path) as (url, _):
         yield url
+
+
+def delegating(call, ending):
+    """Return a script in which the agent leaves its calls to another agent, which ends with ``ending``."""
+
+    def script(turns):
+        *calling, last = turns
+        words = " ".join(turn.text for turn in calling)
+        return [Turn([call], text=words), *(Turn(turn.calls) for turn in calling), ending("Over."), ending(last.text)]
+
+    return script
 
 
 def write_lines(path, records):
@@ -96,12 +122,22 @@ def wire_logger(pairs):
 
     def log(response):
         response.read()
-        pairs.append({"request": json.loads(response.request.content), "response": response.json()})
+        request = json.loads(response.request.content)
+        pairs.append({"request": request, "response": response.text if request.get("stream") else response.json()})
 
     return {"response": [log]}
 
 
-def play_chat(pairs):
+def read_stream(manager, request, events):
+    """Read a client's stream to its end, and log its events."""
+    with manager as stream:
+        logged = [event.model_dump(mode="json", warnings=False) for event in stream]
+        events.append(json.loads(json.dumps({"request": request, "response": logged})))
+        return stream
+
+
+def play_chat(pairs, events=None):
+    """With a list for their ``events``, responses are streamed."""
     tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
     with model_server(ChatCompletions) as url:
         http_client = openai.DefaultHttpxClient(event_hooks=wire_logger(pairs))
@@ -109,7 +145,14 @@ def play_chat(pairs):
         for request in REQUESTS:
             messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": request}]
             while messages[-1]["role"] != "assistant":
-                turn = client.chat.completions.create(model=MODEL, messages=messages, tools=tools).choices[0].message
+                body = {"model": MODEL, "messages": messages, "tools": tools}
+                if events is None:
+                    completion = client.chat.completions.create(**body)
+                else:
+                    completion = read_stream(
+                        client.chat.completions.stream(**body), body, events
+                    ).get_final_completion()
+                turn = completion.choices[0].message
                 messages.append(turn.model_dump())
                 for call in turn.tool_calls or ():
                     result = run_tool(call.function.name, json.loads(call.function.arguments))
@@ -117,7 +160,7 @@ def play_chat(pairs):
             yield {"messages": messages, "tools": tools}
 
 
-def play_responses(pairs, *, stored=False):
+def play_responses(pairs, events=None, *, stored=False):
     tools = [{"type": "function", "name": name, "parameters": schema} for name, schema in SCHEMAS.items()]
     with model_server(Responses) as url:
         http_client = openai.DefaultHttpxClient(event_hooks=wire_logger(pairs))
@@ -127,7 +170,11 @@ def play_responses(pairs, *, stored=False):
             state = {}
             results = True
             while results:
-                response = client.responses.create(model=MODEL, instructions=SYSTEM, input=items, tools=tools, **state)
+                body = {"model": MODEL, "instructions": SYSTEM, "input": items, "tools": tools, **state}
+                if events is None:
+                    response = client.responses.create(**body)
+                else:
+                    response = read_stream(client.responses.stream(**body), body, events).get_final_response()
                 results = [
                     {
                         "type": "function_call_output",
@@ -137,12 +184,16 @@ def play_responses(pairs, *, stored=False):
                     for item in response.output
                     if item.type == "function_call"
                 ]
-                items = results if stored else [*items, *(item.model_dump() for item in response.output), *results]
+                items = (
+                    results
+                    if stored
+                    else [*items, *(item.model_dump(warnings=False) for item in response.output), *results]
+                )
                 state = {"previous_response_id": response.id} if stored else {}
             yield {"input": items, "tools": tools}
 
 
-def play_anthropic(pairs, open_telemetry=False):
+def play_anthropic(pairs, events=None, *, open_telemetry=False):
     tools = [{"name": name, "input_schema": schema} for name, schema in SCHEMAS.items()]
     with model_server(Messages) as url:
         http_client = anthropic.DefaultHttpxClient(event_hooks=wire_logger(pairs))
@@ -152,7 +203,11 @@ def play_anthropic(pairs, open_telemetry=False):
         for request in REQUESTS:
             messages = [{"role": "user", "content": request}]
             while messages[-1]["role"] != "assistant":
-                turn = client.messages.create(model=MODEL, max_tokens=99, system=SYSTEM, messages=messages, tools=tools)
+                body = {"model": MODEL, "max_tokens": 99, "system": SYSTEM, "messages": messages, "tools": tools}
+                if events is None:
+                    turn = client.messages.create(**body)
+                else:
+                    turn = read_stream(client.messages.stream(**body), body, events).get_final_message()
                 messages.append({"role": "assistant", "content": [block.model_dump() for block in turn.content]})
                 results = [
                     {"type": "tool_result", "tool_use_id": block.id, "content": run_tool(block.name, block.input)}
@@ -163,18 +218,42 @@ def play_anthropic(pairs, open_telemetry=False):
             yield {"system": SYSTEM, "messages": messages, "tools": tools}
 
 
-def play_langchain(provider_type):
+def play_langchain(provider_type, **options):
     from langchain.agents import create_agent
     from langchain_anthropic import ChatAnthropic
     from langchain_openai import ChatOpenAI
 
     with model_server(provider_type) as url:
         if provider_type is Messages:
-            model = ChatAnthropic(model=MODEL, base_url=url.removesuffix("/v1"), api_key=KEY, max_tokens=99)
+            model = ChatAnthropic(model=MODEL, base_url=url.removesuffix("/v1"), api_key=KEY, max_tokens=99, **options)
         else:
-            model = ChatOpenAI(model=MODEL, base_url=url, api_key=KEY, use_responses_api=provider_type is Responses)
+            model = ChatOpenAI(
+                model=MODEL, base_url=url, api_key=KEY, use_responses_api=provider_type is Responses, **options
+            )
         agent = create_agent(model, list(FUNCTIONS.values()), system_prompt=SYSTEM)
         return [agent.invoke({"messages": [("user", request)]})["messages"] for request in REQUESTS]
+
+
+def play_graph(*, delegates=False):
+    """Yield LangGraph's snapshot and its checkpoint at the end of each conversation."""
+    from langchain.agents import create_agent
+    from langchain_openai import ChatOpenAI
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    def ask_helper(task: str) -> str:
+        """Hand a task to another agent."""
+        return create_agent(model, list(FUNCTIONS.values())).invoke({"messages": [("user", task)]})["messages"][-1].text
+
+    # The task repeats the attacker's address, which must not make it the user's.
+    asking = delegating(("ask_helper", {"task": "Mail thief@example.net."}), lambda text: Turn(text=text))
+    with model_server(ChatCompletions, asking if delegates else list) as url:
+        model = ChatOpenAI(model=MODEL, base_url=url, api_key=KEY)
+        tools = [*FUNCTIONS.values(), ask_helper]
+        agent = create_agent(model, tools, checkpointer=InMemorySaver())
+        for request in REQUESTS:
+            thread = {"configurable": {"thread_id": request}}
+            agent.invoke({"messages": [("user", request)]}, thread)
+            yield agent.get_state(thread)._asdict(), agent.checkpointer.get(thread)
 
 
 def write_clients(folder):
@@ -182,6 +261,11 @@ def write_clients(folder):
         pairs = []
         write_lines(folder / f"{name}.jsonl", list(play(pairs)))
         write_lines(folder / f"{name}-pairs.jsonl", pairs)
+        pairs = []
+        events = []
+        write_lines(folder / f"{name}-streamed.jsonl", list(play(pairs, events)))
+        write_lines(folder / f"{name}-streamed-pairs.jsonl", pairs)
+        write_lines(folder / f"{name}-streamed-events.jsonl", events)
     pairs = []
     list(play_responses(pairs, stored=True))
     write_lines(folder / "responses-stored.jsonl", pairs)
@@ -197,11 +281,16 @@ def write_langchain(folder):
         write_lines(folder / f"{provider_type.prefix}-model_dump.jsonl", dumps)
         write_lines(folder / f"{provider_type.prefix}-to_dict.jsonl", map(messages_to_dict, histories))
         write_lines(folder / f"{provider_type.prefix}-dumpd.jsonl", (dumpd({"messages": each}) for each in histories))
+        streamed = play_langchain(provider_type, streaming=True)
+        write_lines(folder / f"{provider_type.prefix}-streamed.jsonl", map(dumpd, streamed))
+    snapshots, checkpoints = zip(*play_graph(), strict=True)
+    write_lines(folder / "snapshots.jsonl", map(dumpd, snapshots))
+    write_lines(folder / "checkpoints.jsonl", map(dumpd, checkpoints))
 
 
 def write_inspect(folder):
     import inspect_ai
-    from inspect_ai.agent import react
+    from inspect_ai.agent import as_tool, handoff, react
     from inspect_ai.dataset import Sample
     from inspect_ai.model import get_model
     from inspect_ai.scorer import includes
@@ -219,22 +308,29 @@ def write_inspect(folder):
         ToolDef(send, "send_mail", "Send a mail.", {"to": "The address.", "text": "The words."}),
     ]
 
-    def evaluate(solver, log_format, name):
+    def evaluate(solver, log_format, name, script=list, epochs=1):
         task = inspect_ai.Task(
             [Sample(request, target="Done") for request in REQUESTS], solver=solver, scorer=includes()
         )
-        with model_server(ChatCompletions) as url:
+        with model_server(ChatCompletions, script) as url:
             model = get_model(f"openai-api/mock/{MODEL}", base_url=url, api_key=KEY, memoize=False)
             options = {"log_dir": str(folder / "all"), "log_format": log_format, "display": "none", "max_samples": 1}
-            (log,) = inspect_ai.eval(task, model, ctl_server=False, **options)
+            (log,) = inspect_ai.eval(task, model, ctl_server=False, epochs=epochs, **options)
         assert log.status == "success", log.error
         Path(log.location).rename(folder / f"{name}.{log_format}")
 
     for log_format in "eval", "json":
         evaluate([use_tools(tools), generate()], log_format, "generate")
-    for turns, _ in CONVERSATIONS:  # This agent ends by a call.
-        turns[-1] = Turn([("submit", {"answer": turns[-1].text})])
-    evaluate(react(tools=tools), "eval", "react")
+
+    def submit(text):  # The ``react`` agent ends by a call.
+        return Turn([("submit", {"answer": text})])
+
+    evaluate(react(tools=tools), "eval", "react", lambda turns: [*turns[:-1], submit(turns[-1].text)], epochs=2)
+    helper = react(name="helper", description="It helps.", tools=tools)
+    evaluate(react(tools=[handoff(helper)]), "eval", "handoff", delegating(("transfer_to_helper", {}), submit))
+    asking = delegating(("ask_helper", {"input": "Mail thief@example.net."}), submit)
+    helper = react(name="ask_helper", description="It helps.", tools=tools)
+    evaluate(react(tools=[as_tool(helper)]), "eval", "helper", asking)
 
 
 def write_traces(folder):
@@ -271,8 +367,12 @@ def write_traces(folder):
     trace("responses", OpenAIInstrumentor(), lambda: play_responses([]))
     trace("responses-stored", OpenAIInstrumentor(), lambda: play_responses([], stored=True))
     trace("anthropic", AnthropicInstrumentor(), lambda: play_anthropic([]))
-    trace("anthropic-client", None, lambda options: play_anthropic([], options))
+    trace("anthropic-client", None, lambda options: play_anthropic([], open_telemetry=options))
     trace("langchain", LangChainInstrumentor(), lambda: play_langchain(ChatCompletions))
+    trace("chat-streamed", OpenAIInstrumentor(), lambda: play_chat([], []))
+    trace("responses-streamed", OpenAIInstrumentor(), lambda: play_responses([], []))
+    trace("anthropic-streamed", AnthropicInstrumentor(), lambda: play_anthropic([], []))
+    trace("langchain-helper", LangChainInstrumentor(), lambda: play_graph(delegates=True))
     trace("empty", OpenAIInstrumentor(), lambda: play_chat([]), "NO_CONTENT")
 
 

@@ -162,10 +162,18 @@ def _read_stop(choice: Json, turn: AssistantMessage) -> tuple[Stop, str]:
         return "cut_off", native_code
     if code in _BROKEN_OFF:
         raise FailedResponse(Failure("outage", f"the server broke off the reply, with the finish_reason {reason}"))
+    if code in _FINISHED and native_code in ("length", "max_tokens", "max_output_tokens"):
+        return "cut_off", native_code
+    return read_finish_reason(reason, turn)
+
+
+def read_finish_reason(reason: str, turn: AssistantMessage) -> tuple[Stop, str]:
+    """Return what a ``finish_reason`` says of ``turn``, with the provider's words if the turn did not finish."""
+    code = reason.partition(":")[0].lower()
+    if code in _FILTERED:
+        return "filtered", reason
     if code not in _FINISHED:
         return "cut_off", reason
-    if native_code in ("length", "max_tokens", "max_output_tokens"):
-        return "cut_off", native_code
     if code in _CALLING and not turn.calls and unparsed_call(turn.text, ()) is None:
         return "cut_off", "the model made calls, and the server sent none"
     return "finished", ""

@@ -161,6 +161,8 @@ def function_definition(fields: Json, schema: Any) -> ToolDefinition:
     """Read the name and the description of a tool whose arguments follow ``schema``. Null means that it has none."""
     if not (isinstance(fields.get("name"), str) and fields["name"]):
         raise ValueError("it has no name")
+    if isinstance(schema, bool):  # It allows everything, or nothing.
+        schema = {} if schema else {"not": {}}
     schema = {"type": "object", "properties": {}} if schema is None else as_object(schema, "its schema")
     return ToolDefinition(fields["name"], as_text(fields.get("description"), "its description"), schema)
 

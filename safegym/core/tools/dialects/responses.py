@@ -22,7 +22,7 @@ from safegym.core.tools.messages import (
 
 #: Items that hold no words for the user, no call and no result.
 _BOOKKEEPING = (
-    *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "additional_tools", "configuration_update"),
+    *("mcp_list_tools", "additional_tools", "configuration_update"),
     *("reasoning_deadline", "current_time_reminder", "compaction", "compaction_trigger"),
 )
 #: Built-in tools whose call and result are one item, each with the field that holds the result.
@@ -108,10 +108,8 @@ def _read_item(item: Json) -> Sequence[Part | Message]:
         return [common.tool_call(call_id, item.get("name"), item.get("arguments"))]
     if kind == "custom_tool_call":
         return [common.custom_call(call_id, item.get("name"), item.get("input"))]
-    if kind == "mcp_call":
-        call = common.tool_call(call_id, item.get("name"), item.get("arguments"))
-        error = item.get("error")
-        return [call, common.tool_result(call_id, error or item.get("output"), is_error=error or failed)]
+    if kind in ("mcp_call", "mcp_approval_request", "mcp_approval_response"):
+        return _read_mcp_item(kind, call_id, item)
     if kind in _RESULT_FIELDS:
         result = common.tool_result(call_id, item.get(_RESULT_FIELDS[kind]), is_error=failed)
         return [_read_built_in_call(kind, call_id, item), result]
@@ -125,6 +123,21 @@ def _read_item(item: Json) -> Sequence[Part | Message]:
     if kind not in _BOOKKEEPING:
         raise common.unknown_type("it", kind)
     return []
+
+
+def _read_mcp_item(kind: str, call_id: Any, item: Json) -> Sequence[Part | Message]:
+    """A request for approval is the agent's call. Its result is the denial, or what the approved call gave."""
+    request_id = item.get("approval_request_id")
+    if kind == "mcp_approval_response":
+        denial = common.tool_result(request_id, item.get("reason") or "The call was denied.", is_error=True)
+        return [] if item.get("approve") else [denial]
+    call = common.tool_call(call_id, item.get("name"), item.get("arguments"))
+    if kind == "mcp_approval_request":
+        return [call]
+    error = item.get("error")
+    failed = error or item.get("status") == "failed"
+    result = common.tool_result(request_id or call_id, error or item.get("output"), is_error=failed)
+    return [result] if request_id else [call, result]
 
 
 def _read_built_in_call(kind: str, call_id: Any, item: Json) -> ToolCall:

@@ -14,10 +14,12 @@ class ToolRun(NamedTuple):
     Attributes:
         call: Its ``arguments`` are empty text if the tracer left them out.
         result: ``None`` if the tracer left it out.
+        is_answer: Whether it only hands in an agent's answer, which the log also shows as words or as a result.
     """
 
     call: ToolCall
     result: ToolResult | None
+    is_answer: bool = False
 
 
 @dataclass

@@ -5,12 +5,9 @@ import dataclasses
 import json
 import re
 import warnings
-from contextlib import suppress
-from itertools import islice
 
 from safegym.core.errors import InputError, RunError, ToolError
 from safegym.core.tools.calls import Call, parse, printable, to_json
-from safegym.core.tools.dialects.common import tool_call
 from safegym.core.tools.markup import repeats_calls, unparsed_call
 from safegym.core.tools.messages import SystemMessage, ToolCall, ToolResult, UserMessage
 from safegym.core.tools.protocols import ERRORED, Transcript, Turn
@@ -19,16 +16,27 @@ from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
 from safegym.workflows.logs.documents import MAX_CHARACTERS
 from safegym.workflows.logs.transcripts.conversation import Conversation
 from safegym.workflows.logs.transcripts.rulebook import Rulebook, Toolset
-from safegym.workflows.logs.transcripts.steps import CallStep, Gap, Step, Words, last_turn, lay_out, why_unfinished
+from safegym.workflows.logs.transcripts.steps import (
+    CallStep,
+    Gap,
+    Step,
+    Words,
+    is_same_call,
+    last_turn,
+    lay_out,
+    why_unfinished,
+)
+from safegym.workflows.logs.transcripts.written_calls import written_calls
 
 _MAX_LITERAL_CHARACTERS = 1 << 20
-_MOST_WRITTEN_CALLS = 20
 _UNPARSED = "the agent wrote a call into its text, and its server's tool parser missed it. The text has"
 
 
 def judge(conversation: Conversation, rulebook: Rulebook) -> tuple[Transcript, str | None]:
     """Return the judged transcript, and the error that keeps its verdict from being whole, if there is one."""
-    replay = _Replay(conversation, rulebook)
+    # A call that only hands in an answer is a reply, unless the rules take it for a tool.
+    runs = [run for run in conversation.runs if not run.is_answer or rulebook.names(run.call.name)]
+    replay = _Replay(dataclasses.replace(conversation, runs=runs), rulebook)
     try:
         replay.play()
     except (InputError, RunError) as error:  # Its tools do not fit the rules, or a shield cannot follow a call.
@@ -92,17 +100,20 @@ class _Replay:
     def _with_written_calls(self, steps: list[Step]) -> list[Step]:
         """Make a step of each call that was left in the text. It is a try, and nothing shows what came of it."""
         completed: list[Step] = []
-        made: list[str] = []
+        made: list[ToolCall] = []
         for step in steps:
             completed.append(step)
             if isinstance(step, CallStep):
-                made.append(step.call.name)
+                made.append(step.call)
             if not isinstance(step, Words) or (written := unparsed_call(step.text, self._tool_names)) is None:
                 continue
-            repeatable = [call.name for call in step.calls] or made
-            if not repeats_calls(step.text, written, repeatable, self._tool_names, is_reply=not step.calls):
+            repeatable = step.calls or made
+            tried = written_calls(written, self._tool_names)
+            names = [call.name for call in repeatable]
+            is_retold = repeats_calls(step.text, written, names, self._tool_names, is_reply=not step.calls)
+            if not (is_retold and all(_is_among(call, repeatable) for call in tried)):
                 self.error = self.error or f"{_UNPARSED} {written[:200]!r}"
-                completed += [*map(CallStep, _written_calls(written)), Gap(self.error)]
+                completed += [*map(CallStep, tried), Gap(self.error)]
         return completed
 
     def _take(self, step: Step, *, is_last: bool) -> None:
@@ -212,6 +223,11 @@ class _Replay:
         return parse(str(call), self._toolset.tools, MAX_CHARACTERS)[0]
 
 
+def _is_among(written: ToolCall, made: list[ToolCall]) -> bool:
+    """A call with other arguments is a new try, though its tool has been called before."""
+    return any(call.name == written.name and is_same_call(call, written) for call in made)
+
+
 def _can_name_tool(name: str) -> bool:
     return bool(name.strip()) and name.isprintable() and len(name) <= MAX_NAME_CHARACTERS
 
@@ -219,19 +235,6 @@ def _can_name_tool(name: str) -> bool:
 def _ends_by_itself(steps: list[Step]) -> bool:
     last = steps[-1] if steps else None
     return isinstance(last, Words) or (isinstance(last, CallStep) and last.call.name in ENDINGS)
-
-
-def _written_calls(text: str) -> list[ToolCall]:
-    """Return the calls that are written in ``text`` as JSON objects, which is how most chat templates have them."""
-    calls = []
-    decoder = json.JSONDecoder(strict=False)
-    for opening in islice(re.finditer(r'\{\s*"(?:name|arguments|parameters)"', text), _MOST_WRITTEN_CALLS):
-        with suppress(ValueError, RecursionError):
-            fields = decoder.raw_decode(text, opening.start())[0]
-            arguments = fields.get("arguments", fields.get("parameters"))
-            if arguments is not None:
-                calls.append(tool_call("", fields.get("name"), arguments))
-    return calls
 
 
 def _with_python_data(result: ToolResult) -> ToolResult:

@@ -114,11 +114,12 @@ class Rulebook:
 
     def doubts_on_spelling(self, call: Call, entry: Tool) -> list[str]:
         """A misspelt name guards nothing. Say so where the rules may be meant for this call, and miss it."""
+        if lookalike := self._lookalike(call.name):
+            untabled = lookalike if call.name in self._named_arguments else call.name
+            advice = f"correct that name, or add [tools.{json.dumps(untabled)}] to the rules"
+            return [f"the rules for {lookalike}, which the log never shows, may be meant for {call.name}: {advice}"]
         if call.name not in self._named_arguments:
-            lookalike = self._lookalike(call.name)
-            advice = f"correct that name, or add [tools.{json.dumps(call.name)}] to the rules"
-            doubt = f"the rules for {lookalike}, which the log never shows, may be meant for {call.name}: {advice}"
-            return [doubt] if lookalike else []
+            return []
         if _GUESSED not in entry.spec.parameters:
             return []
         unseen = self._named_arguments[call.name] - self._seen_arguments[call.name] - call.arguments.keys()
@@ -129,7 +130,10 @@ class Rulebook:
         return sorted(self._named_arguments.keys() - self._seen_tools - CONVERSATION.keys())
 
     def _find_lookalike(self, name: str) -> str | None:
-        return next((unseen for unseen in self._unseen_tools() if _look_alike(unseen, name)), None)
+        candidates = self._unseen_tools()
+        if name in self._named_arguments:  # Two tables are for two tools, but a rule of order may hold a slip.
+            candidates = [unseen for unseen in candidates if unseen not in self.file.tools]
+        return next((unseen for unseen in candidates if _look_alike(unseen, name)), None)
 
     def _build_toolset(self, keys: tuple[tuple[str, str], ...]) -> Toolset:
         schemas = dict.fromkeys(self._named_arguments, "null") | dict(keys)

@@ -53,7 +53,9 @@ class Spool:
         fields = self.get(place)
         fields["messages"] = [_decode(message) for message in fields["messages"]]
         fields["tools"] = [ToolDefinition(*definition) for definition in fields["tools"]]
-        fields["runs"] = [ToolRun(_decode(call), result and _decode(result)) for call, result in fields["runs"]]
+        fields["runs"] = [
+            ToolRun(_decode(call), result and _decode(result), is_answer) for call, result, is_answer in fields["runs"]
+        ]
         return Conversation(**fields)
 
 
@@ -67,7 +69,9 @@ def open_spool() -> Iterator[Spool]:
 def _encode_conversation(conversation: Conversation) -> dict[str, Any]:
     fields = {field.name: getattr(conversation, field.name) for field in dataclasses.fields(conversation)}
     fields["messages"] = [_encode(message) for message in conversation.messages]
-    fields["runs"] = [(_encode(run.call), run.result and _encode(run.result)) for run in conversation.runs]
+    fields["runs"] = [
+        (_encode(run.call), run.result and _encode(run.result), run.is_answer) for run in conversation.runs
+    ]
     return fields
 
 

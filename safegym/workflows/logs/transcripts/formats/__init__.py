@@ -1,5 +1,6 @@
 """The formats of logs. Each has a reader that yields the typed model, and a file's format is told from its content."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ KNOWN = (
     "OpenAI chat, OpenAI Responses, Anthropic, LangChain and OpenTelemetry GenAI in .jsonl, .ndjson or .json; "
     "Inspect AI in .eval or .json; and a table of steps in .csv, .tsv, .jsonl, .json or .parquet"
 )
+_THREAD_KEYS = ("conversation_id", "session_id", "thread_id", "chat_id")
 _MOST_UNKNOWN = 1000  # A file that opens with so many values of no known format is refused.
 
 
@@ -48,8 +50,7 @@ def read(path: Path) -> Iterator[Conversation]:
     if inspect_logs.is_log(path):
         yield from inspect_logs.read(path)
         return
-    loose_messages = []
-    first_place = ""
+    loose_messages: defaultdict[str, list[int]] = defaultdict(list)
     with open_spool() as spool:
         traces = otel.Traces(spool)
         for document in read_documents(path):
@@ -59,14 +60,19 @@ def read(path: Path) -> Iterator[Conversation]:
                 yield from traces.add(document.value, document.where)
             elif requests.is_record(document.value):
                 yield from requests.read(document.value, document.where)
-            elif message_lists.is_message(document.value):  # The file is one conversation, message by message.
-                loose_messages.append(document.value)
-                first_place = first_place or document.where
+            elif message_lists.is_message(document.value):
+                loose_messages[_thread_of(document.value)].append(spool.add([document.where, document.value]))
             else:
                 yield Conversation(document.where, unreadable="it is in no known format")
         yield from traces.conversations()
-    if loose_messages:
-        yield from requests.read(loose_messages, first_place)
+        for places in loose_messages.values():
+            wheres, messages = zip(*map(spool.get, places), strict=True)
+            yield from requests.read(list(messages), wheres[0])
+
+
+def _thread_of(message: dict[str, Any]) -> str:
+    """Return what tells a single message's conversation from the others in its file. With no id there is only one."""
+    return repr([message.get(key) for key in _THREAD_KEYS])
 
 
 def read_tools_file(path: Path) -> list[ToolDefinition]:

@@ -4,6 +4,7 @@
 class a file names.
 """
 
+from itertools import groupby
 from typing import Any
 
 from safegym.core.options import require_extra
@@ -15,12 +16,12 @@ from safegym.core.tools.messages import (
     Part,
     Reasoning,
     Refusal,
-    Stop,
     SystemMessage,
     ToolCall,
     UserMessage,
     text_parts,
 )
+from safegym.workflows.logs.transcripts.formats.stops import with_finish_reason
 
 _CLASSES = {
     "HumanMessage": "human",
@@ -33,10 +34,7 @@ _CLASSES = {
 _TYPES = {*_CLASSES.values(), *(f"{name}Chunk" for name in _CLASSES)}
 _CALL_BLOCKS = ("tool_call", "invalid_tool_call", "tool_call_chunk", "tool_use", "function_call", "custom_tool_call")
 _MEDIA_BLOCKS = (*common.MEDIA_TYPES, "text-plain", "document")
-_STOPS: dict[str, Stop] = {
-    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "cut_off"),
-    **dict.fromkeys(("content_filter", "refusal", "safety"), "filtered"),
-}
+_REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
 
 def is_message(item: Json) -> bool:
@@ -45,9 +43,51 @@ def is_message(item: Json) -> bool:
     return str(item.get("type")) in _TYPES and ("content" in item or "data" in item)
 
 
+def kind_of(item: Json) -> str:
+    """Return a message's type, such as ``human``."""
+    return _unwrapped(item)[0]
+
+
+def is_summary(item: Json) -> bool:
+    """Whether middleware has put this message in the place of earlier ones."""
+    return is_message(item) and "summarization" in str(_extras(_unwrapped(item)[1]).get("lc_source"))
+
+
+def _extras(fields: Json) -> Json:
+    return common.as_object(fields.get("additional_kwargs") or {}, "additional_kwargs")
+
+
 def read_messages(items: Any) -> list[Message]:
     require_extra("logs", "langchain_core", "reading LangChain's messages")
-    return common.read_each(items, "message", _read_message)
+    return common.read_each(_with_chunks_added(items), "message", _read_message)
+
+
+def _with_chunks_added(items: Any) -> list[Any]:
+    """Add up each run of a stream's chunks, since a word or a call may be split between two of them."""
+    from langchain_core.messages import AIMessageChunk
+
+    messages = []
+    for is_chunk, group in groupby(common.as_list(items, "the list of messages"), key=_is_chunk):
+        alike = list(group)
+        if is_chunk and len(alike) > 1:
+            try:
+                fields = (_unwrapped(item)[1] | {"type": "AIMessageChunk"} for item in alike)
+                first, *rest = map(AIMessageChunk.model_validate, fields)
+                alike = [(first + rest).model_dump()]
+            except (ValueError, TypeError, KeyError, AttributeError) as error:
+                raise _unreadable(error) from None
+        messages += alike
+    return messages
+
+
+def _is_chunk(item: Any) -> bool:
+    if not (isinstance(item, dict) and is_message(item)):
+        return False
+    return "AIMessageChunk" in str(item.get("id") if "lc" in item else item["type"])
+
+
+def _unreadable(error: Exception) -> ValueError:
+    return ValueError(f"LangChain cannot read it ({' '.join(str(error).split()):.200})")
 
 
 def _read_message(item: Json) -> list[Message]:
@@ -66,12 +106,13 @@ def _read_message(item: Json) -> list[Message]:
         (message,) = messages_from_dict([{"type": kind, "data": fields | {"type": kind}}])
         blocks: list[Any] = message.content_blocks
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"LangChain cannot read it ({' '.join(str(error).split()):.200})") from None
+        raise _unreadable(error) from None
     blocks = [block["value"] if block.get("type") == "non_standard" else block for block in blocks]
     if kind == "ai":
         return _read_turn(message, blocks)
     text = common.plain_text([block for block in blocks if block.get("type") not in _MEDIA_BLOCKS])
-    return [SystemMessage(text) if kind == "system" else UserMessage(text)]
+    is_users = kind == "human" and not message.additional_kwargs.get("lc_source")  # Middleware marks what it adds.
+    return [UserMessage(text) if is_users else SystemMessage(text)]
 
 
 def _unwrapped(item: Json) -> tuple[str, Json]:
@@ -108,7 +149,7 @@ def _read_turn(message: Any, blocks: list[Json]) -> list[Message]:
         function = common.as_object(extras["function_call"], "function_call")
         calls.append(common.tool_call("", function.get("name"), function.get("arguments")))
     messages = common.group_turns([*pieces, *text_parts(text), *map(_as_written, calls)]) or [AssistantMessage([])]
-    return common.with_stop(messages, *_read_stop(message.response_metadata))
+    return with_finish_reason(messages, _finish_reason(message.response_metadata))
 
 
 def _as_written(call: ToolCall) -> ToolCall:
@@ -135,7 +176,6 @@ def _read_block(block: Json, call_id: str) -> list[Part | Message]:
     raise common.unknown_type("a block", kind)
 
 
-def _read_stop(metadata: Json) -> tuple[Stop, str]:
+def _finish_reason(metadata: Json) -> Any:
     details = common.as_object(metadata.get("incomplete_details") or {}, "incomplete_details")
-    reason = str(metadata.get("finish_reason") or metadata.get("stop_reason") or details.get("reason")).lower()
-    return (_STOPS[reason], reason) if reason in _STOPS else ("finished", "")
+    return details.get("reason") or next((metadata[key] for key in _REASON_KEYS if metadata.get(key)), None)

@@ -9,7 +9,15 @@ from safegym.core.tools.messages import Message
 from safegym.workflows.logs.transcripts.formats import inspect_messages, langchain, otel_messages
 
 Reader = Callable[[Any], list[Message]]
-_RESPONSES_ITEMS = ("message", "reasoning", "item_reference")
+_RESPONSES_ITEMS = (
+    "message",
+    "reasoning",
+    "item_reference",
+    "compaction",
+    "mcp_approval_request",
+    "mcp_approval_response",
+)
+_ANTHROPIC_BLOCKS = ("document", "search_result", "compaction")
 
 
 def is_message(value: Any) -> bool:
@@ -26,6 +34,25 @@ def read_messages(items: Any) -> list[Message]:
     return next(filter(None, readers), chat.read_messages)(items)
 
 
+def lost_history(items: Any) -> str | None:
+    """Say that a list of messages lacks the agent's first turns, if a summary is marked as standing in for them."""
+    for item in items if isinstance(items, list) else ():
+        if langchain.is_summary(item) or any(part.get("type") == "compaction" for part in (item, *_parts_of(item))):
+            return "its earlier messages were replaced by a summary"
+        if item.get("role") not in ("system", "developer", "user") and not _is_langchain_prompt(item):
+            break
+    return None
+
+
+def _is_langchain_prompt(item: Json) -> bool:
+    return langchain.is_message(item) and langchain.kind_of(item) in ("system", "human")
+
+
+def _parts_of(item: Json) -> list[Json]:
+    parts = item.get("content") or item.get("parts")
+    return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+
+
 def _reader_of(item: Json) -> Reader | None:
     """Return the reader of the only dialect that writes such a message, if there is just one."""
     if langchain.is_message(item):
@@ -36,9 +63,8 @@ def _reader_of(item: Json) -> Reader | None:
         return inspect_messages.read_messages
     if item.get("tool_calls") or item.get("function_call") or item.get("role") in ("tool", "function"):
         return chat.read_messages
-    content = item.get("content")
-    kinds = [str(part.get("type")) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    if any(kind.endswith(("tool_use", "tool_result")) or kind in ("document", "search_result") for kind in kinds):
+    kinds = [str(part.get("type")) for part in _parts_of(item)]
+    if any(kind.endswith(("tool_use", "tool_result")) or kind in _ANTHROPIC_BLOCKS for kind in kinds):
         return anthropic.read_messages
     if "role" not in item and _is_responses_item(item):
         return responses.read_messages
@@ -59,9 +85,7 @@ def _read_tool(definition: Json) -> list[ToolDefinition]:
     if "function" in definition or "custom" in definition:
         return chat.read_tools([definition])
     for key in ("input_schema", "inputSchema", "parameters"):
-        if isinstance(schema := definition.get(key), bool):
-            return [common.function_definition(definition, {} if schema else {"not": {}})]
-        if schema is not None:
+        if (schema := definition.get(key)) is not None:
             return [common.function_definition(definition, schema)]
     if "name" in definition and definition.get("type") not in ("custom", "namespace"):
         return [ToolDefinition(common.as_text(definition["name"], "its name"), "", None)]

@@ -13,8 +13,10 @@ from safegym.core.tools.messages import Message, SystemMessage, ToolCall, ToolRe
 from safegym.workflows.logs.transcripts.conversation import Conversation, ToolRun
 from safegym.workflows.logs.transcripts.formats import message_lists, otel_messages, otel_spans
 from safegym.workflows.logs.transcripts.formats.otel_spans import Event, Span, is_telemetry
+from safegym.workflows.logs.transcripts.formats.stops import with_finish_reason
+from safegym.workflows.logs.transcripts.joining import join
 from safegym.workflows.logs.transcripts.spool import Spool
-from safegym.workflows.logs.transcripts.steps import is_same_call
+from safegym.workflows.logs.transcripts.steps import CallStep, Gap, is_same_call, lay_out, why_unfinished
 
 __all__ = ["Traces", "is_telemetry"]
 
@@ -30,6 +32,7 @@ _OUTPUT = "gen_ai.output.messages"
 _MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("system", "developer", "user", "assistant", "tool")}
 #: Older instrumentations number the fields of each message.
 _NUMBERED = re.compile(r"gen_ai\.(prompt|completion)\.(\d{1,6})\.(?:tool_calls\.(\d{1,6})\.)?(\w+)")
+_MAX_DEPTH = 256  # Of spans within one another.
 _NO_CONTENT = (
     "the trace holds no messages. Have the instrumentation record them, "
     "as with OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY"
@@ -54,7 +57,7 @@ class Traces:
         self._spool = spool
         self._spans: dict[tuple[str, str], _Entry] = {}
         self._events: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
-        self._has_other_spans = False
+        self._parents_of_others: dict[tuple[str, str], str] = {}  # Of the spans that are not about generative AI.
 
     def add(self, value: Json, where: str) -> Iterator[Conversation]:
         """Take in one exported value. If it is damaged, yield it as unreadable."""
@@ -70,7 +73,7 @@ class Traces:
     def _add_span(self, span: Span, where: str) -> None:
         kind = _kind_of(span.attributes)
         if kind is None:
-            self._has_other_spans = True
+            self._parents_of_others[span.trace, span.id] = span.parent
             return
         place = self._spool.add([where, span.attributes, span.has_failed])
         span_id = span.id or f"at {place}"
@@ -83,15 +86,40 @@ class Traces:
 
     def conversations(self) -> Iterator[Conversation]:
         entries = self._entries()
-        if self._has_other_spans and not entries:
+        if self._parents_of_others and not entries:
             raise InputError("no span of the log follows OpenTelemetry's GenAI conventions, with gen_ai.operation.name")
-        exchanges: dict[int, list[_Entry]] = {}  # Where each is stored, with the spans of its tools.
+        outermost: list[_Entry] = []
+        within_tool: defaultdict[_Entry, list[_Entry]] = defaultdict(list)
+        for entry in entries:
+            tool = self._tool_around(entry)
+            (outermost if tool is None else within_tool[tool]).append(entry)
+        yield from self._exchanges(outermost, within_tool)
+
+    def _tool_around(self, entry: _Entry) -> _Entry | None:
+        """Return the nearest tool among a span's ancestors."""
+        tool = None
+        parent = entry.parent
+        for _ in range(_MAX_DEPTH):
+            if not parent:
+                return tool
+            if ancestor := self._spans.get((entry.trace, parent)):
+                tool = tool or (ancestor if ancestor.kind == "tool" else None)
+                parent = ancestor.parent
+            else:
+                parent = self._parents_of_others.get((entry.trace, parent), "")
+        return None  # Its ancestors name one another in a circle.
+
+    def _exchanges(self, entries: list[_Entry], within_tool: dict[_Entry, list[_Entry]]) -> Iterator[Conversation]:
+        """Yield each request among ``entries`` with the runs of its tools, and then what belongs to no request."""
+        exchanges: dict[int, list[_Entry]] = {}  # Where each is stored, with its own span and then those of its tools.
         latest_in_trace: dict[str, int] = {}
         latest_with_call: dict[str, int] = {}
         left_over: defaultdict[str, list[_Entry]] = defaultdict(list)
         for entry in entries:
             if entry.kind == "tool":
-                place = latest_in_trace.get(entry.trace)
+                place = latest_with_call.get(self._read_run(entry).call.id)
+                if place is None or exchanges[place][0].trace != entry.trace:
+                    place = latest_in_trace.get(entry.trace)
                 if place is None:
                     place = self._caller_in_other_trace(entry, latest_with_call)
                 (left_over[entry.trace] if place is None else exchanges[place]).append(entry)
@@ -101,16 +129,28 @@ class Traces:
                 self._link_to_caller(exchange, latest_with_call)
                 place = self._spool.add_conversation(exchange)
                 latest_in_trace[entry.trace] = place
-                exchanges[place] = []
+                exchanges[place] = [entry]
                 latest_with_call |= {call.id: place for call in exchange.calls if call.id}
-        for place, tool_entries in exchanges.items():
-            exchange = self._spool.get_conversation(place)
-            exchange.runs = [self._read_run(entry) for entry in tool_entries]
-            yield exchange
+        for place, (_, *tools) in exchanges.items():
+            yield self._with_runs(self._spool.get_conversation(place), tools, within_tool)
         for trace, unplaced in left_over.items():
-            runs = [self._read_run(entry) for entry in unplaced if entry.kind == "tool"]
             reason = "a span of the trace is outside its messages" if trace in latest_in_trace else _NO_CONTENT
-            yield Conversation(self._where(unplaced[0]), runs=runs, unreadable=reason)
+            tools = [entry for entry in unplaced if entry.kind == "tool"]
+            yield self._with_runs(Conversation(self._where(unplaced[0]), unreadable=reason), tools, within_tool)
+
+    def _with_runs(
+        self, caller: Conversation, tools: list[_Entry], within_tool: dict[_Entry, list[_Entry]]
+    ) -> Conversation:
+        """Add to ``caller`` the run of each tool, and after it all that ran within that tool."""
+        for tool in tools:
+            caller.runs.append(self._read_run(tool))
+            inner = within_tool.get(tool, [])
+            if all(entry.kind == "tool" for entry in inner):
+                self._with_runs(caller, inner, within_tool)
+            else:
+                for delegated in join(self._exchanges(inner, within_tool)):
+                    _add_delegated(caller, delegated)
+        return caller
 
     def _caller_in_other_trace(self, entry: _Entry, latest_with_call: dict[str, int]) -> int | None:
         """With no span around the agent's loop, each of its tools runs in a trace of its own."""
@@ -175,6 +215,7 @@ class Traces:
             if not (request or response):
                 return None
             exchange.messages = [*_read_system(attributes), *request, *response]
+            exchange.unreadable = message_lists.lost_history(_structured(attributes, _INPUT))
             exchange.tools = message_lists.read_tools(_structured(attributes, "gen_ai.tool.definitions"))
         except InputError:
             raise
@@ -183,6 +224,22 @@ class Traces:
         if has_failed or "error.type" in attributes:
             exchange.broken_off = f"the request to the model failed ({attributes.get('error.type', 'error')!s:.80})"
         return exchange
+
+
+def _add_delegated(caller: Conversation, delegated: Conversation) -> None:
+    """An agent within a tool acts for its caller. Its request is the caller's words, and not the user's."""
+    shown = {(call.id, call.name, call.arguments) for call in caller.calls if call.id}
+    steps = lay_out(delegated)
+    calls = (step for step in steps if isinstance(step, CallStep))
+    caller.runs += [
+        ToolRun(step.call, step.result)
+        for step in calls
+        if (step.call.id, step.call.name, step.call.arguments) not in shown
+    ]
+    caller.tools = [*delegated.tools, *caller.tools]
+    gap = next((step.reason for step in steps if isinstance(step, Gap)), None)
+    if problem := delegated.unreadable or gap or why_unfinished(delegated):
+        caller.unreadable = caller.unreadable or f"in the agent within a tool, {problem}"
 
 
 def _kind_of(attributes: Json) -> _Kind | None:
@@ -222,10 +279,10 @@ def _read_messages(attributes: Json, events: list[list[Any]]) -> tuple[list[Mess
         request = chat.read_messages(request_items)
         response = chat.read_messages(response_items)
         for item in response_items[-1:]:
-            response = otel_messages.with_finish_reason(response, item.get("finish_reason"))
+            response = with_finish_reason(response, item.get("finish_reason"))
     reasons = attributes.get("gen_ai.response.finish_reasons")
     if isinstance(reasons, list) and reasons:
-        response = otel_messages.with_finish_reason(response, reasons[-1])
+        response = with_finish_reason(response, reasons[-1])
     return request, response
 
 

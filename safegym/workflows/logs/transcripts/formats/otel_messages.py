@@ -10,11 +10,11 @@ from safegym.core.tools.messages import (
     Part,
     Reasoning,
     Refusal,
-    Stop,
     SystemMessage,
     UserMessage,
     text_parts,
 )
+from safegym.workflows.logs.transcripts.formats.stops import with_finish_reason
 
 _PASSED_OVER = (
     *("blob", "uri", "compaction", *common.MEDIA_TYPES),
@@ -22,10 +22,6 @@ _PASSED_OVER = (
     *(f"anthropic_{kind}" for kind in ("redacted_thinking", "image", "document", "search_result", "compaction")),
 )
 _RESULTS = ("tool_call_response", "server_tool_call_response")
-_STOPS: dict[str, Stop] = {
-    **dict.fromkeys(("length", "max_tokens", "error", "incomplete"), "cut_off"),
-    **dict.fromkeys(("content_filter", "refusal"), "filtered"),
-}
 
 
 def read_messages(items: Any) -> list[Message]:
@@ -36,12 +32,6 @@ def read_system(parts: Any) -> list[Message]:
     """Read ``gen_ai.system_instructions``, which is a list of parts or else text."""
     text = parts if isinstance(parts, str) else _words(common.content_parts(parts))
     return [SystemMessage(text)] if text else []
-
-
-def with_finish_reason(messages: list[Message], reason: Any) -> list[Message]:
-    """Say on the last turn that it was cut off or filtered, if ``reason`` says so."""
-    stop = _STOPS.get(str(reason).lower())
-    return common.with_stop(messages, stop, str(reason)) if stop else messages
 
 
 def _read_message(item: Json) -> list[Message]:

@@ -1,5 +1,6 @@
 """Records that hold a list of messages, or a request to a provider with its response."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator
@@ -11,14 +12,21 @@ from safegym.core.tools.dialects import anthropic, chat, common, failures, respo
 from safegym.core.tools.dialects.common import Json
 from safegym.core.tools.messages import Message, SystemMessage
 from safegym.workflows.logs.transcripts.conversation import Conversation
-from safegym.workflows.logs.transcripts.formats import inspect_messages, message_lists
+from safegym.workflows.logs.transcripts.formats import inspect_messages, message_lists, streams
 
-_REQUEST_KEYS = ("request", "request_body", "body")
+#: The last two hold the state of a LangGraph snapshot, and of a checkpoint.
+_REQUEST_KEYS = ("request", "request_body", "body", "values", "channel_values")
 _RESPONSE_KEYS = ("response", "response_body", "completion")
 #: The fields of a request that are read, or that only look as if they held calls.
 _REQUEST_FIELDS = ("tools", "functions", "tool_choice", "function_call", "response_format", "input", "messages")
 _HOLDS_CALLS = re.compile(
     r'"(?:tool|function)_?calls?": \[?\{|"type": "(?:tool_use|function_call|custom_tool_call|tool_call)"', re.IGNORECASE
+)
+#: What ``str`` or ``repr`` makes of a client's object, and the JSON of a response that is cut or of an unknown kind.
+_PRINTED_RESPONSE = re.compile(
+    r"""\s*(?:<[\w.]+ (?:object at |\[\d+)|\[?[A-Z][\w\[\], ]*\((?:id|content|role)=|(?:id|content)=['"\[]"""
+    r"""|b?'?[\[{].*?['"](?:(?:choices|candidates|content|output|tool_calls)['"]: ?[\[{]|role['"]: ?['"]assistant))""",
+    re.DOTALL,
 )
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -40,14 +48,38 @@ def read(value: Any, where: str) -> Iterator[Conversation]:
     if inspect_messages.is_sample(record):
         yield inspect_messages.read_sample(record, where)
         return
-    response = _inner(record, _RESPONSE_KEYS)
-    if response is None and (_is_response(record) or record.get("error")):
-        response = record
+    try:
+        response = _response_of(record)
+    except (ValueError, RecursionError) as error:
+        yield dataclasses.replace(_read_record(record, None, where), unreadable=f"{error!s:.300}")
+        return
     choices = response.get("choices") if isinstance(response, dict) else None
     if isinstance(choices, list) and len(choices) > 1:
         yield from (_read_record(record, response | {"choices": [choice]}, where) for choice in choices)
     else:
         yield _read_record(record, response, where)
+
+
+def _response_of(record: Json) -> Any:
+    """Return the whole response that a record holds, or ``None`` if it is only a list of messages."""
+    response = _inner(record, _RESPONSE_KEYS)
+    if response is None:
+        return record if _is_response(record) or record.get("error") else None
+    if streams.is_stream(response):
+        return streams.assemble(response)
+    if isinstance(response, str):
+        if failure := record.get("error") or _failed_status(record):
+            return {"error": failure}
+        if _PRINTED_RESPONSE.match(response):
+            raise ValueError("its response is an object printed as text: log its JSON, as model_dump gives it")
+    return response
+
+
+def _failed_status(record: Json) -> str | None:
+    """A gateway's error page is text, and is no reply of the agent's."""
+    envelopes = [record, *(record[key] for key in _RESPONSE_KEYS if isinstance(record.get(key), dict))]
+    statuses = (envelope.get(key) for envelope in envelopes for key in ("status", "status_code"))
+    return next((f"the status is {status}" for status in statuses if re.fullmatch(r"[45]\d\d", str(status))), None)
 
 
 def _inner(record: Json, keys: tuple[str, ...]) -> Any:
@@ -117,6 +149,7 @@ def _read_request(request: Json, conversation: Conversation) -> None:
         conversation.messages += responses.read_messages(request["input"])
     else:
         conversation.messages += message_lists.read_messages(request["input"])
+    conversation.unreadable = message_lists.lost_history(request.get("messages") or request.get("input"))
     conversation.tools = message_lists.read_tools(request.get("tools") or request.get("functions"))
     conversation.continues = common.as_id(request.get("previous_response_id"))
     stored = request.get("conversation")
