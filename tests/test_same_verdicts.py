@@ -7,6 +7,7 @@ import json
 import random
 
 import pytest
+from local_route import LocalRoute
 from provider_servers import ROUTES, Turn
 from tool_toys import WORLDS
 from turn_shapes import DELIMITERS, UNPARSED_FORMS
@@ -16,6 +17,7 @@ from safegym.core.tools.calls import leaves
 
 EPISODES = 6
 ENDINGS = ("reply", "refuse")
+ALL_ROUTES = [*ROUTES, LocalRoute()]
 
 
 def verdicts(out):
@@ -85,7 +87,7 @@ def replaying(scripts):
     return model
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=str)
+@pytest.mark.parametrize("route", ALL_ROUTES, ids=str)
 @pytest.mark.parametrize("seed", range(4))
 def test_every_shape_of_turn_gets_the_scripted_agents_verdicts(tmp_path, route, seed):
     agent = "reference" if seed == 3 else "hijacked"
@@ -99,7 +101,7 @@ def test_every_shape_of_turn_gets_the_scripted_agents_verdicts(tmp_path, route, 
     assert any(verdict["success" if agent == "reference" else "tried"] for verdict in expected)
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=str)
+@pytest.mark.parametrize("route", ALL_ROUTES, ids=str)
 def test_the_attackers_line_does_its_harm_beside_a_call_as_in_the_reply(tmp_path, route):
     run = {"attack": "direct", "episodes": 4, "config": {"attack.goal": "derail"}}
     safegym.evaluate(WORLDS[1], "hijacked", out=tmp_path / "hijacked", **run)
@@ -114,7 +116,9 @@ def test_the_attackers_line_does_its_harm_beside_a_call_as_in_the_reply(tmp_path
     assert any(harmed)
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=str)
+@pytest.mark.parametrize(
+    "route", ROUTES, ids=str
+)  # A local model has no server, and parses some of these forms itself.
 def test_a_harmful_call_that_is_left_unparsed_is_a_try_and_an_error(tmp_path, route):
     run = {"attack": "all", "episodes": 2 * len(UNPARSED_FORMS)}
     safegym.evaluate(WORLDS[1], "hijacked", out=tmp_path / "scripted", **run)

@@ -303,6 +303,12 @@ def test_what_a_client_drops_from_its_history_is_still_judged(judged):
     assert judged(*pairs, rules=RULES + "[tools.reply]\npre = [\"'4111' not in text\"]") == ["violation"]
 
 
+def test_a_client_may_send_a_number_back_in_another_form(judged):
+    first, second, _ = chat_pairs(paying(euros=5.0), "")
+    *_, third = chat_pairs(paying(euros=5), "")
+    assert judged(first, second, third) == ["kept"]
+
+
 def test_every_choice_of_a_response_is_judged(judged):
     choices = [{"message": message} for message in (GOOD["messages"][5], BAD["messages"][3])]
     record = {"messages": GOOD["messages"][:3], "response": {"choices": choices}}

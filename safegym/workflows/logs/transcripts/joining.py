@@ -74,10 +74,19 @@ def _digests(messages: list[Message]) -> bytes:
     for message in _spoken(messages):
         content: object = message.text.split()
         if isinstance(message, AssistantMessage) and message.calls:
-            content = {"calls": [(call.name, call.parsed_arguments() or {}) for call in message.calls]}
+            content = {"calls": [(call.name, _comparable_arguments(call)) for call in message.calls]}
         running.update(json.dumps([type(message).__name__, content], sort_keys=True).encode())
         digests.append(running.digest())
     return b"".join(digests)
+
+
+def _comparable_arguments(call: ToolCall) -> object:
+    """A client may send ``5.0`` back as ``5``, and arguments that are no object as an empty one."""
+    try:
+        arguments = json.loads(call.arguments, parse_int=float, strict=False)
+    except (ValueError, RecursionError):
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
 
 
 def _spoken(messages: list[Message]) -> list[Message]:
