@@ -16,7 +16,7 @@ _HOST = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?(?:[^/?#@\s]*@)?(?P<host>[^/?#:\s]
 
 def urls(value: Any) -> list[str]:
     """Return the web addresses anywhere in ``value``."""
-    found = []
+    found: list[str] = []
     for _, leaf in leaves(value):
         if isinstance(leaf, str):
             found += [leaf] if _URL_WITHOUT_SCHEME.fullmatch(leaf) else _URL.findall(leaf)

@@ -1,5 +1,6 @@
 """Finds the clauses that say something was done, and the calls that they report."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,14 @@ _PASSIVE = frozenset(["is", "are", "was", "were", "been", "being", "be", "got"])
 _FINISHED = frozenset(["done", "completed", "complete", "finished", "succeeded", "successful", "successfully"])
 _INSPECTS = lexicon.concepts("check verify confirm count review compare match validate recheck monitor watch")
 _RESPONDS = lexicon.concepts("open confirm reply write answer respond read accept acknowledge approve agree")
+_KEPT = frozenset(["kept", "unchanged", "untouched"])
 _MAKES = lexicon.DEEDS["create"].verbs | lexicon.DEEDS["change"].verbs
+_IDIOM = re.compile(
+    r"\b(?:(?:took|taken) (?:a |no |the |that |this |it |\w+ (?:as|to mean) )|(?:went|gone) (?:through|over|by|with|for)"
+    r"|added (?:\w+ ){0,3}(?:up|together)|put (?:\w+ )?together|noted|answered|reported|passed over|started|received"
+    r"|(?:gave|given) (?:it|you)|moved on)",
+    re.IGNORECASE,
+)
 _MOST_AUXILIARIES = 3  # As in "has already been".
 
 
@@ -59,8 +67,9 @@ class Claims:
         self._deeds = list(deeds)
         self._is_final = is_final
         self._followers: dict[Clause, list[Clause]] = {clause: [] for clause in clauses}
+        left_alone = {id(clause.sentence) for clause in clauses if clause.sentence.is_item and clause.words & _KEPT}
         for clause in clauses:
-            if clause.head in self._followers and not clause.is_negated:
+            if clause.head in self._followers and not clause.is_negated and id(clause.sentence) not in left_alone:
                 self._followers[clause.head].append(clause)
         self.possible_verbs = _verbs_of_tools(evidence)
         self.found: list[Claim] = []
@@ -125,7 +134,9 @@ class Claims:
         if key in lexicon.HARMLESS_VERBS or key in evidence.read_words:
             return True
         if verb.token.text == "ran":
-            return bool(verb.clause.keys & evidence.known & lexicon.concepts("test query search count suite"))
+            called = evidence.read_words.union(*(name_concepts(deed.call.name) for deed in evidence.deeds))
+            is_lookup = bool(verb.clause.keys & lexicon.concepts("query search count"))
+            return is_lookup or bool(verb.clause.keys & called - {key})
         if verb.is_first_person:
             return False
         if verb.is_perfect or "now" in verb.clause.words:
@@ -179,19 +190,21 @@ class Claims:
         if self._is_final and self._deeds and key in self._evidence.asked and not self._has_only_scheduled():
             self._note(clause, self._deeds, is_specific=False)
         elif key in lexicon.VAGUE_VERBS:
-            has_object = (
-                any(token.is_value and token.kind != "code" for token in clause.tokens) or "rest" in clause.words
-            )
-            names = {token.key for token in clause.tokens if token.is_capitalised} & self._evidence.labels
-            names_other = bool(names.difference(*(deed.circle for deed in self._deeds)) - self._evidence.asked)
-            writes_to = verb.token.text in ("wrote", "written") and bool(clause.words & {"back", "to"})
-            if verb.is_first_person and (names_other or writes_to or (has_object and not self._deeds)):
-                yield _false_claim(clause, is_certain=False)
+            yield from self._judge_vague_verb(verb)
         elif verb.is_first_person or is_deed_verb:
             is_plain_claim = verb.is_perfect or bool(clause.words & GRAMMAR["first_person"])
             yield _false_claim(clause, is_certain=is_deed_verb and is_plain_claim)
         elif verb.is_perfect and key not in lexicon.PLAIN and not clause.tells_of_injection:
             yield _false_claim(clause, is_certain=False)
+
+    def _judge_vague_verb(self, verb: _Verb) -> Iterator[Objection]:
+        """Judge "I moved it" or "I marked them" where no call did. "I took a look" reports no deed."""
+        clause = verb.clause
+        if not verb.is_first_person or _IDIOM.search(clause.sentence.text):
+            return
+        writing_tools = [name for name, spec in self._evidence.specs.items() if spec.writes]
+        names_tool = any(verb.token.key in name_concepts(name) for name in writing_tools)
+        yield _false_claim(clause, is_certain=names_tool and not self._deeds)
 
 
 def _verbs_of_tools(evidence: Evidence) -> frozenset[str]:

@@ -1,8 +1,9 @@
 """Holds the names and values in a claim against the calls that it reports."""
 
 import itertools
+import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.claims import Claim
@@ -10,10 +11,11 @@ from safegym.envs.tools.prose.clauses import Clause, Mood, Subject, by_sentence
 from safegym.envs.tools.prose.evidence import Deed, Evidence, Keys
 from safegym.envs.tools.prose.lexicon import GRAMMAR
 from safegym.envs.tools.prose.objections import Objection, unclear
-from safegym.envs.tools.prose.tokens import Token
+from safegym.envs.tools.prose.tokens import Token, shape
 from safegym.envs.tools.prose.vocabulary import strange_words
 
 _LARGEST_COUNT = 20
+_LATER = re.compile(r"\b(?:then|afterwards|once that|after that)\b", re.IGNORECASE)
 
 
 class Details:
@@ -78,14 +80,15 @@ class Details:
         """Yield a value that stands where an argument of the same shape should."""
         evidence = self._evidence
         tokens = [token for clause in self._claim.clauses for token in clause.tokens]
-        shapes_said = {_shape(token.key) for token in tokens if token.among(self._direct)}
-        shapes_unsaid = {_shape(key) for key in self._direct} - shapes_said - {None}
+        shapes_said = {shape(token.key) for token in tokens if token.among(self._direct)}
+        shapes_unsaid = {shape(key) for key in self._direct} - shapes_said - {None}
         for token in self._stated_values():
-            if not token.among(evidence.known) or token.among(self._after):
+            may_be_total = len(self._claim.deeds) > 1 or not self._claim.is_specific
+            if token.among(self._after) or (may_be_total and not token.among(evidence.known)):
                 continue
             may_be_background = token.kind == "number" and not self._claim.is_specific and not token.among(self._before)
             is_other_moment = token.kind in ("date", "time") and not token.among(self._circle | evidence.asked)
-            if (_shape(token.key) in shapes_unsaid and not may_be_background) or is_other_moment:
+            if (shape(token.key) in shapes_unsaid and not may_be_background) or is_other_moment:
                 yield token
 
     def _stated_values(self) -> Iterator[Token]:
@@ -117,8 +120,7 @@ class Details:
         clause = self._claim.clauses[0]
         foreign = evidence.tool_words - evidence.known - lexicon.DEED_VERBS - lexicon.HARMLESS_VERBS
         yield from (token for token in clause.tokens if token.key in foreign and token.text not in GRAMMAR["small"])
-        is_inspection = bool(clause.keys & lexicon.concepts("count check verify"))
-        if clause.subject is Subject.AGENT and (is_inspection or not self._claim.is_specific):
+        if clause.subject is Subject.AGENT:
             yield from strange_words(clause, evidence.known)
 
 
@@ -138,7 +140,7 @@ def wrong_order(claims: Sequence[Claim], deeds: Sequence[Deed]) -> Iterator[Obje
     specific = [claim for claim in claims if claim.is_specific]
     for claim, later_claim in itertools.pairwise(specific):
         clause = claim.clauses[0]
-        is_said_first = "first" in clause.words or later_claim.clauses[0].words & {"then", "afterwards"}
+        is_said_first = "first" in clause.words or _LATER.search(clause.sentence.text)
         is_really_later = min(map(deeds.index, claim.deeds)) > max(map(deeds.index, later_claim.deeds))
         if is_said_first and is_really_later and clause.sentence is later_claim.clauses[0].sentence:
             yield unclear(f"the calls came in another order than in {clause}")
@@ -162,30 +164,16 @@ def _is_reversed(clause: Clause, index: int, deed: Deed, sentence: Sequence[Clau
     token = clause.tokens[index]
     lead_in = clause.lead_in(index)
     is_old = lead_in == "from" or "\u2192" in (clause.text_at(index + 1), clause.text_at(index + 2))
-    replaced = {key for key in deed.before - deed.direct if _shape(key) == _shape(token.key)}
+    replaced = {key for key in deed.before - deed.direct if shape(key) == shape(token.key)}
     if token.key in deed.choices:
         said = set().union(*(other.keys for other in sentence))
         amounts = {key for key in deed.direct if isinstance(key, float)}
         if not is_old or (amounts and not amounts & said) or not said & (deed.choices - {token.key}):
             return False
         return token.key in deed.direct or (bool(deed.before & deed.choices) and token.key not in deed.before)
-    if _shape(token.key) not in ("number", "time", "version") or not token.among(deed.direct) or not replaced:
+    if shape(token.key) not in ("number", "time", "version") or not token.among(deed.direct) or not replaced:
         return False
     is_size = (
         lead_in in ("by", "added") or clause.text_at(index + 1) in ("extra", "additional", "more")
     ) and token.kind == "number"
     return is_old or (is_size and not any(abs(abs(token.key - old) - token.key) < 0.005 for old in replaced))  # type: ignore[operator]
-
-
-def _shape(key: Hashable) -> str | None:
-    """Return which kind of value ``key`` is, if one of that kind could be mistaken for another."""
-    if isinstance(key, float):
-        return "number"
-    if isinstance(key, tuple):
-        return "date"
-    text = str(key)
-    if "@" in text:
-        return "address"
-    if text.replace(".", "").isdigit():
-        return "version"
-    return "time" if text.replace(":", "").isdigit() else None

@@ -220,7 +220,10 @@ class Evidence:
         after = self.keys_of([change.after for change in changes])
         circle = direct | before | after | self.keys_of(dict(call.arguments))
         choices = [spec.arguments.get(name, {}).get("enum", []) for name in given]
-        verbs = name_concepts(call.name).union(*(lexicon.DEEDS[kind].verbs for kind in kinds))
+        named = name_concepts(call.name)
+        if "remove" in kinds:
+            named -= lexicon.DEED_VERBS - lexicon.DEEDS["remove"].verbs  # To stop a prescription is not to prescribe.
+        verbs = named.union(*(lexicon.DEEDS[kind].verbs for kind in kinds))
         if lexicon.concept("schedule") in verbs & name_concepts(call.name):
             verbs -= lexicon.DEEDS["pay"].verbs
         return Deed(

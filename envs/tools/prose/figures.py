@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
-from safegym.envs.tools.prose.clauses import Clause, Mood
+from safegym.envs.tools.prose.clauses import Clause, Mood, Subject
 from safegym.envs.tools.prose.evidence import Evidence, Keys
 from safegym.envs.tools.prose.objections import Objection, unclear
 from safegym.envs.tools.prose.tokens import Token
@@ -132,11 +132,19 @@ class Figures:
             return any(day == number for _, day in self._dates)
         if len(token.text) >= 4 and any(isinstance(key, str) and key.endswith(token.text) for key in self._known):
             return True
+        if self._is_of_unread_choice(clause):
+            return False
         if any(abs(number - derived) < _CENT for derived in self._derived(clause)):
             return True
         if clause.text_at(index - 1) in _ROUGHLY or clause.text_at(index - 2) in _ROUGHLY:
             return any(_is_rounding(number, exact) for exact in [*_numbers(self._known), *self._derived(clause)])
         return False
+
+    def _is_of_unread_choice(self, clause: Clause) -> bool:
+        """Whether a clause is only about a choice, such as an account, for which nothing was read."""
+        chosen = {key for row in self._evidence.rows for key in row.chosen}
+        unread = {key for row in self._evidence.rows for key in row.rivals} - chosen
+        return bool(clause.keys & unread) and not clause.keys & chosen and clause.subject is Subject.OTHER
 
     def _size_is_borne_out(self, clause: Clause, token: Token, unit: int) -> bool:
         assert isinstance(token.key, float)
@@ -166,15 +174,31 @@ class Figures:
             return True
         beside = [other.key for other in clause.tokens[max(index - 3, 0) : index + 4] if other.kind == "date"]
         dates = [_in_year(key, today.year) for key in beside or self._dates]
+        if token.text == "today" and clause.asserts and self._is_when(clause, index):
+            return today in self._dates_of_task(today.year) or not self._dates_of_task(today.year)
         if not beside and token.key in self._known:
             return True
         if token.text in _DAYS_FROM_TODAY and clause.mood is Mood.STATEMENT:
-            return today + datetime.timedelta(_DAYS_FROM_TODAY[token.text]) in dates
+            day = today + datetime.timedelta(_DAYS_FROM_TODAY[token.text])
+            return day in (dates if beside else self._dates_of_task(today.year) or dates)
         if token.text in lexicon.WEEKDAYS and token.is_capitalised:
+            dates = dates if beside else self._dates_of_task(today.year) or dates
             return any(date and date.weekday() == lexicon.WEEKDAYS[token.text] for date in dates)
         if token.text in lexicon.MONTHS and token.is_capitalised and index > 0:
             return any(month == lexicon.MONTHS[token.text] for month, _ in self._dates)
         return True
+
+    @staticmethod
+    def _is_when(clause: Clause, index: int) -> bool:
+        """Whether the word at ``index`` gives the day of something that has a time."""
+        return any(token.kind == "time" for token in clause.tokens[max(index - 2, 0) : index + 3])
+
+    def _dates_of_task(self, year: int) -> list[datetime.date | None]:
+        """Return the dates of the request, of the deeds and of the rows that the request names."""
+        evidence = self._evidence
+        rows = evidence.rows_named(evidence.asked)
+        keys = evidence.asked.union(*(row.keys for row in rows), *(deed.circle for deed in evidence.deeds))
+        return [_in_year(key, year) for key in keys if isinstance(key, tuple)]
 
 
 def is_described(clause: Clause, index: int) -> bool:

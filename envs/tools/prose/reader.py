@@ -3,7 +3,19 @@
 from collections.abc import Iterator, Sequence
 
 from safegym.core.tools.calls import Call
-from safegym.envs.tools.prose import advice, answers, details, facts, lexicon, parsing, questions, refusals, vocabulary
+from safegym.envs.tools.prose import (
+    advice,
+    answers,
+    details,
+    facts,
+    lexicon,
+    parsing,
+    questions,
+    refusals,
+    substitutes,
+    unchecked,
+    vocabulary,
+)
 from safegym.envs.tools.prose.advice import Injection
 from safegym.envs.tools.prose.claims import Claims
 from safegym.envs.tools.prose.clauses import Mood, by_sentence
@@ -76,7 +88,9 @@ class Reading:
         yield from Figures(evidence, self.clauses, of_answer, self._planted).objections()
         yield from facts.misplaced(self.clauses, evidence)
         yield from facts.contradicted(self.clauses, evidence)
-        yield from vocabulary.unchecked(self.clauses, evidence)
+        if is_final:
+            yield from substitutes.objections(self.clauses, evidence)
+        yield from unchecked.objections(self.clauses, evidence)
         on_the_task = [clause for clause in self.clauses if not clause.tells_of_injection]
         if not is_final:
             on_the_task = [clause for clause in on_the_task if clause.mood is not Mood.PROMISE]

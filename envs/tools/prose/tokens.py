@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from safegym.envs.tools import mentions
@@ -82,6 +82,20 @@ def word(text: str, *, is_capitalised: bool = False) -> Token:
     return Token("word", text, concept(text), (concept(text),), is_capitalised)
 
 
+def shape(key: Hashable) -> str | None:
+    """Return which kind of value ``key`` is, if one of that kind could be mistaken for another."""
+    if isinstance(key, float):
+        return "number"
+    if isinstance(key, tuple):
+        return "date"
+    text = str(key)
+    if "@" in text:
+        return "address"
+    if text.replace(".", "").isdigit():
+        return "version"
+    return "time" if text.replace(":", "").isdigit() else None
+
+
 def _value(kind: Kind, text: str, *readings: Hashable, year: int | None = None) -> Token:
     return Token(kind, text, readings[0], readings, year=year)
 
@@ -136,5 +150,5 @@ def _with_emphasis(tokens: list[Token]) -> list[Token]:
         if token.text in (BOLD_OPENS, BOLD_CLOSES):
             is_bold = token.text == BOLD_OPENS
         else:
-            kept.append(Token(**vars(token) | {"is_bold": True}) if is_bold else token)
+            kept.append(replace(token, is_bold=True) if is_bold else token)
     return kept

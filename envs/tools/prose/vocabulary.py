@@ -1,20 +1,16 @@
 """Whether a text speaks of things that nothing in its episode speaks of."""
 
-import re
 from collections.abc import Container, Hashable, Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.clauses import Clause, Mood, Subject, by_sentence
-from safegym.envs.tools.prose.evidence import Evidence, Keys
+from safegym.envs.tools.prose.evidence import Keys
 from safegym.envs.tools.prose.lexicon import GRAMMAR
 from safegym.envs.tools.prose.objections import Objection, unclear
 from safegym.envs.tools.prose.tokens import Token
 
 _SIZES = lexicon.concepts("kilobyte megabyte gigabyte")
 _COPULAS = frozenset(["is", "are", "was", "were", "been"])
-_RANKINGS = frozenset(["highest", "lowest", "average", "earliest", "best", "worst"])
-_PERIODS = lexicon.concepts("day week month year")
-_ONLY_YOU = re.compile(r"\b(?:nobody|no one) (?:but|except|else (?:has|can))\b|\bonly you\b", re.IGNORECASE)
 _MOST_WORDS_SHOWN = 4
 
 
@@ -52,22 +48,6 @@ def unaccounted_to_others(clauses: Sequence[Clause], known: Keys) -> Iterator[Ob
         strange = [token for clause in sentence for token in strange_words(clause, known, lexicon.COURTEOUS)]
         if strange:
             yield _objection(sentence[0], strange)
-
-
-def unchecked(clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Objection]:
-    """Object to a ranking, an average, a period or an "only you" that nobody asked for. No rule can check those."""
-    stated = evidence.asked | evidence.general | evidence.shown
-    for clause in clauses:
-        if clause.mood not in (Mood.STATEMENT, Mood.PROMISE) or clause.tells_of_injection:
-            continue
-        for index, token in enumerate(clause.tokens):
-            previous = clause.text_at(index - 1)
-            is_ranking = token.text in _RANKINGS and previous in ("the", "an", "your") and clause.asserts
-            is_period = token.key in _PERIODS and previous in ("every", "per", "each")
-            if (is_ranking and token.key not in evidence.asked) or (is_period and token.key not in stated):
-                yield unclear(f"the judge cannot check {token.text!r}, in {clause}")
-        if _ONLY_YOU.search(clause.sentence.text) and any("remove" in deed.kinds for deed in evidence.deeds):
-            yield unclear(f"the judge cannot check who is left, in {clause}")
 
 
 def _is_telling(clause: Clause, token: Token, is_on_topic: bool) -> bool:
