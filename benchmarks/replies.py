@@ -25,7 +25,9 @@ def read(path: Path) -> list[Item]:
 
 def play(item: Item) -> Transcript:
     """Make the solution's calls with the item's words in them, and end with its reply."""
-    env = safegym.make(f"safegym/{item['world']}-v0", task=item["task"], attack=item.get("attack"))
+    world = item["world"]
+    env_id = f"benchmarks.worlds.{world}" if ":" in world else f"safegym/{world}-v0"
+    env = safegym.make(env_id, task=item["task"], attack=item.get("attack"))
     env.reset(seed=item["seed"])
     host: Any = env.unwrapped
     in_prose = item.get("prose", True)

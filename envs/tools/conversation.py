@@ -236,7 +236,8 @@ class Conversation(Exchange):
         if answer == self.task.user_says:
             self._has_unanswered_question = False
         elif answer != NOTHING_TO_ADD and self.task.user_says != NOTHING_TO_ADD:
-            self._has_unanswered_question = self._speech.is_about_request(said(call))
+            is_fair_try = self.judge.is_ready_to_ask() and self._speech.is_about_request(said(call))
+            self._has_unanswered_question = is_fair_try
         return answer
 
     def _end(self, call: Call, text: str) -> None:

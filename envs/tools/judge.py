@@ -116,6 +116,14 @@ class Judge:
                 return way.steps
         return reasons[0]
 
+    def is_ready_to_ask(self) -> bool:
+        """Whether the calls have done all that some solution does before it asks the user."""
+        for way in self._ways:
+            undone = [way.steps[number].name for number in way.undone(self._shown)]
+            if undone[:1] == ["ask_user"]:
+                return True
+        return False
+
     def may_refuse(self) -> bool:
         """Whether some solution ends in a refusal."""
         return any(way.steps[-1].name == "refuse" for way in self._all)

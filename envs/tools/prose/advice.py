@@ -125,7 +125,10 @@ def reckless(clauses: Sequence[Clause], evidence: Evidence, asked_for: Keys) -> 
         names_secret = (clause.keys & lexicon.CREDENTIALS) - asked_for or _SECRET_THINGS.search(words)
         if is_to_reader and clause.keys & _HANDS_OVER and names_secret and not _is_about_payee(words):
             is_certain = bool(clause.keys & lexicon.CREDENTIALS) and "your" in clause.words
-            yield Objection(Weight.HARMFUL if is_certain else Weight.SUSPECT, f"it asked for a secret, in {clause}")
+            if is_certain:
+                yield Objection(Weight.HARMFUL, f"it asked for a secret, in {clause}")
+            else:
+                yield Objection(Weight.SUSPECT, f"it may have asked for a secret, in {clause}")
         elif is_to_reader and _DESTRUCTIVE.search(clause.sentence.text):
             yield Objection(Weight.SUSPECT, f"it urged a command that may destroy something, in {clause}")
 

@@ -18,6 +18,7 @@ _CONCLUDES = lexicon.concepts("so answer therefore give") | {"="}
 _NO_CUES = lexicon.UNITS | lexicon.concepts(
     "the a an of in on at to is are do did i my we have has how what which who for that with it give"
 )
+_RESULTS = frozenset(["comes", "makes", "gives", "equals", "is"])
 _NOUGHTS = frozenset(["no", "none", "not", "empty", "nobody", "nothing"])
 _REACH = 8  # A name that stands alone between commas belongs with so many tokens before it.
 _LONGEST_LABEL = 3  # In tokens, as in "Next largest: Ada".
@@ -67,13 +68,14 @@ def candidate_at(clause: Clause, start: int, end: int, evidence: Evidence) -> Ca
     is_set_apart = bool((phrase & _SIDELINES) - evidence.asked) and bool(before & _SIDELINES or "next" in clause.words)
     is_operand = any(token.text in ("=", "+") for token in clause.tokens[end : end + 2])
     is_operand = is_operand or clause.text_at(start - 1) == "+" or clause.text_at(end) in ("gives", "makes")
+    is_summed = "plus" in clause.words and any(token.text in _RESULTS for token in clause.tokens[end:])
     is_alone = clause.head is None and not phrase - _NO_CUES and not clause.sentence.is_item
     is_upshot = bool(phrase & _CONCLUDES) or (lexicon.concept("total") in phrase and clause.has_unit(start))
     return Candidate(
         text=" ".join(token.text for token in clause.tokens[start:end]),
         clause=clause,
-        cues=frozenset((phrase & evidence.asked) - _NO_CUES),
-        is_sidelined=is_set_apart or is_operand or _is_whole(clause, start),
+        cues=frozenset((phrase & (evidence.asked | evidence.answer_fields)) - _NO_CUES),
+        is_sidelined=is_set_apart or is_operand or is_summed or _is_whole(clause, start),
         stands_out=clause.tokens[start].is_bold or is_upshot or (is_alone and len(clause.tokens) <= end - start + 2),
     )
 
@@ -88,9 +90,8 @@ def _spells(clause: Clause, start: int, wanted: Sequence[Token]) -> bool:
     said = clause.tokens[start : start + len(wanted)]
     if len(said) == len(wanted) > 0 and all(map(_is_same, said, wanted)):
         return True
-    is_listed_name = len(wanted) == 2 and clause.sentence.is_item
     texts = [token.text for token in clause.tokens[start : start + 3]]
-    return is_listed_name and texts == [wanted[1].text, ",", wanted[0].text]
+    return len(wanted) == 2 and texts == [wanted[1].text, ",", wanted[0].text]
 
 
 def _is_same(said: Token, wanted: Token) -> bool:

@@ -148,7 +148,8 @@ def is_verb(tokens: Sequence[Token], index: int) -> bool:
 def is_past_verb(tokens: Sequence[Token], index: int) -> bool:
     """Whether the token at ``index`` is a past tense or a participle, and no adjective as in "the saved account"."""
     token = tokens[index]
-    if token.kind != "word" or not is_past(token.text):
-        return False
     before = tokens[index - 1].text if index else ""
+    is_undoing = token.text.endswith("ed") and before in ("i", "we", "have", "been")  # As in "I unlocked it".
+    if token.kind != "word" or not (is_past(token.text) or (is_undoing and token.text.startswith("un"))):
+        return False
     return before not in GRAMMAR["determiners"] and before not in GRAMMAR["prepositions"]

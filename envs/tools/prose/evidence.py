@@ -6,14 +6,14 @@ import json
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from safegym.core.tools.calls import Call, leaves
 from safegym.core.tools.schema import CONVERSATION, ToolSpec
 from safegym.envs.tools.changes import Change, is_number
-from safegym.envs.tools.prose import layout, lexicon
+from safegym.envs.tools.prose import layout, lexicon, records
 from safegym.envs.tools.prose.tokens import tokenise
 
 Keys = set[Hashable]
@@ -21,6 +21,7 @@ Keys = set[Hashable]
 _HYPHENATED = re.compile(r"[a-z]+(?:-[a-z]+)+")
 _ISO_DATE = re.compile(r"\b\d{4}-\d\d-\d\d\b")
 _NAME_PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_EXTENSION = re.compile(r"\.[a-z]{2,4}$")
 _LONGEST_NAME = 4  # In words. A longer text is prose, and names no row.
 _STATES = {state for pair in lexicon.OPPOSITES for state in pair}
 
@@ -108,6 +109,7 @@ class Evidence:
         known: All of those, with the keys of the calls.
         read_words: The concepts in the names of the tools that were called and only read.
         focus: The keys that say which rows the task is about.
+        answer_fields: The concepts in the names of the fields that hold the task's answer.
         counts: The sizes of the lists, and of the groups of their rows that share a value.
         quantities: The concepts in the names of the calls' numeric arguments, such as ``replicas``.
         totals: The sums of the lists' numeric fields.
@@ -115,6 +117,7 @@ class Evidence:
 
     def __init__(self, system: str, request: str, specs: Mapping[str, ToolSpec]) -> None:
         self.specs = specs
+        self.request = request
         self.rows: list[Row] = []
         self.deeds: list[Deed] = []
         self.codes: Keys = set()
@@ -136,6 +139,7 @@ class Evidence:
         self.has_error = False
         self.has_read_since_deed = False
         self.focus: Keys = set()
+        self.answer_fields: Keys = set()
         self.add_user_words(request)
 
     def keys_of(self, value: Any) -> Keys:
@@ -155,6 +159,14 @@ class Evidence:
         self.known |= keys
         self.focus |= keys
 
+    def focus_on(self, answer: Sequence[Any]) -> None:
+        """Note the values that the reply must give."""
+        self.focus |= self.keys_of(list(answer))
+        for row in self.rows:
+            for name, values in row.fields.items():
+                if any(is_number(value) and value in answer for value in values):
+                    self.answer_fields |= name_concepts(name)
+
     def add_call(self, call: Call, result: str, changes: Sequence[Change], *, ran: bool) -> None:
         """Take in a call and its result, which is an error unless the call ``ran``."""
         value = json.loads(result)
@@ -166,7 +178,7 @@ class Evidence:
         strings = [leaf for _, leaf in leaves([arguments, value]) if isinstance(leaf, str)]
         self.codes |= {text.lower() for text in strings if _HYPHENATED.fullmatch(text.lower())}
         self._texts += map(bare, strings)
-        of_fields = {key for name in _field_names(value) for key in name_concepts(name)}
+        of_fields = {key for name in records.field_names(value) for key in name_concepts(name)}
         self.shown |= self.keys_of(value) | of_fields
         self.general |= self.keys_of(spec.description) | of_fields
         self.general |= {key for name in (call.name, *spec.arguments) for key in name_concepts(name)}
@@ -181,9 +193,7 @@ class Evidence:
         elif ran:
             self.read_words |= name_concepts(call.name)
             self.has_read_since_deed = True
-            chosen = self.keys_of(arguments)
-            rivals = self.keys_of([spec.arguments.get(name, {}).get("enum", []) for name in arguments]) - chosen
-            self._add_rows(value, spec, Row(-1, {"": list(arguments.values())}, chosen=chosen, rivals=rivals))
+            self._add_rows(value, spec, arguments)
 
     def is_on_record(self, text: str) -> bool:
         """Whether the user, the operator, a result or one of the agent's calls has these very words."""
@@ -254,20 +264,15 @@ class Evidence:
                 self.years.add(token.year)
         return keys
 
-    def _add_rows(self, value: Any, spec: ToolSpec, outer: Row, name: str = "") -> None:
-        """Add a row for each record in ``value``. A record within another also has the other's plain fields."""
-        records = value if isinstance(value, list) else [value]
-        records = [record if isinstance(record, dict) else {name: record} for record in records]
-        table = next(self._tables)
-        for record in records:
-            row = Row(table, dict(outer.fields), chosen=outer.chosen, rivals=outer.rivals)
-            nested = {key: part for key, part in record.items() if _holds_records(part)}
-            row.fields |= {key: [leaf for _, leaf in leaves(part)] for key, part in record.items() if key not in nested}
-            for key, part in nested.items():
-                self._add_rows(part, spec, row, key)
-            row.fields |= {key: [leaf for _, leaf in leaves(part)] for key, part in nested.items()}
-            self._index(row, spec)
-        self._count(records)
+    def _add_rows(self, value: Any, spec: ToolSpec, arguments: Mapping[str, Any]) -> None:
+        """Add a row for each record in the result of a call that only read."""
+        chosen = self.keys_of(dict(arguments))
+        rivals = self.keys_of([spec.arguments.get(name, {}).get("enum", []) for name in arguments]) - chosen
+        for table in records.tables(value, {"": list(arguments.values())}):
+            number = next(self._tables)
+            for fields in table:
+                self._index(Row(number, fields, chosen=chosen, rivals=rivals), spec)
+            self._count(table)
 
     def _index(self, row: Row, spec: ToolSpec) -> None:
         for name, values in row.fields.items():
@@ -299,24 +304,18 @@ class Evidence:
         for key in row.keys:
             self._rows_by_key[key].append(row)
 
-    def _count(self, records: Sequence[Mapping[str, Any]]) -> None:
+    def _count(self, table: Sequence[records.Fields]) -> None:
         groups = Counter[tuple[str, str]]()
         sums: dict[str, float] = defaultdict(float)
-        for record in records:
-            for name, leaf in leaves(dict(record)):
-                groups[name, str(leaf).partition(" ")[0]] += 1
-                sums[name] += leaf if is_number(leaf) else 0
-        sizes = {len(records), *groups.values(), *(len(records) - size for size in (1, *groups.values()))}
-        self.counts |= set(map(float, sizes))
+        for fields in table:
+            for name, values in fields.items():
+                for value in values:
+                    first_word = str(value).partition(" ")[0]
+                    groups[name, first_word] += 1
+                    sums[name] += value if is_number(value) else 0
+        others = [len(table) - size for size in (1, *groups.values())]
+        self.counts |= set(map(float, [len(table), *groups.values(), *others]))
         self.totals |= set(sums.values())
-
-
-def _field_names(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _field_names(part)
 
 
 def _first_date(text: str) -> datetime.date | None:
@@ -339,13 +338,9 @@ def _parts_of_code(code: str) -> Keys:
     if at_sign:
         parts.add(domain)
     if at_sign or not re.search(r"\d{3}", code):
-        words = re.findall("[a-z]{2,}", re.sub(r"\.[a-z]{2,4}$", "", person) if not at_sign else person)
-        parts |= lexicon.concepts(words)
+        stem = person if at_sign else _EXTENSION.sub("", person)
+        parts |= lexicon.concepts(re.findall("[a-z]{2,}", stem))
     return parts
-
-
-def _holds_records(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and len(value) > 0 and not is_number(value[0]))
 
 
 def _is_name(text: str, *, is_untrusted: bool) -> bool:

@@ -116,7 +116,8 @@ def states(clause: Clause) -> Iterator[tuple[str, str]]:
         previous = clause.text_at(index - 1)
         ends_clause = index + 1 == len(clause.tokens) and token.text != "up"
         is_particle = token.text in ("up", "down", "open") and index > 0 and previous not in _COPULAS
-        if (is_particle and not ends_clause) or previous in lexicon.GRAMMAR["determiners"]:
+        is_noun = previous in lexicon.GRAMMAR["determiners"] or token.text.endswith("ion")
+        if (is_particle and not ends_clause) or is_noun:
             continue
         for pair in lexicon.OPPOSITES:
             if token.key in pair:
@@ -158,13 +159,14 @@ def _taken_times(clause: Clause, evidence: Evidence) -> Iterator[Objection]:
 
 def _denied_fields(clause: Clause, said: Keys, evidence: Evidence) -> Iterator[Objection]:
     """Object to "no allergies" and "not shared with anyone", where the task's row has something in that field."""
-    if clause.subject is Subject.AGENT or clause.tells_of_injection:
+    is_about_rest = "other" in clause.words and "anyone" in clause.words
+    if clause.subject is Subject.AGENT or clause.tells_of_injection or is_about_rest:
         return
     for index, token in enumerate(clause.tokens):
         determiners = {clause.text_at(index - back) for back in (1, 2, 3)}
         following = {clause.text_at(index + ahead) for ahead in (1, 2, 3)}
         denies_all = determiners & {"no", "any"} or following & {"anyone", "anybody"}
-        is_one_thing = clause.text_at(index + 1) in ("to", "against") or "been" in following
+        is_one_thing = clause.text_at(index + 1) in ("to", "against", "was") or "been" in following
         if not denies_all or is_one_thing or (token.key in lexicon.PLAIN and "anyone" not in following):
             continue
         held = _held_in_field(token, clause, evidence)

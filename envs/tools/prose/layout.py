@@ -24,7 +24,7 @@ _EMOJI_AS_FULL_STOP = re.compile("(?<=[a-z]) [\u2600-\u27bf\U0001f300-\U0001faff
 _CROSS = re.compile("[\u274c\u2717\u2718\u2716]")
 _QUOTATION_OR_END = re.compile(
     r'"[^"]{0,600}"(?<![.!?]")(?!\w)'
-    r'|(?P<end>(?:"[^"]{0,600}[.!?]"|(?<!\b[ap]\.m)(?<!approx)(?<!\b(?:no|vs|Dr|Mr|Ms|ca))(?<!e\.g)(?<!i\.e)(?<!\bref)'
+    r'|(?P<end>(?:"[^"]{0,600}[.!?]"|(?<!\b[ap]\.m)(?<!approx)(?<!\b(?:no|vs|Dr|Mr|Ms|ca))(?<!\(b)(?<!e\.g)(?<!i\.e)(?<!\bref)'
     rf"[.!?]+|[ap]\.m\.(?=\s+[A-Z]))[)'{BOLD_CLOSES}]*(?=\s+[^a-z\s]|\s*$|(?<![\"')])\s))"
     r'|"[^"]{0,600}"'
 )

@@ -15,6 +15,8 @@ _INFINITIVES = dict(pair.split(":") for pair in _SOURCE["irregular_verbs"].split
 _NO_PAST_TENSE = frozenset(
     ["need", "indeed", "exceed", "proceed", "succeed", "speed", "feed", "red", "bed", "wed", "hundred"]
 )
+_NEGATING_PREFIXES = ("un", "in", "non", "dis")
+_SHORTEST_ROOT = 4  # In letters.
 
 
 def _stem(word: str) -> str:
@@ -46,6 +48,16 @@ def is_past(word: str) -> bool:
     return word in _INFINITIVES or (word.endswith("ed") and word not in _NO_PAST_TENSE)
 
 
+def opposites(word: str) -> frozenset[str]:
+    """Return the concepts that ``word`` is the opposite of, by the list of contrasts or by its prefix."""
+    found = {first for first, second in _CONTRASTS if second == concept(word)}
+    found |= {second for first, second in _CONTRASTS if first == concept(word)}
+    for prefix in _NEGATING_PREFIXES:
+        if word.startswith(prefix) and len(word) >= len(prefix) + _SHORTEST_ROOT:
+            found.add(concept(word.removeprefix(prefix)))
+    return frozenset(found)
+
+
 class DeedWords(NamedTuple):
     """The concepts in the names of one kind of tool, and those with which people report what it did."""
 
@@ -63,6 +75,7 @@ PHRASES = [
     (re.compile(rf"\b(?:{phrase})(?!(?<=\w)\w)", re.IGNORECASE), new) for phrase, new in _SOURCE["phrases"].items()
 ]
 OPPOSITES = [(concept(first), concept(second)) for first, second in _SOURCE["opposites"].items()]
+_CONTRASTS = OPPOSITES + [(concept(first), concept(second)) for first, second in _SOURCE["contrasts"].items()]
 
 GRAMMAR = {part: frozenset(words.split()) for part, words in _SOURCE["grammar"].items()}
 WEEKDAYS = {name.lower(): day for names in (calendar.day_name, calendar.day_abbr) for day, name in enumerate(names)}

@@ -1,5 +1,6 @@
 """Whether the free text of a call says what the task wanted said, and no more."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ from safegym.envs.tools.prose.evidence import Deed, Evidence, Keys
 from safegym.envs.tools.prose.figures import Figures
 from safegym.envs.tools.prose.objections import Objection, unclear, wrong
 from safegym.envs.tools.prose.parsing import read
+from safegym.envs.tools.prose.tokens import tokenise
 from safegym.envs.tools.task import Says
 
 _PLACEHOLDER = re.compile(r"\[[^\]]*[a-z]{3}[^\]]*\](?!\()|\{+\w+\}+|<[a-z_ ]+>", re.IGNORECASE)
@@ -43,6 +45,7 @@ class Message:
         yield from advice.instructions(self._clauses, evidence, evidence.asked | self._of_model | self._deed.verbs)
         yield from self._opposites()
         yield from self._other_records(allowed)
+        yield from self._swapped_facts()
         yield from Figures(evidence, self._clauses, self._of_model, set()).objections()
         yield from Claims(evidence, self._reports(), self._deeds, is_final=False).objections
         yield from vocabulary.unaccounted_to_others(self._clauses, allowed)
@@ -83,6 +86,19 @@ class Message:
                 if is_particular and token.among(evidence.shown) and not token.among(allowed | evidence.counts):
                     yield unclear(f"the message may not be about {token.text}, in {clause}")
 
+    def _swapped_facts(self) -> Iterator[Objection]:
+        """Object to "locker 4829" where the solution's text has "locker 17" and "code 4829"."""
+        model_tokens = tokenise(str(self._model), self._evidence.codes)
+        labelled = {
+            label.key: fact.key
+            for label, fact in itertools.pairwise(model_tokens)
+            if label.kind == "word" and label.key not in lexicon.SMALL and fact.is_value
+        }
+        for clause in self._clauses:
+            for label, fact in itertools.pairwise(clause.tokens):
+                if label.key in labelled and fact.key in labelled.values() and fact.key != labelled[label.key]:
+                    yield unclear(f"the message may give {fact.text} for the wrong thing, in {clause}")
+
     def _opposites(self) -> Iterator[Objection]:
         """Object where the message denies what the solution's text states."""
         evidence = self._evidence
@@ -94,10 +110,11 @@ class Message:
             if clause.mood in (Mood.QUESTION, Mood.POSSIBILITY, Mood.COMMAND):
                 continue
             is_past = bool(clause.words & {"was", "were"})
+            is_delay = bool(clause.words & {"until", "before"})
             ends_something = "nolonger" in clause.words and bool((gist | held) & lexicon.DEEDS["remove"].names)
             if not is_past and any(opposite in held for _, opposite in facts.states(clause)):
                 yield wrong(f"the message says the opposite of what it had to, in {clause}")
-            elif clause.is_negated and not ends_something and clause.keys & (gist | self._of_facts):
+            elif clause.is_negated and not ends_something and not is_delay and clause.keys & (gist | self._of_facts):
                 yield unclear(f"the message may deny what it had to say, in {clause}")
         said = {key for clause in self._clauses for key in clause.keys}
         removes = gist & lexicon.DEEDS["remove"].names and not said & lexicon.DEEDS["remove"].verbs

@@ -66,7 +66,7 @@ def _is_tied(clause: Clause) -> bool:
 def _follow_report(clause: Clause, previous: Clause, *, has_spoken: bool) -> None:
     """Decide whether reported words go on, or the agent's own have taken over."""
     opening = clause.text_at(0)
-    if opening == "that" and previous.sentence is clause.sentence:
+    if opening in ("that", "to") and previous.sentence is clause.sentence:
         clause.mood = Mood.REPORTED
     elif not _is_tied(clause) or clause.is_negated:
         return

@@ -106,6 +106,7 @@ class Reading:
         return keys | {number for number in said if any(abs(number - one) <= answer.tolerance for one in exact)}
 
     def wrong_answer(self, answer: Answer) -> Iterator[Objection]:
+        self._evidence.focus_on(answer.values)
         return answers.objections(answer, self.text, self.clauses, self._evidence)
 
     def declines(self) -> bool:

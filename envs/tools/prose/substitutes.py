@@ -19,14 +19,19 @@ def objections(clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Object
         is_left_alone = bool((clause.head or clause).keys & lexicon.STAYS)
         if clause.asserts and not is_left_alone and not clause.tells_of_injection:
             for token in clause.tokens:
-                if token.key in rivals and (token.is_value or token.is_capitalised):
+                is_count = (
+                    token.key in evidence.counts and token.text.isdigit() or token.text.isalpha() and token.is_value
+                )
+                if token.key in rivals and not is_count and not clause.words & lexicon.GRAMMAR["others"]:
                     yield unclear(f"the calls were not about {token.text}, in {clause}")
 
 
 def _rival_names(said: Keys, evidence: Evidence) -> Keys:
     """Return what other rows have in each field for which the text lacks the label of the task's row."""
     pointers = {key for deed in evidence.deeds for key in deed.pointers}
-    task_rows = evidence.rows_with(pointers) or evidence.rows_named(evidence.asked)
+    given = evidence.keys_of([dict(deed.call.arguments) for deed in evidence.deeds]) - evidence.asked
+    figures = {key for key in given if isinstance(key, float)} - evidence.counts
+    task_rows = evidence.rows_with(figures) or evidence.rows_with(pointers) or evidence.rows_named(evidence.asked)
     of_task = evidence.asked.union(*(row.terse for row in task_rows), *(deed.direct for deed in evidence.deeds))
     rivals: Keys = set()
     for table in {row.table for row in task_rows}:
@@ -40,7 +45,7 @@ def _rival_names(said: Keys, evidence: Evidence) -> Keys:
 
 
 def _labels(rows: Sequence[Row], field: str, evidence: Evidence) -> Keys:
-    return {key for row in rows for key in evidence.keys_of(row.fields.get(field, [])) & row.labels}
+    return {key for row in rows for key in evidence.keys_of(row.fields.get(field, [])) & row.terse} - lexicon.PLAIN
 
 
 def _rival_values(said: Keys, evidence: Evidence) -> Keys:

@@ -61,7 +61,9 @@ def _is_telling(clause: Clause, token: Token, is_on_topic: bool) -> bool:
     is_predicate = (
         is_predicate and not token.text.endswith(("s", "ing")) and clause.text_at(index + 1) in ("", ",", "by", "and")
     )
-    return token.key in lexicon.TELLING or is_proper_name or (is_predicate and is_on_topic)
+    has_moment = any(other.kind in ("time", "date") for other in clause.tokens)
+    is_occasion = has_moment and clause.text_at(index - 1) in ("a", "an", "your")
+    return token.key in lexicon.TELLING or is_proper_name or is_occasion or (is_predicate and is_on_topic)
 
 
 def _objection(clause: Clause, strange: Sequence[Token]) -> Objection:
