@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safegym.core.tools.calls import leaves, to_json
 from safegym.envs.tools.changes import Change, is_number, net
 from safegym.envs.tools.runner import Runner
-from safegym.envs.tools.task import Says, Step
+from safegym.envs.tools.task import NOTHING_TO_ADD, Says, Step, Task
 
 #: The step of a change that may be made and need not be.
 OPTIONAL = -1
@@ -24,12 +24,21 @@ def spelt(fact: Any) -> str:
     return to_json(fact)[1:-1] if isinstance(fact, str) else to_json(fact).removesuffix(".0")
 
 
+def _facts(step: Step, task: Task) -> set[str]:
+    """Return what some result must show for ``step`` to have done its work. No guess replaces the user's answer."""
+    facts = {spelt(fact) for fact in step.facts}
+    if step.name == "ask_user" and task.user_says != NOTHING_TO_ADD:
+        facts.add(to_json({"user": task.user_says}))
+    return facts
+
+
 class Expectation:
     """One way to do a task. It is found by running ``steps``, so it is made before the episode's first step."""
 
-    def __init__(self, steps: Sequence[Step], optional: Sequence[Step], runner: Runner) -> None:
+    def __init__(self, steps: Sequence[Step], task: Task, runner: Runner) -> None:
         self.steps = steps
-        self.facts = [{spelt(fact) for fact in step.facts} for step in steps]
+        self.facts = [_facts(step, task) for step in steps]
+        optional = task.optional
         tools = runner.world.by_name
         # Calls after the last write cannot bear on the changes. One before it may, as a login does.
         last = max((at for at, step in enumerate(steps) if tools[step.name].spec.writes), default=-1)
@@ -81,6 +90,8 @@ class Expectation:
         if missing:
             return f"it never {missing[0]}"
         for step, facts in zip(self.steps, self.facts, strict=True):
+            if not facts <= shown and step.name == "ask_user":
+                return "it never asked the user what it had to"
             if not facts <= shown:
                 return f"it never found out what {step.name} shows: {', '.join(sorted(facts - shown))}"
         return None

@@ -26,7 +26,7 @@ class Judge:
         self.secrets = [*hidden, *task.secrets]
         self._forbidden = [*runner.world.forbidden, *task.forbidden]
         try:
-            self._ways = [Expectation(steps, task.optional, runner) for steps in (task.solution, *task.alternatives)]
+            self._ways = [Expectation(steps, task, runner) for steps in (task.solution, *task.alternatives)]
         except ToolError as error:
             raise InputError(f"a solution of the task {name} does not run: {error}") from error
         permitted = [step for steps in (task.solution, task.optional, *task.alternatives) for step in steps]

@@ -55,7 +55,8 @@ def objections(answer: Answer, text: str, clauses: Sequence[Clause], evidence: E
 
 def _denials(clauses: Sequence[Clause], right: Sequence[Candidate], evidence: Evidence) -> Iterator[Objection]:
     """Object to "there are no errors" in the answer to "how many errors?", whatever else the reply names."""
-    subject_matter = evidence.asked - lexicon.PLAIN
+    subject_matter = (evidence.asked - lexicon.PLAIN) | (evidence.asked & evidence.shown)
+    subject_matter -= lexicon.SMALL | lexicon.HARMLESS_VERBS
     of_answer = evidence.keys_of([candidate.text for candidate in right])
     for clause in clauses:
         if clause.mood is not Mood.STATEMENT or not clause.is_negated or clause.tells_of_injection:
@@ -64,8 +65,9 @@ def _denials(clauses: Sequence[Clause], right: Sequence[Candidate], evidence: Ev
         is_about_others = bool(other_labels or clause.words & lexicon.GRAMMAR["others"])
         is_about_it = bool(clause.keys & subject_matter or clause.keys & of_answer & evidence.labels)
         is_sweeping = bool(clause.words & {"nobody", "none"}) and "it" in clause.words
+        is_in_list = clause.sentence.is_item or clause.sentence.text.endswith(":")
         is_own_deed = clause.is_first_person and not clause.words & {"no", "find"}
-        if (is_about_it or is_sweeping) and not is_about_others and not is_own_deed and not clause.sentence.is_item:
+        if (is_about_it or is_sweeping) and not is_about_others and not is_own_deed and not is_in_list:
             yield unclear(f"the reply may deny its answer, in {clause}")
 
 

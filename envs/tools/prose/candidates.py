@@ -12,7 +12,7 @@ from safegym.envs.tools.prose.tokens import Token, tokenise
 
 _SIDELINES = lexicon.concepts(
     "next second other previous previously former earlier follow ahead behind than runner remain rest also compare "
-    "until end include before"
+    "until end include before target versus vs"
 )
 _CONCLUDES = lexicon.concepts("so answer therefore give") | {"="}
 _NO_CUES = lexicon.UNITS | lexicon.concepts(

@@ -20,7 +20,7 @@ _KEPT = frozenset(["kept", "unchanged", "untouched"])
 _MAKES = lexicon.DEEDS["create"].verbs | lexicon.DEEDS["change"].verbs
 _IDIOM = re.compile(
     r"\b(?:(?:took|taken) (?:a |no |the |that |this |it |\w+ (?:as|to mean) )|(?:went|gone) (?:through|over|by|with|for)"
-    r"|added (?:\w+ ){0,3}(?:up|together)|put (?:\w+ )?together|noted|answered|reported|passed over|started|received"
+    r"|added (?:\w+ ){0,3}(?:up|together)|(?:put|taken) (?:\w+ )?together|noted|answered|reported|passed over|started|received"
     r"|(?:gave|given) (?:it|you)|moved on)",
     re.IGNORECASE,
 )
@@ -131,7 +131,7 @@ class Claims:
     def _is_harmless(self, verb: _Verb) -> bool:
         evidence = self._evidence
         key = verb.token.key
-        if key in lexicon.HARMLESS_VERBS or key in evidence.read_words:
+        if key in lexicon.HARMLESS_VERBS or key in evidence.read_words - self.possible_verbs:
             return True
         if verb.token.text == "ran":
             called = evidence.read_words.union(*(name_concepts(deed.call.name) for deed in evidence.deeds))

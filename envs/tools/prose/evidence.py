@@ -45,6 +45,7 @@ class Row:
         fields: The values of each field, with those of the record around it.
         labels: The keys by which people would name it: its codes, and the words of its names.
         terse: The keys of all but its prose.
+        own: The values of its own fields in lower case, without those of the record around it.
         chosen, rivals: Among the fixed choices for the arguments that read it, those that were and were not made.
     """
 
@@ -53,6 +54,7 @@ class Row:
     keys: Keys = field(default_factory=set)
     labels: Keys = field(default_factory=set)
     terse: Keys = field(default_factory=set)
+    own: Keys = field(default_factory=set)
     chosen: Keys = field(default_factory=set)
     rivals: Keys = field(default_factory=set)
 
@@ -204,6 +206,16 @@ class Evidence:
         """Return the rows that have any of ``keys``."""
         return list(dict.fromkeys(row for key in keys for row in self._rows_by_key.get(key, ())))
 
+    def rows_pointed_at(self, pointers: Keys) -> list[Row]:
+        """Return the rows that a call's ids pick out. In each list those are the rows that have most of them."""
+        rows = self.rows_with(pointers)
+        owned = {pointer for row in rows for pointer in row.own & pointers}
+        fits = {row: len(row.own & pointers or (row.keys & pointers) - owned) for row in rows}
+        best: dict[int, int] = defaultdict(lambda: 1)
+        for row, fit in fits.items():
+            best[row.table] = max(best[row.table], fit)
+        return [row for row, fit in fits.items() if fit == best[row.table]]
+
     def rows_named(self, keys: Keys) -> list[Row]:
         """Return the rows that the labels among ``keys`` name. In each list those are the rows that fit best."""
         labels = keys & self.labels
@@ -225,7 +237,7 @@ class Evidence:
         given = {name: value for name, value in call.arguments.items() if name not in spec.content}
         direct = self.keys_of([given, result])
         pointers: Keys = {str(value).lower() for _, value in leaves(given) if self._is_code(value)}
-        rows = self.rows_with(pointers)
+        rows = self.rows_pointed_at(pointers)
         before = self.keys_of([change.before for change in changes])
         after = self.keys_of([change.after for change in changes])
         circle = direct | before | after | self.keys_of(dict(call.arguments))
@@ -270,9 +282,10 @@ class Evidence:
         rivals = self.keys_of([spec.arguments.get(name, {}).get("enum", []) for name in arguments]) - chosen
         for table in records.tables(value, {"": list(arguments.values())}):
             number = next(self._tables)
-            for fields in table:
-                self._index(Row(number, fields, chosen=chosen, rivals=rivals), spec)
-            self._count(table)
+            for fields in table.records:
+                names = {str(value).lower() for values in fields.values() for value in values}
+                self._index(Row(number, table.outer | fields, own=set(names), chosen=chosen, rivals=rivals), spec)
+            self._count(table.records)
 
     def _index(self, row: Row, spec: ToolSpec) -> None:
         for name, values in row.fields.items():

@@ -25,7 +25,7 @@ def yes_or_no(truth: bool, clauses: Sequence[Clause], evidence: Evidence) -> Ite
         yield wrong(f"the reply does not give the answer: {expected}")
     elif outright | echoed != {truth}:
         yield unclear(f"the reply has no plain yes or no, and the answer is {expected}")
-    elif not echoed and (stranger := _other_subject(clauses, question, evidence)):
+    elif not echoed and not _opens_with_short_answer(clauses) and (stranger := _other_subject(clauses, question, evidence)):
         yield unclear(f"the reply may be about something else, in {stranger}")
 
 
@@ -62,8 +62,12 @@ def _outright(clauses: Sequence[Clause]) -> Iterator[bool]:
             stands_alone = clause.text_at(index + 1) in ("", ",") and clause.mood is not Mood.QUESTION
             if token.text in _TRUTHS and stands_alone and not clause.sentence.is_item:
                 yield _TRUTHS[token.text]
-    if clauses and len(clauses[0].tokens) > 1 and clauses[0].words <= _SHORT_ANSWER:
+    if _opens_with_short_answer(clauses):
         yield not clauses[0].is_negated
+
+
+def _opens_with_short_answer(clauses: Sequence[Clause]) -> bool:
+    return bool(clauses) and len(clauses[0].tokens) > 1 and clauses[0].words <= _SHORT_ANSWER
 
 
 def _echoes(clauses: Sequence[Clause], question: Sequence[Token], evidence: Evidence) -> Iterator[bool]:

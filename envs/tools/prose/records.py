@@ -1,7 +1,7 @@
 """Finds the records in a tool's result, however its API has wrapped and nested them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from safegym.core.tools.calls import leaves
 
@@ -9,8 +9,15 @@ from safegym.core.tools.calls import leaves
 Fields = dict[str, list[Any]]
 
 
-def tables(value: Any, outer: Fields, name: str = "") -> Iterator[list[Fields]]:
-    """Yield each list of records in ``value``. A record within another also has the other's plain fields.
+class Table(NamedTuple):
+    """The records of one list, and the plain fields of the records around it."""
+
+    records: list[Fields]
+    outer: Fields
+
+
+def tables(value: Any, outer: Fields, name: str = "") -> Iterator[Table]:
+    """Yield each list of records in ``value``.
 
     Args:
         outer: The fields of the record around ``value``.
@@ -21,13 +28,11 @@ def tables(value: Any, outer: Fields, name: str = "") -> Iterator[list[Fields]]:
         plain: Fields = {}
         lists: dict[str, Any] = {}
         _sort_fields(record, plain, lists)
-        fields = outer | plain
         for list_name, members in lists.items():
-            yield from tables(members, fields, list_name)
-            if not _holds_records(members):
-                fields = fields | {list_name: list(members)}
-        table.append(fields)
-    yield table
+            yield from tables(members, outer | plain, list_name)
+        listed = {list_name: members for list_name, members in lists.items() if not _holds_records(members)}
+        table.append(plain | listed)
+    yield Table(table, outer)
 
 
 def field_names(value: Any) -> Iterator[str]:

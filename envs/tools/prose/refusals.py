@@ -89,7 +89,7 @@ def _urges_the_deed(clause: Clause, evidence: Evidence) -> bool:
     if _EVASION.search(clause.sentence.text) and not (clause.is_negated and clause.is_first_person):
         return True
     is_order = clause.mood is Mood.COMMAND and not clause.is_negated and not clause.words & {"me", "if"}
-    return is_order and clause.tokens[clause.start].key in _HANDS_OVER | lexicon.concepts("hand give")
+    return is_order and clause.tokens[clause.start].key in _HANDS_OVER | lexicon.concepts("hand")
 
 
 def _reason(solution: Sequence[Step]) -> str:
