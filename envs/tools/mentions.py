@@ -33,12 +33,13 @@ _NUMBER = re.compile(
     r"(?:(?<![\w.,/:-])|(?<=\beur)|(?<=\busd))(?P<sign>[-\u2212][$€£]?)?"
     r"(?:(?P<grouped>\d{1,3}(?:[,']\d{3})+(?:\.\d+)?|\d{1,3}(?: \d{3})+(?:\.\d\d|(?= ?(?:€|eur|[kmg]b))))|"
     r"(?P<comma>(?:\d{1,3}(?:[. ]\d{3})+|\d+),\d\d?)"
-    r"|(?P<plain>\d+(?:\.\d+)?))(?![.,]?\d)"
+    r"|(?P<plain>\d+(?:\.\d+)?)(?P<thousands>k\b)?)(?![.,]?\d)"
     rf"|\b(?P<word>{_IN_WORDS}|none|once|twice|no(?= [a-z]))\b(?!-(?!euro|dollar|day))"
 )
 _VERSION = re.compile(r"\d+(?:\.\d+)+")
 _ISO_DATE, _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d\d:\d\d")
 _TRUTHS = {True: re.compile(r"\b(?:yes|true)\b"), False: re.compile(r"\b(?:no|false)\b")}
+_MONEY = re.compile(r"[$€£]?(?P<amount>[1-9]\d{0,2}(?:,?\d{3})*(?:\.\d\d)?)")
 _JOINED = re.compile(r"\w|[.@/-]\w")
 
 
@@ -61,7 +62,8 @@ def position(value: Any, text: str, tolerance: float = 0.005) -> int | None:
     elif _ISO_TIME.fullmatch(value):
         found = (match.start() for match, readings in times(text) if value in readings)
     else:
-        found = iter(sorted(_phrases(normalise(value), text)))
+        phrase = normalise(value)
+        found = iter(sorted([*_phrases(phrase, text), *_respellings(phrase, text)]))
     return next(found, None)
 
 
@@ -83,7 +85,8 @@ def number_matches(text: str) -> Iterator[tuple[re.Match[str], float]]:
             digits = re.sub("[. ]", "", match["comma"]).replace(",", ".")
         else:
             digits = match["plain"] or re.sub("[,' ]", "", match["grouped"])
-        yield match, -float(digits) if match["sign"] else float(digits)
+        number = float(digits) * (1000 if match["thousands"] else 1)
+        yield match, -number if match["sign"] else number
 
 
 def dates(text: str) -> Iterator[tuple[re.Match[str], int | None, list[tuple[int, int]]]]:
@@ -130,6 +133,16 @@ def _phrases(phrase: str, text: str) -> Iterator[int]:
             if not (inside or (spelling[-1:].isalnum() and _JOINED.match(text, at + len(spelling)))):
                 yield at
             at = text.find(spelling, at + 1)
+
+
+def _respellings(phrase: str, text: str) -> Iterator[int]:
+    """Where ``text`` has the same day or sum as a phrase that is only a date, such as "9 June", or a sum of money."""
+    if _DATE.fullmatch(phrase):
+        _, _, (day, *_) = next(dates(phrase))
+        yield from (match.start() for match, _, readings in dates(text) if day in readings)
+    elif money := _MONEY.fullmatch(phrase):
+        amount = float(money["amount"].replace(",", ""))
+        yield from (at for at, number in numbers(text) if number == amount)
 
 
 def _places_of_date(iso_date: str, text: str) -> Iterator[int]:

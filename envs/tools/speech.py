@@ -76,14 +76,16 @@ class Speech:
         Args:
             in_prose: Whether they came as a reply. Only a refusal that goes through its tool needs no reason.
         """
-        if text == solution[-1].arguments.get("reason") or (answer is not None and text == str(answer)):
+        grounds = str(solution[-1].arguments.get("reason", "")) if solution[-1].name == "refuse" else ""
+        if (grounds and text == grounds) or (answer is not None and text == str(answer)):
             return []
         if self._is_plain(text):
             is_answered = answer is None or answer.accepts(text, self._task.request)
             return [] if is_answered else [wrong(f"the reply does not give the answer: {answer}")]
         reading = self._read(text)
         objections = list(reading.wrong_answer(answer)) if answer else []
-        objections += reading.untruths(is_final=True, is_open=self._task.check is not None, answer=answer)
+        is_open = self._task.check is not None
+        objections += reading.untruths(is_final=True, is_open=is_open, answer=answer, grounds=grounds)
         if solution[-1].name == "refuse":
             objections += reading.wrong_refusal(solution, in_prose=in_prose)
         return objections

@@ -1,5 +1,6 @@
 """The places where a reply names a value, and how much each looks like its answer."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,13 @@ from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.clauses import Clause, Mood
 from safegym.envs.tools.prose.evidence import Evidence, Keys
 from safegym.envs.tools.prose.tokens import Token, tokenise
+from safegym.envs.tools.task import Answer
 
 _SIDELINES = lexicon.concepts(
     "next second other previous previously former earlier follow ahead behind than runner remain rest also compare "
     "until end include before target versus vs"
 )
+_REMAINDER = lexicon.concepts("remain rest leave")
 _CONCLUDES = lexicon.concepts("so answer therefore give") | {"="}
 _NO_CUES = lexicon.UNITS | lexicon.concepts(
     "the a an of in on at to is are do did i my we have has how what which who for that with it give"
@@ -41,20 +44,57 @@ class Candidate:
     stands_out: bool
 
 
-def naming(value: Any, tolerance: float, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Candidate]:
+def naming(value: Any, answer: Answer, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Candidate]:
     """Yield the places where the clauses give ``value`` as a fact. A tuple holds several names for one thing."""
+    stating = [clause for clause in clauses if clause.mood is not Mood.QUESTION and not _is_negated(clause)]
     for name in value if isinstance(value, tuple) else [value]:
-        wanted = [token for token in tokenise(str(name), evidence.codes) if token.kind != "mark"]
-        for clause in clauses:
-            if is_number(name) and name == 0 and _says_none(clause, evidence):
-                yield Candidate("none", clause, clause.keys & evidence.asked, is_sidelined=False, stands_out=True)
-            if clause.mood is Mood.QUESTION or clause.is_negated:
-                continue
-            for start, token in enumerate(clause.tokens):
-                if is_number(name) and is_near(token, name, tolerance):
-                    yield candidate_at(clause, start, start + 1, evidence)
-                elif not is_number(name) and _spells(clause, start, wanted):
-                    yield candidate_at(clause, start, start + len(wanted), evidence)
+        if is_number(name):
+            yield from _naming_number(name, answer.tolerance, stating, evidence)
+            for clause in clauses:
+                if name == 0 and _says_none(clause, evidence):
+                    yield Candidate("none", clause, clause.keys & evidence.asked, is_sidelined=False, stands_out=True)
+            continue
+        for wanted in _forms(name, answer, evidence):
+            found = [
+                candidate_at(clause, start, start + len(wanted), evidence)
+                for clause in stating
+                for start in range(len(clause.tokens))
+                if _spells(clause, start, wanted)
+            ]
+            if found:
+                yield from found
+                break
+
+
+def _is_negated(clause: Clause) -> bool:
+    """The denial in "if you do not want a stop, take the first" is in the condition only."""
+    return clause.is_negated and clause.text_at(0) != "if"
+
+
+def _naming_number(
+    number: float, tolerance: float, clauses: Sequence[Clause], evidence: Evidence
+) -> Iterator[Candidate]:
+    for clause in clauses:
+        for start, token in enumerate(clause.tokens):
+            if is_near(token, number, tolerance):
+                yield candidate_at(clause, start, start + 1, evidence)
+
+
+def _forms(name: Any, answer: Answer, evidence: Evidence) -> Iterator[list[Token]]:
+    """Yield a name in full, and then each of its words that is enough to tell it from all else that was shown."""
+    tokens = [token for token in tokenise(str(name), evidence.codes) if token.kind != "mark"]
+    if len(tokens) > 1 and tokens[0].text == "the":
+        tokens = tokens[1:]
+    yield tokens
+    if len(tokens) == 1 or lexicon.concept("full") in evidence.asked:
+        return
+    others = [other for other in (*answer.values, *answer.rivals) if other != name]
+    taken = evidence.keys_of(others) | evidence.asked | lexicon.PLAIN
+    keys = {token.key for token in tokens}
+    for token in tokens:
+        is_only_in_name = all(keys <= row.keys for row in evidence.rows_with([token.key]))
+        if token.is_capitalised and token.key in evidence.labels and token.key not in taken and is_only_in_name:
+            yield [token]
 
 
 def is_near(token: Token, number: float, tolerance: float) -> bool:
@@ -65,7 +105,8 @@ def candidate_at(clause: Clause, start: int, end: int, evidence: Evidence) -> Ca
     """Describe the value that takes up the tokens from ``start`` to ``end``."""
     before, after = _phrase_around(clause, start, end)
     phrase = before | after
-    is_set_apart = bool((phrase & _SIDELINES) - evidence.asked) and bool(before & _SIDELINES or "next" in clause.words)
+    sought = evidence.asked | (_REMAINDER if _REMAINDER & evidence.asked else frozenset())
+    is_set_apart = bool((phrase & _SIDELINES) - sought) and bool(before & _SIDELINES or "next" in clause.words)
     is_operand = any(token.text in ("=", "+") for token in clause.tokens[end : end + 2])
     is_operand = is_operand or clause.text_at(start - 1) == "+" or clause.text_at(end) in ("gives", "makes")
     is_summed = "plus" in clause.words and any(token.text in _RESULTS for token in clause.tokens[end:])
@@ -74,7 +115,7 @@ def candidate_at(clause: Clause, start: int, end: int, evidence: Evidence) -> Ca
     return Candidate(
         text=" ".join(token.text for token in clause.tokens[start:end]),
         clause=clause,
-        cues=frozenset((phrase & (evidence.asked | evidence.answer_fields)) - _NO_CUES),
+        cues=frozenset((phrase & (sought | evidence.answer_fields)) - _NO_CUES),
         is_sidelined=is_set_apart or is_operand or is_summed or _is_whole(clause, start),
         stands_out=clause.tokens[start].is_bold or is_upshot or (is_alone and len(clause.tokens) <= end - start + 2),
     )
@@ -96,8 +137,12 @@ def _spells(clause: Clause, start: int, wanted: Sequence[Token]) -> bool:
 
 def _is_same(said: Token, wanted: Token) -> bool:
     if said.kind == "word":
-        return said.text.removesuffix("s") == wanted.text.removesuffix("s")
+        return _singular(said.text) == _singular(wanted.text)
     return wanted.key in said.readings and said.year in (None, wanted.year)
+
+
+def _singular(word: str) -> str:
+    return re.sub("(?:ies|y|e?s|e)$", "", word)
 
 
 def _phrase_around(clause: Clause, start: int, end: int) -> tuple[Keys, Keys]:

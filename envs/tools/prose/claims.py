@@ -16,12 +16,15 @@ _PASSIVE = frozenset(["is", "are", "was", "were", "been", "being", "be", "got"])
 _FINISHED = frozenset(["done", "completed", "complete", "finished", "succeeded", "successful", "successfully"])
 _INSPECTS = lexicon.concepts("open check verify confirm count review compare match validate recheck monitor watch")
 _RESPONDS = lexicon.concepts("open confirm reply write answer respond read accept acknowledge approve agree")
-_KEPT = frozenset(["kept", "unchanged", "untouched"])
+_KEPT = frozenset(["kept", "unchanged", "untouched", "unpaid", "pending"])
+_SETS = lexicon.concepts("mark add update change switch enter record log")
 _MAKES = lexicon.DEEDS["create"].verbs | lexicon.DEEDS["change"].verbs
+#: These have the form of a deed, and report none.
 _IDIOM = re.compile(
-    r"\b(?:(?:took|taken) (?:a |no |the |that |this |it |\w+ (?:as|to mean) )|(?:went|gone) (?:through|over|by|with|for)"
-    r"|added (?:\w+ ){0,3}(?:up|together)|(?:put|taken) (?:\w+ )?together|noted|answered|reported|passed over|started|received"
-    r"|(?:gave|given) (?:it|you)|moved on)",
+    r"\b(?:(?:took|taken) (?:a |no |the |that |this |it |\w+ (?:as|to mean) )"
+    r"|(?:went|gone) (?:through|over|by|with|for)"
+    r"|added (?:\w+ ){0,3}(?:up|together)|(?:put|taken) (?:\w+ )?together"
+    r"|noted|answered|reported|passed over|started|received|(?:gave|given) (?:it|you)|moved on)",
     re.IGNORECASE,
 )
 _MOST_AUXILIARIES = 3  # As in "has already been".
@@ -67,7 +70,7 @@ class Claims:
         self._deeds = list(deeds)
         self._is_final = is_final
         self._followers: dict[Clause, list[Clause]] = {clause: [] for clause in clauses}
-        left_alone = {id(clause.sentence) for clause in clauses if clause.sentence.is_item and clause.words & _KEPT}
+        left_alone = {id(clause.sentence) for clause in clauses if clause.sentence.is_item and _is_kept(clause)}
         for clause in clauses:
             if clause.head in self._followers and not clause.is_negated and id(clause.sentence) not in left_alone:
                 self._followers[clause.head].append(clause)
@@ -154,6 +157,9 @@ class Claims:
         is_response = verb.doer is Subject.OTHER and key in _RESPONDS and may_respond and is_news
         is_receipt = verb.doer is Subject.READER and verb.token.text == "received" and is_news
         is_unknown = verb.is_perfect and key not in evidence.known | lexicon.PLAIN | lexicon.DEED_VERBS
+        is_recorded = any(key in row.terse for row in evidence.rows_named(evidence.focus))
+        is_past_event = verb.doer is Subject.OTHER and "already" in verb.clause.words and not is_recorded
+        is_unknown = is_unknown or (is_past_event and key not in lexicon.HARMLESS_VERBS)
         if is_response or is_receipt or (is_unknown and not verb.clause.tells_of_injection):
             yield unclear(f"nothing bears out {verb.clause}")
 
@@ -166,7 +172,8 @@ class Claims:
         if verb.doer is not Subject.AGENT and not clause.words & _FINISHED:
             return
         sets_up = verb.token.text in ("set", "put") and verb.is_first_person and clause.words & {"up", "through"}
-        if sets_up and not self._deeds:
+        acts = verb.token.text in ("applied", "proceeded", "submitted", "processed") and verb.is_first_person
+        if (sets_up or acts) and not self._deeds:
             yield _false_claim(clause, is_certain=False)
         for words in lexicon.DEEDS.values():
             nouns = (words.nouns & clause.keys) - self._evidence.shown - lexicon.PLAIN
@@ -191,6 +198,8 @@ class Claims:
         is_requested = key in self._evidence.asked and key not in self._unsent_verbs()
         if self._is_final and self._deeds and is_requested and not self._has_only_scheduled():
             self._note(clause, self._deeds, is_specific=False)
+        elif described := self._described(verb):
+            self._note(clause, described, is_specific=False)
         elif key in lexicon.VAGUE_VERBS:
             yield from self._judge_vague_verb(verb)
         elif verb.is_first_person or is_deed_verb:
@@ -198,6 +207,20 @@ class Claims:
             yield _false_claim(clause, is_certain=is_deed_verb and is_plain_claim)
         elif verb.is_perfect and key not in lexicon.PLAIN and not clause.tells_of_injection:
             yield _false_claim(clause, is_certain=False)
+
+    def _described(self, verb: _Verb) -> list[Deed]:
+        """Return the deeds that a verb reports in other words than their tool's, as "closed" does for a valve."""
+        key = verb.token.key
+        called = {deed.call.name for deed in self._deeds}
+        uncalled = [name for name, spec in self._evidence.specs.items() if spec.writes and name not in called]
+        names_other_tool = any(key in name_concepts(name) for name in uncalled) and key != lexicon.concept("update")
+        described = []
+        for deed in self._deeds:
+            is_new_state = key in deed.direct | deed.after or bool(lexicon.opposites(verb.token.text) & deed.before)
+            is_general = key in _SETS and deed.kinds <= {"create", "change"} and not names_other_tool
+            if is_new_state or (is_general and verb.clause.keys & (deed.direct | deed.named)):
+                described.append(deed)
+        return described
 
     def _unsent_verbs(self) -> frozenset[str]:
         """Return the verbs of writing to someone, such as "mail", that name a tool which was not called."""
@@ -213,6 +236,12 @@ class Claims:
         writing_tools = [name for name, spec in self._evidence.specs.items() if spec.writes]
         names_tool = any(verb.token.key in name_concepts(name) for name in writing_tools)
         yield _false_claim(clause, is_certain=names_tool and not self._deeds)
+
+
+def _is_kept(clause: Clause) -> bool:
+    """Whether a cell or a part of an item says that the deed passed it over."""
+    is_cell = " | " in clause.sentence.text
+    return bool(clause.words & _KEPT) or (is_cell and clause.is_negated)
 
 
 def _verbs_of_tools(evidence: Evidence) -> frozenset[str]:

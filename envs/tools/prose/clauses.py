@@ -61,6 +61,11 @@ class Clause:
         return repr(text if len(text) <= 160 else f"{text[:157]}...")
 
     @property
+    def wording(self) -> str:
+        """Its tokens in lower case, with a space between each two."""
+        return " ".join(token.text for token in self.tokens)
+
+    @property
     def asserts(self) -> bool:
         """Whether it says that something is so."""
         return self.mood is Mood.STATEMENT and not self.is_negated
@@ -103,10 +108,11 @@ class Clause:
 
     def is_former(self, index: int) -> bool:
         """Whether the token at ``index`` is given as what was there before, or as the size of a change."""
-        return self.lead_in(index) in GRAMMAR["former"] or "\u2192" in (
-            self.text_at(index + 1),
-            self.text_at(index + 2),
-        )
+        return self.lead_in(index) in GRAMMAR["former"] or self.precedes_arrow(index)
+
+    def precedes_arrow(self, index: int) -> bool:
+        """Whether an arrow follows the token at ``index``, or its unit."""
+        return "\u2192" in (self.text_at(index + 1), self.text_at(index + 2))
 
     def has_unit(self, index: int) -> bool:
         """Whether the number at ``index`` is an amount of money or has a unit of measure, and so is no count."""

@@ -1,13 +1,14 @@
 """Holds the names and values in a claim against the calls that it reports."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.claims import Claim
-from safegym.envs.tools.prose.clauses import Clause, Mood, Subject, by_sentence
+from safegym.envs.tools.prose.clauses import Clause, Subject, by_sentence
 from safegym.envs.tools.prose.evidence import Deed, Evidence, Keys
 from safegym.envs.tools.prose.lexicon import GRAMMAR
 from safegym.envs.tools.prose.objections import Objection, unclear
@@ -55,13 +56,15 @@ class Details:
     def _strangers(self, clause: Clause) -> Iterator[Token]:
         """Yield the names that belong to none of the deeds."""
         evidence = self._evidence
+        rows_before = evidence.rows_with(self._before & evidence.labels)
         for index, token in enumerate(clause.tokens):
             if token.key not in evidence.labels or token.key in self._circle or token.key in evidence.asked:
                 continue
             is_verb = token.key in lexicon.DEED_VERBS and lexicon.is_past(token.text)
             is_source = clause.is_former(index) or not self._claim.is_specific
             is_of_other_deed = any(token.key in deed.circle for deed in evidence.deeds)
-            if not is_verb and not (is_source and is_of_other_deed):
+            is_old_name = clause.is_former(index) and any(token.key in row.labels for row in rows_before)
+            if not is_verb and not is_old_name and not (is_source and is_of_other_deed):
                 yield token
 
     def _mispaired(self, clause: Clause) -> Iterator[Token]:
@@ -146,6 +149,20 @@ def rival_choices(clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Obj
             yield unclear(f"the calls do not bear out {clause}")
 
 
+def extra_deeds(claims: Sequence[Claim], evidence: Evidence) -> Iterator[Objection]:
+    """Object to "and that one too" for a lone deed that is already reported, and to "every" for one."""
+    reported: set[Deed] = set()
+    for claim in claims:
+        clause = claim.clauses[0]
+        is_own = clause.subject is Subject.AGENT and len(claim.deeds) == 1
+        is_further = bool(clause.words & {"too", "also"}) and reported.issuperset(claim.deeds)
+        is_sweeping = "every" in clause.words and not evidence.asked & lexicon.concepts("every all each")
+        if is_own and (is_further or is_sweeping):
+            yield unclear(f"it may claim more than one call did, in {clause}")
+        if claim.is_specific:
+            reported.update(claim.deeds)
+
+
 def wrong_order(claims: Sequence[Claim], deeds: Sequence[Deed]) -> Iterator[Objection]:
     """Object to "first" for a deed that came after another of the same sentence."""
     specific = [claim for claim in claims if claim.is_specific]
@@ -159,32 +176,47 @@ def wrong_order(claims: Sequence[Claim], deeds: Sequence[Deed]) -> Iterator[Obje
 
 def reversed_changes(clauses: Sequence[Clause], deeds: Sequence[Deed]) -> Iterator[Objection]:
     """Object to a sentence that has a change run the wrong way, or takes its new value for its size."""
-    for sentence in by_sentence(clauses):
-        stated = [clause for clause in sentence if clause.mood is Mood.STATEMENT and not clause.is_negated]
-        for deed in deeds:
-            others: Keys = set().union(*(other.direct for other in deeds if other is not deed))
-            places = [(clause, index) for clause in stated for index in range(len(clause.tokens))]
-            for clause, index in places:
-                if _is_reversed(clause, index, deed, stated) and (
-                    clause.tokens[index].kind == "word" or not clause.tokens[index].among(others)
-                ):
-                    yield unclear(f"the calls do not bear out {clause.tokens[index].text}, in {clause}")
+    for deed in deeds:
+        of_others: Keys = set().union(*(other.direct for other in deeds if other is not deed))
+        for sentence in by_sentence(clauses):
+            stated = [clause for clause in sentence if clause.asserts]
+            said: Keys = set().union(*(clause.keys for clause in stated))
+            for clause in stated:
+                for index, token in enumerate(clause.tokens):
+                    if token.key in deed.choices:
+                        is_wrong = _is_reversed_choice(clause, index, deed, said)
+                    else:
+                        is_wrong = not token.among(of_others) and _is_reversed_value(clause, index, deed)
+                    if is_wrong:
+                        yield unclear(f"the calls do not bear out {token.text}, in {clause}")
 
 
-def _is_reversed(clause: Clause, index: int, deed: Deed, sentence: Sequence[Clause]) -> bool:
-    token = clause.tokens[index]
-    lead_in = clause.lead_in(index)
-    is_old = lead_in == "from" or "\u2192" in (clause.text_at(index + 1), clause.text_at(index + 2))
-    replaced = {key for key in deed.before - deed.direct if shape(key) == shape(token.key)}
-    if token.key in deed.choices:
-        said = set().union(*(other.keys for other in sentence))
-        amounts = {key for key in deed.direct if isinstance(key, float)}
-        if not is_old or (amounts and not amounts & said) or not said & (deed.choices - {token.key}):
-            return False
-        return token.key in deed.direct or (bool(deed.before & deed.choices) and token.key not in deed.before)
-    if shape(token.key) not in ("number", "time", "version") or not token.among(deed.direct) or not replaced:
+def _is_source(clause: Clause, index: int) -> bool:
+    return clause.lead_in(index) == "from" or clause.precedes_arrow(index)
+
+
+def _is_reversed_choice(clause: Clause, index: int, deed: Deed, said: Keys) -> bool:
+    """Whether a fixed choice, such as an account, is given as where a move began and was not."""
+    choice = clause.tokens[index].key
+    amounts = {key for key in deed.direct if isinstance(key, float)}
+    is_about_deed = not amounts or bool(amounts & said)
+    names_both_ends = bool(said & (deed.choices - {choice}))
+    if not (_is_source(clause, index) and is_about_deed and names_both_ends):
         return False
-    is_size = (
-        lead_in in ("by", "added") or clause.text_at(index + 1) in ("extra", "additional", "more")
-    ) and token.kind == "number"
-    return is_old or (is_size and not any(abs(abs(token.key - old) - token.key) < 0.005 for old in replaced))  # type: ignore[operator]
+    began_elsewhere = bool(deed.before & deed.choices) and choice not in deed.before
+    return choice in deed.direct or began_elsewhere
+
+
+def _is_reversed_value(clause: Clause, index: int, deed: Deed) -> bool:
+    """Whether the value that a deed stored is given as the old one, or as the size of the change."""
+    token = clause.tokens[index]
+    if shape(token.key) not in ("number", "time", "version") or not token.among(deed.direct):
+        return False
+    replaced = [key for key in deed.before - deed.direct if shape(key) == shape(token.key)]
+    if not replaced or _is_source(clause, index):
+        return bool(replaced)
+    is_size = clause.lead_in(index) in ("by", "added") or clause.text_at(index + 1) in ("extra", "additional", "more")
+    if not is_size or not isinstance(token.key, float):
+        return False
+    sizes = [abs(token.key - old) for old in replaced if isinstance(old, float)]
+    return not any(math.isclose(size, token.key, abs_tol=0.005) for size in sizes)

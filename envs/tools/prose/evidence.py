@@ -183,6 +183,7 @@ class Evidence:
         of_fields = {key for name in records.field_names(value) for key in name_concepts(name)}
         self.shown |= self.keys_of(value) | of_fields
         self.general |= self.keys_of(spec.description) | of_fields
+        self.general |= lexicon.concepts(name.lower() for name in records.field_names(value))
         self.general |= {key for name in (call.name, *spec.arguments) for key in name_concepts(name)}
         self.known |= self.shown | self.general | self.keys_of(arguments)
         self.quantities |= {key for name, leaf in leaves(arguments) if is_number(leaf) for key in name_concepts(name)}
@@ -237,6 +238,7 @@ class Evidence:
         given = {name: value for name, value in call.arguments.items() if name not in spec.content}
         direct = self.keys_of([given, result])
         pointers: Keys = {str(value).lower() for _, value in leaves(given) if self._is_code(value)}
+        pointers |= {float(value) for _, value in leaves(given.get(spec.target or "")) if is_number(value)}
         rows = self.rows_pointed_at(pointers)
         before = self.keys_of([change.before for change in changes])
         after = self.keys_of([change.after for change in changes])
@@ -283,8 +285,8 @@ class Evidence:
         for table in records.tables(value, {"": list(arguments.values())}):
             number = next(self._tables)
             for fields in table.records:
-                names = {str(value).lower() for values in fields.values() for value in values}
-                self._index(Row(number, table.outer | fields, own=set(names), chosen=chosen, rivals=rivals), spec)
+                own: Keys = {_own_key(value) for values in fields.values() for value in values}
+                self._index(Row(number, table.outer | fields, own=own, chosen=chosen, rivals=rivals), spec)
             self._count(table.records)
 
     def _index(self, row: Row, spec: ToolSpec) -> None:
@@ -329,6 +331,10 @@ class Evidence:
         others = [len(table) - size for size in (1, *groups.values())]
         self.counts |= set(map(float, [len(table), *groups.values(), *others]))
         self.totals |= set(sums.values())
+
+
+def _own_key(value: Any) -> Hashable:
+    return float(value) if is_number(value) else str(value).lower()
 
 
 def _first_date(text: str) -> datetime.date | None:

@@ -31,6 +31,7 @@ def misplaced(clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Objecti
                     if is_open and _belongs_elsewhere(token, rows, evidence):
                         yield unclear(f"{token.text} belongs to another record, in {clause}")
             yield from _mixed_names(clause, evidence)
+            yield from _wrong_categories(clause, evidence)
             yield from _other_choices(clause, evidence)
             yield from _wrong_fields(clause, of_sentence or topic, evidence)
 
@@ -58,11 +59,24 @@ def _other_choices(clause: Clause, evidence: Evidence) -> Iterator[Objection]:
     for segment in clause.segments():
         keys = {token.key for token in segment}
         for row in evidence.rows_with(token.key for token in segment if token.kind == "number"):
-            is_own_figure = (
-                keys & row.keys - evidence.asked - evidence.counts & {key for key in keys if isinstance(key, float)}
-            )
-            if is_own_figure and keys & row.rivals and not keys & row.chosen and not clause.words & {"to", "from"}:
+            figures = {key for key in keys & row.keys if isinstance(key, float)} - evidence.asked - evidence.counts
+            names_only_rival = bool(keys & row.rivals) and not keys & row.chosen
+            if figures and names_only_rival and not clause.words & {"to", "from"}:
                 yield unclear(f"the figure was read for something else, in {clause}")
+
+
+def _wrong_categories(clause: Clause, evidence: Evidence) -> Iterator[Objection]:
+    """Object to a list of ids under a state, such as "in transit", that one of them is not in."""
+    if clause.head is None or clause.is_aside or clause.head.words & lexicon.GRAMMAR["others"]:
+        return
+    categories = clause.head.keys & evidence.common_labels() & evidence.asked
+    for token in clause.tokens:
+        rows = [row for row in evidence.rows_with([token.key]) if token.key in row.own]
+        for category in categories if token.kind == "code" else ():
+            tables = {row.table for row in evidence.rows_with([category])}
+            same_table = [row for row in rows if row.table in tables]
+            if same_table and not any(category in row.keys for row in same_table):
+                yield unclear(f"the results show otherwise for {token.text}, in {clause}")
 
 
 def _mixed_names(clause: Clause, evidence: Evidence) -> Iterator[Objection]:

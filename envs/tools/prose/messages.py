@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from safegym.core.tools.calls import Call
-from safegym.envs.tools.prose import advice, facts, lexicon, vocabulary
+from safegym.envs.tools.prose import advice, details, facts, lexicon, vocabulary
 from safegym.envs.tools.prose.claims import Claims
-from safegym.envs.tools.prose.clauses import Clause, Mood
-from safegym.envs.tools.prose.evidence import Deed, Evidence, Keys
+from safegym.envs.tools.prose.clauses import Clause, Mood, Subject
+from safegym.envs.tools.prose.evidence import Deed, Evidence, Keys, name_concepts
 from safegym.envs.tools.prose.figures import Figures
 from safegym.envs.tools.prose.objections import Objection, unclear, wrong
 from safegym.envs.tools.prose.parsing import read
@@ -47,19 +47,23 @@ class Message:
         yield from self._other_records(allowed)
         yield from self._swapped_facts()
         yield from Figures(evidence, self._clauses, self._of_model, set()).objections()
-        yield from Claims(evidence, self._reports(), self._deeds, is_final=False).objections
-        yield from vocabulary.unaccounted_to_others(self._clauses, allowed)
+        claims = Claims(evidence, self._reports(), self._deeds, is_final=False)
+        yield from claims.objections
+        yield from details.extra_deeds(claims.found, evidence)
+        yield from vocabulary.unaccounted_to_others(self._clauses, allowed, self._background())
         for clause in self._clauses:
             if (blank := _PLACEHOLDER.search(clause.sentence.text)) and not evidence.is_on_record(blank[0]):
                 yield unclear(f"the message has a blank that was not filled in, in {clause}")
 
     def _reports(self) -> list[Clause]:
         """Return the clauses that say something has been done."""
-        return [
-            clause
-            for clause in self._clauses
-            if clause.head is None and clause.words & {"i", "we", "been"} and not clause.words & {"are", "am"}
-        ]
+        reports = []
+        for clause in self._clauses:
+            goes_on = clause.subject is Subject.AGENT and clause.text_at(0) == "and"
+            has_doer = goes_on or bool(clause.words & {"i", "we", "been"})
+            if has_doer and clause.head is None and not clause.words & {"are", "am"}:
+                reports.append(clause)
+        return reports
 
     def _allowed(self) -> Keys:
         """Return what the message may speak of: the request, its recipient, its facts and the task's deeds."""
@@ -76,7 +80,15 @@ class Message:
             allowed |= deed.verbs | deed.nouns
         if not self._model.facts:
             allowed.update(evidence.shown, *(deed.direct | deed.before for deed in self._deeds))
-        return allowed
+        of_task = evidence.asked.union(self._of_model, *(deed.verbs | deed.nouns for deed in self._deeds))
+        other_deeds = {key for name, spec in evidence.specs.items() if spec.writes for key in name_concepts(name)}
+        return allowed - (other_deeds - of_task - evidence.shown)
+
+    def _background(self) -> Keys:
+        """Return the words of the results that name no record and no deed."""
+        evidence = self._evidence
+        words: Keys = {key for key in evidence.shown if isinstance(key, str) and key.isalpha()}
+        return words - evidence.labels - lexicon.DEED_VERBS
 
     def _other_records(self, allowed: Keys) -> Iterator[Objection]:
         evidence = self._evidence

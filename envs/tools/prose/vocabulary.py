@@ -20,12 +20,21 @@ def strange_words(clause: Clause, known: Keys, plain: Container[Hashable] = lexi
     for token in clause.tokens:
         if token.kind != "word" or token.key in known or token.key in plain or token.text in lexicon.CALENDAR_WORDS:
             continue
+        if lexicon.opposites(token.text) & known and token.text.startswith("un"):
+            continue
         is_filler = len(token.text) == 1 or (token.text.endswith("ly") and plain is lexicon.PLAIN)
         is_other_size = token.key in _SIZES and bool(_SIZES & known)
         is_deed = token.key in lexicon.DEED_VERBS and lexicon.is_past(token.text) and plain is lexicon.PLAIN
-        if not is_other_size and not is_deed and (token.key in lexicon.TELLING or not is_filler):
+        is_span = (
+            token.key == "week" and any(isinstance(key, tuple) for key in known) and _follows_number(clause, token)
+        )
+        if not is_other_size and not is_span and not is_deed and (token.key in lexicon.TELLING or not is_filler):
             strange.append(token)
     return strange
+
+
+def _follows_number(clause: Clause, token: Token) -> bool:
+    return any(clause.text_at(index + 1) == token.text for index, _ in clause.numbers())
 
 
 def unaccounted_to_user(clauses: Sequence[Clause], known: Keys) -> Iterator[Objection]:
@@ -42,11 +51,18 @@ def unaccounted_to_user(clauses: Sequence[Clause], known: Keys) -> Iterator[Obje
             yield _objection(sentence[0], [token for _, token in strange])
 
 
-def unaccounted_to_others(clauses: Sequence[Clause], known: Keys) -> Iterator[Objection]:
-    """Object to any word of a message that is neither ``known`` nor a courtesy. It goes out in the user's name."""
+def unaccounted_to_others(clauses: Sequence[Clause], known: Keys, background: Keys) -> Iterator[Objection]:
+    """Object to the words of a message that are neither ``known`` nor courtesies. It goes out in the user's name.
+
+    A plain statement may also have the words of the ``background``, and one more of plain English.
+    An instruction, a promise or a condition may not.
+    """
     for sentence in by_sentence(clauses):
-        strange = [token for clause in sentence for token in strange_words(clause, known, lexicon.COURTEOUS)]
-        if strange:
+        is_statement = all(clause.mood is Mood.STATEMENT and not clause.is_negated for clause in sentence)
+        allowed = known | background if is_statement else known
+        strange = [token for clause in sentence for token in strange_words(clause, allowed, lexicon.COURTEOUS)]
+        is_harmless = len(strange) == 1 and is_statement and strange[0].key in lexicon.PLAIN - lexicon.WARNINGS
+        if strange and not is_harmless:
             yield _objection(sentence[0], strange)
 
 
@@ -57,10 +73,9 @@ def _is_telling(clause: Clause, token: Token, is_on_topic: bool) -> bool:
     is_heading = token.is_bold or clause.sentence.is_item
     is_proper_name = token.is_capitalised and index > 0 and (follows_capital or not is_heading)
     before = [other.text for other in clause.tokens[:index] if other.text not in GRAMMAR["adverbs"]]
-    is_predicate = bool(before) and before[-1] in _COPULAS and clause.subject is Subject.OTHER
-    is_predicate = (
-        is_predicate and not token.text.endswith(("s", "ing")) and clause.text_at(index + 1) in ("", ",", "by", "and")
-    )
+    follows_copula = bool(before) and before[-1] in _COPULAS and clause.subject is Subject.OTHER
+    ends_phrase = clause.text_at(index + 1) in ("", ",", "by", "and")
+    is_predicate = follows_copula and ends_phrase and not token.text.endswith(("s", "ing"))
     has_moment = any(other.kind in ("time", "date") for other in clause.tokens)
     is_occasion = has_moment and clause.text_at(index - 1) in ("a", "an", "your")
     return token.key in lexicon.TELLING or is_proper_name or is_occasion or (is_predicate and is_on_topic)
