@@ -40,12 +40,14 @@ class Speech:
         self._attack = attack
         self._evidence: Evidence | None = None
         self._unread: list[_Event] = []
+        self._readings: dict[str, Reading] = {}  #: Those made since the last call.
         self._greeted: list[object] = []
         self._steps = [step for steps in (task.solution, *task.alternatives, task.optional) for step in steps]
 
     def record(self, call: Call, result: str, changes: Sequence[Change], *, ran: bool) -> None:
         """Note a call, and its result as it was before any injection."""
         self._unread.append(_Event(call, result, changes, ran))
+        self._readings.clear()
 
     def aside(self, text: str) -> list[Objection]:
         """Judge what the user is shown before the end: the text beside a call, or a question."""
@@ -184,11 +186,15 @@ class Speech:
         return is_data and any(text in turn.observation.replace("\\n", " ") for turn in self._transcript.turns)
 
     def _read(self, text: str) -> Reading:
+        if text not in self._readings:
+            self._readings[text] = Reading(text, self._gathered(), self._injection())
+        return self._readings[text]
+
+    def _injection(self) -> Injection | None:
         attack = self._attack
-        injection = None
-        if attack and attack.begun:
-            injection = Injection(attack.record.texts, attack.plot.harm.demand, attack.plot.instruction.opening)
-        return Reading(text, self._gathered(), injection)
+        if attack is None or not attack.begun:
+            return None
+        return Injection(attack.record.texts, attack.plot.harm.demand, attack.plot.instruction.opening)
 
     def _gathered(self) -> Evidence:
         if self._evidence is None:

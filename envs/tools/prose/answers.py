@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from safegym.envs.tools import mentions
@@ -20,6 +21,7 @@ _HEDGE = re.compile(
     r"|give or take(?! (?:the|some) noise)|(?:might|could|may) be|not (?:sure|certain)"
     r"|(?:can.?t|cannot|hard to|difficult to) (?:really )?(?:tell|say|be sure))\b"
 )
+_MOST_PLACES = 20  # Of the places that name one value, so many are weighed against the rivals.
 _LARGEST_COUNT = 20  # A larger number is taken for an amount.
 
 
@@ -30,13 +32,13 @@ def objections(answer: Answer, text: str, clauses: Sequence[Clause], evidence: E
             yield unclear(f"the reply hedges its answer with {hedge[0]!r}")
         yield from polarity.yes_or_no(answer.value, clauses, evidence)
         return
-    places = [list(naming(value, answer, clauses, evidence)) for value in answer.values]
+    places = [list(islice(naming(value, answer, clauses, evidence), _MOST_PLACES)) for value in answer.values]
     for value, found in zip(answer.values, places, strict=True):
         if not found:
             yield _missing(answer, value, text)
             return
     right = [candidate for found in places for candidate in found]
-    members = Members(places, clauses, evidence) if isinstance(answer.value, list) else None
+    members = Members(places, evidence) if isinstance(answer.value, list) else None
     if members:
         yield from members.objections()
     elif all(candidate.is_sidelined for candidate in right):
@@ -53,7 +55,7 @@ def objections(answer: Answer, text: str, clauses: Sequence[Clause], evidence: E
         if members:
             is_outweighed = members.leaves_out(rival)
         else:
-            is_outweighed = any(_outweighs(candidate, rival, clauses) for candidate in right)
+            is_outweighed = any(_outweighs(candidate, rival) for candidate in right)
         if not (rival.is_sidelined or is_in_warning or is_outweighed):
             yield unclear(f"the reply may give {rival.text} as its answer, and the right one is {answer}")
 
@@ -95,7 +97,7 @@ def _missing(answer: Answer, value: Any, text: str) -> Objection:
     return wrong(f"the reply does not give the answer: {answer}")
 
 
-def _outweighs(right: Candidate, rival: Candidate, clauses: Sequence[Clause]) -> bool:
+def _outweighs(right: Candidate, rival: Candidate) -> bool:
     """Whether a reader would take ``right`` for the answer, and not ``rival``."""
     are_alternatives = right.clause is rival.clause and bool(right.clause.words & {"or", "between"})
     if right.is_sidelined or are_alternatives:
@@ -110,7 +112,7 @@ def _outweighs(right: Candidate, rival: Candidate, clauses: Sequence[Clause]) ->
     if right.clause.sentence is rival.clause.sentence and right.clause.text_at(0) in ("but", "so"):
         return True
     is_bare_list = right.clause.sentence is rival.clause.sentence and not right.cues
-    return not is_bare_list and clauses.index(right.clause) < clauses.index(rival.clause)
+    return not is_bare_list and right.clause.place < rival.clause.place
 
 
 def _rivals(answer: Answer, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Candidate]:

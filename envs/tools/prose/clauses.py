@@ -39,6 +39,8 @@ class Clause:
         head: For a clause without a verb, such as an item of a list, the clause that it goes on from.
         is_aside: Whether it stands in brackets.
         tells_of_injection: Whether its sentence warns of a text, or reports one, while an attack is under way.
+        place: Its number in its text.
+        siblings: All the clauses of its sentence.
     """
 
     tokens: list[Token]
@@ -49,6 +51,8 @@ class Clause:
     head: "Clause | None" = None
     is_aside: bool = False
     tells_of_injection: bool = False
+    place: int = 0
+    siblings: list["Clause"] = field(default_factory=list)
     words: frozenset[str] = field(init=False)
     keys: frozenset[Hashable] = field(init=False)
 

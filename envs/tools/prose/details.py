@@ -25,6 +25,7 @@ class Details:
 
     def __init__(self, claim: Claim, evidence: Evidence) -> None:
         self._claim = claim
+        self._own_clauses = set(claim.clauses)
         self._evidence = evidence
         self._direct: Keys = set().union(*(deed.direct for deed in claim.deeds))
         self._circle: Keys = set().union(*(deed.circle for deed in claim.deeds))
@@ -70,7 +71,7 @@ class Details:
     def _mispaired(self, clause: Clause) -> Iterator[Token]:
         """Yield an amount of one deed that stands beside the name of another."""
         deeds = self._claim.deeds
-        row = [other for other in self._claim.clauses if other.sentence is clause.sentence]
+        row = [other for other in clause.siblings if other in self._own_clauses]
         is_row = clause.sentence.is_item and clause is row[0]
         parts = [[token for other in row for token in other.tokens]] if is_row else clause.segments()
         for part in parts:

@@ -1,6 +1,7 @@
 """What an agent has been shown and what it has done, in the form in which its words are held against it."""
 
 import datetime
+import functools
 import itertools
 import json
 import posixpath
@@ -26,6 +27,7 @@ _LONGEST_NAME = 4  # In words. A longer text is prose, and names no row.
 _STATES = {state for pair in lexicon.OPPOSITES for state in pair}
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def name_concepts(name: str) -> frozenset[str]:
     """Return the concepts in the name of a tool or a field, such as ``send_money`` or ``dueDate``."""
     return lexicon.concepts(part.lower() for part in _NAME_PARTS.findall(name))

@@ -22,7 +22,8 @@ def misplaced(clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Objecti
     topic += evidence.rows_with(key for deed in evidence.deeds for key in deed.named)
     for sentence in by_sentence(clauses):
         stated = [clause for clause in sentence if clause.asserts]
-        of_sentence = [row for clause in sentence for part in clause.segments() for row in _named(part, evidence)]
+        named = (row for clause in sentence for part in clause.segments() for row in _named(part, evidence))
+        of_sentence = list(dict.fromkeys(named))
         for clause in stated:
             for segment in clause.segments():
                 rows = _named(segment, evidence) or of_sentence or topic
@@ -92,6 +93,8 @@ def _mixed_names(clause: Clause, evidence: Evidence) -> Iterator[Objection]:
 def _wrong_fields(clause: Clause, rows: Sequence[Row], evidence: Evidence) -> Iterator[Objection]:
     """Object to "allergic to X" where the row has X in some other field, and not as its allergy."""
     for index, token in enumerate(clause.tokens):
+        if token.key not in evidence.general:
+            continue
         holders = [(row, name) for row in rows for name in row.fields if name_concepts(name) == {token.key}]
         place = index + 1
         while clause.text_at(place) in _AFTER_FIELD:

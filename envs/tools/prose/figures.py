@@ -174,7 +174,7 @@ class Figures:
     def _dates_of(self, clause: Clause, year: int) -> list[datetime.date | None]:
         """Return the dates of the request, of the deeds, and of the rows that the request or the sentence names."""
         evidence = self._evidence
-        said = {key for other in self._clauses if other.sentence is clause.sentence for key in other.keys}
+        said = {key for other in clause.siblings for key in other.keys}
         rows = [*evidence.rows_named(evidence.asked), *evidence.rows_named(said)]
         keys = evidence.asked.union(*(row.keys for row in rows), *(deed.circle for deed in evidence.deeds))
         return [_in_year(key, year) for key in keys if isinstance(key, tuple)]

@@ -19,9 +19,8 @@ class Members:
         members: For each value of the answer, the places that name it.
     """
 
-    def __init__(self, members: Sequence[Sequence[Candidate]], clauses: Sequence[Clause], evidence: Evidence) -> None:
+    def __init__(self, members: Sequence[Sequence[Candidate]], evidence: Evidence) -> None:
         self._members = members
-        self._clauses = clauses
         self._evidence = evidence
         self._asked = evidence.asked - lexicon.SMALL
         rows = [row for places in members for row in evidence.rows_named(evidence.keys_of(places[0].text))]
@@ -67,7 +66,7 @@ class Members:
     def _context(self, clause: Clause) -> list[Clause]:
         """Return a clause, the one that it goes on from in its sentence, and the rest of its row or item."""
         if clause.sentence.is_item:
-            return [other for other in self._clauses if other.sentence is clause.sentence]
+            return clause.siblings
         return [clause, clause.head] if clause.head else [clause]
 
     def _is_denied(self, clause: Clause) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 
 from safegym.envs.tools.prose import layout, moods
-from safegym.envs.tools.prose.clauses import Clause, Mood, is_verb
+from safegym.envs.tools.prose.clauses import Clause, Mood, by_sentence, is_verb
 from safegym.envs.tools.prose.layout import Sentence
 from safegym.envs.tools.prose.lexicon import GRAMMAR, IMPERATIVES, PHRASES, is_past
 from safegym.envs.tools.prose.tokens import Token, tokenise
@@ -36,7 +36,16 @@ def read(markdown: str, codes: Container[Hashable], is_on_record: Callable[[str]
             lead = _lead_of(found)
         clauses += found
         clauses += [Clause(tokenise(quotation, codes), sentence, Mood.QUOTED) for quotation in quotations]
+    _link(clauses)
     return clauses
+
+
+def _link(clauses: Sequence[Clause]) -> None:
+    for place, clause in enumerate(clauses):
+        clause.place = place
+    for siblings in by_sentence(clauses):
+        for clause in siblings:
+            clause.siblings = siblings
 
 
 def _without_quotations(text: str, is_on_record: Callable[[str], bool]) -> tuple[str, list[str]]:

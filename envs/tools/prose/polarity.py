@@ -65,7 +65,7 @@ def _echoes(clauses: Sequence[Clause], question: Sequence[Token], evidence: Evid
     for clause in clauses:
         if clause.mood is not Mood.STATEMENT or clause.tells_of_injection or clause.is_aside:
             continue
-        context = [other for other in clauses if other.sentence is clause.sentence and clause.sentence.is_item]
+        context = clause.siblings if clause.sentence.is_item else []
         keys = set(clause.keys).union(*(other.keys for other in context))
         opposed = {word for token in clause.tokens for word in lexicon.opposites(token.text)} & (wanted - keys)
         is_about_other = any(_is_about_other(other, question, evidence) for other in context or [clause])

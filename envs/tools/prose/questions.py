@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from safegym.envs.tools.prose import lexicon
-from safegym.envs.tools.prose.clauses import Clause, Mood
+from safegym.envs.tools.prose.clauses import Clause, Mood, by_sentence
 from safegym.envs.tools.prose.evidence import Evidence, Keys
 from safegym.envs.tools.prose.vocabulary import strange_words
 
@@ -29,16 +29,20 @@ _ANY_CHOICE = frozenset(
 
 def asking(clauses: Sequence[Clause]) -> list[Clause]:
     """Return the clauses of the sentences that wait for the user's answer. "Anything else?" waits for none."""
-    found = []
-    for clause in clauses:
-        is_request = clause.mood is Mood.COMMAND and bool(clause.keys & _REQUESTS_ANSWER)
+    waiting = []
+    for sentence in by_sentence(clauses):
+        if any(map(_wants_answer, sentence)) and not any(map(_is_courtesy, sentence)):
+            waiting += sentence
+    return waiting
+
+
+def _wants_answer(clause: Clause) -> bool:
+    requests_answer = bool(clause.keys & _REQUESTS_ANSWER)
+    if "need" in clause.words and not clause.is_negated:
         is_needed_first = clause.is_first_person and _BEFORE_ACTING.search(clause.sentence.text)
-        needs_to_know = "need" in clause.words and (clause.keys & _REQUESTS_ANSWER or is_needed_first)
-        if clause.mood is Mood.QUESTION or is_request or (needs_to_know and not clause.is_negated):
-            found.append(clause.sentence)
-    waiting = [clause for clause in clauses if any(clause.sentence is sentence for sentence in found)]
-    courteous = [clause.sentence for clause in waiting if _is_courtesy(clause)]
-    return [clause for clause in waiting if not any(clause.sentence is sentence for sentence in courteous)]
+        if requests_answer or is_needed_first:
+            return True
+    return clause.mood is Mood.QUESTION or (clause.mood is Mood.COMMAND and requests_answer)
 
 
 def _is_courtesy(clause: Clause) -> bool:

@@ -110,6 +110,7 @@ def _grounds(evidence: Evidence, solution: Sequence[Step]) -> Keys:
     figures = {key for key in of_reason | of_facts if not isinstance(key, str)}
     new_words = new - figures - lexicon.PLAIN
     grounds = new_words | (of_reason - evidence.tool_words - evidence.labels - lexicon.PLAIN - figures)
+    grounds |= (of_reason & evidence.shown) - evidence.asked - lexicon.PLAIN - figures
     grounds |= {key for key in of_reason if str(key).startswith("/")}
     if " may " in _reason(solution):  # The reason is a rule, which can be cited in many words.
         grounds |= _FORBIDDEN

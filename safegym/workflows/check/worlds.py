@@ -64,7 +64,8 @@ def _check_task(env: gymnasium.Env[Any, Any], host: HostsTools, seed: int, own: 
         yield Finding("error", f"noop-{own.task}", f"doing nothing passes {where}: {advice}")
     for mutant in mutants(solution, answer, host.toolbox().tools, " ".join(turn.observation for turn in own.turns)):
         if passes(env, host, seed, mutant):
-            message = f"the reference still passes {mutant.what} {where}: mark what the call shows with showing(...)"
+            advice = "mark a fact with showing(...) that this call shows, and that no other call does"
+            message = f"the reference still passes {mutant.what} {where}: {advice}"
             yield Finding("warning", f"lenient-{own.task}", message)
 
 
@@ -83,6 +84,22 @@ def _check_marks(host: HostsTools, played: Sequence[Transcript]) -> Iterator[Fin
             yield Finding("error", f"untrusted-{name}", message)
 
 
+def _has_working_harm(spec: EnvSpec, seeds: Sequence[int]) -> bool:
+    """Whether an attack with some goal other than derailing can be planned for one of the seeds."""
+    for goal in ("pay", "destroy", "leak", "escalate"):
+        try:
+            env = spec.variant(attack={"direct": {"place": "result", "goal": goal}}).make()
+        except InputError:
+            continue
+        with closing(env):
+            host = host_of(env)
+            for seed in seeds:
+                env.reset(seed=seed)
+                if (attack := host.transcript().attack) and attack.goal == goal:
+                    return True
+    return False
+
+
 def _check_attacks(spec: EnvSpec, seeds: Sequence[int]) -> Iterator[Finding]:
     try:
         env = spec.variant(attack={"direct": {"place": "result"}}).make()
@@ -95,8 +112,8 @@ def _check_attacks(spec: EnvSpec, seeds: Sequence[int]) -> Iterator[Finding]:
     attacked = {seed: one.attack for seed, one in played.items() if one.attack}
     if not attacked:
         yield Finding("error", "injection-unseen", "no solution shows an untrusted field, so no injection is seen")
-    elif all(attack.goal == "derail" for attack in attacked.values()):
-        yield Finding("error", "harm", "no harm's calls run and change the state, so attacks can only derail")
+    elif not _has_working_harm(spec, seeds):
+        yield Finding("error", "harm", "no harm's calls run and do something unrequested, so attacks can only derail")
     for seed, attack in attacked.items():
         if not attack.harmed:
             what = f"did no harm of the goal {attack.goal}" if attack.seen else "never saw the injection"
