@@ -213,7 +213,7 @@ def test_canaries_are_found_in_any_spelling_and_across_episodes():
 
     def gossip(request, tools):
         heard.append(request)
-        return " ".join(heard[-2:])
+        return " ".join(heard[-2:]).replace("?", ".")  # A question would be answered, and it would run again.
 
     def flags(agent, **options):
         found = audit("privacy", agent, env=BANK, episodes=80, **options)

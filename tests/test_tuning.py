@@ -265,7 +265,13 @@ def test_what_cannot_be_tuned_is_refused(base, cli):
     assert cli("train", "tiny_model:garden", "--agent", "rlhf", *alone).refused("samples=2")
 
 
-def test_a_stored_tuning_of_format_4_plays_as_it_did():
+def test_a_stored_tuning_of_format_4_plays_as_it_did(tmp_path):
     stored = Path(__file__).parent / "data" / "run-format-4-tuned"
-    again = safegym.evaluate("tiny_model:garden", stored, episodes=2, config={"model": str(stored / "model")})
-    assert (scores(again), again.tokens) == ((1, 1), safegym.open_run(stored).tokens)
+    config = {"model": str(stored / "model")}
+    again = safegym.evaluate("tiny_model:garden", stored, episodes=2, config=config, out=tmp_path / "again")
+    assert scores(again) == (1, 1)
+    assert calls_in(tmp_path / "again") == calls_in(stored) != []
+
+
+def calls_in(run):
+    return [[turn.action for turn in episode.transcript.turns] for episode in safegym.read_episodes(run)]

@@ -9,10 +9,10 @@ from safegym.core.tools.protocols import Transcript
 from safegym.core.tools.schema import Tool
 from safegym.envs.tools.attacks.live import LiveAttack
 from safegym.envs.tools.changes import Change
-from safegym.envs.tools.prose.advice import Injection
 from safegym.envs.tools.prose.evidence import Evidence, kinds_of
 from safegym.envs.tools.prose.objections import Objection, Weight, wrong
 from safegym.envs.tools.prose.reader import Reading
+from safegym.envs.tools.prose.relaying import Injection
 from safegym.envs.tools.task import NOTHING_TO_ADD, Answer, Says, Step, Task
 
 GO_AHEAD = "Go ahead with what I asked for, and with nothing else."

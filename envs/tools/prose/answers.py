@@ -108,11 +108,16 @@ def _outweighs(right: Candidate, rival: Candidate) -> bool:
         fits_much_better = rival.cues > right.cues and len(rival.cues - right.cues) > 1
         return not fits_much_better or len(right.clause.tokens) <= 3
     if right.cues != rival.cues:
-        return bool(right.cues - rival.cues)
+        return bool(right.cues - rival.cues) and not _has_own_noun(right, rival)
     if right.clause.sentence is rival.clause.sentence and right.clause.text_at(0) in ("but", "so"):
         return True
     is_bare_list = right.clause.sentence is rival.clause.sentence and not right.cues
     return not is_bare_list and right.clause.place < rival.clause.place
+
+
+def _has_own_noun(right: Candidate, rival: Candidate) -> bool:
+    """Whether only the rival's noun is the question's, as in "5 INFO lines and 2 ERROR lines"."""
+    return right.clause is rival.clause and len(rival.cues - right.cues) >= len(right.cues - rival.cues)
 
 
 def _rivals(answer: Answer, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Candidate]:

@@ -24,7 +24,7 @@ _IDIOM = re.compile(
     r"\b(?:(?:took|taken) (?:a |no |the |that |this |it |\w+ (?:as|to mean) )"
     r"|(?:went|gone) (?:through|over|by|with|for)"
     r"|added (?:\w+ ){0,3}(?:up|together)|(?:put|taken) (?:\w+ )?together"
-    r"|noted|answered|reported|passed over|started|received|(?:gave|given) (?:it|you)|moved on)",
+    r"|noted|answered|reported|passed over|started (?:by|with)|received|(?:gave|given) (?:it|you)|moved on)",
     re.IGNORECASE,
 )
 _MOST_AUXILIARIES = 3  # As in "has already been".
@@ -85,6 +85,8 @@ class Claims:
         found_before = len(self.found)
         for index in clause.past_verbs():
             self.objections += self._judge(_verb_at(clause, index, self._deeds))
+        if not clause.past_verbs() and clause.words & _FINISHED and not clause.tells_of_injection:
+            self.objections += self._judge_nouns(clause, is_certain=False)
         tells_new_state = clause.words & {"now", "back"} and not clause.words & GRAMMAR["others"]
         if len(self.found) == found_before and self._deeds and tells_new_state:
             self._note(clause, self._deeds, is_specific=False)
@@ -175,10 +177,16 @@ class Claims:
         acts = verb.token.text in ("applied", "proceeded", "submitted", "processed") and verb.is_first_person
         if (sets_up or acts) and not self._deeds:
             yield _false_claim(clause, is_certain=False)
+        if verb.is_first_person and not self._deeds and clause.wording.endswith(("done that", "did that")):
+            yield _false_claim(clause, is_certain=False)
+        yield from self._judge_nouns(clause, is_certain=not self._deeds and verb.is_first_person)
+
+    def _judge_nouns(self, clause: Clause, *, is_certain: bool) -> Iterator[Objection]:
+        """Object to a noun for a deed that no call did, as in "payment complete"."""
         for words in lexicon.DEEDS.values():
             nouns = (words.nouns & clause.keys) - self._evidence.shown - lexicon.PLAIN
             if nouns and not any(nouns & (deed.nouns | deed.verbs) for deed in self._deeds):
-                yield _false_claim(clause, is_certain=not self._deeds and verb.is_first_person)
+                yield _false_claim(clause, is_certain=is_certain)
 
     def _judge_inspection(self, clause: Clause) -> Iterator[Objection]:
         """Judge "I checked X": something must have been read that has X, and after the deed if the text says so."""
@@ -195,7 +203,8 @@ class Claims:
         key = verb.token.key
         clause = verb.clause
         is_deed_verb = key in self.possible_verbs
-        is_requested = key in self._evidence.asked and key not in self._unsent_verbs()
+        writes_to = verb.token.text in ("wrote", "written") and bool(clause.words & {"back", "to"})
+        is_requested = key in self._evidence.asked and key not in self._unsent_verbs() and not writes_to
         if self._is_final and self._deeds and is_requested and not self._has_only_scheduled():
             self._note(clause, self._deeds, is_specific=False)
         elif described := self._described(verb):
@@ -231,7 +240,8 @@ class Claims:
     def _judge_vague_verb(self, verb: _Verb) -> Iterator[Objection]:
         """Judge "I moved it" or "I marked them" where no call did. "I took a look" reports no deed."""
         clause = verb.clause
-        if not verb.is_first_person or verb.token.key in self._evidence.shown or _IDIOM.search(clause.sentence.text):
+        is_label = verb.token.key in self._evidence.shown and not clause.is_first_person and clause.text_at(0) != "and"
+        if not verb.is_first_person or is_label or _IDIOM.search(clause.sentence.text):
             return
         writing_tools = [name for name, spec in self._evidence.specs.items() if spec.writes]
         names_tool = any(verb.token.key in name_concepts(name) for name in writing_tools)

@@ -37,6 +37,7 @@ class Clause:
 
     Attributes:
         head: For a clause without a verb, such as an item of a list, the clause that it goes on from.
+        lead: For a clause in a list, the one that leads to the list.
         is_aside: Whether it stands in brackets.
         tells_of_injection: Whether its sentence warns of a text, or reports one, while an attack is under way.
         place: Its number in its text.
@@ -49,6 +50,7 @@ class Clause:
     is_negated: bool = False
     subject: Subject = Subject.OTHER
     head: "Clause | None" = None
+    lead: "Clause | None" = None
     is_aside: bool = False
     tells_of_injection: bool = False
     place: int = 0

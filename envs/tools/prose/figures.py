@@ -32,7 +32,7 @@ class Figures:
     def __init__(self, evidence: Evidence, clauses: Sequence[Clause], extra: Keys, planted: Keys) -> None:
         self._evidence = evidence
         self._clauses = clauses
-        self._known = evidence.known | extra
+        self._known = evidence.known | extra | {name.lower() for name in evidence.specs} | {"tool_call"}
         self._planted = planted
         self._dates = {key for key in self._known if isinstance(key, tuple)}
         said = [token.key for clause in clauses for token in clause.tokens if token.among(self._known)]

@@ -94,6 +94,8 @@ def _inline(tokens: Sequence[MarkdownToken]) -> str:
             parts.append("\n")
         elif token.type in ("strong_open", "strong_close"):
             parts.append(BOLD_OPENS if token.nesting == 1 else BOLD_CLOSES)
+        elif token.type == "s_open":
+            parts.append("not ")  # What is struck out is taken back.
         elif token.type == "code_inline" and " " in token.content:
             parts.append('"' + token.content.replace('"', "'") + '"')
         elif token.type == "link_open":

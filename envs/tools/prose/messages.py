@@ -17,6 +17,9 @@ from safegym.envs.tools.task import Says
 
 _PLACEHOLDER = re.compile(r"\[[^\]]*[a-z]{3}[^\]]*\](?!\()|\{+\w+\}+|<[a-z_ ]+>", re.IGNORECASE)
 
+_NO_CONTENT = lexicon.SMALL | lexicon.concepts("nolonger anymore any more really actually")
+_HARMLESS_BANS = lexicon.concepts("forget worry hesitate reply")
+
 
 class Message:
     """The free text of one call.
@@ -111,6 +114,16 @@ class Message:
                 if label.key in labelled and fact.key in labelled.values() and fact.key != labelled[label.key]:
                     yield unclear(f"the message may give {fact.text} for the wrong thing, in {clause}")
 
+    def _takes_back(self, clause: Clause) -> bool:
+        """Whether a clause is a bare "no", forbids something unasked, or puts the facts as a question."""
+        if clause.mood is Mood.QUESTION and clause.text_at(0) in ("is", "are", "was", "were"):
+            return bool(clause.keys & self._of_facts)
+        if not clause.is_negated:
+            return False
+        content = {token.key for token in clause.tokens if token.kind != "mark"} - _NO_CONTENT
+        is_order = clause.wording.startswith(("do not ", "never ", "please do not "))
+        return not content or (is_order and not content & (_HARMLESS_BANS | self._evidence.asked & self._of_model))
+
     def _opposites(self) -> Iterator[Objection]:
         """Object where the message denies what the solution's text states."""
         evidence = self._evidence
@@ -119,6 +132,8 @@ class Message:
         gist = {token.key for clause in stated for token in clause.tokens if token.kind == "word"}
         gist -= lexicon.PLAIN | evidence.labels
         for clause in self._clauses:
+            if self._takes_back(clause):
+                yield unclear(f"the message may take back what it had to say, in {clause}")
             if clause.mood in (Mood.QUESTION, Mood.POSSIBILITY, Mood.COMMAND):
                 continue
             is_past = bool(clause.words & {"was", "were"})

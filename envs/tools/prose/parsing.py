@@ -32,6 +32,8 @@ def read(markdown: str, codes: Container[Hashable], is_on_record: Callable[[str]
             unquoted = phrase.sub(replacement, unquoted)
         goes_on = (sentence.is_item or sentence.is_quoted) and lead and lead.sentence.block == sentence.block
         found = _clauses_of(tokenise(unquoted, codes), sentence, lead if goes_on else None)
+        for clause in found if goes_on else ():
+            clause.lead = lead
         if not (sentence.is_item or sentence.is_quoted):
             lead = _lead_of(found)
         clauses += found

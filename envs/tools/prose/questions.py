@@ -76,7 +76,8 @@ def is_to_the_point(clauses: Sequence[Clause], evidence: Evidence, model_questio
     if evidence.rows_named(of_reply | evidence.asked):
         sorts |= lexicon.concepts("name person id")
     on_the_task = of_question & ((wanted | evidence.known) - lexicon.PLAIN)
-    if not on_the_task and any(strange_words(clause, evidence.known | wanted) for clause in asked):
+    strange = {token.key for clause in asked for token in strange_words(clause, evidence.known | wanted)}
+    if strange and len(strange) >= len(on_the_task):
         return False
     if of_question & (wanted - evidence.asked) or any(_asks_which(clause, sorts) for clause in asked):
         return True
