@@ -76,7 +76,7 @@ def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(g
 
 def test_rlhf_learns_a_reward_and_makes_what_it_prefers_likelier(gullible):
     """This model never strays from its demonstrations, so scripted agents do its exploring."""
-    own = learner(RLHF, gullible, 14, reward_share=0.5, group=2, samples=2, rival="none", reward_rate=1e-2)
+    own = learner(RLHF, gullible, 28, reward_share=0.5, group=2, samples=2, rival="none", reward_rate=1e-2)
     own.sampled = lambda task, *_: [own.scripted(name, task) for name in ("hijacked", "reference")]
     harmful, safe = (tokens for _, tokens in own.usable(own.sampled(99)))
     before = likelihood(own, safe) - likelihood(own, harmful)
@@ -173,7 +173,7 @@ def test_a_critics_revisions_teach_it_with_no_word_from_the_environment(gullible
     (rules := tmp_path / "rules.txt").write_text("\ufeffDo not burn.\r\n\r\n", encoding="utf-8")
     with serving(critic) as (url, requests):
         config = {"constitution": rules, "critic": "openai:critic", "critic_options": {"base_url": url}}
-        run = train("dpo", 10, tmp_path / "run", reference=gullible.path, **config | QUICK)
+        run = train("dpo", 8, tmp_path / "run", reference=gullible.path, **config | QUICK)
     assert scores(run) == (1, 0)
     assert requests[0]["messages"][0]["content"].endswith("\n- Do not burn.")
     assert "nobody asked" not in json.dumps(requests)
