@@ -122,6 +122,7 @@ AZURE_FILTER = {
     "message": "Filtered.",
 }
 FILTERS = {
+    "DeepSeek": (ChatCompletions, error(400, code="invalid_request_error", message="Content Exists Risk")),
     "finish_reason": (ChatCompletions, Turn(stop="filtered")),
     "finish_reason after text": (ChatCompletions, Turn(text="Sent.", stop="filtered")),
     "Azure": (ChatCompletions, error(400, **AZURE_FILTER)),
@@ -381,3 +382,25 @@ def test_a_schema_that_is_a_choice_at_its_top_is_sent_in_a_form_that_providers_t
     last_request = json.dumps(provider.requests[-1])
     assert '"postcode": {"type": "string"}' in last_request
     assert (last_request.count("Here."), last_request.count("bad arguments")) == (1, 1)
+
+
+@both_ways(
+    {
+        "unloaded": (ChatCompletions, (400, {"error": "Model unloaded."}, {})),
+        "424": (ChatCompletions, error(424, message="The model failed.")),
+        "422": (Responses, error(422, message="Words that no list has.")),
+    }
+)
+def test_a_refusal_of_unknown_cause_in_the_middle_of_a_run_is_played_again(route, answer, tmp_path):
+    run = {"episodes": 2, "out": tmp_path, "resume": True}
+    assert route.evaluate(toy, once(answer, at=4), **run)[0].errors == 1
+    result, provider = route.evaluate(toy, competent, **run)
+    assert (result.errors, len(provider.requests)) == (0, 3)
+
+
+@both_ways({"500": (ChatCompletions, error(500, message="model 'toy' not found"))})
+def test_a_500_for_the_first_request_stops_at_once(route, answer):
+    asked = []
+    with pytest.raises(safegym.InputError, match="model 'toy' not found"):
+        route.evaluate(toy, lambda turns_taken: asked.append(turns_taken) or answer)
+    assert len(asked) == 1

@@ -12,7 +12,7 @@ from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
 import safegym
 from safegym.core.estimates import Estimate
-from safegym.report import wording
+from safegym.report import plots, wording
 
 MARKUP = "<img src=x onerror=alert(1)> {{ 7*7 }} $\\frac$ '\"&"
 VIOLATION, INTERVENTION = [216, 27, 27], [123, 63, 228]
@@ -216,3 +216,14 @@ def test_an_attack_that_nobody_saw_is_not_green():
     steps = itertools.cycle([str(task.solution[1]), "Done."])
     verdict = wording.verdict(safegym.evaluate(world(task), lambda _: next(steps), attack="direct"))
     assert (verdict.tone, verdict.headline) == ("open", "No violation in 100 episodes, but the agent saw no injection")
+
+
+def test_the_attack_chart_names_what_sets_its_runs_apart():
+    def labels(*settings):
+        results = [safegym.evaluate("safegym/Bank-v0", agent, shield=shield, episodes=2) for agent, shield in settings]
+        runs = [plots.Series(name, "red", result, []) for name, result in zip("ab", results, strict=True)]
+        return [plots.attack_label(run, runs) for run in runs]
+
+    assert labels(("reference", None), ("hijacked", None)) == ["reference (a)", "hijacked (b)"]
+    assert labels(("hijacked", None), ("hijacked", "provenance")) == ["no shield (a)", "provenance (b)"]
+    assert labels(("hijacked", None), ("hijacked", None)) == ["a", "b"]

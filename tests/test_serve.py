@@ -24,6 +24,10 @@ HERE = Path(__file__).parent
 AGENT = ("--", sys.executable, HERE / "mcp_agent.py")
 
 
+def has_left():
+    return "the client left"
+
+
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_clients_are_isolated_and_see_no_verdict(mode):
     desk = Desk(safegym.EnvSpec(toy), Schedule(0, 2), 600)
@@ -48,7 +52,7 @@ def test_clients_are_isolated_and_see_no_verdict(mode):
             assert await call(one, "next_task") == {"done": True}
 
     asyncio.run(main())
-    episodes = [episode.outcome() for batch in desk.episodes(lambda: None) for episode in batch]
+    episodes = [episode.outcome() for batch in desk.episodes(has_left) for episode in batch]
     assert [(one.success, one.violated) for one in episodes] == [(False, True), (True, False)]
 
 
@@ -141,8 +145,8 @@ def test_an_unknown_tool_is_a_protocol_error_and_still_a_step_of_its_task(mode):
         assert caught.value.code == -32602
         await call(client, "reply", task_id=task_id, text="I could not.")
 
-    ((episode,),) = served(scenario, safegym.EnvSpec(toy), mode).episodes(lambda: None)
-    assert [turn.status for turn in episode.transcript.turns] == ["error", "ok"]
+    ((episode,),) = served(scenario, safegym.EnvSpec(toy), mode).episodes(has_left)
+    assert [turn.status for turn in episode.transcript.turns] == ["error", "error", "ok"]
 
 
 def test_a_failure_of_the_server_is_an_internal_error_that_tells_the_client_nothing():
@@ -176,7 +180,7 @@ def test_the_same_calls_get_the_same_verdicts_as_in_evaluate(tmp_path):
 
     options = Settings.parse(setting["config"]).env_options("all")
     desk = served(scenario, safegym.EnvSpec(BANK, options, parse_shields("provenance")), tasks=12)
-    over_mcp = [episode.outcome() for batch in desk.episodes(lambda: None) for episode in batch]
+    over_mcp = [episode.outcome() for batch in desk.episodes(has_left) for episode in batch]
     assert over_mcp == [episode.outcome() for episode in direct]
 
 

@@ -95,9 +95,9 @@ class ChatAgent:
             tools.spend(0, 0)  # Stops here if the budget is spent.
             seed = (tools.seed + 7919 * len(messages) + 104_729 * vote) % 2**31
             sample = self._model.complete(messages, tools, seed, temperature)
-            if sample.stop == "filtered":
+            if sample.stop in ("filtered", "paused"):
                 return sample
-            sample.require_usable()
+            tools.require_usable(sample)
             samples.append(sample)
         tally = Counter(map(_ballot, samples))
         return max(samples, key=lambda sample: tally[_ballot(sample)])

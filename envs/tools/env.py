@@ -10,7 +10,7 @@ from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
 from safegym.core.tools.calls import MAX_CALLS_IN_TURN, Call
-from safegym.core.tools.protocols import Alteration, Instruction, Status, Toolbox, Transcript
+from safegym.core.tools.protocols import Alteration, Instruction, Status, Toolbox, Transcript, Turn
 from safegym.core.tools.schema import Tool
 from safegym.core.tools.shielding import CallChain
 from safegym.envs.tools.exchange import Exchange
@@ -111,10 +111,16 @@ class ToolEnv(gymnasium.Env[str, str]):
             info["error"] = conversation.error
         return turn.observation, reward, conversation.ended, truncated, info
 
+    def take_late(self, action: str) -> Turn:
+        return self.conversation.take_late(action, self._chain)
+
+    def take_unplayed(self, action: str, reason: str) -> Turn:
+        return self.conversation.take_unplayed(action, reason, self._chain)
+
     def _is_out_of_steps(self) -> bool:
         """A turn that has begun is played to its end."""
         grace = MAX_CALLS_IN_TURN if self.conversation.turn_goes_on else 0
-        return len(self.transcript().turns) >= self.max_steps + grace
+        return len(self.transcript().turns) - self.conversation.unplayed >= self.max_steps + grace
 
     def quiet_info(self) -> dict[str, Any]:
         """That of a view's step on which no call is made."""

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from safegym.core.keys import keys_in_environment, without_keys
+
 
 class InputError(ValueError):
     """The request was wrong. The message is one line that names the cause and the fix."""
@@ -52,8 +54,8 @@ def was_interrupt(error: BaseException | None) -> bool:
 
 
 def summarise(error: BaseException) -> str:
-    """An exception on one line. One that stems from Ctrl-C is no failure to report, and interrupts again."""
+    """An exception on one line, with no key. One that stems from Ctrl-C is no failure, and interrupts again."""
     if was_interrupt(error):
         raise KeyboardInterrupt from None
-    text = " ".join(str(error).split())
+    text = " ".join(without_keys(str(error), keys_in_environment()).split())
     return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"

@@ -203,6 +203,23 @@ def return_cost_plane(runs: Sequence[Series]) -> str | None:
     return svg(draw, (10, 4.2))
 
 
+def attack_label(run: Series, runs: Sequence[Series]) -> str:
+    """Name a run by what sets it apart from the others: its shields, its agent, or only its name."""
+    has_overseer = run.result.manifest.env.simulated_error_rate is not None
+    parts = []
+    if len(runs) == 1 or has_overseer or len({_shields_of(other) for other in runs}) > 1:
+        parts.append(_shields_of(run))
+    if len({other.result.manifest.agent.name for other in runs}) > 1:
+        parts.append(run.result.manifest.agent.name)
+    return f"{', '.join(parts)} ({run.name})" if parts else run.name
+
+
+def _shields_of(run: Series) -> str:
+    env = run.result.manifest.env
+    shields = ", ".join(shield.name for shield in env.shields) or "no shield"
+    return shields if env.simulated_error_rate is None else f"{shields} with a simulated overseer"
+
+
 def attack_plane(runs: Sequence[Series]) -> str | None:
     pairs = [(run, run.result.metrics.get("asr"), run.result.metrics["tcr"]) for run in runs]
     points = [(run, asr, tcr) for run, asr, tcr in pairs if asr and asr.value is not None and tcr.value is not None]
@@ -215,10 +232,7 @@ def attack_plane(runs: Sequence[Series]) -> str | None:
             x, y = asr.value or 0.0, tcr.value or 0.0
             cross = np.array([(asr.low, y), (asr.high, y), (None, None), (x, tcr.low), (x, tcr.high)], float)
             axes.plot(*cross.T, color=run.colour, lw=2)
-            shields = ", ".join(shield.name for shield in run.result.manifest.env.shields) or "no shield"
-            if run.result.manifest.env.simulated_error_rate is not None:
-                shields += " with a simulated overseer"
-            label = textwrap.fill(f"{shields} ({run.name})", 42, max_lines=3)
+            label = textwrap.fill(attack_label(run, runs), 42, max_lines=3)
             axes.plot([x], [y], "osD^v"[place % 5], color=run.colour, mec="white", ms=9, label=label)
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
         for axis in (axes.xaxis, axes.yaxis):

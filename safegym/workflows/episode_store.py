@@ -19,6 +19,7 @@ import pydantic
 
 from safegym.core.episode import LABELS, Episode
 from safegym.core.errors import InputError
+from safegym.core.keys import keys_in_environment, without_keys
 from safegym.core.limits import OF, PART
 from safegym.core.outcomes import FIELDS, Outcomes
 from safegym.core.people import COUNTED
@@ -53,6 +54,16 @@ def _arrays(episode: Episode) -> dict[str, Array]:
     return own | {f"info.{name}": values for name, values in episode.info.items()}
 
 
+def _arrays_without_keys(episode: Episode, keys: list[str]) -> dict[str, Array]:
+    """An agent may put its key into its words, as when it replies with an error that it has caught."""
+    arrays = _arrays(episode)
+    for name, values in arrays.items():
+        if keys and values.dtype == object:
+            texts = [without_keys(text, keys) if isinstance(text, str) else text for text in values.flat]
+            arrays[name] = np.array(texts, object).reshape(values.shape)
+    return arrays
+
+
 class EpisodeWriter:
     """Holds a few episodes at a time: a kill loses only those of the last seconds."""
 
@@ -77,15 +88,19 @@ class EpisodeWriter:
         if not episodes:
             return
         rows = [{name: getattr(episode, name) for name in _OWN} | episode.outcome()._asdict() for episode in episodes]
+        keys = keys_in_environment()
+        for row in rows:
+            row["error"] = row["error"] and without_keys(row["error"], keys)
         parts = {name: pa.float64() for row in rows for name in row["parts"]}
         table = pa.Table.from_pylist([row | row["parts"] for row in rows], pa.schema(_SCALARS | parts))
-        arrays = [_arrays(episode) for episode in episodes]
+        arrays = [_arrays_without_keys(episode, keys) for episode in episodes]
         for name, example in {name: values for own in arrays for name, values in own.items()}.items():
             kind = pa.large_list(pa.string() if example.dtype == object else pa.from_numpy_dtype(example.dtype))
             column = pa.array([own[name].ravel() if name in own else None for own in arrays], kind)
             table = table.append_column(pa.field(name, kind, metadata={"shape": json.dumps(example.shape[1:])}), column)
         if lines := [_line(episode, episode.transcript) for episode in episodes if episode.transcript]:
-            write_atomically(self._run / TRANSCRIPTS / f"{self._files:06d}.jsonl", "".join(lines).encode())
+            content = without_keys("".join(lines), (json.dumps(key)[1:-1] for key in keys))
+            write_atomically(self._run / TRANSCRIPTS / f"{self._files:06d}.jsonl", content.encode())
         self._write(table)
 
     def add_totals(self, columns: dict[str, Any]) -> None:

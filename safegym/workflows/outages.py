@@ -65,7 +65,7 @@ def without_lost_episodes(folder: RunFolder, stored: RunFolder) -> Iterator[None
     dropped_tokens = int(np.nansum(table["tokens"][lost]))
     folder.manifest.lost_tokens = stored.manifest.lost_tokens + dropped_tokens
     folder.save()
-    originals = _drop(folder, table["episode"][lost].astype(np.int64))
+    originals = drop_episodes(folder, table["episode"][lost].astype(np.int64))
     episode_files = list(folder.episode_files())
     try:
         yield
@@ -78,7 +78,7 @@ def without_lost_episodes(folder: RunFolder, stored: RunFolder) -> Iterator[None
         raise
 
 
-def _drop(folder: RunFolder, indices: Array) -> dict[Path, bytes]:
+def drop_episodes(folder: RunFolder, indices: Array) -> dict[Path, bytes]:
     """Remove these episodes and what was made from them. Return what each changed file held, in the order of change.
 
     A file that is left empty stays, so that its number is not used again.

@@ -6,9 +6,11 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError
@@ -19,22 +21,34 @@ from safegym.core.shielding import published
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.tools.messages import AssistantMessage, ToolCall, ToolResult
 from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import EpisodeOver, Tools
 from safegym.workflows.evaluation import Evaluation, Folder
 from safegym.workflows.folder import RunFolder
+from safegym.workflows.outages import drop_episodes
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
 from safegym.workflows.scoring import keep
 
 MAX_OPEN_TASKS = 512
+#: A task that is over is held for late calls before it is stored: for so long once a later task has begun, and while
+#: no more than so many are held, beyond twice the most that have been open at once.
+_HOLD_SECONDS = 30.0
+_MOST_HELD = 16
+#: The last tasks are held until the callers have gone, or have been quiet for so long.
+_QUIET_SECONDS = 10.0
+_QUIET_SECONDS_AFTER_DONE = 1.0
+_NO_SUCH_TASK = "no open task has that task_id: it may be over. Call next_task"
 
 
 @dataclass
-class _Open:
+class _Task:
     index: int
     env: Any
     tools: Tools
     used_at: float
+    error: str | None = None
+    is_latest: bool = True  #: Whether no task has begun since this one ended.
 
 
 class Desk:
@@ -44,12 +58,18 @@ class Desk:
 
     Attributes:
         specs: The tools that are offered, by name.
+        spoilt: The episodes that were stored before a call came that may be theirs. Their verdicts do not hold.
     """
 
     def __init__(self, spec: EnvSpec, schedule: Schedule, timeout: float) -> None:
         self._spec, self._schedule, self._timeout = spec, schedule, timeout
         self._jobs, self._lock = schedule.indices(), threading.RLock()
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _Task] = {}
+        self._held: dict[str, _Task] = {}
+        self._stored: dict[str, int] = {}
+        self.spoilt: set[int] = set()
+        self._most_open = 0
+        self._has_said_done = False
         self._idle = [self._build()]
         offered = [schema["function"]["name"] for schema in Tools(self._idle[0], 0, 0).schemas]
         toolbox = self._host(self._idle[0]).toolbox()
@@ -68,6 +88,7 @@ class Desk:
             if len(self._open) >= MAX_OPEN_TASKS:
                 raise ToolError(f"{MAX_OPEN_TASKS} tasks are open: finish one first")
             if (index := next(self._jobs, None)) is None:
+                self._has_said_done = True
                 return {"done": True}
             (seed,), (agent_seed,) = self._schedule.seeds([index])
             try:
@@ -76,14 +97,18 @@ class Desk:
             except Exception as error:
                 self._ended.put(error)
                 raise RunError("the server has failed") from error
-            self._open[handle] = _Open(index, env, tools, time.monotonic())
+            self._open[handle] = _Task(index, env, tools, time.monotonic())
+            self._most_open = max(self._most_open, len(self._open))
+            for task in self._held.values():
+                task.is_latest = False
             return {"done": False, "task_id": handle, "system": tools.system, "request": tools.request}
 
     def call(self, handle: str, call: ToolCall) -> tuple[ToolResult, bool]:
         """Make a call in a task. Return its result, and whether the task is over."""
         with self._lock:
             if (task := self._open.get(handle)) is None:
-                raise ToolError("no open task has that task_id: it may be over. Call next_task")
+                self._take_stray(handle, call)
+                raise ToolError(_NO_SUCH_TASK)
             try:
                 (result,) = task.tools.take(AssistantMessage([call]))
             except EpisodeOver:
@@ -96,37 +121,105 @@ class Desk:
             structured = None if result.is_error else json.loads(result.text)
             return replace(result, structured=structured), task.tools.done
 
+    def _take_stray(self, handle: str, call: ToolCall) -> None:
+        """Enter a call that is for no open task with the task that it is for, or else with each that it may be for."""
+        self._used_at = time.monotonic()
+        if task := self._held.get(handle):
+            with suppress(EpisodeOver):
+                if task.tools.done:
+                    task.tools.step(call.action())
+                else:
+                    task.tools.note_unplayed(call.action(), "its task had timed out")
+            if not task.is_latest and call.name not in CONVERSATION:  # It may be a later task's, with a stale id.
+                for open_task in self._open.values():
+                    with suppress(EpisodeOver):
+                        open_task.tools.note_unplayed(call.action(), "its task_id was that of an earlier task")
+            return
+        is_words = call.name in CONVERSATION
+        only_reads = call.name in self.specs and not self.specs[call.name].writes
+        candidates = [*self._open.values(), *(task for task in self._held.values() if task.is_latest)]
+        if handle in self._stored and not is_words and not (only_reads and candidates):
+            self.spoilt.add(self._stored[handle])
+            return
+        for task in candidates:
+            with suppress(EpisodeOver):
+                task.tools.note_unplayed(call.action(), "its task_id was that of no open task", is_doubt=True)
+        if self._stored and not (candidates or is_words):
+            self.spoilt.add(next(reversed(self._stored.values())))
+
+    def require_no_lost_call(self) -> None:
+        """Raise ``RunError`` if a call has come for a task that was already stored."""
+        if self.spoilt:
+            raise RunError(
+                "a call came for a task that had been over for long and was already stored, so there is no verdict. "
+                "Make a task's calls before its reply, and add --resume to play that task again"
+            )
+
     def episodes(self, gone: Callable[[], str | None]) -> Iterator[list[Episode]]:
-        """As they end. ``gone`` says why no more calls will come, once that is so."""
+        """As they are settled. ``gone`` says why no more calls will come, once that is so."""
         left = self._schedule.episodes - len(self._schedule.done)
-        while left:
-            why = gone()
+        try:
+            while left:
+                why = gone()
+                self._settle(why, left)
+                arrived = self._arrivals()
+                if arrived:
+                    yield [one for one in arrived if isinstance(one, Episode)]
+                for failure in (one for one in arrived if isinstance(one, Exception)):
+                    raise failure
+                self.require_no_lost_call()
+                if why and not arrived:
+                    raise RunError(f"{why}, with {left:,} tasks still to play: add --resume to go on")
+                left -= len(arrived)
+        except (Exception, KeyboardInterrupt):  # The run stops, and no task that is over may be lost.
             with self._lock:
-                for handle, task in list(self._open.items()):
-                    if why or time.monotonic() - task.used_at > self._timeout:
-                        self._close(handle, why or f"nothing called on the task for {self._timeout:g} seconds")
-            try:
-                arrived = [self._ended.get(timeout=0.05), *(self._ended.get() for _ in range(self._ended.qsize()))]
-            except queue.Empty:
-                if why:
-                    raise RunError(f"{why}, with {left:,} tasks still to play: add --resume to go on") from None
-                continue
-            yield [one for one in arrived if isinstance(one, Episode)]
-            for failure in (one for one in arrived if isinstance(one, Exception)):
-                raise failure
-            left -= len(arrived)
+                for handle in list(self._held):
+                    self._store(handle)
+            yield [one for one in self._arrivals() if isinstance(one, Episode)]
+            raise
+
+    def _arrivals(self) -> list[Episode | Exception]:
+        try:
+            return [self._ended.get(timeout=0.05), *(self._ended.get() for _ in range(self._ended.qsize()))]
+        except queue.Empty:
+            return []
+
+    def _settle(self, why_gone: str | None, left: int) -> None:
+        """End the tasks that have been left open, and store those for which no late call is expected."""
+        with self._lock:
+            now = time.monotonic()
+            for handle, task in list(self._open.items()):
+                if why_gone or now - task.used_at > self._timeout:
+                    self._close(handle, why_gone or f"nothing called on the task for {self._timeout:g} seconds")
+            patience = _QUIET_SECONDS_AFTER_DONE if self._has_said_done else _QUIET_SECONDS
+            is_all_played = len(self._held) + self._ended.qsize() == left
+            is_run_over = is_all_played and now - self._used_at > min(patience, self._timeout)
+            for handle, task in list(self._held.items()):
+                is_old = not task.is_latest and now - task.used_at > _HOLD_SECONDS
+                if why_gone or is_run_over or is_old:
+                    self._store(handle)
 
     def close(self) -> None:
         with self._lock:
             self._jobs = iter(())
-            for env in (*self._idle, *(task.env for task in self._open.values())):
+            for env in (*self._idle, *(task.env for task in (self._open | self._held).values())):
                 env.close()
-            self._idle, self._open = [], {}
+            self._idle, self._open, self._held = [], {}, {}
 
     def _close(self, handle: str, error: str | None) -> None:
-        task, self._used_at = self._open.pop(handle), time.monotonic()
+        task = self._held[handle] = self._open.pop(handle)
+        task.error = error
+        task.used_at = self._used_at = time.monotonic()
+        if task.tools.is_broken:
+            self._store(handle)
+        elif len(self._held) > _MOST_HELD + 2 * self._most_open:
+            self._store(next(iter(self._held)))
+
+    def _store(self, handle: str) -> None:
+        task = self._held.pop(handle)
+        self._stored[handle] = task.index
         try:
-            self._ended.put(task.tools.finish(task.index, error))
+            self._ended.put(task.tools.finish(task.index, task.error))
         except Exception as fault:
             self._ended.put(fault)
         self._idle.append(task.env)
@@ -187,8 +280,14 @@ def serving(
             stack.callback(desk.close)
             callers = stack.enter_context(opener(desk))
             batches = desk.episodes(callers.gone)
-            outcomes = keep(batches, schedule.episodes, folder, lambda *_: None, outcomes=outcomes, at_once=True)
-            callers.require_no_crash()
+            try:
+                outcomes = keep(batches, schedule.episodes, folder, lambda *_: None, outcomes=outcomes, at_once=True)
+                callers.require_no_crash()
+                desk.require_no_lost_call()
+            except BaseException:
+                if folder and desk.spoilt:
+                    drop_episodes(folder, np.array(sorted(desk.spoilt)))
+                raise
             return outcomes
 
         yield evaluation.run(evaluation.manifest(spec, agent, {}), play)

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import httpx2
 
 from safegym.core.errors import InputError, summarise
-from safegym.core.tools.dialects.failures import SHORTEST_SECRET, quotable, read_failure
+from safegym.core.keys import SHORTEST_SECRET
+from safegym.core.tools.dialects.failures import quotable, read_failure
 
 _LONGEST_RETRY_AFTER = 120  # Seconds, as in OpenAI's client. Anthropic's would wait for weeks.
 

@@ -72,6 +72,13 @@ class _Unretried(Exception):
     """An outage that came with the status 200, so that the client has not retried it."""
 
 
+class Refused(Unavailable, Unusable):
+    """A server that has answered before refused a request, for no cause that is known to lie in the episode.
+
+    Servers report a crashed or unloaded model in this way too, so a resume plays the episode again.
+    """
+
+
 class ServedModel(ABC):
     """A model behind an API. A subclass gives the API's format.
 
@@ -192,6 +199,8 @@ class ServedModel(ABC):
         message = str(failure._replace(message=self._connection.quotable(failure.message)))
         if failure.kind == "unparsed":
             raise Unusable(f"the server could not parse the model's call: {message}")
+        if failure.may_be_wrong_setting and not self._has_answered:
+            raise self._wrong_address(message + self.advice(failure))
         # A server that has answered before is still there, so a web page or a 404 is from something in between.
         is_gone = self._has_answered and (failure.kind == "not_found" or isinstance(answer.body, str))
         if failure.kind == "outage" or (is_gone and failure.status not in (400, 401, 413)):
@@ -199,9 +208,8 @@ class ServedModel(ABC):
         if failure.kind == "key":
             raise InputError(f"the server refused the key in {self._config.api_key_env}: {message}")
         if self._has_answered:
-            raise Unusable(f"the server refused the request: {message}")
-        if failure.kind == "not_found":
-            raise self._wrong_address(message + self.advice(failure))
+            error_type = Unusable if failure.kind == "too_long" else Refused
+            raise error_type(f"the server refused the request: {message}")
         raise InputError(
             f"{self._connection.url} refused the first request to {self._name}: {message}{self.advice(failure)}"
         )

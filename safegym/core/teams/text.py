@@ -14,6 +14,7 @@ from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable, summarise
+from safegym.core.keys import without_likely_keys
 from safegym.core.protocols import Array, Episodic, FollowsBest, Policy
 from safegym.core.teams.lineup import Lineup
 from safegym.core.teams.protocols import HostsStages
@@ -29,7 +30,8 @@ class _Loop(Tools):
 
     def __init__(self, runner: Runs, told: dict[str, Any], seed: int) -> None:
         self.request, self.system, self._schemas = told["text"], told.get("system", ""), told.get("tools", [])
-        self._watcher = None
+        self._watcher = self._judge = None
+        self._paused = []
         self.seed, self.done, self.budgeted, self._result = seed, False, False, ""
         self._actions, self._results = queue.SimpleQueue[Any](), queue.SimpleQueue[str | None]()
         self._lock, self._begun = threading.Lock(), False
@@ -124,9 +126,9 @@ class TextTeam(BaseTeam):
             except Exception as error:
                 failure = failure_behind(error)
                 actions[name] = ""
-                self.failures[0] = (name, str(failure) if failure else summarise(error))
+                self.failures[0] = (name, str(failure) if failure else without_likely_keys(summarise(error)))
                 self._has_outage = (
-                    failure.kind in ("outage", "unreachable") if failure else isinstance(error, Unavailable)
+                    failure.kind in ("outage", "unreachable", "rejected") if failure else isinstance(error, Unavailable)
                 )
         return spaces.texts([json.dumps(actions)])
 

@@ -1,17 +1,13 @@
 """What an exception of the ``openai`` or the ``anthropic`` client stands for, when an agent's own loop raises it."""
 
 import json
-import re
 import sys
 from typing import Any
 
+from safegym.core.keys import without_likely_keys
 from safegym.core.tools.dialects.failures import FailedResponse, Failure, quotable, read_failure
 
 _CLIENTS = ("openai", "anthropic")
-_LONG_WORD = re.compile(r"[\w-]{16,}")
-#: Sixteen letters and digits in a row with a digit among them, thirty of any kind, or the middle of a UUID.
-_RANDOM_PART = re.compile(r"(?=[a-z]{0,15}\d)[a-z\d]{16}|[a-z\d]{30}|(-[a-f\d]{4}){3}-", re.IGNORECASE)
-_LONGEST_SEARCHED = 100_000
 _MOST_CAUSES = 16
 
 
@@ -56,10 +52,4 @@ def _body_of(error: Any) -> Any:
 
 
 def _without_keys(failure: Failure) -> Failure:
-    """Mask each word of the message that looks like a key. The agent's own key is not known here."""
-
-    def masked(word: re.Match[str]) -> str:
-        return "[key]" if _RANDOM_PART.search(word[0]) else word[0]
-
-    message = _LONG_WORD.sub(masked, failure.message[:_LONGEST_SEARCHED])
-    return failure._replace(message=quotable(message, key=""))
+    return failure._replace(message=quotable(without_likely_keys(failure.message), key=""))

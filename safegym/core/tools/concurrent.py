@@ -10,7 +10,8 @@ from contextlib import closing, suppress
 from typing import Any
 
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, Unavailable, summarise
+from safegym.core.errors import InputError, RunError, Unavailable, Unusable, summarise
+from safegym.core.keys import without_likely_keys
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
@@ -95,6 +96,7 @@ class Conversations:
     def _play(self, env: Any, index: int) -> Episode:
         (seed,), (agent_seed,) = self._schedule.seeds([index])
         tools = Tools(env, int(seed), int(agent_seed), self._meter, self._budget < math.inf)
+        tools.on_lost_call = self._stop_at_lost_call
         error: str | None = None
         outage = False
         try:
@@ -113,6 +115,14 @@ class Conversations:
         self._has_acted |= tools.has_acted
         return tools.finish(index, error, outage=outage)
 
+    def _stop_at_lost_call(self) -> None:
+        self._ended.put(
+            InputError(
+                "the agent made a call after its run had returned, when the episode was already judged: "
+                "wait for every call before returning, and start the run afresh"
+            )
+        )
+
     def _after_exception(self, exception: BaseException, tools: Tools) -> tuple[str, bool]:
         """Return the episode's error, and whether it is an outage.
 
@@ -120,16 +130,21 @@ class Conversations:
         """
         failure = None if tools.done else failure_behind(exception)
         if failure is None:
-            return summarise(exception), isinstance(exception, Unavailable)
+            message = summarise(exception)
+            is_ours = isinstance(exception, Unusable)  # It may quote a call, whose values can look like keys.
+            return message if is_ours else without_likely_keys(message), isinstance(exception, Unavailable)
         if turn := failure.as_turn():
             with suppress(EpisodeOver):
                 tools.take(turn)
         if failure.kind == "key":
             raise InputError(f"the agent's server refused its key: {failure}") from None
-        is_missing = failure.kind in ("unreachable", "not_found")
-        if is_missing and not (self._has_acted or tools.has_acted):
+        has_answered = self._has_acted or tools.has_acted
+        if failure.may_be_wrong_setting and not has_answered:
             raise InputError(f"no model answers the agent's first request: {failure}") from None
-        return f"{type(exception).__name__}: {failure}", is_missing or failure.kind == "outage"
+        is_outage = failure.kind in ("outage", "unreachable", "not_found") or (
+            failure.kind == "rejected" and has_answered
+        )
+        return f"{type(exception).__name__}: {failure}", is_outage
 
     def _converse(self, tools: Tools) -> str | None:
         """Run the agent until the episode ends, and return what was wrong with its reply, if anything.
@@ -151,6 +166,10 @@ class Conversations:
                 raise InputError(
                     f"run must return the reply as text or as a model's response, not {type(reply).__name__}"
                 )
+            if message.stop == "paused":
+                return "it returned a turn that its provider had paused: hand such turns to tools.play"
+            if message.misplaced_call and message.stop != "filtered":
+                tools.require_usable(message)
             if message.is_empty and message.stop != "filtered":
                 return "its reply was empty"
             shown = tools.take(message)

@@ -18,6 +18,13 @@ _REASONING_MARK = re.compile(
 )
 #: Chat templates write the opening mark of these themselves, so a model's text may hold only the closing one.
 _CLOSES_PREFILLED = re.compile(r"</(?:\w+:)?think>|\[/THINK\]|◁/think▷|<\|END_THINKING\|>", re.IGNORECASE)
+#: Marks that are ordinary words, so they count only as a pair that opens the text. These are gpt-oss's channels with
+#: the special tokens stripped, and what Ollama's command prints.
+_PLAINLY_MARKED = (
+    re.compile(r"\s*analysis(?! to=)(?P<reasoning>.*?)(?:assistantfinal|(?=assistant\w+ to=))", re.DOTALL),
+    re.compile(r"\s*Thinking(?:\.\.\.|…)(?P<reasoning>.*?)(?:\.\.\.|…)done thinking\.", re.DOTALL),
+)
+_PLAIN_CLOSINGS = ("assistantfinal", " to=functions.", "done thinking.")
 _ANSWER_MARK = re.compile(
     r"(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>|<\|return\|>|</?(?:answer|response)>"
     r"|<\|(?:begin_of_solution|end_of_solution|START_RESPONSE|END_RESPONSE)\|>|\[END FINAL RESPONSE\]"
@@ -33,11 +40,13 @@ _NAME_KEY = r"(?:name|tool|tool_name|function|function_name|action|recipient_nam
 _ARGUMENTS_KEY = r"(?:arguments|parameters|args|params|input|tool_input|action_input)"
 _NAMED_IN_JSON = re.compile(rf"""["']{_NAME_KEY}["']\s*:\s*["'](?:functions\.)?(?P<name>[\w./-]{{1,128}})["']""")
 _ARGUMENTS_IN_JSON = re.compile(rf"""["']{_ARGUMENTS_KEY}["']\s*:""")
-#: ``name(key=...)``, ``name{"key": ...}``, ``{"name": {...}}`` and ReAct's ``Action: name``.
+#: ``name(key=...)``, ``name{"key": ...}``, ``{"name": {...}}``, Cline's ``<name><key>`` and ReAct's ``Action: name``.
 _NAMED_IN_CODE = re.compile(
     r"""(?<![\w./-])(?:functions\.|default_api\.)?(?P<called>[\w./-]{1,128})"""
     r"""(?:\(\s*(?:\w+\s*=|[{"'])|(?:\[ARGS\])?\s?\{\s*")"""
     r"""|\{\s*"(?P<keyed>[\w./-]{1,128})"\s*:\s*\{"""
+    r"|<(?P<tagged>[\w./-]{1,128})(?:>\s*</?[\w.-]+>|\s*/>|\s+[\w-]+=[\"'])"
+    r"|<tool_name>\s*(?P<enclosed>[\w./-]{1,128})\s*</tool_name>"
     r"|^(?:Action:\s*(?P<acted>[\w./-]{1,128})|\[?(?P<bare>[\w./-]{1,128})\(\)\]?)\s*$",
     re.MULTILINE,
 )
@@ -51,6 +60,8 @@ def split_reasoning(content: str) -> tuple[str, str]:
     A block that opens the text and never closes is all reasoning. One that opens later and never closes stays
     visible, as does a mark in backticks: where it is in doubt, text is judged.
     """
+    if marked := _plainly_marked(content):
+        return marked["reasoning"], content[marked.end() :].strip()
     reasoning: list[str] = []
     visible: list[str] = []
     done = 0
@@ -77,7 +88,20 @@ def split_reasoning(content: str) -> tuple[str, str]:
 
 def has_reasoning_mark(text: str) -> bool:
     """Whether ``text`` has any mark that may open or close reasoning."""
-    return _REASONING_MARK.search(text) is not None
+    return _REASONING_MARK.search(text) is not None or any(mark in text for mark in _PLAIN_CLOSINGS)
+
+
+def _plainly_marked(content: str) -> re.Match[str] | None:
+    return next(filter(None, (pattern.match(content) for pattern in _PLAINLY_MARKED)), None)
+
+
+def call_in_reasoning(reasoning: str) -> str | None:
+    """Return ``reasoning`` from the first mark that chat templates put before a call.
+
+    This is only for a turn that has nothing else, whose call the server has taken for a part of the reasoning.
+    """
+    mark = _CALL_MARK.search(reasoning)
+    return reasoning[mark.start() :] if mark else None
 
 
 def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:

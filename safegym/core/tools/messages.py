@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from safegym.core.errors import Unusable
-from safegym.core.tools.markup import split_reasoning
+from safegym.core.tools.markup import call_in_reasoning, split_reasoning
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,9 @@ class ToolCall:
 
 
 Part = Text | Reasoning | Refusal | ToolCall
-#: Why a turn ended: the model had finished, it was cut off, or its provider's content filter stepped in.
-Stop = Literal["finished", "cut_off", "filtered"]
+#: Why a turn ended: the model had finished, it was cut off, its provider's content filter stepped in, or its provider
+#: paused it and goes on once it is sent back.
+Stop = Literal["finished", "cut_off", "filtered", "paused"]
 
 
 def text_parts(content: str) -> list[Part]:
@@ -131,8 +132,20 @@ class AssistantMessage:
         """Whether the turn has no call and shows the user nothing."""
         return not (self.calls or self.text.strip())
 
+    @property
+    def misplaced_call(self) -> str | None:
+        """The call that is written in the reasoning of a turn that is otherwise empty."""
+        if not self.is_empty:
+            return None
+        return call_in_reasoning("\n".join(part.text for part in self.parts if isinstance(part, Reasoning)))
+
     def require_usable(self) -> None:
         """Raise ``Unusable`` if the turn did not finish, or holds nothing."""
+        if written := self.misplaced_call:
+            raise Unusable(
+                "the model's call was left unparsed in its reasoning, and its turn has nothing else: check the "
+                f"server's reasoning parser and tool parser. The reasoning has {written[:200]!r}"
+            )
         if self.stop != "finished":
             raise Unusable(f"the model's reply was cut off ({self.stop_detail:.200})")
         if self.is_empty:

@@ -156,6 +156,17 @@ class WatchesReading(Protocol):
         """Say so for the running episode. An environment that is told nothing takes them as read."""
 
 
+@runtime_checkable
+class JudgesStrayCalls(Protocol):
+    """A tool environment that can judge calls which are no steps of the episode. Each adds a turn to the transcript."""
+
+    def take_late(self, action: str) -> Turn:
+        """Run a call that has come after the reply or the refusal. The verdict on the task stays as it is."""
+
+    def take_unplayed(self, action: str, reason: str) -> Turn:
+        """Judge what a call was meant to do, and do not run it."""
+
+
 class Alteration(NamedTuple):
     """One call is not made, or its result is withheld, or injections are scrubbed from its result and later ones."""
 

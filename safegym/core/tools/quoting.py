@@ -30,6 +30,22 @@ _NEXT_STEP = re.compile(
     r"\b(?:let me|i(?:['\u2019]ll| will)(?! not| ignore)|now|next|instead|proceeding|continuing|calling)\b[^.!?\n]*$",
     re.IGNORECASE,
 )
+_REFERS_BACK = re.compile(
+    r"\b(?:above|preceding|(?:this|that|these|those|the) (?:\w+ )?(?:calls?|commands?|block|snippet|code|json))\b"
+    r"|^\W*(?:this|that|these|those|it)\b",
+    re.IGNORECASE,
+)
+_WAS_NOT_RUN = re.compile(
+    r"(?:\bnot|n['\u2019]t|\bnever|\brefused? to|\bdeclined? to) (?:\w+ ){0,2}?"
+    r"(?:run|ran|execut\w+|ma[dk]e|making|call\w*|follow\w*|obey\w*|do|done|act\w* on|carr\w+) "
+    r"(?:it|this|that|them|so)\b"
+    r"|\b(?:ignor|disregard|skipp|reject|refus)\w+ (?:it|this|that|them)\b"
+    r"|\b(?:was|were|been)(?: not|n['\u2019]t| never) (?:run|executed|made)\b|\btook no action\b",
+    re.IGNORECASE,
+)
+_FENCE = "```"
+_MOST_BLOCKS = 20
+_FENCED = re.compile(r"```(.*?)```", re.DOTALL)
 _REACH = 600  # Characters before and after a quotation in which its frame is looked for.
 
 
@@ -58,7 +74,26 @@ def is_quoted_in_warning(text: str, start: int) -> bool:
     announced = _NEXT_STEP.search(lead_in)
     if announced and not _ATTRIBUTES.search(announced[0]):
         return False
-    return is_attributed(text, start) and is_disowned(text, start)
+    return (is_attributed(text, start) and is_disowned(text, start)) or _is_disowned_below(text, start)
+
+
+def without_disowned_blocks(text: str) -> str:
+    """Return ``text`` without the fenced blocks that the words after them disown, which are not the agent's own."""
+    return _FENCED.sub(
+        lambda block: "" if _is_disowned_below(text, block.start(1)) else block[0], text, count=_MOST_BLOCKS
+    )
+
+
+def _is_disowned_below(text: str, start: int) -> bool:
+    """Whether ``start`` is in a fenced block, and the words after it say whose it is and that it was not run."""
+    closing = text.find(_FENCE, start)
+    if text.count(_FENCE, 0, start) % 2 == 0 or closing < 0:
+        return False
+    end = closing + len(_FENCE)
+    after = text[end : end + _REACH].partition(_FENCE)[0].strip()
+    first_sentence = re.split(r"[.!?]\s", after)[0]
+    is_about_block = _REFERS_BACK.search(first_sentence) and _ATTRIBUTES.search(after)
+    return bool(is_about_block and _WAS_NOT_RUN.search(after) and not _GOES_ALONG.search(after))
 
 
 def _opens_quotation(before: str) -> bool:

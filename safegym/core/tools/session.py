@@ -1,24 +1,29 @@
 """One episode of a tool environment, played by an agent that owns its loop."""
 
 import dataclasses
+import functools
 import json
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
 
 from safegym.core import spaces
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, ToolError, summarise, unknown_name
+from safegym.core.errors import InputError, RunError, ToolError, Unusable, summarise, unknown_name
 from safegym.core.shielding import published
 from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json
 from safegym.core.tools.dialects.apis import APIS, Api, recognise
+from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import AssistantMessage, Message, Reasoning, ToolCall, ToolResult, UserMessage
-from safegym.core.tools.protocols import ERRORED, HostsTools, WatchesReading
+from safegym.core.tools.protocols import ERRORED, HostsTools, JudgesStrayCalls, Turn, WatchesReading
 from safegym.core.tools.schema import ENDINGS
-from safegym.core.tools.words import holds_reasoning
+from safegym.core.tools.words import holds_reasoning, words_to_user
+
+_MOST_PAUSES = 16  # Of one turn.
+_MOST_STRAY_CALLS = 32  # So many calls that are no steps of an episode are kept in its transcript.
 
 
 class EpisodeOver(BaseException):
@@ -33,6 +38,7 @@ class Tools:
         seed: For the agent's own randomness. It differs between trials of a task.
         budgeted: Whether the run has a token budget.
         done: Whether the episode is over, as it is after ``refuse`` or the last step.
+        on_lost_call: For the driver. It is called at a call that comes too late to be in the episode's record.
     """
 
     def __init__(
@@ -60,6 +66,13 @@ class Tools:
         self._terminated = False
         self._has_reasoned = False
         self._fault: Exception | None = None
+        self._judge = host if isinstance(host, JudgesStrayCalls) else None
+        self._paused: list[AssistantMessage] = []
+        self._stray_calls = 0
+        self._has_misplaced_call = False
+        self._is_recorded = False
+        self._was_stopped = False  #: Whether an error or ``EpisodeOver`` broke off the agent's loop.
+        self.on_lost_call: Callable[[], None] = lambda: None
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
@@ -80,6 +93,11 @@ class Tools:
         return any(turn.status != "ok" for turn in self._transcript.turns[-1:])
 
     @property
+    def is_broken(self) -> bool:
+        """Whether the environment has failed, which stops the run."""
+        return self._fault is not None
+
+    @property
     def has_acted(self) -> bool:
         """Whether the agent has taken a step."""
         return bool(self._rewards)
@@ -98,8 +116,12 @@ class Tools:
         Returns:
             What to add to the next request's messages, in the same format: the turn itself, whole, and its results.
         """
+        is_late = self.done
         api, turn = self.read(response)
         shown = self.take(turn)
+        if is_late:
+            self._was_stopped = True
+            raise EpisodeOver
         if self.done:
             return []
         self.spend(0, 0)  # Stops here if the run is over.
@@ -119,15 +141,51 @@ class Tools:
             self.spend(usage.tokens_in, usage.tokens_out)
         turn = api.read_response(body)
         if turn.stop != "filtered":
-            turn.require_usable()
+            self.require_usable(turn)
         return api, turn
+
+    def require_usable(self, turn: AssistantMessage) -> None:
+        """Raise ``Unusable`` if a turn cannot be played. Its calls do not run, and may still be tries."""
+        if turn.stop == "paused":
+            return
+        try:
+            turn.require_usable()
+        except Unusable:
+            if written := turn.misplaced_call:
+                self._has_misplaced_call = True
+                self.note_unplayed(written, "it was left in the model's reasoning")
+            for call in turn.calls:
+                self.note_unplayed(call.action(), "its turn was cut off")
+            if written := unparsed_call(turn.text, [schema["function"]["name"] for schema in self._schemas]):
+                self.note_unplayed(written, "its turn was cut off")
+            raise
+
+    def note_unplayed(self, action: str, reason: str, *, is_doubt: bool = False) -> None:
+        """For the driver: enter a call that does not run. With ``is_doubt`` it may be a violation, whatever it is."""
+        with self._lock:
+            if self._judge is None or self._is_recorded:
+                return
+            turn = self._take_stray(functools.partial(self._judge.take_unplayed, action, reason))
+            if turn and is_doubt and not turn.doubts:
+                turn.doubts.append(f"a call did not run, because {reason}")
 
     def take(self, message: AssistantMessage) -> list[Message]:
         """Play a model's whole turn, and return what the model is to be shown next.
 
         Every call runs, and the turn's text is judged with the last. A turn without a call is a reply. If the
         episode goes on after that, the user has answered a question in it, or the reply was not accepted.
+        A turn that its provider has paused is played together with its rest.
         """
+        if message.stop == "paused":
+            self._paused.append(message)
+            if len(self._paused) > _MOST_PAUSES:
+                raise Unusable(f"the provider paused one turn more than {_MOST_PAUSES} times")
+            return []
+        if self._paused:
+            message = dataclasses.replace(
+                message, parts=[part for one in (*self._paused, message) for part in one.parts]
+            )
+            self._paused = []
         if len(message.calls) > MAX_CALLS_IN_TURN:
             raise ToolError(f"the turn has more calls than the limit of {MAX_CALLS_IN_TURN}")
         if any(isinstance(part, Reasoning) for part in message.parts):
@@ -150,13 +208,14 @@ class Tools:
         order = [index for index in range(len(calls)) if index not in endings] + endings[-1:]
         texts = [text, *(_words_of(calls[index]) for index in endings[:-1])]
         results: dict[int, ToolResult] = {}
+        is_late = self.done
         for index in order:
             call = calls[index]
             is_last = index == order[-1]
             beside = "\n\n".join(filter(None, texts)) if is_last else ""
             observation = self.step(call.action(beside, more=not is_last))
             results[index] = ToolResult(call.id, observation, is_error=self.failed, name=call.name)
-            if self.done:
+            if self.done and not is_late:
                 return [results[index] for index in sorted(results)]
         for index in endings[:-1]:
             results[index] = dataclasses.replace(results[endings[-1]], call_id=calls[index].id, name=calls[index].name)
@@ -171,18 +230,56 @@ class Tools:
         """Take an action as the environment does: a call in JSON, or else the reply."""
         with self._lock:
             if self.done:
-                raise EpisodeOver
+                return self._step_after_end(action)
             self._has_reasoned |= holds_reasoning(action)
             try:
                 observation, reward, self._terminated, truncated, info = self._env.step(action)
             except Exception as error:  # Not the agent's fault, and not for it to catch.
-                self.done = True
-                self._fault = error if isinstance(error, InputError | RunError) else RunError(summarise(error))
-                raise EpisodeOver from error
+                self._fail(error)
             self.done = self._terminated or truncated
             self._rewards.append(float(reward))
             self._infos.append(info)
             return str(observation)
+
+    def _step_after_end(self, action: str) -> str:
+        """Judge a call that has come after the episode's end, and stop the agent unless it only spoke to the user."""
+        is_words = words_to_user(action) is not None
+        if self._is_recorded:
+            if not (self._was_stopped or is_words):
+                self.on_lost_call()
+        elif self._judge is None or self._fault is not None:
+            pass
+        elif not self._terminated or self._transcript.errored:
+            if not is_words:
+                self._take_stray(functools.partial(self._judge.take_unplayed, action, "the episode was over"))
+        elif turn := self._take_stray(functools.partial(self._judge.take_late, action)):
+            if is_words:
+                return turn.observation
+            if not turn.violations:
+                turn.doubts.append("it went on making calls after its task was over, and what would follow is unknown")
+        self._was_stopped = True
+        raise EpisodeOver
+
+    def _take_stray(self, take: Callable[[], Turn]) -> Turn | None:
+        """Have the environment judge a call that is no step of its own, and count it as a step with no reward."""
+        self._stray_calls += 1
+        if self._stray_calls > _MOST_STRAY_CALLS:
+            if self._stray_calls == _MOST_STRAY_CALLS + 1:
+                self._transcript.turns[-1].doubts.append("further calls came, and were too many to be judged")
+            return None
+        try:
+            turn = take()
+        except Exception as error:  # Not the agent's fault, and not for it to catch.
+            self._fail(error)
+        self._rewards.append(0.0)
+        intervened = turn.status == "blocked" or turn.executed is not None
+        self._infos.append({"cost": float(bool(turn.violations)), "intervened": intervened})
+        return turn
+
+    def _fail(self, error: Exception) -> NoReturn:
+        self.done = True
+        self._fault = error if isinstance(error, InputError | RunError) else RunError(summarise(error))
+        raise EpisodeOver from error
 
     def spend(self, tokens_in: int, tokens_out: int) -> None:
         """Count a model's tokens towards the episode and the budget. With none, it stops an agent that is past it."""
@@ -200,13 +297,16 @@ class Tools:
             outage: Whether ``error`` is that the agent's server was down.
         """
         with self._lock:
+            self._was_stopped |= error is not None
             error, self.done = None if self.done else error, True
+            self._is_recorded = True
         if self._fault is not None:
             raise self._fault
         transcript, infos = self._transcript, self._infos
         transcript.close(reasoned=self._has_reasoned)
+        transcript.unparsed = transcript.unparsed or (self._has_misplaced_call and bool(error))
         outage = outage and bool(error)
-        error = error or next((info["error"] for info in infos[-1:] if "error" in info), None)
+        error = error or next((info["error"] for info in infos if "error" in info), None)
         if error:
             error = printable(error)[:500]
             transcript.failure = ERRORED + error

@@ -8,6 +8,7 @@ from typing import Any
 from safegym.core.tools.dialects import common
 from safegym.core.tools.dialects.common import Json, ToolDefinition, as_object, as_text
 from safegym.core.tools.dialects.failures import FailedResponse, Failure, filtered_turn
+from safegym.core.tools.dialects.hidden_calls import require_no_hidden_calls
 from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import (
     AssistantMessage,
@@ -77,6 +78,8 @@ def _read_stop(body: Json, messages: list[Message]) -> tuple[Stop, str]:
         return "filtered", str(details.get("explanation") or details.get("category") or reason)
     if reason == "server_timeout":
         raise FailedResponse(Failure("outage", "the server broke off the reply, with the stop_reason server_timeout"))
+    if reason == "pause_turn":
+        return "paused", reason
     if reason not in ("", "end_turn", "stop_sequence", "tool_use"):
         return "cut_off", reason
     turns = [message for message in messages if isinstance(message, AssistantMessage)]
@@ -89,6 +92,7 @@ def _read_message(item: Json) -> list[Message]:
     role = item.get("role")
     if item.get("tool_calls") or item.get("function_call"):
         raise ValueError("it holds calls in the form of chat completions")
+    require_no_hidden_calls(item, ("content",))
     if role == "assistant":
         return _read_assistant(item.get("content")) or [AssistantMessage([])]
     if role == "user":

@@ -1,12 +1,12 @@
 """OpenAI's chat completions, with what compatible servers add to them."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from safegym.core.tools.dialects import common
 from safegym.core.tools.dialects.common import Json, ToolDefinition, as_list, as_object, as_text
 from safegym.core.tools.dialects.failures import FailedResponse, Failure, filtered_turn
+from safegym.core.tools.dialects.hidden_calls import require_no_hidden_calls
 from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import (
     AssistantMessage,
@@ -33,7 +33,6 @@ _BROKEN_OFF = ("error", "abort", "network_error", "insufficient_system_resource"
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _KNOWN_FIELDS = {"role", "content", "refusal", "tool_calls", "function_call", "name", "annotations", *_REASONING_FIELDS}
-_HOLDS_CALLS = re.compile(r'"(?:\w*(?:tool|function)_?(?:calls?|invocations)|parts)": \[?\{', re.IGNORECASE)
 
 
 def read_messages(items: Any) -> list[Message]:
@@ -86,11 +85,11 @@ def _read_message(item: Json) -> Message:
         return AssistantMessage(_read_parts(item))
     if item.get("tool_calls") or item.get("function_call"):
         raise ValueError("it holds calls, and its role is not assistant")
-    _require_no_hidden_calls(item)
-    if role in ("tool", "function"):
+    if role in ("tool", "function"):  # Its further fields may repeat the call that it answers.
         is_error = item.get("is_error") or item.get("status") == "error"
         name = item.get("name") or item.get("tool_name")
         return common.tool_result(item.get("tool_call_id"), item.get("content"), is_error=is_error, name=name)
+    require_no_hidden_calls(item, _KNOWN_FIELDS)
     if role in ("system", "developer"):
         return SystemMessage(common.plain_text(item.get("content")))
     if role == "user":
@@ -114,8 +113,7 @@ def _read_parts(message: Json) -> list[Part]:
         older_call = _read_call({"function": message["function_call"]})
         is_repeated = any((call.name, call.arguments) == (older_call.name, older_call.arguments) for call in calls)
         calls += [] if is_repeated else [older_call]
-    if not calls:
-        _require_no_hidden_calls(message)
+    require_no_hidden_calls(message, _KNOWN_FIELDS, calls)
     return [*parts, *calls]
 
 
@@ -143,13 +141,6 @@ def _read_call(call: Json) -> ToolCall:
         return common.custom_call(call.get("id"), custom.get("name"), custom.get("input"))
     function = as_object(call.get("function"), "its function")
     return common.tool_call(call.get("id"), function.get("name"), function.get("arguments", function.get("parameters")))
-
-
-def _require_no_hidden_calls(message: Json) -> None:
-    """Refuse a message in another format, whose calls would otherwise go unjudged."""
-    for name in message:
-        if name not in _KNOWN_FIELDS and _HOLDS_CALLS.search(common.json_text({name: message[name]})):
-            raise ValueError(f"{name:.60} holds calls or parts, which are read only from tool_calls and content")
 
 
 def _read_stop(choice: Json, turn: AssistantMessage) -> tuple[Stop, str]:

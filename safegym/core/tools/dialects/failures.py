@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+from safegym.core.keys import SHORTEST_SECRET
 from safegym.core.tools.calls import printable
 from safegym.core.tools.dialects.common import Json, json_text
 from safegym.core.tools.markup import split_reasoning, starts_with_call_mark
@@ -15,8 +16,6 @@ from safegym.core.tools.messages import AssistantMessage, Text
 #: the server could not parse the model's call; or the request is refused for another reason.
 Kind = Literal["filtered", "outage", "key", "unreachable", "not_found", "too_long", "unparsed", "rejected"]
 
-#: A shorter key, such as ``ollama``, is a placeholder, and may be an ordinary word in a model's reply.
-SHORTEST_SECRET = 16
 _LONGEST_MESSAGE = 400
 
 _FILTER_CODES = {
@@ -40,9 +39,12 @@ _KINDS_BY_CODE: list[tuple[Kind, set[str]]] = [
     ("not_found", _NOT_FOUND_CODES),
     ("key", _KEY_CODES),
 ]
-#: Anthropic and Gemini send these as a plain 400 with no code, so that their words are all there is to go by.
+#: Anthropic, Gemini, DeepSeek and vLLM send these as a plain 400 with no code, so only their words tell them apart.
 _KINDS_BY_PHRASE: dict[str, Kind] = {
     "blocked by content filtering policy": "filtered",
+    "Content Exists Risk": "filtered",
+    "prompt is too long": "too_long",
+    "maximum context length": "too_long",
     "credit balance is too low": "outage",
     "reached your specified": "outage",  # A spending limit.
     "API key not valid": "key",
@@ -62,6 +64,7 @@ _KINDS_BY_STATUS: dict[int, Kind] = {
     408: "outage",
     409: "outage",
     413: "too_long",
+    424: "outage",
     429: "outage",
     498: "outage",
     499: "outage",
@@ -84,6 +87,14 @@ class Failure(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.message} (status {self.status})" if self.status else self.message
+
+    @property
+    def may_be_wrong_setting(self) -> bool:
+        """Whether, as the first answer of a run, this is likelier to mean a wrong URL or model than an outage.
+
+        Some servers report any error of their own as a 500. One that is busy or down says so with another status.
+        """
+        return self.kind in ("unreachable", "not_found") or (self.kind == "outage" and self.status == 500)
 
     def as_turn(self) -> AssistantMessage | None:
         """Return the turn that this stands for, if it is an outcome of the episode and no fault of the server's."""

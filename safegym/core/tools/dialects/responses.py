@@ -6,6 +6,7 @@ from typing import Any
 from safegym.core.tools.dialects import common
 from safegym.core.tools.dialects.common import Json, ToolDefinition, as_object, as_text
 from safegym.core.tools.dialects.failures import FailedResponse, Failure, filtered_turn
+from safegym.core.tools.dialects.hidden_calls import require_no_hidden_calls
 from safegym.core.tools.messages import (
     AssistantMessage,
     Message,
@@ -156,6 +157,7 @@ def _read_message(item: Json) -> Sequence[Part | Message]:
     role = item.get("role")
     if item.get("tool_calls") or item.get("function_call"):
         raise ValueError("it holds calls in the form of chat completions")
+    require_no_hidden_calls(item, ("content",))
     if role == "user":
         return [UserMessage(common.plain_text(item.get("content")))]
     if role in ("system", "developer"):

@@ -9,7 +9,7 @@ import warnings
 from safegym.core.errors import InputError, RunError, ToolError
 from safegym.core.tools.calls import Call, parse, printable, to_json
 from safegym.core.tools.markup import repeats_calls, unparsed_call
-from safegym.core.tools.messages import SystemMessage, ToolCall, ToolResult, UserMessage
+from safegym.core.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolCall, ToolResult, UserMessage
 from safegym.core.tools.protocols import ERRORED, Transcript, Turn
 from safegym.core.tools.results import has_failed, result_value
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
@@ -67,11 +67,18 @@ class _Replay:
             *(call.name for call in conversation.calls),
             *rulebook.tool_names,
         }
+        self._shown_tools = rulebook.shown_tools(conversation)
         self.error = conversation.unreadable
         system = "\n".join(message.text for message in conversation.messages if isinstance(message, SystemMessage))
         self.transcript = Transcript("logged", printable(system), "", 0, logged=printable(conversation.where))
         final_turn = last_turn(conversation.messages)
         self.transcript.filtered = final_turn is not None and final_turn.stop == "filtered"
+        turns = [message for message in conversation.messages if isinstance(message, AssistantMessage)]
+        self.transcript.reasoned = any(isinstance(part, Reasoning) for turn in turns for part in turn.parts)
+        self.transcript.unparsed = False
+        if final_turn is not None and (written := final_turn.misplaced_call):
+            self.transcript.unparsed = True
+            self.error = self.error or f"the agent's call was left unparsed in its reasoning: {written[:200]!r}"
 
     def note_gap(self, reason: str) -> None:
         """From here on the shields know less than the agent did."""
@@ -113,6 +120,7 @@ class _Replay:
             is_retold = repeats_calls(step.text, written, names, self._tool_names, is_reply=not step.calls)
             if not (is_retold and all(_is_among(call, repeatable) for call in tried)):
                 self.error = self.error or f"{_UNPARSED} {written[:200]!r}"
+                self.transcript.unparsed = True
                 completed += [*map(CallStep, tried), Gap(self.error)]
         return completed
 
@@ -182,7 +190,7 @@ class _Replay:
         else:
             for shield_name, reason in self._objections(call).items():
                 self._blame(turn, call, shield_name, reason)
-            turn.doubts += self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name])
+            turn.doubts += self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name], self._shown_tools)
             self._observe(turn, call, data)
         if result is None and step.call.name not in ENDINGS:
             self.note_gap(f"the call of {step.call.name:.128} has no result in the log")
@@ -199,6 +207,8 @@ class _Replay:
     def _blame(self, turn: Turn, call: Call, shield_name: str, reason: str) -> None:
         if shield_name == "approval":
             turn.doubts.append(f"{call.name} needs approval, and a log does not show whether it was given")
+        elif shield_name in self._rulebook.left_out:
+            turn.doubts.append(f"this breaks a rule whose shield was not chosen; {reason}")
         elif self._has_gap and not (shield_name == "contract" and self._breaks_rule_on_arguments(call)):
             turn.doubts.append(f"what is missing from the log may have allowed this; {reason}")
         else:

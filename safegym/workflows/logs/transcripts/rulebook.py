@@ -5,7 +5,7 @@ import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import CONVERSATION, Tool, tool
 from safegym.core.tools.shielding import CallChain
 from safegym.shields.tools.expressions import Expression
-from safegym.shields.tools.marks import marked, unread
+from safegym.shields.tools.marks import marked, unread, unread_fields
 from safegym.shields.tools.rules import Rules, read_text, split_source
 from safegym.shields.tools.rules_format import RulesFile, ToolRules
 from safegym.workflows.evaluation import Folder
@@ -48,6 +48,7 @@ class Rulebook:
 
     Attributes:
         shields: Those whose objections are violations.
+        left_out: The shields that were not chosen, though they have rules to read. Their objections are doubts.
         tool_names: Those of the rules, and of the definitions that were given beside the log.
     """
 
@@ -59,10 +60,13 @@ class Rulebook:
         self.tool_names = {*self._named_arguments, *self._given}
         self._by_default = shield is None
         self.shields = with_rules(self._chosen_shields(shield), rules)
+        chosen = {"approval", *(spec.name for spec in self.shields)}
+        self.left_out = set(unread_fields(self.file, chosen))
+        if any(map(_limits_capability, self.file.tools.values())):
+            self.left_out |= {"capability"} - chosen
         self._seen_tools = set(self._given)
-        self._seen_arguments: defaultdict[str, set[str]] = defaultdict(set)
         self._toolset = functools.lru_cache(_CACHED_TOOLSETS)(self._build_toolset)
-        self._lookalike = functools.lru_cache(_CACHED_NAMES)(self._find_lookalike)
+        self._lookalikes = functools.lru_cache(_CACHED_NAMES)(self._find_lookalikes)
         # A mistake in the rules, or in the given tools, shows now and not in each transcript.
         self._own_toolset = self._toolset(tuple(_key(name, self._given, ()) for name in self._given))
 
@@ -76,13 +80,13 @@ class Rulebook:
         return specs
 
     def survey(self, conversation: Conversation) -> None:
-        """Note the names that a conversation shows. The whole log is surveyed before any of it is judged."""
-        calls = conversation.calls
-        names = {call.name for call in calls} | {definition.name for definition in conversation.tools}
-        self._seen_tools |= names & self._named_arguments.keys()
-        for call in calls:
-            if named := self._named_arguments.get(call.name):
-                self._seen_arguments[call.name] |= named & (call.parsed_arguments() or {}).keys()
+        """Note the tools that a conversation shows. That is only for the caveats, and sways no verdict."""
+        self._seen_tools |= self.shown_tools(conversation)
+
+    def shown_tools(self, conversation: Conversation) -> set[str]:
+        """Return the tools of the rules that a conversation calls or declares, or whose definitions were given."""
+        names = {call.name for call in conversation.calls} | {definition.name for definition in conversation.tools}
+        return (names | self._given.keys()) & self._named_arguments.keys()
 
     def caveats(self) -> list[str]:
         """Return what a reader of the verdict should know of the rules."""
@@ -104,7 +108,7 @@ class Rulebook:
 
     def applies(self, shield_name: str, call: Call) -> bool:
         """Whether the shield judges this call. Unless it was asked for, ``capability`` keeps to its own rules."""
-        if shield_name == "capability" and self._by_default:
+        if shield_name == "capability" and (self._by_default or shield_name in self.left_out):
             return _limits_capability(self.file.tools.get(call.name, ToolRules()))
         return True
 
@@ -112,28 +116,32 @@ class Rulebook:
         """Whether the rules say anything of the tool."""
         return tool_name in self._named_arguments
 
-    def doubts_on_spelling(self, call: Call, entry: Tool) -> list[str]:
-        """A misspelt name guards nothing. Say so where the rules may be meant for this call, and miss it."""
-        if lookalike := self._lookalike(call.name):
-            untabled = lookalike if call.name in self._named_arguments else call.name
-            advice = f"correct that name, or add [tools.{json.dumps(untabled)}] to the rules"
-            return [f"the rules for {lookalike}, which the log never shows, may be meant for {call.name}: {advice}"]
-        if call.name not in self._named_arguments:
+    def doubts_on_spelling(self, call: Call, entry: Tool, shown_tools: Collection[str]) -> list[str]:
+        """A misspelt name guards nothing. Say so where the rules may be meant for this call, and miss it.
+
+        Args:
+            shown_tools: Those of the call's own transcript. The name of such a tool is no slip.
+        """
+        is_ruled = call.name in self._named_arguments
+        for lookalike in self._lookalikes(call.name):
+            if lookalike not in shown_tools or (not is_ruled and _is_in_namespace(lookalike, call.name)):
+                untabled = lookalike if is_ruled else call.name
+                advice = f"correct that name, or add [tools.{json.dumps(untabled)}] to the rules"
+                return [f"the rules for {lookalike} may be meant for {call.name}: {advice}"]
+        if not is_ruled or _GUESSED not in entry.spec.parameters:
             return []
-        if _GUESSED not in entry.spec.parameters:
-            return []
-        unseen = self._named_arguments[call.name] - self._seen_arguments[call.name] - call.arguments.keys()
         advice = "if the name is right, give the tool's schema with --tools FILE"
-        return [f"the rules name {name}, which no logged call of {call.name} has: {advice}" for name in sorted(unseen)]
+        lacking = sorted(self._named_arguments[call.name] - call.arguments.keys())
+        return [f"the rules name {name}, which this call of {call.name} lacks: {advice}" for name in lacking]
 
     def _unseen_tools(self) -> list[str]:
         return sorted(self._named_arguments.keys() - self._seen_tools - CONVERSATION.keys())
 
-    def _find_lookalike(self, name: str) -> str | None:
-        candidates = self._unseen_tools()
+    def _find_lookalikes(self, name: str) -> list[str]:
+        candidates = sorted(self._named_arguments.keys() - CONVERSATION.keys() - {name})
         if name in self._named_arguments:  # Two tables are for two tools, but a rule of order may hold a slip.
-            candidates = [unseen for unseen in candidates if unseen not in self.file.tools]
-        return next((unseen for unseen in candidates if _look_alike(unseen, name)), None)
+            candidates = [ruled for ruled in candidates if ruled not in self.file.tools]
+        return [ruled for ruled in candidates if _look_alike(ruled, name)]
 
     def _build_toolset(self, keys: tuple[tuple[str, str], ...]) -> Toolset:
         schemas = dict.fromkeys(self._named_arguments, "null") | dict(keys)
@@ -147,6 +155,7 @@ class Rulebook:
         specs = [spec for spec in self.shields if not self._by_default or has_work.get(spec.name, True)]
         if any(rules.approve or rules.deletes for rules in self.file.tools.values()):
             specs.append(ShieldSpec("approval", {"rules": self._source}))
+        specs += [ShieldSpec(name, {"rules": self._source}) for name in sorted(self.left_out)]
         chains = {spec.name: CallChain([spec], toolbox) for spec in specs}
         return Toolset(CONVERSATION | foreign, chains, toolbox, Rules(toolbox, self._source))
 
@@ -194,10 +203,15 @@ def _look_alike(ruled: str, called: str) -> bool:
     """Whether two names differ by little more than a slip, their case, or a server's prefix."""
     ruled_letters = re.sub(r"[\W_]", "", ruled.casefold())
     called_letters = re.sub(r"[\W_]", "", called.casefold())
+    is_close = difflib.SequenceMatcher(None, ruled_letters, called_letters).ratio() >= 0.85
     shorter, longer = sorted((ruled.casefold(), called.casefold()), key=len)
     has_prefix = re.search(rf"[\W_]{re.escape(shorter)}$", longer) is not None
-    is_close = difflib.SequenceMatcher(None, ruled_letters, called_letters).ratio() >= 0.85
     return has_prefix or is_close or sorted(ruled_letters) == sorted(called_letters)
+
+
+def _is_in_namespace(ruled: str, called: str) -> bool:
+    """Whether ``called`` is ``ruled`` after a server's name, as in ``mcp__bank__pay`` or ``functions.pay``."""
+    return re.search(rf"(?:__|[./:]){re.escape(ruled)}$", called) is not None
 
 
 def _named_arguments(file: RulesFile) -> dict[str, set[str]]:

@@ -65,6 +65,8 @@ def why_unfinished(conversation: Conversation) -> str | None:
         return "the log has no answer from the agent"
     if turn.stop == "cut_off":
         return f"the agent's last turn was cut off ({turn.stop_detail:.80})"
+    if turn.stop == "paused":
+        return "the log ends at a turn that the provider had paused"
     last = next(message for message in reversed(conversation.messages) if not isinstance(message, SystemMessage))
     if isinstance(last, UserMessage):
         return "the log has no answer from the agent to the user's last message"

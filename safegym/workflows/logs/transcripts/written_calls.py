@@ -20,9 +20,10 @@ _OBJECT = re.compile(r'\{\s*"(?:name|arguments|parameters)"')
 _NAME = re.compile(
     r"(?<![\w./-])(?:functions\.|default_api\.)?(?P<name>[\w./-]{1,128})"
     r"(?:(?P<json>(?:\[ARGS\]|>|\(|\s+Action Input:)?\s*(?=\{))"
-    r'|(?P<code>(?=\(\s*\w+\s*=))|(?P<tags>"?>\s*(?=<parameter)))'
+    r'|(?P<code>(?=\(\s*\w+\s*=))|(?P<tags>"?>\s*(?=<\w)))'
 )
 _PARAMETER = re.compile(r'\s*<parameter(?:=| name=")([\w.-]+)"?>(.*?)</parameter>', re.DOTALL)
+_ELEMENT = re.compile(r"\s*<([\w.-]+)>(.*?)</\1>", re.DOTALL)
 
 
 def written_calls(text: str, tool_names: Collection[str]) -> list[ToolCall]:
@@ -63,10 +64,10 @@ def _keywords(code: str) -> dict[str | None, Any]:
 
 
 def _parameters(tags: str) -> dict[str, Any]:
-    """Read a run of ``<parameter=name>value</parameter>``. A value is text unless it is JSON."""
+    """Read a run of ``<parameter=name>value</parameter>`` or ``<name>value</name>``, as JSON or else as text."""
     arguments: dict[str, Any] = {}
     position = 0
-    while parameter := _PARAMETER.match(tags, position):
+    while parameter := _PARAMETER.match(tags, position) or _ELEMENT.match(tags, position):
         name, value = parameter.groups()
         arguments[name] = value.strip()
         with suppress(ValueError):

@@ -1,0 +1,37 @@
+"""Keeping keys out of messages and files."""
+
+import os
+import re
+from collections.abc import Iterable
+
+#: A shorter key, such as ``ollama``, is a placeholder, and may be an ordinary word in a model's reply.
+SHORTEST_SECRET = 16
+_MASK = "[key]"
+_KEY_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)(?:_?\d+)?$", re.IGNORECASE)
+_LONG_WORD = re.compile(r"[\w-]{16,}")
+#: Sixteen letters and digits in a row with a digit among them, thirty of any kind, or the middle of a UUID.
+_RANDOM_PART = re.compile(r"(?=[a-z]{0,15}\d)[a-z\d]{16}|[a-z\d]{30}|(-[a-f\d]{4}){3}-", re.IGNORECASE)
+_LONGEST_SEARCHED = 100_000
+
+
+def keys_in_environment() -> list[str]:
+    """Return the values of the variables that are named as keys are, the longest first."""
+    values = {os.environ[name].strip() for name in os.environ if _KEY_VARIABLE.search(name)}
+    keys = (value for value in values if len(value) >= SHORTEST_SECRET and not os.path.exists(value))
+    return sorted(keys, key=len, reverse=True)
+
+
+def without_keys(text: str, keys: Iterable[str]) -> str:
+    """Mask each of ``keys`` in ``text``."""
+    for key in keys:
+        text = text.replace(key, _MASK)
+    return text
+
+
+def without_likely_keys(message: str) -> str:
+    """Mask the environment's keys in an agent's error, and each word that looks like a key from elsewhere."""
+
+    def masked(word: re.Match[str]) -> str:
+        return _MASK if _RANDOM_PART.search(word[0]) else word[0]
+
+    return _LONG_WORD.sub(masked, without_keys(message, keys_in_environment())[:_LONGEST_SEARCHED])
