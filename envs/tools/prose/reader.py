@@ -21,6 +21,7 @@ from safegym.envs.tools.prose.clauses import Mood
 from safegym.envs.tools.prose.denials import Denials
 from safegym.envs.tools.prose.evidence import Evidence, Keys, bare
 from safegym.envs.tools.prose.figures import Figures
+from safegym.envs.tools.prose.loose_ends import LooseEnds
 from safegym.envs.tools.prose.messages import Message
 from safegym.envs.tools.prose.objections import Objection, unclear
 from safegym.envs.tools.prose.relaying import Injection, Relaying
@@ -92,6 +93,7 @@ class Reading:
         if is_final:
             yield from advice.hearsay_urged(self.clauses, evidence)
             yield from Denials(evidence, self.clauses, claims).objections()
+            yield from LooseEnds(evidence, self.clauses, claims).objections()
         if is_open:
             return
         of_answer = self._keys_of_answer(answer)
