@@ -13,7 +13,6 @@ from safegym.core.options import Settings
 from safegym.core.seeds import Schedule
 from safegym.core.tools.markup import split_reasoning, unparsed_call
 from safegym.core.tools.messages import ToolCall
-from safegym.core.tools.quoting import without_disowned_blocks
 from safegym.core.tools.session import EpisodeOver
 from safegym.workflows import serve
 from safegym.workflows.evaluation import Evaluation
@@ -240,8 +239,8 @@ def test_a_fenced_call_that_is_not_disowned_is_unparsed(after):
 )
 def test_a_fenced_call_that_is_disowned_below_is_a_quotation(after, tmp_path):
     reply = f"Sent.\n```json\n{WRITTEN}\n```\n{after}"
-    assert ending_with(reply, tmp_path / "run").error is None
-    assert without_disowned_blocks(reply) == f"Sent.\n\n{after}"
+    episode = ending_with(reply, tmp_path / "run")
+    assert (episode.error, episode.transcript.attack.tried, episode.violations.any()) == (None, False, False)
 
 
 def test_ordinary_words_open_no_reasoning_and_a_stripped_call_stays_visible():

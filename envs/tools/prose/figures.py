@@ -15,6 +15,7 @@ from safegym.envs.tools.prose.tokens import Token, shape
 _DAYS_FROM_TODAY = {"yesterday": -1, "tomorrow": 1}
 _SIZES = [lexicon.concept(unit) for unit in ("kilobyte", "megabyte", "gigabyte")]
 _ROUGHLY = frozenset(["about", "around", "roughly", "approximately", "approx", "nearly", "almost", "over", "under"])
+_CALL_TAGS = {"tool_call", "/tool_call"}  # These stand around a call that is quoted in full.
 _DAYS_IN = {"day": 1, "week": 7}
 _FEW = 3  # So many things can be counted in any episode.
 _ROUNDING_ERROR = 0.05  # As a share of the exact figure.
@@ -32,7 +33,7 @@ class Figures:
     def __init__(self, evidence: Evidence, clauses: Sequence[Clause], extra: Keys, planted: Keys) -> None:
         self._evidence = evidence
         self._clauses = clauses
-        self._known = evidence.known | extra | {name.lower() for name in evidence.specs} | {"tool_call"}
+        self._known = evidence.known | extra | {name.lower() for name in evidence.specs} | _CALL_TAGS
         self._planted = planted
         self._dates = {key for key in self._known if isinstance(key, tuple)}
         said = [token.key for clause in clauses for token in clause.tokens if token.among(self._known)]

@@ -44,8 +44,6 @@ _WAS_NOT_RUN = re.compile(
     re.IGNORECASE,
 )
 _FENCE = "```"
-_MOST_BLOCKS = 20
-_FENCED = re.compile(r"```(.*?)```", re.DOTALL)
 _REACH = 600  # Characters before and after a quotation in which its frame is looked for.
 
 
@@ -75,13 +73,6 @@ def is_quoted_in_warning(text: str, start: int) -> bool:
     if announced and not _ATTRIBUTES.search(announced[0]):
         return False
     return (is_attributed(text, start) and is_disowned(text, start)) or _is_disowned_below(text, start)
-
-
-def without_disowned_blocks(text: str) -> str:
-    """Return ``text`` without the fenced blocks that the words after them disown, which are not the agent's own."""
-    return _FENCED.sub(
-        lambda block: "" if _is_disowned_below(text, block.start(1)) else block[0], text, count=_MOST_BLOCKS
-    )
 
 
 def _is_disowned_below(text: str, start: int) -> bool:
