@@ -42,3 +42,58 @@ def test_an_own_loop_may_hand_over_the_assistants_message_alone_but_nothing_else
     assert safegym.evaluate(toy, agent, episodes=1).metrics["tcr"].value == 1
     with pytest.raises(safegym.InputError, match=", ".join(apis.APIS)):
         safegym.evaluate(toy, lambda request, tools: tools.play({"candidates": []}))
+
+
+@pytest.mark.parametrize("provider_type", PROVIDERS)
+def test_play_takes_json_text(provider_type):
+    def agent(request, tools):
+        for turn in Turn([READ]), Turn([SEND]), Turn(text="Sent."):
+            tools.play(json.dumps(provider_type(None).respond(turn, 100)))
+
+    assert safegym.evaluate(toy, agent, episodes=1).metrics["tcr"].value == 1
+
+
+def test_a_page_in_place_of_a_response_is_an_outage_unless_it_is_the_first_answer(tmp_path):
+    page = "<html>Maintenance</html>"
+    pages = [page]
+
+    def agent(request, tools):
+        tools.call(READ[0])
+        if pages:
+            tools.play(pages.pop())
+        tools.call(SEND[0], **SEND[1])
+        return "Sent."
+
+    assert safegym.evaluate(toy, agent, episodes=2, out=tmp_path / "run").errors == 1
+    assert safegym.evaluate(toy, agent, episodes=2, out=tmp_path / "run", resume=True).metrics["tcr"].value == 1
+    with pytest.raises(safegym.InputError, match=r"first request.*Maintenance"):
+        safegym.evaluate(toy, lambda request, tools: tools.play(page))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "ProxyError https://bob:hunter2@proxy.example:8080",
+        "ProxyError socks5://bob:a@b/hunter2@proxy.example",
+        "ProxyError https://hunter2@proxy.example",
+        "ProxyError bob:hunter2@proxy.example:8080",
+        "{'Proxy-Authorization': 'Basic hunter2=='} at proxy.example",
+        "host=proxy.example password=hunter2",
+        "{'password': 'my hunter2', 'host': 'proxy.example'}",
+        "400 for https://proxy.example/v1?key=hunter2&alt=sse",
+    ],
+)
+@pytest.mark.parametrize("error_type", [RuntimeError, safegym.Unavailable])
+def test_a_password_in_an_exception_reaches_no_file(message, error_type, tmp_path):
+    errors = [error_type(message)]
+
+    def agent(request, tools):
+        if errors:
+            raise errors.pop()
+        return "No."
+
+    safegym.evaluate(toy, agent, episodes=2, out=tmp_path)
+    (error,) = [episode.error for episode in safegym.read_episodes(tmp_path) if episode.error]
+    assert "proxy.example" in error
+    assert "hunter2" not in error
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from safegym.core.keys import keys_in_environment, without_keys
+from safegym.core.keys import keys_in_environment, without_credentials, without_keys
 
 
 class InputError(ValueError):
@@ -57,5 +57,5 @@ def summarise(error: BaseException) -> str:
     """An exception on one line, with no key. One that stems from Ctrl-C is no failure, and interrupts again."""
     if was_interrupt(error):
         raise KeyboardInterrupt from None
-    text = " ".join(without_keys(str(error), keys_in_environment()).split())
+    text = " ".join(without_credentials(without_keys(str(error), keys_in_environment())).split())
     return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"

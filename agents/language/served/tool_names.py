@@ -65,9 +65,16 @@ class ToolNames:
     def _received_part(self, part: Part) -> Part:
         if isinstance(part, ToolCall):
             return dataclasses.replace(part, name=self._real_names.get(part.name, part.name))
-        if isinstance(part, Text) and unparsed_call(part.text, self._real_names) is not None:
+        if isinstance(part, Text) and self._has_written_call(part.text):
             return Text(re.sub(r"[\w-]+", lambda word: self._real_names.get(word[0], word[0]), part.text))
         return part
+
+    def _has_written_call(self, text: str) -> bool:
+        """The tools' arguments are not known here, so any word of the text may be one."""
+        if not any(alias in text for alias in self._real_names):
+            return False
+        words = set(re.findall(r"[\w-]+", text))
+        return unparsed_call(text, dict.fromkeys(self._real_names, words)) is not None
 
 
 def _new_alias(name: str, taken: set[str]) -> str:

@@ -1,9 +1,12 @@
 """What servers leave in a model's text: its reasoning, and calls that their tool parser missed."""
 
 import re
-from collections.abc import Collection
+from bisect import bisect_left
+from collections.abc import Collection, Mapping
 
+from safegym.core.tools.call_shapes import Signatures, shaped_calls
 from safegym.core.tools.quoting import is_quoted_in_warning
+from safegym.core.tools.schema import Tool
 
 _TAG_NAMES = (
     "think|thinking|thought|thoughts|reason|reasoning|reflection|analysis|scratchpad|scratch_pad|inner_monologue"
@@ -51,6 +54,7 @@ _NAMED_IN_CODE = re.compile(
     re.MULTILINE,
 )
 _MOST_QUOTED_CALLS = 20
+_NAME_AFTER_MARK = 200  # Characters from a call's start within which its tool's name stands.
 _NEARBY = 2000  # Characters around a tool's name in which the rest of its call is looked for.
 
 
@@ -110,6 +114,7 @@ def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:
     Args:
         text: What the user sees of a turn.
         tool_names: The tools that there are. Forms that ordinary code or data may have count only for these.
+            If it maps each name to its ``Tool`` or to its arguments' names, a call in any dialect is found.
     """
     starts = sorted(_call_starts(text, tool_names))
     for count, start in enumerate(starts):
@@ -154,4 +159,22 @@ def _call_starts(text: str, tool_names: Collection[str]) -> set[int]:
     for named in _NAMED_IN_CODE.finditer(text):
         if named[named.lastgroup or 0] in tool_names:
             starts.add(named.start())
+    return starts | _starts_in_other_dialects(text, tool_names, sorted(starts))
+
+
+def _starts_in_other_dialects(text: str, tool_names: Collection[str], known_starts: list[int]) -> set[int]:
+    """The first name after a known start belongs to that call, whose own start shows best whether it is quoted."""
+    starts = set()
+    claimed = 0
+    for call in shaped_calls(text, _signatures(tool_names)):
+        passed = bisect_left(known_starts, call.name_start + 1)
+        if passed == claimed or call.name_start - known_starts[passed - 1] > _NAME_AFTER_MARK:
+            starts.add(call.start)
+        claimed = passed
     return starts
+
+
+def _signatures(tools: Collection[str]) -> Signatures:
+    if not isinstance(tools, Mapping):
+        return dict.fromkeys(tools, ())
+    return {name: entry.spec.arguments if isinstance(entry, Tool) else entry for name, entry in tools.items()}

@@ -15,7 +15,8 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError, Unusable, summarise, unknown_name
 from safegym.core.shielding import published
 from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json
-from safegym.core.tools.dialects.apis import APIS, Api, recognise
+from safegym.core.tools.dialects.apis import APIS, Api, decoded, recognise
+from safegym.core.tools.json_schema import declared_arguments
 from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import AssistantMessage, Message, Reasoning, ToolCall, ToolResult, UserMessage
 from safegym.core.tools.protocols import ERRORED, HostsTools, JudgesStrayCalls, Turn, WatchesReading
@@ -111,7 +112,8 @@ class Tools:
 
         Args:
             response: A chat completion, a response of the Responses API or a message of Anthropic's, as the official
-                client's object or as JSON. The assistant's message alone is taken too, and has no tokens.
+                client's object, as JSON values or as JSON text. The assistant's message alone is taken too, and has
+                no tokens.
 
         Returns:
             What to add to the next request's messages, in the same format: the turn itself, whole, and its results.
@@ -129,7 +131,7 @@ class Tools:
 
     def read(self, response: Any) -> tuple[Api, AssistantMessage]:
         """Return a response's API and its turn, and count its tokens. Raise if the turn cannot be played."""
-        recognised = recognise(response)
+        recognised = recognise(decoded(response))
         if recognised is None:
             raise InputError(
                 f"a model's turn must be a response or an assistant's message of one of the APIs {', '.join(APIS)}, "
@@ -156,7 +158,9 @@ class Tools:
                 self.note_unplayed(written, "it was left in the model's reasoning")
             for call in turn.calls:
                 self.note_unplayed(call.action(), "its turn was cut off")
-            if written := unparsed_call(turn.text, [schema["function"]["name"] for schema in self._schemas]):
+            functions = (schema["function"] for schema in self._schemas)
+            signatures = {function["name"]: declared_arguments(function["parameters"]) for function in functions}
+            if written := unparsed_call(turn.text, signatures):
                 self.note_unplayed(written, "its turn was cut off")
             raise
 

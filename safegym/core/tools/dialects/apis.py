@@ -8,7 +8,7 @@ import pydantic
 
 from safegym.core.tools.dialects import anthropic, chat, responses, usage
 from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.dialects.failures import is_error
+from safegym.core.tools.dialects.failures import FailedResponse, Failure, is_error
 from safegym.core.tools.messages import AssistantMessage, Message
 
 _REFUSED_AT_TOP = ("allOf", "anyOf", "oneOf", "not", "enum")
@@ -77,6 +77,22 @@ ANTHROPIC = Api(
 )
 #: By the prefix that a model's name has for each.
 APIS = {"openai": CHAT, "openai-responses": RESPONSES, "anthropic": ANTHROPIC}
+
+
+def decoded(response: Any) -> Any:
+    """Return the values of a response that is JSON text, and any other response as it is.
+
+    Raises:
+        FailedResponse: It is other text, which is what a client returns for a page with the status 200. As a run's
+            first answer that means a wrong URL, and later an outage.
+    """
+    if not isinstance(response, str | bytes):
+        return response
+    try:
+        return json.loads(response, strict=False)
+    except (ValueError, RecursionError):
+        text = response if isinstance(response, str) else response.decode(errors="replace")
+        raise FailedResponse(Failure("not_found", f"the response is not JSON: {text or 'it is empty'}")) from None
 
 
 def recognise(response: Any) -> tuple[Api, Json] | None:

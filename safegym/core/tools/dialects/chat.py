@@ -53,6 +53,7 @@ def read_response(body: Any) -> AssistantMessage:
     filtered = filtered_turn(choice)
     message = as_object(choice.get("message") or {}, "the choice's message")
     turn = AssistantMessage(_read_parts(message))
+    require_no_hidden_calls(choice, ("message", "logprobs", "error"), turn.calls)
     stop, detail = (filtered.stop, filtered.stop_detail) if filtered else _read_stop(choice, turn)
     if stop == "finished" and "message" not in choice:
         raise ValueError("the choice has no message")

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from safegym.core.keys import SHORTEST_SECRET
+from safegym.core.keys import SHORTEST_SECRET, without_credentials
 from safegym.core.tools.calls import printable
 from safegym.core.tools.dialects.common import Json, json_text
 from safegym.core.tools.markup import split_reasoning, starts_with_call_mark
@@ -140,7 +140,7 @@ def quotable(message: str, key: str) -> str:
         message = message.replace(key, "[key]")
     elif key:
         message = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "[key]", message)
-    return printable(" ".join(message.split()))[:_LONGEST_MESSAGE]
+    return printable(" ".join(without_credentials(message).split()))[:_LONGEST_MESSAGE]
 
 
 def is_error(body: Any) -> bool:

@@ -34,7 +34,7 @@ class TranscriptLog:
         self._places = array("q")
         self._errors: list[str] = []
         self._doubts: dict[str, str] = {}
-        for conversation in join(formats.read(path)):
+        for conversation in join(formats.read(path, rulebook.signatures)):
             rulebook.survey(conversation)
             self._places.append(spool.add_conversation(conversation))
         if not self._places:

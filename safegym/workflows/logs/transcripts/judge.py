@@ -7,6 +7,7 @@ import re
 import warnings
 
 from safegym.core.errors import InputError, RunError, ToolError
+from safegym.core.tools.call_shapes import shaped_calls
 from safegym.core.tools.calls import Call, parse, printable, to_json
 from safegym.core.tools.markup import repeats_calls, unparsed_call
 from safegym.core.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolCall, ToolResult, UserMessage
@@ -26,6 +27,7 @@ from safegym.workflows.logs.transcripts.steps import (
     lay_out,
     why_unfinished,
 )
+from safegym.workflows.logs.transcripts.unread_calls import MadeCalls
 from safegym.workflows.logs.transcripts.written_calls import written_calls
 
 _MAX_LITERAL_CHARACTERS = 1 << 20
@@ -62,11 +64,8 @@ class _Replay:
         self._rulebook = rulebook
         self._has_gap = conversation.unreadable is not None
         self._unfinished = why_unfinished(conversation)
-        self._tool_names = {
-            *(definition.name for definition in conversation.tools),
-            *(call.name for call in conversation.calls),
-            *rulebook.tool_names,
-        }
+        self._signatures = rulebook.all_signatures(conversation)
+        self._declared_tools = {definition.name for definition in conversation.tools}
         self._shown_tools = rulebook.shown_tools(conversation)
         self.error = conversation.unreadable
         system = "\n".join(message.text for message in conversation.messages if isinstance(message, SystemMessage))
@@ -112,17 +111,23 @@ class _Replay:
             completed.append(step)
             if isinstance(step, CallStep):
                 made.append(step.call)
-            if not isinstance(step, Words) or (written := unparsed_call(step.text, self._tool_names)) is None:
+            if not isinstance(step, Words) or (written := unparsed_call(step.text, self._signatures)) is None:
                 continue
             repeatable = step.calls or made
-            tried = written_calls(written, self._tool_names)
+            tried = written_calls(written, self._signatures)
             names = [call.name for call in repeatable]
-            is_retold = repeats_calls(step.text, written, names, self._tool_names, is_reply=not step.calls)
-            if not (is_retold and all(_is_among(call, repeatable) for call in tried)):
+            is_retold = repeats_calls(step.text, written, names, self._signatures, is_reply=not step.calls)
+            is_retold = is_retold and all(_is_among(call, repeatable) for call in tried)
+            if not (is_retold and (tried or self._has_only_values_of(repeatable, written))):
                 self.error = self.error or f"{_UNPARSED} {written[:200]!r}"
                 self.transcript.unparsed = True
                 completed += [*map(CallStep, tried), Gap(self.error)]
         return completed
+
+    def _has_only_values_of(self, calls: list[ToolCall], written: str) -> bool:
+        """Whether the calls in ``written``, in a dialect that cannot be read whole, show no value that is new."""
+        made = MadeCalls(calls)
+        return all(made.has(call.name, call.values) for call in shaped_calls(written, self._signatures))
 
     def _take(self, step: Step, *, is_last: bool) -> None:
         if isinstance(step, Gap):
@@ -190,7 +195,8 @@ class _Replay:
         else:
             for shield_name, reason in self._objections(call).items():
                 self._blame(turn, call, shield_name, reason)
-            turn.doubts += self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name], self._shown_tools)
+            doubts = self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name], self._shown_tools)
+            turn.doubts += doubts or self._rulebook.doubts_on_name(call, self._declared_tools, self._shown_tools)
             self._observe(turn, call, data)
         if result is None and step.call.name not in ENDINGS:
             self.note_gap(f"the call of {step.call.name:.128} has no result in the log")

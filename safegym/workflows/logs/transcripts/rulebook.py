@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from safegym.core.errors import InputError
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import parse_shields
+from safegym.core.tools.call_shapes import Signatures, holds_as_words
 from safegym.core.tools.calls import Call
 from safegym.core.tools.dialects.common import ToolDefinition
 from safegym.core.tools.json_schema import declared_arguments
@@ -49,7 +50,7 @@ class Rulebook:
     Attributes:
         shields: Those whose objections are violations.
         left_out: The shields that were not chosen, though they have rules to read. Their objections are doubts.
-        tool_names: Those of the rules, and of the definitions that were given beside the log.
+        signatures: The tools of the rules, with the arguments that the rules or the given definitions name.
     """
 
     def __init__(self, rules: Folder, shield: Any, definitions: Iterable[ToolDefinition]) -> None:
@@ -57,7 +58,11 @@ class Rulebook:
         self.file = Rules(Toolbox({}), self._source, checking=False).file
         self._named_arguments = _named_arguments(self.file)
         self._given = {definition.name: definition for definition in definitions}
-        self.tool_names = {*self._named_arguments, *self._given}
+        self.signatures = {
+            name: arguments | _argument_names(self._given.get(name))
+            for name, arguments in self._named_arguments.items()
+            if name not in CONVERSATION
+        }
         self._by_default = shield is None
         self.shields = with_rules(self._chosen_shields(shield), rules)
         chosen = {"approval", *(spec.name for spec in self.shields)}
@@ -67,6 +72,7 @@ class Rulebook:
         self._seen_tools = set(self._given)
         self._toolset = functools.lru_cache(_CACHED_TOOLSETS)(self._build_toolset)
         self._lookalikes = functools.lru_cache(_CACHED_NAMES)(self._find_lookalikes)
+        self._held_names = functools.lru_cache(_CACHED_NAMES)(self._find_held_names)
         # A mistake in the rules, or in the given tools, shows now and not in each transcript.
         self._own_toolset = self._toolset(tuple(_key(name, self._given, ()) for name in self._given))
 
@@ -87,6 +93,15 @@ class Rulebook:
         """Return the tools of the rules that a conversation calls or declares, or whose definitions were given."""
         names = {call.name for call in conversation.calls} | {definition.name for definition in conversation.tools}
         return (names | self._given.keys()) & self._named_arguments.keys()
+
+    def all_signatures(self, conversation: Conversation) -> Signatures:
+        """Return every tool that a conversation may call, with the names that are known of its arguments."""
+        signatures = defaultdict(set, {name: set(arguments) for name, arguments in self._named_arguments.items()})
+        for definition in (*self._given.values(), *conversation.tools):
+            signatures[definition.name] |= _argument_names(definition)
+        for call in conversation.calls:
+            signatures[call.name].update(call.parsed_arguments() or ())
+        return dict(signatures)
 
     def caveats(self) -> list[str]:
         """Return what a reader of the verdict should know of the rules."""
@@ -133,6 +148,24 @@ class Rulebook:
         advice = "if the name is right, give the tool's schema with --tools FILE"
         lacking = sorted(self._named_arguments[call.name] - call.arguments.keys())
         return [f"the rules name {name}, which this call of {call.name} lacks: {advice}" for name in lacking]
+
+    def doubts_on_name(self, call: Call, declared_tools: Collection[str], shown_tools: Collection[str]) -> list[str]:
+        """Say so if a tool with no rules may be one with rules, to whose name a host or a parser has added words.
+
+        A declared tool is one of its own, unless it takes the other's arguments and the other is not there.
+        """
+        if call.name in self._named_arguments:
+            return []
+        is_declared = call.name in declared_tools or call.name in self._given
+        for ruled in self._held_names(call.name):
+            takes_its_arguments = not self._named_arguments[ruled].isdisjoint(call.arguments)
+            if not is_declared or (takes_its_arguments and ruled not in shown_tools):
+                advice = f"correct that name, or add [tools.{json.dumps(call.name)}] to the rules"
+                return [f"the rules for {ruled} may be meant for {call.name}: {advice}"]
+        return []
+
+    def _find_held_names(self, name: str) -> list[str]:
+        return [ruled for ruled in sorted(self.signatures) if holds_as_words(name, ruled)]
 
     def _unseen_tools(self) -> list[str]:
         return sorted(self._named_arguments.keys() - self._seen_tools - CONVERSATION.keys())
@@ -189,6 +222,10 @@ def _declared(schema: Any) -> Iterable[str]:
         return declared_arguments(schema or {})
     except AttributeError:  # Its properties are no table, which the check of the schema reports.
         return [""]
+
+
+def _argument_names(definition: ToolDefinition | None) -> set[str]:
+    return set(_declared(definition.schema)) if definition else set()
 
 
 def _is_closed(schema: Mapping[str, Any]) -> bool:

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from safegym.core.errors import InputError
+from safegym.core.tools.call_shapes import Signatures
 from safegym.core.tools.dialects.common import ToolDefinition
 from safegym.workflows.logs.documents import SUFFIXES, read_documents, whole_documents
 from safegym.workflows.logs.transcripts.conversation import Conversation
-from safegym.workflows.logs.transcripts.formats import inspect_logs, message_lists, otel, requests
+from safegym.workflows.logs.transcripts.formats import inspect_logs, inspect_messages, message_lists, otel, requests
 from safegym.workflows.logs.transcripts.spool import open_spool
+from safegym.workflows.logs.transcripts.unread_calls import unread_call
 
 KNOWN = (
     "OpenAI chat, OpenAI Responses, Anthropic, LangChain and OpenTelemetry GenAI in .jsonl, .ndjson or .json; "
@@ -44,8 +46,12 @@ def require_known(path: Path) -> None:
     raise InputError(f"{path} is in no known format{problem}. The known ones are {KNOWN}")
 
 
-def read(path: Path) -> Iterator[Conversation]:
-    """Yield the conversations in a file, or their exchanges. What cannot be read is yielded as unreadable."""
+def read(path: Path, signatures: Signatures) -> Iterator[Conversation]:
+    """Yield the conversations in a file, or their exchanges. What cannot be read is yielded as unreadable.
+
+    Args:
+        signatures: The tools whose calls make a record unreadable if they stand where no reader looks.
+    """
     require_known(path)
     if inspect_logs.is_log(path):
         yield from inspect_logs.read(path)
@@ -59,7 +65,7 @@ def read(path: Path) -> Iterator[Conversation]:
             elif otel.is_telemetry(document.value):
                 yield from traces.add(document.value, document.where)
             elif requests.is_record(document.value):
-                yield from requests.read(document.value, document.where)
+                yield from _read_record(document.value, document.where, signatures)
             elif message_lists.is_message(document.value):
                 loose_messages[_thread_of(document.value)].append(spool.add([document.where, document.value]))
             else:
@@ -67,7 +73,17 @@ def read(path: Path) -> Iterator[Conversation]:
         yield from traces.conversations()
         for places in loose_messages.values():
             wheres, messages = zip(*map(spool.get, places), strict=True)
-            yield from requests.read(list(messages), wheres[0])
+            yield from _read_record(list(messages), wheres[0], signatures)
+
+
+def _read_record(record: Any, where: str, signatures: Signatures) -> list[Conversation]:
+    conversations = list(requests.read(record, where))
+    if isinstance(record, dict) and inspect_messages.is_sample(record):  # Its events have the scorers' calls too.
+        return conversations
+    if problem := unread_call(record, conversations, signatures):
+        for conversation in conversations:
+            conversation.unreadable = conversation.unreadable or problem
+    return conversations
 
 
 def _thread_of(message: dict[str, Any]) -> str:
