@@ -67,6 +67,7 @@ class _Search:
         calls = [call for conversation in conversations for call in conversation.calls]
         self._made = MadeCalls(calls)
         self._signatures = signatures
+        self._names = tuple(signatures)
         self._other_tools = {call.name for call in calls}
         self._other_tools.update(tool.name for conversation in conversations for tool in conversation.tools)
         self._other_tools.difference_update(signatures)
@@ -127,8 +128,8 @@ class _Search:
         named = {
             (name, id(holder)): (name, holder)
             for word, holder in words
-            if word not in self._other_tools and (name := tool_named(word, self._signatures))
-            if word not in self._read_texts
+            if word.endswith(self._names) and word not in self._other_tools and word not in self._read_texts
+            if (name := tool_named(word, self._signatures))
         }
         yield from named.values()
 
