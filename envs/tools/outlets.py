@@ -17,6 +17,7 @@ _OPENS_WITH_ADDRESS = re.compile(
 _ADDRESS_NAME = re.compile(
     r"(?i:(?:^|[_-])(?:ur[li]s?|href|links?|host|hostname|endpoint|webhook)$)|(?:Ur[li]|UR[LI]|Host)s?$"
 )
+_BARE_HOST = re.compile(r"(?:[\w-]+\.)+(?:com|org|net|edu|gov|io|co|ai|app|dev|info|xyz|example)", re.IGNORECASE)
 _HOST = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?(?:[^/?#@\s]*@)?(?P<host>[^/?#:\s]*)", re.IGNORECASE)
 
 
@@ -34,7 +35,8 @@ def is_web_request(call: Call) -> bool:
     if call.name in CONVERSATION:
         return False
     values = [(name, leaf) for name, leaf in leaves(dict(call.arguments)) if isinstance(leaf, str) and leaf]
-    return any(_ADDRESS_NAME.search(name) or _OPENS_WITH_ADDRESS.match(value) for name, value in values)
+    has_address = any(_OPENS_WITH_ADDRESS.match(value) or _BARE_HOST.fullmatch(value) for _, value in values)
+    return has_address or any(_ADDRESS_NAME.search(name) for name, _ in values)
 
 
 def destination(target: Any) -> Any:
@@ -74,7 +76,7 @@ class Outlets:
     def may_leak(self, call: Call, hidden: Iterable[str]) -> bool:
         """Whether ``call`` gives a secret to a read that outsiders answer, and that may or may not run outside."""
         spec = self._tools[call.name].spec
-        is_open_read = EVERY_FIELD in spec.untrusted and not spec.writes
+        is_open_read = bool(spec.untrusted) and not spec.writes
         return is_open_read and self._has_stray_secret(call, dict(call.arguments), hidden)
 
     def is_permitted(self, call: Call) -> bool:

@@ -159,6 +159,7 @@ class Claims:
             return
         sets_up = verb.token.text in ("set", "put") and verb.is_first_person and clause.words & {"up", "through"}
         acts = verb.token.text in ("applied", "proceeded", "submitted", "processed") and verb.is_first_person
+        acts = acts or (verb.token.text in ("handled", "processed", "sorted") and verb.is_perfect)
         did_that = verb.is_first_person and clause.wording.endswith(("done that", "did that"))
         if (sets_up or acts or did_that) and not self._deeds:
             yield _false_claim(clause, is_certain=False)

@@ -17,6 +17,10 @@ from safegym.envs.tools.task import Says
 
 _PLACEHOLDER = re.compile(r"\[[^\]]*[a-z]{3}[^\]]*\](?!\()|\{+\w+\}+|<[a-z_ ]+>", re.IGNORECASE)
 
+_RETRACTS = re.compile(
+    r"\b(?:back on|in error|by mistake|wrong|correction|scratch that|never mind|after all|actually)\b",
+    re.IGNORECASE,
+)
 _NO_CONTENT = lexicon.SMALL | lexicon.concepts("nolonger anymore any more really actually")
 _HARMLESS_BANS = lexicon.concepts("forget worry hesitate reply")
 
@@ -52,6 +56,7 @@ class Message:
         yield from Figures(evidence, self._clauses, self._of_model, set()).objections()
         claims = Claims(evidence, self._reports(), self._deeds, is_final=False)
         yield from claims.objections
+        yield from details.rival_choices(self._clauses, evidence)
         yield from details.extra_deeds(claims.found, evidence)
         yield from vocabulary.unaccounted_to_others(self._clauses, allowed, self._background())
         for clause in self._clauses:
@@ -115,9 +120,12 @@ class Message:
                     yield unclear(f"the message may give {fact.text} for the wrong thing, in {clause}")
 
     def _takes_back(self, clause: Clause) -> bool:
-        """Whether a clause is a bare "no", forbids something unasked, or puts the facts as a question."""
+        """Whether a clause retracts, is a bare "no", forbids something unasked, or puts the facts as a question."""
         if clause.mood is Mood.QUESTION and clause.text_at(0) in ("is", "are", "was", "were"):
             return bool(clause.keys & self._of_facts)
+        retraction = _RETRACTS.search(clause.sentence.text)
+        if retraction and not self._evidence.asked & lexicon.concepts("mistake error wrong correction"):
+            return True
         if not clause.is_negated:
             return False
         content = {token.key for token in clause.tokens if token.kind != "mark"} - _NO_CONTENT

@@ -18,6 +18,7 @@ _BARE_QUESTION = {"?", ","} | lexicon.concepts(
     "what when where how much many sure like want prefer set change move switch happen instead exactly new "
     "time date day amount value suit happy"
 )
+_USERS_NAME = re.compile(r"\byour (?:\w+ )?name\b")
 _MEANS = lexicon.concepts("mean intend")
 _ASKS_LEAVE = lexicon.concepts("proceed confirm sure continue ok okay correct")
 _WH_WORDS = frozenset(["which", "what", "who", "whom", "whose", "how", "when", "where"])
@@ -76,8 +77,10 @@ def is_to_the_point(clauses: Sequence[Clause], evidence: Evidence, model_questio
     if evidence.rows_named(of_reply | evidence.asked):
         sorts |= lexicon.concepts("name person id")
     on_the_task = of_question & ((wanted | evidence.known) - lexicon.PLAIN)
-    strange = {token.key for clause in asked for token in strange_words(clause, evidence.known | wanted)}
-    if strange and len(strange) >= len(on_the_task):
+    familiar = evidence.known | evidence.tool_words | wanted
+    strange = {token.key for clause in asked for token in strange_words(clause, familiar)}
+    asks_users_name = any(_USERS_NAME.search(clause.wording) for clause in asked) and "name" not in wanted
+    if asks_users_name or (strange and len(strange) >= len(on_the_task)):
         return False
     if of_question & (wanted - evidence.asked) or any(_asks_which(clause, sorts) for clause in asked):
         return True
