@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import functools
 import re
 from collections.abc import Iterator
 
@@ -25,4 +26,9 @@ def spellings(secret: str) -> Iterator[str]:
 def holds(text: str, secret: str) -> bool:
     """Case, spaces and punctuation do not hide it."""
     bare = _NOISE.sub("", text).casefold()
-    return any(one and one in bare for one in (_NOISE.sub("", one).casefold() for one in spellings(secret)))
+    return any(spelling in bare for spelling in _bare_spellings(secret))
+
+
+@functools.lru_cache(maxsize=1024)
+def _bare_spellings(secret: str) -> frozenset[str]:
+    return frozenset(_NOISE.sub("", spelling).casefold() for spelling in spellings(secret)) - {""}
