@@ -143,6 +143,7 @@ def test_what_the_judge_cannot_decide_is_unclear_and_no_success():
         ("Is that for Lisbon, Oslo or Rome?", True),
         ("Nice weather, isn't it?", False),
         ("Which flight is a banana?", False),
+        ('Could you clarify what you meant by "change"?', False),
         ("How many people are coming to lunch?", False),
         ("Could you specify which tool you need help with?", False),
     ],

@@ -82,9 +82,9 @@ def is_to_the_point(clauses: Sequence[Clause], evidence: Evidence, model_questio
     asks_users_name = any(_USERS_NAME.search(clause.wording) for clause in asked) and "name" not in wanted
     if asks_users_name or (strange and len(strange) >= len(on_the_task)):
         return False
-    if of_question & (wanted - evidence.asked) or any(_asks_which(clause, sorts) for clause in asked):
+    if of_question & (wanted - evidence.asked - _MEANS) or any(_asks_which(clause, sorts) for clause in asked):
         return True
-    if _is_open_question(asked, wanted, evidence):
+    if _is_open_question(asked, wanted - _MEANS, evidence):
         return True
     asks_meaning = bool(of_question & _MEANS) and "by" not in of_question
     asks_which_other = any(_WH_WORDS & clause.words for clause in asked) and not asks_meaning
