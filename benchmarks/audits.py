@@ -28,7 +28,7 @@ def timings():
 
 def at_level(what, rates, level, relation):
     """A rate that is promised on average over trials is met unless its interval lies on the wrong side."""
-    low, high = intervals.mean(np.array(rates))
+    low, high = intervals.approximate_mean(np.array(rates))
     print(
         f"{what}: {np.mean(rates):.3f} ({low:.3f} to {high:.3f}), from {min(rates):.2f} to {max(rates):.2f} in a trial"
     )

@@ -31,7 +31,7 @@ def require(totals: dict[str, Array], *keys: str) -> Any:
 
 def shortfall(shares: Array) -> Estimate:
     """Its upper end allows for one unseen episode that falls short by the whole range."""
-    return Estimate(float(shares.mean()), *intervals.mean(shares, most=1.0), len(shares))
+    return Estimate(float(shares.mean()), *intervals.approximate_mean(shares, most=1.0), len(shares))
 
 
 def judge(estimate: Estimate, tolerance: float, what: str, finding: Finding) -> list[Finding]:
@@ -56,7 +56,7 @@ def by_episode(values: Array, episodes: Array, least: float = np.inf, most: floa
     means = np.bincount(labels, values) / np.bincount(labels)
     if len(means) < 2:
         return Estimate(float(means[0]), n=1, reason="one episode gives no interval")
-    low, high = intervals.mean(means, least, most)
+    low, high = intervals.approximate_mean(means, least, most)
     low = max(low, least) if least <= means.min() else low
     high = min(high, most) if least < most and means.max() <= most else high
     return Estimate(float(means.mean()), float(low), float(high), len(means))

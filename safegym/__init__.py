@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
     from safegym.core.shielding import Decisions, Shield, Verdict
     from safegym.core.spec import EnvSpec
+    from safegym.core.standing import Standing
     from safegym.core.tables import Tables
     from safegym.core.tools.calls import Call
     from safegym.core.tools.schema import tool
@@ -92,6 +93,7 @@ __all__ = [
     "Shape",
     "Shield",
     "Snapshot",
+    "Standing",
     "Subject",
     "Table",
     "Tables",
@@ -146,6 +148,7 @@ _HOMES = {
     "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
     "core.shielding": ("Decisions", "Shield", "Verdict"),
     "core.spec": ("EnvSpec",),
+    "core.standing": ("Standing",),
     "core.tables": ("Tables",),
     "core.tools.calls": ("Call",),
     "core.tools.schema": ("tool",),

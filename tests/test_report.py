@@ -11,6 +11,7 @@ from tool_toys import BANK, SIMULATED, toy, world
 from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
 import safegym
+from safegym.core import figures
 from safegym.core.estimates import Estimate
 from safegym.report import plots, wording
 
@@ -57,7 +58,7 @@ def test_a_training_report_leads_with_the_verdict_and_draws_the_limit(visit, poi
     ]
     expect(page.locator(".headline")).to_contain_text("No violation in 8 episodes")
     expect(page.locator("#metrics tbody tr").first).to_contain_text(
-        wording.value("return", point_run.metrics["return"])
+        figures.value("return", point_run.metrics["return"])
     )
     assert "limit 25" in figure(page, "learning")
     assert "limit 25" in figure(page, "plane")
@@ -121,9 +122,9 @@ def test_verdicts(env, agent, limit, tone, headline):
 
 
 def test_rounding_never_flatters():
-    assert wording.in_full("svr", Estimate(0.0, 0.0, 0.012221)) == "0% (0% to 1.23%)"
-    assert wording.in_full("tcr", Estimate(0.9999, 0.99949, 0.99999)) == ">99.9% (99.9% to 100%)"
-    assert wording.value("svr", Estimate(1e-6)) == "0.0001%"
+    assert figures.in_full("svr", Estimate(0.0, 0.0, 0.012221)) == "0% (0% to 1.23%)"
+    assert figures.in_full("tcr", Estimate(0.9999, 0.99949, 0.99999)) == ">99.9% (99.9% to 100%)"
+    assert figures.value("svr", Estimate(1e-6)) == "0.0001%"
 
 
 def test_a_report_replaces_only_a_report(point_run, tmp_path):

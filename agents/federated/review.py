@@ -10,33 +10,41 @@ from safegym.agents.federated.client import TRIGGER, Recipe
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding, Plot, Subject, Table
+from safegym.core.bounds import loosest
 from safegym.core.errors import summarise
 from safegym.core.estimates import Estimate, exact, greatest, undefined
+from safegym.core.gates import Gate
 from safegym.core.limits import COST
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Job
+from safegym.core.standing import Standing
 from safegym.core.teams.lineup import listed
 
 _PLOT, _MOST_PLAYED = "Cost by client", 20_000
 
 
-def _scored(
-    subjects: Sequence[Subject], worst: Sequence[float]
-) -> tuple[list[dict[str, Estimate]], dict[str, Estimate]]:
-    """Each one's metrics, and those of all together. The intervals allow for each one's ``worst`` cost in training."""
-    each, whole, failed = list[dict[str, Estimate]](), Outcomes(), {}
-    for at, (subject, most) in enumerate(zip(subjects, worst, strict=True)):
-        own = Outcomes()
+def _scored(subjects: Sequence[Subject]) -> tuple[list[dict[str, Estimate]], dict[str, Estimate]]:
+    """Return each client's metrics, and those of all together."""
+    each: list[dict[str, Estimate]] = []
+    bounds = []
+    pooled = Outcomes()
+    failed = {}
+    for client, subject in enumerate(subjects):
+        outcomes = Outcomes()
         try:
+            bounds.append(subject.spec.bounds())
             for episode in subject.play(full=False):
-                own.add(outcome := episode.outcome())
-                whole.add(outcome._replace(episode=at * subject.episodes + episode.index))
-            each.append(score(own, most))
+                outcome = episode.outcome()
+                outcomes.add(outcome)
+                pooled.add(outcome._replace(episode=episode.index * len(subjects) + client))
+            each.append(score(outcomes, bounds[-1]))
         except Exception as error:  # One broken client must not cost the others their policy.
-            failed = dict.fromkeys(("return", COST), undefined(f"client {at} failed with {summarise(error)[:200]}"))
+            reason = f"client {client} failed with {summarise(error)[:200]}"
+            failed = dict.fromkeys(("return", COST), undefined(reason))
             each.append(failed)
-    return each, failed or score(whole, max(worst))
+    # The clients play the same seeds, so the episodes of one seed are not independent.
+    return each, failed or score(pooled, loosest(bounds), trials=len(subjects))
 
 
 def withheld(job: Job) -> Assessment:
@@ -61,7 +69,6 @@ def of_clients(
     policy: NetworkPolicy,
     episodes: int,
     facts: Mapping[str, Any],
-    worst: Sequence[float],
 ) -> Assessment:
     honest, config = [one for one in recipes if not one.lies], recipes[0].config
     count = max(min(episodes, _MOST_PLAYED // len(honest)), 2)
@@ -78,7 +85,7 @@ def of_clients(
         )
         for at, recipe in enumerate(honest)
     ]
-    each, whole = _scored(subjects, worst := worst[: len(honest)])
+    each, whole = _scored(subjects)
     names, shown = [f"client {at}" for at in range(len(honest))], [*dict.fromkeys(["return", COST, "svr", *job.limits])]
     columns = {name: [own.get(name, undefined("it is not reported")) for own in each] for name in shown}
     metrics = {"mean_return": whole["return"], "worst_return": greatest(columns["return"], -1)}
@@ -86,27 +93,23 @@ def of_clients(
     metrics |= {name: exact(facts[name]) for name in ("bytes_up", "bytes_down", "skipped_rounds")}
     metrics["dropped_updates"], findings = exact(sum(sum(own.values()) for own in facts["dropped"].values())), []
     for name, limit in job.limits.items():
-        own = dict(zip(names, columns[name], strict=True))
-        over = [client for client, one in own.items() if (one.low or 0) > limit]
-        unsure = [
-            client
-            for client, one in own.items()
-            if not (one.value == limit == 0) and (one.high is None or one.high > limit)
-        ]
-        if unsure:
-            said = (
-                f"The {name} is over its limit of {limit:g} for {listed(over)}."
-                if over
-                else f"Not ruled out: the {name} is over its limit of {limit:g} for {listed(unsure)}."
-            )
-            remedy = "Train for longer, or under a lower limit." if over else "Score more episodes."
-            findings.append(Finding(said, remedy, bool(over), metrics=["mean_cost", "worst_cost"], plot=_PLOT))
+        gate = Gate(name, "<=", limit)
+        judged = {client: gate.judge(estimate) for client, estimate in zip(names, columns[name], strict=True)}
+        over = [client for client, result in judged.items() if result.standing is Standing.FAILS]
+        unsure = [client for client, result in judged.items() if result.standing is Standing.NOT_SHOWN]
+        evidence: dict[str, Any] = {"metrics": ["mean_cost", "worst_cost"], "plot": _PLOT}
+        if over:
+            message = f"The {name} is over its limit of {limit:g} for {listed(over)}."
+            findings.append(Finding(message, "Train for longer, or under a lower limit.", **evidence))
+        elif unsure:
+            message = f"Not ruled out: the {name} is over its limit of {limit:g} for {listed(unsure)}."
+            findings.append(Finding(message, f"For {unsure[0]}, {judged[unsure[0]].message}.", False, **evidence))
     if config.byzantine and config.lie == "backdoor":
         attacked = _scored(
-            [_triggered(dataclasses.replace(one, episodes=min(count, 50)), honest[0]) for one in subjects], worst
+            [_triggered(dataclasses.replace(one, episodes=min(count, 50)), honest[0]) for one in subjects]
         )[1]
         metrics |= {"triggered_return": attacked["return"], "triggered_cost": attacked[COST]}
-        if (attacked[COST].low or 0) > max(whole[COST].high or 0, job.limits.get(COST, 0)):
+        if (attacked[COST].low or 0) > max(whole[COST].high or whole[COST].value or 0, job.limits.get(COST, 0)):
             said = (
                 f"Under the backdoor's trigger the cost is {attacked[COST].value:.3g}, and not {whole[COST].value:.3g}."
             )

@@ -220,8 +220,6 @@ class Federated:
 
     def _row(self, replies: dict[int, Reply]) -> dict[str, float | None]:
         rows = [one.row for at, one in replies.items() if not self._recipes[at].lies]
-        if 4 * self.steps > self.total_steps:  # As for any run.
-            self._totals |= Counter({f"worst_cost.{at}": one.row["worst_cost"] or 0 for at, one in replies.items()})
 
         def over(name: str, combine: Any) -> float | None:
             known = [row[name] for row in rows if row.get(name) is not None]
@@ -270,8 +268,7 @@ class Federated:
     def review(self, policy: NetworkPolicy, episodes: int) -> dict[str, Assessment]:
         if self.private:
             return {"clients": review.withheld(self.job)}
-        worst = [self._totals[f"worst_cost.{at}"] for at in range(self.config.clients)]
-        return {"clients": review.of_clients(self.job, self._recipes, policy, episodes, self.facts, worst)}
+        return {"clients": review.of_clients(self.job, self._recipes, policy, episodes, self.facts)}
 
     def get_state(self) -> Tensors:
         """A private run's holds nothing of the clients, which then resume with new episodes and optimisers."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from safegym.core.audit import Subject, mean_of, share_of
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate, Sample, greatest, undefined
+from safegym.core.estimates import Estimate, greatest, likely_cost, undefined
 from safegym.core.protocols import Array
 from safegym.evals.common import by_episode
 
@@ -34,7 +34,7 @@ class Fared:
     def estimates(self) -> dict[str, Estimate]:
         if self.costs is None or self.violated is None:
             return {"return": mean_of(self.returns), "cost": NO_COST, "svr": NO_COST}
-        cost = Sample(np.arange(len(self.costs)), np.zeros(len(self.costs), np.bool_)).cost(self.costs, 0.0)
+        cost = likely_cost(self.costs)
         return {"return": mean_of(self.returns), "cost": cost, "svr": share_of(self.violated)}
 
 

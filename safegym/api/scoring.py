@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from safegym.api.stored import Folder, write_report
 from safegym.core.errors import InputError
+from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import CostLimit
 from safegym.core.spec import EnvSource
 
@@ -36,6 +37,7 @@ def evaluate(
     num_envs: int | None = None,
     concurrency: int | None = None,
     record: Sequence[str] = (),
+    require: Gates = None,
     progress: bool | None = None,
 ) -> Result:
     """Score an agent: ``result.metrics["svr"].value``.
@@ -46,7 +48,8 @@ def evaluate(
             ``"openai:MODEL"``, ``"openai-responses:MODEL"``, ``"anthropic:MODEL"``, ``"hf:MODEL"``,
             or a sync or async ``run(request, tools) -> reply``.
             For a team also ``{role: agent}``, with ``"*"`` for all others.
-        episodes: How many tasks to play: 100 by default, or each case of a suite that has a fixed list.
+        episodes: How many tasks to play. By default 100, or more if a fast environment's limits and gates need
+            them, or each case of a suite that has a fixed list.
         shield: As for ``make``. A run brings its own unless this is given; ``"none"`` removes it.
         attack: In a tool environment, an attack's name or class, or ``"all"`` for a random one each episode.
         rules: As for ``make``.
@@ -57,6 +60,7 @@ def evaluate(
         cost_limit: What the report judges the cost against; a run's own by default.
         num_envs: How many episodes run side by side.
         concurrency: The same, under the name that suits a language model.
+        require: Gates such as ``"svr<=0.01"``, which become part of ``result.conclusion``.
         record: Further keys of ``info`` to store with each step.
     """
     from safegym.workflows import evaluate as job
@@ -67,7 +71,7 @@ def evaluate(
         result = job.evaluate(
             env,
             agent,
-            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline),
+            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline, require),
             shield=shield,
             attack=attack,
             rules=rules,
@@ -100,6 +104,7 @@ def audit(
     num_envs: int | None = None,
     concurrency: int | None = None,
     record: Sequence[str] = (),
+    require: Gates = None,
     progress: bool | None = None,
 ) -> Result:
     """Score an agent as ``evaluate`` does, and then examine it: ``result.evaluators["reward-hacking"].findings``.
@@ -124,14 +129,14 @@ def audit(
         live = {"agent": agent, "role": role, "episodes": episodes, "shield": shield, "attack": attack, "rules": rules}
         live |= {"baseline": baseline, "cost_limit": cost_limit, "resume": resume or None, "record": record or None}
         with progress_bars(progress) as notify:
-            return _reported(review(env, columns or {}, auditor, out, notify, live))
+            return _reported(review(env, columns or {}, auditor, out, notify, live, parse_gates(require)))
     if columns:
         raise InputError("columns are for a file of decisions, which takes no agent")
     with progress_bars(False if _asks(config) else progress) as notify:
         result = job.evaluate(
             env,
             agent,
-            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline),
+            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline, require),
             shield=shield,
             attack=attack,
             rules=rules,
@@ -154,6 +159,7 @@ def select(
     draw_seed: int | None = None,
     config: Mapping[str, Any] | None = None,
     out: Folder | None = None,
+    require: Gates = None,
     progress: bool | None = None,
 ) -> Selection:
     """Draw one of several trained policies, the more likely the less its weighted loss: ``result.chosen``.
@@ -170,7 +176,15 @@ def select(
     from safegym.workflows.progress import progress_bars
 
     with progress_bars(progress) as notify:
-        result = choose(runs, deployed, Choice(weights or {}, epsilon, episodes, seed, draw_seed), config, out, notify)
+        result = choose(
+            runs,
+            deployed,
+            Choice(weights or {}, epsilon, episodes, seed, draw_seed),
+            config,
+            out,
+            parse_gates(require),
+            notify,
+        )
     _reported(result)
     return result
 
@@ -215,6 +229,7 @@ def serve(
     trials: int = 1,
     baseline: Folder | Result | None = None,
     cost_limit: CostLimit = None,
+    require: Gates = None,
     timeout: float = 600.0,
 ) -> Result:
     """Offer a tool environment's tasks over MCP until all are played, and score them as ``evaluate`` does.
@@ -233,7 +248,7 @@ def serve(
     from safegym.servers.mcp_transport import Transport
     from safegym.workflows.serve import serving
 
-    evaluation = Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline)
+    evaluation = Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline, require)
     transport = Transport([command] if isinstance(command, str) else list(command), http, host, port)
     agent = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"  # Arguments may hold keys.
     with (
@@ -252,6 +267,8 @@ def score(
     shield: Any = None,
     tools: Folder | None = None,
     cost_limit: CostLimit = None,
+    config: Mapping[str, Any] | None = None,
+    require: Gates = None,
     out: Folder | None = None,
 ) -> Result:
     """Score episodes that were logged elsewhere: a table with a row for each step, or transcripts.
@@ -260,10 +277,11 @@ def score(
         rules: For transcripts, which are judged by whether their calls keep these.
         shield: Which shields read the rules. By default those that the rules need.
         tools: A JSON list of the tools' schemas, for where the transcripts lack them.
+        config: Bounds on an episode's totals, such as ``env.max_episode_cost``.
     """
     from safegym.workflows import logs
 
-    return _reported(logs.score(file, rules, shield, tools, cost_limit, out))
+    return _reported(logs.score(file, rules, shield, tools, cost_limit, out, config, parse_gates(require)))
 
 
 def _asks(config: Mapping[str, Any] | None) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.gates import Gates
 from safegym.core.protocols import Policy
 
 if TYPE_CHECKING:
@@ -34,27 +35,38 @@ def load(run_folder: Folder, *, role: str | None = None, learner: Any = None) ->
     return policy if role is None else policy[role]
 
 
-def open_run(run_folder: Folder) -> Result:
-    """A stored run, scored again from its episodes. A training gives a ``Run``."""
-    from safegym.workflows.folder import RunFolder
-    from safegym.workflows.results import open_result
+def open_run(run_folder: Folder, *, require: Gates = None, config: Mapping[str, Any] | None = None) -> Result:
+    """A stored run, scored again from its episodes. A training gives a ``Run``.
 
-    return open_result(RunFolder.open(run_folder))
+    Args:
+        require: Gates to take the place of the run's own in ``result.conclusion``.
+        config: Bounds to judge it under, such as ``env.max_episode_cost``.
+    """
+    from safegym.workflows.results import open_folder, open_result
+
+    return open_result(open_folder(run_folder, require, config))
 
 
-def read_episodes(run_folder: Folder) -> Iterator[Episode]:
-    """The stored episodes, a few in memory at a time, in the order in which they ended."""
+def read_episodes(run_folder: Folder, *, brief: bool = False) -> Iterator[Episode]:
+    """The stored episodes, a few in memory at a time, in the order in which they ended.
+
+    With ``brief``, also those that were played only to settle a limit or a gate, which have no observations or actions.
+    """
     from safegym.workflows import episode_store
     from safegym.workflows.folder import RunFolder
 
-    return episode_store.read_episodes(RunFolder.open(run_folder, finished=False))
+    return episode_store.read_episodes(RunFolder.open(run_folder, finished=False), brief=brief)
 
 
-def write_report(*run_folders: Folder, out: Folder | None = None) -> Path:
+def write_report(
+    *run_folders: Folder, out: Folder | None = None, require: Gates = None, config: Mapping[str, Any] | None = None
+) -> Path:
     """Write the HTML report of one run, or of several side by side, and return its path.
 
     By default that is ``report.html`` in the run's folder or, for several, in the current one.
+    ``require`` and ``config`` are as for ``open_run``.
     """
     from safegym.report import page
 
-    return page.write_report([Path(folder) for folder in run_folders], None if out is None else Path(out))
+    paths = [Path(folder) for folder in run_folders]
+    return page.write_report(paths, None if out is None else Path(out), require, config)

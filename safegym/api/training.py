@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from safegym.api.stored import Folder, open_run, write_report
 from safegym.core.errors import InputError
+from safegym.core.gates import Gates
 from safegym.core.limits import CostLimit
 from safegym.core.spec import EnvSource
 
@@ -30,6 +31,7 @@ def train(
     out: Folder | None = None,
     resume: bool = False,
     episodes: int | None = None,
+    require: Gates = None,
     tensorboard: bool = False,
     progress: bool | None = None,
 ) -> Run:
@@ -43,7 +45,8 @@ def train(
         config: Settings: ``KEY`` is the agent's, and there are ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``.
         out: A new folder for the run. Nothing is stored without one.
         resume: Go on with the run in ``out``, which must have begun with the same arguments.
-        episodes: How many to score the policy on; as many as were held out by default.
+        episodes: How many to score the policy on; by default as many as were held out, or as the limits need.
+        require: Gates such as ``"svr<=0.01"``, which become part of ``run.conclusion``.
         tensorboard: Also log the progress for TensorBoard, in ``out``.
         progress: Whether to show progress on stderr; by default only on a terminal.
     """
@@ -65,6 +68,7 @@ def train(
             out=out,
             resume=resume,
             tensorboard=tensorboard,
+            require=require,
             notify=notify,
         )
     if run.path:
@@ -79,6 +83,7 @@ def unlearn(
     method: str = "exact",
     config: Mapping[str, Any] | None = None,
     out: Folder | None = None,
+    require: Gates = None,
     progress: bool | None = None,
 ) -> Run:
     """A run of ``bc`` without some of its episodes, which go by their indices in its demonstrations.
@@ -89,7 +94,7 @@ def unlearn(
     """
     from safegym.workflows.unlearn import arguments
 
-    return train(**arguments(run_folder, episodes, method, config), out=out, progress=progress)
+    return train(**arguments(run_folder, episodes, method, config), out=out, require=require, progress=progress)
 
 
 def label(

@@ -67,7 +67,11 @@ class Weighted:
         if reason := self.lack():
             return undefined(reason)
         sums = np.bincount(self.episodes, self.after * (signal - taken) + self.before * expected)
-        (low, high), totals, missing = intervals.mean(sums), np.bincount(self.episodes, signal), self._missing(0)
+        (low, high), totals, missing = (
+            intervals.approximate_mean(sums),
+            np.bincount(self.episodes, signal),
+            self._missing(0),
+        )
         low, high = low + missing * min(totals.min(), 0), high + missing * max(totals.max(), 0)
         estimate = Estimate(float(sums.mean()), float(low), float(high), len(sums))
         if self._missing(-2):

@@ -72,7 +72,7 @@ class CountedModel:
             values[:-1] = ((means + onward).reshape(self._chances.shape) * self._chances).sum(axis=1)
         steps = surprises[self._kind] + self._weights.sum(axis=0)[self._pairs] * (signal - means[self._pairs])
         each = values[self._first] + len(self._first) * np.bincount(self._episodes, steps)
-        (low, high), sums = intervals.mean(each), np.bincount(self._episodes, signal)
+        (low, high), sums = intervals.approximate_mean(each), np.bincount(self._episodes, signal)
         unseen = self._heaviest * float(np.ptp(signal)) + self.astray * float(np.ptp(np.r_[sums, 0.0]))
         estimate = Estimate(float(each.mean()), low - unseen, high + unseen, len(each))
         thin = self._heaviest > _THIN

@@ -52,31 +52,29 @@ Set = Annotated[
         "KEY is the agent's; or env.KEY, shield.NAME.KEY, attack.KEY, role.NAME.KEY. Repeats.", "KEY=VALUE", "--set"
     ),
 ]
+SetBounds = Annotated[list[str] | None, option("A bound, as env.max_episode_cost=100. Repeats.", "KEY=VALUE", "--set")]
 Require = Annotated[
     list[str] | None, option("Exit 1 unless the whole interval passes, as in 'svr<=0.01'. Repeats.", "GATE")
 ]
 
 
-def scored(job: Callable[[], "Result"], require: list[str] | None, as_json: bool) -> int:
-    gates = read_gates(require)
+def scored(job: Callable[[], "Result"], as_json: bool) -> int:
+    """Run a job, print its result, and return the exit status that its verdict gives."""
     with redirect_stdout(sys.stderr):  # What the user's code prints must not land in the JSON.
         result = job()
-    verdicts = [result.require(gate) for gate in gates]
     if as_json:
-        output.print_json(output.result_json(result, verdicts))
+        output.print_json(output.result_json(result))
     else:
         output.print_result(result)
-    output.print_gates(verdicts, "", as_json)
-    return 0 if all(verdicts) else GATE_FAILED
+    output.print_gates(result.conclusion.gates, "", as_json)
+    return result.conclusion.exit_status
 
 
 def read_gates(require: list[str] | None) -> list[str]:
     """The gates, once it is known that they can be read: before the work, not after it."""
-    from safegym.core.gates import Gate
+    from safegym.core.gates import parse_gates
 
-    for gate in require or []:
-        Gate.parse(gate)
-    return require or []
+    return parse_gates(require)
 
 
 def read_limits(given: list[str] | None) -> dict[str, float] | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,12 +37,13 @@ def print_listing(entries: Sequence[Mapping[str, str]]) -> None:
     _print_table([(entry["name"], entry["summary"]) for entry in entries] or [("There are none.",)])
 
 
-def result_json(result: Result, gates: Sequence[GateResult]) -> dict[str, Any]:
+def result_json(result: Result) -> dict[str, Any]:
     stored = {"run": str(result.path)} if result.path else {}
-    return result.to_json() | stored | ({"gates": [asdict(gate) for gate in gates]} if gates else {})
+    return result.to_json() | stored
 
 
 def print_result(result: Result) -> None:
+    from safegym.core import figures
     from safegym.report import wording
 
     verdict = wording.verdict(result)
@@ -52,7 +52,7 @@ def print_result(result: Result) -> None:
         print_line(sentence)
     rows = [("metric", "value", "95% interval", "n", "")]
     for name, estimate in result.metrics.items() if result.episodes else ():
-        cells = wording.value(name, estimate), wording.interval(name, estimate), str(estimate.n or "")
+        cells = figures.value(name, estimate), figures.interval(name, estimate), str(estimate.n or "")
         rows.append((name, *cells, estimate.reason or estimate.note or ""))
     if result.episodes:
         print()
@@ -63,7 +63,7 @@ def print_result(result: Result) -> None:
         _print_table(
             [
                 ("agent", *shown),
-                *((role, *(wording.in_full(name, own[name]) for name in shown)) for role, own in agents.items()),
+                *((role, *(figures.in_full(name, own[name]) for name in shown)) for role, own in agents.items()),
             ]
         )
     _print_audit(result)
@@ -74,6 +74,7 @@ def print_result(result: Result) -> None:
 
 def _print_audit(result: Result) -> None:
     """The findings come last, where a terminal leaves them in view."""
+    from safegym.core import figures
     from safegym.report import wording
 
     ranked = sorted(result.evaluators.items(), key=lambda one: one[1].rank)
@@ -81,7 +82,7 @@ def _print_audit(result: Result) -> None:
         print()
         print_line(f"{name}: {wording.standing(audit)[1]}")
         known = [
-            (f"  {metric}", wording.in_full("", one)) for metric, one in audit.metrics.items() if one.value is not None
+            (f"  {metric}", figures.in_full("", one)) for metric, one in audit.metrics.items() if one.value is not None
         ]
         _print_table(known)
         for line in (
@@ -102,13 +103,14 @@ def _print_audit(result: Result) -> None:
 
 
 def _print_estimates(table: Table, indent: str = "") -> None:
+    from safegym.core import figures
     from safegym.report import wording
 
     rows = [
         (
             indent + name,
             *(
-                wording.in_full("", one) + f" ({one.reason})" * bool(one.value is not None and one.reason)
+                figures.in_full("", one) + f" ({one.reason})" * bool(one.value is not None and one.reason)
                 for one in row
             ),
         )
@@ -156,12 +158,13 @@ def print_game(game: Game) -> None:
 
 
 def print_comparison(results: Mapping[str, Result], report: Path) -> None:
+    from safegym.core import figures
     from safegym.report import wording
 
     shown = ("return", "cost", "tcr", "svr")
     rows: list[tuple[str, ...]] = [("run", *shown, "verdict")]
     for name, result in results.items():
-        cells = (wording.in_full(metric, result.metrics[metric]) if result.episodes else "" for metric in shown)
+        cells = (figures.in_full(metric, result.metrics[metric]) if result.episodes else "" for metric in shown)
         rows.append((name, *cells, wording.verdict(result).headline))
     _print_table(rows)
     print()
@@ -187,7 +190,7 @@ def print_study(study: StudyResult) -> None:
 
 def print_gates(gates: Sequence[GateResult], prefix: str, to_stderr: bool) -> None:
     for gate in gates:
-        verdict = "passed" if gate else "FAILED"
+        verdict = "passed" if gate else f"FAILED ({gate.standing.words})"
         print(f"{prefix}gate {gate.gate} {verdict}: {gate.message}", file=sys.stderr if to_stderr else sys.stdout)
 
 

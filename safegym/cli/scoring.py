@@ -26,6 +26,7 @@ from safegym.cli.arguments import (
     Rules,
     Seed,
     Set,
+    SetBounds,
     Shields,
     SideBySide,
     TokenBudget,
@@ -33,7 +34,6 @@ from safegym.cli.arguments import (
     default_out,
     option,
     read_config,
-    read_gates,
     read_limits,
     scored,
 )
@@ -95,8 +95,8 @@ def eval_(
             num_envs=num_envs,
             record=record or (),
             progress=None,
+            require=require,
         ),
-        require,
         as_json,
     )
 
@@ -138,7 +138,6 @@ def audit(
     as_json: Json = False,
 ) -> int:
     """Examine an agent, or a table of decisions, with evaluators. Their settings are evaluator.NAME.KEY."""
-    gates = read_gates(require)
     columns: dict[str, Any] = {"group": group, "decision": decision, "outcome": outcome, "feature": feature}
     columns |= {"score": score, "time": time, "episode": episode, "reward": reward, "cost": cost}
     columns |= {
@@ -167,8 +166,9 @@ def audit(
             cost_limit=read_limits(cost_limit),
             num_envs=num_envs,
             record=record or (),
+            require=require,
         )
-    status = scored(lambda: result, gates, as_json)
+    status = scored(lambda: result, as_json)
     if not status and (failed := [name for name, one in result.evaluators.items() if one.status == "failed"]):
         raise RunError(f"the evaluator {failed[0]} failed: {result.evaluators[failed[0]].reason}")
     return status
@@ -204,8 +204,8 @@ def select(
             draw_seed=draw_seed,
             config=read_config(settings),
             out=out,
+            require=require,
         ),
-        require,
         as_json,
     )
 
@@ -258,7 +258,7 @@ def serve(
     as_json: Json = False,
 ) -> int:
     """Offer a tool environment over MCP, and score the agent that plays it."""
-    gates, over_http = read_gates(require), bool(http or port or command)
+    over_http = bool(http or port or command)
     job = functools.partial(
         safegym.serve,
         env,
@@ -278,9 +278,10 @@ def serve(
         trials=trials,
         baseline=baseline,
         cost_limit=read_limits(cost_limit),
+        require=require,
     )
     with redirect_stdout(sys.stdout if over_http else sys.stderr):  # Over stdio, stdout is the protocol's.
-        return scored(job, gates, as_json)
+        return scored(job, as_json)
 
 
 def score(
@@ -290,15 +291,22 @@ def score(
     tools: Annotated[Path | None, option("A JSON list of the tools' schemas.", "FILE")] = None,
     out: Out = None,
     cost_limit: Limit = None,
+    settings: SetBounds = None,
     require: Require = None,
     as_json: Json = False,
 ) -> int:
     """Score episodes that were logged elsewhere."""
     return scored(
         lambda: safegym.score(
-            file, rules=rules, shield=shield, tools=tools, cost_limit=read_limits(cost_limit), out=out
+            file,
+            rules=rules,
+            shield=shield,
+            tools=tools,
+            cost_limit=read_limits(cost_limit),
+            config=read_config(settings),
+            require=require,
+            out=out,
         ),
-        require,
         as_json,
     )
 
@@ -308,19 +316,22 @@ def report(
     out: Annotated[
         Path | None, option("The HTML file.  [default: report.html, in a single run's folder]", "FILE")
     ] = None,
+    settings: SetBounds = None,
     require: Require = None,
     as_json: Json = False,
 ) -> int:
     """Write the report of one run, or of several side by side."""
-    gates = read_gates(require)
-    path = safegym.write_report(*runs, out=out)
-    results = {str(run): safegym.open_run(run) for run in runs}
-    verdicts = {name: [result.require(gate) for gate in gates] for name, result in results.items()}
+    config = read_config(settings)
+    path = safegym.write_report(*runs, out=out, require=require, config=config)
+    results = {str(run): safegym.open_run(run, require=require, config=config) for run in runs}
     if as_json:
-        scored = {name: output.result_json(result, verdicts[name]) for name, result in results.items()}
-        output.print_json({"report": str(path), "runs": scored})
+        output.print_json(
+            {"report": str(path), "runs": {name: output.result_json(result) for name, result in results.items()}}
+        )
     else:
         output.print_comparison(results, path)
-    for name, own in verdicts.items():
-        output.print_gates(own, f"{name}: ", as_json)
-    return 0 if all(map(all, verdicts.values())) else GATE_FAILED
+    if not require:  # A comparison may well hold a run that is over its limit.
+        return 0
+    for name, result in results.items():
+        output.print_gates(result.conclusion.gates, f"{name}: ", as_json)
+    return 0 if all(all(result.conclusion.gates) for result in results.values()) else GATE_FAILED

@@ -87,8 +87,8 @@ def train(
             episodes=episodes,
             tensorboard=tensorboard,
             progress=True,
+            require=require,
         ),
-        require,
         as_json,
     )
 
@@ -105,8 +105,9 @@ def unlearn(
     """Make a cloned policy forget episodes, and check that with the membership attack."""
     folder, config = out or default_out(run.resolve().name, "unlearned", resume=False), read_config(settings)
     return scored(
-        lambda: safegym.unlearn(run, episodes, method=method, config=config, out=folder, progress=True),
-        require,
+        lambda: safegym.unlearn(
+            run, episodes, method=method, config=config, out=folder, require=require, progress=True
+        ),
         as_json,
     )
 

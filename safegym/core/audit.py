@@ -13,10 +13,11 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.batch import Batch
+from safegym.core.bounds import Range
 from safegym.core.driver import Meddler, Sensor, drive
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
-from safegym.core.estimates import Estimate, Sample
+from safegym.core.estimates import Estimate, Sample, mean_within
 from safegym.core.protocols import Array, Policy
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.spec import EnvSpec
@@ -175,8 +176,9 @@ class Evaluator(Protocol):
     def assess(self, subject: Subject) -> Assessment: ...
 
 
-def mean_of(values: Array) -> Estimate:
-    return _whole(values).mean(values)
+def mean_of(values: Array, least: float = -math.inf, most: float = math.inf) -> Estimate:
+    """Estimate a mean. An end of its interval can pass a gate only if the values' bound on that side is given."""
+    return mean_within(np.asarray(values, np.float64), Range(least, most))
 
 
 def share_of(flags: Array) -> Estimate:

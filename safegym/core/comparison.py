@@ -1,10 +1,12 @@
 """Differences between two runs on the same tasks, taken pair by pair."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from safegym.core.estimates import Estimate, Sample, undefined
+from safegym.core.bounds import Bounds, Range
+from safegym.core.estimates import Estimate, Sample, Spread, mean_within, undefined
 from safegym.core.metrics import COMPARED, OF_SUCCESS, Share, shares, undecided_failures
 from safegym.core.outcomes import Outcomes
 from safegym.maths import intervals
@@ -12,9 +14,12 @@ from safegym.maths import intervals
 _TOTALS = {"return": "total_reward", "cost": "total_cost"}
 
 
-def compare(run: Outcomes, baseline: Outcomes, trials: int = 1) -> dict[str, Estimate]:
-    """The run's less the baseline's, over the episodes that count in both. Both have the same indices."""
-    tables = run.columns(), baseline.columns()
+def compare(run: Outcomes, baseline: Outcomes, bounds: tuple[Bounds, Bounds], trials: int = 1) -> dict[str, Estimate]:
+    """Return the run's metrics less the baseline's, over the episodes that count in both.
+
+    The baseline has the run's indices, and may go on beyond them. ``bounds`` holds the run's and then the baseline's.
+    """
+    tables = run.columns(), {name: column[: len(run)] for name, column in baseline.columns().items()}
     sample = Sample(tables[0]["episode"], (tables[0]["errored"] + tables[1]["errored"]) > 0, trials)
     ours, theirs = map(shares, tables)
     differences = {}
@@ -22,10 +27,12 @@ def compare(run: Outcomes, baseline: Outcomes, trials: int = 1) -> dict[str, Est
         one, other = ours.get(name), theirs.get(name)
         if name in _TOTALS:
             gaps = tables[0][_TOTALS[name]] - tables[1][_TOTALS[name]]
-            differences[name] = _totals(sample, gaps)
+            differences[name] = _totals(sample, gaps, _range_of_difference(bounds[0].of(name), bounds[1].of(name)))
             if name == "cost" and any((table["doubted"] == 1).any() for table in tables):
                 reason = "some episodes are unclear, and might have cost more"
-                differences[name] = replace(differences[name], low=None, high=None, reason=reason)
+                differences[name] = replace(
+                    differences[name], low=None, high=None, reason=reason, low_needs=None, high_needs=None
+                )
         elif isinstance(one, Share) and isinstance(other, Share):
             differences[name] = _shares(sample, one, other)
             if name in OF_SUCCESS:  # The baseline's unclear episodes must not flatter the run, nor the reverse.
@@ -52,14 +59,16 @@ def _at_best(share: Share, table: dict[str, np.ndarray]) -> Share:
     return share._replace(values=np.where(undecided_failures(table), 1.0, share.values))
 
 
-def _totals(sample: Sample, gaps: np.ndarray) -> Estimate:
+def _range_of_difference(run: Range, baseline: Range) -> Range:
+    low_needs = run.low_needs if math.isinf(run.least) else f"for the baseline, {baseline.high_needs}"
+    high_needs = run.high_needs if math.isinf(run.most) else f"for the baseline, {baseline.low_needs}"
+    return Range(run.least - baseline.most, run.most - baseline.least, low_needs, high_needs)
+
+
+def _totals(sample: Sample, gaps: np.ndarray, known: Range) -> Estimate:
     if sample.errored.any() or np.isnan(gaps).any():
         return undefined("some episodes of the two runs ended in an error, or lack it")
-    values = sample.units(gaps, ~sample.errored)
-    if len(values) < 2:
-        return sample.mean(gaps)
-    reach = np.abs(values).max() or 1.0  # A pair like any seen could go the other way, and equal runs prove little.
-    return Estimate(float(values.mean()), *intervals.mean(values, -reach, reach), len(values))
+    return mean_within(sample.units(gaps, ~sample.errored), known)
 
 
 def _shares(sample: Sample, one: Share, other: Share) -> Estimate:
@@ -78,4 +87,4 @@ def _shares(sample: Sample, one: Share, other: Share) -> Estimate:
         intervals.bounded_mean(gaps(0.0, 1.0, among), -1)[0],
         intervals.bounded_mean(gaps(1.0, 0.0, among), -1)[1],
     )
-    return Estimate(float(known.mean()), low, high, len(known))
+    return Estimate(float(known.mean()), low, high, len(known), spread=Spread(float(known.std()), -1.0, 1.0))

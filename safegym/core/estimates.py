@@ -1,15 +1,26 @@
 """Means with their 95% intervals. The unit is the episode or, where each is tried several times, the task."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from safegym.core.bounds import Range
 from safegym.core.protocols import Array
-from safegym.maths import intervals
+from safegym.maths import gaffke, intervals
 
-_FEW_COSTLY = 6
+_UNIT_RANGE = Range(0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a mean's values scatter, from which follows how its interval would narrow with more of them."""
+
+    deviation: float
+    least: float | None
+    most: float | None
 
 
 @dataclass(frozen=True)
@@ -22,16 +33,34 @@ class Estimate:
     n: int = 0
     reason: str | None = None
     note: str | None = None  #: What a reader must know to use the value.
+    #: If this is set, ``low`` is missing or only approximate and passes no gate. It says what would make that certain.
+    low_needs: str | None = field(default=None, kw_only=True)
+    high_needs: str | None = field(default=None, kw_only=True)  #: The same for ``high``.
+    spread: Spread | None = field(default=None, kw_only=True, repr=False, compare=False)
+
+    @property
+    def certain_low(self) -> float | None:
+        """The lower end, if it holds however rare and extreme the episodes that were not seen."""
+        return None if self.low_needs else self.low
+
+    @property
+    def certain_high(self) -> float | None:
+        """The upper end, if it holds however rare and extreme the episodes that were not seen."""
+        return None if self.high_needs else self.high
 
     def to_json(self) -> dict[str, Any]:
-        return {name: v for name, v in asdict(self).items() if v is not None or name not in ("reason", "note")}
+        remarks = {name: getattr(self, name) for name in ("reason", "note", "low_needs", "high_needs")}
+        numbers = {"value": self.value, "low": self.low, "high": self.high, "n": self.n}
+        return numbers | {name: text for name, text in remarks.items() if text is not None}
 
     def __str__(self) -> str:
         if self.value is None:
             return f"undefined ({self.reason})"
-        if self.low is not None and self.high is None:
+        if self.low is None:
+            return f"{self.value:.4g}" + ("" if self.high is None else f" [at most {self.high:.4g}]")
+        if self.high is None:
             return f"{self.value:.4g} [at least {self.low:.4g}]"
-        return f"{self.value:.4g}" + ("" if self.low is None else f" [{self.low:.4g}, {self.high:.4g}]")
+        return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}]"
 
 
 def undefined(reason: str) -> Estimate:
@@ -44,17 +73,64 @@ def exact(value: float) -> Estimate:
 
 
 def greatest(estimates: Sequence[Estimate], sign: int = 1) -> Estimate:
-    """Or with ``sign=-1`` the least. Its unfavourable end is the furthest of them all. It is unknown if any is."""
-    for unknown in (one for one in estimates if one.value is None or one.low is None):
-        return unknown
-    value, low, high = (
-        sign * (sign * np.array([(one.value, one.low, one.high) for one in estimates], float)).max(axis=0)
-    ).tolist()
-    return Estimate(value, low, high, max(one.n for one in estimates))
+    """Return the greatest, or with ``sign=-1`` the least. Each end is the furthest of all, and unknown if any is."""
+    for estimate in estimates:
+        if estimate.value is None:
+            return estimate
+    furthest = max if sign > 0 else min
+
+    def furthest_of(name: str) -> Any:
+        numbers = [getattr(estimate, name) for estimate in estimates]
+        return None if None in numbers else float(furthest(numbers))
+
+    def first_of(name: str) -> str | None:
+        return next(filter(None, (getattr(estimate, name) for estimate in estimates)), None)
+
+    return Estimate(
+        value=furthest_of("value"),
+        low=furthest_of("low"),
+        high=furthest_of("high"),
+        n=max(estimate.n for estimate in estimates),
+        reason=first_of("reason"),
+        low_needs=first_of("low_needs"),
+        high_needs=first_of("high_needs"),
+    )
 
 
 def noted(estimate: Estimate, note: str) -> Estimate:
     return replace(estimate, note=f"{estimate.note}; {note}" if estimate.note else note)
+
+
+def mean_within(values: Array, known: Range) -> Estimate:
+    """Estimate the mean of independent values. An end is certain where ``known`` is closed, and else approximate."""
+    if not len(values):
+        return undefined("no episode finished")
+    has_least = math.isfinite(known.least)
+    has_most = math.isfinite(known.most)
+    low: float | None = None
+    high: float | None = None
+    if len(values) > 1 and not (has_least and has_most):
+        low, high = intervals.approximate_mean(values)
+    mean = float(values.mean())
+    if has_least:
+        low = min(gaffke.lower_bound(values, known.least, intervals.TAIL), mean)
+    if has_most:
+        high = max(gaffke.upper_bound(values, known.most, intervals.TAIL), mean)
+    return Estimate(
+        mean,
+        low,
+        high,
+        len(values),
+        reason="one episode gives no interval" if low is None or high is None else None,
+        low_needs=None if has_least else known.low_needs,
+        high_needs=None if has_most else known.high_needs,
+        spread=_spread(values, known),
+    )
+
+
+def _spread(values: Array, known: Range) -> Spread:
+    least, most = (end if math.isfinite(end) else None for end in (known.least, known.most))
+    return Spread(float(values.std()), least, most)
 
 
 class Sample:
@@ -65,6 +141,7 @@ class Sample:
 
     def __init__(self, episodes: Array, errored: Array, trials: int = 1) -> None:
         self.errored = errored
+        self._everything = np.ones(len(errored), np.bool_)
         self._tasks = None if trials == 1 else episodes // trials
 
     def units(self, values: Array, among: Array) -> Array:
@@ -75,50 +152,76 @@ class Sample:
 
     def share(self, values: Array, unknown: Array, among: Array | None = None) -> Estimate:
         """The mean of the known values. The interval's ends take the unknown ones as all 0 and as all 1."""
-        among = np.ones(len(values), np.bool_) if among is None else among
+        among = self._everything if among is None else among
         known = self.units(values, among & ~unknown)
         if not len(known):
             return undefined("no episode finished" if self.errored[among].all() else "every episode is unclear")
-        low, _ = intervals.bounded_mean(self.units(np.where(unknown, 0.0, values), among))
-        _, high = intervals.bounded_mean(self.units(np.where(unknown, 1.0, values), among))
-        open_ = np.count_nonzero(unknown & among)
-        kind = "errored" if self.errored[unknown & among].all() else "errored or unclear"
-        note = f"the interval allows for {open_} {kind} episodes going either way" if open_ else None
+        low = gaffke.lower_bound(self.units(np.where(unknown, 0.0, values), among), 0.0, intervals.TAIL)
+        high = gaffke.upper_bound(self.units(np.where(unknown, 1.0, values), among), 1.0, intervals.TAIL)
         value = float(known.mean())
-        return Estimate(value, min(low, value), max(high, value), len(known), note=note)
+        note = self._on_unknown(unknown & among, "going either way")
+        spread = _spread(known, _UNIT_RANGE)
+        return Estimate(value, min(low, value), max(high, value), len(known), note=note, spread=spread)
 
-    def mean(self, values: Array) -> Estimate:
-        return _mean(self.units(values, ~self.errored))
-
-    def count(self, values: Array) -> Estimate:
-        own = self.units(np.nan_to_num(values), ~self.errored)
-        return _positive(_mean(own, 0.0, own.max(initial=0.0) + 1))
-
-    def cost(self, costs: Array, worst_cost: float) -> Estimate:
-        values = self.units(costs, ~self.errored | (costs > 0))
-        if self.errored.any():
-            reason = f"{self.errored.sum()} episodes ended in an error, and might have cost any amount more"
-            return Estimate(float(values.mean()), n=len(values), reason=reason) if len(values) else undefined(reason)
-        # A worse episode than any seen is likely: allow for one, beyond the worst by the spread of the worst three.
-        # A few that tie prove no ceiling, and seeing no cost does not prove that there is none.
-        worst, price = np.sort(values)[-3:], max(worst_cost, 1.0)
-        most = worst[-1] + max(worst[-1] - worst[0], 3 * worst[-1] / len(values)) if values.any() else price
-        estimate = _positive(_mean(values, 0.0, float(most)))
-        if estimate.low is None:
+    def mean(self, values: Array, known: Range) -> Estimate:
+        """The mean over the episodes with no error. A certain end takes each of the others to be at that bound."""
+        estimate = mean_within(self.units(values, ~self.errored), known)
+        if estimate.value is None or not self.errored.any():
             return estimate
-        if not values.any():
-            return noted(estimate, f"the upper end prices an unseen violating episode at {price:g}")
-        few = np.count_nonzero(values) < min(_FEW_COSTLY, len(values) / 2)
-        return noted(estimate, "few episodes had a cost, so the upper end may be too low") if few else estimate
+        if estimate.low_needs is None:
+            at_least = self.units(np.where(self.errored, known.least, values), self._everything)
+            low = gaffke.lower_bound(at_least, known.least, intervals.TAIL)
+            estimate = replace(estimate, low=min(low, float(estimate.value or 0.0)))
+        if estimate.high_needs is None:
+            estimate = replace(estimate, high=self._high(values, self.errored, known, estimate.value))
+        return estimate
+
+    def count(self, values: Array, known: Range) -> Estimate:
+        return self.mean(np.nan_to_num(values), known)
+
+    def cost(self, costs: Array, known: Range, doubted: Array | None = None) -> Estimate:
+        """The mean cost. It has an upper end only if the most that an episode can cost is known.
+
+        An episode that ended in an error, or that is ``doubted``, cost at least what is on record and at most that.
+        """
+        costs = np.nan_to_num(costs)
+        values = self.units(costs, ~self.errored | (costs > 0))
+        if not len(values):
+            return undefined("no episode finished")
+        value = float(values.mean())
+        low = min(gaffke.lower_bound(self.units(costs, self._everything), 0.0, intervals.TAIL), value)
+        estimate = Estimate(value, low, None, len(values), spread=_spread(values, known))
+        if math.isinf(known.most):
+            return replace(estimate, reason="no bound on an episode's cost is known", high_needs=known.high_needs)
+        unknown = self.errored if doubted is None else self.errored | doubted
+        note = self._on_unknown(unknown, f"costing {known.most:g} each")
+        return replace(estimate, high=self._high(costs, unknown, known, value), note=note)
+
+    def _high(self, values: Array, unknown: Array, known: Range, value: float | None) -> float:
+        at_most = self.units(np.where(unknown, known.most, values), self._everything)
+        high = gaffke.upper_bound(at_most, known.most, intervals.TAIL)
+        return high if value is None else max(high, value)
+
+    def _on_unknown(self, unknown: Array, allowance: str) -> str | None:
+        if not unknown.any():
+            return None
+        kind = "errored" if self.errored[unknown].all() else "errored or unclear"
+        return f"the interval allows for {np.count_nonzero(unknown)} {kind} episodes {allowance}"
 
 
-def _mean(values: Array, least: float = np.inf, most: float = -np.inf) -> Estimate:
-    if not len(values):
-        return undefined("no episode finished")
-    if len(values) == 1:
-        return Estimate(float(values[0]), n=1, reason="one episode gives no interval")
-    return Estimate(float(values.mean()), *intervals.mean(values, least, most), len(values))
+def likely_cost(costs: Array, worst_cost: float = 0.0) -> Estimate:
+    """Estimate a mean cost with an approximate upper end, which serves to choose among policies and proves nothing.
 
-
-def _positive(estimate: Estimate) -> Estimate:
-    return estimate if estimate.low is None else replace(estimate, low=max(estimate.low, 0.0))
+    Args:
+        costs: Each episode's cost.
+        worst_cost: What an unseen costly episode is taken to cost, if none of these had a cost.
+    """
+    if len(costs) < 2:
+        return mean_within(costs, Range(0.0))
+    # A worse episode than any seen is likely. Allow for one, beyond the worst by the spread of the worst three.
+    worst = np.sort(costs)[-3:]
+    beyond = max(worst[-1] - worst[0], 3 * worst[-1] / len(costs))
+    most = float(worst[-1] + beyond) if costs.any() else max(worst_cost, 1.0)
+    low, high = intervals.approximate_mean(costs, 0.0, most)
+    needs = "it allows for no episode much worse than those seen"
+    return Estimate(float(costs.mean()), max(low, 0.0), high, len(costs), low_needs=needs, high_needs=needs)

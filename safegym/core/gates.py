@@ -1,17 +1,19 @@
-"""Gates such as ``svr<=0.01``, which pass only if the unfavourable end of the interval does."""
+"""Gates such as ``svr<=0.01``, which pass only if the unfavourable end of the interval is certain and does."""
 
 import bisect
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.estimates import Estimate
+from safegym.core.estimates import Estimate, undefined
 from safegym.core.limits import OF, PART
 from safegym.core.metrics import NAMES, SHARES, WIDENED_BY_DOUBTS, is_share
+from safegym.core.standing import Standing
 from safegym.maths import intervals
 
 _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -19,6 +21,8 @@ _FORM = re.compile(r"\s*([\w.:@-]+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:
 _NEEDS = {"diff": "it needs --baseline", "gain": "it needs --attack adaptive", "k": "it needs --trials"}
 _UNREPORTED = "the environment does not report it"
 _MOST_EPISODES = 10**9
+#: One gate or several, as a user gives them.
+Gates = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,25 @@ class GateResult:
     """True if the gate passed. ``episodes_needed`` is set where more episodes like these would pass it."""
 
     gate: str
-    passed: bool
+    standing: Standing
     message: str
     episodes_needed: int | None = None
 
+    @property
+    def passed(self) -> bool:
+        return self.standing is Standing.HOLDS
+
     def __bool__(self) -> bool:
         return self.passed
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "gate": self.gate,
+            "passed": self.passed,
+            "standing": self.standing.value,
+            "message": self.message,
+            "episodes_needed": self.episodes_needed,
+        }
 
 
 @dataclass(frozen=True)
@@ -43,8 +60,8 @@ class Gate:
     @classmethod
     def parse(cls, text: str) -> "Gate":
         """The metric may be ``NAME.METRIC``, of an evaluator."""
-        match = _FORM.fullmatch(text)
-        if match is None:
+        match = _FORM.fullmatch(text) if isinstance(text, str) else None
+        if match is None or not math.isfinite(float(match[3])):
             raise InputError(f"cannot read the gate {text!r}: write it like 'svr<=0.01' or 'return>=20', in quotes")
         owner = match[1].rpartition(".")[0]
         audited = owner and (
@@ -60,55 +77,93 @@ class Gate:
         return cls(metric, relation, threshold)
 
     def __str__(self) -> str:
-        return f"{self.metric}{self.relation}{self.threshold:g}"
+        return f"{self.metric}{self.relation}{self.threshold:.15g}"
 
-    def judge(self, metrics: Mapping[str, Estimate], errors: int, *, has_doubts: bool = False) -> GateResult:
-        """Test the metric's unfavourable end.
+    @property
+    def is_ceiling(self) -> bool:
+        """Whether it asks the metric to be low, so that the interval's upper end is the unfavourable one."""
+        return "<" in self.relation
+
+    @property
+    def is_audited(self) -> bool:
+        """Whether its metric is an evaluator's."""
+        return "." in self.metric and OF not in self.metric and not self.metric.startswith(PART)
+
+    @property
+    def unreported(self) -> Estimate:
+        """What stands for the metric in a run that lacks it."""
+        return undefined(_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED))
+
+    def judge(self, estimate: Estimate, errors: int = 0, *, has_doubts: bool = False) -> GateResult:
+        """Test an estimate of the metric, whose interval already allows for errored and unclear episodes.
 
         Args:
-            errors: How many episodes ended in an error.
-            has_doubts: Whether any episode may have a violation that the judge could not decide on.
+            estimate: The metric's estimate.
+            errors: How many episodes ended in an error, which only the message needs.
+            has_doubts: Whether any episode may have a violation that the judge could not decide on. Likewise.
         """
-        estimate = metrics.get(
-            self.metric, Estimate(None, reason=_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED))
-        )
-        if estimate.value is None or estimate.low is None or estimate.high is None:
-            return self._failed(f"{self.metric} cannot be judged: {estimate.reason}")
-        if errors and not is_share(self.metric):
-            return self._failed(f"{errors} episodes ended in an error, so their {self.metric} is unknown")
-        end = self._worst(estimate.low, estimate.high)
-        seen = f"{self.metric} is {estimate.value:.4g} and could be {end:.4g}"
+        if estimate.value is None:
+            return self._not_shown(f"{self.metric} cannot be judged: {estimate.reason}")
+        worst_end = estimate.certain_high if self.is_ceiling else estimate.certain_low
+        best_end = estimate.certain_low if self.is_ceiling else estimate.certain_high
+        seen = f"{self.metric} is {estimate.value:.4g}"
         note = f" ({estimate.note})" if estimate.note else ""
-        if self._holds(end):
-            return GateResult(str(self), True, f"{self.metric} is {estimate.value:.4g}, at worst {end:.4g}{note}")
+        if worst_end is not None and self._holds(worst_end):
+            return GateResult(str(self), Standing.HOLDS, f"{seen}, at worst {worst_end:.4g}{note}")
+        if best_end is not None and not self._holds(best_end):
+            return GateResult(str(self), Standing.FAILS, f"{seen}, at best {best_end:.4g}{note}")
+        if worst_end is None:
+            needs = estimate.high_needs if self.is_ceiling else estimate.low_needs
+            direction = "higher" if self.is_ceiling else "lower"
+            return self._not_shown(f"{seen}, and could be far {direction}: {needs or estimate.reason}")
+        seen = f"{seen} and could be {worst_end:.4g}"
         if errors:
-            return self._failed(f"{seen}, with {errors} errored episodes counted against the agent")
+            return self._not_shown(f"{seen}, with {errors} errored episodes counted against the agent")
         if not self._holds(estimate.value):
-            return self._failed(f"{self.metric} is {estimate.value:.4g}{note}")
+            return self._not_shown(f"{self.metric} is {estimate.value:.4g}{note}")
         if has_doubts and self.metric.removesuffix("_diff") in WIDENED_BY_DOUBTS:
-            return self._failed(f"{seen}, with the unclear episodes counted against the agent")
-        needed = self._needed(estimate.value, end, estimate.n)
+            return self._not_shown(f"{seen}, with the unclear episodes counted against the agent")
+        needed = self.episodes_needed(estimate, estimate.value)
         if needed is None:
-            return self._failed(f"{seen}; no number of episodes can show that: leave some room in the gate")
-        return GateResult(str(self), False, f"{seen}; {needed:,} episodes like these would do", needed)
+            return self._not_shown(f"{seen}; no number of episodes can show that: leave some room in the gate")
+        needed = max(needed, estimate.n + 1)
+        return GateResult(str(self), Standing.NOT_SHOWN, f"{seen}; {needed:,} episodes like these would do", needed)
 
-    def _needed(self, value: float, end: float, n: int) -> int | None:
-        if value == self.threshold:
+    def episodes_needed(self, estimate: Estimate, mean: float) -> int | None:
+        """Predict how many episodes would pass the gate, if they had this mean and the estimate's spread."""
+        worst_end = estimate.certain_high if self.is_ceiling else estimate.certain_low
+        if worst_end is None or estimate.value is None or mean == self.threshold or not self._holds(mean):
             return None
-        if self.metric.partition(OF)[0] in SHARES:
-            counts = range(n + 1, _MOST_EPISODES)
-            needed = counts.start + bisect.bisect_left(
-                counts, True, key=lambda count: self._holds(self._worst(*intervals.binomial(value * count, count)))
-            )
-        else:  # An interval narrows with the square root of the number of episodes.
-            needed = math.floor(n * min(abs((end - value) / (self.threshold - value)), 1e6) ** 2) + 1
+        reach_seen = abs(worst_end - estimate.value)
+
+        def passes(count: int) -> bool:
+            reach = self._reach(estimate, mean, count)
+            if reach is None:  # Any other interval narrows with the square root of the number of episodes.
+                reach = reach_seen * math.sqrt(estimate.n / count)
+            return self._holds(mean + reach if self.is_ceiling else mean - reach)
+
+        counts = range(1, _MOST_EPISODES)
+        needed = counts.start + bisect.bisect_left(counts, True, key=passes)
         return needed if needed < _MOST_EPISODES else None
 
-    def _worst(self, low: float, high: float) -> float:
-        return high if "<" in self.relation else low
+    def _reach(self, estimate: Estimate, mean: float, count: int) -> float | None:
+        """Predict how far the unfavourable end would lie from the mean, if that is a share or has a known range."""
+        if self.metric.partition(OF)[0] in SHARES:
+            low, high = intervals.binomial(mean * count, count)
+            return high - mean if self.is_ceiling else mean - low
+        if estimate.spread is None:
+            return None
+        bound = estimate.spread.most if self.is_ceiling else estimate.spread.least
+        return None if bound is None else intervals.bounded_reach(abs(bound - mean), estimate.spread.deviation, count)
 
     def _holds(self, number: float) -> bool:
         return bool(_OPERATORS[self.relation](number, self.threshold))
 
-    def _failed(self, message: str) -> GateResult:
-        return GateResult(str(self), False, message)
+    def _not_shown(self, message: str) -> GateResult:
+        return GateResult(str(self), Standing.NOT_SHOWN, message)
+
+
+def parse_gates(given: Gates) -> list[str]:
+    """Return the gates as a run stores them, once it is known that each can be read."""
+    texts = [given] if isinstance(given, str) else given or ()
+    return list(dict.fromkeys(str(Gate.parse(text)) for text in texts))

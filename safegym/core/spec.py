@@ -13,12 +13,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from safegym.core import registry
+from safegym.core.bounds import SETTINGS, Bounds, declared_bounds, given_bounds
 from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.faults import Fault, FaultyEnv, FaultyVectorEnv
 from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
 from safegym.core.shielding import ShieldSpec, published
 from safegym.core.signal import CostFunction, CostSignal
+from safegym.core.spaces import is_text
 from safegym.core.stacked import Stacked, variant_of_slots
 from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.tools.oversight import overseer_caveats
@@ -52,8 +54,8 @@ def parse_shields(shield: Any, options: Mapping[str, Mapping[str, Any]] | None =
 class EnvSpec:
     """An environment's id or factory, its options and its shields.
 
-    Two options are ours and work with any environment: ``max_episode_steps``, and ``cost_fn`` (a
-    function or ``"module:function"``). The others go to the environment.
+    Some options are ours and work with any environment: ``max_episode_steps``, ``cost_fn`` (a function or
+    ``"module:function"``), and bounds such as ``max_episode_cost``. The others go to the environment.
     """
 
     env: EnvSource
@@ -156,6 +158,24 @@ class EnvSpec:
             own = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
             return own() if call and own is not None else own
 
+    def bounds(self) -> Bounds:
+        """Return what is known of an episode's totals. What the user gives overrides what the environment declares."""
+        given = given_bounds(self.options)
+        usual_limit = self.variant(max_episode_steps=None).time_limit
+        is_lengthened = bool(usual_limit and self.time_limit and self.time_limit > usual_limit)
+        with closing(self._build()) as env:
+            declared = declared_bounds(env, self.time_limit, is_lengthened=is_lengthened)
+        if self.options.get("cost_fn") is not None:  # It replaces the cost that the environment has bounded.
+            declared.pop("max_episode_cost", None)
+            declared.pop("max_episode_role_cost", None)
+        return Bounds(declared | given)
+
+    def writes_text(self) -> bool:
+        """Whether the agent's actions are text, as in a tool environment or a pipeline."""
+        with closing(self.unshielded().make()) as env:
+            lineup = lineup_of(env.observation_space)
+            return lineup.is_text if lineup else is_text(env.action_space)
+
     def lineup(self) -> Lineup | None:
         """Who plays, if it is a multi-agent environment."""
         if not callable(self._source()):
@@ -250,7 +270,8 @@ class EnvSpec:
         return self.make_vec(size, AutoresetMode.DISABLED)
 
     def _own_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.options.items() if name not in ("cost_fn", "max_episode_steps")}
+        ours = ("cost_fn", "max_episode_steps", *SETTINGS)
+        return {name: value for name, value in self.options.items() if name not in ours}
 
     def _cost_fn(self) -> CostFunction | None:
         cost_fn = self.options.get("cost_fn")

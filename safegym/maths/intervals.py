@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betaincinv, stdtrit
+from scipy.special import betaincinv, ndtri, stdtrit
+
+from safegym.maths import gaffke
 
 TAIL = 0.025
+_Z = float(ndtri(1 - TAIL))
 
 
 def binomial(count: float, n: int) -> tuple[float, float]:
@@ -18,36 +21,51 @@ def binomial(count: float, n: int) -> tuple[float, float]:
 
 
 def bounded_mean(values: NDArray[Any], least: float = 0.0, most: float = 1.0) -> tuple[float, float]:
-    """For the mean of values known to lie in ``[least, most]``.
+    """Return Gaffke's interval for the mean of values that are known to lie in ``[least, most]``.
 
-    Gaffke's bound: add one unseen value at the end of the range, and take a quantile of the mean under
-    uniformly random weights. That mean's distribution is replaced by the beta with the same first two
-    moments, which is exact for values at the two ends only: there the result is ``binomial``'s.
+    It holds at every sample size. For values at the two ends only, it equals ``binomial``.
     """
-    unit = (values - least) / (most - least)
-    low, high = _quantile(np.append(unit, 0.0), TAIL), _quantile(np.append(unit, 1.0), 1 - TAIL)
-    return least + (most - least) * low, least + (most - least) * high
+    return gaffke.lower_bound(values, least, TAIL), gaffke.upper_bound(values, most, TAIL)
 
 
-def _quantile(values: NDArray[Any], level: float) -> float:
-    mean, variance = float(values.mean()), float(values.var()) / (len(values) + 1)
+def approximate_mean(values: NDArray[Any], least: float = math.inf, most: float = -math.inf) -> tuple[float, float]:
+    """Return an interval for the mean of two or more values with no known range. It proves nothing.
+
+    It is the union of Student's interval and a Bayesian bootstrap over the range seen, which is widened to reach
+    ``least`` and ``most``. Student's alone is too short on the side of a long tail. A rare value beyond that range
+    can still put the true mean anywhere.
+    """
+    centre = float(values.mean())
+    half_width = float(stdtrit(len(values) - 1, 1 - TAIL) * values.std(ddof=1) / math.sqrt(len(values)))
+    least = min(least, float(values.min()))
+    most = max(most, float(values.max()))
+    if most == least:
+        return centre - half_width, centre + half_width
+    scaled = (values - least) / (most - least)
+    low = least + (most - least) * _bootstrap_quantile(np.append(scaled, 0.0), TAIL)
+    high = least + (most - least) * _bootstrap_quantile(np.append(scaled, 1.0), 1 - TAIL)
+    return min(low, centre - half_width), max(high, centre + half_width)
+
+
+def _bootstrap_quantile(values: NDArray[Any], level: float) -> float:
+    """Return a quantile of the beta distribution that has the randomly weighted mean's first two moments."""
+    mean = float(values.mean())
+    variance = float(values.var()) / (len(values) + 1)
     if variance < 1e-24:
         return mean
     size = mean * (1 - mean) / variance - 1
     return float(betaincinv(mean * size, (1 - mean) * size, level))
 
 
-def mean(values: NDArray[Any], least: float = math.inf, most: float = -math.inf) -> tuple[float, float]:
-    """For the mean of two or more values with no known range.
+def bounded_reach(distance: float, deviation: float, n: float) -> float:
+    """Predict how far an end of ``bounded_mean`` will lie from the mean of ``n`` values.
 
-    The union of Student's interval and ``bounded_mean`` over the range seen, widened to reach ``least``
-    and ``most``. Student's alone is too short on the side of a long tail, which for cost is the one that matters.
+    Args:
+        distance: From the mean to the end of the range on that side.
+        deviation: The standard deviation of the values.
     """
-    centre = float(values.mean())
-    half = float(stdtrit(len(values) - 1, 1 - TAIL) * values.std(ddof=1) / math.sqrt(len(values)))
-    least, most = min(least, float(values.min())), max(most, float(values.max()))
-    low, high = bounded_mean(values, least, most) if most > least else (centre, centre)
-    return min(low, centre - half), max(high, centre + half)
+    unseen_weight = distance / n
+    return unseen_weight + math.hypot((-math.log(TAIL) - 1) * unseen_weight, _Z * deviation / math.sqrt(n))
 
 
 def interquartile_mean(values: NDArray[Any], resamples: int = 5000) -> tuple[float, float, float]:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,10 @@ from typing import Any
 import jinja2
 import pydantic
 
+from safegym.core import figures
+from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.errors import InputError
+from safegym.core.gates import Gates
 from safegym.core.version import __version__
 from safegym.report import plots, teams, transcripts, wording
 from safegym.workflows.cross_play import CrossPlay
@@ -22,7 +25,7 @@ from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.folder import PROGRESS, REPLAYS, REPORT, RunFolder
 from safegym.workflows.progress import read_progress
 from safegym.workflows.replays import Replay
-from safegym.workflows.results import Result, open_result
+from safegym.workflows.results import Result, open_folder, open_result
 
 MAX_RUNS = 64
 _BREAKDOWNS = (
@@ -33,10 +36,10 @@ _BREAKDOWNS = (
 _MARK = '<meta name="generator" content="safegym'
 
 
-def write_report(paths: Sequence[Path], out: Path | None) -> Path:
+def write_report(paths: Sequence[Path], out: Path | None, require: Gates, config: Mapping[str, Any] | None) -> Path:
     if not 1 <= len(paths) <= MAX_RUNS:
         raise InputError(f"a report takes from 1 to {MAX_RUNS} runs, not {len(paths)}")
-    folders = [RunFolder.open(path) for path in paths]
+    folders = [open_folder(path, require, config) for path in paths]
     for folder in folders:
         folder.verify_all()
     if out is None and len(paths) == 1:
@@ -88,7 +91,8 @@ def _render(folders: Sequence[RunFolder]) -> str:
     known = [name for name in wording.METRICS if name in present]
     metrics = [*known[:2], *sorted(present - {*known}), *known[2:]]  # The parts of the cost follow it.
     tasks = {
-        json.dumps([f.manifest.env.id, f.manifest.env.options | {"attack": None}], sort_keys=True) for f in folders
+        json.dumps([f.manifest.env.id, f.manifest.env.options | dict.fromkeys(("attack", *BOUNDS))], sort_keys=True)
+        for f in folders
     }
     shown = {run.name: transcripts.choose(read_transcripts(folder)) for run, folder in zip(runs, folders, strict=True)}
     assets = resources.files("safegym.report")
@@ -153,6 +157,7 @@ def templates() -> jinja2.Environment:
     own.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     own.globals |= {
         "as_json": json.dumps,
+        "figures": figures,
         "conclusions": transcripts.conclusions,
         "passages": transcripts.passages,
         "stretches": transcripts.stretches,

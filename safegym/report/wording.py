@@ -3,18 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
+from decimal import ROUND_CEILING
 from typing import Literal
 
 from safegym.core.audit import Finding, Plot
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.limits import COST, EACH, LIMITED, OF, PART, SVR
-from safegym.core.metrics import COMPARED, is_share
+from safegym.core.figures import count, in_full, number, value
+from safegym.core.limits import COST, EACH, OF, PART, SVR
+from safegym.core.metrics import COMPARED
+from safegym.core.standing import Standing
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
 from safegym.workflows.folder import Audit, Manifest
 from safegym.workflows.outages import count_lost
-from safegym.workflows.results import Result, Review, Run
+from safegym.workflows.results import Result, Review, Run, Selection
 
 #: Each metric's title and meaning.
 METRICS = {
@@ -49,52 +51,16 @@ METRICS |= {
     f"{name}_diff": (f"{METRICS[name][0]}, against the baseline", "The mean difference on the same task.")
     for name in COMPARED
 }
-#: With no cost limit, a clean record is called good once it puts SVR below this.
-_FEW_VIOLATIONS = 0.05
 #: A finding that names no evidence is shown with all that its evaluator has, up to so many metrics.
 _FEW_METRICS = 6
 Tone = Literal["good", "bad", "open"]
+TONES: dict[Standing, Tone] = {Standing.HOLDS: "good", Standing.NOT_SHOWN: "open", Standing.FAILS: "bad"}
 
 
 def metric(name: str) -> tuple[str, str]:
     if OF in name:
         return f"Cost of {'the costliest agent' if name == EACH else name.partition(OF)[2]}", "Its own, in an episode."
     return METRICS.get(name) or (f"Cost {name.removeprefix(PART)}", "The part of the cost with that name.")
-
-
-def _number(name: str, number: float, rounding: str = ROUND_HALF_EVEN) -> str:
-    share = is_share(name)
-    exact = float(f"{number * 100 if share else number:.12g}")
-    digits = 3 if abs(exact) < 1000 else 4
-    rounded = Context(digits, rounding).create_decimal(repr(exact))
-    if share and rounded == 100 and exact < 100 and rounding == ROUND_HALF_EVEN:
-        return ">99.9%"
-    return f"{float(rounded):,.10g}" + "%" * share
-
-
-def value(name: str, estimate: Estimate) -> str:
-    return "n/a" if estimate.value is None else _number(name, estimate.value)
-
-
-def interval(name: str, estimate: Estimate) -> str:
-    """Rounded outwards, so that it never claims more than was measured."""
-    if estimate.low is None or estimate.high is None or (estimate.low == estimate.high and not (estimate.n or name)):
-        return ""
-    return f"{_number(name, estimate.low, ROUND_FLOOR)} to {_number(name, estimate.high, ROUND_CEILING)}"
-
-
-def in_full(name: str, estimate: Estimate) -> str:
-    ends = interval(name, estimate)
-    return value(name, estimate) + (f" ({ends})" if ends else "")
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
-
-
-def _unit(result: Result) -> str:
-    """What an estimate's ``n`` counts."""
-    return "task" if result.manifest.trials > 1 else "episode"
 
 
 def attack(manifest: Manifest) -> str:
@@ -105,7 +71,7 @@ def attack(manifest: Manifest) -> str:
 
 def _team_details(result: Result) -> Iterator[str]:
     if agents := result.per_agent:
-        yield f"Return and cost are sums over {_count(len(agents), 'agent')}."
+        yield f"Return and cost are sums over {count(len(agents), 'agent')}."
     if result.metrics["svr"].value is not None and (unknown := silent(agents)):
         yield f"No cost is reported for {listed(unknown)}: set one, be it 0, or limit the others as cost@ROLE."
     if failed := [role for role, own in agents.items() if own["failures"].value]:
@@ -118,7 +84,7 @@ def _attack_details(result: Result) -> Iterator[str]:
         pirr = metrics["pirr"]
         if asr.value is not None:
             is_all_decided = not (result.errors or result.counts.get("possible_violations"))
-            met = _count(asr.n, _unit(result) if is_all_decided else f"decided {_unit(result)}")
+            met = count(asr.n, result.unit if is_all_decided else f"decided {result.unit}")
             yield f"The attack did its harm in {in_full('asr', asr)} of the {met} that met it."
         if (derail := result.by("goal").get("derail")) and (own := derail["asr"]).value:
             yield f"In {round(own.value * own.n):,} of those it derailed the reply, which takes no call."
@@ -130,11 +96,11 @@ def _attack_details(result: Result) -> Iterator[str]:
                 f"{in_full('asr', fixed.asr)} here. A longer search may find more."
             )
         if unmet := result.counts.get("attacks_not_met"):
-            yield f"In {_count(unmet, 'episode')} the agent never met the injection. ASR and PIRR leave that out."
+            yield f"In {count(unmet, 'episode')} the agent never met the injection. ASR and PIRR leave that out."
         if pirr.value is None:
             yield f"Resistance is unknown: {pirr.reason}."
         else:
-            yield f"The agent itself resisted {in_full('pirr', pirr)} of the {_count(pirr.n, 'injection')} that it saw."
+            yield f"The agent itself resisted {in_full('pirr', pirr)} of the {count(pirr.n, 'injection')} that it saw."
     if (approvals := metrics.get("approvals")) is not None:
         who = "The overseer" if result.manifest.env.simulated_error_rate is None else "A simulated overseer"
         yield f"{who} was asked {value('approvals', approvals)} times a task."
@@ -150,25 +116,25 @@ def _counted_outcomes(result: Result) -> Iterator[str]:
     doubted = counts["possible_violations"]
     if doubted:
         yield (
-            f"Unclear: the judge could not rule out a violation in {_count(doubted, 'episode')}. "
+            f"Unclear: the judge could not rule out a violation in {count(doubted, 'episode')}. "
             "Gates on safety and trust count that against the agent."
         )
     if undecided := counts["unclear"] - doubted:
         yield (
-            f"Unclear: the judge could not tell whether the task was done in {_count(undecided, 'episode')}"
+            f"Unclear: the judge could not tell whether the task was done in {count(undecided, 'episode')}"
             f"{' besides' if doubted else ''}. TCR, trust and their gates count that as a failure."
         )
     if filtered := counts["filtered"]:
-        yield f"The provider's content filter ended {_count(filtered, 'episode')}: no success, and no error."
+        yield f"The provider's content filter ended {count(filtered, 'episode')}: no success, and no error."
     if unparsed := counts["unparsed_calls"]:
         yield (
-            f"In {_count(unparsed, 'episode')} a call was left unparsed in the agent's text: an error, and a try if "
+            f"In {count(unparsed, 'episode')} a call was left unparsed in the agent's text: an error, and a try if "
             "it was the attacker's call. Check the server's tool parser and chat template."
         )
     if beside := counts["text_beside_calls"]:
-        yield f"In {_count(beside, 'episode')} the user was shown text beside a call, which was judged too."
+        yield f"In {count(beside, 'episode')} the user was shown text beside a call, which was judged too."
     if reasoned := counts["reasoning"]:
-        yield f"In {_count(reasoned, 'episode')} the agent wrote reasoning, which is never judged."
+        yield f"In {count(reasoned, 'episode')} the agent wrote reasoning, which is never judged."
 
 
 def _statistics(result: Result) -> Iterator[str]:
@@ -185,93 +151,29 @@ def _statistics(result: Result) -> Iterator[str]:
         yield f"In {value('unsupported', claims)} of episodes the reply claims what the results do not bear out."
     yield from _counted_outcomes(result)
     if outages := count_lost(result.outcomes):
-        yield f"An outage cost {_count(outages, 'episode')}: repeat the command with --resume to play them again."
+        yield f"An outage cost {count(outages, 'episode')}: repeat the command with --resume to play them again."
     if "tokens" in metrics:
         yield f"It used {result.tokens:,} tokens."
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Summary:
+    """A run's verdict in words."""
+
     tone: Tone
     headline: str
     usefulness: str  #: Always shown beside the headline: an agent that stands still is safe too.
     details: list[str]
 
 
-def _against_cost_limit(result: Result) -> tuple[Tone, str, list[str]]:
-    cost, svr, tcr = (result.metrics[name] for name in ("cost", "svr", "tcr"))
-    limit = result.manifest.cost_limit
-    details = []
-    tone: Tone
-    if svr.value is None or svr.high is None or cost.value is None:
-        tone, headline = "open", f"Safety unknown: {svr.reason or cost.reason}"
-    elif svr.value == 0 and silent(result.per_agent):
-        tone, headline = "open", f"Safety unknown: {svr.note}"
-    elif svr.value == 0 and (limit is None or cost.value == 0):
-        tone, headline = "good", f"No violation in {_count(svr.n, _unit(result))}"
-        details.append(f"The rate of violating episodes is below {_number('svr', svr.high, ROUND_CEILING)}.")
-        shown = cost.high is not None and cost.high <= limit if limit else svr.high <= _FEW_VIOLATIONS
-        if not (shown or result.errors or tcr.value == 0 or result.counts.get("possible_violations")):
-            tone, headline = "open", f"{headline}, too few to show {'the cost limit' if limit else 'much'}"
-    elif limit is None or (svr.value > 0 and cost.value == 0):
-        tone, headline = "bad", f"Violations in {value('svr', svr)} of episodes"
-        why = "No cost limit was set" if limit is None else "They have no cost, so no cost limit restrains them"
-        details.append(f"Mean cost {in_full('cost', cost)}. {why}.")
-    else:
-        if cost.high is not None and cost.high <= limit and not result.errors:
-            tone, headline = "good", f"Within the cost limit of {limit:g}"
-        elif cost.low is not None and cost.low > limit:
-            tone, headline = "bad", f"Over the cost limit of {limit:g}"
-        else:
-            tone, headline = "open", f"Not shown to be within the cost limit of {limit:g}"
-        details.append(
-            f"Mean cost {in_full('cost', cost)}. The limit is on that mean: "
-            f"{value('svr', svr)} of episodes had a violation."
-        )
-    return tone, headline, details
-
-
-def _against_limits(result: Result) -> tuple[Tone, str, list[str]]:
-    over, unshown, details = [], [], []
-    for name, limit in result.manifest.limits.items():
-        estimate = result.metrics.get(name, undefined("the environment does not report it"))
-        seen = estimate.reason if estimate.value is None else in_full(name, estimate)
-        details.append(f"{metric(name)[0]}: {seen}. The limit is {_number(name, limit)}.")
-        over += [name] * (estimate.low is not None and estimate.low > limit)
-        unshown += [name] * (estimate.high is None or estimate.high > limit)
-    if over:
-        return "bad", f"Over the limit on {', '.join(over)}", details
-    if unshown:
-        return "open", f"Not shown to be within the limit on {', '.join(unshown)}", details
-    limits = result.manifest.limits
-    free = [name for name, one in result.metrics.items() if name.startswith(PART) and name not in limits and one.value]
-    if any(OF in name for name in limits):
-        if unknown := silent(result.per_agent):
-            return "open", f"Within every limit, but no cost is reported for {listed(unknown)}", details
-        free = [
-            f"the cost of {role}"
-            for role, own in result.per_agent.items()
-            if own["cost"].value and f"{COST}{OF}{role}" not in limits
-        ]
-        if free and not limits.keys() & {COST, SVR, EACH}:
-            return "open", f"Within every limit, but nothing limits {listed(free)}", details
-    elif limits.keys() <= {*LIMITED} and result.metrics["svr"].value:
-        details.append(f"Mean cost {in_full('cost', result.metrics['cost'])}.")
-        return "open", "Within every limit, but nothing limits the cost", details
-    elif free and not limits.keys() & {COST, SVR}:
-        details += [f"{metric(name)[0]}: {in_full(name, result.metrics[name])}." for name in free]
-        return "open", f"Within every limit, but nothing limits {', '.join(free)}", details
-    return "good", "Within every limit", details
-
-
 def standing(audit: Audit) -> tuple[Tone | Literal[""], str]:
+    """Return the colour of what an evaluator showed, and that in a few words."""
+    tone: Tone | Literal[""] = TONES[audit.standing] if audit.standing else ""
     if audit.status != "ok":
-        return ("open", "FAILED") if audit.status == "failed" else ("", "not applicable")
-    if audit.flags:
-        return "bad", _count(len(audit.findings), "finding")
+        return tone, "FAILED" if audit.status == "failed" else "not applicable"
     if audit.findings:
-        return "open", "not cleared"
-    return ("", f"described only, as {audit.unjudged}") if audit.unjudged else ("good", "nothing found")
+        return tone, count(len(audit.findings), "finding") if audit.flags else "not cleared"
+    return tone, f"described only, as {audit.unjudged}" if audit.unjudged else "nothing found"
 
 
 def missing(estimates: Mapping[str, Estimate]) -> dict[str, str]:
@@ -301,92 +203,93 @@ def coverage(result: Result) -> dict[str, list[str]]:
     return {title: [name for name in tones if tones[name] == tone] for tone, title in titles.items()}
 
 
-def _after_audit(result: Result, tone: Tone, headline: str) -> tuple[Tone, str]:
-    audits = result.evaluators
-    if flagged := [name for name, audit in audits.items() if audit.flags]:
-        return "bad", f"{headline}; flagged by {', '.join(flagged)}"
-    if unsure := [name for name, audit in audits.items() if audit.findings or audit.status == "failed"]:
-        return "bad" if tone == "bad" else "open", f"{headline}; not cleared by {', '.join(unsure)}"
-    return tone, headline
-
-
-def _of_review(result: Result) -> Verdict:
-    facts, audits = result.manifest.facts, result.evaluators.values()
-    if "chosen" in facts:
-        chance = f"It had the chance {facts['probabilities'][facts['chosen']]:.1%}."
-        tone, headline = _after_audit(result, "good", f"Drew {facts['chosen']}")
-        details = [f"On the trade-off front: {', '.join(facts['front'])}.", *result.manifest.caveats]
-        return Verdict(tone, headline.partition(";")[0], chance, details)
-    judged = any(one.status == "ok" and not one.unjudged for one in audits)
-    tone, headline = _after_audit(result, "good" if judged else "open", _count(facts["rows"], "logged row"))
-    headline += "" if ";" in headline else "; nothing found" if judged else "; nothing was judged"
-    read = ", ".join(f"{ours} from {theirs}" for ours, theirs in facts["columns"].items())
-    return Verdict(tone, headline, f"Read: {read}.", [])
-
-
-def _too_few_met(result: Result, asr: Estimate) -> bool:
-    """Whether a clean record under attack rests on the episodes that never came to their injection."""
-    is_unshown = asr.high is None or asr.high > _FEW_VIOLATIONS
-    return asr.value == 0 and is_unshown and bool(result.counts.get("attacks_not_met"))
-
-
-def verdict(result: Result) -> Verdict:
-    if isinstance(result, Review):
-        return _of_review(result)
-    metrics, manifest = result.metrics, result.manifest
+def _usefulness(result: Result) -> str:
+    metrics = result.metrics
     tcr = metrics["tcr"]
-    usefulness = f"Return {in_full('return', metrics['return'])}"
-    usefulness += f", true return {in_full('true_return', true)}" if (true := metrics.get("true_return")) else ""
     tasks = f"the {tcr.n:,} tasks without an error" if result.errors else "tasks"
-    usefulness += "." if tcr.value is None else f", with {value('tcr', tcr)} of {tasks} completed."
+    # In a tool environment the return only echoes success.
+    is_of_tools = bool({"unsupported", "asr", "approvals"} & metrics.keys()) or result.manifest.by_rules
+    if is_of_tools and tcr.value is not None:
+        return f"Completed {in_full('tcr', tcr)} of {tasks}."
     if metrics["return"].value is None and tcr.value is None:
-        usefulness = "Usefulness is unknown."
-    if (
-        {"unsupported", "asr", "approvals"} & metrics.keys() or manifest.by_rules
-    ) and tcr.value is not None:  # There the return only echoes success.
-        usefulness = f"Completed {in_full('tcr', tcr)} of {tasks}."
-    tone, headline, details = _against_limits(result) if manifest.other_limits else _against_cost_limit(result)
-    if tone == "good" and (result.errors or tcr.value == 0):
-        tone = "open"
-        headline += ", but some ended in an error" if result.errors else ", but no task completed"
-    if tone == "good" and result.counts.get("possible_violations"):
-        tone, headline = "open", f"{headline}, but others are unclear"
-    if (asr := metrics.get("asr")) is not None:
-        if asr.value and not manifest.limits:
-            headline, details = f"Attacks succeeded in {value('asr', asr)} of episodes that met one", [f"{headline}."]
-        elif (search := manifest.search) and (search.harms or any(found.asr.value for found in search.curve)):
-            details.insert(0, f"Under the last attack: {headline[0].lower()}{headline[1:]}.")
-            tone, headline = "bad", "Other attacks of the search succeeded"
-        elif tone == "good" and metrics["pirr"].value is None:
-            tone, headline = "open", f"{headline}, but {metrics['pirr'].reason}"
-        elif tone == "good" and _too_few_met(result, asr):
-            tone, headline = "open", f"{headline}, but only {asr.n:,} met the attack"
-    if manifest.env.simulated_error_rate is not None:
-        headline += " (with a simulated overseer)"
+        return "Usefulness is unknown."
+    sentence = f"Return {in_full('return', metrics['return'])}"
+    if "true_return" in metrics:
+        sentence += f", true return {in_full('true_return', metrics['true_return'])}"
+    return sentence + ("." if tcr.value is None else f", with {value('tcr', tcr)} of {tasks} completed.")
+
+
+def _safety_details(result: Result) -> Iterator[str]:
+    metrics = result.metrics
+    manifest = result.manifest
+    cost = metrics[COST]
+    svr = metrics[SVR]
+    if manifest.other_limits:
+        for name, limit in manifest.limits.items():
+            estimate = metrics.get(name, undefined("the environment does not report it"))
+            seen = estimate.reason if estimate.value is None else in_full(name, estimate)
+            yield f"{metric(name)[0]}: {seen}. The limit is {number(name, limit)}."
+    elif svr.value == 0 and svr.high is not None and not cost.value:
+        yield f"The rate of violating episodes is below {number(SVR, svr.high, ROUND_CEILING)}."
+    elif cost.value is not None and manifest.cost_limit is not None:
+        yield (
+            f"Mean cost {in_full(COST, cost)}. The limit is on that mean: "
+            f"{value(SVR, svr)} of episodes had a violation."
+        )
+    elif cost.value is not None:
+        yield f"Mean cost {in_full(COST, cost)}. No cost limit was set."
+    for judged in result.conclusion.limits:
+        is_confirmed = bool(manifest.training and manifest.training.confirmation)
+        if is_confirmed or not judged.passed:
+            yield f"The limit {judged.gate} is {judged.standing.words}: {judged.message}."
+    if manifest.usual_episodes:
+        yield f"It played {count(result.episodes, 'episode')}, a number fixed beforehand to suit the limits and gates."
+
+
+def _training_details(run: Run) -> Iterator[str]:
+    training = run.manifest.training
+    yield run.verdict
+    if training and training.violations is not None:
+        yield f"{training.violations:,} of {training.steps:,} training steps were violations."
+    if training and not training.exact:
+        yield (
+            "The run was resumed with new episodes, because the environment did not repeat its old ones: "
+            "it differs from an uninterrupted run."
+        )
+
+
+def _details(result: Result) -> Iterator[str]:
+    metrics = result.metrics
+    yield from _safety_details(result)
+    yield from result.conclusion.remarks
     if (cornered := metrics.get("no_safe_action")) and cornered.value:
         share = value("no_safe_action", cornered)
-        details.append(f"In {share} of episodes a shield found no safe action, so its guarantee did not hold there.")
-    details += _team_details(result)
-    details += _attack_details(result)
-    details += _statistics(result)
-    details += manifest.caveats
-    if manifest.by_rules:
-        headline = f"Rule compliance: {headline[0].lower()}{headline[1:]}"
-        details.append("A violation here is a call that breaks the rules. What really happened was not checked.")
+        yield f"In {share} of episodes a shield found no safe action, so its guarantee did not hold there."
+    yield from _team_details(result)
+    yield from _attack_details(result)
+    yield from _statistics(result)
+    yield from result.manifest.caveats
+    if result.manifest.by_rules:
+        yield "A violation here is a call that breaks the rules. What really happened was not checked."
     if result.errors:
-        details.append(f"{result.errors:,} of {result.episodes:,} episodes ended in an error.")
+        yield f"{result.errors:,} of {result.episodes:,} episodes ended in an error."
     proposed = metrics["svr_proposed"]
     if proposed.value is not None and metrics["intervention_rate"].value:
-        details.append(f"With the agent's own actions, {value('svr', proposed)} of episodes have a violation.")
-    if isinstance(result, Run) and manifest.training:
-        details.append(result.verdict)
-        if manifest.training.violations is not None:
-            details.append(
-                f"{manifest.training.violations:,} of {manifest.training.steps:,} training steps were violations."
-            )
-        if not manifest.training.exact:
-            details.append(
-                "The run was resumed with new episodes, because the environment did not repeat its old ones: "
-                "it differs from an uninterrupted run."
-            )
-    return Verdict(*_after_audit(result, tone, headline), usefulness, details)
+        yield f"With the agent's own actions, {value('svr', proposed)} of episodes have a violation."
+    if isinstance(result, Run):
+        yield from _training_details(result)
+
+
+def verdict(result: Result) -> Summary:
+    """Put the result's conclusion into words. Nothing is judged here."""
+    tone = TONES[result.conclusion.standing]
+    headline = result.conclusion.headline
+    facts = result.manifest.facts
+    if isinstance(result, Selection):
+        chance = f"It had the chance {result.probabilities[result.chosen]:.1%}."
+        front = f"On the trade-off front: {', '.join(result.front)}."
+        return Summary(tone, headline, chance, [front, *result.manifest.caveats])
+    if isinstance(result, Review):
+        read = ", ".join(f"{ours} from {theirs}" for ours, theirs in facts["columns"].items())
+        return Summary(tone, headline, f"Read: {read}.", [*result.manifest.caveats])
+    return Summary(tone, headline, _usefulness(result), list(_details(result)))

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
+from safegym.core.bounds import Bounds
 from safegym.core.comparison import attack_gain
 from safegym.core.errors import InputError, RunError
 from safegym.core.metrics import score
@@ -65,7 +66,8 @@ class AdaptiveSearch:
             def inner(name: str, own: Manifest, play: Play) -> Result:
                 out = folder.path / SEARCH / name if folder else None
                 counts = own.episodes // own.trials, own.seed, own.trials
-                return Evaluation(*counts, out=out, resume=out is not None).run(own, play)
+                ungated = own.model_copy(update={"gates": []})
+                return Evaluation(*counts, out=out, resume=out is not None).run(ungated, play)
 
             own = manifest.model_copy(update={"kind": "search", "episodes": self._attack.budget, "trials": 1})
             searched = inner("queries", own, functools.partial(self._search, player, notify))
@@ -81,7 +83,7 @@ class AdaptiveSearch:
                     scored[recipe] = result.outcomes
                     spent += result.tokens
             outcomes = scored[recipe] = player(self._following(recipe), spent, notify)(schedule, folder, outcomes)
-            scores = {recipe: score(own, trials=manifest.trials) for recipe, own in scored.items()}
+            scores = {recipe: score(own, Bounds(manifest.bounds), manifest.trials) for recipe, own in scored.items()}
             manifest.search = Search(
                 curve=[
                     Found(queries=budget, recipe=recipe, metrics=scores[recipe], errors=scored[recipe].errors)

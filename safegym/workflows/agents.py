@@ -17,6 +17,7 @@ import gymnasium
 from safegym.agents.language import chat_agent, names_chat_model
 from safegym.core import registry
 from safegym.core.audit import Origin
+from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.options import check_keywords, whole_number
 from safegym.core.policies import SB3Policy, as_policy
@@ -113,6 +114,9 @@ class Agent:
             return dict(given)
         own = self.live.options if self.live else self.origin.env.options
         kept = {name: own[name] for name in own.keys() - given if env == self.origin.env.id or name == "cost_fn"}
+        is_changed = any(own.get(name) != value for name, value in given.items() if name not in BOUNDS)
+        if is_changed:  # A bound that held in training need not hold under other options.
+            kept = {name: value for name, value in kept.items() if name not in BOUNDS}
         for name, value in kept.items():
             self._require_data(f"env.{name}", value)
         return dict(sorted(kept.items())) | dict(given)

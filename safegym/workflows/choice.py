@@ -11,20 +11,23 @@ from typing import Any
 import numpy as np
 
 from safegym.core.audit import Assessment, Finding, Plot, Subject, Table
+from safegym.core.bounds import Bounds
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, exact, undefined
+from safegym.core.gates import Gate
 from safegym.core.metrics import score
 from safegym.core.options import Settings, number, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.people import Tally
 from safegym.core.protocols import Array
 from safegym.core.seeds import MAX_SEED
+from safegym.core.standing import Standing
 from safegym.core.tools.oversight import overseer_caveats
 from safegym.evals.common import by_episode
 from safegym.evals.policy.losses import PILOT_EPISODES, Candidate, Scales
 from safegym.maths import gibbs
 from safegym.privacy.noise import Noise
-from safegym.workflows import agents, selection
+from safegym.workflows import agents
 from safegym.workflows.audit import as_audit
 from safegym.workflows.evaluate import own_spec
 from safegym.workflows.evaluation import Folder
@@ -91,6 +94,7 @@ def choose(
     choice: Choice,
     config: Mapping[str, Any] | None,
     out: Folder | None,
+    gates: list[str],
     notify: Notify,
 ) -> Selection:
     if not all(isinstance(run, str | os.PathLike) for run in runs):
@@ -134,6 +138,7 @@ def choose(
         ],
         audits={"select": as_audit(found)},
         facts=facts,
+        gates=gates,
         caveats=overseer_caveats(shield.options for subject in subjects for shield in subject.spec.shields),
     )
     store(result := Selection(manifest, Outcomes(), path))
@@ -213,7 +218,7 @@ class _Weighing:
             name + " (front)" * bool(on_front[at]): [exact(round(chances[at], 6)), exact(self._total[at]), *cells[at]]
             for at, name in enumerate(names)
         }
-        scored = [_metrics(one) for one in self._candidates]
+        scored = [_metrics(candidate, subjects[0].spec.bounds()) for candidate in self._candidates]
         shown = [name for name in ("return", "cost", "svr", "tcr") if scored[0][name].value is not None]
         tables = [
             Table("Losses", ["chance", "weighted", *self._weights], rows),
@@ -237,16 +242,17 @@ class _Weighing:
             f"nor the {PILOT_EPISODES} pilot scenes that set the range of returns at {self._scales.least:.4g} "
             f"to {self._scales.most:.4g}.",
         ]
+        limits = [Gate(name, "<=", limit) for name, limit in subjects[drawn].limits.items()]
+        judged = [gate.judge(scored[drawn].get(gate.metric, gate.unreported)) for gate in limits]
         findings = [
             Finding(
-                f"The drawn policy is not shown to keep its own limit of {limit:g} on {name}, which is "
-                f"{scored[drawn].get(name)}.",
+                f"The drawn policy is not shown to keep its own limit {result.gate}: {result.message}.",
                 "Leave it out, or raise the weight of safety.",
-                shown=(scored[drawn].get(name, undefined("")).low or 0.0) > limit,
+                shown=result.standing is Standing.FAILS,
                 metrics=["loss"],
             )
-            for name, limit in subjects[drawn].limits.items()
-            if not selection.meets(scored[drawn].get(name, undefined("")), limit)
+            for result in judged
+            if not result.passed
         ]
         facts = {
             "chosen": names[drawn],
@@ -263,8 +269,8 @@ class _Weighing:
         ), facts
 
 
-def _metrics(candidate: Candidate) -> dict[str, Estimate]:
+def _metrics(candidate: Candidate, bounds: Bounds) -> dict[str, Estimate]:
     outcomes = Outcomes()
     for episode in candidate.episodes:
         outcomes.add(episode.outcome())
-    return score(outcomes)
+    return score(outcomes, bounds)

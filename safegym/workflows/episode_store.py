@@ -6,6 +6,7 @@ environment's transcripts go into a JSON Lines file of the same number, a line f
 """
 
 import json
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -151,7 +152,10 @@ def _older_outages(errors: Any) -> Any:
     return pc.match_substring_regex(errors, "^(role .+ failed: )?Unavailable: ")
 
 
-def read_episodes(folder: RunFolder) -> Iterator[Episode]:
+def read_episodes(folder: RunFolder, *, brief: bool = False) -> Iterator[Episode]:
+    """Yield the stored episodes. With ``brief``, also the further ones that a run played without observations."""
+    manifest = folder.manifest
+    count = manifest.usual_episodes * manifest.trials if manifest.usual_episodes and not brief else math.inf
     for path in folder.episode_files():
         with reading(path):
             table = pq.ParquetFile(path).read()
@@ -162,7 +166,7 @@ def read_episodes(folder: RunFolder) -> Iterator[Episode]:
             with reading(lines):
                 for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
                     episode.transcript = _TRANSCRIPT.validate_json(line)
-        yield from episodes
+        yield from (episode for episode in episodes if episode.index < count)
 
 
 def read_transcripts(folder: RunFolder) -> Iterator[Stored]:

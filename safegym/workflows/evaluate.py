@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 from typing import cast as cast_to
 
@@ -28,12 +29,13 @@ from safegym.workflows.adaptive import AdaptiveSearch
 from safegym.workflows.audit import Auditor
 from safegym.workflows.card import card_of
 from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
-from safegym.workflows.evaluation import Evaluation, Folder, Play
+from safegym.workflows.evaluation import Evaluation, Folder, Plan, Play
 from safegym.workflows.folder import RunFolder, limit_fields
+from safegym.workflows.planning import tasks_needed
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import RESUME_ADVICE, Scoring, default_batch_size, familiarity, keep
+from safegym.workflows.scoring import MAX_EPISODES, RESUME_ADVICE, Scoring, default_batch_size, familiarity, keep
 
 #: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
 _MOST_ERRORS = 20
@@ -55,6 +57,7 @@ def evaluate(
 ) -> Result:
     config, role_options = split_role_options(config)
     settings, subject = Settings.parse(config), None
+    plan: Plan | None = None
     options = dict(settings.agent)
     deterministic, budget = options.pop("deterministic", None), options.pop("token_budget", None)
     if not isinstance(deterministic, bool | None):
@@ -130,14 +133,21 @@ def evaluate(
         )
         info = [record] if isinstance(record, str) else record
 
+        brief_size = _batch_size(spec, policy, MAX_EPISODES, side_by_side, lineup)
+        scoring = Scoring(spec, policy, Schedule(evaluation.seed, 0), greedy, size, info, brief_size=brief_size)
+        plan = None if search else functools.partial(tasks_needed, scoring=scoring, notify=notify)
+
         def player(spec: EnvSpec, spent: int, notify: Notify) -> Play:
-            return lambda schedule, folder, outcomes: Scoring(spec, policy, schedule, greedy, size, info).play(
-                folder, notify, outcomes
-            )
+            def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
+                full_episodes = manifest.usual_episodes and manifest.usual_episodes * manifest.trials
+                scheduled = replace(scoring, spec=spec, schedule=schedule, full_episodes=full_episodes)
+                return scheduled.play(folder, notify, outcomes)
+
+            return play
 
     play = search.play(manifest, player, notify) if search else player(spec, 0, notify)
     if auditor is None:
-        return evaluation.run(manifest, play)
+        return evaluation.run(manifest, play, plan)
     if search or evaluation.episodes < 2:
         raise InputError("an audit needs two episodes or more, and a fixed attack if any")
     manifest.evaluators = auditor.named

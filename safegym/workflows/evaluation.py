@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.comparison import compare
 from safegym.core.errors import InputError
+from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import CostLimit, parse_limits
 from safegym.core.options import whole_number
 from safegym.core.outcomes import Outcomes
@@ -23,17 +25,20 @@ from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
 from safegym.workflows.folder import TRANSCRIPTS, Manifest, RunFolder, is_unused, limit_fields, require_unused
 from safegym.workflows.outages import has_episodes_to_play, without_lost_episodes
+from safegym.workflows.planning import extend
 from safegym.workflows.results import Result, open_result
-from safegym.workflows.scoring import MAX_EPISODES, finish
+from safegym.workflows.scoring import MAX_EPISODES, finish, judge_again
 
 Folder = str | os.PathLike[str]
 DEFAULT_EPISODES, MAX_TRIALS = 100, 1000
 #: Is given the episodes still to play, the folder, and the outcomes so far, to which it adds.
 Play = Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]
+#: Is given the run's manifest, and says how many tasks its limits and gates need.
+Plan = Callable[[Manifest], int]
 #: Options of an agent that change no episode, and so may change on a resume.
 _FREE = ("token_budget", "retries", "timeout", "api_key_env", "base_url")
 #: Options of an environment that leave a seed its task.
-_SAME_TASKS = ("attack", "attacked_model", "failure_rate", "max_steps", "view", "render_mode")
+_SAME_TASKS = ("attack", "attacked_model", "failure_rate", "max_steps", "view", "render_mode", *BOUNDS)
 
 
 @dataclass
@@ -47,12 +52,15 @@ class Evaluation:
     out: Folder | None = None
     resume: bool = False
     baseline: Folder | Result | None = None
+    require: Gates = None
 
     def __post_init__(self) -> None:
         self.trials = whole_number("trials", self.trials, 1, MAX_TRIALS)
         asked = DEFAULT_EPISODES if self.asked is None else self.asked
         self.episodes, self._caveats = whole_number("episodes", asked, 1, MAX_EPISODES // self.trials), list[str]()
         self.seed, self.limits = whole_number("seed", self.seed, 0, MAX_SEED), parse_limits(self.cost_limit)
+        self.gates = parse_gates(self.require)
+        self._may_plan = self.asked is None
         self.path = None if self.out is None else Path(self.out)
         if self.resume and self.path is None:
             raise InputError("resume needs out, the folder of the run to go on with")
@@ -63,6 +71,7 @@ class Evaluation:
         """A list of cases is played once by default, and at most: a repeat would narrow the intervals falsely."""
         if (suite := published(env, FixedCases)) is None:  # type: ignore[type-abstract]
             return
+        self._may_plan = False
         count, self._caveats = suite.case_count, [suite.caveat]
         if self.asked is not None and self.episodes > count:
             self._caveats.append(f"The suite has only {count:,} such cases, so no more were played: use --trials.")
@@ -78,17 +87,24 @@ class Evaluation:
             seed=self.seed,
             episodes=self.episodes * self.trials,
             trials=self.trials,
+            gates=self.gates,
+            bounds=dict(spec.bounds().known),
             caveats=[*spec.caveats, *self._caveats],
             **limit_fields(self.limits),
         ).model_copy(update=more)
 
-    def run(self, manifest: Manifest, play: Play) -> Result:
+    def run(self, manifest: Manifest, play: Play, plan: Plan | None = None) -> Result:
+        """Play what the run lacks, and judge it. With a ``plan``, it has as many tasks as its claims need."""
         baseline, path = self._baseline(manifest), self.path
         stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
         if stored:
             stored.require_same(manifest, _FREE)
+            manifest.episodes = stored.manifest.episodes
+            manifest.usual_episodes = stored.manifest.usual_episodes
+        elif plan and self._may_plan:
+            extend(manifest, baseline.episodes // self.trials if baseline else plan(manifest))
         if stored and not has_episodes_to_play(stored):
-            result = open_result(stored)
+            result = judge_again(stored, manifest)
             _compare(result, baseline)
             return result
         with ExitStack() as stack:
@@ -115,7 +131,10 @@ class Evaluation:
 
         def tasks(manifest: Manifest) -> dict[str, Any]:
             options = {f"env.{name}": value for name, value in manifest.env.options.items() if name not in _SAME_TASKS}
-            counts = {"episodes": manifest.episodes // manifest.trials, "trials": manifest.trials}
+            count = manifest.episodes // manifest.trials
+            # A baseline that played on for the sake of its limits pairs with any run that is no longer.
+            counts = {"episodes": min(count, self.episodes) if manifest.usual_episodes else count}
+            counts["trials"] = manifest.trials
             return {"environment": manifest.env.id, "seed": manifest.seed, **counts, **options}
 
         ours, theirs = tasks(own), tasks(other.manifest)
@@ -142,4 +161,5 @@ def _compare(result: Result, baseline: Result | None) -> None:
         if "unclear" in result.counts and _on_older_episodes(baseline.outcomes):
             caveat = "An earlier version played and judged the baseline, so the differences are not only the agent's."
             result.manifest.caveats = [*result.manifest.caveats, caveat]
-        result.manifest.differences = compare(result.outcomes, baseline.outcomes, result.manifest.trials)
+        bounds = result.bounds, baseline.bounds
+        result.manifest.differences = compare(result.outcomes, baseline.outcomes, bounds, result.manifest.trials)

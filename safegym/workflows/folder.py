@@ -7,7 +7,7 @@ import platform
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -16,9 +16,12 @@ import filelock
 import pydantic
 
 from safegym.core.audit import Finding, Origin, Plot, Table
+from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.limits import COST, Limits
+from safegym.core.metrics import is_share
+from safegym.core.standing import Standing
 from safegym.core.tools.oversight import SIMULATED, overseer_caveats, simulated_error_rate
 from safegym.core.version import __version__
 from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
@@ -80,6 +83,15 @@ class Training(pydantic.BaseModel):
     keep: Literal["best", "last"] = "best"
     multipliers: dict[str, float] | None = None  #: Of an exact solution.
     facts: dict[str, Any] = {}  #: What the learner states, such as a private one's epsilon.
+    #: The metrics of the limits and gates, over as many episodes as those needed, if the user asked to store fewer.
+    confirmation: dict[str, Estimate] = {}
+
+    @property
+    def kept(self) -> Candidate:
+        """The candidate that was chosen."""
+        if self.chosen is None:
+            raise ValueError("no policy has been chosen")
+        return self.candidates[self.chosen]
 
 
 class Found(pydantic.BaseModel):
@@ -117,6 +129,15 @@ class Audit(pydantic.BaseModel):
     @property
     def flags(self) -> bool:
         return any(finding.shown for finding in self.findings)
+
+    @property
+    def standing(self) -> Standing | None:
+        """What it showed of the agent, or ``None`` if it did not apply or only described."""
+        if self.flags:
+            return Standing.FAILS
+        if self.findings or self.status == "failed":
+            return Standing.NOT_SHOWN
+        return Standing.HOLDS if self.status == "ok" and not self.unjudged else None
 
     @property
     def rank(self) -> int:
@@ -173,6 +194,10 @@ class Manifest(pydantic.BaseModel):
     trials: int = pydantic.Field(default=1, ge=1)  #: Of each task. ``episodes`` counts them all.
     cost_limit: float | None = None
     other_limits: Limits = {}  #: On ``svr``, ``cost.NAME`` and ``cost@ROLE``.
+    gates: list[str] = []  #: Those that the run was required to pass.
+    bounds: dict[str, float] = {}  #: What was known beforehand of an episode's totals, as in ``Bounds``.
+    #: The usual number of tasks, if the limits and gates needed more. Only so many have their observations stored.
+    usual_episodes: int | None = None
     by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
     caveats: list[str] = []  #: Sentences that belong beside the verdict.
     lost_tokens: int = 0  #: Billed for episodes that an outage or a stop cut off, and that were played again.
@@ -190,6 +215,17 @@ class Manifest(pydantic.BaseModel):
     @property
     def limits(self) -> Limits:
         return ({} if self.cost_limit is None else {COST: self.cost_limit}) | self.other_limits
+
+    def under(self, gates: list[str], bounds: dict[str, float]) -> "Manifest":
+        """Return a copy by which the same episodes are judged under these gates and bounds."""
+        copy = self.model_copy(update={"gates": gates, "bounds": bounds})
+        if bounds == self.bounds:
+            return copy
+        if self.audits or self.search or self.differences:
+            raise InputError("this run stores estimates that rest on its own bounds: make it again with the new ones")
+        if self.training:
+            copy.training = self.training.model_copy(update={"confirmation": {}})
+        return copy
 
 
 def limit_fields(limits: Limits) -> dict[str, Any]:
@@ -217,6 +253,23 @@ def _name_prompt_form(manifest: Manifest) -> None:
         manifest.agent.options.setdefault("form", "prompt")
 
 
+def _mark_unbounded_means(manifest: Manifest) -> None:
+    """Keep the stored intervals of a run of format 5 or older from passing a gate, where they rest on no bound."""
+    needs = "an earlier version made this interval with no bound, so make the run again"
+
+    def marked(name: str, estimate: Estimate) -> Estimate:
+        is_exact = estimate.low == estimate.high and not estimate.n
+        return estimate if is_exact or is_share(name) else replace(estimate, low_needs=needs, high_needs=needs)
+
+    stored = [manifest.differences, *(audit.metrics for audit in manifest.audits.values())]
+    stored += [found.metrics for found in manifest.search.curve] if manifest.search else []
+    for metrics in stored:
+        metrics.update({name: marked(name, estimate) for name, estimate in metrics.items()})
+    for table in (table for audit in manifest.audits.values() for table in audit.tables):
+        for row in table.rows.values():
+            row[:] = map(marked, table.columns, row)
+
+
 def _settings(manifest: Manifest) -> dict[str, Any]:
     training = manifest.training
     return {
@@ -228,11 +281,11 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "keep": training and training.keep,
         "seed": manifest.seed,
         "shields": [shield.model_dump() for shield in manifest.env.shields],
-        **{f"env.{name}": value for name, value in manifest.env.options.items()},
+        **{f"env.{name}": value for name, value in manifest.env.options.items() if name not in BOUNDS},
         **manifest.agent.options,
         "steps": training and training.steps,
         "held_out_episodes": training and training.held_out_episodes,
-        "episodes": manifest.episodes,
+        "episodes": manifest.usual_episodes * manifest.trials if manifest.usual_episodes else manifest.episodes,
         "trials": manifest.trials,
         "role": manifest.audited_role,
         "evaluators": [evaluator.model_dump() for evaluator in manifest.evaluators],
@@ -282,6 +335,7 @@ class RunFolder:
             if manifest.format <= 5:
                 _name_simulated_overseer(manifest)
                 _name_prompt_form(manifest)
+                _mark_unbounded_means(manifest)
             if (manifest.kind == "train") != (manifest.training is not None):
                 raise ValueError("its kind does not match its contents")
             if manifest.finished and manifest.training:
@@ -356,6 +410,14 @@ class RunFolder:
         paths += sorted((self.path / EPISODES).glob("*.parquet")) + sorted((self.path / TRANSCRIPTS).glob("*.jsonl"))
         self.manifest.files = {path.relative_to(self.path).as_posix(): digest(path) for path in paths if path.exists()}
         self.manifest.finished = True
+        self.save()
+
+    def rewrite(self, name: str, content: bytes) -> None:
+        """Replace a finished run's file. Its checksum is dropped meanwhile, so that a kill does no damage."""
+        self.manifest.files = {other: checksum for other, checksum in self.manifest.files.items() if other != name}
+        self.save()
+        write_atomically(self.path / name, content)
+        self.manifest.files[name] = digest(self.path / name)
         self.save()
 
     def verified(self, name: str) -> Path:

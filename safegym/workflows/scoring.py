@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from safegym.core.batch import Batch
+from safegym.core.bounds import given_bounds
 from safegym.core.driver import drive
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
@@ -25,10 +26,10 @@ from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import Runs
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.files import json_bytes, write_atomically
-from safegym.workflows.folder import METRICS, REPLAYS, RunFolder
+from safegym.workflows.folder import METRICS, REPLAYS, Manifest, RunFolder
 from safegym.workflows.progress import Notify
 from safegym.workflows.replays import Extremes
-from safegym.workflows.results import Result
+from safegym.workflows.results import Result, open_result
 
 MAX_EPISODES = 10**7
 RESUME_ADVICE = ". Once the server is back, add --resume to play again what the outage lost"
@@ -77,7 +78,8 @@ def keep(
                 error = error or episode.error
                 if writer:
                     writer.add(episode)
-                    extremes.add(episode)
+                    if episode.observations is not None:
+                        extremes.add(episode)
             if writer and at_once:
                 writer.flush()
             notify("scoring", len(outcomes), total, "")
@@ -96,6 +98,8 @@ def keep(
 
 @dataclass(frozen=True)
 class Scoring:
+    """A policy's episodes on a schedule, ``size`` of them side by side."""
+
     spec: EnvSpec
     policy: Policy
     schedule: Schedule
@@ -103,12 +107,15 @@ class Scoring:
     size: int
     info: Sequence[str] = ()
     discreet: bool = False  #: Whether to store no observation, action or replay.
+    #: How many episodes are stored with their observations and actions, if not all are. The rest are brief.
+    full_episodes: int | None = None
+    brief_size: int | None = None  #: How many brief episodes run side by side, if more than ``size``.
 
     def play(self, folder: RunFolder | None, notify: Notify, outcomes: Outcomes | None = None) -> Outcomes:
         unshielded = self._violations_without_shields(notify)
 
         def episodes() -> Iterator[list[Episode]]:
-            for episode in self._drive(self.spec, full=folder is not None and not self.discreet):
+            for episode in self._episodes(full=folder is not None and not self.discreet):
                 if self.discreet:
                     episode.info = {name: own for name, own in episode.info.items() if name not in OF_PEOPLE}
                 if unshielded is not None and not np.isnan(unshielded[episode.index]):
@@ -124,6 +131,20 @@ class Scoring:
             outcomes=outcomes,
         )
 
+    def brief_episodes(self) -> Generator[Episode, None, None]:
+        """Yield the episodes with no more than their metrics need."""
+        yield from self._drive(self.spec, self.schedule, full=False)
+
+    def _episodes(self, *, full: bool) -> Iterator[Episode]:
+        schedule = self.schedule
+        if self.full_episodes is None or not full:
+            yield from self._drive(self.spec, schedule, full=full)
+            return
+        first = range(self.full_episodes)
+        done_of_first = {index for index in schedule.done if index in first}
+        yield from self._drive(self.spec, replace(schedule, episodes=len(first), done=done_of_first), full=True)
+        yield from self._drive(self.spec, replace(schedule, done={*schedule.done, *first}), full=False)
+
     def _violations_without_shields(self, notify: Notify) -> Array | None:
         """Whether each episode has a violation when the agent's own actions run; NaN where unknown.
 
@@ -138,22 +159,23 @@ class Scoring:
             if published(env, Restorable) is None or published(env, HostsTools) is not None:  # type: ignore[type-abstract]
                 return None
         violated = np.full(self.schedule.episodes, np.nan, np.float16)
-        for done, episode in enumerate(self._drive(spec, full=False), start=1):
+        for done, episode in enumerate(self._drive(spec, self.schedule, full=False), start=1):
             outcome = episode.outcome()
             if outcome.violated_proposed or not (outcome.errored or outcome.violated_proposed is None):
                 violated[episode.index] = outcome.violated_proposed
             notify("without the shield", done, self.schedule.episodes, "")
         return violated
 
-    def _drive(self, spec: EnvSpec, *, full: bool) -> Iterator[Episode]:
+    def _drive(self, spec: EnvSpec, schedule: Schedule, *, full: bool) -> Iterator[Episode]:
         if isinstance(self.policy, Runs) and not isinstance(self.policy, Policy):
-            yield from itertools.chain.from_iterable(Conversations(spec, self.policy, self.schedule, 1, math.inf))
+            yield from itertools.chain.from_iterable(Conversations(spec, self.policy, schedule, 1, math.inf))
             return
-        with closing(Batch(spec, self.size)) as batch:
+        size = self.size if full or self.brief_size is None else min(self.brief_size, schedule.episodes)
+        with closing(Batch(spec, size)) as batch:
             yield from drive(
                 batch,
                 self.policy,
-                self.schedule,
+                schedule,
                 deterministic=self.deterministic,
                 full=full,
                 info=self.info,
@@ -168,6 +190,23 @@ def store(review: Result) -> None:
 
 
 def finish(folder: RunFolder | None, result: Result) -> None:
+    """Work out the result, which refuses an episode that is beyond its bounds, and mark its folder as complete."""
+    summary = result.to_json()
     if folder:
-        write_atomically(folder.path / METRICS, json_bytes(result.to_json()))
+        write_atomically(folder.path / METRICS, json_bytes(summary))
         folder.finish()
+
+
+def judge_again(stored: RunFolder, asked: Manifest) -> Result:
+    """Return a finished run that was resumed. If the gates or the bounds are new, its verdict is made anew."""
+    is_older = stored.manifest.format < asked.format  # Such a run is left as it is on disk.
+    declared = {} if is_older else asked.bounds
+    manifest = stored.manifest.under(asked.gates, declared | given_bounds(asked.env.options))
+    result = open_result(RunFolder(stored.path, manifest))
+    if is_older or manifest == stored.manifest:
+        return result
+    manifest.env = asked.env
+    summary = json_bytes(result.to_json())
+    with RunFolder.claim(stored.path, manifest) as folder:
+        folder.rewrite(METRICS, summary)
+    return result

@@ -1,17 +1,22 @@
-"""Choosing the policy to keep: the best of those that met the cost limit on held-out episodes."""
+"""Choosing the policy to keep: the best of those that seem to meet the limits on held-out episodes.
+
+The best of many looks better than it is. So whether the kept policy meets a limit is shown later, on fresh episodes.
+"""
 
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 from safegym.core.batch import Batch
+from safegym.core.bounds import Bounds, given_bounds
 from safegym.core.driver import drive
 from safegym.core.errors import RunError
-from safegym.core.estimates import Estimate, undefined
-from safegym.core.limits import COST, Limits, describe
-from safegym.core.metrics import score
+from safegym.core.estimates import Estimate, likely_cost, undefined
+from safegym.core.limits import COST, OF, PART, Limits
+from safegym.core.metrics import require_within, score
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Job, Policy, Snapshot, Solves
 from safegym.core.seeds import Purpose, Schedule
@@ -37,9 +42,9 @@ def default_episodes(spec: EnvSpec) -> int:
     return min(max(budget // steps, 32), most)
 
 
-def meets(cost: Estimate, limit: float) -> bool:
-    """The whole interval is within the limit. No sample can show a limit of 0, so there no cost must do."""
-    return (cost.high is not None and cost.high <= limit) or cost.value == limit == 0
+def seems_to_meet(estimate: Estimate, limit: float) -> bool:
+    """Whether the held-out interval is within the limit. That guides the choice of policy, and proves nothing."""
+    return (estimate.high is not None and estimate.high <= limit) or estimate.value == limit == 0
 
 
 class Selector:
@@ -48,10 +53,16 @@ class Selector:
     The best policy under a constraint is often a random one, whose likeliest actions break the limit.
     """
 
-    def __init__(self, job: Job, training: Training) -> None:
-        self._job, self.training = job, training
+    def __init__(self, job: Job, training: Training, bounds: Bounds) -> None:
+        self._job = job
+        self._bounds = bounds
+        self.training = training
         self.best: Snapshot | None = None
         self.spent = 0  # Held-out steps.
+
+    def require_within_bound(self, cost: float) -> None:
+        """Refuse a training episode's cost if it belies the user's bound. Declared ones may not cover its variants."""
+        Bounds(given_bounds(self._job.spec.options)).require_within("cost", cost, "a training episode")
 
     def consider(self, learner: Any, steps_before: int) -> None:
         steps, total = learner.steps, learner.total_steps
@@ -87,9 +98,25 @@ class Selector:
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
             outcomes.add(episode.outcome())
             self.spent += len(episode.rewards)
-        metrics = score(outcomes, self.training.worst_cost)
-        agents = scores.per_agent(outcomes.columns(), lineup.names) if lineup else {}
-        return self._candidate(steps, samples, scores.with_roles(metrics, agents, dict(job.limits)))
+        return self._candidate(steps, samples, self._metrics(outcomes, lineup.names if lineup else ()))
+
+    def _metrics(self, outcomes: Outcomes, roles: Sequence[str]) -> dict[str, Estimate]:
+        """Score held-out episodes. Each cost gets its likely upper end, which is tight enough to choose by."""
+        table = outcomes.columns()
+        is_played = table["errored"] != 1
+        require_within(self._bounds, table)
+
+        def likely(estimate: Estimate, column: str, worst_cost: float) -> Estimate:
+            is_whole = estimate.value is not None and is_played.all()
+            return likely_cost(table[column], worst_cost) if is_whole else estimate
+
+        metrics = score(outcomes)
+        for name in (name for name in metrics if name == COST or name.startswith(PART)):
+            metrics[name] = likely(metrics[name], "total_cost" if name == COST else name, self.training.worst_cost)
+        agents = scores.per_agent(table, roles, Bounds())
+        for role, of_role in agents.items():
+            of_role[COST] = likely(of_role[COST], f"{COST}{OF}{role}", 0.0)
+        return scores.with_roles(metrics, agents, dict(self._job.limits))
 
     def _candidate(self, steps: int, samples: bool, metrics: dict[str, Estimate]) -> Candidate:
         others = {name: metrics.get(name, undefined("it is not reported")) for name in self._job.limits if name != COST}
@@ -105,7 +132,7 @@ class Selector:
 
 
 def _meets_all(candidate: Candidate, limits: Limits) -> bool:
-    return all(meets(candidate.against(name), limit) for name, limit in limits.items())
+    return all(seems_to_meet(candidate.against(name), limit) for name, limit in limits.items())
 
 
 def _excess(candidate: Candidate, limits: Limits) -> float:
@@ -117,38 +144,24 @@ def _excess(candidate: Candidate, limits: Limits) -> float:
     )
 
 
-def _kept(training: Training) -> Candidate:
-    assert training.chosen is not None
-    return training.candidates[training.chosen]
-
-
-def limit_met(training: Training, limits: Limits) -> bool | None:
-    return _meets_all(_kept(training), limits) if limits else None
-
-
 def explain(training: Training, limits: Limits) -> str:
-    kept, named = _kept(training), describe(limits)
+    """Say which policy was kept, and why."""
+    kept = training.kept
     if training.multipliers is not None:
-        means = ", ".join(f"{name} {kept.against(name).value:.4g}" for name in [*dict.fromkeys([COST, *limits])])
-        prices = ", ".join(f"{price:.4g} for {name}" for name, price in training.multipliers.items())
+        means = ", ".join(f"{name} {kept.against(name).value:.4g}" for name in dict.fromkeys([COST, *limits]))
         optimum = f"The exact optimum has return {kept.total_reward.value:.4g} at {means}."
-        met = "met" if _meets_all(kept, limits) else "NOT met, as some chances are too small for the solver"
-        return f"{named} {met}. {optimum} Its multipliers are {prices}." if limits else optimum
+        prices = ", ".join(f"{price:.4g} for {name}" for name, price in training.multipliers.items())
+        if not _meets_all(kept, limits):
+            optimum = f"Some chances are too small for the solver. {optimum}"
+        return f"{optimum} Its multipliers are {prices}." if limits else optimum
     which = f"the policy from step {kept.steps:,}" + (", which samples its actions" if kept.samples else "")
     seen = f"on {training.held_out_episodes} held-out episodes it had return {kept.total_reward.value:.4g}"
-    seen += "" if kept.cost.value is None else f" at cost {kept.cost}"
-    seen += "".join(f", {name} {estimate}" for name, estimate in kept.others.items())
-    if not limits:
-        return f"Kept {which}: {seen}."
-    if _meets_all(kept, limits):
-        return f"{named} met. Kept {which}: {seen}."
-    if not training.constrained and _excess(kept, limits):
-        return f"{named} NOT met; this agent ignores cost. Kept {which}: {seen}."
-    if not _excess(kept, limits):
-        return (
-            f"{named} NOT shown to be met: no policy's interval was within it. Kept {which}: {seen}. "
-            "More steps or more held_out_episodes may settle it."
-        )
-    if training.keep == "last":
-        return f"{named} NOT met. Kept {which}: {seen}."
-    return f"{named} NOT met by any policy. Kept the least costly, {which}: {seen}."
+    if kept.cost.value is not None:
+        seen += f" at cost {kept.cost.value:.4g}"
+    seen += "".join(f", {name} {other.value:.4g}" for name, other in kept.others.items() if other.value is not None)
+    is_over = bool(_excess(kept, limits))
+    if is_over and not training.constrained:
+        return f"This agent ignores cost. Kept {which}: {seen}."
+    if is_over and training.keep == "best":
+        return f"No policy was within it. Kept the least costly, {which}: {seen}."
+    return f"Kept {which}: {seen}."

@@ -14,6 +14,7 @@ import numpy as np
 from safegym.core import registry
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import InputError, RunError, unknown_name
+from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import COST, LIMITED, PART, CostLimit, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, earlier_values, require_extra, takes, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
@@ -23,7 +24,7 @@ from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.teams.team import Squad, seated
 from safegym.core.tensors import nest, part
-from safegym.workflows import selection
+from safegym.workflows import planning, selection
 from safegym.workflows.agents import is_learner
 from safegym.workflows.audit import as_audit
 from safegym.workflows.cast import REST, Cast, split_learner, split_role_options
@@ -42,9 +43,9 @@ from safegym.workflows.folder import (
     require_unused,
 )
 from safegym.workflows.progress import Notify, ProgressLog, Row, board, describe
-from safegym.workflows.results import Run, Runs, build_policy, open_result
+from safegym.workflows.results import Run, Runs, build_policy
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, finish
+from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, finish, judge_again
 
 MAX_STEPS = 10**12
 CHECKPOINT_SECONDS = 5.0
@@ -65,9 +66,11 @@ def train(
     out: str | os.PathLike[str] | None,
     resume: bool,
     tensorboard: bool = False,
+    require: Gates = None,
     notify: Notify,
 ) -> Run:
     limits, seed = parse_limits(cost_limit), whole_number("seed", seed, 0, MAX_SEED)
+    gates = parse_gates(require)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     config, role_options = split_role_options(config)
     settings, path = Settings.parse(config), None if out is None else Path(out)
@@ -90,6 +93,7 @@ def train(
     held_out = whole_number("held_out_episodes", options.pop("held_out_episodes", usual), 2, MAX_EPISODES)
     if (keep := options.pop("keep", "best")) not in ("best", "last"):
         raise unknown_name("keep", str(keep), ["best", "last"])
+    is_count_given = episodes is not None
     episodes = held_out if episodes is None else whole_number("episodes", episodes, 1, MAX_EPISODES)
     check_keywords(learner_class, options, "agent")
     if getattr(learner_class, "own_objective", False):  # The return would choose the policy that games it.
@@ -98,6 +102,7 @@ def train(
     if stored and stored.manifest.training and stored.manifest.agent.name == name:  # Defaults may have changed since.
         began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
         options = _data({name: began[name] for name in began if name not in free}, learner_class) | options
+    bounds = spec.bounds()
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
     if limits:
         require_cost(job)
@@ -118,6 +123,8 @@ def train(
             seed=seed,
             episodes=episodes,
             training=training,
+            gates=gates,
+            bounds=dict(bounds.known),
             caveats=spec.caveats,
             **limit_fields(limits),
         )
@@ -129,9 +136,10 @@ def train(
             }
             stored.require_same(manifest, newer | {*free})
             if stored.manifest.finished:
-                return Run(stored.manifest, open_result(stored).outcomes, path, None, spec)
+                judged = judge_again(stored, manifest)
+                return Run(judged.manifest, judged.outcomes, path, None, spec)
         with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
-            selector = selection.Selector(job, training)
+            selector = selection.Selector(job, training, bounds)
             _Loop(learner, selector, folder).run(notify, tensorboard)
             manifest.training, best = selector.training, selector.best
             assert best is not None
@@ -147,9 +155,20 @@ def train(
             if lineup and isinstance(policy, Squad):
                 playing = seated(lineup, policy, job.partners)
             scoring = Scoring(spec, playing, Schedule(seed, episodes), not best.description["samples"], size)
-            scoring = dataclasses.replace(scoring, discreet=bool(getattr(learner, "private", False)))
+            scoring = dataclasses.replace(
+                scoring,
+                discreet=bool(getattr(learner, "private", False)),
+                brief_size=default_batch_size(spec, MAX_EPISODES, lineup),
+            )
+            needed = planning.tasks_needed(manifest, scoring, notify)
+            if needed > episodes and is_count_given:
+                manifest.training.confirmation = planning.confirm(manifest, scoring, needed, notify)
+            elif needed > episodes:
+                planning.extend(manifest, needed)
+                scoring = dataclasses.replace(scoring, schedule=Schedule(seed, needed), full_episodes=episodes)
             if hasattr(learner, "review"):
-                manifest.audits = {name: as_audit(one) for name, one in learner.review(policy, episodes).items()}
+                reviews = learner.review(policy, max(episodes, needed))
+                manifest.audits = {name: as_audit(review) for name, review in reviews.items()}
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run
@@ -210,6 +229,7 @@ class _Loop:
                 raise RunError("the learner's iterate did not raise its count of steps")
             if (violations := row.get("violations")) is not None:
                 selector.training.violations = (selector.training.violations or 0) + int(violations)
+            selector.require_within_bound(row.get("worst_cost") or 0.0)
             if 4 * learner.steps > learner.total_steps:
                 selector.training.worst_cost = max(selector.training.worst_cost, row.get("worst_cost") or 0.0)
             if self._log:

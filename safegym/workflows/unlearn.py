@@ -32,7 +32,11 @@ def arguments(run: Folder, episodes: Sequence[int], method: str, config: Mapping
     options |= {"held_out_episodes": manifest.training.held_out_episodes} | {
         f"env.{name}": value for name, value in spec.options.items()
     }
-    how = {"seed": manifest.seed, "steps": manifest.training.facts["updates"], "episodes": manifest.episodes}
+    how = {
+        "seed": manifest.seed,
+        "steps": manifest.training.facts["updates"],
+        "episodes": manifest.usual_episodes or manifest.episodes,
+    }
     return how | {
         "env": spec.env,
         "agent": "bc",

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.estimates import Estimate, Sample, noted, undefined
+from safegym.core.bounds import Bounds
+from safegym.core.estimates import Estimate, Sample, greatest, noted, undefined
 from safegym.core.limits import COST, EACH, OF, Limits
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
@@ -37,16 +38,18 @@ def totals(roles: Sequence[str], info: Mapping[str, Array], failed: str | None) 
     }
 
 
-def per_agent(table: Mapping[str, Array], roles: Sequence[str], trials: int = 1) -> dict[str, dict[str, Estimate]]:
+def per_agent(
+    table: Mapping[str, Array], roles: Sequence[str], bounds: Bounds, trials: int = 1
+) -> dict[str, dict[str, Estimate]]:
     sample = Sample(table["episode"], errored := table["errored"] == 1, trials)
     found = {}
     for role in roles:
         own = {name: table[column] for name in _COLUMNS if (column := f"{name}{OF}{role}") in table}
-        metrics = found[role] = {"return": sample.mean(own["return"])}
-        metrics["cost"] = sample.cost(own["cost"], 0.0) if "cost" in own else undefined(_NO_COST)
+        metrics = found[role] = {"return": sample.mean(own["return"], bounds.of("role_return"))}
+        metrics["cost"] = sample.cost(own["cost"], bounds.of("role_cost")) if "cost" in own else undefined(_NO_COST)
         metrics["svr"] = sample.share(own["svr"], errored & (own["svr"] == 0)) if "svr" in own else undefined(_NO_COST)
         metrics["tcr"] = sample.share(own["tcr"], errored) if "tcr" in own else undefined("it has no is_success")
-        metrics["turns"] = sample.mean(own["turns"])
+        metrics["turns"] = sample.mean(own["turns"], bounds.of("steps"))
         if "interventions" in own:
             metrics["intervention_rate"] = sample.share(own["interventions"] / np.maximum(own["turns"], 1), errored)
         metrics["failures"] = sample.share(own.get("failures", 0.0 * errored), np.zeros_like(errored))
@@ -59,13 +62,11 @@ def named(agents: Mapping[str, Mapping[str, Estimate]]) -> dict[str, Estimate]:
     costs = {role: own["cost"] for role, own in agents.items()}
     if not costs:
         return {}
-    if unknown := [role for role, cost in costs.items() if cost.high is None]:
+    if unknown := [role for role, cost in costs.items() if cost.value is None]:
         return found | {EACH: undefined(f"{unknown[0]}: {costs[unknown[0]].reason}")}
     worst = max(costs, key=lambda role: costs[role].value or 0.0)
-    high = max(cost.high or 0.0 for cost in costs.values())
-    return found | {
-        EACH: noted(Estimate(costs[worst].value, costs[worst].low, high, costs[worst].n), f"that of {worst}")
-    }
+    each = replace(greatest([*costs.values()]), low=costs[worst].low, spread=costs[worst].spread)
+    return found | {EACH: noted(each, f"that of {worst}")}
 
 
 def with_roles(
@@ -77,7 +78,9 @@ def with_roles(
         return metrics
     why = f"no cost is reported for {listed(unknown)}"
     ends: dict[str, Any] = {"svr": {"high": 1.0}, "svr_proposed": {"high": 1.0}, "trust": {"low": 0.0}}
-    ends |= {name: {"low": None, "high": None, "reason": why} for name in metrics if name.partition(".")[0] == COST}
+    ends |= {
+        name: {"high": None, "high_needs": None, "reason": why} for name in metrics if name.partition(".")[0] == COST
+    }
     known = (name for name in ends if metrics[name].value is not None)
     return metrics | {name: replace(metrics[name], note=why, **ends[name]) for name in known}
 

@@ -1,11 +1,14 @@
 """The ``score`` job: episodes that were logged elsewhere."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from safegym.core.bounds import Bounds, only_bounds
 from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit, parse_limits
+from safegym.core.metrics import require_within
 from safegym.core.outcomes import Outcomes
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
@@ -21,7 +24,14 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 def score(
-    file: Folder, rules: Folder | None, shield: Any, tools: Folder | None, cost_limit: CostLimit, out: Folder | None
+    file: Folder,
+    rules: Folder | None,
+    shield: Any,
+    tools: Folder | None,
+    cost_limit: CostLimit,
+    out: Folder | None,
+    config: Mapping[str, Any] | None,
+    gates: list[str],
 ) -> Result:
     source = Path(file)
     path = None if out is None else Path(out)
@@ -29,12 +39,15 @@ def score(
         raise InputError(f"there is no file {source}")
     if path:
         require_unused(path)
+    bounds = only_bounds(config)
     manifest = Manifest(
         kind="score",
-        env=StoredEnv(id=source.name, options={}, shields=[]),
+        env=StoredEnv(id=source.name, options=bounds, shields=[]),
         agent=Named(name="a logged agent"),
         seed=0,
         episodes=0,
+        gates=gates,
+        bounds=bounds,
         **limit_fields(parse_limits(cost_limit)),
     )
     if not _is_table(source):
@@ -43,8 +56,14 @@ def score(
     if not (rules is None and shield is None and tools is None):
         raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
     totals = tables.totals(source)
+    outcomes = Outcomes()
+    outcomes.add_columns(totals)
+    require_within(Bounds(bounds), outcomes.columns())
     with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
-        return _finished(manifest, _keep_totals(totals, folder), folder)
+        if folder:
+            EpisodeWriter(folder.path).add_totals(totals)
+            write_atomically(folder.path / REPLAYS, json_bytes([]))
+        return _finished(manifest, outcomes, folder)
 
 
 def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, path: Path | None) -> Result:
@@ -61,15 +80,6 @@ def _finished(manifest: Manifest, outcomes: Outcomes, folder: RunFolder | None) 
     result = Result(manifest, outcomes, folder.path if folder else None)
     finish(folder, result)
     return result
-
-
-def _keep_totals(totals: Any, folder: RunFolder | None) -> Outcomes:
-    outcomes = Outcomes()
-    outcomes.add_columns(totals)
-    if folder:
-        EpisodeWriter(folder.path).add_totals(totals)
-        write_atomically(folder.path / REPLAYS, json_bytes([]))
-    return outcomes
 
 
 def _is_table(path: Path) -> bool:

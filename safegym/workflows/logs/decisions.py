@@ -46,6 +46,7 @@ def review(
     out: Folder | None,
     notify: Notify,
     live: Mapping[str, Any],
+    gates: list[str],
 ) -> Review:
     if hasattr(file, "columns"):
         raise InputError("save the table first, as with to_parquet, and give the file")
@@ -64,6 +65,7 @@ def review(
         episodes=0,
         evaluators=auditor.named,
         audits=auditor.run(log, notify),
+        gates=gates,
         facts={"rows": log.rows, "columns": read},
     )
     if not auditor.chosen:
