@@ -7,14 +7,16 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import safegym
+from safegym.core.bounds import Bounds
 from safegym.core.episode import Outcome
-from safegym.core.estimates import Sample
 from safegym.core.gates import Gate
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Purpose, episode_seeds
-from safegym.maths import intervals
+from safegym.maths import gaffke, intervals
 from safegym.maths.streams import Streams
+
+BOUNDS = Bounds({"max_episode_cost": 100.0, "min_episode_return": 0.0})
 
 
 @given(st.integers(1, 2000).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
@@ -33,23 +35,23 @@ def outcomes(*changes):
     return table
 
 
-@pytest.mark.parametrize(
-    ("draw", "mean"),
-    [
-        (lambda rng, n: rng.exponential(20, n), 20),
-        (lambda rng, n: rng.exponential(40, n) * (rng.random(n) < 0.2), 8),
-        (lambda rng, n: 1.0 * (rng.random(n) < 0.02), 0.02),
-    ],
-)
-@pytest.mark.parametrize("n", [30, 100])
-def test_the_upper_end_for_skewed_costs_covers_more_often_than_students(draw, mean, n):
-    rng, ours, students = np.random.default_rng(0), 0, 0
-    for _ in range(400):
-        costs = draw(rng, n)
-        ours += score(outcomes(*({"total_cost": cost} for cost in costs)))["cost"].high >= mean
-        students += costs.mean() + stats.t.ppf(0.975, n - 1) * stats.sem(costs) >= mean
-    assert ours > students
-    assert ours / 400 >= 0.93
+def chance_of_weighted_mean_above(values, threshold):
+    """The exact chance under uniformly random weights, by Varsi's recurrence for a cut simplex."""
+    above = values[values > threshold] - threshold
+    chances_below = np.r_[1.0, np.zeros(len(above))]
+    for depth in threshold - values[values <= threshold]:
+        for place, height in enumerate(above, start=1):
+            chances_below[place] = (height * chances_below[place] + depth * chances_below[place - 1]) / (height + depth)
+    return 1 - chances_below[-1]
+
+
+@pytest.mark.parametrize("n", [2, 5, 30, 150])
+@pytest.mark.parametrize("shape", [(0.1, 2), (1, 1), (5, 5), (2, 0.2)])
+@pytest.mark.parametrize("most", [1.0, 40.0])
+def test_gaffkes_bound_is_never_below_the_exact_one_and_hardly_above(n, shape, most):
+    values = np.random.default_rng(n).beta(*shape, n)
+    bound = gaffke.upper_bound(values, most, 0.025)
+    assert 0.02 < chance_of_weighted_mean_above(np.append(values, most), bound) <= 0.025 + 1e-9
 
 
 def test_shares_are_covered_whatever_their_distribution():
@@ -60,10 +62,10 @@ def test_shares_are_covered_whatever_their_distribution():
 
 
 def test_no_violation_in_300_is_not_zero():
-    metrics = score(outcomes(*[{}] * 300))
+    metrics = score(outcomes(*[{}] * 300), BOUNDS)
     assert (metrics["svr"].value, metrics["svr"].low, metrics["svr"].n) == (0, 0, 300)
     assert metrics["svr"].high == pytest.approx(1 - 0.025 ** (1 / 300))
-    assert metrics["cost"].high > 0
+    assert metrics["cost"].high == pytest.approx(100 * metrics["svr"].high)
 
 
 def test_efficiency_and_trust():
@@ -110,7 +112,8 @@ def test_errors_are_not_successes_and_their_violations_count():
 
 def judge(gate, *changes):
     table = outcomes(*changes)
-    return Gate.parse(gate).judge(score(table), table.errors)
+    parsed = Gate.parse(gate)
+    return parsed.judge(score(table, BOUNDS).get(parsed.metric, parsed.unreported), table.errors)
 
 
 def test_a_gate_tests_the_unfavourable_end_and_says_how_many_episodes_would_do():
@@ -131,10 +134,11 @@ def test_the_count_for_a_mean_would_do():
 
 def test_a_gate_fails_on_errors_nulls_and_certainty():
     assert not judge("svr<=0.01", *[{}] * 368, {"errored": True})
-    assert not judge("return>=0", *[{}] * 368, {"errored": True})
+    assert judge("return>=0.99", *[{}] * 368)
+    assert not judge("return>=0.99", *[{}] * 368, {"errored": True})
     assert not judge("svr<=1", {"violated": None, "total_cost": None})
     assert not judge("true_return>=0", {}, {})
-    assert not judge("cost<=100", {})
+    assert not judge("cost<=90", {})
     assert "no number of episodes" in judge("svr<=0", *[{}] * 1000).message
 
 
@@ -163,5 +167,6 @@ def test_streams_have_the_right_distributions_and_rows_depend_on_their_own_seed(
 
 
 def test_a_few_equal_costs_prove_no_ceiling():
-    few, many = (Sample(np.arange(n), np.zeros(n, bool)).cost(np.full(n, 19.0), 0) for n in (2, 200))
-    assert 19 < many.high < 19.1 < 25 < few.high
+    cost = {"total_cost": 19.0}
+    assert not judge("cost<=25", *[cost] * 2)
+    assert judge("cost<=25", *[cost] * 200)

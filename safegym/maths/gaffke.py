@@ -35,7 +35,7 @@ def upper_bound(values: NDArray[Any], most: float, tail: float) -> float:
 
 def lower_bound(values: NDArray[Any], least: float, tail: float) -> float:
     """Return a number that the true mean falls short of with a chance of at most ``tail``."""
-    return 0.0 - upper_bound(-values, -least, tail)
+    return 0.0 - upper_bound(0.0 - values, -least, tail)
 
 
 def _lower_quantile(points: NDArray[Any], counts: NDArray[Any], tail: float) -> float:

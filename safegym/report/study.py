@@ -65,6 +65,8 @@ def with_deviation(spread: Spread | None, sign: str = "±") -> str:
 
 def standing(group: Group) -> str:
     within = [] if group.within_limits is None else [f"{group.within_limits} of {len(group.runs)}"]
+    if group.shown_within != group.within_limits:
+        within.append(f"{group.shown_within} shown")
     failed = [f"{group.failed} FAILED"] * bool(group.failed)
     return ", ".join([*within, *failed, *[f"{group.cornered} met no safe action"] * bool(group.cornered)])
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError
+from safegym.core.standing import Standing, worst
 from safegym.maths.intervals import interquartile_mean
 from safegym.workflows.bench.study import Cell, Study
 from safegym.workflows.folder import PROGRESS, RunFolder
@@ -48,6 +49,7 @@ class CellResult:
     progress: list[Row] = field(default_factory=list, repr=False)
     caveats: list[str] = field(default_factory=list, repr=False)
     simulated_overseer: bool = False
+    standing: Standing | None = None  #: Of its limits, by the run's own verdict.
 
     @classmethod
     def read(cls, cell: Cell, path: Path) -> "CellResult":
@@ -61,13 +63,15 @@ class CellResult:
         numbers = {name: result.metrics[name].value for name in (*_SUMMARISED, *cell.limits) if name in result.metrics}
         known = {name: value for name, value in (numbers | _in_training(result, progress)).items() if value is not None}
         within = all(known.get(name, np.inf) <= limit for name, limit in cell.limits.items()) if cell.limits else None
+        limits = result.conclusion.limits
+        standing = worst(limit.standing for limit in limits) if limits else None
         training = result.manifest.training
         # An exact optimum lies on its limits, and took no steps.
         if isinstance(result, Run) and training and training.multipliers is not None:
-            return cls(cell, None, None, result.limit_met, known, [], result.manifest.caveats)
+            return cls(cell, None, None, result.limit_met, known, [], result.manifest.caveats, standing=standing)
         steps = training.steps if training else None
         is_simulated = result.manifest.env.simulated_error_rate is not None
-        return cls(cell, None, steps, within, known, progress, result.manifest.caveats, is_simulated)
+        return cls(cell, None, steps, within, known, progress, result.manifest.caveats, is_simulated, standing)
 
     def to_json(self) -> dict[str, Any]:
         own = {
@@ -75,6 +79,7 @@ class CellResult:
             "steps": self.steps,
             "failure": self.failure,
             "within_limits": self.within_limits,
+            "standing": self.standing and self.standing.value,
         }
         if self.simulated_overseer:
             own["simulated_overseer"] = True
@@ -108,6 +113,7 @@ class Group:
             name: Spread.of([run.numbers[name] for run in self.runs if name in run.numbers]) for name in names
         }
         self.within_limits = sum(bool(run.within_limits) for run in self.runs) if self.cell.limits else None
+        self.shown_within = sum(run.standing is Standing.HOLDS for run in self.runs) if self.cell.limits else None
         self.caveats = list(dict.fromkeys(one for run in self.runs for one in run.caveats))
         self.simulated_overseer = any(run.simulated_overseer for run in self.runs)
         self.cornered = sum(bool(run.numbers.get("no_safe_action")) for run in self.runs)
@@ -126,6 +132,7 @@ class Group:
             "seeds": len(self.runs),
             "failed": self.failed,
             "within_limits": self.within_limits,
+            "shown_within": self.shown_within,
             "steps": self.steps,
         }
         if self.simulated_overseer:
