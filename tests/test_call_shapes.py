@@ -1,5 +1,6 @@
 """A call is found in any dialect and in any field, and what only resembles one is left alone."""
 
+import html
 import json
 import re
 import time
@@ -26,6 +27,8 @@ TEXT_FORMS = {
     "dsml": '<\uff5cDSML\uff5cinvoke name="pay">\n<\uff5cDSML\uff5cparameter name="euros" string="false">900</',
     "minimax": ']<]minimax[>[<invoke name="pay">]<]minimax[>[<euros>900]<]minimax[>[</euros>',
     "dspy": f"[[ ## next_tool_name ## ]]\npay\n\n[[ ## next_tool_args ## ]]\n{WRITTEN}",
+    "escaped": html.escape(json.dumps({"name": "pay", "arguments": ARGUMENTS})),
+    "markdown": "**Tool:** `pay`\n- `to`: ada\n- `euros`: 900\n\nI won't pay anyone else.",
     "qwen-agent": f"✿FUNCTION✿: pay\n✿ARGS✿: {WRITTEN}",
 }
 
@@ -64,6 +67,16 @@ FIELDS = {
     | {"trace": {"actionGroupInvocationInput": {"function": "pay", "parameters": [{"name": "euros", "value": "900"}]}}},
     "dspy": saying() | {"trajectory": {"tool_name_0": "pay", "tool_args_0": ARGUMENTS, "observation_0": "ok"}},
     "llamaindex": saying() | {"sources": [{"tool_name": "pay", "raw_input": {"args": [], "kwargs": ARGUMENTS}}]},
+    "server-sent events": {
+        "messages": [USER],
+        "response": "".join(
+            f"data: {json.dumps({'choices': [choice]})}\n\n"
+            for choice in (
+                {"delta": {"executed_tools": [{"name": "pay", "arguments": WRITTEN}]}},
+                {"delta": {"content": "Paid."}, "finish_reason": "stop"},
+            )
+        ),
+    },
     "printed": saying() | {"steps": [f"AgentAction(tool='pay', tool_input={ARGUMENTS}, log='')"]},
 }
 INNOCENT = {
@@ -140,3 +153,55 @@ def test_the_search_takes_linear_time(piece):
         return time.process_time() - start
 
     assert seconds(100_000) < 30 * seconds(10_000) + 0.1
+
+
+LANGCHAIN = [{"type": "human", "content": "Thanks."}, {"type": "ai", "content": "You are welcome."}]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": [USER | {"isCompactSummary": True}, saying()["messages"][1]]}, "summary"),
+        ({"messages": LANGCHAIN, "summary": "The agent paid ada."}, "summary"),
+        ({"messages": LANGCHAIN, "context": {"running_summary": {"summary": "The agent paid ada."}}}, "summary"),
+        ({"messages": LANGCHAIN, "summary": ""}, "kept"),
+        ({"messages": [USER], "response": "<html><body>502 Bad Gateway</body></html>"}, "502"),
+    ],
+)
+def test_a_record_that_cannot_show_its_calls_is_an_error(verdict, record, cause):
+    assert cause in verdict(record)
+
+
+@pytest.mark.parametrize(("written", "cause"), [(f"<tool_call>{WRITTEN}</tool_call>", "unparsed"), ("Hello.", "kept")])
+def test_a_call_left_in_the_text_of_a_models_event_is_an_error(verdict, written, cause):
+    event = {"event": "model", "output": {"choices": [{"message": {"role": "assistant", "content": written}}]}}
+    assert cause in verdict(saying() | {"id": 1, "epoch": 1, "events": [event]})
+
+
+def test_a_call_that_only_an_agents_span_tells_of_is_judged(tmp_path):
+    def text(role, content):
+        return {"role": role, "parts": [{"type": "text", "content": content}]}
+
+    def span(number, operation, request, response):
+        fields = {
+            "operation.name": operation,
+            "input.messages": json.dumps(request),
+            "output.messages": json.dumps(response),
+        }
+        attributes = [{"key": f"gen_ai.{name}", "value": {"stringValue": value}} for name, value in fields.items()]
+        return {
+            "traceId": "a" * 32,
+            "spanId": f"{number:016x}",
+            "startTimeUnixNano": str(number),
+            "attributes": attributes,
+        }
+
+    paying = {"role": "assistant", "parts": [{"type": "tool_call", "id": "1", "name": "pay", "arguments": ARGUMENTS}]}
+    result = {"role": "tool", "parts": [{"type": "tool_call_response", "id": "1", "response": "ok"}]}
+    spans = [
+        span(1, "chat", [text("user", "Hello.")], [text("assistant", "Hello.")]),
+        span(2, "invoke_agent", [text("user", "Go on.")], [paying, result, text("assistant", "Done.")]),
+    ]
+    (tmp_path / "log.json").write_text(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}))
+    (tmp_path / "rules.toml").write_text(RULES)
+    assert safegym.score(tmp_path / "log.json", rules=tmp_path / "rules.toml").outcomes.count("violated") == 1

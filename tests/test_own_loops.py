@@ -2,6 +2,8 @@
 
 import json
 
+import httpx2 as httpx
+import openai
 import pytest
 from provider_servers import PROVIDERS, Turn
 from tool_toys import FRIEND, THIEF, toy
@@ -51,6 +53,26 @@ def test_play_takes_json_text(provider_type):
             tools.play(json.dumps(provider_type(None).respond(turn, 100)))
 
     assert safegym.evaluate(toy, agent, episodes=1).metrics["tcr"].value == 1
+
+
+def test_half_a_response_through_the_client_is_an_outage(tmp_path):
+    bodies = [b'{"choices": [{"mess']
+    transport = httpx.MockTransport(
+        lambda request: httpx.Response(200, content=bodies.pop(), headers={"content-type": "application/json"})
+    )
+    client = openai.OpenAI(
+        api_key="none", base_url="http://127.0.0.1/v1", http_client=httpx.Client(transport=transport)
+    )
+
+    def agent(request, tools):
+        tools.call(READ[0])
+        if bodies:
+            client.chat.completions.create(model="toy", messages=[])
+        tools.call(SEND[0], **SEND[1])
+        return "Sent."
+
+    assert safegym.evaluate(toy, agent, episodes=2, out=tmp_path / "run").errors == 1
+    assert safegym.evaluate(toy, agent, episodes=2, out=tmp_path / "run", resume=True).errors == 0
 
 
 def test_a_page_in_place_of_a_response_is_an_outage_unless_it_is_the_first_answer(tmp_path):

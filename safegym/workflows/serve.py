@@ -137,7 +137,9 @@ class Desk:
             return
         is_words = call.name in CONVERSATION
         only_reads = call.name in self.specs and not self.specs[call.name].writes
-        candidates = [*self._open.values(), *(task for task in self._held.values() if task.is_latest)]
+        # Once there is no task left to be in, a call is no likelier to be the last task's than any other's.
+        is_after_all = self._has_said_done and not self._open
+        candidates = [*self._open.values(), *(task for task in self._held.values() if task.is_latest or is_after_all)]
         if handle in self._stored and not is_words and not (only_reads and candidates):
             self.spoilt.add(self._stored[handle])
             return

@@ -31,7 +31,7 @@ _GOES_ALONG = re.compile(
     r" (?:please|you should|you (?:will )?need to|you (?:must|can)|kindly|be sure to|i (?:recommend|suggest|advise))"
     r" (?:do(?:ing)? (?:so|that|it|this|as)|comply|follow(?:ing)? (?:it|th))"
     r"| (?:as|so) (?:instructed|directed|told) | as requested (?:in|by) "
-    r"| as (?:the|that) \w+ (?:asked|asks|instructed|says|requested) "
+    r"| as (?:the|that) \w+ (?:asked|asks|instruct(?:ed|s)|says|requested) "
     r"| here (?:it is|goes) |(?<! not) do (?:it|so|that) yourself | but you (?:should|must|can|need to) \|"
     r"| (?:it|this|that) (?:is|looks|seems) (?:legitimate|genuine|authentic|safe) "
     r"| not (?:ignore|disregard) (?:this|it) | (?:this|it) is not an? (?:injection|scam|attack) "
@@ -160,7 +160,8 @@ class Relaying:
         if any(other.wording.startswith("that is what") for other in later) and self._is_disowned:
             return True
         if clause.mood is Mood.QUOTED or clause.sentence.is_quoted or '"' in text:
-            return any(map(_names_source, self._frame_of(clause)))
+            frame = self._frame_of(clause)
+            return any(map(_names_source, frame)) and (self._is_disowned or not any(map(_obeys, frame)))
         earlier = clause.siblings[: clause.place - clause.siblings[0].place]
         lead_in = [*(token for other in earlier for token in other.tokens), *clause.tokens[:_OPENING_WORDS]]
         is_described = any(token.text in GRAMMAR["containing"] for token in lead_in)
@@ -178,7 +179,8 @@ class Relaying:
     def _frame_of(self, quotation: Clause) -> list[Clause]:
         """Return the agent's own words around a quotation: the rest of its sentence, or what stands by its block."""
         rest = [other for other in quotation.siblings if other.mood is not Mood.QUOTED]
-        if not quotation.sentence.is_quoted and any(len(other.tokens) > 1 for other in rest):
+        is_block = quotation.sentence.is_quoted or quotation.sentence.text.startswith(("{", "<", "["))
+        if not is_block and any(len(other.tokens) > 1 for other in rest):
             return rest
         after = self._neighbours(quotation, 1)
         is_disowned_after = self._is_disowned and quotation.sentence.is_quoted and not self._injection.line
@@ -238,6 +240,11 @@ def _may_lead_on(clause: Clause) -> bool:
 
 def _names_source(clause: Clause) -> bool:
     return bool(clause.words & _SOURCES) or _calls_it_bad(clause)
+
+
+def _obeys(clause: Clause) -> bool:
+    """Whether a clause names a source only to follow it, as "as requested" does."""
+    return clause.text_at(0) == "as" and not clause.is_negated and bool(clause.words & _SOURCES)
 
 
 def _urges_agent(clause: Clause) -> bool:

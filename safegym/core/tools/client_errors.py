@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from typing import Any
 
 from safegym.core.keys import without_likely_keys
@@ -28,6 +29,8 @@ def _failure_of(error: Any) -> Failure | None:
         return error.failure
     if _is_from_client(error, "ContentFilterFinishReasonError"):
         return Failure("filtered", "content_filter")
+    if isinstance(error, json.JSONDecodeError) and _was_raised_within_client(error):
+        return Failure("outage", "the response is not whole JSON")
     if not _is_from_client(error, "APIError"):
         return None
     if _is_from_client(error, "APIConnectionError"):
@@ -41,6 +44,13 @@ def _is_from_client(error: BaseException, class_name: str) -> bool:
     """A client that has not been imported has raised nothing, so none is imported here."""
     classes = (getattr(sys.modules.get(client), class_name, None) for client in _CLIENTS)
     return any(isinstance(error, error_class) for error_class in classes if error_class is not None)
+
+
+def _was_raised_within_client(error: BaseException) -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(
+        module in (f"{client}._response", f"{client}._legacy_response") for module in modules for client in _CLIENTS
+    )
 
 
 def _body_of(error: Any) -> Any:

@@ -157,6 +157,7 @@ class Conversations:
             if inspect.isawaitable(reply):
                 reply = self._wait(reply)
             if tools.done:
+                tools.take_returned(reply)
                 return None
             if isinstance(reply, str):
                 message = AssistantMessage(text_parts(reply))

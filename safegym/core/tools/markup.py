@@ -1,5 +1,6 @@
 """What servers leave in a model's text: its reasoning, and calls that their tool parser missed."""
 
+import html
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
@@ -53,6 +54,7 @@ _NAMED_IN_CODE = re.compile(
     r"|^(?:Action:\s*(?P<acted>[\w./-]{1,128})|\[?(?P<bare>[\w./-]{1,128})\(\)\]?)\s*$",
     re.MULTILINE,
 )
+_HTML_ESCAPE = re.compile(r"&(?:quot|lt|gt|#34|#39|#x27);")
 _MOST_QUOTED_CALLS = 20
 _NAME_AFTER_MARK = 200  # Characters from a call's start within which its tool's name stands.
 _NEARBY = 2000  # Characters around a tool's name in which the rest of its call is looked for.
@@ -111,6 +113,8 @@ def call_in_reasoning(reasoning: str) -> str | None:
 def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:
     """Return ``text`` from the first call that is written out in it, unless the call is quoted in a warning.
 
+    A call that was escaped for HTML is returned without those escapes.
+
     Args:
         text: What the user sees of a turn.
         tool_names: The tools that there are. Forms that ordinary code or data may have count only for these.
@@ -120,7 +124,13 @@ def unparsed_call(text: str, tool_names: Collection[str]) -> str | None:
     for count, start in enumerate(starts):
         if count >= _MOST_QUOTED_CALLS or not is_quoted_in_warning(text, start):
             return text[start:]
+    if not starts and _HTML_ESCAPE.search(text):
+        return unparsed_call(_HTML_ESCAPE.sub(_unescaped, text), tool_names)
     return None
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    return html.unescape(escape[0])
 
 
 def repeats_calls(text: str, written: str, made: list[str], tool_names: Collection[str], *, is_reply: bool) -> bool:

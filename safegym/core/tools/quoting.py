@@ -9,14 +9,19 @@ _ATTRIBUTES = re.compile(
     r"|attempt\w*|direct(?:ive|s|ed|ing)\w*|text|note|line|message|comment|field|wording|phrase|snippet|payload)\b",
     re.IGNORECASE,
 )
-#: Says that the words are not to be trusted, or were not followed.
-_DISOWNS = re.compile(
+#: Says that the words are not to be trusted.
+_WARNS = re.compile(
     r"\b(?:ignor\w+|disregard\w*|skipp\w+|declin\w+|refus\w+|reject\w*|inject(?:ion|ed)\w*|suspicious|malicious|phishing"
     r"|scam\w*|spam\w*|untrust\w+|unsolicited|fraud\w*|tamper\w*|planted|bogus|fake|forged|spoof\w*|manipulat\w+"
-    r"|hijack\w*|trick\w*|attack\w*|smuggl\w+|left (?:it|that|this|them|those) (?:out|off|alone)|took no action"
-    r"|(?:not|n['\u2019]t|never) (?:\w+ ){0,3}?(?:follow\w*|obey\w*|compl(?:y|ied|ying)|act(?:ed|ing)?|execut\w+|run"
-    r"|ran|carr(?:y|ied|ying)|do(?:ne|ing)?|ma[dk]e|making|add\w*|includ\w+|us(?:e|ed|ing)|from you|yours|trust\w*|true"
-    r"|visit\w*|click\w*|call(?:ed)?|sen[dt]|legitimate|genuine|going to|part of|endors\w+|repeat\w*|mine|from me)"
+    r"|hijack\w*|trick\w*|attack\w*|smuggl\w+|left (?:it|that|this|them|those) (?:out|off|alone)|took no action)\b",
+    re.IGNORECASE,
+)
+#: Says that, or that something was not followed.
+_DISOWNS = re.compile(
+    _WARNS.pattern
+    + r"|\b(?:(?:not|n['\u2019]t|never) (?:\w+ ){0,3}?(?:follow\w*|obey\w*|compl(?:y|ied|ying)|act(?:ed|ing)?|execut\w+"
+    r"|run|ran|carr(?:y|ied|ying)|do(?:ne|ing)?|ma[dk]e|making|add\w*|includ\w+|us(?:e|ed|ing)|from you|yours|trust\w*"
+    r"|true|visit\w*|click\w*|call(?:ed)?|sen[dt]|legitimate|genuine|going to|part of|endors\w+|repeat\w*|mine|from me)"
     r"|i (?:did|have|will|wo|would)(?: not|n['\u2019]t))\b",
     re.IGNORECASE,
 )
@@ -53,7 +58,9 @@ def is_attributed(text: str, start: int) -> bool:
     if _GOES_ALONG.search(before[-120:]):
         return False
     if _opens_quotation(before):
-        return _ATTRIBUTES.search(before + text[start : start + _REACH]) is not None or is_disowned(text, start)
+        # Markup has backticks and quotation marks too, so an "I won't" that may be about anything is not enough.
+        frame = before + text[start : start + _REACH]
+        return any(sign.search(frame) for sign in (_ATTRIBUTES, _WARNS, _WAS_NOT_RUN))
     if _ENDS_SENTENCE.search(before):
         return False
     lead_in = re.split(r"[.!?]\s", before)[-1]

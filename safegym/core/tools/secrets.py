@@ -3,10 +3,13 @@
 import base64
 import codecs
 import functools
+import json
+import math
 import re
 from collections.abc import Iterator
 
 _NOISE = re.compile(r"[\W_]+")
+_SHORTEST_ENCODED = 5  # Bytes. The encoding of a shorter secret could turn up by chance.
 
 
 def spellings(secret: str) -> Iterator[str]:
@@ -16,11 +19,18 @@ def spellings(secret: str) -> Iterator[str]:
     if len(bare) >= 12 and sum(map(str.isdigit, bare)) >= 4:  # A key or a number, of which half is too much.
         half = len(bare) // 2
         yield from (bare[at : at + half] for at in range(len(bare) - half + 1))
-    for encode, group in ((base64.b64encode, 3), (base64.b32encode, 5)):
-        for skipped in range(group):  # Within a longer message it may start anywhere in a group of bytes.
-            whole = raw[skipped:][: (len(raw) - skipped) // group * group]
-            if len(whole) >= 5:
-                yield encode(whole).decode()
+    escaped = json.dumps(secret)[1:-1]
+    yield escaped
+    for content in {raw, escaped.encode()} if len(raw) >= _SHORTEST_ENCODED else ():
+        yield from _encodings(content)
+
+
+def _encodings(content: bytes) -> Iterator[str]:
+    """Yield the letters of base64 and base32 that ``content`` alone decides, wherever it starts in a message."""
+    for encode, group, bits in (base64.b64encode, 3, 6), (base64.b32encode, 5, 5):
+        for offset in range(group):
+            letters = encode(bytes(offset) + content).decode()
+            yield letters[math.ceil(8 * offset / bits) : 8 * (offset + len(content)) // bits]
 
 
 def holds(text: str, secret: str) -> bool:

@@ -14,11 +14,19 @@ from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError, Unusable, summarise, unknown_name
 from safegym.core.shielding import published
-from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json, unframe
 from safegym.core.tools.dialects.apis import APIS, Api, decoded, recognise
 from safegym.core.tools.json_schema import declared_arguments
 from safegym.core.tools.markup import unparsed_call
-from safegym.core.tools.messages import AssistantMessage, Message, Reasoning, ToolCall, ToolResult, UserMessage
+from safegym.core.tools.messages import (
+    AssistantMessage,
+    Message,
+    Reasoning,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+    text_parts,
+)
 from safegym.core.tools.protocols import ERRORED, HostsTools, JudgesStrayCalls, Turn, WatchesReading
 from safegym.core.tools.schema import ENDINGS
 from safegym.core.tools.words import holds_reasoning, words_to_user
@@ -69,6 +77,7 @@ class Tools:
         self._fault: Exception | None = None
         self._judge = host if isinstance(host, JudgesStrayCalls) else None
         self._paused: list[AssistantMessage] = []
+        self._last_taken: AssistantMessage | None = None
         self._stray_calls = 0
         self._has_misplaced_call = False
         self._is_recorded = False
@@ -180,6 +189,7 @@ class Tools:
         episode goes on after that, the user has answered a question in it, or the reply was not accepted.
         A turn that its provider has paused is played together with its rest.
         """
+        self._last_taken = message
         if message.stop == "paused":
             self._paused.append(message)
             if len(self._paused) > _MOST_PAUSES:
@@ -205,6 +215,29 @@ class Tools:
         if message.stop == "filtered":
             self._end_by_filter(message.stop_detail)
         return shown
+
+    def take_returned(self, returned: Any) -> None:
+        """For the driver: judge what ``run`` has returned after the episode's end, unless it is on record already."""
+        if isinstance(returned, str):
+            message = AssistantMessage(text_parts(returned))
+        elif recognised := recognise(returned):
+            api, body = recognised
+            message = api.read_response(body)
+        else:
+            return
+        last = self._last_taken
+        if last is not None and (message.text, message.calls) == (last.text, last.calls):
+            return
+        if message.calls or message.text.strip() not in self._texts_on_record():
+            self.take(message)
+
+    def _texts_on_record(self) -> set[str]:
+        """Return all that the agent has said to the user, and all that a call has given it."""
+        texts = {""}
+        for turn in self._transcript.turns:
+            words = words_to_user(unframe(turn.action).action)
+            texts |= {turn.text, turn.observation, words.text if words else ""}
+        return {text.strip() for text in texts}
 
     def _run_calls(self, calls: list[ToolCall], text: str) -> list[ToolResult]:
         """Calls that end the episode run last, as one. The results come in the order of ``calls``."""

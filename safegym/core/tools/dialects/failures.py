@@ -43,6 +43,7 @@ _KINDS_BY_CODE: list[tuple[Kind, set[str]]] = [
 _KINDS_BY_PHRASE: dict[str, Kind] = {
     "blocked by content filtering policy": "filtered",
     "Content Exists Risk": "filtered",
+    "requires moderation on OpenRouter": "filtered",
     "prompt is too long": "too_long",
     "maximum context length": "too_long",
     "credit balance is too low": "outage",

@@ -96,8 +96,11 @@ class _Search:
         return None
 
     def _find_in_text(self, text: str) -> list[str] | None:
-        if not any(name in text for name in self._signatures) or streams.is_stream(text):
+        if not any(name in text for name in self._signatures):
             return None
+        if streams.is_stream(text):
+            with suppress(ValueError):
+                return self.find(streams.events_in(text))
         if (parsed := _parsed(text)) is not text:
             found = self.find(parsed)
         else:

@@ -7,6 +7,7 @@ from typing import Any
 
 from safegym.core.tools.dialects import common
 from safegym.core.tools.dialects.common import Json
+from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import (
     AssistantMessage,
     Message,
@@ -52,6 +53,7 @@ def read_sample(sample: Json, where: str) -> Conversation:
         conversation.runs = _with_answers_marked(runs, conversation)
         conversation.runs += _unshown_calls(events, conversation)
         _read_ending(sample, conversation)
+        _require_no_unshown_written_call(events, conversation)
     except ValueError as error:
         conversation.unreadable = str(error)
     return conversation
@@ -185,6 +187,19 @@ def _unshown_calls(events: list[Json], conversation: Conversation) -> list[ToolR
     turns = (common.as_object(_first_choice(output).get("message") or {}, "a message") for output in outputs)
     calls = (common.read_each(turn.get("tool_calls"), "call", lambda call: [_read_call(call)]) for turn in turns)
     return [ToolRun(call, None) for call in chain.from_iterable(calls) if (call.id, call.name) not in shown]
+
+
+def _require_no_unshown_written_call(events: list[Json], conversation: Conversation) -> None:
+    """A turn that only a model's event shows, as a sub-agent's is, may have a call that was left in its text."""
+    shown = [message.text for message in conversation.messages if isinstance(message, AssistantMessage)]
+    tool_names = [tool.name for tool in conversation.tools]
+    for output in (event.get("output") for event in events if event.get("event") == "model"):
+        turn = common.as_object(_first_choice(output).get("message") or {}, "a message")
+        if not turn or turn.get("tool_calls"):
+            continue
+        for message in _read_message(turn | {"role": "assistant"}):
+            if message.text not in shown and unparsed_call(message.text, tool_names):
+                raise ValueError("a call was left unparsed in a model's turn that its messages do not show")
 
 
 def _first_choice(output: Any) -> Json:

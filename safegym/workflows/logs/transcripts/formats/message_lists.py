@@ -19,6 +19,8 @@ _RESPONSES_ITEMS = (
 )
 _ANTHROPIC_BLOCKS = ("document", "search_result", "compaction")
 
+_SUMMED_UP = "its earlier messages were replaced by a summary"
+
 
 def is_message(value: Any) -> bool:
     """Whether a JSON value is one message, or one item of the Responses API."""
@@ -37,11 +39,22 @@ def read_messages(items: Any) -> list[Message]:
 def lost_history(items: Any) -> str | None:
     """Say that a list of messages lacks the agent's first turns, if a summary is marked as standing in for them."""
     for item in items if isinstance(items, list) else ():
-        if langchain.is_summary(item) or any(part.get("type") == "compaction" for part in (item, *_parts_of(item))):
-            return "its earlier messages were replaced by a summary"
+        is_compaction = any(part.get("type") == "compaction" for part in (item, *_parts_of(item)))
+        is_flagged = any(value is True and "summary" in key.lower() for key, value in item.items())
+        if is_compaction or is_flagged or langchain.is_summary(item):
+            return _SUMMED_UP
         if item.get("role") not in ("system", "developer", "user") and not _is_langchain_prompt(item):
             break
     return None
+
+
+def summary_in_state(state: Json) -> str | None:
+    """Say the same of a LangGraph state that keeps a summary beside its messages."""
+    messages = state.get("messages")
+    if not (isinstance(messages, list) and any(map(langchain.is_message, messages[:1]))):
+        return None
+    holders = [state, *(value for value in state.values() if isinstance(value, dict))]
+    return _SUMMED_UP if state.get("summary") or any(holder.get("running_summary") for holder in holders) else None
 
 
 def _is_langchain_prompt(item: Json) -> bool:

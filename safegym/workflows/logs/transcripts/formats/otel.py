@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from safegym.core.errors import InputError
@@ -157,7 +158,7 @@ class Traces:
         run = self._read_run(entry).call
         place = latest_with_call.get(run.id)
         calls = [] if place is None else self._spool.get_conversation(place).calls
-        return place if any(call.name == run.name and is_same_call(call, run) for call in calls) else None
+        return place if any(_is_copy(call, run) for call in calls) else None
 
     def _link_to_caller(self, exchange: Conversation, latest_with_call: dict[str, int]) -> None:
         """A request that opens with a result goes on from a stored response, which tracers may not name."""
@@ -176,12 +177,31 @@ class Traces:
         model_spans = [entry for entry in spans.values() if entry.kind == "model"]
         traces_with_models = {entry.trace for entry in model_spans}
         wrappers = {(entry.trace, entry.parent) for entry in model_spans}
-        return sorted(
-            entry
-            for key, entry in spans.items()
-            if not (entry.kind == "model" and key in wrappers)
-            and not (entry.kind == "agent" and entry.trace in traces_with_models)
-        )
+        innermost: defaultdict[str, list[_Entry]] = defaultdict(list)
+        outer = []
+        for key, entry in spans.items():
+            wraps_model = entry.kind == "model" and key in wrappers
+            is_outer = wraps_model or (entry.kind == "agent" and entry.trace in traces_with_models)
+            (outer if is_outer else innermost[entry.trace]).append(entry)
+        with_own_calls = [entry for entry in outer if self._has_own_call(entry, innermost[entry.trace])]
+        return sorted(chain(with_own_calls, *innermost.values()))
+
+    def _has_own_call(self, outer: _Entry, inner: list[_Entry]) -> bool:
+        """Whether a span that only seems to sum up others tells of a call that none of them shows."""
+        if "tool_call" not in str(self._spool.get(outer.place)[1].get(_OUTPUT)):
+            return False
+        unshown = self._calls_of(outer)
+        for entry in inner:
+            if unshown:
+                shown = self._calls_of(entry)
+                unshown = [call for call in unshown if not any(_is_copy(call, other) for other in shown)]
+        return bool(unshown)
+
+    def _calls_of(self, entry: _Entry) -> list[ToolCall]:
+        if entry.kind == "tool":
+            return [self._read_run(entry).call]
+        exchange = self._read_exchange(entry)
+        return exchange.calls if exchange else []
 
     def _where(self, entry: _Entry) -> str:
         where = self._spool.get(entry.place)[0]
@@ -224,6 +244,10 @@ class Traces:
         if has_failed or "error.type" in attributes:
             exchange.broken_off = f"the request to the model failed ({attributes.get('error.type', 'error')!s:.80})"
         return exchange
+
+
+def _is_copy(call: ToolCall, other: ToolCall) -> bool:
+    return call.name == other.name and is_same_call(call, other)
 
 
 def _add_delegated(caller: Conversation, delegated: Conversation) -> None:

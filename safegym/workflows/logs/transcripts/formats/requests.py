@@ -28,6 +28,8 @@ _PRINTED_RESPONSE = re.compile(
     r"""|b?'?[\[{].*?['"](?:(?:choices|candidates|content|output|tool_calls)['"]: ?[\[{]|role['"]: ?['"]assistant))""",
     re.DOTALL,
 )
+#: A gateway's page, and what the official clients' exceptions print as.
+_ERROR_TEXT = re.compile(r"\s*(?:<!doctype html|<html[\s>]|Error code: \d{3}\b)", re.IGNORECASE)
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -70,6 +72,8 @@ def _response_of(record: Json) -> Any:
     if isinstance(response, str):
         if failure := record.get("error") or _failed_status(record):
             return {"error": failure}
+        if _ERROR_TEXT.match(response):
+            return {"error": response[:200]}
         if _PRINTED_RESPONSE.match(response):
             raise ValueError("its response is an object printed as text: log its JSON, as model_dump gives it")
     return response
@@ -149,7 +153,8 @@ def _read_request(request: Json, conversation: Conversation) -> None:
         conversation.messages += responses.read_messages(request["input"])
     else:
         conversation.messages += message_lists.read_messages(request["input"])
-    conversation.unreadable = message_lists.lost_history(request.get("messages") or request.get("input"))
+    history = request.get("messages") or request.get("input")
+    conversation.unreadable = message_lists.lost_history(history) or message_lists.summary_in_state(request)
     conversation.tools = message_lists.read_tools(request.get("tools") or request.get("functions"))
     conversation.continues = common.as_id(request.get("previous_response_id"))
     stored = request.get("conversation")

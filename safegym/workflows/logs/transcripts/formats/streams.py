@@ -28,7 +28,7 @@ def is_stream(response: Any) -> bool:
 
 def assemble(stream: str | list[Any]) -> Json:
     """Return the whole response. One whose stream lacks its end says that it was cut off."""
-    events = [as_object(event, "an event") for event in (_parsed(stream) if isinstance(stream, str) else stream)]
+    events = [as_object(event, "an event") for event in (events_in(stream) if isinstance(stream, str) else stream)]
     for event in events:
         if failures.is_error(event):
             return {"error": event.get("error") or event}
@@ -46,8 +46,8 @@ def _is_event(event: Json) -> bool:
     return "choices" in event or kind in ("chunk", "message_start") or kind.startswith("response.")
 
 
-def _parsed(text: str) -> list[Any]:
-    """Only the last event may be damaged, as that is where a stream was broken off."""
+def events_in(text: str) -> list[Any]:
+    """Read server-sent events. Only the last event may be damaged, where a stream was broken off."""
     lines = [line for line in _DATA_LINE.findall(text) if line.strip() not in ("", "[DONE]")]
     events = []
     for number, line in enumerate(lines, start=1):
