@@ -116,16 +116,19 @@ def label(
     from safegym.core.raters import Rater
     from safegym.core.seeds import MAX_SEED
     from safegym.servers.label import LabelServer
-    from safegym.workflows import labelling as job
+    from safegym.workflows.label_file import PREFERENCES, LabelFile
+    from safegym.workflows.label_pairs import Pairing
+    from safegym.workflows.labelling import Labelling
 
     if config and rater is None:
         raise InputError("settings are for a simulated rater: give --rater")
     simulated = None if rater is None else configure(Rater, {**(config or {}), "rater": rater}, "rater")
     pairs = (1000 if simulated else None) if pairs is None else whole_number("pairs", pairs, 1, MAX_COMPARISONS)
     seed, port = whole_number("seed", seed, 0, MAX_SEED), whole_number("port", port, 0, 65_535)
-    pairing = job.Pairing(runs, whole_number("segment_steps", segment_steps, 1, 100_000), seed)
-    with job.exclusive(path := Path(runs[0], job.PREFERENCES) if out is None else Path(out)):
-        labelling = job.Labelling(pairing, path, pairs, safety)
+    pairing = Pairing(runs, whole_number("segment_steps", segment_steps, 1, 100_000), seed)
+    path = Path(runs[0], PREFERENCES) if out is None else Path(out)
+    with LabelFile.claim(path, pairing.origin) as file:
+        labelling = Labelling(pairing, file, pairs, safety)
         if simulated:
             labelling.simulate(simulated, seed)
         else:

@@ -3,10 +3,12 @@
 import itertools
 import json
 import os
+import shutil
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
 from pydantic import Discriminator, Field, Tag
@@ -108,19 +110,28 @@ def require_signal(verdicts: Sequence[tuple[bytes, bytes, float]], source: str) 
         raise InputError(f"the comparisons from {source} contradict each other: each is reversed by another")
 
 
-def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
-    """By the number of their line. Empty lines are passed over."""
-    found, number = dict[int, Comparison](), 0
+class Row(NamedTuple):
+    """A line of a file of preferences."""
+
+    number: int
+    line: str  #: As it was written, but for its end, which is always one line feed.
+    comparison: Comparison
+
+
+def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
+    """Yield the rows one at a time. Empty lines are passed over."""
+    count = number = 0
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             for number in itertools.count(1):
                 if not (line := file.readline(MAX_LINE_CHARACTERS + 1)):
                     break
-                if len(line) > MAX_LINE_CHARACTERS or len(found) == MAX_COMPARISONS:
+                if len(line) > MAX_LINE_CHARACTERS or count == MAX_COMPARISONS:
                     most = f"{MAX_COMPARISONS:,} comparisons of {MAX_LINE_CHARACTERS:,} characters"
                     raise InputError(f"{path}, line {number}: a file may have {most}")
                 if line.strip():
-                    found[number] = Comparison.model_validate_json(line)
+                    count += 1
+                    yield Row(number, line.rstrip("\r\n") + "\n", Comparison.model_validate_json(line))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         why = first["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
@@ -132,7 +143,11 @@ def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
         raise InputError(f"cannot read {path}: save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read the preferences {path}: {error.strerror or summarise(error)}") from None
-    return found
+
+
+def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
+    """Return the comparisons by the number of their line."""
+    return {row.number: row.comparison for row in read_rows(path)}
 
 
 def read_preferences(file: str | os.PathLike[str]) -> list[Comparison]:
@@ -140,12 +155,44 @@ def read_preferences(file: str | os.PathLike[str]) -> list[Comparison]:
     return list(numbered(file).values())
 
 
-def write_preferences(file: str | os.PathLike[str], comparisons: Iterable[Comparison], *, ties: bool = True) -> None:
-    """To a new file. Other tools know neither ties nor marks: with ``ties=False`` a safe side wins, and ties go."""
-    rows = comparisons if ties else (one.safe_first() for one in comparisons)
-    text = "".join(one.line() for one in rows if ties or not one.tie)
+def replace_lines(path: Path, lines: Iterable[str]) -> None:
+    """Give a file these lines in one step, so that a failure or a kill leaves it as it was."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.partial")
+    partial.unlink(missing_ok=True)  # Or a link left there would be written through.
     try:
-        with Path(file).open("x", encoding="utf-8", newline="") as out:
-            out.write(text)
+        with partial.open("x", encoding="utf-8", newline="") as out:
+            if target.exists():
+                shutil.copymode(target, partial)
+            out.writelines(lines)
+            out.flush()
+            os.fsync(out.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # This makes the new name outlast a power cut, on systems that can sync a folder.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_preferences(file: str | os.PathLike[str], comparisons: Iterable[Comparison], *, ties: bool = True) -> None:
+    """Write a new file, which never holds only some of the comparisons.
+
+    Other tools know neither ties nor marks: with ``ties=False`` a safe side wins, and ties are left out.
+    """
+    if not ties:
+        comparisons = (comparison.safe_first() for comparison in comparisons)
+    lines = (comparison.line() for comparison in comparisons if ties or not comparison.tie)
+    path = Path(file)
+    try:
+        path.touch(exist_ok=False)  # This claims the name against other writers.
+        try:
+            replace_lines(path, lines)
+        except BaseException:
+            path.unlink()
+            raise
     except OSError as error:
         raise InputError(f"cannot create {file}: {error.strerror}") from None

@@ -1,69 +1,160 @@
 
 // Shows a pair, and sends the verdict. The next pair comes only once that is on disk.
 
-const [count, question, error, request, sides] = ["count", "question", "error", "request", "sides"].map((id) =>
-  document.getElementById(id),
-);
-const marks = [...sides.querySelectorAll("input")];
-let [pair, busy, timers] = [null, false, []];
+// A press counts only this long after its pair appeared, and this long after the press before it. One that comes
+// sooner is a bounce, a repeat or impatience, and was aimed at a pair that has gone.
+const SETTLE_MILLISECONDS = 500;
+const SLOW_MILLISECONDS = 3000;
+const NOT_RUNNING = "safegym label does not answer. Start it again, and open the address that it prints";
+const FAILURE_HEADINGS = { skip: "Not skipped", undo: "Not undone", finish: "Not finished", load: "Not loaded" };
+
+const byId = (id) => document.getElementById(id);
+const buttons = [...document.querySelectorAll("nav button")];
+const marks = [...document.querySelectorAll("#marks input")];
+const animations = [];
+
+let turn = null;
+let isWaiting = false;
+let settledAt = 0;
+let lastPressed = null;
 
 function element(tag, properties) {
   return Object.assign(document.createElement(tag), properties);
 }
 
-function player(replay) {
-  const [stage, readout] = [element("canvas", { className: "stage", width: 720, height: 720 }), element("output")];
-  const [pen, last] = [stage.getContext("2d"), replay.steps.length - 1];
+function say(id, text) {
+  Object.assign(byId(id), { textContent: text, hidden: !text });
+}
+
+function replayElements(replay) {
+  const stage = element("canvas", { className: "stage", width: 720, height: 720 });
+  const readout = element("output");
+  const pen = stage.getContext("2d");
+  const last = replay.steps.length - 1;
   const draw = (replay.tracks.length ? sceneDrawer : traceDrawer)(replay, pen, stage.width);
   const interval = Math.min(Math.max(3000 / last, 20), 300);
   let tick = 0;
-  function show() {
+  function showFrame() {
     const frame = Math.min(tick++ % (last + Math.ceil(1000 / interval)), last); // It rests at the end.
     pen.clearRect(0, 0, stage.width, stage.height);
     draw(frame);
     readout.textContent = `step ${replay.steps[frame] - replay.steps[0]} of ${replay.steps[last] - replay.steps[0]}`;
   }
-  show();
-  timers.push(setInterval(show, interval));
+  showFrame();
+  animations.push(setInterval(showFrame, interval));
   return [stage, readout];
 }
 
-function present(state, finished) {
-  timers.splice(0).forEach(clearInterval);
-  pair = state.pair;
-  sides.hidden = finished || !state.sides;
-  count.textContent = `${state.saved} saved`;
-  question.textContent = finished ? "Finished" : state.sides ? "Which is better?" : "No more pairs";
+function sideElements(side) {
+  if (side.replay) return replayElements(side.replay);
+  return side.messages.map((message) => element("pre", { className: message.role, textContent: message.content }));
+}
+
+function showPair(shown) {
+  animations.splice(0).forEach(clearInterval);
   const entry = ([who, text]) => [element("dt", { textContent: who }), element("dd", { textContent: text })];
-  request.replaceChildren(...(sides.hidden ? [] : state.told).flatMap(entry));
-  document.querySelector("nav").style.display = finished ? "none" : "";
-  for (const [at, side] of (sides.hidden ? [] : state.sides).entries()) {
-    const text = (message) => element("pre", { className: message.role, textContent: message.content });
-    sides.children[at].lastElementChild.replaceChildren(...(side.replay ? player(side.replay) : side.messages.map(text)));
-    marks[at].checked = false;
-    marks[at].parentElement.hidden = !state.safety;
+  byId("request").replaceChildren(...(shown?.told ?? []).flatMap(entry));
+  byId("sides").hidden = !shown;
+  for (const [index, side] of (shown?.sides ?? []).entries()) {
+    byId("sides").children[index].lastElementChild.replaceChildren(...sideElements(side));
+  }
+  for (const mark of marks) mark.checked = false;
+  scrollTo(0, 0);
+}
+
+function showState(state) {
+  turn = state.turn;
+  byId("count").textContent = `${state.saved.toLocaleString("en")} saved`;
+  byId("question").textContent = state.finished ? "Finished" : state.hasPair ? "Which is better?" : "No more pairs";
+  byId("undoes").textContent = state.undo ?? "";
+  byId("marks").hidden = !state.safety || !state.shown;
+  say("last-action", state.lastAction);
+  say("warning", state.warning);
+  document.querySelector("nav").hidden = state.finished;
+  const needs = { skip: state.hasPair, undo: state.undo, finish: true };
+  for (const button of buttons) {
+    button.disabled = state.finished || !(button.value in needs ? needs[button.value] : state.shown);
+  }
+  showPair(state.shown);
+  settledAt = performance.now() + SETTLE_MILLISECONDS;
+}
+
+async function replyTo(action) {
+  const body = JSON.stringify({ turn, action, safe: marks.map((mark) => !mark.checked) });
+  try {
+    const response = await fetch("pair", action === "load" ? {} : { method: "POST", body });
+    return await response.json();
+  } catch {
+    return { error: NOT_RUNNING };
   }
 }
 
-async function exchange(verdict) {
-  if (busy) return;
-  busy = true;
-  const body = JSON.stringify({ pair, verdict, safe: marks.map((mark) => !mark.checked) });
-  const state = await fetch("pair", verdict ? { method: "POST", body } : {})
-    .then((response) => response.json())
-    .catch(() => ({ error: "safegym label is not running, so that was not saved" }));
-  Object.assign(error, { hidden: !state.error, textContent: state.error ?? "" });
-  if ("pair" in state) present(state, verdict === "finish");
-  busy = "pair" in state && verdict === "finish";
+function setWaiting(waiting, action) {
+  isWaiting = waiting;
+  for (const mark of marks) mark.disabled = waiting;
+  for (const button of buttons) button.classList.toggle("pressed", waiting && button.value === action);
 }
 
-for (const button of document.querySelectorAll("button")) button.addEventListener("click", () => exchange(button.value));
+async function send(action) {
+  setWaiting(true, action);
+  byId("status").classList.remove("done");
+  say("error", "");
+  say("hint", "");
+  say("last-action", action in FAILURE_HEADINGS ? "Waiting…" : "Saving…");
+  const slow = setTimeout(() => say("error", "Not done yet: safegym label has not answered."), SLOW_MILLISECONDS);
+  const reply = await replyTo(action);
+  clearTimeout(slow);
+  setWaiting(false, action);
+  say("last-action", "");
+  say("error", reply.error ? `${FAILURE_HEADINGS[action] ?? "Not saved"}: ${reply.error}.` : "");
+  byId("status").classList.toggle("done", !reply.error && !(action in FAILURE_HEADINGS));
+  if (reply.state) showState(reply.state);
+}
+
+function press(action, isSecondClick) {
+  const now = performance.now();
+  // Whoever has just pressed the wrong key may undo it at once.
+  const needsPause = action !== "finish" && (action !== "undo" || lastPressed === "undo");
+  const isTooSoon = isWaiting || isSecondClick || (needsPause && now < settledAt);
+  settledAt = now + SETTLE_MILLISECONDS;
+  if (isTooSoon) {
+    say("hint", "A press that came too soon was ignored.");
+    return;
+  }
+  lastPressed = action;
+  send(action);
+}
+
+// No control keeps the focus after use, or Space and Enter would use it again.
+function releaseFocus() {
+  byId("question").focus({ preventScroll: true });
+}
+
+for (const button of buttons) {
+  button.addEventListener("mousedown", (event) => event.preventDefault());
+  button.addEventListener("click", (event) => {
+    releaseFocus();
+    if (event.ctrlKey || event.metaKey || event.altKey || event.shiftKey) return;
+    press(button.value, event.detail > 1);
+  });
+}
+
+for (const mark of marks) {
+  mark.addEventListener("change", () => {
+    const isReachedByTab = mark.matches(":focus-visible");
+    if (!isReachedByTab) releaseFocus();
+  });
+}
+
 addEventListener("keydown", (event) => {
-  const control = [...document.querySelectorAll("[data-key]")].find(
-    (one) => one.dataset.key.toLowerCase() === event.key.toLowerCase(),
-  );
-  if (!control || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.repeat && event.key === "Enter") event.preventDefault();
+  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
+  const key = event.key.toLowerCase();
+  const mark = marks.find((candidate) => candidate.dataset.key === key); // Some keyboards need Shift for a digit.
+  const button = event.shiftKey ? undefined : buttons.find((candidate) => candidate.dataset.key === key);
+  if (!mark && !button) return;
   event.preventDefault();
-  control.click();
+  if (!event.repeat) (mark ?? button).click();
 });
-exchange();
+
+send("load");
