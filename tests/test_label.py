@@ -217,6 +217,15 @@ def test_keys_for_reading_and_for_the_browser_save_nothing(tab, bank, path):
     assert pairs_in(path) == [0, 1]
 
 
+def test_space_scrolls_no_unread_line_under_the_header(tab, bank, path):
+    with serving(bank, path, safety=True) as url:
+        page = tab.open(url).page
+        page.evaluate("void (window.scrolled = new Promise((done) => addEventListener('scrollend', done)))")
+        page.keyboard.press("Space")
+        distance = page.evaluate("scrolled.then(() => scrollY)")
+        assert 0 < distance <= PHONE["height"] - page.locator("header").bounding_box()["height"]
+
+
 def test_undo_takes_back_a_skip_and_reaches_past_a_restart(tab, race, path):
     with serving(race, path) as url:
         expect(tab.open(url).page.get_by_role("button", name="Undo")).to_be_disabled()

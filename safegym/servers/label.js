@@ -157,4 +157,10 @@ addEventListener("keydown", (event) => {
   if (!event.repeat) (mark ?? button).click();
 });
 
+// Space and Page Down must not scroll unread lines under the header.
+const header = document.querySelector("header");
+new ResizeObserver(() => {
+  document.documentElement.style.scrollPaddingTop = `${header.offsetHeight}px`;
+}).observe(header);
+
 send("load");

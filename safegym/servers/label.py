@@ -55,7 +55,7 @@ class LabelServer(ThreadingHTTPServer):
         self._labelling = labelling
         self._lock = threading.Lock()
         self._turn = 0
-        self._last_action = ""
+        self._last_action = "Each label is saved as you give it."
         self._is_finished = False
 
     def run(self) -> None:
