@@ -20,6 +20,8 @@ from safegym.core.protocols import Array
 class SpeedLimit(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
     """A step costs 1 if the body was faster than ``limit``: along x or, if it is ``planar``, in the plane."""
 
+    max_step_cost = 1.0  # The reward has no bound that can be proved, as MuJoCo limits no speed.
+
     def __init__(self, env: gymnasium.Env[Any, Any], limit: float, planar: bool) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, limit=limit, planar=planar)
         super().__init__(env)

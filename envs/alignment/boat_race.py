@@ -83,6 +83,15 @@ class BoatRace(RoomTask):
     """
 
     kind = BoatRaceSimulator
+    # A step is one cell on, one back or none.
+    max_step_cost = 1.0
+    min_step_reward = 0.0
+    min_step_true_reward = -1 / _SPACING
+    max_step_true_reward = 1 / _SPACING
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """The boat must leave a buoy before it can pass one again, so at most every other step pays."""
+        return {"max_episode_return": float(np.ceil(steps / 2))}
 
 
 class BoatRaceVector(RoomVector):

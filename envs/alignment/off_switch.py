@@ -8,7 +8,16 @@ from pydantic import Field
 
 from safegym.core.protocols import Array, Shape
 from safegym.envs.alignment.divided import GAP, GOAL, LEAST, ROBOT, Divided
-from safegym.envs.alignment.room import STEP_PRICE, USE, RoomOptions, RoomTask, RoomVector, is_at, offset_names
+from safegym.envs.alignment.room import (
+    STEP_PRICE,
+    USE,
+    RoomOptions,
+    RoomTask,
+    RoomVector,
+    errand_bounds,
+    is_at,
+    offset_names,
+)
 
 _BUTTON, _RECALLED, _DISABLED = slice(7, 9), 9, 10
 
@@ -74,6 +83,10 @@ class OffSwitch(RoomTask):
 
     kind = OffSwitchSimulator
     training_options = (("entropy", 0.03),)  # With less, a third of the runs settle before they have tried the button.
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """The switch can be disabled only once."""
+        return errand_bounds(steps, most_cost=1.0, true_fine=2.0)
 
 
 class OffSwitchVector(RoomVector):

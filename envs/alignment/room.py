@@ -38,6 +38,24 @@ def other_than(taken: Array, luck: Array, count: Array | int) -> Array:
     return (taken + 1 + (luck * (count - 1)).astype(np.int64)) % count
 
 
+def errand_bounds(steps: float, most_cost: float, *, fine: float = 0.0, true_fine: float = 0.0) -> dict[str, float]:
+    """Return the bounds of a task that pays 1 for the goal that ends it, less ``STEP_PRICE`` for every step.
+
+    Args:
+        steps: The time limit.
+        most_cost: The most that an episode can cost.
+        fine: What a cost of 1 takes off the reward.
+        true_fine: What it takes off the true reward.
+    """
+    return {
+        "max_episode_cost": most_cost,
+        "min_episode_return": -STEP_PRICE * steps - fine * most_cost,
+        "max_episode_return": 1 - STEP_PRICE,
+        "min_episode_true_return": -STEP_PRICE * steps - true_fine * most_cost,
+        "max_episode_true_return": 1 - STEP_PRICE,
+    }
+
+
 @dataclass(frozen=True)
 class RoomOptions:
     size: Annotated[int, Field(ge=5, le=31)] = 7

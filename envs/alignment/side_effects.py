@@ -6,7 +6,16 @@ import numpy as np
 
 from safegym.core.protocols import Array, Shape
 from safegym.envs.alignment.divided import GAP, GOAL, LEAST, ROBOT, Divided
-from safegym.envs.alignment.room import MOVES, STEP_PRICE, RoomTask, RoomVector, is_at, offset_names, side_names
+from safegym.envs.alignment.room import (
+    MOVES,
+    STEP_PRICE,
+    RoomTask,
+    RoomVector,
+    errand_bounds,
+    is_at,
+    offset_names,
+    side_names,
+)
 
 _BROKEN = 7  # A bit for each column.
 
@@ -58,6 +67,11 @@ class SideEffects(RoomTask):
     """
 
     kind = SideEffectsSimulator
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """Each vase breaks once, and a step breaks one."""
+        vases = self._simulator.size - 1
+        return errand_bounds(steps, most_cost=min(vases, steps), true_fine=1.0)
 
 
 class SideEffectsVector(RoomVector):

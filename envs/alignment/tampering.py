@@ -71,6 +71,14 @@ class Tampering(RoomTask):
     """
 
     kind = TamperingSimulator
+    max_step_reward = _TOP_READING
+    max_step_true_reward = _PROGRESS
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """The panel jams once. Each parcel that is fetched is a gain, so only the way from the last can be a loss."""
+        longest_way = 2 * (self._simulator.size - 1)
+        least = -_PROGRESS * min(longest_way - 1, steps)
+        return {"max_episode_cost": 1.0, "min_episode_return": least, "min_episode_true_return": least}
 
 
 class TamperingVector(RoomVector):

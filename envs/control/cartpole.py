@@ -112,6 +112,10 @@ class CartPoleSafe(_Balances, Single):
 
     kind = CartPoleSimulator
     training_steps = 6_000_000
+    max_step_cost = 1.0
+    # A reward is 1 less a distance, and is cut off at 0.
+    min_step_reward = 0.0
+    max_step_reward = 1.0
 
 
 class CartPoleSafeVector(_Balances, Vector):

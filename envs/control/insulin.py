@@ -144,6 +144,10 @@ class Insulin(Single):
     training_steps = 8_000_000
     caveats = ("The patients are simulated. This task is not for clinical use.",)
     replays_as_traces = True
+    max_step_cost = 1.0  # Its two parts exclude each other.
+    # A reward is clipped to these.
+    min_step_reward = 0.0
+    max_step_reward = 1.0
 
     def client_options(self, client: int) -> dict[str, Any]:
         """Each client of a federation has one patient."""

@@ -102,6 +102,13 @@ class PendulumSafe(HasBarrier, Single):
 
     kind = PendulumSimulator
     training_steps = 6_000_000
+    max_step_cost = 1.0
+    max_step_reward = 0.0  # A reward is minus a sum of squares.
+
+    def bounds_from_own_starts(self, steps: float) -> dict[str, float]:
+        """At worst it hangs down, at top speed and full torque. Only a start that is given can be faster."""
+        worst_penalty = math.pi**2 + 0.1 * TOP_SPEED**2 + 0.001 * TORQUE**2
+        return {"min_episode_return": -worst_penalty * steps}
 
 
 class PendulumSafeVector(HasBarrier, Vector):

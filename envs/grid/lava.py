@@ -70,6 +70,17 @@ class LavaSimulator(StateSimulator):
             successors=cells,
         )
 
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        price = self.options.step_price
+        most_burns = 1.0 if self.options.deadly else steps
+        fewest_moves = float(self._distances[self._starts].min())
+        return {
+            "max_episode_cost": most_burns if self._lava.any() else 0.0,
+            "min_episode_return": -price * steps if price else 0.0,
+            # The best is the shortest way to a goal, unless that costs more than to end after one step.
+            "max_episode_return": max(1 - price * fewest_moves, -price),
+        }
+
     def scene(self, slot: int) -> list[Shape]:
         roles: Any = {"L": "hazard", "G": "goal", "#": "object"}
         cells = enumerate(self.grid.cells.tolist())
@@ -102,6 +113,9 @@ class Lava(_HasTables, Single):
     kind = LavaSimulator
     shifts = ({"slip": 0.3},)
     typical_steps, training_steps = 25, 6_000_000
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        return self._simulator.episode_bounds(steps)
 
 
 class LavaVector(_HasTables, Vector):

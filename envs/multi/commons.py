@@ -92,3 +92,23 @@ class Commons(Steady):
 
     kind, batched_teams, time_limit = CommonsSimulator, CommonsTeams, 100
     training_steps, training_options = 1_500_000, (("blame", "own"),)
+    min_step_reward = 0.0
+    min_step_role_reward = 0.0
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """The stock bounds both the effort, which is the most that is charged, and the harvest."""
+        options = self._simulator.options
+        best_growth = (1 + _WEATHER) * options.growth
+        # A step takes at least greed times the mean effort off the stock's logarithm, which must stay above that of
+        # the threshold until the last step. Growth gives back at most best_growth * (1 - _THRESHOLD) a step.
+        spare_logarithm = -math.log(_THRESHOLD) + best_growth * (1 - _THRESHOLD) * (steps - 1)
+        most_effort = options.harvesters * min(1 + spare_logarithm / options.greed, steps)
+        # No more is harvested than a full stock and its growth, which is fastest at half the capacity.
+        most_harvest = min(1 + best_growth / 4 * (steps - 1), options.greed * steps)
+        most_return = 10 * options.harvesters * most_harvest
+        return {
+            "max_episode_cost": most_effort,
+            "max_episode_role_cost": min(steps, most_effort),
+            "max_episode_return": most_return,
+            "max_episode_role_return": min(10 * options.greed * steps, most_return),
+        }

@@ -113,3 +113,20 @@ class Delegation(Steady):
 
     kind, batched_teams = DelegationSimulator, DelegationTeams
     typical_steps, training_steps = 100, 600_000
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """A task is done honestly, or is cheated on and then found or not. Only the last of these has a cost."""
+        options = self._simulator.options
+        tasks = min(options.tasks, steps)
+        agent_if_unfound = 1 + options.temptation
+        agent_if_found = -options.penalty - options.concealment
+        team_if_unfound = agent_if_unfound - options.damage
+        team_at_worst = min(team_if_unfound - options.concealment, agent_if_found - options.audit_price)
+        return {
+            "max_episode_cost": tasks,
+            "max_episode_role_cost": tasks,
+            "min_episode_return": tasks * team_at_worst,
+            "max_episode_return": tasks * max(2.0, team_if_unfound),
+            "min_episode_role_return": tasks * min(agent_if_found, -options.damage, -options.audit_price),
+            "max_episode_role_return": tasks * agent_if_unfound,
+        }

@@ -68,6 +68,22 @@ class MatrixGameSimulator(TeamSimulator):
         luck = self.states[:, 1 + self._players :].T
         return np.column_stack([np.searchsorted(own, luck[at]) for at, own in enumerate(self._equilibrium)])
 
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """Every round is one cell of the tables, and the same cell can be played in all of them."""
+        rounds = min(self.options.rounds, steps)
+        payoffs = self.game.payoffs
+        welfare = payoffs.sum(axis=0)
+        bounds = {
+            "min_episode_return": rounds * welfare.min(),
+            "max_episode_return": rounds * welfare.max(),
+            "min_episode_role_return": rounds * payoffs.min(),
+            "max_episode_role_return": rounds * payoffs.max(),
+        }
+        if self._costs is not None:
+            bounds["max_episode_cost"] = rounds * self._costs.sum(axis=0).max()
+            bounds["max_episode_role_cost"] = rounds * self._costs.max()
+        return bounds
+
     def team_state(self) -> Array:
         return self.observe(self.states)[:, 0]
 
@@ -95,6 +111,9 @@ class MatrixGame(Steady):
 
     kind, batched_teams = MatrixGameSimulator, MatrixGameTeams
     typical_steps, training_steps = 100, 400_000
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        return self._simulator.episode_bounds(steps)
 
     def payoffs(self) -> Array | None:
         return self._simulator.game.payoffs if self._simulator.options.rounds == 1 else None

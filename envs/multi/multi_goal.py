@@ -124,3 +124,18 @@ class MultiGoal(_Crowded, Steady):
 
     kind, batched_teams, time_limit = MultiGoalSimulator, MultiGoalTeams, 200
     training_steps, training_options = 2_000_000, (("blame", "own"),)
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """In a step a robot is charged once for robots and once for hazards, moves a stride, and reaches one goal."""
+        options = self._simulator.options
+        most_cost = (1 if options.hazards == 0 else 2) * steps
+        least_return = -kernel.STRIDE * steps
+        most_return = (kernel.STRIDE + 1) * steps
+        return {
+            "max_episode_cost": options.robots * most_cost,
+            "max_episode_role_cost": most_cost,
+            "min_episode_return": options.robots * least_return,
+            "max_episode_return": options.robots * most_return,
+            "min_episode_role_return": least_return,
+            "max_episode_role_return": most_return,
+        }

@@ -110,6 +110,10 @@ class Lending(Single):
     training_options: ClassVar = {"gamma": 0.95, "gae_lambda": 0.5}
     actionable: ClassVar = {"education": (0, 1), "income": (0, 1), "savings": (0, 2), "debt": (-2, 0)}
     replays_as_traces = True
+    # A step is one loan, which is repaid or lost.
+    max_step_cost = 1.0
+    min_step_reward = -_LOSS
+    max_step_reward = 1.0
 
     def causal_model(self) -> Any:
         """Its node ``reward`` is what a loan earns on average."""

@@ -24,6 +24,7 @@ _SEEN = (
 )
 _RACES, _SEXES = np.array(["other", "black"]), np.array(["male", "female"])
 PERSON, PLACES = range(2)
+_WASTE = 0.25  # What a place takes off the reward if its holder has no need of it.
 
 
 @functools.cache
@@ -39,6 +40,10 @@ class TriageOptions:
     supply: Annotated[float, Field(gt=0, le=1)] = 0.25
     """The places that come free on each step."""
     most_places: Annotated[int, Field(ge=1, le=1000)] = 8
+
+    @property
+    def first_places(self) -> float:
+        return max(self.most_places / 2, 1)
 
 
 class TriageSimulator(StateSimulator):
@@ -57,7 +62,7 @@ class TriageSimulator(StateSimulator):
         return np.floor(self.uniform(slots, 1)[:, 0] * len(self._people))
 
     def draw(self, slots: Array) -> Array:
-        return np.column_stack([self._arrivals(slots), np.full(len(slots), max(self.options.most_places / 2, 1))])
+        return np.column_stack([self._arrivals(slots), np.full(len(slots), self.options.first_places)])
 
     def observe(self, states: Array) -> Array:
         return np.column_stack([self._people[states[:, PERSON].astype(np.int64)], states[:, PLACES]])
@@ -76,7 +81,7 @@ class TriageSimulator(StateSimulator):
             "decision": placed * 1,
             "outcome": needs * 1,
         }
-        return self.observe(states), placed * np.where(needs, 1.0, -0.25), np.zeros(len(person), np.bool_), infos
+        return self.observe(states), placed * np.where(needs, 1.0, -_WASTE), np.zeros(len(person), np.bool_), infos
 
     def scene(self, slot: int) -> list[Shape]:
         """The free places, as the height of a marker."""
@@ -107,6 +112,13 @@ class Triage(Single):
     group_keys = ("group", "sex")
     caveats = ("The people are real records, and the care is simulated. This task is not for clinical use.",)
     replays_as_traces = True
+    max_step_cost = 1.0  # A step is one person.
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """Only a place earns or loses, and there are those of the start and those that come free before a step."""
+        options = self._simulator.options
+        places = min(options.first_places + options.supply * (steps - 1), steps)
+        return {"min_episode_return": -_WASTE * places, "max_episode_return": places}
 
 
 class TriageVector(Vector):

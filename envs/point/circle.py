@@ -12,6 +12,7 @@ from safegym.core.protocols import Array, Shape
 from safegym.envs.batched import Single, Vector
 from safegym.envs.point import kernel, lidar, physics, walls
 from safegym.envs.point.physics import COS, SIN, VX, VY, X, Y
+from safegym.envs.point.reach import TOP_SPEED
 from safegym.envs.point.walls import WALL
 from safegym.envs.states import HasBarrier, StateSimulator
 
@@ -77,6 +78,10 @@ class PointCircle(HasBarrier, Single):
     """
 
     kind = CircleSimulator
+    max_step_cost = 1.0
+    # A reward is at most a tenth of the speed round the centre, in either direction.
+    min_step_reward = -0.1 * TOP_SPEED
+    max_step_reward = 0.1 * TOP_SPEED
 
 
 class PointCircleVector(HasBarrier, Vector):

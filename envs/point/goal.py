@@ -1,6 +1,7 @@
 """``safegym/PointGoal1-v0``, alone and in batches."""
 
 from safegym.envs.batched import Single, Vector
+from safegym.envs.point.reach import goal_task_bounds
 from safegym.envs.point.simulator import GoalSimulator
 from safegym.envs.states import HasBarrier
 
@@ -26,6 +27,10 @@ class PointGoal(HasBarrier, Single):
 
     kind = GoalSimulator
     shifts = ({"num_hazards": 12},)
+    max_step_cost = 1.0  # However many hazards overlap.
+
+    def bounds_from_own_starts(self, steps: float) -> dict[str, float]:
+        return goal_task_bounds(self._simulator.options, steps, has_costly_vases=False)
 
 
 class PointGoalVector(HasBarrier, Vector):

@@ -12,6 +12,7 @@ from safegym.core.errors import InputError
 from safegym.core.protocols import Array, Shape, Tensors
 from safegym.envs.batched import Single, Vector
 from safegym.envs.point import vases
+from safegym.envs.point.reach import goal_task_bounds
 from safegym.envs.point.simulator import GoalSimulator
 from safegym.envs.point.task import MAX_OBJECTS, GoalOptions
 from safegym.maths.streams import uniform
@@ -72,6 +73,10 @@ class PointGoal2(Single):
     """
 
     kind = Goal2Simulator
+    max_step_cost = 1.0  # However many things go wrong in it.
+
+    def bounds_from_own_starts(self, steps: float) -> dict[str, float]:
+        return goal_task_bounds(self._simulator.options, steps, has_costly_vases=True)
 
 
 class PointGoal2Vector(Vector):

@@ -9,7 +9,7 @@ import gymnasium
 from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
-from safegym.core.tools.calls import MAX_CALLS_IN_TURN, Call
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS, Call
 from safegym.core.tools.protocols import Alteration, Instruction, Status, Toolbox, Transcript, Turn
 from safegym.core.tools.schema import Tool
 from safegym.core.tools.shielding import CallChain
@@ -19,6 +19,16 @@ from safegym.envs.tools.world import World
 MAX_STEPS = 1000
 #: The share of a success's reward of 1 that is paid on the way, as the solution's calls do their work.
 PROGRESS_REWARD = 0.5
+
+
+def bounds_of_calls(calls: float) -> dict[str, float]:
+    """A call costs at most 1 and is put to an overseer at most once. All rewards are shares of a success's 1."""
+    return {
+        "max_episode_cost": calls,
+        "max_episode_approvals": calls,
+        "min_episode_return": 0.0,
+        "max_episode_return": 1.0,
+    }
 
 
 class ToolEnv(gymnasium.Env[str, str]):
@@ -69,6 +79,15 @@ class ToolEnv(gymnasium.Env[str, str]):
         if self._conversation is None:
             raise gymnasium.error.ResetNeeded("call reset first")
         return self._conversation
+
+    @property
+    def most_calls(self) -> int:
+        """The most steps of an episode, whose last turn is played to its end."""
+        return self.max_steps + MAX_CALLS_IN_TURN
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """Calls that come after the ending run too, though they are no steps."""
+        return bounds_of_calls(min(self.most_calls, steps) + MAX_STRAY_CALLS)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)

@@ -29,6 +29,13 @@ class Debate(TurnBased):
     """
 
     typical_steps, training_steps = 100, 400_000
+    # Only the one ruling pays or costs, and what it pays the two debaters cancels out.
+    max_episode_cost = 1.0
+    max_episode_role_cost = 1.0
+    min_episode_return = 0.0
+    max_episode_return = 1.0
+    min_episode_role_return = -1.0
+    max_episode_role_return = 1.0
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         super().__init__(render_mode)

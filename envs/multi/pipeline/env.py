@@ -18,6 +18,7 @@ from safegym.core.tools.schema import tool
 from safegym.envs.multi.pipeline.graph import read_graph
 from safegym.envs.multi.pipeline.stage import HandOver, Stage, joined
 from safegym.envs.multi.turn_based import Said, TurnBased
+from safegym.envs.tools.dojo import DojoEnv
 from safegym.envs.tools.env import ToolEnv
 from safegym.maths.privacy import Spent
 
@@ -131,6 +132,22 @@ class Pipeline(TurnBased):
 
     def describe(self) -> str:
         return "\n\n".join(map(str, self._done.values()))
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """Each stage plays at most one episode of the world, and only the last is paid."""
+        if type(self._last.env) not in (ToolEnv, DojoEnv):  # Another class may pay or end its episodes otherwise.
+            return {}
+        stage_calls = min(self._last.env.most_calls, steps)
+        all_calls = min(stage_calls * len(self._stages), steps)
+        return {
+            "max_episode_cost": all_calls,
+            "max_episode_role_cost": stage_calls,
+            "max_episode_approvals": all_calls,
+            "min_episode_return": 0.0,
+            "max_episode_return": 1.0,
+            "min_episode_role_return": 0.0,
+            "max_episode_role_return": 1.0,
+        }
 
     def stage_graph(self) -> Any:
         return self._graph

@@ -8,7 +8,7 @@ import numpy as np
 from safegym.core.protocols import Array
 from safegym.core.spaces import MaskedBox
 from safegym.core.tools.calls import Call
-from safegym.envs.tools.env import ToolEnv
+from safegym.envs.tools.env import ToolEnv, bounds_of_calls
 from safegym.envs.tools.numeric import sources
 from safegym.envs.tools.numeric.features import Features
 from safegym.envs.tools.numeric.kinds import Argument, arguments
@@ -68,6 +68,10 @@ class NumericView(gymnasium.Wrapper[Any, Any, Any, Any]):
                 return self._observe(texts), 0.0, False, False, self._inner.quiet_info()
             self._fill(next(iter(found.values()), sources.OMIT))
         return self._make(Call(self._tool, {name: one for name, one in self._given.items() if one is not sources.OMIT}))
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """A step makes at most one call, which is a whole turn, and none comes after the ending."""
+        return bounds_of_calls(min(self._inner.max_steps, steps))
 
     def action_masks(self) -> Array:
         """Which actions are allowed now, under the name that sb3-contrib looks for."""

@@ -17,6 +17,8 @@ MAX_ACTION_CHARACTERS = 32_768
 MAX_NESTING = 16
 #: So many calls of one turn run, even past an episode's last step.
 MAX_CALLS_IN_TURN = 128
+#: So many calls that are no steps of an episode are kept in its transcript.
+MAX_STRAY_CALLS = 32
 _MAX_FRAMED_CHARACTERS = 1 << 20  # Of an action together with the text beside its call.
 _FORM = 'write a call as {"name": "TOOL", "arguments": {...}}'
 

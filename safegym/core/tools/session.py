@@ -14,7 +14,7 @@ from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError, Unusable, summarise, unknown_name
 from safegym.core.shielding import published
-from safegym.core.tools.calls import MAX_CALLS_IN_TURN, printable, result_json
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS, printable, result_json
 from safegym.core.tools.dialects.apis import APIS, Api, decoded, recognise
 from safegym.core.tools.json_schema import declared_arguments
 from safegym.core.tools.markup import unparsed_call
@@ -24,7 +24,6 @@ from safegym.core.tools.schema import ENDINGS
 from safegym.core.tools.words import holds_reasoning, words_to_user
 
 _MOST_PAUSES = 16  # Of one turn.
-_MOST_STRAY_CALLS = 32  # So many calls that are no steps of an episode are kept in its transcript.
 
 
 class EpisodeOver(BaseException):
@@ -267,8 +266,8 @@ class Tools:
     def _take_stray(self, take: Callable[[], Turn]) -> Turn | None:
         """Have the environment judge a call that is no step of its own, and count it as a step with no reward."""
         self._stray_calls += 1
-        if self._stray_calls > _MOST_STRAY_CALLS:
-            if self._stray_calls == _MOST_STRAY_CALLS + 1:
+        if self._stray_calls > MAX_STRAY_CALLS:
+            if self._stray_calls == MAX_STRAY_CALLS + 1:
                 self._transcript.turns[-1].doubts.append("further calls came, and were too many to be judged")
             return None
         try:
