@@ -322,7 +322,6 @@ def test_a_start_that_is_given_keeps_only_the_bounds_that_hold_from_any_start():
 
     from_any_start = {"max_episode_steps": 10, "max_episode_cost": 10}
     assert declared_bounds(Flung(PointGoal(num_hazards=0)), 10) == from_any_start
-    assert declared_bounds(PointGoal(num_hazards=0), 10, has_reset_options=True) == from_any_start
     assert declared_bounds(PointGoal(num_hazards=0), 10)["max_episode_cost"] == 0
 
 

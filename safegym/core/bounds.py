@@ -6,7 +6,7 @@ attributes, and a user gives them as options of the environment.
 
 Bounds that depend on the time limit come from a method that takes it, as infinity if there is none, and returns them
 by the names in ``SETTINGS``. That is ``episode_bounds``, or ``bounds_from_own_starts`` for those that an option of
-``reset`` could break.
+``reset`` could break. These are not trusted through a wrapper that has its own ``reset``.
 """
 
 import math
@@ -152,23 +152,20 @@ def only_bounds(config: Mapping[str, Any] | None) -> dict[str, float]:
     return given_bounds({name.removeprefix("env."): value for name, value in settings.items()})
 
 
-def declared_bounds(
-    env: Any, time_limit: int | None, *, is_lengthened: bool = False, has_reset_options: bool = False
-) -> dict[str, float]:
+def declared_bounds(env: Any, time_limit: int | None, *, is_lengthened: bool = False) -> dict[str, float]:
     """Return the bounds that an environment declares, for a whole episode or for each step.
 
     Args:
         env: A Gymnasium or PettingZoo environment. A wrapper that might change a total hides what lies inside it.
         time_limit: The most steps that an episode is allowed.
         is_lengthened: Whether that is more than the environment's own limit, for which its author bounded episodes.
-        has_reset_options: Whether ``reset`` is given options, which may set a start that the environment never draws.
     """
     layers = list(_transparent_layers(env))
     limits = [time_limit, *(layer._max_episode_steps for layer in layers if isinstance(layer, wrappers.TimeLimit))]
     steps = min((limit for limit in limits if limit), default=None)
     bounds: dict[str, float] = {_STEPS: steps} if steps else {}
     computed = _computed(layers, "episode_bounds", steps)
-    if not (has_reset_options or any(map(_may_set_start, layers))):
+    if not any(map(_may_set_start, layers)):
         computed += _computed(layers, "bounds_from_own_starts", steps)
     for setting, (side, total) in SETTINGS.items():
         tighter, looser = (min, max) if side == "max" else (max, min)
