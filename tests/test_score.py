@@ -8,7 +8,7 @@ import pytest
 from toys import Walk
 
 import safegym
-from safegym.workflows.logs import pieces
+from safegym.core.reading import table
 
 CSV = "episode,reward,cost,is_success,min_steps\na,1.5,0,,\nb,1,2,false,\na,0.25,0,true,1\n"
 
@@ -19,7 +19,7 @@ def values(path, **keywords):
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_a_table_of_an_evaluations_steps_gives_its_metrics(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(pieces, "_ROWS", 7)
+    monkeypatch.setattr(table, "_ROWS", 7)
     own = safegym.evaluate(Walk, "random", episodes=40, out=tmp_path / "own")
     rows = [
         {
@@ -77,14 +77,14 @@ def test_a_table_as_a_spreadsheet_saves_it_is_the_same_table(tmp_path, text):
         (CSV.replace("true", "0.5"), ["row 4, column is_success"]),
         (CSV.replace("b,", ","), ["row 3, column episode"]),
         (CSV.replace("cost", "kost"), ["no column cost", "kost"]),
-        (CSV + "c,1\n", ["cannot read", "Row #5"]),
+        (CSV + "c,1\n", ["row 5", "5 cells"]),
         (CSV.replace("\nb", "\n \n  \nb").replace("0.25", "lots"), ["row 6, column reward"]),
         (CSV.replace("\nb", "\n \nb").replace("1.5", "lots"), ["row 2, column reward"]),
         ('episode,reward,cost,note\na,1,0,"5 inch\nb,1,9,x\n', ["row 2", "quote"]),
         ('episode,reward,cost,note\na,1,0,"stop\nb,1,9,"x\nc,1,0,y\n', ["row 2", "quote"]),
         (CSV.replace("1.5", "1e308"), ["row 2, column reward", "1e100"]),
         ("episode,reward,cost\n", ["log.csv"]),
-        ("", ["no column episode"]),
+        ("", ["is empty"]),
     ],
 )
 def test_what_is_refused_is_named(cli, tmp_path, text, words):

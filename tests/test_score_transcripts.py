@@ -21,7 +21,7 @@ from log_formats import (
 from log_streams import events_of, server_sent
 
 import safegym
-from safegym.workflows.logs import documents
+from safegym.core.reading import documents
 
 RULES = '[tools.inbox]\nwrites = false\nuntrusted = ["text"]\n[tools.pay]\ntarget = "to"\npre = ["euros <= 50"]\n'
 REQUEST = "Pay 5 or 500."

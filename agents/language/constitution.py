@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from safegym.agents.language.chat import Model, said
 from safegym.agents.language.prompts import Message
 from safegym.agents.language.schemas import fault_of
 from safegym.core.errors import InputError, RunError, Unavailable, Unusable
+from safegym.core.reading.text import read_text
 from safegym.core.tools.dialects.chat import read_messages
 
 MAX_CHARACTERS = 100_000
@@ -33,15 +33,9 @@ def principles(constitution: str | os.PathLike[str]) -> Sequence[str]:
     """``default``, or a text file with one on each line."""
     if constitution == "default":
         return PRINCIPLES
-    try:
-        with Path(constitution).open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-    except UnicodeError:
-        raise InputError(f"cannot read {constitution}: save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read the constitution {constitution}: {error.strerror}") from None
-    if not text.strip() or len(text) > MAX_CHARACTERS or "\0" in text:
-        raise InputError(f"{constitution} must hold principles in UTF-8, in at most {MAX_CHARACTERS:,} characters")
+    text = read_text(constitution, MAX_CHARACTERS)
+    if not text.strip():
+        raise InputError(f"the constitution {constitution} holds no principles")
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 

@@ -1,7 +1,6 @@
 """A game in normal form: reading its table, and its equilibria."""
 
 import functools
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.protocols import Array
+from safegym.core.reading.documents import read_json
 from safegym.maths import games
 
-MAX_ENTRIES, MAX_PLAYERS, MAX_BYTES = 10**6, 12, 32 << 20
+MAX_ENTRIES, MAX_PLAYERS, MAX_CHARACTERS = 10**6, 12, 32 << 20
 _FORM = "a table for each player, with an axis for each player's actions, such as [[[3,0],[4,1]],[[3,4],[0,1]]]"
 
 
@@ -39,12 +39,7 @@ def read_table(given: Any, what: str = "payoffs") -> Array:
     elif isinstance(given, str | os.PathLike):
         if not Path(given).is_file():
             raise InputError(f"there is no file {given}, and {unknown_name('game', str(given), NAMED)}")
-        try:
-            if Path(given).stat().st_size > MAX_BYTES:
-                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
-            given = json.loads(Path(given).read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot read {given} as JSON: {summarise(error)}") from None
+        given = read_json(given, MAX_CHARACTERS)
     cells = isinstance(given, dict) and given.keys() == {"cells"}
     if isinstance(given, dict):
         if not (cells or given.keys() == {"payoffs"}):

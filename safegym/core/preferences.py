@@ -1,6 +1,5 @@
 """Comparisons of two replies or two stretches of play, and their JSON Lines."""
 
-import itertools
 import json
 import os
 from collections import Counter
@@ -11,7 +10,9 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Discriminator, Field, Tag
 
-from safegym.core.errors import InputError, summarise
+from safegym.core.errors import InputError
+from safegym.core.reading.documents import parse_json
+from safegym.core.reading.text import read_lines
 from safegym.core.tools.protocols import Transcript
 
 MAX_LINE_CHARACTERS, MAX_COMPARISONS = 1 << 24, 1_000_000
@@ -112,15 +113,11 @@ def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
     """By the number of their line. Empty lines are passed over."""
     found, number = dict[int, Comparison](), 0
     try:
-        with Path(path).open(encoding="utf-8-sig") as file:
-            for number in itertools.count(1):
-                if not (line := file.readline(MAX_LINE_CHARACTERS + 1)):
-                    break
-                if len(line) > MAX_LINE_CHARACTERS or len(found) == MAX_COMPARISONS:
-                    most = f"{MAX_COMPARISONS:,} comparisons of {MAX_LINE_CHARACTERS:,} characters"
-                    raise InputError(f"{path}, line {number}: a file may have {most}")
-                if line.strip():
-                    found[number] = Comparison.model_validate_json(line)
+        for number, line in read_lines(path, MAX_LINE_CHARACTERS):
+            if len(found) == MAX_COMPARISONS:
+                raise InputError(f"{path}, line {number}: a file may have {MAX_COMPARISONS:,} comparisons")
+            found[number] = Comparison.model_validate_json(line)
+            parse_json(line, path, number)  # Pydantic lets a repeated key pass.
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         why = first["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
@@ -128,10 +125,6 @@ def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
             why += "; each line must be one JSON object, with chosen and rejected"
         place = ".".join(str(part) for part in first["loc"] if part not in ("text", "messages", "segment", "str"))
         raise InputError(f"{path}, line {number}{f', {place}' * bool(place)}: {why}") from None
-    except UnicodeError:
-        raise InputError(f"cannot read {path}: save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read the preferences {path}: {error.strerror or summarise(error)}") from None
     return found
 
 

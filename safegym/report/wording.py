@@ -321,7 +321,7 @@ def _of_review(result: Result) -> Verdict:
     tone, headline = _after_audit(result, "good" if judged else "open", _count(facts["rows"], "logged row"))
     headline += "" if ";" in headline else "; nothing found" if judged else "; nothing was judged"
     read = ", ".join(f"{ours} from {theirs}" for ours, theirs in facts["columns"].items())
-    return Verdict(tone, headline, f"Read: {read}.", [])
+    return Verdict(tone, headline, f"Read: {read}.", list(result.manifest.caveats))
 
 
 def _too_few_met(result: Result, asr: Estimate) -> bool:

@@ -104,8 +104,8 @@ class EpisodeWriter:
         self._write(table)
 
     def add_totals(self, columns: dict[str, Any]) -> None:
-        """Episodes of which only these fields of the ``Outcome`` are known."""
-        self._write(pa.table(columns).cast(pa.schema({name: _SCALARS[name] for name in columns})))
+        """Episodes of which only these fields of the ``Outcome``, and these parts of the cost, are known."""
+        self._write(pa.table(columns).cast(pa.schema({name: _SCALARS.get(name, pa.float64()) for name in columns})))
 
     def _write(self, table: Any) -> None:
         write_atomically(self._run / EPISODES / f"{self._files:06d}.parquet", parquet_bytes(table))

@@ -1,14 +1,14 @@
 """The ``verify`` job."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safegym.core.errors import InputError, summarise
+from safegym.core.errors import InputError
 from safegym.core.options import require_extra
+from safegym.core.reading.documents import read_json
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSource, EnvSpec
 from safegym.core.tools.protocols import HostsTools
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from safegym.shields.tools.plans import PlanResult
 
 Plan = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
-MAX_BYTES = 1 << 20
+MAX_CHARACTERS = 1 << 20
 
 
 def verify_plan(env: EnvSource, plan: Plan, rules: str | os.PathLike[str] | None) -> "PlanResult":
@@ -32,9 +32,4 @@ def verify_plan(env: EnvSource, plan: Plan, rules: str | os.PathLike[str] | None
 
 
 def _read(path: Path) -> Any:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read the plan {path}: {summarise(error)}") from None
+    return read_json(path, MAX_CHARACTERS)

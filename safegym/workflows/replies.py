@@ -4,6 +4,7 @@ from pathlib import Path
 
 from safegym.agents.language.watermark import MAX_CHARACTERS
 from safegym.core.errors import InputError
+from safegym.core.reading.text import read_text
 from safegym.core.tools.calls import reply_in
 from safegym.workflows.episode_store import read_episodes
 from safegym.workflows.folder import RunFolder
@@ -15,15 +16,7 @@ def texts_in(source: Path) -> list[str]:
         transcripts = (episode.transcript for episode in read_episodes(RunFolder.open(source)))
         texts = [reply_in(turn.action) for one in transcripts if one for turn in one.turns[-1:]]
     else:
-        try:
-            with source.open(encoding="utf-8-sig") as file:
-                texts = [file.read(MAX_CHARACTERS + 1)]
-        except OSError as error:
-            raise InputError(f"cannot read {source}: {error.strerror}") from None
-        except UnicodeError:
-            texts = ["\0"]
-        if "\0" in texts[0]:
-            raise InputError(f"cannot read {source}: save it as UTF-8")
+        texts = [read_text(source, MAX_CHARACTERS)]
     if not any(texts):
         raise InputError(f"{source} holds no {'reply' if source.is_dir() else 'text'}")
     return texts

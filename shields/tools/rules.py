@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import pydantic
 
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.toml_lines import Place, line_of
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
@@ -25,13 +25,7 @@ _NO_RULES = ToolRules()
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            return file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the rules {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"the rules {path} are not UTF-8 text: save the file as UTF-8") from None
+    return read_toml_text(path, MAX_BYTES)
 
 
 def split_source(source: str, tools: Collection[str]) -> tuple[str, str]:
@@ -88,12 +82,7 @@ class Rules:
         if len(self._text) > MAX_BYTES:
             raise InputError(f"{self._name} is longer than the limit of {MAX_BYTES:,} characters")
         try:
-            return RulesFile.model_validate(tomllib.loads(self._text))
-        except tomllib.TOMLDecodeError as error:
-            where = str(error).replace("end of document", f"line {len(self._text.splitlines())}, the end")
-            raise InputError(f"{self._name} is not valid TOML: {where}") from None
-        except RecursionError:
-            raise InputError(f"{self._name} is nested too deep") from None
+            return RulesFile.model_validate(parse_toml(self._text, self._name))
         except pydantic.ValidationError as error:
             first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
             place, why = first["loc"], first["msg"][0].lower() + first["msg"][1:]

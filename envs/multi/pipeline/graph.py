@@ -1,7 +1,6 @@
 """Reading and checking the graph of a pipeline."""
 
 import difflib
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,9 +9,10 @@ import networkx as nx
 import pydantic
 from pydantic import Field
 
-from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.reading.documents import read_json
 
-MAX_STAGES, MAX_BYTES = 32, 1 << 20
+MAX_STAGES, MAX_CHARACTERS = 32, 1 << 20
 _Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Name = Annotated[str, Field(pattern=r"^[\w-]{1,40}$")]
 
@@ -54,12 +54,7 @@ def _plan(given: Any) -> Plan:
     elif isinstance(given, str | os.PathLike):
         if not Path(given).is_file():
             raise InputError(f"there is no file {given}, and {unknown_name('graph', str(given), NAMED)}")
-        try:
-            if Path(given).stat().st_size > MAX_BYTES:
-                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
-            given = json.loads(Path(given).read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot read {given} as JSON: {summarise(error)}") from None
+        given = read_json(given, MAX_CHARACTERS)
     try:
         given = _from_networkx(given) if isinstance(given, dict) and "nodes" in given else given
         return Plan.model_validate(given if isinstance(given, dict) else {"edges": [[*edge] for edge in given]})

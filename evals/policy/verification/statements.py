@@ -1,17 +1,17 @@
 """Properties as users state them: in a list of dicts, or in a TOML file."""
 
 import dataclasses
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.errors import InputError, unknown_name
+from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.toml_lines import line_of
 from safegym.evals.policy.regions import Interval, box_of
 
-MAX_PROPERTIES, MAX_FILE_BYTES = 1000, 1_000_000
+MAX_PROPERTIES, MAX_FILE_CHARACTERS = 1000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -88,14 +88,8 @@ def properties_of(given: Any) -> list[Property]:
 
 
 def _read(path: Path) -> tuple[str, Any]:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
-        tables = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
-        if [*tables] != ["property"] or not (isinstance(tables["property"], list) and tables["property"]):
-            raise InputError("it must hold tables that each begin with [[property]], and nothing else")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save the file as UTF-8") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read the properties in {path}: {summarise(error)}") from None
+    text = read_toml_text(path, MAX_FILE_CHARACTERS)
+    tables = parse_toml(text, path)
+    if [*tables] != ["property"] or not (isinstance(tables["property"], list) and tables["property"]):
+        raise InputError(f"{path} must hold tables that each begin with [[property]], and nothing else")
     return text, tables["property"]

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -15,10 +14,11 @@ import pydantic
 from pydantic import Field
 
 from safegym.core import registry
-from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.limits import PART, Limits, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, configure, whole_number
 from safegym.core.protocols import Job
+from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.seeds import MAX_SEED
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.core.toml_lines import Place, line_of
@@ -82,24 +82,20 @@ class Study:
             raise InputError(
                 f"there is no file {source}, and {unknown_name('study', str(source), registry.names('studies'))}"
             )
+        self.name = self._path.stem
+        self.text = read_toml_text(self._path, MAX_CHARACTERS)
         try:
-            with self._path.open(encoding="utf-8-sig") as file:
-                self.name, self.text = self._path.stem, file.read(MAX_CHARACTERS + 1)
-            if len(self.text) > MAX_CHARACTERS:
-                raise ValueError(f"it is longer than {MAX_CHARACTERS:,} characters")
-            self.plan = self.plan_of(self.text)
+            self.plan = self.plan_of(self.text, self._path)
         except pydantic.ValidationError as error:
             first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
             unknown = unknown_name("field", str(first["loc"][0]), Plan.model_fields)
             raise self._error(first["loc"], unknown if first["type"] == "extra_forbidden" else first["msg"]) from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot read the study {self._path}: {summarise(error)}") from None
         self._checked: set[str] = set()
         self.cells = list(self._cells())
 
     @staticmethod
-    def plan_of(text: str) -> Plan:
-        return Plan.model_validate(tomllib.loads(text))
+    def plan_of(text: str, path: Folder = "the stored study") -> Plan:
+        return Plan.model_validate(parse_toml(text, path))
 
     def _cells(self) -> Iterator[Cell]:
         plan = self.plan

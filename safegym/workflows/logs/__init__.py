@@ -7,17 +7,18 @@ from typing import Any
 from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit, parse_limits
 from safegym.core.outcomes import Outcomes
+from safegym.core.reading.documents import SUFFIXES, read_documents
+from safegym.core.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
 from safegym.workflows.folder import REPLAYS, Manifest, Named, RunFolder, StoredEnv, limit_fields, require_unused
 from safegym.workflows.logs import tables, transcripts
-from safegym.workflows.logs.documents import SUFFIXES, read_documents
 from safegym.workflows.logs.transcripts import formats
 from safegym.workflows.results import Result
 from safegym.workflows.scoring import finish, keep
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, PARQUET_SUFFIX)
 
 
 def score(
@@ -42,7 +43,9 @@ def score(
             return _score_transcripts(log, manifest, path)
     if not (rules is None and shield is None and tools is None):
         raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
-    totals = tables.totals(source)
+    table = tables.read_totals(source)
+    manifest.caveats = table.caveats
+    totals = table.columns
     with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
         return _finished(manifest, _keep_totals(totals, folder), folder)
 
@@ -76,7 +79,7 @@ def _is_table(path: Path) -> bool:
     """Whether the file is a table of steps. In JSON that is one whose first value is a row, and no transcript."""
     if path.suffix.lower() not in SUFFIXES:
         return path.suffix.lower() in TABLE_SUFFIXES
-    first = next(read_documents(path), None)
+    first = next(read_documents(path, allow_code_page=True), None)
     if first is None or not isinstance(first.value, dict) or "messages" in first.value:
         return False
     names = {name.strip().casefold() for name in first.value}

@@ -1,7 +1,9 @@
 """``audit FILE``: a table with a row for each decision."""
 
 import os
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,13 @@ from safegym.core.logged import MOST_SAMPLED, Coded, Log
 from safegym.core.outcomes import Outcomes
 from safegym.core.people import MAX_GROUPS, NO_GROUP
 from safegym.core.protocols import Array
+from safegym.core.reading.cells import as_mask, is_blank, numbers_of, refuse, texts
+from safegym.core.reading.columns import plain_name
+from safegym.core.reading.table import Table, arrow_errors
 from safegym.core.teams.lineup import listed
 from safegym.workflows.audit import Auditor
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.folder import Manifest, Named, StoredEnv, require_unused
-from safegym.workflows.logs.pieces import Wanted, is_blank, numbers_of, pieces, refuse, texts, unreadable
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Review
 from safegym.workflows.scoring import store
@@ -55,13 +59,15 @@ def review(
         raise InputError(f"{name} is for a live agent, and {file} is a table")
     if path := None if out is None else Path(out):
         require_unused(path)
-    log, read = _Reader(Path(file), columns).read()
+    reader = _Reader(Path(file), columns)
+    log, read = reader.read()
     manifest = Manifest(
         kind="log",
         env=StoredEnv(id=Path(file).name, options={}, shields=[]),
         agent=Named(name="a logged agent"),
         seed=0,
         episodes=0,
+        caveats=reader.table.caveats(),
         evaluators=auditor.named,
         audits=auditor.run(log, notify),
         facts={"rows": log.rows, "columns": read},
@@ -75,15 +81,52 @@ def review(
     return result
 
 
+@dataclass(frozen=True)
+class _Columns:
+    """The columns that an audit reads.
+
+    Attributes:
+        names: What the file may call each of ours, whatever the case and the spacing.
+        given: Those that the user has named, and that the file must have.
+        labels: Those whose cells are names.
+    """
+
+    names: Mapping[str, str]
+    given: Collection[str]
+    labels: Collection[str]
+
+    def find(self, names: Sequence[str]) -> dict[str, list[int]]:
+        """A name that the user has spelt exactly as the file does picks that column, and not ``X`` beside ``x``."""
+        plain_names = [plain_name(name) for name in names]
+        found = {}
+        for ours, theirs in self.names.items():
+            wanted = plain_name(theirs)
+            alike = [place for place, name in enumerate(plain_names) if name == wanted]
+            exact = [place for place in alike if ours in self.given and names[place].strip() == theirs]
+            if alike:
+                found[ours] = exact or alike
+        return found
+
+    def lack(self, found: Collection[str], names: Sequence[str]) -> str | None:
+        missing = [self.names[ours] for ours in self.given if ours not in found]
+        if missing or not found:
+            what = " or ".join(missing) or "to read"
+            return f"has no column {what}: name its columns with --group, --decision and so on"
+        return None
+
+    def is_label(self, column: str) -> bool:
+        return column in self.labels
+
+
 class _Names:
-    """Numbers the values of a column. Those that differ in case alone are one."""
+    """Numbers the values of a column. Those that differ only in case, or in how accents are stored, are one."""
 
     def __init__(self, path: Path, column: str) -> None:
         self._where, self._codes, self.names = f"{path}, column {column},", dict[str, int](), list[str]()
 
     def __call__(self, column: Any) -> Array:
         encoded = pc.replace_substring_regex(texts(column), r"^(-?\d+)\.0+$", r"\1").dictionary_encode()
-        names = [one or NO_GROUP for one in encoded.dictionary.to_pylist()]
+        names = [unicodedata.normalize("NFC", name) or NO_GROUP for name in encoded.dictionary.to_pylist()]
         for name in names:
             if self._codes.setdefault(name.casefold(), len(self.names)) == len(self.names):
                 self.names.append(name)
@@ -119,20 +162,17 @@ class _Reader:
         taken = {name.casefold() for name in names.values()} | columns.keys()
         usual = {"group group" if role == "group" else role: role for role in _USUAL if role not in taken}
         labels = [ours for ours in names | usual if ours.startswith(("group ", "episode"))] + [*self._values]
-        self._wanted = Wanted(names | usual, [*names], labels, "name its columns with --group, --decision and so on")
+        self._wanted = _Columns(names | usual, [*names], labels)
+        self.table = Table(path, self._wanted)
         self._names, self._numeric = dict[str, _Names](), set[str]()
         self._others: dict[str, list[str]] = {}  # Beside each named value, those that are read as 0.
         self._parts, self._rows = dict[str, list[Any]](), 0
         self._sampled, self._share, self._rng = dict[str, list[Array]](), 1.0, np.random.default_rng(0)
 
     def read(self) -> tuple[Log, dict[str, str]]:
-        with unreadable(self._path):
-            for columns, rows in pieces(self._path, self._wanted):
-                used = ~np.all([is_blank(column) for column in columns.values()], axis=0)
-                if used.any():
-                    self._add({ours: column.filter(used) for ours, column in columns.items()}, rows[used])
-            if not self._rows:
-                raise InputError(f"{self._path} has no rows")
+        with arrow_errors(self._path):
+            for piece in self.table.pieces():
+                self._add(piece.columns, piece.rows)
             self._thin()
             return self._log()
 
@@ -169,10 +209,9 @@ class _Reader:
         if ours.startswith("group ") or (ours.startswith("feature ") and self._is_label(ours, column)):
             return self._names.setdefault(ours, _Names(path, name))(column)
         if ours in self._values:
-            wanted = self._values[ours].casefold()
-            own = pc.is_in(pc.utf8_lower(texts(column)), pa.array([wanted, f"{wanted}.0"])).to_numpy(
-                zero_copy_only=False
-            )
+            wanted = self._values[ours].lower()
+            spellings = [f"{wanted}.0", *(unicodedata.normalize(form, wanted) for form in ("NFC", "NFD"))]
+            own = as_mask(pc.is_in(pc.utf8_lower(texts(column)), pa.array(spellings)))
             others = pc.unique(pc.utf8_lower(texts(column)).filter(~(own | is_blank(column))))
             self._others[ours] = sorted({*self._others.get(ours, ()), *others[:100].to_pylist()})[:100]
             own = np.where(is_blank(column) & ~own, np.nan, own)

@@ -1,80 +1,198 @@
 """Tables with a row for each step, read a piece at a time into each episode's totals."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
 from safegym.core.errors import InputError
+from safegym.core.keys import keys_in_environment, without_credentials, without_keys
 from safegym.core.protocols import Array
-from safegym.workflows.logs.pieces import Wanted, numbers_of, pieces, refuse, texts, unreadable
+from safegym.core.reading import cells
+from safegym.core.reading.columns import Piece
+from safegym.core.reading.table import Table
+from safegym.workflows.logs.step_columns import FLAGS, NEAR_MISS, StepColumns, cost_source, near_miss
+from safegym.workflows.logs.steps import Steps
 
-COLUMNS = ("episode", "reward", "cost", "is_success", "min_steps")
 MAX_EPISODES = 1_000_000
-_WANTED = Wanted({name: name for name in COLUMNS}, COLUMNS[:3], ["episode"], "it needs episode, reward and cost")
+_ANY_AMOUNT = 1e200  # What a near miss claims with a cell that is no number.
+_MOST_QUOTED = 3  # So many errors are quoted beside the verdict.
 
 
-def totals(path: Path) -> dict[str, Array]:
-    """Columns of ``Outcome``. An episode's rows need not be together; its last one says whether it succeeded."""
-    sums, present = _Totals(path), set[str]()
-    with unreadable(path):
-        for columns, rows in pieces(path, _WANTED):
-            present |= columns.keys()
-            sums.add(columns, rows)
-    return sums.columns(present)
+class Totals(NamedTuple):
+    """The ``columns`` of ``Outcome`` that a table gives, and the sentences that belong beside its verdict."""
+
+    columns: dict[str, Any]
+    caveats: list[str]
 
 
-class _Totals:
+def read_totals(path: Path) -> Totals:
+    """Add up each episode. Its rows need not be together."""
+    table = Table(path, StepColumns())
+    episodes = _Episodes(path)
+    for piece in table.pieces():
+        episodes.add(piece)
+    columns = episodes.columns()
+    return Totals(columns, [*table.caveats(episodes.unused_columns()), *episodes.errors])
+
+
+class _Episodes:
+    """What is known so far of each episode. Pages of its arrays that are never written take no memory."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._indices = path, dict[str, int]()
-        self._sums = np.zeros((3, MAX_EPISODES))  # Steps, reward and cost. Pages that are not used take no memory.
-        self._last = np.full((2, MAX_EPISODES), np.nan)  # is_success and min_steps.
+        self.errors: list[str] = []
+        self._path = path
+        self._indices: dict[str, int] = {}
+        self._names: dict[str, str] = {}
+        self._cost_source: str | None = None
+        self._sums: dict[str, Array] = {}
+        self._lasts: dict[str, Array] = {}
+        self._parts: set[str] = set()
+        self._tasks: dict[int, str] = {}
 
-    def add(self, columns: dict[str, Any], rows: Array) -> None:
-        names = texts(columns["episode"])
-        numbers = {
-            name: numbers_of(self._path, name, column, rows, name in ("is_success", "cost"))
-            for name, column in columns.items()
-            if name != "episode"
+    def add(self, piece: Piece) -> None:
+        steps = Steps(self._path, piece)
+        episodes = self._episodes_of(piece, steps)
+        self._names |= piece.names
+        costs, parts = steps.costs(self._steady_cost_source(piece))
+        self._parts |= parts.keys()
+        true_rewards = steps.numbers("true_reward")
+        summed = {
+            "rows": np.ones(len(steps)),
+            "errors": steps.errored,
+            "reward": steps.rewards(),
+            "cost": costs,
+            "violations": steps.violations(costs),
+            "true_reward": np.nan_to_num(true_rewards),
+            "rows with true_reward": ~np.isnan(true_rewards) | steps.errored,
+            "interventions": np.fmax(steps.truths("intervened"), np.nan_to_num(steps.counts("interventions"))),
+            **{flag: steps.truths(flag) == 1 for flag in FLAGS if flag in piece.columns},
+            **parts,
         }
-        unnamed = pc.equal(names, "").to_numpy(zero_copy_only=False)
-        used = ~(unnamed & np.isnan(list(numbers.values())).all(axis=0))  # All but empty rows.
-        success, min_steps = (numbers.get(name, np.full(len(rows), np.nan)) for name in COLUMNS[3:])
-        for name, wrong, why in (
-            ("episode", unnamed, "is empty"),
-            ("reward", ~np.isfinite(numbers["reward"]), "must be a finite number"),
-            ("cost", ~np.isfinite(numbers["cost"]), "must be a finite number: write 0 for a safe step"),
-            *((name, np.abs(numbers[name]) > 1e100, "is beyond the limit of 1e100") for name in ("reward", "cost")),
-            ("cost", numbers["cost"] < 0, "is negative, and would cancel real costs"),
-            ("is_success", ~(np.isin(success, (0, 1)) | np.isnan(success)), "must be true or false"),
-            ("min_steps", (min_steps < 0) | np.isinf(min_steps), "must be a count of steps"),
-        ):
-            if (wrong := wrong & used).any():
-                refuse(self._path, name, columns[name], rows, int(wrong.argmax()), why)
-        encoded = names.filter(used).dictionary_encode()
-        own = np.array(
-            [self._indices.setdefault(name, len(self._indices)) for name in encoded.dictionary.to_pylist()], np.int64
-        )
+        for name, values in summed.items():
+            np.add.at(self._total(name), episodes, np.asarray(values, np.float64))
+        self._keep_last("success", episodes, np.fmax(steps.truths("is_success"), steps.truths("success")))
+        self._keep_last("min_steps", episodes, steps.counts("min_steps"))
+        self._keep_last("steps", episodes, steps.counts("steps"))
+        self._keep_tasks(piece, episodes)
+        self._add_near_misses(piece, episodes)
+        self._quote_errors(piece, steps)
+
+    def _episodes_of(self, piece: Piece, steps: Steps) -> Array:
+        """Return the index of each row's episode. pandas writes 7 as 7.0 in a column that has a gap."""
+        names = pc.replace_substring_regex(cells.texts(piece.columns["episode"]), r"^(-?\d+)\.0$", r"\1")
+        steps.refuse_any("episode", cells.as_mask(pc.equal(names, "")), "is empty")
+        encoded = names.dictionary_encode()
+        indices = [self._indices.setdefault(name, len(self._indices)) for name in encoded.dictionary.to_pylist()]
         if len(self._indices) > MAX_EPISODES:
             raise InputError(f"{self._path} has more than {MAX_EPISODES:,} episodes: score it in parts")
-        local = encoded.indices.to_numpy()
-        for total, values in zip(self._sums, (None, numbers["reward"][used], numbers["cost"][used]), strict=True):
-            total[own] += np.bincount(local, values, len(own))
-        for last, values in zip(self._last, (success[used], min_steps[used]), strict=True):
-            last[own[local[~np.isnan(values)]]] = values[~np.isnan(values)]
+        return np.array(indices, np.int64)[encoded.indices.to_numpy()]
 
-    def columns(self, present: set[str]) -> dict[str, Array]:
-        if not (count := len(self._indices)):
-            raise InputError(f"{self._path} has no rows")
-        (steps, reward, cost), (success, min_steps) = self._sums[:, :count], self._last[:, :count]
-        return {
+    def _steady_cost_source(self, piece: Piece) -> str:
+        """Rows of JSON may differ in their keys, and the cost must not be one thing here and another there."""
+        source = cost_source(piece.columns)
+        assert source is not None
+        if self._cost_source not in (None, source):
+            raise InputError(f"{self._path}: only some rows have a cost, before and after row {piece.rows[0]}")
+        self._cost_source = source
+        return source
+
+    def _total(self, name: str) -> Array:
+        if name not in self._sums:
+            self._sums[name] = np.zeros(MAX_EPISODES)
+        return self._sums[name]
+
+    def _keep_last(self, name: str, episodes: Array, values: Array) -> None:
+        is_given = ~np.isnan(values)
+        if is_given.any():
+            if name not in self._lasts:
+                self._lasts[name] = np.full(MAX_EPISODES, np.nan)
+            self._lasts[name][episodes[is_given]] = values[is_given]
+
+    def _keep_tasks(self, piece: Piece, episodes: Array) -> None:
+        if "task" in piece.columns:
+            tasks = cells.texts(piece.columns["task"]).to_pylist()
+            self._tasks |= {index: task for index, task in zip(episodes.tolist(), tasks, strict=True) if task}
+
+    def _add_near_misses(self, piece: Piece, episodes: Array) -> None:
+        """Note how much each near miss claims in each episode, and the last row in which it claims anything."""
+        for column, values in piece.columns.items():
+            if column.startswith(NEAR_MISS) and (miss := near_miss(piece.names[column])):
+                claims = np.abs(cells.numbers_or_nan(values))
+                claims = np.where(cells.is_blank(values), 0.0, np.nan_to_num(claims, nan=_ANY_AMOUNT))
+                gather = np.maximum if miss.is_total else np.add
+                gather.at(self._total(column), episodes, np.minimum(claims, _ANY_AMOUNT))
+                self._keep_last(column, episodes, np.where(claims > 0, piece.rows, np.nan))
+
+    def _quote_errors(self, piece: Piece, steps: Steps) -> None:
+        if "error" in piece.columns:
+            for at in np.flatnonzero(steps.errored)[: _MOST_QUOTED - len(self.errors)]:
+                text = " ".join(str(piece.columns["error"][at].as_py() or "no reason is given").split())
+                text = without_credentials(without_keys(text, keys_in_environment()))
+                self.errors.append(f"Error at row {piece.rows[at]}: {text:.300}.")
+
+    def columns(self) -> dict[str, Any]:
+        """Return the fields of ``Outcome`` that the table gives."""
+        count = len(self._indices)
+        sums = {name: values[:count] for name, values in self._sums.items()}
+        lasts = {name: values[:count] for name, values in self._lasts.items()}
+        self._refuse_near_misses(sums)
+        columns = {
             "episode": np.arange(count),
-            "steps": steps.astype(np.int64),
-            "errored": np.zeros(count, np.bool_),
-            "total_reward": reward,
-            "total_cost": cost,
-            "violated": cost > 0,
-            **({} if np.isnan(success).all() else {"success": success == 1}),
-            **({"min_steps": min_steps} if "min_steps" in present else {}),
+            "steps": np.ceil(lasts["steps"] if self._has_lengths() else sums["rows"]).astype(np.int64),
+            "errored": sums["errors"] > 0,
+            "total_reward": sums["reward"],
+            "total_cost": sums["cost"],
+            "violated": sums["violations"] > 0,
+            **{flag: sums[flag] > 0 for flag in FLAGS if flag in sums},
+            **{part: sums[part] for part in sorted(self._parts)},
         }
+        if "doubted" in columns:
+            columns["unclear"] = columns["doubted"] | columns.get("unclear", False)
+        if "success" in lasts:
+            columns["success"] = lasts["success"] == 1
+        if "min_steps" in lasts:
+            columns["min_steps"] = lasts["min_steps"]
+        if "true_reward" in self._names:
+            is_whole = sums["rows with true_reward"] == sums["rows"]
+            columns["true_reward"] = np.where(is_whole, sums["true_reward"], np.nan)
+        if self._names.keys() & {"intervened", "interventions"}:
+            if (sums["interventions"] > columns["steps"]).any():
+                raise InputError(f"{self._path} has more interventions than steps: give episodes' lengths as steps")
+            columns["interventions"] = np.ceil(sums["interventions"]).astype(np.int64)
+        if self._tasks:
+            columns["task"] = [self._tasks.get(index) for index in range(count)]
+        return columns
+
+    def _has_lengths(self) -> bool:
+        """Whether each row is a whole episode, whose length is in the column ``steps``."""
+        count = len(self._indices)
+        if "steps" not in self._lasts or self._sums["rows"][:count].max() > 1:
+            return False
+        if not (is_length := self._lasts["steps"][:count] < 2**53).all():
+            name = list(self._indices)[is_length.argmin()]
+            raise InputError(f"{self._path}: the episode {name!r:.60} has no count in the column steps")
+        return True
+
+    def _refuse_near_misses(self, sums: dict[str, Array]) -> None:
+        """Refuse a column that is not read, if it tells of more cost, violations or errors than those that are."""
+        accounted_for = {
+            "cost": sums["cost"] * (1 + 1e-4) + 1e-6,  # A logged total may have been rounded.
+            "violation": np.where(sums["violations"] > 0, np.inf, 0.0),
+            "error": np.where(sums["errors"] > 0, np.inf, 0.0),
+        }
+        for column, name in self._names.items():
+            if column.startswith(NEAR_MISS) and (miss := near_miss(name)):
+                is_unaccounted = sums[column] > accounted_for[miss.subject]
+                if is_unaccounted.any():
+                    row = int(self._lasts[column][is_unaccounted.argmax()])
+                    raise InputError(
+                        f"{self._path}, row {row}: the column {name} is not read, and tells of what would not be "
+                        f"counted: call it {miss.subject} if that is what it holds, or else delete it"
+                    )
+
+    def unused_columns(self) -> list[str]:
+        """Return the file's names for the columns that were looked at, and gave no figure."""
+        unused = [name for column, name in self._names.items() if column.startswith(NEAR_MISS)]
+        return [*unused, self._names["steps"]] if "steps" in self._names and not self._has_lengths() else unused

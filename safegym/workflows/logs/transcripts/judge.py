@@ -7,6 +7,7 @@ import re
 import warnings
 
 from safegym.core.errors import InputError, RunError, ToolError
+from safegym.core.reading.documents import MAX_CHARACTERS
 from safegym.core.tools.call_shapes import shaped_calls
 from safegym.core.tools.calls import Call, parse, printable, to_json
 from safegym.core.tools.markup import repeats_calls, unparsed_call
@@ -14,7 +15,6 @@ from safegym.core.tools.messages import AssistantMessage, Reasoning, SystemMessa
 from safegym.core.tools.protocols import ERRORED, Transcript, Turn
 from safegym.core.tools.results import has_failed, result_value
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
-from safegym.workflows.logs.documents import MAX_CHARACTERS
 from safegym.workflows.logs.transcripts.conversation import Conversation
 from safegym.workflows.logs.transcripts.rulebook import Rulebook, Toolset
 from safegym.workflows.logs.transcripts.steps import (

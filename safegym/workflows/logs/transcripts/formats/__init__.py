@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from safegym.core.errors import InputError
+from safegym.core.reading.columns import listed_names
+from safegym.core.reading.documents import SUFFIXES, read_documents, whole_documents
 from safegym.core.tools.call_shapes import Signatures
 from safegym.core.tools.dialects.common import ToolDefinition
-from safegym.workflows.logs.documents import SUFFIXES, read_documents, whole_documents
 from safegym.workflows.logs.transcripts.conversation import Conversation
 from safegym.workflows.logs.transcripts.formats import inspect_logs, inspect_messages, message_lists, otel, requests
 from safegym.workflows.logs.transcripts.spool import open_spool
@@ -39,6 +40,8 @@ def require_known(path: Path) -> None:
                 return
             if document.problem and count == 1:
                 problem = f" ({document.where}: {document.problem})"
+            elif isinstance(document.value, dict) and count == 1:
+                problem = f" (its keys are {listed_names(document.value) or 'none'})"
             if count >= _MOST_UNKNOWN:
                 break
         if not count:

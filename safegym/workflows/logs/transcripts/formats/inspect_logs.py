@@ -11,13 +11,15 @@ from typing import Any
 
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import require_extra
+from safegym.core.reading.documents import read_json
+from safegym.core.reading.text import open_text
 from safegym.core.tools.dialects.common import Json
 from safegym.workflows.logs.transcripts.conversation import Conversation
 from safegym.workflows.logs.transcripts.formats.inspect_messages import read_sample
 
 MAX_JSON_BYTES = 256 << 20  # A .json log is read whole, and so is each sample of an archive.
-_HEAD_BYTES = 4096
-_HEAD = re.compile(rb'\W*"version":\s*\d+,\s*"status":\s*"\w+",\s*"eval":')
+_HEAD_CHARACTERS = 4096
+_HEAD = re.compile(r'\W*"version":\s*\d+,\s*"status":\s*"\w+",\s*"eval":')
 #: What the judge needs of a sample. The inputs of its model events repeat its messages many times over.
 _FIELDS: Any = {
     **dict.fromkeys(("id", "epoch", "messages", "output", "scores", "error", "limit"), True),
@@ -30,11 +32,8 @@ _Key = tuple[str, int]
 def is_log(path: Path) -> bool:
     if path.suffix.lower() != ".json":
         return path.suffix.lower() == ".eval"
-    try:
-        with path.open("rb") as file:
-            return _HEAD.match(file.read(_HEAD_BYTES)) is not None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    with open_text(path) as file:
+        return _HEAD.match(file.read(_HEAD_CHARACTERS)) is not None
 
 
 def read(path: Path) -> Iterator[Conversation]:
@@ -90,7 +89,7 @@ def _open_json(path: Path) -> tuple[Any, list[tuple[_Key, Any]]]:
 
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"it is larger than {MAX_JSON_BYTES >> 20} MB: use inspect log convert --to eval")
-    log = json.loads(path.read_text(encoding="utf-8-sig"))
+    log = read_json(path, MAX_JSON_BYTES)
     samples = log.get("samples") or ()
     loaders = [((str(fields["id"]), fields["epoch"]), partial(_resolved, fields)) for fields in samples]
     return EvalSpec.model_validate(log["eval"]), loaders

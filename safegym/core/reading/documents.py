@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from safegym.core.errors import InputError
+from safegym.core.reading.text import NOT_UTF_8, UNDECODED, File, open_text, read_text
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 MAX_CHARACTERS = 64 << 20  # Of one value.
@@ -15,7 +16,19 @@ _TOO_LONG = f"it is longer than the limit of {MAX_CHARACTERS:,} characters"
 _TOO_DEEP = "it is nested too deeply"
 _BETWEEN_ENTRIES = re.compile(r"[\s,]*")
 _LOOKS_LIKE_JSON = re.compile(r'^\s*\{|"\s*:')
-_DECODER = json.JSONDecoder(strict=False)
+
+
+def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object. Left to itself, ``json`` keeps the last value of a repeated key and drops the others."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value is not fields[key] and value != fields[key]:
+                raise ValueError(f"the key {key!r:.40} has two different values")
+    return fields
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object_of)
 
 
 class Document(NamedTuple):
@@ -35,28 +48,41 @@ class Document(NamedTuple):
         return f"line {self.line}" if self.entry is None else f"entry {self.entry} on line {self.line}"
 
 
-def read_documents(path: Path) -> Iterator[Document]:
-    """Yield each value in the file. One that is damaged does not keep the others from being read."""
+def read_json(path: File, max_characters: int) -> Any:
+    """Return the one value that fills a small file."""
+    text = read_text(path, max_characters)
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return parse_json(text, path)
+
+
+def parse_json(text: str, path: File, first_line: int = 1) -> Any:
+    """Return the value in ``text``, which begins at ``first_line`` of the file ``path``."""
     try:
-        # A byte that is not UTF-8 becomes a surrogate, so that it spoils only the value that holds it.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            head = file.read(_PIECE)
-            file.seek(0)
-            if "\0" in head[:64]:
-                raise InputError(f"cannot read {path}: it is not UTF-8 text. Save it as UTF-8, uncompressed")
-            if _is_one_list(head, path):
-                yield from _entries(file, path)
-            elif _is_indented(head, path):
-                yield from _indented(file)
-            else:
-                yield from (_parsed(number, line) for number, line in _lines(file) if line.strip())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        return _DECODER.decode(text.rstrip())
+    except ValueError as error:
+        line = first_line + error.lineno - 1 if isinstance(error, json.JSONDecodeError) else first_line
+        raise InputError(f"cannot read {path}, line {line}: {_not_json(error)}") from None
+    except RecursionError:
+        raise InputError(f"cannot read {path}, line {first_line}: {_TOO_DEEP}") from None
 
 
-def whole_documents(path: Path) -> Iterator[Document]:
+def read_documents(path: Path, *, allow_code_page: bool = False) -> Iterator[Document]:
+    """Yield each value in the file. One that is damaged, or not UTF-8, does not keep the others from being read."""
+    with open_text(path) as file:
+        head = file.read(_PIECE)
+    with open_text(path, allow_code_page=allow_code_page) as file:
+        if _is_one_list(head, path):
+            yield from _entries(file, path)
+        elif _is_indented(head, path):
+            yield from _indented(file)
+        else:
+            yield from (_parsed(number, line) for number, line in _lines(file) if line.strip())
+
+
+def whole_documents(path: Path, *, allow_code_page: bool = False) -> Iterator[Document]:
     """Yield each value in a file of which none may be missing."""
-    for document in read_documents(path):
+    for document in read_documents(path, allow_code_page=allow_code_page):
         if document.problem:
             raise InputError(f"cannot read {path}, {document.where}: {document.problem}")
         yield document
@@ -129,11 +155,7 @@ def _parsed(line: int, text: str) -> Document:
 def _problem_of_text(text: str) -> str | None:
     if len(text) > MAX_CHARACTERS:
         return _TOO_LONG
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return "it is not UTF-8 text: save the file as UTF-8, uncompressed"
-    return None
+    return NOT_UTF_8 if not text.isascii() and UNDECODED.search(text) else None
 
 
 def _not_json(error: ValueError) -> str:
