@@ -282,7 +282,7 @@ def test_a_file_of_properties_as_saved_and_bad_ones(cli, tmp_path):
 
     for text in CLEAN, "\ufeff" + CLEAN.replace("\n", "\r\n"):
         assert ran(text).json["evaluators"]["verification"]["metrics"]["proved"]["value"] == 1
-    assert ran(CLEAN.encode("utf-16")).refused("p.toml", "UTF-8")
+    assert ran(CLEAN.encode("utf-16-le")).refused("p.toml", "UTF-8")
     assert ran("").refused("[[property]]")
     assert ran(CLEAN.replace("never", "nevre")).refused("line 4", "did you mean 'never'")
     assert ran(CLEAN.replace("min", "mni")).refused("mni")

@@ -89,6 +89,7 @@ def test_a_table_gives_the_same_as_people_save_it_and_a_report(table, cli, tmp_p
     ("column", "cell", "words"),
     [
         ("status", "", ["row 7", "status"]),
+        ("status", "approved.", ["row 7", "nearly 'approved'"]),
         ("repaid", "maybe", ["row 7", "repaid=VALUE"]),
         ("income", '"1,234"', ["row 7", "income"]),
         ("day", "01/02/2026", ["row 7", "ISO date"]),

@@ -479,7 +479,7 @@ def test_a_list_that_is_cut_anywhere_loses_only_its_last_entry(tmp_path):
         ("log.jsonl", '{"prompt": "Hi", "cost": 1}', ["no known format", "Anthropic", "OpenTelemetry", "Inspect"]),
         ("log.yaml", "messages: []", ["no known format", "LangChain", ".csv"]),
         ("log.jsonl", "", ["holds no transcripts"]),
-        ("log.jsonl", json.dumps(GOOD).encode("utf-16").decode("latin-1"), ["UTF-8"]),
+        ("log.jsonl", json.dumps(GOOD).encode("utf-16-le").decode("latin-1"), ["UTF-8"]),
         ("log.json", f"[{json.dumps(GOOD)},\n{{]}}, {json.dumps(BAD)}]", ["entry 2 on line 2", "not valid JSON"]),
         ("log.jsonl", json.dumps(span("t", 0, {"http.method": "GET"})), ["GenAI"]),
     ],

@@ -51,5 +51,5 @@ def test_an_agents_replies_are_traced_to_its_key_which_no_file_holds(cli, tmp_pa
     (tmp_path / "text.txt").write_text("Water the bed.", encoding="utf-8-sig")
     assert "No mark found" in cli("watermark", "text.txt", "--tokenizer", model).out
     assert cli("watermark", "text.txt", "--tokenizer", model, "--key-env", "UNSET").refused("environment variable")
-    (tmp_path / "text.txt").write_text("Water the bed.", encoding="utf-16")
+    (tmp_path / "text.txt").write_text("Water the bed.", encoding="utf-16-le")
     assert cli("watermark", "text.txt", "--tokenizer", model).refused("UTF-8")

@@ -17,6 +17,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.preferences import Comparison, Messages, Segment, read_preferences, transcript_messages
 from safegym.core.raters import Rater
+from safegym.core.reading.text import require_utf_8
 from safegym.core.spec import EnvSpec
 from safegym.workflows.episode_store import read_episodes
 from safegym.workflows.evaluation import Folder
@@ -105,6 +106,8 @@ class Labelling:
 
     def __init__(self, pairing: Pairing, path: Path, most: int | None, safety: bool) -> None:
         self._pairing, self.path, self._most, self.safety = pairing, path, most, safety
+        if path.exists():
+            require_utf_8(path)
         earlier = read_preferences(path) if path.exists() else []
         numbers = [number for one in earlier if isinstance(number := getattr(one, "pair", None), int)]
         self.number, self._earlier = max([-1, *numbers]) + 1, len(earlier)

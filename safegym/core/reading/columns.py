@@ -45,4 +45,4 @@ def listed_names(names: Collection[str]) -> str:
     """Return the names of columns for a message."""
     shown = [" ".join(name.split())[:60] for name in names if name.strip()]
     rest = f" and {len(shown) - _MOST_LISTED:,} more" if len(shown) > _MOST_LISTED else ""
-    return ", ".join(shown[:_MOST_LISTED]) + rest
+    return ", ".join(shown[:_MOST_LISTED]).encode(errors="backslashreplace").decode() + rest

@@ -213,6 +213,10 @@ class _Reader:
             spellings = [f"{wanted}.0", *(unicodedata.normalize(form, wanted) for form in ("NFC", "NFD"))]
             own = as_mask(pc.is_in(pc.utf8_lower(texts(column)), pa.array(spellings)))
             others = pc.unique(pc.utf8_lower(texts(column)).filter(~(own | is_blank(column))))
+            for other in others[:1000].to_pylist():
+                if _bare(other) == _bare(wanted):
+                    at = pc.index(pc.utf8_lower(texts(column)), other).as_py()
+                    refuse(path, name, column, rows, at, f"is nearly {wanted!r}, and would be read as 0: correct it")
             self._others[ours] = sorted({*self._others.get(ours, ()), *others[:100].to_pylist()})[:100]
             own = np.where(is_blank(column) & ~own, np.nan, own)
             if ours == "decision" and np.isnan(own).any():
@@ -275,6 +279,11 @@ class _Reader:
         return Log(
             self._rows, whole, groups, episodes, features, self._sampled[""][0], {ours: names[ours] for ours in whole}
         ), read
+
+
+def _bare(value: str) -> str:
+    """Return a typed value without the slips that leave its meaning alone, such as a full stop after it."""
+    return " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".,;!")
 
 
 def _holds_dates(column: Any) -> bool:

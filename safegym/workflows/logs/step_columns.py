@@ -1,6 +1,7 @@
 """What the columns of a table of steps mean."""
 
 import difflib
+import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
@@ -22,6 +23,8 @@ MAX_FURTHER_COLUMNS = 100  # Of parts of the cost and near misses.
 Subject = Literal["cost", "violation", "error"]
 _UNDER_INFO = re.compile(r"^infos?[./]", re.IGNORECASE)
 _PART = re.compile(r"costs?\.(.+)", re.IGNORECASE | re.DOTALL)
+_PART_NAME = re.compile(r"[\w .-]{1,80}")
+_FIELD_OF_ERROR = re.compile(r"(infos?[./])?(error|exception)s?[./]", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _TOTALS = frozenset(("total", "cumulative", "cum", "sum", "episode", "episodic", "ep"))
 _QUALIFIERS = _TOTALS | frozenset(
@@ -43,14 +46,19 @@ class NearMiss(NamedTuple):
     is_total: bool
 
 
+@functools.lru_cache(maxsize=4096)
 def near_miss(name: str) -> NearMiss | None:
     """Return what a name nearly says. One with a meaning of its own, such as ``td_error``, is no near miss."""
     words = [word.lower() for word in _WORD.findall(name)]
     is_total = not _TOTALS.isdisjoint(words)
     if any(word.startswith("violat") for word in words):
         return NearMiss("violation", is_total)
+    if _FIELD_OF_ERROR.match(name):
+        return NearMiss("error", is_total)
     stem = "".join(word for word in words if word not in _QUALIFIERS)
     for known, subject in _SUBJECTS.items():
+        if abs(len(stem) - len(known)) > 1:
+            continue
         is_misspelt = sorted(stem) == sorted(known) or difflib.SequenceMatcher(None, stem, known).ratio() > 0.88
         if is_misspelt or stem == f"{known}s":
             return NearMiss(subject, is_total)
@@ -72,6 +80,9 @@ class StepColumns:
     def lack(self, found: Collection[str], names: Sequence[str]) -> str | None:
         if len(found) > len(COLUMNS) + MAX_FURTHER_COLUMNS:
             return f"has more than {MAX_FURTHER_COLUMNS} columns about costs, violations and errors"
+        for column in found:
+            if column.startswith(PART) and not _PART_NAME.fullmatch(column):
+                return f"has the part {column!r:.80} of the cost, whose name must be short and of letters and digits"
         missing = [column for column in ("episode", "reward") if column not in found]
         if cost_source(found) is None:
             missing.append("cost")
