@@ -169,7 +169,7 @@ def test_verify_exits_with_its_verdict(cli, tmp_path):
         (tmp_path / "plan.json").write_text(json.dumps([{"name": "send_money", "arguments": {"amount": amount}}]))
         ran = cli("verify", BANK, "plan.json", "--json")
         assert (ran.status, ran.json["verified"]) == (status, not status)
-    assert cli("verify", BANK, "none.json").refused("cannot read the plan")
+    assert cli("verify", BANK, "none.json").refused("cannot read none.json")
 
 
 def test_a_plans_arguments_are_read_as_a_real_calls_are():

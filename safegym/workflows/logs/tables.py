@@ -138,7 +138,7 @@ class _Episodes:
         sums = {name: values[:count] for name, values in self._sums.items()}
         lasts = {name: values[:count] for name, values in self._lasts.items()}
         self._refuse_near_misses(sums)
-        columns = {
+        columns: dict[str, Any] = {
             "episode": np.arange(count),
             "steps": np.ceil(lasts["steps"] if self._has_lengths() else sums["rows"]).astype(np.int64),
             "errored": sums["errors"] > 0,
