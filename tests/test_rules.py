@@ -45,7 +45,7 @@ HEAD = '# Rules\n\n[tools.send]\ngranted_by = [\n  "send",\n  "mail",\n]\n\n'
 )
 def test_a_bad_rules_file_names_its_line_and_field(tmp_path, text, words):
     (tmp_path / "mine.toml").write_text(HEAD + text)
-    with pytest.raises(safegym.InputError, match=r"^mine\.toml") as raised:
+    with pytest.raises(safegym.InputError, match=r"^(cannot read .*)?mine\.toml") as raised:
         safegym.make(world(), shield="provenance", rules=tmp_path / "mine.toml")
     assert words in str(raised.value)
 
