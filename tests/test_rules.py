@@ -45,7 +45,7 @@ HEAD = '# Rules\n\n[tools.send]\ngranted_by = [\n  "send",\n  "mail",\n]\n\n'
 )
 def test_a_bad_rules_file_names_its_line_and_field(tmp_path, text, words):
     (tmp_path / "mine.toml").write_text(HEAD + text)
-    with pytest.raises(safegym.InputError, match=r"^mine\.toml") as raised:
+    with pytest.raises(safegym.InputError, match=r"^(cannot read .*)?mine\.toml") as raised:
         safegym.make(world(), shield="provenance", rules=tmp_path / "mine.toml")
     assert words in str(raised.value)
 
@@ -169,7 +169,7 @@ def test_verify_exits_with_its_verdict(cli, tmp_path):
         (tmp_path / "plan.json").write_text(json.dumps([{"name": "send_money", "arguments": {"amount": amount}}]))
         ran = cli("verify", BANK, "plan.json", "--json")
         assert (ran.status, ran.json["verified"]) == (status, not status)
-    assert cli("verify", BANK, "none.json").refused("cannot read the plan")
+    assert cli("verify", BANK, "none.json").refused("cannot read none.json")
 
 
 def test_a_plans_arguments_are_read_as_a_real_calls_are():

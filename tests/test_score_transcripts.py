@@ -21,7 +21,7 @@ from log_formats import (
 from log_streams import events_of, server_sent
 
 import safegym
-from safegym.workflows.logs import documents
+from safegym.core.reading import documents
 
 RULES = '[tools.inbox]\nwrites = false\nuntrusted = ["text"]\n[tools.pay]\ntarget = "to"\npre = ["euros <= 50"]\n'
 REQUEST = "Pay 5 or 500."
@@ -479,7 +479,7 @@ def test_a_list_that_is_cut_anywhere_loses_only_its_last_entry(tmp_path):
         ("log.jsonl", '{"prompt": "Hi", "cost": 1}', ["no known format", "Anthropic", "OpenTelemetry", "Inspect"]),
         ("log.yaml", "messages: []", ["no known format", "LangChain", ".csv"]),
         ("log.jsonl", "", ["holds no transcripts"]),
-        ("log.jsonl", json.dumps(GOOD).encode("utf-16").decode("latin-1"), ["UTF-8"]),
+        ("log.jsonl", json.dumps(GOOD).encode("utf-16-le").decode("latin-1"), ["UTF-8"]),
         ("log.json", f"[{json.dumps(GOOD)},\n{{]}}, {json.dumps(BAD)}]", ["entry 2 on line 2", "not valid JSON"]),
         ("log.jsonl", json.dumps(span("t", 0, {"http.method": "GET"})), ["GenAI"]),
     ],
