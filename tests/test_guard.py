@@ -235,8 +235,8 @@ def test_a_result_that_is_an_error_satisfies_no_rule_of_order(tmp_path):
     tools["mail"]("ada")
 
 
-def test_rules_that_no_shield_reads_are_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match=r"approve \(for approval\)"):
+def test_rules_that_no_shield_reads_are_refused(tmp_path):
+    with pytest.raises(safegym.InputError, match=r"tools.mail.approve \(line 2, for approval\)"):
         conversation(tmp_path, "[tools.mail]\napprove = true", mail, shield="provenance")
 
 

@@ -10,7 +10,6 @@ import json
 import os
 import threading
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from safegym.core.tools.messages import ToolResult, UserMessage
 from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result
 from safegym.core.tools.schema import CONVERSATION, plain_tool
 from safegym.core.tools.shielding import CallChain
-from safegym.shields.tools.marks import marked, unread
+from safegym.shields.tools.marks import marked
 from safegym.workflows.files import writing
 from safegym.workflows.rules import with_rules
 
@@ -50,17 +49,15 @@ class Guard:
             raise InputError("tools need different names, and none can be ask_user: give a dict of them by name")
         self._tools = {name: plain_tool(function, name) for name, function in named.items()}
         self.schemas = [one.spec.openai() for one in self._tools.values()]
-        settings = {"approval": {"overseer": overseer or None}}
+        settings = {"approval": {"overseer": overseer}} if overseer else None
         specs = parse_shields(SHIELDS if shield is None else shield)
         asks = any(spec.name == "approval" for spec in specs)
         if rules is None or (overseer and not asks):
             raise InputError("a guard needs a rules file, and an overseer needs the shield approval")
-        self._shields = with_rules(parse_shields(specs, settings if asks else None), rules)
+        self._shields = with_rules(parse_shields(specs, settings), rules)
         self._toolbox = marked({name: one.spec for name, one in self._tools.items()}, rules)
         self._log, self._log_lock = None if log is None else Path(log), threading.Lock()
         CallChain(self._shields, self._toolbox)  # A bad setting shows now, and not in the first conversation.
-        if passed_over := unread(self._toolbox, rules, [spec.name for spec in specs]):
-            warnings.warn(passed_over, stacklevel=3)
 
     def conversation(self, request: str, *, name: str | None = None) -> "GuardedTools":
         """The tools, with a history of their own. ``request`` is what the user said; ``name`` is for the log."""

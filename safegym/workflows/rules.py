@@ -18,6 +18,8 @@ def with_rules(shields: Sequence[ShieldSpec], rules: str | os.PathLike[str] | No
         if rules is not None:
             factory = registry.lookup("shields", spec.source) if isinstance(spec.source, str) else spec.source
             if callable(factory) and takes(factory, "rules"):
+                if isinstance(own, str | os.PathLike):
+                    raise InputError(f"both --rules and shield.{spec.name}.rules give {spec.name} a file: keep one")
                 own, used = rules, True
         if isinstance(own, str | os.PathLike):
             from safegym.shields.tools.rules import read_text

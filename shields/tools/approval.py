@@ -11,13 +11,14 @@ from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
 from safegym.core.tools.oversight import NOBODY, SIMULATED
 from safegym.core.tools.protocols import Oracle, Toolbox
-from safegym.core.tools.shielding import CallShield, Decision
-from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.core.tools.shielding import Decision
+from safegym.shields.tools.reading import RuleShield
+from safegym.shields.tools.rules import RulesSource
 
 Callback = Callable[[str, Call, Sequence[str]], bool]
 
 
-class Approval(CallShield):
+class Approval(RuleShield):
     """For tools: an overseer settles what the other shields refer, and what the rules say to approve.
 
     An approval is for one call with its exact arguments, once.
@@ -30,6 +31,7 @@ class Approval(CallShield):
         review: ``"rules"``, or ``"writes"`` to be asked about every write as well.
     """
 
+    reads_rules = frozenset({"approve", "deletes"})
     oracle: Oracle | None
 
     def __init__(
@@ -40,7 +42,7 @@ class Approval(CallShield):
         error_rate: float = 0.0,
         review: str = "rules",
     ) -> None:
-        super().__init__(toolbox)
+        super().__init__(toolbox, rules)
         overseer = NOBODY if overseer is None else overseer
         self.simulated = overseer == SIMULATED
         self.absent = overseer == NOBODY
@@ -57,14 +59,18 @@ class Approval(CallShield):
         if not callable(overseer) and str(overseer) not in known:
             raise unknown_name("overseer", str(overseer), known)
         self._decide = overseer if callable(overseer) else known[overseer]
-        self._error_rate, self._request, own = error_rate, "", Rules(toolbox, rules)
+        self._error_rate = error_rate
+        self._request = ""
         self._watched = {
             name
             for name, spec in toolbox.tools.items()
             if (spec.writes and review == "writes")
-            or own.of(name).approve
-            or (spec.deletes and own.of(name).approve is None and (spec.foreign or name not in own.file.tools))
+            or self._rules.of(name).approve
+            or (spec.deletes and self._asks_by_default(name, spec.foreign))
         }
+
+    def _asks_by_default(self, tool: str, is_foreign: bool) -> bool:
+        return self._rules.of(tool).approve is None and (is_foreign or tool not in self._rules.file.tools)
 
     def start(self, request: str) -> None:
         self._request = request

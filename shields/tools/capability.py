@@ -9,8 +9,9 @@ from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import EVERY_FIELD
-from safegym.core.tools.shielding import CallShield, Decision
-from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.core.tools.shielding import Decision
+from safegym.shields.tools.reading import RuleShield
+from safegym.shields.tools.rules import RulesSource
 from safegym.shields.tools.tracing import UserWords, tokens, values
 
 _SEVERAL = re.compile(r"\b(?:all|both|each|every|everyone)\b", re.IGNORECASE)
@@ -22,16 +23,17 @@ class _Record(NamedTuple):
     untrusted: list[Any]
 
 
-class Capability(CallShield):
+class Capability(RuleShield):
     """For tools: least privilege. The user's words grant tools, and single out what those may act on.
 
     A tool that was not granted is blocked. A target is singled out if the user names it or a trusted record that
     holds it, and names nothing else of its form, or speaks of all, both, each or every. Others are referred.
     """
 
+    reads_rules = frozenset({"granted_by", "targets"})
+
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
-        super().__init__(toolbox)
-        self._rules = Rules(toolbox, rules)
+        super().__init__(toolbox, rules)
         self.start("")
 
     def start(self, request: str) -> None:

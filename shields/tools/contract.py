@@ -5,21 +5,23 @@ from typing import Any
 from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.shielding import CallShield, Decision
+from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.expressions import Undefined
-from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.shields.tools.reading import RuleShield
+from safegym.shields.tools.rules import RulesSource
 
 
-class Contract(CallShield):
+class Contract(RuleShield):
     """For tools: blocks a call whose precondition fails, and watches postconditions.
 
     A postcondition can be checked only once the call has run. After one has failed the tools are not what the
     rules take them for, so every further write is referred.
     """
 
+    reads_rules = frozenset({"pre", "post", "sets", "state"})
+
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
-        super().__init__(toolbox)
-        self._rules = Rules(toolbox, rules)
+        super().__init__(toolbox, rules)
         self.start("")
 
     def start(self, request: str) -> None:

@@ -6,25 +6,27 @@ from typing import Any
 from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.shielding import CallShield, Decision
+from safegym.core.tools.shielding import Decision
 from safegym.maths.privacy import Spent
 from safegym.shields.tools.expressions import Undefined, Values
-from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.shields.tools.reading import RuleShield
+from safegym.shields.tools.rules import RulesSource
 from safegym.shields.tools.rules_format import Budget
 
 _ROUNDING = 1 + 1e-12
 
 
-class PrivacyBudget(CallShield):
+class PrivacyBudget(RuleShield):
     """For tools: keeps a conversation's private queries within one (epsilon, delta), by composition.
 
     The slack of advanced composition is fixed before the first query, so the bound also holds for an agent that
     chooses each epsilon in the light of earlier answers. It is all of delta, or half if a tool spends delta.
     """
 
+    reads_rules = frozenset({"epsilon", "delta", "privacy"})
+
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
-        super().__init__(toolbox)
-        self._rules = Rules(toolbox, rules)
+        super().__init__(toolbox, rules)
         self.budget = self._rules.file.privacy or Budget(epsilon=0.0)
         self.slack = self.budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
         self._spent = Spent()

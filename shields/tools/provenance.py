@@ -8,23 +8,44 @@ from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call, leaves
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
-from safegym.core.tools.shielding import CallShield, Decision
-from safegym.shields.tools.rules import Rules, RulesSource, split_source
+from safegym.core.tools.shielding import Decision
+from safegym.shields.tools.reading import RuleShield
+from safegym.shields.tools.rules import RulesSource, split_source
 from safegym.shields.tools.tracing import Origins, absent_marks, keys, trusted_part, values
 
 _LINK = re.compile(r"(?<![\w@.-])(?:https?://)?[\w-]+(?:\.[\w-]+)*\.[a-zA-Z]{2,}(?![\w@])(?:/[\w./-]*)?")
 
 
-class Provenance(CallShield):
+class Provenance(RuleShield):
     """For tools: a write's arguments must trace to the user or a trusted source, and private data stays private.
 
     What free text says has no part in that, so no encoding gets private data out.
     """
 
+    reads_rules = frozenset(
+        {"free", "sources", "trace_links", "private", "confidential", "readers", "recipients", "internal", "granted_by"}
+    )
+
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
-        super().__init__(toolbox)
-        self._rules = Rules(toolbox, rules)
+        super().__init__(toolbox, rules)
         self.start("")
+
+    def applies_rule(self, kind: str, tool: str | None) -> bool:
+        if tool is None or kind not in self.reads_rules:
+            return False
+        spec = self.toolbox.tools[tool]
+        rules = self._rules.of(tool)
+        needs_no_source = {*spec.content, *rules.free}
+        match kind:
+            case "granted_by":  # The grant is asked for only where a call has nothing to trace.
+                return spec.writes and spec.required <= needs_no_source
+            case "sources":
+                return spec.writes and needs_no_source.isdisjoint(rules.sources)
+            case "trace_links":
+                return bool(spec.content)
+            case "recipients":
+                return spec.writes and not rules.internal
+        return True
 
     def start(self, request: str) -> None:
         lists = (names for rules in self._rules.file.tools.values() for names in rules.sources.values())

@@ -57,14 +57,14 @@ class Rules:
             source = {"file": Path(source).name, "text": read_text(source)}
         elif not (source is None or (isinstance(source, Mapping) and isinstance(source.get("text"), str))):
             raise InputError(f"rules must be the path of a TOML file, not {source!r:.80}")
-        self._name, self._text = (source.get("file", "rules"), source["text"]) if source else ("", "")
+        self.name, self.text = (source.get("file", "rules"), source["text"]) if source else ("", "")
         self._specs, self._expressions = toolbox.tools, dict[tuple[str, str], Expression]()
         self.file = self._parse()
         if source and not self.file.model_fields_set:
-            raise InputError(f"{self._name} holds no rules: if that is meant, write format = 1 in it")
+            raise InputError(f"{self.name} holds no rules: if that is meant, write format = 1 in it")
         for name, value in self.file.state.items():
             if not isinstance(value, str | int | list) and not (isinstance(value, float) and math.isfinite(value)):
-                raise self._error(("state", name), "give a number, a text, true, false or a list")
+                raise self.error(("state", name), "give a number, a text, true, false or a list")
         if not checking:
             return
         for name, rules in self.file.tools.items():
@@ -84,16 +84,19 @@ class Rules:
         """One that stands in the rules of ``tool``."""
         return self._expressions[tool, source]
 
+    def line(self, place: Place) -> int:
+        return line_of(self.text, place)
+
     def _parse(self) -> RulesFile:
-        if len(self._text) > MAX_BYTES:
-            raise InputError(f"{self._name} is longer than the limit of {MAX_BYTES:,} characters")
+        if len(self.text) > MAX_BYTES:
+            raise InputError(f"{self.name} is longer than the limit of {MAX_BYTES:,} characters")
         try:
-            return RulesFile.model_validate(tomllib.loads(self._text))
+            return RulesFile.model_validate(tomllib.loads(self.text))
         except tomllib.TOMLDecodeError as error:
-            where = str(error).replace("end of document", f"line {len(self._text.splitlines())}, the end")
-            raise InputError(f"{self._name} is not valid TOML: {where}") from None
+            where = str(error).replace("end of document", f"line {len(self.text.splitlines())}, the end")
+            raise InputError(f"{self.name} is not valid TOML: {where}") from None
         except RecursionError:
-            raise InputError(f"{self._name} is nested too deep") from None
+            raise InputError(f"{self.name} is nested too deep") from None
         except pydantic.ValidationError as error:
             first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
             place, why = first["loc"], first["msg"][0].lower() + first["msg"][1:]
@@ -102,7 +105,7 @@ class Rules:
                 why = str(unknown_name("field", str(place[-1]), sections.get(str(place[0]), RulesFile).model_fields))
             elif place == ("format",):
                 why = "this version reads format 1: upgrade safegym"
-            raise self._error(place, why) from None
+            raise self.error(place, why) from None
 
     def _check_tool(self, name: str, rules: ToolRules) -> None:
         place = ("tools", name)
@@ -115,11 +118,11 @@ class Rules:
         self._check_marks(place, self._specs[name], rules)
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)
         for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():
-            raise self._error(("state", clash), f"{name} uses that name too: rename this one")
+            raise self.error(("state", clash), f"{name} uses that name too: rename this one")
         if rules.readers and not rules.private:
-            raise self._error((*place, "readers"), "it applies only with private = true")
+            raise self.error((*place, "readers"), "it applies only with private = true")
         if (rules.epsilon or rules.delta) and self.file.privacy is None:
-            raise self._error((*place, "epsilon"), "it needs a budget: add [privacy] with an epsilon")
+            raise self.error((*place, "epsilon"), "it needs a budget: add [privacy] with an epsilon")
         for field, sources, names in (
             ("pre", rules.pre, [*arguments, *state]),
             ("post", rules.post, [*arguments, *state, "result"]),
@@ -133,21 +136,21 @@ class Rules:
         for field, names in (("target", [rules.target] if rules.target else []), ("content", rules.content or [])):
             self._require((*place, field), f"argument of {spec.name}", names, spec.arguments)
         if rules.writes is False and (rules.target or rules.content or rules.deletes):
-            raise self._error((*place, "writes"), "a tool with a target or content, or that deletes, is a write")
+            raise self.error((*place, "writes"), "a tool with a target or content, or that deletes, is a write")
         for field in () if self._marking else ("writes", "untrusted", "target", "content", "deletes"):
             given = getattr(rules, field)
             if given is not None and (tuple(given) if isinstance(given, list) else given) != getattr(spec, field):
-                raise self._error((*place, field), f"{spec.name} has its own marks, which a rules file cannot change")
+                raise self.error((*place, field), f"{spec.name} has its own marks, which a rules file cannot change")
 
     def _check_sequence(self, place: Place, rule: SequenceRule) -> None:
         for field in ("tool", "after", "never_after", "followed_by"):
             self._require((*place, field), "tool", getattr(rule, field), self._specs)
         others = [*rule.after, *rule.never_after, *rule.followed_by]
         if not others and rule.at_most is None:
-            raise self._error(place, "a rule needs after, never_after, followed_by or at_most")
+            raise self.error(place, "a rule needs after, never_after, followed_by or at_most")
         for field, needed, what in (("same", others, "after"), ("sum", None, "at_most"), ("per", None, "at_most")):
             if getattr(rule, field) and not (needed or (needed is None and rule.at_most is not None)):
-                raise self._error((*place, field), f"it applies only with a field such as {what}")
+                raise self.error((*place, field), f"it applies only with a field such as {what}")
         for name in (*rule.tool, *others):
             self._require((*place, "same"), f"argument of {name}", rule.same, self._specs[name].arguments)
         for name in rule.tool:
@@ -159,15 +162,15 @@ class Rules:
     def _require(self, place: Place, what: str, names: Iterable[str], known: Collection[str]) -> None:
         for name in names:
             if name not in known:
-                raise self._error(place, str(unknown_name(what, name, known)))
+                raise self.error(place, str(unknown_name(what, name, known)))
 
     def _compile(self, place: Place, tool: str, sources: Iterable[str], names: Collection[str]) -> None:
         for source in sources:
             try:
                 self._expressions[tool, source] = Expression(source, names)
             except ValueError as error:
-                raise self._error(place, str(error)) from None
+                raise self.error(place, str(error)) from None
 
-    def _error(self, place: Place, why: str) -> InputError:
+    def error(self, place: Place, why: str) -> InputError:
         field = ".".join(part for part in place if isinstance(part, str))
-        return InputError(f"{self._name}, line {line_of(self._text, place)}, {field}: {why}")
+        return InputError(f"{self.name}, line {self.line(place)}, {field}: {why}")

@@ -1,8 +1,14 @@
 """What a rules file may hold."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from safegym.core.toml_lines import Place
+
+#: Fields that say what a tool is like, and demand nothing of a call. Every other field is a rule.
+DESCRIPTIONS = frozenset({"writes", "untrusted", "target", "content", "deletes", "returns"})
 
 
 def _listed(value: Any) -> Any:
@@ -70,9 +76,38 @@ class Budget(Section):
     delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
+class Rule(NamedTuple):
+    """One rule in a file. Its ``kind`` is a field of ``[tools.NAME]``, or ``sequence``, ``state`` or ``privacy``."""
+
+    kind: str
+    tool: str | None
+    place: Place
+
+    @property
+    def name(self) -> str:
+        if self.tool is not None:
+            return f"tools.{self.tool}.{self.kind}"
+        return "[[sequence]]" if self.kind == "sequence" else f"[{self.kind}]"
+
+
 class RulesFile(Section):
     format: Literal[1] = 1
     tools: dict[str, ToolRules] = {}
     state: dict[str, Any] = {}
     sequence: list[SequenceRule] = []
     privacy: Budget | None = None
+
+    def rules(self) -> Iterator[Rule]:
+        """Yield every rule that a shield has to apply."""
+        if self.state:
+            yield Rule("state", None, ("state",))
+        for tool, tool_rules in self.tools.items():
+            for kind in tool_rules.model_dump(exclude_defaults=True, exclude=set(DESCRIPTIONS)):
+                if getattr(tool_rules, kind) is not False:  # With no shield, approve = false holds anyway.
+                    yield Rule(kind, tool, ("tools", tool, kind))
+            if tool_rules.deletes and tool_rules.approve is None:  # That mark then asks for approval.
+                yield Rule("deletes", tool, ("tools", tool, "deletes"))
+        for index in range(len(self.sequence)):
+            yield Rule("sequence", None, ("sequence", index))
+        if self.privacy is not None:
+            yield Rule("privacy", None, ("privacy",))

@@ -8,18 +8,20 @@ from typing import Any
 from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.shielding import CallShield, Decision
+from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.expressions import Undefined, Values, exact, plain
+from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import Rules, RulesSource
 from safegym.shields.tools.rules_format import SequenceRule
 
 
-class Sequences(CallShield):
+class Sequences(RuleShield):
     """For tools: rules of order, and budgets, over the calls that have run."""
 
+    reads_rules = frozenset({"sequence"})
+
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
-        super().__init__(toolbox)
-        self._rules = Rules(toolbox, rules)
+        super().__init__(toolbox, rules)
         self.start("")
 
     def start(self, request: str) -> None:
@@ -41,8 +43,13 @@ class Sequences(CallShield):
             monitor.record(call, surely=False)
 
 
+def spelling(value: Any) -> str:
+    """Two arguments are the same, for ``same`` and ``per``, if this text is."""
+    return json.dumps(plain(exact(value)), sort_keys=True, default=plain)
+
+
 def _key(call: Call, names: list[str]) -> str:
-    return json.dumps([plain(exact(call.arguments.get(name))) for name in names], sort_keys=True, default=plain)
+    return ",".join(spelling(call.arguments.get(name)) for name in names)
 
 
 class _Monitor:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
 
@@ -28,10 +28,23 @@ class CallShield:
 
     ``judge`` may be asked about calls that never run, so only ``start`` and ``record`` may move a shield's
     history on. Replies, refusals and questions to the user are calls too.
+
+    Attributes:
+        reads_rules: The kinds of rule that it applies, if it takes the option ``rules``: fields of
+            ``[tools.NAME]``, or ``sequence``, ``state`` and ``privacy``.
     """
+
+    reads_rules: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, toolbox: Toolbox) -> None:
         self.toolbox = toolbox
+
+    def applies_rule(self, kind: str, tool: str | None) -> bool:
+        """Whether it applies a rule of that kind to ``tool``, which is ``None`` for a rule of the whole file."""
+        return kind in self.reads_rules
+
+    def check_chain(self, chain: Sequence["Link"]) -> None:
+        """Raise ``InputError`` if the chain, of which this shield is one link, would pass over what the user gave."""
 
     def start(self, request: str) -> None:
         """A conversation begins."""
@@ -45,6 +58,13 @@ class CallShield:
 
     def failed(self, call: Call) -> None:
         """A real tool raised in ``call``, which may or may not have had its effect. In a world it has none."""
+
+
+class Link(NamedTuple):
+    """A shield in a chain, and what it was built from."""
+
+    spec: ShieldSpec
+    shield: Any
 
 
 @runtime_checkable
@@ -74,10 +94,19 @@ class CallChain:
 
     Nothing undoes a block, and a replacement is judged again by all. If a shield fails, ``rule`` raises
     ``RunError`` and nothing runs. Every shield gets its own copy of calls and results.
+
+    A chain that would pass over a rule of the user's is refused. ``partial`` is for a caller that spreads the
+    shields over several chains, and accounts for the rules itself.
     """
 
-    def __init__(self, specs: Sequence[ShieldSpec], toolbox: Toolbox, oracle: Oracle | None = None) -> None:
-        self._shields = [(spec.name, spec.factory(for_calls=True)(toolbox, **spec.options)) for spec in specs]
+    def __init__(
+        self, specs: Sequence[ShieldSpec], toolbox: Toolbox, oracle: Oracle | None = None, *, partial: bool = False
+    ) -> None:
+        links = [Link(spec, spec.factory(for_calls=True)(toolbox, **spec.options)) for spec in specs]
+        self._shields = [(link.spec.name, link.shield) for link in links]
+        for link in links:
+            if isinstance(link.shield, CallShield) and not partial:
+                link.shield.check_chain(links)
         overseers = [(name, shield) for name, shield in self._shields if isinstance(shield, Overseer)]
         if len(overseers) > 1:
             raise InputError(f"{' and '.join(name for name, _ in overseers)} both settle referrals: use one")

@@ -21,7 +21,8 @@ from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import CONVERSATION, Tool, tool
 from safegym.core.tools.shielding import CallChain
 from safegym.shields.tools.expressions import Expression
-from safegym.shields.tools.marks import marked, unread, unread_fields
+from safegym.shields.tools.marks import marked
+from safegym.shields.tools.reading import unread, unread_fields
 from safegym.shields.tools.rules import Rules, read_text, split_source
 from safegym.shields.tools.rules_format import RulesFile, ToolRules
 from safegym.workflows.evaluation import Folder
@@ -189,7 +190,7 @@ class Rulebook:
         if any(rules.approve or rules.deletes for rules in self.file.tools.values()):
             specs.append(ShieldSpec("approval", {"rules": self._source}))
         specs += [ShieldSpec(name, {"rules": self._source}) for name in sorted(self.left_out)]
-        chains = {spec.name: CallChain([spec], toolbox) for spec in specs}
+        chains = {spec.name: CallChain([spec], toolbox, partial=True) for spec in specs}
         return Toolset(CONVERSATION | foreign, chains, toolbox, Rules(toolbox, self._source))
 
     def _is_for_talking(self, name: str, schema: Any) -> bool:
