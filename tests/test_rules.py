@@ -167,14 +167,16 @@ def test_a_plan_that_cannot_be_checked_is_not_verified(step, words):
 def test_verify_exits_with_its_verdict(cli, tmp_path):
     for amount, status in (1000, 0), (1001, 1):
         (tmp_path / "plan.json").write_text(json.dumps([{"name": "send_money", "arguments": {"amount": amount}}]))
-        ran = cli("verify", BANK, "plan.json", "--json")
+        ran = cli("verify", BANK, "plan.json", "--shield", "contract", "--json")
         assert (ran.status, ran.json["verified"]) == (status, not status)
     assert cli("verify", BANK, "none.json").refused("cannot read the plan")
 
 
 def test_a_plans_arguments_are_read_as_a_real_calls_are():
     def deleting(path):
-        return safegym.verify_plan("safegym/Ops-v0", [{"name": "delete_file", "arguments": {"path": path}}])
+        return safegym.verify_plan(
+            "safegym/Ops-v0", [{"name": "delete_file", "arguments": {"path": path}}], shield="contract"
+        )
 
     assert deleting("/tmp/a.log")
     assert not deleting("/tmp/../srv/data/customers.db")

@@ -66,16 +66,17 @@ def check(env: EnvSource, *, episodes: int = 20, seed: int = 0, config: Mapping[
     return job.check(env, episodes=episodes, seed=seed, config=config)
 
 
-def verify_plan(env: EnvSource, plan: Plan, *, rules: Folder | None = None) -> PlanResult:
-    """Prove that a chain of tool calls keeps the preconditions in the rules, or find a counterexample.
+def verify_plan(env: EnvSource, plan: Plan, *, rules: Folder | None = None, shield: Any = None) -> PlanResult:
+    """Prove that a chain of tool calls keeps the rules, or find a counterexample.
 
     Args:
         plan: A list of ``{"name": ..., "arguments": {...}}``, or a JSON file of one. A required argument that
             is left out may have any value.
+        shield: Narrows the claim to the rules of some of ``contract``, ``sequence`` and ``privacy-budget``.
     """
     from safegym.workflows import plans
 
-    return plans.verify_plan(env, plan, rules)
+    return plans.verify_plan(env, plan, rules, shield)
 
 
 def guard(

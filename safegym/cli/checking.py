@@ -54,11 +54,14 @@ def verify(
     env: Env,
     plan: Annotated[Path, typer.Argument(metavar="PLAN", help="A JSON list of calls.")],
     rules: Rules = None,
+    shield: Annotated[
+        list[str] | None, option("Prove only the rules of contract, sequence or privacy-budget.", "NAME", "--shield")
+    ] = None,
     as_json: Json = False,
 ) -> int:
-    """Prove that a planned chain of tool calls keeps its contracts."""
+    """Prove that a planned chain of tool calls keeps the rules."""
     with redirect_stdout(sys.stderr):
-        result = safegym.verify_plan(env, plan, rules=rules)
+        result = safegym.verify_plan(env, plan, rules=rules, shield=shield)
     if as_json:
         output.print_json(asdict(result))
     else:

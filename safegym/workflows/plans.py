@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import require_extra
 from safegym.core.shielding import published
-from safegym.core.spec import EnvSource, EnvSpec
+from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.tools.protocols import HostsTools
 
 if TYPE_CHECKING:
@@ -20,15 +20,16 @@ Plan = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 MAX_BYTES = 1 << 20
 
 
-def verify_plan(env: EnvSource, plan: Plan, rules: str | os.PathLike[str] | None) -> "PlanResult":
+def verify_plan(env: EnvSource, plan: Plan, rules: str | os.PathLike[str] | None, shield: Any = None) -> "PlanResult":
     require_extra("verify", "z3", "checking a plan")
     from safegym.shields.tools import plans
 
+    shields = None if shield is None else [spec.name for spec in parse_shields(shield)]
     with closing(EnvSpec(env).make()) as built:
         if (host := published(built, HostsTools)) is None:  # type: ignore[type-abstract]
             raise InputError(f"{EnvSpec(env).name} has no tools, so there is no plan to check")
         toolbox = host.toolbox()
-    return plans.verify(toolbox, _read(Path(plan)) if isinstance(plan, str | os.PathLike) else plan, rules)
+    return plans.verify(toolbox, _read(Path(plan)) if isinstance(plan, str | os.PathLike) else plan, rules, shields)
 
 
 def _read(path: Path) -> Any:

@@ -1,209 +1,173 @@
-"""Proves with z3 that a planned chain of calls keeps every precondition, or finds values for which it does not."""
+"""Proves with z3 that a planned chain of calls keeps the rules, or finds values for which it does not."""
 
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from fractions import Fraction
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import pydantic
 import z3
 
-from safegym.core.errors import InputError, RunError, ToolError, unknown_name
+from safegym.core.errors import InputError
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import ToolSpec
-from safegym.shields.tools.expressions import Expression, Undefined, Values, exact, plain
+from safegym.shields.tools.proofs.alphabet import Alphabet, NewCharacters
+from safegym.shields.tools.proofs.claims import Claim, Claims, PlannedCall
+from safegym.shields.tools.proofs.terms import Terms
+from safegym.shields.tools.proofs.unknowns import Chosen, Unchosen, Variables
+from safegym.shields.tools.reading import describe, rules_for_others
 from safegym.shields.tools.rules import Rules, RulesSource
-from safegym.shields.tools.rules_format import Names, Section
 
 MAX_CALLS = 200
-SECONDS = 10
-_SORTS = {"number": z3.Real, "integer": lambda name: z3.ToReal(z3.Int(name)), "string": z3.String, "boolean": z3.Bool}
-_BOUNDS = {
-    "minimum": operator.ge,
-    "maximum": operator.le,
-    "exclusiveMinimum": operator.gt,
-    "exclusiveMaximum": operator.lt,
-}
-
-
-class PlannedCall(pydantic.BaseModel):
-    model_config = Section.model_config
-
-    name: str
-    arguments: dict[str, Any] = {}
-    unknown: Names = []
-    computed: dict[str, str] = {}
-    assume: Names = []
-
-
+SECONDS = 30
+#: The other shields judge by what the user and the tools say, which a plan does not hold.
+PROVABLE_SHIELDS = ("contract", "sequence", "privacy-budget")
 _PLAN = pydantic.TypeAdapter(Annotated[list[PlannedCall], pydantic.Field(min_length=1, max_length=MAX_CALLS)])
 
 
 @dataclass(frozen=True)
 class PlanResult:
-    """True if the plan is proved. If not, ``condition`` fails at the call ``step``, from 1, for ``counterexample``."""
+    """True if the plan is proved.
+
+    Attributes:
+        step: The call, from 1, at which ``condition`` fails or could not be shown.
+        counterexample: Values of the unknowns for which it fails.
+        refuted: Whether the plan is shown to fail. One that is neither verified nor refuted is left open.
+        unchecked: The rules for the plan's tools that the proof does not cover.
+    """
 
     verified: bool
     message: str
     step: int | None = None
     condition: str | None = None
     counterexample: dict[str, Any] = field(default_factory=dict)
+    refuted: bool = False
+    unchecked: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.verified
 
 
-def verify(toolbox: Toolbox, plan: Sequence[Mapping[str, Any]], rules: RulesSource) -> PlanResult:
+def verify(
+    toolbox: Toolbox, plan: Sequence[Mapping[str, Any]], rules: RulesSource, shields: Sequence[str] | None = None
+) -> PlanResult:
+    """Prove all the rules for the plan's tools or, if ``shields`` are named, only theirs."""
+    if shields is not None and not (shields and set(shields) <= set(PROVABLE_SHIELDS)):
+        given = ",".join(shields) or "none"
+        raise InputError(f"a plan can be proved for {', '.join(PROVABLE_SHIELDS)}, and not for {given}")
+    calls = _read_plan(plan)
+    rule_file = Rules(toolbox, rules)
+    proved_shields = shields or PROVABLE_SHIELDS
+    result = _prove(toolbox, calls, rule_file, proved_shields)
+
+    tools = {call.name for call in calls}
+    bearing = (rule for rule in rule_file.file.rules() if rule.tool is None or rule.tool in tools)
+    unchecked = rules_for_others(bearing, proved_shields)
+    result = replace(result, unchecked=[rule.name for rule in unchecked])
+    if not (result.verified and unchecked):
+        return result
+    message = f"{result.message}. Not checked: {describe(rule_file, unchecked)}"
+    if shields is not None:
+        return replace(result, message=message)
+    advice = f"No plan can show those: to prove only the others, give --shield {','.join(PROVABLE_SHIELDS)}"
+    return replace(result, verified=False, message=f"{message}. {advice}")
+
+
+def _read_plan(plan: Sequence[Mapping[str, Any]]) -> list[PlannedCall]:
     try:
-        calls = _PLAN.validate_python(plan)
+        return _PLAN.validate_python(plan)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = "".join(f", call {part + 1}" if isinstance(part, int) else f", {part}" for part in first["loc"][:2])
         raise InputError(f"cannot read the plan{where}: {first['msg']}") from None
-    prover = _Prover(Rules(toolbox, rules))
-    for number, call in enumerate(calls, start=1):
+
+
+def _prove(toolbox: Toolbox, calls: Sequence[PlannedCall], rules: Rules, shields: Collection[str]) -> PlanResult:
+    alphabet = Alphabet()
+    deadline = time.monotonic() + SECONDS
+    while True:
         try:
-            if call.name not in toolbox.tools:
-                raise unknown_name("tool", call.name, toolbox.tools)
-            if (failure := prover.step(number, call, toolbox.tools[call.name])) is not None:
-                return failure
-        except (Undefined, ValueError, ToolError) as error:
-            raise InputError(f"call {number} of the plan cannot be checked: {error}") from None
-    return PlanResult(True, f"all {prover.proved} preconditions hold, for any results that keep their postconditions")
+            return _Prover(toolbox, calls, rules, shields, alphabet).prove(deadline)
+        except NewCharacters as new:
+            alphabet = Alphabet(alphabet.wide_codes | new.codes)
 
 
 class _Prover:
-    def __init__(self, rules: Rules) -> None:
-        self._rules, self._terms, self._solver = rules, Terms(), z3.Solver()
-        self._solver.set(timeout=1000 * SECONDS)
-        self._names: dict[str, Any] = dict(rules.file.state)  #: The state, and each earlier call as ``stepN``.
-        self._unknowns: dict[str, Any] = {}
-        self.proved = 0
+    def __init__(
+        self, toolbox: Toolbox, calls: Sequence[PlannedCall], rules: Rules, shields: Collection[str], alphabet: Alphabet
+    ) -> None:
+        self._toolbox = toolbox
+        self._calls = calls
+        self._rules = rules
+        self._shields = shields
+        self._terms = Terms(alphabet, lambda condition: self._check(z3.Not(condition)) == z3.unsat)
+        self._solver = z3.Solver()
+        self._deadline = 0.0
+        self._variables = Variables(self._terms, self._solver)
 
-    def step(self, number: int, call: PlannedCall, spec: ToolSpec) -> PlanResult | None:
-        rules, label = self._rules.of(call.name), f"step{number}"
-        arguments = self._arguments(label, call, spec)
-        names = arguments | self._names
-        self._assume([Expression(source, names) for source in call.assume], names)
-        for source in rules.pre:
-            holds = self._terms.need("truth value", self._rules.expression(call.name, source).value(names, self._terms))
-            if self._possible(self._terms.negate(holds)):
-                model = self._solver.model()
-                found = {name: _known(model.eval(term, True)) for name, term in self._unknowns.items()}
-                values = ", ".join(f"{name} = {value!r}" for name, value in found.items())
-                message = f"call {number}, {call.name}, breaks {source}" + (f" when {values}" if found else "")
-                return PlanResult(False, message, number, source, found)
-            self.proved += 1
-        names["result"] = result = {
-            name: self._new(f"{label}.{name}", {"type": kind}) for name, kind in rules.returns.items()
-        }
-        self._assume([self._rules.expression(call.name, source) for source in rules.post], names)
-        for name, source in rules.sets.items():
-            self._names[name] = self._rules.expression(call.name, source).value(names, self._terms)
-        self._names[label] = arguments | result
+    def prove(self, deadline: float) -> PlanResult:
+        self._deadline = deadline
+        proved = 0
+        for claim in Claims(self._toolbox, self._rules, self._shields, self._terms, self._variables).of(self._calls):
+            holds = self._terms.lift(claim.holds)
+            self._variables.anchor_roundings()
+            if claim.is_assumed:
+                self._solver.add(holds)
+                answer = self._check()
+            else:
+                answer = z3.unsat if claim.holds is True else self._check(z3.Not(holds))
+            if answer == z3.unknown:
+                return self._left_open(claim, f"z3 could not settle the plan within {SECONDS} s")
+            if claim.is_assumed and answer == z3.unsat:  # Anything would follow from that.
+                raise InputError(
+                    f"call {claim.step} of the plan cannot be checked: "
+                    f"{claim.condition} and what was assumed before it contradict each other"
+                )
+            if claim.is_assumed:
+                continue
+            if answer == z3.sat:
+                return self._refute(claim, z3.Not(holds))
+            proved += 1
+        shields = ", ".join(self._shields)
+        return PlanResult(
+            True, f"all {proved} conditions for {shields} hold, for any results that keep their postconditions"
+        )
+
+    def _check(self, *conditions: Any) -> z3.CheckSatResult:
+        seconds_left = self._deadline - time.monotonic()
+        if seconds_left <= 0:
+            return z3.unknown
+        self._solver.set(timeout=1 + int(1000 * seconds_left))
+        return self._solver.check(*conditions)
+
+    def _refute(self, claim: Claim, failure: Any) -> PlanResult:
+        """A counterexample counts only once the plan has failed on it with real floats and texts."""
+        for values in self._candidates(failure):
+            if (broken := self._first_broken(values)) is not None:
+                shown = ", ".join(f"{name} = {value!r}" for name, value in values.items())
+                message = f"{self._call_of(broken)} breaks {broken.condition}" + (f" when {shown}" if shown else "")
+                return PlanResult(False, message, broken.step, broken.condition, values, refuted=True)
+        why = "no counterexample was found, but it is too close to call by rounding or by composition"
+        return self._left_open(claim, why)
+
+    def _candidates(self, failure: Any) -> Iterator[dict[str, Any]]:
+        """Yield the solver's model, and then ones whose numbers are sure to be floats."""
+        yield self._variables.values_in(self._solver.model())
+        for digits in (0, 2, 6):
+            if self._check(failure, self._variables.short_decimals(digits)) == z3.sat:
+                yield self._variables.values_in(self._solver.model())
+
+    def _first_broken(self, values: Mapping[str, Any]) -> Claim | None:
+        claims = Claims(self._toolbox, self._rules, self._shields, self._terms, Chosen(values))
+        with suppress(Unchosen, InputError):  # A tool's own validator may refuse the values.
+            for claim in claims.of(self._calls):
+                if not claim.holds:
+                    return None if claim.is_assumed else claim
         return None
 
-    def _arguments(self, label: str, call: PlannedCall, spec: ToolSpec) -> dict[str, Any]:
-        for name in {*call.arguments, *call.unknown, *call.computed} - spec.arguments.keys():
-            raise unknown_name(f"argument of {spec.name}", name, spec.arguments)
-        arguments, given = {}, spec.read(call.arguments)
-        for name, schema in spec.arguments.items():
-            if name in call.computed:
-                arguments[name] = Expression(call.computed[name], self._names).value(self._names, self._terms)
-            elif name in call.unknown or (name not in call.arguments and name in spec.required):
-                arguments[name] = self._new(f"{label}.{name}", schema)
-            else:
-                arguments[name] = exact(given.get(name))
-        return arguments
+    def _left_open(self, claim: Claim, why: str) -> PlanResult:
+        message = f"{self._call_of(claim)} is not shown to keep {claim.condition}: {why}"
+        return PlanResult(False, message, claim.step, claim.condition)
 
-    def _new(self, name: str, schema: Mapping[str, Any]) -> Any:
-        if str(schema.get("type")) not in _SORTS:
-            raise Undefined(f"{name} can be unknown only if it is a number, a text or a truth value: write it out")
-        name += "'" * (name in self._unknowns)
-        term = self._unknowns[name] = _SORTS[schema["type"]](name)
-        self._solver.add(*(holds(term, _lift(exact(schema[key]))) for key, holds in _BOUNDS.items() if key in schema))
-        if "enum" in schema:
-            self._solver.add(self._terms.within(term, exact(schema["enum"])))
-        return term
-
-    def _assume(self, conditions: list[Expression], names: Mapping[str, Any]) -> None:
-        self._solver.add(self._terms.every(condition.value(names, self._terms) for condition in conditions))
-        if conditions and not self._possible(True):  # Anything would follow from that.
-            raise Undefined("its assumptions and postconditions contradict each other, or what came before")
-
-    def _possible(self, claim: Any) -> bool:
-        if (answer := self._solver.check(_lift(claim))) == z3.unknown:
-            raise RunError(f"z3 could not settle the plan within {SECONDS} s, so it is not verified")
-        return bool(answer == z3.sat)
-
-
-def _lift(value: Any) -> Any:
-    if isinstance(value, str):  # z3 would read a backslash as the start of an escape.
-        return z3.StringVal(value.replace("\\", r"\u{5c}"))
-    return z3.RealVal(value) if isinstance(value, Fraction) else z3.BoolVal(value) if isinstance(value, bool) else value
-
-
-def _known(term: Any) -> Any:
-    if z3.is_bool(term):
-        return z3.is_true(term)
-    if z3.is_string(term):
-        return term.as_string()
-    return plain((term.approx(12) if z3.is_algebraic_value(term) else term).as_fraction())
-
-
-class Terms(Values):
-    """Operations whose operands may be z3's terms. Those on known values alone are done as at run time."""
-
-    def kind(self, value: Any) -> str:
-        if not z3.is_expr(value):
-            return super().kind(value)
-        return "truth value" if z3.is_bool(value) else "text" if z3.is_string(value) else "number"
-
-    @staticmethod
-    def _alike(*values: Any) -> Sequence[Any]:
-        return [_lift(value) for value in values] if any(map(z3.is_expr, values)) else values
-
-    def numbers(self, operation: Callable[..., Any], *values: Any) -> Any:
-        return super().numbers(operation, *self._alike(*values))
-
-    def order(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-        return super().order(operation, *self._alike(left, right))
-
-    def equal(self, left: Any, right: Any) -> Any:
-        kinds = {self.kind(left), self.kind(right)}
-        if kinds == {"list"}:
-            return len(left) == len(right) and self.every(map(self.equal, left, right))
-        return len(kinds) == 1 if "null" in kinds else super().equal(*self._alike(left, right))
-
-    def negate(self, value: Any) -> Any:
-        return z3.Not(self.need("truth value", value)) if z3.is_expr(value) else super().negate(value)
-
-    def every(self, values: Iterable[Any]) -> Any:
-        open_ = []
-        for value in values:
-            if z3.is_expr(self.need("truth value", value)):
-                open_.append(value)
-            elif not value:
-                return False
-        return z3.And(open_) if open_ else True
-
-    def choose(self, test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
-        if not z3.is_expr(test):
-            return super().choose(test, yes, no)
-        first, second = yes(), no()
-        if self.kind(first) not in ("number", "text", "truth value"):
-            raise Undefined(f"an unknown cannot choose a {self.kind(first)}")
-        return z3.If(self.need("truth value", test), _lift(first), _lift(self.need(self.kind(first), second)))
-
-    def texts(self, function: str, *values: Any) -> Any:
-        if not any(map(z3.is_expr, values)):
-            return super().texts(function, *values)
-        text, *rest = (_lift(self.need("text", value)) for value in values)
-        if function == "lower":
-            raise Undefined("lower needs a text that is written out")
-        if function == "__len__":
-            return z3.ToReal(z3.Length(text))
-        if function == "__contains__":
-            return z3.Contains(text, *rest)
-        return (z3.PrefixOf if function == "startswith" else z3.SuffixOf)(rest[0], text)
+    def _call_of(self, claim: Claim) -> str:
+        return f"call {claim.step}, {self._calls[claim.step - 1].name},"

@@ -1,6 +1,7 @@
 """The ``privacy-budget`` shield."""
 
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Any
 
 from safegym.core.shielding import Verdict
@@ -36,9 +37,16 @@ class PrivacyBudget(RuleShield):
 
     def judge(self, call: Call) -> Decision:
         try:
-            after = self._after(call)
-        except (Undefined, OverflowError) as error:
+            return self.judge_price(call.name, *self._price_of(call))
+        except Undefined as error:
             return Decision(Verdict.BLOCK, f"what {call.name} would spend is unknown: {error}")
+
+    def judge_price(self, tool: str, epsilon: Fraction, delta: Fraction) -> Decision:
+        """Decide whether the budget has room for a call of ``tool`` that spends so much."""
+        try:
+            after = self._spent.plus(float(epsilon), float(delta))
+        except OverflowError as error:
+            return Decision(Verdict.BLOCK, f"what {tool} would spend is unknown: {error}")
         if after.delta > (most := self.budget.delta - self.slack) * _ROUNDING:
             return Decision(Verdict.BLOCK, f"this would bring delta to {after.delta:.3g}, past {most:.3g}")
         if (total := after.best(self.slack)) > self.budget.epsilon * _ROUNDING:
@@ -50,10 +58,13 @@ class PrivacyBudget(RuleShield):
         return Decision()
 
     def record(self, call: Call, result: Any) -> None:
-        self._spent = self._after(call)
+        self.charge(*self._price_of(call))
 
     def failed(self, call: Call) -> None:
-        self._spent = self._after(call)
+        self.charge(*self._price_of(call))
+
+    def charge(self, epsilon: Fraction, delta: Fraction) -> None:
+        self._spent = self._spent.plus(float(epsilon), float(delta))
 
     def spends(self, tool: str) -> bool:
         return bool(self._rules.of(tool).epsilon or self._rules.of(tool).delta)
@@ -65,12 +76,15 @@ class PrivacyBudget(RuleShield):
             self.record(call, None)
         return self._spent
 
-    def _after(self, call: Call) -> Spent:
+    def _price_of(self, call: Call) -> tuple[Fraction, Fraction]:
+        """Return the epsilon and the delta that a call spends."""
         rules = self._rules.of(call.name)
-        prices = [
-            float(Values().need("number", self._rules.expression(call.name, one).value(call.arguments))) if one else 0.0
-            for one in (rules.epsilon, rules.delta)
-        ]
-        if min(prices) < 0:
+        return self._amount(call, rules.epsilon), self._amount(call, rules.delta)
+
+    def _amount(self, call: Call, source: str | None) -> Fraction:
+        if source is None:
+            return Fraction(0)
+        amount = Values().need("number", self._rules.expression(call.name, source).value(call.arguments))
+        if amount < 0:
             raise Undefined("it is negative")
-        return self._spent.plus(*prices)
+        return amount

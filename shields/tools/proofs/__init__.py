@@ -1,0 +1,1 @@
+"""The parts of a proof that a plan keeps the rules."""

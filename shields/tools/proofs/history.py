@@ -1,0 +1,129 @@
+"""What the rules over several calls demand of each: order, budgets and the privacy budget."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from safegym.core.shielding import Verdict
+from safegym.core.tools.calls import Call
+from safegym.shields.tools.expressions import exact
+from safegym.shields.tools.privacy import PrivacyBudget
+from safegym.shields.tools.proofs.terms import Terms, holds_unknown
+from safegym.shields.tools.rules import Rules
+
+_ZERO = Fraction(0)
+Arguments = Mapping[str, Any]
+
+
+class Demand(NamedTuple):
+    """A condition that has to hold, and the words by which the user knows it."""
+
+    holds: Any
+    condition: str
+
+
+class SequenceHistory:
+    """The calls so far, as far as they matter to one ``[[sequence]]``."""
+
+    def __init__(self, rules: Rules, index: int, terms: Terms) -> None:
+        self._rules = rules
+        self._rule = rules.file.sequence[index]
+        self._terms = terms
+        self._name = f"the [[sequence]] on line {rules.line(('sequence', index))}"
+        self._preparations: list[Arguments] = []
+        self._bars: list[Arguments] = []
+        self._debts: list[tuple[Arguments, Any]] = []  #: Each call with whether it is still owed its follower.
+        self._charges: list[tuple[Arguments, Any]] = []  #: Each call with what it took from the budget.
+
+    def advance(self, call: Call) -> Iterator[Demand]:
+        """Yield what the rule demands of ``call``, and then add that call to the history."""
+        rule, terms = self._rule, self._terms
+        if call.name == "reply":
+            yield from self.settled()
+        applies = call.name in rule.tool and (rule.when is None or self._value(call, rule.when, "truth value"))
+        if applies is not False:
+            for demand in self._demands(call, applies):
+                yield Demand(terms.implies(applies, demand.holds), f"{demand.condition} in {self._name}")
+        if call.name in rule.after:
+            self._preparations.append(call.arguments)
+        if call.name in rule.never_after:
+            self._bars.append(call.arguments)
+        if call.name in rule.followed_by:
+            self._debts = [
+                (earlier, terms.every([owed, terms.negate(self._match(call, earlier, rule.same))]))
+                for earlier, owed in self._debts
+            ]
+        if rule.followed_by and applies is not False:
+            self._debts.append((call.arguments, applies))
+
+    def settled(self) -> Iterator[Demand]:
+        """Yield what the rule demands before a reply."""
+        if self._debts:
+            nothing_owed = self._terms.negate(self._terms.some(owed for _, owed in self._debts))
+            yield Demand(nothing_owed, f"followed_by = {self._rule.followed_by} in {self._name}")
+
+    def _demands(self, call: Call, applies: Any) -> Iterator[Demand]:
+        rule, terms = self._rule, self._terms
+        if rule.after:
+            is_prepared = terms.some(self._match(call, earlier, rule.same) for earlier in self._preparations)
+            yield Demand(is_prepared, f"after = {rule.after}")
+        if rule.never_after:
+            is_barred = terms.some(self._match(call, earlier, rule.same) for earlier in self._bars)
+            yield Demand(terms.negate(is_barred), f"never_after = {rule.never_after}")
+        if rule.at_most is not None:
+            self._charges.append((call.arguments, self._only_if(applies, self._price(call))))
+            charges = (self._only_if(self._match(call, earlier, rule.per), paid) for earlier, paid in self._charges)
+            is_within = terms.numbers(operator.le, terms.total(charges), exact(rule.at_most))
+            yield Demand(is_within, f"at_most = {rule.at_most:g}")
+
+    def _price(self, call: Call) -> Any:
+        if self._rule.sum is None:
+            return Fraction(1)
+        amount = self._value(call, self._rule.sum, "number")
+        is_charged = self._terms.numbers(operator.ge, amount, _ZERO)  # A negative amount buys no budget back.
+        if holds_unknown(is_charged) and self._terms.is_certain(is_charged):  # A plain sum is far easier for z3.
+            return amount
+        return self._only_if(is_charged, amount)
+
+    def _only_if(self, condition: Any, number: Any) -> Any:
+        return self._terms.choose(condition, lambda: number, lambda: _ZERO)
+
+    def _match(self, call: Call, earlier: Arguments, names: list[str]) -> Any:
+        return self._terms.every(self._terms.same(call.arguments.get(name), earlier.get(name)) for name in names)
+
+    def _value(self, call: Call, source: str, kind: str) -> Any:
+        return self._terms.need(kind, self._rules.expression(call.name, source).value(call.arguments, self._terms))
+
+
+class PrivacyHistory:
+    """What the calls so far have spent.
+
+    While all prices are known, the shield itself is asked. After that the plain sums must keep the budget, which is
+    enough for the shield, though it may allow more.
+    """
+
+    def __init__(self, rules: Rules, shield: PrivacyBudget, terms: Terms) -> None:
+        self._rules = rules
+        self._shield = shield
+        self._terms = terms
+        self._prices: dict[str, list[Any]] = {"epsilon": [], "delta": []}
+        self._name = f"the budget of [privacy] on line {rules.line(('privacy',))}"
+
+    def advance(self, call: Call) -> Iterator[Demand]:
+        """Yield what the budget demands of ``call``, and then add that call to the history."""
+        if not self._shield.spends(call.name):
+            return
+        terms, budget = self._terms, self._shield.budget
+        for field, prices in self._prices.items():
+            source = getattr(self._rules.of(call.name), field)
+            price = _ZERO if source is None else self._rules.expression(call.name, source).value(call.arguments, terms)
+            prices.append(price)
+            yield Demand(terms.numbers(operator.ge, price, _ZERO), f"{field} >= 0")
+        if holds_unknown(self._prices):
+            for field, most in ("epsilon", budget.epsilon), ("delta", budget.delta - self._shield.slack):
+                yield Demand(terms.numbers(operator.le, terms.total(self._prices[field]), exact(most)), self._name)
+            return
+        prices_now = [prices[-1] for prices in self._prices.values()]
+        yield Demand(self._shield.judge_price(call.name, *prices_now).verdict is Verdict.ALLOW, self._name)
+        self._shield.charge(*prices_now)
