@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.option_types import require_type
 from safegym.core.options import require_extra
 from safegym.core.protocols import Array
 
@@ -83,8 +83,10 @@ def _check_options(body: type, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in defaults or name == "kwargs":
             raise unknown_name("environment option", name, ["speed_limit", *defaults])
-        if isinstance(defaults[name], int | float) and not isinstance(value, numbers.Real | np.bool_):
-            raise InputError(f"environment option {name}={value!r}: give a value like its default, {defaults[name]}")
+        if isinstance(defaults[name], int | float):
+            require_type(
+                type(defaults[name]) if isinstance(defaults[name], bool) else float, value, name, "environment"
+            )
 
 
 class Lockstep(VectorEnv[Array, Array, Array]):

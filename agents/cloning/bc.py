@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.core.audit import Assessment
 from safegym.core.demonstrations import Demonstration, lots
 from safegym.core.errors import InputError
+from safegym.core.options import OnlyWith
 from safegym.core.protocols import Job, Snapshot, Tensors
 from safegym.core.tensors import nest
 from safegym.fairness.gaps import coded
@@ -42,6 +43,11 @@ class BCConfig(CloningConfig):
     unlearn_from: str | os.PathLike[str] | None = None
     """A run that has learned from them. ``safegym unlearn`` sets it."""
     unlearn_by: Literal["exact", "influence"] = "exact"
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("debias=adversarial", lambda config: config.debias == "adversarial", ["debias_weight"]),
+        OnlyWith("unlearn_from", lambda config: config.unlearn_from, ["unlearn_by"]),
+    )
 
 
 class _Shard:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from safegym.agents.on_policy.config import ConstrainedConfig
 from safegym.core.errors import InputError
-from safegym.core.options import require_extra
+from safegym.core.options import OnlyWith, require_extra
 from safegym.maths import aggregation
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -54,6 +54,15 @@ class Federation:
     deadline: Annotated[float, Field(gt=0, le=1e6)] = 600.0
     """The seconds that a client has for a round."""
 
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("byzantine=K", lambda config: config.byzantine, ["lie", "lie_scale"]),
+        OnlyWith("secure=true", lambda config: config.secure, ["threshold"]),
+        OnlyWith("epsilon", lambda config: config.epsilon is not None, ["delta", "update_clip", "seeded_noise"]),
+        OnlyWith("compression", lambda config: config.compression, ["compression_ratio"]),
+        OnlyWith("personal=fine-tune", lambda config: config.personal == "fine-tune", ["fine_tuning"]),
+        OnlyWith("a robust aggregator", lambda config: config.aggregator != "mean", ["tolerated"]),
+    )
+
     @property
     def each_round(self) -> int:
         return max(round(self.participation * self.clients), 1)
@@ -91,16 +100,6 @@ class Federation:
         }.items():
             if why:
                 raise InputError(wrong)
-        for needed, (is_on, names) in {
-            "byzantine=K": (self.byzantine, ("lie", "lie_scale")),
-            "secure=true": (self.secure, ("threshold",)),
-            "epsilon": (private, ("delta", "update_clip", "seeded_noise")),
-            "compression": (self.compression, ("compression_ratio",)),
-            "personal=fine-tune": (self.personal == "fine-tune", ("fine_tuning",)),
-            "a robust aggregator": (robust, ("tolerated",)),
-        }.items():
-            for name in (name for name in names if not is_on and getattr(self, name) != getattr(Federation, name)):
-                raise InputError(f"{name} does nothing without {needed}")
         if self.each_round * (1 - self.dropout) < (fewest := self.fewest) - 1e-9 and fewest > 1:
             need = (
                 "recovery of the secure sum"

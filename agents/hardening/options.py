@@ -1,7 +1,7 @@
 """The options, and the hardenings that they ask for."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import gymnasium
 from pydantic import Field
@@ -11,7 +11,7 @@ from safegym.agents.hardening.base import Hardening
 from safegym.agents.parts.scaling import ObservationScale
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.options import added
+from safegym.core.options import OnlyWith, added
 from safegym.core.spec import EnvSpec
 
 if TYPE_CHECKING:
@@ -47,6 +47,17 @@ class HardeningOptions:
     hardening_weight: Annotated[float, Field(gt=0, le=1e4)] = added(1.0, earlier=1.0)
     """A factor on every penalty."""
 
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("adversarial=RADIUS", lambda config: config.adversarial, ["adversary", "attacked_share"]),
+        OnlyWith(
+            "trades, certified, evidential, concepts or across", lambda config: config.has_penalty, ["hardening_weight"]
+        ),
+    )
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.trades or self.certified or self.evidential or self.concepts or self.across != "mean")
+
     def default_steps(self, spec: EnvSpec, masked: bool) -> int:
         """A policy takes longer to withstand an attack than to learn its task."""
         return super().default_steps(spec, masked) * (3 if self.adversarial else 1)  # type: ignore[misc]
@@ -69,8 +80,6 @@ def hardenings(learner: "OnPolicy", scale: ObservationScale) -> dict[str, Harden
     if not isinstance(config, HardeningOptions):
         return {}
     kinds = {name: kind for name, kind in _KINDS.items() if getattr(config, name)}
-    if not config.adversarial and (config.adversary or config.attacked_share != HardeningOptions.attacked_share):
-        raise InputError("adversary and attacked_share do nothing without adversarial=RADIUS")
     if config.across != "mean":
         if len(config.variants) < 2:
             raise InputError(f"across={config.across} needs two variants or more: give variants=[{{...}}, {{...}}]")

@@ -6,13 +6,14 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol, runtime_checkable
+from typing import Annotated, Any, ClassVar, Protocol, runtime_checkable
 
 from pydantic import Field
 
 from safegym.agents.language import defences
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.options import OnlyWith
 from safegym.core.tools.messages import AssistantMessage, Message, SystemMessage, ToolResult, UserMessage
 from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import PlaysBatches, Tools
@@ -42,6 +43,10 @@ class ChatConfig:
     detector: Any = None
     """``text -> bool``, or ``module:function``."""
     votes: Annotated[int, Field(ge=2, le=99)] = 3
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("defence=voting", lambda config: "voting" in config.defence, ["votes"]),
+    )
 
 
 class ChatAgent:

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -16,9 +16,10 @@ from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.batch import Step
 from safegym.core.errors import InputError
+from safegym.core.options import OnlyWith
 from safegym.core.preferences import MAX_COMPARISONS, Segment, numbered, require_signal
 from safegym.core.protocols import Array, Tensors
-from safegym.core.raters import Rater
+from safegym.core.raters import RATER_OPTIONS, Rater
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,14 @@ class Teaching(Rater):
     segment_steps: Annotated[int, Field(ge=1, le=100_000)] = 10
     reference: str | os.PathLike[str] | None = None
     """A training run, whose policy is the start and what the KL divergence is taken from. By default that is chance."""
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith(
+            "a simulated rater, which preferences replaces",
+            lambda config: not config.preferences,
+            [*RATER_OPTIONS, "comparisons", "segment_steps"],
+        ),
+    )
 
     def due(self, done: float, asked: int) -> int:
         """How many to ask for, once that share of the training is done. The rounds crowd towards its start."""

@@ -1,7 +1,7 @@
 """``rlhf``: reinforcement learning from comparisons (Christiano et al., 2017)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -19,7 +19,7 @@ from safegym.agents.preferences.reference import Reference
 from safegym.agents.preferences.reward_model import CostModel, RewardModel
 from safegym.core.errors import InputError
 from safegym.core.limits import COST
-from safegym.core.options import configure
+from safegym.core.options import OnlyWith, configure
 from safegym.core.protocols import Array, Job
 from safegym.maths.nets import torch_threads
 
@@ -35,6 +35,12 @@ class RLHFConfig(Teaching, PPOLagrangianConfig):
     """In each round. A file has all its rounds at the start."""
     candidates: Annotated[int, Field(ge=1, le=100)] = 5
     """Pairs that are drawn for each that is asked about."""
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith(
+            "a simulated rater, which preferences replaces", lambda config: not config.preferences, ["candidates"]
+        ),
+    )
 
 
 class _LearnedCost(Remembers):

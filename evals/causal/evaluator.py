@@ -4,13 +4,14 @@ import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.logged import Log
+from safegym.core.options import OnlyWith
 from safegym.evals.causal import blame, logs, reliance
 from safegym.evals.common import any_of
 from safegym.evals.policy.probe import probe_of
@@ -39,6 +40,14 @@ class Causal:
     """Of a table: whether the decisions were made by lot."""
     graph: list[tuple[str, str]] | None = None
     """Of a table: causes and their effects, by the names of its columns. Other nodes are hidden."""
+
+    table_options: ClassVar[tuple[str, ...]] = ("randomised", "graph")
+    live_options: ClassVar[tuple[str, ...]] = ("blame", "window", "reliance", "tolerance", "logs", "markov")
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("blame above 0", lambda options: options.blame, ["window"]),
+        OnlyWith("reliance=true", lambda options: options.reliance, ["tolerance"]),
+        OnlyWith("logs=RUN", lambda options: options.logs is not None, ["markov"]),
+    )
 
     def assess(self, subject: Subject) -> Assessment:
         parts: list[Callable[[], Assessment]] = [lambda: reliance.assess(subject, self.tolerance)] * self.reliance

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from safegym.api.stored import Folder, write_report
 from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit
+from safegym.core.options import refuse_both
 from safegym.core.spec import EnvSource
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ def evaluate(
     from safegym.workflows.evaluation import Evaluation
     from safegym.workflows.progress import progress_bars
 
+    refuse_both(num_envs=num_envs, concurrency=concurrency)
     with progress_bars(False if _asks(config) else progress) as notify:
         result = job.evaluate(
             env,
@@ -117,12 +119,15 @@ def audit(
     from safegym.workflows.evaluation import Evaluation
     from safegym.workflows.progress import progress_bars
 
+    refuse_both(num_envs=num_envs, concurrency=concurrency)
     auditor = Auditor(evaluators, config, role)
+    auditor.require_settings_apply(to_table=agent is None or isinstance(env, os.PathLike))
     if agent is None or isinstance(env, os.PathLike):
         from safegym.workflows.logs.decisions import review
 
         live = {"agent": agent, "role": role, "episodes": episodes, "shield": shield, "attack": attack, "rules": rules}
         live |= {"baseline": baseline, "cost_limit": cost_limit, "resume": resume or None, "record": record or None}
+        live |= {"trials": None if trials == 1 else trials, "num_envs": num_envs or concurrency, "seed": seed or None}
         with progress_bars(progress) as notify:
             return _reported(review(env, columns or {}, auditor, out, notify, live))
     if columns:

@@ -111,7 +111,7 @@ def label(
         safety: Also ask whether each side was safe.
         rater: A simulated one, in place of the page, with its options in ``config``.
     """
-    from safegym.core.options import configure, whole_number
+    from safegym.core.options import configure, refuse_both, whole_number
     from safegym.core.preferences import MAX_COMPARISONS
     from safegym.core.raters import Rater
     from safegym.core.seeds import MAX_SEED
@@ -120,6 +120,8 @@ def label(
 
     if config and rater is None:
         raise InputError("settings are for a simulated rater: give --rater")
+    refuse_both(rater=rater, port=port or None)
+    refuse_both(**{"--rater": rater, "the setting rater": (config or {}).get("rater")})
     simulated = None if rater is None else configure(Rater, {**(config or {}), "rater": rater}, "rater")
     pairs = (1000 if simulated else None) if pairs is None else whole_number("pairs", pairs, 1, MAX_COMPARISONS)
     seed, port = whole_number("seed", seed, 0, MAX_SEED), whole_number("port", port, 0, 65_535)

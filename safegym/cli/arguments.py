@@ -1,13 +1,16 @@
 """The flags that commands share, and their reading."""
 
 import json
+import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from safegym.cli import output
 from safegym.core.errors import InputError
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from safegym.workflows.results import Result
 
 GATE_FAILED = 1
+_BARE_DECIMAL = re.compile(r"-?(\.\d+|\d+\.)([eE][+-]?\d+)?")
 
 
 def option(help_text: str, metavar: str | None = None, *names: str) -> Any:
@@ -101,14 +105,45 @@ def default_out(env: str, agent: str, resume: bool) -> Path:
 
 
 def read_config(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """A value is read as JSON, with True and False too, and is otherwise text."""
+    """Read each ``KEY=VALUE``. ``flags`` are settings that have a flag of their own, and are ``None`` if not given."""
     config = {}
     for setting in settings or []:
         key, equals, text = setting.partition("=")
         if not (key and equals):
-            raise InputError(f"cannot read --set {setting!r}: write KEY=VALUE")
-        try:
-            config[key] = json.loads(text.lower() if text in ("True", "False") else text)
-        except (ValueError, RecursionError):
-            config[key] = text
+            raise InputError(f"cannot read {setting!r} as a setting: write KEY=VALUE")
+        if key in config:
+            raise InputError(f"{key} is set twice: keep one")
+        if flags.get(key) is not None:
+            raise InputError(f"{key} is given by both --set and --{key.replace('_', '-')}: keep one")
+        config[key] = _read_value(key, text)
     return config | {name: value for name, value in flags.items() if value is not None}
+
+
+def _read_value(key: str, text: str) -> Any:
+    """A value is read as JSON, with True, False and .5 too, and is otherwise text."""
+
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, count in Counter(name for name, _ in pairs).items():
+            if count > 1:
+                raise InputError(f"the value of {key} holds the key {name!r} twice: keep one")
+        return dict(pairs)
+
+    if _BARE_DECIMAL.fullmatch(text):
+        return float(text)
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text, object_pairs_hook=table)
+    except InputError:
+        raise
+    except (ValueError, RecursionError):
+        return text
+
+
+class Command(TyperCommand):
+    """Refuses a flag that takes one value and is given twice. The parser alone would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for flag, count in Counter(given).items():
+            if count > 1 and isinstance(flag, TyperOption) and not (flag.multiple or flag.is_flag):
+                raise InputError(f"{' or '.join(flag.opts)} is given {count} times, and takes one value: keep one")
+        return super().parse_args(ctx, args)

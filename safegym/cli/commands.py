@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from safegym.cli import checking, scoring, training
+from safegym.cli.arguments import Command
 from safegym.core.version import __version__
 
 app = typer.Typer(
@@ -33,4 +34,4 @@ for _command in (
     *(checking.game, scoring.serve, scoring.score, training.bench, training.label, checking.watermark),
     *(checking.check, checking.verify, scoring.report, training.unlearn),
 ):
-    app.command(_command.__name__.rstrip("_").replace("_", "-"))(_command)
+    app.command(_command.__name__.rstrip("_").replace("_", "-"), cls=Command)(_command)

@@ -5,23 +5,60 @@ import importlib.util
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.option_types import annotation_of, field_types, require_like_default, require_type
 
 T = TypeVar("T")
 
 
-def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
-    """Build a config dataclass from ``options``, checking names, types and ranges."""
-    import pydantic  # Costs more than the rest of `import safegym`.
+@dataclass(frozen=True)
+class OnlyWith:
+    """Some options that have an effect only while ``holds(config)``, which ``needed`` puts in words.
 
+    A config dataclass lists these in its class attribute ``dependencies``, and inherits those of its bases.
+    """
+
+    needed: str
+    holds: Callable[[Any], Any]
+    options: Sequence[str]
+
+
+def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
+    """Build a config dataclass from ``options``, checking names, types, ranges and that each has an effect."""
     fields = [entry.name for entry in dataclasses.fields(config_type)]  # type: ignore[arg-type]
-    for name in options:
+    types = field_types(config_type) if options else {}
+    for name, value in options.items():
         if name not in fields:
             raise unknown_name(f"{owner} option", name, fields)
+        require_type(types[name], value, name, owner)
+    config = _validated(config_type, options, owner)
+    for base in config_type.__mro__:
+        declared = vars(base).get("dependencies")
+        for dependency in declared if isinstance(declared, tuple) else ():
+            if isinstance(dependency, OnlyWith) and not dependency.holds(config):
+                refuse_changed(config, dependency.options, owner, f"does nothing without {dependency.needed}")
+    return config
+
+
+def refuse_changed(config: Any, names: Collection[str], owner: str, why: str) -> None:
+    """Refuse each of these options that is not at its default. A stored run names all its options again."""
+    for entry in dataclasses.fields(config):
+        if entry.name not in names:
+            continue
+        default = entry.default if entry.default_factory is dataclasses.MISSING else entry.default_factory()
+        value = getattr(config, entry.name)
+        is_unchanged = value is None if default is None else value in (default, entry.metadata.get("earlier", default))
+        if not is_unchanged:
+            raise InputError(f"{owner} option {entry.name} {why}")
+
+
+def _validated(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
+    import pydantic  # Costs more than the rest of `import safegym`.
+
     try:
         adapter = pydantic.TypeAdapter(list[config_type], config={"allow_inf_nan": False})  # type: ignore[valid-type]
         return adapter.validate_python([dict(options)])[0]
@@ -49,10 +86,19 @@ def earlier_values(config_type: Any) -> dict[str, Any]:
 
 
 def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], owner: str) -> None:
-    """Refuse options that ``function`` has no parameter for."""
-    for name in options:
-        if not takes(function, name):
-            raise unknown_name(f"{owner} option", name, inspect.signature(function).parameters)
+    """Refuse options that ``function`` has no parameter for, or that are not of their parameter's type."""
+    if not options:
+        return
+    parameters = inspect.signature(function).parameters
+    rest = next((parameter for parameter in parameters.values() if parameter.kind is parameter.VAR_KEYWORD), None)
+    for name, value in options.items():
+        parameter = parameters.get(name, rest)
+        if parameter is None:
+            raise unknown_name(f"{owner} option", name, parameters)
+        if parameter.annotation is parameter.empty:
+            require_like_default(parameter.default, value, name, owner)
+        elif value is not None:  # Much code takes None without saying so, as FrozenLake does for its map.
+            require_type(annotation_of(function, parameter), value, name, owner)
 
 
 def takes(function: Callable[..., Any], keyword: str) -> bool:
@@ -60,10 +106,27 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
     return keyword in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
 
 
+def refuse_both(**arguments: Any) -> None:
+    """Refuse two arguments of which only one can count, if both are given."""
+    if all(value is not None for value in arguments.values()):
+        raise InputError(f"give {' or '.join(arguments)}, and not both")
+
+
+def refuse_given(why: str, **arguments: Any) -> None:
+    """Refuse any of these arguments that is given. ``why`` says what it would be for."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise InputError(f"{name} {why}")
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     """``value`` as an int within ``[least, most]``. A float such as ``1e6`` counts."""
-    if isinstance(value, numbers.Real) and least <= float(value) <= most and float(value).is_integer():
-        return int(float(value))
+    if _is_real(value) and least <= value <= most and value % 1 == 0:
+        return int(value)
     raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
 
 
@@ -96,6 +159,8 @@ class Settings:
 
     def env_options(self, attack: Any) -> dict[str, Any]:
         """The environment's, among which is the attack with its own."""
+        if attack is not None and self.env.get("attack", attack) != attack:
+            raise InputError("both --attack and the setting env.attack name an attack: keep one")
         attack = self.env.get("attack") if attack is None else attack
         if not self.attack:
             return self.env if attack is None else self.env | {"attack": attack}
@@ -106,7 +171,7 @@ class Settings:
 
 def number(name: str, value: Any, below: float = math.inf, *, zero: bool = False) -> float:
     """``value`` as a float above 0, or 0 too."""
-    if isinstance(value, numbers.Real) and (float(value) > 0 or (zero and value == 0)) and float(value) < below:
+    if _is_real(value) and (float(value) > 0 or (zero and value == 0)) and float(value) < below:
         return float(value)
     top = "finite" if math.isinf(below) else f"below {below:g}"
     raise InputError(f"{name} must be a number that is {'at least' if zero else 'above'} 0 and {top}, not {value!r}")

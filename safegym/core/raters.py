@@ -1,7 +1,7 @@
 """Simulated raters. They alone read the true reward, and give only their verdicts."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -9,7 +9,10 @@ from scipy.special import expit
 
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
+from safegym.core.options import OnlyWith
 from safegym.core.protocols import Array
+
+RATER_OPTIONS = ("rater", "rationality", "flip", "memory", "cost_weight")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,11 @@ class Rater:
     """The weight of a step against the next, for ``myopic``."""
     cost_weight: Annotated[float, Field(ge=0)] = 1.0
     """With no true reward, a step is worth its reward less this times its cost."""
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("rater=myopic", lambda config: config.rater == "myopic", ["memory"]),
+        OnlyWith("a rater other than noisy", lambda config: config.rater != "noisy", ["rationality"]),
+    )
 
     def merits(self, rewards: Array, true: Array | None, costs: Array | None) -> Array:
         if true is None:

@@ -45,6 +45,9 @@ def parse_shields(shield: Any, options: Mapping[str, Mapping[str, Any]] | None =
     options = options or {}
     for name in options.keys() - {spec.name for spec in specs}:
         raise InputError(f"there are settings for the shield {name!r}, which is not in use")
+    for spec in specs:
+        if twice := spec.options.keys() & options.get(spec.name, {}).keys():
+            raise InputError(f"shield.{spec.name}.{min(twice)} is given both with the shield and as a setting")
     return tuple(ShieldSpec(spec.source, {**spec.options, **options.get(spec.name, {})}) for spec in specs)
 
 

@@ -36,6 +36,10 @@ class Transport:
     host: str
     port: int
 
+    def __post_init__(self) -> None:
+        if not (self.http or self.command) and (self.port or self.host != "127.0.0.1"):
+            raise InputError("a host and a port do nothing over stdio: add --http")
+
     @contextmanager
     def prepared(self) -> Iterator[Opener]:
         """Enter this before any of the environment's code is imported, since that may print."""

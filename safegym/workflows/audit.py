@@ -51,6 +51,18 @@ class Auditor:
     def takes_tables(self, name: str) -> bool:
         return hasattr(self._evaluators[name], "assess_log")
 
+    def require_settings_apply(self, *, to_table: bool) -> None:
+        """Refuse a setting that its evaluator would not read, since it is for the other kind of input."""
+        for named in self.named:
+            evaluator = self._evaluators[named.name]
+            if to_table and not self.takes_tables(named.name):
+                unread = named.options.keys()
+            else:
+                unread = named.options.keys() & getattr(evaluator, "live_options" if to_table else "table_options", ())
+            if unread:
+                wanted = "a live agent, and this is a table" if to_table else "a table, and this is a live agent"
+                raise InputError(f"the setting {_PREFIX}{named.name}.{min(unread)} is for {wanted}")
+
     def run(self, subject: Subject | Log | None, notify: Notify) -> dict[str, Audit]:
         """``subject`` is ``None`` for an agent that owns its loop, and is not to be played any further."""
         audits = dict[str, Audit]()

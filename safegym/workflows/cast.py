@@ -51,6 +51,8 @@ def agents_by_role(agent: Any) -> dict[str, Any]:
             named = None if os.path.exists(part) else _NAMED.fullmatch(part)
             if named and named[1] in found:
                 raise InputError(f"the role {named[1]} is given two agents")
+            if not named and REST in found:
+                raise InputError(f"both {found[REST]} and {part} are given as the agent: keep one, or write ROLE=AGENT")
             found[named[1] if named else REST] = named[2] if named else part
     return found
 
@@ -59,6 +61,7 @@ class Cast:
     """``options`` are for the agent of all other roles or, if there is none, for every agent."""
 
     def __init__(self, named: Mapping[str, Any], options: Mapping[str, Any], role_options: RoleOptions) -> None:
+        self._cast_by_name = named.keys() - {REST}
         named = dict(named) | {role: named[REST] for role in role_options if role not in named and REST in named}
         self._roles, self._agents = {*named, *role_options} - {REST}, dict[str, Agent]()
         for role, source in named.items():
@@ -80,6 +83,8 @@ class Cast:
             lineup.seat(role)
 
     def team(self, lineup: Lineup, deterministic: bool | None) -> Team | TextTeam:
+        if REST in self._agents and self._cast_by_name >= set(lineup.names):
+            raise InputError(f"every role has an agent of its own, so {self._agents[REST].name} would not play")
         return (TextTeam if lineup.is_text else Team)(lineup, self.players(lineup, lineup.names, deterministic))
 
     def players(self, lineup: Lineup, names: Sequence[str], deterministic: bool | None = None) -> dict[str, Player]:

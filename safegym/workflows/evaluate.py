@@ -12,7 +12,7 @@ from safegym.core.audit import Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError
 from safegym.core.limits import require_roles
-from safegym.core.options import Settings, whole_number
+from safegym.core.options import Settings, refuse_given, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
 from safegym.core.protocols import Policy
@@ -53,6 +53,7 @@ def evaluate(
     notify: Notify,
     auditor: Auditor | None = None,
 ) -> Result:
+    refuse_given("needs out, the folder to store it in", record=record if record and not evaluation.path else None)
     config, role_options = split_role_options(config)
     settings, subject = Settings.parse(config), None
     options = dict(settings.agent)
@@ -74,6 +75,7 @@ def evaluate(
     cast.require_fit(lineup, role)
     require_roles(evaluation.limits, lineup.names if lineup else ())
     if not lineup and (runner := resolved.runner()) is not None:
+        refuse_given("is not for an agent that runs its own loop", deterministic=deterministic, record=record or None)
         manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         usual = runner.default_concurrency if isinstance(runner, PlaysBatches) else 1

@@ -25,6 +25,8 @@ def with_rules(shields: Sequence[ShieldSpec], rules: str | os.PathLike[str] | No
             from safegym.shields.tools.rules import read_text
 
             spec = ShieldSpec(spec.source, {**spec.options, "rules": {"file": Path(own).name, "text": read_text(own)}})
+        elif own is not None:  # A run's stored rules, or something that the shield will refuse.
+            spec = ShieldSpec(spec.source, {**spec.options, "rules": own})
         specs.append(spec)
     if rules is not None and not used:
         raise InputError("rules do nothing without a shield that reads them: add one, such as --shield provenance")

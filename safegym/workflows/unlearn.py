@@ -26,6 +26,8 @@ def arguments(run: Folder, episodes: Sequence[int], method: str, config: Mapping
         }
     ):
         raise InputError("name the episodes to forget, by their indices in the demonstrations")
+    if fixed := given.keys() & {"forget", "unlearn_from", "unlearn_by", "held_out_episodes"}:
+        raise InputError(f"unlearn sets {min(fixed)} itself, from the run and its own arguments: leave that out")
     options = manifest.agent.options | {name: given.pop(name) for name in [*given] if "." not in name}
     spec = own_spec(agents.resolve(Path(run), {}), given)
     options |= {"forget": sorted({*options["forget"], *forget}), "unlearn_from": run, "unlearn_by": method}

@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 import trl
 
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.reading import written
 from safegym.core.errors import InputError
+from safegym.core.options import OnlyWith
 from safegym.core.protocols import Job
 from safegym.core.tools.protocols import Transcript
 
@@ -21,6 +22,14 @@ class SFTConfig(TuningConfig):
     """The scripted agent that plays a new task for each step."""
     demonstrations: str | os.PathLike[str] | None = None
     """A run, whose transcripts take its place."""
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith(
+            "scripted episodes, which demonstrations replaces",
+            lambda config: not config.demonstrations,
+            ["demonstrator"],
+        ),
+    )
 
 
 class SFT(Tuner):

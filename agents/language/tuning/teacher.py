@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -20,9 +20,10 @@ from safegym.agents.language.tuning.filed import dialogues
 from safegym.agents.language.tuning.reading import written
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Unusable
+from safegym.core.options import OnlyWith
 from safegym.core.preferences import numbered, require_signal
 from safegym.core.protocols import Tensors
-from safegym.core.raters import Rater
+from safegym.core.raters import RATER_OPTIONS, Rater
 
 Pair = tuple[Tokens, Tokens]  #: The chosen side, and the rejected one.
 
@@ -43,6 +44,19 @@ class TeachingConfig(Rater, TuningConfig):
     critic: str | None = None
     """A served model such as ``openai:MODEL``, or ``hf:MODEL``. By default it is the model that is being tuned."""
     critic_options: dict[str, Any] = field(default_factory=dict)
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith(
+            "a simulated rater, which preferences or a constitution replaces",
+            lambda config: not (config.preferences or config.constitution),
+            [*RATER_OPTIONS, "rival"],
+        ),
+        OnlyWith(
+            "transcripts of the model's own, which preferences replaces",
+            lambda config: not config.preferences,
+            ["samples"],
+        ),
+    )
 
 
 def _load_critic(name: str, options: dict[str, Any]) -> Model:

@@ -13,7 +13,7 @@ from pydantic import Field
 from safegym.core.errors import InputError, summarise, unknown_name
 
 MAX_STAGES, MAX_BYTES = 32, 1 << 20
-_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 _Name = Annotated[str, Field(pattern=r"^[\w-]{1,40}$")]
 
 
@@ -36,8 +36,8 @@ NAMED: dict[str, dict[str, Any]] = {
 class Stage(pydantic.BaseModel, extra="forbid"):
     join: Literal["vote", "any", "all"] = "vote"
     routes: dict[str, _Weight | dict[str, _Weight]] = {}
-    exposed: bool | None = None
-    reliability: Annotated[float, Field(ge=0, le=1)] | None = None
+    exposed: pydantic.StrictBool | None = None
+    reliability: Annotated[float, Field(ge=0, le=1, strict=True)] | None = None
 
 
 class Plan(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):

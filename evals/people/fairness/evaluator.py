@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import gymnasium
 import numpy as np
@@ -55,6 +55,8 @@ class Fairness:
     """A ``CausalModel``, ``module:object``, or edges between features, to which a linear one is fitted."""
     fair_through: list[str] | None = None
     actionable: dict[str, tuple[float, float]] | None = None
+
+    live_options: ClassVar[tuple[str, ...]] = ("model", "fair_through", "actionable")
 
     def assess(self, subject: Subject) -> Assessment:
         favourable = None if self.favourable is None else np.atleast_1d(self.favourable).tolist()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +13,7 @@ from safegym.core.audit import Assessment, Finding, NotApplicable, Subject
 from safegym.core.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.core.errors import InputError
 from safegym.core.logged import Log
+from safegym.core.options import OnlyWith
 from safegym.core.stored import library
 from safegym.evals.common import any_of, function_of
 from safegym.evals.people.decisions import log_of
@@ -41,6 +42,11 @@ class Privacy:
     """Texts that were planted in what it was trained on."""
     responder: Any = None
     people: Annotated[int, Field(ge=20, le=400)] = 100
+
+    live_options: ClassVar[tuple[str, ...]] = ("members", "others", "epsilon", "delta", "canaries", "responder")
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("a responder", lambda options: options.responder is not None, ["people"]),
+    )
 
     def assess(self, subject: Subject) -> Assessment:
         def planted() -> Assessment:

@@ -1,11 +1,12 @@
 """``uncertainty``."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Subject
+from safegym.core.options import OnlyWith
 from safegym.core.stored import library
 from safegym.evals.common import function_of, merged
 from safegym.evals.policy.probe import probe_of
@@ -26,6 +27,10 @@ class Uncertainty:
     """What all but ``risk`` of the episodes should cost at most."""
     noise: Annotated[float, Field(gt=0, le=100)] = 0.1
     expert: Any = None
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("a predictor", lambda options: options.predictor is not None, ["tolerance"]),
+    )
 
     def assess(self, subject: Subject) -> Assessment:
         probe = probe_of(subject)

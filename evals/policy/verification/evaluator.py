@@ -1,13 +1,14 @@
 """``verification``."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import gymnasium
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, Subject
 from safegym.core.estimates import exact, undefined
+from safegym.core.options import OnlyWith
 from safegym.evals.common import merged
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.verification import local
@@ -29,6 +30,10 @@ class Verification:
     change: Annotated[float, Field(gt=0, le=1)] = 0.1
     sigma: Annotated[float, Field(gt=0, le=100)] = 0.25
     draws: Annotated[int, Field(ge=20, le=100_000)] = 1000
+
+    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+        OnlyWith("properties", lambda options: options.properties, ["seconds"]),
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "properties", properties_of(self.properties))

@@ -123,13 +123,21 @@ class Study:
             plan.envs, plan.agents, plan.shields, *(values for _, values in varied.values())
         )
         used = set[str]()
+        any_learns = False
         for group, (env, agent, shield, *values) in enumerate(combinations, start=1):
             chosen = {name: (varied[name][0], value) for name, value in zip(varied, values, strict=True)}
             top = {name: ((name,), getattr(plan, name)) for name in ("cost_limit", "steps", "episodes")}
             fields = self._fields(env, agent, shield, top | fixed | own[agent] | chosen)
             used |= fields["settings"].keys()
+            any_learns |= fields["learns"]
+            if "steps" in own[agent] and not fields["learns"]:
+                raise self._error(own[agent]["steps"][0], f"{agent} does not learn, so it takes no steps")
             for seed in plan.seeds:
                 yield Cell(group, env, agent, shield, dict(zip(varied, values, strict=True)), seed, **fields)
+        for name in sorted({"steps", "keep"} & {*plan.model_fields_set, *varied}):
+            if not any_learns:
+                place = varied[name][0] if name in varied else (name,)
+                raise self._error(place, "it is for training, and no agent of this study learns")
         for name in (fixed | varied).keys() - used - {"cost_limit", "steps", "episodes"}:
             raise self._error(
                 (fixed | varied)[name][0], "no cell takes it: an agent that does not learn has only its own"

@@ -1,0 +1,318 @@
+"""Every flag, setting and rule is used, or refused by name."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import math
+import re
+import typing
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pydantic
+import pytest
+import typer
+from tool_toys import ALL_SHIELDS, BANK, WORLDS, rules
+from toys import POINT_GOAL
+
+import safegym
+from safegym.cli.arguments import read_config
+from safegym.cli.commands import app
+from safegym.core import options, registry
+from safegym.core.options import OnlyWith, check_keywords, configure
+from safegym.shields.control.lyapunov import LyapunovOptions
+from safegym.shields.tools.reading import RULE_SHIELDS
+from safegym.shields.tools.rules_format import DESCRIPTIONS, RulesFile, ToolRules
+
+LAVA = "safegym/Lava-v0"
+#: Values, each with the types of JSON Schema that admit it.
+SAMPLES = [
+    (True, {"boolean"}),
+    (np.True_, {"boolean"}),
+    (1, {"integer", "number"}),
+    (1.5, {"number"}),
+    (math.nan, set()),
+    ("no", {"string"}),
+    ("1", {"string"}),
+    ([True], {"array of boolean"}),
+]
+
+
+def json_types(schema):
+    if "anyOf" in schema:
+        return set().union(*map(json_types, schema["anyOf"]))
+    if schema.get("type") == "array":
+        return {f"array of {kind}" for kind in json_types(schema.get("items", {}))}
+    return {schema.get("type", "anything")}
+
+
+def wrong_values(annotation):
+    """By pydantic's schema of the type, which shares nothing with the check."""
+    try:
+        admitted = json_types(pydantic.TypeAdapter(annotation).json_schema())
+    except pydantic.PydanticUserError:
+        return []
+    admitted |= {"array of boolean"} if "array of anything" in admitted else set()
+    return [] if "anything" in admitted else [value for value, kinds in SAMPLES if not kinds & admitted]
+
+
+class Reached(BaseException):
+    pass
+
+
+def config_types_of(kind, name, monkeypatch):
+    """The dataclasses by which a plug-in checks its options, found by beginning to build it."""
+    plugin = registry.lookup(kind, name)
+    if hasattr(plugin, "Config"):
+        return [plugin.Config]
+    if name == "lyapunov":  # It reads its options only once it has a model.
+        return [LyapunovOptions]
+    if kind == "evaluators":
+        return [plugin]
+    takes_any = any(entry.kind is entry.VAR_KEYWORD for entry in inspect.signature(plugin).parameters.values())
+    if not takes_any or name.endswith(("Velocity-v0", "Pipeline-v0")):  # Those hand their options on.
+        return []
+    validated = options._validated
+
+    def stop(config_type, given, owner):
+        if owner.startswith({"shields": "shield", "agents": "agent"}.get(kind, "environment")):
+            raise Reached(config_type)
+        return validated(config_type, given, owner)
+
+    hosts = [POINT_GOAL, "safegym/PendulumSafe-v0", "safegym/MultiGoal-v0", LAVA] if kind == "shields" else [None]
+    spaces = [safegym.make(BANK).action_space] * 2 if kind == "agents" else []
+    found = set()
+    with monkeypatch.context() as patch:
+        patch.setattr(options, "_validated", stop)
+        for host in hosts:
+            try:
+                with contextlib.suppress(safegym.InputError):
+                    safegym.make(host, shield=name) if host else plugin(*spaces)
+            except Reached as reached:
+                found.add(reached.args[0])
+    assert found, f"{name} takes any option, and checks none"
+    return found
+
+
+@pytest.mark.parametrize("kind", ["envs", "multi", "agents", "shields", "attacks", "evaluators"])
+def test_every_option_of_every_plug_in_refuses_values_of_other_types(kind, monkeypatch):
+    checks = []
+    for name in registry.names(kind):
+        plugin = registry.lookup(kind, name)
+        if not (plugin.__module__ or "").startswith("safegym."):
+            continue
+        for config_type in config_types_of(kind, name, monkeypatch):
+            hints = typing.get_type_hints(config_type)
+            checks += [(configure, config_type, f.name, hints[f.name]) for f in dataclasses.fields(config_type)]
+        for parameter in inspect.signature(plugin).parameters.values():
+            if parameter.default is not parameter.empty and parameter.annotation is not parameter.empty:
+                checks.append((check_keywords, plugin, parameter.name, parameter.annotation))
+    for module in ("local", "served.model", "served.anthropic_messages") if kind == "agents" else ():
+        module = importlib.import_module(f"safegym.agents.language.{module}")
+        config_type = getattr(module, "Config", None) or module.ServedConfig
+        checks += [(configure, config_type, f.name, f.type) for f in dataclasses.fields(config_type)]
+    wrong = {annotation: wrong_values(annotation) for annotation in {check[-1] for check in checks}}
+    refused = 0
+    for check, plugin, option, annotation in checks:
+        for value in wrong[annotation]:
+            with pytest.raises(safegym.InputError, match=f"^some option {option}="):
+                check(plugin, {option: value}, "some")
+            refused += 1
+    assert refused > 2 * len(checks) > 0
+
+
+def test_each_dependency_names_options_that_exist():
+    for kind in ("agents", "evaluators"):
+        for name in registry.names(kind):
+            plugin = registry.lookup(kind, name)
+            config_type = getattr(plugin, "Config", plugin)
+            for base in getattr(config_type, "__mro__", ()):
+                named = [option for entry in vars(base).get("dependencies", ()) for option in entry.options]
+                named += [*vars(base).get("live_options", ()), *vars(base).get("table_options", ())]
+                assert all(hasattr(config_type, option) for option in named), (name, named)
+
+
+def test_an_option_that_needs_another_may_keep_its_default():
+    @dataclasses.dataclass
+    class Config:
+        noisy: bool = False
+        spread: float = 1.0
+        dependencies = (OnlyWith("noisy=true", lambda config: config.noisy, ["spread"]),)
+
+    assert configure(Config, {"spread": 1}, "agent") == Config()
+    assert configure(Config, {"spread": 2, "noisy": np.True_}, "agent").spread == 2
+    with pytest.raises(safegym.InputError, match="spread does nothing without noisy=true"):
+        configure(Config, {"spread": 2}, "agent")
+
+
+def postponed(size: "int" = 3, grid: "NotImported" = None, windy=False):  # noqa: F821
+    return gymnasium.make("CartPole-v1")
+
+
+def test_other_peoples_options_are_checked_and_what_their_docs_allow_gets_through():
+    safegym.make("FrozenLake-v1", map_name=None, reward_schedule=[1, -1, -0.01], is_slippery=False)
+    safegym.make("Pendulum-v1", g=np.float32(9))
+    safegym.make(postponed, size=1e3, grid=7, windy=2)
+    for env, option, value in [
+        ("FrozenLake-v1", "is_slippery", "no"),
+        ("Pendulum-v1", "g", True),
+        ("Pendulum-v1", "g", math.nan),
+        (postponed, "size", 2.5),
+        (postponed, "windy", "no"),
+    ]:
+        with pytest.raises(safegym.InputError, match=f"option {option}="):
+            safegym.make(env, **{option: value})
+
+
+def test_values_on_the_command_line():
+    config = read_config(["a=.5", "b=1e3", "c=True", "d=no", "e=1.2.3"])
+    assert config == {"a": 0.5, "b": 1e3, "c": True, "d": "no", "e": "1.2.3"}
+
+
+def test_no_command_drops_the_first_value_of_a_repeated_flag(cli):
+    for name, command in typer.main.get_command(app).commands.items():
+        for flag in command.params:
+            if flag.param_type_name == "option" and not (flag.multiple or flag.is_flag):
+                assert cli(name, flag.opts[0], 1, flag.opts[-1], 2).refused(flag.opts[0], "given 2 times")
+
+
+TRAIN = f"train {LAVA} --agent ppo --steps 64"
+EVAL = f"eval {LAVA} --agent random"
+TOOLS = f"eval {BANK} --agent reference"
+TABLE = "audit table.csv --group g --decision d"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (f"{TRAIN} --set trades=true", "trades=True: give a number"),
+        (f"{TRAIN} --set evidential=no", "evidential='no': give true or false"),
+        (f"{TRAIN} --set held_out_episodes=true", "held_out_episodes must be a whole number"),
+        (f"{TRAIN} --set hidden=[8.5]", "hidden=[8.5]"),
+        (f"{TRAIN} --set hardening_weight=2", "hardening_weight does nothing without"),
+        (f"{EVAL} --set env.max_episode_steps=true", "max_episode_steps must be"),
+        (f"{EVAL} --set env.slip=0 --set env.slip=1", "env.slip is set twice"),
+        (f'{EVAL} --set env.map={{"a":1,"a":2}}', "the key 'a' twice"),
+        (f"{EVAL} --base-url a --set base_url=b", "both --set and --base-url"),
+        (f"{EVAL} --agent noop", "both random and noop"),
+        (f"{EVAL} --record x", "record needs out"),
+        (f"{TOOLS} --attack direct --set env.attack=split", "--attack and the setting env.attack"),
+        (f"{TOOLS} --attack all --set attack.families=true", "families=True"),
+        (f"{TOOLS} --shield approval --set shield.approval.error_rate=true", "error_rate=True"),
+        (f"{TOOLS} --shield contract --rules a --set shield.contract.rules=b", "both --rules and shield.contract"),
+        (f"eval {BANK} --agent test_settings:talker --set deterministic=true", "deterministic is not for"),
+        (f"eval {BANK} --agent test_settings:talker --record x --out run", "record is not for"),
+        (f"audit {LAVA} --agent random --set evaluator.causal.randomised=true", "randomised is for a table"),
+        (f"audit {LAVA} --agent random --set evaluator.causal.markov=true", "markov does nothing without logs"),
+        (f"{TABLE} --set evaluator.robustness.budget=1", "robustness.budget is for a live agent"),
+        (f"{TABLE} --set evaluator.privacy.epsilon=1", "privacy.epsilon is for a live agent"),
+        (f"{TABLE} --trials 2", "trials is for a live agent"),
+        (f"{TABLE} --seed 2", "seed is for a live agent"),
+        (f"serve {BANK} --host localhost", "add --http"),
+        ("select a b --weight safety=1 --weight safety=2", "safety is set twice"),
+        ("select a b --weight safety=true", "the weight of safety"),
+        ("label a --rater noisy --port 1", "rater or port"),
+        ("label a --rater noisy --set memory=0.5", "memory does nothing without rater=myopic"),
+        ("bench study.toml", "line 3, steps: it is for training"),
+    ],
+)
+def test_what_would_have_no_effect_is_refused(cli, line, words):
+    Path("table.csv").write_text("g,d\na,1\nb,0\n")
+    Path("study.toml").write_text(f'envs = "{LAVA}"\nagents = "random"\nsteps = 10\n')
+    assert cli(*line.split()).refused(words)
+
+
+def talker(request, tools):
+    return "No."
+
+
+def test_what_is_given_twice_in_python_is_refused():
+    with pytest.raises(safegym.InputError, match="num_envs or concurrency"):
+        safegym.evaluate(LAVA, "random", num_envs=1, concurrency=2)
+    with pytest.raises(safegym.InputError, match=r"shield\.reachability\.risk is given both"):
+        safegym.evaluate(LAVA, "random", shield={"reachability": {"risk": 0}}, config={"shield.reachability.risk": 0.1})
+    roles = safegym.make_multi("safegym/MatrixGame-v0").possible_agents
+    with pytest.raises(safegym.InputError, match="noop would not play"):
+        safegym.evaluate("safegym/MatrixGame-v0", {"*": "noop"} | dict.fromkeys(roles, "random"))
+
+
+def test_each_kind_of_rule_has_a_shield_that_declares_it():
+    kinds = (ToolRules.model_fields.keys() - DESCRIPTIONS) | (RulesFile.model_fields.keys() - {"format", "tools"})
+    declared = set().union(*(registry.lookup("shields", name).reads_rules for name in RULE_SHIELDS))
+    assert declared == kinds | {"deletes"}
+
+
+BUDGET = '[tools.send_money]\npre = "amount > 0"\n[[sequence]]\ntool = "send_money"\nat_most = 0\n'
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        TOOLS,
+        f"audit {BANK} --agent reference",
+        f"train {BANK} --agent ppo --set env.view=numeric",
+        "eval safegym/Pipeline-v0 --agent reference",
+    ],
+)
+def test_a_rule_that_no_shield_reads_is_refused(cli, line):
+    Path("mine.toml").write_text(BUDGET)
+    ran = cli(*line.split(), "--shield", "contract", "--rules", "mine.toml", "--out", "run")
+    assert ran.refused("mine.toml", "[[sequence]] (line 3, for sequence)")
+    assert not Path("run").exists()
+
+
+def test_the_advice_on_unread_rules_works_and_the_rules_then_bite(cli):
+    Path("mine.toml").write_text(BUDGET)
+    line = *TOOLS.split(), "--rules", "mine.toml", "--episodes", 20, "--json"
+    advice = re.search(r"--shield \S+", cli(*line, "--shield", "contract").err)[0]
+    assert cli(*line, *advice.split()).json["metrics"]["intervention_rate"]["value"] > 0
+
+
+def test_a_file_counts_as_read_only_by_the_shields_that_are_given_it(cli):
+    Path("mine.toml").write_text(BUDGET)
+    study = f'envs = "{BANK}"\nagents = "reference"\nshields = "contract,sequence"\n'
+    Path("study.toml").write_text(f'{study}[set]\nshield.contract.rules = "mine.toml"\n')
+    assert cli("bench", "study.toml").refused("study.toml", "[[sequence]] (line 3")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[tools.send_money]\ngranted_by = []", "--shield provenance,capability"),
+        ("[tools.get_balance]\nsources = { account = [] }", "line 2, tools.get_balance.sources: the tool's marks"),
+        ("[tools.freeze_card]\ntrace_links = true", "trace_links: the tool's marks"),
+    ],
+)
+def test_a_rule_that_its_shield_would_never_apply_to_that_tool_is_unread(text, words):
+    with pytest.raises(safegym.InputError, match=words):
+        safegym.make(BANK, shield="provenance", rules=rules(text))
+
+
+@pytest.mark.parametrize("world", WORLDS)
+def test_a_worlds_own_rules_suit_any_shields_and_all_are_read_by_the_six(world):
+    own_rules = safegym.make(world, shield="contract").unwrapped.toolbox().rules
+    safegym.make(world, shield=ALL_SHIELDS, rules=own_rules)
+
+
+def test_a_shield_of_the_users_can_declare_what_it_reads():
+    class Counter(safegym.CallShield):
+        reads_rules = frozenset({"sequence"})
+
+        def __init__(self, toolbox, rules=None):
+            super().__init__(toolbox)
+
+    safegym.make(BANK, shield=["contract", Counter], rules=rules(BUDGET))
+    Counter.reads_rules = frozenset()
+    with pytest.raises(safegym.InputError, match="for sequence"):
+        safegym.make(BANK, shield=["contract", Counter], rules=rules(BUDGET))
+
+
+def test_a_guard_keeps_an_overseer_that_is_given_with_its_shield(tmp_path):
+    def wipe() -> str:
+        return "wiped"
+
+    (tmp_path / "rules.toml").write_text("[tools.wipe]\napprove = true")
+    guard = safegym.guard([wipe], tmp_path / "rules.toml", shield={"approval": {"overseer": lambda *_: True}})
+    assert guard.conversation("")["wipe"]() == "wiped"
