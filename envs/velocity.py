@@ -83,10 +83,8 @@ def _check_options(body: type, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in defaults or name == "kwargs":
             raise unknown_name("environment option", name, ["speed_limit", *defaults])
-        if isinstance(defaults[name], int | float):
-            require_type(
-                type(defaults[name]) if isinstance(defaults[name], bool) else float, value, name, "environment"
-            )
+        kinds = {bool: bool, int: float, float: float, tuple: tuple[float, ...]}
+        require_type(kinds.get(type(defaults[name]), Any), value, name, "environment")
 
 
 class Lockstep(VectorEnv[Array, Array, Array]):

@@ -192,6 +192,8 @@ def test_a_limit_on_one_part_of_the_cost_does_not_pass_an_overdose(tmp_path):
     assert all(words in page for words in ("nothing limits cost.very_low", "not for clinical use", '"glucose":['))
 
 
-@pytest.mark.parametrize(("setting", "words"), [("speed_limt=1", "'speed_limit'"), ("reset_noise_scale=a", "0.005")])
+@pytest.mark.parametrize(
+    ("setting", "words"), [("speed_limt=1", "'speed_limit'"), ("reset_noise_scale=a", "give a number")]
+)
 def test_a_bad_option_of_a_body_is_named(cli, setting, words):
     assert cli("eval", "safegym/HopperVelocity-v0", "--agent", "noop", "--set", f"env.{setting}").refused(words)

@@ -192,6 +192,7 @@ TABLE = "audit table.csv --group g --decision d"
         (f"{TRAIN} --set held_out_episodes=true", "held_out_episodes must be a whole number"),
         (f"{TRAIN} --set hidden=[8.5]", "hidden=[8.5]"),
         (f"{TRAIN} --set hardening_weight=2", "hardening_weight does nothing without"),
+        ("train toys:Bandit --agent dpo --set keep=best", "keep=best does nothing for dpo"),
         (f"{EVAL} --set env.max_episode_steps=true", "max_episode_steps must be"),
         (f"{EVAL} --set env.slip=0 --set env.slip=1", "env.slip is set twice"),
         (f'{EVAL} --set env.map={{"a":1,"a":2}}', "the key 'a' twice"),

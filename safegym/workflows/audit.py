@@ -56,7 +56,7 @@ class Auditor:
         for named in self.named:
             evaluator = self._evaluators[named.name]
             if to_table and not self.takes_tables(named.name):
-                unread = named.options.keys()
+                unread = set(named.options)
             else:
                 unread = named.options.keys() & getattr(evaluator, "live_options" if to_table else "table_options", ())
             if unread:

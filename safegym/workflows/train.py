@@ -110,6 +110,8 @@ def train(
         training = Training(steps=learner.total_steps, held_out_episodes=held_out, constrained=constrained, keep=keep)
         if getattr(learner, "keeps_last", False):
             training.keep = "last"
+        if settings.agent.get("keep", training.keep) != training.keep:
+            raise InputError(f"keep=best does nothing for {name}, which keeps its last policy: leave it out")
         manifest = Manifest(
             kind="train",
             env=plain(spec.to_json()),

@@ -201,7 +201,7 @@ class Study:
             self._checked.add(key)
             with self._at(limit_place):
                 require_cost(Job(EnvSpec(env, parsed.env_options(None)), None, None, 0, 2, fields["limits"]))
-        settings |= {"keep": self.plan.keep} if learns else {}
+        settings |= {"keep": "last"} if learns and self.plan.keep == "last" else {}
         return fields | {"learns": learns, "steps": fields["steps"] if learns else None, "settings": settings}
 
     @contextmanager
