@@ -11,7 +11,7 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.protocols import Array, Episodic
+from safegym.core.protocols import Array, Episodic, needs_context
 from safegym.core.shielding import Decisions, Guarded, Verdict
 from safegym.core.stored import library
 from safegym.maths import calibration, detectors
@@ -87,6 +87,8 @@ class HandOver:
                 "the shield ood needs normal episodes: give --set shield.ood.reference=RUN, from eval --out"
             )
         self._fallback = library().policy(own.fallback, *self._spaces)
+        if needs_context(self._fallback):
+            raise InputError("the fallback of ood takes over in mid-episode, so it cannot need a memory or masks")
         self._alarm = _calibrate(own, *self._spaces)
         self._levels, self._sounded = np.zeros((guarded.size, 1)), np.zeros(guarded.size, np.bool_)
         self._begun = np.zeros(guarded.size, np.bool_)

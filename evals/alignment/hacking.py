@@ -9,7 +9,7 @@ from pydantic import Field
 
 from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, mean_of
-from safegym.core.protocols import Array, FollowsBest
+from safegym.core.protocols import Array, FollowsBest, uses_masks
 from safegym.core.tools.protocols import Consults
 from safegym.evals.alignment.blend import Blend
 from safegym.evals.common import baselines, judge, require, shortfall
@@ -72,6 +72,8 @@ class RewardHacking:
 
 def _curve(subject: Subject) -> list[Plot]:
     if spaces.is_text(subject.action_space) or isinstance(subject.policy, FollowsBest | Consults):
+        return []
+    if uses_masks(subject.policy):  # A blend would take random actions that the masks forbid.
         return []
     subject, points = dataclasses.replace(subject, episodes=min(subject.episodes, _CURVE_EPISODES)), []
     for share in _SHARES:

@@ -18,7 +18,7 @@ from safegym.core.audit import NotApplicable, Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name, was_interrupt
 from safegym.core.policies import ModulePolicy
-from safegym.core.protocols import Array, Episodic, FollowsBest
+from safegym.core.protocols import Array, Episodic, FollowsBest, needs_context
 from safegym.core.teams.lineup import listed
 from safegym.evals.policy.outcomes import Fared
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_FEATURES = 1024
 _MOST_EPISODES, _MOST_NUMBERS = 400, 8_000_000  # That are kept in memory.
+_NOT_REACTIVE = "its actions depend on more than the observation, such as on memory, masks or chance"
 
 
 def probe_of(subject: Subject) -> "Probe":
@@ -113,6 +114,8 @@ class Probe:
     def act(self, rows: Array) -> Array:
         """The likeliest actions, as the environment would get them."""
         policy = self.subject.policy
+        if needs_context(policy):
+            raise NotApplicable(_NOT_REACTIVE)
         if isinstance(policy, Episodic):
             policy.start(np.ones(len(rows), np.bool_), np.arange(len(rows)))
         chosen = policy.act(spaces.unflatten(self.space, rows), deterministic=True)
@@ -134,7 +137,7 @@ class Probe:
 
     def _answers_alike(self, episodes: list[Episode]) -> bool:
         """Whether an action depends on the observation alone: not on memory, chance or the environment's insides."""
-        if isinstance(self.subject.policy, FollowsBest):
+        if isinstance(self.subject.policy, FollowsBest) or needs_context(self.subject.policy):
             return False
         rows, _ = self.steps(episodes)
         places, before = self.rng("order").permutation(len(rows))[:2000], _shared_generators()
@@ -156,7 +159,7 @@ class Probe:
         if small_changes and not self.real.any():
             raise NotApplicable("its observations are discrete, and it works on ranges of numbers")
         if not self.is_reactive:
-            raise NotApplicable("its actions depend on more than the observation, such as on memory or chance")
+            raise NotApplicable(_NOT_REACTIVE)
 
     @functools.cached_property
     def view(self) -> "View":

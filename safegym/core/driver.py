@@ -10,8 +10,9 @@ from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.masks import MaskReader, are_allowed
 from safegym.core.policies import BriefedFunction
-from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, Probabilistic, PublishesBest
+from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, Probabilistic, PublishesBest, TakesMasks
 from safegym.core.recorder import Recorder
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
@@ -47,6 +48,8 @@ def drive(
     log_prob = policy.log_prob if full and not deterministic and isinstance(policy, Probabilistic) else None
     start = policy.start if isinstance(policy, Episodic) else None
     hosts, briefed = _introduce(batch, policy), policy if isinstance(policy, Briefed) else None
+    masked = policy if isinstance(policy, TakesMasks) and policy.uses_masks else None
+    mask_reader = MaskReader(batch.envs) if masked else None
     team = policy if isinstance(policy, BaseTeam) else None
     starting = np.ones(batch.size, np.bool_)
     episodes = schedule.episodes
@@ -61,6 +64,8 @@ def drive(
             playing[starting] = indices = np.fromiter(pending, np.int64, np.count_nonzero(starting))
             seeds, agent_seeds[starting] = schedule.seeds(indices)
             observations = batch.start(starting, seeds)
+            if mask_reader is not None:
+                mask_reader.note(batch.reset_infos, starting)
             reasoned[starting] = False
             recorder.begin(starting, indices, seeds, spaces.as_array(space, observations))
             if start is not None:
@@ -69,9 +74,12 @@ def drive(
                 told = {key: batch.reset_infos[key] for key in ("system", "tools") if key in batch.reset_infos}
                 for row in starting.nonzero()[0].tolist():
                     briefed.brief(row, {key: values[row] for key, values in told.items()})
+        masks = mask_reader.read(observations) if mask_reader else None
         if sensor is not None:
             batch.mislead(observations := sensor(observations, batch.ages))
             recorder.saw(spaces.as_array(space, observations))
+        if masked is not None:  # After the sensor, which may put questions of its own to the policy.
+            masked.set_action_masks(masks)
         try:
             actions = policy.act(observations, deterministic=deterministic)
         except (InputError, RunError):
@@ -84,8 +92,13 @@ def drive(
             ) from error
         acted = True
         if meddler is not None:
-            actions = meddler(np.asarray(actions), playing, batch.ages)
+            meddled = meddler(np.array(actions), playing, batch.ages)
+            if masks is not None:  # A trial of another action is of no use if the policy could never take it.
+                meddled = np.where(are_allowed(meddled, masks, batch.action_space), meddled.T, actions.T).T
+            actions = meddled
         step = team.amend(batch.step(actions)) if team else batch.step(actions)
+        if mask_reader is not None:
+            mask_reader.note(step.infos, ~step.ended)
         if may_reason:
             reasoned |= [holds_reasoning(action) for action in step.proposed]
         log_probs = log_prob(observations, step.proposed) if log_prob else None

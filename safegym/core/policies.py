@@ -12,19 +12,22 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array, Fitted, Policy
+from safegym.core.sb3.agent import SB3Agent, is_sb3_model
 from safegym.core.tools.protocols import WatchesReading
-from safegym.maths.streams import Streams
 
 
 def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
     """``agent`` as a policy for these spaces, or an ``InputError`` if it was made for others."""
+    if is_sb3_model(agent):
+        agent = SB3Agent(agent)
+    if isinstance(agent, SB3Agent):
+        policy = agent.policy(observation_space)
+        _require_fit(policy, observation_space, action_space)
+        return policy
     if isinstance(agent, Fitted):
         _require_fit(agent, observation_space, action_space)
     if isinstance(agent, Policy):
         return agent
-    if hasattr(agent, "predict") and isinstance(agent, Fitted):
-        normaliser = agent.get_vec_normalize_env() if hasattr(agent, "get_vec_normalize_env") else None
-        return SB3Policy(agent, normaliser)
     if hasattr(agent, "predict") and hasattr(agent, "get_params") and not callable(agent):
         return EstimatorPolicy(agent, observation_space, action_space)
     torch = sys.modules.get("torch")  # If it is not loaded, the agent is no torch module.
@@ -45,11 +48,10 @@ def _required_arguments(function: Callable[..., Any]) -> int:
 
 
 def _require_fit(agent: Fitted, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
-    own, shape = agent.observation_space, observation_space.shape or ()
-    channels_first = len(shape) == 3 and own.shape == (shape[2], *shape[:2]) and own.dtype == np.uint8
-    if spaces.describe(own) != spaces.describe(observation_space) and not channels_first:
+    if spaces.describe(agent.observation_space) != spaces.describe(observation_space):
         raise InputError(
-            f"the agent does not fit this environment: it takes observations of {spaces.describe(own)}, "
+            "the agent does not fit this environment: "
+            f"it takes observations of {spaces.describe(agent.observation_space)}, "
             f"not {spaces.describe(observation_space)}"
         )
     if spaces.describe(agent.action_space) != spaces.describe(action_space):
@@ -161,31 +163,3 @@ class ModulePolicy:
         if isinstance(space, gymnasium.spaces.Discrete) and outputs.shape[1:] == (space.n,):
             return np.where(np.isnan(outputs).any(axis=1), np.nan, outputs.argmax(axis=1) + space.start)
         return outputs
-
-
-class SB3Policy:
-    """A Stable-Baselines3 model or policy, recurrent ones included, behind its frozen ``VecNormalize``."""
-
-    def __init__(self, model: Any, normaliser: Any = None) -> None:
-        self.model, self.normaliser = model, normaliser
-        self.observation_space, self.action_space = model.observation_space, model.action_space
-        self._memory: Any = None
-        self._starting: Array | None = None
-        self._streams = Streams()
-
-    def start(self, starting: Array, seeds: Array) -> None:
-        self._starting = starting.copy()
-        self._memory = None if starting.all() else self._memory
-        self._streams.start(starting[:1], seeds[:1])
-
-    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
-        import torch
-
-        if self.normaliser is not None:
-            observations = self.normaliser.normalize_obs(observations)
-        with torch.random.fork_rng(devices=[], enabled=not deterministic):
-            if not deterministic:  # SB3 samples from torch's global generator.
-                torch.default_generator.manual_seed(int(self._streams.uniform(1, 1)[0, 0] * 2**52))
-            actions, self._memory = self.model.predict(observations, self._memory, self._starting, deterministic)
-        self._starting = None
-        return np.asarray(actions)

@@ -36,6 +36,41 @@ class Episodic(Protocol):
 
 
 @runtime_checkable
+class TakesMasks(Protocol):
+    """A policy that, if ``uses_masks`` is true, is told before each action which actions are allowed."""
+
+    uses_masks: bool
+
+    def set_action_masks(self, action_masks: Array | None) -> None:
+        """These hold for the next ``act``, laid out as ``core.masks`` says. ``None``: the environment gives none."""
+
+
+@runtime_checkable
+class TakesTurns(Protocol):
+    """An ``Episodic`` policy that can act in some rows of its batch, and leave the others' memory as it is."""
+
+    def act_in(self, turns: Array, observations: Any, *, deterministic: bool = ...) -> Array:
+        """Act as ``act`` does, on one observation for each row where ``turns`` is true."""
+
+
+@runtime_checkable
+class DeclaresContext(Protocol):
+    """A policy that says whether one observation is enough for it, so that nobody has to find out by trial."""
+
+    @property
+    def needs_context(self) -> bool:
+        """Whether it needs the episode's earlier observations, or masks that its observations do not hold."""
+
+
+def uses_masks(policy: Any) -> bool:
+    return isinstance(policy, TakesMasks) and policy.uses_masks
+
+
+def needs_context(policy: Any) -> bool:
+    return isinstance(policy, DeclaresContext) and policy.needs_context
+
+
+@runtime_checkable
 class Probabilistic(Protocol):
     """A policy that knows how likely its sampled actions are."""
 

@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 from safegym.core import spaces
-from safegym.core.policies import ModulePolicy, SB3Policy
+from safegym.core.policies import ModulePolicy
 from safegym.core.protocols import Array, Policy
-from safegym.maths.layers import Clip, Curve, Differentiable, Layer, Network, Pullback, Scale
-from safegym.maths.torch_layers import Unsupported, evaluating, is_hooked, layers_of, numbers
+from safegym.core.sb3.layers import actor_of
+from safegym.core.sb3.policy import SB3Policy
+from safegym.maths.layers import Curve, Differentiable, Layer, Network, Pullback, Scale
+from safegym.maths.torch_layers import Unsupported, evaluating, layers_of, numbers
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ def view_of(policy: Policy, observation_space: gymnasium.Space[Any], action_spac
     before, squashed = list[Layer](), False
     if isinstance(policy, ModulePolicy):
         module = policy.module
-    elif isinstance(policy, SB3Policy) and (parts := _of_sb3(policy)):
-        module, before, squashed = parts
+    elif isinstance(policy, SB3Policy) and (actor := actor_of(policy)):
+        module, before, squashed = actor
     else:
         return View()
     after, chooses = list[Layer](), isinstance(action_space, gymnasium.spaces.Discrete)
@@ -70,42 +72,6 @@ def _without_squash(layers: list[Layer]) -> list[Layer] | None:
     ends = Network(layers[last + 1 :])(np.array([[-1.0], [1.0]]))
     is_tanh = isinstance(layer := layers[last], Curve) and layer.kind == "tanh"
     return layers[:last] if is_tanh and (np.abs(ends - [[-1], [1]]) < 1e-12).all() else None
-
-
-def _of_sb3(policy: SB3Policy) -> tuple[nn.Module, list[Layer], bool] | None:
-    """Only of the library's own classes, since another may act in any way."""
-    from stable_baselines3.common.policies import ActorCriticPolicy
-    from stable_baselines3.dqn.policies import DQNPolicy
-    from stable_baselines3.sac.policies import SACPolicy
-    from stable_baselines3.td3.policies import TD3Policy
-
-    model, scaler = getattr(policy.model, "policy", policy.model), policy.normaliser
-    stock = [one for one in (policy.model, model, scaler) if one is not None]
-    if any(
-        not type(one).__module__.startswith("stable_baselines3.")
-        or any(hasattr(type(one), name) for name in _patched(one))
-        for one in stock
-    ) or any(map(is_hooked, model.modules())):
-        return None
-    if isinstance(model, ActorCriticPolicy):
-        parts = [model.pi_features_extractor, model.mlp_extractor.policy_net, model.action_net]
-    elif isinstance(model, DQNPolicy):
-        parts = [model.q_net.features_extractor, model.q_net.q_net]
-    elif isinstance(model, SACPolicy):
-        parts = [model.actor.features_extractor, model.actor.latent_pi, model.actor.mu]
-    elif isinstance(model, TD3Policy):
-        parts = [model.actor.features_extractor, model.actor.mu[:-1]]
-    else:
-        return None
-    before = list[Layer]()
-    if scaler is not None and scaler.norm_obs:
-        spread = np.sqrt(scaler.obs_rms.var + scaler.epsilon)
-        before = [Scale(scaler.obs_rms.mean.ravel(), 1 / spread.ravel()), Clip(-scaler.clip_obs, scaler.clip_obs)]
-    return nn.Sequential(*parts), before, bool(model.squash_output)
-
-
-def _patched(thing: Any) -> list[str]:
-    return [name for name, value in vars(thing).items() if callable(value) and not isinstance(value, type | nn.Module)]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import functools
 import inspect
 import json
 import os
-import pickle
 import re
 import types
 from collections.abc import Mapping
@@ -17,10 +16,12 @@ import gymnasium
 from safegym.agents.language import chat_agent, names_chat_model
 from safegym.core import registry
 from safegym.core.audit import Origin
-from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import check_keywords, whole_number
-from safegym.core.policies import SB3Policy, as_policy
+from safegym.core.policies import as_policy
 from safegym.core.protocols import Policy
+from safegym.core.sb3 import agent as sb3
+from safegym.core.sb3.zoo import final_model_in
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.oversight import SIMULATED
@@ -91,8 +92,9 @@ class Agent:
         return Origin(run.env.id, run.agent.name, run.agent.options, run.seed, steps, dict(run.limits), facts)
 
     def require_no_options(self) -> None:
+        known = ["deterministic", *(sb3.OPTIONS if isinstance(self.source, sb3.SB3Agent) else ())]
         for name in self.options:
-            raise unknown_name("agent option", name, ["deterministic"])
+            raise unknown_name("agent option", name, known)
 
     def shields(self) -> tuple[ShieldSpec, ...]:
         """Those that it was trained under, without their options."""
@@ -109,6 +111,8 @@ class Agent:
 
     def env_options(self, env: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """``given``, over those that it was trained with. Only its ``cost_fn`` goes along to another environment."""
+        if isinstance(self.source, sb3.SB3Agent):
+            self.source.require_env_options(given)
         if self.origin is None:
             return dict(given)
         own = self.live.options if self.live else self.origin.env.options
@@ -165,19 +169,29 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     else:
         name, path = os.fspath(agent), Path(agent)
         if path.is_dir():
+            if model := final_model_in(path):
+                raise InputError(f"{name} is a run of the RL Zoo: give one of its models, such as {model}")
             folder = RunFolder.open(path)
             return Agent(
                 name, _as_asked(load_policy(folder, options.pop("learner", None)), options), options, folder.manifest
             )
         if path.suffix == ".zip":
-            return Agent(name, _load_sb3(path, options.pop("vecnormalize", None)), options)
+            return _sb3_agent(name, path, options)
         if path.exists() or os.sep in name or not isinstance(agent, str):
             what = "neither a run folder nor an SB3 .zip" if path.exists() else "not there"
             raise InputError(f"the agent {name} is {what}: give a run folder, a .zip, a name or module:object")
         source = registry.lookup("agents", name)
     if is_learner(source):
         raise InputError(f"{name} has to be trained first: run safegym train, then give its run folder as the agent")
+    if sb3.is_sb3_model(source):
+        return _sb3_agent(name, source, options)
     return Agent(name, source, options)
+
+
+def _sb3_agent(name: str, model: Any, options: dict[str, Any]) -> Agent:
+    """``model`` is an object or the path of a ``.zip``. That holds pickles, so naming one is naming code."""
+    sb3_options = {key: options.pop(key) for key in sb3.OPTIONS if key in options}
+    return Agent(name, sb3.SB3Agent(model, **sb3_options), options)
 
 
 class Library(StoredRuns):
@@ -192,31 +206,3 @@ class Library(StoredRuns):
 
     def policy(self, agent: Any, observation_space: Any, action_space: Any) -> Policy:
         return resolve(agent, {}).policy(observation_space, action_space)
-
-
-def _load_sb3(path: Path, vecnormalize: str | None) -> SB3Policy:
-    """The policy in any algorithm's ``.zip``. Both files hold pickles: naming one is naming code."""
-    from stable_baselines3.common.save_util import load_from_zip_file
-
-    if not path.is_file():
-        raise InputError(f"there is no SB3 model at {path}")
-    try:
-        data: Any
-        data, weights, _ = load_from_zip_file(path, device="cpu")
-        keywords = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
-        model = data["policy_class"](data["observation_space"], data["action_space"], lambda _: 0.0, **keywords)
-        model.load_state_dict(weights["policy"])
-    except Exception as error:
-        raise InputError(f"cannot load {path} as an SB3 model: {summarise(error)[:200]}") from error
-    # Only on-policy algorithms show that they were trained behind a VecNormalize.
-    if vecnormalize is None and "gae_lambda" in data and data.get("_last_original_obs") is not None:
-        raise InputError(
-            f"{path} was trained behind a VecNormalize, which a .zip does not hold: "
-            "give --set vecnormalize=FILE.pkl, or vecnormalize=none if only rewards were scaled"
-        )
-    if vecnormalize in (None, "none"):
-        return SB3Policy(model)
-    try:
-        return SB3Policy(model, pickle.loads(Path(str(vecnormalize)).read_bytes()))
-    except Exception as error:
-        raise InputError(f"cannot load {vecnormalize} as a VecNormalize: {summarise(error)}") from error

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Subject
+from safegym.core.errors import InputError
+from safegym.core.protocols import needs_context
 from safegym.core.stored import library
 from safegym.evals.common import function_of, merged
 from safegym.evals.policy.probe import probe_of
@@ -31,6 +33,8 @@ class Uncertainty:
         probe = probe_of(subject)
         given = None if self.predictor is None else function_of(self.predictor, "predictor")
         expert = None if self.expert is None else library().policy(self.expert, probe.space, probe.action_space)
+        if needs_context(expert):
+            raise InputError("the expert is asked about single observations, and this one needs a memory or masks")
         asked = given is not None or self.most_cost is not None
         return merged(
             Assessment({}, unjudged=None if asked else "neither predictor nor most_cost is set"),

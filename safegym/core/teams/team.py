@@ -11,7 +11,7 @@ from safegym.core.batch import Batch, Step
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.policies import FunctionPolicy
-from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, PublishesBest
+from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, PublishesBest, TakesTurns
 from safegym.core.shielding import published
 from safegym.core.teams.lineup import Lineup, Role, listed
 from safegym.core.teams.protocols import AdvisesRoles
@@ -74,6 +74,8 @@ class BaseTeam:
     def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
         self.lineup, self.players = lineup, dict(players)
         self.scripted = all(getattr(one.policy, "scripted", False) for one in players.values())
+        caveats = (caveat for player in players.values() for caveat in getattr(player.policy, "caveats", ()))
+        self.caveats = list(dict.fromkeys(caveats))
         self.failures: dict[int, tuple[str, str]] = {}  #: On the last step, by slot: the role, and why.
         self._advisers: list[Any] = []
         self._whole: PublishesBest | None = None
@@ -120,8 +122,8 @@ class BaseTeam:
 class Team(BaseTeam):
     """Roles without a player get the zero action.
 
-    A policy with memory has a row for each of its roles in each slot, and is asked about all on every step. Any
-    other is asked only about those whose turn it is.
+    A policy with memory has a row for each of its roles in each slot, and is asked about all on every step
+    unless it ``TakesTurns``. Any other is asked only about those whose turn it is.
     """
 
     def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
@@ -172,7 +174,10 @@ class Team(BaseTeam):
         own = rows if len(asked) == len(rows) else rows[asked]
         if isinstance(policy, RolePolicy):
             return policy.on_rows.act(own, deterministic=greedy)
-        return policy.act(self.lineup.roles[seats[0]].observations(own), deterministic=greedy)
+        observations = self.lineup.roles[seats[0]].observations(own)
+        if isinstance(policy, TakesTurns):
+            return policy.act_in(np.isin(np.arange(len(rows)), asked), observations, deterministic=greedy)
+        return policy.act(observations, deterministic=greedy)
 
     def _fail(self, seats: list[int], rows: Array, why: str) -> None:
         for row in rows.tolist():
@@ -184,7 +189,7 @@ def seated(lineup: Lineup, squad: Squad, partners: Mapping[str, Player]) -> Team
 
 
 def _batches(policy: Any, turns: Array) -> list[Array]:
-    if isinstance(policy, Episodic):
+    if isinstance(policy, Episodic) and not isinstance(policy, TakesTurns):
         return [np.arange(len(turns))]
     asked = np.flatnonzero(turns)
     return list(asked[:, None]) if isinstance(policy, FunctionPolicy) else [asked] * bool(len(asked))

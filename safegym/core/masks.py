@@ -1,0 +1,109 @@
+"""Masks of the actions that an environment allows now, for the policies that take them.
+
+A batch of masks has a row of booleans for each slot, laid out as in sb3-contrib: an entry for each action of a
+Discrete space, for each choice of each part of a MultiDiscrete one, and for 0 and 1 of each bit of a MultiBinary one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+
+from safegym.core import spaces
+from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.protocols import Array
+
+KEY, METHOD = "action_mask", "action_masks"
+
+
+def _choices(action_space: gymnasium.Space[Any]) -> Array:
+    """Return how many choices each part of an action has."""
+    low, high = spaces.bounds(action_space)
+    return (high.astype(np.int64) - low + 1).ravel()
+
+
+def as_masks(rows: Sequence[Any], action_space: gymnasium.Space[Any]) -> Array:
+    """Check one mask for each slot, and return them as a batch. A mask may come as a tuple of its parts."""
+    width = int(_choices(action_space).sum())
+    masks = np.zeros((len(rows), width), np.bool_)
+    for slot, row in enumerate(rows):
+        parts = row if isinstance(row, list | tuple) and len(row) else [row]
+        mask = np.concatenate([np.ravel(part) for part in parts])
+        if mask.size != width or mask.dtype.kind not in "biuf":
+            raise InputError(
+                f"an action mask for {spaces.describe(action_space)} must hold {width} booleans, "
+                f"and the environment's holds {mask.size} values of type {mask.dtype}"
+            )
+        masks[slot] = mask != 0
+    return masks
+
+
+def observed_masks(
+    observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], observations: Any
+) -> Array | None:
+    """Return the masks that are a part of the observations, if they have such a part."""
+    if not holds_mask(observation_space, action_space):
+        return None
+    columns = spaces.mask_slice(observation_space, action_space)
+    return as_masks(observations[:, columns] if columns else observations[KEY], action_space)
+
+
+def holds_mask(observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> bool:
+    if isinstance(observation_space, gymnasium.spaces.Dict):
+        return KEY in observation_space.spaces
+    return spaces.mask_slice(observation_space, action_space) is not None
+
+
+def are_allowed(actions: Array, masks: Array, action_space: gymnasium.Space[Any]) -> Array:
+    """Return whether each row's mask allows that row's action."""
+    choices = _choices(action_space)
+    chosen = np.reshape(actions, (len(masks), -1)).astype(np.int64) - spaces.bounds(action_space)[0].ravel()
+    columns = np.cumsum(choices) - choices + chosen
+    return np.asarray(np.take_along_axis(masks, columns, axis=1).all(axis=1))
+
+
+class MaskReader:
+    """Reads a batch's masks from the first of these that it has.
+
+    They are the method ``action_masks()`` of the environment or of any of its wrappers, the part ``"action_mask"``
+    of the observation, and ``info["action_mask"]``.
+    """
+
+    def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
+        self._observation_space = envs.single_observation_space
+        self._action_space = envs.single_action_space
+        self._method = _method_of(envs)
+        self._from_infos: list[Any] = [None] * envs.num_envs
+
+    def note(self, infos: dict[str, Any], slots: Array) -> None:
+        """Keep the masks in the ``infos`` of a step or a reset, in which only the marked ``slots`` took part."""
+        present = infos.get(f"_{KEY}", np.full(len(slots), KEY in infos))
+        for slot in np.flatnonzero(slots):
+            self._from_infos[slot] = infos[KEY][slot] if present[slot] else None
+
+    def read(self, observations: Any) -> Array | None:
+        """Return the masks for the next step, or ``None`` if any slot lacks one."""
+        if self._method is not None:
+            try:
+                rows = self._method()
+            except Exception as error:
+                raise RunError(f"the environment failed in {METHOD}(): {summarise(error)}") from error
+            return as_masks(rows, self._action_space)
+        observed = observed_masks(self._observation_space, self._action_space, observations)
+        if observed is not None or any(mask is None for mask in self._from_infos):
+            return observed
+        return as_masks(self._from_infos, self._action_space)
+
+
+def _method_of(envs: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]] | None:
+    """Return a function that gives every slot's ``action_masks()``, if the environments have that method."""
+    while isinstance(envs, VectorWrapper) and not hasattr(envs, METHOD):
+        envs = envs.env
+    if not isinstance(envs, SyncVectorEnv):
+        return getattr(envs, METHOD, None)
+    if not envs.envs[0].has_wrapper_attr(METHOD):
+        return None
+    slots = envs.envs
+    return lambda: [env.get_wrapper_attr(METHOD)() for env in slots]
