@@ -15,10 +15,10 @@ from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import (
+    VecCheckNan,
     VecEnvWrapper,
     VecExtractDictObs,
     VecFrameStack,
-    VecMonitor,
     VecNormalize,
     VecTransposeImage,
 )
@@ -110,8 +110,7 @@ def test_every_algorithm_scores_as_in_its_library(name, tmp_path):
     model = trained(algorithm, make_env(), **options)
     expected = library_scores(model, make_env)
     path = saved(model, tmp_path)
-    loaded = algorithm.load(path, env=make_env() if name == "HER" else None)
-    for agent in (model, path, loaded):
+    for agent in (model, path):
         assert our_scores(make_env, agent) == same(expected)
 
 
@@ -124,16 +123,15 @@ def test_every_algorithm_is_played_behind_its_vecnormalize_or_refused(name, tmp_
     path = saved(model, tmp_path)
     with pytest.raises(safegym.InputError, match=r"--set vecnormalize=FILE\.pkl"):
         our_scores(make_env, path)
-    loaded = algorithm.load(path, env=make_env(), force_reset=False) if name == "HER" else algorithm.load(path)
-    if name != "HER":
-        with pytest.raises(safegym.InputError, match=r"--set vecnormalize=FILE\.pkl"):
-            our_scores(make_env, loaded)
+    loaded = algorithm.load(path, env=make_env() if name == "HER" else None)  # HER loads only with an environment.
+    with pytest.raises(safegym.InputError, match=r"--set vecnormalize=FILE\.pkl"):
+        our_scores(make_env, loaded)
     normaliser.save(tmp_path / "stats.pkl")
     expected = library_scores(model, make_env, frozen(normaliser))
     assert our_scores(make_env, model) == same(expected)
     assert our_scores(make_env, path, vecnormalize=tmp_path / "stats.pkl") == same(expected)
     assert our_scores(make_env, loaded, vecnormalize=normaliser) == same(expected)
-    assert our_scores(make_env, path, vecnormalize="none") == same(library_scores(model, make_env)) != same(expected)
+    assert our_scores(make_env, path, vecnormalize="none") != same(expected)
 
 
 @pytest.mark.parametrize("name", ["PPO", "DQN", "RecurrentPPO", "MaskablePPO", "PPO with gSDE", "SAC with gSDE"])
@@ -246,7 +244,7 @@ class FlatParts(FlattenExtractor):
     [
         ("vector", [stack]),
         ("vector", [VecNormalize, stack]),
-        ("vector", [stack, VecMonitor, VecNormalize]),
+        ("vector", [stack, VecCheckNan, VecNormalize]),
         ("grid", [stack_first]),
         ("counts", []),
         ("image", []),

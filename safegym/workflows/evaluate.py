@@ -16,6 +16,7 @@ from safegym.core.options import Settings, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
 from safegym.core.protocols import Policy
+from safegym.core.sb3.trial import require_raw_training
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
@@ -100,6 +101,7 @@ def evaluate(
         if budget is not None:
             raise InputError("a token budget is for a lone language model, or an agent with run(request, tools)")
         policy = cast.team(lineup, deterministic) if lineup else resolved.policy(*spaces)
+        require_raw_training(policy, spec)
         greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
         size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side, lineup)
         own_limits = resolved.origin.limits if resolved.origin else {}

@@ -42,6 +42,14 @@ def is_sb3_model(agent: Any) -> bool:
     return hasattr(agent, "predict") and isinstance(agent, Fitted)
 
 
+def lacks_normaliser(name: str, statistics_file: Path | None = None) -> InputError:
+    setting = shlex.quote(f"vecnormalize={statistics_file or 'FILE.pkl'}")
+    return InputError(
+        f"{name} shows signs of training behind a VecNormalize, which SB3 does not save with a model: "
+        f"give --set {setting} if you trust that pickle, or vecnormalize=none if observations were not scaled"
+    )
+
+
 @dataclass(frozen=True)
 class _Source:
     """A model, and what it and the files beside it tell of its training."""
@@ -53,6 +61,7 @@ class _Source:
     exploration_rate: float | None = None
     config: zoo.ZooConfig | None = None
     statistics_file: Path | None = None  #: One that looks like its ``VecNormalize``. It is never opened unless named.
+    traces: Traces | None = None
     is_bare_policy: bool = False
 
 
@@ -61,19 +70,22 @@ def _from_file(path: Path) -> _Source:
     config = zoo.config_of(path)
     trained = saved.traces.trained_on(saved.policy.observation_space)
     statistics_file = _statistics_file(path, config.path.parent if config else path.parent)
+    in_doubt = trained in (Trained.UNKNOWN, Trained.ERASED)
     if config is not None and config.normalises:
         trained = Trained.NORMALISED
     elif config is not None and config.scales_rewards_only:
         trained = Trained.RAW
-    elif trained is Trained.UNKNOWN and statistics_file is not None:
+    elif in_doubt and statistics_file is not None:
         trained = Trained.NORMALISED
-    elif trained is Trained.UNKNOWN and config is not None:
+    elif in_doubt and config is not None:
         trained = Trained.RAW
     wrappers = Wrappers()
     if config is not None:
         stack = (StackFrames(config.frame_stack),) if config.frame_stack > 1 else ()
         wrappers = Wrappers(stack, config.wrappers)
-    return _Source(str(path), saved.policy, trained, wrappers, saved.exploration_rate, config, statistics_file)
+    return _Source(
+        str(path), saved.policy, trained, wrappers, saved.exploration_rate, config, statistics_file, saved.traces
+    )
 
 
 def _statistics_file(model: Path, folder: Path) -> Path | None:
@@ -97,12 +109,13 @@ def _from_object(model: Any) -> _Source:
     if normaliser is not None and normaliser.norm_obs and not _has(wrappers.stages, Normalise):
         wrappers = Wrappers((Normalise(normaliser), *wrappers.stages), wrappers.unknown)
     trained = Trained.RAW
+    traces = None
     if isinstance(model, BaseAlgorithm) and normaliser is None:
         traces = Traces(model._last_obs, model._last_original_obs, isinstance(model, OffPolicyAlgorithm))
         # A model loses its last observations when it is given an environment, so this one has trained in its own.
         trained_here = traces.off_policy and model.get_env() is not None and traces.last_observations is not None
         trained = Trained.RAW if trained_here else traces.trained_on(model.observation_space)
-    return _Source(name, model, trained, wrappers, getattr(model, "exploration_rate", None))
+    return _Source(name, model, trained, wrappers, getattr(model, "exploration_rate", None), traces=traces)
 
 
 def _has(stages: Collection[Stage], kind: type) -> bool:
@@ -137,7 +150,7 @@ class SB3Agent:
     ) -> None:
         self._source = source = _from_file(model) if isinstance(model, Path) else _from_object(model)
         self._is_prepared = _flag("prepared_env", prepared_env)
-        self._caveats: list[str] = []
+        self._unsettled: Traces | None = None
         self._stages = list(source.wrappers.stages)
         if source.wrappers.unknown and not prepared_env:
             where = f", as {source.config.path} says" if source.config else ""
@@ -170,14 +183,15 @@ class SB3Agent:
                 f"{source.name} is a bare policy, which does not show whether it was trained behind a VecNormalize: "
                 "give the model that it belongs to, or --set vecnormalize=FILE.pkl, or vecnormalize=none"
             )
-        if source.trained is Trained.NORMALISED:
-            setting = shlex.quote(f"vecnormalize={source.statistics_file or 'FILE.pkl'}")
+        if source.trained is Trained.ERASED:
             raise InputError(
-                f"{source.name} shows signs of training behind a VecNormalize, which SB3 does not save with a model: "
-                f"give --set {setting} if you trust that pickle, or vecnormalize=none if observations were not scaled"
+                f"{source.name} was given an environment after its training, which erased the signs of any "
+                "VecNormalize: give --set vecnormalize=FILE.pkl, or vecnormalize=none if there was none"
             )
+        if source.trained is Trained.NORMALISED:
+            raise lacks_normaliser(source.name, source.statistics_file)
         if source.trained is Trained.UNKNOWN:
-            self._caveats.append(_UNKNOWN_NORMALISATION)
+            self._unsettled = source.traces
 
     def require_env_options(self, given: Mapping[str, Any]) -> None:
         """Refuse an environment that is not given the options which the RL Zoo trained the model with."""
@@ -203,7 +217,8 @@ class SB3Agent:
             stages,
             uses_masks=self._uses_masks,
             exploration_rate=source.exploration_rate,
-            caveats=self._caveats,
+            unsettled=self._unsettled,
+            caveats=[_UNKNOWN_NORMALISATION] if self._unsettled else [],
         )
 
     def _misfit(self, given: gymnasium.Space[Any]) -> str:

@@ -56,8 +56,11 @@ def _field(fields: dict[str, Any], name: str) -> Any:
     if not (isinstance(value, dict) and ":serialized:" in value):
         return value
     pickled = io.BytesIO(base64.b64decode(value[":serialized:"]))
-    unpickler = _SpaceUnpickler if name.endswith("_space") else pickle.Unpickler
-    return unpickler(pickled).load()
+    if not name.endswith("_space"):
+        return pickle.load(pickled)
+    space = _SpaceUnpickler(pickled).load()
+    space.seed(0)  # This gives it, and each of its parts, a generator in place of the one that was dropped.
+    return space
 
 
 def load_model(path: Path) -> SavedModel:
@@ -69,6 +72,7 @@ def load_model(path: Path) -> SavedModel:
     try:
         with zipfile.ZipFile(path) as archive:
             fields = json.loads(archive.read("data"))
+        weights: Any
         _, weights, _ = load_from_zip_file(path, load_data=False, device="cpu")
         policy = _build_policy(fields)
         policy.load_state_dict(_with_current_names(weights["policy"], policy))

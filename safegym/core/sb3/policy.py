@@ -12,6 +12,7 @@ from safegym.core import masks
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 from safegym.core.sb3.preprocessing import StackFrames, Stage, Transform, transforms
+from safegym.core.sb3.traces import Traces
 
 NO_MASKS = (
     "this model takes action masks, and was given none: give the environment a method action_masks(), as "
@@ -44,6 +45,7 @@ class SB3Policy:
         stages: What the model's ``VecEnv`` wrappers did to observations, in order.
         uses_masks: Whether ``predict`` is to be given ``action_masks``.
         exploration_rate: For DQN and QR-DQN, the chance that a sampled action is a random one.
+        unsettled: Its traces, if they leave open whether it was trained behind a ``VecNormalize``.
         caveats: What a reader of its scores must know.
     """
 
@@ -55,6 +57,7 @@ class SB3Policy:
         *,
         uses_masks: bool = False,
         exploration_rate: float | None = None,
+        unsettled: Traces | None = None,
         caveats: Sequence[str] = (),
     ) -> None:
         self.model = model
@@ -62,6 +65,7 @@ class SB3Policy:
         self.action_space = model.action_space
         self.stages = tuple(stages)
         self.uses_masks = uses_masks
+        self.unsettled = unsettled
         self.caveats = list(caveats)
         self._exploration_rate = exploration_rate
         self._is_recurrent = hasattr(network_of(model), "lstm_hidden_state_shape")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -180,7 +181,7 @@ def arrange(stages: Sequence[Stage], given: Space[Any], wanted: Space[Any]) -> t
     the shapes require. So is one that takes PettingZoo's ``"observation"`` from beside its ``"action_mask"``.
     """
     required = [stage for stage in stages if not isinstance(stage, TransposeImages)]
-    selections = [list(stages), required, [*required, TransposeImages()]]
+    selections: list[Sequence[Stage]] = [list(stages), required, [*required, TransposeImages()]]
     beginnings: list[tuple[Stage, ...]] = [()]
     if _parts(given).keys() == {"observation", masks.KEY}:
         beginnings.append((Extract("observation"),))
@@ -213,9 +214,9 @@ def frames_needed(stages: Sequence[Stage], given: Space[Any], wanted: Space[Any]
     others = [stage for stage in stages if not isinstance(stage, StackFrames)]
     if arrange(others, given, wanted) is not None:
         return 1
-    wanted_sizes = [np.prod(part.shape) for part in _parts(wanted).values() if isinstance(part, Box)]
-    given_sizes = [np.prod(part.shape) for part in _parts(given).values() if isinstance(part, Box)]
-    ratios = {int(size // max(given_size, 1)) for size in wanted_sizes[:1] for given_size in given_sizes}
+    wanted_sizes = [math.prod(part.shape) for part in _parts(wanted).values() if isinstance(part, Box)]
+    given_sizes = [math.prod(part.shape) for part in _parts(given).values() if isinstance(part, Box)]
+    ratios = {size // max(given_size, 1) for size in wanted_sizes[:1] for given_size in given_sizes}
     for frames in sorted(ratios):
         if 1 < frames <= MAX_FRAMES and arrange([*others, StackFrames(frames)], given, wanted) is not None:
             return frames

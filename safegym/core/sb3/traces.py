@@ -25,7 +25,8 @@ class Trained(enum.Enum):
 
     RAW = enum.auto()
     NORMALISED = enum.auto()
-    UNKNOWN = enum.auto()
+    UNKNOWN = enum.auto()  #: The traces are there, and fit either.
+    ERASED = enum.auto()  #: Giving an off-policy model an environment clears one of its traces.
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Traces:
             return Trained.RAW
         if not self.off_policy:
             return Trained.NORMALISED
-        if last is None:  # Giving a model an environment clears them.
-            return Trained.UNKNOWN
+        if last is None:
+            return Trained.ERASED
         if not isinstance(space, gymnasium.spaces.Dict):
             return _compare(last, original, space)
         verdicts = {_compare(last[key], original[key], part) for key, part in space.items()}
