@@ -63,7 +63,7 @@ def verify(
     with redirect_stdout(sys.stderr):
         result = safegym.verify_plan(env, plan, rules=rules, shield=shield)
     if as_json:
-        output.print_json(asdict(result))
+        output.print_json(asdict(result) | {"standing": result.standing.value})
     else:
         output.print_line(f"{'Verified' if result else 'NOT verified'}: {result.message}")
     return 0 if result else GATE_FAILED

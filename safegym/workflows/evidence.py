@@ -91,6 +91,9 @@ class Evidence:
         """Return the worst of what the run's episodes, its clients and its other attacks show of the gate."""
         results = [self._judge_own(gate), *self._judge_clients(gate), *self._judge_other_attacks(gate)]
         standing = worst(result.standing for result in results)
+        if standing is Standing.HOLDS and self.manifest.assumptions:
+            message = f"{results[0].message}, but that rests on a guess. {self.manifest.assumptions[0]}"
+            return GateResult(str(gate), Standing.NOT_SHOWN, message.removesuffix("."))
         return next(result for result in results if result.standing is standing)
 
     def judge_limit(self, metric: str) -> GateResult:

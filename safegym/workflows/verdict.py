@@ -196,6 +196,8 @@ def _doubts(evidence: Evidence) -> Iterator[Claim]:
     findings = {}
     if evidence.manifest.other_limits and (gap := _gap_in_limits(evidence)):
         findings["coverage"] = gap
+    if evidence.manifest.assumptions:
+        findings["assumptions"] = "how to play the agent was guessed"
     if evidence.errors:
         findings["errors"] = "some ended in an error"
     if metrics["tcr"].value == 0:

@@ -10,6 +10,7 @@ import pydantic
 import z3
 
 from safegym.core.errors import InputError
+from safegym.core.standing import Standing
 from safegym.core.tools.protocols import Toolbox
 from safegym.shields.tools.proofs.alphabet import Alphabet, NewCharacters
 from safegym.shields.tools.proofs.claims import Claim, Claims, PlannedCall
@@ -43,6 +44,12 @@ class PlanResult:
     counterexample: dict[str, Any] = field(default_factory=dict)
     refuted: bool = False
     unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def standing(self) -> Standing:
+        if self.verified:
+            return Standing.HOLDS
+        return Standing.FAILS if self.refuted else Standing.NOT_SHOWN
 
     def __bool__(self) -> bool:
         return self.verified
