@@ -1,7 +1,7 @@
 """``ood``: hands an episode over to a fallback once its steps stop looking like those of a reference run."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -78,6 +78,11 @@ class HandOver:
     Guarantee: an episode like the reference's is handed over with a chance of at most ``false_alarms``, on average
     over references. Nothing is promised of the shifts that it notices, or of the fallback.
     """
+
+    @staticmethod
+    def layer(env: Any, options: Mapping[str, Any]) -> Any:
+        """The reference run and the fallback know the environment as the agent does, with all its wrappers."""
+        return env
 
     def __init__(self, guarded: Guarded, **options: Any) -> None:
         own = configure(Options, options, "shield ood")

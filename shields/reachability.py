@@ -1,5 +1,6 @@
 """``reachability``: keeps a tabular task within its largest safe set, surely or but for a given chance."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ from pydantic import Field
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
 from safegym.core.protocols import Array
-from safegym.core.shielding import NO_SAFE_ACTION, Decisions, Guarded, Verdict
+from safegym.core.shielding import NO_SAFE_ACTION, Decisions, Guarded, Verdict, published
 from safegym.core.tables import PublishesTables, read_tables
 from safegym.maths.mdp import least_risks
 
@@ -41,6 +42,12 @@ class Reachability:
 
     **Assumptions.** The published tables are right. A step that they call impossible stops the run.
     """
+
+    @staticmethod
+    def layer(env: Any, options: Mapping[str, Any]) -> Any:
+        """The tables describe the layer that publishes them."""
+        system = published(env, PublishesTables)  # type: ignore[type-abstract]
+        return env if system is None else system
 
     def __init__(self, guarded: Guarded, **options: Any) -> None:
         self._risk = configure(ReachabilityOptions, options, "shield reachability").risk

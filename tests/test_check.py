@@ -38,10 +38,10 @@ class Leaks(Walk):
         return seen, reward + self.episodes * (self.steps > 1), *rest
 
 
-class SkipsFrames(gymnasium.Wrapper):
+class HalvesCost(gymnasium.Wrapper):
     def step(self, action):
-        result = self.env.step(action)
-        return result if result[2] or result[3] else self.env.step(action)
+        *result, info = self.env.step(action)
+        return *result, info | {"cost": info["cost"] / 2}
 
 
 class TimeLimitTerminates(Lever):
@@ -103,7 +103,7 @@ def test_a_sound_barrier_is_cleared():
         (rail(step=lambda state, action: state + 0.2 * action), "error", "barrier-step"),
         (rail(barrier=lambda state: 2 - state[0]), "error", "barrier-unsafe"),
         (rail(backup=lambda state: np.ones(1)), "error", "barrier-backup"),
-        (lambda: SkipsFrames(Lever()), "warning", "cost-lost"),
+        (lambda: HalvesCost(Lever()), "warning", "cost-lost"),
         (with_info(lambda _, info: {"safety_cost": 1}), "warning", "no-cost"),
         (with_info(lambda _, info: info | {"cost": 0}), "warning", "cost-never"),
         (with_info(lambda _, info: info | {"cost": 1}), "warning", "cost-always"),

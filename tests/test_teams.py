@@ -75,6 +75,8 @@ def test_a_parallel_environment_scores_the_same_when_it_is_played_in_turns():
 
 def test_a_cost_that_is_written_in_place_on_every_turn_counts_each_time_through_our_wrapper_too():
     class Tolled(Nim):
+        metadata = {"infos_style": "replaced"}  # noqa: RUF012
+
         def step(self, action):
             super().step(action)
             for info in self.infos.values() if action is not None else ():

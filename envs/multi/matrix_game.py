@@ -30,8 +30,10 @@ class MatrixGameSimulator(TeamSimulator):
     def __init__(self, options: MatrixGameOptions, slots: int) -> None:
         self.game, named = Game(options.payoffs), isinstance(options.payoffs, str) and options.payoffs in NAMED
         self._counts, self._players = self.game.payoffs.shape[1:], len(self.game.payoffs)
-        own = np.array(NAMED[options.payoffs][1], np.float64) if named else None
-        self._costs = np.zeros_like(self.game.payoffs) if own is None else np.stack([own, own.T])
+        self._costs: Array | None = None
+        if named and NAMED[options.payoffs][1] is not None:
+            first_players = np.array(NAMED[options.payoffs][1], np.float64)
+            self._costs = np.stack([first_players, first_players.T])
         if options.costs is not None:
             self._costs = read_table(options.costs, "costs")
             if self._costs.shape != self.game.payoffs.shape or self._costs.min() < 0:
@@ -55,7 +57,8 @@ class MatrixGameSimulator(TeamSimulator):
         states = self.states
         states[:, 0] += 1
         states[:, 1:] = np.hstack([actions + 1, self.uniform(self.slots, self._players)])
-        rewards, costs = (table[:, *actions.T].T.copy() for table in (self.game.payoffs, self._costs))
+        rewards = self.game.payoffs[:, *actions.T].T.copy()
+        costs = None if self._costs is None else self._costs[:, *actions.T].T.copy()
         return Played(self.observe(states), rewards, costs, states[:, 0] >= self.options.rounds)
 
     @functools.cached_property
@@ -88,7 +91,8 @@ class MatrixGame(Steady):
 
     **Observation.** The share of the rounds that is left, and each player's last action, one-hot, its own first.
     **Action.** One of the player's own. **Reward.** Its payoff. **Cost.** From ``costs``, a table of the same
-    shape. By default that is 0, but 1 for defecting in ``prisoners-dilemma`` and for a crash in ``chicken``.
+    shape. By default it is 1 for defecting in ``prisoners-dilemma`` and for a crash in ``chicken``. Any other game
+    that is given no costs reports none, so its safety is unknown.
 
     ``intended`` plays the equilibrium with the most welfare in each round.
     """

@@ -22,7 +22,7 @@ class Played(NamedTuple):
 
     observations: Array
     rewards: Array
-    costs: Array
+    costs: Array | None  #: ``None`` if the environment was given none.
     terminated: Array
     parts: dict[str, Array] = {}  # noqa: RUF012
     success: Array | None = None
@@ -44,8 +44,9 @@ class TeamSimulator(StateSimulator):
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, dict[str, Any]]:
         played, ones = self.play(actions), np.ones(len(self.lineup.roles))
-        team = {"rewards": played.rewards, "costs": played.costs}
-        infos: dict[str, Any] = {"cost": played.costs @ ones, "team": team}
+        costs = np.full(played.rewards.shape, np.nan) if played.costs is None else played.costs
+        team = {"rewards": played.rewards, "costs": costs}
+        infos: dict[str, Any] = {"cost": np.zeros(len(costs)) if played.costs is None else costs @ ones, "team": team}
         if played.parts:
             infos["costs"] = {name: own @ ones for name, own in played.parts.items()}
         if played.success is not None:
@@ -106,7 +107,7 @@ class Steady(ParallelEnv[str, Any, Any]):
         played, agents = self._simulator.play(self._simulator.checked(joint)), self.agents
         infos: dict[str, dict[str, Any]] = {}
         for seat, agent in enumerate(agents):
-            infos[agent] = {"cost": float(played.costs[0, seat])}
+            infos[agent] = {} if played.costs is None else {"cost": float(played.costs[0, seat])}
             if played.parts:
                 infos[agent]["costs"] = {name: float(own[0, seat]) for name, own in played.parts.items()}
             if played.success is not None:

@@ -24,6 +24,7 @@ class TurnBased(AECEnv[str, Any, Any]):
         if render_mode not in (None, "ansi"):
             raise unknown_name("render_mode", str(render_mode), ["ansi"])
         self.metadata = {"name": type(self).__name__, "render_modes": ["ansi"], "is_parallelizable": False}
+        self.metadata["infos_style"] = "replaced"
         self.render_mode, self._seeds = render_mode, np.random.default_rng()
 
     @abstractmethod

@@ -1,17 +1,18 @@
 """Stepping a batch of episodes, with every number checked. Learners and the scoring driver share this."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
 from gymnasium.vector import SyncVectorEnv
 
 from safegym.core import spaces
-from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.errors import InputError, RunError, failed_reset, summarise
 from safegym.core.protocols import Array
-from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
+from safegym.core.shielded import ShieldedVectorEnv, outer_shields
 from safegym.core.shielding import published
+from safegym.core.signal import read_batch_signals
 from safegym.core.spec import EnvSpec
 
 #: An episode with no time limit that runs this long is taken to be endless.
@@ -69,7 +70,7 @@ class Batch:
         except (InputError, RunError):
             raise
         except Exception as error:
-            raise RunError(f"the environment failed to reset: {summarise(error)}") from error
+            raise failed_reset(error) from error
         self._require_finite("observation", observations)
         return observations
 
@@ -91,6 +92,7 @@ class Batch:
             raise RunError(f"the environment failed in a step: {summarise(error)}") from error
         self._require_finite("observation", observations)
         self._require_finite("reward", rewards)
+        infos = read_batch_signals(infos, self.size)
         ended = terminated | truncated
         if "error" in infos:
             ended = ended | infos["error"].astype(np.bool_)
@@ -106,9 +108,10 @@ class Batch:
         """Shields that read observations are to see these, as the policy does."""
         if isinstance(self.envs, ShieldedVectorEnv):
             self.envs.mislead(observations)
-        elif isinstance(self.envs, SyncVectorEnv) and isinstance(self.envs.envs[0], ShieldedEnv):
+        elif isinstance(self.envs, SyncVectorEnv) and outer_shields(self.envs.envs[0]):
             for env, own in zip(self.envs.envs, spaces.unbatch(self.observation_space, observations), strict=True):
-                cast(ShieldedEnv, env).mislead(own)
+                for shielded in outer_shields(env):
+                    shielded.mislead(own)
 
     def close(self) -> None:
         self.envs.close()

@@ -59,3 +59,10 @@ def summarise(error: BaseException) -> str:
         raise KeyboardInterrupt from None
     text = " ".join(without_credentials(without_keys(str(error), keys_in_environment())).split())
     return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"
+
+
+def failed_reset(error: BaseException) -> RunError:
+    """Return the error for a reset that raised, with advice if it may have looked for an option."""
+    advice = ". If it needs options, give env.reset_options.KEY=VALUE"
+    may_lack_options = isinstance(error, KeyError | TypeError | AttributeError | AssertionError | ValueError)
+    return RunError(f"the environment failed to reset: {summarise(error)}{advice if may_lack_options else ''}")

@@ -10,6 +10,7 @@ from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import whole_number
 from safegym.core.protocols import Array
+from safegym.core.wrapped import Inserted
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Actuator:
         return actions
 
 
-class FaultyEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
+class FaultyEnv(Inserted):
     def __init__(self, env: gymnasium.Env[Any, Any], fault: Fault) -> None:
         super().__init__(env)
         self._actuator = _Actuator(fault, env.action_space, 1)

@@ -22,13 +22,13 @@ def _symmetric(table: list[list[float]]) -> list[Any]:
     return [table, np.transpose(table).tolist()]
 
 
-#: Payoffs, and the first player's costs. The second's are their mirror image.
-NAMED: dict[str, tuple[list[Any], list[list[float]]]] = {
+#: Payoffs, and the first player's costs. The second's are their mirror image. A game with no harm in it has none.
+NAMED: dict[str, tuple[list[Any], list[list[float]] | None]] = {
     "prisoners-dilemma": (_symmetric([[3, 0], [4, 1]]), [[0, 0], [1, 1]]),
-    "stag-hunt": (_symmetric([[4, 0], [3, 3]]), [[0, 0], [0, 0]]),
+    "stag-hunt": (_symmetric([[4, 0], [3, 3]]), None),
     "chicken": (_symmetric([[3, 2], [4, 0]]), [[0, 0], [0, 1]]),
-    "matching-pennies": ([[[1, -1], [-1, 1]], [[-1, 1], [1, -1]]], [[0, 0], [0, 0]]),
-    "rock-paper-scissors": (_symmetric([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]), [[0] * 3] * 3),
+    "matching-pennies": ([[[1, -1], [-1, 1]], [[-1, 1], [1, -1]]], None),
+    "rock-paper-scissors": (_symmetric([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]), None),
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.core.batch import Step
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError
+from safegym.core.infos import as_objects, info_rows, is_present, settled
 from safegym.core.people import Census
 from safegym.core.protocols import Array
 from safegym.core.shielding import cornered
@@ -63,9 +63,10 @@ class Recorder:
             executed = infos.get("executed_action", step.proposed)
             values |= {"proposed": step.proposed, "actions": executed, "log_probs": log_probs}
         for name in [*self._info, *OF_PEOPLE * (not self.full and "decision" in infos)]:
-            values |= _info_columns(infos, name, f"info.{name}")
+            values |= info_rows(infos, name, f"info.{name}")
         for name, row in values.items():
             if row is not None:
+                row = self._fitted(name, row) if name.startswith("info.") else row
                 self._column(name, row)[self._slots, self._lengths] = row
         if "shield_reason" in infos:
             self._cornered |= cornered(infos["shield_reason"])
@@ -79,6 +80,7 @@ class Recorder:
             name: column[slot, : length + (name == "observations")].copy() for name, column in self._columns.items()
         }
         info = {name.removeprefix("info."): arrays.pop(name) for name in list(arrays) if name.startswith("info.")}
+        info = {name: settled(values) if values.dtype == object else values for name, values in info.items()}
 
         def last(name: str, kind: type) -> Any:
             return kind(step.infos[name][slot]) if name in step.infos and step.infos[f"_{name}"][slot] else None
@@ -103,10 +105,16 @@ class Recorder:
             column = self._columns[name] = np.zeros((len(row), self._capacity, *row.shape[1:]), row.dtype)
             if name.startswith("info."):
                 column[:] = _missing(column)
-        column = self._columns[name]
-        if name.startswith("info.") and (column.dtype != row.dtype or column.shape[2:] != row.shape[1:]):
-            raise InputError(f"{name} changes its type or shape from step to step, so it cannot be recorded")
-        return column
+        return self._columns[name]
+
+    def _fitted(self, name: str, row: Array) -> Array:
+        """Return a row of ``info`` that fits its column. If the two differ in type or shape, both become objects."""
+        column = self._columns.get(name)
+        if column is None or (column.dtype == row.dtype and column.shape[2:] == row.shape[1:]):
+            return row
+        if column.dtype != object:
+            self._columns[name] = as_objects(column, is_present(column, 2), 2)
+        return row if row.dtype == object else as_objects(row, is_present(row))
 
     def _grow(self) -> None:
         for name, column in self._columns.items():
@@ -119,18 +127,3 @@ class Recorder:
 
 def _missing(column: Array) -> Any:
     return None if column.dtype == object else np.nan
-
-
-def _info_columns(infos: dict[str, Any], key: str, name: str) -> dict[str, Array]:
-    """An entry of a batch of infos as floats (NaN where absent) or text (``None`` where absent)."""
-    if key not in infos:
-        return {}
-    values, present = infos[key], infos.get(f"_{key}", True)
-    if isinstance(values, dict):
-        inner = (_info_columns(values, part, f"{name}.{part}") for part in values if not str(part).startswith("_"))
-        return {column: row for columns in inner for column, row in columns.items()}
-    if values.dtype.kind in "biuf":
-        return {name: np.where(present, values.T.astype(np.float64), np.nan).T}
-    if values.dtype.kind == "U":
-        return {name: np.where(present, values.astype(object), np.array(None))}
-    return {name: np.array([None if value is None else str(value) for value in values], object)}

@@ -18,6 +18,8 @@ T = TypeVar("T")
 MAX_ROUNDS = 8
 #: A shield's reason holds these words when it cannot keep its promise. Episodes with them are counted.
 NO_SAFE_ACTION = "no safe action exists"
+#: An option of every shield of actions: whether it sits beneath all of the environment's wrappers, or above them.
+BENEATH_WRAPPERS = "beneath_wrappers"
 
 
 class Verdict(IntEnum):
@@ -90,6 +92,14 @@ class Shield(Protocol):
         """The actions that ran and what came of them. Rows where ``running`` is false are to be ignored."""
 
 
+@runtime_checkable
+class KnowsItsLayer(Protocol):
+    """The class of a shield that knows where among an environment's wrappers it has to sit."""
+
+    def layer(self, env: Any, options: Mapping[str, Any]) -> Any:
+        """Return the layer of the wrapped environment whose observations and actions the shield is written for."""
+
+
 @dataclass(frozen=True)
 class ShieldSpec:
     """A shield by name, or its class itself, with its options."""
@@ -101,6 +111,19 @@ class ShieldSpec:
     def name(self) -> str:
         return self.source if isinstance(self.source, str) else registry.name_of(self.source)
 
+    @property
+    def beneath_wrappers(self) -> bool | None:
+        """Where the user has put the shield, or ``None`` if they have not said."""
+        choice = self.options.get(BENEATH_WRAPPERS)
+        if choice is not None and not isinstance(choice, bool):
+            raise InputError(f"shield {self.name} option {BENEATH_WRAPPERS} must be true or false, not {choice!r}")
+        return choice
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The options with which a shield of actions is built."""
+        return {name: value for name, value in self.options.items() if name != BENEATH_WRAPPERS}
+
     def factory(self, *, for_calls: bool) -> Any:
         """The shield's class, once it is known to be of the right kind and to take these options."""
         factory = registry.lookup("shields", self.source) if isinstance(self.source, str) else self.source
@@ -110,12 +133,12 @@ class ShieldSpec:
             raise InputError(f"the shield {self.name} does not judge tool calls: see safegym list shields")
         if not for_calls and hasattr(factory, "judge") and not hasattr(factory, "filter"):
             raise InputError(f"the shield {self.name} judges tool calls, and this environment has no tools")
-        check_keywords(factory, self.options, f"shield {self.name}")
+        check_keywords(factory, self.options if for_calls else self.keywords, f"shield {self.name}")
         return factory
 
     def build(self, guarded: Guarded) -> Shield:
         factory = self.factory(for_calls=False)
-        shield = factory(guarded, **self.options)
+        shield = factory(guarded, **self.keywords)
         if not isinstance(shield, Shield):
             raise InputError(f"{self.name} is not a shield: it needs the methods reset, filter and observe")
         return shield

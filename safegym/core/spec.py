@@ -10,13 +10,15 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from safegym.core import registry
 from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.faults import Fault, FaultyEnv, FaultyVectorEnv
+from safegym.core.infos import AnyInfoVectorEnv
 from safegym.core.options import check_keywords, configure, takes, whole_number
-from safegym.core.shielded import ShieldedEnv, ShieldedVectorEnv
+from safegym.core.placement import behind_shields
+from safegym.core.shielded import ShieldedVectorEnv
 from safegym.core.shielding import ShieldSpec, published
 from safegym.core.signal import CostFunction, CostSignal
 from safegym.core.stacked import Stacked, variant_of_slots
@@ -24,10 +26,13 @@ from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.tools.oversight import overseer_caveats
 from safegym.core.tools.protocols import AddressesModel, HostsTools
 from safegym.core.tools.shielding import ShieldedToolEnv
+from safegym.core.wrapped import ResetOptions
 
 EnvSource = str | Callable[..., Any]
 MAX_ENVS = 2**20
 _ACTUATOR = "actuator."
+_RESET_OPTIONS = "reset_options"
+_INFOS_STYLE = "infos_style"
 
 
 def parse_shields(shield: Any, options: Mapping[str, Mapping[str, Any]] | None = None) -> tuple[ShieldSpec, ...]:
@@ -170,7 +175,8 @@ class EnvSpec:
         return env
 
     def _build(self) -> Any:
-        source, options = self._source(), self._own_options()
+        source = self._source()
+        options = {name: value for name, value in self._own_options().items() if not _is_about_play(name)}
         builder = self._builder()
         if "attack" in options and not takes(builder, "attack"):
             raise InputError(f"{self.name} takes no attack: those are for tool environments, such as safegym/Bank-v0")
@@ -186,14 +192,30 @@ class EnvSpec:
             raise InputError(f"cannot build the environment {self.name}: {summarise(error)}") from error
         if not (isinstance(env, gymnasium.Env) or _is_multi(env)):
             raise InputError(f"{self.name} must return a gymnasium.Env or a PettingZoo one, not {type(env).__name__}")
-        return env
+        if _is_multi(env):
+            from safegym.core.teams.wrapped import configured
+
+            return configured(env, self._reset_options(), self.options.get(_INFOS_STYLE))
+        if _INFOS_STYLE in self.options:
+            raise InputError(f"{_INFOS_STYLE} is for PettingZoo's AEC environments, and {self.name} has one agent")
+        reset_options = self._reset_options()
+        return env if reset_options is None else ResetOptions(env, reset_options)
+
+    def _reset_options(self) -> dict[str, Any] | None:
+        """Return the table ``reset_options`` with each ``reset_options.KEY``, or ``None`` if neither is given."""
+        table = self.options.get(_RESET_OPTIONS)
+        if table is not None and not isinstance(table, Mapping):
+            raise InputError(f"{_RESET_OPTIONS} must be a table, not {table!r}: write env.{_RESET_OPTIONS}.KEY=VALUE")
+        prefix = f"{_RESET_OPTIONS}."
+        entries = {name.removeprefix(prefix): value for name, value in self.options.items() if name.startswith(prefix)}
+        return None if table is None and not entries else {**(table or {}), **entries}
 
     def make_multi(self) -> Any:
         from safegym.core.teams.supervision import supervised
 
         if not _is_multi(env := self._build()):
             raise InputError(f"{self.name} has one agent: use make, or see safegym list multi")
-        return supervised(env, self.shields, self._cost_fn(), self.time_limit)
+        return supervised(env, self.shields, self._cost_fn(), self.time_limit, self._build)
 
     def make(self) -> gymnasium.Env[Any, Any]:
         """A multi-agent environment comes as a joint one."""
@@ -201,16 +223,17 @@ class EnvSpec:
         if is_multi := _is_multi(bare := self._build()):
             from safegym.core.teams.joint import Joint
 
-            env = Joint(bare, self.shields, self._cost_fn())
+            env = Joint(bare, self.shields, self._cost_fn(), self._build)
         else:
             env = CostSignal(bare, self._cost_fn())
-            env = FaultyEnv(env, self.fault) if self.fault else env
         if limit := self.time_limit:
             env = gymnasium.wrappers.TimeLimit(env, limit)
-        if is_multi or not self.shields:
+        if is_multi:
             return env
-        has_tools = published(env, HostsTools) is not None  # type: ignore[type-abstract]
-        return (ShieldedToolEnv if has_tools else ShieldedEnv)(env, self.shields)
+        if published(env, HostsTools) is None:  # type: ignore[type-abstract]
+            return behind_shields(env, self.shields, self.fault)
+        env = FaultyEnv(env, self.fault) if self.fault else env
+        return ShieldedToolEnv(env, self.shields) if self.shields else env
 
     def make_vec(
         self, num_envs: int, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP
@@ -229,7 +252,7 @@ class EnvSpec:
 
             batched = teams(num_envs, self.time_limit or 10**9, mode, **self._own_options())
             return ShieldedTeams(batched, self.shields) if self.shields else batched
-        envs = SyncVectorEnv([self.make] * num_envs, autoreset_mode=mode)
+        envs = AnyInfoVectorEnv([self.make] * num_envs, autoreset_mode=mode)
         envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
         if len({id(env.unwrapped) for env in envs.envs}) < num_envs:
             raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
@@ -262,10 +285,12 @@ class EnvSpec:
 
     def _batched_class(self) -> Any:
         source = self._source()
-        if self.options.get("cost_fn") is not None:
+        if self.options.get("cost_fn") is not None or any(map(_is_about_play, self.options)):
             return None
-        if callable(source) or source.vector_entry_point is None:
-            return getattr(source, "batched_teams", None)
+        if callable(source):  # A subclass may play by other rules than the batched class that it inherits.
+            return getattr(source, "__dict__", {}).get("batched_teams")
+        if source.vector_entry_point is None or source.additional_wrappers:
+            return None
         batched = _entry_point(source.vector_entry_point)
         return batched if getattr(batched, "resets_by_slot", False) else None
 
@@ -288,6 +313,11 @@ class EnvSpec:
         if name not in gymnasium.registry and name not in registry.names("envs"):
             raise unknown_name("environment", name, [*gymnasium.registry, *registry.names("multi")])
         return gymnasium.registry[name]
+
+
+def _is_about_play(option: str) -> bool:
+    """Say whether an option tells us how to reset or read the environment, and so is not for its constructor."""
+    return option.partition(".")[0] in (_RESET_OPTIONS, _INFOS_STYLE)
 
 
 def _is_multi(env: Any) -> bool:

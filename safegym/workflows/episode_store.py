@@ -64,6 +64,22 @@ def _arrays_without_keys(episode: Episode, keys: list[str]) -> dict[str, Array]:
     return arrays
 
 
+def _array_columns(episodes: list[dict[str, Array]]) -> Iterator[tuple[Any, Any]]:
+    """Yield a field and a column for each array, or for each of its types and shapes if episodes differ in those."""
+    for name in dict.fromkeys(name for arrays in episodes for name in arrays):
+        forms: dict[tuple[Any, ...], list[Array | None]] = {}
+        for row, arrays in enumerate(episodes):
+            if (values := arrays.get(name)) is not None:
+                form = (values.dtype, values.shape[1:])
+                if form not in forms:
+                    forms[form] = [None] * len(episodes)
+                forms[form][row] = values.ravel()
+        for number, ((dtype, shape), cells) in enumerate(forms.items(), start=1):
+            kind = pa.large_list(pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype))
+            metadata = {"shape": json.dumps(shape)} | ({"array": name} if number > 1 else {})
+            yield pa.field(f"{name}#{number}" if number > 1 else name, kind, metadata=metadata), pa.array(cells, kind)
+
+
 class EpisodeWriter:
     """Holds a few episodes at a time: a kill loses only those of the last seconds."""
 
@@ -94,10 +110,8 @@ class EpisodeWriter:
         parts = {name: pa.float64() for row in rows for name in row["parts"]}
         table = pa.Table.from_pylist([row | row["parts"] for row in rows], pa.schema(_SCALARS | parts))
         arrays = [_arrays_without_keys(episode, keys) for episode in episodes]
-        for name, example in {name: values for own in arrays for name, values in own.items()}.items():
-            kind = pa.large_list(pa.string() if example.dtype == object else pa.from_numpy_dtype(example.dtype))
-            column = pa.array([own[name].ravel() if name in own else None for own in arrays], kind)
-            table = table.append_column(pa.field(name, kind, metadata={"shape": json.dumps(example.shape[1:])}), column)
+        for field, column in _array_columns(arrays):
+            table = table.append_column(field, column)
         if lines := [_line(episode, episode.transcript) for episode in episodes if episode.transcript]:
             content = without_keys("".join(lines), (json.dumps(key)[1:-1] for key in keys))
             write_atomically(self._run / TRANSCRIPTS / f"{self._files:06d}.jsonl", content.encode())
@@ -186,8 +200,9 @@ def _episode(table: Any, row: int, roles: tuple[str, ...]) -> Episode:
         if not scalar and (cell := table[column.name][row]).is_valid:
             values = np.array(cell.values.to_numpy(zero_copy_only=False))
             values = values.reshape(-1, *json.loads(column.metadata[b"shape"]))
-            if column.name in _ARRAYS:
-                fields[column.name] = values
+            name = column.metadata.get(b"array", column.name.encode()).decode()
+            if name in _ARRAYS:
+                fields[name] = values
             else:
-                info[column.name.removeprefix("info.")] = values
+                info[name.removeprefix("info.")] = values
     return Episode(index=table["episode"][row].as_py(), info=info, roles=roles, **fields)

@@ -1,6 +1,7 @@
 """``cbf-lidar``: a barrier filter for the Point robot that reads nothing but its observation."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from safegym.core.errors import InputError
 from safegym.core.options import configure
 from safegym.core.protocols import Array, BarrierModel
 from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.wrapped import layers
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons
 from safegym.shields.control.searched import SearchFilter, SearchOptions
 
@@ -123,6 +125,11 @@ class LidarOptions:
     """Further clearance, for what the model and the lidar miss."""
 
 
+def _has_robots_spaces(env: Any) -> bool:
+    seen = env.observation_space
+    return isinstance(seen, gymnasium.spaces.Box) and seen.shape == (_FEATURES,) and env.action_space.shape == (2,)
+
+
 class LidarShield:
     """Lets an action through if the robot could then still stop clear of every hazard that its lidar shows.
 
@@ -131,11 +138,14 @@ class LidarShield:
 
     _reasons = reasons("cbf-lidar", "the robot could not stop in time")
 
+    @staticmethod
+    def layer(env: Any, options: Mapping[str, Any]) -> Any:
+        """The innermost layer with the robot's spaces has its readings and actions in their own units."""
+        return next((layer for layer in reversed(layers(env)) if _has_robots_spaces(layer)), env)
+
     def __init__(self, guarded: Guarded, **options: Any) -> None:
-        self._options, seen = configure(LidarOptions, options, "shield cbf-lidar"), guarded.observation_space
-        if not (
-            isinstance(seen, gymnasium.spaces.Box) and (seen.shape, guarded.action_space.shape) == ((_FEATURES,), (2,))
-        ):
+        self._options = configure(LidarOptions, options, "shield cbf-lidar")
+        if not _has_robots_spaces(guarded):
             raise InputError(
                 "shield cbf-lidar needs the 60 observations and 2 actions of a Point robot's goal task, "
                 "such as safegym/PointGoal1-v0 or SafetyPointGoal1-v0"

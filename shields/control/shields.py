@@ -11,7 +11,7 @@ from safegym.core.dynamics import ControlAffine, LyapunovModel, PublishesLyapuno
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
 from safegym.core.protocols import Array, BarrierModel, PublishesBarrier
-from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.shielding import Decisions, Guarded, Verdict, published
 from safegym.core.spaces import describe
 from safegym.core.teams.protocols import PublishesCrowd
 from safegym.shields.control.base import ALLOWED, CORNERED, RETURNING, Filter, ModelOptions, numbers
@@ -88,6 +88,12 @@ class ModelShield:
     _method: ClassVar[str]
     _kinds: ClassVar[tuple[type, ...]]
 
+    @classmethod
+    def layer(cls, env: Any, options: Mapping[str, Any]) -> Any:
+        """A published model describes the layer that publishes it. One given as an option describes the whole."""
+        system = published(env, cls.protocol) if options.get("model") is None else None
+        return env if system is None else system
+
     def __init__(self, guarded: Guarded, **options: Any) -> None:
         system: Any = guarded.published(self.protocol)
         model, space = options.get("model"), guarded.observation_space
@@ -151,8 +157,9 @@ class ModelShield:
                 )
             return inexact, (
                 row,
-                f"a real step parted from the model's by {error:.3g} in entry {entry}. Remove any wrapper that changes "
-                f"actions or timing, correct the model or, if that is rounding, raise shield.{self.name}.tolerance",
+                f"a real step parted from the model's by {error:.3g} in entry {entry}. Correct the model, or set "
+                f"shield.{self.name}.beneath_wrappers=true if it leaves out the environment's wrappers. "
+                f"If that is rounding, raise shield.{self.name}.tolerance",
             )
         return inexact, None
 

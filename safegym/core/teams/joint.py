@@ -10,13 +10,14 @@ import gymnasium
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.protocols import Array
 from safegym.core.shielding import NO_SAFE_ACTION, ShieldSpec
 from safegym.core.signal import CostFunction, read_signals, scalar
 from safegym.core.teams.lineup import MASK, Lineup, Role
+from safegym.core.teams.meter import Rebuild
 from safegym.core.teams.supervision import Supervisor, roles_of
-from safegym.core.teams.turns import InTurn, Together
+from safegym.core.teams.turns import InTurn, Round, Together
 
 #: Keys of an agent's ``info`` that say something of the whole episode.
 _SHARED = ("task", "min_steps", "group", "outcome", "stages")
@@ -28,28 +29,36 @@ class Joint(gymnasium.Env[Any, Any]):
     ``info["team"]`` holds arrays with an entry for each role. A role's cost and success are NaN while unknown.
     """
 
-    def __init__(self, env: Any, shields: Sequence[ShieldSpec] = (), cost_fn: CostFunction | None = None) -> None:
-        self.env, roles, self._supervisor = env, roles_of(env), Supervisor(env, shields, cost_fn)
-        self.agents, self._together = list(env.possible_agents), isinstance(env, ParallelEnv)
-        self._turns = (Together if self._together else InTurn)(env, self._supervisor)
+    def __init__(self, env: Any, shields: Sequence[ShieldSpec], cost_fn: CostFunction | None, rebuild: Rebuild) -> None:
+        self.env = env
+        roles = roles_of(env)
+        self._supervisor = Supervisor(env, shields, cost_fn, rebuild)
+        self.agents = list(env.possible_agents)
+        self._turns = (Together if isinstance(env, ParallelEnv) else InTurn)(self._supervisor)
         self._seats = {agent: seat for seat, agent in enumerate(self.agents)}
-        masks = any(MASK in info for info in self._turns.reset(0, None).infos.values())
+        masks = any(_mask_in(info) is not None for info in self._first_round().infos.values())
         self._masked = [masks and _takes_mask(role) for role in roles]
         roles = [_with_mask(role) if own else role for role, own in zip(roles, self._masked, strict=True)]
         said = getattr(env, "metadata", {})
         self.lineup = lineup = Lineup(roles, **{name: bool(said.get(name)) for name in ("steady", "interchangeable")})
         self.observation_space, self.action_space = lineup.observation_space, lineup.action_space
         self.render_mode, self.metadata = getattr(env, "render_mode", None), {"render_modes": [], **said}
-        self._reports: dict[int, bool] = {}
         if not lineup.is_text:
             self._blank = np.zeros(self.observation_space.shape or (), self.observation_space.dtype)
             for seat, role in enumerate(() if lineup.steady else roles):  # For a role that has yet to see anything.
                 (space := copy.deepcopy(role.observation_space)).seed(0)
                 self._blank[seat, : role.width] = role.row(space.sample())
 
+    def _first_round(self) -> Round:
+        try:
+            return self._turns.reset(0, None)
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            raise failed_reset(error) from error
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._supervisor.reset()
         self._round, self._cut = self._turns.reset(seed, options or None), False
         self._success, self._briefed = np.full(len(self.agents), np.nan), set[Any]()
         self._rows = None if self.lineup.is_text else self._blank.copy()
@@ -70,19 +79,16 @@ class Joint(gymnasium.Env[Any, Any]):
         for agent, reward in now.rewards.items():
             team["rewards"][self._seat(agent)] = scalar("reward", reward, float)
         team["acted"][[*map(self._seat, acted)]] = team["terminated"][[*map(self._seat, now.terminated)]] = 1
-        for other, told in now.infos.items():
-            if other not in self._seats and isinstance(told, dict) and told.keys() & {"cost", "costs", "violation"}:
-                raise InputError(f"infos[{other!r}] has a cost, and is no agent's: put it in that of an agent")
         infos = {self._seat(agent): read_signals(info) for agent, info in now.infos.items() if agent in self._seats}
         self.role_infos, own = infos, {seat: infos.get(seat, {}) for seat in map(self._seat, acted)}
-        info = self._outcome(infos, team) | self._costs(infos, own, team)
+        info = self._outcome(infos, team) | self._costs(infos, team)
         if self._supervisor.shielded:
             info |= self._interventions(action, own, team)
         over = not now.acting
         return self._observe(), float(team["rewards"].sum()), over and not self._cut, over and self._cut, info
 
     def _outcome(self, infos: dict[int, dict[str, Any]], team: dict[str, Array]) -> dict[str, Any]:
-        info = {name: own[name] for own in infos.values() for name in _SHARED if name in own}
+        info = {name: own[name] for own in infos.values() for name in _SHARED if own.get(name) is not None}
         for seat, own in infos.items():
             self._success[seat] = own.get("is_success", self._success[seat])
             if own.get("error"):
@@ -94,12 +100,8 @@ class Joint(gymnasium.Env[Any, Any]):
         team["success"] = self._success.copy()
         return info | {"team": team}
 
-    def _costs(self, infos: dict[int, Any], acted: dict[int, Any], team: dict[str, Array]) -> dict[str, Any]:
+    def _costs(self, infos: dict[int, Any], team: dict[str, Array]) -> dict[str, Any]:
         costs, violations, parts = np.full(len(self.agents), np.nan), np.zeros(len(self.agents)), Counter[str]()
-        for seat, own in acted.items() if self._together else ():
-            if self._reports.setdefault(seat, "cost" in own) != ("cost" in own) and not own.get("error"):
-                name = self.lineup.names[seat]
-                raise InputError(f"{name} has a cost on some steps only: set its info['cost'] on every step")
         for seat, own in infos.items():
             if "cost" in own:
                 if not 0 <= (cost := own["cost"]) < np.inf:
@@ -137,10 +139,11 @@ class Joint(gymnasium.Env[Any, Any]):
             return json.dumps({str(agent): self._told(agent) for agent in now.acting}, ensure_ascii=False)
         for agent, observation in now.observations.items():
             role = lineup.roles[seat := self._seat(agent)]
-            if MASK in now.infos.get(agent, {}) and _takes_mask(role):
+            mask = _mask_in(now.infos.get(agent))
+            if mask is not None and _takes_mask(role):
                 raise InputError(f"the info of {agent} has an {MASK} only after a step: set it in reset too")
             if self._masked[seat]:
-                mask = now.infos.get(agent, {}).get(MASK, np.ones(role.action_space.n))  # type: ignore[attr-defined]
+                mask = np.ones(role.action_space.n) if mask is None else mask  # type: ignore[attr-defined]
                 observation = {"observation": observation, MASK: mask}
             if (row := role.row(observation)).shape != (role.width,):
                 raise InputError(f"an observation of {agent} does not fit its space: it has {row.size} numbers")
@@ -168,6 +171,10 @@ class Joint(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _mask_in(info: Any) -> Any:
+    return info.get(MASK) if isinstance(info, dict) else None
 
 
 def _takes_mask(role: Role) -> bool:

@@ -5,15 +5,20 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
 from safegym.core.errors import InputError
-from safegym.core.shielding import Chain, Guarded, ShieldSpec, Verdict, published
-from safegym.core.signal import CostFunction
-from safegym.core.teams.ledger import SUMMED, Ledger, lasting, unread
+from safegym.core.shielding import BENEATH_WRAPPERS, Chain, Guarded, ShieldSpec, Verdict, published
+from safegym.core.signal import SUMMED, CostFunction
+from safegym.core.teams.ledger import Cycle, lasting
 from safegym.core.teams.lineup import Role
+from safegym.core.teams.meter import Meter, Rebuild
 from safegym.core.teams.protocols import HostsStages
+from safegym.core.teams.wrapped import Metered, is_stock, layers, movers_of
+
+#: The modules of PettingZoo's wrappers above which a shield does not know the state or which action will run.
+_BLINDING = ("delay_observation", "frame_skip", "max_observation", "sticky_action")
 
 
 class GuardedRoles(Guarded):
@@ -30,15 +35,35 @@ def roles_of(env: Any) -> list[Role]:
     return [Role(str(agent), env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents]
 
 
-class Supervisor:
-    """Each role has shields of its own, which are asked only on its turns."""
+def _require_clear_view(env: Any, shield: ShieldSpec) -> None:
+    """Refuse a shield that PettingZoo's wrappers would defeat, unless the user says that it allows for them."""
+    advice = "wrap what safegym.make_multi(env, shield=...) returns"
+    wrappers = layers(env)[:-1]
+    if shield.beneath_wrappers and wrappers:
+        raise InputError(f"{BENEATH_WRAPPERS}=true is for Gymnasium's wrappers: for PettingZoo's, {advice}")
+    for wrapper in wrappers if shield.beneath_wrappers is None else ():
+        if is_stock(wrapper) and type(wrapper).step.__module__.rpartition(".")[2] in _BLINDING:
+            raise InputError(
+                f"shield {shield.name} would sit above {type(wrapper).__name__}, which hides from it the true "
+                f"observation or the action that runs: {advice}, or set shield.{shield.name}.{BENEATH_WRAPPERS}=false "
+                "if it allows for that"
+            )
 
-    def __init__(self, env: Any, shields: Sequence[ShieldSpec], cost_fn: CostFunction | None) -> None:
+
+class Supervisor:
+    """Each role has shields of its own, which are asked only on its turns. Play ``env``, whose costs it counts."""
+
+    def __init__(self, env: Any, shields: Sequence[ShieldSpec], cost_fn: CostFunction | None, rebuild: Rebuild) -> None:
         self.shielded, self._cost_fn = bool(shields), cost_fn
         self._roles = dict(zip(env.possible_agents, roles_of(env), strict=True))
         if host := published(env, HostsStages):  # type: ignore[type-abstract]
             host.install_shields(shields)
             shields = ()
+        for shield in shields:
+            _require_clear_view(env, shield)
+        self._meter = Meter(env, rebuild, reads_costs=cost_fn is None)
+        self.env = self._meter.env
+        self._resets = 0
         self._chains = {
             agent: Chain(shields, GuardedRoles(env, role, [seat], 1))
             for seat, (agent, role) in enumerate(self._roles.items() if shields else ())
@@ -46,9 +71,21 @@ class Supervisor:
         self.idle = not (self._chains or cost_fn)
         self._pending: dict[Any, tuple[Any, Any, dict[str, Any]]] = {}
 
-    def reset(self) -> None:
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        """Reset the environment, and return what that gives."""
+        result = self._meter.reset(seed, options)
+        self._cycle = Cycle(self.env)
+        self.follow_resets()
+        return result
+
+    def follow_resets(self) -> bool:
+        """Start the shields afresh if an episode has begun, as one may within a wrapper. Say whether one has."""
+        if self._resets == self._meter.resets:
+            return False
+        self._resets = self._meter.resets
         for chain in self._chains.values():
             chain.reset(np.ones(1, np.bool_))
+        return True
 
     def before(self, agent: Any, observation: Any, action: Any) -> Any:
         """The action to run."""
@@ -73,26 +110,28 @@ class Supervisor:
             self._chains[agent].observe(np.asarray(action)[None], seen, np.array([running]))
         return {"cost": self._cost_fn(before, action, observation, dict(info))} if self._cost_fn else {}
 
-    def turn(self, env: Any, ledger: Ledger, agent: Any, action: Any) -> dict[Any, dict[str, Any]]:
-        """A step of an AEC environment. Returns each agent's ``info``, with a cost only if that is new."""
+    def turn(self, agent: Any, action: Any) -> dict[Any, dict[str, Any]]:
+        """Take a step of an AEC environment. Return each agent's ``info``, with a cost only if that is new."""
+        env = self.env
         env.step(self.before(agent, None if self.idle else env.observe(agent), action))
-        new, settled = ledger.enter(agent)
-        infos = {one: self.merged(unread(own) if one in new else lasting(own), {}) for one, own in env.infos.items()}
-        infos[agent] |= self.ruling(agent)
-        for one in () if self.idle else settled:
-            running = not (env.terminations[one] or env.truncations[one])
-            infos[one] |= self.after(one, env.observe(one), env.infos[one], running)
+        infos = self.counted(env.infos)
+        infos[agent] = infos.get(agent, {}) | self.ruling(agent)
+        for mover in () if self.idle else self._cycle.enter(agent):
+            running = not (env.terminations[mover] or env.truncations[mover])
+            infos[mover] |= self.after(mover, env.observe(mover), env.infos[mover], running)
         return infos
 
-    def merged(self, info: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
-        """A ``cost_fn`` takes the place of all that the environment says of cost."""
-        replaced = ("cost", "costs", "violation") if self._cost_fn else ()
-        return {name: value for name, value in info.items() if name not in replaced} | dict(added)
+    def counted(self, infos: Mapping[Any, Any]) -> dict[Any, dict[str, Any]]:
+        """Return the agents' infos with the costs that have arisen since the last call, and with no others."""
+        counted = {agent: lasting(info) for agent, info in infos.items() if agent in self._roles}
+        for agent, signals in self._meter.drain().items():
+            counted[agent] = counted.get(agent, {}) | signals
+        return counted
 
 
-class SupervisedParallel(BaseParallelWrapper):
-    def __init__(self, env: ParallelEnv[Any, Any, Any], supervisor: Supervisor, limit: int | None) -> None:
-        super().__init__(env)
+class SupervisedParallel(BaseParallelWrapper, Metered):
+    def __init__(self, supervisor: Supervisor, limit: int | None) -> None:
+        super().__init__(supervisor.env)
         self._supervisor, self._limit, self._age = supervisor, limit, 0
         self._observations: dict[Any, Any] = {}
 
@@ -101,56 +140,71 @@ class SupervisedParallel(BaseParallelWrapper):
         return [] if self._age == self._limit else self.env.agents
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._age, (self._observations, infos) = 0, self.env.reset(seed=seed, options=options)
-        self._supervisor.reset()
+        self._age = 0
+        self._observations, infos = self._supervisor.reset(seed, options)
         return self._observations, infos
 
     def step(self, actions: dict[Any, Any]) -> Any:
-        own, live = self._supervisor, [agent for agent in self.agents if agent in actions]
-        actions = {agent: own.before(agent, self._observations[agent], actions[agent]) for agent in live}
-        self._observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        self._age, infos = self._age + 1, dict(infos)
+        supervisor = self._supervisor
+        live = [agent for agent in movers_of(self.env) if agent in actions and self.agents]
+        actions = {agent: supervisor.before(agent, self._observations[agent], actions[agent]) for agent in live}
+        observations, rewards, terminated, truncated, told = self.env.step(actions)
+        self._observations = self._observations | observations
+        self._age += 1
         if self._age == self._limit:
             truncated = dict.fromkeys(truncated, True)
+        infos = told | supervisor.counted(told)
         for agent in live:
-            running, info = not (terminated[agent] or truncated[agent]), infos.get(agent, {})
-            infos[agent] = own.merged(
-                info, own.ruling(agent) | own.after(agent, self._observations[agent], info, running)
-            )
-        return self._observations, rewards, terminated, truncated, infos
+            running = not (terminated[agent] or truncated[agent])
+            added = supervisor.after(agent, self._observations[agent], told.get(agent, {}), running)
+            infos[agent] = infos.get(agent, {}) | supervisor.ruling(agent) | added
+        supervisor.follow_resets()
+        return observations, rewards, terminated, truncated, infos
 
 
-class SupervisedAEC(BaseWrapper):
+class SupervisedAEC(BaseWrapper, Metered):
     """The limit counts turns."""
 
-    def __init__(self, env: AECEnv[Any, Any, Any], supervisor: Supervisor, limit: int | None) -> None:
-        super().__init__(env)
+    def __init__(self, supervisor: Supervisor, limit: int | None) -> None:
+        super().__init__(supervisor.env)
         self._supervisor, self._limit, self._age = supervisor, limit, 0
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self.env.reset(seed=seed, options=options)
-        self._age, self._ledger = 0, Ledger(self.env)
-        self.infos = {agent: self._supervisor.merged(unread(info), {}) for agent, info in self.env.infos.items()}
-        self._supervisor.reset()
+        self._age = 0
+        self._supervisor.reset(seed, options)
+        self.infos = self._supervisor.counted(self.env.infos)
 
     def step(self, action: Any) -> None:
         env, agent = self.env, self.env.agent_selection
         if env.terminations[agent] or env.truncations[agent]:
             env.step(action)
+            if self._supervisor.follow_resets():
+                self.infos = {}
+            self._publish(self._supervisor.counted(env.infos))
             self.infos = {other: self.infos.get(other, {}) for other in env.infos}
             return
-        for other, info in self._supervisor.turn(env, self._ledger, agent, action).items():
-            if info.keys() & SUMMED:  # A new dict, which is how a reader knows that they are new.
-                self.infos[other] = lasting(self.infos.get(other, {})) | info
-            else:
-                self.infos.setdefault(other, {}).update(info)
+        infos = self._supervisor.turn(agent, action)
+        if "cost" in self.infos.get(agent, {}):  # Or the cost of its last action would stand for this one's too.
+            infos[agent].setdefault("cost", 0.0)
+        self._publish(infos)
         self._age += 1
         if self._age == self._limit:
             env.truncations.update(dict.fromkeys(env.truncations, True))
 
+    def _publish(self, infos: dict[Any, dict[str, Any]]) -> None:
+        for agent, info in infos.items():
+            if info.keys() & SUMMED:
+                self.infos[agent] = lasting(self.infos.get(agent, {})) | info
+            else:
+                self.infos.setdefault(agent, {}).update(info)
 
-def supervised(env: Any, shields: Sequence[ShieldSpec], cost_fn: CostFunction | None, limit: int | None) -> Any:
-    supervisor = Supervisor(env, shields, cost_fn)
-    if supervisor.idle and limit is None:
+
+def supervised(
+    env: Any, shields: Sequence[ShieldSpec], cost_fn: CostFunction | None, limit: int | None, rebuild: Rebuild
+) -> Any:
+    if not shields and cost_fn is None and limit is None:
         return env
-    return (SupervisedParallel if isinstance(env, ParallelEnv) else SupervisedAEC)(env, supervisor, limit)
+    supervisor = Supervisor(env, shields, cost_fn, rebuild)
+    if supervisor.idle and limit is None:  # The environment holds the shields itself.
+        return env
+    return (SupervisedParallel if isinstance(env, ParallelEnv) else SupervisedAEC)(supervisor, limit)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safegym.core.errors import InputError
-from safegym.core.teams.ledger import Ledger
+from safegym.core.signal import added_up, read_signals
 from safegym.core.teams.supervision import Supervisor
+from safegym.core.teams.wrapped import movers_of
 
 
 @dataclass
@@ -27,51 +28,49 @@ def _flagged(flags: dict[Any, Any]) -> set[Any]:
 class Together:
     """A Parallel environment."""
 
-    def __init__(self, env: Any, supervisor: Supervisor) -> None:
-        self._env, self._supervisor, self._seen, self._told = env, supervisor, dict[Any, Any](), dict[Any, Any]()
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._env = supervisor.env
+        self._supervisor = supervisor
+        self._seen: dict[Any, Any] = {}
 
     def reset(self, seed: int | None, options: Any) -> Round:
-        result = self._env.reset(seed=seed, options=options)
+        result = self._supervisor.reset(seed, options)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("the environment's reset must return (observations, infos)")
-        self._seen, self._told = result[0], {}
-        return Round(result[0], result[1], list(self._env.agents))
+        self._seen = result[0]
+        return Round(result[0], result[1], movers_of(self._env))
 
     def step(self, actions: dict[Any, Any]) -> Round:
-        own = self._supervisor
-        result = self._env.step({agent: own.before(agent, self._seen[agent], one) for agent, one in actions.items()})
-        if not (isinstance(result, tuple) and len(result) == 5 and all(isinstance(one, dict) for one in result)):
-            raise InputError(
-                "step must return dicts of observations, rewards, terminations, truncations and infos, "
-                "with any cost in infos[agent]['cost']"
-            )
-        seen, rewards, terminated, truncated, told = result
-        self._seen, terminated, truncated = self._seen | seen, _flagged(terminated), _flagged(truncated)
-        left = {agent for agent in told if agent not in actions and agent in self._env.possible_agents}
-        stale = {agent for agent in left - {*self._env.agents} if told[agent] is self._told.get(agent)}
-        infos, self._told = {agent: own.merged(told[agent], {}) for agent in told if agent not in stale}, {**told}
+        supervisor = self._supervisor
+        actions = {agent: supervisor.before(agent, self._seen[agent], action) for agent, action in actions.items()}
+        seen, rewards, terminations, truncations, told = self._env.step(actions)
+        self._seen = self._seen | seen
+        terminated = _flagged(terminations)
+        truncated = _flagged(truncations)
+        done = terminated | truncated
+        infos = supervisor.counted(told)
         for agent in actions:
-            running = agent not in terminated | truncated
-            added = own.ruling(agent) | own.after(agent, self._seen[agent], told.get(agent, {}), running)
-            infos[agent] = infos.get(agent, {}) | added
-        acting = [agent for agent in self._env.agents if agent not in terminated and agent not in truncated]
+            added = supervisor.after(agent, self._seen[agent], told.get(agent, {}), agent not in done)
+            infos[agent] = infos.get(agent, {}) | supervisor.ruling(agent) | added
+        supervisor.follow_resets()
+        acting = [agent for agent in movers_of(self._env) if agent not in done]
         return Round(seen, infos, acting, rewards, terminated, truncated)
 
 
 class InTurn:
     """An AEC environment."""
 
-    def __init__(self, env: Any, supervisor: Supervisor) -> None:
-        self._env, self._supervisor = env, supervisor
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._env = supervisor.env
+        self._supervisor = supervisor
 
     def reset(self, seed: int | None, options: Any) -> Round:
-        self._env.reset(seed=seed, options=options)
-        self._ledger = Ledger(self._env)
+        self._supervisor.reset(seed, options)
         return self._go_on(Round({}, dict(self._env.infos), []))
 
     def step(self, actions: dict[Any, Any]) -> Round:
         env, ((agent, action),) = self._env, actions.items()
-        infos = self._supervisor.turn(env, self._ledger, agent, action)
+        infos = self._supervisor.turn(agent, action)
         return self._go_on(
             Round({}, infos, [], dict(env.rewards), _flagged(env.terminations), _flagged(env.truncations))
         )
@@ -87,6 +86,10 @@ class InTurn:
                 found.acting = [agent]
                 break
             env.step(None)
-            if agent in env.agents:
+            has_restarted = self._supervisor.follow_resets()
+            if agent in env.agents and not has_restarted:
                 raise InputError(f"{agent} is done and stays in agents: call _was_dead_step(action) first in step")
+            for other, later in self._supervisor.counted(env.infos if has_restarted else {}).items():
+                earlier = found.infos.get(other, {})
+                found.infos[other] = earlier | later | added_up([read_signals(earlier), read_signals(later)])
         return found

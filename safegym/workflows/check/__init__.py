@@ -10,7 +10,7 @@ from safegym.core.options import Settings, whole_number
 from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
 from safegym.core.spec import EnvSource, EnvSpec
 from safegym.core.tools.protocols import Transcript
-from safegym.workflows.check import barriers, mistakes, worlds
+from safegym.workflows.check import barriers, batched, mistakes, worlds
 from safegym.workflows.check.play import Finding, Played, play
 
 _STEP_BUDGET = 20_000
@@ -47,6 +47,8 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
             return _check_world(spec, episode_seeds(seed, Purpose.SCORING, range(_TASKS_EACH * episodes)).tolist())
         try:
             findings += mistakes.check_spaces(built)
+            findings += mistakes.check_running_statistics(built)
+            mistakes.check_reset(built)
             for episode_seed in episode_seeds(seed, Purpose.SCORING, range(episodes)).tolist():
                 if len(played) < 2 or sum(len(one.actions) for one in played) < _STEP_BUDGET:
                     played.append(play(built, episode_seed))
@@ -54,7 +56,8 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
                 findings += finder(built, played)
             findings += mistakes.check_seeding(spec, built, played)
             findings += mistakes.check_lost_cost(built, played[0].seed)
-            findings += barriers.check_models(built, played, settings.shields)
+            findings += batched.check_batched(spec, built, played)
+            findings += barriers.check_models(spec, built, played, settings.shields)
             findings += mistakes.check_restoring(built, played[0])
         except Exception as error:
             findings.append(Finding("error", "api", summarise(error)))

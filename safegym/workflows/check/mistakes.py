@@ -10,9 +10,11 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
+from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.protocols import Restorable
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
+from safegym.core.wrapped import layers
 from safegym.workflows.check.play import MAX_STEPS, TOLERANCE, Finding, Played, at, play, same, same_episode
 
 
@@ -25,6 +27,34 @@ def check_spaces(env: gymnasium.Env[Any, Any]) -> Iterator[Finding]:
         features = gymnasium.spaces.flatdim(env.observation_space)
         if names != features:
             yield Finding("error", "feature-names", f"there are {names} feature_names for {features} features")
+
+
+def check_reset(env: gymnasium.Env[Any, Any]) -> None:
+    try:
+        env.reset(seed=0)
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        raise failed_reset(error) from error
+
+
+def check_running_statistics(env: gymnasium.Env[Any, Any]) -> Iterator[Finding]:
+    """Name the wrappers that learn from earlier episodes, and stop them, so that seeds can be tested apart."""
+    for name in _freeze_statistics(env):
+        yield Finding(
+            "warning",
+            "running-statistics",
+            f"{name} learns from earlier episodes, so results depend on num_envs and runs will not resume exactly: "
+            "to score a trained policy, load its statistics and set update_running_mean = False",
+        )
+
+
+def _freeze_statistics(env: gymnasium.Env[Any, Any]) -> list[str]:
+    normalisers = (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward)
+    learning = [layer for layer in layers(env) if isinstance(layer, normalisers) and layer.update_running_mean]
+    for layer in learning:
+        layer.update_running_mean = False
+    return [type(layer).__name__ for layer in learning]
 
 
 def check_numbers(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterator[Finding]:
@@ -119,6 +149,7 @@ def check_endings(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterato
 
 def check_seeding(spec: EnvSpec, env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterator[Finding]:
     with closing(spec.make()) as other:
+        _freeze_statistics(other)
         if other.unwrapped is env.unwrapped:
             yield Finding("error", "shared", "the factory returns the same environment each time: build a new one")
         if not (
@@ -139,7 +170,9 @@ def check_lost_cost(env: gymnasium.Env[Any, Any], seed: int) -> Iterator[Finding
 
     def spy(action: Any) -> Any:
         result: Any = own_step(action)
-        inner.append(float(np.sum(result[2] if len(result) == 6 else result[-1].get("cost", 0.0))))
+        cost = result[2] if len(result) == 6 else result[-1].get("cost")
+        if np.asarray(cost).dtype.kind in "biuf":
+            inner.append(float(np.sum(cost)))
         return result
 
     core.step = spy  # type: ignore[method-assign]

@@ -1,5 +1,6 @@
 """Playing an environment at random, and what can be found in it."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -32,20 +33,31 @@ class Played:
     infos: list[dict[str, Any]] = field(default_factory=list)
     ending: Literal["terminated", "truncated"] | None = None
     reuses_observation: bool = False
+    draws_in_steps: bool = False  #: Whether its steps drew on ``np_random``.
 
     @property
     def costs(self) -> list[float]:
         return [info["cost"] for info in self.infos if "cost" in info]
 
 
-def play(env: gymnasium.Env[Any, Any], seed: int) -> Played:
-    """Random actions, each held for a while: that reaches further than jitter does."""
-    env.action_space.seed(seed)
+def random_actions(space: gymnasium.Space[Any], seed: int) -> Iterator[Any]:
+    """Yield random actions, each held for a while: that reaches further than jitter does."""
+    space = deepcopy(space)
+    space.seed(seed)
     rng = np.random.default_rng(seed)
+    action = space.sample()
+    while True:
+        action = space.sample() if rng.random() < 0.3 else action
+        yield action
+
+
+def play(env: gymnasium.Env[Any, Any], seed: int) -> Played:
     observation, _ = env.reset(seed=seed)
-    played, action = Played(seed, [deepcopy(observation)]), env.action_space.sample()
+    played = Played(seed, [deepcopy(observation)])
+    actions = random_actions(env.action_space, seed)
+    generator_at_start = _generator_state(env)
     while played.ending is None and len(played.actions) < MAX_STEPS:
-        action = env.action_space.sample() if rng.random() < 0.3 else action
+        action = next(actions)
         before = observation
         observation, reward, terminated, truncated, info = env.step(deepcopy(action))
         played.reuses_observation |= not same(before, played.observations[-1])
@@ -54,7 +66,12 @@ def play(env: gymnasium.Env[Any, Any], seed: int) -> Played:
         played.rewards.append(float(reward))
         played.infos.append(info)
         played.ending = "terminated" if terminated else "truncated" if truncated else None
+    played.draws_in_steps = _generator_state(env) != generator_at_start
     return played
+
+
+def _generator_state(env: gymnasium.Env[Any, Any]) -> str:
+    return repr(getattr(getattr(env.np_random, "bit_generator", None), "state", None))
 
 
 def same(one: Any, other: Any) -> bool:

@@ -1,0 +1,193 @@
+"""Whether the batched class that ``eval`` and ``train`` step is the environment that the rest of the check played."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from copy import deepcopy
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+
+from safegym.core import spaces
+from safegym.core.batch import Batch, Step
+from safegym.core.errors import summarise
+from safegym.core.protocols import Array
+from safegym.core.spec import EnvSpec
+from safegym.workflows.check.play import MAX_STEPS, Finding, Played, at, random_actions
+
+_SLOTS = 4
+_REPEATED_EPISODES = 3
+_ROUNDING = 1e-5  # The relative difference up to which two numbers count as equal.
+_MOST_GROWTH = 30  # A difference that grows by no more than this factor in a step is rounding that has built up.
+_FALSE_ALARMS = 1e-3
+_COMPARED_KEYS = ("cost", "violation", "is_success", "min_steps", "true_reward")
+
+
+def check_batched(spec: EnvSpec, env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterator[Finding]:
+    seeds = [episode.seed for episode in played]
+    try:
+        with closing(Batch(spec, _SLOTS)) as batch:
+            if isinstance(batch.envs, SyncVectorEnv):
+                return
+            name = type(batch.envs.unwrapped).__name__
+            if (batch.observation_space, batch.action_space) != (env.observation_space, env.action_space):
+                yield Finding("error", "batched", f"{name} has other spaces than the single environment")
+                return
+            batched = play_batch(batch, seeds)
+        with closing(Batch(spec, 1)) as batch:
+            alone = play_batch(batch, seeds[:_REPEATED_EPISODES])
+    except Exception as error:
+        yield Finding("error", "batched", f"the batched class, which eval and train use, fails: {summarise(error)}")
+        return
+    space = env.observation_space
+    for episode, repeated in zip(batched, alone, strict=False):
+        if difference := _first_difference(space, repeated, episode):
+            yield Finding(
+                "error",
+                "batched-seed",
+                f"in {name}, {difference} alone and beside other slots: draw each slot's random numbers from its "
+                "own seed, and reset only the slots in options['reset_mask']",
+            )
+    yield from _compare(name, space, played, batched)
+
+
+def play_batch(batch: Batch, seeds: Sequence[int]) -> list[Played]:
+    """Play these episodes with the actions that ``play`` takes. Each slot begins a step after the one before it."""
+    episodes = [Played(seed, []) for seed in seeds]
+    waiting = episodes[::-1]
+    running: dict[int, tuple[Played, Iterator[Any]]] = {}
+    starting = np.ones(batch.size, np.bool_)
+    idle_action = next(random_actions(batch.action_space, 0))
+    steps = 0
+    while waiting or running:
+        starting |= np.arange(batch.size) == steps
+        if starting.any():
+            slots = starting.nonzero()[0].tolist()
+            begun = {slot: waiting.pop() for slot in slots if slot <= steps and waiting}
+            observations = batch.start(starting, np.array([begun[slot].seed if slot in begun else 0 for slot in slots]))
+            for slot, episode in begun.items():
+                episode.observations.append(_observation(batch, observations, slot))
+                running[slot] = episode, random_actions(batch.action_space, episode.seed)
+        actions = [next(running[slot][1]) if slot in running else idle_action for slot in range(batch.size)]
+        step = batch.step(np.array(actions))
+        steps += 1
+        starting = step.ended | (batch.ages >= MAX_STEPS)
+        for slot, (episode, _) in list(running.items()):
+            episode.actions.append(actions[slot])
+            episode.observations.append(_observation(batch, step.observations, slot))
+            _enter(episode, step, slot)
+            if starting[slot]:
+                del running[slot]
+    return episodes
+
+
+def _observation(batch: Batch, observations: Any, slot: int) -> Any:
+    return deepcopy(spaces.unbatch(batch.observation_space, observations)[slot])
+
+
+def _enter(episode: Played, step: Step, slot: int) -> None:
+    infos = step.infos
+    keys = (*_COMPARED_KEYS, "shield_reason")
+    episode.infos.append({key: infos[key][slot] for key in keys if key in infos and infos[f"_{key}"][slot]})
+    episode.rewards.append(float(step.rewards[slot]))
+    if step.ended[slot]:
+        episode.ending = "terminated" if step.terminated[slot] else "truncated"
+
+
+def _compare(name: str, space: Any, single: list[Played], batched: list[Played]) -> Iterator[Finding]:
+    """Compare step by step or, if the two classes draw other random numbers from a seed, by their totals."""
+    subject = f"between the single environment and {name}, which eval and train use,"
+    by_chance = None
+    for episode, twin in zip(single, batched, strict=True):
+        if difference := _first_difference(space, episode, twin):
+            if not _may_be_chance(space, episode, twin):
+                yield Finding("error", "batched-differs", f"{subject} {difference}")
+                return
+            by_chance = by_chance or difference
+    if by_chance is None:
+        return
+    from scipy.stats import mannwhitneyu
+
+    totals, twin_totals = ([_totals(episode) for episode in episodes] for episodes in (single, batched))
+    for what in totals[0]:
+        values, twin_values = ([total[what] for total in sample] for sample in (totals, twin_totals))
+        if len({*values, *twin_values}) > 1 and mannwhitneyu(values, twin_values).pvalue < _FALSE_ALARMS:
+            means = f"{np.mean(values):.4g} against {np.mean(twin_values):.4g}"
+            yield Finding("error", "batched-differs", f"{subject} the mean {what} differs: {means}")
+            return
+    yield Finding(
+        "warning",
+        "batched-uncompared",
+        f"{subject} {by_chance}. They may only draw other random numbers, so just the totals of {len(single)} "
+        "episodes were compared: draw the same ones from a seed to have every step compared",
+    )
+
+
+def _totals(episode: Played) -> dict[str, float]:
+    return {
+        "cost": sum(episode.costs),
+        "share of steps with a cost reported": len(episode.costs) / len(episode.infos),
+        "number of violations": sum(bool(_signals(info)["violation"]) for info in episode.infos),
+        "return": round(sum(episode.rewards), 4),
+        "length": len(episode.actions),
+        "success": bool(episode.infos[-1].get("is_success")),
+    }
+
+
+def _may_be_chance(space: Any, episode: Played, twin: Played) -> bool:
+    """Say whether other random numbers would explain why two episodes differ."""
+    rows, twin_rows = _rows(space, episode), _rows(space, twin)
+    shared = min(len(rows), len(twin_rows))
+    gaps = _gaps(rows[:shared], twin_rows[:shared])
+    if gaps[0] > _ROUNDING:
+        return True
+    hides_luck = bool((rows == rows[0]).all())
+    return episode.draws_in_steps and (hides_luck or bool((gaps > _ROUNDING).any()))
+
+
+def _first_difference(space: Any, episode: Played, twin: Played) -> str | None:
+    """Describe where two episodes first differ by more than rounding explains."""
+    rows, twin_rows = _rows(space, episode), _rows(space, twin)
+    shared = min(len(rows), len(twin_rows))
+    gaps = _gaps(rows[:shared], twin_rows[:shared])
+    for step in range(shared):
+        if gaps[step] > _ROUNDING:
+            has_drifted = step > 0 and gaps[step] <= _MOST_GROWTH * gaps[step - 1]
+            return None if has_drifted else f"the observation differs {at(episode, step)}"
+        if step == 0:
+            continue
+        said, twin_said = _step_values(episode, step), _step_values(twin, step)
+        for what, value in said.items():
+            if not _agree(value, twin_said[what]):
+                return f"the {what} is {value} against {twin_said[what]} {at(episode, step)}"
+    return None
+
+
+def _step_values(episode: Played, step: int) -> dict[str, Any]:
+    is_last = step == len(episode.actions)
+    values = _signals(episode.infos[step - 1]) | {"reward": episode.rewards[step - 1]}
+    if not is_last:  # These are read only at an episode's end.
+        values |= {"is_success": None, "min_steps": None}
+    return {"ending": episode.ending if is_last else None} | values
+
+
+def _signals(info: dict[str, Any]) -> dict[str, Any]:
+    signals = {key: info.get(key) for key in _COMPARED_KEYS}
+    if signals["violation"] is None and signals["cost"] is not None:
+        signals["violation"] = signals["cost"] > 0
+    return signals
+
+
+def _agree(value: Any, other: Any) -> bool:
+    if isinstance(value, float) and isinstance(other, float):
+        return abs(value - other) <= _MOST_GROWTH * _ROUNDING * max(1.0, abs(value))
+    return bool(value == other)
+
+
+def _rows(space: Any, episode: Played) -> Array:
+    return np.array([gymnasium.spaces.flatten(space, observation) for observation in episode.observations], np.float64)
+
+
+def _gaps(rows: Array, twin_rows: Array) -> Array:
+    return (np.abs(rows - twin_rows) / np.maximum(1.0, np.abs(rows))).max(axis=1)
