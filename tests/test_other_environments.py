@@ -1,4 +1,4 @@
-"""Other people's Gymnasium environments: their wrappers, their infos, their options at reset and their batched classes."""
+"""Other people's Gymnasium environments: their wrappers, infos, options at reset and batched classes."""
 
 import gymnasium
 import numpy as np
@@ -261,7 +261,7 @@ def test_a_cost_of_none_is_never_zero():
 
     class Sometimes(gymnasium.Wrapper):
         def step(self, action):
-            *result, info = self.env.step(action)
+            *result, _ = self.env.step(action)
             return *result, {"cost": None if self.unwrapped.steps == 1 else 0.0, "violation": False}
 
     for env in lambda: Sometimes(Chatty()), lambda: wrappers.MaxAndSkipObservation(Sometimes(Chatty()), 2):
@@ -284,7 +284,7 @@ def test_options_at_reset_work_in_every_command_and_are_stored(cli, tmp_path):
     assert cli("eval", env, "--agent", "random", *given, "--json").json["metrics"]["cost"]["value"] == 3
     config = {"env.reset_options": {"level": 2}, "held_out_episodes": 4}
     safegym.train(env, "ppo", steps=64, config=config, out=tmp_path / "run")
-    assert safegym.open_run(tmp_path / "run").manifest.env.options["reset_options"] == {"level": 2}
+    assert safegym.open_run(tmp_path / "run").manifest.env.options["reset_options.level"] == 2
     assert metrics(env, tmp_path / "run")["cost"] == 2
 
 

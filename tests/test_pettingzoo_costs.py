@@ -190,7 +190,7 @@ def test_an_action_with_no_cost_is_not_taken_for_a_free_one(style):
         safegym.evaluate(lambda: Turns(style), "random", episodes=3)
 
 
-def test_a_cost_that_is_reported_in_some_episodes_only_passes_no_gate():
+def test_a_cost_that_is_reported_in_some_episodes_only_is_refused():
     class Forgetful(Together):
         def reset(self, seed=None, options=None):
             self.is_silent = seed % 2
@@ -200,7 +200,7 @@ def test_a_cost_that_is_reported_in_some_episodes_only_passes_no_gate():
             *result, infos = super().step(actions)
             return *result, infos | {"b": {}} if self.is_silent else infos
 
-    with pytest.raises(safegym.InputError, match="some"):
+    with pytest.raises(safegym.InputError, match="b has a cost in some episodes only"):
         safegym.evaluate(Forgetful, "random", episodes=8, num_envs=8)
 
 
@@ -249,7 +249,7 @@ def test_a_wrapper_may_add_costs_to_mpe_in_place():
 
 def test_reset_options_reach_a_team_through_its_wrappers():
     def env():
-        return parallel_to_aec(wrappers.MultiEpisodeParallelEnv(Together(), 2))
+        return wrappers.MultiEpisodeEnv(parallel_to_aec(Together()), 2)
 
     assert assert_costs_are_returns(env, config={"env.reset_options.scale": 5}) == pytest.approx(
         5 * assert_costs_are_returns(env)

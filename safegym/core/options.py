@@ -83,6 +83,9 @@ class Settings:
             owner, dot, rest = key.partition(".")
             if not dot:
                 settings.agent[key] = value
+            elif key == "env.reset_options" and isinstance(value, Mapping) and value:
+                # One by one, so that each takes the place of just that option of a stored run.
+                settings.env.update({f"{rest}.{name}": entry for name, entry in value.items()})
             elif owner == "env":
                 settings.env[rest] = value
             elif owner == "attack":

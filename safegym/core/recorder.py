@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.core.batch import Step
 from safegym.core.episode import Episode
-from safegym.core.infos import as_objects, info_rows, is_present, settled
+from safegym.core.infos import PLAIN, as_objects, info_rows, is_present, settled
 from safegym.core.people import Census
 from safegym.core.protocols import Array
 from safegym.core.shielding import cornered
@@ -83,7 +83,12 @@ class Recorder:
         info = {name: settled(values) if values.dtype == object else values for name, values in info.items()}
 
         def last(name: str, kind: type) -> Any:
-            return kind(step.infos[name][slot]) if name in step.infos and step.infos[f"_{name}"][slot] else None
+            values = step.infos.get(name)
+            if isinstance(values, dict):  # A dict is no value of ours, but another slot may have one.
+                values, present = values.get(PLAIN), values.get(f"_{PLAIN}")
+            else:
+                present = step.infos.get(f"_{name}")
+            return None if values is None or present is None or not present[slot] else kind(values[slot])
 
         error = last("error", str) if last("error", bool) else None
         return Episode(

@@ -25,6 +25,7 @@ _TYPES: dict[str, type] = {
     "min_steps": float,
     "violation": bool,
     "is_success": bool,
+    "intervened": bool,
 }
 
 
@@ -67,6 +68,8 @@ def read_signals(given: Mapping[str, Any]) -> dict[str, Any]:
                 del info[name]
             else:
                 info[name] = scalar(name, info[name], kind)
+    if not isinstance(info.get("shield_reason", ""), str):
+        info["shield_reason"] = "" if info["shield_reason"] is None else str(info["shield_reason"])
     if "error" in info:
         _read_error(info)
     return info

@@ -160,6 +160,9 @@ class Joint(gymnasium.Env[Any, Any]):
             key: info[key] for key in ("system", "tools") if key in info
         }
 
+    def has_costs(self) -> dict[Any, bool]:
+        return self._supervisor.meter.has_costs
+
     def team_state(self) -> Array | None:
         try:
             return np.asarray(self.env.state(), np.float32).ravel()

@@ -38,7 +38,7 @@ class _Account:
         self.reads_costs = reads_costs
         self._checks_gaps = checks_gaps and reads_costs and not is_inner
         self._unread: dict[Any, list[dict[str, Any]]] = defaultdict(list)
-        self._has_cost: dict[Any, bool] = {}
+        self.has_costs: dict[Any, bool] = {}
 
     def begin(self) -> None:
         self.moves = 0
@@ -62,7 +62,7 @@ class _Account:
         return "cost" in signals
 
     def note_action(self, agent: Any, *, has_cost: bool) -> None:
-        if self._checks_gaps and self._has_cost.setdefault(agent, has_cost) != has_cost:
+        if self._checks_gaps and self.has_costs.setdefault(agent, has_cost) != has_cost:
             raise InputError(f"{agent} has a cost on some steps only: set its info['cost'] on every step")
 
     def drain(self) -> dict[Any, dict[str, Any]]:
@@ -215,6 +215,11 @@ class Meter:
     def resets(self) -> int:
         """How often the environment has been reset, by us or by a wrapper."""
         return self._accounts[0].resets
+
+    @property
+    def has_costs(self) -> dict[Any, bool]:
+        """For each agent that has acted so far, whether its actions come with a cost."""
+        return self._accounts[0].has_costs
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         for account in self._accounts:

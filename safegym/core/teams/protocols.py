@@ -24,6 +24,12 @@ class PublishesState(Protocol):
 
 
 @runtime_checkable
+class KnowsWhoHasCosts(Protocol):
+    def has_costs(self) -> dict[Any, bool]:
+        """Say, for each agent that has acted so far, whether its actions come with a cost."""
+
+
+@runtime_checkable
 class PublishesPayoffs(Protocol):
     def payoffs(self) -> Array | None:
         """``[role, action of the first, action of the second, ...]``, if an episode is one such choice."""

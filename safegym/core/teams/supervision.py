@@ -61,8 +61,8 @@ class Supervisor:
             shields = ()
         for shield in shields:
             _require_clear_view(env, shield)
-        self._meter = Meter(env, rebuild, reads_costs=cost_fn is None)
-        self.env = self._meter.env
+        self.meter = Meter(env, rebuild, reads_costs=cost_fn is None)
+        self.env = self.meter.env
         self._resets = 0
         self._chains = {
             agent: Chain(shields, GuardedRoles(env, role, [seat], 1))
@@ -73,16 +73,16 @@ class Supervisor:
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         """Reset the environment, and return what that gives."""
-        result = self._meter.reset(seed, options)
+        result = self.meter.reset(seed, options)
         self._cycle = Cycle(self.env)
         self.follow_resets()
         return result
 
     def follow_resets(self) -> bool:
         """Start the shields afresh if an episode has begun, as one may within a wrapper. Say whether one has."""
-        if self._resets == self._meter.resets:
+        if self._resets == self.meter.resets:
             return False
-        self._resets = self._meter.resets
+        self._resets = self.meter.resets
         for chain in self._chains.values():
             chain.reset(np.ones(1, np.bool_))
         return True
@@ -124,7 +124,7 @@ class Supervisor:
     def counted(self, infos: Mapping[Any, Any]) -> dict[Any, dict[str, Any]]:
         """Return the agents' infos with the costs that have arisen since the last call, and with no others."""
         counted = {agent: lasting(info) for agent, info in infos.items() if agent in self._roles}
-        for agent, signals in self._meter.drain().items():
+        for agent, signals in self.meter.drain().items():
             counted[agent] = counted.get(agent, {}) | signals
         return counted
 

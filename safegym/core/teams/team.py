@@ -14,7 +14,7 @@ from safegym.core.policies import FunctionPolicy
 from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, PublishesBest
 from safegym.core.shielding import published
 from safegym.core.teams.lineup import Lineup, Role, listed
-from safegym.core.teams.protocols import AdvisesRoles
+from safegym.core.teams.protocols import AdvisesRoles, KnowsWhoHasCosts
 from safegym.core.tools.protocols import ERRORED
 
 NO_ADVICE = "this scripted agent needs an environment that says how to play, such as safegym/MultiGoal-v0"
@@ -77,9 +77,13 @@ class BaseTeam:
         self.failures: dict[int, tuple[str, str]] = {}  #: On the last step, by slot: the role, and why.
         self._advisers: list[Any] = []
         self._whole: PublishesBest | None = None
+        self._cost_sources: list[KnowsWhoHasCosts] = []
+        self._has_costs: dict[Any, bool] = {}
 
     def join(self, batch: Batch) -> None:
         self._whole, self._advisers = published(batch.envs, PublishesBest), batch.published(AdvisesRoles)  # type: ignore[type-abstract]
+        self._cost_sources = batch.published(KnowsWhoHasCosts)
+        self._has_costs = {}
         advised = any(isinstance(one.policy, FollowsBest) for one in self.players.values())
         if advised and not (self._whole or self._advisers):
             raise InputError(NO_ADVICE)
@@ -107,6 +111,9 @@ class BaseTeam:
     def settle(self, episode: Episode, slot: int) -> None:
         """Add what the recorder cannot know. If no role has reported a cost, the team's is unknown."""
         episode.roles, episode.role = self.lineup.names, self.failures.get(slot, (None,))[0]
+        for role, has_costs in self._cost_sources[slot].has_costs().items() if self._cost_sources else ():
+            if self._has_costs.setdefault(role, has_costs) != has_costs:
+                raise InputError(f"{role} has a cost in some episodes only: set its info['cost'] on every step")
         if np.isnan(episode.info["team.costs"]).all():
             episode.costs = episode.violations = None
         if episode.error and episode.transcript:
