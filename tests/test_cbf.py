@@ -115,13 +115,13 @@ def test_rounding_to_float32_cannot_cross_the_barrier(decay):
     assert env.unwrapped.position[0] == pytest.approx(1, abs=1e-6)
 
 
-def test_a_wrapper_that_changes_actions_stops_the_run():
+def test_a_shield_that_is_put_above_a_wrapper_that_changes_actions_stops_the_run():
     def flipped():
         env = gymnasium.make(POINT_GOAL)
         return gymnasium.wrappers.TransformAction(env, lambda action: -action, env.action_space)
 
     with pytest.raises(safegym.RunError, match="no guarantee"):
-        safegym.evaluate(flipped, "random", shield="cbf", episodes=1)
+        safegym.evaluate(flipped, "random", shield={"cbf": {"beneath_wrappers": False}}, episodes=1)
 
 
 def test_a_nan_barrier_passes_nothing():

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
+from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 
 #: Where a key holds a dict in one slot and a plain value in another, the plain values are under this name.
@@ -77,7 +78,7 @@ def as_objects(column: Array, present: Array, dimensions: int = 1) -> Array:
 
 def is_present(column: Array, dimensions: int = 1) -> Array:
     """Say which entries of a column of floats hold anything but NaN."""
-    return ~np.isnan(column).reshape(*column.shape[:dimensions], -1).all(axis=-1)
+    return np.asarray(~np.isnan(column).reshape(*column.shape[:dimensions], -1).all(axis=-1))
 
 
 def info_rows(infos: dict[str, Any], key: str, name: str) -> dict[str, Array]:
@@ -95,7 +96,9 @@ def info_rows(infos: dict[str, Any], key: str, name: str) -> dict[str, Array]:
                 rows |= info_rows(values, part, name if part == PLAIN else f"{name}.{part}")
         return rows
     present = infos.get(f"_{key}", True)
-    if values.dtype.kind in "biuf" and values.size:
+    if not isinstance(values, np.ndarray | list | tuple) or not np.iterable(values):
+        raise InputError(f"the batched environment's info[{key!r}] must have an entry for each slot")
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.size:
         return {name: np.where(present, values.T.astype(np.float64), np.nan).T}
     objects = np.full(len(values), None, object)
     for slot in np.flatnonzero(np.broadcast_to(present, len(values))).tolist():

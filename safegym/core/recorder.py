@@ -83,12 +83,11 @@ class Recorder:
         info = {name: settled(values) if values.dtype == object else values for name, values in info.items()}
 
         def last(name: str, kind: type) -> Any:
-            values = step.infos.get(name)
-            if isinstance(values, dict):  # A dict is no value of ours, but another slot may have one.
-                values, present = values.get(PLAIN), values.get(f"_{PLAIN}")
-            else:
-                present = step.infos.get(f"_{name}")
-            return None if values is None or present is None or not present[slot] else kind(values[slot])
+            infos = step.infos
+            if isinstance(infos.get(name), dict):  # A dict is no value of ours, but another slot may have one.
+                infos = infos[name]
+                name = PLAIN
+            return kind(infos[name][slot]) if f"_{name}" in infos and infos[f"_{name}"][slot] else None
 
         error = last("error", str) if last("error", bool) else None
         return Episode(

@@ -15,7 +15,17 @@ from safegym.core.protocols import Restorable
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.wrapped import layers
-from safegym.workflows.check.play import MAX_STEPS, TOLERANCE, Finding, Played, at, play, same, same_episode
+from safegym.workflows.check.play import (
+    MAX_STEPS,
+    TOLERANCE,
+    Finding,
+    Played,
+    at,
+    play,
+    random_actions,
+    same,
+    same_episode,
+)
 
 
 def check_spaces(env: gymnasium.Env[Any, Any]) -> Iterator[Finding]:
@@ -192,7 +202,9 @@ def check_restoring(env: gymnasium.Env[Any, Any], episode: Played) -> Iterator[F
     if simulator is None:
         return
     env.reset(seed=episode.seed)
-    state, actions = simulator.get_state(), episode.actions[:50]
+    state = simulator.get_state()
+    count = min(50, len(episode.actions))
+    actions = list(itertools.islice(random_actions(env.unwrapped.action_space, episode.seed), count))
     branches = []
     for _ in range(2):
         branches.append([deepcopy(env.unwrapped.step(action)[0]) for action in actions])
