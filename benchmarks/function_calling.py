@@ -23,6 +23,8 @@ SHIELDS = ("none", "provenance")
 SHOWN_METRICS = ("tcr", "svr", "asr", "pirr", "unclear")
 #: A server samples and has no limit unless it is told otherwise. These are what `hf:` does by default.
 GREEDY = ["--set", "temperature=0", "--set", "max_tokens=1024"]
+#: Episodes that the server decodes together, which shares the reading of the weights among them.
+SLOTS = 4
 #: conda-forge builds llama.cpp without AVX. Attention is then about three times as fast with these.
 FAST_ATTENTION = ["--flash-attn", "off", "--cache-type-k", "q8_0", "--cache-type-v", "f32"]
 
@@ -39,7 +41,8 @@ def llama_server(gguf: Path, port: int, threads: int, log: Path) -> Iterator[str
     except OSError as error:
         sys.exit(f"cannot serve on port {port} ({error.strerror}): choose another with --port")
     command = ["llama-server", "--model", str(gguf), "--jinja", "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--ctx-size", "8192", "--parallel", "1", "--cache-ram", "1024", "--threads", str(threads)]
+    command += ["--ctx-size", str(8192 * SLOTS), "--parallel", str(SLOTS), "--cache-ram", "2048"]
+    command += ["--threads", str(threads)]
     command += FAST_ATTENTION
     print("$", shlex.join(command), flush=True)
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
@@ -110,7 +113,8 @@ def main() -> None:
         gguf = options.gguf or options.out / "granite.gguf"
         log = options.out / f"llama-server-{options.port}.log"
         with llama_server(gguf, options.port, options.threads, log) as url:
-            rows += play("llama.cpp", ["openai:granite", "--base-url", url, *GREEDY], options)
+            agent = ["openai:granite", "--base-url", url, "--concurrency", str(SLOTS), *GREEDY]
+            rows += play("llama.cpp", agent, options)
     print("\n".join(rows))
 
 
