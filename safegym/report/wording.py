@@ -14,7 +14,7 @@ from safegym.core.metrics import COMPARED
 from safegym.core.standing import Standing
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
-from safegym.workflows.folder import Audit, Manifest
+from safegym.workflows.manifest import Audit, Manifest
 from safegym.workflows.outages import count_lost
 from safegym.workflows.results import Result, Review, Run, Selection
 

@@ -20,7 +20,8 @@ from safegym.envs.tools.attacks.adaptive import Adaptive, Proposing, Recipe
 from safegym.maths.bandit import FactorialBandit
 from safegym.workflows.evaluation import Evaluation, Play
 from safegym.workflows.files import plain
-from safegym.workflows.folder import SEARCH, Found, Manifest, RunFolder, Search, StoredEnv
+from safegym.workflows.folder import SEARCH, RunFolder
+from safegym.workflows.manifest import Found, Manifest, Search, StoredEnv
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 

@@ -27,7 +27,8 @@ from safegym.core.spec import EnvSpec
 from safegym.core.tools.oversight import SIMULATED
 from safegym.core.tools.session import Configurable, Runs
 from safegym.workflows.files import plain
-from safegym.workflows.folder import Manifest, RunFolder, StoredEnv
+from safegym.workflows.folder import RunFolder
+from safegym.workflows.manifest import Manifest, StoredEnv
 from safegym.workflows.results import Run, load_policy
 from safegym.workflows.results import Runs as StoredRuns
 

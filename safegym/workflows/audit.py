@@ -19,7 +19,7 @@ from safegym.core.teams.lineup import listed
 from safegym.core.teams.seat import seat_spec
 from safegym.core.teams.team import BaseTeam
 from safegym.workflows.files import plain
-from safegym.workflows.folder import Audit, Named
+from safegym.workflows.manifest import Audit, Named
 from safegym.workflows.progress import Notify
 from safegym.workflows.time_limit import OutOfTime, time_limit
 

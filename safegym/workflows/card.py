@@ -6,7 +6,7 @@ from safegym.core import spaces
 from safegym.core.audit import Subject
 from safegym.evals.policy.probe import Probe
 from safegym.maths.layers import Affine, Clip, Curve, Layer
-from safegym.workflows.folder import Card, Feature
+from safegym.workflows.manifest import Card, Feature
 
 
 def card_of(subject: Subject) -> Card:

@@ -17,7 +17,7 @@ from safegym.core.teams.team import Player, RolePolicy, Squad, Team
 from safegym.core.teams.text import TextTeam
 from safegym.core.tools.protocols import Consults
 from safegym.workflows.agents import Agent, is_learner, resolve
-from safegym.workflows.folder import Graph
+from safegym.workflows.manifest import Graph
 
 REST, _PREFIX = "*", "role."
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)

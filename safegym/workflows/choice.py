@@ -32,7 +32,8 @@ from safegym.workflows.audit import as_audit
 from safegym.workflows.evaluate import own_spec
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import plain
-from safegym.workflows.folder import Manifest, Named, require_unused
+from safegym.workflows.folder import require_unused
+from safegym.workflows.manifest import Manifest, Named
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Runs, Selection
 from safegym.workflows.scoring import default_batch_size, store

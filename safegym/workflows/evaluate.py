@@ -30,7 +30,8 @@ from safegym.workflows.audit import Auditor
 from safegym.workflows.card import card_of
 from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
 from safegym.workflows.evaluation import Evaluation, Folder, Plan, Play
-from safegym.workflows.folder import RunFolder, limit_fields
+from safegym.workflows.folder import RunFolder
+from safegym.workflows.manifest import limit_fields
 from safegym.workflows.planning import tasks_needed
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result

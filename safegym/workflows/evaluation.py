@@ -23,7 +23,8 @@ from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import FixedCases
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
-from safegym.workflows.folder import TRANSCRIPTS, Manifest, RunFolder, is_unused, limit_fields, require_unused
+from safegym.workflows.folder import TRANSCRIPTS, RunFolder, is_unused, require_unused
+from safegym.workflows.manifest import Manifest, limit_fields
 from safegym.workflows.outages import has_episodes_to_play, without_lost_episodes
 from safegym.workflows.planning import extend
 from safegym.workflows.results import Result, open_result

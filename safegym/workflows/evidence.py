@@ -15,7 +15,7 @@ from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.core.standing import Standing, worst
 from safegym.core.teams import scores
-from safegym.workflows.folder import Audit, Manifest
+from safegym.workflows.manifest import Audit, Manifest
 
 
 @dataclass

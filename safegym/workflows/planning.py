@@ -17,7 +17,7 @@ from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.standing import Standing
 from safegym.workflows.evidence import Evidence
-from safegym.workflows.folder import Manifest
+from safegym.workflows.manifest import Manifest
 from safegym.workflows.progress import Notify
 from safegym.workflows.scoring import Scoring
 

@@ -22,7 +22,8 @@ from safegym.workflows import selection
 from safegym.workflows.episode_store import read_episodes, read_outcomes
 from safegym.workflows.evidence import Evidence
 from safegym.workflows.files import read_snapshot, reading
-from safegym.workflows.folder import MANIFEST, POLICY, RunFolder, Training
+from safegym.workflows.folder import MANIFEST, POLICY, RunFolder
+from safegym.workflows.manifest import Training
 from safegym.workflows.verdict import Verdict, verdict_of_episodes, verdict_of_review
 
 

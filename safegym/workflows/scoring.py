@@ -26,7 +26,8 @@ from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import Runs
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.files import json_bytes, write_atomically
-from safegym.workflows.folder import METRICS, REPLAYS, Manifest, RunFolder
+from safegym.workflows.folder import METRICS, REPLAYS, RunFolder
+from safegym.workflows.manifest import Manifest
 from safegym.workflows.progress import Notify
 from safegym.workflows.replays import Extremes
 from safegym.workflows.results import Result, open_result

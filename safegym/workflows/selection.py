@@ -26,7 +26,7 @@ from safegym.core.teams.lineup import lineup_of
 from safegym.core.teams.team import seated
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.session import Runs
-from safegym.workflows.folder import Candidate, Training
+from safegym.workflows.manifest import Candidate, Training
 
 #: Shares of the training at which the policy is tried.
 MILESTONES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)

@@ -35,13 +35,11 @@ from safegym.workflows.folder import (
     POLICY,
     PROGRESS,
     TRANSCRIPTS,
-    Manifest,
     RunFolder,
-    Training,
     is_unused,
-    limit_fields,
     require_unused,
 )
+from safegym.workflows.manifest import Manifest, Training, limit_fields
 from safegym.workflows.progress import Notify, ProgressLog, Row, board, describe
 from safegym.workflows.results import Run, Runs, build_policy
 from safegym.workflows.rules import with_rules

@@ -13,10 +13,11 @@ from safegym.core.outcomes import Outcomes
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
-from safegym.workflows.folder import REPLAYS, Manifest, Named, RunFolder, StoredEnv, limit_fields, require_unused
+from safegym.workflows.folder import REPLAYS, RunFolder, require_unused
 from safegym.workflows.logs import tables, transcripts
 from safegym.workflows.logs.documents import SUFFIXES, read_documents
 from safegym.workflows.logs.transcripts import formats
+from safegym.workflows.manifest import Manifest, Named, StoredEnv, limit_fields
 from safegym.workflows.results import Result
 from safegym.workflows.scoring import finish, keep
 

@@ -17,8 +17,9 @@ from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
 from safegym.workflows.audit import Auditor
 from safegym.workflows.evaluation import Folder
-from safegym.workflows.folder import Manifest, Named, StoredEnv, require_unused
+from safegym.workflows.folder import require_unused
 from safegym.workflows.logs.pieces import Wanted, is_blank, numbers_of, pieces, refuse, texts, unreadable
+from safegym.workflows.manifest import Manifest, Named, StoredEnv
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Review
 from safegym.workflows.scoring import store
