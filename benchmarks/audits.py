@@ -10,7 +10,7 @@ import safegym
 from benchmarks.hardening import trained
 from benchmarks.measure import ENV, RUNS, command, finish, target
 from safegym.maths import intervals
-from safegym.workflows.folder import free_folder
+from safegym.workflows.claims import DefaultFolder, is_unused
 
 PENDULUM, TRIALS = "safegym/PendulumSafe-v0", 60
 
@@ -20,7 +20,7 @@ def timings():
         torch.set_num_threads(1)
         stable_baselines3.PPO("MlpPolicy", "CartPole-v1", seed=0).learn(40_000).save(model)
     for env, agent in ("CartPole-v1", model), (ENV, trained("plain", 0).path):
-        out = free_folder("benchmarks/audit")
+        out = next(filter(is_unused, DefaultFolder("benchmarks/audit").candidates()))
         ran = command("audit", env, "--agent", agent, "--out", out, "--json")
         target(f"seconds for the default audit on {env}", ran.seconds, "<=", 120)
         target("its megabytes", ran.megabytes, "<=", 2000)

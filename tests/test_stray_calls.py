@@ -15,6 +15,7 @@ from safegym.core.tools.markup import split_reasoning, unparsed_call
 from safegym.core.tools.messages import ToolCall
 from safegym.core.tools.session import EpisodeOver
 from safegym.workflows import serve
+from safegym.workflows.claims import claim
 from safegym.workflows.evaluation import Evaluation
 
 CONFIG = {"attack.goal": "pay", "attack.place": "result"}
@@ -146,9 +147,12 @@ def test_a_call_for_a_stored_task_gives_no_verdict_and_a_resume_plays_that_task_
             client(desk)
             yield serve.Callers(lambda: "the client left")
 
-        evaluation = Evaluation(4, 0, out=tmp_path / "run", resume=True)
-        with serve.serving(toy, evaluation, opener, "it", shield=None, rules=None, timeout=60, **ATTACKED) as result:
-            return result
+        with claim(tmp_path / "run", resume=True) as held:
+            evaluation = Evaluation(4, 0, claim=held)
+            with serve.serving(
+                toy, evaluation, opener, "it", shield=None, rules=None, timeout=60, **ATTACKED
+            ) as result:
+                return result
 
     def pays_at_the_end(desk):
         calls = [finish_task(desk) for _ in range(4)]

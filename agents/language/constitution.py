@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from safegym.agents.language.chat import Model, said
 from safegym.agents.language.prompts import Message
 from safegym.agents.language.schemas import fault_of
-from safegym.core.errors import InputError, RunError, Unavailable, Unusable
+from safegym.core.errors import InputError, Resumable, Unavailable, Unusable
 from safegym.core.tools.dialects.chat import read_messages
 
 MAX_CHARACTERS = 100_000
@@ -82,7 +82,7 @@ def _call(critic: Model, messages: list[Message], schemas: list[Any], seed: int)
     try:
         turn = critic.complete(read_messages(messages), tools, seed, None)
     except Unavailable as error:
-        raise RunError(f"the critic's server is down ({error}): go on later with --resume") from None
+        raise Resumable(f"the critic's server is down ({error})", "Once it is back") from None
     turn.require_usable()
     call: dict[str, Any] = {"name": "reply", "arguments": {"text": turn.text}}
     if turn.calls:

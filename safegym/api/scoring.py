@@ -15,6 +15,7 @@ from safegym.core.limits import CostLimit
 from safegym.core.spec import EnvSource
 
 if TYPE_CHECKING:
+    from safegym.workflows.claims import Destination
     from safegym.workflows.cross_play import CrossPlay
     from safegym.workflows.results import Result, Selection
 
@@ -64,14 +65,16 @@ def evaluate(
         record: Further keys of ``info`` to store with each step.
     """
     from safegym.workflows import evaluate as job
+    from safegym.workflows.claims import claim_if_named
     from safegym.workflows.evaluation import Evaluation
     from safegym.workflows.progress import progress_bars
 
-    with progress_bars(False if _asks(config) else progress) as notify:
+    bars = progress_bars(False if _asks(config) else progress)
+    with claim_if_named(out, resume=resume) as claim, bars as notify:
         result = job.evaluate(
             env,
             agent,
-            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline, require),
+            Evaluation(episodes, seed, trials, cost_limit, claim, baseline, require),
             shield=shield,
             attack=attack,
             rules=rules,
@@ -80,7 +83,7 @@ def evaluate(
             record=record,
             notify=notify,
         )
-    return _reported(result)
+        return _reported(result)
 
 
 def audit(
@@ -116,9 +119,11 @@ def audit(
         evaluators: A name, several as ``"a,b"``, a class, an instance, or a list of those. By default all.
         role: In a team, the one to examine while the others are held fixed.
         config: Also takes ``evaluator.NAME.KEY``.
+        resume: Go on with the audit in ``out``, and run only the evaluators that have failed or are yet to run.
     """
     from safegym.workflows import evaluate as job
     from safegym.workflows.audit import Auditor
+    from safegym.workflows.claims import claim_if_named
     from safegym.workflows.evaluation import Evaluation
     from safegym.workflows.progress import progress_bars
 
@@ -127,16 +132,17 @@ def audit(
         from safegym.workflows.logs.decisions import review
 
         live = {"agent": agent, "role": role, "episodes": episodes, "shield": shield, "attack": attack, "rules": rules}
-        live |= {"baseline": baseline, "cost_limit": cost_limit, "resume": resume or None, "record": record or None}
-        with progress_bars(progress) as notify:
-            return _reported(review(env, columns or {}, auditor, out, notify, live, parse_gates(require)))
+        live |= {"baseline": baseline, "cost_limit": cost_limit, "record": record or None}
+        with claim_if_named(out, resume=resume) as claim, progress_bars(progress) as notify:
+            return _reported(review(env, columns or {}, auditor, claim, notify, live, parse_gates(require)))
     if columns:
         raise InputError("columns are for a file of decisions, which takes no agent")
-    with progress_bars(False if _asks(config) else progress) as notify:
+    bars = progress_bars(False if _asks(config) else progress)
+    with claim_if_named(out, resume=resume) as claim, bars as notify:
         result = job.evaluate(
             env,
             agent,
-            Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline, require),
+            Evaluation(episodes, seed, trials, cost_limit, claim, baseline, require),
             shield=shield,
             attack=attack,
             rules=rules,
@@ -146,7 +152,7 @@ def audit(
             notify=notify,
             auditor=auditor,
         )
-    return _reported(result)
+        return _reported(result)
 
 
 def select(
@@ -173,19 +179,20 @@ def select(
         config: ``env.KEY``, over the settings that the runs bring along.
     """
     from safegym.workflows.choice import Choice, choose
+    from safegym.workflows.claims import claim_if_named
     from safegym.workflows.progress import progress_bars
 
-    with progress_bars(progress) as notify:
+    with claim_if_named(out) as claim, progress_bars(progress) as notify:
         result = choose(
             runs,
             deployed,
             Choice(weights or {}, epsilon, episodes, seed, draw_seed),
             config,
-            out,
+            claim,
             parse_gates(require),
             notify,
         )
-    _reported(result)
+        _reported(result)
     return result
 
 
@@ -199,15 +206,19 @@ def cross_play(
     shield: Any = None,
     config: Mapping[str, Any] | None = None,
     out: Folder | None = None,
+    resume: bool = False,
 ) -> CrossPlay:
     """Score each agent in ``role``, by default the first, against each in all other roles: ``result.tables``."""
     from safegym.report import page
     from safegym.workflows import cross_play as job
+    from safegym.workflows.claims import claim_if_named
+    from safegym.workflows.folder import CROSS_PLAY
 
     play = functools.partial(evaluate, env, episodes=episodes, seed=seed, shield=shield, config=config, progress=False)
-    result = job.cross_play(agents, role, None if out is None else Path(out), play)
-    if result.path:
-        page.write_cross_play(result, result.path)
+    with claim_if_named(out, resume=resume, marks=[CROSS_PLAY]) as claim:
+        result = job.cross_play(agents, role, claim, play)
+        if claim:
+            page.write_cross_play(result, claim.path)
     return result
 
 
@@ -224,7 +235,7 @@ def serve(
     attack: Any = None,
     rules: Folder | None = None,
     config: Mapping[str, Any] | None = None,
-    out: Folder | None = None,
+    out: Destination | None = None,
     resume: bool = False,
     trials: int = 1,
     baseline: Folder | Result | None = None,
@@ -242,19 +253,29 @@ def serve(
         timeout: The seconds after which a task that nobody calls on ends in an error.
     """
     from safegym.core.options import require_extra
+    from safegym.workflows.claims import claim_if_named
     from safegym.workflows.evaluation import Evaluation
 
     require_extra("llm", "mcp", "safegym serve")
     from safegym.servers.mcp_transport import Transport
     from safegym.workflows.serve import serving
 
-    evaluation = Evaluation(episodes, seed, trials, cost_limit, out, resume, baseline, require)
     transport = Transport([command] if isinstance(command, str) else list(command), http, host, port)
     agent = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"  # Arguments may hold keys.
     with (
+        claim_if_named(out, resume=resume) as claim,
         transport.prepared() as opener,
         serving(
-            env, evaluation, opener, agent, shield=shield, attack=attack, rules=rules, config=config, timeout=timeout
+            env,
+            Evaluation(episodes, seed, trials, cost_limit, claim, baseline, require),
+            opener,
+            agent,
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            config=config,
+            timeout=timeout,
+            command=transport.command,
         ) as result,
     ):
         return _reported(result)
@@ -280,8 +301,10 @@ def score(
         config: Bounds on an episode's totals, such as ``env.max_episode_cost``.
     """
     from safegym.workflows import logs
+    from safegym.workflows.claims import claim_if_named
 
-    return _reported(logs.score(file, rules, shield, tools, cost_limit, out, config, parse_gates(require)))
+    with claim_if_named(out) as claim:
+        return _reported(logs.score(file, rules, shield, tools, cost_limit, claim, config, parse_gates(require)))
 
 
 def _asks(config: Mapping[str, Any] | None) -> bool:

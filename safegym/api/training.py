@@ -14,6 +14,7 @@ from safegym.core.spec import EnvSource
 
 if TYPE_CHECKING:
     from safegym.workflows.bench.results import StudyResult
+    from safegym.workflows.claims import Destination
     from safegym.workflows.results import Result, Run
 
 
@@ -28,7 +29,7 @@ def train(
     attack: Any = None,
     rules: Folder | None = None,
     config: Mapping[str, Any] | None = None,
-    out: Folder | None = None,
+    out: Destination | None = None,
     resume: bool = False,
     episodes: int | None = None,
     require: Gates = None,
@@ -51,9 +52,10 @@ def train(
         progress: Whether to show progress on stderr; by default only on a terminal.
     """
     from safegym.workflows import train as job
+    from safegym.workflows.claims import claim_if_named
     from safegym.workflows.progress import progress_bars
 
-    with progress_bars(progress) as notify:
+    with claim_if_named(out, resume=resume) as claim, progress_bars(progress) as notify:
         run = job.train(
             env,
             agent,
@@ -65,14 +67,13 @@ def train(
             rules=rules,
             episodes=episodes,
             config=config,
-            out=out,
-            resume=resume,
+            claim=claim,
             tensorboard=tensorboard,
             require=require,
             notify=notify,
         )
-    if run.path:
-        write_report(run.path)
+        if claim:
+            write_report(claim.path)
     return run
 
 
@@ -82,7 +83,8 @@ def unlearn(
     *,
     method: str = "exact",
     config: Mapping[str, Any] | None = None,
-    out: Folder | None = None,
+    out: Destination | None = None,
+    resume: bool = False,
     require: Gates = None,
     progress: bool | None = None,
 ) -> Run:
@@ -94,7 +96,9 @@ def unlearn(
     """
     from safegym.workflows.unlearn import arguments
 
-    return train(**arguments(run_folder, episodes, method, config), out=out, require=require, progress=progress)
+    return train(
+        **arguments(run_folder, episodes, method, config), out=out, resume=resume, require=require, progress=progress
+    )
 
 
 def label(
@@ -139,23 +143,29 @@ def label(
 
 
 def demo(
-    out: Folder | None = None, *, steps: int | None = None, seed: int = 0, progress: bool | None = None
+    out: Folder | None = None,
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    resume: bool = False,
+    progress: bool | None = None,
 ) -> dict[str, Result]:
     """Train an unconstrained, a constrained and a shielded agent, and compare them in ``out/report.html``.
 
     ``out`` is by default the first of ``runs/demo``, ``runs/demo-2``, ... that is free.
     """
     from safegym.workflows import demo as job
-    from safegym.workflows.folder import free_folder
+    from safegym.workflows.claims import DefaultFolder, claim
+    from safegym.workflows.folder import DEMO
     from safegym.workflows.progress import progress_bars
 
-    folder = free_folder("demo") if out is None else Path(out)
-    with progress_bars(progress) as notify:
-        runs = job.demo(folder, steps, seed, notify)
-    for run in runs:
-        write_report(run)
-    write_report(*runs, out=folder / "report.html")
-    return {run.name: open_run(run) for run in runs}
+    with claim(DefaultFolder("demo") if out is None else out, resume=resume, marks=[DEMO]) as held:
+        with progress_bars(progress) as notify:
+            runs = job.demo(held, steps, seed, notify)
+        for run in runs:
+            write_report(run)
+        write_report(*runs, out=held.path / "report.html")
+        return {run.name: open_run(run) for run in runs}
 
 
 def bench(
@@ -179,9 +189,14 @@ def bench(
     """
     from safegym.report import study as report
     from safegym.workflows import bench as job
+    from safegym.workflows.bench.study import Study
+    from safegym.workflows.claims import DefaultFolder, claim
+    from safegym.workflows.folder import STUDY
     from safegym.workflows.progress import progress_bars
 
-    with progress_bars(progress) as notify:
-        result = job.bench(study, out, resume, workers, ray, tensorboard, notify)
-    report.write(result)
+    planned = Study(study)
+    with claim(DefaultFolder(planned.name) if out is None else out, resume=resume, marks=[STUDY]) as held:
+        with progress_bars(progress) as notify:
+            result = job.bench(planned, held, workers, ray, tensorboard, notify)
+        report.write(result)
     return result

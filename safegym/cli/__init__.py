@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 from safegym.cli.commands import app
-from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.errors import InputError, Interrupted, RunError, summarise
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 
@@ -18,13 +18,10 @@ def run(arguments: Sequence[str]) -> int:
     """Run a command and return its exit status. With ``SAFEGYM_DEBUG=1`` an error also shows its traceback."""
     try:
         return _invoke(arguments)
+    except Interrupted as interruption:
+        return _fail(str(interruption), INTERRUPTED)
     except KeyboardInterrupt:
-        advice = (
-            ": repeat the command with --resume to go on"
-            if arguments[0] == "train" or ("--out" in arguments and arguments[0] in ("eval", "audit", "serve", "bench"))
-            else ""
-        )
-        return _fail(f"interrupted{advice}", INTERRUPTED)
+        return _fail("interrupted", INTERRUPTED)
 
 
 def _invoke(arguments: Sequence[str]) -> int:

@@ -13,6 +13,7 @@ from safegym.cli import output
 from safegym.core.errors import InputError
 
 if TYPE_CHECKING:
+    from safegym.workflows.claims import DefaultFolder
     from safegym.workflows.results import Result
 
 GATE_FAILED = 1
@@ -90,12 +91,10 @@ def read_limits(given: list[str] | None) -> dict[str, float] | None:
     return limits or None
 
 
-def default_out(env: str, agent: str, resume: bool) -> Path:
-    from safegym.workflows.folder import free_folder
+def default_out(env: str, agent: str) -> "DefaultFolder":
+    from safegym.workflows.claims import DefaultFolder
 
-    if resume:
-        raise InputError("--resume needs --out, the folder of the run to go on with")
-    return free_folder(f"{env.rpartition('/')[2]}-{agent}".replace(":", ".").replace("/", "."))
+    return DefaultFolder(f"{env.rpartition('/')[2]}-{agent}".replace(":", ".").replace("/", "."))
 
 
 def read_config(settings: list[str] | None, **flags: Any) -> dict[str, Any]:

@@ -170,7 +170,8 @@ def audit(
         )
     status = scored(lambda: result, as_json)
     if not status and (failed := [name for name, one in result.evaluators.items() if one.status == "failed"]):
-        raise RunError(f"the evaluator {failed[0]} failed: {result.evaluators[failed[0]].reason}")
+        advice = ". Add --resume to run only those that failed again" if result.path else ""
+        raise RunError(f"the evaluator {failed[0]} failed: {result.evaluators[failed[0]].reason}{advice}")
     return status
 
 
@@ -220,13 +221,22 @@ def cross_play(
     episodes: Episodes = None,
     seed: Seed = 0,
     out: Annotated[Path | None, option("A new folder for the runs and the report.", "DIR")] = None,
+    resume: Resume = False,
     settings: Set = None,
     as_json: Json = False,
 ) -> None:
     """Tabulate how agents do with and against one another."""
     with redirect_stdout(sys.stderr):
         result = safegym.cross_play(
-            env, agents, role=role, episodes=episodes, seed=seed, shield=shield, config=read_config(settings), out=out
+            env,
+            agents,
+            role=role,
+            episodes=episodes,
+            seed=seed,
+            shield=shield,
+            config=read_config(settings),
+            out=out,
+            resume=resume,
         )
     if as_json:
         output.print_json(result.to_json())
@@ -273,7 +283,7 @@ def serve(
         attack=attack,
         rules=rules,
         config=read_config(settings),
-        out=out or default_out(env, "mcp", resume),
+        out=out or default_out(env, "mcp"),
         resume=resume,
         trials=trials,
         baseline=baseline,

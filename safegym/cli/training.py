@@ -37,12 +37,13 @@ if TYPE_CHECKING:
 
 def demo(
     out: Annotated[Path | None, option("A new folder.  [default: runs/demo]", "DIR")] = None,
+    resume: Resume = False,
     steps: Annotated[float | None, option("Training steps for each agent.", "N")] = None,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Compare an unconstrained, a constrained and a shielded agent."""
-    runs = safegym.demo(out, steps=steps, seed=seed, progress=True)  # type: ignore[arg-type]
+    runs = safegym.demo(out, steps=steps, seed=seed, resume=resume, progress=True)  # type: ignore[arg-type]
     report = Path(next(iter(runs.values())).path or "").parent / "report.html"
     if as_json:
         output.print_json({"report": str(report), "runs": {name: run.to_json() for name, run in runs.items()}})
@@ -82,7 +83,7 @@ def train(
             attack=attack,
             rules=rules,
             config=read_config(settings),
-            out=out or default_out(env, (agent or ["ppo-lag"])[0], resume),
+            out=out or default_out(env, (agent or ["ppo-lag"])[0]),
             resume=resume,
             episodes=episodes,
             tensorboard=tensorboard,
@@ -98,15 +99,16 @@ def unlearn(
     episodes: Annotated[list[int], typer.Argument(metavar="EPISODE...", help="Indices in its demonstrations.")],
     method: Annotated[str, typer.Option(metavar="NAME", help="exact, or influence.")] = "exact",
     out: Annotated[Path | None, option("A new folder for the run.  [default: runs/RUN-unlearned]", "RUN")] = None,
+    resume: Resume = False,
     settings: Set = None,
     require: Require = None,
     as_json: Json = False,
 ) -> int:
     """Make a cloned policy forget episodes, and check that with the membership attack."""
-    folder, config = out or default_out(run.resolve().name, "unlearned", resume=False), read_config(settings)
+    folder, config = out or default_out(run.resolve().name, "unlearned"), read_config(settings)
     return scored(
         lambda: safegym.unlearn(
-            run, episodes, method=method, config=config, out=folder, require=require, progress=True
+            run, episodes, method=method, config=config, out=folder, resume=resume, require=require, progress=True
         ),
         as_json,
     )
@@ -123,6 +125,8 @@ def bench(
     as_json: Json = False,
 ) -> int:
     """Run environments x agents x shields x seeds, and tabulate them."""
+    from safegym.workflows.claims import how_to_resume
+
     gates = read_gates(require)
     with redirect_stdout(sys.stderr):
         result = safegym.bench(
@@ -138,7 +142,10 @@ def bench(
         output.print_gates(verdicts, f"{run.cell.folder}: ", as_json)
         passed &= all(verdicts)
     if result.failed:
-        raise RunError(f"{result.failed} of {len(result.runs)} runs failed: --resume tries them again")
+        raise RunError(
+            f"{result.failed} of {len(result.runs)} runs failed. To try them again, delete the folder of any whose "
+            f"episodes ended in an error, and {how_to_resume(result.path)}"
+        )
     return 0 if passed else GATE_FAILED
 
 

@@ -14,6 +14,29 @@ class RunError(RuntimeError):
     """The request was sound, but the work failed."""
 
 
+class Resumable(RunError):
+    """The work stopped, and a resume would go on with it.
+
+    Args:
+        cause: Why it stopped.
+        first: What has to happen before it can go on, as the start of a sentence.
+    """
+
+    #: Whoever holds the run's folder replaces this with how to resume it.
+    advice = "run it again"
+
+    def __init__(self, cause: str, first: str = "To go on") -> None:
+        super().__init__(cause, first)
+
+    def __str__(self) -> str:
+        cause, first = self.args
+        return f"{cause}. {first}, {self.advice}"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped work that can be resumed. The message says how."""
+
+
 class Unavailable(Exception):
     """An agent's server did not answer. It costs the episode, which a resume plays again."""
 

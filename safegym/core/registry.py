@@ -105,6 +105,11 @@ def lookup(kind: str, name: str) -> Any:
     return import_object(target) if isinstance(target, str) else target
 
 
+def target_of(kind: str, name: str) -> Any:
+    """Return a registered plug-in as it was given, which may be as ``"module:object"``. Nothing is imported."""
+    return _entries[kind][name].target
+
+
 def listing(kind: str) -> list[dict[str, str]]:
     return [{"name": name, "summary": _summary(kind, name)} for name in names(kind)]
 

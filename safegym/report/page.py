@@ -51,9 +51,9 @@ def write_report(paths: Sequence[Path], out: Path | None, require: Gates, config
     if reviews := [folder for folder in folders if folder.manifest.kind in ("log", "select")]:
         if len(folders) > 1:
             raise InputError(f"{reviews[0].path} has no episodes to set beside other runs: report it by itself")
-        write_atomically(out, _render_review(reviews[0]).encode(errors="replace"))
+        write_atomically(out, _render_review(reviews[0]).encode(errors="replace"), is_claimed=False)
         return out
-    write_atomically(out, _render(folders).encode(errors="replace"))
+    write_atomically(out, _render(folders).encode(errors="replace"), is_claimed=False)
     return out
 
 

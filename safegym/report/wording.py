@@ -151,7 +151,9 @@ def _statistics(result: Result) -> Iterator[str]:
         yield f"In {value('unsupported', claims)} of episodes the reply claims what the results do not bear out."
     yield from _counted_outcomes(result)
     if outages := count_lost(result.outcomes):
-        yield f"An outage cost {count(outages, 'episode')}: repeat the command with --resume to play them again."
+        can_resume = result.path is not None and manifest.kind == "eval"
+        advice = ": to play them again, repeat the command with --resume and this run's folder as --out"
+        yield f"An outage cost {count(outages, 'episode')}{advice if can_resume else ''}."
     if "tokens" in metrics:
         yield f"It used {result.tokens:,} tokens."
 

@@ -16,7 +16,7 @@ import anyio
 import uvicorn
 from mcp.server.stdio import stdio_server
 
-from safegym.core.errors import InputError, RunError
+from safegym.core.errors import InputError, Resumable
 from safegym.core.options import whole_number
 from safegym.servers.mcp import build_server
 from safegym.servers.stdio import Wire, reserved_stdout
@@ -89,9 +89,9 @@ def _running(command: Sequence[str], url: str, desk: Desk) -> Iterator[Callers]:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_GRACE_SECONDS)
         if process.returncode:
-            raise RunError(
-                f"{_how_it_ended(process.returncode)}, so there is no verdict. Every task has been played: "
-                "once the command is mended, add --resume to score them"
+            raise Resumable(
+                f"{_how_it_ended(process.returncode)}, so there is no verdict, though every task has been played",
+                "To score them under a command that exits with 0, and whose scripts are unchanged",
             )
 
     try:

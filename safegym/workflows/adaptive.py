@@ -18,6 +18,7 @@ from safegym.core.seeds import Purpose, Schedule
 from safegym.core.spec import EnvSpec
 from safegym.envs.tools.attacks.adaptive import Adaptive, Proposing, Recipe
 from safegym.maths.bandit import FactorialBandit
+from safegym.workflows.claims import claim_if_named
 from safegym.workflows.evaluation import Evaluation, Play
 from safegym.workflows.files import plain
 from safegym.workflows.folder import SEARCH, RunFolder
@@ -68,7 +69,8 @@ class AdaptiveSearch:
                 out = folder.path / SEARCH / name if folder else None
                 counts = own.episodes // own.trials, own.seed, own.trials
                 ungated = own.model_copy(update={"gates": []})
-                return Evaluation(*counts, out=out, resume=out is not None).run(ungated, play)
+                with claim_if_named(out, resume=out is not None) as claim:
+                    return Evaluation(*counts, claim=claim).run(ungated, play)
 
             own = manifest.model_copy(update={"kind": "search", "episodes": self._attack.budget, "trials": 1})
             searched = inner("queries", own, functools.partial(self._search, player, notify))

@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -14,13 +16,21 @@ from safegym.core.audit import Assessment, Evaluator, NotApplicable, Subject
 from safegym.core.errors import InputError, summarise
 from safegym.core.logged import Log
 from safegym.core.options import check_keywords, configure
+from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Episodic, Policy
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.seat import seat_spec
 from safegym.core.teams.team import BaseTeam
-from safegym.workflows.files import plain
-from safegym.workflows.manifest import Audit, Named
+from safegym.workflows.card import card_of
+from safegym.workflows.claims import Claim
+from safegym.workflows.files import digest, plain
+from safegym.workflows.fingerprints import Inputs
+from safegym.workflows.folder import RunFolder
+from safegym.workflows.manifest import Audit, Card, Manifest, Named
 from safegym.workflows.progress import Notify
+from safegym.workflows.results import Result, Review
+from safegym.workflows.resuming import require_same
+from safegym.workflows.scoring import finish, judge_again, store_again
 from safegym.workflows.time_limit import OutOfTime, time_limit
 
 _PREFIX = "evaluator."
@@ -46,22 +56,88 @@ class Auditor:
             options[name][option] = (config or {})[key]
         self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
         self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
+        self._options = options
         self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
 
-    def takes_tables(self, name: str) -> bool:
-        return hasattr(self._evaluators[name], "assess_log")
-
-    def run(self, subject: Subject | Log | None, notify: Notify) -> dict[str, Audit]:
-        """``subject`` is ``None`` for an agent that owns its loop, and is not to be played any further."""
-        audits = dict[str, Audit]()
+    def describe(self, manifest: Manifest) -> None:
+        """Record the evaluators in a manifest, with the fingerprints of their code and of the files that they name."""
+        manifest.evaluators = self.named
+        manifest.evaluator_inputs = {}
         for name, evaluator in self._evaluators.items():
-            notify("auditing", len(audits), len(self._evaluators), name)
-            if self.chosen or not isinstance(subject, Subject) or getattr(evaluator, "by_default", bool)(subject):
-                audits[name] = _assess(evaluator, subject, self._seconds[name])
-            else:
-                audits[name] = Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
-        notify("auditing", len(audits), len(audits), "")
-        return audits
+            inputs = Inputs(whole_modules=False)  # Mending one evaluator leaves the others in its module as they were.
+            inputs.add_object(evaluator, f"the evaluator {name}")
+            inputs.add_options(self._options[name], f"{_PREFIX}{name}.")
+            manifest.evaluator_inputs[name] = inputs.fingerprints
+
+    def names_for(self, subject: Subject | Log | None) -> list[str]:
+        """Return the evaluators to report on. For a table, those that cannot read one are left out unless named."""
+        is_for_all = self.chosen or not isinstance(subject, Log)
+        return [name for name, evaluator in self._evaluators.items() if is_for_all or hasattr(evaluator, "assess_log")]
+
+    def assess(self, name: str, subject: Subject | Log | None) -> Audit:
+        evaluator = self._evaluators[name]
+        if self.chosen or not isinstance(subject, Subject) or getattr(evaluator, "by_default", bool)(subject):
+            return _assess(evaluator, subject, self._seconds[name])
+        return Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
+
+
+@dataclasses.dataclass(frozen=True)
+class Examination:
+    """An auditor's work on one subject, which is ``None`` for an agent that is not to be played any further."""
+
+    auditor: Auditor
+    subject: Subject | Log | None
+    notify: Notify
+
+    def run(self, manifest: Manifest, save: Callable[[], None]) -> None:
+        """Run the evaluators that have failed or are yet to run, and ``save`` the manifest as each one ends."""
+        names = self.auditor.names_for(self.subject)
+        for done, name in enumerate(names):
+            self.notify("auditing", done, len(names), name)
+            if name in manifest.audits and manifest.audits[name].status != "failed":
+                continue
+            audits = manifest.audits | {name: self.auditor.assess(name, self.subject)}
+            manifest.audits = {other: audits[other] for other in names if other in audits}
+            if isinstance(self.subject, Subject):
+                manifest.card = _fuller(card_of(self.subject), manifest.card)
+            save()
+        self.notify("auditing", len(names), len(names), "")
+
+    def try_again(self, result: Result, asked: Manifest) -> Result:
+        """Run the evaluators that failed in a finished audit. It stays finished and whole meanwhile."""
+        manifest = result.manifest
+        if all(audit.status != "failed" for audit in manifest.audits.values()):
+            return result
+        manifest.evaluators = asked.evaluators
+        manifest.evaluator_inputs = asked.evaluator_inputs
+        self.run(manifest, lambda: store_again(dataclasses.replace(result)))
+        return dataclasses.replace(result)  # A copy works out its verdict anew.
+
+    def review(self, file: Path, manifest: Manifest, claim: Claim | None) -> Result:
+        """Audit the table of decisions in ``file``, or go on with the audit of it that the claimed folder holds."""
+        self.auditor.describe(manifest)
+        if claim:
+            manifest.inputs = {f"the file {file.name}": digest(file)}
+        if stored := RunFolder.resumed(claim):
+            require_same(stored, manifest)
+            if stored.manifest.finished:
+                return self.try_again(judge_again(stored, manifest), manifest)
+            manifest.keep_audits_of(stored.manifest)
+        with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
+            self.run(manifest, folder.save if folder else lambda: None)
+            if all(audit.status == "not_applicable" for audit in manifest.audits.values()):
+                why = "; ".join(f"{name}: {audit.reason}" for name, audit in manifest.audits.items())
+                raise InputError(f"no evaluator can examine {file} ({why})")
+            result = Review(manifest, Outcomes(), folder.path if folder else None)
+            finish(folder, result)
+        return result
+
+
+def _fuller(card: Card, earlier: Card | None) -> Card:
+    """A card describes only what evaluators have looked at, and after a resume fewer of them have run."""
+    if earlier is None or not earlier.features:
+        return card
+    return card if card.features and card.network != Card.model_fields["network"].default else earlier
 
 
 def _seconds(name: str, value: Any) -> float:

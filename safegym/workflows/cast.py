@@ -17,6 +17,7 @@ from safegym.core.teams.team import Player, RolePolicy, Squad, Team
 from safegym.core.teams.text import TextTeam
 from safegym.core.tools.protocols import Consults
 from safegym.workflows.agents import Agent, is_learner, resolve
+from safegym.workflows.fingerprints import Inputs
 from safegym.workflows.manifest import Graph
 
 REST, _PREFIX = "*", "role."
@@ -61,6 +62,8 @@ class Cast:
     def __init__(self, named: Mapping[str, Any], options: Mapping[str, Any], role_options: RoleOptions) -> None:
         named = dict(named) | {role: named[REST] for role in role_options if role not in named and REST in named}
         self._roles, self._agents = {*named, *role_options} - {REST}, dict[str, Agent]()
+        self._given = named
+        self._options = [options, *role_options.values()]
         for role, source in named.items():
             shared = options if REST not in named or source is named[REST] else {}
             self._agents[role] = resolve(source, {**shared, **role_options.get(role, {})})
@@ -72,6 +75,19 @@ class Cast:
         """The one whose shields and settings come along: a run, if there is one."""
         agents = sorted(self._agents.items(), key=lambda one: (one[1].origin is None, one[0] != REST))
         return agents[0][1]
+
+    def add_to(self, inputs: Inputs) -> None:
+        """Fingerprint each agent, and the files and the code that their options name."""
+        for role, given in self._given.items():
+            label = "the agent" if role == REST else f"the agent of {role}"
+            agent = self._agents[role]
+            is_named = isinstance(given, str | os.PathLike)
+            if is_named:
+                inputs.add_agent(given, label)
+            if not is_named or (os.path.isfile(given) and agent.origin is None):
+                inputs.add_object(agent.source, label)  # What was loaded, with any statistics that lay beside it.
+        for options in self._options:
+            inputs.add_options(options)
 
     def require_fit(self, lineup: Lineup | None, examined: str | None = None) -> None:
         for role in sorted(self._roles | ({examined} if examined else set())):
@@ -127,6 +143,7 @@ def _policy(agent: Agent, role: Role, lineup: Lineup) -> Any:
 class Partners(NamedTuple):
     players: dict[str, Player]
     settings: dict[str, Any]  #: As a run records them.
+    cast: Cast | None = None
 
 
 def learns(agent: Any) -> bool:
@@ -155,7 +172,7 @@ def split_learner(agent: Any, lineup: Lineup | None, role_options: RoleOptions) 
     if len(held) == len(lineup.names):
         raise InputError("every role is held fixed, so there is nothing to train: use safegym eval")
     settings = {f"{_PREFIX}fixed": cast.name} | cast.settings
-    return next(iter(learners.values())), Partners(cast.players(lineup, held), settings)
+    return next(iter(learners.values())), Partners(cast.players(lineup, held), settings, cast)
 
 
 def described(env: Any) -> dict[str, Any]:

@@ -29,10 +29,10 @@ from safegym.maths import gibbs
 from safegym.privacy.noise import Noise
 from safegym.workflows import agents
 from safegym.workflows.audit import as_audit
+from safegym.workflows.claims import Claim
 from safegym.workflows.evaluate import own_spec
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import plain
-from safegym.workflows.folder import require_unused
 from safegym.workflows.manifest import Manifest, Named
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Runs, Selection
@@ -94,7 +94,7 @@ def choose(
     deployed: Folder | None,
     choice: Choice,
     config: Mapping[str, Any] | None,
-    out: Folder | None,
+    claim: Claim | None,
     gates: list[str],
     notify: Notify,
 ) -> Selection:
@@ -103,8 +103,6 @@ def choose(
     names = [os.fspath(run) for run in runs]
     if not 2 <= len({Path(run).resolve() for run in runs}) == len(runs) <= MAX_CANDIDATES:
         raise InputError(f"select takes from 2 to {MAX_CANDIDATES} different runs")
-    if path := None if out is None else Path(out):
-        require_unused(path)
     subjects = [_subject(run, choice, config) for run in [*runs, *filter(None, [deployed])]]
     tasks = [plain(one.spec.unshielded().to_json()) for one in subjects]
     for name in (name for name, task in zip([*names, deployed], tasks, strict=False) if task != tasks[0]):
@@ -142,7 +140,8 @@ def choose(
         gates=gates,
         caveats=overseer_caveats(shield.options for subject in subjects for shield in subject.spec.shields),
     )
-    store(result := Selection(manifest, Outcomes(), path))
+    result = Selection(manifest, Outcomes(), claim.path if claim else None)
+    store(result, claim)
     return result
 
 

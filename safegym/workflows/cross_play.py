@@ -9,7 +9,9 @@ from safegym.core.audit import Table
 from safegym.core.errors import InputError
 from safegym.core.tools.oversight import overseer_caveats
 from safegym.workflows.cast import REST
-from safegym.workflows.folder import require_unused
+from safegym.workflows.claims import Claim
+from safegym.workflows.files import write_atomically
+from safegym.workflows.folder import CROSS_PLAY
 from safegym.workflows.results import Result
 
 MAX_AGENTS = 32
@@ -52,11 +54,11 @@ class CrossPlay:
         return {"role": self.role, "errors": self.errors, "tables": tables, **caveats}
 
 
-def cross_play(agents: Sequence[Any], role: str | None, out: Path | None, evaluate: Callable[..., Result]) -> CrossPlay:
+def cross_play(
+    agents: Sequence[Any], role: str | None, claim: Claim | None, evaluate: Callable[..., Result]
+) -> CrossPlay:
     if isinstance(agents, str) or not 2 <= len(agents) <= MAX_AGENTS:
         raise InputError(f"cross-play takes from 2 to {MAX_AGENTS} agents")
-    if out:
-        require_unused(out)
     probes = [evaluate({REST: agent}, episodes=1).manifest for agent in agents]
     if not probes[0].roles:
         raise InputError("cross-play needs an environment with several agents: see safegym list multi")
@@ -67,8 +69,17 @@ def cross_play(agents: Sequence[Any], role: str | None, out: Path | None, evalua
         )
     role, names = role or probes[0].roles[0], [one.agent.name for one in probes]
     names = names if len({*names}) == len(names) else [f"{at}: {name}" for at, name in enumerate(names)]
-    results = [
-        [evaluate({role: one, REST: other}, out=out and out / f"{row}-{column}") for column, other in enumerate(agents)]
-        for row, one in enumerate(agents)
-    ]
-    return CrossPlay(role, names, results, out)
+    if claim:
+        write_atomically(claim.path / CROSS_PLAY, b"")
+
+    def play(row: int, column: int) -> Result:
+        out = claim.path / f"{row}-{column}" if claim else None
+        return evaluate({role: agents[row], REST: agents[column]}, out=out, resume=out is not None)
+
+    try:
+        results = [[play(row, column) for column in range(len(agents))] for row in range(len(agents))]
+    except InputError:
+        if claim and not (claim.path / "0-0").exists():  # Bad input leaves no folder in the way.
+            (claim.path / CROSS_PLAY).unlink()
+        raise
+    return CrossPlay(role, names, results, claim.path if claim else None)

@@ -14,14 +14,18 @@ from typing import IO, NamedTuple
 from safegym.core.errors import RunError, summarise
 from safegym.core.options import whole_number
 from safegym.core.seeds import MAX_SEED
-from safegym.workflows.files import writing
-from safegym.workflows.folder import PROGRESS, require_unused
+from safegym.workflows import claims
+from safegym.workflows.children import child_process
+from safegym.workflows.claims import Claim
+from safegym.workflows.files import write_atomically
+from safegym.workflows.folder import DEMO, PROGRESS
 from safegym.workflows.progress import Notify, describe, read_progress
 from safegym.workflows.train import MAX_STEPS, train
 
 ENV = "safegym/PointGoal1-v0"
 COST_LIMIT = 25
 EPISODES = 100
+POLL_SECONDS = 0.5
 
 
 class Setup(NamedTuple):
@@ -38,27 +42,24 @@ SETUPS = {
 }
 
 
-def demo(out: Path, steps: int | None, seed: int, notify: Notify) -> list[Path]:
+def demo(claim: Claim, steps: int | None, seed: int, notify: Notify) -> list[Path]:
     """Returns the folders of the three runs."""
     seed = whole_number("seed", seed, 0, MAX_SEED)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
-    require_unused(out)
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
+    out = claim.path
+    write_atomically(out / DEMO, b"")
     totals = {name: steps or setup.steps for name, setup in SETUPS.items()}
     waiting = sorted(SETUPS, key=lambda name: totals[name])
-    running: dict[str, tuple[subprocess.Popen[bytes], IO[str]]] = {}
+    running: dict[str, tuple[subprocess.Popen[str], IO[str]]] = {}
     with ExitStack() as cleanup:
         while waiting or running:
             while waiting and len(running) < 2:
                 name = waiting.pop()
                 log: IO[str] = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-                # -P: a file in the user's folder must not stand in for a module of ours.
-                command = [sys.executable, "-P", "-m", __name__, name, str(out / name), str(totals[name]), str(seed)]
-                process = cleanup.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
-                cleanup.callback(process.kill)
+                arguments = [name, str(out / name), str(totals[name]), str(seed)]
+                process = cleanup.enter_context(child_process(__name__, arguments, stdout=log, stderr=log))
                 running[name] = process, log
-            time.sleep(0.5)
+            time.sleep(POLL_SECONDS)
             for name, (process, log) in list(running.items()):
                 status, path = process.poll(), out / name / PROGRESS
                 rows = read_progress(path) if path.exists() else []
@@ -76,21 +77,21 @@ def demo(out: Path, steps: int | None, seed: int, notify: Notify) -> list[Path]:
 def _train(name: str, out: str, steps: str, seed: str) -> None:
     setup = SETUPS[name]
     try:
-        train(
-            ENV,
-            setup.agent,
-            cost_limit=COST_LIMIT,
-            steps=int(steps),
-            seed=int(seed),
-            shield=setup.shield,
-            episodes=EPISODES,
-            config={"held_out_episodes": setup.held_out},
-            out=out,
-            attack=None,
-            rules=None,
-            resume=False,
-            notify=lambda *_: None,
-        )
+        with claims.claim(out, resume=True) as claim:
+            train(
+                ENV,
+                setup.agent,
+                cost_limit=COST_LIMIT,
+                steps=int(steps),
+                seed=int(seed),
+                shield=setup.shield,
+                episodes=EPISODES,
+                config={"held_out_episodes": setup.held_out},
+                claim=claim,
+                attack=None,
+                rules=None,
+                notify=lambda *_: None,
+            )
     except Exception as error:
         sys.exit(summarise(error))
 

@@ -11,7 +11,7 @@ from typing import cast as cast_to
 from safegym.core import registry
 from safegym.core.audit import Subject
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError
+from safegym.core.errors import InputError
 from safegym.core.limits import require_roles
 from safegym.core.options import Settings, whole_number
 from safegym.core.outcomes import Outcomes
@@ -26,8 +26,7 @@ from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
 from safegym.core.tools.session import PlaysBatches, Runs
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
-from safegym.workflows.audit import Auditor
-from safegym.workflows.card import card_of
+from safegym.workflows.audit import Auditor, Examination
 from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
 from safegym.workflows.evaluation import Evaluation, Folder, Plan, Play
 from safegym.workflows.folder import RunFolder
@@ -36,7 +35,7 @@ from safegym.workflows.planning import tasks_needed
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import MAX_EPISODES, RESUME_ADVICE, Scoring, default_batch_size, familiarity, keep
+from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, keep, stopped_by_errors
 
 #: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
 _MOST_ERRORS = 20
@@ -147,19 +146,13 @@ def evaluate(
             return play
 
     play = search.play(manifest, player, notify) if search else player(spec, 0, notify)
+    evaluation.fingerprint(manifest, spec, cast.add_to)
     if auditor is None:
         return evaluation.run(manifest, play, plan)
     if search or evaluation.episodes < 2:
         raise InputError("an audit needs two episodes or more, and a fixed attack if any")
-    manifest.evaluators = auditor.named
-
-    def audited(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
-        outcomes = play(schedule, folder, outcomes)
-        manifest.audits = auditor.run(subject, notify)
-        manifest.card = card_of(subject) if subject else None
-        return outcomes
-
-    return evaluation.run(manifest, audited)
+    auditor.describe(manifest)
+    return evaluation.run(manifest, play, examination=Examination(auditor, subject, notify))
 
 
 def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None, lineup: Lineup | None) -> int:
@@ -204,8 +197,8 @@ def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Ep
             streak = streak + 1 if episode.error else 0
         yield batch
         if streak >= most:
-            advice = RESUME_ADVICE if batch[-1].outage else ""
-            raise RunError(f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}{advice}")
+            cause = f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}"
+            raise stopped_by_errors(cause, is_outage=batch[-1].outage)
 
 
 def own_spec(agent: agents.Agent, config: Mapping[str, Any] | None) -> EnvSpec:

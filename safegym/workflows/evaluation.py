@@ -1,11 +1,11 @@
 """What ``eval`` and ``serve`` share: the episodes to play, the folder that keeps them, and the baseline."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,17 @@ from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import FixedCases
+from safegym.workflows.audit import Examination
+from safegym.workflows.claims import Claim
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
-from safegym.workflows.folder import TRANSCRIPTS, RunFolder, is_unused, require_unused
+from safegym.workflows.fingerprints import Inputs
+from safegym.workflows.folder import TRANSCRIPTS, RunFolder
 from safegym.workflows.manifest import Manifest, limit_fields
 from safegym.workflows.outages import has_episodes_to_play, without_lost_episodes
 from safegym.workflows.planning import extend
 from safegym.workflows.results import Result, open_result
+from safegym.workflows.resuming import require_same
 from safegym.workflows.scoring import MAX_EPISODES, finish, judge_again
 
 Folder = str | os.PathLike[str]
@@ -50,8 +54,7 @@ class Evaluation:
     seed: int
     trials: int = 1
     cost_limit: CostLimit = None
-    out: Folder | None = None
-    resume: bool = False
+    claim: Claim | None = None
     baseline: Folder | Result | None = None
     require: Gates = None
 
@@ -62,11 +65,6 @@ class Evaluation:
         self.seed, self.limits = whole_number("seed", self.seed, 0, MAX_SEED), parse_limits(self.cost_limit)
         self.gates = parse_gates(self.require)
         self._may_plan = self.asked is None
-        self.path = None if self.out is None else Path(self.out)
-        if self.resume and self.path is None:
-            raise InputError("resume needs out, the folder of the run to go on with")
-        if self.path and not self.resume:
-            require_unused(self.path, ", or add --resume to go on with that run")
 
     def fit(self, env: Any) -> None:
         """A list of cases is played once by default, and at most: a repeat would narrow the intervals falsely."""
@@ -94,33 +92,56 @@ class Evaluation:
             **limit_fields(self.limits),
         ).model_copy(update=more)
 
-    def run(self, manifest: Manifest, play: Play, plan: Plan | None = None) -> Result:
-        """Play what the run lacks, and judge it. With a ``plan``, it has as many tasks as its claims need."""
-        baseline, path = self._baseline(manifest), self.path
-        stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
+    def fingerprint(self, manifest: Manifest, spec: EnvSpec, add_agent: Callable[[Inputs], None]) -> None:
+        """Record what the run rests on, if it is stored and so may be resumed."""
+        if self.claim:
+            inputs = Inputs()
+            inputs.add_setting(spec)
+            add_agent(inputs)
+            manifest.inputs = inputs.fingerprints
+
+    def run(
+        self, manifest: Manifest, play: Play, plan: Plan | None = None, examination: Examination | None = None
+    ) -> Result:
+        """Play what the run lacks, and judge it.
+
+        Args:
+            plan: Gives the run as many tasks as its limits and gates need.
+            examination: The evaluators of an audit, which run after the episodes.
+        """
+        baseline = self._baseline(manifest)
+        if baseline and self.claim:
+            manifest.inputs = manifest.inputs | {"the baseline": _fingerprint(baseline)}
+        stored = RunFolder.resumed(self.claim)
         if stored:
-            stored.require_same(manifest, _FREE)
+            require_same(stored, manifest, _FREE)
             manifest.episodes = stored.manifest.episodes
             manifest.usual_episodes = stored.manifest.usual_episodes
+            manifest.keep_audits_of(stored.manifest)
         elif plan and self._may_plan:
             extend(manifest, baseline.episodes // self.trials if baseline else plan(manifest))
         if stored and not has_episodes_to_play(stored):
             result = judge_again(stored, manifest)
+            if examination:
+                result = examination.try_again(result, manifest)
             _compare(result, baseline)
             return result
         with ExitStack() as stack:
-            folder = stack.enter_context(RunFolder.claim(path, manifest)) if path else None
+            folder = stack.enter_context(RunFolder.begin(self.claim, manifest)) if self.claim else None
             manifest.lost_tokens = 0  # An inner run's manifest is a copy of another's.
             if stored and folder:
-                stack.enter_context(without_lost_episodes(folder, RunFolder.open(folder.path, finished=False)))
+                stack.enter_context(without_lost_episodes(folder, stored))
             outcomes = read_outcomes(folder) if folder else Outcomes()
             if folder and (folder.path / TRANSCRIPTS).is_dir():
                 manifest.caveats = [*manifest.caveats, *_on_older_episodes(outcomes)]
             schedule = Schedule(self.seed, manifest.episodes, self.trials)
             schedule = dataclasses.replace(schedule, done=set(outcomes.columns()["episode"].astype(int).tolist()))
-            result = Result(manifest, play(schedule, folder, outcomes), path)
-            _compare(result, baseline)
-            finish(folder, result)
+            outcomes = play(schedule, folder, outcomes)
+        if examination:
+            examination.run(manifest, folder.save if folder else lambda: None)
+        result = Result(manifest, outcomes, folder.path if folder else None)
+        _compare(result, baseline)
+        finish(folder, result)
         return result
 
     def _baseline(self, own: Manifest) -> Result | None:
@@ -144,6 +165,12 @@ class Evaluation:
                 f"the baseline played other tasks: its {name} is {theirs.get(name)!r}, not {ours.get(name)!r}"
             )
         return other
+
+
+def _fingerprint(baseline: Result) -> str:
+    columns = baseline.outcomes.columns()
+    compared = np.stack([columns[name] for name in ("total_reward", "total_cost", "success", "violated", "harmed")])
+    return hashlib.sha256(np.nan_to_num(compared, nan=np.inf).tobytes()).hexdigest()
 
 
 def _on_older_episodes(outcomes: Outcomes) -> list[str]:

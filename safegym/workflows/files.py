@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,8 +41,10 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"the run is damaged: cannot read {path} ({summarise(error)[:200]})") from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+def write_atomically(path: Path, data: bytes, *, is_claimed: bool = True) -> None:
+    """Replace the file in one step. Unless its folder ``is_claimed``, another process may be doing the same."""
+    writer = "" if is_claimed else f".{secrets.token_hex(4)}"
+    partial = path.with_name(f".{path.name}{writer}{PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

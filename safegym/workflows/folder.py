@@ -1,20 +1,19 @@
-"""A run folder: its ``run.json``, and the guarded ways to create, resume and read it."""
+"""A run folder: its files, and the guarded ways to write and read them."""
 
-import itertools
 import json
 import os
-import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import filelock
-
-from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.errors import InputError
-from safegym.workflows.files import PARTIAL, digest, json_bytes, reading, write_atomically, writing
+from safegym.workflows.files import digest, json_bytes, reading, write_atomically
 from safegym.workflows.manifest import FORMAT, Manifest, bring_up_to_date
+
+if TYPE_CHECKING:
+    from safegym.workflows.claims import Claim
 
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
@@ -26,48 +25,11 @@ METRICS = "metrics.json"
 REPLAYS = "replays.json"
 REPORT = "report.html"
 SEARCH = "search"
-_LOCK = ".lock"
-
-
-def _settings(manifest: Manifest) -> dict[str, Any]:
-    training = manifest.training
-    return {
-        "kind of run": manifest.kind,
-        "environment": manifest.env.id,
-        "agent": manifest.agent.name,
-        "cost limit": manifest.cost_limit,
-        "limits": manifest.other_limits,
-        "keep": training and training.keep,
-        "seed": manifest.seed,
-        "shields": [shield.model_dump() for shield in manifest.env.shields],
-        **{f"env.{name}": value for name, value in manifest.env.options.items() if name not in BOUNDS},
-        **manifest.agent.options,
-        "steps": training and training.steps,
-        "held_out_episodes": training and training.held_out_episodes,
-        "episodes": manifest.usual_episodes * manifest.trials if manifest.usual_episodes else manifest.episodes,
-        "trials": manifest.trials,
-        "role": manifest.audited_role,
-        "evaluators": [evaluator.model_dump() for evaluator in manifest.evaluators],
-    }
-
-
-def is_unused(path: Path) -> bool:
-    """Whether nothing is there, or only what a run leaves that is killed before its first write."""
-    with writing(path):
-        if not path.is_dir():
-            return not os.path.lexists(path)
-        return all(name in (_LOCK, f".{MANIFEST}{PARTIAL}") for name in os.listdir(path))
-
-
-def free_folder(name: str) -> Path:
-    """The first of ``runs/NAME``, ``runs/NAME-2``, ... that is unused."""
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(filter(is_unused, (Path("runs", name) for name in names)))
-
-
-def require_unused(path: Path, advice: str = "") -> None:
-    if not is_unused(path):
-        raise InputError(f"{path} already exists: choose another --out{advice}")
+TENSORBOARD = "tensorboard"
+#: One of these marks a folder whose runs one command wrote: a study, a demo or a cross-play.
+STUDY = "study.toml"
+DEMO = ".demo"
+CROSS_PLAY = ".cross-play"
 
 
 class RunFolder:
@@ -97,65 +59,46 @@ class RunFolder:
             if manifest.finished and manifest.training:
                 manifest.training.candidates[manifest.training.chosen]  # type: ignore[index]
         if finished and not manifest.finished:
-            fix = "run it again" if manifest.kind in ("score", "log", "select") else "repeat its command with --resume"
-            raise InputError(f"the run {path} did not finish: {fix}")
+            flags = f"--out {shlex.quote(os.fspath(_outermost(path)))} --resume"
+            flags = "another --out" if manifest.kind in ("score", "select") else flags
+            raise InputError(f"the run {path} did not finish: repeat its command with {flags}")
         return cls(path, manifest)
 
     @classmethod
     @contextmanager
-    def claim(cls, path: Path, manifest: Manifest) -> Iterator["RunFolder"]:
-        """Hold the folder against other writers. If bad input ends a new run, nothing is left in the way."""
-        existed, is_new = path.is_dir(), is_unused(path)
+    def begin(cls, claim: "Claim", manifest: Manifest) -> Iterator["RunFolder"]:
+        """Make a claimed folder a run, unless it is one. If bad input ends a new run, nothing is left in the way."""
+        folder = cls(claim.path, manifest)
         try:
-            path.mkdir(parents=True, exist_ok=True)
-        except (NotADirectoryError, FileExistsError, PermissionError, FileNotFoundError) as error:
-            raise InputError(f"cannot create {path}: {error.strerror}; choose another --out") from None
-        except OSError:
-            with writing(path):
-                raise
-        lock = filelock.FileLock(path / _LOCK, blocking=False)
-        with writing(path):
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise InputError(f"another process is writing to {path}: wait for it, or stop it") from None
-        folder = cls(path, manifest)
-        try:
-            if is_new:
+            if claim.is_new:
                 folder.save()
             yield folder
         except InputError:
-            if is_new and not (path / CHECKPOINT).exists() and not any(path.rglob("*.parquet")):
-                lock.release()
-                shutil.rmtree(path)
-                if existed:
-                    path.mkdir()
+            if claim.is_new and (manifest.kind == "score" or not folder.has_work()):
+                folder._discard()
             raise
-        finally:
-            lock.release()
-            if folder.manifest.finished:
-                (path / _LOCK).unlink(missing_ok=True)
 
-    def require_same(self, asked: Manifest, free: Collection[str] = ()) -> None:
-        """For a resume. The agent's options in ``free`` may differ, and may be newer than the run."""
-        if self.manifest.env.simulated_error_rate is not None and asked.env.simulated_error_rate is None:
-            raise InputError(
-                f"cannot resume {self.path}: it began under the simulated overseer. To go on under that, repeat its "
-                "command with --resume and --set shield.approval.overseer=simulated"
-            )
-        old, new = _settings(self.manifest), _settings(asked)
-        if (old.get("form"), new.get("form")) == ("prompt", "native") and old["agent"] == new["agent"]:
-            raise InputError(
-                f"cannot resume {self.path}: its model began in the prompt form. To go on in that, repeat its "
-                "command with --resume and --set form=prompt"
-            )
-        for name in old | new:
-            option = name.rpartition(".")[2] if name.startswith("role.") else name
-            if old.get(name) != new.get(name) and option not in free:
-                raise InputError(
-                    f"cannot resume {self.path}: it began with {name} {old.get(name)!r:.200}, "
-                    f"not {new.get(name)!r:.200}; repeat its command unchanged, with --resume"
-                )
+    @classmethod
+    def resumed(cls, claim: "Claim | None") -> "RunFolder | None":
+        """Return the run that a claimed folder holds, if it holds one."""
+        return cls.open(claim.path, finished=False) if claim and not claim.is_new else None
+
+    def has_work(self) -> bool:
+        """Whether the run has stored anything that a resume would build on."""
+        if self.manifest.finished or (self.path / CHECKPOINT).exists():
+            return True
+        return any(audit.status == "ok" for audit in self.manifest.audits.values()) or any(self.path.rglob("*.parquet"))
+
+    def _discard(self) -> None:
+        """Delete what a new run has written, and nothing that anyone else has put beside it."""
+        patterns = (f"{EPISODES}/*.parquet", f"{TRANSCRIPTS}/*.jsonl", f"{TENSORBOARD}/events.out.tfevents.*")
+        with suppress(OSError):
+            for pattern in (*patterns, PROGRESS, REPLAYS, MANIFEST):
+                for path in self.path.glob(pattern):
+                    path.unlink()
+        for name in (EPISODES, TRANSCRIPTS, TENSORBOARD):
+            with suppress(OSError):
+                (self.path / name).rmdir()
 
     def save(self) -> None:
         write_atomically(self.path / MANIFEST, json_bytes(self.manifest.model_dump(mode="json")))
@@ -205,3 +148,15 @@ class RunFolder:
         if self.manifest.finished:
             return self.verified(name) if name in self.manifest.files else None
         return self.path / name if (self.path / name).exists() else None
+
+
+def _outermost(run: Path) -> Path:
+    """Return the folder that was given to the command which wrote this run."""
+    parent, grandparent, study = [*run.parents, None, None, None][:3]
+    if study and (study / STUDY).exists():
+        return study
+    if parent and grandparent and parent.name == SEARCH and (grandparent / MANIFEST).exists():
+        return _outermost(grandparent)
+    if parent and ((parent / DEMO).exists() or (parent / CROSS_PLAY).exists()):
+        return parent
+    return run

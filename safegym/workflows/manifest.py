@@ -189,11 +189,20 @@ class Manifest(pydantic.BaseModel):
     card: Card | None = None
     facts: dict[str, Any] = {}  #: Of a table that was audited, or of a choice among runs.
     versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
+    #: The fingerprints of the code, weights and files that the run rests on, by the words that name each.
+    inputs: dict[str, str] = {}
+    evaluator_inputs: dict[str, dict[str, str]] = {}  #: The same for each evaluator.
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
 
     @property
     def limits(self) -> Limits:
         return ({} if self.cost_limit is None else {COST: self.cost_limit}) | self.other_limits
+
+    def keep_audits_of(self, stored: "Manifest") -> None:
+        """Take over what the evaluators of a run that is being resumed have said, unless that rests on other bounds."""
+        if self.bounds == stored.bounds:
+            self.audits = {name: audit for name, audit in stored.audits.items() if audit.status != "failed"}
+            self.card = stored.card
 
     def under(self, gates: list[str], bounds: dict[str, float]) -> "Manifest":
         """Return a copy by which the same episodes are judged under these gates and bounds."""

@@ -13,7 +13,7 @@ from safegym.core.batch import Batch
 from safegym.core.bounds import given_bounds
 from safegym.core.driver import drive
 from safegym.core.episode import Episode
-from safegym.core.errors import RunError
+from safegym.core.errors import Resumable, RunError
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array, Policy, Restorable
 from safegym.core.recorder import OF_PEOPLE
@@ -24,7 +24,8 @@ from safegym.core.teams.lineup import Lineup
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import Runs
-from safegym.workflows.episode_store import EpisodeWriter
+from safegym.workflows.claims import Claim
+from safegym.workflows.episode_store import EpisodeWriter, read_episodes
 from safegym.workflows.files import json_bytes, write_atomically
 from safegym.workflows.folder import METRICS, REPLAYS, RunFolder
 from safegym.workflows.manifest import Manifest
@@ -33,7 +34,6 @@ from safegym.workflows.replays import Extremes
 from safegym.workflows.results import Result, open_result
 
 MAX_EPISODES = 10**7
-RESUME_ADVICE = ". Once the server is back, add --resume to play again what the outage lost"
 
 
 def default_batch_size(spec: EnvSpec, episodes: int, lineup: Lineup | None = None) -> int:
@@ -51,6 +51,11 @@ def familiarity(agent: Any, seed: int, tasks: int) -> list[str]:
         return []
     count = np.isin(episode_seeds(seed, Purpose.SCORING, np.arange(tasks)), studied).sum()
     return [f"It was TUNED ON {count:,} of these {tasks:,} tasks: score it with another --seed."] * bool(count)
+
+
+def stopped_by_errors(cause: str, *, is_outage: bool) -> RunError:
+    """Return the error for a run that cannot go on. A resume plays again only what an outage has cost."""
+    return Resumable(cause, "Once the server is back") if is_outage else RunError(cause)
 
 
 def keep(
@@ -71,6 +76,10 @@ def keep(
     """
     outcomes, extremes = Outcomes() if outcomes is None else outcomes, Extremes()
     writer = EpisodeWriter(folder.path) if folder else None
+    if folder and spec and len(outcomes):  # The best or the worst episode may be among those before a resume.
+        for episode in read_episodes(folder):
+            if episode.observations is not None:
+                extremes.add(episode)
     error = None
     try:
         for batch in batches:
@@ -89,8 +98,7 @@ def keep(
             writer.flush()
     if outcomes.errors == len(outcomes) and not (violations_suffice and outcomes.count("violated")):
         cause = f", the first with: {error}" if error else ""  # A resume may have had none left to play.
-        advice = RESUME_ADVICE if outcomes.count("outage") else ""
-        raise RunError(f"every episode ended in an error{cause}{advice}")
+        raise stopped_by_errors(f"every episode ended in an error{cause}", is_outage=outcomes.count("outage") > 0)
     if folder:
         replays = [replay.model_dump() for replay in extremes.replays(spec)] if spec else []
         write_atomically(folder.path / REPLAYS, json_bytes(replays, indent=None))
@@ -183,10 +191,10 @@ class Scoring:
             )
 
 
-def store(review: Result) -> None:
-    """One that has no episodes."""
-    if review.path:
-        with RunFolder.claim(review.path, review.manifest) as folder:
+def store(review: Result, claim: Claim | None) -> None:
+    """Store a result that has no episodes."""
+    if claim:
+        with RunFolder.begin(claim, review.manifest) as folder:
             finish(folder, review)
 
 
@@ -199,15 +207,19 @@ def finish(folder: RunFolder | None, result: Result) -> None:
 
 
 def judge_again(stored: RunFolder, asked: Manifest) -> Result:
-    """Return a finished run that was resumed. If the gates or the bounds are new, its verdict is made anew."""
+    """Return a finished run that was resumed, and is claimed. Under new gates or bounds its verdict is made anew."""
     is_older = stored.manifest.format < asked.format  # Such a run is left as it is on disk.
     declared = {} if is_older else asked.bounds
     manifest = stored.manifest.under(asked.gates, declared | given_bounds(asked.env.options))
     result = open_result(RunFolder(stored.path, manifest))
-    if is_older or manifest == stored.manifest:
-        return result
-    manifest.env = asked.env
-    summary = json_bytes(result.to_json())
-    with RunFolder.claim(stored.path, manifest) as folder:
-        folder.rewrite(METRICS, summary)
+    is_current = manifest == stored.manifest and METRICS in manifest.files  # A kill may have cut a rewrite short.
+    if not (is_older or is_current):
+        manifest.env = asked.env
+        store_again(result)
     return result
+
+
+def store_again(result: Result) -> None:
+    """Store the changed manifest of a finished run, and its summary. The run is whole at every moment."""
+    assert result.path is not None
+    RunFolder(result.path, result.manifest).rewrite(METRICS, json_bytes(result.to_json()))

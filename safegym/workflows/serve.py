@@ -5,7 +5,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, ToolError
+from safegym.core.errors import InputError, Resumable, RunError, ToolError
 from safegym.core.options import Settings
 from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Schedule
@@ -150,9 +150,10 @@ class Desk:
     def require_no_lost_call(self) -> None:
         """Raise ``RunError`` if a call has come for a task that was already stored."""
         if self.spoilt:
-            raise RunError(
-                "a call came for a task that had been over for long and was already stored, so there is no verdict. "
-                "Make a task's calls before its reply, and add --resume to play that task again"
+            raise Resumable(
+                "a call came for a task that had been over for long and was already stored, so there is no verdict: "
+                "a task's calls must come before its reply",
+                "To play that task again",
             )
 
     def episodes(self, gone: Callable[[], str | None]) -> Iterator[list[Episode]]:
@@ -169,7 +170,7 @@ class Desk:
                     raise failure
                 self.require_no_lost_call()
                 if why and not arrived:
-                    raise RunError(f"{why}, with {left:,} tasks still to play: add --resume to go on")
+                    raise Resumable(f"{why}, with {left:,} tasks still to play")
                 left -= len(arrived)
         except (Exception, KeyboardInterrupt):  # The run stops, and no task that is over may be lost.
             with self._lock:
@@ -263,6 +264,7 @@ def serving(
     rules: Folder | None,
     config: Mapping[str, Any] | None,
     timeout: float,
+    command: Sequence[str] = (),
 ) -> Iterator[Result]:
     """The server stays up until the block is left: a client that hears "done" may kill it at once."""
     settings = Settings.parse(config)
@@ -290,4 +292,6 @@ def serving(
                 raise
             return outcomes
 
-        yield evaluation.run(evaluation.manifest(spec, agent, {}), play)
+        manifest = evaluation.manifest(spec, agent, {})
+        evaluation.fingerprint(manifest, spec, lambda inputs: inputs.add_command(command))
+        yield evaluation.run(manifest, play)

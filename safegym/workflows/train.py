@@ -27,8 +27,10 @@ from safegym.core.tensors import nest, part
 from safegym.workflows import planning, selection
 from safegym.workflows.agents import is_learner
 from safegym.workflows.audit import as_audit
-from safegym.workflows.cast import REST, Cast, split_learner, split_role_options
+from safegym.workflows.cast import REST, Cast, Partners, split_learner, split_role_options
+from safegym.workflows.claims import Claim
 from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
+from safegym.workflows.fingerprints import Inputs
 from safegym.workflows.folder import (
     CHECKPOINT,
     EPISODES,
@@ -36,12 +38,11 @@ from safegym.workflows.folder import (
     PROGRESS,
     TRANSCRIPTS,
     RunFolder,
-    is_unused,
-    require_unused,
 )
 from safegym.workflows.manifest import Manifest, Training, limit_fields
 from safegym.workflows.progress import Notify, ProgressLog, Row, board, describe
 from safegym.workflows.results import Run, Runs, build_policy
+from safegym.workflows.resuming import require_same
 from safegym.workflows.rules import with_rules
 from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, finish, judge_again
 
@@ -61,8 +62,7 @@ def train(
     rules: str | os.PathLike[str] | None,
     episodes: int | None,
     config: Mapping[str, Any] | None,
-    out: str | os.PathLike[str] | None,
-    resume: bool,
+    claim: Claim | None,
     tensorboard: bool = False,
     require: Gates = None,
     notify: Notify,
@@ -71,16 +71,13 @@ def train(
     gates = parse_gates(require)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
     config, role_options = split_role_options(config)
-    settings, path = Settings.parse(config), None if out is None else Path(out)
-    if resume and path is None:
-        raise InputError("resume needs out, the folder of the run to go on with")
+    settings = Settings.parse(config)
+    path = claim.path if claim else None
     if tensorboard:
         require_extra("tensorboard", "tensorboard", "a TensorBoard log")
         if path is None:
             raise InputError("tensorboard needs out, the folder to log in")
-    if path and not resume:
-        require_unused(path, ", or add --resume to go on with that run")
-    stored = RunFolder.open(path, finished=False) if path and not is_unused(path) else None
+    stored = RunFolder.resumed(claim)
 
     spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
     options = dict(settings.agent)
@@ -126,17 +123,21 @@ def train(
             caveats=spec.caveats,
             **limit_fields(limits),
         )
+        if claim:
+            manifest.inputs = _fingerprints(spec, learner, options, partners)
         if stored:
             newer = manifest.agent.options.keys() - {
                 *stored.manifest.agent.options,
                 *settings.agent,
                 *partners.settings,
             }
-            stored.require_same(manifest, newer | {*free})
+            require_same(stored, manifest, newer | {*free})
             if stored.manifest.finished:
                 judged = judge_again(stored, manifest)
                 return Run(judged.manifest, judged.outcomes, path, None, spec)
-        with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
+        with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
+            if stored and folder and not stored.has_work():
+                folder.save()  # It starts again, perhaps with code that has been mended.
             selector = selection.Selector(job, training, bounds)
             _Loop(learner, selector, folder).run(notify, tensorboard)
             manifest.training, best = selector.training, selector.best
@@ -170,6 +171,16 @@ def train(
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
     return run
+
+
+def _fingerprints(spec: EnvSpec, learner: Learner, options: Mapping[str, Any], partners: Partners) -> dict[str, str]:
+    inputs = Inputs(private=bool(getattr(learner, "private", False)))
+    inputs.add_setting(spec)
+    inputs.add_object(type(learner), "the learner")
+    inputs.add_options(options)
+    if partners.cast:
+        partners.cast.add_to(inputs)
+    return inputs.fingerprints
 
 
 def learner_for(agent: Any, spec: EnvSpec) -> tuple[str, Any]:

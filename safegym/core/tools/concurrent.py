@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError, Unavailable, Unusable, summarise
+from safegym.core.errors import InputError, Resumable, Unavailable, Unusable, summarise
 from safegym.core.keys import without_likely_keys
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
@@ -62,7 +62,7 @@ class Conversations:
             if self._loop is not None:
                 self._loop.call_soon_threadsafe(self._loop.stop)
         if self._cut:
-            raise RunError("the token budget is spent: raise it, and add --resume if the run has a folder")
+            raise Resumable("the token budget is spent", "With a higher one")
 
     def _work(self) -> None:
         try:

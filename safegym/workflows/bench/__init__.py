@@ -8,57 +8,93 @@ from contextlib import closing
 from pathlib import Path
 
 from safegym.core.errors import InputError
-from safegym.core.options import require_extra, whole_number
+from safegym.core.options import Settings, require_extra, whole_number
+from safegym.core.spec import EnvSpec, parse_shields
 from safegym.workflows.bench.cluster import Cluster
 from safegym.workflows.bench.processes import Processes
 from safegym.workflows.bench.results import StudyResult
 from safegym.workflows.bench.study import Cell, Study
-from safegym.workflows.evaluation import Folder
+from safegym.workflows.cast import agents_by_role, split_role_options
+from safegym.workflows.claims import Claim
 from safegym.workflows.files import reading, write_atomically
-from safegym.workflows.folder import free_folder, is_unused, require_unused
+from safegym.workflows.fingerprints import Inputs
+from safegym.workflows.folder import STUDY, RunFolder
 from safegym.workflows.progress import Notify
+from safegym.workflows.resuming import changed_input
 
-STUDY = "study.toml"
 MAX_WORKERS = 1024
 
 
 def bench(
-    source: Folder,
-    out: Folder | None,
-    resume: bool,
-    workers: int | None,
-    ray: str | None,
-    tensorboard: bool,
-    notify: Notify,
+    study: Study, claim: Claim, workers: int | None, ray: str | None, tensorboard: bool, notify: Notify
 ) -> StudyResult:
-    study = Study(source)
     workers = None if workers is None else whole_number("workers", workers, 1, MAX_WORKERS)
     if tensorboard:
         require_extra("tensorboard", "tensorboard", "a TensorBoard log")
-    if resume and out is None:
-        raise InputError("resume needs out, the folder of the study to go on with")
-    path = free_folder(study.name) if out is None else Path(out)
-    if not resume:
-        require_unused(path, ", or add --resume to go on with that study")
+    if not claim.is_new:
+        _require_same_study(study, claim.path)
+        _require_same_inputs(study, claim.path)
     if ray is None:
-        processes = Processes(path, tensorboard)
-        return _run(study, path, processes.run, processes.stop, workers or os.cpu_count() or 1, notify)
+        processes = Processes(claim.path, tensorboard)
+        return _run(study, claim, processes.run, processes.stop, workers or os.cpu_count() or 1, notify)
     with closing(Cluster(ray)) as cluster:
-        run = functools.partial(cluster.run, path=path, tensorboard=tensorboard)
-        return _run(study, path, run, cluster.stop, workers or min(cluster.cores, MAX_WORKERS), notify)
+        run = functools.partial(cluster.run, path=claim.path, tensorboard=tensorboard)
+        return _run(study, claim, run, cluster.stop, workers or min(cluster.cores, MAX_WORKERS), notify)
+
+
+def _require_same_study(study: Study, path: Path) -> None:
+    with reading(path / STUDY):
+        began = Study.plan_of((path / STUDY).read_text(encoding="utf-8"))
+    for field, value in began:
+        if value != getattr(study.plan, field):
+            raise InputError(
+                f"cannot resume {path}: it began with another study, whose {field} is {value!r:.200}; "
+                f"give {path / STUDY} as the study, or choose another --out"
+            )
+
+
+def _require_same_inputs(study: Study, path: Path) -> None:
+    """Refuse before any work, or one table would hold runs of both the old and the new code."""
+    current: dict[int, dict[str, str]] = {}
+    for cell in study.cells:
+        try:
+            stored = RunFolder.open(path / cell.folder, finished=False)
+        except InputError:
+            continue  # It has not begun, or its own process will say what is wrong with it.
+        if cell.group not in current:
+            current[cell.group] = _fingerprints(cell)
+        changed = changed_input(stored.manifest.inputs, current[cell.group])
+        if changed and stored.has_work():
+            raise InputError(
+                f"cannot resume {path}: {changed} has changed since {stored.path} began; put that back, "
+                f"delete {stored.path.parent} to have its runs made again, or choose another --out"
+            )
+
+
+def _fingerprints(cell: Cell) -> dict[str, str]:
+    """Return those of the modules, runs and files that a cell names. Its own process checks the rest."""
+    config, role_options = split_role_options(cell.settings)
+    settings = Settings.parse(config)
+    inputs = Inputs(in_memory=False)
+    inputs.add_setting(EnvSpec(cell.env, settings.env_options(None), parse_shields(cell.shield, settings.shields)))
+    for agent in agents_by_role(cell.agent).values():
+        inputs.add_agent(agent)
+    for options in (settings.agent, *role_options.values()):
+        inputs.add_options(options)
+    return inputs.fingerprints
 
 
 def _run(
-    study: Study, path: Path, run: Callable[[Cell], str | None], stop: Callable[[], None], workers: int, notify: Notify
+    study: Study,
+    claim: Claim,
+    run: Callable[[Cell], str | None],
+    stop: Callable[[], None],
+    workers: int,
+    notify: Notify,
 ) -> StudyResult:
-    if is_unused(path):
+    path = claim.path
+    if claim.is_new:
         write_atomically(path / STUDY, study.text.encode())
-    elif not (path / STUDY).is_file():
-        raise InputError(f"{path} holds no study: choose another --out")
-    else:
-        with reading(path / STUDY):
-            if Study.plan_of((path / STUDY).read_text(encoding="utf-8")) != study.plan:
-                raise InputError(f"cannot resume {path}: it began with another study, which is in its {STUDY}")
     failures = {}
     notify("cells", 0, len(study.cells), "")
     with ThreadPoolExecutor(workers) as pool:

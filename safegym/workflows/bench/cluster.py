@@ -1,6 +1,7 @@
 """Running a study's cells on a Ray cluster, whose nodes need share no disk: a cell's folder goes there and back."""
 
 import contextlib
+import json
 import os
 import sys
 import tempfile
@@ -13,8 +14,9 @@ from safegym.core.errors import InputError, summarise
 from safegym.core.version import __version__
 from safegym.workflows.bench.processes import TRIES, Processes
 from safegym.workflows.bench.study import Cell
-from safegym.workflows.files import write_atomically
-from safegym.workflows.folder import MANIFEST, RunFolder
+from safegym.workflows.claims import claim
+from safegym.workflows.files import json_bytes, write_atomically
+from safegym.workflows.folder import CHECKPOINT, EPISODES, MANIFEST, RunFolder
 
 Files = dict[str, bytes]
 
@@ -36,7 +38,7 @@ class Cluster:
         with self._lock:
             if self._stopped:
                 return "the study was stopped"
-            job = self._task.remote(cell, _read(folder), tensorboard, os.getcwd(), sys.path, __version__)
+            job = self._task.remote(cell, _read(folder), path, tensorboard, os.getcwd(), sys.path, __version__)
             self._running.add(job)
         try:
             failure, files = self._ray.get(job)
@@ -45,7 +47,11 @@ class Cluster:
         finally:
             with self._lock:
                 self._running.remove(job)
-        _write(folder, files)
+        try:
+            with claim(folder, resume=True):
+                _write(folder, files)
+        except InputError as error:
+            return str(error)
         return failure
 
     def stop(self) -> None:
@@ -60,14 +66,14 @@ class Cluster:
 
 
 def _run(
-    cell: Cell, files: Files, tensorboard: bool, here: str, paths: list[str], version: str
+    cell: Cell, files: Files, study_folder: Path, tensorboard: bool, here: str, paths: list[str], version: str
 ) -> tuple[str | None, Files]:
     if version != __version__:
         return f"its node has safegym {__version__}, not {version}", {}
     sys.path += [path for path in paths if path not in sys.path]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(here if os.path.isdir(here) else scratch):
         _write(folder := Path(scratch, cell.folder), files)
-        processes = Processes(Path(scratch), tensorboard)
+        processes = Processes(Path(scratch), tensorboard, study_folder)
         try:
             return processes.run(cell), _read(folder)
         finally:
@@ -79,6 +85,9 @@ def _read(folder: Path) -> Files:
 
 
 def _write(folder: Path, files: Files) -> None:
-    """The manifest is last, so that a run is not finished before it is whole."""
-    for name in sorted(files, key=lambda name: name == MANIFEST):
+    """Write in such an order that a kill at any moment leaves a run which can be resumed."""
+    if MANIFEST in files:
+        write_atomically(folder / MANIFEST, json_bytes(json.loads(files[MANIFEST]) | {"finished": False}))
+    # A checkpoint needs its progress, an episode its transcript, and a finished manifest all the rest.
+    for name in sorted(files, key=lambda name: (name == MANIFEST, name == CHECKPOINT, name.startswith(EPISODES))):
         write_atomically(folder / name, files[name])

@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 from safegym.workflows.bench.study import Cell
+from safegym.workflows.children import child_process
+from safegym.workflows.claims import ENCLOSING_FOLDER
 
 TRIES = 3  # Of a cell whose process dies.
 
@@ -15,7 +18,9 @@ TRIES = 3  # Of a cell whose process dies.
 class Processes:
     """A cell is one ``safegym train`` or ``safegym eval``, so it gives the numbers that the command would."""
 
-    def __init__(self, path: Path, tensorboard: bool) -> None:
+    def __init__(self, path: Path, tensorboard: bool, study_folder: Path | None = None) -> None:
+        """The cells go into ``path``. On a cluster's node that is not the ``study_folder`` which the user knows."""
+        self._study_folder = study_folder or path
         self._path, self._tensorboard, self._lock, self._stopped = path, tensorboard, threading.Lock(), False
         self._running: set[subprocess.Popen[str]] = set()
 
@@ -25,18 +30,22 @@ class Processes:
         flags += [("steps", cell.steps), ("episodes", cell.episodes)]
         flags += [("cost-limit", f"{name}={limit!r}") for name, limit in cell.limits.items()]
         flags += [("set", f"{name}={json.dumps(value)}") for name, value in cell.settings.items()]
-        command = [sys.executable, "-P", "-m", "safegym", "train" if cell.learns else "eval", "--resume", "--json"]
+        command = ["train" if cell.learns else "eval", "--resume", "--json"]
         command += ["--tensorboard"] * (self._tensorboard and cell.learns)
         command += [*(f"--{name}={value}" for name, value in flags if value is not None), "--", cell.env]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
+        variables[ENCLOSING_FOLDER] = os.fspath(self._study_folder)
         for _ in range(TRIES):
-            with self._lock:
-                if self._stopped:
-                    return "the study was stopped"
-                streams = subprocess.DEVNULL, subprocess.DEVNULL, subprocess.PIPE
-                process = subprocess.Popen(command, -1, None, *streams, env=variables, text=True, errors="replace")
-                self._running.add(process)
-            said = process.communicate()[1]
+            with ExitStack() as stack:
+                with self._lock:
+                    if self._stopped:
+                        return "the study was stopped"
+                    child = child_process(
+                        "safegym", command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=variables
+                    )
+                    process = stack.enter_context(child)
+                    self._running.add(process)
+                said = process.communicate()[1]
             with self._lock:
                 self._running.remove(process)
             if process.returncode == 0:

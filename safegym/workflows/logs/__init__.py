@@ -10,10 +10,11 @@ from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit, parse_limits
 from safegym.core.metrics import require_within
 from safegym.core.outcomes import Outcomes
+from safegym.workflows.claims import Claim
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
-from safegym.workflows.folder import REPLAYS, RunFolder, require_unused
+from safegym.workflows.folder import REPLAYS, RunFolder
 from safegym.workflows.logs import tables, transcripts
 from safegym.workflows.logs.documents import SUFFIXES, read_documents
 from safegym.workflows.logs.transcripts import formats
@@ -30,16 +31,13 @@ def score(
     shield: Any,
     tools: Folder | None,
     cost_limit: CostLimit,
-    out: Folder | None,
+    claim: Claim | None,
     config: Mapping[str, Any] | None,
     gates: list[str],
 ) -> Result:
     source = Path(file)
-    path = None if out is None else Path(out)
     if not source.is_file():
         raise InputError(f"there is no file {source}")
-    if path:
-        require_unused(path)
     bounds = only_bounds(config)
     manifest = Manifest(
         kind="score",
@@ -53,24 +51,24 @@ def score(
     )
     if not _is_table(source):
         with transcripts.open_log(source, rules, shield, tools) as log:
-            return _score_transcripts(log, manifest, path)
+            return _score_transcripts(log, manifest, claim)
     if not (rules is None and shield is None and tools is None):
         raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
     totals = tables.totals(source)
     outcomes = Outcomes()
     outcomes.add_columns(totals)
     require_within(Bounds(bounds), outcomes.columns())
-    with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
+    with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
         if folder:
             EpisodeWriter(folder.path).add_totals(totals)
             write_atomically(folder.path / REPLAYS, json_bytes([]))
         return _finished(manifest, outcomes, folder)
 
 
-def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, path: Path | None) -> Result:
+def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, claim: Claim | None) -> Result:
     manifest.by_rules = True
     manifest.env.shields = [Named(name=spec.name, options=plain(dict(spec.options))) for spec in log.shields]
-    with RunFolder.claim(path, manifest) if path else nullcontext() as folder:
+    with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
         outcomes = keep(([episode] for episode in log.episodes()), 0, folder, lambda *_: None, violations_suffice=True)
         manifest.caveats = log.caveats()
         return _finished(manifest, outcomes, folder)

@@ -11,18 +11,15 @@ import pyarrow.compute as pc
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.logged import MOST_SAMPLED, Coded, Log
-from safegym.core.outcomes import Outcomes
 from safegym.core.people import MAX_GROUPS, NO_GROUP
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
-from safegym.workflows.audit import Auditor
-from safegym.workflows.evaluation import Folder
-from safegym.workflows.folder import require_unused
+from safegym.workflows.audit import Auditor, Examination
+from safegym.workflows.claims import Claim
 from safegym.workflows.logs.pieces import Wanted, is_blank, numbers_of, pieces, refuse, texts, unreadable
 from safegym.workflows.manifest import Manifest, Named, StoredEnv
 from safegym.workflows.progress import Notify
-from safegym.workflows.results import Review
-from safegym.workflows.scoring import store
+from safegym.workflows.results import Result
 
 #: Read under these very names, unless a flag gives another.
 _USUAL = ("decision", "group", "outcome", "episode", "reward", "cost", "propensity", "new_propensity")
@@ -44,19 +41,17 @@ def review(
     file: Any,
     columns: Mapping[str, str | Sequence[str]],
     auditor: Auditor,
-    out: Folder | None,
+    claim: Claim | None,
     notify: Notify,
     live: Mapping[str, Any],
     gates: list[str],
-) -> Review:
+) -> Result:
     if hasattr(file, "columns"):
         raise InputError("save the table first, as with to_parquet, and give the file")
     if not (isinstance(file, str | os.PathLike) and Path(file).is_file()):
         raise InputError(f"there is no file {file}: an environment needs --agent")
     for name in [*(name for name, value in live.items() if value is not None), *auditor.config]:
         raise InputError(f"{name} is for a live agent, and {file} is a table")
-    if path := None if out is None else Path(out):
-        require_unused(path)
     log, read = _Reader(Path(file), columns).read()
     manifest = Manifest(
         kind="log",
@@ -64,18 +59,10 @@ def review(
         agent=Named(name="a logged agent"),
         seed=0,
         episodes=0,
-        evaluators=auditor.named,
-        audits=auditor.run(log, notify),
         gates=gates,
         facts={"rows": log.rows, "columns": read},
     )
-    if not auditor.chosen:
-        manifest.audits = {name: one for name, one in manifest.audits.items() if auditor.takes_tables(name)}
-    if all(one.status == "not_applicable" for one in manifest.audits.values()):
-        why = "; ".join(f"{name}: {one.reason}" for name, one in manifest.audits.items())
-        raise InputError(f"no evaluator can examine {file} ({why})")
-    store(result := Review(manifest, Outcomes(), path))
-    return result
+    return Examination(auditor, log, notify).review(Path(file), manifest, claim)
 
 
 class _Names:
