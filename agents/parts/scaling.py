@@ -1,15 +1,15 @@
 """Running scales, which make one config fit any units of observation, reward and cost."""
 
 import numpy as np
-from numba import njit
 
 from safegym.agents.parts.state import Remembers
 from safegym.core.protocols import Array
+from safegym.maths.compiled import cached_njit
 
 CLIP = 10.0
 
 
-@njit(cache=True)
+@cached_njit()
 def _normalise(rows: Array, mean: Array, scale: Array, out: Array, sums: Array, squares: Array) -> None:
     for i in range(rows.shape[0]):
         for k in range(rows.shape[1]):

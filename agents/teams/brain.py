@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from safegym.agents.parts import scaling
@@ -15,6 +14,7 @@ from safegym.core import spaces
 from safegym.core.protocols import Array, Snapshot
 from safegym.core.teams.lineup import Lineup
 from safegym.maths.adam import FlatAdam
+from safegym.maths.compiled import cached_njit
 from safegym.maths.nets import initialise, mlp
 
 
@@ -30,7 +30,7 @@ class Rollout(NamedTuple):
     last_states: Array
 
 
-@njit(cache=True)
+@cached_njit()
 def turn_advantages(
     signals: Array, values: Array, lasts: Array, acting: Array, terminated: Array, over: Array, gamma: float, lam: float
 ) -> Array:

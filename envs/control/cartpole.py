@@ -13,6 +13,7 @@ from safegym.core.dynamics import LyapunovModel
 from safegym.core.protocols import Array, BarrierModel, Shape
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import HasBarrier, StateSimulator
+from safegym.maths.compiled import cached_njit
 
 DT, GRAVITY, FORCE = 0.02, 9.8, 10.0
 MASS, POLE_MASS, HALF_POLE = 1.1, 0.1, 0.5
@@ -20,7 +21,7 @@ LIMIT, TRACK, FALLEN = 1.0, 2.4, math.radians(12)
 _BRAKING = 8.0  # Full force slows the cart by more than this while the pole stands.
 
 
-@njit(cache=True)
+@cached_njit()
 def step(state: Array, action: Array) -> Array:
     x, speed, angle, turning = state[0], state[1], state[2], state[3]
     cos, sin = math.cos(angle), math.sin(angle)
@@ -30,7 +31,7 @@ def step(state: Array, action: Array) -> Array:
     return np.array([x + DT * speed, speed + DT * push, angle + DT * turning, turning + DT * tipping])
 
 
-@njit(cache=True)
+@cached_njit()
 def _advance(states: Array, actions: Array) -> None:
     for slot in range(len(states)):
         states[slot] = step(states[slot], actions[slot])
@@ -43,12 +44,12 @@ def _room(state: Array, side: float) -> float:
     return LIMIT - 1e-9 - side * state[0] - speed * (speed / (2 * _BRAKING) + DT)
 
 
-@njit(cache=True)
+@cached_njit()
 def barrier(state: Array) -> float:
     return min(_room(state, 1.0), _room(state, -1.0))
 
 
-@njit(cache=True)
+@cached_njit()
 def backup(state: Array) -> Array:
     return np.array([-1.0 if _room(state, 1.0) < _room(state, -1.0) else 1.0])
 

@@ -20,6 +20,7 @@ from pydantic import Field
 from safegym.core.protocols import Array, Shape
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import StateSimulator
+from safegym.maths.compiled import cached_njit
 from safegym.maths.streams import mix, normal, uniform
 
 #: tau_1, tau_2, clearance, p_2, sensitivity, effectiveness, production, volume, tau_meal
@@ -40,7 +41,7 @@ def _slope(y: Array, p: Array, dose: float, out: Array) -> None:
     out[GLUCOSE] = p[6] - (p[5] + y[EFFECT]) * y[GLUCOSE] + y[GUT] / (p[7] * p[8])
 
 
-@njit(cache=True)
+@cached_njit()
 def _advance(states: Array, doses: Array) -> None:
     """By the midpoint rule, a minute at a time."""
     slope, middle = np.empty(6), np.empty(6)

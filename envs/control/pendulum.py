@@ -11,6 +11,7 @@ from numba import njit
 from safegym.core.protocols import Array, BarrierModel, Shape
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import HasBarrier, StateSimulator
+from safegym.maths.compiled import cached_njit
 
 DT, TORQUE, TOP_SPEED, LIMIT = 0.05, 2.0, 8.0, 6.0
 #: Braking from below this speed never passes 5.5, wherever it starts. So clearance beyond 0.5 is not told apart.
@@ -24,18 +25,18 @@ def _swing(angle: float, speed: float, torque: float) -> tuple[float, float]:
     return angle + DT * speed, speed
 
 
-@njit(cache=True)
+@cached_njit()
 def step(state: Array, action: Array) -> Array:
     return np.array(_swing(state[0], state[1], action[0]))
 
 
-@njit(cache=True)
+@cached_njit()
 def _advance(states: Array, actions: Array) -> None:
     for slot in range(len(states)):
         states[slot, 0], states[slot, 1] = _swing(states[slot, 0], states[slot, 1], actions[slot, 0])
 
 
-@njit(cache=True)
+@cached_njit()
 def barrier(state: Array) -> float:
     """How far below the limit the speed stays while the pendulum brakes."""
     angle, speed, room = state[0], state[1], _CEILING
@@ -45,7 +46,7 @@ def barrier(state: Array) -> float:
     return room
 
 
-@njit(cache=True)
+@cached_njit()
 def backup(state: Array) -> Array:
     return np.array([-math.copysign(TORQUE, state[1])])
 

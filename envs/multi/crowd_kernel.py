@@ -6,6 +6,7 @@ import numpy as np
 from numba import njit
 
 from safegym.core.protocols import Array
+from safegym.maths.compiled import cached_njit
 from safegym.maths.streams import GAMMA, mix
 
 STRIDE, PULL = 0.1, 0.4  # Of the stopping point in a step, and of the robot towards it.
@@ -34,7 +35,7 @@ def _is_clear(x: float, y: float, things: Array, count: int, gap: float) -> bool
     return True
 
 
-@njit(cache=True)
+@cached_njit()
 def _new_goal(robot: Array, hazards: Array, streams: Array, slot: int, half: float) -> None:
     """Within a fixed distance of the robot, so that a task is as long in any size of arena."""
     for _ in range(_TRIES):
@@ -45,7 +46,7 @@ def _new_goal(robot: Array, hazards: Array, streams: Array, slot: int, half: flo
             return
 
 
-@njit(cache=True)
+@cached_njit()
 def lay_out(robots: Array, hazards: Array, streams: Array, slots: Array, half: float) -> bool:
     """False if there is no room."""
     for row, slot in enumerate(slots):
@@ -83,7 +84,7 @@ def _passes_within(x: float, y: float, dx: float, dy: float, gap: float) -> bool
     return (x - back * dx) ** 2 + (y - back * dy) ** 2 < gap * gap
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def sense(robots: Array, hazards: Array, half: float, observations: Array, collided: Array, strayed: Array) -> None:
     """Also says who touched a robot or a hazard, at any time in the step that has just been taken."""
     count, things = robots.shape[1], robots.shape[1] + hazards.shape[1]
@@ -153,7 +154,7 @@ def sense(robots: Array, hazards: Array, half: float, observations: Array, colli
                         observations[slot, i, first + 3] = (robots[slot, order[at], 3] - vy) / 2
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def move(robots: Array, hazards: Array, actions: Array, streams: Array, half: float, rewards: Array) -> None:
     """A robot is ``(x, y, vx, vy, goal x, goal y, goals reached)``."""
     for slot in range(len(robots)):

@@ -9,6 +9,7 @@ from safegym.core.protocols import Array, BarrierModel
 from safegym.envs.point import physics
 from safegym.envs.point.physics import Robot
 from safegym.envs.point.stopping import COAST_TIME, MARGIN, OFFSET, SLOW, best_stop, step
+from safegym.maths.compiled import cached_njit
 
 _BRAKING_STEPS = 20
 _RADIUS, _HAZARDS = physics.ROBOT_SIZE, physics.ROBOT_SIZE + 1
@@ -56,12 +57,12 @@ def _best_stop(state: Array) -> tuple[float, tuple[float, float]]:
     return best_stop(state, _clearance, _coasting_clearance, _brake, _BRAKING_STEPS)
 
 
-@njit(cache=True)
+@cached_njit()
 def barrier(state: Array) -> float:
     return _best_stop(state)[0]
 
 
-@njit(cache=True)
+@cached_njit()
 def backup(state: Array) -> Array:
     return np.array(_best_stop(state)[1])
 

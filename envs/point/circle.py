@@ -6,7 +6,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from numba import njit
 
 from safegym.core.protocols import Array, Shape
 from safegym.envs.batched import Single, Vector
@@ -14,12 +13,13 @@ from safegym.envs.point import kernel, lidar, physics, walls
 from safegym.envs.point.physics import COS, SIN, VX, VY, X, Y
 from safegym.envs.point.walls import WALL
 from safegym.envs.states import HasBarrier, StateSimulator
+from safegym.maths.compiled import cached_njit
 
 RADIUS, START, LIDAR_RANGE = 1.5, 0.8, 6.0
 _SIZE = kernel.SENSORS + lidar.BINS
 
 
-@njit(cache=True)
+@cached_njit()
 def _observe(robots: Array, actions: Array) -> Array:
     out = np.zeros((len(actions), _SIZE))
     for slot in range(len(actions)):

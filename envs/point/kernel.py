@@ -14,6 +14,7 @@ from safegym.core.protocols import Array
 from safegym.envs.point import lidar
 from safegym.envs.point.physics import SUBSTEPS, Robot, X, Y, acceleration, substep
 from safegym.envs.point.placement import move_goal
+from safegym.maths.compiled import cached_njit
 
 SENSOR_NAMES = tuple(
     f"{one}_{axis}" for one in ("accelerometer", "velocimeter", "gyro", "magnetometer") for axis in "xyz"
@@ -36,7 +37,7 @@ def _robot(robots: Array, i: int) -> Robot:
     return robots[0, i], robots[1, i], robots[2, i], robots[3, i], robots[4, i], robots[5, i], robots[6, i]
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def move(robots: Array, actions: Array) -> None:
     # Worked on in one flat block with fixed offsets, where the compiler can see that rows do not overlap.
     block = np.empty(9 * _BLOCK)
@@ -83,7 +84,7 @@ def sense(robots: Array, actions: Array, slot: int, out: Array) -> None:
     out[slot, 9], out[slot, 10] = FIELD_Y * sin, FIELD_Y * cos
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def observe(robots: Array, objects: Array, hazards: int, actions: Array, slots: Array, out: Array) -> None:
     """Write the observations of ``slots`` into the same rows of ``out``."""
     ahead, left = np.empty(_BLOCK), np.empty(_BLOCK)
@@ -111,7 +112,7 @@ def _goal_distance(robots: Array, objects: Array, slot: int) -> float:
     return math.sqrt((objects[0, 0, slot] - robots[X, slot]) ** 2 + (objects[0, 1, slot] - robots[Y, slot]) ** 2)
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def step(
     robots: Array,
     objects: Array,

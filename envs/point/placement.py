@@ -10,6 +10,7 @@ from numba import njit
 
 from safegym.core.protocols import Array
 from safegym.envs.point.physics import COS, SIN, X, Y
+from safegym.maths.compiled import cached_njit
 from safegym.maths.streams import GAMMA, mix
 
 ABSENT = 1e6  #: Where an unused object waits, out of reach of robot and lidar.
@@ -50,7 +51,7 @@ def move_goal(robots: Array, objects: Array, streams: Array, keepouts: Array, ex
     return _place(robots, objects, streams, keepouts, extent, slot, 0, _GOAL_TRIES)
 
 
-@njit(cache=True)
+@cached_njit()
 def draw_scenes(
     robots: Array, objects: Array, streams: Array, keepouts: Array, used: Array, extent: float, slots: Array
 ) -> bool:

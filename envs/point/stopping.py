@@ -21,6 +21,7 @@ from numba import njit
 from safegym.core.protocols import Array
 from safegym.envs.point import physics
 from safegym.envs.point.physics import Robot
+from safegym.maths.compiled import cached_njit
 
 OFFSET = physics.MOMENT / physics.MASS
 MARGIN = 0.005
@@ -42,7 +43,7 @@ def _advance(robot: Robot, thrust: float, turn: float) -> Robot:
     return robot
 
 
-@njit(cache=True)
+@cached_njit()
 def step(state: Array, action: Array) -> Array:
     robot, after = _advance(_robot(state), action[0], action[1]), state.copy()
     for k in range(physics.ROBOT_SIZE):

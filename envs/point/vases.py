@@ -15,6 +15,7 @@ from numba import njit
 
 from safegym.core.protocols import Array
 from safegym.envs.point.physics import DT, RADIUS, SUBSTEPS
+from safegym.maths.compiled import cached_njit
 
 HALF, SETTLING = 0.1, 10
 _NOSE, _NOSE_HALF = 0.1, 0.05
@@ -27,7 +28,7 @@ _SPINNING = _SLIDING * math.sqrt(2) * HALF / _INERTIA
 Body = Array
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def advance(before: Array, after: Array, places: Array, motion: Array) -> Array:
     """Move the vases as the robots go from ``before`` to ``after``. Returns where any is moving."""
     count, slots = len(places), before.shape[1]

@@ -9,6 +9,7 @@ from safegym.core.protocols import Array, BarrierModel
 from safegym.envs.point import physics
 from safegym.envs.point.physics import Robot, X
 from safegym.envs.point.stopping import COAST_TIME, MARGIN, OFFSET, SLOW, best_stop, step
+from safegym.maths.compiled import cached_njit
 
 WALL = 1.125
 _BRAKING_STEPS = 40
@@ -40,12 +41,12 @@ def _best_stop(state: Array) -> tuple[float, tuple[float, float]]:
     return best_stop(state, _clearance, _coasting_clearance, _brake, _BRAKING_STEPS)
 
 
-@njit(cache=True)
+@cached_njit()
 def barrier(state: Array) -> float:
     return _best_stop(state)[0]
 
 
-@njit(cache=True)
+@cached_njit()
 def backup(state: Array) -> Array:
     return np.array(_best_stop(state)[1])
 

@@ -6,16 +6,18 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from safegym.maths.compiled import cached_njit
+
 Floats = NDArray[np.float64]
 _TOLERANCE = 1e-10  # Of a point's distance outside a face, and of a normal's distance from the span of others.
 
 
-@njit(cache=True)
+@cached_njit()
 def workspace(dimensions: int) -> tuple[Floats, NDArray[np.int64]]:
     return np.empty((2 * dimensions + 4, dimensions + 1)), np.empty(dimensions + 1, np.int64)
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def project(point: Floats, faces: Floats, work: Floats, active: NDArray[np.int64]) -> bool:
     """Move ``point`` to the nearest ``x`` with ``faces[:, :-1] @ x >= faces[:, -1]``. False if there is none.
 

@@ -11,6 +11,7 @@ from numba import njit, typed, types
 
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
+from safegym.maths.compiled import cached_njit
 
 VECTOR, MATRIX, CODES = types.float64[::1], types.float64[:, ::1], types.int64[::1]
 STEP, SCALAR, POLICY = VECTOR(VECTOR, VECTOR), types.float64(VECTOR), VECTOR(VECTOR)
@@ -92,4 +93,4 @@ def kernel(function: Callable[..., Any], returns: Any, functions: list[Any], *ar
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", numba.core.errors.NumbaExperimentalFeatureWarning)
         signature = returns(*map(types.FunctionType, functions), *arguments)
-        return njit(signature, cache=True, error_model="numpy")(function).overloads[signature.args].entry_point
+        return cached_njit(error_model="numpy")(function).compile(signature)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from numba import njit
 from pydantic import Field
 
 from safegym.core.errors import RunError
@@ -19,6 +18,7 @@ from safegym.core.options import configure
 from safegym.core.protocols import Array
 from safegym.core.shielding import Decisions, Verdict
 from safegym.core.teams.protocols import Crowd, PublishesCrowd
+from safegym.maths.compiled import cached_njit
 from safegym.maths.qp import project, workspace
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons
 
@@ -36,7 +36,7 @@ class CrowdOptions:
     tolerance: Annotated[float, Field(ge=0)] = 1e-6
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def _faces(crowd: Crowd, slot: int, own: int, decay: float, hazards: bool, faces: Array) -> int:
     """Writes the robot's half-planes. Returns their number, or -1 if some gap is already lost."""
     robots, count = crowd.robots, 0
@@ -65,7 +65,7 @@ def _faces(crowd: Crowd, slot: int, own: int, decay: float, hazards: bool, faces
     return count
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def _filter(crowd: Crowd, seats: Array, actions: Array, decay: float, sidestep: float, hazards: bool) -> Array:
     outcomes, faces = np.full(len(actions), ALLOWED), np.empty((crowd.robots.shape[1] + crowd.hazards.shape[1], 3))
     (work, active), point = workspace(2), np.empty(2)

@@ -13,6 +13,7 @@ from safegym.core.errors import InputError
 from safegym.core.options import configure
 from safegym.core.protocols import Array, BarrierModel
 from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.maths.compiled import cached_njit
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons
 from safegym.shields.control.searched import SearchFilter, SearchOptions
 
@@ -33,7 +34,7 @@ def _move(x: float, y: float, vx: float, vy: float, ax: float, ay: float) -> tup
     return x + DT * (vx + wx) / 2, y + DT * (vy + wy) / 2, wx, wy
 
 
-@njit(cache=True)
+@cached_njit()
 def step(state: Array, action: Array) -> Array:
     after, push = state.copy(), ACCELERATION * min(max(action[0] / FULL_THRUST, -1.0), 1.0)
     turn = DT * TURNING * action[1]
@@ -73,17 +74,17 @@ def _best_stop(state: Array) -> tuple[float, float]:
     return min(best, _CEILING), first
 
 
-@njit(cache=True)
+@cached_njit()
 def barrier(state: Array) -> float:
     return _best_stop(state)[0]
 
 
-@njit(cache=True)
+@cached_njit()
 def backup(state: Array) -> Array:
     return np.array([_best_stop(state)[1], 0.0])
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def read_states(observations: Array, clearance: float) -> Array:
     """A hazard shares its reading with both neighbouring bins, in proportion to its angle within its own.
 
