@@ -78,6 +78,8 @@ class Cast:
 
     def add_to(self, inputs: Inputs) -> None:
         """Fingerprint each agent, and the files and the code that their options name."""
+        for options in self._options:
+            inputs.add_options(options)
         for role, given in self._given.items():
             label = "the agent" if role == REST else f"the agent of {role}"
             agent = self._agents[role]
@@ -86,8 +88,6 @@ class Cast:
                 inputs.add_agent(given, label)
             if not is_named or (os.path.isfile(given) and agent.origin is None):
                 inputs.add_object(agent.source, label)  # What was loaded, with any statistics that lay beside it.
-        for options in self._options:
-            inputs.add_options(options)
 
     def require_fit(self, lineup: Lineup | None, examined: str | None = None) -> None:
         for role in sorted(self._roles | ({examined} if examined else set())):
