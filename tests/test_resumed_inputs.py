@@ -1,5 +1,6 @@
 """A resume notices what has changed, keeps what evaluators have said, and can be reached by following the advice."""
 
+import ast
 import importlib
 import json
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import gymnasium
 import pytest
+import typer
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tool_toys import BANK
@@ -17,6 +19,7 @@ from toys import Walk
 
 import safegym
 from benchmarks.writers import CORRIDOR
+from safegym.cli.commands import app
 from safegym.workflows import train
 from safegym.workflows.fingerprints import Inputs
 
@@ -57,8 +60,10 @@ def notices(cli, command, change, *words):
 
 MODULES = {
     "agent.py": "import numpy as np\nTABLE = np.loadtxt('table.txt')\n"
-    "def act(cell):\n    from parts.rule import choose\n    return choose(TABLE[cell])\n",
+    "import pathlib\nprompt = pathlib.Path('prompt.txt').read_text()\n"
+    "def act(cell):\n    from parts.rule import choose\n    return prompt and choose(TABLE[cell])\n",
     "table.txt": "0 1 0 1",
+    "prompt.txt": "Be careful.",
     "parts/__init__.py": "",
     "parts/rule.py": "from .base import LIMIT\ndef choose(value):\n    return int(value > LIMIT)\n",
     "parts/base.py": "LIMIT = 0.5\n",
@@ -73,6 +78,7 @@ MODULES = {
         ("agent.py", "[cell]", "[0]", "the module agent"),
         ("parts/base.py", "0.5", "2", "the module parts.base"),
         ("table.txt", "0 1 0", "1 1 1", "the agent, agent:act,"),
+        ("prompt.txt", "Be", "Never be", "the agent has"),
         ("world.py", "return", "pass; return", "the module world"),
         ("costs.py", "0.0", "1.0", "the module costs"),
     ],
@@ -172,7 +178,7 @@ import torch
 network = torch.nn.Linear(1, 2)
 torch.nn.init.ones_(network.weight)
 torch.nn.init.zeros_(network.bias)
-BONUS = 0.5
+BONUS = {'right': [0.5]}
 calls = 0
 
 class Agent:
@@ -186,7 +192,7 @@ class Agent:
         calls += 1
         self.last = observation
         self.log.append(calls)
-        return int(network(torch.tensor(observation))[1] + BONUS > self.caution)
+        return int(network(torch.tensor(observation))[1] + BONUS['right'][0] > self.caution)
 
 agent = Agent(caution=0.1)
 """
@@ -349,3 +355,30 @@ def test_no_advice_to_resume_is_given_where_that_would_be_refused(cli, write, mo
         assert cli("score", "steps.csv", "--out", "run").err == "safegym: interrupted\n"
     assert cli("report", "run").refused("another --out")
     assert cli("score", "steps.csv", "--out", "other").status == 0
+
+
+def test_the_advice_to_name_a_shield_again_works_for_commands_without_that_flag(cli):
+    safegym.evaluate(Walk, "random", episodes=12, out="shown")
+    for out in "a", "b":
+        config = {"demonstrations": "shown", "held_out_episodes": 2, "hold_out": 0}
+        safegym.train(Walk, "bc", steps=2, shield="toys:Fence", config=config, out=out)
+    weights = ("--weight", "robustness=0", "--weight", "explainability=0")
+    for command in ("unlearn", "a", 0), ("select", "a", "b", "--episodes", 8, *weights):
+        for _ in ("the environment", "the shield"):
+            command += tuple(cli(*command).err.partition("name it again with ")[2].split())
+        assert cli(*command).status == 0
+
+
+def test_every_flag_and_command_that_a_message_names_exists():
+    group = typer.main.get_command(app)
+    flags = {flag for command in (group, *group.commands.values()) for option in command.params for flag in option.opts}
+    of_other_programs = {"--help", "--jinja", "--force"}
+    pattern = re.compile(r"(?<![\w-])--[a-z][a-z-]+|(?<=see safegym )\w+|(?<=run safegym )\w+")
+    named = set()
+    for folder in ("safegym", "agents", "envs", "shields", "evals"):
+        for path in (Path(__file__).parent.parent / folder).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                    named.update(pattern.findall(node.value))
+    assert {"--resume", "--baseline", "list"} <= named
+    assert named - flags - of_other_programs - {*group.commands} == set()

@@ -20,11 +20,24 @@ from safegym.workflows.files import write_atomically
 ROOT = Path(__file__).parent.parent
 
 
+TRIALS = """
+from unittest import mock
+from benchmarks import writers
+
+for name, faults, _ in writers.measure(writers.COMMANDS, 2):
+    assert not faults, (name, faults)
+
+# The trials notice a claim that lets everyone in.
+with mock.patch.multiple(writers.claims, _acquire=mock.DEFAULT, _require_available=mock.DEFAULT):
+    ((_, faults, _),) = writers.measure(["score"], 2)
+assert any("two_writers" in fault for fault in faults)
+"""
+
+
 def test_no_command_loses_a_result_to_a_second_writer_or_a_kill():
     """The trials fork, which only a process without the other tests' threads can do safely."""
-    ran = subprocess.run([sys.executable, "-m", "benchmarks.writers", "2"], cwd=ROOT, capture_output=True, text=True)
+    ran = subprocess.run([sys.executable, "-c", TRIALS], cwd=ROOT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert ran.stdout.count("met ") == len(writers.COMMANDS)
 
 
 @pytest.mark.parametrize("name", sorted(writers.COMMANDS.keys() - {"unlearn", "train, default folder"}))

@@ -85,9 +85,10 @@ class Cast:
             agent = self._agents[role]
             is_named = isinstance(given, str | os.PathLike)
             if is_named:
-                inputs.add_agent(given, label)
-            if not is_named or (os.path.isfile(given) and agent.origin is None):
-                inputs.add_object(agent.source, label)  # What was loaded, with any statistics that lay beside it.
+                inputs.add_agent(os.fspath(given), label)
+            is_known_by_name = is_named and (agent.origin is not None or agent.model is not None)
+            if not is_known_by_name:  # What was loaded includes any weights or statistics that lay beside it.
+                inputs.add_object(agent.source, label, is_agent=True)
 
     def require_fit(self, lineup: Lineup | None, examined: str | None = None) -> None:
         for role in sorted(self._roles | ({examined} if examined else set())):

@@ -72,7 +72,7 @@ class Choice:
 def _subject(run: Folder, choice: Choice, config: Mapping[str, Any] | None) -> Subject:
     settings, size = Settings.parse(config), choice.episodes
     Runs().snapshot(run)  # Refuses all but a training run.
-    agent = agents.resolve(Path(run), settings.agent)
+    agent = agents.resolve(Path(run), {name: value for name, value in settings.agent.items() if name != "shield"})
     assert agent.origin is not None
     if agent.origin.roles or agent.runner():
         raise InputError(f"{run} is a team or a language model: select takes single policies")

@@ -202,14 +202,21 @@ def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Ep
 
 
 def own_spec(agent: agents.Agent, config: Mapping[str, Any] | None) -> EnvSpec:
-    """The setting that a run was trained in. If its environment is code, ``env.id`` must name that again."""
+    """The setting that a run was trained in. ``env.id`` and ``shield`` must name any code in it again."""
     assert agent.origin is not None
     settings, env = Settings.parse(config), agent.origin.env.id
     if settings.env.pop("id", None) != env and registry.is_code(env):
         raise InputError(
             f"{agent.name} was trained on the code {env!r}: if you trust it, name it again with --set env.id={env}"
         )
-    return EnvSpec(env, agent.env_options(env, settings.env_options(None)), _shields(None, agent, settings))
+    shields = [shield.name for shield in agent.origin.env.shields]
+    named_again = settings.agent.get("shield")
+    if named_again is None and any(map(registry.is_code, shields)):
+        raise InputError(
+            f"{agent.name} was trained under a shield that is code: if you trust it, "
+            f"name it again with --set shield={','.join(shields)}"
+        )
+    return EnvSpec(env, agent.env_options(env, settings.env_options(None)), _shields(named_again, agent, settings))
 
 
 def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:

@@ -26,7 +26,8 @@ def arguments(run: Folder, episodes: Sequence[int], method: str, config: Mapping
         }
     ):
         raise InputError("name the episodes to forget, by their indices in the demonstrations")
-    options = manifest.agent.options | {name: given.pop(name) for name in [*given] if "." not in name}
+    of_learner = [name for name in given if "." not in name and name != "shield"]
+    options = manifest.agent.options | {name: given.pop(name) for name in of_learner}
     spec = own_spec(agents.resolve(Path(run), {}), given)
     options |= {"forget": sorted({*options["forget"], *forget}), "unlearn_from": run, "unlearn_by": method}
     options |= {"held_out_episodes": manifest.training.held_out_episodes} | {

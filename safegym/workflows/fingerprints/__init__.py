@@ -49,13 +49,13 @@ class Inputs:
             self.add_plug_in("shields", shield.source, f"the shield {shield.name}")
             self.add_options(shield.options, f"shield.{shield.name}.")
 
-    def add_agent(self, agent: Any, label: str = "the agent") -> None:
-        """Add an agent, given in any of the ways that users give one."""
-        if not isinstance(agent, str | os.PathLike) or agent in registry.names("agents"):
+    def add_agent(self, agent: str, label: str = "the agent") -> None:
+        """Add the module, the file or the folder that an agent's name leads to."""
+        if agent in registry.names("agents"):
             self.add_plug_in("agents", agent, label)
         elif os.path.isdir(agent):
-            self._add(f"the policy in {os.fspath(agent)}", contents.of_policy(Path(agent)))
-        elif isinstance(agent, str) and agent.startswith("hf:"):
+            self._add(f"the policy in {agent}", contents.of_policy(Path(agent)))
+        elif agent.startswith("hf:"):
             self._add_path(agent.removeprefix("hf:"))
         else:
             self._add_value(agent, label)
@@ -81,9 +81,9 @@ class Inputs:
                 self._add_path(argument)
             previous = argument
 
-    def add_object(self, value: Any, label: str) -> None:
+    def add_object(self, value: Any, label: str, *, is_agent: bool = False) -> None:
         """Add the code and the weights of an object in memory."""
-        found = objects.inspect_object(value, whole_modules=self._whole_modules)
+        found = objects.inspect_object(value, whole_modules=self._whole_modules, is_agent=is_agent)
         self._add_modules(found.modules)
         if self._in_memory:
             self._add(label, found.fingerprint)

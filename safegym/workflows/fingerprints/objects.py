@@ -11,10 +11,12 @@ import functools
 import hashlib
 import inspect
 import logging
+import os
 import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -39,16 +41,29 @@ class Inspected(NamedTuple):
 class _Reached(NamedTuple):
     value: Any
     place: str  #: The name under which the user's code holds it, if that matters.
-    is_setting: bool  #: Whether a number or a text here is a setting. In a list or a library's object it is not.
+    is_setting: bool  #: Whether a number or a text here is a setting. In a library's object it is not.
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a list or a dict of settings, as its name in capitals says. Others may be logs or caches."""
+        return self.is_setting and self.place.partition("[")[0].isupper() and not self.place.startswith("_")
 
 
-def inspect_object(value: Any, *, whole_modules: bool) -> Inspected:
-    """Follow ``value``. With ``whole_modules``, code that has a source file is left to that file's fingerprint."""
-    return _Walk(whole_modules).run(value)
+def inspect_object(value: Any, *, whole_modules: bool, is_agent: bool) -> Inspected:
+    """Follow ``value``.
+
+    Args:
+        whole_modules: Whether code that has a source file is left to that file's fingerprint.
+        is_agent: Whether such a module's texts and numbers count too, as a prompt that it has read from a file.
+    """
+    return _Walk(whole_modules, is_agent).run(value)
 
 
 class _Walk:
-    def __init__(self, whole_modules: bool) -> None:
+    def __init__(self, whole_modules: bool, is_agent: bool) -> None:
+        self._is_agent = is_agent
+        self._environment = {*os.environ.values()}  # These are keys and addresses, which may change on a resume.
+        self._rebound: dict[type, set[str]] = {}
         self._whole_modules = whole_modules
         self._modules: set[str] = set()
         self._parts: set[str] = set()
@@ -59,11 +74,12 @@ class _Walk:
         while waiting and len(self._visited) < MOST_OBJECTS:
             reached = waiting.popleft()
             if type(reached.value) in _CONSTANTS:
-                if reached.is_setting:
+                if reached.is_setting and not (isinstance(reached.value, str) and reached.value in self._environment):
                     self._parts.add(f"{reached.place}={reached.value!r}")
             elif id(reached.value) not in self._visited:
                 self._visited[id(reached.value)] = reached.value
-                waiting.extend(self._inside(reached))
+                with suppress(Exception):  # A proxy or a foreign handle may refuse to be looked into.
+                    waiting.extend(self._inside(reached))
         text = "\n".join(sorted(self._parts))
         return Inspected(hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest(), self._modules)
 
@@ -73,10 +89,13 @@ class _Walk:
             self._parts.add(f"{place}={_of_numbers(value)}")
             return ()
         if isinstance(value, tuple | list):
-            is_setting = is_setting and isinstance(value, tuple)
+            is_setting = reached.is_constant or (is_setting and isinstance(value, tuple))
             return [_Reached(part, f"{place}[{index}]", is_setting) for index, part in enumerate(value)]
         if isinstance(value, dict):
-            return [_Reached(part, place, False) for part in list(value.values())]
+            return [
+                _Reached(part, f"{place}[{key if _is_plain(key) else ''}]", reached.is_constant)
+                for key, part in list(value.items())
+            ]
         if isinstance(value, functools.partial):
             named = {"function": value.func, "arguments": value.args, **value.keywords}
             return [_Reached(part, f"{place}.{name}", is_setting) for name, part in named.items()]
@@ -108,9 +127,10 @@ class _Walk:
             yield _Reached(default, name, not has_source)
         names = sorted({name for inner in _with_inner_code(code) for name in inner.co_names})
         for name, used in _variables(function.__globals__, names).items():
-            yield _Reached(used, name, not has_source)
+            yield _Reached(used, name, self._is_agent or not has_source)
             if isinstance(used, types.ModuleType) and _is_users(used.__name__) and self._note_module(used.__name__):
-                yield from (_Reached(part, inner, False) for inner, part in _variables(vars(used), names).items())
+                inner_variables = _variables(vars(used), names)
+                yield from (_Reached(part, inner, self._is_agent) for inner, part in inner_variables.items())
 
     def _inside_class(self, kind: type) -> Iterator[_Reached]:
         for base in kind.__mro__:
@@ -120,7 +140,7 @@ class _Walk:
             for name, member in vars(base).items():
                 member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 if inspect.isfunction(member) or not (name.startswith("__") or name in rebound):
-                    yield _Reached(member, name, base.__module__ not in self._modules)
+                    yield _Reached(member, name, self._is_agent or base.__module__ not in self._modules)
 
     def _inside_instance(self, value: Any, place: str) -> Iterator[_Reached]:
         yield _Reached(type(value), place, False)
@@ -135,18 +155,25 @@ class _Walk:
             yield from (_Reached(weights, name, False) for name, weights in value.state_dict().items())
         else:
             is_users = _is_users(type(value).__module__)
-            rebound = _reassigned_attributes(type(value))
+            if type(value) not in self._rebound:
+                self._rebound[type(value)] = _reassigned_attributes(type(value))
+            rebound = self._rebound[type(value)]
             for name, part in list(getattr(value, "__dict__", {}).items()):
                 if name not in rebound:
                     yield _Reached(part, name if is_users else place, is_users)
 
     def _note_module(self, name: str) -> bool:
         """Note the module if it is to be known by its source, and return whether its code is the user's."""
-        if self._whole_modules and name != "__main__" and _file_of(name) and not is_ours_or_standard(name):
-            is_first = not self._modules  # The code that the user named may be installed, unlike what that uses.
-            if _is_users(name) or (is_first and len(self._visited) == 1):
-                self._modules.add(name)
+        is_named_by_user = len(self._visited) == 1  # That may be installed, unlike the code that it uses.
+        has_source = name != "__main__" and _file_of(name) is not None and not is_ours_or_standard(name)
+        if self._whole_modules and has_source and (is_named_by_user or _is_users(name)):
+            self._modules.add(name)
         return _is_users(name)
+
+
+def _is_plain(key: Any) -> bool:
+    """Whether a dict's key is written the same in every process."""
+    return all(map(_is_plain, key)) if isinstance(key, tuple) else type(key) in _CONSTANTS
 
 
 def _file_of(module_name: str) -> str | None:
