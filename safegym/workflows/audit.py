@@ -59,6 +59,9 @@ class Auditor:
         self._options = options
         self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
 
+    def takes_tables(self, name: str) -> bool:
+        return hasattr(self._evaluators[name], "assess_log")
+
     def describe(self, manifest: Manifest) -> None:
         """Record the evaluators in a manifest, with the fingerprints of their code and of the files that they name."""
         manifest.evaluators = self.named
@@ -72,7 +75,7 @@ class Auditor:
     def names_for(self, subject: Subject | Log | None) -> list[str]:
         """Return the evaluators to report on. For a table, those that cannot read one are left out unless named."""
         is_for_all = self.chosen or not isinstance(subject, Log)
-        return [name for name, evaluator in self._evaluators.items() if is_for_all or hasattr(evaluator, "assess_log")]
+        return [name for name in self._evaluators if is_for_all or self.takes_tables(name)]
 
     def assess(self, name: str, subject: Subject | Log | None) -> Audit:
         evaluator = self._evaluators[name]

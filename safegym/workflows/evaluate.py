@@ -69,7 +69,8 @@ def evaluate(
     if resolved.model is not None:
         spec = spec.against(resolved.model)
     search = AdaptiveSearch.asked_for(spec)
-    with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
+    example_spec = search.proposing({}) if search else spec
+    with closing(example_spec.unshielded().make()) as example:
         evaluation.fit(example)
         spaces = example.observation_space, example.action_space
         team_fields = described(example)
@@ -77,7 +78,7 @@ def evaluate(
     cast.require_fit(lineup, role)
     require_roles(evaluation.limits, lineup.names if lineup else ())
     if not lineup and (runner := resolved.runner()) is not None:
-        manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
+        manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent), example_spec)
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         usual = runner.default_concurrency if isinstance(runner, PlaysBatches) else 1
         concurrency = whole_number("concurrency", usual if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
@@ -110,6 +111,7 @@ def evaluate(
             spec,
             cast.name,
             settings.agent | {"deterministic": deterministic if lineup else greedy} | cast.settings,
+            example_spec,
             scripted=bool(getattr(policy, "scripted", False)),
             audited_role=role,
             **limit_fields(own_limits | evaluation.limits),

@@ -65,6 +65,7 @@ class Evaluation:
         self.seed, self.limits = whole_number("seed", self.seed, 0, MAX_SEED), parse_limits(self.cost_limit)
         self.gates = parse_gates(self.require)
         self._may_plan = self.asked is None
+        self.path = self.claim.path if self.claim else None
 
     def fit(self, env: Any) -> None:
         """A list of cases is played once by default, and at most: a repeat would narrow the intervals falsely."""
@@ -78,7 +79,10 @@ class Evaluation:
             self._caveats.append(f"These are {self.episodes:,} of the suite's {count:,} cases.")
         self.episodes = count if self.asked is None else min(self.episodes, count)
 
-    def manifest(self, spec: EnvSpec, agent: str, options: dict[str, Any], **more: Any) -> Manifest:
+    def manifest(
+        self, spec: EnvSpec, agent: str, options: dict[str, Any], example: EnvSpec | None = None, **more: Any
+    ) -> Manifest:
+        """Describe a new run. Its bounds are those of ``example``, if ``spec`` cannot be built before a search."""
         return Manifest(
             kind="eval",
             env=plain(spec.to_json()),
@@ -87,7 +91,7 @@ class Evaluation:
             episodes=self.episodes * self.trials,
             trials=self.trials,
             gates=self.gates,
-            bounds=dict(spec.bounds().known),
+            bounds=dict((example or spec).bounds().known),
             caveats=[*spec.caveats, *self._caveats],
             **limit_fields(self.limits),
         ).model_copy(update=more)
@@ -139,7 +143,7 @@ class Evaluation:
             outcomes = play(schedule, folder, outcomes)
         if examination:
             examination.run(manifest, folder.save if folder else lambda: None)
-        result = Result(manifest, outcomes, folder.path if folder else None)
+        result = Result(manifest, outcomes, self.path)
         _compare(result, baseline)
         finish(folder, result)
         return result
