@@ -10,6 +10,7 @@ the client of `serve` calls the server's desk without a socket.
 import collections
 import contextlib
 import gc
+import itertools
 import json
 import os
 import random
@@ -291,6 +292,19 @@ class Trials:
         os.kill(writer, signal.SIGKILL)
         was_killed = _wait(writer) != 0
         self._seconds *= 1.05 if was_killed else 0.7  # So the moments span the job, however busy the machine is.
+        is_begun = self._recover()
+        return "killed with its folder begun" if was_killed and is_begun else "other"
+
+    def kill_at_each_write(self):
+        """Kill a job as it is about to publish its first file, then its second, and so on. Return how many it has."""
+        for write in itertools.count():
+            self._clear()
+            if _wait(self._start(0, dies_at=write)) != -signal.SIGKILL:
+                return write
+            self._recover()
+
+    def _recover(self):
+        """Check what a killed job left and finish it. Return whether it had begun its folder."""
         out = next(iter(self._outs()), self._folder / "out")
         _wait_for_claims(out)
         is_begun = not claims.is_unused(out)
@@ -305,7 +319,7 @@ class Trials:
         assert _wait(self._start(0, "--out", out, *["--resume"] * is_resumed)) == 0, self._said()
         assert self._whole(out) == self._expected[0], "the result differs from an undisturbed one"
         assert all(path.stat().st_ino == inode for path, inode in kept.items()), "a finished run was made again"
-        return "killed with its folder begun" if was_killed and is_begun else "other"
+        return is_begun
 
     def _clear(self):
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -318,8 +332,10 @@ class Trials:
         arguments += [] if self._command.has_default_folder else ["--out", "out"]
         return arguments + ["--resume"] * bool(self._command.goes_on_from)
 
-    def _start(self, job, *flags):
+    def _start(self, job, *flags, dies_at=None):
         def work():
+            if dies_at is not None:
+                _die_before_rename(dies_at)
             os.chdir(self._folder)
             return cli.run([*self._arguments(job), *map(str, flags)])
 
@@ -341,6 +357,17 @@ class Trials:
         return results
 
 
+def _die_before_rename(count):
+    writer = os.getpid()
+    renames = itertools.count()
+
+    def hook(event, _):
+        if event == "os.rename" and os.getpid() == writer and next(renames) == count:
+            os.kill(writer, signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
 def _wait_for_claims(out):
     """Give the children of a killed writer the time that a new Python process would take to start."""
     deadline = time.monotonic() + 1
@@ -349,7 +376,7 @@ def _wait_for_claims(out):
             pass
 
 
-def measure(names, trials):
+def measure(names, trials, *, at_each_write=False):
     """Yield each command's name, the faults that its trials found, and a count of what they met."""
     with tempfile.TemporaryDirectory() as scratch, _cheap():
         inputs = Path(scratch, "inputs")
@@ -365,12 +392,16 @@ def measure(names, trials):
                         met[trial(random.Random(f"{name} {seed}"))] += 1
                     except (AssertionError, safegym.InputError) as fault:
                         faults.append(f"{trial.__name__}, seed {seed}: {fault!r}")
+            try:
+                met["kills at a write"] = experiment.kill_at_each_write() if at_each_write else 0
+            except (AssertionError, safegym.InputError) as fault:
+                faults.append(f"a kill at a write: {fault!r}")
             yield name, faults, met
 
 
 def main():
     trials = int(sys.argv[1]) if len(sys.argv) > 1 else 50
-    for name, faults, met in measure(sys.argv[2:] or COMMANDS, trials):
+    for name, faults, met in measure(sys.argv[2:] or COMMANDS, trials, at_each_write=True):
         counts = ", ".join(f"{count} {what}" for what, count in met.items() if what != "other")
         target(f"{name}: faults in {trials} trials of each kind ({counts})", len(faults), "<=", 0)
         print(*faults, sep="\n", end="\n" * bool(faults))
