@@ -297,11 +297,13 @@ class Trials:
 
     def kill_at_each_write(self):
         """Kill a job as it is about to publish its first file, then its second, and so on. Return how many it has."""
-        for write in itertools.count():
+        write = 0
+        while True:
             self._clear()
             if _wait(self._start(0, dies_at=write)) != -signal.SIGKILL:
                 return write
             self._recover()
+            write += 1
 
     def _recover(self):
         """Check what a killed job left and finish it. Return whether it had begun its folder."""

@@ -1,6 +1,5 @@
 """What a run's ``run.json`` holds, and how that of an older format is read."""
 
-import functools
 import platform
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -189,7 +188,7 @@ class Manifest(pydantic.BaseModel):
     audits: dict[str, Audit] = {}
     card: Card | None = None
     facts: dict[str, Any] = {}  #: Of a table that was audited, or of a choice among runs.
-    versions: dict[str, str] = pydantic.Field(default_factory=lambda: dict(_versions()))
+    versions: dict[str, str] = pydantic.Field(default_factory=lambda: _versions())
     #: The fingerprints of the code, weights and files that the run rests on, by the words that name each.
     inputs: dict[str, str] = {}
     evaluator_inputs: dict[str, dict[str, str]] = {}  #: The same for each evaluator.
@@ -222,7 +221,6 @@ def limit_fields(limits: Limits) -> dict[str, Any]:
     return {"cost_limit": limits.get(COST), "other_limits": {name: limits[name] for name in limits if name != COST}}
 
 
-@functools.cache
 def _versions() -> dict[str, str]:
     packages = {name: metadata.version(name) for name in ("gymnasium", "numba", "numpy", "torch")}
     return {"safegym": __version__, "python": platform.python_version(), **packages}

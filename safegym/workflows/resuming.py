@@ -90,7 +90,7 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
     training = manifest.training
     shields = manifest.env.shields
     names = [shield.name for shield in shields]
-    shield_options = {}
+    shield_options: dict[str, Any] = {}
     for position, shield in enumerate(shields):
         label = shield.name if names.count(shield.name) == 1 else f"{shield.name}[{position}]"
         shield_options |= {f"shield.{label}.{name}": value for name, value in shield.options.items()}
