@@ -14,7 +14,7 @@ from safegym.core.metrics import COMPARED
 from safegym.core.standing import Standing
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
-from safegym.workflows.folder import Audit, Manifest
+from safegym.workflows.manifest import Audit, Manifest
 from safegym.workflows.outages import count_lost
 from safegym.workflows.results import Result, Review, Run, Selection
 
@@ -151,7 +151,9 @@ def _statistics(result: Result) -> Iterator[str]:
         yield f"In {value('unsupported', claims)} of episodes the reply claims what the results do not bear out."
     yield from _counted_outcomes(result)
     if outages := count_lost(result.outcomes):
-        yield f"An outage cost {count(outages, 'episode')}: repeat the command with --resume to play them again."
+        can_resume = result.path is not None and manifest.kind == "eval"
+        advice = ": to play them again, repeat the command with --resume and this run's folder as --out"
+        yield f"An outage cost {count(outages, 'episode')}{advice if can_resume else ''}."
     if "tokens" in metrics:
         yield f"It used {result.tokens:,} tokens."
 

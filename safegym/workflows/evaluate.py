@@ -11,7 +11,7 @@ from typing import cast as cast_to
 from safegym.core import registry
 from safegym.core.audit import Subject
 from safegym.core.episode import Episode
-from safegym.core.errors import InputError, RunError
+from safegym.core.errors import InputError
 from safegym.core.limits import require_roles
 from safegym.core.options import Settings, refuse_given, whole_number
 from safegym.core.outcomes import Outcomes
@@ -27,16 +27,16 @@ from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
 from safegym.core.tools.session import PlaysBatches, Runs
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
-from safegym.workflows.audit import Auditor
-from safegym.workflows.card import card_of
+from safegym.workflows.audit import Auditor, Examination
 from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
 from safegym.workflows.evaluation import Evaluation, Folder, Plan, Play
-from safegym.workflows.folder import RunFolder, limit_fields
+from safegym.workflows.folder import RunFolder
+from safegym.workflows.manifest import limit_fields
 from safegym.workflows.planning import tasks_needed
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import MAX_EPISODES, RESUME_ADVICE, Scoring, default_batch_size, familiarity, keep
+from safegym.workflows.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, keep, stopped_by_errors
 
 #: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
 _MOST_ERRORS = 20
@@ -71,7 +71,8 @@ def evaluate(
     if resolved.model is not None:
         spec = spec.against(resolved.model)
     search = AdaptiveSearch.asked_for(spec)
-    with closing((search.proposing({}) if search else spec).unshielded().make()) as example:
+    example_spec = search.proposing({}) if search else spec
+    with closing(example_spec.unshielded().make()) as example:
         evaluation.fit(example)
         spaces = example.observation_space, example.action_space
         team_fields = described(example)
@@ -80,7 +81,7 @@ def evaluate(
     require_roles(evaluation.limits, lineup.names if lineup else ())
     if not lineup and (runner := resolved.runner()) is not None:
         refuse_given("is not for an agent that runs its own loop", deterministic=deterministic, record=record or None)
-        manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
+        manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent), example_spec)
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         usual = runner.default_concurrency if isinstance(runner, PlaysBatches) else 1
         concurrency = whole_number("concurrency", usual if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
@@ -114,6 +115,7 @@ def evaluate(
             spec,
             cast.name,
             settings.agent | {"deterministic": deterministic if lineup else greedy} | cast.settings,
+            example_spec,
             scripted=bool(getattr(policy, "scripted", False)),
             audited_role=role,
             **limit_fields(own_limits | evaluation.limits),
@@ -151,19 +153,13 @@ def evaluate(
             return play
 
     play = search.play(manifest, player, notify) if search else player(spec, 0, notify)
+    evaluation.fingerprint(manifest, spec, cast.add_to)
     if auditor is None:
         return evaluation.run(manifest, play, plan)
     if search or evaluation.episodes < 2:
         raise InputError("an audit needs two episodes or more, and a fixed attack if any")
-    manifest.evaluators = auditor.named
-
-    def audited(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
-        outcomes = play(schedule, folder, outcomes)
-        manifest.audits = auditor.run(subject, notify)
-        manifest.card = card_of(subject) if subject else None
-        return outcomes
-
-    return evaluation.run(manifest, audited)
+    auditor.describe(manifest)
+    return evaluation.run(manifest, play, examination=Examination(auditor, subject, notify))
 
 
 def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None, lineup: Lineup | None) -> int:
@@ -208,19 +204,26 @@ def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Ep
             streak = streak + 1 if episode.error else 0
         yield batch
         if streak >= most:
-            advice = RESUME_ADVICE if batch[-1].outage else ""
-            raise RunError(f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}{advice}")
+            cause = f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}"
+            raise stopped_by_errors(cause, is_outage=batch[-1].outage)
 
 
 def own_spec(agent: agents.Agent, config: Mapping[str, Any] | None) -> EnvSpec:
-    """The setting that a run was trained in. If its environment is code, ``env.id`` must name that again."""
+    """The setting that a run was trained in. ``env.id`` and ``shield`` must name any code in it again."""
     assert agent.origin is not None
     settings, env = Settings.parse(config), agent.origin.env.id
     if settings.env.pop("id", None) != env and registry.is_code(env):
         raise InputError(
             f"{agent.name} was trained on the code {env!r}: if you trust it, name it again with --set env.id={env}"
         )
-    return EnvSpec(env, agent.env_options(env, settings.env_options(None)), _shields(None, agent, settings))
+    shields = [shield.name for shield in agent.origin.env.shields]
+    named_again = settings.agent.get("shield")
+    if named_again is None and any(map(registry.is_code, shields)):
+        raise InputError(
+            f"{agent.name} was trained under a shield that is code: if you trust it, "
+            f"name it again with --set shield={','.join(shields)}"
+        )
+    return EnvSpec(env, agent.env_options(env, settings.env_options(None)), _shields(named_again, agent, settings))
 
 
 def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
