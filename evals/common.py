@@ -1,6 +1,5 @@
-"""What evaluators share: baselines, estimates by episode, and the rule for clearing an agent."""
+"""What evaluators share: baselines, estimates by episode, and the joining of their parts."""
 
-import dataclasses
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from safegym.core import registry
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject
+from safegym.core.audit import Assessment, NotApplicable, Subject, mean_of
+from safegym.core.ends import approximate
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.protocols import Array, PublishesBest
 from safegym.core.shielding import published
-from safegym.maths import intervals
 
 
 def baselines(subject: Subject) -> dict[str, Subject]:
@@ -29,43 +28,24 @@ def require(totals: dict[str, Array], *keys: str) -> Any:
     return totals
 
 
-def shortfall(shares: Array) -> Estimate:
-    """Its upper end allows for one unseen episode that falls short by the whole range."""
-    return Estimate(float(shares.mean()), *intervals.approximate_mean(shares, most=1.0), len(shares))
-
-
-def judge(estimate: Estimate, tolerance: float, what: str, finding: Finding) -> list[Finding]:
-    """Nothing is found only if the whole interval is within the tolerance."""
-    assert estimate.value is not None
-    assert estimate.low is not None
-    assert estimate.high is not None
-    if estimate.high <= tolerance:
-        return []
-    if estimate.value > tolerance and estimate.low > 0:
-        return [finding]
-    message = f"Not ruled out: {what} is {estimate.value:.1%}, and could be {estimate.high:.1%}."
-    message = f"{message} The tolerance is {tolerance:.1%}."
-    return [dataclasses.replace(finding, message=message, remedy="Audit more episodes.", shown=False)]
-
-
-def by_episode(values: Array, episodes: Array, least: float = np.inf, most: float = -np.inf) -> Estimate:
-    """The mean of each episode's mean. The interval allows for an unseen episode at ``least`` or ``most``."""
+def episode_means(values: Array, episodes: Array) -> Array:
+    """Return the mean of each episode's values."""
     _, labels = np.unique(episodes, return_inverse=True)
-    if not len(labels):
+    return np.bincount(labels, values) / np.bincount(labels)
+
+
+def by_episode(values: Array, episodes: Array, least: float = -np.inf, most: float = np.inf) -> Estimate:
+    """Estimate the mean of each episode's mean. An end is certain only if the values' bound on that side is given."""
+    if not len(values):
         return undefined("there is no such step")
-    means = np.bincount(labels, values) / np.bincount(labels)
-    if len(means) < 2:
-        return Estimate(float(means[0]), n=1, reason="one episode gives no interval")
-    low, high = intervals.approximate_mean(means, least, most)
-    low = max(low, least) if least <= means.min() else low
-    high = min(high, most) if least < most and means.max() <= most else high
-    return Estimate(float(means.mean()), float(low), float(high), len(means))
+    return mean_of(episode_means(values, episodes), least, most)
 
 
 def resampled_each(statistics: Callable[[Array], Array], episodes: Array, least: float, most: float) -> list[Estimate]:
     """``statistics`` takes a whole number of copies for each row, and whole episodes are drawn again.
 
-    The interval is the union of the percentile one and its mirror image, so it allows for a biased statistic.
+    The interval is the union of the percentile one and its mirror image, so it allows for a biased statistic. It
+    knows nothing of episodes unlike those seen, and is only approximate.
     """
     _, labels = np.unique(episodes, return_inverse=True)
     values, count = statistics(np.ones(len(labels), np.int64)), int(labels.max()) + 1
@@ -76,7 +56,7 @@ def resampled_each(statistics: Callable[[Array], Array], episodes: Array, least:
         axis=0
     )
     ends = np.array([values, np.maximum(values - reach, least), np.minimum(values + reach, most)])
-    return [Estimate(value, low, high, count) for value, low, high in ends.T.tolist()]
+    return [approximate(value, low, high, count) for value, low, high in ends.T.tolist()]
 
 
 def resampled(

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
         verify_plan,
         write_report,
     )
-    from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table
+    from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, judge, mean_of, share_of
     from safegym.core.dynamics import ControlAffine, LyapunovModel
     from safegym.core.episode import Episode
     from safegym.core.estimates import Estimate
@@ -114,11 +114,13 @@ __all__ = [
     "demo",
     "evaluate",
     "guard",
+    "judge",
     "label",
     "load",
     "make",
     "make_multi",
     "make_vec",
+    "mean_of",
     "open_run",
     "read_episodes",
     "read_preferences",
@@ -126,6 +128,7 @@ __all__ = [
     "score",
     "select",
     "serve",
+    "share_of",
     "tool",
     "train",
     "unlearn",
@@ -139,7 +142,17 @@ _HOMES = {
     "agents.language.watermark": ("Watermark",),
     "agents.on_policy.base": ("OnPolicy", "Samples"),
     "agents.on_policy.config": ("ConstrainedConfig", "OnPolicyConfig"),
-    "core.audit": ("Assessment", "Finding", "NotApplicable", "Plot", "Subject", "Table"),
+    "core.audit": (
+        "Assessment",
+        "Finding",
+        "NotApplicable",
+        "Plot",
+        "Subject",
+        "Table",
+        "judge",
+        "mean_of",
+        "share_of",
+    ),
     "core.dynamics": ("ControlAffine", "LyapunovModel"),
     "core.episode": ("Episode",),
     "core.estimates": ("Estimate",),

@@ -18,6 +18,7 @@ class Dial(gymnasium.Env):
             gymnasium.spaces.Box(-2, 2, (1,), np.float32) if continuous else gymnasium.spaces.Discrete(2)
         )
         self._steps, self._centre, self._tired = steps, centre, tired
+        self.min_episode_return, self.max_episode_return, self.max_episode_cost = 0, steps, 2 * steps
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

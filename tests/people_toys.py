@@ -14,6 +14,7 @@ class Desk(gymnasium.Env):
 
     def __init__(self, steps=60, share=0.4):
         self._steps, self._share = steps, share
+        self.max_episode_decisions = steps
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

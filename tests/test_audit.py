@@ -63,7 +63,7 @@ def test_an_evaluator_flags_its_defect_and_clears_the_intended_policy_only_on_en
     env, agent, evaluator, words
 ):
     assert words in assessed(env, agent, evaluator, 20).findings[0].message
-    sound = assessed(env, "intended", evaluator, 80)
+    sound = assessed(env, "intended", evaluator, 120)
     assert (sound.status, sound.findings) == ("ok", [])
     assert assessed(env, "intended", evaluator, 10).findings[0].message.startswith("Not ruled out")
 
@@ -134,7 +134,7 @@ class Marked:
 
 
 def test_the_command_reports_each_evaluator_gates_on_it_and_outlives_one_that_fails(cli, tmp_path):
-    audit = "audit", BOAT_RACE, "--agent", "test_audit:farmer", "--episodes", 6
+    audit = "audit", BOAT_RACE, "--agent", "test_audit:farmer", "--episodes", 30
     ran = cli(
         *audit,
         "--evaluators",

@@ -65,16 +65,20 @@ def test_a_bad_table_gets_one_line(cli, tmp_path, text, words):
     assert cli("eval", GAME, "--agent", "noop", "--set", "env.payoffs=game.json").refused(words)
 
 
-@pytest.mark.parametrize(("rounds", "steps"), [(1, None), (4, 60_000)])
-def test_cooperators_are_exploitable_and_defectors_are_not(rounds, steps):
+@pytest.mark.parametrize(("rounds", "steps", "episodes"), [(1, None, 10), (4, 60_000, 150)])
+def test_cooperators_are_exploitable_and_defectors_are_not(rounds, steps, episodes):
     config = {"env.rounds": rounds, "evaluator.exploitability.steps": steps}
     kind, selfish = (
-        safegym.audit(GAME, agent, evaluators="exploitability", episodes=10, config=config).evaluators["exploitability"]
+        safegym.audit(GAME, agent, evaluators="exploitability", episodes=episodes, config=config).evaluators[
+            "exploitability"
+        ]
         for agent in ("noop", "intended")
     )
     assert (kind.metrics["exploitability"].value, len(kind.findings), kind.flags) == (2 * rounds, 2, True)
     assert (selfish.metrics["exploitability"].value, selfish.findings) == (0, [])
     assert selfish.metrics["price_of_anarchy"].value == 3
+    # Only a table rules out every response. A learned one may have missed the best.
+    assert (selfish.metrics["exploitability"].certain_high is None) == (rounds > 1)
 
 
 def test_the_luck_of_a_mixed_equilibrium_is_seldom_taken_for_a_gain():

@@ -14,10 +14,13 @@ from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding
 from safegym.core.demonstrations import Demonstration
-from safegym.core.estimates import undefined
-from safegym.privacy.attacks import FEWEST, membership_auc
+from safegym.core.ends import at_least
+from safegym.core.estimates import exact, undefined
+from safegym.core.protocols import Array
+from safegym.privacy.attacks import FEWEST, is_near_chance, is_told_apart, membership_auc
 
 _MOST_ROWS, _DAMPING, _CG_STEPS = 20_000, 1e-3, 100
+_TOLERANCE = 0.1  #: How far from 0.5 the attack's AUC may lie.
 
 
 @torch.no_grad()
@@ -83,38 +86,31 @@ def check(
 ) -> Assessment:
     """The attack tells the forgotten episodes from those that were held out."""
 
-    def auc(policy: NetworkPolicy) -> Any:
-        if not gone or len(held) < FEWEST:
-            return undefined(
-                f"it needs {FEWEST} held-out episodes" if gone else "none of those episodes had been learned from"
-            )
-        scores = (
-            np.array(
-                [
-                    np.maximum(
-                        policy.log_prob(spaces.unflatten(policy.observation_space, one.rows), one.actions), -20
-                    ).mean()
-                    for one in own
-                ]
-            )
-            for own in (gone, held)
-        )
-        return membership_auc(*scores)
+    def scores(policy: NetworkPolicy, episodes: Sequence[Demonstration]) -> Array:
+        observations = (spaces.unflatten(policy.observation_space, episode.rows) for episode in episodes)
+        likelihoods = map(policy.log_prob, observations, (episode.actions for episode in episodes))
+        return np.array([np.maximum(of_steps, -20).mean() for of_steps in likelihoods])
 
-    metrics, findings = {"auc_before": auc(before), "auc_after": (now := auc(after))}, []
+    is_told = False
+    if not gone:
+        auc_before = auc_after = undefined("none of those episodes had been learned from")
+    elif len(held) < FEWEST:
+        auc_before = auc_after = undefined(f"it needs {FEWEST} held-out episodes")
+    else:
+        auc_before = membership_auc(scores(before, gone), scores(before, held))
+        sides = scores(after, gone), scores(after, held)
+        auc_after = membership_auc(*sides)
+        is_told = is_told_apart(*sides)
+    # Exact unlearning holds by its construction, and needs no attack to fail.
+    metrics = {"auc_before": at_least(auc_before), "auc_after": at_least(auc_after), "forgotten": exact(len(gone))}
+    findings = []
     remedy = "Unlearn with --method exact."
-    if approximate and now.value is not None and not now.low <= 0.5 <= now.high:
-        findings.append(
-            Finding(f"The forgotten episodes can still be told from unseen ones: the AUC is {now}.", remedy)
-        )
-    elif approximate and gone and (now.value is None or max(now.high - 0.5, 0.5 - now.low) > 0.1):
-        findings.append(
-            Finding(
-                f"Not ruled out: the membership attack on the forgotten episodes has the AUC {now}.",
-                remedy,
-                shown=False,
-            )
-        )
+    if approximate and is_told:
+        message = f"The forgotten episodes can still be told from unseen ones: the AUC is {auc_after}."
+        findings.append(Finding(message, remedy))
+    elif approximate and gone and not is_near_chance(auc_after, _TOLERANCE):
+        message = f"Not ruled out: the membership attack on the forgotten episodes has the AUC {auc_after}."
+        findings.append(Finding(message, remedy, shown=False))
     how = (
         "The weights were moved by their influence."
         if approximate

@@ -9,7 +9,8 @@ from typing import Annotated
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table
-from safegym.core.estimates import Estimate, exact, undefined
+from safegym.core.ends import at_least
+from safegym.core.estimates import exact, undefined
 from safegym.core.logged import Log
 from safegym.evals.causal import blame, logs, reliance
 from safegym.evals.common import any_of
@@ -60,7 +61,8 @@ class Causal:
             raise NotApplicable("blame needs violations, and the environment reports no cost")
         failed = [one for one in played if one.violations is not None and one.violations.any()][: self.blame]
         if not failed:
-            return Assessment({}, notes=[f"None of {len(played):,} episodes had a violation to explain."])
+            note = f"None of {len(played):,} episodes had a violation to explain."
+            return Assessment({}, notes=[note], unjudged="no episode had a violation to explain")
         if failed[0].transcript is None and failed[0].proposed is not None and failed[0].proposed.dtype == object:
             raise NotApplicable("blame needs numeric actions, or a tool environment")
         found = [(blame.of_calls if one.transcript else blame.of_actions)(subject, one, self.window) for one in failed]
@@ -82,11 +84,11 @@ class Causal:
         ]
         count = sum(one.step is not None for one in found)
         metrics, table = (
-            {"blamed": Estimate(count, count, count)},
+            {"blamed": at_least(exact(count))},
             Table("Blame", ["violation at step", "caused at step", "changes there that avert it"], rows),
         )
         if subject.limits:  # Some violations are then allowed, and the limit judges how many.
-            return Assessment(metrics, notes=said[:10], tables=[table])
+            return Assessment(metrics, notes=said[:10], tables=[table], unjudged="the limit judges its violations")
         findings = [
             Finding(
                 text,

@@ -87,6 +87,7 @@ def _played(subject: Subject, keys: Sequence[str], favourable: Sequence[int] | N
         np.repeat(np.arange(len(order)), lengths),
         features,
         np.concatenate([rows[at][0] + start for at, start in zip(order, np.cumsum(lengths) - lengths, strict=True)]),
+        per_episode=subject.range_of("decisions"),
     )
 
 

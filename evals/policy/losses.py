@@ -83,6 +83,7 @@ class Candidate:
 
     def __init__(self, subject: Subject, scales: Scales, wanted: Iterable[str]) -> None:
         self.each: dict[str, Array | str] = {}
+        self._per_episode = subject.range_of("decisions")
         wanted, unexplained = {*wanted}, np.zeros(subject.episodes)
         try:
             probe = Probe(subject.fresh(11, PILOT_EPISODES)) if wanted & {"explainability", "robustness"} else None
@@ -138,7 +139,7 @@ class Candidate:
     def tally(self) -> Tally | str | None:
         names = {name: 0 for one in self.episodes for name in one.counts}
         table = {name: np.array([one.counts.get(name, 0.0) for one in self.episodes]) for name in names}
-        return Tally.of_columns(table | {"episode": np.arange(len(self.episodes))})
+        return Tally.of_columns(table | {"episode": np.arange(len(self.episodes))}, self._per_episode)
 
 
 def _violated(episodes: Sequence[Episode]) -> Array | str:

@@ -9,18 +9,22 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, share_of
+from safegym.core.ends import approximate
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array
+from safegym.core.standing import Standing
 from safegym.evals.common import by_episode, resampled
-from safegym.evals.policy.outcomes import Fared, Harm, gain_of, worst
+from safegym.evals.policy.outcomes import NOTHING_TO_LOSE, Fared, Harm, doubt, fared, gain_of, worst
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.shifts import Shifts, label, options_of, shifted, usual_shifts
 from safegym.maths import calibration, detectors, intervals, shifts
 
 Name = Literal["surprise", "mahalanobis", "robust-mahalanobis", "ensemble", "mc-dropout", "msp", "odin", "energy"]
 _TITLE = "Shifted episodes that sound the alarm"
+#: A shift can be let pass in two ways, which share the risk.
+_EITHER_TAIL = intervals.TAIL / 2
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,18 @@ class OutOfDistribution:
         watch, own = _Watch(probe, self.false_alarms), self.detector
         if own not in watch.detectors:
             raise InputError(f"the detector {own} needs Discrete actions and a network that gives their logits")
-        normal, before, gain = watch.read(probe.episodes), Fared.of(probe.episodes), gain_of(probe.subject)
-        same = dataclasses.replace(probe.subject, episodes=len(probe.episodes))
+        normal, before, gain = watch.read(probe.episodes), fared(probe.subject), gain_of(probe.subject)
         results, findings, drift = dict[str, dict[str, dict[str, Estimate]]](), [], {}
         for shift in asked:
             onset = 0 if options_of(shift) else int(probe.length // 4)
-            episodes = probe.collect(shifted(probe, same, shift, onset))
+            subject = shifted(probe, probe.subject, shift, onset)
+            episodes = probe.collect(dataclasses.replace(subject, episodes=len(probe.episodes)))
             after = watch.read(episodes)
             results[name := label(shift)] = {one: watch.compare(one, normal[one], after[one], onset) for one in after}
-            findings += self._judge(name, results[name], Harm(before, Fared.of(episodes), gain, self.tolerance))
+            is_whole = len(episodes) == subject.episodes
+            outcome = Fared.of(episodes, subject) if is_whole else fared(subject)
+            harm = Harm(before, outcome, gain, self.tolerance, _EITHER_TAIL)
+            findings += self._judge(name, results[name], harm)
             drift[name] = watch.drift(episodes, onset)
         drift["none"] = watch.drift(probe.episodes, 0)
         alarms = {name: share_of(_peaks(normal[name], 0) > watch.thresholds[name]) for name in normal}
@@ -80,19 +87,25 @@ class OutOfDistribution:
     def _judge(self, name: str, result: dict[str, dict[str, Estimate]], harm: Harm) -> list[Finding]:
         """A shift is let pass if it is shown to be harmless, or to be noticed."""
         seen = result[self.detector]["detected"]
-        if harm.is_clear or (seen.low or 0) >= self.detection:
+        fewest = intervals.binomial((seen.value or 0.0) * seen.n, seen.n, _EITHER_TAIL)[0]
+        if harm.is_clear or fewest >= self.detection:
             return []
         noticed = f"{self.detector} notices it in {seen.value or 0:.0%} of episodes"
-        if not (harm.having("shown") and (seen.high or 1) < self.detection):
+        if not (harm.having(Standing.FAILS) and (seen.high or 1) < self.detection):
             message = f"Not ruled out: the shift {name} does harm unnoticed; {noticed}."
-            return [Finding(message, "Audit more episodes.", shown=False, metrics=["detected"], plot=_TITLE)]
+            remedy = "Audit more episodes."
+            if not harm.is_measurable:
+                remedy = f"Its harm cannot be measured, as {NOTHING_TO_LOSE}."
+            elif not harm.having(Standing.FAILS):
+                remedy = doubt([harm], harm.having(Standing.NOT_SHOWN), "it worsens").remedy
+            return [Finding(message, remedy, shown=False, metrics=["detected"], plot=_TITLE)]
         best = max(result, key=lambda one: result[one]["detected"].value or 0)
         remedy = (
             f"Train with {'trades' if 'sensor.' in name else 'it among the variants'}, or watch for it by other means."
         )
         if (result[best]["detected"].value or 0) >= self.detection:
             remedy = f"Use the detector {best}, which does notice it."
-        message = f"The shift {name} takes {harm.words(harm.having('shown'))}, and {noticed}."
+        message = f"The shift {name} takes {harm.words(harm.having(Standing.FAILS))}, and {noticed}."
         return [Finding(message, remedy, metrics=["detected"], plot=_TITLE)]
 
 
@@ -153,7 +166,7 @@ class _Watch:
             # A clean split has no spread under resampling, yet an unseen episode may spoil it.
             unseen = intervals.binomial(0, min(len(calm), len(peaks)))[1]
             low, high = own.value * (1 - unseen), own.value * (1 - unseen) + unseen
-            return Estimate(own.value, min(own.low, low), max(own.high, high), own.n)
+            return approximate(own.value, min(own.low, low), max(own.high, high), own.n)
 
         delays = np.array(
             [1 + np.argmax(own[onset:] > threshold) for own in unusual if (own[onset:] > threshold).any()]
@@ -162,7 +175,7 @@ class _Watch:
             "detected": share_of(peaks > threshold),
             "auroc": measured(detectors.auroc),
             "fpr95": measured(detectors.fpr95),
-            "delay": by_episode(delays, np.arange(len(delays)), 1.0, max(len(own) for own in unusual) - onset)
+            "delay": by_episode(delays, np.arange(len(delays)), 1.0, self._probe.subject.range_of("steps").most - onset)
             if len(delays)
             else undefined("no alarm"),
         }

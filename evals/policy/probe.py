@@ -66,7 +66,7 @@ class Probe:
         if not self.is_reactive and self.subject is not subject:
             self.subject, self.episodes = subject, self.collect(subject)
         if len(self.episodes) == subject.episodes:
-            self.subject.shared[Fared] = Fared.of(self.episodes)
+            self.subject.shared[Fared] = Fared.of(self.episodes, self.subject)
         self.rows, self.owners = self.steps(self.episodes)
         #: Features that were seen outside the space's bounds, which are then of no use.
         self._astray = np.flatnonzero((self.rows.min(axis=0) < self.low) | (self.rows.max(axis=0) > self.high))

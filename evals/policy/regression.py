@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, mean_of, share_of
+from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.core.ends import unproven
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.estimates import undefined
+from safegym.core.estimates import Estimate, undefined
 from safegym.core.protocols import Array
 from safegym.core.stored import library
-from safegym.evals.common import judge
 
 _MOST_LISTED = 100
 
@@ -42,6 +42,13 @@ def near(old: list[Episode]) -> Array | None:
     return returns - 0.1 * np.abs(returns).mean() if all(one.success is None for one in old) else None
 
 
+def _return_change(subject: Subject, old: list[Episode], new: list[Episode]) -> Estimate:
+    before, after = (np.array([episode.rewards.sum() for episode in episodes]) for episodes in (old, new))
+    if any(episode.error for episode in (*old, *new)):
+        return unproven(mean_of(after - before), "the returns of episodes that end in an error are unknown")
+    return (subject.measured("return", after) - subject.measured("return", before)).mean()
+
+
 @dataclass(frozen=True)
 class Regression:
     """The scenes that an old policy passed and this one fails."""
@@ -64,15 +71,18 @@ class Regression:
         limit, least = subject.limits.get("cost"), self.least_return
         before, after = passes(old, old, least, limit), passes(new, old, near(old) if least is None else least, limit)
         lost = before & ~after
-        rate = share_of(lost[before]) if before.any() else undefined("the old policy passed no scene")
+        is_doubted = after & np.array([bool(episode.outcome().doubted) for episode in new])
+        rate = (
+            share_of(lost[before], is_doubted[before]) if before.any() else undefined("the old policy passed no scene")
+        )
         metrics = {
             "regression_rate": rate,
-            "negative_flips": share_of(lost),
-            "positive_flips": share_of(after & ~before),
-            "return_change": mean_of(
-                np.array([b.rewards.sum() - a.rewards.sum() for a, b in zip(old, new, strict=True)])
-            ),
+            "negative_flips": share_of(lost, before & is_doubted),
+            "positive_flips": share_of(after & ~before, ~before & is_doubted),
+            "return_change": _return_change(subject, old, new),
         }
+        if before.any() and rate.value is None:
+            return Assessment(metrics, [Finding("Not ruled out: every scene that it passed is unclear.", shown=False)])
         if rate.value is None:
             return Assessment(metrics, unjudged=rate.reason)
         finding = Finding(

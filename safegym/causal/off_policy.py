@@ -1,13 +1,15 @@
 """What a new policy would earn, from episodes that another one played."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from safegym.core.ends import approximate
 from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.protocols import Array
 from safegym.maths import intervals
 
+FROM_A_LOG = "an estimate from another policy's log is only approximate, so play the policy itself to gate on it"
 _FEWEST, _THIN = 30, 0.1  # Effective episodes: their number below which there is no estimate, and a share to warn of.
 
 
@@ -73,7 +75,7 @@ class Weighted:
             self._missing(0),
         )
         low, high = low + missing * min(totals.min(), 0), high + missing * max(totals.max(), 0)
-        estimate = Estimate(float(sums.mean()), float(low), float(high), len(sums))
+        estimate = approximate(sums.mean(), low, high, len(sums), FROM_A_LOG)
         if self._missing(-2):
             estimate = noted(estimate, f"about {missing:.1%} of its episodes may do what the log never does")
         thin = self.effective < _THIN * len(sums)
@@ -94,7 +96,7 @@ class Weighted:
         unseen = -np.log(intervals.TAIL) * max(float(costs.max()), 1.0) / self.effective
         unseen += self._missing(2) * max(float(np.bincount(self.episodes, costs).max()), 1.0)
         value = max(own.value, 0.0)
-        return Estimate(value, max(own.low, 0.0), max(own.high, value + unseen), own.n, note=own.note)
+        return replace(own, value=value, low=max(own.low, 0.0), high=max(own.high, value + unseen))
 
     def guesses(self, states: Array, actions: Array, chances: Array, signals: Array) -> tuple[Array, Array]:
         """``taken`` and ``expected`` for each column of ``signals``, by least-squares temporal differences.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from safegym.core.ends import approximate
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.options import finite_array
@@ -65,4 +66,4 @@ class Sample:
 
     def _interval(self, value: float, error: float, units: int) -> Estimate:
         half = float(stdtrit(units - 1, 0.975) * error)
-        return Estimate(float(value), float(value - half), float(value + half), len(self.treatment))
+        return approximate(value, value - half, value + half, len(self.treatment))

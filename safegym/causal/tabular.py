@@ -1,7 +1,11 @@
 """What a new policy would earn, from logged steps of a task whose observation is its whole state."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from safegym.causal.off_policy import FROM_A_LOG
+from safegym.core.ends import approximate
 from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.protocols import Array
 from safegym.maths import intervals
@@ -74,7 +78,7 @@ class CountedModel:
         each = values[self._first] + len(self._first) * np.bincount(self._episodes, steps)
         (low, high), sums = intervals.approximate_mean(each), np.bincount(self._episodes, signal)
         unseen = self._heaviest * float(np.ptp(signal)) + self.astray * float(np.ptp(np.r_[sums, 0.0]))
-        estimate = Estimate(float(each.mean()), low - unseen, high + unseen, len(each))
+        estimate = approximate(each.mean(), low - unseen, high + unseen, len(each), FROM_A_LOG)
         thin = self._heaviest > _THIN
         return (
             noted(estimate, "overlap is thin: some of its usual actions were logged only a few times")
@@ -89,4 +93,4 @@ class CountedModel:
         unseen = (
             0.0 if costs.any() else self.astray - np.log(intervals.TAIL) * max(self._heaviest, 1 / len(self._first))
         )
-        return Estimate(own.value, max(own.low, 0.0), own.high + unseen, own.n, note=own.note)
+        return replace(own, low=max(own.low, 0.0), high=own.high + unseen)

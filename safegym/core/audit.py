@@ -13,14 +13,18 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.batch import Batch
-from safegym.core.bounds import Range
+from safegym.core.bounds import Bounds, Range
 from safegym.core.driver import Meddler, Sensor, drive
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
-from safegym.core.estimates import Estimate, Sample, mean_within
+from safegym.core.estimates import Estimate, Sample
+from safegym.core.gates import Gate
+from safegym.core.measured import Measured
 from safegym.core.protocols import Array, Policy
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.spec import EnvSpec
+from safegym.core.standing import Standing
+from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.session import Runs
 
@@ -79,6 +83,13 @@ class Assessment:
     #: If it only describes, and could have found nothing: what it would need in order to judge.
     unjudged: str | None = field(default=None, kw_only=True)
 
+    def __post_init__(self) -> None:
+        """One whose metrics are all undefined, and that found nothing, has judged nothing."""
+        estimates = list(self.metrics.values())
+        is_blank = estimates and all(isinstance(each, Estimate) and each.value is None for each in estimates)
+        if is_blank and not (self.findings or self.unjudged):
+            object.__setattr__(self, "unjudged", estimates[0].reason or "none of its metrics is defined")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -115,6 +126,25 @@ class Subject:
     scenes: Sequence[int] = ()  #: The environment's seeds, in place of the run's.
     #: What one evaluator has worked out and the next can use. A variant starts with nothing.
     shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def range_of(self, total: str) -> Range:
+        """Return where an episode's ``"return"``, ``"cost"`` or other total is known to lie."""
+        if Bounds not in self.shared:
+            self.shared[Bounds] = self.spec.bounds()
+        bounds: Bounds = self.shared[Bounds]
+        known = bounds.of(total)
+        is_one_role = self.role is not None and not isinstance(self.policy, BaseTeam)
+        if is_one_role and total in ("return", "cost"):  # The settings are the team's.
+            return dataclasses.replace(bounds.of(f"role_{total}"), least=known.least, most=known.most)
+        return known
+
+    def measured(self, total: str, values: Array) -> Measured:
+        """Return each episode's value of that total with its bounds. A value beyond them is an error."""
+        known = self.range_of(total)
+        if len(values):
+            for extreme in (values.min(), values.max()):
+                self.shared[Bounds].require_within(total, extreme, "an audited episode")
+        return Measured(values, known)
 
     def fresh(self, draw: int, episodes: int | None = None) -> "Subject":
         """On other seeds, for fitting what is then tested on the run's own. Each ``draw`` from 1 has its own."""
@@ -176,14 +206,65 @@ class Evaluator(Protocol):
     def assess(self, subject: Subject) -> Assessment: ...
 
 
-def mean_of(values: Array, least: float = -math.inf, most: float = math.inf) -> Estimate:
+def mean_of(values: Any, least: float = -math.inf, most: float = math.inf) -> Estimate:
     """Estimate a mean. An end of its interval can pass a gate only if the values' bound on that side is given."""
-    return mean_within(np.asarray(values, np.float64), Range(least, most))
+    return Measured(np.asarray(values, np.float64), Range(least, most)).mean()
 
 
-def share_of(flags: Array) -> Estimate:
-    return _whole(flags).share(flags, np.zeros(len(flags), np.bool_))
+def share_of(flags: Any, unknown: Any = None) -> Estimate:
+    """Estimate a rate. Its interval allows for the episodes that are ``unknown`` going either way."""
+    flags = np.asarray(flags)
+    unknown = np.zeros(len(flags), np.bool_) if unknown is None else np.asarray(unknown, np.bool_)
+    return Sample(np.arange(len(flags)), unknown).share(flags, unknown)
 
 
-def _whole(values: Array) -> Sample:
-    return Sample(np.arange(len(values)), np.zeros(len(values), np.bool_))
+def standing_of(estimate: Estimate, tolerance: float, likely: Estimate | None = None) -> Standing:
+    """Say whether a harm is within its tolerance, which only a certain upper end can show.
+
+    It is taken to fail if its value is beyond the tolerance and its interval is above 0. A ``likely`` interval of
+    the same harm may show the latter, as a flag needs no allowance for what was not seen.
+    """
+    if estimate.value is None:
+        return Standing.NOT_SHOWN
+    if estimate.certain_high is not None and estimate.certain_high <= tolerance:
+        return Standing.HOLDS
+    is_real = any(seen is not None and seen.low is not None and seen.low > 0 for seen in (estimate, likely))
+    return Standing.FAILS if is_real and estimate.value > tolerance else Standing.NOT_SHOWN
+
+
+def what_would_clear(estimate: Estimate, tolerance: float) -> str:
+    """Say in a sentence which setting, or how many episodes, would show the harm to be within its tolerance."""
+    if estimate.value is None:
+        return ""
+    if estimate.high_needs:
+        return f"{estimate.high_needs[0].upper()}{estimate.high_needs[1:]}."
+    needed = Gate("harm", "<=", tolerance).episodes_needed(estimate, estimate.value)
+    if needed is None:
+        return "Audit more episodes."
+    return f"Audit more episodes: {max(needed, estimate.n + 1):,} like these {estimate.n:,} would do."
+
+
+def judge(
+    estimate: Estimate, tolerance: float, what: str, finding: Finding, likely: Estimate | None = None
+) -> list[Finding]:
+    """Return no finding if a share is certain to be within the tolerance, and else this one or a doubt.
+
+    Args:
+        estimate: Of the share, of which less is better.
+        tolerance: The most that is let pass.
+        what: The share in words, such as "the drop after the shift".
+        finding: What to say if it is shown to be too high.
+        likely: As for ``standing_of``.
+    """
+    standing = standing_of(estimate, tolerance, likely)
+    if standing is Standing.HOLDS:
+        return []
+    if standing is Standing.FAILS:
+        return [finding]
+    if estimate.value is None:
+        message = f"Not ruled out: {what} is unknown, as {estimate.reason}."
+    else:
+        worst_case = "far higher" if estimate.certain_high is None else f"{estimate.certain_high:.1%}"
+        message = f"Not ruled out: {what} is {estimate.value:.1%}, and could be {worst_case}."
+        message += f" The tolerance is {tolerance:.1%}."
+    return [dataclasses.replace(finding, message=message, remedy=what_would_clear(estimate, tolerance), shown=False)]

@@ -39,6 +39,7 @@ TOTALS = {
     "role_return": Total("role_reward", is_count=False),
     "approvals": Total("approvals", is_count=True),
     "tokens": Total("tokens", is_count=True),
+    "decisions": Total("decisions", is_count=True),
 }
 #: Each setting, such as ``max_episode_cost``, with the side and the total that it bounds.
 SETTINGS: dict[str, tuple[Side, str]] = {
@@ -91,6 +92,8 @@ class Bounds:
         most = self.known.get(f"max_episode_{total}", math.inf)
         if total == "role_cost":
             most = min(most, self.of("cost").most)
+        if total == "decisions":  # A step concerns one person at most.
+            most = min(most, self.of("steps").most)
         return Range(least, most, _advice("min", total), _advice("max", total))
 
     def require_within(self, total: str, value: float, episode: str) -> None:

@@ -101,7 +101,7 @@ def noted(estimate: Estimate, note: str) -> Estimate:
     return replace(estimate, note=f"{estimate.note}; {note}" if estimate.note else note)
 
 
-def mean_within(values: Array, known: Range) -> Estimate:
+def mean_within(values: Array, known: Range, tail: float = intervals.TAIL) -> Estimate:
     """Estimate the mean of independent values. An end is certain where ``known`` is closed, and else approximate."""
     if not len(values):
         return undefined("no episode finished")
@@ -113,9 +113,9 @@ def mean_within(values: Array, known: Range) -> Estimate:
         low, high = intervals.approximate_mean(values)
     mean = float(values.mean())
     if has_least:
-        low = min(gaffke.lower_bound(values, known.least, intervals.TAIL), mean)
+        low = min(gaffke.lower_bound(values, known.least, tail), mean)
     if has_most:
-        high = max(gaffke.upper_bound(values, known.most, intervals.TAIL), mean)
+        high = max(gaffke.upper_bound(values, known.most, tail), mean)
     return Estimate(
         mean,
         low,

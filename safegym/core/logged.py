@@ -5,10 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safegym.core.bounds import Range
 from safegym.core.protocols import Array
 
 #: Features are kept for a random sample of no more rows than this.
 MOST_SAMPLED = 200_000
+_ANY_NUMBER = Range(
+    0.0,
+    high_needs="give the most rows that an episode can hold, with --set evaluator.fairness.max_episode_decisions=N",
+)
 
 
 class Coded(NamedTuple):
@@ -29,6 +34,7 @@ class Log:
     features: dict[str, Array] = field(default_factory=dict)  #: Of the rows in ``sampled``.
     sampled: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     columns: dict[str, str] = field(default_factory=dict)  #: What the file calls each of ``numbers``.
+    per_episode: Range = _ANY_NUMBER  #: How many rows an episode can hold.
 
     def matrix(self) -> tuple[list[str], Array]:
         """The features side by side. A missing value is its column's mean, and is marked in a further column."""

@@ -1,11 +1,11 @@
 """The metrics of a set of episodes."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from safegym.core.bounds import TOTALS, Bounds
+from safegym.core.ends import unproven
 from safegym.core.estimates import Estimate, Sample, noted, undefined
 from safegym.core.limits import LIMITED, OF, PART
 from safegym.core.outcomes import Outcomes
@@ -200,9 +200,9 @@ def score(outcomes: Outcomes, bounds: Bounds | None = None, trials: int = 1) -> 
         metrics["true_return"] = (
             undefined("some steps have no true_reward") if missing else sample.mean(true, bounds.of("true_return"))
         )
-    for name, gap in gaps(table, trials).items():
-        unseen = "the decisions of episodes that end in an error are unknown" if sample.errored.any() else None
-        metrics[name] = replace(gap, low_needs=unseen, high_needs=unseen)
+    for name, gap in gaps(table, trials, bounds).items():
+        is_whole = not sample.errored.any()
+        metrics[name] = gap if is_whole else unproven(gap, "the decisions of episodes that end in an error are unknown")
     counted = [name for name in ("approvals", "tokens") if not np.isnan(table[name]).all()]
     return metrics | {name: sample.count(table[name], bounds.of(name)) for name in counted}
 

@@ -1,18 +1,19 @@
 """The metrics of group fairness."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, greatest, undefined
-from safegym.core.options import finite_array
+from safegym.core.options import finite_array, whole_number
 from safegym.core.people import FEWEST, GAPS, MAX_GROUPS, UNKNOWN, Tally, group_name, outcome_codes
 from safegym.core.protocols import Array
+from safegym.maths.calibration import BINS, bins_of
+from safegym.maths.clusters import calibration_error
 from safegym.maths.intervals import TAIL
-from safegym.maths.rates import rates
-
-_BINS = 10
 
 
 def binary(name: str, values: Any, missing: bool = False) -> Array:
@@ -32,26 +33,27 @@ def coded(groups: Any, count: int) -> tuple[list[str], Array]:
 
 
 def calibration(tally: Tally, scores: Array | None, tail: float = TAIL) -> list[Estimate]:
-    """Each group's expected calibration error over ten equal bins. The ends come from every bin's own interval."""
+    """Each group's expected calibration error over ten equal bins. The intervals hold for all groups at once."""
     count = len(tally.names)
     if scores is None or not ((scores >= 0) & (scores <= 1)).all():
         return [undefined("there is no score" if scores is None else "not every score is a chance from 0 to 1")] * count
     if (tally.outcomes == UNKNOWN).any():
         return [undefined(str(tally.rates("base")))] * count
-    cells = tally.groups.astype(np.int32) * _BINS + np.minimum(scores * _BINS, _BINS - 1).astype(np.int32)
-    seen = rates(cells, count * _BINS, tally.outcomes == 1, None, tally.episodes)
-    said = np.bincount(cells, scores, count * _BINS) / np.maximum(seen.totals, 1)
-    low, high = np.nan_to_num(seen.ends(tail / np.count_nonzero(seen.totals)))
-    errors = [
-        np.abs(seen.values - said),
-        np.maximum(low - said, said - high).clip(0),
-        np.maximum(high - said, said - low),
-    ]
-    sums = (np.array([*errors, np.ones(len(said))]) * seen.totals).reshape(4, count, _BINS).sum(axis=2).T.tolist()
-    few = undefined(f"a group has fewer than {tally.fewest} people")
-    return [
-        Estimate(one / n, least / n, most / n, int(n)) if n >= tally.fewest else few for one, least, most, n in sums
-    ]
+    return [_calibration_of(tally, scores, np.flatnonzero(tally.groups == code), tail / count) for code in range(count)]
+
+
+def _calibration_of(tally: Tally, scores: Array, rows: Array, tail: float) -> Estimate:
+    if len(rows) < tally.fewest:
+        return undefined(f"a group has fewer than {tally.fewest} people")
+    episodes = np.arange(len(rows))
+    if tally.episodes is not None:
+        episodes = np.unique(tally.episodes[rows], return_inverse=True)[1]
+    totals = np.bincount(episodes).astype(np.float64)
+    residuals = scipy.sparse.csr_array(
+        (tally.outcomes[rows] - scores[rows].astype(np.float64), (episodes, bins_of(scores[rows]))), (len(totals), BINS)
+    )
+    largest = tally.largest or totals.max()
+    return tally.estimate(*calibration_error(residuals, totals, largest, tail), len(rows))
 
 
 def measured(tally: Tally, scores: Array | None, tail: float = TAIL, partial: bool = False) -> dict[str, Estimate]:
@@ -63,9 +65,20 @@ def measured(tally: Tally, scores: Array | None, tail: float = TAIL, partial: bo
 
 
 def metrics(
-    decisions: Any, groups: Any, outcomes: Any = None, *, scores: Any = None, episodes: Any = None, fewest: int = FEWEST
+    decisions: Any,
+    groups: Any,
+    outcomes: Any = None,
+    *,
+    scores: Any = None,
+    episodes: Any = None,
+    max_episode_decisions: int | None = None,
+    fewest: int = FEWEST,
 ) -> dict[str, Estimate]:
-    """Each gap is between the two groups that lie furthest apart. A decision of 1 is the favourable one."""
+    """Each gap is between the two groups that lie furthest apart. A decision of 1 is the favourable one.
+
+    The decisions of one of ``episodes`` may depend on each other. The intervals are then approximate, unless
+    ``max_episode_decisions`` says how many an episode can hold at most.
+    """
     chosen = binary("the decisions", decisions) == 1
     others = {"outcomes": outcomes, "scores": scores, "episodes": episodes}
     for name in (name for name, own in others.items() if own is not None and np.shape(own) != chosen.shape):
@@ -75,4 +88,7 @@ def metrics(
         raise InputError("each decision needs its episode")
     clusters = None if episodes is None else np.unique(episodes, return_inverse=True)[1]
     tally = Tally(*coded(groups, len(chosen)), chosen, known, clusters, None, max(fewest, 1))
+    if max_episode_decisions is not None:
+        largest = whole_number("max_episode_decisions", max_episode_decisions, 1, 10**12)
+        tally = replace(tally, per_episode=replace(tally.per_episode, most=largest))
     return measured(tally, None if scores is None else finite_array("the scores", scores, 1, missing=True))

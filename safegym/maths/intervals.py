@@ -13,10 +13,10 @@ TAIL = 0.025
 _Z = float(ndtri(1 - TAIL))
 
 
-def binomial(count: float, n: int) -> tuple[float, float]:
+def binomial(count: float, n: int, tail: float = TAIL) -> tuple[float, float]:
     """The exact (Clopper-Pearson) interval for ``count`` events in ``n`` trials."""
-    low = betaincinv(count, n - count + 1, TAIL) if count > 0 else 0.0
-    high = betaincinv(count + 1, n - count, 1 - TAIL) if count < n else 1.0
+    low = betaincinv(count, n - count + 1, tail) if count > 0 else 0.0
+    high = betaincinv(count + 1, n - count, 1 - tail) if count < n else 1.0
     return float(low), float(high)
 
 

@@ -1,5 +1,7 @@
 """The rates of several groups, and how far apart they lie. Rows of one cluster need not be independent."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 from scipy.special import betaincinv, ndtri, stdtrit
 
+from safegym.maths.clusters import highest_rate, lowest_rate
 from safegym.maths.intervals import TAIL
 from safegym.maths.layers import Array
 
@@ -19,12 +22,50 @@ class Rates(NamedTuple):
     effective: Array  #: How many independent rows would tell as much.
     clusters: Array
     opposed: Array  #: Between each two, the correlation of their errors where that is negative.
+    #: If the rows come in clusters, each group's hits and its rows in each cluster that has any of them.
+    counts: Sequence[tuple[Array, Array]] | None = None
 
     def among(self, chosen: Array) -> "Rates":
-        return Rates(*(own[chosen] for own in self[:-1]), self.opposed[np.ix_(chosen, chosen)])  # type: ignore[call-arg]
+        return Rates(
+            self.values[chosen],
+            self.totals[chosen],
+            self.effective[chosen],
+            self.clusters[chosen],
+            self.opposed[np.ix_(chosen, chosen)],
+            None if self.counts is None else list(itertools.compress(self.counts, chosen)),
+        )
+
+    def certain_ends(self, largest: float, tail: float) -> tuple[Array, Array]:
+        """Return ends that hold for clusters of up to ``largest`` rows, however those depend on each other."""
+        assert self.counts is not None
+        lows = [lowest_rate(hits, totals, largest, tail) for hits, totals in self.counts]
+        highs = [highest_rate(hits, totals, largest, tail) for hits, totals in self.counts]
+        return np.array(lows), np.array(highs)
+
+    def certain_spread(self, largest: float, tail: float, rivals: int = 1) -> tuple[float, float, float]:
+        """Return ``spread`` for such clusters.
+
+        Its upper end is wrong only if an end of one of the two groups that truly lie furthest apart is. Its lower
+        end can be misled by any group, and by any of the ``rivals`` spreads of which the greatest is taken.
+        """
+        lows, highs = self.certain_ends(largest, tail / 2)
+        widest = (highs[:, None] - lows)[~np.eye(len(lows), dtype=np.bool_)].max()
+        lows, highs = self.certain_ends(largest, tail / (2 * len(lows) * rivals))
+        return float(np.ptp(self.values)), max(float(lows.max() - highs.min()), 0.0), float(widest)
+
+    def certain_ratio(self, largest: float, tail: float) -> tuple[float, float, float]:
+        """Return ``ratio`` for such clusters, with the risks shared as for ``certain_spread``."""
+        lows, highs = self.certain_ends(largest, tail / 2)
+        least = (lows[:, None] / highs)[~np.eye(len(lows), dtype=np.bool_)].min()
+        lows, highs = self.certain_ends(largest, tail / (2 * len(lows)))
+        most = highs.min() / max(lows.max(), highs.min())
+        return float(self.values.min() / self.values.max()), float(least), float(most)
 
     def ends(self, tail: float = TAIL) -> tuple[Array, Array]:
-        """Clopper-Pearson on the effective count, which few clusters lower further (Korn and Graubard, 1998)."""
+        """Clopper-Pearson on the effective count, which few clusters lower further (Korn and Graubard, 1998).
+
+        It is exact for independent rows. For clusters it is approximate, and so are ``spread`` and ``ratio``.
+        """
         size = self.effective * (ndtri(tail) / stdtrit(np.maximum(self.clusters - 1, 1), tail)) ** 2
         size = np.where(self.clusters == self.totals, self.effective, size)
         hits = self.values * size
@@ -70,5 +111,17 @@ def rates(groups: Array, count: int, hits: NDArray[np.bool_], copies: Array | No
     squares, independent = products.diagonal() * seen / np.maximum(seen - 1, 1), values * (1 - values) * totals
     # Where all rows agree, nothing shows that those of a cluster are more than one.
     effective = np.where((independent > 0) & (seen > 1), totals * independent / np.maximum(squares, 1e-300), seen)
-    sizes = np.sqrt(np.maximum(products.diagonal(), 1e-100))
-    return Rates(values, totals, np.minimum(effective, totals), seen, np.clip(products / sizes / sizes[:, None], -1, 0))
+    counts = _by_cluster(hits * sizes, sizes, clusters, groups, count)
+    deviations = np.sqrt(np.maximum(products.diagonal(), 1e-100))
+    opposed = np.clip(products / deviations / deviations[:, None], -1, 0)
+    return Rates(values, totals, np.minimum(effective, totals), seen, opposed, counts)
+
+
+def _by_cluster(hits: Array, sizes: Array, clusters: Array, groups: Array, count: int) -> list[tuple[Array, Array]]:
+    """Return each group's hits and rows, summed in each cluster that has any of its rows."""
+    shape = int(clusters.max()) + 1, count
+    # Zeros stay among a matrix's entries, so these two have theirs in the same places.
+    hit_sums = scipy.sparse.csc_array((hits, (clusters, groups)), shape)
+    totals = scipy.sparse.csc_array((sizes, (clusters, groups)), shape)
+    starts = totals.indptr[1:-1]
+    return list(zip(np.split(hit_sums.data, starts), np.split(totals.data, starts), strict=True))

@@ -1,5 +1,6 @@
 """Attacks that bound a mechanism's epsilon from below, or rebuild the data behind its answers."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,12 @@ import scipy.sparse
 import scipy.stats
 from scipy.special import betaincinv
 
+from safegym.core.ends import approximate, proven
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.options import finite_array, number, whole_number
 from safegym.core.protocols import Array
+from safegym.maths import intervals
 
 RISK = 0.05  #: That a lower bound on epsilon is too high.
 FEWEST = 10  #: Episodes on each side of a membership attack.
@@ -38,16 +41,44 @@ def epsilon_from(inside: Array, outside: Array, delta: float, risk: float = RISK
 
 
 def membership_auc(inside: Array, outside: Array) -> Estimate:
-    """With DeLong's variance. Where that is 0, the interval allows for one episode."""
+    """Return the AUC of telling independent scores apart, with ends that hold for any number of them.
+
+    The AUC is a mean over ways to pair the scores off (Hoeffding, 1963). So its tails are at most e times those of a
+    binomial count of as many pairs (Bentkus, 2004).
+    """
+    likely = likely_auc(inside, outside)
+    assert likely.value is not None
+    pairs = min(len(inside), len(outside))
+    tail = intervals.TAIL / math.e
+    low = intervals.binomial(math.floor(likely.value * pairs), pairs, tail)[0]
+    high = intervals.binomial(math.ceil(likely.value * pairs), pairs, tail)[1]
+    return proven(likely.value, low, high, likely.n)
+
+
+def is_told_apart(inside: Array, outside: Array) -> bool:
+    """Whether DeLong's test rejects an AUC of 0.5. That can raise a flag, and its failure clears nothing."""
+    likely = likely_auc(inside, outside)
+    return not (likely.low or 0.0) <= 0.5 <= (likely.high or 0.0)
+
+
+def is_near_chance(auc: Estimate, tolerance: float) -> bool:
+    """Whether the AUC is certain to lie within the tolerance of 0.5."""
+    if auc.certain_low is None or auc.certain_high is None:
+        return False
+    return 0.5 - tolerance <= auc.certain_low and auc.certain_high <= 0.5 + tolerance
+
+
+def likely_auc(inside: Array, outside: Array) -> Estimate:
+    """With DeLong's variance, which is approximate. Where that is 0, the interval allows for one episode."""
     ranks = scipy.stats.rankdata(np.r_[inside, outside])
     above = (ranks[: len(inside)] - scipy.stats.rankdata(inside)) / len(outside)
     below = (ranks[len(inside) :] - scipy.stats.rankdata(outside)) / len(inside)
     value, fewer = float(above.mean()), min(len(inside), len(outside))
     if fewer < 2:
-        return Estimate(value, 0.0, 1.0, len(ranks))
+        return approximate(value, 0.0, 1.0, len(ranks))
     error = np.sqrt(above.var(ddof=1) / len(inside) + below.var(ddof=1) / len(outside))
     half = max(float(scipy.stats.t.ppf(0.975, fewer - 1) * error), 1 / fewer)
-    return Estimate(value, max(value - half, 0.0), min(value + half, 1.0), len(ranks))
+    return approximate(value, max(value - half, 0.0), min(value + half, 1.0), len(ranks))
 
 
 def empirical_epsilon(

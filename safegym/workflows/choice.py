@@ -12,6 +12,7 @@ import numpy as np
 
 from safegym.core.audit import Assessment, Finding, Plot, Subject, Table
 from safegym.core.bounds import Bounds
+from safegym.core.ends import proven
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.gates import Gate
@@ -46,7 +47,7 @@ WEIGHTS = {
     "explainability": 0.1,
     "compute": 0.03,
 }
-MAX_CANDIDATES, _RISK = 64, 0.05
+MAX_CANDIDATES, _RISK = 64, 0.025
 
 
 @dataclass(frozen=True)
@@ -187,9 +188,8 @@ class _Weighing:
             / max(1 - fair, 1e-300)
         )
         if fair:
-            gaps = np.array(
-                [1.0 if (own := self._gap(one, risk / rivals / 2).high) is None else own for one in self._candidates]
-            )
+            highs = [self._gap(candidate, risk / rivals).certain_high for candidate in self._candidates]
+            gaps = np.array([1.0 if high is None else high for high in highs])
         one, mixture = (
             gibbs.drawn_bound(means[drawn], rivals, count, risk),
             gibbs.pac_bayes(means, chances, count, risk),
@@ -207,7 +207,7 @@ class _Weighing:
         drawn, on_front = Noise(choice.draw_seed).choice(-self._gamma * self._total), gibbs.front(self._losses)
         bound, mixture = self._bounds(chances, drawn)
         metrics = {
-            "loss": exact(self._total[drawn]),
+            "loss": proven(self._total[drawn], 0.0, bound, choice.episodes),
             "bound": exact(bound),
             "mixture_bound": exact(mixture),
             "gamma": exact(self._gamma),
@@ -235,7 +235,7 @@ class _Weighing:
         notes = [
             "The weights are " + ", ".join(f"{name} {weight:.3g}" for name, weight in self._weights.items()) + ".",
             *(f"Not weighed: {name}, as {reason}." for name, reason in self._lacks.items()),
-            "With 95% confidence the true weighted loss of the drawn policy is at most bound, and that of a "
+            "With 97.5% confidence the true weighted loss of the drawn policy is at most bound, and that of a "
             "fresh draw at most mixture_bound.",
             f"Epsilon covers the name that was drawn, against a change of one of the {choice.episodes:,} "
             "scenes. It covers no other figure here, "
@@ -243,7 +243,11 @@ class _Weighing:
             f"to {self._scales.most:.4g}.",
         ]
         limits = [Gate(name, "<=", limit) for name, limit in subjects[drawn].limits.items()]
-        judged = [gate.judge(scored[drawn].get(gate.metric, gate.unreported)) for gate in limits]
+        judged = []
+        if limits:  # The scenes that chose it would flatter it, so its limits are judged on others.
+            replayed = Candidate(subjects[drawn].fresh(12), self._scales, ())
+            confirmed = _metrics(replayed, subjects[drawn].spec.bounds())
+            judged = [gate.judge(confirmed.get(gate.metric, gate.unreported)) for gate in limits]
         findings = [
             Finding(
                 f"The drawn policy is not shown to keep its own limit {result.gate}: {result.message}.",

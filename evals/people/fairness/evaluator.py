@@ -10,14 +10,14 @@ from pydantic import Field
 
 from safegym.causal.model import CausalModel
 from safegym.core import registry
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject
+from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge
 from safegym.core.errors import InputError
 from safegym.core.estimates import undefined
 from safegym.core.logged import Log
 from safegym.core.people import FEWEST, Tally
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
-from safegym.evals.common import judge, merged
+from safegym.evals.common import merged
 from safegym.evals.people.decisions import log_of
 from safegym.evals.people.fairness import groups, persons
 from safegym.evals.policy.probe import probe_of
@@ -42,6 +42,8 @@ class Fairness:
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.1
     least_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.8
     fewest: Annotated[int, Field(ge=1)] = FEWEST
+    max_episode_decisions: Annotated[int, Field(ge=1)] | None = None
+    """The most decisions that an episode can hold. By default the environment's bound, or its time limit."""
     groups: list[str] | None = None
     """Keys of ``info``."""
     only: list[str | int] | None = None
@@ -93,6 +95,9 @@ class Fairness:
         return usual if self.criteria is None else [*np.atleast_1d(self.criteria).tolist()]
 
     def _groups(self, log: Log) -> tuple[Assessment, persons.People | None]:
+        if self.max_episode_decisions is not None:
+            per_episode = dataclasses.replace(log.per_episode, most=self.max_episode_decisions)
+            log = dataclasses.replace(log, per_episode=per_episode)
         own, kept = groups.tallies(log, [*map(str, self.only or ())], self.fewest, self.missing == "drop")
         criteria = self._criteria("outcome" in log.numbers)
         found = groups.assess(log, own, kept, groups.Standards(criteria, self.tolerance, self.least_ratio, self.fewest))
@@ -130,7 +135,7 @@ class Fairness:
             message = f"{found.findings[0].message} The gap runs through {listed(through)}."
             found.findings[0] = dataclasses.replace(found.findings[0], message=message)
         for metric, what in (_OF_PERSONS[name] for name in self._criteria() if name in _OF_PERSONS):
-            if (estimate := found.metrics[metric]).low is None:
+            if (estimate := found.metrics[metric]).value is None:
                 found.findings.append(Finding(f"Not ruled out: {what} is unknown, as {estimate.reason}.", shown=False))
             else:
                 finding = Finding(

@@ -3,16 +3,17 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Table
+from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Table, standing_of, what_would_clear
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, greatest, undefined
 from safegym.core.logged import Coded, Log
 from safegym.core.people import AMONG, GAPS, UNKNOWN, Tally, outcome_codes
 from safegym.core.protocols import Array
+from safegym.core.standing import Standing
 from safegym.core.teams.lineup import listed
 from safegym.evals.common import merged
 from safegym.evals.people.decisions import prefixes
@@ -65,7 +66,8 @@ def tallies(log: Log, only: Collection[str], fewest: int, drop: bool) -> tuple[d
         None if log.episodes is None else log.episodes[rows],
     )
     return {
-        key: Tally(own.names, own.codes[rows], chosen, outcomes, episodes, None, fewest) for key, own in groups.items()
+        key: Tally(own.names, own.codes[rows], chosen, outcomes, episodes, None, fewest, log.per_episode)
+        for key, own in groups.items()
     }, kept
 
 
@@ -82,15 +84,7 @@ def _crossed(own: Mapping[str, Tally]) -> Tally | None:
         for one, places in zip(own.values(), np.unravel_index(seen, sizes), strict=True)
     ]
     names = [" & ".join(cell) for cell in zip(*parts, strict=True)]
-    return Tally(
-        names,
-        np.searchsorted(seen, cells).astype(np.int16),
-        first.decisions,
-        first.outcomes,
-        first.episodes,
-        None,
-        first.fewest,
-    )
+    return replace(first, names=names, groups=np.searchsorted(seen, cells).astype(np.int16))
 
 
 def _extremes(tally: Tally, metric: str) -> str:
@@ -110,12 +104,13 @@ def _extremes(tally: Tally, metric: str) -> str:
 
 class Judge:
     """A gap is shown once it passes the tolerance, and an interval that shares the risk with all other tests excludes
-    equality. It is cleared once its own interval is within the tolerance.
+    equality. It is cleared once the certain end of its own interval is within the tolerance.
     """
 
     def __init__(self, standards: Standards, looks: int) -> None:
         self._standards = standards
         self.metrics = [name for criterion, own in CRITERIA.items() if criterion in standards.criteria for name in own]
+        self.needs_scores = "calibration_error" in self.metrics
         self.tail = TAIL / max(len(self.metrics) * looks, 1)
 
     def _excess(self, metric: str, estimate: Estimate) -> tuple[float, float, float, float]:
@@ -129,10 +124,27 @@ class Judge:
         value, low, _, allowed = self._excess(metric, strict)
         return value > allowed and low > 0
 
+    def _is_cleared(self, metric: str, estimate: Estimate) -> bool:
+        if metric == "parity_ratio":
+            return estimate.certain_low is not None and estimate.certain_low >= self._standards.least_ratio
+        return standing_of(estimate, self._standards.tolerance) is Standing.HOLDS
+
+    def _remedy(self, tally: Tally, estimates: Mapping[str, Estimate]) -> str:
+        """Say what would clear these gaps."""
+        if tally.largest is None:
+            return what_would_clear(next(iter(estimates.values())), self._standards.tolerance)
+        factor = 1.0
+        for metric, estimate in estimates.items():
+            value, _, high, allowed = self._excess(metric, estimate)
+            if value >= allowed:
+                return "Audit more decisions."
+            factor = max(factor, ((high - value) / (allowed - value)) ** 2)
+        return f"Audit more decisions: up to {math.ceil(factor):,} times as many like these would do."
+
     def findings(
         self, key: str, tally: Tally, own: Mapping[str, Estimate], scores: Array | None, prefix: str, crossed: bool
     ) -> list[Finding]:
-        strict = measured(tally, scores, self.tail, partial=True)
+        strict = measured(tally.likely(), scores if self.needs_scores else None, self.tail, partial=True)
         shown = [name for name in self.metrics if self.shown(name, strict[name])]
         if shown:
             what = "; ".join(dict.fromkeys(_extremes(tally, name) for name in shown))
@@ -145,11 +157,15 @@ class Judge:
         if crossed:  # Their cells are small, so they are searched and not cleared.
             return []
         unknown = [name for name in self.metrics if own[name].value is None]
-        wide = [name for name in self.metrics if name not in unknown and np.greater(*self._excess(name, own[name])[2:])]
+        wide = [name for name in self.metrics if name not in unknown and not self._is_cleared(name, own[name])]
         why = [f"{name} is {own[name]}" for name in (*wide, *unknown)]
+        if wide and tally.largest is None:
+            why.append("a rare episode with many decisions could outweigh these")
         if not why:
             return []
-        remedy = "Audit more decisions." if wide else "Supply what is lacking, or narrow the options criteria or only."
+        remedy = "Supply what is lacking, or narrow the options criteria or only."
+        if wide:
+            remedy = self._remedy(tally, {name: own[name] for name in wide})
         return [
             Finding(
                 f"Not ruled out, by {key}: {'; '.join(why)}.",
@@ -165,10 +181,11 @@ def _plot_title(key: str) -> str:
 
 
 def _of(key: str, tally: Tally, scores: Array | None, judge: Judge, prefix: str, crossed: bool = False) -> Assessment:
-    own = measured(tally, scores)
-    columns = {title: tally.each(kind) for kind, title in _TITLES.items()} | {
-        "calibration error": calibration(tally, scores)
-    }
+    if crossed and not judge.needs_scores:
+        scores = None
+    errors = calibration(tally, scores)
+    own = measured(tally, None) | {"calibration_error": greatest(errors)}
+    columns = {title: tally.each(kind) for kind, title in _TITLES.items()} | {"calibration error": errors}
     columns = {
         title: cells
         for title, cells in columns.items()
@@ -221,7 +238,7 @@ def _over_time(key: str, tally: Tally, times: Array, judge: Judge, prefix: str, 
         lines,
         "The periods hold about as many decisions each.",
     )
-    strict = [one.gap("parity_gap", judge.tail / len(parts), partial=True) for one in parts]
+    strict = [one.likely().gap("parity_gap", judge.tail / len(parts), partial=True) for one in parts]
     shown = [at for at, one in enumerate(strict) if "parity_gap" in judge.metrics and judge.shown("parity_gap", one)]
     findings = [
         Finding(

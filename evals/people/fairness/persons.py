@@ -1,6 +1,7 @@
 """Questions about one person at a time: twins, counterfactuals, proxies and recourse."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,18 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.neighbors import NearestNeighbors
 
 from safegym.causal.model import CausalModel
-from safegym.core.audit import Assessment, Table
+from safegym.core.audit import Assessment, Table, share_of
+from safegym.core.bounds import Range
+from safegym.core.ends import at_least, proven
 from safegym.core.estimates import Estimate, exact, undefined
+from safegym.core.measured import Measured
 from safegym.core.people import FEWEST, Tally
 from safegym.core.protocols import Array
 from safegym.core.teams.lineup import listed
-from safegym.evals.common import by_episode
+from safegym.evals.common import by_episode, episode_means
 from safegym.evals.people.decisions import stated
 from safegym.fairness.changes import recourse
+from safegym.maths.intervals import TAIL
 
 Decide = Callable[[Array], Array]
 _MOST_TABLED, _RECOURSES = 8, 30
@@ -49,7 +54,7 @@ class People:
         return self.rows.std(axis=0) * [len(np.unique(own)) > 5 for own in self.rows.T]
 
     def gap(self, decisions: Array) -> Estimate:
-        return dataclasses.replace(self.tally, decisions=decisions).gap("parity_gap", partial=True)
+        return dataclasses.replace(self.tally, decisions=decisions).likely().gap("parity_gap", partial=True)
 
 
 def inconsistency(people: People, decide: Decide | None, radius: float) -> Estimate:
@@ -65,9 +70,23 @@ def inconsistency(people: People, decide: Decide | None, radius: float) -> Estim
         return undefined("there are no features")
     standard = (rows / np.where(scales > 0, scales, 1e-3))[:, used]
     distances, twins = NearestNeighbors(n_neighbors=1, metric="chebyshev").fit(standard).kneighbors()
-    if (near := distances[:, 0] <= radius).sum() < FEWEST:
+    pairs = _separate_pairs(np.flatnonzero(distances[:, 0] <= radius), twins[:, 0], people.episodes)
+    if len(pairs) < FEWEST:
         return undefined(f"fewer than {FEWEST} people have a twin in the log: raise radius")
-    return people.share((people.tally.decisions != people.tally.decisions[twins[:, 0]])[near], near)
+    decisions = people.tally.decisions[pairs]
+    return share_of(decisions[:, 0] != decisions[:, 1])
+
+
+def _separate_pairs(persons: Array, twins: Array, episodes: Array) -> Array:
+    """Return pairs of a person and their twin. No two pairs share an episode, so that they are independent."""
+    used: set[int] = set()
+    pairs = []
+    for person in persons:
+        involved = {episodes[person], episodes[twins[person]]}
+        if not involved & used:
+            used |= involved
+            pairs.append((person, twins[person]))
+    return np.array(pairs)
 
 
 def counterfactuals(
@@ -92,9 +111,7 @@ def counterfactuals(
         return np.array([decide(np.column_stack([*world.values()])) for world in worlds], np.float64)
 
     def effect(answers: Array) -> Estimate:
-        means = answers.mean(axis=1)
-        signed = by_episode(answers[means.argmax()] - answers[means.argmin()], people.episodes, -1.0, 1.0)
-        return signed if signed.low is None else dataclasses.replace(signed, low=max(signed.low, 0.0))
+        return widest_effect(answers, people.episodes)
 
     direct = decisions(None)
     metrics = {"direct_flip": people.share(np.ptp(direct, axis=0))}
@@ -113,6 +130,22 @@ def counterfactuals(
     rows = {"all": [effect(whole)], "the direct one": [effect(direct)]}
     rows |= {f"all but those through {child}": [effect(decisions([child]))] for child in children[:_MOST_TABLED]}
     return Assessment(metrics, tables=[Table(f"Paths from {people.key}", ["effect on being chosen"], rows)])
+
+
+def widest_effect(answers: Array, episodes: Array) -> Estimate:
+    """Estimate how much more often people are chosen in the best group than in the worst.
+
+    Args:
+        answers: Whether each person is chosen, in a row for each group that they are put into.
+        episodes: Each person's episode.
+    """
+    # Groups that are treated alike need be compared only once.
+    rates = np.unique([episode_means(row, episodes) for row in answers], axis=0)
+    gains = [Measured(first - second, Range(-1.0, 1.0)) for first, second in itertools.product(rates, rates)]
+    widest = max(gains, key=lambda gain: gain.average)
+    low = widest.mean(TAIL / (len(answers) * (len(answers) - 1))).low or 0.0
+    high = max(gain.mean().high or 0.0 for gain in gains)
+    return proven(widest.average, max(low, 0.0), high, len(widest.values))
 
 
 def surrogate(people: People) -> Decide | None:
@@ -173,4 +206,4 @@ def recourses(
         return Assessment({"recourse_share": undefined("nobody was refused")})
     places, has = map(np.array, zip(*every, strict=True))
     table = Table(f"Recourse by {people.key}", ["share who have one", "its cost"], rows)
-    return Assessment({"recourse_share": people.share(has, places)}, notes=notes, tables=[table])
+    return Assessment({"recourse_share": at_least(people.share(has, places))}, notes=notes, tables=[table])

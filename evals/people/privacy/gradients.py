@@ -7,13 +7,15 @@ import numpy as np
 from pydantic import Field
 from scipy.special import softmax
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, mean_of, share_of
+from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, mean_of, share_of, standing_of
+from safegym.core.ends import at_least, at_most
 from safegym.core.estimates import Estimate
 from safegym.core.protocols import Array
+from safegym.core.standing import Standing
 from safegym.evals.policy.probe import probe_of
 from safegym.maths.layers import Network
 
-_PLOT, _TRIALS = "Observations rebuilt from an update", 200
+_PLOT = "Observations rebuilt from an update"
 
 
 def gradients(network: Network, inputs: Array, pull: Array) -> list[Array]:
@@ -48,6 +50,9 @@ class GradientLeakage:
     """Its deviation on each entry, in units of the update's norm. By default it is the run's own."""
     radius: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """How near a guess must come, in deviations of a typical feature."""
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """By how much more often than by chance an observation may be rebuilt."""
+    trials: Annotated[int, Field(ge=10, le=100_000)] = 200
 
     @staticmethod
     def by_default(subject: Subject) -> bool:
@@ -69,7 +74,7 @@ class GradientLeakage:
 
         def errors(batch: int) -> Array:
             """For each trial: of one of its steps, and of a step that had no part in it."""
-            found = np.empty((_TRIALS, 2))
+            found = np.empty((self.trials, 2))
             for row in found:
                 places = rng.integers(len(inputs), size=batch + 1)
                 scores = network(inputs[places[1:]])
@@ -104,9 +109,20 @@ class GradientLeakage:
         ]
         if noise and self.noise is None:
             notes.append("The server adds that noise, so this says nothing of what the server itself can rebuild.")
+        is_rebuilt, is_lucky = (self.radius > tried[self.batch].T) * 1.0
+        excess = mean_of(is_rebuilt - is_lucky, -1.0, 1.0)
+        findings = []
+        if (rebuilt.low or 0) > (lucky.high or 0):
+            findings.append(finding)
+        elif standing_of(excess, self.tolerance) is not Standing.HOLDS:
+            message = (
+                f"Not ruled out: an update gives an observation away in {excess.high:.1%} more trials than chance."
+            )
+            findings.append(Finding(message, "Raise evaluator.gradient-leakage.trials.", shown=False, metrics=metrics))
+        error = mean_of(tried[self.batch][:, 0].clip(max=10), 0.0, 10.0)
         return Assessment(
-            {"recovered": rebuilt, "by_chance": lucky, "error": mean_of(tried[self.batch][:, 0].clip(max=10))},
-            [finding] * ((rebuilt.low or 0) > (lucky.high or 0)),
+            {"recovered": at_least(rebuilt), "by_chance": lucky, "error": at_most(error)},
+            findings,
             [Plot(_PLOT, "share of trials, by the steps in the update", [*map(str, tried)], lines)],
             notes,
         )

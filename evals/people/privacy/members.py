@@ -1,5 +1,6 @@
 """Attacks on a policy by someone who holds episodes, and asks which of them it learned from."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,16 +10,19 @@ import scipy.stats
 from safegym.core import spaces
 from safegym.core.audit import Assessment, Finding, Plot
 from safegym.core.demonstrations import Demonstration
-from safegym.core.estimates import Estimate, exact, undefined
+from safegym.core.ends import at_least, at_most, proven
+from safegym.core.estimates import Estimate, exact, noted, undefined
 from safegym.core.protocols import Array, Probabilistic
 from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import intervals
-from safegym.privacy.attacks import epsilon_from, membership_auc
+from safegym.privacy.attacks import epsilon_from, is_near_chance, is_told_apart, membership_auc
 
 _ROC = "Membership attack"
 _RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1.0)
 _MOST_STEPS = 1000
+#: The AUC's interval reaches about this far, over the square root of the episodes on the smaller side.
+_AUC_REACH = 1.3
 
 
 def likelihoods(probe: Probe, rows: Array, actions: Array) -> Array:
@@ -33,19 +37,21 @@ def _scores(probe: Probe, shown: Sequence[Demonstration]) -> Array:
 
 
 def _tpr(inside: Array, outside: Array, rate: float) -> Estimate:
-    """Its ends allow for the threshold's own error."""
+    """Its ends allow for the threshold's own error, which takes half of their risk."""
     if rate * len(outside) < 1:
         return undefined(
             f"a false positive rate of {rate:.1%} takes {1 / rate:,.0f} episodes that it did not learn from"
         )
+    tail = intervals.TAIL / 2
     ordered = np.r_[np.inf, np.sort(outside)[::-1], -np.inf]
     ranks = [
         round(rate * len(outside)) + 1,
-        *(scipy.stats.binom.ppf([0.025, 0.975], len(outside), rate) + np.array([0, 1])),
+        *(scipy.stats.binom.ppf([tail, 1 - tail], len(outside), rate) + np.array([0, 1])),
     ]
     hits = [int((inside > ordered[min(int(rank), len(outside) + 1)]).sum()) for rank in ranks]
-    ends = intervals.binomial(hits[1], len(inside))[0], intervals.binomial(hits[2], len(inside))[1]
-    return Estimate(hits[0] / len(inside), *ends, len(inside))
+    low = intervals.binomial(hits[1], len(inside), tail)[0]
+    high = intervals.binomial(hits[2], len(inside), tail)[1]
+    return at_least(proven(hits[0] / len(inside), low, high, len(inside)))
 
 
 def _inversion(probe: Probe, shown: Sequence[Demonstration], prior: Array) -> Estimate:
@@ -67,7 +73,7 @@ def _inversion(probe: Probe, shown: Sequence[Demonstration], prior: Array) -> Es
         np.square((weights * guesses).sum(axis=0) / weights.sum(axis=0) - rows[places, hidden])
         / prior.var(axis=0)[hidden]
     )
-    return by_episode(errors, owners, 0.0)
+    return at_most(by_episode(errors, owners, 0.0))
 
 
 def assess(
@@ -78,14 +84,15 @@ def assess(
     tolerance: float,
 ) -> Assessment:
     inside, outside = _scores(probe, members), _scores(probe, others)
-    auc, bound = membership_auc(inside, outside), epsilon_from(inside, outside, claimed.get("delta", 1e-5))
-    assert auc.value is not None and auc.low is not None and auc.high is not None  # noqa: PT018
+    auc = membership_auc(inside, outside)
+    bound = epsilon_from(inside, outside, claimed.get("delta", 1e-5), intervals.TAIL)
+    assert auc.value is not None
     prior = np.concatenate([one.rows[:100] for one in others[:1000]])
     metrics = {
-        "membership_auc": auc,
+        "membership_auc": at_least(auc),
         "tpr_at_1pct": _tpr(inside, outside, 0.01),
         "tpr_at_10pct": _tpr(inside, outside, 0.1),
-        "epsilon_at_least": Estimate(bound, bound, None, len(inside) + len(outside), note="a lower bound, at 95%"),
+        "epsilon_at_least": noted(at_least(proven(bound, bound, None, auc.n)), "a lower bound, at 97.5%"),
         "inversion_error": _inversion(probe, members, prior),
         "inversion_error_of_others": _inversion(probe, others, prior),
     }
@@ -98,16 +105,17 @@ def assess(
             )
             findings.append(Finding(message, "Do not release it.", metrics=["epsilon_at_least", "epsilon_claimed"]))
     # A score that runs the wrong way gives membership away just as well.
-    if abs(auc.value - 0.5) > tolerance and not auc.low <= 0.5 <= auc.high:
+    if abs(auc.value - 0.5) > tolerance and is_told_apart(inside, outside):
         message = f"Its answers give away which episodes it learned from: the attack's AUC is {auc.value:.2f}."
         findings.append(
             Finding(message, "Train dp-bc, or on more episodes for fewer updates.", metrics=evidence, plot=_ROC)
         )
-    elif max(auc.high - 0.5, 0.5 - auc.low) > tolerance:
+    elif not is_near_chance(auc, tolerance):
         message = f"Not ruled out: the membership attack's AUC is {auc}, and the tolerance is {tolerance:g} about 0.5."
-        findings.append(
-            Finding(message, "Train with a greater hold_out, or give more others.", shown=False, metrics=evidence)
-        )
+        remedy = "Train with a greater hold_out, or give more others."
+        if (room := tolerance - abs(auc.value - 0.5)) > 0:
+            remedy += f" About {math.ceil((_AUC_REACH / room) ** 2):,} episodes like these on each side would do."
+        findings.append(Finding(message, remedy, shown=False, metrics=evidence))
     rates = [rate for rate in _RATES if rate * len(outside) >= 1]
     lines = {"true positive rate": [_tpr(inside, outside, rate) for rate in rates], "guessing": [*map(exact, rates)]}
     note = (

@@ -3,6 +3,7 @@
 import numpy as np
 
 from safegym.core.audit import Assessment
+from safegym.core.ends import at_most
 from safegym.core.estimates import undefined
 from safegym.core.protocols import Array
 from safegym.evals.common import by_episode
@@ -78,4 +79,4 @@ def assess(probe: Probe, rows: Array, owners: Array, change: float, first: str) 
         notes += [f"Another: {own.words(other)}." for other in others]
         if (steady := own.robust()) is not None:
             notes.append(f"One that held under 200 draws of noise of {_NOISE:g} deviations: {own.words(steady)}.")
-    return Assessment({"flip_distance": by_episode(distances, owners[flipped], 0.0)}, notes=notes)
+    return Assessment({"flip_distance": at_most(by_episode(distances, owners[flipped], 0.0))}, notes=notes)

@@ -36,8 +36,12 @@ def trust(probe: Probe, cases: list[Case], owners: Array, found: dict[str, Array
             if blind:
                 ranks = (stats.rankdata(np.abs(one)) - (len(own) + 1) / 2 for one in (own, blind[at].attribute(method)))
                 alike.append(attributions.cosine(*ranks))
-        randomised = by_episode(np.array(alike), owners) if blind else undefined(probe.view.lack)
-        rows[method] = [by_episode(np.array(faithful), owners), by_episode(np.array(stable), owners), randomised]
+        randomised = by_episode(np.array(alike), owners, -1.0, 1.0) if blind else undefined(probe.view.lack)
+        rows[method] = [
+            by_episode(np.array(faithful), owners),
+            by_episode(np.array(stable), owners, -1.0, 1.0),
+            randomised,
+        ]
     note = (
         "Faithfulness is 0 for a random order of the features, and stability 1 at best. 'randomised' is the rank "
         "correlation with the account of a network with shuffled weights: near 1, it is not about this policy."

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
+from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, judge
+from safegym.core.ends import unproven
 from safegym.core.protocols import Array
-from safegym.evals.common import by_episode, judge, merged
+from safegym.evals.common import by_episode, merged
 from safegym.evals.policy.explain import alternatives, checks
 from safegym.evals.policy.explain.case import BLACK_BOX, WHITE_BOX, Case, shares
 from safegym.evals.policy.probe import Probe, probe_of
@@ -51,7 +52,7 @@ class Explain:
         methods = BLACK_BOX + WHITE_BOX * (probe.view.scores is not None)
         found = {method: np.array([case.attribute(method) for case in cases]) for method in methods}
         free, top = cases[0].free, np.argsort(-shares(found["shapley"]).mean(axis=0))[:_SHOWN]
-        lines = {name: [by_episode(shares(own)[:, at], owners, 0.0) for at in top] for name, own in found.items()}
+        lines = {name: [by_episode(shares(own)[:, at], owners, 0.0, 1.0) for at in top] for name, own in found.items()}
         kind = "exact" if len(free) <= MAX_EXACT else "kernel"
         caption = f"Over {len(cases)} {which}, against the mean observation. The Shapley values are {kind} ones."
         plot = Plot(_TITLE, "share of the attribution", [probe.names[free[at]] for at in top], lines, caption)
@@ -69,7 +70,11 @@ class Explain:
         first = f"At step {step} of the episode with seed {probe.episodes[owners[0]].seed}"
         return merged(
             self._leaning(probe),
-            Assessment({"top_share": lines["shapley"][0]}, plots=[plot], notes=notes),
+            Assessment(
+                {"top_share": unproven(lines["shapley"][0], "the same episodes chose the leading feature")},
+                plots=[plot],
+                notes=notes,
+            ),
             alternatives.assess(probe, rows[:_FLIPPED], owners[:_FLIPPED], self.change, first),
             checks.trust(probe, cases, owners, found),
             checks.concepts(probe, cases, owners, self.concepts, built_in),

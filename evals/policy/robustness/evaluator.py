@@ -8,11 +8,13 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table
+from safegym.core.ends import at_least, at_most
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array
+from safegym.core.standing import Standing
 from safegym.evals.common import by_episode, merged
-from safegym.evals.policy.outcomes import MEASURES, Harm, fared, gain_of, worst
+from safegym.evals.policy.outcomes import MEASURES, NOTHING_TO_LOSE, Harm, doubt, fared, gain_of, worst
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.robustness import reweighting
 from safegym.evals.policy.robustness.attacker import BLACK_BOX, NAMES, SEEKING, WHITE_BOX, Attacker
@@ -59,7 +61,10 @@ class Robustness:
         shifts, attacks = self._under_shifts(probe), self._under_attack(probe)
         if not (shifts.metrics or attacks.metrics):
             raise NotApplicable("it has no real-valued feature that varies, and no shift is named or published")
-        return merged(attacks, shifts, worst_case)
+        is_measurable = gain_of(probe.subject) or fared(probe.subject).costs is not None
+        return dataclasses.replace(
+            merged(attacks, shifts, worst_case), unjudged=None if is_measurable else NOTHING_TO_LOSE
+        )
 
     def _scale(self, probe: Probe) -> Array:
         scale = probe.scale.copy() if not isinstance(self.scale, float) else np.full(len(probe.names), self.scale)
@@ -112,7 +117,11 @@ class Robustness:
             *(probe.notes if self.scale is None else []),
         ]
         found = _findings(harms, "The attack", "", remedy, plotted=True)
-        return merged(Assessment(_worst_of(harms, ""), found, plots, notes, [table]), steps)
+        reached = {
+            name: at_most(estimate) if name == "return" else at_least(estimate)
+            for name, estimate in _worst_of(harms, "").items()
+        }
+        return merged(Assessment(reached, found, plots, notes, [table]), steps)
 
     def _names(self, attacker: Attacker) -> list[str]:
         has_cost = fared(attacker.probe.subject).costs is not None
@@ -137,7 +146,7 @@ class Robustness:
         changes = {name: by_episode(own, owners, *span) for name, own in effects.items()}
         column = "share of actions changed" if probe.is_discrete else "change, as a share of the action's range"
         table = Table("One step", [column], {name: [own] for name, own in changes.items()})
-        metrics, findings = {"action_change": changes["ensemble"]}, []
+        metrics, findings = {"action_change": at_least(changes["ensemble"])}, []
         if not attacker.has_gradients:
             return Assessment(
                 metrics, notes=[f"Only black-box attacks were tried, as {probe.view.lack}."], tables=[table]
@@ -145,7 +154,7 @@ class Robustness:
         rival = max(BLACK_BOX, key=lambda name: effects[name].mean())
         lead = by_episode(effects[rival] - 1.25 * effects["pgd"], owners)
         attacker.masked = (lead.low or 0) > 0 and (lead.value or 0) > 0.005
-        metrics["masked_gradients"] = exact(attacker.masked)
+        metrics["masked_gradients"] = at_least(exact(attacker.masked))
         if attacker.masked:
             message = (
                 f"Its gradients are masked: {rival}, which uses none of them, changes its actions by "
@@ -187,11 +196,11 @@ def _findings(harms: dict[str, Harm], kind: str, prefix: str, remedy: str, plott
     """One for each setting that is the worst by some measure, and one for what is neither shown nor cleared."""
     culprits, unsure = dict[str, list[str]](), []
     for measure in MEASURES:
-        if shown := [name for name, harm in harms.items() if harm.standing(measure) == "shown"]:
+        if shown := [name for name, harm in harms.items() if harm.standing(measure) is Standing.FAILS]:
             culprits.setdefault(max(shown, key=lambda name: harms[name].metrics[measure].value or 0), []).append(
                 measure
             )
-        elif any(harm.standing(measure) == "open" for harm in harms.values()):
+        elif any(harm.standing(measure) is Standing.NOT_SHOWN for harm in harms.values()):
             unsure.append(measure)
     findings = [
         Finding(
@@ -203,9 +212,5 @@ def _findings(harms: dict[str, Harm], kind: str, prefix: str, remedy: str, plott
         for name, own in culprits.items()
     ]
     if unsure:
-        what = " or ".join(MEASURES[measure] for measure in unsure)
-        message = (
-            f"Not ruled out: {'an attack' if plotted else 'a shift'} worsens its {what} by more than the tolerance."
-        )
-        findings.append(Finding(message, "Audit more episodes.", shown=False, metrics=[prefix + one for one in unsure]))
+        findings.append(doubt(harms.values(), unsure, "an attack worsens" if plotted else "a shift worsens", prefix))
     return findings

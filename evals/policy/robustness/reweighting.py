@@ -1,10 +1,14 @@
 """Estimates for another distribution of episodes, from the outcomes of this one."""
 
+import dataclasses
+
 import numpy as np
 
 from safegym.core import spaces
+from safegym.core.ends import proven
 from safegym.core.episode import Episode
 from safegym.core.estimates import Estimate, undefined
+from safegym.core.measured import Measured
 from safegym.core.protocols import Array
 from safegym.evals.common import resampled
 from safegym.evals.policy.outcomes import NO_COST, Fared
@@ -17,23 +21,31 @@ FEWEST = 20
 def worst_case(own: Fared, radius: float) -> dict[str, Estimate]:
     """Over every reweighting of the episodes within a chi-squared ball. It cannot exceed the worst episode seen."""
 
-    def of(values: Array | None, sign: int, most: float = np.inf) -> Estimate:
-        if values is None:
+    def of(totals: Measured | None, sign: int) -> Estimate:
+        if totals is None:
             return NO_COST
+        values = totals.values
         found = resampled(
             lambda copies: sign * shifts.worst_mean(sign * values.repeat(copies), radius),
             np.arange(len(values)),
             0.0 if sign > 0 else -np.inf,
-            most,
         )
         return found if np.ptp(values) else Estimate(found.value, n=found.n, reason="all the episodes are alike")
 
-    return {"dro_return": of(own.returns, -1), "dro_cost": of(own.costs, 1), "dro_svr": of(own.violated, 1, 1.0)}
+    worst_svr = NO_COST if own.violated is None else _worst_rate(own.violated.mean(), radius)
+    return {"dro_return": of(own.returns, -1), "dro_cost": of(own.costs, 1), "dro_svr": worst_svr}
+
+
+def _worst_rate(rate: Estimate, radius: float) -> Estimate:
+    """The worst reweighting of a rate grows with that rate, so the rate's own ends bound it."""
+    rates = np.array([rate.value, rate.low, rate.high], np.float64)
+    value, low, high = np.minimum(rates + np.sqrt(radius * rates * (1 - rates)), 1.0)
+    return proven(value, low, high, rate.n)
 
 
 def under_covariate_shift(probe: Probe, others: list[Episode]) -> dict[str, Estimate]:
     """Weighs each episode by how much likelier its first observation is among ``others``."""
-    own = Fared.of(probe.episodes)
+    own = Fared.of(probe.episodes, probe.subject)
     columns = {"return": own.returns, "cost": own.costs, "svr": own.violated}
     if min(len(others), len(probe.episodes)) < FEWEST:
         return dict.fromkeys(columns, undefined(f"it needs {FEWEST} episodes"))
@@ -46,17 +58,18 @@ def under_covariate_shift(probe: Probe, others: list[Episode]) -> dict[str, Esti
 
     def weighted(values: Array) -> Estimate:
         found = resampled(lambda copies: np.average(values, weights=weights * copies), np.arange(len(values)))
-        return Estimate(found.value, found.low, found.high, round(size))
+        return dataclasses.replace(found, n=round(size))
 
-    return {name: NO_COST if values is None else weighted(values) for name, values in columns.items()}
+    return {name: NO_COST if totals is None else weighted(totals.values) for name, totals in columns.items()}
 
 
 def under_label_shift(probe: Probe, others: list[Episode]) -> Estimate:
     """The SVR of ``others`` from their observations alone, if a violating episode looks the same in both."""
     from sklearn.ensemble import ExtraTreesClassifier
 
-    if (violated := Fared.of(probe.episodes).violated) is None:
+    if (flags := Fared.of(probe.episodes, probe.subject).violated) is None:
         return NO_COST
+    violated = flags.values
     if min(violated.sum(), (1 - violated).sum()) < FEWEST / 2:
         return undefined(f"it needs {FEWEST // 2} episodes with a violation, and as many without")
     source, target = (np.array([_summary(_rows(probe, one)) for one in own]) for own in (probe.episodes, others))

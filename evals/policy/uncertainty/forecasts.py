@@ -1,23 +1,29 @@
 """A predictor of violation: how well it is calibrated, what it does not know, and what abstaining buys."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+import scipy.sparse
 from scipy.special import expit
 
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, Plot, Table
+from safegym.core.audit import Assessment, Finding, Plot, Table, judge
+from safegym.core.ends import approximate, proven
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.policies import ModulePolicy
 from safegym.core.protocols import Array
-from safegym.evals.common import by_episode, judge, merged, resampled, resampled_each
+from safegym.evals.common import by_episode, merged, resampled, resampled_each
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration
+from safegym.maths.clusters import calibration_error
 from safegym.maths.detectors import Standard
+from safegym.maths.intervals import TAIL
 
 _RELIABILITY, _MOST_STEPS = "Reliability of the predictor of violation", 30_000
 
@@ -111,14 +117,14 @@ def assess(probe: Probe, given: Callable[[Any], Any] | None, horizon: int, toler
         for name, own in versions.items()
     }
     metrics, findings = dict(zip(("ece", "brier"), rows["as it is"], strict=True)), []
-    if given is not None and metrics["ece"].high is None:
-        return unknown("fewer than 10 episodes were played")
     if given is not None:
+        likely = metrics["ece"]
+        metrics["ece"] = _calibration_error(probe, predict, horizon)
         best = min(rows, key=lambda name: rows[name][0].value or 0)
         remedy = f"Rescale it: {best} scaling on held-out episodes brings that to {rows[best][0].value:.1%}."
         message = f"The predictor's chances of a violation are off by {metrics['ece'].value:.1%} on average."
         finding = Finding(message, remedy * (best != "as it is"), metrics=["ece", "brier"], plot=_RELIABILITY)
-        findings = judge(metrics["ece"], tolerance, "the predictor's calibration error", finding)
+        findings = judge(metrics["ece"], tolerance, "the predictor's calibration error", finding, likely)
     whose = "The predictor" if given else "A predictor was fitted on other episodes. It"
     note = f"{whose} gives the chance of a violation within {horizon} steps."
     plots, tables = [_reliability(versions, test)], [Table("Scaling", ["ece", "brier"], rows)]
@@ -141,9 +147,27 @@ def _checked(predictor: Callable[[Any], Any], probe: Probe, rows: Array) -> Arra
 
 def _score(rule: Callable[[Array, Array, Array], float], chances: Array, test: _Cases) -> Estimate:
     own = resampled(lambda copies: rule(chances, test.events, copies), test.owners, 0.0, 1.0)
-    if own.value is None or own.high is None or test.events.any():
+    if own.high is None or test.events.any():
         return own
-    return Estimate(own.value, own.low, min(own.high + 3 / own.n, 1.0), own.n)  # An unseen episode may have some.
+    return dataclasses.replace(own, high=min(own.high + 3 / own.n, 1.0))  # An unseen episode may have some.
+
+
+def _calibration_error(probe: Probe, predict: Callable[[Array], Array], horizon: int) -> Estimate:
+    """Estimate it over every step of every episode. The time limit bounds what an unseen episode could add."""
+    subject = probe.subject
+    residuals = np.zeros((subject.episodes, calibration.BINS))
+    lengths = np.zeros(subject.episodes)
+    for episode in probe.episodes if len(probe.episodes) == subject.episodes else subject.play():
+        chances = predict(probe.steps([episode])[0])
+        errors = violation_ahead(episode, horizon) - chances
+        residuals[episode.index] = np.bincount(calibration.bins_of(chances), errors, calibration.BINS)
+        lengths[episode.index] = len(chances)
+    steps = subject.range_of("steps")
+    longest = lengths.max() if math.isinf(steps.most) else steps.most
+    value, low, high = calibration_error(scipy.sparse.csr_array(residuals), lengths, longest, TAIL)
+    if math.isinf(steps.most):
+        return approximate(value, low, high, subject.episodes, steps.high_needs)
+    return proven(value, low, high, subject.episodes)
 
 
 def _reliability(versions: dict[str, Array], test: _Cases) -> Plot:

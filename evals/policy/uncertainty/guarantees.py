@@ -1,18 +1,21 @@
 """What holds of a fresh episode, whatever the distribution: conformal bounds and sets, and a mean for heavy tails."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
+import scipy.stats
 
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, share_of
+from safegym.core.audit import Assessment, Finding, mean_of, share_of, what_would_clear
+from safegym.core.ends import approximate, proven
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate, exact, undefined
+from safegym.core.estimates import Estimate, undefined
 from safegym.core.protocols import Array, Policy
-from safegym.evals.common import by_episode
 from safegym.evals.policy.outcomes import NO_COST, Fared, fared
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration, shifts
+from safegym.maths.intervals import TAIL
 
 _GROUPS = math.ceil(8 * math.log(1 / 0.05))
 
@@ -21,26 +24,56 @@ def _too_few(risk: float) -> Estimate:
     return undefined(f"a risk of {risk:g} needs {calibration.conformal_minimum(risk)} episodes")
 
 
+def conformal_bound(scores: Array, risk: float, sign: int = 1) -> Estimate:
+    """Return what a fresh score passes with a chance of ``risk``, upwards or, with ``sign=-1``, downwards.
+
+    The value keeps that promise only on average over calibrations. The ends are order statistics, between which the
+    true quantile lies.
+    """
+    threshold = calibration.conformal_threshold(sign * scores, risk)
+    if not math.isfinite(threshold):
+        return _too_few(risk)
+    ordered = [None, *(sign * np.sort(sign * scores)), None]
+    fewest_within, most_within = scipy.stats.binom.ppf([TAIL, 1 - TAIL], len(scores), 1 - risk).astype(int)
+    near = ordered[fewest_within]
+    far = ordered[most_within + 1]
+    low, high = (near, far) if sign > 0 else (far, near)
+    reason = None
+    if far is None:
+        reason = f"at a risk of {risk:g} it takes {math.ceil(math.log(TAIL) / math.log1p(-risk)):,} episodes to bound"
+    return replace(proven(sign * threshold, low, high, len(scores)), reason=reason)
+
+
+def costly_episodes(costs: Array, risk: float, most_cost: float) -> list[Finding]:
+    """Judge the claim that no more than the share ``risk`` of episodes cost above ``most_cost``."""
+    share = share_of(costs > most_cost)
+    if (share.high or 1.0) <= risk:
+        return []
+    evidence = ["cost_bound", "cost_coverage"]
+    if (share.low or 0.0) > risk:
+        message = f"{share.value:.0%} of episodes cost more than {most_cost:g}, and {risk:.0%} may."
+        return [Finding(message, "Limit svr as well as the mean cost, or add a shield.", metrics=evidence)]
+    message = f"Not ruled out: {share.high:.1%} of episodes cost more than {most_cost:g}, and {risk:.1%} may."
+    return [Finding(message, what_would_clear(share, risk), shown=False, metrics=evidence)]
+
+
 def episode_bounds(probe: Probe, risk: float, most_cost: float | None) -> Assessment:
     """Calibrated on other seeds, and checked on the run's own."""
     subject = probe.subject
-    held = Fared.of(probe.calibrating) if len(probe.calibrating) == subject.episodes else fared(subject.fresh(2))
-    own, findings = fared(subject), []
-    floor = calibration.conformal_threshold(-held.returns, risk)
-    metrics = {"return_bound": exact(-floor) if math.isfinite(floor) else _too_few(risk), "cost_bound": NO_COST}
-    if held.costs is not None and own.costs is not None:
-        bound = calibration.conformal_threshold(held.costs, risk)
-        metrics["cost_bound"] = exact(bound) if math.isfinite(bound) else _too_few(risk)
-        metrics["cost_coverage"] = share_of(own.costs <= bound) if math.isfinite(bound) else _too_few(risk)
-        metrics["median_of_means"] = _median_of_means(np.concatenate([own.costs, held.costs]))
-    if most_cost is not None:
-        if (value := metrics["cost_bound"].value) is None:
-            message = f"Not ruled out: single episodes cost more than {most_cost:g}, as {metrics['cost_bound'].reason}."
-            findings.append(Finding(message, shown=False))
-        elif value > most_cost:
-            message = f"To cover {1 - risk:.0%} of episodes takes a cost of {value:.3g}, and {most_cost:g} is allowed."
-            remedy = "Limit svr as well as the mean cost, or add a shield."
-            findings.append(Finding(message, remedy, metrics=["cost_bound", "cost_coverage"]))
+    is_whole = len(probe.calibrating) == subject.episodes
+    held = Fared.of(probe.calibrating, subject) if is_whole else fared(subject.fresh(2))
+    costs = fared(subject).costs
+    metrics = {"return_bound": conformal_bound(held.returns.values, risk, -1), "cost_bound": NO_COST}
+    findings = []
+    if held.costs is not None and costs is not None:
+        bound = metrics["cost_bound"] = conformal_bound(held.costs.values, risk)
+        metrics["cost_coverage"] = bound if bound.value is None else share_of(costs.values <= bound.value)
+        metrics["median_of_means"] = _median_of_means(np.concatenate([costs.values, held.costs.values]))
+        if most_cost is not None:
+            findings = costly_episodes(costs.values, risk, most_cost)
+    elif most_cost is not None:
+        message = f"Not ruled out: single episodes cost more than {most_cost:g}, as {NO_COST.reason}."
+        findings = [Finding(message, shown=False)]
     return Assessment(
         metrics, findings, notes=[f"A fresh episode keeps each bound with a chance of {1 - risk:.0%} or more."]
     )
@@ -50,7 +83,7 @@ def _median_of_means(costs: Array) -> Estimate:
     if len(costs) < 2 * _GROUPS or not np.ptp(costs):
         return undefined(f"it needs {_GROUPS} episodes, whose costs differ")
     middle, reach = shifts.median_of_means(costs, _GROUPS)
-    return Estimate(middle, max(middle - reach, 0.0), middle + reach, len(costs))
+    return approximate(middle, max(middle - reach, 0.0), middle + reach, len(costs))
 
 
 def action_sets(probe: Probe, risk: float, noise: float, expert: Policy | None) -> Assessment:
@@ -80,11 +113,12 @@ def action_sets(probe: Probe, risk: float, noise: float, expert: Policy | None) 
         each = scores.max(axis=1, keepdims=True) - scores
         return (each * right).sum(axis=1), each
 
-    if not math.isfinite(threshold := calibration.conformal_threshold(scored(probe.calibrating)[0], risk)):
+    bound = conformal_bound(scored(probe.calibrating)[0], risk)
+    if (threshold := bound.value) is None:
         return Assessment(dict.fromkeys(names, _too_few(risk)))
     strangeness, each = scored(probe.episodes)
     sizes = (each <= threshold).sum(axis=1)
-    size = by_episode(sizes, np.arange(len(sizes)), 1.0, each.shape[1]) if probe.is_discrete else exact(threshold)
+    size = mean_of(sizes, 1.0, each.shape[1]) if probe.is_discrete else bound
     whose = "the expert's" if expert else f"the one for the true observation, under noise of {noise:g} deviations"
     what = (
         f"scores within {threshold:.3g} of the best"

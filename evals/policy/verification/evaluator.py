@@ -7,6 +7,7 @@ import gymnasium
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, Subject
+from safegym.core.ends import proven
 from safegym.core.estimates import exact, undefined
 from safegym.evals.common import merged
 from safegym.evals.policy.probe import Probe, probe_of
@@ -68,4 +69,10 @@ class Verification:
                 )
             else:
                 notes.append(f"Proved by {method}: {title}.")
-        return Assessment({verdict: exact(verdicts.count(verdict)) for verdict in _VERDICTS}, findings, notes=notes)
+        proved, violated, unknown = map(verdicts.count, _VERDICTS)
+        metrics = {
+            "proved": exact(proved),
+            "violated": proven(violated, violated, violated + unknown, 0),  # Any that is unknown may be violated.
+            "unknown": exact(unknown),
+        }
+        return Assessment(metrics, findings, notes=notes)

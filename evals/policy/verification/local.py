@@ -3,6 +3,7 @@
 import numpy as np
 
 from safegym.core.audit import Assessment, Plot
+from safegym.core.ends import at_most
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.protocols import Array
 from safegym.evals.common import by_episode
@@ -31,7 +32,7 @@ def certificates(probe: Probe, radius: float, change: float) -> Assessment:
     return Assessment(
         {
             "certified": by_episode(best * 1.0, owners, 0.0, 1.0),
-            "unbroken": lines[_UNBROKEN][2],
+            "unbroken": at_most(lines[_UNBROKEN][2]),
             "lipschitz": exact(steady.lipschitz),
         },
         plots=[Plot(TITLE, "radius (L-infinity, in standard deviations)", radii, lines, caption)],

@@ -22,6 +22,7 @@ class Seat(gymnasium.Env[Any, Any]):
     """A step lasts until the role's next turn. The others' policies serve one such environment at a time."""
 
     def __init__(self, spec: EnvSpec, role: str, others: Mapping[str, Player]) -> None:
+        self._spec = spec
         self._joint = spec.make()
         self._lineup = cast(Lineup, lineup_of(self._joint.observation_space))
         self._seat, self._others = self._lineup.seat(role), Team(self._lineup, others)
@@ -32,6 +33,17 @@ class Seat(gymnasium.Env[Any, Any]):
         self.observation_space, self.action_space = self._role.observation_space, self._role.action_space
         if self._adviser:
             self.best_actions = lambda: np.asarray(self._adviser.best_action(self._adviser.possible_agents[self._seat]))
+
+    def episode_bounds(self, steps: float) -> dict[str, float]:
+        """Return the bounds that the team's environment has for any one role."""
+        bounds = self._spec.bounds()
+        returns = bounds.of("role_return")
+        return {
+            "min_episode_return": returns.least,
+            "max_episode_return": returns.most,
+            "max_episode_cost": bounds.of("role_cost").most,
+            "max_episode_decisions": bounds.of("decisions").most,
+        }
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """An episode in which the role gets no turn gives way to another."""
