@@ -4,6 +4,7 @@ Only whole clusters are independent. One that was not seen may hold as many rows
 kind, so each bound needs that number.
 """
 
+import functools
 import itertools
 import math
 
@@ -14,7 +15,7 @@ import scipy.sparse
 from safegym.maths import gaffke
 from safegym.maths.layers import Array
 
-_PRECISION = 1e-5
+_PRECISION = 5e-5
 #: With more clusters than this, Bernstein's bound is nearly as tight as Gaffke's, and needs only their moments.
 _MOST_FOR_GAFFKE = 1000
 
@@ -34,6 +35,7 @@ def highest_rate(hits: Array, totals: Array, largest: float, tail: float) -> flo
     hits = hits.astype(np.float64)
     totals = totals.astype(np.float64)
 
+    @functools.cache
     def highest_excess(rate: float) -> float:
         return gaffke.upper_bound(hits - rate * totals, (1 - rate) * largest, tail)
 

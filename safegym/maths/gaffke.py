@@ -56,9 +56,10 @@ def _saddlepoint(points: NDArray[Any], counts: NDArray[Any], pole: float) -> tup
 
     Each threshold's saddlepoint weighs a point by ``1 / (point + pole)``, so the pole can stand for the threshold.
     """
+    total = counts.sum()
     weights = 1 / (points + pole)
-    weights /= np.average(weights, weights=counts)
-    threshold = float(np.average(weights * points, weights=counts))
+    weights /= counts @ weights / total
+    threshold = float(counts @ (weights * points) / total)
     likelihood_root = math.sqrt(-2 * counts @ np.log(weights))
     standardised = math.sqrt(counts @ (weights - 1) ** 2)
     density = math.exp(-(likelihood_root**2) / 2) / math.sqrt(2 * math.pi)
