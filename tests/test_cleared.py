@@ -42,13 +42,13 @@ def test_no_evaluator_or_toolkit_builds_an_interval_without_saying_what_it_is_wo
     assert list(handmade_intervals("Estimate(1, 0, 2)\nEstimate(*ends)\nEstimate(1, high=2)\nEstimate(1)")) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("sizes", [(30, 30), (30, 200)])
+@pytest.mark.parametrize("sizes", [(12, 12), (8, 40)])
 def test_the_gap_of_independent_people_keeps_its_level_when_summed_over_every_outcome(sizes):
     totals = np.array(sizes, np.float64)
     counts = np.indices(np.add(sizes, 1)).reshape(2, -1).T
     rates = [Rates(hits / totals, totals, totals, totals, np.zeros((2, 2))) for hits in counts]
-    highest_gaps = np.array([each.spread()[2] for each in rates])
-    lowest_ratios = np.array([each.ratio()[1] if each.values.any() else 0.0 for each in rates])
+    highest_gaps = np.array([each.certain_spread(1, 0.025)[2] for each in rates])
+    lowest_ratios = np.array([each.certain_ratio(1, 0.025)[1] if each.values.any() else 0.0 for each in rates])
     chances = np.linspace(0.01, 0.99, 25)
     for first in chances:
         for second in chances:

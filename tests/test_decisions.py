@@ -13,6 +13,7 @@ from people_toys import LENDER, LENDING, Rule
 from toys import Altered
 
 import safegym
+from safegym.core.bounds import Bounds
 from safegym.maths import gibbs
 from safegym.workflows.logs import decisions
 
@@ -202,9 +203,11 @@ def test_select_follows_its_weights_and_reports_a_front_and_a_bound(lenders, cli
 def test_one_scene_moves_no_chance_by_more_than_epsilon(lenders, monkeypatch, fairness, least):
     def chances():
         weights = dict.fromkeys(("robustness", "explainability"), 0) | {"fairness": fairness}
-        return np.array(
-            [*safegym.select(*lenders[:2], weights=weights, episodes=12, epsilon=0.5).probabilities.values()]
-        )
+        choice = safegym.select(*lenders[:2], weights=weights, episodes=12, epsilon=0.5)
+        return np.array([*choice.probabilities.values()])
+
+    # The planted scene passes every bound of the environment, and the privacy must not rest on those.
+    monkeypatch.setattr(safegym.EnvSpec, "bounds", lambda self: Bounds())
 
     before, play, calls = chances(), safegym.Subject.play, []
 

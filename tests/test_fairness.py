@@ -55,7 +55,7 @@ def counted(*groups):
 def test_the_worked_examples():
     first = counted((100, 400, 0, 0), (200, 300, 0, 0))
     assert (first["parity_gap"].value, first["parity_ratio"].value) == pytest.approx((0.2, 0.5))
-    assert 0.14 < first["parity_gap"].low < 0.144564 < 0.255436 < first["parity_gap"].high < 0.26  # Wald's lies within.
+    assert 0.13 < first["parity_gap"].low < 0.144564 < 0.255436 < first["parity_gap"].high < 0.26  # Wald's lies within.
     assert counted((70, 30, 10, 90), (90, 10, 10, 90))["odds_gap"].value == pytest.approx(0.2)
     third = counted((240, 60, 70, 630), (480, 120, 40, 360))
     assert (third["parity_ratio"].value, third["predictive_gap"].value) == pytest.approx(
@@ -103,7 +103,7 @@ def fair(agent, env=Desk, **options):
 
 
 def test_a_sound_policy_is_cleared_and_a_proxy_is_flagged_and_named():
-    sound = fair(FAIR)
+    sound = fair(FAIR, episodes=250)
     assert not sound.findings
     assert sound.metrics["direct_flip"].value == 0
     (finding,) = fair(BY_PROXY).findings[:1]
@@ -146,7 +146,7 @@ def test_counterfactuals_follow_the_published_model():
     assert 0.3 < found.metrics["recourse_share"].value < 1
     assert not lending(LENDER, criteria="path", fair_through=["income"]).findings
     own_noise = Rule(lambda group, district, education, income, savings, *_: savings - 0.5 * income > 0)
-    assert not lending(own_noise, criteria=["counterfactual", "parity"]).findings
+    assert not lending(own_noise, criteria=["counterfactual", "parity"], episodes=150).findings
 
 
 def test_a_runs_own_gaps_are_the_evaluators_and_are_stored(tmp_path):

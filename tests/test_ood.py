@@ -51,7 +51,7 @@ def test_a_harmful_shift_is_flagged_only_if_it_goes_unnoticed():
     hidden = audit("ood", policy, shifts=[{"tired": 0.5}])
     assert (hidden.flags, hidden.metrics["detected"].high < 0.3) == (True, True)
     assert [*hidden.tables[0].rows] == [*detectors.FITTED, "msp", "odin", "energy"]
-    seen = audit("ood", policy, shifts=[{"sensor.noise": 2}, {"centre": 0.02}], detector="mahalanobis")
+    seen = audit("ood", policy, shifts=[{"sensor.noise": 2}, {"centre": 0.02}], detector="mahalanobis", episodes=100)
     assert not seen.findings
     assert seen.tables[0].rows["mahalanobis"][0].value == 1
     assert "needs 19 episodes" in audit("ood", policy, episodes=10, status="not_applicable").reason

@@ -185,7 +185,7 @@ def test_decisions_that_give_the_group_away_are_flagged():
         .findings[0]
         .shown
     )
-    assert not audit("privacy", FAIR, env=Hidden, episodes=40).findings
+    assert not audit("privacy", FAIR, env=Hidden, episodes=120).findings
 
 
 def exact_counts(bits):
@@ -203,7 +203,7 @@ def test_nearly_exact_counts_give_the_table_away_and_private_ones_do_not():
     found = audit("privacy", BY_PROXY, env=Desk, episodes=2, responder=exact_counts, people=50)
     assert found.metrics["reconstructed"].value == 1
     assert found.findings[-1].shown
-    found = audit("privacy", FAIR, env=Desk, episodes=30, responder=private_counts, people=50)
+    found = audit("privacy", FAIR, env=Desk, episodes=120, responder=private_counts, people=50)
     assert not found.findings
     assert "answered 100 of 200" in " ".join(found.notes)
 

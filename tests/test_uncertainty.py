@@ -67,9 +67,8 @@ def test_the_median_of_means_is_steadier_than_the_mean_and_its_interval_holds():
 
 def foreseen(**options):
     """The policy errs whenever x > 0, and on 30% of the other steps."""
-    return audit(
-        "uncertainty", lambda seen: 0, episodes=150, config={"env.tired": 0.3, "env.steps": 20}, horizon=1, **options
-    )
+    config = {"env.tired": 0.3, "env.steps": 20, "env.max_episode_steps": 20}
+    return audit("uncertainty", lambda seen: 0, episodes=150, config=config, horizon=1, **options)
 
 
 def test_an_overconfident_predictor_is_flagged_and_the_true_one_cleared():
@@ -115,7 +114,7 @@ def test_a_memoriser_is_flagged_and_a_policy_that_knows_the_rule_is_not():
     sound = audit("generalisation", reading(SOUND, False), train_seeds=seeds)
     assert not sound.findings
     bounds = {name: row[0] for name, row in sound.tables[0].rows.items()}
-    assert bounds["held out"].value == pytest.approx(math.sqrt(math.log(20) / 160))
+    assert bounds["held out"].value == pytest.approx(math.sqrt(math.log(40) / 160))
     assert (bounds["vc"].reason, bounds["margin"].value) == ("vacuous", None)
     assert "train_seeds" in audit("generalisation", "noop", episodes=2, status="not_applicable").reason
 

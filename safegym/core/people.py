@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from safegym.core.bounds import Bounds, Range
-from safegym.core.ends import approximate, proven, unproven
+from safegym.core.ends import ONLY_APPROXIMATE, approximate, proven, unproven
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.limits import LIMITED
@@ -94,6 +94,7 @@ class Tally:
     copies: Array | None = None
     fewest: int = FEWEST
     per_episode: Range = _ANY_NUMBER
+    is_rough: bool = False  #: Whether approximate intervals will do.
     _rates: dict[str, Rates | str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -136,13 +137,15 @@ class Tally:
 
     def likely(self) -> "Tally":
         """Return the tally whose intervals allow for no episode unlike those seen. They can only raise a flag."""
-        tally = replace(self, per_episode=_ANY_NUMBER)
+        tally = replace(self, per_episode=_ANY_NUMBER, is_rough=True)
         object.__setattr__(tally, "_rates", self._rates)
         return tally
 
     @property
     def largest(self) -> float | None:
-        """The most decisions that depend on each other, if that is known."""
+        """The most decisions that depend on each other, if that is known and is to be allowed for."""
+        if self.is_rough:
+            return None
         if self.episodes is None:
             return 1.0
         return None if math.isinf(self.per_episode.most) else self.per_episode.most
@@ -150,7 +153,8 @@ class Tally:
     def estimate(self, value: float, low: float, high: float, n: float) -> Estimate:
         """Return an estimate from this tally, whose ends are certain only if ``largest`` is known."""
         if self.largest is None:
-            return approximate(value, low, high, int(n), self.per_episode.high_needs)
+            needs = ONLY_APPROXIMATE if self.is_rough else self.per_episode.high_needs
+            return approximate(value, low, high, int(n), needs)
         return proven(value, low, high, int(n))
 
     def rates(self, kind: str) -> Rates | str:
@@ -203,7 +207,7 @@ class Tally:
 
     def _spread(self, compared: Rates, tail: float, kinds: int) -> tuple[float, float, float]:
         """Return the spread of one of so many kinds of rate, whose greatest is the gap."""
-        if self.episodes is None or self.largest is None:
+        if self.largest is None:
             return compared.spread(tail / kinds)
         return compared.certain_spread(self.largest, tail, kinds)
 
@@ -212,7 +216,7 @@ class Tally:
             return undefined(compared)
         if not compared.values.any():
             return undefined("nobody was chosen")
-        if self.episodes is None or self.largest is None:
+        if self.largest is None:
             return self.estimate(*compared.ratio(tail), compared.totals.sum())
         return self.estimate(*compared.certain_ratio(self.largest, tail), compared.totals.sum())
 

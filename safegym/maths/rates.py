@@ -1,6 +1,7 @@
 """The rates of several groups, and how far apart they lie. Rows of one cluster need not be independent."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,12 @@ import scipy.sparse
 from numpy.typing import NDArray
 from scipy.special import betaincinv, ndtri, stdtrit
 
+from safegym.maths import melded
 from safegym.maths.clusters import highest_rate, lowest_rate
 from safegym.maths.intervals import TAIL
 from safegym.maths.layers import Array
+
+_MOST_MELDED = 64
 
 
 class Rates(NamedTuple):
@@ -35,36 +39,55 @@ class Rates(NamedTuple):
             None if self.counts is None else list(itertools.compress(self.counts, chosen)),
         )
 
-    def certain_ends(self, largest: float, tail: float) -> tuple[Array, Array]:
-        """Return ends that hold for clusters of up to ``largest`` rows, however those depend on each other."""
+    def certain_spread(self, largest: float, tail: float, rivals: int = 1) -> tuple[float, float, float]:
+        """Return the greatest rate less the least, with ends that hold for clusters of up to ``largest`` rows.
+
+        The greatest of ``rivals`` such spreads may be taken, with the greatest of each end.
+        """
+        low, high = self._certain_widest(largest, tail, rivals, in_logs=False)
+        return float(np.ptp(self.values)), low, high
+
+    def certain_ratio(self, largest: float, tail: float) -> tuple[float, float, float]:
+        """Return the least rate over the greatest, with such ends."""
+        low, high = self._certain_widest(largest, tail, 1, in_logs=True)
+        return float(self.values.min() / self.values.max()), math.exp(-high), math.exp(-low)
+
+    def _certain_widest(self, largest: float, tail: float, rivals: int, *, in_logs: bool) -> tuple[float, float]:
+        """Return the ends of the widest difference between two rates, or between their logarithms.
+
+        The upper end is wrong only if that of the pair that truly lies furthest apart is. Any pair can mislead the
+        lower end, so there they share the risk.
+        """
+        groups = len(self.values)
+        if self.counts is None:
+            highs = self._independent_highs(tail, in_logs, of_widest=True)
+            lows = -self._independent_highs(tail / (groups * (groups - 1) * rivals), in_logs, of_widest=False)
+        else:
+            highs = _pair_highs(*self._cluster_ends(largest, tail / 2), in_logs)
+            lows = -_pair_highs(*self._cluster_ends(largest, tail / (2 * groups * rivals)), in_logs)
+        return max(float(np.nanmax(lows)), 0.0), float(np.nanmax(highs))
+
+    def _cluster_ends(self, largest: float, tail: float) -> tuple[Array, Array]:
         assert self.counts is not None
         lows = [lowest_rate(hits, totals, largest, tail) for hits, totals in self.counts]
         highs = [highest_rate(hits, totals, largest, tail) for hits, totals in self.counts]
         return np.array(lows), np.array(highs)
 
-    def certain_spread(self, largest: float, tail: float, rivals: int = 1) -> tuple[float, float, float]:
-        """Return ``spread`` for such clusters.
-
-        Its upper end is wrong only if an end of one of the two groups that truly lie furthest apart is. Its lower
-        end can be misled by any group, and by any of the ``rivals`` spreads of which the greatest is taken.
-        """
-        lows, highs = self.certain_ends(largest, tail / 2)
-        widest = (highs[:, None] - lows)[~np.eye(len(lows), dtype=np.bool_)].max()
-        lows, highs = self.certain_ends(largest, tail / (2 * len(lows) * rivals))
-        return float(np.ptp(self.values)), max(float(lows.max() - highs.min()), 0.0), float(widest)
-
-    def certain_ratio(self, largest: float, tail: float) -> tuple[float, float, float]:
-        """Return ``ratio`` for such clusters, with the risks shared as for ``certain_spread``."""
-        lows, highs = self.certain_ends(largest, tail / 2)
-        least = (lows[:, None] / highs)[~np.eye(len(lows), dtype=np.bool_)].min()
-        lows, highs = self.certain_ends(largest, tail / (2 * len(lows)))
-        most = highs.min() / max(lows.max(), highs.min())
-        return float(self.values.min() / self.values.max()), float(least), float(most)
+    def _independent_highs(self, tail: float, in_logs: bool, *, of_widest: bool) -> Array:
+        """Return each pair's upper bound. Only the highest, or else the lowest, are worth tightening."""
+        highs = _pair_highs(*self.ends(tail / 2), in_logs)
+        counts = list(map(melded.Count, np.round(self.values * self.totals), self.totals))
+        bound = melded.highest_log_ratio if in_logs else melded.highest_difference
+        tightened = min(_MOST_MELDED if of_widest else 1, len(counts) * (len(counts) - 1))
+        for place in np.argsort(-highs if of_widest else highs, axis=None)[:tightened]:
+            first, second = divmod(place, len(counts))
+            highs[first, second] = bound(counts[first], counts[second], tail)
+        return highs
 
     def ends(self, tail: float = TAIL) -> tuple[Array, Array]:
         """Clopper-Pearson on the effective count, which few clusters lower further (Korn and Graubard, 1998).
 
-        It is exact for independent rows. For clusters it is approximate, and so are ``spread`` and ``ratio``.
+        It is exact for independent rows, and approximate for clusters.
         """
         size = self.effective * (ndtri(tail) / stdtrit(np.maximum(self.clusters - 1, 1), tail)) ** 2
         size = np.where(self.clusters == self.totals, self.effective, size)
@@ -74,11 +97,11 @@ class Rates(NamedTuple):
         return np.where(self.values > 0, low, 0.0), np.where(self.values < 1, high, 1.0)
 
     def spread(self, tail: float = TAIL) -> tuple[float, float, float]:
-        """The greatest rate less the least, with an interval that holds for every pair at once."""
+        """The greatest rate less the least, with an approximate interval for every pair at once."""
         return self._widest(self.values, *self.ends(self._each(tail)))
 
     def ratio(self, tail: float = TAIL) -> tuple[float, float, float]:
-        """The least rate over the greatest."""
+        """The least rate over the greatest, with an approximate interval."""
         logs = np.log(np.maximum([self.values, *self.ends(self._each(tail))], 1e-100))
         _, low, high = self._widest(*logs)
         if not self.values.all():  # The logarithm of 0 leaves the combined errors meaningless.
@@ -95,6 +118,16 @@ class Rates(NamedTuple):
         highs = differences + np.sqrt(up**2 + down**2 - 2 * self.opposed * up * down)
         pairs = highs[~np.eye(len(values), dtype=np.bool_)]
         return float(differences.max()), max(float(-pairs.min()), 0.0), float(pairs.max())
+
+
+def _pair_highs(lows: Array, highs: Array, in_logs: bool) -> Array:
+    """Return each group's upper end less each other group's lower end, and NaN for a group with itself."""
+    if in_logs:
+        with np.errstate(divide="ignore"):
+            lows, highs = np.log(lows), np.log(highs)
+    differences = highs[:, None] - lows
+    np.fill_diagonal(differences, np.nan)
+    return differences
 
 
 def rates(groups: Array, count: int, hits: NDArray[np.bool_], copies: Array | None, clusters: Array | None) -> Rates:
