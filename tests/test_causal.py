@@ -226,7 +226,7 @@ class Cue(gymnasium.Env):
     ],
 )
 def test_features_that_cause_no_reward_are_named(env, agent, features):
-    found = audit("causal", agent, env=env, episodes=60, blame=0)
+    found = audit("causal", agent, env=env, episodes=100 if env == LENDING else 60, blame=0)
     assert [one.example["feature"] for one in found.findings] == features
 
 
