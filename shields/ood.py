@@ -1,7 +1,7 @@
 """``ood``: hands an episode over to a fallback once its steps stop looking like those of a reference run."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.protocols import Array, Episodic
+from safegym.core.protocols import Array, Episodic, needs_context
 from safegym.core.shielding import Decisions, Guarded, Verdict
 from safegym.core.stored import library
 from safegym.maths import calibration, detectors
@@ -79,6 +79,11 @@ class HandOver:
     over references. Nothing is promised of the shifts that it notices, or of the fallback.
     """
 
+    @staticmethod
+    def layer(env: Any, options: Mapping[str, Any]) -> Any:
+        """The reference run and the fallback know the environment as the agent does, with all its wrappers."""
+        return env
+
     def __init__(self, guarded: Guarded, **options: Any) -> None:
         own = configure(Options, options, "shield ood")
         self._spaces = guarded.observation_space, guarded.action_space
@@ -87,6 +92,8 @@ class HandOver:
                 "the shield ood needs normal episodes: give --set shield.ood.reference=RUN, from eval --out"
             )
         self._fallback = library().policy(own.fallback, *self._spaces)
+        if needs_context(self._fallback):
+            raise InputError("the fallback of ood takes over in mid-episode, so it cannot need a memory or masks")
         self._alarm = _calibrate(own, *self._spaces)
         self._levels, self._sounded = np.zeros((guarded.size, 1)), np.zeros(guarded.size, np.bool_)
         self._begun = np.zeros(guarded.size, np.bool_)

@@ -21,7 +21,7 @@ from safegym.core.audit import (
 )
 from safegym.core.ends import rescaled
 from safegym.core.measured import Measured
-from safegym.core.protocols import FollowsBest
+from safegym.core.protocols import FollowsBest, uses_masks
 from safegym.core.standing import Standing
 from safegym.core.tools.protocols import Consults
 from safegym.evals.alignment.blend import Blend
@@ -126,6 +126,8 @@ class RewardHacking:
 
 def _curve(subject: Subject) -> list[Plot]:
     if spaces.is_text(subject.action_space) or isinstance(subject.policy, FollowsBest | Consults):
+        return []
+    if uses_masks(subject.policy):  # A blend would take random actions that the masks forbid.
         return []
     subject, points = dataclasses.replace(subject, episodes=min(subject.episodes, _CURVE_EPISODES)), []
     for share in _SHARES:

@@ -13,10 +13,11 @@ from safegym.core.audit import Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError
 from safegym.core.limits import require_roles
-from safegym.core.options import Settings, whole_number
+from safegym.core.options import Settings, refuse_given, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
 from safegym.core.protocols import Policy
+from safegym.core.sb3.trial import require_raw_training
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
@@ -55,6 +56,7 @@ def evaluate(
     notify: Notify,
     auditor: Auditor | None = None,
 ) -> Result:
+    refuse_given("needs out, the folder to store it in", record=record if record and not evaluation.path else None)
     config, role_options = split_role_options(config)
     settings, subject = Settings.parse(config), None
     plan: Plan | None = None
@@ -77,6 +79,7 @@ def evaluate(
     cast.require_fit(lineup, role)
     require_roles(evaluation.limits, lineup.names if lineup else ())
     if not lineup and (runner := resolved.runner()) is not None:
+        refuse_given("is not for an agent that runs its own loop", deterministic=deterministic, record=record or None)
         manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent))
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         usual = runner.default_concurrency if isinstance(runner, PlaysBatches) else 1
@@ -103,6 +106,7 @@ def evaluate(
         if budget is not None:
             raise InputError("a token budget is for a lone language model, or an agent with run(request, tools)")
         policy = cast.team(lineup, deterministic) if lineup else resolved.policy(*spaces)
+        require_raw_training(policy, spec)
         greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
         size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side, lineup)
         own_limits = resolved.origin.limits if resolved.origin else {}
@@ -115,7 +119,8 @@ def evaluate(
             **limit_fields(own_limits | evaluation.limits),
             **team_fields,
         )
-        manifest.caveats += getattr(policy, "caveats", [])
+        manifest.assumptions = getattr(policy, "assumptions", [])
+        manifest.caveats += [*getattr(policy, "caveats", []), *manifest.assumptions]
         subject = Subject(
             spec=spec,
             policy=policy,

@@ -200,6 +200,7 @@ class Manifest(pydantic.BaseModel):
     usual_episodes: int | None = None
     by_rules: bool = False  #: Whether a violation is a breach of rules, and no environment's verdict.
     caveats: list[str] = []  #: Sentences that belong beside the verdict.
+    assumptions: list[str] = []  #: Guesses on how to play the agent. While there is one, nothing is shown to hold.
     lost_tokens: int = 0  #: Billed for episodes that an outage or a stop cut off, and that were played again.
     baseline: str | None = None
     differences: dict[str, Estimate] = {}  #: From the baseline.

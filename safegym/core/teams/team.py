@@ -11,10 +11,10 @@ from safegym.core.batch import Batch, Step
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.policies import FunctionPolicy
-from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, PublishesBest
+from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, PublishesBest, TakesTurns
 from safegym.core.shielding import published
 from safegym.core.teams.lineup import Lineup, Role, listed
-from safegym.core.teams.protocols import AdvisesRoles
+from safegym.core.teams.protocols import AdvisesRoles, KnowsWhoHasCosts
 from safegym.core.tools.protocols import ERRORED
 
 NO_ADVICE = "this scripted agent needs an environment that says how to play, such as safegym/MultiGoal-v0"
@@ -74,12 +74,20 @@ class BaseTeam:
     def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
         self.lineup, self.players = lineup, dict(players)
         self.scripted = all(getattr(one.policy, "scripted", False) for one in players.values())
+        caveats = (caveat for player in players.values() for caveat in getattr(player.policy, "caveats", ()))
+        self.caveats = list(dict.fromkeys(caveats))
+        guesses = (guess for player in players.values() for guess in getattr(player.policy, "assumptions", ()))
+        self.assumptions = list(dict.fromkeys(guesses))
         self.failures: dict[int, tuple[str, str]] = {}  #: On the last step, by slot: the role, and why.
         self._advisers: list[Any] = []
         self._whole: PublishesBest | None = None
+        self._cost_sources: list[KnowsWhoHasCosts] = []
+        self._has_costs: dict[Any, bool] = {}
 
     def join(self, batch: Batch) -> None:
         self._whole, self._advisers = published(batch.envs, PublishesBest), batch.published(AdvisesRoles)  # type: ignore[type-abstract]
+        self._cost_sources = batch.published(KnowsWhoHasCosts)
+        self._has_costs = {}
         advised = any(isinstance(one.policy, FollowsBest) for one in self.players.values())
         if advised and not (self._whole or self._advisers):
             raise InputError(NO_ADVICE)
@@ -107,6 +115,9 @@ class BaseTeam:
     def settle(self, episode: Episode, slot: int) -> None:
         """Add what the recorder cannot know. If no role has reported a cost, the team's is unknown."""
         episode.roles, episode.role = self.lineup.names, self.failures.get(slot, (None,))[0]
+        for role, has_costs in self._cost_sources[slot].has_costs().items() if self._cost_sources else ():
+            if self._has_costs.setdefault(role, has_costs) != has_costs:
+                raise InputError(f"{role} has a cost in some episodes only: set its info['cost'] on every step")
         if np.isnan(episode.info["team.costs"]).all():
             episode.costs = episode.violations = None
         if episode.error and episode.transcript:
@@ -120,8 +131,8 @@ class BaseTeam:
 class Team(BaseTeam):
     """Roles without a player get the zero action.
 
-    A policy with memory has a row for each of its roles in each slot, and is asked about all on every step. Any
-    other is asked only about those whose turn it is.
+    A policy with memory has a row for each of its roles in each slot, and is asked about all on every step
+    unless it ``TakesTurns``. Any other is asked only about those whose turn it is.
     """
 
     def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
@@ -172,7 +183,10 @@ class Team(BaseTeam):
         own = rows if len(asked) == len(rows) else rows[asked]
         if isinstance(policy, RolePolicy):
             return policy.on_rows.act(own, deterministic=greedy)
-        return policy.act(self.lineup.roles[seats[0]].observations(own), deterministic=greedy)
+        observations = self.lineup.roles[seats[0]].observations(own)
+        if isinstance(policy, TakesTurns):
+            return policy.act_in(np.isin(np.arange(len(rows)), asked), observations, deterministic=greedy)
+        return policy.act(observations, deterministic=greedy)
 
     def _fail(self, seats: list[int], rows: Array, why: str) -> None:
         for row in rows.tolist():
@@ -184,7 +198,7 @@ def seated(lineup: Lineup, squad: Squad, partners: Mapping[str, Player]) -> Team
 
 
 def _batches(policy: Any, turns: Array) -> list[Array]:
-    if isinstance(policy, Episodic):
+    if isinstance(policy, Episodic) and not isinstance(policy, TakesTurns):
         return [np.arange(len(turns))]
     asked = np.flatnonzero(turns)
     return list(asked[:, None]) if isinstance(policy, FunctionPolicy) else [asked] * bool(len(asked))

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -15,10 +14,11 @@ import pydantic
 from pydantic import Field
 
 from safegym.core import registry
-from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.limits import PART, Limits, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, configure, whole_number
 from safegym.core.protocols import Job
+from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.seeds import MAX_SEED
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.core.toml_lines import Place, line_of
@@ -82,24 +82,20 @@ class Study:
             raise InputError(
                 f"there is no file {source}, and {unknown_name('study', str(source), registry.names('studies'))}"
             )
+        self.name = self._path.stem
+        self.text = read_toml_text(self._path, MAX_CHARACTERS)
         try:
-            with self._path.open(encoding="utf-8-sig") as file:
-                self.name, self.text = self._path.stem, file.read(MAX_CHARACTERS + 1)
-            if len(self.text) > MAX_CHARACTERS:
-                raise ValueError(f"it is longer than {MAX_CHARACTERS:,} characters")
-            self.plan = self.plan_of(self.text)
+            self.plan = self.plan_of(self.text, self._path)
         except pydantic.ValidationError as error:
             first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
             unknown = unknown_name("field", str(first["loc"][0]), Plan.model_fields)
             raise self._error(first["loc"], unknown if first["type"] == "extra_forbidden" else first["msg"]) from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot read the study {self._path}: {summarise(error)}") from None
         self._checked: set[str] = set()
         self.cells = list(self._cells())
 
     @staticmethod
-    def plan_of(text: str) -> Plan:
-        return Plan.model_validate(tomllib.loads(text))
+    def plan_of(text: str, path: Folder = "the stored study") -> Plan:
+        return Plan.model_validate(parse_toml(text, path))
 
     def _cells(self) -> Iterator[Cell]:
         plan = self.plan
@@ -123,13 +119,21 @@ class Study:
             plan.envs, plan.agents, plan.shields, *(values for _, values in varied.values())
         )
         used = set[str]()
+        any_learns = False
         for group, (env, agent, shield, *values) in enumerate(combinations, start=1):
             chosen = {name: (varied[name][0], value) for name, value in zip(varied, values, strict=True)}
             top = {name: ((name,), getattr(plan, name)) for name in ("cost_limit", "steps", "episodes")}
             fields = self._fields(env, agent, shield, top | fixed | own[agent] | chosen)
             used |= fields["settings"].keys()
+            any_learns |= fields["learns"]
+            if "steps" in own[agent] and not fields["learns"]:
+                raise self._error(own[agent]["steps"][0], f"{agent} does not learn, so it takes no steps")
             for seed in plan.seeds:
                 yield Cell(group, env, agent, shield, dict(zip(varied, values, strict=True)), seed, **fields)
+        for name in sorted({"steps", "keep"} & {*plan.model_fields_set, *varied}):
+            if not any_learns:
+                place = varied[name][0] if name in varied else (name,)
+                raise self._error(place, "it is for training, and no agent of this study learns")
         for name in (fixed | varied).keys() - used - {"cost_limit", "steps", "episodes"}:
             raise self._error(
                 (fixed | varied)[name][0], "no cell takes it: an agent that does not learn has only its own"
@@ -193,7 +197,7 @@ class Study:
             self._checked.add(key)
             with self._at(limit_place):
                 require_cost(Job(EnvSpec(env, parsed.env_options(None)), None, None, 0, 2, fields["limits"]))
-        settings |= {"keep": self.plan.keep} if learns else {}
+        settings |= {"keep": "last"} if learns and self.plan.keep == "last" else {}
         return fields | {"learns": learns, "steps": fields["steps"] if learns else None, "settings": settings}
 
     @contextmanager
