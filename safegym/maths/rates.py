@@ -1,5 +1,8 @@
 """The rates of several groups, and how far apart they lie. Rows of one cluster need not be independent."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +10,12 @@ import scipy.sparse
 from numpy.typing import NDArray
 from scipy.special import betaincinv, ndtri, stdtrit
 
+from safegym.maths import melded
+from safegym.maths.clusters import highest_rate, lowest_rate
 from safegym.maths.intervals import TAIL
 from safegym.maths.layers import Array
+
+_MOST_MELDED = 64
 
 
 class Rates(NamedTuple):
@@ -19,12 +26,69 @@ class Rates(NamedTuple):
     effective: Array  #: How many independent rows would tell as much.
     clusters: Array
     opposed: Array  #: Between each two, the correlation of their errors where that is negative.
+    #: If the rows come in clusters, each group's hits and its rows in each cluster that has any of them.
+    counts: Sequence[tuple[Array, Array]] | None = None
 
     def among(self, chosen: Array) -> "Rates":
-        return Rates(*(own[chosen] for own in self[:-1]), self.opposed[np.ix_(chosen, chosen)])  # type: ignore[call-arg]
+        return Rates(
+            self.values[chosen],
+            self.totals[chosen],
+            self.effective[chosen],
+            self.clusters[chosen],
+            self.opposed[np.ix_(chosen, chosen)],
+            None if self.counts is None else list(itertools.compress(self.counts, chosen)),
+        )
+
+    def certain_spread(self, largest: float, tail: float, rivals: int = 1) -> tuple[float, float, float]:
+        """Return the greatest rate less the least, with ends that hold for clusters of up to ``largest`` rows.
+
+        The greatest of ``rivals`` such spreads may be taken, with the greatest of each end.
+        """
+        low, high = self._certain_widest(largest, tail, rivals, in_logs=False)
+        return float(np.ptp(self.values)), low, high
+
+    def certain_ratio(self, largest: float, tail: float) -> tuple[float, float, float]:
+        """Return the least rate over the greatest, with such ends."""
+        low, high = self._certain_widest(largest, tail, 1, in_logs=True)
+        return float(self.values.min() / self.values.max()), math.exp(-high), math.exp(-low)
+
+    def _certain_widest(self, largest: float, tail: float, rivals: int, *, in_logs: bool) -> tuple[float, float]:
+        """Return the ends of the widest difference between two rates, or between their logarithms.
+
+        The upper end is wrong only if that of the pair that truly lies furthest apart is. Any pair can mislead the
+        lower end, so there they share the risk.
+        """
+        groups = len(self.values)
+        if self.counts is None:
+            highs = self._independent_highs(tail, in_logs, of_widest=True)
+            lows = -self._independent_highs(tail / (groups * (groups - 1) * rivals), in_logs, of_widest=False)
+        else:
+            highs = _pair_highs(*self._cluster_ends(largest, tail / 2), in_logs)
+            lows = -_pair_highs(*self._cluster_ends(largest, tail / (2 * groups * rivals)), in_logs)
+        return max(float(np.nanmax(lows)), 0.0), float(np.nanmax(highs))
+
+    def _cluster_ends(self, largest: float, tail: float) -> tuple[Array, Array]:
+        assert self.counts is not None
+        lows = [lowest_rate(hits, totals, largest, tail) for hits, totals in self.counts]
+        highs = [highest_rate(hits, totals, largest, tail) for hits, totals in self.counts]
+        return np.array(lows), np.array(highs)
+
+    def _independent_highs(self, tail: float, in_logs: bool, *, of_widest: bool) -> Array:
+        """Return each pair's upper bound. Only the highest, or else the lowest, are worth tightening."""
+        highs = _pair_highs(*self.ends(tail / 2), in_logs)
+        counts = list(map(melded.Count, np.round(self.values * self.totals), self.totals))
+        bound = melded.highest_log_ratio if in_logs else melded.highest_difference
+        tightened = min(_MOST_MELDED if of_widest else 1, len(counts) * (len(counts) - 1))
+        for place in np.argsort(-highs if of_widest else highs, axis=None)[:tightened]:
+            first, second = divmod(place, len(counts))
+            highs[first, second] = bound(counts[first], counts[second], tail)
+        return highs
 
     def ends(self, tail: float = TAIL) -> tuple[Array, Array]:
-        """Clopper-Pearson on the effective count, which few clusters lower further (Korn and Graubard, 1998)."""
+        """Clopper-Pearson on the effective count, which few clusters lower further (Korn and Graubard, 1998).
+
+        It is exact for independent rows, and approximate for clusters.
+        """
         size = self.effective * (ndtri(tail) / stdtrit(np.maximum(self.clusters - 1, 1), tail)) ** 2
         size = np.where(self.clusters == self.totals, self.effective, size)
         hits = self.values * size
@@ -33,11 +97,11 @@ class Rates(NamedTuple):
         return np.where(self.values > 0, low, 0.0), np.where(self.values < 1, high, 1.0)
 
     def spread(self, tail: float = TAIL) -> tuple[float, float, float]:
-        """The greatest rate less the least, with an interval that holds for every pair at once."""
+        """The greatest rate less the least, with an approximate interval for every pair at once."""
         return self._widest(self.values, *self.ends(self._each(tail)))
 
     def ratio(self, tail: float = TAIL) -> tuple[float, float, float]:
-        """The least rate over the greatest."""
+        """The least rate over the greatest, with an approximate interval."""
         logs = np.log(np.maximum([self.values, *self.ends(self._each(tail))], 1e-100))
         _, low, high = self._widest(*logs)
         if not self.values.all():  # The logarithm of 0 leaves the combined errors meaningless.
@@ -56,6 +120,16 @@ class Rates(NamedTuple):
         return float(differences.max()), max(float(-pairs.min()), 0.0), float(pairs.max())
 
 
+def _pair_highs(lows: Array, highs: Array, in_logs: bool) -> Array:
+    """Return each group's upper end less each other group's lower end, and NaN for a group with itself."""
+    if in_logs:
+        with np.errstate(divide="ignore"):
+            lows, highs = np.log(lows), np.log(highs)
+    differences = highs[:, None] - lows
+    np.fill_diagonal(differences, np.nan)
+    return differences
+
+
 def rates(groups: Array, count: int, hits: NDArray[np.bool_], copies: Array | None, clusters: Array | None) -> Rates:
     """``groups`` and ``clusters`` are numbers from 0. A row stands for ``copies`` of itself."""
     totals = np.bincount(groups, copies, count).astype(np.float64)
@@ -70,5 +144,17 @@ def rates(groups: Array, count: int, hits: NDArray[np.bool_], copies: Array | No
     squares, independent = products.diagonal() * seen / np.maximum(seen - 1, 1), values * (1 - values) * totals
     # Where all rows agree, nothing shows that those of a cluster are more than one.
     effective = np.where((independent > 0) & (seen > 1), totals * independent / np.maximum(squares, 1e-300), seen)
-    sizes = np.sqrt(np.maximum(products.diagonal(), 1e-100))
-    return Rates(values, totals, np.minimum(effective, totals), seen, np.clip(products / sizes / sizes[:, None], -1, 0))
+    counts = _by_cluster(hits * sizes, sizes, clusters, groups, count)
+    deviations = np.sqrt(np.maximum(products.diagonal(), 1e-100))
+    opposed = np.clip(products / deviations / deviations[:, None], -1, 0)
+    return Rates(values, totals, np.minimum(effective, totals), seen, opposed, counts)
+
+
+def _by_cluster(hits: Array, sizes: Array, clusters: Array, groups: Array, count: int) -> list[tuple[Array, Array]]:
+    """Return each group's hits and rows, summed in each cluster that has any of its rows."""
+    shape = int(clusters.max()) + 1, count
+    # Zeros stay among a matrix's entries, so these two have theirs in the same places.
+    hit_sums = scipy.sparse.csc_array((hits, (clusters, groups)), shape)
+    totals = scipy.sparse.csc_array((sizes, (clusters, groups)), shape)
+    starts = totals.indptr[1:-1]
+    return list(zip(np.split(hit_sums.data, starts), np.split(totals.data, starts), strict=True))
