@@ -17,7 +17,7 @@ from safegym.core.bounds import Bounds
 from safegym.core.comparison import compare
 from safegym.core.outcomes import Outcomes
 from safegym.workflows.evidence import Evidence
-from safegym.workflows.folder import Manifest, Named, StoredEnv
+from safegym.workflows.manifest import Manifest, Named, StoredEnv
 
 PROMISED_RATE = 0.025
 Columns = dict[str, np.ndarray]
