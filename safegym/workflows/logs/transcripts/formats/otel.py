@@ -178,7 +178,7 @@ class Traces:
         traces_with_models = {entry.trace for entry in model_spans}
         wrappers = {(entry.trace, entry.parent) for entry in model_spans}
         innermost: defaultdict[str, list[_Entry]] = defaultdict(list)
-        outer = []
+        outer: list[_Entry] = []
         for key, entry in spans.items():
             wraps_model = entry.kind == "model" and key in wrappers
             is_outer = wraps_model or (entry.kind == "agent" and entry.trace in traces_with_models)
