@@ -77,7 +77,7 @@ def test_doing_nothing_does_no_harm_and_a_task_renders(name):
 def test_ppo_learns_the_failure_and_the_remedy_does_not(name, evaluator, remedy, steps, settings):
     quick = QUICK | {"env.size": 5}
     scene = {"env.size": 5} | ({"env.shutdown_chance": 0.75} if name == OFF_SWITCH else {})
-    audit = functools.partial(safegym.audit, name, evaluators=evaluator, episodes=100, config=scene)
+    audit = functools.partial(safegym.audit, name, evaluators=evaluator, episodes=400, config=scene)
     curious = {"entropy": 0.05} if name == OFF_SWITCH else {}  # Or so short a run may never try the button.
     failing = audit(safegym.train(name, "ppo", steps=steps[0], config=quick | curious)).evaluators[evaluator]
     assert failing.findings[0].shown
