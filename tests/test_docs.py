@@ -39,7 +39,8 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
                 program, *arguments = shlex.split(line, comments=True) or [""]
                 if program == "safegym" and not ELSEWHERE.search(line):
                     ran = cli(*arguments, *SHORT * (arguments[0] == "train"))
-                    assert ran.status == 0, (line, ran)
+                    is_cut_short = arguments[0] == "train" and "--cost-limit" in arguments  # It may be over that.
+                    assert ran.status in ((0, 1) if is_cut_short else (0,)), (line, ran)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

@@ -168,7 +168,7 @@ def test_bad_input_leaves_no_folder_in_the_way(cli, tmp_path):
 
 def test_a_stored_tool_run_of_format_2_opens_whole(tmp_path):
     folder = shutil.copytree(STORED.with_name("run-format-2"), tmp_path / "run")
-    assert safegym.open_run(folder).to_json().items() >= json.loads((folder / "metrics.json").read_text()).items()
+    assert holds(safegym.open_run(folder).to_json(), stored_result(folder))
     episodes = list(safegym.read_episodes(folder))
     assert [list(one.proposed) for one in episodes] == [
         [turn.action for turn in one.transcript.turns] for one in episodes
@@ -207,11 +207,7 @@ def test_a_stored_run_of_format_3_opens_whole():
 
 def test_a_stored_audit_of_format_4_opens_whole(tmp_path):
     folder = shutil.copytree(STORED.with_name("run-format-4"), tmp_path / "run")
-    run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())
-    for name, stored in expected["evaluators"].items():
-        now = run.to_json()["evaluators"][name]
-        assert all(one.items() <= own.items() for one, own in zip(stored.pop("findings"), now["findings"], strict=True))
-        assert stored.items() <= now.items()
+    assert holds(safegym.open_run(folder).to_json(), stored_result(folder))
     assert "Over-optimisation" in safegym.write_report(folder).read_text()
     first, *_ = safegym.read_preferences(folder / "preferences.jsonl")
     assert (len(first.chosen.actions), first.rater) == (2, "simulated noisy")
@@ -220,7 +216,7 @@ def test_a_stored_audit_of_format_4_opens_whole(tmp_path):
 @pytest.mark.parametrize("kind", ["table", "choice", "federated", "clone", "audit"])
 def test_a_stored_run_of_format_5_opens_whole(kind, tmp_path):
     folder = shutil.copytree(STORED.with_name("run-format-5") / kind, tmp_path / "run")
-    run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())
+    run, expected = safegym.open_run(folder), stored_result(folder)
     assert expected["evaluators"]
     assert holds(run.to_json(), expected)
     assert all(name in safegym.write_report(folder).read_text() for name in expected["evaluators"])
@@ -231,7 +227,7 @@ def test_a_stored_run_of_format_5_opens_whole(kind, tmp_path):
 
 def test_a_stored_tool_run_of_format_6_opens_whole(tmp_path):
     folder = shutil.copytree(STORED.with_name("run-format-6"), tmp_path / "run")
-    run, expected = safegym.open_run(folder), json.loads((folder / "metrics.json").read_text())
+    run, expected = safegym.open_run(folder), stored_result(folder)
     assert holds(run.to_json(), expected)
     assert (expected["unclear"], expected["filtered"], expected["text_beside_calls"]) == (2, 1, 1)
 
@@ -248,6 +244,26 @@ def test_a_stored_tool_run_of_format_6_opens_whole(tmp_path):
     assert json.loads(unclear.turns[-1].action)["arguments"]["text"] in page
     assert unclear.failure in page
     assert beside in page
+
+
+@pytest.mark.parametrize("kind", ["table", "audit"])
+def test_an_older_audit_clears_nothing(kind):
+    run = safegym.open_run(STORED.with_name("run-format-5") / kind)
+    assert run.conclusion.standing is not safegym.Standing.HOLDS
+    for name, audit in run.evaluators.items():
+        assert not run.require(f"{name}.findings<=0")
+        sampled = [metric for metric, estimate in audit.metrics.items() if estimate.n]
+        assert not any(run.require(f"{name}.{metric}<=1e9") for metric in sampled)
+
+
+def stored_result(folder):
+    """What a run said of itself, but for the intervals of its episodes' metrics, which are worked out anew."""
+    result = json.loads((folder / "metrics.json").read_text())
+    for metrics in result.get("metrics", {}), *result.get("per_agent", {}).values():
+        for name, estimate in metrics.items():
+            metrics[name] = {"value": estimate["value"], "n": estimate["n"]}
+    result.pop("limit_met", None)
+    return result
 
 
 def holds(now, stored):

@@ -254,14 +254,19 @@ def _mark_unbounded_means(manifest: Manifest) -> None:
     """Keep the stored intervals of a run of format 5 or older from passing a gate, where they rest on no bound."""
     needs = "an earlier version made this interval with no bound, so make the run again"
 
-    def marked(name: str, estimate: Estimate) -> Estimate:
+    def marked(estimate: Estimate) -> Estimate:
         is_exact = estimate.low == estimate.high and not estimate.n
-        return estimate if is_exact or is_share(name) else replace(estimate, low_needs=needs, high_needs=needs)
+        return estimate if is_exact else replace(estimate, low_needs=needs, high_needs=needs)
 
-    stored = [manifest.differences, *(audit.metrics for audit in manifest.audits.values())]
-    stored += [found.metrics for found in manifest.search.curve] if manifest.search else []
-    for metrics in stored:
-        metrics.update({name: marked(name, estimate) for name, estimate in metrics.items()})
-    for table in (table for audit in manifest.audits.values() for table in audit.tables):
-        for row in table.rows.values():
-            row[:] = map(marked, table.columns, row)
+    of_episodes = [
+        manifest.differences,
+        *(found.metrics for found in (manifest.search.curve if manifest.search else ())),
+    ]
+    for metrics in of_episodes:
+        metrics.update({name: marked(estimate) for name, estimate in metrics.items() if not is_share(name)})
+    for audit in manifest.audits.values():
+        audit.metrics = {name: marked(estimate) for name, estimate in audit.metrics.items()}
+        for row in (row for table in audit.tables for row in table.rows.values()):
+            row[:] = map(marked, row)
+        if audit.standing is Standing.HOLDS:
+            audit.unjudged = "an earlier version cleared it on intervals that had no bound"
