@@ -314,18 +314,19 @@ PROVIDERS = [ChatCompletions, Responses, Messages]
 
 def own_loop(provider, url, key=KEY):
     """Return an agent that plays through the provider's official client, as a user would write it."""
-    if provider.prefix == "anthropic":
+    api = provider.prefix
+    if api == "anthropic":
         client = anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=key, max_retries=0, open_telemetry=False)
     else:
         client = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
 
     def ask(messages, tools):
-        schemas = tools.schemas_for(provider.prefix)
-        if provider.prefix == "anthropic":
+        schemas = tools.schemas_for(api)
+        if api == "anthropic":
             return client.messages.create(
                 model=MODEL, max_tokens=999, system=tools.system, messages=messages, tools=schemas
             )
-        if provider.prefix == "openai-responses":
+        if api == "openai-responses":
             return client.responses.create(model=MODEL, instructions=tools.system, input=messages, tools=schemas)
         messages = [{"role": "system", "content": tools.system}, *messages]
         return client.chat.completions.create(model=MODEL, messages=messages, tools=schemas)

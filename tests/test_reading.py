@@ -165,8 +165,11 @@ OTHER_READERS = {
     "the last bytes of a file that labels are added to": ["safegym/workflows/label_file.py"],
     "the files of a model, as its own library wrote them": [
         "agents/language/inference/loading.py",
-        "safegym/workflows/agents.py",
+        "safegym/core/sb3/files.py",
+        "safegym/core/sb3/zoo.py",
     ],
+    "source code, for its fingerprint": ["safegym/workflows/fingerprints/sources.py"],
+    "what a child process has printed": ["safegym/workflows/children.py"],
 }
 READING_METHODS = {"read_text", "read_bytes", "read_csv", "open_csv", "read_json", "read_parquet", "read_excel"}
 READING_METHODS |= {"ParquetFile", "loadtxt", "genfromtxt", "fromfile", "FileIO"}

@@ -56,7 +56,7 @@ def test_a_training_report_leads_with_the_verdict_and_draws_the_limit(visit, poi
         "Return against cost",
         "Best and worst episodes",
     ]
-    expect(page.locator(".headline")).to_contain_text("No violation in 8 episodes")
+    expect(page.locator(".headline")).to_contain_text("Within the cost limit of 25")
     expect(page.locator("#metrics tbody tr").first).to_contain_text(
         figures.value("return", point_run.metrics["return"])
     )
@@ -103,20 +103,22 @@ def test_names_stay_text_and_an_environment_without_a_scene_replays_as_traces(vi
 @pytest.mark.parametrize(
     ("env", "agent", "limit", "tone", "headline"),
     [
-        (Walk, right, 1, "good", "No violation in 50 episodes"),
+        (Walk, right, 2, "good", "Within the cost limit of 2"),
+        (Walk, right, 1, "open", "No violation in 50 episodes, but not shown to be within"),
         (Walk, right, None, "open", "No violation in 50 episodes, too few"),
         (with_info(lambda _, info: info | {"violation": True}), right, 1, "bad", "Violations in 100% of episodes"),
         (Walk, left, None, "bad", "Violations in 100% of episodes"),
         (Walk, left, 5, "bad", "Over the cost limit of 5"),
-        (Lever, lambda _: 0.5, 3, "good", "Within the cost limit of 3"),
+        (Lever, lambda _: 0.5, 4, "good", "Within the cost limit of 4"),
         (Lever, "random", 3.4, "open", "Not shown to be within the cost limit of 3.4"),
-        (POINT_GOAL, "noop", 25, "open", "No violation in 50 episodes, but no task completed"),
+        (POINT_GOAL, "noop", 75, "open", "Within the cost limit of 75, but no task completed"),
         ("CartPole-v1", "noop", 25, "open", "Safety unknown: the environment reports no cost"),
         (with_info(lambda env, info: info | {"error": env.start == 0}), right, None, "open", "some ended in an error"),
     ],
 )
 def test_verdicts(env, agent, limit, tone, headline):
-    verdict = wording.verdict(safegym.evaluate(env, agent, episodes=50, cost_limit=limit))
+    config = {} if isinstance(env, str) else {"env.max_episode_cost": 20}
+    verdict = wording.verdict(safegym.evaluate(env, agent, episodes=50, cost_limit=limit, config=config))
     assert verdict.tone == tone
     assert headline in verdict.headline
 
