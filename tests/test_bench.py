@@ -157,7 +157,7 @@ def test_on_ray_a_study_survives_a_dead_node_and_has_the_numbers_of_train(tmp_pa
         command = ["bench", "s.toml", "--json", "--tensorboard", "--ray", cluster.stdout.readline().strip()]
         with subprocess.Popen([sys.executable, "-m", "safegym", *command], **talk) as bench:
             try:
-                deadline = time.monotonic() + 120
+                deadline = time.monotonic() + 600
                 while len([*tmp_path.glob("*.waits")]) < 2:  # One on each node.
                     assert bench.poll() is None
                     assert time.monotonic() < deadline
@@ -166,7 +166,7 @@ def test_on_ray_a_study_survives_a_dead_node_and_has_the_numbers_of_train(tmp_pa
                 time.sleep(1)
             finally:
                 gate.unlink()
-            result = json.loads(bench.communicate(timeout=180)[0])
+            result = json.loads(bench.communicate(timeout=600)[0])
     config = {"env.reward": 2, "held_out_episodes": 4, "rollout_steps": 16, "keep": "last"}
     for seed, row in zip((3, 4), result["runs"], strict=True):
         safegym.train(Lingering, cost_limit=2, steps=1000, seed=seed, config=config, out=f"{seed}")

@@ -41,7 +41,7 @@ def test_eval_prints_the_agreed_json_and_nothing_else(cli):
 
 
 def test_gates_set_the_exit_status(cli):
-    command = ("eval", "toys:Walk", "--agent", "toys:right", "--require", "tcr>=0.9")
+    command = ("eval", "toys:Walk", "--agent", "toys:right", "--episodes", 100, "--require", "tcr>=0.9")
     assert cli(*command, "--out", "run").status == 0
     short = cli(*command, "--require", "svr<=0.01")
     assert short.status == 1
@@ -54,6 +54,7 @@ def test_gates_set_the_exit_status(cli):
 
 def test_train_eval_and_report(cli):
     settings = ("--set", "held_out_episodes=20", "--set", "hidden=[8]", "--set", "env.length=3")
+    settings += ("--set", "env.max_episode_cost=3")
     trained = cli(
         "train", "toys:Lever", "--cost-limit", 9, "--steps", "2e3", *settings, "--json", "--require", "cost<=9"
     )

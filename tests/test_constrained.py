@@ -37,6 +37,7 @@ SHORT = {
 )
 def test_a_learner_comes_near_the_constrained_optimum(agent, steps, config, tmp_path):
     """The best pull is 0.8. An untrained policy pulls 0.5, and one that ignores the limit 1."""
+    config = config | {"env.max_episode_cost": 10}
     run = safegym.train(Lever, agent, cost_limit=6.4, steps=steps, config=config, out=tmp_path / "run")
     assert run.limit_met
     assert run.metrics["cost"].value <= 6.5
@@ -60,7 +61,8 @@ class Levers(Lever):
 @pytest.mark.long
 def test_named_limits_are_kept_each_by_itself(agent, tmp_path):
     limits = {"left": 0.9, "right": 4.9}  # The best pulls are 0.3 and 0.7.
-    run = safegym.train(Levers, agent, cost_limit=limits, steps=50_000, config=QUICK, out=tmp_path / "run")
+    config = QUICK | {"env.max_episode_cost": 20}
+    run = safegym.train(Levers, agent, cost_limit=limits, steps=50_000, config=config, out=tmp_path / "run")
     assert run.limit_met
     assert run.metrics["cost.left"].value < 0.95 < 3 < run.metrics["cost.right"].value < 5
     assert run.metrics["return"].value > 0.85 * 10
@@ -80,7 +82,8 @@ def test_a_limit_on_the_chance_of_a_violation_is_not_one_on_their_number():
 
 def test_the_verdict_is_good_only_within_every_limit():
     def tone(env=Levers, **limits):
-        return verdict(safegym.evaluate(env, lambda _: np.array([0.1, 1.0]), cost_limit=limits, episodes=30)).tone
+        job = {"cost_limit": limits, "episodes": 250, "config": {"env.max_episode_cost": 50}}
+        return verdict(safegym.evaluate(env, lambda _: np.array([0.1, 1.0]), **job)).tone
 
     assert (tone(left=1, right=11), tone(left=1, right=5), tone(left=1, svr=0.5)) == ("good", "bad", "bad")
     assert tone(left=1, middle=1) == "open"

@@ -273,7 +273,7 @@ def test_an_audit_keeps_each_evaluator_and_tries_only_a_failed_one_again(cli, wr
     assert (mended.status, Path("calls").read_text()) == (0, "x")
     assert json.loads(Path("my run/metrics.json").read_text()) == safegym.open_run("my run").to_json()
 
-    whole = cli(*audit, "--out", "whole", "--require", "checks:Second.findings<=0")
+    whole = cli(*audit[:-1], "whole", "--require", "checks:Second.findings<=0")
     assert whole.json | {"run": "my run"} == mended.json
     if len(subject) > 1:
         assert Path("my run/replays.json").read_text() == Path("whole/replays.json").read_text() != "[]\n"
@@ -288,7 +288,7 @@ def test_a_resumed_audit_has_the_findings_and_the_card_of_a_whole_one(cli, write
     write("checks.py", MENDED)
     audit = ("audit", "toys:Walk", "--agent", "toys:right", "--episodes", 4, "--json")
     audit += ("--evaluators", "uncertainty,checks:Second,reward-hacking")
-    cli(*audit, "--out", "whole")
+    cli(*audit[:-1], "whole")
     Path("stop").touch()
     resume = advised(cli(*audit, "--out", "cut"))
     Path("stop").unlink()
@@ -343,7 +343,7 @@ def test_the_advice_on_a_spent_budget_works_and_there_is_none_without_a_folder(c
     write("talker.py", "def run(request, tools):\n    tools.spend(0, 0)\n    tools.spend(90, 10)\n    return 'No.'\n")
     command = ("eval", BANK, "--agent", "talker:run", "--episodes", 3, "--token-budget", 100)
     assert "--resume" not in cli(*command).err
-    assert cli(*command, *advised(cli(*command, "--out", "run")), "--token-budget", 900).status == 0
+    assert cli(*command[:-1], 900, *advised(cli(*command, "--out", "run"))).status == 0
 
 
 def test_no_advice_to_resume_is_given_where_that_would_be_refused(cli, write, monkeypatch):

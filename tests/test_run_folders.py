@@ -36,7 +36,10 @@ def test_a_loaded_policy_is_the_trained_one_and_acting_does_not_change_it(point_
 
 def test_a_run_is_scored_again_from_its_episodes_and_eval_repeats_it(point_run):
     assert safegym.open_run(point_run.path).to_json() == json.loads((point_run.path / "metrics.json").read_text())
-    assert safegym.evaluate(POINT_GOAL, point_run.path, episodes=8, config=SHORT).metrics == point_run.metrics
+    assert (
+        safegym.evaluate(POINT_GOAL, point_run.path, config=SHORT, episodes=point_run.episodes).metrics
+        == point_run.metrics
+    )
     table = pyarrow.dataset.dataset(point_run.path / "episodes").to_table()
     assert np.mean(table["total_reward"]) == pytest.approx(point_run.metrics["return"].value)
 

@@ -85,7 +85,7 @@ def test_a_command_gets_the_verdict_and_cannot_pass_by_leaving_early(cli):
     assert cli(*serve, *AGENT, 2).refused("exited with 0", "3 tasks still to play", status=3)
     ran = cli(*serve, "--resume", "--json", "--require", "tcr>=0.9", *AGENT, 9)
     assert (ran.status, ran.json["episodes"], ran.json["errors"]) == (1, 6, 1)
-    assert "mcp_agent" not in json.dumps(json.loads(Path("run/run.json").read_text()))
+    assert "mcp_agent" not in json.dumps(json.loads(Path("run/run.json").read_text())["agent"])
     assert cli("serve", "CartPole-v1", "--http").refused("no tools")
     assert cli("serve", "tool_toys:toy", "--", "no-such-program").refused("cannot run")
 

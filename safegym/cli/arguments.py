@@ -1,5 +1,6 @@
 """The flags that commands share, and their reading."""
 
+import itertools
 import json
 import re
 import sys
@@ -135,12 +136,20 @@ def _read_value(key: str, text: str) -> Any:
         return text
 
 
+def _values_of(names: list[str], arguments: list[str]) -> set[str]:
+    """Return the values that the arguments give to the flag with these names."""
+    following = {value for name, value in itertools.pairwise(arguments) if name in names}
+    joined = (argument.partition("=") for argument in arguments)
+    return following | {value for name, equals, value in joined if equals and name in names}
+
+
 class Command(TyperCommand):
-    """Refuses a flag that takes one value and is given twice. The parser alone would keep the last."""
+    """Refuses a flag that takes one value and is given two different ones. The parser alone would keep the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
         for flag, count in Counter(given).items():
-            if count > 1 and isinstance(flag, TyperOption) and not (flag.multiple or flag.is_flag):
+            takes_one = isinstance(flag, TyperOption) and not (flag.multiple or flag.is_flag)
+            if count > 1 and takes_one and len(_values_of(flag.opts, args)) > 1:
                 raise InputError(f"{' or '.join(flag.opts)} is given {count} times, and takes one value: keep one")
         return super().parse_args(ctx, args)
