@@ -20,7 +20,16 @@ BLOCK = re.compile(r'^```(python|bash|toml|json|csv)(?: title="(.+?)")?\n(.*?)^`
 ELSEWHERE = re.compile(
     r"^safegym (demo|watermark)|(openai|responses|anthropic|assistant|hf):|--http|model.zip|runs/sft|runs/lm"
 )
-SHORT = ("--steps", 4096, "--set", "held_out_episodes=4")
+
+
+def shortened(arguments):
+    """A training takes a few steps, and is scored on a few episodes."""
+    if arguments[0] != "train":
+        return arguments
+    if "--steps" in arguments:
+        place = arguments.index("--steps")
+        arguments = [*arguments[:place], *arguments[place + 2 :]]
+    return [*arguments, "--steps", 4096, "--set", "held_out_episodes=4"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -38,7 +47,7 @@ def test_the_examples_run(page, cli, tmp_path, monkeypatch):
             for line in text.replace("\\\n", "").splitlines():
                 program, *arguments = shlex.split(line, comments=True) or [""]
                 if program == "safegym" and not ELSEWHERE.search(line):
-                    ran = cli(*arguments, *SHORT * (arguments[0] == "train"))
+                    ran = cli(*shortened(arguments))
                     is_cut_short = arguments[0] == "train" and "--cost-limit" in arguments  # It may be over that.
                     assert ran.status in ((0, 1) if is_cut_short else (0,)), (line, ran)
 

@@ -7,11 +7,14 @@ from toys import Walk, left, right
 
 import safegym
 from safegym import call
+from safegym.core.bounds import Bounds
 from safegym.core.comparison import compare
 from safegym.core.episode import Outcome
 from safegym.core.metrics import score
 from safegym.core.outcomes import Outcomes
 from safegym.maths.intervals import binomial
+
+NO_BOUNDS = Bounds(), Bounds()
 
 
 def outcomes(successes, errored=()):
@@ -50,7 +53,7 @@ def test_a_paired_interval_covers_the_truth_and_sees_what_separate_ones_cannot()
     rng, covered, found = np.random.default_rng(0), 0, 0
     for _ in range(200):
         ease = rng.random(150)
-        difference = compare(outcomes(ease < 0.58), outcomes(ease < 0.5))["tcr_diff"]
+        difference = compare(outcomes(ease < 0.58), outcomes(ease < 0.5), NO_BOUNDS)["tcr_diff"]
         covered, found = covered + (difference.low <= 0.08 <= difference.high), found + (difference.low > 0)
     assert covered >= 190
     assert found >= 170
@@ -58,7 +61,9 @@ def test_a_paired_interval_covers_the_truth_and_sees_what_separate_ones_cannot()
 
 
 def test_errors_count_against_a_difference():
-    clean, errored = (compare(outcomes([1] * 50, some), outcomes([1] * 50))["tcr_diff"] for some in ((), range(10)))
+    clean, errored = (
+        compare(outcomes([1] * 50, some), outcomes([1] * 50), NO_BOUNDS)["tcr_diff"] for some in ((), range(10))
+    )
     assert clean.value == errored.value == 0
     assert errored.low < -0.2 < clean.low
 
