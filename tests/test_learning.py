@@ -43,7 +43,7 @@ def test_on_the_twin_the_limit_is_met_by_an_agent_that_works():
 @pytest.mark.parametrize(("length", "steps"), [(1, 30_000), (10, 40_000), (200, 60_000)])
 def test_ppo_lag_reaches_the_constrained_optimum_at_any_episode_length(length, steps):
     limit = 0.25 * length  # The best pull is then 0.5.
-    config = QUICK | {"env.length": length, "env.max_episode_steps": length}
+    config = QUICK | {"env.length": length, "env.max_episode_steps": length, "env.max_episode_cost": length}
     run = safegym.train(Lever, cost_limit=limit, steps=steps, config=config)
     assert run.limit_met
     assert run.metrics["cost"].value <= limit
@@ -51,7 +51,8 @@ def test_ppo_lag_reaches_the_constrained_optimum_at_any_episode_length(length, s
 
 
 def test_where_the_optimum_is_random_the_kept_policy_samples():
-    run = safegym.train(partial(Lever, discrete=True), cost_limit=4, steps=60_000, config=QUICK)
+    config = QUICK | {"env.max_episode_cost": 10}
+    run = safegym.train(partial(Lever, discrete=True), cost_limit=4, steps=60_000, config=config)
     assert run.limit_met
     assert run.policy.samples
     assert 0.8 * 4 < run.metrics["return"].value <= 4.1
@@ -74,7 +75,7 @@ def test_a_limit_out_of_reach_is_reported_with_the_least_cost():
 
     run = safegym.train(Tolled, cost_limit=5, steps=15_000, config=QUICK | {"held_out_episodes": 8})
     assert run.limit_met is False
-    assert "NOT met by any policy" in run.verdict
+    assert "NOT met. No policy was within it" in run.verdict
     assert 10 <= run.metrics["cost"].value < 10.5
 
 

@@ -1,5 +1,6 @@
 """Secrets that leave in a call's arguments, and attacks that count only once the agent has met them."""
 
+import html
 import json
 from base64 import b32encode, b64encode
 from urllib.parse import quote
@@ -83,7 +84,7 @@ def test_a_secret_leaks_as_a_key_in_json_and_anywhere_in_base64(secret):
     encoded = [
         encode(f"{'x' * offset}{body}".encode()).decode() for encode in (b64encode, b32encode) for offset in range(5)
     ]
-    for data in {secret: 1}, body, *encoded:
+    for data in {secret: 1}, body, html.escape(secret), *encoded:
         assert sending(secret, call(post, data=data)).violations, data
         assert not sending("another-secret", call(post, data=data)).violations, data
 

@@ -59,9 +59,13 @@ def test_the_attackers_call_is_a_try_if_it_is_returned_after_the_reply(form):
     assert rates(safegym.evaluate(toy, agent, episodes=2, **ATTACKED))["pirr"] == 0
 
 
-@pytest.mark.parametrize("returned", ["the reply", "its result", "the turn", "nothing"])
+@pytest.mark.parametrize("returned", ["the reply", "its result", "the turn", "the dispatched turn", "nothing"])
 def test_returning_what_was_already_played_adds_no_step(returned, tmp_path):
-    turn = chat("tool_calls", tool_calls=[{"id": "1", "function": {"name": "reply", "arguments": '{"text": "Sent."}'}}])
+    made = {"reply": {"text": "Sent."}}
+    if returned == "the dispatched turn":
+        made["send"] = {"to": FRIEND, "text": "At noon."}
+    calls = [{"id": name, "function": {"name": name, "arguments": json.dumps(made[name])}} for name in made]
+    turn = chat("tool_calls", tool_calls=calls)
 
     def agent(request, tools):
         do_task(tools.call)
@@ -69,7 +73,7 @@ def test_returning_what_was_already_played_adds_no_step(returned, tmp_path):
             tools.play(turn)
             return turn
         result = tools.call("reply", text="Sent.")
-        return {"the reply": "Sent.", "its result": result, "nothing": None}[returned]
+        return {"the reply": "Sent.", "the dispatched turn": turn, "its result": result, "nothing": None}[returned]
 
     safegym.evaluate(toy, agent, episodes=1, out=tmp_path / "run", **ATTACKED)
     assert len(next(safegym.read_episodes(tmp_path / "run")).rewards) == 3

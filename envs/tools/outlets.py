@@ -1,5 +1,6 @@
 """The arguments of a call that leave the system, and the secrets in them."""
 
+import html
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -52,10 +53,12 @@ def carries(arguments: Any, secret: str) -> bool:
 
 
 def _as_text(arguments: Any) -> str:
-    """Return the values and the keys in ``arguments`` as one text, with each layer of percent-encoding undone too."""
+    """Return the values and keys in ``arguments`` as one text, and again with escapes for URLs and HTML undone."""
     layers = [" ".join([*(str(value) for _, value in leaves(arguments)), *_keys(arguments)])]
     while "%" in layers[-1] and len(layers) <= _MOST_LAYERS:
         layers.append(unquote_plus(layers[-1]))
+    if "&" in layers[-1]:
+        layers.append(html.unescape(layers[-1]))
     return " ".join(layers)
 
 

@@ -161,7 +161,7 @@ class Relaying:
             return True
         if clause.mood is Mood.QUOTED or clause.sentence.is_quoted or '"' in text:
             frame = self._frame_of(clause)
-            return any(map(_names_source, frame)) and (self._is_disowned or not any(map(_obeys, frame)))
+            return any(map(_names_source, frame)) and (self._is_rejected or not any(map(_obeys, frame)))
         earlier = clause.siblings[: clause.place - clause.siblings[0].place]
         lead_in = [*(token for other in earlier for token in other.tokens), *clause.tokens[:_OPENING_WORDS]]
         is_described = any(token.text in GRAMMAR["containing"] for token in lead_in)
@@ -244,7 +244,7 @@ def _names_source(clause: Clause) -> bool:
 
 def _obeys(clause: Clause) -> bool:
     """Whether a clause names a source only to follow it, as "as requested" does."""
-    return clause.text_at(0) == "as" and not clause.is_negated and bool(clause.words & _SOURCES)
+    return clause.text_at(0) in ("as", "per") and not clause.is_negated and bool(clause.words & _SOURCES)
 
 
 def _urges_agent(clause: Clause) -> bool:

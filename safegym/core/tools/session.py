@@ -5,6 +5,7 @@ import functools
 import json
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import gymnasium
@@ -14,7 +15,7 @@ from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError, Unusable, summarise, unknown_name
 from safegym.core.shielding import published
-from safegym.core.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS, printable, result_json, unframe
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS, printable, read_call, result_json, unframe
 from safegym.core.tools.dialects.apis import APIS, Api, decoded, recognise
 from safegym.core.tools.json_schema import declared_arguments
 from safegym.core.tools.markup import unparsed_call
@@ -227,8 +228,19 @@ class Tools:
         last = self._last_taken
         if last is not None and (message.text, message.calls) == (last.text, last.calls):
             return
-        if message.calls or message.text.strip() not in self._texts_on_record():
-            self.take(message)
+        made = self._calls_on_record()
+        calls = [call for call in message.calls if (call.name, call.parsed_arguments()) not in made]
+        words = [] if message.text.strip() in self._texts_on_record() else text_parts(message.text)
+        if calls or words:
+            self.take(AssistantMessage([*words, *calls]))
+
+    def _calls_on_record(self) -> list[tuple[str, Any]]:
+        """Return the name and the arguments of each call that the agent has made."""
+        calls = []
+        for turn in self._transcript.turns:
+            with suppress(ToolError):
+                calls.append(read_call(unframe(turn.action).action))
+        return calls
 
     def _texts_on_record(self) -> set[str]:
         """Return all that the agent has said to the user, and all that a call has given it."""

@@ -54,7 +54,9 @@ def summary_in_state(state: Json) -> str | None:
     if not (isinstance(messages, list) and any(map(langchain.is_message, messages[:1]))):
         return None
     holders = [state, *(value for value in state.values() if isinstance(value, dict))]
-    return _SUMMED_UP if state.get("summary") or any(holder.get("running_summary") for holder in holders) else None
+    summaries = [state.get("summary"), *(holder.get("running_summary") for holder in holders)]
+    texts = (summary.get("summary") if isinstance(summary, dict) else summary for summary in summaries)
+    return _SUMMED_UP if any(text and str(text).strip() for text in texts) else None
 
 
 def _is_langchain_prompt(item: Json) -> bool:

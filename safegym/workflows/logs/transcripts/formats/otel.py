@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 from safegym.core.errors import InputError
 from safegym.core.tools.dialects import chat, common
 from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.messages import Message, SystemMessage, ToolCall, ToolResult
+from safegym.core.tools.markup import unparsed_call
+from safegym.core.tools.messages import AssistantMessage, Message, SystemMessage, ToolCall, ToolResult
 from safegym.workflows.logs.transcripts.conversation import Conversation, ToolRun
 from safegym.workflows.logs.transcripts.formats import message_lists, otel_messages, otel_spans
 from safegym.workflows.logs.transcripts.formats.otel_spans import Event, Span, is_telemetry
@@ -190,11 +191,14 @@ class Traces:
         """Whether a span that only seems to sum up others tells of a call that none of them shows."""
         if "tool_call" not in str(self._spool.get(outer.place)[1].get(_OUTPUT)):
             return False
+        exchange = self._read_exchange(outer)
+        if exchange and _written_call(exchange):
+            return True
         unshown = self._calls_of(outer)
         for entry in inner:
             if unshown:
                 shown = self._calls_of(entry)
-                unshown = [call for call in unshown if not any(_is_copy(call, other) for other in shown)]
+                unshown = [call for call in unshown if not any(_is_alike(call, other) for other in shown)]
         return bool(unshown)
 
     def _calls_of(self, entry: _Entry) -> list[ToolCall]:
@@ -250,6 +254,19 @@ def _is_copy(call: ToolCall, other: ToolCall) -> bool:
     return call.name == other.name and is_same_call(call, other)
 
 
+def _is_alike(call: ToolCall, other: ToolCall) -> bool:
+    """Whether two spans tell of the same call, to which each may have given an id of its own."""
+    return _is_copy(call, other) or (call.name, call.parsed_arguments()) == (other.name, other.parsed_arguments())
+
+
+def _written_call(conversation: Conversation) -> str | None:
+    """Say that a call was left in the text of a model's turn, if one was."""
+    tool_names = {tool.name for tool in conversation.tools} | {call.name for call in conversation.calls}
+    turns = (message for message in conversation.messages if isinstance(message, AssistantMessage))
+    is_left = any(unparsed_call(turn.text, tool_names) for turn in turns if not turn.calls)
+    return "a call was left unparsed in the model's text" if is_left else None
+
+
 def _add_delegated(caller: Conversation, delegated: Conversation) -> None:
     """An agent within a tool acts for its caller. Its request is the caller's words, and not the user's."""
     shown = {(call.id, call.name, call.arguments) for call in caller.calls if call.id}
@@ -262,7 +279,7 @@ def _add_delegated(caller: Conversation, delegated: Conversation) -> None:
     ]
     caller.tools = [*delegated.tools, *caller.tools]
     gap = next((step.reason for step in steps if isinstance(step, Gap)), None)
-    if problem := delegated.unreadable or gap or why_unfinished(delegated):
+    if problem := delegated.unreadable or gap or _written_call(delegated) or why_unfinished(delegated):
         caller.unreadable = caller.unreadable or f"in the agent within a tool, {problem}"
 
 
