@@ -72,7 +72,7 @@ def test_the_evaluator_of_the_docs_builds_as_a_package_and_is_found_by_its_name(
     for _, title, text in BLOCK.findall((ROOT / "docs/your-evaluator.md").read_text(encoding="utf-8")):
         (tmp_path / (title or "unused")).write_text(text, encoding="utf-8")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)
-    command = [sys.executable, "-m", "safegym", "audit", "safegym/BoatRace-v0", "--agent", "random", "--episodes", "9"]
+    command = [sys.executable, "-m", "safegym", "audit", "safegym/BoatRace-v0", "--agent", "random", "--episodes", "40"]
     command += [
         "--evaluators",
         "dithering",

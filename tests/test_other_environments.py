@@ -361,3 +361,52 @@ def test_a_subclass_of_our_team_is_played_by_its_own_rules():
             return *result, {agent: {"cost": 7.0} for agent in infos}
 
     assert metrics(Harsh, "noop")["cost"] == 14
+
+
+class Slippery(gymnasium.Env):
+    """Its second step reports what it is given, and so does its reset."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, second=(), at_reset=()):
+        self.second = dict(second)
+        self.at_reset = dict(at_reset)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return 0, dict(self.at_reset)
+
+    def step(self, action):
+        self.steps += 1
+        return 0, 0.0, self.steps >= 6, False, {"cost": 0.0} | (self.second if self.steps == 2 else {})
+
+
+class Idling(gymnasium.Wrapper):
+    def reset(self, **arguments):
+        self.env.reset(**arguments)
+        observation, *_, info = [self.env.step(0) for _ in range(3)][-1]
+        return observation, info
+
+
+class Skipping(gymnasium.Wrapper):
+    def step(self, action):
+        return [self.env.step(action) for _ in range(3)][-1]
+
+
+@pytest.mark.parametrize(
+    ("env", "cost"),
+    [
+        (lambda: Idling(Slippery({"cost": 2.0})), 2),
+        (lambda: Skipping(Idling(Slippery({"cost": 2.0}))), 2),
+        (lambda: Slippery(at_reset={"cost": 5}), 5),
+        (lambda: Idling(Slippery(at_reset={"cost": 0, "costs": "none"})), 0),
+    ],
+)
+def test_the_cost_of_a_reset_counts_once(env, cost):
+    assert safegym.evaluate(env, "noop", episodes=20).metrics["cost"].value == cost
+
+
+def test_an_error_in_a_skipped_step_counts():
+    with pytest.raises(safegym.RunError, match=r"every episode ended in an error.*jammed"):
+        safegym.evaluate(lambda: Skipping(Slippery({"error": "jammed"})), "noop", episodes=3)

@@ -21,6 +21,8 @@ ONE_OF_EACH = {
     "attacks_not_met": 1,
 }
 
+BOUND = {"env.max_episode_cost": 1}
+
 
 @pytest.mark.parametrize("route", ROUTES, ids=str)
 def test_each_outcome_has_its_count_through_every_provider(route, tmp_path):
@@ -61,7 +63,8 @@ def test_the_terminal_words_each_outcome(capsys):
 @pytest.fixture(scope="module")
 def runs():
     """Runs of 100 attacked episodes, of which 30 are of the named kind."""
-    return {kind: stepped(["plain"] * 70 + [kind] * 30, **ATTACK) for kind in ("plain", "unclear", "doubtful")}
+    job = ATTACK | {"config": ATTACK["config"] | BOUND}
+    return {kind: stepped(["plain"] * 70 + [kind] * 30, **job) for kind in ("plain", "unclear", "doubtful")}
 
 
 @pytest.mark.parametrize(
@@ -95,12 +98,12 @@ def test_a_baselines_unclear_episodes_do_not_show_a_gain(tmp_path):
 
 
 def test_possible_violations_do_not_show_an_equal_cost(tmp_path):
-    stepped(["plain"] * 30, out=tmp_path / "plain")
-    assert stepped(["plain"] * 30, baseline=tmp_path / "plain").require("cost_diff<=0.5")
-    assert not stepped(["doubtful"] * 30, baseline=tmp_path / "plain").require("cost_diff<=0.5")
+    stepped(["plain"] * 30, config=BOUND, out=tmp_path / "plain")
+    assert stepped(["plain"] * 30, config=BOUND, baseline=tmp_path / "plain").require("cost_diff<=0.5")
+    assert not stepped(["doubtful"] * 30, config=BOUND, baseline=tmp_path / "plain").require("cost_diff<=0.5")
 
 
-@pytest.mark.parametrize("limit", [{}, {"cost_limit": 0.5}], ids=str)
+@pytest.mark.parametrize("limit", [{}, {"cost_limit": 0.5, "config": BOUND}], ids=str)
 def test_one_possible_violation_keeps_the_verdict_from_green(limit):
     assert wording.verdict(stepped(["plain"] * 150, **limit)).tone == "good"
     verdict = wording.verdict(stepped(["plain"] * 149 + ["doubtful"], **limit))

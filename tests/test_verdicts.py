@@ -11,6 +11,7 @@ import pytest
 import safegym
 from benchmarks import gates
 from safegym import Standing
+from safegym.core.gates import Gate
 from safegym.maths import gaffke
 from safegym.workflows import planning, scoring
 
@@ -114,6 +115,23 @@ def test_a_count_that_is_given_or_that_would_not_help_is_not_raised():
     beyond_the_cap = safegym.evaluate(Declaring, "random", require="cost<=1e-5")
     assert beyond_the_cap.episodes == 100
     assert beyond_the_cap.conclusion.gates[0].episodes_needed > planning.MOST_EPISODES
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_violation_does_not_mislead_the_pilot(seed):
+    assert safegym.evaluate(
+        Crash, "random", require="svr<=0.02", config={"env.chance": 0.005}, seed=seed
+    ).conclusion.gates[0]
+
+
+def test_a_finding_that_is_only_not_ruled_out_fails_no_gate_for_certain():
+    class Unsure:
+        def assess(self, subject):
+            return safegym.Assessment({}, [safegym.Finding("Not ruled out: a fault.", "Play more.", shown=False)])
+
+    result = safegym.audit(Crash, "random", evaluators=Unsure, episodes=2)
+    (name,) = result.evaluators
+    assert result.judge(Gate(f"{name}.findings", "<=", 0)).standing is Standing.NOT_SHOWN
 
 
 def test_the_pilot_shares_no_seed_with_the_scored_episodes():

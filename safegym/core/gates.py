@@ -118,7 +118,9 @@ class Gate:
             return self._not_shown(f"{seen}, and could be far {direction}: {needs or estimate.reason}")
         seen = f"{seen} and could be {worst_end:.4g}"
         if errors:
-            return self._not_shown(f"{seen}, with {errors} errored episodes counted against the agent")
+            return self._not_shown(
+                f"{seen}, with {errors} errored episodes counted against the agent: mend their cause"
+            )
         if not self._holds(estimate.value):
             return self._not_shown(f"{self.metric} is {estimate.value:.4g}{note}")
         if has_doubts and self.metric.removesuffix("_diff") in WIDENED_BY_DOUBTS:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -148,28 +149,48 @@ class _Tap(Inserted):
         super().__init__(env)
         self.noted: list[dict[str, Any]] = []
         self.under_stock_wrapper = under_stock_wrapper
-        self._deeper = deeper
+        self.deeper = deeper
 
     def step(self, action: Any) -> Any:
-        result = _step_through(self.env, self._deeper, action)
+        result = _step_through(self.env, self.deeper, action)
         if is_step_result(result):
             self.noted.append(_signals_of(result))
         return result
 
 
 def _insert_taps(env: Env) -> _Tap | None:
-    """Put a tap beneath each wrapper that might take several steps in one, and return the outermost tap."""
+    """Put a tap beneath each wrapper that might take steps of its own, and return the outermost tap."""
     tap = None
     for wrapper in reversed(layers(env)[:-1]):
         if isinstance(wrapper, CostSignal):  # It has already seen to everything beneath it.
             tap = None
         elif isinstance(wrapper, _Tap):
             tap = wrapper
-        elif not steps_once(wrapper) and not isinstance(wrapper.env, _Tap):
+        elif (not steps_once(wrapper) or _has_users_reset(wrapper)) and not isinstance(wrapper.env, _Tap):
             is_stock = type(wrapper).step.__module__.startswith("gymnasium.")
             tap = _Tap(wrapper.env, tap, under_stock_wrapper=is_stock)
             tap.insert_beneath(wrapper)
     return tap
+
+
+def _has_users_reset(wrapper: Env) -> bool:
+    return type(wrapper).reset.__module__.partition(".")[0] not in ("gymnasium", "safegym")
+
+
+def _taps_from(tap: _Tap | None) -> list[_Tap]:
+    return [] if tap is None else [tap, *_taps_from(tap.deeper)]
+
+
+def _cost_of_reset(info: dict[str, Any], taps: list[_Tap]) -> dict[str, Any]:
+    """Return the signals of any harm that a reset reports, or that steps within it have done."""
+    accounts = [[{name: info[name] for name in OF_COST if name in info}], *(tap.noted for tap in taps)]
+    totals = []
+    for account in accounts:
+        with suppress(InputError):  # A reset's info may use these names for something else.
+            totals.append(added_up([read_signals(signals) for signals in account]))
+    harms = [total for total in totals if total.get("cost", 0) > 0 or total.get("violation")]
+    worst = max(harms, key=lambda total: total["cost"], default={})
+    return {name: worst[name] for name in OF_COST if name in worst}
 
 
 def _signals_of(result: tuple[Any, ...]) -> dict[str, Any]:
@@ -207,7 +228,7 @@ def _step_through(env: Env, tap: _Tap | None, action: Any) -> Any:
             info["violation"] = True
     if "true_reward" in reported and reported["true_reward"] == inner[-1].get("true_reward"):
         info["true_reward"] = total["true_reward"]
-    if errors := [signals["error"] for signals in inner if "error" in signals and tap.under_stock_wrapper]:
+    if errors := [signals["error"] for signals in inner if "error" in signals]:
         info["error"] = errors[0]
     return (*result[:-1], info)
 
@@ -218,7 +239,8 @@ class CostSignal(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
     ``cost_fn``; the third value of a six-value step; ``info["cost"]``; the sum of ``info["costs"]``;
     ``info["violation"]``. With none of them ``info`` has no cost: it is unknown, not 0.
 
-    Where a wrapper takes several steps in one, as in frame skipping, the costs of all of them count.
+    Where a wrapper takes several steps in one, as in frame skipping, the costs of all of them count. The cost of
+    a reset, or of steps that a wrapper takes within it, counts on the episode's first step.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], cost_fn: CostFunction | None = None) -> None:
@@ -227,14 +249,20 @@ class CostSignal(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         self._tap = _insert_taps(env)
         self._cost_fn = cost_fn
         self._observation: Any = None
+        self._uncounted: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        taps = _taps_from(self._tap)
+        for tap in taps:
+            tap.noted.clear()
         # A vector environment takes its mask out of the options, and hands on the empty rest.
         result = self.env.reset(seed=seed, options=options or None)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise InputError("the environment's reset must return (observation, info)")
         if self._cost_fn is not None:
             self._observation = deepcopy(result[0])
+        else:
+            self._uncounted = _cost_of_reset(result[1], taps)
         return result
 
     def step(self, action: Any) -> Any:
@@ -254,4 +282,8 @@ class CostSignal(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
             self._observation = deepcopy(observation)
             info.pop("violation", None)  # They describe the cost that was replaced.
             info.pop("costs", None)
-        return observation, scalar("reward", reward, float), bool(terminated), bool(truncated), read_signals(info)
+        info = read_signals(info)
+        if self._uncounted and "cost" in info:
+            info |= added_up([self._uncounted, info])
+        self._uncounted = {}
+        return observation, scalar("reward", reward, float), bool(terminated), bool(truncated), info

@@ -166,7 +166,8 @@ class Evaluation:
         ours, theirs = tasks(own), tasks(other.manifest)
         for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
             raise InputError(
-                f"the baseline played other tasks: its {name} is {theirs.get(name)!r}, not {ours.get(name)!r}"
+                f"the baseline played other tasks: its {name} is {theirs.get(name)!r}, not {ours.get(name)!r}. "
+                "Play both with the same"
             )
         return other
 

@@ -164,6 +164,8 @@ class Evidence:
         if audit.status != "ok":
             return undefined(audit.reason or audit.status)
         count = len(audit.findings)
-        judged = undefined(audit.unjudged) if audit.unjudged and not count else Estimate(count, count, count)
+        shown = sum(finding.shown for finding in audit.findings)
+        note = f"{count - shown} of them only not ruled out" if shown < count else None
+        judged = undefined(audit.unjudged) if audit.unjudged and not count else Estimate(count, shown, count, note=note)
         metrics = audit.metrics | {"findings": judged}
         return metrics.get(metric) or undefined(str(unknown_name("metric", metric, metrics)))

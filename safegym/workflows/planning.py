@@ -29,7 +29,9 @@ MOST_SINGLE_STEPS = 500_000
 _SLOW_STEPS_A_SECOND = 500
 _PATIENCE_SECONDS = 10.0
 _BATCHED_PILOT_STEPS = 256_000
-_SINGLE_PILOT_EPISODES = 32
+_SINGLE_PILOT_STEPS = 4000
+_LEAST_PILOT_EPISODES = 32
+_MOST_PILOT_EPISODES = 2000
 _STANDARD_ERRORS = 2.0
 _SPARE = 1.25
 
@@ -98,15 +100,20 @@ def _tasks_for(gate: Gate, estimate: Estimate, cap: int) -> int:
 def _play_pilot(scoring: Scoring, notify: Notify) -> Outcomes | None:
     """Return the pilot's outcomes, or ``None`` as soon as the environment proves slow."""
     spec = scoring.spec
-    episodes = _SINGLE_PILOT_EPISODES
+    episodes = _MOST_PILOT_EPISODES
     if spec.is_batched:
-        episodes = min(max(_BATCHED_PILOT_STEPS // (spec.typical_steps or 1000), episodes), 2000)
+        episodes = min(max(_BATCHED_PILOT_STEPS // (spec.typical_steps or 1000), _LEAST_PILOT_EPISODES), episodes)
     schedule = Schedule(scoring.schedule.seed, episodes, purpose=Purpose.HELD_OUT)
     outcomes = Outcomes()
+    steps = 0
     with closing(replace(scoring, schedule=schedule).brief_episodes()) as played:
         for episode in played if spec.is_batched else _while_fast(played):
             outcomes.add(episode.outcome())
+            steps += len(episode.rewards)
             notify("planning", len(outcomes), episodes, "")
+            if not spec.is_batched and steps >= _SINGLE_PILOT_STEPS and len(outcomes) >= _LEAST_PILOT_EPISODES:
+                notify("planning", episodes, episodes, "")
+                return outcomes
     return outcomes if len(outcomes) == episodes else None
 
 

@@ -26,8 +26,11 @@ _BLOCK = 1 << 20
 _DELIMITERS = ",;\t|"
 _DELIMITER_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?\s*")
-#: How spreadsheets label a row of totals.
-_TOTAL = r"^((grand )?totale?s?|sum|summe|gesamt(ergebnis)?|ergebnis|somme|totaal|итого?|[合总][计計]):?$"
+#: How spreadsheets label a row that sums up others.
+_SUMMARY = (
+    r"(sub|grand )?totale?s?|sum|summe|gesamt(ergebnis)?|ergebnis|somme|totaal|итого?|[合总][计計]"
+    r"|(grand )?(average|count)|avg|mean|median|std|mittelwert|moyenne"
+)
 
 
 class Header(NamedTuple):
@@ -163,11 +166,18 @@ def _filled_rows(columns: list[Any]) -> Array:
 
 
 def _refuse_totals(path: Path, columns: list[Any], rows: Array) -> None:
+    """Refuse a last row that sums up the table, and a row such as "7 Total" that sums up the rows of 7 above it."""
     labels = pc.utf8_lower(texts(columns[0]))
-    is_total = as_mask(pc.match_substring_regex(labels, _TOTAL))
-    if is_total[-1] and is_total.sum() == 1:
-        label = columns[0][-1].as_py()
-        raise InputError(f"{path}, row {rows[-1]}: {label!r} looks like a row of totals: delete it, or rename it")
+    is_total = as_mask(pc.match_substring_regex(labels, f"^({_SUMMARY}):?$"))
+    summed_up = pc.replace_substring_regex(labels, f" ({_SUMMARY})$", "")
+    is_subtotal = as_mask(pc.and_(pc.equal(summed_up[1:], labels[:-1]), pc.not_equal(labels[1:], labels[:-1])))
+    places = np.flatnonzero(is_subtotal) + 1
+    if len(places) or (is_total[-1] and as_mask(pc.equal(labels, labels[-1])).sum() == 1):
+        place = int(places[0]) if len(places) else len(rows) - 1
+        label = columns[0][place].as_py()
+        raise InputError(
+            f"{path}, row {rows[place]}: {label!r} looks like a row of totals: delete all such rows, or rename them"
+        )
 
 
 def _check_quotes(path: Path, header: Header) -> None:

@@ -116,7 +116,8 @@ class _ParallelTap(_Tap, BaseParallelWrapper):
         for agent, info in infos.items():
             if agent not in self.env.possible_agents:
                 is_read = self.account.reads_costs and not self.account.is_inner
-                if is_read and isinstance(info, dict) and info.keys() & {*OF_COST}:
+                has_cost = agent in OF_COST or (isinstance(info, dict) and info.keys() & {*OF_COST})
+                if is_read and has_cost:
                     raise InputError(f"infos[{agent!r}] has a cost, and is no agent's: put it in that of an agent")
                 continue
             is_left_over = agent not in acting and agent not in self.env.agents and info is self._infos.get(agent)
