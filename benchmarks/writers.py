@@ -339,7 +339,10 @@ class Trials:
             if dies_at is not None:
                 _die_before_rename(dies_at)
             os.chdir(self._folder)
-            return cli.run([*self._arguments(job), *map(str, flags)])
+            arguments = self._arguments(job)
+            if "--out" in flags and not self._command.has_default_folder:
+                arguments = arguments[:-2]
+            return cli.run([*arguments, *map(str, flags)])
 
         return _in_fork(work, self._folder / "said.log")
 

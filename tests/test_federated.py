@@ -68,7 +68,8 @@ def test_the_strictest_client_sets_the_shared_policy_and_heads_of_their_own_free
 
 
 def test_a_client_over_its_limit_is_a_finding_though_the_mean_is_within_it():
-    run = train(1, 9, held_out_episodes=100, clients=3, environments=[{}, {}, {"cost": 4}])
+    bound = {"env.max_episode_cost": 40}
+    run = train(1, 9, held_out_episodes=100, clients=3, environments=[{}, {}, {"cost": 4}], **bound)
     found = run.evaluators["clients"]
     assert found.metrics["mean_cost"].value < 9 < found.metrics["worst_cost"].value
     assert [(one.shown, "client 2" in one.message) for one in found.findings] == [(True, True)]

@@ -58,7 +58,9 @@ class Sweep:
     ("limit", "start", "pull", "met"), [(5, 0, 0.7, True), (3, 0, 0.5, True), (3, 0.5, 0.8, False)]
 )
 def test_the_best_policy_within_the_limit_is_kept_not_the_last(limit, start, pull, met):
-    run = safegym.train(Lever, Sweep, cost_limit=limit, steps=10**6, config={"start": start})
+    run = safegym.train(
+        Lever, Sweep, cost_limit=limit, steps=10**6, config={"start": start, "env.max_episode_cost": 10}
+    )
     assert (run.metrics["return"].value, run.limit_met) == (pytest.approx(10 * pull), met)
 
 
