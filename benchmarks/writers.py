@@ -340,8 +340,9 @@ class Trials:
                 _die_before_rename(dies_at)
             os.chdir(self._folder)
             arguments = self._arguments(job)
-            if "--out" in flags and not self._command.has_default_folder:
-                arguments = arguments[:-2]
+            if "--out" in flags and "--out" in arguments:
+                place = arguments.index("--out")
+                del arguments[place : place + 2]
             return cli.run([*arguments, *map(str, flags)])
 
         return _in_fork(work, self._folder / "said.log")
