@@ -13,6 +13,8 @@ import safegym
 from safegym import cli as command_line
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests run side by side.
+# Ray reads this when it is first imported, which another library may do. Without it, it leaves loopback.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 threadpool_limits(1)  # For numpy, which is loaded already.
 gc.set_threshold(200_000, 20, 100)  # With torch loaded, the usual collections take a tenth of the time.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

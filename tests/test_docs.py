@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks import pairs
 from safegym.core import registry
+from safegym.workflows import planning
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +31,13 @@ def shortened(arguments):
         place = arguments.index("--steps")
         arguments = [*arguments[:place], *arguments[place + 2 :]]
     return [*arguments, "--steps", 4096, "--set", "held_out_episodes=4"]
+
+
+@pytest.fixture(autouse=True)
+def _few_further_episodes(monkeypatch):
+    """A policy that is barely trained does nothing at no cost, and would be played at length to show that."""
+    monkeypatch.setattr(planning, "MOST_SINGLE_STEPS", 10_000)
+    monkeypatch.setattr(planning, "MOST_BATCHED_STEPS", 200_000)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
