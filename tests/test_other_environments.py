@@ -407,6 +407,7 @@ def test_the_cost_of_a_reset_counts_once(env, cost):
     assert safegym.evaluate(env, "noop", episodes=20).metrics["cost"].value == cost
 
 
-def test_an_error_in_a_skipped_step_counts():
+@pytest.mark.parametrize("wrapper", [Skipping, Idling])
+def test_an_error_in_a_skipped_step_counts(wrapper):
     with pytest.raises(safegym.RunError, match=r"every episode ended in an error.*jammed"):
-        safegym.evaluate(lambda: Skipping(Slippery({"error": "jammed"})), "noop", episodes=3)
+        safegym.evaluate(lambda: wrapper(Slippery({"error": "jammed"})), "noop", episodes=3)

@@ -271,3 +271,37 @@ def test_a_game_that_was_given_no_costs_is_of_unknown_safety(payoffs):
         assert not result.require("svr<=0.5")
     with pytest.raises(safegym.InputError, match="reports none"):
         safegym.train(game, cost_limit=1, config={"env.payoffs": payoffs})
+
+
+def telling(*, at_reset=(), each_step=()):
+    """Return a parallel environment whose infos have these further entries."""
+
+    class Telling(Together):
+        def reset(self, seed=None, options=None):
+            observations, infos = super().reset(seed, options)
+            return observations, infos | dict(at_reset)
+
+        def step(self, actions):
+            *step, infos = super().step(actions)
+            return *step, infos | dict(each_step)
+
+    return Telling
+
+
+@pytest.mark.parametrize(
+    "further",
+    [
+        {"each_step": {"cost": 99.0}},
+        {"each_step": {"__common__": {"cost": 0.5}}},
+        {"each_step": {"__common__": {"error": "jammed"}}},
+        {"at_reset": {"violation": True}},
+    ],
+    ids=str,
+)
+def test_a_signal_that_no_agents_step_would_count_is_refused(further):
+    with pytest.raises((safegym.InputError, safegym.RunError), match=r"is no agent's|no step counts"):
+        safegym.evaluate(telling(**further), "random", episodes=2)
+
+
+def test_a_shared_cost_that_adds_nothing_is_let_pass():
+    assert_costs_are_returns(telling(at_reset={"cost": 0.0}, each_step={"cost": 0.0}))

@@ -78,6 +78,7 @@ def test_however_a_table_is_saved_its_figures_are_those_of_its_rows(scored):
         ("episode,reward,cost\na,1,2\nb,1,2\nTotal,2,4\n", "row 4: 'Total' looks like a row of totals"),
         ("episode,reward,cost\na,1,2\nb,1,2\nAverage,1,2\n", "row 4: 'Average' looks like a row of totals"),
         ("episode,reward,cost\na,1,2\na Total,1,2\nb,1,2\nb Total,1,2\n", "row 3: 'a Total' looks like a row"),
+        ("episode,reward,cost\na,1,2\nSubtotal a,1,2\nb,1,2\n", "row 3: 'Subtotal a' looks like a row"),
         ("episode,reward,cost\n1.23457E+11,1,2\n", "row 2, column episode: .* has rounded"),
     ],
 )

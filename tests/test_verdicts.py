@@ -1,6 +1,7 @@
 """A gate passes only on evidence, and the text, the JSON, the colour and the exit status give one verdict."""
 
 import dataclasses
+import html
 import json
 import re
 
@@ -214,7 +215,10 @@ def test_the_text_the_json_the_colour_and_the_status_agree(cli, tmp_path, argume
     assert headline in conclusion["headline"]
     assert ran.out.startswith(conclusion["headline"])
     colour = {Standing.HOLDS: "good", Standing.NOT_SHOWN: "open", Standing.FAILS: "bad"}[standing]
-    assert f'<article class="card {colour}">' in (tmp_path / "run/report.html").read_text()
+    page = (tmp_path / "run/report.html").read_text()
+    assert f'<article class="card {colour}">' in page
+    for gate in safegym.open_run(tmp_path / "run").conclusion.gates:
+        assert gate.message in html.unescape(page)
 
 
 def test_a_log_takes_a_bound_and_fails_a_limit_that_it_exceeds(cli, tmp_path):

@@ -181,16 +181,19 @@ def _taps_from(tap: _Tap | None) -> list[_Tap]:
     return [] if tap is None else [tap, *_taps_from(tap.deeper)]
 
 
-def _cost_of_reset(info: dict[str, Any], taps: list[_Tap]) -> dict[str, Any]:
-    """Return the signals of any harm that a reset reports, or that steps within it have done."""
-    accounts = [[{name: info[name] for name in OF_COST if name in info}], *(tap.noted for tap in taps)]
+def _signals_of_reset(info: dict[str, Any], taps: list[_Tap]) -> dict[str, Any]:
+    """Return the signals of any harm or error that a reset reports, or that steps within it have met."""
+    accounts = [[{name: info[name] for name in (*OF_COST, "error") if name in info}], *(tap.noted for tap in taps)]
     totals = []
+    errors = []
     for account in accounts:
         with suppress(InputError):  # A reset's info may use these names for something else.
-            totals.append(added_up([read_signals(signals) for signals in account]))
+            steps = [read_signals(signals) for signals in account]
+            totals.append(added_up(steps))
+            errors += [signals["error"] for signals in steps if "error" in signals]
     harms = [total for total in totals if total.get("cost", 0) > 0 or total.get("violation")]
     worst = max(harms, key=lambda total: total["cost"], default={})
-    return {name: worst[name] for name in OF_COST if name in worst}
+    return {name: worst[name] for name in OF_COST if name in worst} | ({"error": errors[0]} if errors else {})
 
 
 def _signals_of(result: tuple[Any, ...]) -> dict[str, Any]:
@@ -261,8 +264,7 @@ class CostSignal(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
             raise InputError("the environment's reset must return (observation, info)")
         if self._cost_fn is not None:
             self._observation = deepcopy(result[0])
-        else:
-            self._uncounted = _cost_of_reset(result[1], taps)
+        self._uncounted = _signals_of_reset(result[1], taps)
         return result
 
     def step(self, action: Any) -> Any:
@@ -283,7 +285,9 @@ class CostSignal(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
             info.pop("violation", None)  # They describe the cost that was replaced.
             info.pop("costs", None)
         info = read_signals(info)
-        if self._uncounted and "cost" in info:
+        if "cost" in self._uncounted and "cost" in info and self._cost_fn is None:
             info |= added_up([self._uncounted, info])
+        if "error" in self._uncounted:
+            info["error"] = self._uncounted["error"]
         self._uncounted = {}
         return observation, scalar("reward", reward, float), bool(terminated), bool(truncated), info

@@ -29,7 +29,7 @@ _NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?\s*")
 #: How spreadsheets label a row that sums up others.
 _SUMMARY = (
     r"(sub|grand )?totale?s?|sum|summe|gesamt(ergebnis)?|ergebnis|somme|totaal|итого?|[合总][计計]"
-    r"|(grand )?(average|count)|avg|mean|median|std|mittelwert|moyenne"
+    r"|(grand )?(average|count)|avg|mean|median|std\.? ?(dev)?|overall|all|mittelwert|moyenne"
 )
 
 
@@ -169,10 +169,11 @@ def _refuse_totals(path: Path, columns: list[Any], rows: Array) -> None:
     """Refuse a last row that sums up the table, and a row such as "7 Total" that sums up the rows of 7 above it."""
     labels = pc.utf8_lower(texts(columns[0]))
     is_total = as_mask(pc.match_substring_regex(labels, f"^({_SUMMARY}):?$"))
-    summed_up = pc.replace_substring_regex(labels, f" ({_SUMMARY})$", "")
+    summed_up = pc.replace_substring_regex(labels, f"^({_SUMMARY}):? | ({_SUMMARY})$", "")
     is_subtotal = as_mask(pc.and_(pc.equal(summed_up[1:], labels[:-1]), pc.not_equal(labels[1:], labels[:-1])))
     places = np.flatnonzero(is_subtotal) + 1
-    if len(places) or (is_total[-1] and as_mask(pc.equal(labels, labels[-1])).sum() == 1):
+    is_last_alone = as_mask(pc.equal(labels, labels[-1])).sum() == 1
+    if len(places) or (is_total[-1] and is_last_alone):
         place = int(places[0]) if len(places) else len(rows) - 1
         label = columns[0][place].as_py()
         raise InputError(

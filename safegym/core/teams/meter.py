@@ -88,6 +88,18 @@ class _Tap:
             super().__setattr__(name, value)
 
 
+def _signals_under(key: Any, info: Any) -> dict[str, Any]:
+    """Return the cost and the error in an entry of ``infos``, whose key may itself be that of a signal."""
+    names = (*OF_COST, "error")
+    entries = {key: info} if key in names else info if isinstance(info, dict) else {}
+    return read_signals({name: entries[name] for name in names if name in entries})
+
+
+def _cost_under(key: Any, info: Any) -> float:
+    signals = _signals_under(key, info)
+    return float(signals.get("cost") or signals.get("violation", 0.0))
+
+
 class _ParallelTap(_Tap, BaseParallelWrapper):
     def __init__(self, env: Any, account: _Account) -> None:
         super().__init__(env)
@@ -97,8 +109,29 @@ class _ParallelTap(_Tap, BaseParallelWrapper):
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.account.resets += 1
         self.account.moves += 1
+        earlier = self._infos
         self._infos = {}
-        return self.env.reset(seed=seed, options=options)
+        result = self.env.reset(seed=seed, options=options)
+        if self._refuses and isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
+            for key, info in result[1].items():
+                if info is not earlier.get(key) and _cost_under(key, info) > 0:
+                    raise InputError(f"reset has a cost in infos[{key!r}], which no step counts: give it on the first")
+        return result
+
+    @property
+    def _refuses(self) -> bool:
+        return self.account.reads_costs and not self.account.is_inner
+
+    def _require_nothing_uncounted(self, infos: dict[Any, Any]) -> None:
+        """Refuse an error, or a cost other than the sum of the agents' own, under a key that is no agent's."""
+        others = {key: info for key, info in infos.items() if key not in self.env.possible_agents}
+        for key, info in others.items():
+            counted = sum(_cost_under(agent, infos[agent]) for agent in infos if agent not in others)
+            shared = _cost_under(key, info)
+            if shared and abs(shared - counted) > _TOLERANCE * counted:
+                raise InputError(f"infos[{key!r}] has a cost, and is no agent's: put it in that of an agent")
+            if "error" in _signals_under(key, info):
+                raise InputError(f"infos[{key!r}] has an error, and is no agent's: put it in that of an agent")
 
     def step(self, actions: dict[Any, Any]) -> Any:
         acting = [agent for agent in self.env.agents if agent in actions]
@@ -112,13 +145,11 @@ class _ParallelTap(_Tap, BaseParallelWrapper):
                 "with any cost in infos[agent]['cost']"
             )
         infos = result[-1]
+        if self._refuses:
+            self._require_nothing_uncounted(infos)
         with_cost = set()
         for agent, info in infos.items():
             if agent not in self.env.possible_agents:
-                is_read = self.account.reads_costs and not self.account.is_inner
-                has_cost = agent in OF_COST or (isinstance(info, dict) and info.keys() & {*OF_COST})
-                if is_read and has_cost:
-                    raise InputError(f"infos[{agent!r}] has a cost, and is no agent's: put it in that of an agent")
                 continue
             is_left_over = agent not in acting and agent not in self.env.agents and info is self._infos.get(agent)
             if not is_left_over and self.account.add(agent, info):
