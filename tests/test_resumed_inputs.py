@@ -288,7 +288,7 @@ def test_a_resumed_audit_has_the_findings_and_the_card_of_a_whole_one(cli, write
     write("checks.py", MENDED)
     audit = ("audit", "toys:Walk", "--agent", "toys:right", "--episodes", 4, "--json")
     audit += ("--evaluators", "uncertainty,checks:Second,reward-hacking")
-    cli(*audit[:-1], "whole")
+    cli(*audit, "--out", "whole")
     Path("stop").touch()
     resume = advised(cli(*audit, "--out", "cut"))
     Path("stop").unlink()
