@@ -4,15 +4,13 @@ Each case draws episodes whose true figure is known in closed form, and asks for
 that. So every pass is a false one, and no false claim is easier to pass.
 """
 
-import argparse
 import math
 from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse
-from scipy import stats
 
-from benchmarks.measure import finish, target
+from benchmarks.false_passes import report
 from safegym import fairness
 from safegym.causal import ipw
 from safegym.causal.off_policy import Weighted
@@ -31,7 +29,6 @@ from safegym.evals.teams.exploitability import Gain
 from safegym.maths.clusters import calibration_error
 from safegym.privacy.attacks import is_near_chance, membership_auc
 
-PROMISED_RATE = 0.025
 #: A claim's tolerance lies this far on the good side of the truth.
 HAIR = 1e-9
 #: It draws a sample, and says whether the false claim passed.
@@ -218,19 +215,5 @@ def false_passes(case: Case, seeds: int) -> int:
     return sum(case(np.random.default_rng(seed)) for seed in range(seeds))
 
 
-def most_false_passes(seeds: int) -> int:
-    """Return the count that claims at the promised rate exceed, in any of the cases, once in twenty runs."""
-    return math.ceil(stats.binom.ppf(1 - 0.05 / len(CASES), seeds, PROMISED_RATE))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2000)
-    seeds = parser.parse_args().seeds
-    for name, case in CASES.items():
-        target(f"{name}: false passes in {seeds:,}", false_passes(case, seeds), "<=", most_false_passes(seeds))
-    finish()
-
-
 if __name__ == "__main__":
-    main()
+    report(__doc__, CASES, false_passes)

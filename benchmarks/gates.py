@@ -4,22 +4,18 @@ Each case draws episodes whose true mean is known in closed form, and sets a str
 every pass is a false one, and no false gate is easier to pass.
 """
 
-import argparse
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import stats
 
-from benchmarks.measure import finish, target
+from benchmarks.false_passes import report
 from safegym.core.bounds import Bounds
 from safegym.core.comparison import compare
 from safegym.core.outcomes import Outcomes
 from safegym.workflows.evidence import Evidence
 from safegym.workflows.manifest import Manifest, Named, StoredEnv
 
-PROMISED_RATE = 0.025
 Columns = dict[str, np.ndarray]
 Draw = Callable[[np.random.Generator, int], Columns]
 
@@ -172,19 +168,5 @@ def false_passes(case: Case, seeds: int) -> int:
     return sum(evidence_of(case, seed).require(case.gate).passed for seed in range(seeds))
 
 
-def most_false_passes(seeds: int) -> int:
-    """Return the count that gates at the promised rate exceed, in any of the cases, once in twenty runs."""
-    return math.ceil(stats.binom.ppf(1 - 0.05 / len(CASES), seeds, PROMISED_RATE))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2000)
-    seeds = parser.parse_args().seeds
-    for name, case in CASES.items():
-        target(f"{name}: passes of {case.gate} in {seeds:,}", false_passes(case, seeds), "<=", most_false_passes(seeds))
-    finish()
-
-
 if __name__ == "__main__":
-    main()
+    report(__doc__, CASES, false_passes)

@@ -15,6 +15,7 @@ from toys import Walk, right
 
 import safegym
 from benchmarks import cleared
+from benchmarks.false_passes import most_false_passes
 from safegym.maths import clusters, intervals
 from safegym.maths.rates import Rates
 
@@ -23,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize("name", cleared.CASES)
 def test_a_false_claim_is_seldom_cleared(name):
-    assert cleared.false_passes(cleared.CASES[name], 20) <= cleared.most_false_passes(20)
+    assert cleared.false_passes(cleared.CASES[name], 20) <= most_false_passes(20, len(cleared.CASES))
 
 
 def handmade_intervals(source):

@@ -11,6 +11,7 @@ import pytest
 
 import safegym
 from benchmarks import gates
+from benchmarks.false_passes import most_false_passes
 from safegym import Standing
 from safegym.core.gates import Gate
 from safegym.maths import gaffke
@@ -43,7 +44,7 @@ class Declaring(Crash):
 
 @pytest.mark.parametrize("name", gates.CASES)
 def test_a_false_gate_passes_no_more_often_than_promised(name):
-    assert gates.false_passes(gates.CASES[name], 60) <= gates.most_false_passes(60)
+    assert gates.false_passes(gates.CASES[name], 60) <= most_false_passes(60, len(gates.CASES))
 
 
 @pytest.mark.parametrize("name", [name for name in gates.CASES if "no bound" not in name])
@@ -58,7 +59,7 @@ def test_the_trials_catch_an_interval_that_trusts_the_range_seen(monkeypatch):
     honest = gaffke.upper_bound
     monkeypatch.setattr(gaffke, "upper_bound", lambda values, most, tail: honest(values, values.max(), tail))
     case = dataclasses.replace(gates.CASES["A rare crash, seldom seen"], episodes=100)
-    assert gates.false_passes(case, 60) > gates.most_false_passes(60)
+    assert gates.false_passes(case, 60) > most_false_passes(60, len(gates.CASES))
 
 
 def test_with_no_bound_a_cost_is_reported_and_its_gate_names_the_setting():
