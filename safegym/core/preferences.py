@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import pydantic
 from pydantic import Discriminator, Field, Tag
 
+from safegym.core.atomic import replacing
 from safegym.core.errors import InputError
 from safegym.core.reading.documents import parse_json
 from safegym.core.reading.text import read_lines
@@ -153,17 +154,10 @@ def replace_lines(path: Path, lines: Iterable[str]) -> None:
     """Give a file these lines in one step, so that a failure or a kill leaves it as it was."""
     target = path.resolve()
     partial = target.with_name(f".{target.name}.partial")
-    partial.unlink(missing_ok=True)  # Or a link left there would be written through.
-    try:
-        with partial.open("x", encoding="utf-8", newline="") as out:
-            if target.exists():
-                shutil.copymode(target, partial)
-            out.writelines(lines)
-            out.flush()
-            os.fsync(out.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(target, partial) as file:
+        if target.exists():
+            shutil.copymode(target, partial)
+        file.writelines(line.encode() for line in lines)
     with suppress(OSError):  # This makes the new name outlast a power cut, on systems that can sync a folder.
         folder = os.open(target.parent, os.O_RDONLY)
         try:

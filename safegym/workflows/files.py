@@ -14,6 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from safegym.core import registry
+from safegym.core.atomic import replacing
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.protocols import Snapshot, Tensors
 
@@ -47,15 +48,8 @@ def write_atomically(path: Path, data: bytes, *, is_claimed: bool = True) -> Non
     partial = path.with_name(f".{path.name}{writer}{PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.unlink(missing_ok=True)  # Or a link left there would be written through.
-            with partial.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path, partial) as file:
+            file.write(data)
 
 
 def plain(value: Any) -> Any:
