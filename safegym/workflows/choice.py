@@ -218,7 +218,8 @@ class _Weighing:
             name + " (front)" * bool(on_front[at]): [exact(round(chances[at], 6)), exact(self._total[at]), *cells[at]]
             for at, name in enumerate(names)
         }
-        scored = [_metrics(candidate, subjects[0].spec.bounds()) for candidate in self._candidates]
+        bounds = subjects[0].spec.bounds()
+        scored = [_metrics(candidate, bounds) for candidate in self._candidates]
         shown = [name for name in ("return", "cost", "svr", "tcr") if scored[0][name].value is not None]
         tables = [
             Table("Losses", ["chance", "weighted", *self._weights], rows),
