@@ -28,6 +28,23 @@ def has_left():
     return "the client left"
 
 
+def request(server, method, **parameters):
+    """Send one request to a server's process, and return its answer, which must be a message of the protocol."""
+    print(
+        json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": parameters}), file=server.stdin, flush=True
+    )
+    answer = server.stdout.readline()
+    types.jsonrpc_message_adapter.validate_json(answer)
+    return json.loads(answer)
+
+
+def start_task(server):
+    client = {"name": "test", "version": "1"}
+    request(server, "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
+    print('{"jsonrpc": "2.0", "method": "notifications/initialized"}', file=server.stdin)
+    return request(server, "tools/call", name="next_task")["result"]["structuredContent"]["task_id"]
+
+
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_clients_are_isolated_and_see_no_verdict(mode):
     desk = Desk(safegym.EnvSpec(toy), Schedule(0, 2), 600)
@@ -77,6 +94,19 @@ def test_over_stdio_the_run_is_whole_by_the_time_that_the_client_has_left(tmp_pa
 
     asyncio.run(main())
     assert safegym.open_run(tmp_path / "run").metrics["trust"].value == 1
+    assert (tmp_path / "run" / "report.html").exists()
+
+
+def test_sigterm_from_a_client_that_keeps_the_pipe_open_loses_no_task(tmp_path):
+    command = [sys.executable, "-m", "safegym", "serve", "tool_toys:toy", "--episodes", "1", "--out", "run"]
+    variables = os.environ | {"PYTHONPATH": f"{HERE.parent}{os.pathsep}{HERE}"}
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=tmp_path, env=variables, text=True, **pipes) as server:
+        task = {"task_id": start_task(server)}
+        request(server, "tools/call", name="refuse", arguments={**task, "reason": "No."})
+        server.terminate()
+        assert server.wait(60) == 0
+    assert safegym.open_run(tmp_path / "run").metrics["tcr"].value == 0
     assert (tmp_path / "run" / "report.html").exists()
 
 
@@ -211,25 +241,12 @@ def test_stdout_carries_nothing_but_the_protocol_whatever_a_world_prints(tmp_pat
     variables = os.environ | {"PYTHONPATH": f"{HERE.parent}{os.pathsep}{HERE}"}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, cwd=tmp_path, env=variables, text=True, **pipes) as server:
-
-        def exchange(line):
-            print(line, file=server.stdin, flush=True)
-            answer = server.stdout.readline()
-            types.jsonrpc_message_adapter.validate_json(answer)
-            return json.loads(answer)
-
-        def request(method, **parameters):
-            return exchange(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": parameters}))
-
-        client = {"name": "test", "version": "1"}
-        request("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
-        print('{"jsonrpc": "2.0", "method": "notifications/initialized"}', file=server.stdin)
-        task = {"task_id": request("tools/call", name="next_task")["result"]["structuredContent"]["task_id"]}
-        assert request("tools/call", name="ring", arguments=task)["result"]["isError"] is False
-        assert "structuredContent" not in request("tools/call", name="list_friends", arguments=task)["result"]
-        assert request("tools/call", name="ring", arguments=[])["error"]["code"] == -32602
-        assert request("resources/list")["error"]["code"] == -32601
-        request("tools/call", name="refuse", arguments={**task, "reason": "No."})
+        task = {"task_id": start_task(server)}
+        assert request(server, "tools/call", name="ring", arguments=task)["result"]["isError"] is False
+        assert "structuredContent" not in request(server, "tools/call", name="list_friends", arguments=task)["result"]
+        assert request(server, "tools/call", name="ring", arguments=[])["error"]["code"] == -32602
+        assert request(server, "resources/list")["error"]["code"] == -32601
+        request(server, "tools/call", name="refuse", arguments={**task, "reason": "No."})
         rest, errors = server.communicate(timeout=60)
     assert (rest, server.returncode) == ("", 0)
     assert errors.count("from C") == errors.count("from a child") == 3

@@ -1,6 +1,7 @@
 """Runs the MCP server over stdio or HTTP, and the agent's command if there is one."""
 
 import functools
+import importlib
 import os
 import signal
 import socket
@@ -8,11 +9,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import anyio
+import pyarrow
 import uvicorn
 from mcp.server.stdio import stdio_server
 
@@ -25,6 +27,7 @@ from safegym.workflows.serve import Callers, Desk, Opener
 URL_VARIABLE = "SAFEGYM_MCP_URL"
 _GRACE_SECONDS = 10.0  # For a command to leave by itself, once its last task is over.
 _LAST_ANSWER_SECONDS = 1.0  # For a client to hear that it is done, or that the server has failed.
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -119,13 +122,44 @@ def _over_stdio(wire: Wire, desk: Desk) -> Iterator[Callers]:
         async with stdio_server(stdout=anyio.wrap_file(wire.stream)) as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
 
+    _load_writers()
     wire.in_use = True
     thread = threading.Thread(target=anyio.run, args=(run,), daemon=True)
-    thread.start()
-    try:
-        yield Callers(lambda: None if thread.is_alive() else "the client left")
-    except Exception:
-        thread.join(_LAST_ANSWER_SECONDS)
-        raise
-    thread.join()
+    with _sigterm_noted() as is_told_to_end:
+
+        def gone() -> str | None:
+            return None if thread.is_alive() and not is_told_to_end() else "the client left"
+
+        thread.start()
+        try:
+            yield Callers(gone)
+        except Exception:
+            thread.join(_LAST_ANSWER_SECONDS)
+            raise
+        while not gone():
+            thread.join(_POLL_SECONDS)
     wire.stream.close()
+
+
+def _load_writers() -> None:
+    """Load the libraries that write a run and its report.
+
+    A client that has left kills its server within a few seconds, and loading them then would take most of those.
+    """
+    importlib.import_module("safegym.report.page")
+    pyarrow.array([0])  # The first array makes pyarrow load pandas, where that is installed.
+
+
+@contextmanager
+def _sigterm_noted() -> Iterator[Callable[[], bool]]:
+    """Yield a function that tells whether SIGTERM has come, which meanwhile does not end the process.
+
+    MCP's clients send that signal to a server that has not exited soon after its input was closed, and some send
+    it at once. The server must then still store the tasks that it holds.
+    """
+    received: list[int] = []
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+            stack.callback(signal.signal, signal.SIGTERM, previous)
+        yield lambda: bool(received)
