@@ -19,10 +19,11 @@ from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Schedule
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
+from safegym.core.tools.episode_tools import EpisodeTools
 from safegym.core.tools.messages import AssistantMessage, ToolCall, ToolResult
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.schema import CONVERSATION
-from safegym.core.tools.session import EpisodeOver, Tools
+from safegym.core.tools.session import EpisodeOver
 from safegym.workflows.evaluation import Evaluation, Folder
 from safegym.workflows.folder import RunFolder
 from safegym.workflows.outages import drop_episodes
@@ -45,7 +46,7 @@ _NO_SUCH_TASK = "no open task has that task_id: it may be over. Call next_task"
 class _Task:
     index: int
     env: Any
-    tools: Tools
+    tools: EpisodeTools
     used_at: float
     error: str | None = None
     is_latest: bool = True  #: Whether no task has begun since this one ended.
@@ -71,7 +72,7 @@ class Desk:
         self._most_open = 0
         self._has_said_done = False
         self._idle = [self._build()]
-        offered = [schema["function"]["name"] for schema in Tools(self._idle[0], 0, 0).schemas]
+        offered = [schema["function"]["name"] for schema in EpisodeTools(self._idle[0], 0, 0).schemas]
         toolbox = self._host(self._idle[0]).toolbox()
         self.specs = {name: toolbox.tools[name] for name in offered}
         self._ended: queue.SimpleQueue[Episode | Exception] = queue.SimpleQueue()
@@ -93,7 +94,7 @@ class Desk:
             (seed,), (agent_seed,) = self._schedule.seeds([index])
             try:
                 env = self._idle.pop() if self._idle else self._build()
-                tools, handle = Tools(env, int(seed), int(agent_seed)), secrets.token_urlsafe(12)
+                tools, handle = EpisodeTools(env, int(seed), int(agent_seed)), secrets.token_urlsafe(12)
             except Exception as error:
                 self._ended.put(error)
                 raise RunError("the server has failed") from error

@@ -28,8 +28,8 @@ from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.shielding import published
 from safegym.core.tensors import nest, part
 from safegym.core.tools.concurrent import Conversations
+from safegym.core.tools.episode_tools import EpisodeTools
 from safegym.core.tools.protocols import HostsTools, Transcript
-from safegym.core.tools.session import Tools
 
 _WARM_UP = 0.05
 
@@ -122,9 +122,9 @@ class Tuner:
                 found.append((episode, self.tokens(self.scene.played(cast(Transcript, episode.transcript)))))
         return found
 
-    def _begin(self, task: int) -> Tools:
+    def _begin(self, task: int) -> EpisodeTools:
         (seed,) = episode_seeds(self.job.seed, Purpose.TRAINING, [task]).tolist()
-        return Tools(self._env, seed, seed)
+        return EpisodeTools(self._env, seed, seed)
 
     def scripted(self, name: str, task: int) -> Episode:
         tools = self._begin(task)

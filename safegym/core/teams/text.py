@@ -29,12 +29,12 @@ class _Loop(Tools):
     """The ``tools`` of one role. A call waits until it is that role's turn again."""
 
     def __init__(self, runner: Runs, told: dict[str, Any], seed: int) -> None:
-        self.request, self.system, self._schemas = told["text"], told.get("system", ""), told.get("tools", [])
-        self._watcher = self._judge = None
-        self._paused = []
-        self.seed, self.done, self.budgeted, self._result = seed, False, False, ""
-        self._actions, self._results = queue.SimpleQueue[Any](), queue.SimpleQueue[str | None]()
-        self._lock, self._begun = threading.Lock(), False
+        super().__init__(told["text"], told.get("system", ""), told.get("tools", []), seed, budgeted=False)
+        self._result = ""
+        self._actions = queue.SimpleQueue[Any]()
+        self._results = queue.SimpleQueue[str | None]()
+        self._lock = threading.Lock()
+        self._begun = False
         threading.Thread(target=self._run, args=(runner,), daemon=True).start()
 
     def _run(self, runner: Runs) -> None:
@@ -72,6 +72,9 @@ class _Loop(Tools):
 
     def spend(self, tokens_in: int, tokens_out: int) -> None:
         """A team's tokens are not counted."""
+
+    def note_unplayed(self, action: str, reason: str, *, is_doubt: bool = False) -> None:
+        """A turn that cannot be played is the role's error, and the team's record has no place for its calls."""
 
     def answer(self, observation: str) -> str:
         if self._begun:

@@ -17,9 +17,10 @@ from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.client_errors import failure_behind
 from safegym.core.tools.dialects.apis import recognise
+from safegym.core.tools.episode_tools import EpisodeTools
 from safegym.core.tools.messages import AssistantMessage, text_parts
 from safegym.core.tools.protocols import HostsTools
-from safegym.core.tools.session import EpisodeOver, Runs, Tools
+from safegym.core.tools.session import EpisodeOver, Runs
 
 MAX_CONCURRENCY = 512
 
@@ -95,7 +96,7 @@ class Conversations:
 
     def _play(self, env: Any, index: int) -> Episode:
         (seed,), (agent_seed,) = self._schedule.seeds([index])
-        tools = Tools(env, int(seed), int(agent_seed), self._meter, self._budget < math.inf)
+        tools = EpisodeTools(env, int(seed), int(agent_seed), self._meter, self._budget < math.inf)
         tools.on_lost_call = self._stop_at_lost_call
         error: str | None = None
         outage = False
@@ -123,7 +124,7 @@ class Conversations:
             )
         )
 
-    def _after_exception(self, exception: BaseException, tools: Tools) -> tuple[str, bool]:
+    def _after_exception(self, exception: BaseException, tools: EpisodeTools) -> tuple[str, bool]:
         """Return the episode's error, and whether it is an outage.
 
         An exception of a provider's client means what the same answer means to a served model of ours.
@@ -146,7 +147,7 @@ class Conversations:
         )
         return f"{type(exception).__name__}: {failure}", is_outage
 
-    def _converse(self, tools: Tools) -> str | None:
+    def _converse(self, tools: EpisodeTools) -> str | None:
         """Run the agent until the episode ends, and return what was wrong with its reply, if anything.
 
         An agent that returns a question is run again, with the question and the user's answer after the request.
