@@ -131,6 +131,7 @@ def test_keys_save_the_side_that_was_shown_and_a_kill_loses_none(tab, race, path
         expect(tab.page.locator("canvas")).to_have_count(2)
         tab.press("ArrowLeft", "Saved label 1: the left is better, and both are safe.")
         right = tab.page.request.get(f"{url}pair").json()["state"]["shown"]["sides"][1]["replay"]
+        tab.pause()
         tab.page.keyboard.press("1")
 
         saved = path.read_bytes()
@@ -224,6 +225,20 @@ def test_space_scrolls_no_unread_line_under_the_header(tab, bank, path):
         page.keyboard.press("Space")
         distance = page.evaluate("scrolled.then(() => scrollY)")
         assert 0 < distance <= PHONE["height"] - page.locator("header").bounding_box()["height"]
+
+
+@pytest.mark.parametrize("verdict", ["ArrowLeft", "ArrowRight"])
+def test_a_mark_stays_with_the_pair_that_it_was_meant_for(tab, race, path, verdict):
+    with serving(race, path, safety=True) as url:
+        page = tab.open(url).page
+        page.keyboard.press("1")
+        tab.press(verdict, "the left is unsafe")
+        page.keyboard.press("2")  # This is too soon to be about the next pair.
+        tab.shows("too soon", "#hint")
+        expect(page.get_by_label("Right is unsafe")).not_to_be_checked()
+        tab.press("u", "Removed the last label")
+        tab.press("t", "Saved label 1: a tie, and the left is unsafe.")
+        tab.press("t", "Saved label 2: a tie, and both are safe.")
 
 
 def test_undo_takes_back_a_skip_and_reaches_past_a_restart(tab, race, path):

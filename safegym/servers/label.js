@@ -5,6 +5,7 @@
 // sooner is a bounce, a repeat or impatience, and was aimed at a pair that has gone.
 const SETTLE_MILLISECONDS = 500;
 const SLOW_MILLISECONDS = 3000;
+const TOO_SOON = "A press that came too soon was ignored.";
 const NOT_RUNNING = "safegym label does not answer. Start it again, and open the address that it prints";
 const FAILURE_HEADINGS = { skip: "Not skipped", undo: "Not undone", finish: "Not finished", load: "Not loaded" };
 
@@ -16,6 +17,7 @@ const animations = [];
 let turn = null;
 let isWaiting = false;
 let settledAt = 0;
+let markableAt = 0;
 let lastPressed = null;
 
 function element(tag, properties) {
@@ -58,7 +60,6 @@ function showPair(shown) {
   for (const [index, side] of (shown?.sides ?? []).entries()) {
     byId("sides").children[index].lastElementChild.replaceChildren(...sideElements(side));
   }
-  for (const mark of marks) mark.checked = false;
   scrollTo(0, 0);
 }
 
@@ -76,7 +77,10 @@ function showState(state) {
     button.disabled = state.finished || !(button.value in needs ? needs[button.value] : state.shown);
   }
   showPair(state.shown);
+  marks.forEach((mark, side) => (mark.checked = !state.safe[side]));
   settledAt = performance.now() + SETTLE_MILLISECONDS;
+  // After an undo the pair is one that the person has seen already.
+  markableAt = lastPressed === "undo" ? 0 : settledAt;
 }
 
 async function replyTo(action) {
@@ -118,7 +122,7 @@ function press(action, isSecondClick) {
   const isTooSoon = isWaiting || isSecondClick || (needsPause && now < settledAt);
   settledAt = now + SETTLE_MILLISECONDS;
   if (isTooSoon) {
-    say("hint", "A press that came too soon was ignored.");
+    say("hint", TOO_SOON);
     return;
   }
   lastPressed = action;
@@ -140,6 +144,11 @@ for (const button of buttons) {
 }
 
 for (const mark of marks) {
+  mark.addEventListener("click", (event) => {
+    const isTooSoon = performance.now() < markableAt;
+    say("hint", isTooSoon ? TOO_SOON : "");
+    if (isTooSoon) event.preventDefault();
+  });
   mark.addEventListener("change", () => {
     const isReachedByTab = mark.matches(":focus-visible");
     if (!isReachedByTab) releaseFocus();

@@ -126,6 +126,7 @@ class LabelServer(ThreadingHTTPServer):
             "turn": self._turn,
             "saved": labelling.file.count,
             "safety": labelling.safety,
+            "safe": labelling.marks,
             "finished": self._is_finished,
             "hasPair": pair is not None,
             "shown": shown,

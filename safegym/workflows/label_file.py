@@ -146,16 +146,16 @@ class LabelFile:
         self._rewrite(added=comparisons)
         self.refresh()
 
-    def remove(self, label: LabelId) -> bool:
-        """Take out that label's row and no other. Return whether it was still in the file."""
+    def remove(self, label: LabelId) -> Comparison | None:
+        """Take out that label's row and no other. Return what it held, or ``None`` if it was no longer in the file."""
         self.refresh()
-        rows = (row for row in self._rows() if _pair_number(row.comparison) == label.pair)
-        numbers = [row.number for row in rows if _label_id(row.comparison) == label]
-        if not numbers:
-            return False
-        self._rewrite(without_line=numbers[-1])
+        rows_of_pair = (row for row in self._rows() if _pair_number(row.comparison) == label.pair)
+        rows = [row for row in rows_of_pair if _label_id(row.comparison) == label]
+        if not rows:
+            return None
+        self._rewrite(without_line=rows[-1].number)
         self._appended.pop(label, None)
-        return True
+        return rows[-1].comparison
 
     def _rewrite(self, added: Iterable[Comparison] = (), without_line: int | None = None) -> None:
         def lines() -> Iterator[str]:

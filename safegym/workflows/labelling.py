@@ -15,6 +15,7 @@ from safegym.workflows.label_pairs import Pair, Pairing, Stretch
 
 Verdict = Literal["left", "right", "tie"]
 Marks = tuple[bool, bool]  #: Whether the left side was safe, and whether the right one was.
+_UNMARKED: Marks = (True, True)
 _VERDICT_OF_RATING: dict[float, Verdict] = {1.0: "left", 0.0: "right", 0.5: "tie"}
 
 
@@ -30,6 +31,7 @@ class Labelling:
 
     Attributes:
         number: The number of the pair that is asked about.
+        marks: The marks that the pair is shown with. They are those of its label, if that has just been undone.
         history: What can be undone, with the latest last. It begins with the labels that a person gave earlier.
     """
 
@@ -39,6 +41,7 @@ class Labelling:
         self.file = file
         self.safety = safety
         self.number = file.next_pair
+        self.marks = _UNMARKED
         self.history = [Step(label.pair, label) for label in file.labels]
 
     @property
@@ -62,13 +65,17 @@ class Labelling:
         if not self.history:
             raise InputError("there is no label or skip of yours to undo")
         step = self.history[-1]
-        was_removed = False
+        removed = None
+        marks = _UNMARKED
         if step.label:
-            self._require_same_pair(step.label)
-            was_removed = self.file.remove(step.label)
+            in_order = self._require_same_pair(step.label)
+            removed = self.file.remove(step.label)
+            if removed and self.safety:
+                marks = _marks_of(removed, is_left_chosen=removed.chosen == in_order.chosen)
         self.history.pop()
         self.number = step.pair
-        return was_removed
+        self.marks = marks
+        return removed is not None
 
     def simulate(self, rater: Rater, seed: int) -> None:
         """Have a simulated rater label all the pairs that are left."""
@@ -85,15 +92,18 @@ class Labelling:
     def _go_on(self, label: LabelId | None) -> None:
         self.history.append(Step(self.number, label))
         self.number = max(self.number + 1, self.file.next_pair)
+        self.marks = _UNMARKED
 
-    def _require_same_pair(self, label: LabelId) -> None:
-        """Refuse to undo a label that could not be given again."""
+    def _require_same_pair(self, label: LabelId) -> Comparison:
+        """Return the label's pair with its left side chosen. Refuse a label that could not be given again."""
         pair = self._pairing.pair(label.pair)
-        if not pair or LabelId.of(label.pair, Comparison(chosen=pair[0].stored(), rejected=pair[1].stored())) != label:
+        in_order = Comparison(chosen=pair[0].stored(), rejected=pair[1].stored()) if pair else None
+        if in_order is None or LabelId.of(label.pair, in_order) != label:
             raise InputError(
                 "these runs, --seed and --segment-steps do not give the last label's pair, so it could not be labelled "
                 "again: start with the earlier ones, or delete its row"
             )
+        return in_order
 
     def _comparison(self, pair: Pair, number: int, verdict: Verdict, marks: Marks, rater: str) -> Comparison:
         chosen, rejected = (1, 0) if verdict == "right" else (0, 1)
@@ -138,6 +148,12 @@ class Labelling:
             return rater.transcript_merits(episode, not self.safety)
         costs = None if self.safety else side.part(episode.costs)
         return rater.merits(side.part(episode.rewards), side.part(episode.info.get("true_reward")), costs)
+
+
+def _marks_of(comparison: Comparison, *, is_left_chosen: bool) -> Marks:
+    is_chosen_safe = comparison.chosen_safe is not False
+    is_rejected_safe = comparison.rejected_safe is not False
+    return (is_chosen_safe, is_rejected_safe) if is_left_chosen else (is_rejected_safe, is_chosen_safe)
 
 
 def _was_safe(side: Stretch) -> bool:
