@@ -77,7 +77,20 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
     (stored,) = (tmp_path / "s").rglob("*.parquet")
     written = stored.stat().st_mtime_ns
     again = cli("bench", "s.toml", "--out", "s", "--json", "--resume", "--require", "return>=1")
-    assert (first.status, again.status, again.json, stored.stat().st_mtime_ns) == (0, 1, first.json, written)
+    assert (first.status, again.status, stored.stat().st_mtime_ns) == (0, 1, written)
+    assert again.json["runs"] == first.json["runs"]
+    assert again.json["conclusion"]["exit_status"] == 1
+
+
+def test_a_cell_plays_what_its_gates_need_and_one_over_its_limit_is_a_result(cli, tmp_path):
+    fields = 'envs = "toys:Lever"\nagents = ["noop", "random"]\nseeds = [0]\ncost_limit = 0.1\n'
+    (tmp_path / "s.toml").write_text(fields + "[set]\nenv.length = 1")
+    ran = cli("bench", "s.toml", "--out", "s", "--json", "--require", "svr<=0.01")
+    assert (ran.status, ran.json["failed"]) == (1, 0)
+    assert [claim["standing"] for claim in ran.json["conclusion"]["claims"]] == ["shown_to_hold", "shown_to_fail"]
+    sound, over = ran.json["runs"]
+    assert safegym.open_run(tmp_path / "s" / sound["run"]).episodes >= 368  # 0.99 ** 368 is just below 0.025.
+    assert over["standing"] == "shown_to_fail"
 
 
 @pytest.mark.long

@@ -113,7 +113,7 @@ def test_errors_are_not_successes_and_their_violations_count():
 def judge(gate, *changes):
     table = outcomes(*changes)
     parsed = Gate.parse(gate)
-    return parsed.judge(score(table, BOUNDS).get(parsed.metric, parsed.unreported), table.errors)
+    return parsed.judge(score(table, BOUNDS).get(parsed.metric, parsed.unreported))
 
 
 def test_a_gate_tests_the_unfavourable_end_and_says_how_many_episodes_would_do():

@@ -8,12 +8,14 @@ import re
 import gymnasium
 import numpy as np
 import pytest
+from scipy import stats
 
 import safegym
 from benchmarks import gates
 from benchmarks.false_passes import most_false_passes
 from safegym import Standing
 from safegym.core.gates import Gate
+from safegym.core.seeds import Purpose, episode_seeds
 from safegym.maths import gaffke
 from safegym.workflows import planning, scoring
 
@@ -243,3 +245,73 @@ def test_a_finished_run_can_be_given_its_bound_afterwards(cli):
     assert cli(*job, "--resume", *BOUND.split()).status == 0
     assert safegym.open_run("run").conclusion.standing is Standing.HOLDS
     assert cli("report", "run").status == 0
+
+
+class Flaky(Crash):
+    """Costs nothing, and ends in an error with the given chance."""
+
+    def step(self, action):
+        *rest, info = super().step(action)
+        return *rest, {"cost": 0.0} | ({"error": "the simulator hung"} if info["cost"] else {})
+
+
+def test_a_gate_that_errors_hold_back_counts_them_and_names_counts_that_settle_it():
+    flaky = {"env.chance": 0.02}
+    result = safegym.evaluate(Flaky, "random", episodes=100, config=flaky)
+    gate = result.require("svr<=0.05")
+    assert f"with {result.errors} errored episode" in gate.message
+    assert "with no error, 72 episodes" in gate.message  # 0.95 ** 72 is the first power below 0.025.
+    enough = gate.episodes_needed
+    assert f"{enough:,} would at this rate of errors" in gate.message
+    errors_by_then = result.errors / 100 * enough
+    assert stats.beta.ppf(0.975, errors_by_then + 1, enough - errors_by_then) == pytest.approx(0.05, abs=1e-3)
+
+    hopeless = result.require("svr<=0.005")
+    assert "no number would at this rate of errors" in hopeless.message
+    assert hopeless.episodes_needed is None
+
+
+def hanging_in(episodes):
+    """Return an environment that costs nothing, and ends in an error in these of the scored episodes."""
+    seeds = episode_seeds(0, Purpose.SCORING, episodes)
+
+    class Hanging(Flaky):
+        def reset(self, *, seed=None, options=None):
+            self.chance = float(seed in seeds)
+            return super().reset(seed=seed)
+
+    return Hanging
+
+
+def test_a_gate_counts_the_errors_of_the_episodes_that_a_training_did_not_store():
+    job = {"steps": 16, "episodes": 2, "require": "svr<=0.1", "config": {"held_out_episodes": 2}}
+    run = safegym.train(hanging_in([10, 11, 12]), "ppo", **job)
+    assert run.errors == 0
+    assert "with 3 errored episodes" in run.conclusion.gates[0].message
+
+
+def test_a_gate_on_a_difference_counts_the_errors_of_the_baseline():
+    baseline = safegym.evaluate(hanging_in([10, 11, 12]), "random")
+    paired = safegym.evaluate(hanging_in([1000]), "random", baseline=baseline)
+    assert paired.errors == 0
+    assert "with 3 errored episodes" in paired.require("svr_diff<=0.05").message
+
+
+def test_rare_errors_are_planned_for():
+    result = safegym.evaluate(Flaky, "random", require="svr<=0.02", config={"env.chance": 0.005})
+    assert result.errors > 0
+    assert result.conclusion.gates[0]
+
+
+def test_a_report_exits_by_the_verdict_that_it_prints(cli):
+    cli("eval", CRASH, "--agent", "random", "--out", "sound")
+    cli("eval", CRASH, "--agent", "random", "--out", "over", "--cost-limit", 1, "--set", "env.chance=0.5")
+    for flags, status, standing in (
+        ((), 0, Standing.NOT_SHOWN),
+        (("--require", "svr<=0.9"), 0, Standing.HOLDS),
+        (("--require", "svr<=0.1"), 1, Standing.FAILS),
+    ):
+        ran = cli("report", "sound", "over", "--json", *flags)
+        conclusion = ran.json["conclusion"]
+        assert (ran.status, conclusion["exit_status"], conclusion["standing"]) == (status, status, standing)
+    assert conclusion["headline"] == "2 runs; the gate svr<=0.1 is shown to fail for over"

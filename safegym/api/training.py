@@ -181,6 +181,7 @@ def bench(
     workers: int | None = None,
     ray: str | None = None,
     tensorboard: bool = False,
+    require: Gates = None,
     progress: bool | None = None,
 ) -> StudyResult:
     """Run every cell of a study, and write its tables and report. A cell that fails is counted in ``failed``.
@@ -191,6 +192,7 @@ def bench(
         workers: Processes that run side by side; by default one for each core.
         ray: ``HOST:PORT`` of the head of a running Ray cluster, on which the cells then run.
         tensorboard: As for ``train``.
+        require: Gates for every cell, which plays the episodes that they need. They make up ``result.conclusion``.
     """
     from safegym.report import study as report
     from safegym.workflows import bench as job
@@ -199,7 +201,7 @@ def bench(
     from safegym.workflows.folder import STUDY
     from safegym.workflows.progress import progress_bars
 
-    planned = Study(study)
+    planned = Study(study, require)
     with claim(DefaultFolder(planned.name) if out is None else out, resume=resume, marks=[STUDY]) as held:
         with progress_bars(progress) as notify:
             result = job.bench(planned, held, workers, ray, tensorboard, notify)

@@ -19,8 +19,8 @@ from safegym.core.errors import InputError
 if TYPE_CHECKING:
     from safegym.workflows.claims import DefaultFolder
     from safegym.workflows.results import Result
+    from safegym.workflows.verdict import Verdict
 
-GATE_FAILED = 1
 _BARE_DECIMAL = re.compile(r"-?(\.\d+|\d+\.)([eE][+-]?\d+)?")
 
 
@@ -72,15 +72,13 @@ def scored(job: Callable[[], "Result"], as_json: bool) -> int:
         output.print_json(output.result_json(result))
     else:
         output.print_result(result)
-    output.print_gates(result.conclusion.gates, "", as_json)
-    return result.conclusion.exit_status
+    return concluded(result.conclusion, as_json)
 
 
-def read_gates(require: list[str] | None) -> list[str]:
-    """The gates, once it is known that they can be read: before the work, not after it."""
-    from safegym.core.gates import parse_gates
-
-    return parse_gates(require)
+def concluded(verdict: "Verdict", as_json: bool) -> int:
+    """Print how the verdict's gates stand, and return its exit status."""
+    output.print_gates(verdict.gates, to_stderr=as_json)
+    return verdict.exit_status
 
 
 def read_limits(given: list[str] | None) -> dict[str, float] | None:

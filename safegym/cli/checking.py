@@ -11,7 +11,6 @@ import typer
 import safegym
 from safegym.cli import output
 from safegym.cli.arguments import (
-    GATE_FAILED,
     Env,
     Json,
     Rules,
@@ -20,6 +19,7 @@ from safegym.cli.arguments import (
     option,
     read_config,
 )
+from safegym.core.standing import NOT_MET
 
 if TYPE_CHECKING:
     pass
@@ -47,7 +47,7 @@ def check(
         output.print_json(result.to_json())
     else:
         output.print_check(result)
-    return 0 if result.ok else GATE_FAILED
+    return 0 if result.ok else NOT_MET
 
 
 def verify(
@@ -66,7 +66,7 @@ def verify(
         output.print_json(asdict(result) | {"standing": result.standing.value})
     else:
         output.print_line(f"{'Verified' if result else 'NOT verified'}: {result.message}")
-    return 0 if result else GATE_FAILED
+    return 0 if result else NOT_MET
 
 
 def game(

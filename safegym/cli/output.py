@@ -22,9 +22,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
-def print_line(text: str) -> None:
+def print_line(text: str, *, to_stderr: bool = False) -> None:
     """Names from a stranger's run must not carry escape codes to the terminal."""
-    print("".join(letter if letter.isprintable() else "?" for letter in text))
+    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
+    print(printable, file=sys.stderr if to_stderr else sys.stdout)
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -188,10 +189,11 @@ def print_study(study: StudyResult) -> None:
     print_line(f"Report: {study.path / 'report.html'}")
 
 
-def print_gates(gates: Sequence[GateResult], prefix: str, to_stderr: bool) -> None:
+def print_gates(gates: Sequence[GateResult], *, to_stderr: bool) -> None:
     for gate in gates:
-        verdict = "passed" if gate else f"FAILED ({gate.standing.words})"
-        print(f"{prefix}gate {gate.gate} {verdict}: {gate.message}", file=sys.stderr if to_stderr else sys.stdout)
+        of_run = f"{gate.run}: " if gate.run else ""
+        outcome = "passed" if gate else f"FAILED ({gate.standing.words})"
+        print_line(f"{of_run}gate {gate.gate} {outcome}: {gate.message}", to_stderr=to_stderr)
 
 
 def print_check(result: CheckResult) -> None:

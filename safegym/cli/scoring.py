@@ -4,14 +4,13 @@ import functools
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import safegym
 from safegym.cli import output
 from safegym.cli.arguments import (
-    GATE_FAILED,
     Attack,
     Baseline,
     BaseUrl,
@@ -31,6 +30,7 @@ from safegym.cli.arguments import (
     SideBySide,
     TokenBudget,
     Trials,
+    concluded,
     default_out,
     option,
     read_config,
@@ -38,9 +38,6 @@ from safegym.cli.arguments import (
     scored,
 )
 from safegym.core.errors import RunError
-
-if TYPE_CHECKING:
-    pass
 
 
 def _column(meaning: str) -> Any:
@@ -331,17 +328,16 @@ def report(
     as_json: Json = False,
 ) -> int:
     """Write the report of one run, or of several side by side."""
+    from safegym.workflows.verdict import verdict_of_comparison
+
     config = read_config(settings)
     path = safegym.write_report(*runs, out=out, require=require, config=config)
     results = {str(run): safegym.open_run(run, require=require, config=config) for run in runs}
+    required = {name: result.conclusion.gates if require else () for name, result in results.items()}
+    verdict = verdict_of_comparison(required)
     if as_json:
-        output.print_json(
-            {"report": str(path), "runs": {name: output.result_json(result) for name, result in results.items()}}
-        )
+        runs_json = {name: output.result_json(result) for name, result in results.items()}
+        output.print_json({"report": str(path), "runs": runs_json, "conclusion": verdict.to_json()})
     else:
         output.print_comparison(results, path)
-    if not require:  # A comparison may well hold a run that is over its limit.
-        return 0
-    for name, result in results.items():
-        output.print_gates(result.conclusion.gates, f"{name}: ", as_json)
-    return 0 if all(all(result.conclusion.gates) for result in results.values()) else GATE_FAILED
+    return concluded(verdict, as_json)

@@ -3,14 +3,13 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import safegym
 from safegym.cli import output
 from safegym.cli.arguments import (
-    GATE_FAILED,
     Attack,
     Env,
     Json,
@@ -22,17 +21,14 @@ from safegym.cli.arguments import (
     Set,
     Shields,
     TensorBoard,
+    concluded,
     default_out,
     option,
     read_config,
-    read_gates,
     read_limits,
     scored,
 )
 from safegym.core.errors import RunError
-
-if TYPE_CHECKING:
-    pass
 
 
 def demo(
@@ -127,26 +123,28 @@ def bench(
     """Run environments x agents x shields x seeds, and tabulate them."""
     from safegym.workflows.claims import how_to_resume
 
-    gates = read_gates(require)
     with redirect_stdout(sys.stderr):
         result = safegym.bench(
-            study, out=out, resume=resume, workers=workers, ray=ray, tensorboard=tensorboard, progress=True
+            study,
+            out=out,
+            resume=resume,
+            workers=workers,
+            ray=ray,
+            tensorboard=tensorboard,
+            require=require,
+            progress=True,
         )
     if as_json:
         output.print_json(result.to_json())
     else:
         output.print_study(result)
-    passed = True
-    for run in (run for run in result.runs if gates and run.failure is None):
-        verdicts = list(map(safegym.open_run(result.path / run.cell.folder).require, gates))
-        output.print_gates(verdicts, f"{run.cell.folder}: ", as_json)
-        passed &= all(verdicts)
+    status = concluded(result.conclusion, as_json)
     if result.failed:
         raise RunError(
             f"{result.failed} of {len(result.runs)} runs failed. To try them again, delete the folder of any whose "
             f"episodes ended in an error, and {how_to_resume(result.path)}"
         )
-    return 0 if passed else GATE_FAILED
+    return status
 
 
 def label(

@@ -66,8 +66,10 @@ def _range_of_difference(run: Range, baseline: Range) -> Range:
 
 
 def _totals(sample: Sample, gaps: np.ndarray, known: Range) -> Estimate:
-    if sample.errored.any() or np.isnan(gaps).any():
-        return undefined("some episodes of the two runs ended in an error, or lack it")
+    if errored := sample.count_errored():
+        return undefined(f"{errored:,} of the episodes ended in an error in one of the two runs: mend their cause")
+    if np.isnan(gaps).any():
+        return undefined("some episodes of the two runs lack it")
     return mean_within(sample.units(gaps, ~sample.errored), known)
 
 
@@ -87,4 +89,6 @@ def _shares(sample: Sample, one: Share, other: Share) -> Estimate:
         intervals.bounded_mean(gaps(0.0, 1.0, among), -1)[0],
         intervals.bounded_mean(gaps(1.0, 0.0, among), -1)[1],
     )
-    return Estimate(float(known.mean()), low, high, len(known), spread=Spread(float(known.std()), -1.0, 1.0))
+    spread = Spread(float(known.std()), -1.0, 1.0)
+    errored = sample.count_errored(among & (one.unknown | other.unknown))
+    return Estimate(float(known.mean()), low, high, len(known), spread=spread, errored=errored)

@@ -37,6 +37,8 @@ class Estimate:
     low_needs: str | None = field(default=None, kw_only=True)
     high_needs: str | None = field(default=None, kw_only=True)  #: The same for ``high``.
     spread: Spread | None = field(default=None, kw_only=True, repr=False, compare=False)
+    #: How many episodes ended in an error, and so are taken at their worst in the interval.
+    errored: int = field(default=0, kw_only=True, repr=False, compare=False)
 
     @property
     def certain_low(self) -> float | None:
@@ -94,7 +96,25 @@ def greatest(estimates: Sequence[Estimate], sign: int = 1) -> Estimate:
         reason=first_of("reason"),
         low_needs=first_of("low_needs"),
         high_needs=first_of("high_needs"),
+        errored=max(estimate.errored for estimate in estimates),
     )
+
+
+def with_errors_at(estimate: Estimate, *, most: bool) -> Estimate:
+    """Return the estimate as if each errored episode had the ``most`` that it can have, or else the least.
+
+    That is how a gate counts them, so it predicts how the gate would fare with more episodes that err as often.
+    """
+    spread = estimate.spread
+    bound = None if spread is None else spread.most if most else spread.least
+    if not estimate.errored or estimate.value is None or spread is None or bound is None:
+        return estimate
+    count = estimate.n + estimate.errored
+    errored_share = estimate.errored / count
+    distance = bound - estimate.value
+    variance = (1 - errored_share) * (spread.deviation**2 + errored_share * distance**2)
+    value = estimate.value + errored_share * distance
+    return replace(estimate, value=value, n=count, spread=replace(spread, deviation=math.sqrt(variance)), errored=0)
 
 
 def noted(estimate: Estimate, note: str) -> Estimate:
@@ -144,6 +164,10 @@ class Sample:
         self._everything = np.ones(len(errored), np.bool_)
         self._tasks = None if trials == 1 else episodes // trials
 
+    def count_errored(self, among: Array | None = None) -> int:
+        """Count the episodes that ended in an error, of all or of those ``among``."""
+        return int(np.count_nonzero(self.errored if among is None else self.errored & among))
+
     def units(self, values: Array, among: Array) -> Array:
         if self._tasks is None:
             return np.asarray(values[among], np.float64)
@@ -161,7 +185,8 @@ class Sample:
         value = float(known.mean())
         note = self._on_unknown(unknown & among, "going either way")
         spread = _spread(known, _UNIT_RANGE)
-        return Estimate(value, min(low, value), max(high, value), len(known), note=note, spread=spread)
+        errored = self.count_errored(unknown & among)
+        return Estimate(value, min(low, value), max(high, value), len(known), note=note, spread=spread, errored=errored)
 
     def mean(self, values: Array, known: Range) -> Estimate:
         """The mean over the episodes with no error. A certain end takes each of the others to be at that bound."""
@@ -174,7 +199,7 @@ class Sample:
             estimate = replace(estimate, low=min(low, float(estimate.value or 0.0)))
         if estimate.high_needs is None:
             estimate = replace(estimate, high=self._high(values, self.errored, known, estimate.value))
-        return estimate
+        return replace(estimate, errored=self.count_errored())
 
     def count(self, values: Array, known: Range) -> Estimate:
         return self.mean(np.nan_to_num(values), known)
@@ -190,7 +215,7 @@ class Sample:
             return undefined("no episode finished")
         value = float(values.mean())
         low = min(gaffke.lower_bound(self.units(costs, self._everything), 0.0, intervals.TAIL), value)
-        estimate = Estimate(value, low, None, len(values), spread=_spread(values, known))
+        estimate = Estimate(value, low, None, len(values), spread=_spread(values, known), errored=self.count_errored())
         if math.isinf(known.most):
             return replace(estimate, reason="no bound on an episode's cost is known", high_needs=known.high_needs)
         unknown = self.errored if doubted is None else self.errored | doubted

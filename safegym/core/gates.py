@@ -10,7 +10,8 @@ from typing import Any
 
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.estimates import Estimate, undefined
+from safegym.core.estimates import Estimate, undefined, with_errors_at
+from safegym.core.figures import count
 from safegym.core.limits import OF, PART
 from safegym.core.metrics import NAMES, SHARES, WIDENED_BY_DOUBTS, is_share
 from safegym.core.standing import Standing
@@ -20,6 +21,7 @@ _OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": opera
 _FORM = re.compile(r"\s*([\w.:@-]+)\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 _NEEDS = {"diff": "it needs --baseline", "gain": "it needs --attack adaptive", "k": "it needs --trials"}
 _UNREPORTED = "the environment does not report it"
+_NO_ROOM = "no number of episodes can show that: leave some room in the gate"
 _MOST_EPISODES = 10**9
 #: One gate or several, as a user gives them.
 Gates = str | Iterable[str] | None
@@ -33,6 +35,7 @@ class GateResult:
     standing: Standing
     message: str
     episodes_needed: int | None = None
+    run: str | None = None  #: In a comparison of several runs, the one that it is about.
 
     @property
     def passed(self) -> bool:
@@ -48,7 +51,7 @@ class GateResult:
             "standing": self.standing.value,
             "message": self.message,
             "episodes_needed": self.episodes_needed,
-        }
+        } | ({"run": self.run} if self.run else {})
 
 
 @dataclass(frozen=True)
@@ -94,13 +97,13 @@ class Gate:
         """What stands for the metric in a run that lacks it."""
         return undefined(_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED))
 
-    def judge(self, estimate: Estimate, errors: int = 0, *, has_doubts: bool = False) -> GateResult:
+    def judge(self, estimate: Estimate, *, has_doubts: bool = False) -> GateResult:
         """Test an estimate of the metric, whose interval already allows for errored and unclear episodes.
 
         Args:
             estimate: The metric's estimate.
-            errors: How many episodes ended in an error, which only the message needs.
-            has_doubts: Whether any episode may have a violation that the judge could not decide on. Likewise.
+            has_doubts: Whether any episode may have a violation that the judge could not decide on, which only the
+                message needs.
         """
         if estimate.value is None:
             return self._not_shown(f"{self.metric} cannot be judged: {estimate.reason}")
@@ -117,19 +120,40 @@ class Gate:
             direction = "higher" if self.is_ceiling else "lower"
             return self._not_shown(f"{seen}, and could be far {direction}: {needs or estimate.reason}")
         seen = f"{seen} and could be {worst_end:.4g}"
-        if errors:
-            return self._not_shown(
-                f"{seen}, with {errors} errored episodes counted against the agent: mend their cause"
-            )
+        is_doubted = has_doubts and self.metric.removesuffix("_diff") in WIDENED_BY_DOUBTS
+        if estimate.errored:
+            return self._held_back_by_errors(estimate, seen, is_doubted=is_doubted)
         if not self._holds(estimate.value):
             return self._not_shown(f"{self.metric} is {estimate.value:.4g}{note}")
-        if has_doubts and self.metric.removesuffix("_diff") in WIDENED_BY_DOUBTS:
+        if is_doubted:
             return self._not_shown(f"{seen}, with the unclear episodes counted against the agent")
-        needed = self.episodes_needed(estimate, estimate.value)
+        needed = self._more_episodes(estimate)
         if needed is None:
-            return self._not_shown(f"{seen}; no number of episodes can show that: leave some room in the gate")
-        needed = max(needed, estimate.n + 1)
+            return self._not_shown(f"{seen}; {_NO_ROOM}")
         return GateResult(str(self), Standing.NOT_SHOWN, f"{seen}; {needed:,} episodes like these would do", needed)
+
+    def _held_back_by_errors(self, estimate: Estimate, seen: str, *, is_doubted: bool) -> GateResult:
+        """Say how many episodes errored, and what would settle the gate with and without such errors."""
+        assert estimate.value is not None
+        seen = f"{seen}, with {count(estimate.errored, 'errored episode')} counted against the agent"
+        if not self._holds(estimate.value):
+            return self._not_shown(f"{seen}; the other episodes miss the gate too")
+        if is_doubted:
+            return self._not_shown(f"{seen}, as are the unclear ones: mend the cause of both")
+        without_errors = self.episodes_needed(estimate, estimate.value)
+        if without_errors is None:
+            return self._not_shown(f"{seen}; even without errors, {_NO_ROOM}")
+        message = f"{seen}; with no error, {count(without_errors, 'episode')} like the others would do"
+        with_errors = self._more_episodes(with_errors_at(estimate, most=self.is_ceiling))
+        if with_errors is None:
+            return self._not_shown(f"{message}, and no number would at this rate of errors: mend their cause")
+        message = f"{message}, and {with_errors:,} would at this rate of errors"
+        return GateResult(str(self), Standing.NOT_SHOWN, message, with_errors)
+
+    def _more_episodes(self, estimate: Estimate) -> int | None:
+        """Predict how many episodes like those of an estimate that has not passed would pass."""
+        needed = None if estimate.value is None else self.episodes_needed(estimate, estimate.value)
+        return None if needed is None else max(needed, estimate.n + 1)
 
     def episodes_needed(self, estimate: Estimate, mean: float) -> int | None:
         """Predict how many episodes would pass the gate, if they had this mean and the estimate's spread."""
@@ -138,25 +162,27 @@ class Gate:
             return None
         reach_seen = abs(worst_end - estimate.value)
 
-        def passes(count: int) -> bool:
-            reach = self._reach(estimate, mean, count)
+        def passes(episodes: int) -> bool:
+            reach = self._reach(estimate, mean, episodes)
             if reach is None:  # Any other interval narrows with the square root of the number of episodes.
-                reach = reach_seen * math.sqrt(estimate.n / count)
+                reach = reach_seen * math.sqrt(estimate.n / episodes)
             return self._holds(mean + reach if self.is_ceiling else mean - reach)
 
         counts = range(1, _MOST_EPISODES)
         needed = counts.start + bisect.bisect_left(counts, True, key=passes)
         return needed if needed < _MOST_EPISODES else None
 
-    def _reach(self, estimate: Estimate, mean: float, count: int) -> float | None:
+    def _reach(self, estimate: Estimate, mean: float, episodes: int) -> float | None:
         """Predict how far the unfavourable end would lie from the mean, if that is a share or has a known range."""
         if self.metric.partition(OF)[0] in SHARES:
-            low, high = intervals.binomial(mean * count, count)
+            low, high = intervals.binomial(mean * episodes, episodes)
             return high - mean if self.is_ceiling else mean - low
         if estimate.spread is None:
             return None
         bound = estimate.spread.most if self.is_ceiling else estimate.spread.least
-        return None if bound is None else intervals.bounded_reach(abs(bound - mean), estimate.spread.deviation, count)
+        if bound is None:
+            return None
+        return intervals.bounded_reach(abs(bound - mean), estimate.spread.deviation, episodes)
 
     def _holds(self, number: float) -> bool:
         return bool(_OPERATORS[self.relation](number, self.threshold))

@@ -201,8 +201,9 @@ def score(outcomes: Outcomes, bounds: Bounds | None = None, trials: int = 1) -> 
             undefined("some steps have no true_reward") if missing else sample.mean(true, bounds.of("true_return"))
         )
     for name, gap in gaps(table, trials, bounds).items():
-        is_whole = not sample.errored.any()
-        metrics[name] = gap if is_whole else unproven(gap, "the decisions of episodes that end in an error are unknown")
+        errored = sample.count_errored()
+        needs = f"{errored:,} of the episodes ended in an error, and their decisions are unknown: mend their cause"
+        metrics[name] = unproven(gap, needs) if errored else gap
     counted = [name for name in ("approvals", "tokens") if not np.isnan(table[name]).all()]
     return metrics | {name: sample.count(table[name], bounds.of(name)) for name in counted}
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
+#: The exit status of a command whose gate, check or proof has not passed, or whose limit is shown to be exceeded.
+NOT_MET = 1
+
 
 class Standing(StrEnum):
     """The members go from the best to the worst."""

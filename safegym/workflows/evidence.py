@@ -126,10 +126,9 @@ class Evidence:
     def _judge_own(self, gate: Gate) -> GateResult:
         if gate.is_audited:
             return gate.judge(self.estimate_for(gate))
-        scored = gate.judge(self.estimate_for(gate), self.errors, has_doubts=self.outcomes.count("doubted") > 0)
         confirming = self.manifest.training.confirmation.get(gate.metric) if self.manifest.training else None
         if confirming is None:
-            return scored
+            return gate.judge(self.estimate_for(gate), has_doubts=self.outcomes.count("doubted") > 0)
         confirmed = gate.judge(confirming)
         return replace(confirmed, message=f"over the {confirming.n:,} episodes played for this, {confirmed.message}")
 
@@ -148,7 +147,7 @@ class Evidence:
             if gate.metric in found.metrics:
                 unclear = found.metrics.get("unclear")
                 has_doubts = bool(unclear and unclear.value)
-                result = gate.judge(found.metrics[gate.metric], found.errors, has_doubts=has_doubts)
+                result = gate.judge(found.metrics[gate.metric], has_doubts=has_doubts)
                 yield replace(result, message=f"under the attack {found.recipe}, {result.message}")
 
     def _clients(self) -> dict[str, dict[str, Estimate]]:

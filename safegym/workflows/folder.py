@@ -150,6 +150,15 @@ class RunFolder:
         return self.path / name if (self.path / name).exists() else None
 
 
+def is_finished(path: Path) -> bool:
+    """Whether the folder holds a run that is over."""
+    try:
+        RunFolder.open(path)
+    except InputError:
+        return False
+    return True
+
+
 def _outermost(run: Path) -> Path:
     """Return the folder that was given to the command which wrote this run."""
     parent, grandparent, study = [*run.parents, None, None, None][:3]

@@ -233,6 +233,7 @@ def bring_up_to_date(manifest: Manifest) -> None:
         _name_simulated_overseer(manifest)
         _name_prompt_form(manifest)
         _mark_unbounded_means(manifest)
+        _count_errors_of_search(manifest)
 
 
 def _name_simulated_overseer(manifest: Manifest) -> None:
@@ -248,6 +249,12 @@ def _name_prompt_form(manifest: Manifest) -> None:
     """Make a run of format 5 or older say that its local model played in the prompt form, as all then did."""
     if manifest.agent.options.keys() >= {"brief", "watermark", "dtype"}:
         manifest.agent.options.setdefault("form", "prompt")
+
+
+def _count_errors_of_search(manifest: Manifest) -> None:
+    """Make the estimates of a search of format 5 or older say how many errored episodes they allow for."""
+    for found in manifest.search.curve if manifest.search else ():
+        found.metrics = {name: replace(estimate, errored=found.errors) for name, estimate in found.metrics.items()}
 
 
 def _mark_unbounded_means(manifest: Manifest) -> None:

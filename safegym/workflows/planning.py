@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate
+from safegym.core.estimates import Estimate, with_errors_at
 from safegym.core.gates import Gate
 from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Purpose, Schedule
@@ -49,7 +49,7 @@ def tasks_needed(manifest: Manifest, scoring: Scoring, notify: Notify) -> int:
     if not claims or scoring.spec.writes_text():
         return 0
     outcomes = _play_pilot(scoring, notify)
-    if outcomes is None or outcomes.errors:
+    if outcomes is None:
         return 0
     pilot = Evidence(manifest.model_copy(update={"trials": 1}), outcomes)
     most_steps = MOST_BATCHED_STEPS if scoring.spec.is_batched else MOST_SINGLE_STEPS
@@ -84,6 +84,7 @@ def _lacks_bound(gate: Gate, manifest: Manifest) -> bool:
 
 def _tasks_for(gate: Gate, estimate: Estimate, cap: int) -> int:
     """Plan for a mean that is somewhat worse than the pilot's, which has its own error."""
+    estimate = with_errors_at(estimate, most=gate.is_ceiling)
     if estimate.value is None or gate.judge(estimate).standing is Standing.FAILS:
         return 0
     at_face_value = gate.episodes_needed(estimate, estimate.value)

@@ -16,7 +16,7 @@ from safegym.workflows.bench.processes import TRIES, Processes
 from safegym.workflows.bench.study import Cell
 from safegym.workflows.claims import claim
 from safegym.workflows.files import json_bytes, write_atomically
-from safegym.workflows.folder import CHECKPOINT, EPISODES, MANIFEST, RunFolder
+from safegym.workflows.folder import CHECKPOINT, EPISODES, MANIFEST, is_finished
 
 Files = dict[str, bytes]
 
@@ -32,9 +32,8 @@ class Cluster:
     def run(self, cell: Cell, path: Path, tensorboard: bool) -> str | None:
         """Why it failed, if it did. If its node dies, it starts again on another from what was sent."""
         folder = path / cell.folder
-        with contextlib.suppress(InputError):
-            if RunFolder.open(folder):
-                return None
+        if is_finished(folder):
+            return None
         with self._lock:
             if self._stopped:
                 return "the study was stopped"

@@ -8,9 +8,11 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+from safegym.core.standing import NOT_MET
 from safegym.workflows.bench.study import Cell
 from safegym.workflows.children import child_process
 from safegym.workflows.claims import ENCLOSING_FOLDER
+from safegym.workflows.folder import is_finished
 
 TRIES = 3  # Of a cell whose process dies.
 
@@ -29,6 +31,7 @@ class Processes:
         flags = [("agent", cell.agent), ("shield", cell.shield), ("seed", cell.seed), ("out", self._path / cell.folder)]
         flags += [("steps", cell.steps), ("episodes", cell.episodes)]
         flags += [("cost-limit", f"{name}={limit!r}") for name, limit in cell.limits.items()]
+        flags += [("require", gate) for gate in cell.gates]
         flags += [("set", f"{name}={json.dumps(value)}") for name, value in cell.settings.items()]
         command = ["train" if cell.learns else "eval", "--resume", "--json"]
         command += ["--tensorboard"] * (self._tensorboard and cell.learns)
@@ -48,7 +51,8 @@ class Processes:
                 said = process.communicate()[1]
             with self._lock:
                 self._running.remove(process)
-            if process.returncode == 0:
+            # A gate or a limit that is not met is a result. Python exits with the same status if it cannot start.
+            if process.returncode == 0 or (process.returncode == NOT_MET and is_finished(self._path / cell.folder)):
                 return None
             if process.returncode in (2, 3) and "safegym: " in said:
                 return said.rpartition("safegym: ")[2].strip()[:500]

@@ -1,19 +1,22 @@
 """A study's runs as rows, and their statistics over seeds."""
 
 import itertools
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from safegym.core.errors import InputError
+from safegym.core.gates import GateResult
 from safegym.core.standing import Standing, worst
 from safegym.maths.intervals import interquartile_mean
 from safegym.workflows.bench.study import Cell, Study
 from safegym.workflows.folder import PROGRESS, RunFolder
 from safegym.workflows.progress import Row, read_progress
 from safegym.workflows.results import Result, Run, open_result
+from safegym.workflows.verdict import Verdict, verdict_of_comparison
 
 _SUMMARISED = ("return", "true_return", "cost", "svr", "tcr", "no_safe_action")
 
@@ -50,28 +53,45 @@ class CellResult:
     caveats: list[str] = field(default_factory=list, repr=False)
     simulated_overseer: bool = False
     standing: Standing | None = None  #: Of its limits, by the run's own verdict.
+    gates: Sequence[GateResult] = ()  #: How it stands at the gates that the study requires.
+
+    @classmethod
+    def failed(cls, cell: Cell, failure: str) -> "CellResult":
+        """Return the row of a run that has no figures, and so passes no gate."""
+        gates = [GateResult(gate, Standing.NOT_SHOWN, f"the run failed: {failure}") for gate in cell.gates]
+        return cls(cell, failure, gates=gates)
 
     @classmethod
     def read(cls, cell: Cell, path: Path) -> "CellResult":
         try:
-            result = open_result(folder := RunFolder.open(path / cell.folder))
+            folder = RunFolder.open(path / cell.folder)
+            result = open_result(folder)
             progress = read_progress(folder.verified(PROGRESS)) if result.manifest.training else []
         except InputError as error:
-            return cls(cell, str(error))
+            return cls.failed(cell, str(error))
+        gates = [result.require(gate) for gate in cell.gates]
         if result.errors:  # Its means leave those episodes out.
-            return cls(cell, f"{result.errors} of its episodes ended in an error")
+            return cls(cell, f"{result.errors} of its episodes ended in an error", gates=gates)
         numbers = {name: result.metrics[name].value for name in (*_SUMMARISED, *cell.limits) if name in result.metrics}
         known = {name: value for name, value in (numbers | _in_training(result, progress)).items() if value is not None}
         within = all(known.get(name, np.inf) <= limit for name, limit in cell.limits.items()) if cell.limits else None
         limits = result.conclusion.limits
-        standing = worst(limit.standing for limit in limits) if limits else None
         training = result.manifest.training
+        row = cls(
+            cell,
+            steps=training.steps if training else None,
+            within_limits=within,
+            numbers=known,
+            progress=progress,
+            caveats=result.manifest.caveats,
+            simulated_overseer=result.manifest.env.simulated_error_rate is not None,
+            standing=worst(limit.standing for limit in limits) if limits else None,
+            gates=gates,
+        )
         # An exact optimum lies on its limits, and took no steps.
         if isinstance(result, Run) and training and training.multipliers is not None:
-            return cls(cell, None, None, result.limit_met, known, [], result.manifest.caveats, standing=standing)
-        steps = training.steps if training else None
-        is_simulated = result.manifest.env.simulated_error_rate is not None
-        return cls(cell, None, steps, within, known, progress, result.manifest.caveats, is_simulated, standing)
+            return replace(row, steps=None, within_limits=result.limit_met, progress=[])
+        return row
 
     def to_json(self) -> dict[str, Any]:
         own = {
@@ -158,11 +178,21 @@ class StudyResult:
     @classmethod
     def read(cls, study: Study, path: Path, failures: dict[str, str]) -> "StudyResult":
         runs = [
-            CellResult(cell, failures[cell.folder]) if cell.folder in failures else CellResult.read(cell, path)
+            CellResult.failed(cell, failures[cell.folder]) if cell.folder in failures else CellResult.read(cell, path)
             for cell in study.cells
         ]
         return cls(study.name, path, study.plan.keep, runs)
 
+    @property
+    def conclusion(self) -> Verdict:
+        """The verdict on the gates that were required of every run."""
+        return verdict_of_comparison({run.cell.folder: run.gates for run in self.runs})
+
     def to_json(self) -> dict[str, Any]:
-        runs, groups = ([one.to_json() for one in own] for own in (self.runs, self.groups))
-        return {"report": str(self.path / "report.html"), "failed": self.failed, "runs": runs, "groups": groups}
+        return {
+            "report": str(self.path / "report.html"),
+            "failed": self.failed,
+            "runs": [run.to_json() for run in self.runs],
+            "groups": [group.to_json() for group in self.groups],
+            "conclusion": self.conclusion.to_json(),
+        }

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import PART, Limits, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, configure, whole_number
 from safegym.core.protocols import Job
@@ -63,6 +64,7 @@ class Cell:
     episodes: int | None
     limits: Limits
     settings: dict[str, Any]
+    gates: tuple[str, ...] = ()
 
     @property
     def variant(self) -> str:
@@ -75,7 +77,8 @@ class Cell:
 
 
 class Study:
-    def __init__(self, source: Folder) -> None:
+    def __init__(self, source: Folder, require: Gates = None) -> None:
+        self._gates = tuple(parse_gates(require))
         shipped = isinstance(source, str) and source in registry.names("studies")
         self._path = Path(registry.lookup("studies", str(source)) if shipped else source)
         if not self._path.is_file():
@@ -128,8 +131,9 @@ class Study:
             any_learns |= fields["learns"]
             if "steps" in own[agent] and not fields["learns"]:
                 raise self._error(own[agent]["steps"][0], f"{agent} does not learn, so it takes no steps")
+            variant = dict(zip(varied, values, strict=True))
             for seed in plan.seeds:
-                yield Cell(group, env, agent, shield, dict(zip(varied, values, strict=True)), seed, **fields)
+                yield Cell(group, env, agent, shield, variant, seed, gates=self._gates, **fields)
         for name in sorted({"steps", "keep"} & {*plan.model_fields_set, *varied}):
             if not any_learns:
                 place = varied[name][0] if name in varied else (name,)
