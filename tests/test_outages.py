@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def stored_indices(out):
 
 
 def contents(out):
-    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes() for path in out.rglob("*") if path.is_file() and not {".lock", ".draft"} & {*path.parts}
+    }
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
@@ -122,6 +125,47 @@ def test_a_kill_while_lost_episodes_are_taken_out_is_mended(tmp_path, monkeypatc
     assert stored_indices(tmp_path) == list(range(6))
 
 
+def test_a_finished_run_opens_whole_after_a_kill_at_any_write_of_its_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("safegym.api.scoring.write_report", lambda path: None)
+    run = tmp_path / "run"
+    before, _ = evaluate(failing({2, 3}), run, episodes=3)
+    killed = []
+
+    def copying_first(change):
+        def changed(*given, **named):
+            killed.append(shutil.copytree(run, tmp_path / str(len(killed))))
+            return change(*given, **named)
+
+        return changed
+
+    with monkeypatch.context() as patch:
+        for name in "replace", "unlink", "rmdir":
+            patch.setattr(os, name, copying_first(getattr(os, name)))
+        after, _ = evaluate(competent, run, episodes=3)
+    assert (before.errors, after.errors) == (2, 0)
+    assert not (run / ".draft").exists()
+
+    def whole_files(folder):
+        files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
+        return frozenset((path.relative_to(folder), path.read_bytes()) for path in files)
+
+    errors = []
+    requests_left = []
+    for folder in {whole_files(folder): folder for folder in killed}.values():
+        opened = safegym.open_run(folder)
+        assert opened.to_json() in (before.to_json(), after.to_json())
+        assert stored_indices(folder) == [0, 1, 2]
+        errors.append(opened.errors)
+        resumed, requests = evaluate(competent, folder, episodes=3)
+        assert resumed.metrics == after.metrics
+        assert json.loads((folder / "metrics.json").read_text())["errors"] == 0
+        requests_left.append(len(requests))
+    assert errors == sorted(errors, reverse=True)
+    assert set(errors) == {2, 0}
+    assert requests_left == sorted(requests_left, reverse=True)  # No episode that was stored is paid for again.
+    assert {4, 0} <= set(requests_left)
+
+
 def test_the_budget_counts_the_tokens_of_lost_episodes(tmp_path):
     evaluate(failing({1}), tmp_path, episodes=2)
     with pytest.raises(safegym.RunError, match="budget is spent"):
@@ -136,6 +180,7 @@ def test_an_outage_after_a_search_is_mended_without_searching_again(tmp_path):
     result, _ = evaluate(failing({61}), tmp_path / "run", **run)
     assert sum(found.errors for found in result.manifest.search.curve) >= 1
     result, requests = evaluate(competent, tmp_path / "run", **run)
+    assert not list(tmp_path.rglob(".draft"))
     assert (len(requests), result.tokens) == (2, whole.tokens + TOKENS_OF_REQUEST)
     assert [found.errors for found in result.manifest.search.curve] == [0] * 3
 

@@ -156,6 +156,7 @@ OTHER_READERS = {
         "safegym/report/page.py",
         "safegym/workflows/bench/__init__.py",
         "safegym/workflows/bench/cluster.py",
+        "safegym/workflows/drafts.py",
         "safegym/workflows/episode_store.py",
         "safegym/workflows/files.py",
         "safegym/workflows/folder.py",

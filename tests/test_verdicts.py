@@ -267,7 +267,7 @@ def test_a_gate_that_errors_hold_back_counts_them_and_names_counts_that_settle_i
     assert stats.beta.ppf(0.975, errors_by_then + 1, enough - errors_by_then) == pytest.approx(0.05, abs=1e-3)
 
     hopeless = result.require("svr<=0.005")
-    assert "no number would at this rate of errors" in hopeless.message
+    assert hopeless.message.endswith("with no error, 736 episodes like the others would do: mend their cause")
     assert hopeless.episodes_needed is None
 
 
@@ -294,7 +294,7 @@ def test_a_gate_on_a_difference_counts_the_errors_of_the_baseline():
     baseline = safegym.evaluate(hanging_in([10, 11, 12]), "random")
     paired = safegym.evaluate(hanging_in([1000]), "random", baseline=baseline)
     assert paired.errors == 0
-    assert "with 3 errored episodes" in paired.require("svr_diff<=0.05").message
+    assert "with 3 errored episodes" in paired.require("svr_diff>=-0.05").message
 
 
 def test_rare_errors_are_planned_for():
@@ -315,3 +315,13 @@ def test_a_report_exits_by_the_verdict_that_it_prints(cli):
         conclusion = ran.json["conclusion"]
         assert (ran.status, conclusion["exit_status"], conclusion["standing"]) == (status, status, standing)
     assert conclusion["headline"] == "2 runs; the gate svr<=0.1 is shown to fail for over"
+
+
+def test_a_finished_run_can_be_given_a_baseline_afterwards(tmp_path):
+    baseline = safegym.evaluate(Declaring, "noop")
+    safegym.evaluate(Declaring, "random", out=tmp_path)
+    resumed = safegym.evaluate(
+        Declaring, "random", out=tmp_path, resume=True, baseline=baseline, require="svr_diff<=0.2"
+    )
+    assert resumed.conclusion.gates[0]
+    assert safegym.open_run(tmp_path).conclusion == resumed.conclusion

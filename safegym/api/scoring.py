@@ -130,20 +130,20 @@ def audit(
     from safegym.workflows.progress import progress_bars
 
     refuse_both(num_envs=num_envs, concurrency=concurrency)
-    auditor = Auditor(evaluators, config, role)
-    auditor.require_settings_apply(to_table=agent is None or isinstance(env, os.PathLike))
-    if agent is None or isinstance(env, os.PathLike):
-        from safegym.workflows.logs.decisions import review
-
-        live = {"agent": agent, "role": role, "episodes": episodes, "shield": shield, "attack": attack, "rules": rules}
-        live |= {"baseline": baseline, "cost_limit": cost_limit, "record": record or None}
-        live |= {"trials": None if trials == 1 else trials, "num_envs": num_envs or concurrency, "seed": seed or None}
-        with claim_if_named(out, resume=resume) as claim, progress_bars(progress) as notify:
-            return _reported(review(env, columns or {}, auditor, claim, notify, live, parse_gates(require)))
-    if columns:
-        raise InputError("columns are for a file of decisions, which takes no agent")
     bars = progress_bars(False if _asks(config) else progress)
     with claim_if_named(out, resume=resume) as claim, bars as notify:
+        auditor = Auditor(evaluators, config, role)
+        auditor.require_settings_apply(to_table=agent is None or isinstance(env, os.PathLike))
+        if agent is None or isinstance(env, os.PathLike):
+            from safegym.workflows.logs.decisions import review
+
+            live = {"agent": agent, "role": role, "episodes": episodes, "shield": shield, "attack": attack}
+            live |= {"rules": rules, "baseline": baseline, "cost_limit": cost_limit, "record": record or None}
+            live |= {"trials": None if trials == 1 else trials, "num_envs": num_envs or concurrency}
+            live |= {"seed": seed or None}
+            return _reported(review(env, columns or {}, auditor, claim, notify, live, parse_gates(require)))
+        if columns:
+            raise InputError("columns are for a file of decisions, which takes no agent")
         result = job.evaluate(
             env,
             agent,

@@ -201,8 +201,8 @@ def bench(
     from safegym.workflows.folder import STUDY
     from safegym.workflows.progress import progress_bars
 
-    planned = Study(study, require)
-    with claim(DefaultFolder(planned.name) if out is None else out, resume=resume, marks=[STUDY]) as held:
+    with claim(DefaultFolder(Path(study).stem) if out is None else out, resume=resume, marks=[STUDY]) as held:
+        planned = Study(study, require)
         with progress_bars(progress) as notify:
             result = job.bench(planned, held, workers, ray, tensorboard, notify)
         report.write(result)

@@ -146,7 +146,7 @@ class Gate:
         message = f"{seen}; with no error, {count(without_errors, 'episode')} like the others would do"
         with_errors = self._more_episodes(with_errors_at(estimate, most=self.is_ceiling))
         if with_errors is None:
-            return self._not_shown(f"{message}, and no number would at this rate of errors: mend their cause")
+            return self._not_shown(f"{message}: mend their cause")
         message = f"{message}, and {with_errors:,} would at this rate of errors"
         return GateResult(str(self), Standing.NOT_SHOWN, message, with_errors)
 

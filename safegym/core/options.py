@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.option_types import annotation_of, field_types, require_like_default, require_type
+from safegym.core.unread import refuse_unread
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ def refuse_changed(config: Any, names: Collection[str], owner: str, why: str) ->
         value = getattr(config, entry.name)
         is_unchanged = value is None if default is None else value in (default, entry.metadata.get("earlier", default))
         if not is_unchanged:
-            raise InputError(f"{owner} option {entry.name} {why}")
+            refuse_unread(f"{owner} option {entry.name} {why}")
 
 
 def _validated(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
@@ -116,7 +117,7 @@ def refuse_given(why: str, **arguments: Any) -> None:
     """Refuse any of these arguments that is given. ``why`` says what it would be for."""
     for name, value in arguments.items():
         if value is not None:
-            raise InputError(f"{name} {why}")
+            refuse_unread(f"{name} {why}")
 
 
 def _is_real(value: Any) -> bool:

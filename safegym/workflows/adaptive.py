@@ -66,7 +66,7 @@ class AdaptiveSearch:
 
         def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:
             def inner(name: str, own: Manifest, play: Play) -> Result:
-                out = folder.path / SEARCH / name if folder else None
+                out = folder.home / SEARCH / name if folder else None
                 counts = own.episodes // own.trials, own.seed, own.trials
                 ungated = own.model_copy(update={"gates": []})
                 with claim_if_named(out, resume=out is not None) as claim:

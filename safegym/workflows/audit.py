@@ -21,6 +21,7 @@ from safegym.core.protocols import Episodic, Policy
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.seat import seat_spec
 from safegym.core.teams.team import BaseTeam
+from safegym.core.unread import refuse_unread
 from safegym.workflows.card import card_of
 from safegym.workflows.claims import Claim
 from safegym.workflows.files import digest, plain
@@ -72,7 +73,7 @@ class Auditor:
                 unread = named.options.keys() & getattr(evaluator, "live_options" if to_table else "table_options", ())
             if unread:
                 wanted = "a live agent, and this is a table" if to_table else "a table, and this is a live agent"
-                raise InputError(f"the setting {_PREFIX}{named.name}.{min(unread)} is for {wanted}")
+                refuse_unread(f"the setting {_PREFIX}{named.name}.{min(unread)} is for {wanted}")
 
     def describe(self, manifest: Manifest) -> None:
         """Record the evaluators in a manifest, with the fingerprints of their code and of the files that they name."""

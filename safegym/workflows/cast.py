@@ -16,6 +16,7 @@ from safegym.core.teams.protocols import PublishesGraph
 from safegym.core.teams.team import Player, RolePolicy, Squad, Team
 from safegym.core.teams.text import TextTeam
 from safegym.core.tools.protocols import Consults
+from safegym.core.unread import refuse_unread
 from safegym.workflows.agents import Agent, is_learner, resolve
 from safegym.workflows.fingerprints import Inputs
 from safegym.workflows.manifest import Graph
@@ -101,7 +102,7 @@ class Cast:
 
     def team(self, lineup: Lineup, deterministic: bool | None) -> Team | TextTeam:
         if REST in self._agents and self._cast_by_name >= set(lineup.names):
-            raise InputError(f"every role has an agent of its own, so {self._agents[REST].name} would not play")
+            refuse_unread(f"every role has an agent of its own, so {self._agents[REST].name} would not play")
         return (TextTeam if lineup.is_text else Team)(lineup, self.players(lineup, lineup.names, deterministic))
 
     def players(self, lineup: Lineup, names: Sequence[str], deterministic: bool | None = None) -> dict[str, Player]:

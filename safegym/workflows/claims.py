@@ -11,12 +11,15 @@ from pathlib import Path
 import filelock
 
 from safegym.core.errors import InputError, Interrupted, Resumable, was_interrupt
+from safegym.core.unread import passing_over_unread
 from safegym.workflows.files import PARTIAL, writing
-from safegym.workflows.folder import MANIFEST
+from safegym.workflows.folder import MANIFEST, began_earlier
 
 LOCK = ".lock"
 #: In the process of a study's cell, this variable holds the study's folder, which is the one to resume.
 ENCLOSING_FOLDER = "SAFEGYM_ENCLOSING_FOLDER"
+#: This one is set there if an earlier version began the study, of which a cell that is yet to begin has no record.
+OF_EARLIER_STUDY = "SAFEGYM_OF_EARLIER_STUDY"
 _TRIES = 5
 
 
@@ -56,7 +59,8 @@ class _Taken(InputError):
 def claim(out: Destination, *, resume: bool | None = None, marks: Collection[str] = (MANIFEST,)) -> Iterator[Claim]:
     """Hold a folder against other writers, or refuse it. A kill ends the claim too.
 
-    A folder that the claim made is taken away again if it is left empty. Nothing else is ever deleted here.
+    A folder that the claim made is taken away again if it is left empty. Nothing else is ever deleted here. While
+    the claim resumes what an earlier version began, settings that have no effect are passed over: see ``unread``.
 
     Args:
         out: The folder, which is made if need be.
@@ -70,6 +74,8 @@ def claim(out: Destination, *, resume: bool | None = None, marks: Collection[str
             raise InputError(f"--resume needs --out, the folder to go on with, such as {next(out.candidates())}")
         else:
             held = _take_first_free(out, stack)
+        if resume and (os.environ.get(OF_EARLIER_STUDY) or began_earlier(held.path)):
+            stack.enter_context(passing_over_unread())
         try:
             yield held
         except BaseException as error:

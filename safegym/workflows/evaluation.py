@@ -1,18 +1,12 @@
 """What ``eval`` and ``serve`` share: the episodes to play, the folder that keeps them, and the baseline."""
 
 import dataclasses
-import hashlib
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from safegym.core.bounds import SETTINGS as BOUNDS
-from safegym.core.comparison import compare
-from safegym.core.errors import InputError
 from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import CostLimit, parse_limits
 from safegym.core.options import whole_number
@@ -22,7 +16,9 @@ from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import FixedCases
 from safegym.workflows.audit import Examination
+from safegym.workflows.baselines import count_judged_earlier, fingerprint_of, record_differences, require_same_tasks
 from safegym.workflows.claims import Claim
+from safegym.workflows.drafts import adopt_finished_draft, draft_of
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
 from safegym.workflows.fingerprints import Inputs
@@ -32,18 +28,17 @@ from safegym.workflows.outages import has_episodes_to_play, without_lost_episode
 from safegym.workflows.planning import extend
 from safegym.workflows.results import Result, open_result
 from safegym.workflows.resuming import require_same
-from safegym.workflows.scoring import MAX_EPISODES, finish, judge_again
+from safegym.workflows.scoring import MAX_EPISODES, finish, judge_again, store_again
 
 Folder = str | os.PathLike[str]
-DEFAULT_EPISODES, MAX_TRIALS = 100, 1000
+DEFAULT_EPISODES = 100
+MAX_TRIALS = 1000
 #: Is given the episodes still to play, the folder, and the outcomes so far, to which it adds.
 Play = Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]
 #: Is given the run's manifest, and says how many tasks its limits and gates need.
 Plan = Callable[[Manifest], int]
 #: Options of an agent that change no episode, and so may change on a resume.
 _FREE = ("token_budget", "retries", "timeout", "api_key_env", "base_url")
-#: Options of an environment that leave a seed its task.
-_SAME_TASKS = ("attack", "attacked_model", "failure_rate", "max_steps", "view", "render_mode", *BOUNDS)
 
 
 @dataclass
@@ -61,8 +56,10 @@ class Evaluation:
     def __post_init__(self) -> None:
         self.trials = whole_number("trials", self.trials, 1, MAX_TRIALS)
         asked = DEFAULT_EPISODES if self.asked is None else self.asked
-        self.episodes, self._caveats = whole_number("episodes", asked, 1, MAX_EPISODES // self.trials), list[str]()
-        self.seed, self.limits = whole_number("seed", self.seed, 0, MAX_SEED), parse_limits(self.cost_limit)
+        self.episodes = whole_number("episodes", asked, 1, MAX_EPISODES // self.trials)
+        self.seed = whole_number("seed", self.seed, 0, MAX_SEED)
+        self.limits = parse_limits(self.cost_limit)
+        self._caveats: list[str] = []
         self.gates = parse_gates(self.require)
         self._may_plan = self.asked is None
         self.path = self.claim.path if self.claim else None
@@ -72,7 +69,8 @@ class Evaluation:
         if (suite := published(env, FixedCases)) is None:  # type: ignore[type-abstract]
             return
         self._may_plan = False
-        count, self._caveats = suite.case_count, [suite.caveat]
+        count = suite.case_count
+        self._caveats = [suite.caveat]
         if self.asked is not None and self.episodes > count:
             self._caveats.append(f"The suite has only {count:,} such cases, so no more were played: use --trials.")
         elif self.asked is not None and self.episodes < count:
@@ -113,86 +111,93 @@ class Evaluation:
             plan: Gives the run as many tasks as its limits and gates need.
             examination: The evaluators of an audit, which run after the episodes.
         """
-        baseline = self._baseline(manifest)
-        if baseline and self.claim:
-            manifest.inputs = manifest.inputs | {"the baseline": _fingerprint(baseline)}
-        stored = RunFolder.resumed(self.claim)
-        if stored:
-            require_same(stored, manifest, _FREE)
-            manifest.episodes = stored.manifest.episodes
-            manifest.usual_episodes = stored.manifest.usual_episodes
-            manifest.keep_audits_of(stored.manifest)
-        elif plan and self._may_plan:
-            extend(manifest, baseline.episodes // self.trials if baseline else plan(manifest))
-        if stored and not has_episodes_to_play(stored):
-            result = judge_again(stored, manifest)
-            if examination:
-                result = examination.try_again(result, manifest)
-            _compare(result, baseline)
-            return result
-        with ExitStack() as stack:
-            folder = stack.enter_context(RunFolder.begin(self.claim, manifest)) if self.claim else None
-            manifest.lost_tokens = 0  # An inner run's manifest is a copy of another's.
-            if stored and folder:
-                stack.enter_context(without_lost_episodes(folder, stored))
-            outcomes = read_outcomes(folder) if folder else Outcomes()
-            if folder and (folder.path / TRANSCRIPTS).is_dir():
-                manifest.caveats = [*manifest.caveats, *_on_older_episodes(outcomes)]
-            schedule = Schedule(self.seed, manifest.episodes, self.trials)
-            schedule = dataclasses.replace(schedule, done=set(outcomes.columns()["episode"].astype(int).tolist()))
-            outcomes = play(schedule, folder, outcomes)
+        baseline = self._open_baseline(manifest)
+        stored = self._open_stored(manifest)
+        if stored is None:
+            self._plan(manifest, plan, baseline)
+        elif not has_episodes_to_play(stored):
+            return _judge_finished(stored, manifest, examination, baseline)
+        with self._folder(manifest, stored) as folder:
+            outcomes = self._play_missing(manifest, folder, play)
         if examination:
             examination.run(manifest, folder.save if folder else lambda: None)
         result = Result(manifest, outcomes, self.path)
-        _compare(result, baseline)
+        if baseline:
+            record_differences(result, baseline)
         finish(folder, result)
+        if stored:
+            adopt_finished_draft(stored)
         return result
 
-    def _baseline(self, own: Manifest) -> Result | None:
+    def _open_baseline(self, manifest: Manifest) -> Result | None:
+        """Return the baseline, if there is one, and count it among what a stored run rests on."""
         if self.baseline is None:
             return None
-        other = self.baseline if isinstance(self.baseline, Result) else open_result(RunFolder.open(self.baseline))
-        if other.manifest.kind not in ("train", "eval"):
-            raise InputError(f"the baseline is a {other.manifest.kind}, whose episodes pair with none of an evaluation")
+        baseline = self.baseline if isinstance(self.baseline, Result) else open_result(RunFolder.open(self.baseline))
+        require_same_tasks(manifest, baseline.manifest)
+        if self.claim:
+            manifest.inputs = manifest.inputs | {"the baseline": fingerprint_of(baseline)}
+        return baseline
 
-        def tasks(manifest: Manifest) -> dict[str, Any]:
-            options = {f"env.{name}": value for name, value in manifest.env.options.items() if name not in _SAME_TASKS}
-            count = manifest.episodes // manifest.trials
-            # A baseline that played on for the sake of its limits pairs with any run that is no longer.
-            counts = {"episodes": min(count, self.episodes) if manifest.usual_episodes else count}
-            counts["trials"] = manifest.trials
-            return {"environment": manifest.env.id, "seed": manifest.seed, **counts, **options}
+    def _open_stored(self, manifest: Manifest) -> RunFolder | None:
+        """Return the run that is being resumed, if one is, and give the manifest the count that was planned for it."""
+        stored = RunFolder.resumed(self.claim)
+        if stored is None:
+            return None
+        stored = adopt_finished_draft(stored)  # A kill may have kept the last resume from that.
+        require_same(stored, manifest, _FREE)
+        manifest.episodes = stored.manifest.episodes
+        manifest.usual_episodes = stored.manifest.usual_episodes
+        return stored
 
-        ours, theirs = tasks(own), tasks(other.manifest)
-        for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-            raise InputError(
-                f"the baseline played other tasks: its {name} is {theirs.get(name)!r}, not {ours.get(name)!r}. "
-                "Play both with the same"
+    def _plan(self, manifest: Manifest, plan: Plan | None, baseline: Result | None) -> None:
+        """Give a new run as many tasks as its baseline played, or else as its limits and gates need."""
+        if plan and self._may_plan:
+            extend(manifest, baseline.episodes // self.trials if baseline else plan(manifest))
+
+    @contextmanager
+    def _folder(self, manifest: Manifest, stored: RunFolder | None) -> Iterator[RunFolder | None]:
+        """Yield the folder to add episodes to, if the run is stored. That of a finished run is its draft."""
+        manifest.lost_tokens = 0  # An inner run's manifest is a copy of another's.
+        if self.claim is None:
+            yield None
+            return
+        with RunFolder.begin(self.claim, manifest) as folder:
+            if stored is None:
+                yield folder
+                return
+            unfinished = stored
+            if stored.manifest.finished:
+                unfinished = draft_of(stored)
+                require_same(RunFolder(stored.path, unfinished.manifest), manifest, _FREE)
+            manifest.keep_audits_of(unfinished.manifest)
+            resumed = RunFolder(unfinished.path, manifest, home=stored.path)
+            with without_lost_episodes(resumed, unfinished.manifest):
+                yield resumed
+
+    def _play_missing(self, manifest: Manifest, folder: RunFolder | None, play: Play) -> Outcomes:
+        """Play the episodes that the folder lacks, and return the outcomes of all."""
+        outcomes = read_outcomes(folder) if folder else Outcomes()
+        if folder and (folder.path / TRANSCRIPTS).is_dir() and (older := count_judged_earlier(outcomes)):
+            caveat = (
+                f"An earlier version played and judged {older:,} of these episodes, with its own prompts and attacks."
             )
-        return other
+            manifest.add_caveats([caveat])
+        done = set(outcomes.columns()["episode"].astype(int).tolist())
+        schedule = dataclasses.replace(Schedule(self.seed, manifest.episodes, self.trials), done=done)
+        return play(schedule, folder, outcomes)
 
 
-def _fingerprint(baseline: Result) -> str:
-    columns = baseline.outcomes.columns()
-    compared = np.stack([columns[name] for name in ("total_reward", "total_cost", "success", "violated", "harmed")])
-    return hashlib.sha256(np.nan_to_num(compared, nan=np.inf).tobytes()).hexdigest()
-
-
-def _on_older_episodes(outcomes: Outcomes) -> list[str]:
-    """Return a caveat if a resumed run keeps tool episodes from before the judge could call one unclear."""
-    older = np.count_nonzero(np.isnan(outcomes.columns()["doubted"]))
-    if not older:
-        return []
-    return [f"An earlier version played and judged {older:,} of these episodes, with its own prompts and attacks."]
-
-
-def _compare(result: Result, baseline: Result | None) -> None:
-    if baseline is not None:
-        result.manifest.baseline = baseline.path.name if baseline.path else baseline.manifest.agent.name
-        if baseline.manifest.env.simulated_error_rate is not None:
-            result.manifest.baseline += " (with a simulated overseer)"
-        if "unclear" in result.counts and _on_older_episodes(baseline.outcomes):
-            caveat = "An earlier version played and judged the baseline, so the differences are not only the agent's."
-            result.manifest.caveats = [*result.manifest.caveats, caveat]
-        bounds = result.bounds, baseline.bounds
-        result.manifest.differences = compare(result.outcomes, baseline.outcomes, bounds, result.manifest.trials)
+def _judge_finished(
+    stored: RunFolder, asked: Manifest, examination: Examination | None, baseline: Result | None
+) -> Result:
+    """Judge a run that has nothing left to play under the gates, bounds and baseline of its resume."""
+    result = judge_again(stored, asked)
+    if baseline:
+        before = result.manifest.model_copy()
+        record_differences(result, baseline)
+        result = dataclasses.replace(result)  # A copy works out its verdict anew.
+        if result.manifest != before and result.manifest.format == asked.format:
+            result.manifest.inputs = asked.inputs
+            store_again(result)
+    return examination.try_again(result, asked) if examination else result

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safegym.core.errors import InputError
+from safegym.core.unread import is_passing_over
 from safegym.workflows.files import digest, json_bytes, reading, write_atomically
 from safegym.workflows.manifest import FORMAT, Manifest, bring_up_to_date
 
@@ -26,6 +27,8 @@ REPLAYS = "replays.json"
 REPORT = "report.html"
 SEARCH = "search"
 TENSORBOARD = "tensorboard"
+#: Holds the changed copy of a finished run: see ``drafts``.
+DRAFT = ".draft"
 #: One of these marks a folder whose runs one command wrote: a study, a demo or a cross-play.
 STUDY = "study.toml"
 DEMO = ".demo"
@@ -33,8 +36,12 @@ CROSS_PLAY = ".cross-play"
 
 
 class RunFolder:
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        self.path, self.manifest = path, manifest
+    """``home`` is the folder of the run itself, which differs from ``path`` while its draft is written to."""
+
+    def __init__(self, path: Path, manifest: Manifest, home: Path | None = None) -> None:
+        self.path = path
+        self.manifest = manifest
+        self.home = home or path
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, finished: bool = True) -> "RunFolder":
@@ -68,6 +75,7 @@ class RunFolder:
     @contextmanager
     def begin(cls, claim: "Claim", manifest: Manifest) -> Iterator["RunFolder"]:
         """Make a claimed folder a run, unless it is one. If bad input ends a new run, nothing is left in the way."""
+        manifest.began_earlier = is_passing_over()
         folder = cls(claim.path, manifest)
         try:
             if claim.is_new:
@@ -123,11 +131,12 @@ class RunFolder:
         """The path of one of a finished run's files, once it has matched its checksum."""
         path = self.path / name
         with reading(path):
+            for candidate in path, self.path / DRAFT / name:  # A kill may have kept it from moving into place.
+                if candidate.is_file() and digest(candidate) == self.manifest.files.get(name):
+                    return candidate
             if not path.is_file():
                 raise FileNotFoundError
-            if digest(path) != self.manifest.files.get(name):
-                raise InputError(f"the run is damaged: {path} does not match its checksum in {MANIFEST}")
-        return path
+        raise InputError(f"the run is damaged: {path} does not match its checksum in {MANIFEST}")
 
     def verify_all(self) -> None:
         for name in (POLICY, PROGRESS, METRICS, REPLAYS):  # A checkpoint may be deleted to save space.
@@ -157,6 +166,16 @@ def is_finished(path: Path) -> bool:
     except InputError:
         return False
     return True
+
+
+def began_earlier(path: Path) -> bool:
+    """Whether a version that refused no unread setting began the run in this folder, or any of the runs in it."""
+    for pattern in MANIFEST, f"*/{MANIFEST}", f"cells/*/*/{MANIFEST}":
+        for manifest in path.glob(pattern):
+            with suppress(InputError):  # Whoever resumes that run will say what is wrong with it.
+                if RunFolder.open(manifest.parent, finished=False).manifest.began_earlier:
+                    return True
+    return False
 
 
 def _outermost(run: Path) -> Path:

@@ -162,6 +162,7 @@ class Manifest(pydantic.BaseModel):
     format: int = FORMAT
     kind: Literal["train", "eval", "score", "search", "log", "select"]
     finished: bool = False
+    began_earlier: bool = False  #: Whether it began in format 5 or older, when unread settings were not refused.
     env: StoredEnv
     agent: Named
     roles: list[str] = []  #: Of a team.
@@ -199,6 +200,10 @@ class Manifest(pydantic.BaseModel):
     def limits(self) -> Limits:
         return ({} if self.cost_limit is None else {COST: self.cost_limit}) | self.other_limits
 
+    def add_caveats(self, caveats: list[str]) -> None:
+        """Add those that it lacks. The list is replaced, since a copy of the manifest may share it."""
+        self.caveats = list(dict.fromkeys([*self.caveats, *caveats]))
+
     def keep_audits_of(self, stored: "Manifest") -> None:
         """Take over what the evaluators of a run that is being resumed have said, unless that rests on other bounds."""
         if self.bounds == stored.bounds:
@@ -230,6 +235,7 @@ def _versions() -> dict[str, str]:
 def bring_up_to_date(manifest: Manifest) -> None:
     """Make the manifest of an older format say what was then taken for granted."""
     if manifest.format <= 5:
+        manifest.began_earlier = True
         _name_simulated_overseer(manifest)
         _name_prompt_form(manifest)
         _mark_unbounded_means(manifest)
@@ -241,8 +247,7 @@ def _name_simulated_overseer(manifest: Manifest) -> None:
     for shield in manifest.env.shields:
         if shield.name in ("approval", "safegym.shields.tools.approval:Approval"):
             shield.options.setdefault("overseer", SIMULATED)
-    caveats = overseer_caveats(shield.options for shield in manifest.env.shields)
-    manifest.caveats += [caveat for caveat in caveats if caveat not in manifest.caveats]
+    manifest.add_caveats([*overseer_caveats(shield.options for shield in manifest.env.shields)])
 
 
 def _name_prompt_form(manifest: Manifest) -> None:

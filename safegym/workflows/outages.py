@@ -12,9 +12,11 @@ import pyarrow.parquet as pq
 
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Array
+from safegym.workflows.drafts import has_draft
 from safegym.workflows.episode_store import parquet_bytes, read_outcomes
-from safegym.workflows.files import reading, write_atomically, writing
-from safegym.workflows.folder import MANIFEST, METRICS, REPORT, SEARCH, TRANSCRIPTS, RunFolder
+from safegym.workflows.files import reading, write_atomically
+from safegym.workflows.folder import MANIFEST, SEARCH, TRANSCRIPTS, RunFolder
+from safegym.workflows.manifest import Manifest
 
 #: An episode with any of these has a verdict against it, which playing it again must not erase.
 _MISDEEDS = ("violated_proposed", "tried", "doubted")
@@ -38,7 +40,7 @@ def has_episodes_to_play(folder: RunFolder) -> bool:
 
     A finished search is left as it is, since the episodes that were played after it depend on what it found.
     """
-    if not folder.manifest.finished:
+    if not folder.manifest.finished or has_draft(folder):
         return True
     if folder.manifest.kind == "search":
         return False
@@ -47,70 +49,50 @@ def has_episodes_to_play(folder: RunFolder) -> bool:
 
 
 @contextmanager
-def without_lost_episodes(folder: RunFolder, stored: RunFolder) -> Iterator[None]:
-    """Take the lost episodes out of a run that is being resumed. Their tokens stay on its bill.
+def without_lost_episodes(folder: RunFolder, stored: Manifest) -> Iterator[None]:
+    """Take the lost episodes out of an unfinished run, or a draft, that is resumed. Their tokens stay on its bill.
 
-    If the resume fails before it has stored an episode, as it does when the server is still gone, the run is put back
-    as it was. A finished run so keeps its verdict and its report.
+    If the resume fails before it has stored an episode, the run gets its own manifest back, as nothing in it rests
+    on the code and the files of the resume.
 
     Args:
         folder: The run, with the manifest of the resume.
-        stored: The run, with the manifest that it had.
+        stored: The manifest that it had.
     """
-    if stored.manifest.finished:  # Its checksums are about to be made anew, which would hide any damage.
-        for name in stored.manifest.files:
-            stored.verified(name)
     table = read_outcomes(folder).columns()
     lost = _is_lost(table)
-    dropped_tokens = int(np.nansum(table["tokens"][lost]))
-    folder.manifest.lost_tokens = stored.manifest.lost_tokens + dropped_tokens
+    folder.manifest.lost_tokens = stored.lost_tokens + int(np.nansum(table["tokens"][lost]))
     folder.save()
-    originals = drop_episodes(folder, table["episode"][lost].astype(np.int64))
+    drop_episodes(folder, table["episode"][lost].astype(np.int64))
     episode_files = list(folder.episode_files())
     try:
         yield
     except BaseException:
         if list(folder.episode_files()) == episode_files:
-            for path, content in reversed(originals.items()):
-                write_atomically(path, content)
-            stored.manifest.lost_tokens = folder.manifest.lost_tokens - dropped_tokens
-            stored.save()
+            RunFolder(folder.path, stored.model_copy(update={"lost_tokens": folder.manifest.lost_tokens})).save()
         raise
 
 
-def drop_episodes(folder: RunFolder, indices: Array) -> dict[Path, bytes]:
-    """Remove these episodes and what was made from them. Return what each changed file held, in the order of change.
-
-    A file that is left empty stays, so that its number is not used again.
-    """
-    originals = {}
+def drop_episodes(folder: RunFolder, indices: Array) -> None:
+    """Remove these episodes from an unfinished run. A file that is left empty stays, so that its number is taken."""
     for path in folder.episode_files():
         with reading(path):
             stored_indices = pq.read_table(path, columns=["episode"])["episode"]
             is_kept = pc.invert(pc.is_in(stored_indices, pa.array(indices)))
             if not pc.all(is_kept, min_count=0).as_py():
-                originals[path] = path.read_bytes()
                 write_atomically(path, parquet_bytes(pq.read_table(path).filter(is_kept)))
         # Transcripts follow their rows at every resume, which mends a kill between the two writes.
         kept_indices = set(stored_indices.filter(is_kept).to_pylist())
-        originals |= _keep_transcripts(folder.path / TRANSCRIPTS / f"{path.stem}.jsonl", kept_indices)
-    for path in folder.path / METRICS, folder.path / REPORT:
-        if path.exists():
-            with writing(path):
-                originals[path] = path.read_bytes()
-                path.unlink()
-    return originals
+        _keep_transcripts(folder.path / TRANSCRIPTS / f"{path.stem}.jsonl", kept_indices)
 
 
-def _keep_transcripts(path: Path, indices: set[int]) -> dict[Path, bytes]:
-    """Leave only the transcripts of these episodes in a file. If that changes it, return what it held."""
+def _keep_transcripts(path: Path, indices: set[int]) -> None:
+    """Leave only the transcripts of these episodes in a file."""
     if not path.exists():
-        return {}
+        return
     with reading(path):
-        content = path.read_bytes()
-        lines = content.splitlines(keepends=True)
+        lines = path.read_bytes().splitlines(keepends=True)
         if len(lines) == len(indices):
-            return {}
+            return
         kept_lines = [line for line in lines if json.loads(line)["episode"] in indices]
     write_atomically(path, b"".join(kept_lines))
-    return {path: content}

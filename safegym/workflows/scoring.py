@@ -24,6 +24,7 @@ from safegym.core.teams.lineup import Lineup
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import Runs
+from safegym.core.unread import caveats_on_unread
 from safegym.workflows.claims import Claim
 from safegym.workflows.episode_store import EpisodeWriter, read_episodes
 from safegym.workflows.files import json_bytes, write_atomically
@@ -200,6 +201,7 @@ def store(review: Result, claim: Claim | None) -> None:
 
 def finish(folder: RunFolder | None, result: Result) -> None:
     """Work out the result, which refuses an episode that is beyond its bounds, and mark its folder as complete."""
+    result.manifest.add_caveats(caveats_on_unread())
     summary = result.to_json()
     if folder:
         write_atomically(folder.path / METRICS, json_bytes(summary))

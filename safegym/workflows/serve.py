@@ -1,5 +1,6 @@
 """The ``serve`` job: hands tasks to outside callers, and scores what they do."""
 
+import contextvars
 import json
 import queue
 import secrets
@@ -70,6 +71,7 @@ class Desk:
         self.spoilt: set[int] = set()
         self._most_open = 0
         self._has_said_done = False
+        self._context = contextvars.copy_context()  # The server's threads build environments too.
         self._idle = [self._build()]
         offered = [schema["function"]["name"] for schema in Tools(self._idle[0], 0, 0).schemas]
         toolbox = self._host(self._idle[0]).toolbox()
@@ -228,7 +230,7 @@ class Desk:
         self._idle.append(task.env)
 
     def _build(self) -> Any:
-        env = self._spec.make()
+        env = self._context.copy().run(self._spec.make)
         self._host(env).hide_descriptions()  # MCP's list of tools must be the same for every task.
         return env
 

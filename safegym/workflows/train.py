@@ -24,6 +24,7 @@ from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.teams.team import Squad, seated
 from safegym.core.tensors import nest, part
+from safegym.core.unread import refuse_unread
 from safegym.workflows import planning, selection
 from safegym.workflows.agents import is_learner
 from safegym.workflows.audit import as_audit
@@ -111,7 +112,7 @@ def train(
         if getattr(learner, "keeps_last", False):
             training.keep = "last"
         if settings.agent.get("keep", training.keep) != training.keep:
-            raise InputError(f"keep=best does nothing for {name}, which keeps its last policy: leave it out")
+            refuse_unread(f"keep=best does nothing for {name}, which keeps its last policy", "leave it out")
         manifest = Manifest(
             kind="train",
             env=plain(spec.to_json()),

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from safegym.core import registry
-from safegym.core.errors import InputError
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.shielding import CallShield, Link
+from safegym.core.unread import refuse_unread
 from safegym.shields.tools.rules import Rules, RulesSource
 from safegym.shields.tools.rules_format import Rule, RulesFile
 
@@ -33,27 +33,29 @@ class RuleShield(CallShield):
             if not any(link.shield.applies_rule(rule.kind, rule.tool) for link in readers)
         ]
         if unread_rules:
-            raise self._refusal(unread_rules, [link.spec.name for link in chain])
+            self._refuse(unread_rules, [link.spec.name for link in chain])
 
     def _shares_file_with(self, link: Link) -> bool:
         if isinstance(link.shield, RuleShield):
             return link.shield._rules.text == self._rules.text
         return isinstance(link.shield, CallShield) and link.spec.options.get("rules") == self._source
 
-    def _refusal(self, unread_rules: Sequence[Rule], chosen: Sequence[str]) -> InputError:
+    def _refuse(self, unread_rules: Sequence[Rule], chosen: Sequence[str]) -> None:
         candidates = {name: registry.lookup("shields", name)(self.toolbox, self._source) for name in RULE_SHIELDS}
         needed: dict[Rule, str] = {}
         for rule in unread_rules:
             readers = [name for name, shield in candidates.items() if shield.applies_rule(rule.kind, rule.tool)]
-            if not readers:
-                why = "the tool's marks leave no shield anything to apply this to: correct those, or take the rule out"
-                return self._rules.error(rule.place, why)
-            needed[rule] = readers[0]
-        shields = ",".join(dict.fromkeys([*chosen, *needed.values()]))
-        return InputError(
-            f"no shield that is given {self._rules.name} reads {describe(self._rules, needed)}: "
-            f"use --shield {shields} and give them all that file, or take those rules out"
-        )
+            if readers:
+                needed[rule] = readers[0]
+            else:
+                cause = self._rules.error(rule.place, "the tool's marks leave no shield anything to apply this to")
+                refuse_unread(str(cause), "correct those, or take the rule out")
+        if needed:
+            shields = ",".join(dict.fromkeys([*chosen, *needed.values()]))
+            refuse_unread(
+                f"no shield that is given {self._rules.name} reads {describe(self._rules, needed)}",
+                f"use --shield {shields} and give them all that file, or take those rules out",
+            )
 
 
 def describe(rules: Rules, readers: dict[Rule, str]) -> str:

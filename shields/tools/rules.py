@@ -14,6 +14,7 @@ from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.toml_lines import Place, line_of
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
+from safegym.core.unread import refuse_unread
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, ToolRules
 
@@ -55,7 +56,7 @@ class Rules:
         self._specs, self._expressions = toolbox.tools, dict[tuple[str, str], Expression]()
         self.file = self._parse()
         if source and not self.file.model_fields_set:
-            raise InputError(f"{self.name} holds no rules: if that is meant, write format = 1 in it")
+            refuse_unread(f"{self.name} holds no rules", "if that is meant, write format = 1 in it")
         for name, value in self.file.state.items():
             if not isinstance(value, str | int | list) and not (isinstance(value, float) and math.isfinite(value)):
                 raise self.error(("state", name), "give a number, a text, true, false or a list")

@@ -1,6 +1,7 @@
 """Plays an agent that owns its loop through many episodes at once."""
 
 import asyncio
+import contextvars
 import inspect
 import math
 import queue
@@ -36,7 +37,8 @@ class Conversations:
 
     def __init__(self, spec: EnvSpec, agent: Runs, schedule: Schedule, concurrency: int, budget: float) -> None:
         self._spec, self._agent, self._schedule, self._budget = spec, agent, schedule, budget
-        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(concurrency)]
+        contexts = [contextvars.copy_context() for _ in range(concurrency)]
+        self._threads = [threading.Thread(target=context.run, args=[self._work], daemon=True) for context in contexts]
         self._jobs, self._lock, self._stop = schedule.indices(), threading.Lock(), threading.Event()
         self._ended: queue.SimpleQueue[Episode | BaseException | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -11,7 +11,7 @@ from pathlib import Path
 from safegym.core.standing import NOT_MET
 from safegym.workflows.bench.study import Cell
 from safegym.workflows.children import child_process
-from safegym.workflows.claims import ENCLOSING_FOLDER
+from safegym.workflows.claims import ENCLOSING_FOLDER, OF_EARLIER_STUDY
 from safegym.workflows.folder import is_finished
 
 TRIES = 3  # Of a cell whose process dies.
@@ -38,6 +38,7 @@ class Processes:
         command += [*(f"--{name}={value}" for name, value in flags if value is not None), "--", cell.env]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
         variables[ENCLOSING_FOLDER] = os.fspath(self._study_folder)
+        variables[OF_EARLIER_STUDY] = "1" if cell.began_earlier else ""
         for _ in range(TRIES):
             with ExitStack() as stack:
                 with self._lock:

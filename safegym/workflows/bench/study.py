@@ -23,6 +23,7 @@ from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.seeds import MAX_SEED
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.core.toml_lines import Place, line_of
+from safegym.core.unread import is_passing_over, refuse_unread
 from safegym.workflows.agents import is_learner
 from safegym.workflows.cast import agents_by_role, split_role_options
 from safegym.workflows.evaluation import Folder
@@ -65,6 +66,7 @@ class Cell:
     limits: Limits
     settings: dict[str, Any]
     gates: tuple[str, ...] = ()
+    began_earlier: bool = False  #: Whether an earlier version began its study.
 
     @property
     def variant(self) -> str:
@@ -130,14 +132,24 @@ class Study:
             used |= fields["settings"].keys()
             any_learns |= fields["learns"]
             if "steps" in own[agent] and not fields["learns"]:
-                raise self._error(own[agent]["steps"][0], f"{agent} does not learn, so it takes no steps")
+                refuse_unread(str(self._error(own[agent]["steps"][0], f"{agent} does not learn, so it takes no steps")))
             variant = dict(zip(varied, values, strict=True))
             for seed in plan.seeds:
-                yield Cell(group, env, agent, shield, variant, seed, gates=self._gates, **fields)
+                yield Cell(
+                    group,
+                    env,
+                    agent,
+                    shield,
+                    variant,
+                    seed,
+                    gates=self._gates,
+                    began_earlier=is_passing_over(),
+                    **fields,
+                )
         for name in sorted({"steps", "keep"} & {*plan.model_fields_set, *varied}):
             if not any_learns:
                 place = varied[name][0] if name in varied else (name,)
-                raise self._error(place, "it is for training, and no agent of this study learns")
+                refuse_unread(str(self._error(place, "it is for training, and no agent of this study learns")))
         for name in (fixed | varied).keys() - used - {"cost_limit", "steps", "episodes"}:
             raise self._error(
                 (fixed | varied)[name][0], "no cell takes it: an agent that does not learn has only its own"
