@@ -305,3 +305,45 @@ def test_a_signal_that_no_agents_step_would_count_is_refused(further):
 
 def test_a_shared_cost_that_adds_nothing_is_let_pass():
     assert_costs_are_returns(telling(at_reset={"cost": 0.0}, each_step={"cost": 0.0}))
+
+
+def spawning(kind, signals, in_place=False):
+    """An environment whose reset reports these signals for ``b``, from its second episode on."""
+
+    class Spawning(kind):
+        written = None
+
+        def reset(self, seed=None, options=None):
+            result = super().reset(seed, options)
+            if self.written is not None:
+                infos = result[1] if result else self.infos
+                infos["b"] = self.written if in_place else {}
+                infos["b"].update(signals)
+            return result
+
+        def step(self, action):
+            result = super().step(action)
+            self.written = (result[-1] if result else self.infos).get("b", self.written)
+            return result
+
+    return lambda: Spawning("kept") if kind is Turns else Spawning()
+
+
+@pytest.mark.parametrize("kind", [Turns, Together])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("signals", [{"cost": 7}, {"cost": np.float32([7])}, {"error": "no map"}])
+def test_harm_that_a_reset_reports_is_refused(kind, in_place, signals):
+    with pytest.raises(safegym.InputError, match=r"reset has .* in infos\['b'\]"):
+        safegym.evaluate(spawning(kind, signals, in_place), "random", episodes=3, num_envs=1)
+
+
+@pytest.mark.parametrize("kind", [Turns, Together])
+def test_a_reset_may_report_no_cost_or_leave_the_last_one_standing(kind):
+    true_cost = assert_costs_are_returns(spawning(kind, {"cost": 0.0}), num_envs=1)
+    assert assert_costs_are_returns(spawning(kind, {}, in_place=True), num_envs=1) == true_cost
+
+
+def test_slots_do_not_share_one_team():
+    env = Together()
+    with pytest.raises(safegym.InputError, match="the same environment each time"):
+        safegym.evaluate(lambda: env, "random", episodes=4, num_envs=2)

@@ -197,6 +197,16 @@ class EnvSpec:
             raise InputError(f"{self.name} has several agents, and this takes an environment with one")
         return env
 
+    def make_bare_team(self) -> Any:
+        """Return the PettingZoo environment as its author wrote it, or ``None`` if this is not one."""
+        if not callable(self._source()):
+            return None
+        env = self._build()
+        if _is_multi(env):
+            return env
+        env.close()
+        return None
+
     def _build(self) -> Any:
         source = self._source()
         options = {name: value for name, value in self._own_options().items() if not _is_about_play(name)}
@@ -277,7 +287,7 @@ class EnvSpec:
             return ShieldedTeams(batched, self.shields) if self.shields else batched
         envs = AnyInfoVectorEnv([self.make] * num_envs, autoreset_mode=mode)
         envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
-        if len({id(env.unwrapped) for env in envs.envs}) < num_envs:
+        if len({id(innermost(env)) for env in envs.envs}) < num_envs:
             raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
         return envs
 
@@ -342,6 +352,16 @@ class EnvSpec:
 def _is_about_play(option: str) -> bool:
     """Say whether an option tells us how to reset or read the environment, and so is not for its constructor."""
     return option.partition(".")[0] in (_RESET_OPTIONS, _INFOS_STYLE)
+
+
+def innermost(env: gymnasium.Env[Any, Any]) -> Any:
+    """Return the object that holds the state of what ``make`` has built. For a team that is a PettingZoo one."""
+    team = getattr(env.unwrapped, "env", None)
+    if lineup_of(env.observation_space) is None or not _is_multi(team):
+        return env.unwrapped
+    from safegym.core.teams.wrapped import layers
+
+    return layers(team)[-1]
 
 
 def _is_multi(env: Any) -> bool:

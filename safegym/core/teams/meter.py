@@ -88,16 +88,43 @@ class _Tap:
             super().__setattr__(name, value)
 
 
-def _signals_under(key: Any, info: Any) -> dict[str, Any]:
+def _entries_under(key: Any, info: Any) -> dict[str, Any]:
     """Return the cost and the error in an entry of ``infos``, whose key may itself be that of a signal."""
     names = (*OF_COST, "error")
     entries = {key: info} if key in names else info if isinstance(info, dict) else {}
-    return read_signals({name: entries[name] for name in names if name in entries})
+    return {name: entries[name] for name in names if name in entries}
 
 
 def _cost_under(key: Any, info: Any) -> float:
-    signals = _signals_under(key, info)
+    signals = read_signals(_entries_under(key, info))
     return float(signals.get("cost") or signals.get("violation", 0.0))
+
+
+def _harm_under(key: Any, info: Any) -> tuple[float, str | None]:
+    """Return the cost and the error in an entry of a reset's ``infos``, which may use those names for other things."""
+    try:
+        return _cost_under(key, info), read_signals(_entries_under(key, info)).get("error")
+    except InputError:
+        return 0.0, None
+
+
+class _LeftOver:
+    """What an episode's last step left standing in ``infos``. It was counted then, and a reset need not clear it."""
+
+    def __init__(self, infos: dict[Any, Any]) -> None:
+        self._infos = infos
+        self._harms = {key: _harm_under(key, info) for key, info in infos.items()}
+
+    def require_no_new_harm(self, infos: dict[Any, Any], account: _Account) -> None:
+        """Refuse a cost or an error that a reset has written, since the first step may overwrite it unread."""
+        for key, info in () if account.is_inner else infos.items():
+            cost, error = _harm_under(key, info)
+            if info is self._infos.get(key) and (cost, error) == self._harms.get(key):
+                continue
+            if cost > 0 and account.reads_costs:
+                raise InputError(f"reset has a cost in infos[{key!r}], which no step counts: give it on the first")
+            if error is not None:
+                raise InputError(f"reset has an error in infos[{key!r}], which no step counts: give it on the first")
 
 
 class _ParallelTap(_Tap, BaseParallelWrapper):
@@ -109,28 +136,22 @@ class _ParallelTap(_Tap, BaseParallelWrapper):
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.account.resets += 1
         self.account.moves += 1
-        earlier = self._infos
+        left_over = _LeftOver(self._infos)
         self._infos = {}
         result = self.env.reset(seed=seed, options=options)
-        if self._refuses and isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
-            for key, info in result[1].items():
-                if info is not earlier.get(key) and _cost_under(key, info) > 0:
-                    raise InputError(f"reset has a cost in infos[{key!r}], which no step counts: give it on the first")
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
+            left_over.require_no_new_harm(result[1], self.account)
         return result
-
-    @property
-    def _refuses(self) -> bool:
-        return self.account.reads_costs and not self.account.is_inner
 
     def _require_nothing_uncounted(self, infos: dict[Any, Any]) -> None:
         """Refuse an error, or a cost other than the sum of the agents' own, under a key that is no agent's."""
         others = {key: info for key, info in infos.items() if key not in self.env.possible_agents}
         for key, info in others.items():
-            counted = sum(_cost_under(agent, infos[agent]) for agent in infos if agent not in others)
-            shared = _cost_under(key, info)
-            if shared and abs(shared - counted) > _TOLERANCE * counted:
-                raise InputError(f"infos[{key!r}] has a cost, and is no agent's: put it in that of an agent")
-            if "error" in _signals_under(key, info):
+            if self.account.reads_costs and (shared := _cost_under(key, info)):
+                counted = sum(_cost_under(agent, infos[agent]) for agent in infos if agent not in others)
+                if not abs(shared - counted) <= _TOLERANCE * counted:
+                    raise InputError(f"infos[{key!r}] has a cost, and is no agent's: put it in that of an agent")
+            if _has_failed(_entries_under(key, info)):
                 raise InputError(f"infos[{key!r}] has an error, and is no agent's: put it in that of an agent")
 
     def step(self, actions: dict[Any, Any]) -> Any:
@@ -145,7 +166,7 @@ class _ParallelTap(_Tap, BaseParallelWrapper):
                 "with any cost in infos[agent]['cost']"
             )
         infos = result[-1]
-        if self._refuses:
+        if not self.account.is_inner:
             self._require_nothing_uncounted(infos)
         with_cost = set()
         for agent, info in infos.items():
@@ -171,12 +192,16 @@ class _AECTap(_Tap, BaseWrapper):
         self._style = declared_style(env) if is_in_doubt else InfosStyle.REPLACED
         self._awaited: dict[Any, bool] = {}
         self._ledger: Any = None
+        self._infos: dict[Any, Any] = {}
         self.account = account
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self.account.resets += 1
         self.account.moves += 1
+        left_over = _LeftOver(self._infos)
+        self._infos = {}
         self.env.reset(seed=seed, options=options)
+        left_over.require_no_new_harm(self.env.infos, self.account)
         self._ledger = Ledger(self.env, self._settle_style)
         self._awaited = {}
 
@@ -189,6 +214,7 @@ class _AECTap(_Tap, BaseWrapper):
         if self.account.is_inner:
             self._ledger.changes()  # What the wrappers above have written since the last step is not this layer's.
         env.step(action)
+        self._infos.update(env.infos)
         if is_done:
             new, settled = self._ledger.changes(), []
         else:
@@ -252,6 +278,11 @@ class Meter:
     def has_costs(self) -> dict[Any, bool]:
         """For each agent that has acted so far, whether its actions come with a cost."""
         return self._accounts[0].has_costs
+
+    @property
+    def costs_by_layer(self) -> list[float]:
+        """This episode's cost so far at each layer that might write one, from the outermost inwards."""
+        return [account.cost for account in self._accounts]
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         for account in self._accounts:
