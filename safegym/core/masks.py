@@ -1,10 +1,11 @@
-"""Masks of the actions that an environment allows now, for the policies that take them.
+"""Masks of the actions that an environment allows now, for shields and for the policies that take them.
 
 A batch of masks has a row of booleans for each slot, laid out as in sb3-contrib: an entry for each action of a
 Discrete space, for each choice of each part of a MultiDiscrete one, and for 0 and 1 of each bit of a MultiBinary one.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,14 @@ from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.protocols import Array
 
 KEY, METHOD = "action_mask", "action_masks"
+
+#: Returns a batch's masks for the step that is about to be taken, or ``None`` if there are none.
+MaskSource = Callable[[], Array | None]
+
+
+def can_be_masked(action_space: gymnasium.Space[Any]) -> bool:
+    kinds = gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete, gymnasium.spaces.MultiBinary
+    return isinstance(action_space, kinds)
 
 
 def _choices(action_space: gymnasium.Space[Any]) -> Array:
@@ -64,6 +73,40 @@ def are_allowed(actions: Array, masks: Array, action_space: gymnasium.Space[Any]
     return np.asarray(np.take_along_axis(masks, columns, axis=1).all(axis=1))
 
 
+def allowed_actions(mask: Array, action_space: gymnasium.Space[Any]) -> Iterator[Array]:
+    """Yield each action that one row's mask allows, from the lowest on."""
+    lowest = spaces.bounds(action_space)[0]
+    parts = np.split(mask, np.cumsum(_choices(action_space))[:-1])
+    for choices in itertools.product(*map(np.flatnonzero, parts)):
+        yield lowest + np.reshape(choices, lowest.shape)
+
+
+def mask_given_with(observation: Any, info: Any, action_space: gymnasium.Space[Any]) -> Array | None:
+    """Return the mask in one observation or else in its ``info``, as a batch of one."""
+    for holder in observation, info:
+        if isinstance(holder, Mapping) and holder.get(KEY) is not None:
+            return as_masks([holder[KEY]], action_space)
+    return None
+
+
+def mask_of(env: gymnasium.Env[Any, Any], observation: Any, info: Any) -> Array | None:
+    """Return one environment's mask as a batch of one, from the same sources as a ``MaskReader``."""
+    if not can_be_masked(env.action_space):
+        return None
+    if env.has_wrapper_attr(METHOD):
+        return as_masks([_called(env.get_wrapper_attr(METHOD))], env.action_space)
+    if observation is not None and (columns := spaces.mask_slice(env.observation_space, env.action_space)):
+        return as_masks([observation[columns]], env.action_space)
+    return mask_given_with(observation, info, env.action_space)
+
+
+def _called(method: Any) -> Any:
+    try:
+        return method()
+    except Exception as error:
+        raise RunError(f"the environment failed in {METHOD}(): {summarise(error)}") from error
+
+
 class MaskReader:
     """Reads a batch's masks from the first of these that it has.
 
@@ -76,25 +119,31 @@ class MaskReader:
         self._action_space = envs.single_action_space
         self._method = _method_of(envs)
         self._from_infos: list[Any] = [None] * envs.num_envs
+        self._has_infos = False
 
     def note(self, infos: dict[str, Any], slots: Array) -> None:
         """Keep the masks in the ``infos`` of a step or a reset, in which only the marked ``slots`` took part."""
+        self._has_infos = self._has_infos or KEY in infos
+        if not self._has_infos:
+            return
         present = infos.get(f"_{KEY}", np.full(len(slots), KEY in infos))
         for slot in np.flatnonzero(slots):
             self._from_infos[slot] = infos[KEY][slot] if present[slot] else None
 
-    def read(self, observations: Any) -> Array | None:
-        """Return the masks for the next step, or ``None`` if any slot lacks one."""
+    def read(self, observations: Any, *, fills_gaps: bool = False) -> Array | None:
+        """Return the masks for the next step.
+
+        That is ``None`` if any slot lacks one. With ``fills_gaps`` such a slot allows every action instead.
+        """
         if self._method is not None:
-            try:
-                rows = self._method()
-            except Exception as error:
-                raise RunError(f"the environment failed in {METHOD}(): {summarise(error)}") from error
-            return as_masks(rows, self._action_space)
+            return as_masks(_called(self._method), self._action_space)
         observed = observed_masks(self._observation_space, self._action_space, observations)
-        if observed is not None or any(mask is None for mask in self._from_infos):
+        if observed is not None or not self._has_infos:
             return observed
-        return as_masks(self._from_infos, self._action_space)
+        if not fills_gaps and any(mask is None for mask in self._from_infos):
+            return None
+        all_allowed = np.ones(_choices(self._action_space).sum(), np.bool_)
+        return as_masks([all_allowed if mask is None else mask for mask in self._from_infos], self._action_space)
 
 
 def _method_of(envs: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]] | None:

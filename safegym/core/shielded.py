@@ -4,7 +4,7 @@ Each step's ``info`` gains ``intervened``, ``executed_action`` and ``shield_reas
 any shield further inside has done.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
@@ -13,8 +13,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from safegym.core.errors import InputError, RunError
+from safegym.core.masks import MaskReader, mask_of
 from safegym.core.protocols import Array
-from safegym.core.shielding import Chain, Guarded, ShieldSpec, Verdict, published, weightier
+from safegym.core.shielding import Chain, Decisions, Guarded, ShieldSpec, Verdict, published, weightier
 from safegym.core.signal import is_step_result
 from safegym.core.wrapped import Env, Inserted, OwnWrapper, is_transparent, layers
 
@@ -36,9 +37,11 @@ class ShieldedEnv(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         self._chain = Chain(shields, Guarded(env))
         self._observations: Any = None
         self._accepted: Any = None
+        self._info: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.true_observation, info = self.env.reset(seed=seed, options=options)
+        self._info = info
         self._remember(self.true_observation)
         self._chain.reset(np.ones(1, np.bool_))
         for witness in self.witnesses:
@@ -50,7 +53,7 @@ class ShieldedEnv(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
             raise gymnasium.error.ResetNeeded("call reset before step")
         for witness in self.witnesses:
             witness.require_same_state()
-        verdicts, actions, reasons = self._chain.filter(self._observations, [action])
+        verdicts, actions, reasons = self._chain.filter(self._observations, [action], self._mask)
         self._accepted = actions[0]
         try:
             result: Any = self.env.step(actions[0].copy())
@@ -59,6 +62,7 @@ class ShieldedEnv(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         if not is_step_result(result):
             raise InputError("the environment's step must return (observation, reward, terminated, truncated, info)")
         self.true_observation, *_, terminated, truncated, info = result
+        self._info = info
         self._remember(self.true_observation)
         self._chain.observe(actions, self._observations, np.array([not (terminated or truncated)]))
         ruling = {
@@ -69,6 +73,13 @@ class ShieldedEnv(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         for witness in self.witnesses:
             witness.after_step(ruling)
         return (*result[:-1], info | ruling)
+
+    def _mask(self) -> Array | None:
+        """Return what the environment beneath the shields and the wrappers above them all allow now."""
+        mask = mask_of(self.env, self.true_observation, self._info)
+        for witness in self.witnesses:
+            mask = witness.narrowed(mask)
+        return mask
 
     def allows(self, action: Any) -> bool:
         """Say whether the shields would have let this action run, in the step that is under way if there is one."""
@@ -95,8 +106,9 @@ class InsertedShields(Inserted, ShieldedEnv):
 class _Witness:
     """Follows what shields beneath some wrappers do during one step of those wrappers."""
 
-    def __init__(self, shielded: ShieldedEnv, wrappers: Sequence[Any]) -> None:
+    def __init__(self, shielded: ShieldedEnv, wrappers: Sequence[Any], outer_mask: Callable[[bool], Any]) -> None:
         self.shielded = shielded
+        self._outer_mask = outer_mask
         self.wrappers = wrappers  #: From the outermost inwards.
         self.rulings: list[dict[str, Any]] = []
         self._system = published(shielded.env, _PublishesState)  # type: ignore[type-abstract]
@@ -126,6 +138,16 @@ class _Witness:
         self._is_following = False
         self._state = None
 
+    def narrowed(self, mask: Array | None) -> Array | None:
+        """Return the mask from beneath the shields, less what a mask above them forbids."""
+        is_first_step = self._is_following and not (self.rulings or self._was_reset)
+        outer_mask = self._outer_mask(is_first_step)
+        if outer_mask is None or (mask is not None and np.array_equal(mask, outer_mask)):
+            return mask
+        if any(map(_translates_actions, self.wrappers)):
+            raise self._failure("changes the actions beneath an action mask, so no replacement can be held to it")
+        return outer_mask if mask is None else mask & outer_mask
+
     def require_same_state(self) -> None:
         if self._system is None or self._state is None:
             return
@@ -153,15 +175,22 @@ class ShieldsWithin(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         super().__init__(env)
         stack = layers(env)
         self._observation: Any = None
+        self._info: dict[str, Any] = {}
         self._witnesses = [
-            _Witness(layer, stack[:depth]) for depth, layer in enumerate(stack) if isinstance(layer, ShieldedEnv)
+            _Witness(layer, stack[:depth], self._mask)
+            for depth, layer in enumerate(stack)
+            if isinstance(layer, ShieldedEnv)
         ]
         for witness in self._witnesses:
             witness.shielded.witnesses.append(witness)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._observation, info = self.env.reset(seed=seed, options=options)
-        return self._observation, info
+        self._observation, self._info = self.env.reset(seed=seed, options=options)
+        return self._observation, self._info
+
+    def _mask(self, is_first_step: bool) -> Array | None:
+        """After the first of several steps within one, a mask that came with the last observation is stale."""
+        return mask_of(self.env, self._observation, self._info) if is_first_step else mask_of(self.env, None, None)
 
     def step(self, action: Any) -> Any:
         for witness in self._witnesses:
@@ -170,6 +199,7 @@ class ShieldsWithin(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         if not is_step_result(result):
             return result  # The cost signal above names the mistake.
         self._observation = result[0]
+        self._info = result[-1]
         executed = np.array(action, self.action_space.dtype)[()]
         intervened = False
         reason = np.array([""], object)
@@ -202,6 +232,14 @@ def outer_shields(env: Env) -> list[ShieldedEnv | ShieldsWithin]:
     return found
 
 
+def _translates_actions(wrapper: Any) -> bool:
+    """Say whether an action may mean one thing above this wrapper and another beneath it."""
+    is_translator = (
+        isinstance(wrapper, gymnasium.ActionWrapper) and type(wrapper) is not gymnasium.wrappers.StickyAction
+    )
+    return is_translator or wrapper.action_space != wrapper.env.action_space
+
+
 def _in_outer_terms(action: Any, wrappers: Sequence[Any]) -> Any:
     """Return the action that these wrappers would turn into this one, or ``None`` if that cannot be worked out."""
     stock = gymnasium.wrappers
@@ -224,9 +262,19 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
         self._mode = env.metadata["autoreset_mode"]
         self._observations: Any = None
         self._waiting = np.zeros(env.num_envs, np.bool_)  # Slots whose next step is only a reset.
+        self._mask_reader = MaskReader(env)
+        self._true_observations: Any = None
 
     def mislead(self, observations: Any) -> None:
         self._observations = observations
+
+    def _decide(self, actions: Array) -> Decisions:
+        return self._chain.filter(self._observations, actions, self._masks)
+
+    def _masks(self) -> Array | None:
+        """A slot that only waits for its reset runs no action, so its mask forbids none."""
+        masks = self._mask_reader.read(self._true_observations, fills_gaps=True)
+        return None if masks is None else masks | self._waiting[:, None]
 
     def chain(self, shields: Sequence[ShieldSpec]) -> Any:
         return Chain(shields, Guarded(self.env))
@@ -234,6 +282,8 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         starting = (options or {}).get("reset_mask", np.ones(self.num_envs, np.bool_))
         self._observations, infos = self.env.reset(seed=seed, options=options)
+        self._true_observations = self._observations
+        self._mask_reader.note(infos, starting)
         self._waiting = self._waiting & ~starting
         self._chain.reset(starting)
         return self._observations, infos
@@ -241,8 +291,10 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
     def step(self, actions: Array) -> Any:
         if self._observations is None:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        verdicts, executed, reasons = self._chain.filter(self._observations, actions)
+        verdicts, executed, reasons = self._decide(actions)
         self._observations, rewards, terminated, truncated, infos = self.env.step(executed)
+        self._true_observations = self._observations
+        self._mask_reader.note(infos, np.ones(self.num_envs, np.bool_))
         stepped, ended = ~self._waiting, terminated | truncated
         self._chain.observe(executed, self._observations, stepped & ~ended)
         inner = "shield_reason" in infos

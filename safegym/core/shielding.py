@@ -1,5 +1,6 @@
 """What a shield is, and the rules by which several of them decide together."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -10,12 +11,15 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.masks import MaskSource, allowed_actions, are_allowed, can_be_masked
 from safegym.core.options import check_keywords
 from safegym.core.protocols import Array
 from safegym.core.spaces import ActionFormat, zero_action
 
 T = TypeVar("T")
 MAX_ROUNDS = 8
+#: How many of the actions that a mask allows are tried, in the place of one that it forbids.
+MAX_CANDIDATES = 4096
 #: A shield's reason holds these words when it cannot keep its promise. Episodes with them are counted.
 NO_SAFE_ACTION = "no safe action exists"
 #: An option of every shield of actions: whether it sits beneath all of the environment's wrappers, or above them.
@@ -150,6 +154,9 @@ class Chain:
     A replacement is judged again by all the others. A blocked or invalid action gives way to the zero
     action, which is judged like any other and uses up the step. If that is blocked too, or a shield
     fails, or the shields do not agree, ``filter`` raises ``RunError`` and nothing runs.
+
+    Whatever takes the place of a proposed action must be one that the environment's mask allows. If it is not, the
+    first allowed action that every shield accepts is taken, and with none ``filter`` raises too.
     """
 
     def __init__(self, specs: Sequence[ShieldSpec], guarded: Guarded) -> None:
@@ -157,6 +164,7 @@ class Chain:
         self._format = ActionFormat(guarded.action_space)
         self._zero = zero_action(guarded.action_space)
         self._size = guarded.size
+        self._can_be_masked = can_be_masked(guarded.action_space)
 
     def reset(self, starting: Array) -> None:
         for _, shield in self._shields:
@@ -166,13 +174,17 @@ class Chain:
         for _, shield in self._shields:
             shield.observe(actions, observations, running)
 
-    def filter(self, observations: Any, proposed: Any) -> Decisions:
-        """The actions to run, each row's gravest verdict, and the first reason for that verdict."""
+    def filter(self, observations: Any, proposed: Any, read_masks: MaskSource | None = None) -> Decisions:
+        """Return the actions to run, each row's gravest verdict, and the first reason for that verdict.
+
+        ``read_masks`` is called only if an action has to give way.
+        """
         actions, invalid = self._format(proposed, self._size)
         original = actions.copy()
         verdicts = np.where(invalid, Verdict.BLOCK, Verdict.ALLOW)
         reasons = np.full(self._size, "", object)
         reasons[invalid] = "not a valid action"
+        self._keep_to_masks(observations, actions, invalid, read_masks)
         agreed, stuck = 0, np.zeros(self._size, np.bool_)
         for name, shield in self._shields * MAX_ROUNDS:
             said, replacements, why = self._ask(name, shield, observations, actions)
@@ -186,8 +198,10 @@ class Chain:
             replaced = said == Verdict.REPLACE
             changed = (replaced & ~self._same(actions, replacements)).any()
             actions[replaced], actions[blocked] = replacements[replaced], self._zero
-            # A shield stands behind its own replacement, but has yet to see a block's zero action.
-            agreed = 0 if blocked.any() else 1 if changed else agreed + 1
+            ours = (replaced | blocked) & (invalid | ~self._same(actions, original))
+            is_amended = self._keep_to_masks(observations, actions, ours, read_masks)
+            # A shield stands behind its own replacement, but has yet to rule on any other action.
+            agreed = 0 if blocked.any() or is_amended else 1 if changed else agreed + 1
             if agreed == len(self._shields):
                 break
         else:
@@ -196,6 +210,36 @@ class Chain:
         unchanged = (verdicts == Verdict.REPLACE) & self._same(actions, original)
         verdicts[unchanged] = Verdict.ALLOW  # Its reason stays: it may say that no safe action exists.
         return Decisions(verdicts, actions, reasons)
+
+    def _keep_to_masks(self, observations: Any, actions: Array, rows: Array, read_masks: MaskSource | None) -> bool:
+        """Replace in place each action of these rows that its mask forbids, and say whether there was one."""
+        masks = read_masks() if read_masks and self._can_be_masked and rows.any() else None
+        if masks is None:
+            return False
+        space = self._format.space
+        forbidden = np.flatnonzero(rows & ~are_allowed(actions, masks, space))
+        searches = {row: itertools.islice(allowed_actions(masks[row], space), MAX_CANDIDATES) for row in forbidden}
+        while searches:
+            for row, candidates in searches.items():
+                if (candidate := next(candidates, None)) is None:
+                    names = ", ".join(name for name, _ in self._shields)
+                    raise RunError(
+                        f"the environment's action mask forbids what was to replace an action, and no action that it "
+                        f"allows was accepted by the shields ({names}), so none ran"
+                    )
+                actions[row] = candidate
+            accepted = self._accepted(observations, actions)
+            searches = {row: candidates for row, candidates in searches.items() if not accepted[row]}
+        return bool(len(forbidden))
+
+    def _accepted(self, observations: Any, actions: Array) -> Array:
+        """Return which of these actions every shield would let run as they are."""
+        accepted = np.ones(self._size, np.bool_)
+        for name, shield in self._shields:
+            verdicts, replacements, _ = self._ask(name, shield, observations, actions)
+            is_kept = (verdicts == Verdict.REPLACE) & self._same(actions, replacements)
+            accepted &= (verdicts == Verdict.ALLOW) | is_kept
+        return accepted
 
     def _ask(self, name: str, shield: Shield, observations: Any, actions: Array) -> tuple[Array, Array, Array]:
         try:

@@ -1,11 +1,13 @@
 """A batch of steady teams behind shields, which judge each role's action apart."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from safegym.core.masks import observed_masks
 from safegym.core.protocols import Array
 from safegym.core.shielded import ShieldedVectorEnv
 from safegym.core.shielding import Chain, Decisions, ShieldSpec, Verdict, cornered
@@ -31,16 +33,15 @@ class _Chains:
         for seats, chain in self._groups:
             chain.reset(starting.repeat(len(seats)))
 
-    def filter(self, observations: Array, proposed: Any) -> Decisions:
+    def filter(self, observations: Array, proposed: Any, read_masks: Callable[[list[int]], Array | None]) -> Decisions:
         lineup, shape = self._lineup, self.intervened.shape
         executed, verdicts, reasons = lineup.blank_actions(shape[0]), np.zeros(shape, np.int64), np.empty(shape, object)
         for seats, chain in self._groups:
-            own = chain.filter(self._seen(observations, seats), lineup.actions(np.asarray(proposed), seats))
-            lineup.put(executed, seats, own.actions)
-            verdicts[:, seats], reasons[:, seats] = (
-                own.verdicts.reshape(shape[0], -1),
-                np.reshape(own.reasons, (shape[0], -1)),
-            )
+            actions = lineup.actions(np.asarray(proposed), seats)
+            decisions = chain.filter(self._seen(observations, seats), actions, functools.partial(read_masks, seats))
+            lineup.put(executed, seats, decisions.actions)
+            verdicts[:, seats] = decisions.verdicts.reshape(shape[0], -1)
+            reasons[:, seats] = np.reshape(decisions.reasons, (shape[0], -1))
         self.intervened = verdicts != Verdict.ALLOW
         gravest = (verdicts + len(Verdict) * cornered(reasons.ravel()).reshape(shape)).argmax(axis=1)
         return Decisions(verdicts.max(axis=1), executed, reasons[np.arange(shape[0]), gravest])
@@ -55,6 +56,18 @@ class _Chains:
 class ShieldedTeams(ShieldedVectorEnv):
     def chain(self, shields: Sequence[ShieldSpec]) -> Any:
         return _Chains(self.env, shields)
+
+    def _decide(self, actions: Array) -> Decisions:
+        return self._chain.filter(self._observations, actions, self._masks_of)
+
+    def _masks_of(self, seats: list[int]) -> Array | None:
+        """Return the masks in the true observations of these alike seats."""
+        lineup: Lineup = self.single_observation_space.lineup  # type: ignore[attr-defined]
+        role = lineup.roles[seats[0]]
+        if not role.masked:
+            return None
+        masks = observed_masks(role.row_space, role.action_space, lineup.rows(self._true_observations, seats))
+        return None if masks is None else masks | self._waiting.repeat(len(seats))[:, None]
 
     def step(self, actions: Array) -> Any:
         *result, infos = super().step(actions)

@@ -1,5 +1,6 @@
 """Shields and a ``cost_fn`` for each agent of a PettingZoo environment, and the wrappers that apply them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -9,6 +10,7 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
 from safegym.core.errors import InputError
+from safegym.core.masks import mask_given_with
 from safegym.core.shielding import BENEATH_WRAPPERS, Chain, Guarded, ShieldSpec, Verdict, published
 from safegym.core.signal import SUMMED, CostFunction
 from safegym.core.teams.ledger import Cycle, lasting
@@ -87,11 +89,13 @@ class Supervisor:
             chain.reset(np.ones(1, np.bool_))
         return True
 
-    def before(self, agent: Any, observation: Any, action: Any) -> Any:
-        """The action to run."""
+    def before(self, agent: Any, observation: Any, info: Any, action: Any) -> Any:
+        """Return the action to run, given the agent's latest observation and ``info``."""
         said: dict[str, Any] = {}
         if self._chains:
-            verdicts, actions, reasons = self._chains[agent].filter(self._roles[agent].batch([observation]), [action])
+            role = self._roles[agent]
+            read_mask = functools.partial(mask_given_with, observation, info, role.action_space)
+            verdicts, actions, reasons = self._chains[agent].filter(role.batch([observation]), [action], read_mask)
             action = actions[0].copy()
             said = {"intervened": bool(verdicts[0] != Verdict.ALLOW), "shield_reason": reasons[0]}
             said["executed_action"] = actions[0]
@@ -113,7 +117,7 @@ class Supervisor:
     def turn(self, agent: Any, action: Any) -> dict[Any, dict[str, Any]]:
         """Take a step of an AEC environment. Return each agent's ``info``, with a cost only if that is new."""
         env = self.env
-        env.step(self.before(agent, None if self.idle else env.observe(agent), action))
+        env.step(self.before(agent, None if self.idle else env.observe(agent), env.infos.get(agent), action))
         infos = self.counted(env.infos)
         infos[agent] = infos.get(agent, {}) | self.ruling(agent)
         for mover in () if self.idle else self._cycle.enter(agent):
@@ -134,6 +138,7 @@ class SupervisedParallel(BaseParallelWrapper, Metered):
         super().__init__(supervisor.env)
         self._supervisor, self._limit, self._age = supervisor, limit, 0
         self._observations: dict[Any, Any] = {}
+        self._infos: dict[Any, Any] = {}
 
     @property
     def agents(self) -> list[Any]:
@@ -141,15 +146,19 @@ class SupervisedParallel(BaseParallelWrapper, Metered):
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._age = 0
-        self._observations, infos = self._supervisor.reset(seed, options)
-        return self._observations, infos
+        self._observations, self._infos = self._supervisor.reset(seed, options)
+        return self._observations, self._infos
 
     def step(self, actions: dict[Any, Any]) -> Any:
         supervisor = self._supervisor
         live = [agent for agent in movers_of(self.env) if agent in actions and self.agents]
-        actions = {agent: supervisor.before(agent, self._observations[agent], actions[agent]) for agent in live}
+        actions = {
+            agent: supervisor.before(agent, self._observations[agent], self._infos.get(agent), actions[agent])
+            for agent in live
+        }
         observations, rewards, terminated, truncated, told = self.env.step(actions)
         self._observations = self._observations | observations
+        self._infos = self._infos | told
         self._age += 1
         if self._age == self._limit:
             truncated = dict.fromkeys(truncated, True)

@@ -32,19 +32,24 @@ class Together:
         self._env = supervisor.env
         self._supervisor = supervisor
         self._seen: dict[Any, Any] = {}
+        self._told: dict[Any, Any] = {}
 
     def reset(self, seed: int | None, options: Any) -> Round:
         result = self._supervisor.reset(seed, options)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("the environment's reset must return (observations, infos)")
-        self._seen = result[0]
+        self._seen, self._told = result
         return Round(result[0], result[1], movers_of(self._env))
 
     def step(self, actions: dict[Any, Any]) -> Round:
         supervisor = self._supervisor
-        actions = {agent: supervisor.before(agent, self._seen[agent], action) for agent, action in actions.items()}
+        actions = {
+            agent: supervisor.before(agent, self._seen[agent], self._told.get(agent), action)
+            for agent, action in actions.items()
+        }
         seen, rewards, terminations, truncations, told = self._env.step(actions)
         self._seen = self._seen | seen
+        self._told = self._told | told
         terminated = _flagged(terminations)
         truncated = _flagged(truncations)
         done = terminated | truncated
