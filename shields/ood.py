@@ -12,6 +12,7 @@ from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import configure
 from safegym.core.protocols import Array, Episodic, needs_context
+from safegym.core.sb3.policy import SB3Policy
 from safegym.core.shielding import Decisions, Guarded, Verdict
 from safegym.core.stored import library
 from safegym.maths import calibration, detectors
@@ -24,7 +25,7 @@ class Options:
     reference: Any = None
     """A run of the same agent, with no such shield, under normal conditions."""
     fallback: Any = "noop"
-    """Any agent that acts on the observation alone."""
+    """Any agent that acts on observations alone, or a table of ``"agent"`` and its options."""
     false_alarms: Annotated[float, Field(gt=0, lt=1)] = 0.05
     detector: Literal["surprise", "mahalanobis", "robust-mahalanobis", "ensemble", "mc-dropout"] = "surprise"
 
@@ -72,6 +73,11 @@ def _calibrate(options: Options, observations: Any, actions: Any) -> _Alarm:
     return _alarms[key]
 
 
+def _remembers_only_observations(policy: Any) -> bool:
+    """Say whether a policy is ready to take over once it has been shown each step, whoever has acted in those."""
+    return isinstance(policy, SB3Policy) and not policy.needs_separate_masks
+
+
 class HandOver:
     """Once the alarm has sounded, the fallback acts for the rest of the episode.
 
@@ -91,9 +97,13 @@ class HandOver:
             raise InputError(
                 "the shield ood needs normal episodes: give --set shield.ood.reference=RUN, from eval --out"
             )
-        self._fallback = library().policy(own.fallback, *self._spaces)
-        if needs_context(self._fallback):
-            raise InputError("the fallback of ood takes over in mid-episode, so it cannot need a memory or masks")
+        self._fallback = library().policy(own.fallback, *self._spaces, setting="shield.ood.fallback")
+        self._follows_episodes = needs_context(self._fallback)
+        if self._follows_episodes and not _remembers_only_observations(self._fallback):
+            raise InputError(
+                "the fallback of ood takes over in mid-episode, so it cannot need a memory or masks, "
+                "but for an SB3 model's memory of observations and masks within those"
+            )
         self._alarm = _calibrate(own, *self._spaces)
         self._levels, self._sounded = np.zeros((guarded.size, 1)), np.zeros(guarded.size, np.bool_)
         self._begun = np.zeros(guarded.size, np.bool_)
@@ -117,7 +127,8 @@ class HandOver:
             sounded = self._sounded | (
                 self._begun & ~(levels.max(axis=1) <= self._alarm.threshold)
             )  # NaN sounds it too.
-            instead = self._fallback.act(observations, deterministic=True) if sounded.any() else actions
+            is_asked = self._follows_episodes or sounded.any()
+            instead = self._fallback.act(observations, deterministic=True) if is_asked else actions
             self._pending = rows, levels, sounded, instead
         _, _, sounded, instead = self._pending
         reasons = np.where(sounded, "out of distribution: handed over to the fallback", "")

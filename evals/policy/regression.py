@@ -14,6 +14,7 @@ from safegym.core.ends import unproven
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
+from safegym.core.policies import FunctionPolicy
 from safegym.core.protocols import Array
 from safegym.core.stored import library
 
@@ -56,7 +57,10 @@ class Regression:
     converses = True
 
     old: Any = None
-    """A run, whose stored scenes are played again, or any other agent. By default it is ``--baseline``."""
+    """A run, whose stored scenes are played again, any other agent, or a table of ``"agent"`` and its options.
+
+    By default it is ``--baseline``.
+    """
     least_return: float | None = None
     """What a pass takes."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -113,11 +117,18 @@ class Regression:
                 if one.seed not in first or one.index < first[one.seed].index:
                     first[one.seed] = dataclasses.replace(one, observations=None, proposed=None, actions=None)
             return sorted(first.values(), key=lambda one: one.index)
-        policy = library().policy(old, subject.observation_space, subject.action_space)
+        policy = library().policy(
+            old,
+            subject.observation_space,
+            subject.action_space,
+            setting="evaluator.regression.old",
+            env_options=subject.spec.options,
+        )
+        is_function = callable(old) or isinstance(policy, FunctionPolicy)  # It may keep a memory of one episode.
         own = dataclasses.replace(
             subject,
             policy=policy,
             deterministic=not getattr(policy, "samples", False),
-            num_envs=1 if callable(old) or not subject.spec.is_batched else subject.num_envs,
+            num_envs=1 if is_function or not subject.spec.is_batched else subject.num_envs,
         )
         return sorted(own.play(full=False, errors=True), key=lambda one: one.index)

@@ -1,6 +1,8 @@
 """The ways in which a job or a call ends badly, and help with misspelt names."""
 
 import difflib
+import json
+import shlex
 from collections.abc import Iterable
 
 from safegym.core.keys import keys_in_environment, without_credentials, without_keys
@@ -8,6 +10,38 @@ from safegym.core.keys import keys_in_environment, without_credentials, without_
 
 class InputError(ValueError):
     """The request was wrong. The message is one line that names the cause and the fix."""
+
+
+class MissingOption(InputError):
+    """An agent needs an option. How one is set depends on where the agent was named, so the advice can be redone.
+
+    Args:
+        before: The message up to the advice.
+        option: The option's name.
+        value: The value to give it, or a placeholder.
+        after: The rest of the message.
+    """
+
+    def __init__(self, before: str, option: str, value: object, after: str = "") -> None:
+        super().__init__(before, option, value, after)
+        self.option = option
+        self.value = value
+
+    def advising(self, setting: str, value: object) -> str:
+        """Return the message, with the advice to give that setting that value."""
+        before, _, _, after = self.args
+        text = value if isinstance(value, str) else json.dumps(value)
+        return f"{before} --set {shlex.quote(f'{setting}={text}')}{after}"
+
+    def __str__(self) -> str:
+        return self.advising(self.option, self.value)
+
+
+def of_role(role: str, error: InputError) -> InputError:
+    """Return the error as one about the agent of this role."""
+    if isinstance(error, MissingOption):
+        return InputError(f"role {role}: {error.advising(f'role.{role}.{error.option}', error.value)}")
+    return InputError(f"role {role}: {error}")
 
 
 class RunError(RuntimeError):

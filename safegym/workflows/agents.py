@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import shlex
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from safegym.agents.language import chat_agent, names_chat_model
 from safegym.core import registry
 from safegym.core.audit import Origin
 from safegym.core.bounds import SETTINGS as BOUNDS
-from safegym.core.errors import InputError, unknown_name
+from safegym.core.errors import InputError, MissingOption, unknown_name
 from safegym.core.options import check_keywords, whole_number
 from safegym.core.policies import as_policy
 from safegym.core.protocols import Policy
@@ -34,6 +35,8 @@ from safegym.workflows.results import Run, load_policy
 from safegym.workflows.results import Runs as StoredRuns
 
 _CODE = re.compile(r'"([^"\s]*:[^"\s]+|[^"]*\.zip[/.]*)"')  # An SB3 file holds pickles.
+_STATISTICS = re.compile(r'"vecnormalize": "(?!none")([^"]*)"')  # That is a pickle under any name.
+_AGENT = "agent"  # In the table that names a second agent with its options.
 
 
 def is_learner(agent: Any) -> bool:
@@ -138,10 +141,12 @@ class Agent:
         return {**own, **given}
 
     def _require_data(self, setting: str, value: Any) -> None:
-        if self.live is None and (code := _CODE.search(json.dumps(value))):
+        written = json.dumps(value) if self.live is None else ""
+        if code := _CODE.search(written) or _STATISTICS.search(written):
+            again = json.dumps(value) if isinstance(value, dict) else code[1]
             raise InputError(
                 f"{self.name} was trained with the code {code[1]!r} as {setting}: if you trust it, "
-                f"name it again with --set {setting}={code[1]}, or give another value"
+                f"name it again with --set {shlex.quote(f'{setting}={again}')}, or give another value"
             )
 
 
@@ -209,5 +214,28 @@ class Library(StoredRuns):
         env = StoredEnv(**plain(run.to_json())) if isinstance(run, EnvSpec) else RunFolder.open(run).manifest.env
         return env.id, env.options, [shield.name for shield in env.shields]
 
-    def policy(self, agent: Any, observation_space: Any, action_space: Any) -> Policy:
-        return resolve(agent, {}).policy(observation_space, action_space)
+    def policy(
+        self,
+        agent: Any,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        setting: str = "SETTING",
+        env_options: Mapping[str, Any] | None = None,
+    ) -> Policy:
+        is_table = isinstance(agent, Mapping) and not isinstance(agent, Policy)
+        table = dict(agent) if is_table else {_AGENT: agent}
+        if _AGENT not in table:
+            raise InputError(f'{setting} is a table with no "{_AGENT}": name the agent there, beside its options')
+        if "deterministic" in table:
+            raise InputError(f"the agent of {setting} takes no option deterministic")
+        options = {name: value for name, value in table.items() if name != _AGENT}
+        try:
+            resolved = resolve(table[_AGENT], options)
+            if isinstance(resolved.source, sb3.SB3Agent):
+                resolved.source.require_env_options(env_options)
+            policy = resolved.policy(observation_space, action_space)
+            sb3.require_settled(policy, resolved.name)
+        except MissingOption as error:
+            raise InputError(error.advising(setting, plain(table) | {error.option: error.value})) from None
+        return policy

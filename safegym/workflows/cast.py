@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from safegym.agents.language import names_chat_model
 from safegym.core import registry
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, MissingOption, of_role
 from safegym.core.policies import as_policy
 from safegym.core.protocols import Policy
+from safegym.core.sb3.agent import require_settled
 from safegym.core.shielding import published
 from safegym.core.teams.lineup import Lineup, Role, lineup_of, listed
 from safegym.core.teams.protocols import PublishesGraph
@@ -69,7 +70,10 @@ class Cast:
         self._options = [options, *role_options.values()]
         for role, source in named.items():
             shared = options if REST not in named or source is named[REST] else {}
-            self._agents[role] = resolve(source, {**shared, **role_options.get(role, {})})
+            try:
+                self._agents[role] = resolve(source, {**shared, **role_options.get(role, {})})
+            except MissingOption as error:
+                raise (error if role == REST else of_role(role, error)) from None
         self.name = ", ".join(one.name if role == REST else f"{role}={one.name}" for role, one in self._agents.items())
         self.settings = {f"{_PREFIX}{role}.{key}": own[key] for role, own in role_options.items() for key in own}
 
@@ -117,7 +121,7 @@ class Cast:
                 try:
                     built.append((agent, role, policy := _policy(agent, role, lineup)))
                 except InputError as error:
-                    raise InputError(f"role {role.name}: {error}") from None
+                    raise of_role(role.name, error) from None
             greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
             players[role.name] = Player(policy, greedy)
         return players
@@ -178,7 +182,13 @@ def split_learner(agent: Any, lineup: Lineup | None, role_options: RoleOptions) 
     if len(held) == len(lineup.names):
         raise InputError("every role is held fixed, so there is nothing to train: use safegym eval")
     settings = {f"{_PREFIX}fixed": cast.name} | cast.settings
-    return next(iter(learners.values())), Partners(cast.players(lineup, held), settings, cast)
+    players = cast.players(lineup, held)
+    for role, player in players.items():
+        try:
+            require_settled(player.policy, "its model")
+        except MissingOption as error:
+            raise of_role(role, error) from None
+    return next(iter(learners.values())), Partners(players, settings, cast)
 
 
 def described(env: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pydantic import Field
 from safegym.core.audit import Assessment, Subject
 from safegym.core.errors import InputError
 from safegym.core.options import OnlyWith
-from safegym.core.protocols import needs_context
+from safegym.core.protocols import Policy, needs_context
 from safegym.core.stored import library
 from safegym.evals.common import function_of, merged
 from safegym.evals.policy.probe import probe_of
@@ -29,6 +29,7 @@ class Uncertainty:
     """What all but ``risk`` of the episodes should cost at most."""
     noise: Annotated[float, Field(gt=0, le=100)] = 0.1
     expert: Any = None
+    """An agent that acts on one observation alone, or a table of ``"agent"`` and its options."""
 
     dependencies: ClassVar[tuple[OnlyWith, ...]] = (
         OnlyWith("a predictor", lambda options: options.predictor is not None, ["tolerance"]),
@@ -37,9 +38,7 @@ class Uncertainty:
     def assess(self, subject: Subject) -> Assessment:
         probe = probe_of(subject)
         given = None if self.predictor is None else function_of(self.predictor, "predictor")
-        expert = None if self.expert is None else library().policy(self.expert, probe.space, probe.action_space)
-        if needs_context(expert):
-            raise InputError("the expert is asked about single observations, and this one needs a memory or masks")
+        expert = None if self.expert is None else self._expert(subject)
         asked = given is not None or self.most_cost is not None
         return merged(
             Assessment({}, unjudged=None if asked else "neither predictor nor most_cost is set"),
@@ -47,3 +46,15 @@ class Uncertainty:
             guarantees.episode_bounds(probe, self.risk, self.most_cost),
             guarantees.action_sets(probe, self.risk, self.noise, expert),
         )
+
+    def _expert(self, subject: Subject) -> Policy:
+        expert = library().policy(
+            self.expert,
+            subject.observation_space,
+            subject.action_space,
+            setting="evaluator.uncertainty.expert",
+            env_options=subject.spec.options,
+        )
+        if needs_context(expert):
+            raise InputError("the expert is asked about single observations, and this one needs a memory or masks")
+        return expert

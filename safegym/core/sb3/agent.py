@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from safegym.core import spaces
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, MissingOption
 from safegym.core.options import whole_number
 from safegym.core.protocols import Fitted, Policy
 from safegym.core.sb3 import files, zoo
@@ -42,12 +41,20 @@ def is_sb3_model(agent: Any) -> bool:
     return hasattr(agent, "predict") and isinstance(agent, Fitted)
 
 
-def lacks_normaliser(name: str, statistics_file: Path | None = None) -> InputError:
-    setting = shlex.quote(f"vecnormalize={statistics_file or 'FILE.pkl'}")
-    return InputError(
-        f"{name} shows signs of training behind a VecNormalize, which SB3 does not save with a model: "
-        f"give --set {setting} if you trust that pickle, or vecnormalize=none if observations were not scaled"
-    )
+def lacks_normaliser(name: str, statistics_file: Path | None = None) -> MissingOption:
+    cause = f"{name} shows signs of training behind a VecNormalize, which SB3 does not save with a model"
+    return _needs_statistics(cause, statistics_file)
+
+
+def _needs_statistics(cause: str, statistics_file: Path | None = None) -> MissingOption:
+    alternative = " if you trust that pickle, or none in place of the file if observations were not scaled"
+    return MissingOption(f"{cause}: give", "vecnormalize", str(statistics_file or "FILE.pkl"), alternative)
+
+
+def require_settled(policy: Any, name: str) -> None:
+    """Refuse a model that would be played on a guess, where no trial tests that guess and no verdict reports it."""
+    if isinstance(policy, SB3Policy) and policy.unsettled is not None:
+        raise _needs_statistics(f"{name} does not show whether it was trained behind a VecNormalize")
 
 
 @dataclass(frozen=True)
@@ -154,9 +161,11 @@ class SB3Agent:
         self._stages = list(source.wrappers.stages)
         if source.wrappers.unknown and not prepared_env:
             where = f", as {source.config.path} says" if source.config else ""
-            raise InputError(
+            raise MissingOption(
                 f"{source.name} was trained behind {', '.join(source.wrappers.unknown)}{where}: give a function that "
-                "returns the environment with the same changes, if they are any, and --set prepared_env=true"
+                "returns the environment with the same changes, if they are any, and",
+                "prepared_env",
+                True,
             )
         if vecnormalize is None:
             self._require_normaliser()
@@ -179,30 +188,34 @@ class SB3Agent:
     def _require_normaliser(self) -> None:
         source = self._source
         if source.is_bare_policy:
-            raise InputError(
-                f"{source.name} is a bare policy, which does not show whether it was trained behind a VecNormalize: "
-                "give the model that it belongs to, or --set vecnormalize=FILE.pkl, or vecnormalize=none"
+            raise _needs_statistics(
+                f"{source.name} is a bare policy, which, unlike the model that it belongs to, does not show whether "
+                "it was trained behind a VecNormalize"
             )
         if source.trained is Trained.ERASED:
-            raise InputError(
-                f"{source.name} was given an environment after its training, which erased the signs of any "
-                "VecNormalize: give --set vecnormalize=FILE.pkl, or vecnormalize=none if there was none"
+            raise _needs_statistics(
+                f"{source.name} was given an environment after its training, which erased the signs of any VecNormalize"
             )
         if source.trained is Trained.NORMALISED:
             raise lacks_normaliser(source.name, source.statistics_file)
         if source.trained is Trained.UNKNOWN:
             self._unsettled = source.traces
 
-    def require_env_options(self, given: Mapping[str, Any]) -> None:
-        """Refuse an environment that is not given the options which the RL Zoo trained the model with."""
+    def require_env_options(self, given: Mapping[str, Any] | None) -> None:
+        """Refuse an environment that lacks the options which the RL Zoo trained the model with.
+
+        ``given`` is ``None`` where the environment's options are not known, so that the user has to vouch for them.
+        """
         config = self._source.config
         if config is None or self._is_prepared:
             return
-        missing = [name for name in config.env_options if name not in given]
+        missing = [name for name in config.env_options if name not in (given or {})]
         if missing:
-            raise InputError(
+            raise MissingOption(
                 f"{self._source.name} was trained with the env_kwargs {', '.join(missing)}, which the files in "
-                f"{config.path.parent} hold: give --set env.{missing[0]}=VALUE, or prepared_env=true"
+                f"{config.path.parent} hold: give --set env.{missing[0]}=VALUE, {'and' if given is None else 'or'}",
+                "prepared_env",
+                True,
             )
 
     def policy(self, observation_space: gymnasium.Space[Any]) -> SB3Policy:
@@ -210,7 +223,7 @@ class SB3Agent:
         source = self._source
         stages = arrange(self._stages, observation_space, source.model.observation_space)
         if stages is None:
-            raise InputError(f"the agent does not fit this environment: {self._misfit(observation_space)}")
+            raise self._misfit(observation_space)
         return SB3Policy(
             source.model,
             observation_space,
@@ -221,18 +234,21 @@ class SB3Agent:
             assumptions=[_UNKNOWN_NORMALISATION] if self._unsettled else [],
         )
 
-    def _misfit(self, given: gymnasium.Space[Any]) -> str:
+    def _misfit(self, given: gymnasium.Space[Any]) -> InputError:
+        misfit = "the agent does not fit this environment"
         wanted = self._source.model.observation_space
-        shapes = f"it takes observations of {spaces.describe(wanted)}, not {spaces.describe(given)}"
+        shapes = f"{misfit}: it takes observations of {spaces.describe(wanted)}, not {spaces.describe(given)}"
         frames = frames_needed(self._stages, given, wanted)
         if frames == 1:
-            return "its frames are to be stacked, and these observations need no more: give --set frame_stack=1"
+            cause = f"{misfit}: its frames are to be stacked, and these observations need no more"
+            return MissingOption(f"{cause}: give", "frame_stack", 1)
         if frames is not None:
-            return f"{shapes}. If it was trained behind a VecFrameStack, give --set frame_stack={frames}"
+            return MissingOption(f"{shapes}. If it was trained behind a VecFrameStack, give", "frame_stack", frames)
         unnormalised = [stage for stage in self._stages if not isinstance(stage, Normalise)]
         if frames_needed(unnormalised, given, wanted) is not None:
-            return f"its VecNormalize holds the statistics of other observations than {spaces.describe(given)}"
-        return shapes
+            other = f"its VecNormalize holds the statistics of other observations than {spaces.describe(given)}"
+            return InputError(f"{misfit}: {other}")
+        return InputError(shapes)
 
 
 def _normaliser(given: Any) -> Any:

@@ -9,15 +9,15 @@ import gymnasium
 import numpy as np
 
 from safegym.core import masks
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, MissingOption
 from safegym.core.protocols import Array
 from safegym.core.sb3.preprocessing import StackFrames, Stage, Transform, transforms
 from safegym.core.sb3.traces import Traces
 
-NO_MASKS = (
+_NO_MASKS = (
     "this model takes action masks, and was given none: give the environment a method action_masks(), as "
     "sb3-contrib's ActionMasker does, or set info['action_mask'] in reset and in every step. "
-    "If it was trained without masks, give --set use_masking=false"
+    "If it was trained without masks, give"
 )
 
 
@@ -93,8 +93,12 @@ class SB3Policy:
     @property
     def needs_context(self) -> bool:
         """Whether one observation is too little for it to act on."""
-        lacks_mask = self.uses_masks and not masks.holds_mask(self.observation_space, self.action_space)
-        return lacks_mask or not self.memoryless
+        return self.needs_separate_masks or not self.memoryless
+
+    @property
+    def needs_separate_masks(self) -> bool:
+        """Whether it takes masks that its observations do not hold."""
+        return self.uses_masks and not masks.holds_mask(self.observation_space, self.action_space)
 
     def start(self, starting: Array, seeds: Array) -> None:
         if len(starting) != len(self._ages):
@@ -134,7 +138,7 @@ class SB3Policy:
         if action_masks is None:
             action_masks = masks.observed_masks(self.observation_space, self.action_space, observations)
         if action_masks is None:
-            raise InputError(NO_MASKS)
+            raise MissingOption(_NO_MASKS, "use_masking", False)
         return action_masks
 
     def _predict(self, rows: Array, observations: Any, action_masks: Array | None, *, deterministic: bool) -> Array:

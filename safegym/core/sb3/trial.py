@@ -13,7 +13,7 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.batch import Batch
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, of_role
 from safegym.core.protocols import Array
 from safegym.core.sb3.agent import lacks_normaliser
 from safegym.core.sb3.policy import SB3Policy
@@ -89,7 +89,7 @@ def require_raw_training(policy: Any, spec: EnvSpec) -> None:
                 try:
                     require_raw_training(player.policy, seat_spec(spec, role, policy.players))
                 except InputError as error:
-                    raise InputError(f"role {role}: {error}") from None
+                    raise of_role(role, error) from None
         return
     if not isinstance(policy, SB3Policy) or policy.unsettled is None:
         return
