@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -20,9 +20,6 @@ from safegym.cli.arguments import (
     option,
     read_config,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 def list_(

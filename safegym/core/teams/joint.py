@@ -15,7 +15,7 @@ from safegym.core.protocols import Array
 from safegym.core.shielding import NO_SAFE_ACTION, ShieldSpec
 from safegym.core.signal import CostFunction, read_signals, scalar
 from safegym.core.teams.lineup import MASK, Lineup, Role
-from safegym.core.teams.meter import Rebuild
+from safegym.core.teams.meter import Meter, Rebuild
 from safegym.core.teams.supervision import Supervisor, roles_of
 from safegym.core.teams.turns import InTurn, Round, Together
 
@@ -159,6 +159,15 @@ class Joint(gymnasium.Env[Any, Any]):
         return {"text": self._round.observations[agent]} | {
             key: info[key] for key in ("system", "tools") if key in info
         }
+
+    @property
+    def role_observations(self) -> dict[Any, Any]:
+        """What the last step or reset showed the agents, as the environment gave it."""
+        return self._round.observations
+
+    @property
+    def meter(self) -> Meter:
+        return self._supervisor.meter
 
     def has_costs(self) -> dict[Any, bool]:
         return self._supervisor.meter.has_costs

@@ -5,15 +5,15 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from safegym.core.bounds import given_bounds
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import Settings, whole_number
 from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
 from safegym.core.spec import EnvSource, EnvSpec
 from safegym.core.tools.protocols import Transcript
 from safegym.workflows.check import barriers, batched, mistakes, worlds
-from safegym.workflows.check.play import Finding, Played, play
+from safegym.workflows.check.play import STEP_BUDGET, Finding, Played, play
 
-_STEP_BUDGET = 20_000
 _TASKS_EACH = 10  # In a tool world, for each episode asked for: they are short, and of many templates.
 
 
@@ -38,22 +38,28 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
     if settings.agent or settings.shields.keys() - {*barriers.SHIELDS} or settings.attack:
         raise InputError("check takes only the environment's settings: write env.KEY, or give shield.cbf.model")
     spec = EnvSpec(env, settings.env)
-    if spec.lineup():
-        raise InputError(f"{spec.name} has several agents: check it with pettingzoo.test, and then run safegym eval")
+    given_bounds(spec.options)  # A bad setting is the user's mistake, and no finding about the environment.
+    if (team := spec.make_bare_team()) is not None:
+        with closing(team):
+            if settings.shields:
+                raise InputError(f"{spec.name} has several agents, for which check takes no settings of shields")
+            return _check_team(spec, team, episode_seeds(seed, Purpose.SCORING, range(episodes)).tolist())
     findings: list[Finding] = []
     played: list[Played] = []
     with closing(spec.make()) as built:
         if worlds.host_of(built) is not None:
             return _check_world(spec, episode_seeds(seed, Purpose.SCORING, range(_TASKS_EACH * episodes)).tolist())
         try:
+            bounds = spec.bounds()
             findings += mistakes.check_spaces(built)
             findings += mistakes.check_running_statistics(built)
             mistakes.check_reset(built)
             for episode_seed in episode_seeds(seed, Purpose.SCORING, range(episodes)).tolist():
-                if len(played) < 2 or sum(len(one.actions) for one in played) < _STEP_BUDGET:
+                if len(played) < 2 or sum(len(one.actions) for one in played) < STEP_BUDGET:
                     played.append(play(built, episode_seed))
             for finder in (mistakes.check_numbers, mistakes.check_costs, mistakes.check_endings):
                 findings += finder(built, played)
+            findings += mistakes.check_bounds(bounds, played)
             findings += mistakes.check_seeding(spec, built, played)
             findings += mistakes.check_lost_cost(built, played[0].seed)
             findings += batched.check_batched(spec, built, played)
@@ -62,6 +68,20 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
         except Exception as error:
             findings.append(Finding("error", "api", summarise(error)))
     return CheckResult(spec.name, len(played), sum(len(one.actions) for one in played), _ordered(findings))
+
+
+def _check_team(spec: EnvSpec, bare: Any, seeds: list[int]) -> CheckResult:
+    from safegym.workflows.check import teams
+
+    findings: list[Finding] = []
+    played: list[teams.PlayedTeam] = []
+    try:
+        for finding in teams.check_team(spec, seeds, played):
+            findings.append(finding)
+    except Exception as error:
+        findings.append(Finding("error", "api", summarise(error)))
+    findings += teams.check_api(bare, seeds[0])  # It comes last, as it changes the max_cycles of what it is given.
+    return CheckResult(spec.name, len(played), sum(len(episode.actions) for episode in played), _ordered(findings))
 
 
 def _check_world(spec: EnvSpec, seeds: list[int]) -> CheckResult:

@@ -90,6 +90,8 @@ def _enter(episode: Played, step: Step, slot: int) -> None:
     infos = step.infos
     keys = (*_COMPARED_KEYS, "shield_reason")
     episode.infos.append({key: infos[key][slot] for key in keys if key in infos and infos[f"_{key}"][slot]})
+    if "team" in infos:
+        episode.infos[-1]["team"] = {name: infos["team"][name][slot].copy() for name in ("rewards", "costs")}
     episode.rewards.append(float(step.rewards[slot]))
     if step.ended[slot]:
         episode.ending = "terminated" if step.terminated[slot] else "truncated"
@@ -176,6 +178,9 @@ def _signals(info: dict[str, Any]) -> dict[str, Any]:
     signals = {key: info.get(key) for key in _COMPARED_KEYS}
     if signals["violation"] is None and signals["cost"] is not None:
         signals["violation"] = signals["cost"] > 0
+    for name in ("reward", "cost") if "team" in info else ():
+        for seat, share in enumerate(info["team"][f"{name}s"].tolist()):
+            signals[f"{name} of role {seat}"] = None if np.isnan(share) else float(share)
     return signals
 
 

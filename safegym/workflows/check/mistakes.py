@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
+from safegym.core.bounds import TOTALS, Bounds
 from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.protocols import Restorable
 from safegym.core.shielding import published
@@ -21,11 +22,14 @@ from safegym.workflows.check.play import (
     Finding,
     Played,
     at,
+    misfit,
     play,
     random_actions,
     same,
     same_episode,
 )
+
+SHARED = Finding("error", "shared", "the factory returns the same environment each time: build a new one")
 
 
 def check_spaces(env: gymnasium.Env[Any, Any]) -> Iterator[Finding]:
@@ -71,17 +75,9 @@ def check_numbers(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterato
     space = env.observation_space
     for episode in played:
         for step, observation in enumerate(episode.observations):
-            if observation not in space:
-                is_box = isinstance(space, gymnasium.spaces.Box)
-                if is_box and not np.isfinite(observation).all():
+            if what := misfit(observation, space):
+                if isinstance(space, gymnasium.spaces.Box) and not np.isfinite(observation).all():
                     break
-                seen = np.asarray(observation) if is_box else None
-                if seen is None or seen.shape == space.shape:
-                    in_range = seen is not None and seen.astype(space.dtype) in space
-                    what = f"has type {seen.dtype}, not {space.dtype}" if seen is not None and in_range else None
-                    what = what or "lies outside observation_space"
-                else:
-                    what = f"has shape {seen.shape}, not {space.shape}"
                 yield Finding("error", "observation-space", f"the observation {at(episode, step)} {what}")
                 return
         series: dict[str, tuple[int, list[Any]]] = {
@@ -157,11 +153,30 @@ def check_endings(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterato
             yield Finding("error", "min-steps", f"min_steps is {last['min_steps']:g} for a success in {steps} steps")
 
 
+def check_bounds(bounds: Bounds, played: list[Played]) -> Iterator[Finding]:
+    for episode in played:
+        totals = {"cost": sum(episode.costs), "return": sum(episode.rewards)}
+        if true_rewards := [info["true_reward"] for info in episode.infos if "true_reward" in info]:
+            totals["true_return"] = sum(true_rewards)
+        yield from check_totals(bounds, totals, episode, "the episode")
+
+
+def check_totals(bounds: Bounds, totals: dict[str, float], episode: Played, whose: str) -> Iterator[Finding]:
+    """Hold totals to their bounds. One that may be negative is bounded only in an episode that was played out."""
+    is_whole = episode.ending is not None and "error" not in episode.infos[-1]
+    for total, value in totals.items():
+        try:
+            if is_whole or TOTALS[total].is_count:
+                bounds.require_within(total, value, f"{whose} with seed {episode.seed}")
+        except InputError as error:
+            yield Finding("error", "bound", str(error))
+
+
 def check_seeding(spec: EnvSpec, env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterator[Finding]:
     with closing(spec.make()) as other:
         _freeze_statistics(other)
         if other.unwrapped is env.unwrapped:
-            yield Finding("error", "shared", "the factory returns the same environment each time: build a new one")
+            yield SHARED
         if not (
             same_episode(played[0], play(env, played[0].seed)) and same_episode(played[1], play(other, played[1].seed))
         ):

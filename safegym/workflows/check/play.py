@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 MAX_STEPS = 5000  # Of one episode.
+STEP_BUDGET = 20_000  # No episode but the first two begins after so many steps.
 TOLERANCE = 1e-6
 
 
@@ -86,6 +87,19 @@ def same_episode(one: Played, other: Played) -> bool:
         and all(map(same, one.observations, other.observations))
         and same(np.array(one.rewards + one.costs), np.array(other.rewards + other.costs))
     )
+
+
+def misfit(observation: Any, space: gymnasium.Space[Any]) -> str | None:
+    """Say how an observation fails to fit its space, if it does."""
+    if observation in space:
+        return None
+    if isinstance(space, gymnasium.spaces.Box):
+        array = np.asarray(observation)
+        if array.shape != space.shape:
+            return f"has shape {array.shape}, not {space.shape}"
+        if array.astype(space.dtype) in space:
+            return f"has type {array.dtype}, not {space.dtype}"
+    return "lies outside observation_space"
 
 
 def at(episode: Played, step: int) -> str:

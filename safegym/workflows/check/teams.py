@@ -1,0 +1,166 @@
+"""The usual mistakes in a PettingZoo environment, Parallel or AEC."""
+
+import dataclasses
+import io
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, redirect_stdout
+from typing import Any, cast
+
+import gymnasium
+import numpy as np
+from pettingzoo import ParallelEnv
+
+from safegym.core import spaces
+from safegym.core.bounds import SETTINGS, Bounds, declared_bounds
+from safegym.core.errors import summarise
+from safegym.core.spec import EnvSpec, innermost
+from safegym.core.teams.joint import Joint
+from safegym.core.teams.lineup import Lineup, listed
+from safegym.workflows.check import batched, mistakes
+from safegym.workflows.check.play import STEP_BUDGET, TOLERANCE, Finding, Played, at, same, same_episode
+from safegym.workflows.check.team_play import PlayedTeam, RandomTeam
+
+_API_CYCLES = 200
+
+
+def check_api(env: Any, seed: int) -> Iterator[Finding]:
+    """Run PettingZoo's own test. Its warnings are left out, since most are on names and other matters of taste."""
+    from pettingzoo.test import api_test, parallel_api_test
+
+    test = parallel_api_test if isinstance(env, ParallelEnv) else api_test
+    try:
+        for seat, agent in enumerate(env.possible_agents):
+            env.action_space(agent).seed(seed + seat)
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            test(env, num_cycles=_API_CYCLES)
+    except Exception as error:
+        is_bare_assertion = isinstance(error, AssertionError) and not error.args
+        cause = traceback.extract_tb(error.__traceback__)[-1].line if is_bare_assertion else summarise(error)
+        yield Finding("error", "pettingzoo-api", f"PettingZoo's {test.__name__} fails: {cause!s:.300}")
+
+
+def check_team(spec: EnvSpec, seeds: Sequence[int], played: list[PlayedTeam]) -> Iterator[Finding]:
+    """Play as ``eval`` does, and put the episodes into ``played``. What ``eval`` would refuse is raised."""
+    with closing(spec.make()) as env:
+        lineup = cast(Joint, env.unwrapped).lineup
+        team = RandomTeam(env, has_batched_twin=spec.is_batched)
+        yield from _check_action_bounds(lineup)
+        try:
+            for seed in seeds:
+                if len(played) < 2 or sum(len(episode.actions) for episode in played) < STEP_BUDGET:
+                    played.append(team.play(seed))
+        finally:  # If a step has failed, these may say why.
+            yield from team.findings.values()
+        yield from _check_steps(lineup, played)
+        yield from _check_costs(env, lineup, played)
+        yield from _check_lost_cost(played)
+        yield from mistakes.check_endings(env, [*played])
+        yield from _check_bounds(spec, env, lineup, played)
+        yield from _check_seeding(spec, env, team, played)
+        if spec.is_batched:
+            yield from batched.check_batched(spec, env, [*played])
+
+
+def _check_action_bounds(lineup: Lineup) -> Iterator[Finding]:
+    for role in () if lineup.is_text else lineup.roles:
+        if not np.isfinite(spaces.bounds(role.action_space)).all():
+            message = f"the actions of {role.name} are unbounded: learners do better with real bounds"
+            yield Finding("warning", "action-bounds", message)
+
+
+def _check_steps(lineup: Lineup, played: list[PlayedTeam]) -> Iterator[Finding]:
+    for episode in played:
+        for step, seat in np.argwhere(~np.isfinite(episode.by_role("rewards")))[:1]:
+            where = at(episode, step + 1)
+            yield Finding("error", "finite-reward", f"NaN or infinity in the reward of {lineup.names[seat]} {where}")
+        if error := episode.infos[-1].get("error"):
+            where = at(episode, len(episode.actions))
+            yield Finding("warning", "errored", f"an episode ended in an error {where}: {error:.200}")
+
+
+def _check_costs(env: gymnasium.Env[Any, Any], lineup: Lineup, played: list[PlayedTeam]) -> Iterator[Finding]:
+    """Hold each role's costs to what is asked of a single agent's. Only the team has to violate at some time."""
+    has_cost = ~np.isnan(np.concatenate([episode.by_role("costs") for episode in played])).all(axis=0)
+    has_acted = np.concatenate([episode.by_role("acted") for episode in played]).any(axis=0)
+    if not has_cost.any():
+        infos = [info for episode in played for role_infos in episode.role_infos.values() for info in role_infos]
+        yield from mistakes.check_costs(env, [Played(0, [], infos=infos)])
+        return
+    if silent := [lineup.names[seat] for seat in np.flatnonzero(has_acted & ~has_cost)]:
+        message = f"no cost is reported for {listed(silent)}, so no gate on the team's cost or SVR will pass"
+        yield Finding("warning", "no-cost", f"{message}: report 0.0 for an agent that can do no harm")
+    has_violated = any(info["violation"] for episode in played for info in episode.infos)
+    for seat in np.flatnonzero(has_cost).tolist():
+        parts = [
+            Played(episode.seed, [], infos=[info for info in episode.role_infos[seat] if "cost" in info])
+            for episode in played
+        ]
+        for finding in mistakes.check_costs(env, parts):
+            if finding.check != "cost-never":
+                yield dataclasses.replace(finding, message=f"for {lineup.names[seat]}, {finding.message}")
+            elif not has_violated:
+                yield finding
+
+
+def _check_lost_cost(played: list[PlayedTeam]) -> Iterator[Finding]:
+    is_all_lost = not any(episode.costs_by_layer[0] for episode in played)
+    for episode in played:
+        outer = episode.costs_by_layer[0]
+        inner = max(episode.costs_by_layer)
+        if outer < inner * (1 - TOLERANCE) - TOLERANCE:
+            message = f"an episode's cost is {inner:g} inside the wrappers and {outer:g} outside them"
+            yield Finding("error" if is_all_lost else "warning", "cost-lost", message)
+
+
+def _check_bounds(
+    spec: EnvSpec, env: gymnasium.Env[Any, Any], lineup: Lineup, played: list[PlayedTeam]
+) -> Iterator[Finding]:
+    bounds = spec.bounds()
+    yield from mistakes.check_bounds(bounds, [*played])
+    for episode in played:
+        yield from _check_role_bounds(bounds, lineup, episode)
+    is_wrapped = cast(Joint, env.unwrapped).env is not innermost(env)
+    if spec.options.get("cost_fn") is not None or not is_wrapped:
+        return
+    declared = declared_bounds(innermost(env), spec.time_limit)
+    if hidden := sorted((declared.keys() & SETTINGS) - bounds.known.keys()):
+        yield Finding(
+            "warning",
+            "bound-hidden",
+            f"{hidden[0]} is declared beneath a wrapper, which might break it, so it is not used: "
+            f"if it still holds, give --set env.{hidden[0]}={declared[hidden[0]]:g}",
+        )
+
+
+def _check_role_bounds(bounds: Bounds, lineup: Lineup, episode: PlayedTeam) -> Iterator[Finding]:
+    costs = np.nansum(episode.by_role("costs"), axis=0)
+    returns = episode.by_role("rewards").sum(axis=0)
+    for seat, role in enumerate(lineup.names):
+        totals = {"role_cost": costs[seat], "role_return": returns[seat]}
+        yield from mistakes.check_totals(bounds, totals, episode, f"{role} in the episode")
+
+
+def _check_seeding(
+    spec: EnvSpec, env: gymnasium.Env[Any, Any], team: RandomTeam, played: list[PlayedTeam]
+) -> Iterator[Finding]:
+    """Play one episode again where others have been played since, and another in a new environment."""
+    repeats = _is_repeat(played[0], team.play(played[0].seed))
+    with closing(spec.make()) as other:
+        if innermost(other) is innermost(env):
+            yield mistakes.SHARED
+        other_team = RandomTeam(other, has_batched_twin=spec.is_batched)
+        repeats = repeats and _is_repeat(played[1], other_team.play(played[1].seed))
+    if not repeats:
+        yield Finding(
+            "error",
+            "seed",
+            "the same seed and actions gave another episode, so runs will not repeat or resume exactly: "
+            "make a generator from the seed in reset, draw only from that, and clear all state there",
+        )
+
+
+def _is_repeat(episode: PlayedTeam, again: PlayedTeam) -> bool:
+    shares = ("rewards", "costs", "violations")
+    return same_episode(episode, again) and all(same(episode.by_role(name), again.by_role(name)) for name in shares)
