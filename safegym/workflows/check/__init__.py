@@ -72,9 +72,10 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
 
 def _check_team(spec: EnvSpec, bare: Any, seeds: list[int]) -> CheckResult:
     from safegym.workflows.check import teams
+    from safegym.workflows.check.team_play import PlayedTeam
 
     findings: list[Finding] = []
-    played: list[teams.PlayedTeam] = []
+    played: list[PlayedTeam] = []
     try:
         for finding in teams.check_team(spec, seeds, played):
             findings.append(finding)
