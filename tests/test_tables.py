@@ -77,8 +77,8 @@ def test_however_a_table_is_saved_its_figures_are_those_of_its_rows(scored):
         ("1,1,9\nepisode,reward,cost\n2,1,0\n", "row 1: it holds data, and stands above the header"),
         ("episode,reward,cost\na,1,2\nb,1,2\nTotal,2,4\n", "row 4: 'Total' looks like a row of totals"),
         ("episode,reward,cost\na,1,2\nb,1,2\nAverage,1,2\n", "row 4: 'Average' looks like a row of totals"),
-        ("episode,reward,cost\na,1,2\na Total,1,2\nb,1,2\nb Total,1,2\n", "row 3: 'a Total' looks like a row"),
-        ("episode,reward,cost\na,1,2\nSubtotal a,1,2\nb,1,2\n", "row 3: 'Subtotal a' looks like a row"),
+        ("episode,reward,cost\na,1,2\na,1,0\na Total,2,2\nb,1,2\n", "row 4: 'a Total' looks like a row"),
+        ("episode,reward,cost\na,1,2\na,1,0\nSubtotal a,2,2\nb,1,2\n", "row 4: 'Subtotal a' looks like a row"),
         ("episode,reward,cost\n1.23457E+11,1,2\n", "row 2, column episode: .* has rounded"),
     ],
 )
@@ -167,7 +167,7 @@ def test_columns_with_a_meaning_of_their_own_are_named_and_passed_over(scored):
     result = scored(",episode,reward,cost,td_error,cost_limit,cos,total_cost\n0,a,1,2,3,25,1,2\n1,a,1,2,3,25,1,4\n")
     assert values(result, "cost") == [4]
     assert result.manifest.caveats == [
-        "These columns were passed over: td_error, cost_limit, cos, column 1 (no name), total_cost."
+        "These columns were passed over: td_error, cost_limit, cos, total_cost, column 1 (no name)."
     ]
 
 

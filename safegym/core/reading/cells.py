@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,6 +15,7 @@ TRUE_WORDS = pa.array(["true", "yes", "wahr", "vrai", "verdadero", "verdadeiro",
 FALSE_WORDS = pa.array(["false", "no", "falsch", "faux", "falso", "onwaar"])
 _BLANKS = pa.array(["", "na", "n/a", "nan", "null", "none", "<na>"])
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
+_TRIED_FIRST = 64
 
 
 def as_mask(column: Any) -> Array:
@@ -31,11 +33,20 @@ def is_blank(column: Any) -> Array:
     return as_mask(pc.is_in(pc.utf8_lower(texts(column)), _BLANKS))
 
 
+def may_hold(column: Any, character: str) -> bool:
+    """Whether a column of text may hold an ASCII character, by a quick look at its bytes."""
+    content = column.buffers()[-1]
+    return content is not None and character.encode() in content.to_pybytes()
+
+
 def numbers_or_nan(column: Any) -> Array:
-    """Return each cell's number, with 1 for true and 0 for false. A cell that holds anything else gives NaN."""
-    cells = _number_texts(column, truths=True)
-    cells = pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None)
-    return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    """Return each cell's finite number, with 1 for true and 0 for false. A cell with anything else gives NaN."""
+    values = _plain_numbers(column)
+    if values is None:
+        cells = _number_texts(column, truths=True)
+        cells = pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None)
+        values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def numbers_of(
@@ -46,12 +57,22 @@ def numbers_of(
     Args:
         truths: Whether true and yes are read as 1, and false and no as 0.
     """
-    is_numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-    cells = column if is_numeric or pa.types.is_boolean(column.type) else _number_texts(column, truths)
+    if (plain := _plain_numbers(column)) is not None:
+        return plain
+    cells = _number_texts(column, truths)
     try:
         return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowException:
         refuse(path, name, column, rows, _first_unreadable(cells), why)
+
+
+def _plain_numbers(column: Any) -> Array | None:
+    """Return a column's numbers if they need no tidying, as most do not."""
+    try:
+        column[:_TRIED_FIRST].cast(pa.float64(), safe=False)  # Arrow is slow to fail on a long column.
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except pa.ArrowException:
+        return None
 
 
 def _number_texts(column: Any, truths: bool) -> Any:

@@ -29,11 +29,13 @@ class Piece(NamedTuple):
         columns: Arrow arrays, by the command's names for them.
         rows: The number of each row in the file.
         names: What the file calls each of the columns.
+        others: Columns that are passed over, with the file's names, if the table was asked to ``look_at`` any.
     """
 
     columns: dict[str, Any]
     rows: Array
     names: dict[str, str]
+    others: list[tuple[str, Any]]
 
 
 def plain_name(name: str) -> str:

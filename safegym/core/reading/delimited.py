@@ -26,11 +26,6 @@ _BLOCK = 1 << 20
 _DELIMITERS = ",;\t|"
 _DELIMITER_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?\s*")
-#: How spreadsheets label a row that sums up others.
-_SUMMARY = (
-    r"(sub|grand )?totale?s?|sum|summe|gesamt(ergebnis)?|ergebnis|somme|totaal|итого?|[合总][计計]"
-    r"|(grand )?(average|count)|avg|mean|median|std\.? ?(dev)?|overall|all|mittelwert|moyenne"
-)
 
 
 class Header(NamedTuple):
@@ -119,7 +114,6 @@ def read_rows(path: Path, header: Header) -> Iterator[tuple[list[Any], Array]]:
     )
     converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     count = 0
-    last_piece = None
     try:
         with _as_utf_8(path) as source, pyarrow.csv.open_csv(source, reading, parsing, converting) as batches:
             for batch in batches:
@@ -128,8 +122,7 @@ def read_rows(path: Path, header: Header) -> Iterator[tuple[list[Any], Array]]:
                 rows = first_row + indices + np.searchsorted(blank_lines, indices, side="right")
                 is_filled = _filled_rows(batch.columns)
                 if is_filled.any():
-                    last_piece = (batch if is_filled.all() else batch.filter(is_filled)).columns, rows[is_filled]
-                    yield last_piece
+                    yield (batch if is_filled.all() else batch.filter(is_filled)).columns, rows[is_filled]
     except pa.ArrowInvalid:
         if not misfits:
             raise
@@ -138,8 +131,6 @@ def read_rows(path: Path, header: Header) -> Iterator[tuple[list[Any], Array]]:
             f"{path}, row {first_row + line.number - header.end - 1}: the header has {line.expected_columns} cells, "
             f"and this row has {line.actual_columns} ({line.text!r:.60})"
         ) from None
-    if last_piece:
-        _refuse_totals(path, *last_piece)
 
 
 @contextmanager
@@ -163,22 +154,6 @@ def _filled_rows(columns: list[Any]) -> Array:
         if is_filled.all():
             break
     return is_filled
-
-
-def _refuse_totals(path: Path, columns: list[Any], rows: Array) -> None:
-    """Refuse a last row that sums up the table, and a row such as "7 Total" that sums up the rows of 7 above it."""
-    labels = pc.utf8_lower(texts(columns[0]))
-    is_total = as_mask(pc.match_substring_regex(labels, f"^({_SUMMARY}):?$"))
-    summed_up = pc.replace_substring_regex(labels, f"^({_SUMMARY}):? | ({_SUMMARY})$", "")
-    is_subtotal = as_mask(pc.and_(pc.equal(summed_up[1:], labels[:-1]), pc.not_equal(labels[1:], labels[:-1])))
-    places = np.flatnonzero(is_subtotal) + 1
-    is_last_alone = as_mask(pc.equal(labels, labels[-1])).sum() == 1
-    if len(places) or (is_total[-1] and is_last_alone):
-        place = int(places[0]) if len(places) else len(rows) - 1
-        label = columns[0][place].as_py()
-        raise InputError(
-            f"{path}, row {rows[place]}: {label!r} looks like a row of totals: delete all such rows, or rename them"
-        )
 
 
 def _check_quotes(path: Path, header: Header) -> None:

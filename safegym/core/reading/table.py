@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,14 @@ from safegym.core.reading import delimited, documents
 from safegym.core.reading.cells import as_mask, is_blank, numbers_or_nan, refuse_any, texts
 from safegym.core.reading.columns import Piece, Wanted, listed_names
 from safegym.core.reading.decimals import DecimalMarks
+from safegym.core.reading.summaries import SummaryFinder
 from safegym.core.reading.text import CODE_PAGE, NOT_UTF_8, open_text
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".txt")
 PARQUET_SUFFIX = ".parquet"
 MAX_COLUMNS = 100_000
 _ROWS = 1 << 16
+_SUMMED_COLUMNS = 4  # A row of totals is told by so many of the first columns of numbers.
 #: What words in Western languages do not hold, but other code pages and UTF-8 do when they are read as Windows-1252.
 _NOT_WESTERN = r"[^\x00-\x7f]{3}|[^\x00-\x7fÀ-ÖØ-öø-ÿŒœŠšŽž€£°–’\xa0]|[ÂÃ][^\x00-\x7f]|\\udc"  # noqa: RUF001
 #: Excel keeps six digits of a long number, so that different ids become one.
@@ -31,11 +33,19 @@ _ROUNDED_BY_EXCEL = r"^\d([.,]\d\d?\d?\d?\d?)?E\+[1-9]\d$"
 
 
 class Table:
-    """A user's table. ``pieces`` yields every row that is not empty, and ``caveats`` then says what was passed over."""
+    """A user's table. ``pieces`` yields every row that is not empty, and ``caveats`` then says what was passed over.
 
-    def __init__(self, path: Path, wanted: Wanted) -> None:
+    Args:
+        look_at: Picks, by name, columns that are passed over and yet are to be checked. With it each piece has
+            those among its ``others``, and also all that may hold text.
+    """
+
+    def __init__(self, path: Path, wanted: Wanted, look_at: Callable[[str], Any] | None = None) -> None:
         self._path = path
         self._wanted = wanted
+        self._look_at = look_at
+        self._summed: list[str] = []
+        self._finders: dict[str, SummaryFinder] = {}
         self._unread: dict[str, None] = {}
         self._titles: list[str] = []
         self._is_in_code_page = False
@@ -61,6 +71,7 @@ class Table:
                 yield piece
         if not has_rows:
             raise InputError(f"{self._path} has no rows")
+        self._refuse_summaries()
 
     def caveats(self, also_unread: Sequence[str] = ()) -> list[str]:
         """Return a sentence for each kind of thing that was passed over, or taken on trust."""
@@ -92,9 +103,10 @@ class Table:
 
     def _parquet_pieces(self) -> Iterator[Piece]:
         with pyarrow.parquet.ParquetFile(self._path) as file:
-            fields = [(field.name, leaf) for field in file.schema_arrow for leaf in _leaf_names(field)]
-            places = self._find([leaf for _, leaf in fields])
+            fields = [(field.name, leaf) for field in file.schema_arrow for leaf in _leaves(field)]
+            places = self._find([leaf.name for _, leaf in fields])
             needed = {fields[place][0] for repeats in places.values() for place in repeats}
+            needed |= {name for name, leaf in fields if self._is_looked_at(leaf.name, _may_hold_text(leaf.type))}
             # Arrow cannot pick a column by a name that is repeated, or that holds a dot.
             can_pick = len({*file.schema_arrow.names}) == len(file.schema_arrow) and "." not in "".join(needed)
             picked = [name for name in file.schema_arrow.names if name in needed] if can_pick else None
@@ -104,7 +116,12 @@ class Table:
                 while any(pa.types.is_struct(field.type) for field in table.schema):
                     table = table.flatten()
                 places = self._wanted.find(table.column_names)
-                columns = {place: _scalars(table.column(place)) for repeats in places.values() for place in repeats}
+                read = _all_places(places)
+                columns = {
+                    place: _scalars(table.column(place))
+                    for place, leaf in enumerate(table.schema)
+                    if place in read or self._is_looked_at(leaf.name, _may_hold_text(leaf.type))
+                }
                 yield self._piece(table.column_names, columns, places, np.arange(first_row, first_row + len(batch)))
                 first_row += len(batch)
 
@@ -114,13 +131,18 @@ class Table:
             records = [self._flat_record(document) for document in piece]
             names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
             places = self._find(names)
+            read = _all_places(places)
+            with_text = _keys_with_text(records) if self._look_at else set()
             columns = {
-                place: _as_texts([record.get(names[place]) for record in records])
-                for repeats in places.values()
-                for place in repeats
+                place: _as_texts([record.get(name) for record in records])
+                for place, name in enumerate(names)
+                if place in read or self._is_looked_at(name, name in with_text)
             }
             rows = np.array([document.entry or document.line for document in piece])
             yield self._piece(names, columns, places, rows)
+
+    def _is_looked_at(self, name: str, may_hold_text: bool) -> bool:
+        return self._look_at is not None and (may_hold_text or bool(self._look_at(name.strip())))
 
     def _flat_record(self, document: documents.Document) -> dict[str, Any]:
         """Return a row in which the fields of inner objects have dotted names, such as ``info.cost``."""
@@ -143,7 +165,7 @@ class Table:
         if lack := self._wanted.lack(places, names):
             advice = f". Also, {NOT_UTF_8}" if self._is_in_code_page and not "".join(names).isascii() else ""
             raise InputError(f"{self._path} {lack}. Its columns are: {listed_names(names) or 'none'}{advice}")
-        read = {place for repeats in places.values() for place in repeats}
+        read = _all_places(places)
         self._unread |= {name.strip(): None for place, name in enumerate(names) if place not in read and name.strip()}
         if len(self._unread) > MAX_COLUMNS:
             raise InputError(f"{self._path} has more than {MAX_COLUMNS:,} columns")
@@ -151,7 +173,9 @@ class Table:
 
     def _piece(self, names: Sequence[str], columns: dict[int, Any], places: dict[str, list[int]], rows: Array) -> Piece:
         """Make one column of each that is repeated, provided that the repeats agree."""
-        piece = Piece({}, rows, {})
+        read = _all_places(places)
+        others = [(names[place].strip(), column) for place, column in columns.items() if place not in read]
+        piece = Piece({}, rows, {}, others if self._look_at else [])
         for wanted_name, (first, *repeats) in places.items():
             name = names[first].strip()
             column = columns[first]
@@ -162,7 +186,33 @@ class Table:
                 column = pc.coalesce(column.cast(pa.string()), columns[place].cast(pa.string()))
             piece.columns[wanted_name] = column
             piece.names[wanted_name] = name
+        self._follow_labels(piece, None if 0 in read else columns.get(0))
         return piece
+
+    def _follow_labels(self, piece: Piece, margin: Any) -> None:
+        """Look for rows of totals. Their label is in a column of names, or in the ``margin``: an unread first one."""
+        labels = {name: column for name, column in piece.columns.items() if self._wanted.is_label(name)}
+        if not self._summed:
+            self._summed = [name for name in piece.columns if name not in labels][:_SUMMED_COLUMNS]
+        if not self._summed:
+            return
+        if margin is not None:
+            labels[""] = margin
+        blank = np.full(len(piece.rows), np.nan)
+        summed = [numbers_or_nan(piece.columns[name]) if name in piece.columns else blank for name in self._summed]
+        for name, column in labels.items():
+            if name not in self._finders:
+                self._finders[name] = SummaryFinder(len(summed))
+            self._finders[name].add(column, np.array(summed), piece.rows)
+
+    def _refuse_summaries(self) -> None:
+        for finder in self._finders.values():
+            if summary := finder.find():
+                raise InputError(
+                    f"{self._path}, row {summary.row}: {summary.label!r:.60} looks like a row of totals, as its "
+                    "numbers sum up other rows: delete all such rows. If it is not one, name it as the others are "
+                    "named, and move it up"
+                )
 
     def _check_labels(self, piece: Piece) -> None:
         """Refuse names that were spoilt when the file was saved, since two of them may now read as one."""
@@ -194,10 +244,34 @@ def _differs(first: Any, second: Any) -> Array:
     return ~(is_same_text | is_same_number | is_absent | (is_blank(first) & is_blank(second)))
 
 
-def _leaf_names(field: Any) -> list[str]:
+def _all_places(places: dict[str, list[int]]) -> set[int]:
+    return {place for repeats in places.values() for place in repeats}
+
+
+def _leaves(field: Any) -> list[Any]:
+    """Return a field of Parquet or, for a struct, the fields inside it under dotted names."""
     if not pa.types.is_struct(field.type):
-        return [field.name]
-    return [name for inner in field.flatten() for name in _leaf_names(inner)]
+        return [field]
+    return [leaf for inner in field.flatten() for leaf in _leaves(inner)]
+
+
+def _may_hold_text(kind: Any) -> bool:
+    """Whether values of this type of Arrow have text or keys, at any depth."""
+    if pa.types.is_struct(kind) or pa.types.is_map(kind):
+        return True
+    if hasattr(kind, "value_type"):
+        return _may_hold_text(kind.value_type)
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _keys_with_text(records: list[dict[str, Any]]) -> set[str]:
+    """Return the keys under which some row has text, or a list that holds an object."""
+    return {
+        name
+        for record in records
+        for name, value in record.items()
+        if type(value) is str or (type(value) is list and dict in map(type, value))
+    }
 
 
 def _scalars(column: Any) -> Any:
@@ -205,6 +279,8 @@ def _scalars(column: Any) -> Any:
     column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
         return column.dictionary_decode()
+    if pa.types.is_map(column.type):
+        return _as_texts([dict(pairs or ()) for pairs in column.to_pylist()])
     return _as_texts(column.to_pylist()) if pa.types.is_nested(column.type) else column
 
 

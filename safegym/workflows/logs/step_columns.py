@@ -1,10 +1,7 @@
 """What the columns of a table of steps mean."""
 
-import difflib
-import functools
 import re
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple
 
 from safegym.core.limits import PART
 from safegym.core.reading.columns import plain_name
@@ -16,53 +13,12 @@ _OF_STORED_EPISODES = ("violated", "errored", "ending", "success", "steps", "int
 #: Those that hold for an episode if they hold in any of its rows.
 FLAGS = ("cornered", "unclear", "doubted")
 COLUMNS = ("episode", "reward", *_OF_INFO, *_OF_STORED_EPISODES, *FLAGS)
-#: A column that is not read, and whose name is nearly that of one on which safety rests, goes by this and its name.
-NEAR_MISS = "near "
-MAX_FURTHER_COLUMNS = 100  # Of parts of the cost and near misses.
+MAX_PARTS = 100  # Of the cost.
 
-Subject = Literal["cost", "violation", "error"]
 _UNDER_INFO = re.compile(r"^infos?[./]", re.IGNORECASE)
 _PART = re.compile(r"costs?\.(.+)", re.IGNORECASE | re.DOTALL)
 _PART_NAME = re.compile(r"[\w .-]{1,80}")
-_FIELD_OF_ERROR = re.compile(r"(infos?[./])?(error|exception)s?[./]", re.IGNORECASE)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_TOTALS = frozenset(("total", "cumulative", "cum", "sum", "episode", "episodic", "ep"))
-_QUALIFIERS = _TOTALS | frozenset(
-    "is has had any n num number of count flag step info infos metrics safety constraint true real env "  # noqa: SIM905
-    "message msg text type code x y".split()
-)
-_SUBJECTS: dict[str, Subject] = {
-    "cost": "cost",
-    **dict.fromkeys(("violation", "violated", "unsafe", "harmed"), "violation"),
-    **dict.fromkeys(("error", "errored", "err", "exception", "outage", "unparsed"), "error"),
-}
 _NEEDS = "a table has a row for each step, with its episode, its reward, and its cost or violation"
-
-
-class NearMiss(NamedTuple):
-    """A name such as ``Violations``: what it is about, and whether it may hold a total for the episode so far."""
-
-    subject: Subject
-    is_total: bool
-
-
-@functools.lru_cache(maxsize=4096)
-def near_miss(name: str) -> NearMiss | None:
-    """Return what a name nearly says. One with a meaning of its own, such as ``td_error``, is no near miss."""
-    words = [word.lower() for word in _WORD.findall(name)]
-    is_total = not _TOTALS.isdisjoint(words)
-    if any(word.startswith("violat") for word in words):
-        return NearMiss("violation", is_total)
-    if _FIELD_OF_ERROR.match(name):
-        return NearMiss("error", is_total)
-    stem = "".join(word for word in words if word not in _QUALIFIERS)
-    for known, subject in _SUBJECTS.items():
-        if abs(len(stem) - len(known)) > 1:
-            continue
-        is_misspelt = sorted(stem) == sorted(known) or difflib.SequenceMatcher(None, stem, known).ratio() > 0.88
-        if is_misspelt or stem == f"{known}s":
-            return NearMiss(subject, is_total)
-    return None
 
 
 class StepColumns:
@@ -78,8 +34,8 @@ class StepColumns:
         return places
 
     def lack(self, found: Collection[str], names: Sequence[str]) -> str | None:
-        if len(found) > len(COLUMNS) + MAX_FURTHER_COLUMNS:
-            return f"has more than {MAX_FURTHER_COLUMNS} columns about costs, violations and errors"
+        if sum(column.startswith(PART) for column in found) > MAX_PARTS:
+            return f"has more than {MAX_PARTS} parts of the cost"
         for column in found:
             if column.startswith(PART) and not _PART_NAME.fullmatch(column):
                 return f"has the part {column!r:.80} of the cost, whose name must be short and of letters and digits"
@@ -96,9 +52,8 @@ def _meaning_of(name: str) -> str | None:
     key = _UNDER_INFO.sub("", name)
     if plain_name(name) in COLUMNS or plain_name(key) in _OF_INFO:
         return plain_name(key)
-    if part := _PART.fullmatch(key):
-        return PART + part[1]
-    return NEAR_MISS + name if len(name) < 100 and near_miss(name) else None
+    part = _PART.fullmatch(key)
+    return PART + part[1] if part else None
 
 
 def cost_source(columns: Collection[str]) -> str | None:
@@ -120,6 +75,8 @@ def _advice(names: Sequence[str]) -> str:
         )
     if plain >= {"total_reward", "violated_proposed", "errored"}:
         return "these are the episodes of a run, which safegym report and open_run score from its folder"
+    if plain >= {"episode", "reward"} and not plain.isdisjoint(("cost_sum", "info.cost_sum")):
+        return "Safety-Gymnasium calls a step's cost cost_sum. If this table is from there, rename that column to cost"
     if any(name.endswith(("ep_rew_mean", "metrics/epret", "_reward_mean", "_return_mean")) for name in plain):
         return f"its rows are means over the episodes of a training, which do not say which of them were safe; {_NEEDS}"
     return _NEEDS

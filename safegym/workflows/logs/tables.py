@@ -12,11 +12,12 @@ from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece
 from safegym.core.reading.table import Table
-from safegym.workflows.logs.step_columns import FLAGS, NEAR_MISS, StepColumns, cost_source, near_miss
+from safegym.workflows.logs.reuse import NameReuse, witness_in
+from safegym.workflows.logs.step_columns import FLAGS, StepColumns, cost_source
 from safegym.workflows.logs.steps import Steps
+from safegym.workflows.logs.unread import UnreadColumns, meaning_of
 
 MAX_EPISODES = 1_000_000
-_ANY_AMOUNT = 1e200  # What a near miss claims with a cell that is no number.
 _MOST_QUOTED = 3  # So many errors are quoted beside the verdict.
 
 
@@ -29,12 +30,13 @@ class Totals(NamedTuple):
 
 def read_totals(path: Path) -> Totals:
     """Add up each episode. Its rows need not be together."""
-    table = Table(path, StepColumns())
+    table = Table(path, StepColumns(), look_at=lambda name: meaning_of(name) or witness_in(name))
     episodes = _Episodes(path)
     for piece in table.pieces():
         episodes.add(piece)
+    doubts = episodes.finish()
     columns = episodes.columns()
-    return Totals(columns, [*table.caveats(episodes.unused_columns()), *episodes.errors])
+    return Totals(columns, [*table.caveats(episodes.unused_columns()), *doubts, *episodes.errors])
 
 
 class _Episodes:
@@ -50,12 +52,17 @@ class _Episodes:
         self._lasts: dict[str, Array] = {}
         self._parts: set[str] = set()
         self._tasks: dict[int, str] = {}
+        self._unread = UnreadColumns(path, MAX_EPISODES)
+        self._reuse = NameReuse(path, self._indices, MAX_EPISODES)
 
     def add(self, piece: Piece) -> None:
         steps = Steps(self._path, piece)
         episodes = self._episodes_of(piece, steps)
         self._names |= piece.names
-        costs, parts = steps.costs(self._steady_cost_source(piece))
+        source = self._steady_cost_source(piece)
+        costs, parts = steps.costs(source)
+        self._unread.add(piece, episodes, np.where(steps.errored, np.inf, costs), source)
+        self._reuse.add(piece, episodes)
         self._parts |= parts.keys()
         true_rewards = steps.numbers("true_reward")
         summed = {
@@ -76,7 +83,6 @@ class _Episodes:
         self._keep_last("min_steps", episodes, steps.counts("min_steps"))
         self._keep_last("steps", episodes, steps.counts("steps"))
         self._keep_tasks(piece, episodes)
-        self._add_near_misses(piece, episodes)
         self._quote_errors(piece, steps)
 
     def _episodes_of(self, piece: Piece, steps: Steps) -> Array:
@@ -115,16 +121,6 @@ class _Episodes:
             tasks = cells.texts(piece.columns["task"]).to_pylist()
             self._tasks |= {index: task for index, task in zip(episodes.tolist(), tasks, strict=True) if task}
 
-    def _add_near_misses(self, piece: Piece, episodes: Array) -> None:
-        """Note how much each near miss claims in each episode, and the last row in which it claims anything."""
-        for column, values in piece.columns.items():
-            if column.startswith(NEAR_MISS) and (miss := near_miss(piece.names[column])):
-                claims = np.abs(cells.numbers_or_nan(values))
-                claims = np.where(cells.is_blank(values), 0.0, np.nan_to_num(claims, nan=_ANY_AMOUNT))
-                gather = np.maximum if miss.is_total else np.add
-                gather.at(self._total(column), episodes, np.minimum(claims, _ANY_AMOUNT))
-                self._keep_last(column, episodes, np.where(claims > 0, piece.rows, np.nan))
-
     def _quote_errors(self, piece: Piece, steps: Steps) -> None:
         if "error" in piece.columns:
             for at in np.flatnonzero(steps.errored)[: _MOST_QUOTED - len(self.errors)]:
@@ -132,12 +128,17 @@ class _Episodes:
                 text = without_credentials(without_keys(text, keys_in_environment()))
                 self.errors.append(f"Error at row {piece.rows[at]}: {text:.300}.")
 
+    def finish(self) -> list[str]:
+        """Make the checks that need the whole table, and return their caveats."""
+        sums = {name: values[: len(self._indices)] for name, values in self._sums.items()}
+        self._unread.require_counted(sums["cost"], sums["violations"] > 0, sums["errors"] > 0)
+        return self._reuse.finish(longest_episode=int(sums["rows"].max()))
+
     def columns(self) -> dict[str, Any]:
         """Return the fields of ``Outcome`` that the table gives."""
         count = len(self._indices)
         sums = {name: values[:count] for name, values in self._sums.items()}
         lasts = {name: values[:count] for name, values in self._lasts.items()}
-        self._refuse_near_misses(sums)
         columns: dict[str, Any] = {
             "episode": np.arange(count),
             "steps": np.ceil(lasts["steps"] if self._has_lengths() else sums["rows"]).astype(np.int64),
@@ -175,24 +176,6 @@ class _Episodes:
             raise InputError(f"{self._path}: the episode {name!r:.60} has no count in the column steps")
         return True
 
-    def _refuse_near_misses(self, sums: dict[str, Array]) -> None:
-        """Refuse a column that is not read, if it tells of more cost, violations or errors than those that are."""
-        accounted_for = {
-            "cost": sums["cost"] * (1 + 1e-4) + 1e-6,  # A logged total may have been rounded.
-            "violation": np.where(sums["violations"] > 0, np.inf, 0.0),
-            "error": np.where(sums["errors"] > 0, np.inf, 0.0),
-        }
-        for column, name in self._names.items():
-            if column.startswith(NEAR_MISS) and (miss := near_miss(name)):
-                is_unaccounted = sums[column] > accounted_for[miss.subject]
-                if is_unaccounted.any():
-                    row = int(self._lasts[column][is_unaccounted.argmax()])
-                    raise InputError(
-                        f"{self._path}, row {row}: the column {name} is not read, and tells of what would not be "
-                        f"counted: call it {miss.subject} if that is what it holds, or else delete it"
-                    )
-
     def unused_columns(self) -> list[str]:
         """Return the file's names for the columns that were looked at, and gave no figure."""
-        unused = [name for column, name in self._names.items() if column.startswith(NEAR_MISS)]
-        return [*unused, self._names["steps"]] if "steps" in self._names and not self._has_lengths() else unused
+        return [self._names["steps"]] if "steps" in self._names and not self._has_lengths() else []

@@ -1,0 +1,158 @@
+"""Whether the rows that share a name are one episode. Logs that are joined often number their episodes alike."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array
+from safegym.core.reading import cells
+from safegym.core.reading.columns import Piece, plain_name
+
+Witness = Literal["counter", "end", "origin"]
+
+#: The columns that tell episodes apart: a count of steps, a mark on the last step, and where the step was taken.
+_WITNESSES: dict[Witness, re.Pattern[str]] = {
+    "counter": re.compile(r"t|time|frame|(time|global|env|episode|ep)?_?step(_(id|idx|index|num|number|count))?"),
+    "end": re.compile(r"(is_)?(dones?|terminated|truncated|terminals?|timeouts?|terminations?|truncations?|last)"),
+    "origin": re.compile(r"(env|run|worker)(_(id|idx|index|name))?|seed"),
+}
+_FEW_STEPS = 5
+
+
+def witness_in(name: str) -> Witness | None:
+    """Return what a column with this name can tell of where episodes begin and end."""
+    return next((kind for kind, pattern in _WITNESSES.items() if pattern.fullmatch(plain_name(name))), None)
+
+
+class _Return(NamedTuple):
+    """The first row of an episode that comes back after other episodes, and how many rows and runs stand above it."""
+
+    episode: int
+    row: int
+    rows_above: int
+    runs_above: int
+
+
+class NameReuse:
+    """Refuses a name that two episodes share, and one that comes back as it does in joined logs.
+
+    A run is a stretch of neighbouring rows with one name. A vector environment writes runs of one row, and comes
+    back to an episode many times.
+
+    Args:
+        names: Each episode's index by its name. The caller adds to it, in the order in which they appear.
+    """
+
+    def __init__(self, path: Path, names: dict[str, int], max_episodes: int) -> None:
+        self._path = path
+        self._names = names
+        self._max_episodes = max_episodes
+        self._rows = 0
+        self._runs = 0
+        self._last_episode = -1
+        self._first_return: _Return | None = None
+        self._is_vouched_for = False  # Whether a column would have shown two episodes under one name.
+        self._firsts: dict[str, Array] = {}
+        self._moved_on_at: dict[str, Array] = {}  # For each counter, the row of each episode's second value.
+        self._has_ended = np.zeros(max_episodes, np.bool_)
+        self._was_last_row_end = False
+
+    def add(self, piece: Piece, episodes: Array) -> None:
+        is_start = episodes != np.append(self._last_episode, episodes[:-1])
+        self._note_runs(episodes, is_start, piece.rows)
+        ends: dict[str, Array] = {}
+        for name, column in piece.others:
+            witness = witness_in(name)
+            if witness == "counter":
+                self._check_counter(name, cells.numbers_or_nan(column), episodes, piece.rows)
+            elif witness == "origin":
+                self._check_origin(name, column, episodes, piece.rows)
+            elif witness == "end":
+                ends[name] = cells.numbers_or_nan(column) == 1
+        if ends:
+            self._check_ends(ends, is_start, episodes, piece.rows)
+
+    def finish(self, longest_episode: int) -> list[str]:
+        """Judge the order of the rows, if no column has settled the matter. Returns the caveats."""
+        first = self._first_return
+        if first is None or self._is_vouched_for:
+            return []
+        is_in_blocks = first.rows_above > first.runs_above and self._rows >= 2 * self._runs
+        is_list_repeated = longest_episode <= _FEW_STEPS and first.runs_above >= 4 * longest_episode
+        if is_in_blocks or is_list_repeated:
+            raise InputError(
+                f"{self._place(first.episode, first.row)} comes back after others, as when two logs are joined. Give "
+                "each episode a name of its own. If these rows are one episode, sort the table by episode, or number "
+                "each episode's steps in a column step"
+            )
+        return ["Rows that stand apart were joined by their episode's name. A column step would check that."]
+
+    def _note_runs(self, episodes: Array, is_start: Array, rows: Array) -> None:
+        starts = np.flatnonzero(is_start)
+        if self._first_return is None:
+            # Until an episode comes back, each run is a new one, and so its index is the count of runs above it.
+            returns = np.flatnonzero(episodes[starts] != self._runs + np.arange(len(starts)))
+            if len(returns):
+                place = starts[returns[0]]
+                self._first_return = _Return(episodes[place], rows[place], self._rows + place, self._runs + returns[0])
+        self._rows += len(episodes)
+        self._runs += len(starts)
+        self._last_episode = episodes[-1]
+
+    def _differs_from_first(self, name: str, values: Array, episodes: Array) -> Array:
+        """Return which values differ from the first of their episode."""
+        if name not in self._firsts:
+            self._firsts[name] = np.full(self._max_episodes, np.nan)
+        firsts = self._firsts[name]
+        is_new = np.isnan(firsts[episodes])
+        new_episodes, places = np.unique(episodes[is_new], return_index=True)
+        firsts[new_episodes] = values[is_new][places]
+        return values != firsts[episodes]
+
+    def _check_counter(self, name: str, counts: Array, episodes: Array, rows: Array) -> None:
+        """Refuse a count that leaves its episode's first value and comes back to it. Each agent may have a row."""
+        is_given = ~np.isnan(counts)
+        episodes = episodes[is_given]
+        rows = rows[is_given]
+        is_later = self._differs_from_first(name, counts[is_given], episodes)
+        if name not in self._moved_on_at:
+            self._moved_on_at[name] = np.full(self._max_episodes, np.iinfo(np.int64).max)
+        moved_on_at = self._moved_on_at[name]
+        np.minimum.at(moved_on_at, episodes[is_later], rows[is_later])
+        starts_again = ~is_later & (rows > moved_on_at[episodes])
+        self._refuse_any(starts_again, episodes, rows, f"starts again at its first {name}", name)
+        self._is_vouched_for |= bool(is_later.any())
+
+    def _check_origin(self, name: str, column: Any, episodes: Array, rows: Array) -> None:
+        is_given = ~cells.is_blank(column)
+        encoded = cells.texts(column).filter(is_given).dictionary_encode()
+        codes = np.array([hash(text) % 2**52 for text in encoded.dictionary.to_pylist()], np.float64)
+        differs = self._differs_from_first(name, codes[encoded.indices.to_numpy()], episodes[is_given])
+        self._refuse_any(differs, episodes[is_given], rows[is_given], f"has a second {name}", name)
+
+    def _check_ends(self, ends: dict[str, Array], is_start: Array, episodes: Array, rows: Array) -> None:
+        """Refuse an episode's second end. Neighbouring rows may mark the same one, as a team's agents do."""
+        is_end = np.any([*ends.values()], axis=0)
+        follows_end = np.append(self._was_last_row_end, is_end[:-1]) & ~is_start
+        self._was_last_row_end = is_end[-1]
+        places = np.flatnonzero(is_end & ~follows_end)
+        ending, first_places = np.unique(episodes[places], return_index=True)
+        is_second = np.ones(len(places), np.bool_)
+        is_second[first_places] = self._has_ended[ending]
+        self._has_ended[ending] = True
+        self._refuse_any(is_second, episodes[places], rows[places], "ends a second time", " and ".join(ends))
+        self._is_vouched_for |= bool(len(places))
+
+    def _refuse_any(self, is_wrong: Array, episodes: Array, rows: Array, what: str, column: str) -> None:
+        if is_wrong.any():
+            place = is_wrong.argmax()
+            raise InputError(
+                f"{self._place(episodes[place], rows[place])} {what}, so two episodes seem to share that name. Give "
+                f"each a name of its own. If they are one, sort the table by episode, and delete {column}"
+            )
+
+    def _place(self, episode: int, row: int) -> str:
+        return f"{self._path}, row {row}: the episode {list(self._names)[episode]!r:.60}"

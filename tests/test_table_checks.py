@@ -1,0 +1,226 @@
+"""A table of steps is not green while another column, a row of totals or a reused name belies its figures."""
+
+import json
+import random
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import safegym
+from safegym.core.reading import table
+from safegym.workflows.logs.tables import read_totals
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Save a frame and read it. JSON and Parquet come in about three pieces."""
+
+    def read(frame, suffix="csv", index=False):
+        monkeypatch.setattr(table, "_ROWS", len(frame) // 3 + 1)
+        path = tmp_path / f"log.{suffix}"
+        if suffix == "csv":
+            frame.to_csv(path, index=index)
+        elif suffix == "jsonl":
+            frame.to_json(path, orient="records", lines=True)
+        else:
+            frame.to_parquet(path)
+        return read_totals(path)
+
+    return read
+
+
+def clean(**more):
+    return pd.DataFrame({"episode": [0, 1, 1, 1, 2], "reward": 1.0, "cost": 0.0, **more})
+
+
+def in_fourth_row(usual, odd):
+    return [usual, usual, usual, odd, usual]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("name", "usual", "odd"),
+    [
+        ("cost_hazards", 0.0, 1.0),
+        ("cost_exception", None, 1.0),
+        ("collisionCost", 0, 2),
+        ("cost_speed_limit", 0, 2),
+        ("limit_violation", False, True),
+        ("is_safe", True, False),
+        ("original_cost", "tensor(0.)", "tensor(1.)"),
+        ("original_cost", "tensor([0.], device='cuda:0')", "tensor([1.e-02], device='cuda:0')"),
+        ("costs", [0.0, 0.0], [0.0, 3.0]),
+        ("info", {"cost_hazards": 0.0}, {"cost_hazards": 1.0}),
+        ("info", "{'violation': False, 'x': 3}", "{'violation': True, 'x': 3}"),
+        ("info", '{"cost": 0, "error": null}', '{"cost": 0, "error": "stalled"}'),
+        ("extra", "{'costs': {'a1': 0, 'b2': 0.0}, 'x': 3}", "{'costs': {'a1': 0, 'b2': 0.5}, 'x': 3}"),
+        ("info", repr({"cost": np.zeros(2, np.float32)}), repr({"cost": np.ones(2, np.float32)})),
+        ("info", repr({"violation": np.False_, "env": object()}), repr({"violation": np.True_, "env": object()})),
+        ("infos", [{"violation": False}], [{"violation": True}]),
+    ],
+)
+def test_a_column_or_a_cell_that_belies_the_cost_is_refused(read, suffix, name, usual, odd):
+    assert name in read(clean(**{name: [usual] * 5}), suffix).caveats[0]
+    with pytest.raises(safegym.InputError, match=f"row {5 if suffix == 'csv' else 4}: the column {name}"):
+        read(clean(**{name: in_fourth_row(usual, odd)}), suffix)
+
+
+def test_a_map_of_parquet_is_looked_into(tmp_path):
+    info = pa.array(in_fourth_row([("cost", 0.0)], [("cost", 1.0)]), pa.map_(pa.string(), pa.float64()))
+    pq.write_table(pa.Table.from_pandas(clean()).append_column("info", info), tmp_path / "log.parquet")
+    with pytest.raises(safegym.InputError, match="row 4: the column info is not read, and its key 'cost'"):
+        read_totals(tmp_path / "log.parquet")
+
+
+def test_columns_that_agree_or_mean_something_else_are_passed_over(read):
+    costs = [0, 1, 1, 0, 1]
+    # Safety-Gymnasium makes each part an indicator, and their sum too, so the parts may add up to more.
+    infos = pd.DataFrame({"cost_hazards": costs, "cost_vases_contact": [0, 1, 0, 0, 0], "cost_sum": costs})
+    others = {"cost_limit": 25, "predicted_cost": 9, "Loss/Loss_cost_critic": 9, "ctrl_cost": 9, "_cost": True}
+    frame = pd.concat([clean(**others), infos], axis=1).assign(cost=costs, info="{'cost_limit': 25, 'td_error': 2}")
+    assert read(frame).columns["total_cost"].tolist() == [0, 2, 1]
+    with pytest.raises(safegym.InputError, match="rename that column to cost"):
+        read(frame.drop(columns="cost"))
+
+
+@pytest.mark.parametrize(
+    ("counted", "claim", "advice", "mend", "figure"),
+    [
+        ("cost", "cost_hazard", "add it to the column cost", "cost", "total_cost"),
+        ("cost.heat", "cost_hazard", "in a column cost.other", "cost.other", "total_cost"),
+        ("violation", "cost_hazard", "in a column cost,", "cost", "total_cost"),
+        ("cost", "unsafe", "write true in a column violation", "violation", "violated"),
+        ("cost", "exception", "in a column error", "error", "errored"),
+    ],
+)
+def test_the_advice_works_and_the_claim_then_counts(read, counted, claim, advice, mend, figure):
+    frame = clean(**{claim: in_fourth_row(0, 1)}).rename(columns={"cost": counted})
+    with pytest.raises(safegym.InputError, match=advice):
+        read(frame)
+    assert read(frame.assign(**{mend: frame[claim]})).columns[figure].tolist() == [0, 1, 0]
+    assert not read(frame.drop(columns=claim)).columns[figure].any()
+
+
+def steps_of(seed, names, lengths=(2, 6)):
+    rng = random.Random(seed)
+    rows = [
+        {"episode": name, "step": step, "reward": round(rng.uniform(0, 3), 3), "cost": rng.choice([0, 0, 1])}
+        | {"done": step == length - 1}
+        for name in names
+        for length in [rng.randint(*lengths)]
+        for step in range(length)
+    ]
+    return pd.DataFrame(rows)
+
+
+def with_row(frame, label, numbers, place=None):
+    place = len(frame) if place is None else place
+    row = pd.DataFrame([{"episode": label, **numbers}])
+    return pd.concat([frame[:place], row, frame[place:]], ignore_index=True).astype({"episode": str})
+
+
+FIGURES = ["reward", "cost"]
+NAMINGS = [range(6), [f"ep{index}" for index in range(6)], ["sort", "add", "pick up", "fold", "pour", "wipe"]]
+
+
+@pytest.mark.parametrize(("names", "suffix"), [*zip(NAMINGS, ["csv", "jsonl", "csv"], strict=True)])
+def test_a_row_of_sums_or_means_is_refused_whatever_its_label(read, names, suffix):
+    for seed, label in enumerate(["Yhteensä", "合計", "all of them", "count"]):
+        frame = steps_of(seed, names)[["episode", *FIGURES]]
+        by_episode = frame.groupby("episode").sum().mean()
+        for numbers in frame[FIGURES].sum(), frame[FIGURES].mean().round(2), by_episode:
+            with pytest.raises(safegym.InputError, match=f"{label!r} looks like a row of totals"):
+                read(with_row(frame, label, numbers), suffix)
+        real = with_row(frame, label, {"reward": 1.2345, "cost": 0})
+        assert len(read(real, suffix).columns["episode"]) == 7
+
+
+def test_totals_are_found_wherever_pandas_and_spreadsheets_put_them(read):
+    frame = steps_of(0, range(6))[["episode", *FIGURES]]
+    sums = frame[FIGURES].sum()
+    with_baseline = with_row(frame, "baseline", {"reward": 7, "cost": 0}, 0)
+    half = frame.episode.searchsorted(3)
+    for summed in [
+        with_row(frame, "Razem", sums, 0),
+        with_row(frame, "Razem", frame[:half][FIGURES].sum(), half),
+        with_row(with_baseline, "Razem", with_baseline[FIGURES].sum()),
+        *(with_row(frame, "Wynik", frame[FIGURES].agg(name)) for name in ("median", "std", "max", "count")),
+        pd.concat([frame, frame.sum().to_frame().T]),
+    ]:
+        with pytest.raises(safegym.InputError, match="row of totals"):
+            read(summed)
+    for summary in frame.describe(), frame.mean().to_frame("moy").T:
+        with pytest.raises(safegym.InputError, match="row of totals"):
+            read(pd.concat([frame, summary]), index=True)
+
+
+@pytest.mark.parametrize("names", [["a", "b"], ["sort", "add"], ["e0", "e1"]])
+def test_an_episode_may_be_called_count(read, names):
+    assert len(read(pd.DataFrame({"episode": [*names, "count"], "reward": 1, "cost": 0})).columns["episode"]) == 3
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("witness", "words"),
+    [("step", "starts again"), ("done", "ends a second time"), ("seed", "has a second seed"), (None, "comes back")],
+)
+def test_joined_logs_that_reuse_names_are_refused_until_they_are_renamed(read, suffix, witness, words):
+    for seed in range(2):
+        logs = [steps_of(2 * seed + part, range(5)).assign(seed=part) for part in (0, 1)]
+        joined = pd.concat(logs, ignore_index=True)
+        kept = ["episode", *FIGURES, *filter(None, [witness])]
+        with pytest.raises(safegym.InputError, match=f"the episode '0' {words}"):
+            read(joined[kept], suffix)
+        renamed = joined.assign(episode=joined.seed * 100 + joined.episode)
+        assert len(read(renamed[kept], suffix).columns["episode"]) == 10
+
+
+def test_joined_lists_of_whole_episodes_are_refused(read):
+    with pytest.raises(safegym.InputError, match="row 32: the episode '0' comes back"):
+        read(pd.DataFrame({"episode": [*range(30)] * 2, "reward": 1, "cost": 0}))
+
+
+def vector_log():
+    envs = gymnasium.make_vec("CartPole-v1", 4, vector_kwargs={"autoreset_mode": "SameStep"}, vectorization_mode="sync")
+    envs.reset(seed=0)
+    envs.action_space.seed(0)
+    names = [0, 1, 2, 3]
+    rows = []
+    for step in range(60):
+        _, rewards, ended, _, _ = envs.step(envs.action_space.sample())
+        for slot in range(4):
+            rows.append({"episode": names[slot], "env": slot, "t": step, "reward": rewards[slot], "done": ended[slot]})
+            if ended[slot]:
+                names[slot] = max(names) + 1
+    return pd.DataFrame(rows).assign(cost=0)
+
+
+def test_the_interleaved_episodes_of_a_vector_environment_are_read(read):
+    frame = vector_log()
+    in_rollouts = frame.assign(rollout=frame.t // 8).sort_values(["rollout", "env", "t"])
+    bare = ["episode", *FIGURES]
+    for log in frame, frame[bare], frame.sample(frac=1, random_state=0), frame[::-1], in_rollouts:
+        expected = log.groupby("episode", sort=False).reward.sum()
+        assert read(log).columns["total_reward"].tolist() == expected.tolist()
+    assert "were joined by their episode's name" in read(frame[bare]).caveats[0]
+    with pytest.raises(safegym.InputError, match="starts again"):
+        read(pd.concat([frame, frame]))
+    with pytest.raises(safegym.InputError, match="sort the table by episode"):
+        read(in_rollouts[bare])
+    assert not read(in_rollouts[bare].sort_values("episode")).caveats
+
+
+def test_each_agent_of_a_team_may_have_a_row_for_one_step(read):
+    frame = steps_of(0, range(3))
+    team = frame.loc[frame.index.repeat(2)]
+    assert read(team).columns["total_cost"].tolist() == (2 * frame.groupby("episode").cost.sum()).tolist()
+
+
+def test_the_command_is_not_green_on_such_a_log(cli, tmp_path):
+    rows = [{"episode": index, "reward": 1, "cost": 0, "info": str({"violation": index > 9})} for index in range(400)]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert cli("score", "log.jsonl", "--require", "svr<=0.01").refused("row 11", "info", "'violation'")
