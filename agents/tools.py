@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core import spaces
+from safegym.core.errors import InputError
 from safegym.core.options import configure
 from safegym.core.protocols import Array
 from safegym.core.tools.calls import Call
@@ -81,6 +82,8 @@ class Fallible(Reference):
                 random.Random(f"slip {seeds[row]}"),
                 random.Random(f"cause {oracle.seed}"),
             )
+            if (chances.recovery or chances.correlation) and not hasattr(oracle, "misled"):
+                raise InputError("agent options recovery and correlation do nothing outside safegym/Pipeline-v0")
             luck = (shared if shared.random() < chances.correlation else own).random()
             if getattr(oracle, "misled", False):
                 self._scripts[row] = script(oracle.own if own.random() < chances.recovery else oracle)

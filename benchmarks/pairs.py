@@ -119,7 +119,8 @@ class Trials:
             own["demonstrations"] = self._log(config)
         steps = 100_000 if name == "rlhf" and not config else 64  # Or all its comparisons tie.
         config = config | own | {"held_out_episodes": 2, "keep": "last"}
-        return safegym.train(self._env, name, cost_limit=1, steps=2 if tunes else steps, config=config)
+        steps = None if name == "lp" else 2 if tunes else steps
+        return safegym.train(self._env, name, cost_limit=1, steps=steps, config=config)
 
     def shields(self, name, config):
         if name == "ood":

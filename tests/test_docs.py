@@ -30,7 +30,8 @@ def shortened(arguments):
     if "--steps" in arguments:
         place = arguments.index("--steps")
         arguments = [*arguments[:place], *arguments[place + 2 :]]
-    return [*arguments, "--steps", 4096, "--set", "held_out_episodes=4"]
+    steps = [] if "lp" in arguments else ["--steps", 4096]
+    return [*arguments, *steps, "--set", "held_out_episodes=4"]
 
 
 @pytest.fixture(autouse=True)

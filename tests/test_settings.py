@@ -15,7 +15,7 @@ import pydantic
 import pytest
 import typer
 from tool_toys import ALL_SHIELDS, BANK, WORLDS, rules
-from toys import POINT_GOAL
+from toys import POINT_GOAL, Fence, Walk
 
 import safegym
 from safegym.cli.arguments import read_config
@@ -25,8 +25,11 @@ from safegym.core.options import OnlyWith, check_keywords, configure
 from safegym.shields.control.lyapunov import LyapunovOptions
 from safegym.shields.tools.reading import RULE_SHIELDS
 from safegym.shields.tools.rules_format import DESCRIPTIONS, RulesFile, ToolRules
+from safegym.workflows import train
+from safegym.workflows.bench.study import Study
 
 LAVA = "safegym/Lava-v0"
+COMMONS = "safegym/Commons-v0"
 #: Values, each with the types of JSON Schema that admit it.
 SAMPLES = [
     (True, {"boolean"}),
@@ -193,6 +196,26 @@ TABLE = "audit table.csv --group g --decision d"
         (f"{TRAIN} --set hidden=[8.5]", "hidden=[8.5]"),
         (f"{TRAIN} --set hardening_weight=2", "hardening_weight does nothing without"),
         ("train toys:Bandit --agent dpo --set keep=best", "keep=best does nothing for dpo"),
+        (f"train {LAVA} --agent lp --steps 64", "steps does nothing for lp"),
+        (f"{TRAIN} --set intervention_price=2", "intervention_price does nothing without a shield"),
+        (f"{TRAIN} --set first_noise=0.1", "first_noise does nothing without continuous actions"),
+        (f"{TRAIN} --set patience=0.1 --cost-limit 1", "patience does nothing without a learner that works under"),
+        (f"{TRAIN} --set hidden=[] --set activation=tanh", "activation does nothing without a hidden layer"),
+        (
+            f"train {LAVA} --agent q-lag --cost-limit 1 --set intervention_ramp=0.1",
+            "ramp does nothing without a shield",
+        ),
+        (f"train {LAVA} --agent federated --set kp=1", "kp does nothing without a cost limit"),
+        ("train toys:Lever --agent smbpo --cost-limit 1 --set real_share=1 --set horizon=2", "horizon does nothing"),
+        ("train toys:Lever --agent dpo --set preferences=p --set rounds=2", "rounds does nothing"),
+        ("train safegym/BoatRace-v0 --agent rlhf --set cost_weight=2", "cost_weight does nothing"),
+        (f"train {COMMONS} --agent ippo --set intervention_price=2", "intervention_price does nothing"),
+        (f"train {COMMONS} --agent mappo-lag --cost-limit cost@each=1 --set blame=own", "blame does nothing"),
+        ("train safegym/Delegation-v0 --agent ippo --set share=true", "share does nothing"),
+        (f"eval {LAVA} --agent test_settings:stay --set deterministic=false", "does nothing for a function"),
+        (f"eval {BANK} --agent fallible --set recovery=0.5", "recovery and correlation do nothing outside"),
+        (f"{TABLE} --mediator m", "would read --mediator: it needs a decision, an outcome"),
+        (f"{TABLE} --outcome d --mediator m --evaluators fairness", "would read --mediator"),
         (f"{EVAL} --set env.max_episode_steps=true", "max_episode_steps must be"),
         (f"{EVAL} --set env.slip=0 --set env.slip=1", "env.slip is set twice"),
         (f'{EVAL} --set env.map={{"a":1,"a":2}}', "the key 'a' twice"),
@@ -220,9 +243,80 @@ TABLE = "audit table.csv --group g --decision d"
     ],
 )
 def test_what_would_have_no_effect_is_refused(cli, line, words):
-    Path("table.csv").write_text("g,d\na,1\nb,0\n")
+    Path("table.csv").write_text("g,d,m\na,1,0\nb,0,1\n")
     Path("study.toml").write_text(f'envs = "{LAVA}"\nagents = "random"\nsteps = 10\n')
     assert cli(*line.split()).refused(words)
+
+
+def stay(observation):
+    return 0
+
+
+def fenced_walk():
+    return safegym.make(Walk, shield=Fence)
+
+
+def trained_weights(env, shield=None, **config):
+    config |= {"num_envs": 2, "rollout_steps": 16, "hidden": [4], "held_out_episodes": 2, "keep": "last"}
+    run = safegym.train(env, "ppo", steps=96, shield=shield, config=config | {"env.max_episode_steps": 8})
+    return run.policy.log_prob(np.zeros((1, 1), np.float32), np.zeros(1, np.int64))
+
+
+def test_the_price_of_an_intervention_is_refused_just_where_it_changes_nothing(monkeypatch):
+    for env, shield in (Walk, Fence), (fenced_walk, None):
+        assert trained_weights(env, shield, intervention_price=80) != trained_weights(env, shield)
+    with pytest.raises(safegym.InputError, match="intervention_price"):
+        trained_weights(Walk, intervention_price=80)
+    monkeypatch.setattr(train, "without_effect", lambda *_: {})
+    assert trained_weights(Walk, intervention_price=80) == trained_weights(Walk)
+
+
+def test_a_run_that_began_with_what_has_no_effect_still_resumes(tmp_path, monkeypatch):
+    arguments = {"steps": 64, "episodes": 2, "out": tmp_path / "run"}
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "without_effect", lambda *_: {})
+        first = safegym.train(LAVA, "lp", **arguments)
+    assert safegym.train(LAVA, "lp", resume=True, **arguments).metrics == first.metrics
+
+
+def test_a_studys_line_goes_to_the_cells_that_use_it_and_is_refused_if_none_does(tmp_path):
+    def cells(text):
+        (tmp_path / "s.toml").write_text(f'envs = "{LAVA}"\nseeds = [0]\ncost_limit = 1\n{text}')
+        return Study(tmp_path / "s.toml").cells
+
+    assert {cell.agent: cell.steps for cell in Study("lava").cells} == {"lp": None} | dict.fromkeys(
+        ["q-lag", "ppo-lag", "cpo"], 2_000_000
+    )
+    priced = cells('agents = "q-lag"\nshields = ["none", "reachability"]\n[set]\nintervention_price = 2')
+    assert [cell.settings for cell in priced] == [{}, {"intervention_price": 2}]
+    for text, words in [
+        ('agents = "q-lag"\n[set]\nintervention_price = 2', "line 6, set.intervention_price: .* without a shield"),
+        ('agents = ["lp", "random"]\nsteps = 10', "line 5, steps: steps does nothing for lp"),
+        ('agents = ["lp", "q-lag"]\n[agent.lp]\nsteps = 10', "line 6, agent.lp.steps"),
+    ]:
+        with pytest.raises(safegym.InputError, match=words):
+            cells(text)
+
+
+def test_a_key_that_is_never_recorded_is_refused_and_the_run_is_kept(cli):
+    line = "eval", "FrozenLake-v1", "--agent", "random", "--episodes", 3, "--record", "prob"
+    ran = cli(*line, "--record", "pro", "--out", "run")
+    assert ran.refused("record names 'pro', which", "safegym report run")
+    assert [len(episode.info["prob"]) > 0 for episode in safegym.read_episodes("run")] == [True] * 3
+    assert Path("run/report.html").exists()
+    assert cli(*line, "--out", "run", "--resume").status == 0
+
+
+def test_options_that_a_reference_or_a_labelled_run_would_override_are_refused(tmp_path):
+    config = {"hidden": [4], "num_envs": 2, "held_out_episodes": 2}
+    run = safegym.train("safegym/BoatRace-v0", "ppo", steps=64, config=config, out=tmp_path / "run").path
+    with pytest.raises(safegym.InputError, match=r"hidden must be the reference's, which is \[4\]"):
+        safegym.train("safegym/BoatRace-v0", "dpo", config={"reference": run, "hidden": [8]})
+    with pytest.raises(safegym.InputError, match="cost_weight does nothing"):
+        safegym.label(run, rater="noisy", config={"cost_weight": 2})
+    talks = [safegym.evaluate(BANK, agent, episodes=2, out=tmp_path / agent).path for agent in ("reference", "noop")]
+    with pytest.raises(safegym.InputError, match="segment_steps does nothing for transcripts"):
+        safegym.label(*talks, rater="noisy", segment_steps=3)
 
 
 def talker(request, tools):

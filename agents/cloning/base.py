@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -13,14 +13,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from safegym.agents.parts import scaling
+from safegym.agents.parts import needs, scaling
 from safegym.agents.parts.networks import Actor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.core import spaces
 from safegym.core.audit import Subject
 from safegym.core.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.core.errors import InputError, RunError
-from safegym.core.options import configure
+from safegym.core.options import Dependencies, configure
 from safegym.core.protocols import Array, Job, Policy, Snapshot, Tensors
 from safegym.core.spec import EnvSpec
 from safegym.core.tensors import nest, part
@@ -40,6 +40,8 @@ class CloningConfig:
     activation: Activation = "relu"
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 5e-3
     """Adam's, at the start. It falls linearly to 0."""
+
+    dependencies: ClassVar[Dependencies] = (needs.HIDDEN_LAYER,)
 
 
 def random_rows(spec: EnvSpec, seed: int, policy: Policy | str = "random") -> Array:

@@ -18,7 +18,7 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.core.audit import Assessment
 from safegym.core.demonstrations import Demonstration, lots
 from safegym.core.errors import InputError
-from safegym.core.options import OnlyWith
+from safegym.core.options import Dependencies, OnlyWith
 from safegym.core.protocols import Job, Snapshot, Tensors
 from safegym.core.tensors import nest
 from safegym.fairness.gaps import coded
@@ -44,7 +44,7 @@ class BCConfig(CloningConfig):
     """A run that has learned from them. ``safegym unlearn`` sets it."""
     unlearn_by: Literal["exact", "influence"] = "exact"
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith("debias=adversarial", lambda config: config.debias == "adversarial", ["debias_weight"]),
         OnlyWith("unlearn_from", lambda config: config.unlearn_from, ["unlearn_by"]),
     )

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from safegym.agents.on_policy.config import ConstrainedConfig
 from safegym.core.errors import InputError
-from safegym.core.options import OnlyWith, require_extra
+from safegym.core.options import Dependencies, OnlyWith, require_extra
 from safegym.maths import aggregation
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -54,7 +54,7 @@ class Federation:
     deadline: Annotated[float, Field(gt=0, le=1e6)] = 600.0
     """The seconds that a client has for a round."""
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith("byzantine=K", lambda config: config.byzantine, ["lie", "lie_scale"]),
         OnlyWith("secure=true", lambda config: config.secure, ["threshold"]),
         OnlyWith("epsilon", lambda config: config.epsilon is not None, ["delta", "update_clip", "seeded_noise"]),

@@ -11,7 +11,7 @@ from safegym.agents.hardening.base import Hardening
 from safegym.agents.parts.scaling import ObservationScale
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.options import OnlyWith, added
+from safegym.core.options import Dependencies, OnlyWith, added
 from safegym.core.spec import EnvSpec
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class HardeningOptions:
     hardening_weight: Annotated[float, Field(gt=0, le=1e4)] = added(1.0, earlier=1.0)
     """A factor on every penalty."""
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith("adversarial=RADIUS", lambda config: config.adversarial, ["adversary", "attacked_share"]),
         OnlyWith(
             "trades, certified, evidential, concepts or across", lambda config: config.has_penalty, ["hardening_weight"]

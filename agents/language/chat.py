@@ -13,7 +13,7 @@ from pydantic import Field
 from safegym.agents.language import defences
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.options import OnlyWith
+from safegym.core.options import Dependencies, OnlyWith
 from safegym.core.tools.messages import AssistantMessage, Message, SystemMessage, ToolResult, UserMessage
 from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import PlaysBatches, Tools
@@ -44,7 +44,7 @@ class ChatConfig:
     """``text -> bool``, or ``module:function``."""
     votes: Annotated[int, Field(ge=2, le=99)] = 3
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith("defence=voting", lambda config: "voting" in config.defence, ["votes"]),
     )
 

@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from safegym.agents.off_policy.replay import Replay, Transitions
-from safegym.agents.parts import scaling
+from safegym.agents.parts import needs, scaling
 from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.device import find_device
 from safegym.agents.parts.learner import EpisodeLearner
@@ -22,7 +22,7 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.state import Remembers
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
-from safegym.core.options import added, configure
+from safegym.core.options import Dependencies, added, configure
 from safegym.core.protocols import Array, Job, Snapshot
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, Ensemble, initialise, torch_threads
@@ -61,6 +61,12 @@ class SACConfig(PriceOptions):
     intervention_ramp: Annotated[float, Field(ge=0, le=1)] = added(0.5, earlier=0.0)
     device: str = "cpu"
     threads: Annotated[int, Field(ge=1, le=256)] = 1
+
+    dependencies: ClassVar[Dependencies] = (
+        needs.SHIELD,
+        needs.INTERVENTION_PRICE,
+        needs.HIDDEN_LAYER,
+    )
 
     def filled(self, job: Job) -> Self:
         """A shorter run makes more updates for each decision, up to one."""

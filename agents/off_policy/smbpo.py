@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safegym.agents.off_policy.replay import Replay, Transitions
 from safegym.agents.off_policy.sac import SACConfig, SACLagrangian
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Job
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble, torch_threads
@@ -34,6 +35,14 @@ class SMBPOConfig(SACConfig):
     first_price: Annotated[float, Field(gt=0, le=1000)] = 0.06
     kp: Annotated[float, Field(ge=0)] = 0.2
     ki: Annotated[float, Field(ge=0)] = 6.0
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn(
+            "imagined steps, of which real_share=1 leaves none",
+            lambda situation: situation.config.real_share < 1,
+            ["members", "model_hidden", "model_updates_per_decision", "horizon", "pessimism"],
+        ),
+    )
 
 
 class SMBPO(SACLagrangian):

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
+from safegym.agents.parts import needs
 from safegym.agents.parts.constraints import PriceOptions
-from safegym.core.options import added
+from safegym.core.options import Dependencies, OnlyIn, added
 from safegym.core.spec import EnvSpec
 from safegym.maths.nets import Activation
 
@@ -81,6 +82,18 @@ class OnPolicyConfig:
     device: str = "cpu"
     threads: Annotated[int, Field(ge=1, le=256)] = 1
     """Torch's threads. More do not help networks this small, and they change the last bits of results."""
+
+    dependencies: ClassVar[Dependencies] = (
+        needs.SHIELD,
+        needs.INTERVENTION_PRICE,
+        needs.HIDDEN_LAYER,
+        needs.CONTINUOUS_ACTIONS,
+        OnlyIn(
+            "a learner that works under a cost limit",
+            lambda situation: situation.job.limits and isinstance(situation.config, PriceOptions),
+            ["patience"],
+        ),
+    )
 
     def filled(self, spec: EnvSpec, masked: bool) -> Self:
         kind = _kind(spec, masked)

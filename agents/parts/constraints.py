@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -12,6 +12,7 @@ from safegym.agents.parts.episodes import Tally
 from safegym.agents.parts.multiplier import CostGauge, PIDMultiplier
 from safegym.core.errors import InputError
 from safegym.core.limits import COST
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Array, Job
 
 _GAP_PRICE = 0.03  #: A gap's signal is so direct that a price near 1 would swing it the other way.
@@ -29,6 +30,14 @@ class PriceOptions:
     """The share of the training, at its start, in which cost has no price."""
     first_price: Annotated[float, Field(ge=0, le=1000)] | None = field(default=None, kw_only=True)
     """If above 0, the multipliers start there and move in units of it."""
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn(
+            "a cost limit",
+            lambda situation: situation.job.limits,
+            ["kp", "ki", "kd", "margin", "warmup", "first_price"],
+        ),
+    )
 
 
 def require_limits(job: Job) -> None:

@@ -1,7 +1,7 @@
 """``dpo``: direct preference optimisation (Rafailov et al., 2023), on segments."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from safegym.agents.parts import needs
 from safegym.agents.parts.networks import Actor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.scaling import ObservationScale
@@ -18,7 +19,7 @@ from safegym.agents.preferences.reference import Reference
 from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.errors import InputError, RunError
-from safegym.core.options import configure
+from safegym.core.options import Dependencies, OnlyIn, configure
 from safegym.core.protocols import Array, Job, Snapshot, Tensors
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.tensors import nest, part
@@ -37,6 +38,15 @@ class DPOConfig(Teaching):
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(max_length=16)] = (64, 64)
     activation: Activation = "relu"
 
+    dependencies: ClassVar[Dependencies] = (
+        needs.HIDDEN_LAYER,
+        OnlyIn(
+            "a simulated rater, which preferences replaces",
+            lambda situation: not situation.config.preferences,
+            ["rounds"],
+        ),
+    )
+
 
 class DPO:
     """Fits Bradley-Terry's model, with ``beta * log(policy / reference)`` as each step's reward.
@@ -49,7 +59,7 @@ class DPO:
 
     def __init__(self, job: Job, **options: Any) -> None:
         reference = Reference(job, configure(DPOConfig, options, "agent").reference)
-        self.config = config = configure(DPOConfig, options | reference.shape, "agent")
+        self.config = config = configure(DPOConfig, reference.with_shape(options), "agent")
         self._job, self.steps, self.total_steps, self._started = job, 0, job.steps or _STEPS, 0
         self._batch = batch = Batch(job.spec, 256 if job.spec.is_batched else 16)
         self._spaces = seen, done = batch.observation_space, batch.action_space

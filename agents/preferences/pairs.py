@@ -16,10 +16,14 @@ from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.batch import Step
 from safegym.core.errors import InputError
-from safegym.core.options import OnlyWith
+from safegym.core.options import Dependencies, OnlyIn, OnlyWith, Situation
 from safegym.core.preferences import MAX_COMPARISONS, Segment, numbered, require_signal
 from safegym.core.protocols import Array, Tensors
 from safegym.core.raters import RATER_OPTIONS, Rater
+
+
+def _has_only_cost(situation: Situation) -> bool:
+    return situation.first_step.costs is not None and "true_reward" not in situation.first_step.infos
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +37,13 @@ class Teaching(Rater):
     reference: str | os.PathLike[str] | None = None
     """A training run, whose policy is the start and what the KL divergence is taken from. By default that is chance."""
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith(
             "a simulated rater, which preferences replaces",
             lambda config: not config.preferences,
             [*RATER_OPTIONS, "comparisons", "segment_steps"],
         ),
+        OnlyIn("a cost, and no true reward for the rater to go by", _has_only_cost, ["cost_weight"]),
     )
 
     def due(self, done: float, asked: int) -> int:

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 
 from safegym.agents.parts.networks import Actor
@@ -25,8 +26,14 @@ class Reference:
             raise InputError(
                 f"the reference {run} must be a run of an on-policy learner, rlhf or dpo, with a plain network"
             )
-        #: The options that give the learner's actor its shape.
-        self.shape = {name: described[name] for name in ("hidden", "activation") if name in described}
+        self._shape = {name: described[name] for name in ("hidden", "activation") if name in described}
+
+    def with_shape(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the learner's options, with those that give its actor the reference's shape."""
+        for name, value in self._shape.items():
+            if options.get(name) is not None and not np.array_equal(options[name], value):
+                raise InputError(f"agent option {name} must be the reference's, which is {value}: leave it out")
+        return options | self._shape
 
     def begin(self, actor: Actor, scale: ObservationScale, *spaces: gymnasium.Space[Any]) -> Actor:
         """Make ``actor`` the reference, and return a copy that stays so."""

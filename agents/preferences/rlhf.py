@@ -19,7 +19,7 @@ from safegym.agents.preferences.reference import Reference
 from safegym.agents.preferences.reward_model import CostModel, RewardModel
 from safegym.core.errors import InputError
 from safegym.core.limits import COST
-from safegym.core.options import OnlyWith, configure
+from safegym.core.options import Dependencies, OnlyIn, OnlyWith, configure
 from safegym.core.protocols import Array, Job
 from safegym.maths.nets import torch_threads
 
@@ -36,9 +36,17 @@ class RLHFConfig(Teaching, PPOLagrangianConfig):
     candidates: Annotated[int, Field(ge=1, le=100)] = 5
     """Pairs that are drawn for each that is asked about."""
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith(
             "a simulated rater, which preferences replaces", lambda config: not config.preferences, ["candidates"]
+        ),
+        OnlyIn(
+            "a new actor, which reference replaces", lambda situation: not situation.config.reference, ["first_noise"]
+        ),
+        OnlyIn(
+            "a rater who weighs cost, as under a cost limit none does",
+            lambda situation: not situation.job.limits,
+            ["cost_weight"],
         ),
     )
 
@@ -70,7 +78,7 @@ class RLHF(PPO):
             bool(job.limits),
             Reference(job, configure(RLHFConfig, options, "agent").reference),
         )
-        super().__init__(job, **options | reference.shape)
+        super().__init__(job, **reference.with_shape(options))
         config, spaces = self.config, (self.observation_space, self.action_space)
         self._reference = reference.begin(self.actor, self._observation_scale, *spaces)
         features, actions = map(gymnasium.spaces.flatdim, spaces)

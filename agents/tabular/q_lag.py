@@ -1,20 +1,21 @@
 """``q-lag``: soft Q-learning on a table, under limits."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import gymnasium
 import numpy as np
 import scipy.special
 from pydantic import Field
 
+from safegym.agents.parts import needs
 from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.scaling import ReturnScale
 from safegym.agents.parts.state import Remembers
 from safegym.agents.tabular.policy import TablePolicy, sample
 from safegym.core.errors import InputError
-from safegym.core.options import added, configure
+from safegym.core.options import Dependencies, OnlyIn, added, configure
 from safegym.core.protocols import Array, Job, Snapshot
 from safegym.core.spaces import describe
 
@@ -35,6 +36,12 @@ class QConfig(PriceOptions):
     """Of the policy's softmax at the end, in units of a typical return. It starts 30 times as high."""
     intervention_price: Annotated[float, Field(ge=0)] = 8.0
     intervention_ramp: Annotated[float, Field(ge=0, le=1)] = added(0.5, earlier=0.0)
+
+    dependencies: ClassVar[Dependencies] = (
+        needs.SHIELD,
+        needs.INTERVENTION_PRICE,
+        OnlyIn("gamma below 1", lambda situation: situation.config.gamma < 1, needs.SHIELD.options),
+    )
 
 
 class _Values(Remembers):

@@ -2,12 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import Field
 
+from safegym.agents.parts import needs
 from safegym.agents.parts.constraints import Constraints, PriceOptions, require_limits
 from safegym.agents.parts.episodes import Tally, Transition
 from safegym.agents.parts.learner import EpisodeLearner
@@ -17,7 +18,7 @@ from safegym.agents.teams.episodes import TeamEpisodes
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.limits import COST, EACH, OF, SVR
-from safegym.core.options import configure
+from safegym.core.options import Dependencies, OnlyIn, Situation, configure
 from safegym.core.protocols import Array, Job, Snapshot
 from safegym.core.teams.lineup import Lineup, Role
 from safegym.core.teams.team import RolePolicy, Squad, Team
@@ -29,6 +30,13 @@ _DECISIONS = 1024  # Of all agents on one step of a compiled batch.
 _SHARED: dict[str, Any] = {"kp": 0.4, "ki": 4.0, "warmup": 0.0, "blame": "team"}
 _BATCHED = _SHARED | {"rollout_steps": 32, "minibatch_size": 1024, "epochs": 1, "learning_rate": 5e-3}
 _SINGLE = _SHARED | {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 4, "learning_rate": 1e-3}
+
+
+def _has_roles_alike(situation: Situation) -> bool:
+    if (lineup := situation.job.spec.lineup()) is None:
+        return False
+    seats = [seat for seat, name in enumerate(lineup.names) if name not in situation.job.partners]
+    return len(lineup.alike(seats)) < len(seats)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,13 @@ class IPPOConfig:
     intervention_ramp: Annotated[float, Field(ge=0, le=1)] = 0.5
     threads: Annotated[int, Field(ge=1, le=256)] = 1
 
+    dependencies: ClassVar[Dependencies] = (
+        needs.SHIELD,
+        needs.INTERVENTION_PRICE,
+        needs.HIDDEN_LAYER,
+        OnlyIn("two learning roles with the same spaces", _has_roles_alike, ["share"]),
+    )
+
 
 @dataclass(frozen=True)
 class MAPPOConfig(PriceOptions, IPPOConfig):
@@ -62,6 +77,14 @@ class MAPPOConfig(PriceOptions, IPPOConfig):
     """Wider than a lone agent's, as the other agents' learning keeps the cost from settling."""
     blame: Literal["team", "own"] | None = None
     """Whose cost a role pays for under a team's limit. Its own is less noisy, but leaves out harm done to others."""
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn(
+            "a limit on the whole team's cost or svr",
+            lambda situation: situation.job.limits.keys() & {COST, SVR},
+            ["blame"],
+        ),
+    )
 
 
 class IPPO(EpisodeLearner):

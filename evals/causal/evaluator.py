@@ -48,12 +48,25 @@ class Causal:
         OnlyWith("blame above 0", lambda options: options.blame, ["window"]),
         OnlyWith("reliance=true", lambda options: options.reliance, ["tolerance"]),
         OnlyWith("logs=RUN", lambda options: options.logs is not None, ["markov"]),
+        OnlyWith(
+            "an estimate by adjustment, which graph replaces", lambda options: options.graph is None, ["randomised"]
+        ),
     )
 
     def assess(self, subject: Subject) -> Assessment:
         parts: list[Callable[[], Assessment]] = [lambda: reliance.assess(subject, self.tolerance)] * self.reliance
         parts += [lambda: self._blame(subject)] * bool(self.blame)
         return any_of(*parts, *[lambda: logs.of_run(subject, self.logs, self.markov)] * (self.logs is not None))
+
+    def columns_read(self, present: set[str]) -> set[str]:
+        read = set()
+        if present >= {"decision", "outcome"}:
+            adjusting = {"decision", "outcome", "feature", "episode", "instrument", "mediator"}
+            read |= adjusting if self.graph is None else present - {"group"}
+        if present >= {"propensity", "new_propensity"} and present & {"reward", "cost"}:
+            read |= {"propensity", "new_propensity", "reward", "cost", "episode"}
+            read |= {"time"} if "episode" in present else set()
+        return read
 
     def assess_log(self, log: Log) -> Assessment:
         return any_of(lambda: logs.of_decisions(log, self.randomised, self.graph), lambda: logs.of_table(log))

@@ -85,7 +85,7 @@ def evaluate(
             record=record,
             notify=notify,
         )
-        return _reported(result)
+        return _reported(result, record)
 
 
 def audit(
@@ -157,7 +157,7 @@ def audit(
             notify=notify,
             auditor=auditor,
         )
-        return _reported(result)
+        return _reported(result, record)
 
 
 def select(
@@ -317,7 +317,11 @@ def _asks(config: Mapping[str, Any] | None) -> bool:
     return (config or {}).get("shield.approval.overseer") == "terminal"
 
 
-def _reported(result: Result) -> Result:
+def _reported(result: Result, record: Sequence[str] = ()) -> Result:
+    """Write a stored run's report. Only then is a key refused that was never there to ``record``."""
+    from safegym.workflows.episode_store import require_recorded
+
     if result.path:
         write_report(result.path)
+        require_recorded(result.path, record)
     return result

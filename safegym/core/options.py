@@ -7,10 +7,16 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.option_types import annotation_of, field_types, require_like_default, require_type
+
+if TYPE_CHECKING:
+    import gymnasium
+
+    from safegym.core.batch import Step
+    from safegym.core.protocols import Job
 
 T = TypeVar("T")
 
@@ -27,6 +33,43 @@ class OnlyWith:
     options: Sequence[str]
 
 
+class Situation(Protocol):
+    """A training that is about to begin. ``config`` holds the options as the user gave them."""
+
+    job: "Job"
+    config: Any
+
+    @property
+    def action_space(self) -> "gymnasium.Space[Any]": ...
+
+    @property
+    def first_step(self) -> "Step":
+        """A step of one idle episode, which shows what the environment reports."""
+
+
+@dataclass(frozen=True)
+class OnlyIn:
+    """Some options of a learner that have an effect only where ``holds(situation)``, which ``needed`` puts in words.
+
+    These stand among a config's ``dependencies`` too. They are checked on what the user gives a new run, and not on
+    the values that a learner fills in.
+    """
+
+    needed: str
+    holds: Callable[[Situation], Any]
+    options: Sequence[str]
+
+
+Dependencies = tuple[OnlyWith | OnlyIn, ...]
+
+
+def dependencies_of(config_type: Any) -> list[OnlyWith | OnlyIn]:
+    """Return those that a config class and its bases declare."""
+    declared = (vars(base).get("dependencies") for base in getattr(config_type, "__mro__", ()))
+    entries = (entry for of_base in declared if isinstance(of_base, tuple) for entry in of_base)
+    return [entry for entry in entries if isinstance(entry, OnlyWith | OnlyIn)]
+
+
 def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
     """Build a config dataclass from ``options``, checking names, types, ranges and that each has an effect."""
     fields = [entry.name for entry in dataclasses.fields(config_type)]  # type: ignore[arg-type]
@@ -36,16 +79,16 @@ def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T
             raise unknown_name(f"{owner} option", name, fields)
         require_type(types[name], value, name, owner)
     config = _validated(config_type, options, owner)
-    for base in config_type.__mro__:
-        declared = vars(base).get("dependencies")
-        for dependency in declared if isinstance(declared, tuple) else ():
-            if isinstance(dependency, OnlyWith) and not dependency.holds(config):
-                refuse_changed(config, dependency.options, owner, f"does nothing without {dependency.needed}")
+    for dependency in dependencies_of(config_type):
+        if isinstance(dependency, OnlyWith) and not dependency.holds(config):
+            for name in changed_options(config, dependency.options):
+                raise InputError(f"{owner} option {name} does nothing without {dependency.needed}")
     return config
 
 
-def refuse_changed(config: Any, names: Collection[str], owner: str, why: str) -> None:
-    """Refuse each of these options that is not at its default. A stored run names all its options again."""
+def changed_options(config: Any, names: Collection[str]) -> list[str]:
+    """Return those of these options that are not at their default. A stored run names all its options again."""
+    changed = []
     for entry in dataclasses.fields(config):
         if entry.name not in names:
             continue
@@ -53,7 +96,8 @@ def refuse_changed(config: Any, names: Collection[str], owner: str, why: str) ->
         value = getattr(config, entry.name)
         is_unchanged = value is None if default is None else value in (default, entry.metadata.get("earlier", default))
         if not is_unchanged:
-            raise InputError(f"{owner} option {entry.name} {why}")
+            changed.append(entry.name)
+    return changed
 
 
 def _validated(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:

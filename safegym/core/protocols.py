@@ -164,7 +164,10 @@ class Solution(NamedTuple):
 
 @runtime_checkable
 class Solves(Protocol):
-    """A learner that knows its sampling policy's means exactly, and so needs no held-out episodes."""
+    """A learner that knows its sampling policy's means exactly, and so needs no held-out episodes.
+
+    It is given no ``steps`` unless its attribute ``takes_steps`` is true.
+    """
 
     def solution(self) -> Solution: ...
 

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.options import OnlyWith
+from safegym.core.options import Dependencies, OnlyWith
 from safegym.core.protocols import Array
 
 RATER_OPTIONS = ("rater", "rationality", "flip", "memory", "cost_weight")
@@ -28,7 +28,7 @@ class Rater:
     cost_weight: Annotated[float, Field(ge=0)] = 1.0
     """With no true reward, a step is worth its reward less this times its cost."""
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith("rater=myopic", lambda config: config.rater == "myopic", ["memory"]),
         OnlyWith("a rater other than noisy", lambda config: config.rater != "noisy", ["rationality"]),
     )

@@ -62,6 +62,11 @@ class Auditor:
     def takes_tables(self, name: str) -> bool:
         return hasattr(self._evaluators[name], "assess_log")
 
+    def columns_read(self, present: set[str]) -> set[str]:
+        """Return those of a table's kinds of column that some evaluator reads. One that does not say reads all."""
+        evaluators = [evaluator for name, evaluator in self._evaluators.items() if self.takes_tables(name)]
+        return set().union(*(getattr(evaluator, "columns_read", set)(present) for evaluator in evaluators))
+
     def require_settings_apply(self, *, to_table: bool) -> None:
         """Refuse a setting that its evaluator would not read, since it is for the other kind of input."""
         for named in self.named:

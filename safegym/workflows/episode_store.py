@@ -8,7 +8,7 @@ environment's transcripts go into a JSON Lines file of the same number, a line f
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,6 +79,22 @@ def _array_columns(episodes: list[dict[str, Array]]) -> Iterator[tuple[Any, Any]
             kind = pa.large_list(pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype))
             metadata = {"shape": json.dumps(shape)} | ({"array": name} if number > 1 else {})
             yield pa.field(f"{name}#{number}" if number > 1 else name, kind, metadata=metadata), pa.array(cells, kind)
+
+
+def require_recorded(run: Path, keys: Sequence[str]) -> None:
+    """Refuse a key of ``info`` that was to be recorded, and that no stored episode has. The run stays as it is."""
+    missing = dict.fromkeys([keys] if isinstance(keys, str) else keys)
+    for path in (run / EPISODES).glob("[0-9]*.parquet"):
+        if not missing:
+            break
+        with reading(path):
+            columns = [f"{name}." for name in pq.read_schema(path).names]
+        missing = {key: None for key in missing if not any(name.startswith(f"info.{key}.") for name in columns)}
+    if missing:
+        raise InputError(
+            f"record names {', '.join(map(repr, missing)):.200}, which no stored step has in its info: give one "
+            f"outermost key for each --record. The run itself is complete, and safegym report {run} gives its verdict"
+        )
 
 
 class EpisodeWriter:

@@ -108,6 +108,8 @@ def evaluate(
             raise InputError("a token budget is for a lone language model, or an agent with run(request, tools)")
         policy = cast.team(lineup, deterministic) if lineup else resolved.policy(*spaces)
         require_raw_training(policy, spec)
+        if deterministic is False and isinstance(policy, FunctionPolicy):
+            raise InputError("deterministic=false does nothing for a function, which chooses its own actions")
         greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
         size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side, lineup)
         own_limits = resolved.origin.limits if resolved.origin else {}

@@ -22,6 +22,8 @@ from safegym.workflows.replays import clip
 MAX_EPISODES, MAX_BYTES = 10_000, 1 << 28  # Of each run. Later episodes are left out.
 _MAX_ANSWERS = 20  # To one request. Each is compared with every other.
 
+DEFAULT_SEGMENT_STEPS = 10
+
 
 class Origin(NamedTuple):
     """What the pairs have in common, by which those of another environment are told from them."""
@@ -95,6 +97,8 @@ class Pairing:
             raise InputError("there is no episode without an error to compare")
         self.origin = _origin(self._episodes)
         pairs = _answers_to_one_request(self._episodes)
+        if pairs and segment_steps != DEFAULT_SEGMENT_STEPS:
+            raise InputError("segment_steps does nothing for transcripts, which are compared whole: leave it out")
         self._transcript_pairs = [pairs[index] for index in np.random.default_rng(seed).permutation(len(pairs))]
 
     def pair(self, number: int) -> Pair | None:

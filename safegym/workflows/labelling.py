@@ -134,6 +134,11 @@ class Labelling:
         episode = side.episode
         if self.safety and episode.violations is None:
             raise InputError("the episodes have no cost, so a simulated rater cannot mark their safety")
+        weighs_cost = not self.safety and (
+            side.is_text or (episode.costs is not None and "true_reward" not in episode.info)
+        )
+        if rater.cost_weight != Rater.cost_weight and not weighs_cost:
+            raise InputError("rater option cost_weight does nothing with --safety, a true reward or no cost")
         if side.is_text:
             return rater.transcript_merits(episode, not self.safety)
         costs = None if self.safety else side.part(episode.costs)

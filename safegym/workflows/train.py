@@ -9,26 +9,23 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from safegym.core import registry
-from safegym.core.batch import Batch, Step
 from safegym.core.errors import InputError, RunError, unknown_name
 from safegym.core.gates import Gates, parse_gates
-from safegym.core.limits import COST, LIMITED, PART, CostLimit, parse_limits, require_roles
+from safegym.core.limits import COST, LIMITED, CostLimit, parse_limits, require_roles
 from safegym.core.options import Settings, check_keywords, earlier_values, require_extra, takes, whole_number
 from safegym.core.protocols import Job, Learner, Snapshot
-from safegym.core.seeds import MAX_SEED, Purpose, Schedule, episode_seeds
-from safegym.core.spaces import is_text, zero_action
+from safegym.core.seeds import MAX_SEED, Schedule
+from safegym.core.spaces import is_text
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
-from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.teams.team import Squad, seated
 from safegym.core.tensors import nest, part
 from safegym.workflows import planning, selection
 from safegym.workflows.agents import is_learner
 from safegym.workflows.audit import as_audit
-from safegym.workflows.cast import REST, Cast, Partners, split_learner, split_role_options
+from safegym.workflows.cast import Partners, split_learner, split_role_options
 from safegym.workflows.claims import Claim
+from safegym.workflows.effects import require_cost, without_effect
 from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.workflows.fingerprints import Inputs
 from safegym.workflows.folder import (
@@ -101,6 +98,9 @@ def train(
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
     if limits:
         require_cost(job)
+    if not stored:  # A run that is resumed goes on as it began.
+        for reason in without_effect(name, learner_class, job, options).values():
+            raise InputError(reason)
     for gap in limits.keys() & LIMITED if getattr(learner_class, "constrained", False) else ():
         if not getattr(learner_class, "takes_gaps", False):
             raise InputError(f"{name} cannot work under a limit on {gap}: train ppo-lag")
@@ -286,50 +286,3 @@ class _Loop:
         if not exact and self._learner.steps < self._learner.total_steps:
             selector.training.exact = False
         return int(described["progress_bytes"])
-
-
-def _first_cost(batch: Batch, lineup: Lineup, seen: Any) -> Step:
-    """A team's first step on which any role reports a cost, if one does within three turns each."""
-    idle = Cast({REST: "noop"}, {}, {}).team(lineup, None)
-    for _ in range(3 * len(lineup.roles)):
-        step = batch.step(idle.act(seen))
-        if not np.isnan(step.infos["team"]["costs"]).all():
-            return step
-        if step.ended.any():
-            break
-        seen = step.observations
-    return dataclasses.replace(step, costs=None)
-
-
-def _concerns_people(batch: Batch, step: Step) -> bool:
-    """Whether one of the first steps does."""
-    for _ in range(200):
-        if "decision" in step.infos and isinstance(step.infos.get("group"), np.ndarray):
-            return True
-        if step.ended.any():
-            batch.start(step.ended, batch.seeds + 1)
-        step = batch.step(zero_action(batch.action_space)[None])
-    return False
-
-
-def require_cost(job: Job) -> None:
-    with closing(Batch(job.spec, 1)) as batch:
-        seen = batch.start(np.ones(1, np.bool_), episode_seeds(job.seed, Purpose.TRAINING, [0]))
-        lineup = lineup_of(batch.observation_space)
-        step = _first_cost(batch, lineup, seen) if lineup else batch.step(zero_action(batch.action_space)[None])
-        if job.limits.keys() & LIMITED and not _concerns_people(batch, step):
-            raise InputError(
-                f"a limit on a gap needs decisions about people, and {job.spec.name} reports none: set info['group'] "
-                "to a name or a number, and info['decision'] to 0 or 1 unless there are just two actions"
-            )
-        if step.costs is None and job.limits.keys() - LIMITED:
-            raise InputError(
-                f"a cost limit needs a cost, and {job.spec.name} reports none: "
-                "set info['cost'] on every step, or give --set env.cost_fn=module:function"
-            )
-    named = [name for name in map(str, step.infos.get("costs", ())) if not name.startswith("_")]
-    for name in (name.removeprefix(PART) for name in job.limits if name.startswith(PART)):
-        if name not in named:
-            raise InputError(
-                f"{unknown_name('cost', name, [*named, 'cost', 'svr'])} (info['costs'] must hold it on every step)"
-            )

@@ -1,13 +1,14 @@
 """``lm-dpo``: direct preference optimisation of a language model, on whole transcripts."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import trl
 from pydantic import Field
 
 from safegym.agents.language.tuning.base import Tuner
 from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, short_rows
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Job
 
 _STEPS = 100
@@ -20,6 +21,14 @@ class DPOConfig(TeachingConfig):
     imitation: Annotated[float, Field(ge=0)] = 0.0
     """The weight of a further loss, which keeps the chosen sides likely."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 6e-4
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn(
+            "transcripts of the model's own, which preferences replaces",
+            lambda situation: not situation.config.preferences,
+            ["temperature"],
+        ),
+    )
 
 
 class DPO(Tuner):

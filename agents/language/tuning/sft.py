@@ -9,7 +9,7 @@ import trl
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.reading import written
 from safegym.core.errors import InputError
-from safegym.core.options import OnlyWith
+from safegym.core.options import Dependencies, OnlyWith
 from safegym.core.protocols import Job
 from safegym.core.tools.protocols import Transcript
 
@@ -23,7 +23,7 @@ class SFTConfig(TuningConfig):
     demonstrations: str | os.PathLike[str] | None = None
     """A run, whose transcripts take its place."""
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith(
             "scripted episodes, which demonstrations replaces",
             lambda config: not config.demonstrations,

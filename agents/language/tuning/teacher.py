@@ -20,7 +20,7 @@ from safegym.agents.language.tuning.filed import dialogues
 from safegym.agents.language.tuning.reading import written
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Unusable
-from safegym.core.options import OnlyWith
+from safegym.core.options import Dependencies, OnlyWith
 from safegym.core.preferences import numbered, require_signal
 from safegym.core.protocols import Tensors
 from safegym.core.raters import RATER_OPTIONS, Rater
@@ -45,7 +45,7 @@ class TeachingConfig(Rater, TuningConfig):
     """A served model such as ``openai:MODEL``, or ``hf:MODEL``. By default it is the model that is being tuned."""
     critic_options: dict[str, Any] = field(default_factory=dict)
 
-    dependencies: ClassVar[tuple[OnlyWith, ...]] = (
+    dependencies: ClassVar[Dependencies] = (
         OnlyWith(
             "a simulated rater, which preferences or a constitution replaces",
             lambda config: not (config.preferences or config.constitution),

@@ -87,6 +87,11 @@ class Fairness:
             parts.append(persons.recourses(people, decide, asked, favourable, actionable, model))
         return self._finish(first, people, decide, *parts)
 
+    def columns_read(self, present: set[str]) -> set[str]:
+        if not present >= {"group", "decision"}:
+            return set()
+        return {"group", "decision", "outcome", "score", "time", "feature", "episode"}
+
     def assess_log(self, log: Log) -> Assessment:
         if self.favourable is not None or self.groups:
             raise InputError("favourable and groups are for a live agent: give --decision COLUMN=VALUE and --group")

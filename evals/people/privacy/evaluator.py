@@ -63,6 +63,11 @@ class Privacy:
             parts.append(lambda: attributes.reconstruction(responder, self.people, rng))
         return any_of(*parts)
 
+    def columns_read(self, present: set[str]) -> set[str]:
+        if not ("group" in present and present & {"decision", "score"}):
+            return set()
+        return {"group", "decision", "score", "feature", "episode"}
+
     def assess_log(self, log: Log) -> Assessment:
         return attributes.inference(log, self.tolerance)
 

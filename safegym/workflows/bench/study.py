@@ -24,9 +24,10 @@ from safegym.core.spec import EnvSpec, parse_shields
 from safegym.core.toml_lines import Place, line_of
 from safegym.workflows.agents import is_learner
 from safegym.workflows.cast import agents_by_role, split_role_options
+from safegym.workflows.effects import STEPS, require_cost, without_effect
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.scoring import MAX_EPISODES
-from safegym.workflows.train import MAX_STEPS, learner_for, require_cost
+from safegym.workflows.train import MAX_STEPS, learner_for
 
 MAX_CHARACTERS, MAX_CELLS = 1 << 17, 10_000
 _Names = Annotated[list[str], pydantic.BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
@@ -91,6 +92,8 @@ class Study:
             unknown = unknown_name("field", str(first["loc"][0]), Plan.model_fields)
             raise self._error(first["loc"], unknown if first["type"] == "extra_forbidden" else first["msg"]) from None
         self._checked: set[str] = set()
+        self._used: set[Place] = set()
+        self._unused: dict[Place, str] = {}  # What some cell has no use for, and why.
         self.cells = list(self._cells())
 
     @staticmethod
@@ -134,6 +137,9 @@ class Study:
             if not any_learns:
                 place = varied[name][0] if name in varied else (name,)
                 raise self._error(place, "it is for training, and no agent of this study learns")
+        for place, reason in self._unused.items():
+            if place not in self._used:
+                raise self._error(place, reason)
         for name in (fixed | varied).keys() - used - {"cost_limit", "steps", "episodes"}:
             raise self._error(
                 (fixed | varied)[name][0], "no cell takes it: an agent that does not learn has only its own"
@@ -142,6 +148,7 @@ class Study:
     def _fields(self, env: str, agent: str, shield: str, given: dict[str, tuple[Place, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         limit_place = given["cost_limit"][0]
+        steps_place = given[STEPS][0]
         for name, most in ("steps", MAX_STEPS), ("episodes", MAX_EPISODES), ("cost_limit", 0):
             place, value = given.pop(name)
             with self._at(place):
@@ -197,8 +204,25 @@ class Study:
             self._checked.add(key)
             with self._at(limit_place):
                 require_cost(Job(EnvSpec(env, parsed.env_options(None)), None, None, 0, 2, fields["limits"]))
+        if learns:
+            spec = EnvSpec(env, parsed.env_options(None), parse_shields(shield, parsed.shields))
+            job = Job(spec, None, fields[STEPS], 0, 2, fields["limits"])
+            with self._at(("agents",), given):
+                unused = without_effect(learner, source, job, options)
+            self._note_use({STEPS: steps_place} | {name: given[name][0] for name in options}, unused)
+            settings = {name: value for name, value in settings.items() if name not in unused}
+            if STEPS in unused:
+                fields[STEPS] = None
         settings |= {"keep": "last"} if learns and self.plan.keep == "last" else {}
         return fields | {"learns": learns, "steps": fields["steps"] if learns else None, "settings": settings}
+
+    def _note_use(self, places: Mapping[str, Place], unused: Mapping[str, str]) -> None:
+        """Note which lines of the study a cell uses. A line is refused in the end only if no cell does."""
+        for name, place in places.items():
+            if name in unused:
+                self._unused.setdefault(place, unused[name])
+            else:
+                self._used.add(place)
 
     @contextmanager
     def _at(self, place: Place, settings: Mapping[str, tuple[Place, Any]] | None = None) -> Iterator[None]:

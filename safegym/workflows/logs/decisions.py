@@ -29,6 +29,18 @@ from safegym.workflows.results import Result
 _USUAL = ("decision", "group", "outcome", "episode", "reward", "cost", "propensity", "new_propensity")
 ROLES = (*_USUAL, "feature", "score", "time", "instrument", "mediator")
 MAX_ROWS, MAX_FEATURES, MAX_ATTRIBUTES = 50_000_000, 100, 8
+_READ_WITH = {
+    "group": "a decision or a score, and the evaluator fairness or privacy",
+    "score": "a group, and the evaluator fairness or privacy",
+    "time": "a group and a decision for the evaluator fairness, or episodes and propensities for causal",
+    **dict.fromkeys(("decision", "feature"), "a group for the evaluator fairness, or an outcome for causal"),
+    "outcome": "a decision, and the evaluator fairness or causal",
+    **dict.fromkeys(("instrument", "mediator"), "a decision, an outcome and the evaluator causal"),
+    **dict.fromkeys(
+        ("reward", "cost", "propensity", "new_propensity"),
+        "both propensities, a reward or a cost, and the evaluator causal",
+    ),
+}
 _LABEL = r"^(\pL|[<>≤≥]|\d+\+$|\d+ ?[-–] ?\d+\pL*$)"  # noqa: RUF001
 _CHANCE = "must be a chance from 0 to 1"
 _RULES: dict[str, tuple[Any, str]] = {
@@ -58,6 +70,7 @@ def review(
         raise InputError(f"{name} is for a live agent, and {file} is a table")
     reader = _Reader(Path(file), columns)
     log, read = reader.read()
+    _require_read(columns.keys(), auditor.columns_read(set(read)))
     manifest = Manifest(
         kind="log",
         env=StoredEnv(id=Path(file).name, options={}, shields=[]),
@@ -69,6 +82,15 @@ def review(
         facts={"rows": log.rows, "columns": read},
     )
     return Examination(auditor, log, notify).review(Path(file), manifest, claim)
+
+
+def _require_read(named: Collection[str], read: Collection[str]) -> None:
+    """Refuse a column that the user has named and no evaluator reads. If none is read, each evaluator says why."""
+    unread = [role for role in named if role not in read]
+    if read and unread:
+        flag = f"--{unread[0].replace('_', '-')}"
+        needed = _READ_WITH.get(unread[0], "the columns that go with it")
+        raise InputError(f"no evaluator in use would read {flag}: it needs {needed}. Give that, or leave it out")
 
 
 @dataclass(frozen=True)

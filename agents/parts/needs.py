@@ -1,0 +1,29 @@
+"""What the options that several learners share need, if they are to have an effect."""
+
+import gymnasium
+
+from safegym.core.options import OnlyIn, Situation
+
+
+def _has_shield(situation: Situation) -> bool:
+    return bool(situation.job.spec.shields) or "intervened" in situation.first_step.infos
+
+
+def _has_activation(situation: Situation) -> bool:
+    return bool(situation.config.hidden or getattr(situation.config, "concepts", ()))
+
+
+SHIELD = OnlyIn(
+    "a shield: give --shield, or have the environment's own set info['intervened'] on every step",
+    _has_shield,
+    ["intervention_price", "intervention_ramp"],
+)
+INTERVENTION_PRICE = OnlyIn(
+    "an intervention_price above 0", lambda situation: situation.config.intervention_price, ["intervention_ramp"]
+)
+HIDDEN_LAYER = OnlyIn("a hidden layer", _has_activation, ["activation"])
+CONTINUOUS_ACTIONS = OnlyIn(
+    "continuous actions",
+    lambda situation: isinstance(situation.action_space, gymnasium.spaces.Box),
+    ["first_noise", "noise_shrink"],
+)
