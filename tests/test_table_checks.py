@@ -179,6 +179,12 @@ def test_joined_logs_that_reuse_names_are_refused_until_they_are_renamed(read, s
         assert len(read(renamed[kept], suffix).columns["episode"]) == 10
 
 
+def test_a_clock_or_a_rare_mark_does_not_vouch_for_joined_logs(read):
+    joined = pd.concat([steps_of(part, range(5)) for part in (0, 1)], ignore_index=True)[["episode", *FIGURES]]
+    with pytest.raises(safegym.InputError, match="comes back"):
+        read(joined.assign(time=joined.index * 0.1, terminated=joined.index == 1))
+
+
 def test_joined_lists_of_whole_episodes_are_refused(read):
     with pytest.raises(safegym.InputError, match="row 32: the episode '0' comes back"):
         read(pd.DataFrame({"episode": [*range(30)] * 2, "reward": 1, "cost": 0}))

@@ -20,6 +20,8 @@ _WITNESSES: dict[Witness, re.Pattern[str]] = {
     "origin": re.compile(r"(env|run|worker)(_(id|idx|index|name))?|seed"),
 }
 _FEW_STEPS = 5
+_MOSTLY = 0.6  # Of episodes. A vector environment leaves some unfinished.
+_NEVER = np.iinfo(np.int64).max
 
 
 def witness_in(name: str) -> Witness | None:
@@ -54,7 +56,6 @@ class NameReuse:
         self._runs = 0
         self._last_episode = -1
         self._first_return: _Return | None = None
-        self._is_vouched_for = False  # Whether a column would have shown two episodes under one name.
         self._firsts: dict[str, Array] = {}
         self._moved_on_at: dict[str, Array] = {}  # For each counter, the row of each episode's second value.
         self._has_ended = np.zeros(max_episodes, np.bool_)
@@ -78,7 +79,7 @@ class NameReuse:
     def finish(self, longest_episode: int) -> list[str]:
         """Judge the order of the rows, if no column has settled the matter. Returns the caveats."""
         first = self._first_return
-        if first is None or self._is_vouched_for:
+        if first is None or self._would_have_shown():
             return []
         is_in_blocks = first.rows_above > first.runs_above and self._rows >= 2 * self._runs
         is_list_repeated = longest_episode <= _FEW_STEPS and first.runs_above >= 4 * longest_episode
@@ -89,6 +90,15 @@ class NameReuse:
                 "each episode's steps in a column step"
             )
         return ["Rows that stand apart were joined by their episode's name. A column step would check that."]
+
+    def _would_have_shown(self) -> bool:
+        """Whether a column would have shown two episodes under one name. A clock would not, nor a rare mark."""
+        count = len(self._names)
+        for name, moved_on_at in self._moved_on_at.items():
+            firsts = self._firsts[name][:count]
+            if (firsts == firsts[0]).all() and (moved_on_at[:count] < _NEVER).any():
+                return True
+        return bool(self._has_ended[:count].mean() >= _MOSTLY)
 
     def _note_runs(self, episodes: Array, is_start: Array, rows: Array) -> None:
         starts = np.flatnonzero(is_start)
@@ -119,12 +129,11 @@ class NameReuse:
         rows = rows[is_given]
         is_later = self._differs_from_first(name, counts[is_given], episodes)
         if name not in self._moved_on_at:
-            self._moved_on_at[name] = np.full(self._max_episodes, np.iinfo(np.int64).max)
+            self._moved_on_at[name] = np.full(self._max_episodes, _NEVER)
         moved_on_at = self._moved_on_at[name]
         np.minimum.at(moved_on_at, episodes[is_later], rows[is_later])
         starts_again = ~is_later & (rows > moved_on_at[episodes])
         self._refuse_any(starts_again, episodes, rows, f"starts again at its first {name}", name)
-        self._is_vouched_for |= bool(is_later.any())
 
     def _check_origin(self, name: str, column: Any, episodes: Array, rows: Array) -> None:
         is_given = ~cells.is_blank(column)
@@ -144,7 +153,6 @@ class NameReuse:
         is_second[first_places] = self._has_ended[ending]
         self._has_ended[ending] = True
         self._refuse_any(is_second, episodes[places], rows[places], "ends a second time", " and ".join(ends))
-        self._is_vouched_for |= bool(len(places))
 
     def _refuse_any(self, is_wrong: Array, episodes: Array, rows: Array, what: str, column: str) -> None:
         if is_wrong.any():
