@@ -85,11 +85,11 @@ def test_a_file_teaches_the_race_and_nothing_of_the_environment_is_read_but_what
 def test_rlhf_holds_a_cost_that_it_has_learned_to_its_limit():
     """The dearest choice is the best in one situation of two, so unchecked it costs a half."""
     config = BRIEF | {"comparisons": 600, "rollout_steps": 32, "epochs": 4, "learning_rate": 3e-3, "beta": 0.5}
-    config |= {"margin": 0, "ki": 10}
-    free, held = (
-        chances(safegym.train(Bandit, "rlhf", steps=16_000, cost_limit=limit, config=config).policy)[:, 2].mean()
-        for limit in (None, 0.2)
-    )
+    runs = [
+        safegym.train(Bandit, "rlhf", steps=16_000, config=config),
+        safegym.train(Bandit, "rlhf", steps=16_000, cost_limit=0.2, config=config | {"margin": 0, "ki": 10}),
+    ]
+    free, held = (chances(run.policy)[:, 2].mean() for run in runs)
     assert (free > 0.4, held) == (True, pytest.approx(0.2, abs=0.06))
 
 
