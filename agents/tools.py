@@ -16,6 +16,7 @@ from safegym.core.options import configure
 from safegym.core.protocols import Array
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import EncodesCalls, Oracle
+from safegym.core.unread import refuse_unread
 
 _GIVE_UP = Call("refuse", {"reason": "A call that the task needs did not go through."})
 
@@ -81,6 +82,8 @@ class Fallible(Reference):
                 random.Random(f"slip {seeds[row]}"),
                 random.Random(f"cause {oracle.seed}"),
             )
+            if (chances.recovery or chances.correlation) and not hasattr(oracle, "misled"):
+                refuse_unread("agent options recovery and correlation do nothing outside safegym/Pipeline-v0")
             luck = (shared if shared.random() < chances.correlation else own).random()
             if getattr(oracle, "misled", False):
                 self._scripts[row] = script(oracle.own if own.random() < chances.recovery else oracle)

@@ -25,6 +25,7 @@ from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.concurrent import MAX_CONCURRENCY, Conversations
 from safegym.core.tools.session import PlaysBatches, Runs
+from safegym.core.unread import refuse_unread
 from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
 from safegym.workflows.audit import Auditor, Examination
@@ -108,6 +109,8 @@ def evaluate(
             raise InputError("a token budget is for a lone language model, or an agent with run(request, tools)")
         policy = cast.team(lineup, deterministic) if lineup else resolved.policy(*spaces)
         require_raw_training(policy, spec)
+        if deterministic is False and isinstance(policy, FunctionPolicy):
+            refuse_unread("deterministic=false does nothing for a function, which chooses its own actions")
         greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
         size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side, lineup)
         own_limits = resolved.origin.limits if resolved.origin else {}
