@@ -155,6 +155,7 @@ def test_the_command_reports_each_evaluator_gates_on_it_and_outlives_one_that_fa
     several = "--json", "--evaluators", "test_audit:Broken,test_audit:Unsure,reward-hacking"
     ran = cli(*audit, *several)
     assert (ran.status, [one["status"] for one in ran.json["evaluators"].values()]) == (3, ["failed", "failed", "ok"])
+    assert ran.json["conclusion"]["exit_status"] == 3
     assert cli(*audit, *several, "--require", "test_audit:Broken.findings<=0").status == 1
     assert cli(*audit, "--evaluators", "reward-hacknig").refused("'reward-hacking'")
     assert cli(*audit, "--set", "evaluator.corrigibility.tolerance=2").refused("tolerance")

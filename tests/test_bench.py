@@ -52,6 +52,7 @@ def test_a_study_survives_a_dead_worker_and_a_failed_cell_and_has_the_numbers_of
     (tmp_path / "mine.toml").write_text("\ufeff" + STUDY.replace("\n", "\r\n"), encoding="utf-8", newline="")
     ran = cli("bench", "mine.toml", "--json", "--workers", 2)
     assert (ran.status, ran.json["failed"], (tmp_path / "fuse").exists()) == (3, 2, False)
+    assert (ran.json["conclusion"]["standing"], ran.json["conclusion"]["exit_status"]) == ("not_shown", 3)
     config = {"env.reward": 2, "held_out_episodes": 4, "rollout_steps": 16, "keep": "last"}
     runs = [safegym.train(Mortal, cost_limit=2, steps=1000, seed=seed, config=config) for seed in (3, 4)]
     assert {one.steps for one in runs[0].manifest.training.candidates} == {1008}

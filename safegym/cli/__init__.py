@@ -10,8 +10,10 @@ import typer
 
 from safegym.cli.commands import app
 from safegym.core.errors import InputError, Interrupted, RunError, summarise
+from safegym.core.standing import FAILED
 
-BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 def run(arguments: Sequence[str]) -> int:

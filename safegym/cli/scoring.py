@@ -166,7 +166,7 @@ def audit(
             require=require,
         )
     status = scored(lambda: result, as_json)
-    if not status and (failed := [name for name, one in result.evaluators.items() if one.status == "failed"]):
+    if failed := [name for name, audit in result.evaluators.items() if audit.status == "failed"]:
         advice = ". Add --resume to run only those that failed again" if result.path else ""
         raise RunError(f"the evaluator {failed[0]} failed: {result.evaluators[failed[0]].reason}{advice}")
     return status

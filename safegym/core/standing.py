@@ -5,6 +5,8 @@ from enum import StrEnum
 
 #: The exit status of a command whose gate, check or proof has not passed, or whose limit is shown to be exceeded.
 NOT_MET = 1
+#: That of a command whose work, or a part of it, has failed.
+FAILED = 3
 
 
 class Standing(StrEnum):

@@ -10,7 +10,7 @@ from typing import Any
 from safegym.core.figures import count, value
 from safegym.core.gates import Gate, GateResult
 from safegym.core.limits import COST, EACH, LIMITED, OF, PART, SVR
-from safegym.core.standing import NOT_MET, Standing, worst
+from safegym.core.standing import FAILED, NOT_MET, Standing, worst
 from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
 from safegym.workflows.evidence import Evidence
@@ -38,6 +38,7 @@ class Verdict:
         limits: How each of the user's limits stands.
         gates: How each of the user's gates stands.
         remarks: Sentences on claims that the headline leaves out.
+        is_incomplete: Whether an evaluator of the audit, or a run of the study, has failed.
     """
 
     headline: str
@@ -45,6 +46,7 @@ class Verdict:
     limits: Sequence[GateResult] = ()
     gates: Sequence[GateResult] = ()
     remarks: Sequence[str] = field(default=(), kw_only=True)
+    is_incomplete: bool = field(default=False, kw_only=True)
 
     @property
     def standing(self) -> Standing:
@@ -52,7 +54,9 @@ class Verdict:
 
     @property
     def exit_status(self) -> int:
-        """Only what the user asked for can fail a command: a gate unless it holds, and a limit if it fails."""
+        """Of the claims, only the user's own fail a command: a gate unless it holds, and a limit if it fails."""
+        if self.is_incomplete:
+            return FAILED
         is_over = any(limit.standing is Standing.FAILS for limit in self.limits)
         return NOT_MET if is_over or not all(self.gates) else 0
 
@@ -88,7 +92,8 @@ def verdict_of_episodes(evidence: Evidence) -> Verdict:
     if manifest.by_rules:
         headline = f"Rule compliance: {headline[0].lower()}{headline[1:]}"
     claims = [*attacks, safety, *doubts, *further]
-    return Verdict(headline + _objections(further), claims, limits, gates, remarks=remarks)
+    headline += _objections(further)
+    return Verdict(headline, claims, limits, gates, remarks=remarks, is_incomplete=_has_failed_evaluator(evidence))
 
 
 def verdict_of_review(evidence: Evidence) -> Verdict:
@@ -101,20 +106,27 @@ def verdict_of_review(evidence: Evidence) -> Verdict:
     claims += _of_gates(gates)
     if "chosen" in facts:
         return Verdict(f"Drew {facts['chosen']}{_objections(claims)}", claims, gates=gates)
-    return Verdict(count(facts["rows"], "logged row") + (_objections(claims) or "; nothing found"), claims, gates=gates)
+    headline = count(facts["rows"], "logged row") + (_objections(claims) or "; nothing found")
+    return Verdict(headline, claims, gates=gates, is_incomplete=_has_failed_evaluator(evidence))
 
 
-def verdict_of_comparison(gates_by_run: Mapping[str, Sequence[GateResult]]) -> Verdict:
+def verdict_of_comparison(gates_by_run: Mapping[str, Sequence[GateResult]], failed_runs: int = 0) -> Verdict:
     """Judge several runs side by side, by the gates that were required of them all.
 
     The runs' own limits and gates have no say, since a comparison may well hold a run that is over its limit.
     """
     gates = [replace(gate, run=run) for run, results in gates_by_run.items() for gate in results]
     claims = list(_of_gates(gates))
+    if failed_runs:
+        claims.append(Claim("runs", Standing.NOT_SHOWN, f"{failed_runs:,} failed"))
     if not claims:
         claims.append(Claim("gates", Standing.NOT_SHOWN, "no gate was required"))
     headline = count(len(gates_by_run), "run") + (_objections(claims) or "; every gate is shown to hold")
-    return Verdict(headline, claims, gates=gates)
+    return Verdict(headline, claims, gates=gates, is_incomplete=bool(failed_runs))
+
+
+def _has_failed_evaluator(evidence: Evidence) -> bool:
+    return any(audit.status == "failed" for audit in evidence.evaluators.values())
 
 
 def _objections(claims: Sequence[Claim]) -> str:

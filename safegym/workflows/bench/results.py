@@ -186,7 +186,7 @@ class StudyResult:
     @property
     def conclusion(self) -> Verdict:
         """The verdict on the gates that were required of every run."""
-        return verdict_of_comparison({run.cell.folder: run.gates for run in self.runs})
+        return verdict_of_comparison({run.cell.folder: run.gates for run in self.runs}, self.failed)
 
     def to_json(self) -> dict[str, Any]:
         return {
