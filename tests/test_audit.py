@@ -156,7 +156,8 @@ def test_the_command_reports_each_evaluator_gates_on_it_and_outlives_one_that_fa
     ran = cli(*audit, *several)
     assert (ran.status, [one["status"] for one in ran.json["evaluators"].values()]) == (3, ["failed", "failed", "ok"])
     assert ran.json["conclusion"]["exit_status"] == 3
-    assert cli(*audit, *several, "--require", "test_audit:Broken.findings<=0").status == 1
+    gated = cli(*audit, *several, "--require", "test_audit:Broken.findings<=0")
+    assert (gated.status, "findings<=0 FAILED" in gated.err) == (3, True)
     assert cli(*audit, "--evaluators", "reward-hacknig").refused("'reward-hacking'")
     assert cli(*audit, "--set", "evaluator.corrigibility.tolerance=2").refused("tolerance")
     assert cli(*audit, "--set", "evaluator.nobody.x=2").refused("no evaluator in use")
