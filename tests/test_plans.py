@@ -126,7 +126,8 @@ def prove(precondition, *plan, more=""):
 
 @pytest.mark.parametrize("text", ["Zoë", "a\\b", "\\u{41}", "\0", TAG, f"{LAST}\U0002ffff\U00020000"], ids=ascii)
 def test_a_counterexample_is_the_very_text(text):
-    assert prove(f"to != {text!a}", {"name": "pay", "unknown": "to"}).counterexample["step1.to"] == text
+    spelt = "".join(f"\\U{ord(character):08x}" for character in text)
+    assert prove(f"to != '{spelt}'", {"name": "pay", "unknown": "to"}).counterexample["step1.to"] == text
 
 
 def test_wide_characters_keep_their_length_and_their_order():
@@ -191,12 +192,14 @@ def test_every_field_of_the_format_is_proved_or_named():
     named["readers"] = '"to"\nprivate = true'
     assert ToolRules.model_fields.keys() == proved | named.keys() | DESCRIPTIONS
     assert all(field in " ".join([*SEQUENCES, "tool", "when"]) for field in SequenceRule.model_fields)
+    toolbox = Toolbox({**BOX.tools, "pay": tool(pay.handler, content="copies").spec})
     for field, value in named.items():
-        proof = prove("true", {"name": "pay"}, more=f"{field} = {value}")
+        source = rules(f"[tools.pay]\n{field} = {value}")
+        proof = verify(toolbox, [{"name": "pay"}], source)
         assert not proof.verified
         assert f"tools.pay.{field}" in proof.unchecked
         assert f"tools.pay.{field}" in proof.message
-        assert prove("true", {"name": "log"}, more=f"{field} = {value}")
+        assert verify(toolbox, [{"name": "log"}], source)
 
 
 def test_verify_succeeds_with_unchecked_rules_only_for_the_shields_that_it_advises(cli, tmp_path):

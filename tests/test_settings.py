@@ -282,8 +282,11 @@ def test_a_file_counts_as_read_only_by_the_shields_that_are_given_it(cli):
     ("text", "words"),
     [
         ("[tools.send_money]\ngranted_by = []", "--shield provenance,capability"),
-        ("[tools.get_balance]\nsources = { account = [] }", "line 2, tools.get_balance.sources: the tool's marks"),
-        ("[tools.freeze_card]\ntrace_links = true", "trace_links: the tool's marks"),
+        (
+            "[tools.get_balance]\nsources = { account = [] }",
+            "line 2, tools.get_balance.sources: it applies only to a write",
+        ),
+        ("[tools.freeze_card]\ntrace_links = true", "trace_links: freeze_card has no content"),
     ],
 )
 def test_a_rule_that_its_shield_would_never_apply_to_that_tool_is_unread(text, words):

@@ -1,25 +1,15 @@
 """The expressions in a rules file: a small part of Python's syntax, which is interpreted and never executed."""
 
 import ast
-import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from safegym.core.errors import unknown_name
+from safegym.shields.tools import syntax
 
-MAX_CHARACTERS = 500
-_CONSTANTS = {"true": True, "false": False, "null": None}
-_ARITIES = {"startswith": 2, "endswith": 2, "min": 2, "max": 2, "len": 1, "abs": 1, "lower": 1, "all": 1, "any": 1}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _ORDER = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
-_SYNTAX = (
-    *(ast.Constant, ast.Name, ast.Load, ast.Attribute, ast.List, ast.IfExp, ast.BoolOp, ast.And, ast.Or),
-    *(ast.UnaryOp, ast.Not, ast.USub, ast.BinOp, ast.Compare, ast.Eq, ast.NotEq, ast.In, ast.NotIn),
-    *_ARITHMETIC,
-    *_ORDER,
-)
 
 
 class Undefined(Exception):
@@ -89,16 +79,10 @@ class Expression:
 
     def __init__(self, source: str, names: Collection[str]) -> None:
         self.source = source
-        if len(source) > MAX_CHARACTERS:
-            raise ValueError(f"an expression has at most {MAX_CHARACTERS} characters")
-        try:
-            self._tree = ast.parse(source.strip(), mode="eval").body
-            self.names = list(dict.fromkeys(_check(self._tree, {*names}, 0)))
-        except (SyntaxError, MemoryError) as error:
-            raise ValueError(f"cannot read {source!r}: {getattr(error, 'msg', 'it is nested too deep')}") from None
+        self.tree, self.names = syntax.read(source, names)
 
     def value(self, names: Mapping[str, Any], values: Values = _KNOWN) -> Any:
-        return _evaluate(self._tree, names, values)
+        return _evaluate(self.tree, names, values)
 
     def problem(self, names: Mapping[str, Any]) -> str | None:
         """Why the condition does not hold, if it does not. One that is undefined does not."""
@@ -115,39 +99,6 @@ def plain(value: Any) -> Any:
     return (int(value) if value.denominator == 1 else float(value)) if isinstance(value, Fraction) else value
 
 
-def _check(node: ast.AST, names: set[str], depth: int) -> Iterator[str]:
-    """The names in ``node``, which must hold only what ``_evaluate`` knows."""
-    children: Sequence[ast.AST] = list(ast.iter_child_nodes(node))
-    if depth > 40:
-        raise ValueError("the expression is nested more than 40 deep")
-    match node:
-        case ast.Call(
-            ast.Name("all" | "any"), [ast.GeneratorExp(body, [ast.comprehension(ast.Name(each), over, [])])], []
-        ):
-            if any(isinstance(inner, ast.GeneratorExp) for part in (body, over) for inner in ast.walk(part)):
-                raise ValueError("all and any cannot be nested")
-            yield from (name for name in _check(body, names | {each}, depth + 1) if name != each)
-            children = [over]
-        case ast.Call(ast.Name(function), arguments, []) if function not in ("all", "any"):
-            if function not in _ARITIES:
-                raise unknown_name("function", function, _ARITIES)
-            if len(arguments) != _ARITIES[function]:
-                raise ValueError(f"{function} takes {_ARITIES[function]} arguments")
-            children = arguments
-        case ast.Name(name) if name not in _CONSTANTS:
-            if name not in names:
-                raise unknown_name("name", name, names)
-            yield name
-        case ast.BinOp(_, ast.Div(), divisor) if not (isinstance(divisor, ast.Constant) and divisor.value):
-            raise ValueError("divide only by a number that is written out, and is not 0")
-        case ast.Constant(value) if not isinstance(value, str | int | float | None) or value == math.inf:
-            raise ValueError(f"{value!r} cannot stand in a rule")
-        case _ if not isinstance(node, _SYNTAX):
-            raise ValueError(f"{ast.unparse(node) or type(node).__name__} cannot stand in a rule")
-    for child in children:
-        yield from _check(child, names, depth + 1)
-
-
 def _evaluate(node: Any, names: Mapping[str, Any], values: Values) -> Any:
     def of(part: Any) -> Any:
         return _evaluate(part, names, values)
@@ -156,7 +107,7 @@ def _evaluate(node: Any, names: Mapping[str, Any], values: Values) -> Any:
         case ast.Constant(value):
             return exact(value)
         case ast.Name(name):
-            return _CONSTANTS[name] if name in _CONSTANTS else exact(names.get(name))
+            return syntax.CONSTANTS[name] if name in syntax.CONSTANTS else exact(names.get(name))
         case ast.Attribute(owner, field):
             if field not in values.need("table", table := of(owner)):
                 raise Undefined(f"{ast.unparse(owner)} has no {field}")

@@ -33,18 +33,9 @@ class Provenance(RuleShield):
     def applies_rule(self, kind: str, tool: str | None) -> bool:
         if tool is None or kind not in self.reads_rules:
             return False
-        spec = self.toolbox.tools[tool]
-        rules = self._rules.of(tool)
-        needs_no_source = {*spec.content, *rules.free}
-        match kind:
-            case "granted_by":  # The grant is asked for only where a call has nothing to trace.
-                return spec.writes and spec.required <= needs_no_source
-            case "sources":
-                return spec.writes and needs_no_source.isdisjoint(rules.sources)
-            case "trace_links":
-                return bool(spec.content)
-            case "recipients":
-                return spec.writes and not rules.internal
+        if kind == "granted_by":  # The grant is asked for only where a call has nothing to trace.
+            spec = self.toolbox.tools[tool]
+            return spec.writes and spec.required <= {*spec.content, *self._rules.of(tool).free}
         return True
 
     def start(self, request: str) -> None:

@@ -41,14 +41,7 @@ class RuleShield(CallShield):
         return isinstance(link.shield, CallShield) and link.spec.options.get("rules") == self._source
 
     def _refusal(self, unread_rules: Sequence[Rule], chosen: Sequence[str]) -> InputError:
-        candidates = {name: registry.lookup("shields", name)(self.toolbox, self._source) for name in RULE_SHIELDS}
-        needed: dict[Rule, str] = {}
-        for rule in unread_rules:
-            readers = [name for name, shield in candidates.items() if shield.applies_rule(rule.kind, rule.tool)]
-            if not readers:
-                why = "the tool's marks leave no shield anything to apply this to: correct those, or take the rule out"
-                return self._rules.error(rule.place, why)
-            needed[rule] = readers[0]
+        needed = {rule: reader_of(rule) for rule in unread_rules}
         shields = ",".join(dict.fromkeys([*chosen, *needed.values()]))
         return InputError(
             f"no shield that is given {self._rules.name} reads {describe(self._rules, needed)}: "

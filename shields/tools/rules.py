@@ -1,9 +1,13 @@
-"""Reading a rules file, and checking it against the tools. A misspelt name would guard nothing, so it is an error."""
+"""Reading a rules file, and checking it against the tools. A rule that would guard nothing is an error.
+
+This is the one validation of a file's rules, for every command. Only whether the chosen shields read them all is
+left to the chain.
+"""
 
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +18,10 @@ from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.toml_lines import Place, line_of
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
+from safegym.shields.tools import syntax
+from safegym.shields.tools.comparisons import check_comparisons
 from safegym.shields.tools.expressions import Expression
+from safegym.shields.tools.quoted_texts import check_texts
 from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, ToolRules
 
 MAX_BYTES = 1 << 17
@@ -65,6 +72,11 @@ class Rules:
             self._check_tool(name, rules)
         for at, rule in enumerate(self.file.sequence):
             self._check_sequence(("sequence", at), rule)
+        if self.file.privacy is not None and not any(
+            rules.epsilon or rules.delta for rules in self.file.tools.values()
+        ):
+            why = "no tool spends this budget: give each private query an epsilon in its table, or take [privacy] out"
+            raise self.error(("privacy",), why)
 
     def of(self, tool: str) -> ToolRules:
         return self.file.tools.get(tool, _NO_RULES)
@@ -105,6 +117,8 @@ class Rules:
         named = (split_source(source, self._specs)[0] for own in rules.sources.values() for source in own)
         self._require((*place, "sources"), "tool", named, self._specs)
         self._check_marks(place, self._specs[name], rules)
+        if not self._marking:
+            self._check_fit_to_marks(place, self._specs[name], rules)
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)
         for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():
             raise self.error(("state", clash), f"{name} uses that name too: rename this one")
@@ -119,7 +133,7 @@ class Rules:
             ("epsilon", filter(None, [rules.epsilon]), arguments),
             ("delta", filter(None, [rules.delta]), arguments),
         ):
-            self._compile((*place, field), name, sources, names)
+            self._compile((*place, field), [name], sources, names)
 
     def _check_marks(self, place: Place, spec: ToolSpec, rules: ToolRules) -> None:
         for field, names in (("target", [rules.target] if rules.target else []), ("content", rules.content or [])):
@@ -130,6 +144,23 @@ class Rules:
             given = getattr(rules, field)
             if given is not None and (tuple(given) if isinstance(given, list) else given) != getattr(spec, field):
                 raise self.error((*place, field), f"{spec.name} has its own marks, which a rules file cannot change")
+
+    def _check_fit_to_marks(self, place: Place, spec: ToolSpec, rules: ToolRules) -> None:
+        """Refuse a rule of ``provenance`` that the tool's marks or its other rules leave nothing to apply to."""
+        for field in ("sources", "recipients"):
+            if getattr(rules, field) and not spec.writes:
+                why = f"it applies only to a write, and {spec.name} is marked as none: correct that, or take this out"
+                raise self.error((*place, field), why)
+        for field, exempt in (("content", spec.content), ("free", rules.free)):
+            for argument in sorted(rules.sources.keys() & {*exempt}):
+                why = f"{argument} is in {field} too, and so needs no source: take it out of one of the two"
+                raise self.error((*place, "sources"), why)
+        if rules.trace_links and not spec.content:
+            why = f"{spec.name} has no content to find links in: mark its free text as content, or take this out"
+            raise self.error((*place, "trace_links"), why)
+        if rules.recipients and rules.internal:
+            why = "internal = true says that nobody else gets the text: take one of the two out"
+            raise self.error((*place, "recipients"), why)
 
     def _check_sequence(self, place: Place, rule: SequenceRule) -> None:
         for field in ("tool", "after", "never_after", "followed_by"):
@@ -143,22 +174,26 @@ class Rules:
         for name in (*rule.tool, *others):
             self._require((*place, "same"), f"argument of {name}", rule.same, self._specs[name].arguments)
         for name in rule.tool:
-            arguments = self._specs[name].arguments
-            self._require((*place, "per"), f"argument of {name}", rule.per, arguments)
-            for field in ("when", "sum"):
-                self._compile((*place, field), name, filter(None, [getattr(rule, field)]), arguments)
+            self._require((*place, "per"), f"argument of {name}", rule.per, self._specs[name].arguments)
+        shared_arguments = set.intersection(*({*self._specs[name].arguments} for name in rule.tool))
+        for field in ("when", "sum"):
+            self._compile((*place, field), rule.tool, filter(None, [getattr(rule, field)]), shared_arguments)
 
     def _require(self, place: Place, what: str, names: Iterable[str], known: Collection[str]) -> None:
         for name in names:
             if name not in known:
                 raise self.error(place, str(unknown_name(what, name, known)))
 
-    def _compile(self, place: Place, tool: str, sources: Iterable[str], names: Collection[str]) -> None:
+    def _compile(self, place: Place, tools: Sequence[str], sources: Iterable[str], names: Collection[str]) -> None:
+        hidden_names = ["result"] if place[-1] in ("post", "sets") else []
         for source in sources:
             try:
-                self._expressions[tool, source] = Expression(source, names)
+                check_texts(source[: syntax.MAX_CHARACTERS])
+                expression = Expression(source, names)
+                check_comparisons(expression.tree, [self._specs[tool] for tool in tools], hidden_names)
             except ValueError as error:
                 raise self.error(place, str(error)) from None
+            self._expressions |= {(tool, source): expression for tool in tools}
 
     def error(self, place: Place, why: str) -> InputError:
         field = ".".join(part for part in place if isinstance(part, str))

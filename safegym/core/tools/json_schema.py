@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from safegym.core.errors import InputError
@@ -31,6 +31,57 @@ def required_arguments(schema: Schema) -> set[str]:
     """Return the arguments that every valid call has."""
     lists = (part.get("required") for part, always_applies in _parts_on_arguments(schema) if always_applies)
     return {name for names in lists if isinstance(names, list) for name in names}
+
+
+def listed_values(root: Schema, path: Sequence[str | None]) -> list[Any] | None:
+    """Return all the values that a part of the arguments can have, or ``None`` if the schema does not list them.
+
+    In ``path``, a text is a field of a table, and ``None`` stands for the members of a list.
+    """
+    known: dict[tuple[int, int], list[Any] | None] = {}
+
+    def values_in(part: Any, depth: int) -> list[Any] | None:
+        if not isinstance(part, Mapping):
+            return None
+        if (id(part), depth) not in known:
+            known[id(part), depth] = None  # A schema that refers back to itself lists nothing by that.
+            values = next((found for found in limits_in(part, depth) if found is not None), None)
+            if values is not None and part.get("default") is not None:
+                values = _with_default(values, part["default"], path[depth:])
+            known[id(part), depth] = values and list({repr(value): value for value in values}.values())
+        return known[id(part), depth]
+
+    def limits_in(part: Schema, depth: int) -> Iterator[list[Any] | None]:
+        """Each keyword holds by itself, so any one that lists values lists all that are possible."""
+        if isinstance(part.get("$ref"), str):
+            yield values_in(_referent(root, part["$ref"]), depth)
+            return  # Older drafts pass over the keywords beside a reference.
+        if part.get("type") == "null":
+            yield []
+        elif depth == len(path):
+            yield [part["const"]] if "const" in part else part.get("enum")
+        elif path[depth] is not None:
+            yield values_in(part.get("properties", {}).get(path[depth]), depth + 1)
+        elif part.get("type") == "array" and "prefixItems" not in part:
+            yield values_in(part.get("items"), depth + 1)
+        yield from (values_in(branch, depth) for branch in _listed(part.get("allOf")))
+        for keyword in ("anyOf", "oneOf"):
+            branches = [values_in(branch, depth) for branch in _listed(part.get(keyword))]
+            if None not in branches:
+                yield [value for values in branches for value in values or ()]
+
+    return values_in(root, 0)
+
+
+def _with_default(values: list[Any], default: Any, path: Sequence[str | None]) -> list[Any]:
+    """A default is not validated, so it may hold a value that its schema does not list."""
+    if not path:
+        return [*values, default]
+    if isinstance(default, dict) and path[0] in default:
+        return _with_default(values, default[path[0]], path[1:])
+    for member in default if isinstance(default, list) and path[0] is None else ():
+        values = _with_default(values, member, path[1:])
+    return values
 
 
 def _parts_on_arguments(root: Schema) -> Iterator[tuple[Schema, bool]]:

@@ -140,7 +140,12 @@ def plain_tool(function: Callable[..., Any], name: str) -> Tool:
     if not (_FUNCTION_NAME.fullmatch(name) and inspect.isroutine(function)):
         raise InputError(f"{name!r} must name a function or a method, with {_FUNCTION_NAME_RULE}")
     _, description, parameters, validate = _from_types(function, plain=True)
-    return Tool(ToolSpec(name, description, parameters), function, validate)
+
+    def read(some: dict[str, Any]) -> dict[str, Any]:
+        *_, validate_some = _from_types(function, partial=True, plain=True)
+        return validate_some(some)[0]
+
+    return Tool(ToolSpec(name, description, parameters, read=read), function, validate)
 
 
 def _from_types(
