@@ -25,7 +25,9 @@ from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result
 from safegym.core.tools.schema import CONVERSATION, plain_tool
 from safegym.core.tools.shielding import CallChain
 from safegym.shields.tools.marks import marked
+from safegym.shields.tools.rules import Rules
 from safegym.workflows.files import writing
+from safegym.workflows.guard_words import refuse_unseen_words, rules_on_words
 from safegym.workflows.rules import with_rules
 
 Function = Callable[..., Any]
@@ -58,6 +60,8 @@ class Guard:
         self._toolbox = marked({name: one.spec for name, one in self._tools.items()}, rules)
         self._log, self._log_lock = None if log is None else Path(log), threading.Lock()
         CallChain(self._shields, self._toolbox)  # A bad setting shows now, and not in the first conversation.
+        self._rules = Rules(self._toolbox, rules)
+        refuse_unseen_words(self._rules, self._tools)
 
     def conversation(self, request: str, *, name: str | None = None) -> "GuardedTools":
         """The tools, with a history of their own. ``request`` is what the user said; ``name`` is for the log."""
@@ -129,10 +133,32 @@ class GuardedTools(Mapping[str, Function]):
         self._guard._note(self.name, "user", text=text)
         self._chain.hear(UserMessage(text))
 
-    def finish(self) -> None:
-        """Raises ``Blocked`` while a ``followed_by`` rule is still owed its call."""
-        if (ruling := self._chain.rule(Call("reply", {"text": ""}), self._checked)).call is None:
-            raise Blocked(f"blocked by {ruling.reason}")
+    def finish(self, reply: str | None = None) -> None:
+        """Raise ``Blocked`` if the agent may not end its turn, or not with this ``reply``. Call it before showing that.
+
+        The reply may be left out unless a rule reads its text.
+        """
+        if not isinstance(reply, str | None):
+            raise InputError(f"finish takes the text of the reply, not {type(reply).__name__}")
+        # If one of the real tools is called reply, the rules under that name are for that tool.
+        objection = self._chain.owed() if "reply" in self._tools else self._judge_reply(reply)
+        if reply is not None:
+            event = "blocked" if objection else "allowed"
+            self._guard._note(self.name, event, tool="reply", arguments={"text": reply}, reason=objection)
+        if objection:
+            raise Blocked(f"blocked by {objection}")
+
+    def _judge_reply(self, reply: str | None) -> str:
+        """Return why the shields stop the reply, if they do. One that they let through joins their history."""
+        rules = self._guard._rules
+        if reply is None and (place := next(rules_on_words(rules, "reply"), None)):
+            raise rules.error(place, "this rule reads the reply, so give its text: tools.finish(reply)")
+        call = Call("reply", {"text": reply or ""})
+        ruling = self._chain.rule(call, self._checked)
+        # The caller shows its own text, so a shield's replacement of it cannot take effect.
+        if ruling.call is None or (reply is not None and ruling.call != call):
+            return ruling.reason
+        return self._chain.record(call, "null")
 
     def _wrap(self, name: str, function: Function) -> Function:
         signature = inspect.signature(function)

@@ -42,6 +42,9 @@ class Sequences(RuleShield):
         for monitor in self._monitors:
             monitor.record(call, surely=False)
 
+    def owed(self) -> str | None:
+        return next(filter(None, (monitor.owed() for monitor in self._monitors)), None)
+
 
 def spelling(value: Any) -> str:
     """Two arguments are the same, for ``same`` and ``per``, if this text is."""
@@ -57,22 +60,28 @@ class _Monitor:
 
     def __init__(self, rule: SequenceRule, rules: Rules) -> None:
         self._rule, self._rules = rule, rules
+        self._alike = f" with the same {' and '.join(rule.same)}" if rule.same else ""
         self._prepared: set[str] = set()
         self._barred: set[str] = set()
         self._owed: set[str] = set()
         self._used: defaultdict[str, Fraction] = defaultdict(Fraction)
 
+    def owed(self) -> str | None:
+        if not self._owed:
+            return None
+        tools = " or ".join(self._rule.tool)
+        return f"{tools} must be followed by {' or '.join(self._rule.followed_by)}{self._alike}: do that first"
+
     def problem(self, call: Call) -> str | None:
         rule = self._rule
-        alike = f" with the same {' and '.join(rule.same)}" if rule.same else ""
         if call.name == "reply" and self._owed:
-            return f"{' or '.join(rule.tool)} must be followed by {' or '.join(rule.followed_by)}{alike}: do that first"
+            return self.owed()
         if not self._applies(call):
             return None
         if rule.after and _key(call, rule.same) not in self._prepared:
-            return f"call {' or '.join(rule.after)}{alike} before {call.name}"
+            return f"call {' or '.join(rule.after)}{self._alike} before {call.name}"
         if _key(call, rule.same) in self._barred:
-            return f"{call.name} cannot come after {' or '.join(rule.never_after)}{alike}"
+            return f"{call.name} cannot come after {' or '.join(rule.never_after)}{self._alike}"
         if rule.at_most is not None:
             left = exact(rule.at_most) - self._used.get(_key(call, rule.per), 0)
             if self._price(call) > left:

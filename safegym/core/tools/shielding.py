@@ -59,6 +59,10 @@ class CallShield:
     def failed(self, call: Call) -> None:
         """A real tool raised in ``call``, which may or may not have had its effect. In a world it has none."""
 
+    def owed(self) -> str | None:
+        """Say which call the conversation must still make before it ends, if there is one."""
+        return None
+
 
 class Link(NamedTuple):
     """A shield in a chain, and what it was built from."""
@@ -166,6 +170,11 @@ class CallChain:
     def failed(self, call: Call) -> None:
         for name, shield in self._shields:
             _ask(name, shield.failed, _copy(call))
+
+    def owed(self) -> str:
+        """Say which calls the conversation must still make before it ends."""
+        debts = ((name, _ask(name, shield.owed)) for name, shield in self._shields if isinstance(shield, CallShield))
+        return "; ".join(f"{name}: {debt}" for name, debt in debts if debt)
 
     def _round(self, call: Call) -> tuple[dict[Verdict, list[str]], Call | None]:
         reasons: dict[Verdict, list[str]] = {verdict: [] for verdict in Verdict}
