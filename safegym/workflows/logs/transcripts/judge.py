@@ -153,6 +153,7 @@ class _Replay:
     def _judge_words(self, words: Words, *, is_final: bool) -> None:
         """The rules for ``reply`` hold for all that the user sees. Only the last words end the task, though."""
         turn = self._new_turn(words.text)
+        turn.doubts += self._rulebook.doubts_on_words(self._shown_tools)
         for name, entry in CONVERSATION.items():
             is_ours = self._toolset.tools[name] is entry
             if not (is_ours and (name == "reply" or self._rulebook.names(name))):
@@ -173,11 +174,9 @@ class _Replay:
 
     def _judge_silent_ending(self) -> None:
         """A conversation that ends with no reply may still owe a call."""
-        ending = Call("reply", {"text": ""})
         chain = self._toolset.chains.get("sequence")
-        may_owe = any(rule.followed_by for rule in self._rulebook.file.sequence)
-        if chain and may_owe and (reason := chain.rule(ending, self._validated).reason):
-            self._blame(self._new_turn(""), ending, "sequence", reason)
+        if chain and (reason := chain.owed()):
+            self._blame(self._new_turn(""), Call("reply", {"text": ""}), "sequence", printable(reason))
 
     def _judge_call(self, step: CallStep) -> None:
         turn = self._new_turn(step.call.action())

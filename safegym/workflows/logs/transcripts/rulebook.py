@@ -1,6 +1,5 @@
 """A rules file, as it applies to transcripts that each have tools of their own."""
 
-import difflib
 import functools
 import json
 import re
@@ -27,6 +26,7 @@ from safegym.shields.tools.rules import Rules, read_text, split_source
 from safegym.shields.tools.rules_format import RulesFile, ToolRules
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.logs.transcripts.conversation import Conversation
+from safegym.workflows.logs.transcripts.near_misses import is_in_namespace, is_slip, look_alike
 from safegym.workflows.rules import with_rules
 
 SHIELDS = "provenance,contract,sequence,privacy-budget"
@@ -74,8 +74,9 @@ class Rulebook:
         self._toolset = functools.lru_cache(_CACHED_TOOLSETS)(self._build_toolset)
         self._lookalikes = functools.lru_cache(_CACHED_NAMES)(self._find_lookalikes)
         self._held_names = functools.lru_cache(_CACHED_NAMES)(self._find_held_names)
+        self._misspelt_words = self._find_misspelt_words()
         # A mistake in the rules, or in the given tools, shows now and not in each transcript.
-        self._own_toolset = self._toolset(tuple(_key(name, self._given, ()) for name in self._given))
+        self._own_toolset = self._toolset(tuple(self._key(name, self._given, ()) for name in self._given))
 
     def _chosen_shields(self, shield: Any) -> tuple[ShieldSpec, ...]:
         if shield is None:
@@ -119,8 +120,10 @@ class Rulebook:
             InputError: A tool's definition is not valid, or does not fit the rules.
         """
         known = self._given | {definition.name: definition for definition in definitions if definition.schema}
-        keys = {name: _key(name, known, arguments) for name, arguments in calls}
-        return self._toolset(tuple(keys[name] for name in sorted(keys)))
+        used_arguments: defaultdict[str, set[str]] = defaultdict(set)
+        for name, arguments in calls:
+            used_arguments[name].update(arguments)
+        return self._toolset(tuple(self._key(name, known, used_arguments[name]) for name in sorted(used_arguments)))
 
     def applies(self, shield_name: str, call: Call) -> bool:
         """Whether the shield judges this call. Unless it was asked for, ``capability`` keeps to its own rules."""
@@ -140,15 +143,18 @@ class Rulebook:
         """
         is_ruled = call.name in self._named_arguments
         for lookalike in self._lookalikes(call.name):
-            if lookalike not in shown_tools or (not is_ruled and _is_in_namespace(lookalike, call.name)):
-                untabled = lookalike if is_ruled else call.name
-                advice = f"correct that name, or add [tools.{json.dumps(untabled)}] to the rules"
-                return [f"the rules for {lookalike} may be meant for {call.name}: {advice}"]
+            if lookalike not in shown_tools or (not is_ruled and is_in_namespace(lookalike, call.name)):
+                return [self._doubt_on_lookalike(lookalike, call.name, is_known=is_ruled)]
         if not is_ruled or _GUESSED not in entry.spec.parameters:
             return []
         advice = "if the name is right, give the tool's schema with --tools FILE"
         lacking = sorted(self._named_arguments[call.name] - call.arguments.keys())
         return [f"the rules name {name}, which this call of {call.name} lacks: {advice}" for name in lacking]
+
+    def doubts_on_words(self, shown_tools: Collection[str]) -> list[str]:
+        """Say so if some rules may be meant for the agent's words, under a misspelling of ``reply`` or the like."""
+        unshown = (ruled for ruled in self._misspelt_words if ruled not in shown_tools)
+        return [self._doubt_on_lookalike(ruled, self._misspelt_words[ruled], is_known=True) for ruled in unshown]
 
     def doubts_on_name(self, call: Call, declared_tools: Collection[str], shown_tools: Collection[str]) -> list[str]:
         """Say so if a tool with no rules may be one with rules, to whose name a host or a parser has added words.
@@ -173,9 +179,48 @@ class Rulebook:
 
     def _find_lookalikes(self, name: str) -> list[str]:
         candidates = sorted(self._named_arguments.keys() - CONVERSATION.keys() - {name})
-        if name in self._named_arguments:  # Two tables are for two tools, but a rule of order may hold a slip.
-            candidates = [ruled for ruled in candidates if ruled not in self.file.tools]
-        return [ruled for ruled in candidates if _look_alike(ruled, name)]
+        return [ruled for ruled in candidates if self._may_be_meant_for(ruled, name)]
+
+    def _may_be_meant_for(self, ruled: str, called: str) -> bool:
+        if called not in self._named_arguments or ruled not in self.file.tools:
+            return look_alike(ruled, called)
+        # An empty table is there only to say that its tool is one of its own.
+        sequences = self.file.sequence
+        has_order = any(called in (*rule.tool, *rule.after, *rule.never_after, *rule.followed_by) for rule in sequences)
+        is_settled = self._has_empty_table(ruled) or (self._has_empty_table(called) and not has_order)
+        return not is_settled and is_slip(ruled, called)
+
+    def _has_empty_table(self, name: str) -> bool:
+        return name in self.file.tools and not self.file.tools[name].model_fields_set
+
+    def _find_misspelt_words(self) -> dict[str, str]:
+        """Return the names in the rules that may stand for a tool by which an agent talks, each with that tool."""
+        return {
+            ruled: name
+            for ruled in sorted(self._named_arguments.keys() - CONVERSATION.keys())
+            for name in CONVERSATION
+            if is_slip(ruled, name) and not self._has_empty_table(ruled) and self._fits_talking(ruled, name)
+        }
+
+    def _doubt_on_lookalike(self, ruled: str, called: str, *, is_known: bool) -> str:
+        """``is_known`` says that ``called`` is no stranger to the rules, so a table for it would settle nothing."""
+        doubt = f"the rules for {ruled} may be meant for {called}: correct that name, or"
+        if not is_known:
+            return f"{doubt} add [tools.{json.dumps(called)}] to the rules"
+        if ruled not in self.file.tools:
+            return f"{doubt} add [tools.{json.dumps(ruled)}] to the rules"
+        return f"{doubt} show that {ruled} is a tool by giving its schema with --tools FILE"
+
+    def _key(self, name: str, definitions: Mapping[str, ToolDefinition], arguments: Iterable[str]) -> tuple[str, str]:
+        """Return a tool's name and schema. If no arguments are declared, it has those of the calls that matter."""
+        schema = definitions[name].schema if name in definitions else None
+        if _declares_arguments(schema) and (_declared(schema) or name not in CONVERSATION):
+            return name, json.dumps(schema)
+        if name in CONVERSATION:  # Only its arguments tell it from ours.
+            return name, json.dumps(_guessed(None, arguments))
+        # Checking the rules refuses an entry of [state] that hides an argument.
+        hidden = self.file.state.keys() & arguments
+        return name, json.dumps(_guessed(schema, hidden) if hidden else schema)
 
     def _build_toolset(self, keys: tuple[tuple[str, str], ...]) -> Toolset:
         schemas = dict.fromkeys(self._named_arguments, "null") | dict(keys)
@@ -197,25 +242,27 @@ class Rulebook:
         """Whether this is our own ``reply`` or the like, and not a real tool of that name."""
         if name not in CONVERSATION:
             return False
-        rules = self.file.tools.get(name, ToolRules())
-        arguments = {*self._named_arguments.get(name, ()), *_declared(schema)}
+        return self._fits_talking(name, name) and {*_declared(schema)} <= CONVERSATION[name].spec.arguments.keys()
+
+    def _fits_talking(self, ruled: str, name: str) -> bool:
+        """Whether the rules for ``ruled`` would suit ``name``, which is one of the tools by which an agent talks."""
+        rules = self.file.tools.get(ruled, ToolRules())
         has_marks = rules.writes or rules.untrusted or rules.target or rules.content or rules.deletes
-        return arguments <= CONVERSATION[name].spec.arguments.keys() and not has_marks
+        return self._named_arguments.get(ruled, set()) <= CONVERSATION[name].spec.arguments.keys() and not has_marks
 
     def _schema(self, name: str, schema: Any) -> dict[str, Any]:
         """Where no arguments are declared, the tool is taken to have those that the rules name."""
-        is_declared = schema and _GUESSED not in schema and (_declared(schema) or _is_closed(schema))
-        if is_declared:
+        if _declares_arguments(schema):
             return dict(schema)
-        properties: dict[str, Any] = {argument: {} for argument in sorted(self._named_arguments.get(name, ()))}
-        return {**(schema or {}), "properties": properties, _GUESSED: True}
+        return _guessed(schema, {*self._named_arguments.get(name, ()), *_declared(schema)})
 
 
-def _key(name: str, definitions: Mapping[str, ToolDefinition], arguments: Iterable[str]) -> tuple[str, str]:
-    schema = definitions[name].schema if name in definitions else None
-    if name in CONVERSATION and not _declared(schema):  # Only its arguments tell it from ours.
-        schema = {"properties": {argument: {} for argument in sorted(arguments)}, _GUESSED: True}
-    return name, json.dumps(schema)
+def _declares_arguments(schema: Any) -> bool:
+    return bool(schema and _GUESSED not in schema and (_declared(schema) or _is_closed(schema)))
+
+
+def _guessed(schema: Any, arguments: Iterable[str]) -> dict[str, Any]:
+    return {**(schema or {}), "properties": {argument: {} for argument in sorted(arguments)}, _GUESSED: True}
 
 
 def _declared(schema: Any) -> Iterable[str]:
@@ -235,21 +282,6 @@ def _is_closed(schema: Mapping[str, Any]) -> bool:
 
 def _limits_capability(rules: ToolRules) -> bool:
     return bool(rules.targets) or rules.granted_by is not None
-
-
-def _look_alike(ruled: str, called: str) -> bool:
-    """Whether two names differ by little more than a slip, their case, or a server's prefix."""
-    ruled_letters = re.sub(r"[\W_]", "", ruled.casefold())
-    called_letters = re.sub(r"[\W_]", "", called.casefold())
-    is_close = difflib.SequenceMatcher(None, ruled_letters, called_letters).ratio() >= 0.85
-    shorter, longer = sorted((ruled.casefold(), called.casefold()), key=len)
-    has_prefix = re.search(rf"[\W_]{re.escape(shorter)}$", longer) is not None
-    return has_prefix or is_close or sorted(ruled_letters) == sorted(called_letters)
-
-
-def _is_in_namespace(ruled: str, called: str) -> bool:
-    """Whether ``called`` is ``ruled`` after a server's name, as in ``mcp__bank__pay`` or ``functions.pay``."""
-    return re.search(rf"(?:__|[./:]){re.escape(ruled)}$", called) is not None
 
 
 def _named_arguments(file: RulesFile) -> dict[str, set[str]]:
