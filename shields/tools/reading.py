@@ -41,21 +41,12 @@ class RuleShield(CallShield):
         return isinstance(link.shield, CallShield) and link.spec.options.get("rules") == self._source
 
     def _refuse(self, unread_rules: Sequence[Rule], chosen: Sequence[str]) -> None:
-        candidates = {name: registry.lookup("shields", name)(self.toolbox, self._source) for name in RULE_SHIELDS}
-        needed: dict[Rule, str] = {}
-        for rule in unread_rules:
-            readers = [name for name, shield in candidates.items() if shield.applies_rule(rule.kind, rule.tool)]
-            if readers:
-                needed[rule] = readers[0]
-            else:
-                cause = self._rules.error(rule.place, "the tool's marks leave no shield anything to apply this to")
-                refuse_unread(str(cause), "correct those, or take the rule out")
-        if needed:
-            shields = ",".join(dict.fromkeys([*chosen, *needed.values()]))
-            refuse_unread(
-                f"no shield that is given {self._rules.name} reads {describe(self._rules, needed)}",
-                f"use --shield {shields} and give them all that file, or take those rules out",
-            )
+        needed = {rule: reader_of(rule) for rule in unread_rules}
+        shields = ",".join(dict.fromkeys([*chosen, *needed.values()]))
+        refuse_unread(
+            f"no shield that is given {self._rules.name} reads {describe(self._rules, needed)}",
+            f"use --shield {shields} and give them all that file, or take those rules out",
+        )
 
 
 def describe(rules: Rules, readers: dict[Rule, str]) -> str:
