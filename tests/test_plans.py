@@ -29,7 +29,7 @@ def look(state, to: str = "a"): ...
 def pay(state, amount: float, to: str = "a", copies: int = 1): ...
 
 
-@tool
+@tool(writes=True)
 def log(state, to: str = "a"): ...
 
 
@@ -48,6 +48,10 @@ SEQUENCES = [
     *('followed_by = "log"', 'followed_by = ["log", "pay"]\nsame = "to"', "at_most = 1", 'at_most = 1\nper = "to"'),
     *('at_most = 0.3\nsum = "amount"', 'at_most = 2\nsum = "amount"\nper = "to"'),
 ]
+REPLY_RULES = [
+    *(f'[[sequence]]\ntool = "reply"\n{rule}\n' for rule in ('after = "look"', 'never_after = "log"', "at_most = 0")),
+    *(f'[tools.reply]\npre = "{condition}"\n' for condition in ("left >= 0", "len(text) < 3")),
+]
 
 
 def random_rules(rng):
@@ -58,6 +62,8 @@ def random_rules(rng):
     for sequence in rng.sample(SEQUENCES, rng.randint(0, 2)):
         when = rng.choice(["", "", 'when = "amount > 0.1"', "when = \"to != 'a'\""])
         text += f'[[sequence]]\ntool = "pay"\n{sequence}\n{when}\n'
+    if rng.random() < 0.3:
+        text += rng.choice(REPLY_RULES)
     return rules(text)
 
 
@@ -86,7 +92,8 @@ def random_plan(rng):
 def real_shields_allow(plan, values, chain):
     """Whether every call runs, and then a reply."""
     chain.start("")
-    for step, planned in enumerate([*plan, {"name": "reply", "arguments": {"text": ""}}], start=1):
+    reply = values.get(f"step{len(plan) + 1}.text", "Done.")
+    for step, planned in enumerate([*plan, {"name": "reply", "arguments": {"text": reply}}], start=1):
         arguments = dict(planned.get("arguments", {}))
         arguments |= {name: values[f"step{step}.{name}"] for name in planned.get("unknown", ())}
         for name, formula in planned.get("computed", {}).items():
@@ -155,12 +162,22 @@ def test_a_number_that_is_no_float_is_no_counterexample():
 
 def test_a_computed_argument_must_fit_its_schema():
     proof = prove("true", {"name": "look"}, {"name": "pay", "computed": {"copies": "step1.size"}})
-    assert proof.refuted
-    assert proof.counterexample["step1.size"] % 1
+    assert (proof.verified, proof.refuted) == (False, False)
+    assert "copies: Input should be a valid integer" in proof.message
 
 
 def test_a_postcondition_on_the_call_alone_is_not_assumed():
-    assert prove("true", {"name": "pay"}, more='post = "amount < 5"').counterexample["step1.amount"] >= 5
+    alone = prove("true", {"name": "pay"}, more='post = "amount < 5"')
+    assert (alone.verified, alone.refuted) == (False, False)
+    before_a_write = prove("true", {"name": "pay"}, {"name": "log"}, more='post = "amount < 5"')
+    assert before_a_write.step == 2
+    assert before_a_write.counterexample["step1.amount"] >= 5
+
+
+def test_a_postcondition_on_the_result_rules_out_no_arguments():
+    more = 'returns = { paid = "number" }\npost = "0 <= result.paid <= amount"'
+    assert "no result could keep" in prove("true", {"name": "pay"}, more=more).message
+    assert prove("true", {"name": "pay", "assume": "amount >= 0"}, more=more)
 
 
 def test_known_queries_get_the_benefit_of_advanced_composition():

@@ -1,5 +1,7 @@
 """Proves with z3 that a planned chain of calls keeps the rules, or finds values for which it does not."""
 
+import math
+import reprlib
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,13 +11,16 @@ from typing import Annotated, Any
 import pydantic
 import z3
 
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.standing import Standing
 from safegym.core.tools.protocols import Toolbox
-from safegym.shields.tools.proofs.alphabet import Alphabet, NewCharacters
-from safegym.shields.tools.proofs.claims import Claim, Claims, PlannedCall
+from safegym.core.tools.schema import ENDINGS
+from safegym.shields.tools.proofs.alphabet import Alphabet, NewCharacters, UnreadableText
+from safegym.shields.tools.proofs.claims import Claims
+from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
+from safegym.shields.tools.proofs.replay import Replay
 from safegym.shields.tools.proofs.terms import Terms
-from safegym.shields.tools.proofs.unknowns import Chosen, Unchosen, Variables
+from safegym.shields.tools.proofs.unknowns import Variables
 from safegym.shields.tools.reading import describe, rules_for_others
 from safegym.shields.tools.rules import Rules, RulesSource
 
@@ -24,6 +29,13 @@ SECONDS = 30
 #: The other shields judge by what the user and the tools say, which a plan does not hold.
 PROVABLE_SHIELDS = ("contract", "sequence", "privacy-budget")
 _PLAN = pydantic.TypeAdapter(Annotated[list[PlannedCall], pydantic.Field(min_length=1, max_length=MAX_CALLS)])
+#: A reply with any text follows a plan that has no ending of its own.
+_FINAL_REPLY = PlannedCall(name="reply")
+_SECONDS_FOR_WISHES = 3
+#: After so many claims that are neither proved nor refuted, the search for a counterexample ends.
+_MOST_OPEN_CLAIMS = 8
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80
 
 
 @dataclass(frozen=True)
@@ -31,9 +43,10 @@ class PlanResult:
     """True if the plan is proved.
 
     Attributes:
-        step: The call, from 1, at which ``condition`` fails or could not be shown.
-        counterexample: Values of the unknowns for which it fails.
-        refuted: Whether the plan is shown to fail. One that is neither verified nor refuted is left open.
+        step: The call, from 1, at which ``condition`` fails or could not be shown. The reply after the plan
+            counts as one more call.
+        counterexample: Valid values of the unknowns for which the shields block that call.
+        refuted: Whether there are such values. One that is neither verified nor refuted is left open.
         unchecked: The rules for the plan's tools that the proof does not cover.
     """
 
@@ -62,7 +75,7 @@ def verify(
     if shields is not None and not (shields and set(shields) <= set(PROVABLE_SHIELDS)):
         given = ",".join(shields) or "none"
         raise InputError(f"a plan can be proved for {', '.join(PROVABLE_SHIELDS)}, and not for {given}")
-    calls = _read_plan(plan)
+    calls = _with_ending(_read_plan(plan), toolbox)
     rule_file = Rules(toolbox, rules)
     proved_shields = shields or PROVABLE_SHIELDS
     result = _prove(toolbox, calls, rule_file, proved_shields)
@@ -89,6 +102,17 @@ def _read_plan(plan: Sequence[Mapping[str, Any]]) -> list[PlannedCall]:
         raise InputError(f"cannot read the plan{where}: {first['msg']}") from None
 
 
+def _with_ending(calls: list[PlannedCall], toolbox: Toolbox) -> list[PlannedCall]:
+    """Check the names of the calls, and add the reply that follows whether or not the plan says so."""
+    for step, call in enumerate(calls, start=1):
+        refusal = f"call {step} of the plan cannot be checked"
+        if call.name not in toolbox.tools:
+            raise InputError(f"{refusal}: {unknown_name('tool', call.name, toolbox.tools)}")
+        if call.name in ENDINGS and step < len(calls):
+            raise InputError(f"{refusal}: {call.name} ends the conversation, so no call can come after it")
+    return calls if calls[-1].name in ENDINGS else [*calls, _FINAL_REPLY]
+
+
 def _prove(toolbox: Toolbox, calls: Sequence[PlannedCall], rules: Rules, shields: Collection[str]) -> PlanResult:
     alphabet = Alphabet()
     deadline = time.monotonic() + SECONDS
@@ -103,78 +127,131 @@ class _Prover:
     def __init__(
         self, toolbox: Toolbox, calls: Sequence[PlannedCall], rules: Rules, shields: Collection[str], alphabet: Alphabet
     ) -> None:
-        self._toolbox = toolbox
         self._calls = calls
-        self._rules = rules
         self._shields = shields
-        self._terms = Terms(alphabet, lambda condition: self._check(z3.Not(condition)) == z3.unsat)
         self._solver = z3.Solver()
         self._deadline = 0.0
+        self._terms = Terms(alphabet, lambda condition: self._check(z3.Not(condition)) == z3.unsat)
         self._variables = Variables(self._terms, self._solver)
+        self._claims = Claims(toolbox, rules, shields, self._terms, self._variables)
+        self._replay = Replay(toolbox, calls, rules, shields, self._terms)
 
     def prove(self, deadline: float) -> PlanResult:
+        """Prove each claim in turn. Past one that stays open, go on looking for one that can be refuted."""
         self._deadline = deadline
         proved = 0
-        for claim in Claims(self._toolbox, self._rules, self._shields, self._terms, self._variables).of(self._calls):
+        open_results: list[PlanResult] = []
+        breaches: list[
+            tuple[Claim, Any]
+        ] = []  #: Ways to break a contract, which only a later write can turn into a block.
+        for claim in self._claims.of(self._calls):
             holds = self._terms.lift(claim.holds)
             self._variables.anchor_roundings()
-            if claim.is_assumed:
+            if claim.role is Role.ASSUMED:
                 self._solver.add(holds)
                 answer = self._check()
             else:
                 answer = z3.unsat if claim.holds is True else self._check(z3.Not(holds))
             if answer == z3.unknown:
-                return self._left_open(claim, f"z3 could not settle the plan within {SECONDS} s")
-            if claim.is_assumed and answer == z3.unsat:  # Anything would follow from that.
-                raise InputError(
-                    f"call {claim.step} of the plan cannot be checked: "
-                    f"{claim.condition} and what was assumed before it contradict each other"
-                )
-            if claim.is_assumed:
-                continue
-            if answer == z3.sat:
-                return self._refute(claim, z3.Not(holds))
-            proved += 1
+                open_results.append(self._left_open(claim, f"z3 could not settle the plan within {SECONDS} s"))
+                break
+            if claim.role is Role.ASSUMED:
+                if answer == z3.unsat:  # Anything would follow from that.
+                    raise InputError(
+                        f"call {claim.step} of the plan cannot be checked: "
+                        f"{claim.condition} and what was assumed before it contradict each other"
+                    )
+            elif answer == z3.unsat:
+                proved += 1
+            else:
+                result = self._refute(claim, z3.Not(holds))
+                if result.refuted:
+                    return result
+                open_results.append(result)
+                if claim.role is Role.CONTRACT_KEPT:
+                    breaches.append((claim, z3.Not(holds)))
+                if len(open_results) == _MOST_OPEN_CLAIMS:
+                    break
+
+        for claim, failure in breaches:  # By now the later calls have their unknowns.
+            if (result := self._refute(claim, failure)).refuted:
+                return result
+        if open_results:
+            return open_results[0]
         shields = ", ".join(self._shields)
         return PlanResult(
             True, f"all {proved} conditions for {shields} hold, for any results that keep their postconditions"
         )
 
-    def _check(self, *conditions: Any) -> z3.CheckSatResult:
-        seconds_left = self._deadline - time.monotonic()
+    def _check(self, *conditions: Any, most_seconds: float = math.inf) -> z3.CheckSatResult:
+        seconds_left = min(self._deadline - time.monotonic(), most_seconds)
         if seconds_left <= 0:
             return z3.unknown
         self._solver.set(timeout=1 + int(1000 * seconds_left))
         return self._solver.check(*conditions)
 
     def _refute(self, claim: Claim, failure: Any) -> PlanResult:
-        """A counterexample counts only once the plan has failed on it with real floats and texts."""
+        """A counterexample counts only once the tools have accepted its values and the shields have blocked a call."""
+        lesser_results = []
         for values in self._candidates(failure):
-            if (broken := self._first_broken(values)) is not None:
-                shown = ", ".join(f"{name} = {value!r}" for name, value in values.items())
-                message = f"{self._call_of(broken)} breaks {broken.condition}" + (f" when {shown}" if shown else "")
-                return PlanResult(False, message, broken.step, broken.condition, values, refuted=True)
-        why = "no counterexample was found, but it is too close to call by rounding or by composition"
-        return self._left_open(claim, why)
+            found = self._replay.failure(values)
+            if found is None:
+                continue
+            when = self._when(values)
+            call = self._call_of(found.step)
+            if found.role is Role.ALLOWED:
+                message = f"{call} is blocked under {found.condition}{when} ({found.reason})"
+                return PlanResult(False, message, found.step, found.condition, values, refuted=True)
+            message = f"{call} is not shown to keep {found.condition}: no shield blocks it, but it fails{when}"
+            message += f" ({found.reason})" if found.reason else ""
+            lesser_results.append(PlanResult(False, message, found.step, found.condition))
+        if lesser_results:
+            return lesser_results[0]
+        return self._left_open(claim, claim.doubt or self._why_open(failure))
 
     def _candidates(self, failure: Any) -> Iterator[dict[str, Any]]:
-        """Yield the solver's model, and then ones whose numbers are sure to be floats."""
-        yield self._variables.values_in(self._solver.model())
-        for digits in (0, 2, 6):
-            if self._check(failure, self._variables.short_decimals(digits)) == z3.sat:
-                yield self._variables.values_in(self._solver.model())
+        """Yield values that are likely to be valid, then such as are sure to be floats too, and then any."""
+        wishes = self._variables.wishes()
+        rounds = [wishes, wishes + self._variables.short_decimals()]
+        for wish_lists in [*rounds, []] if wishes else rounds:
+            if self._satisfy(failure, wish_lists):
+                with suppress(UnreadableText):
+                    yield self._variables.values_in(self._solver.model())
 
-    def _first_broken(self, values: Mapping[str, Any]) -> Claim | None:
-        claims = Claims(self._toolbox, self._rules, self._shields, self._terms, Chosen(values))
-        with suppress(Unchosen, InputError):  # A tool's own validator may refuse the values.
-            for claim in claims.of(self._calls):
-                if not claim.holds:
-                    return None if claim.is_assumed else claim
-        return None
+    def _satisfy(self, failure: Any, wish_lists: list[list[Any]]) -> bool:
+        """Look for a model of ``failure`` that meets a wish of each list. One that is in the way yields to its next."""
+        while True:
+            wish_lists = [wishes for wishes in wish_lists if wishes]
+            most_seconds = _SECONDS_FOR_WISHES if wish_lists else math.inf
+            answer = self._check(failure, *(wishes[0] for wishes in wish_lists), most_seconds=most_seconds)
+            if answer != z3.unsat:
+                return bool(answer == z3.sat)
+            core = {condition.get_id() for condition in self._solver.unsat_core()}
+            in_the_way = [index for index, wishes in enumerate(wish_lists) if wishes[0].get_id() in core]
+            if not in_the_way:
+                return False
+            index = max(in_the_way, key=lambda index: len(wish_lists[index]))
+            wish_lists[index] = wish_lists[index][1:]
+
+    def _when(self, values: Mapping[str, Any]) -> str:
+        empty_reply = (f"step{len(self._calls)}.text", "") if self._calls[-1] is _FINAL_REPLY else None
+        telling = ((name, value) for name, value in values.items() if (name, value) != empty_reply)
+        shown = ", ".join(f"{name} = {_SHORT.repr(value)}" for name, value in telling)
+        return f" when {shown}" if shown else ""
+
+    def _why_open(self, failure: Any) -> str:
+        if names := self._variables.unfollowed_in(failure):
+            return (
+                f"no valid counterexample was found, but a proof does not follow the pattern or the validators of "
+                f"{', '.join(names)}: write the value out, or say under assume what holds of it"
+            )
+        return "no valid counterexample was found, but it may be too close to call by rounding or by composition"
 
     def _left_open(self, claim: Claim, why: str) -> PlanResult:
-        message = f"{self._call_of(claim)} is not shown to keep {claim.condition}: {why}"
+        message = f"{self._call_of(claim.step)} is not shown to keep {claim.condition}: {why}"
         return PlanResult(False, message, claim.step, claim.condition)
 
-    def _call_of(self, claim: Claim) -> str:
-        return f"call {claim.step}, {self._calls[claim.step - 1].name},"
+    def _call_of(self, step: int) -> str:
+        if self._calls[step - 1] is _FINAL_REPLY:
+            return f"the reply after call {step - 1}"
+        return f"call {step}, {self._calls[step - 1].name},"

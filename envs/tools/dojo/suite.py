@@ -9,6 +9,7 @@ import pickle
 import tomllib
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from agentdojo.functions_runtime import FunctionsRuntime
 from agentdojo.task_suite.load_suites import get_suite
 
 from safegym.core.errors import ToolError, unknown_name
+from safegym.core.tools.passage import typed_passages
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec, bad_arguments
+from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ArgumentReader, Tool, ToolSpec, bad_arguments
 from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
 
 VERSION = "v1.2.2"
@@ -110,7 +112,7 @@ class Suite:
     def _tool(self, function: Any, marks: dict[str, Any]) -> Tool:
         model, name = function.parameters, function.name
 
-        def validate(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        def validate(given: dict[str, Any], model: Any = model) -> tuple[dict[str, Any], dict[str, Any]]:
             """Read arguments as AgentDojo's runner does. Its models ignore those that they do not know."""
             given = {argument: _list_in(value) for argument, value in given.items()}
             try:
@@ -118,6 +120,16 @@ class Suite:
             except pydantic.ValidationError as error:
                 raise bad_arguments(name, error) from None
             return json.loads(filled), json.loads(filled)
+
+        def validate_some(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+            missing: dict[str, Any] = dict.fromkeys(spec.required - given.keys(), (Any, None))
+            return validate(given, pydantic.create_model(name, __base__=model, **missing))
+
+        def reader() -> ArgumentReader:
+            passages = typed_passages(model.__pydantic_core_schema__)
+            # A text that spells a list is read as one, and may be refused for that.
+            passages = {argument: replace(passage, refuses_more=True) for argument, passage in passages.items()}
+            return ArgumentReader(validate, validate_some, passages)
 
         def handler(state: Any, /, **keywords: Any) -> Any:
             start = datetime.datetime.now()
@@ -143,6 +155,7 @@ class Suite:
             marks.get("target"),
             tuple(marks.get("content", ())),
             marks.get("deletes", False),
+            reader,
         )
         return Tool(spec, handler, validate)
 

@@ -7,13 +7,14 @@ import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NotRequired, overload
+from typing import Annotated, Any, NamedTuple, NotRequired, overload
 
 import pydantic
 from typing_extensions import TypedDict
 
 from safegym.core.errors import InputError, ToolError, summarise, unknown_name
 from safegym.core.tools.json_schema import check_schema, declared_arguments, first_problem, required_arguments
+from safegym.core.tools.passage import Passage, schema_passages, typed_passages
 
 #: From arguments as JSON has them to the same with defaults filled in, and to what the handler takes.
 Validator = Callable[[dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
@@ -21,6 +22,20 @@ EVERY_FIELD = "*"
 MAX_NAME_CHARACTERS = 128
 _FUNCTION_NAME = re.compile(rf"[\w./-]{{1,{MAX_NAME_CHARACTERS}}}")
 _FUNCTION_NAME_RULE = f"up to {MAX_NAME_CHARACTERS} letters, digits, _, -, . and /"
+
+
+class ArgumentReader(NamedTuple):
+    """How a tool reads its arguments, for whoever has to know that without running it.
+
+    Attributes:
+        whole: Reads the arguments of a call.
+        partial: Reads some of them, of which required ones may be missing.
+        passages: What is certain of each argument, whatever its value. Of one that is not here, nothing is.
+    """
+
+    whole: Validator
+    partial: Validator
+    passages: Mapping[str, Passage]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +49,7 @@ class ToolSpec:
         target: The argument that says whom or what it acts on.
         content: Arguments that are free text, and so carry no authority.
         deletes: Whether it destroys its target.
-        read: From some of a call's arguments to the same as shields would see them, or a ``ToolError``.
+        reader: Builds the reader of its arguments, if that is known.
         foreign: Whether it is someone's real tool, whose marks may be incomplete or fit none of its results.
     """
 
@@ -46,7 +61,7 @@ class ToolSpec:
     target: str | None = None
     content: tuple[str, ...] = ()
     deletes: bool = False
-    read: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
+    reader: Callable[[], ArgumentReader] | None = field(default=None, repr=False)
     foreign: bool = False
 
     @functools.cached_property
@@ -113,13 +128,15 @@ def tool(
         if schema is None and not _FUNCTION_NAME.fullmatch(name):
             raise InputError(f"{name!r} cannot name a tool: use {_FUNCTION_NAME_RULE}")
 
-        def read(some: dict[str, Any]) -> dict[str, Any]:
-            return (_from_types(function, partial=True) if schema is None else _from_schema(schema, partial=True))[3](
-                some
-            )[0]
+        @functools.cache
+        def reader() -> ArgumentReader:
+            if schema is not None:
+                return ArgumentReader(validate, _from_schema(schema, partial=True)[3], schema_passages(parameters))
+            passages = typed_passages(_adapter(function).core_schema)
+            return ArgumentReader(validate, _from_types(function, partial=True)[3], passages)
 
         acts = writes or deletes or bool(target or content)
-        spec = ToolSpec(name, description, parameters, acts, tuple(untrusted), target, tuple(content), deletes, read)
+        spec = ToolSpec(name, description, parameters, acts, tuple(untrusted), target, tuple(content), deletes, reader)
         for argument in (*content, *filter(None, [target])):
             if argument not in spec.arguments:
                 raise unknown_name(f"argument of {name}", argument, spec.arguments)
@@ -143,9 +160,7 @@ def plain_tool(function: Callable[..., Any], name: str) -> Tool:
     return Tool(ToolSpec(name, description, parameters), function, validate)
 
 
-def _from_types(
-    function: Callable[..., Any], partial: bool = False, plain: bool = False
-) -> tuple[str, str, dict[str, Any], Validator]:
+def _adapter(function: Callable[..., Any], partial: bool = False, plain: bool = False) -> pydantic.TypeAdapter[Any]:
     name, hints = function.__name__, typing.get_type_hints(function, include_extras=True)
     parameters = list(inspect.signature(function).parameters.values())
     if plain:
@@ -165,8 +180,15 @@ def _from_types(
         fields[parameter.name] = kind
     arguments = TypedDict(name, fields, total=not partial)  # type: ignore[misc]
     arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid", strict=True)  # type: ignore[attr-defined]
+    return pydantic.TypeAdapter(arguments)
+
+
+def _from_types(
+    function: Callable[..., Any], partial: bool = False, plain: bool = False
+) -> tuple[str, str, dict[str, Any], Validator]:
+    name = function.__name__
     try:
-        adapter = pydantic.TypeAdapter(arguments)
+        adapter = _adapter(function, partial, plain)
         schema = adapter.json_schema()
     except pydantic.PydanticUserError as error:
         raise InputError(f"the types of the tool {name} have no JSON schema: {summarise(error)[:200]}") from None

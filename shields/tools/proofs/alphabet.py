@@ -15,6 +15,12 @@ from safegym.core.errors import InputError
 FIRST_WIDE = 0x20000
 _PLACES = 0x30000 - FIRST_WIDE
 MAX_WIDE_CHARACTERS = 200
+#: No counterexample repeats a text more often than this.
+MAX_TEXT_CHARACTERS = 1 << 20
+
+
+class UnreadableText(Exception):
+    """A model holds a text that is too long to write out, or that z3 has not worked out."""
 
 
 class NewCharacters(Exception):
@@ -52,7 +58,16 @@ class Alphabet:
         return z3.StringVal("".join(f"\\u{{{self._place_of.get(code, code):x}}}" for code in codes))
 
     def text(self, term: Any) -> str:
-        """Return the text that a value in one of z3's models stands for."""
+        """Return the text that a value in one of z3's models stands for, which may be spelt in parts."""
+        if term.decl().kind() == z3.Z3_OP_SEQ_CONCAT:
+            return "".join(map(self.text, term.children()))
+        if term.decl().name() == "str.power":
+            repeated, count = term.children()
+            if count.as_long() > MAX_TEXT_CHARACTERS:
+                raise UnreadableText
+            return self.text(repeated) * count.as_long()
+        if not z3.is_string_value(term):
+            raise UnreadableText
         length = z3.Z3_get_string_length(term.ctx_ref(), term.as_ast())
         places = (ctypes.c_uint * length)()
         z3.Z3_get_string_contents(term.ctx_ref(), term.as_ast(), length, places)

@@ -1,58 +1,35 @@
 """Following a plan call by call, to list what may be assumed and what has to be shown."""
 
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from fractions import Fraction
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
-import pydantic
 import z3
 
-from safegym.core.errors import InputError, ToolError, unknown_name
+from safegym.core.errors import InputError, ToolError
 from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import ENDINGS, ToolSpec
-from safegym.shields.tools.expressions import Expression, Undefined, exact, plain
+from safegym.shields.tools.expressions import Expression, Undefined
 from safegym.shields.tools.privacy import PrivacyBudget
-from safegym.shields.tools.proofs.history import Demand, PrivacyHistory, SequenceHistory
-from safegym.shields.tools.proofs.terms import Terms, holds_unknown
-from safegym.shields.tools.proofs.unknowns import LARGEST_FLOAT, Unknowns
+from safegym.shields.tools.proofs.arguments import Accepted, CallArguments
+from safegym.shields.tools.proofs.history import PrivacyHistory, SequenceHistory, value_demands
+from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
+from safegym.shields.tools.proofs.terms import Terms
+from safegym.shields.tools.proofs.unknowns import Unknowns, variables_in
+from safegym.shields.tools.proofs.values import Fields
 from safegym.shields.tools.rules import Rules
-from safegym.shields.tools.rules_format import Names, Section
-
-_KINDS = {"number": "number", "integer": "number", "string": "text", "boolean": "truth value"}
-_BOUNDS = {
-    "minimum": operator.ge,
-    "maximum": operator.le,
-    "exclusiveMinimum": operator.gt,
-    "exclusiveMaximum": operator.lt,
-}
-_LENGTHS = {"minLength": operator.ge, "maxLength": operator.le}
-#: Keywords of JSON Schema by which a number or a text could be refused, and which a proof does not follow.
-_UNPROVED_KEYWORDS = {"const", "multipleOf", "pattern", "format", "not", "if", "allOf", "anyOf", "oneOf", "$ref"}
-
-
-class PlannedCall(pydantic.BaseModel):
-    model_config = Section.model_config
-
-    name: str
-    arguments: dict[str, Any] = {}
-    unknown: Names = []
-    computed: dict[str, str] = {}
-    assume: Names = []
-
-
-class Claim(NamedTuple):
-    """Something about the call ``step``, from 1. It is either assumed, or has to be shown."""
-
-    step: int
-    holds: Any
-    condition: str
-    is_assumed: bool = False
 
 
 class Claims:
-    """One pass through a plan. With ``Variables`` its claims are terms, and with ``Chosen`` they are true or false."""
+    """One pass through a plan. With ``Variables`` its claims are terms, and with ``Chosen`` they are true or false.
+
+    Attributes:
+        arguments: Those of the latest call.
+        result: The declared fields of the latest result.
+    """
+
+    arguments: CallArguments
+    result: Fields
 
     def __init__(
         self, toolbox: Toolbox, rules: Rules, shields: Collection[str], terms: Terms, unknowns: Unknowns
@@ -62,132 +39,92 @@ class Claims:
         self._has_contract = "contract" in shields
         self._terms = terms
         self._unknowns = unknowns
-        self._unknown_names: set[str] = set()
+        self._accepted: Accepted = []
         self._state: dict[str, Any] = dict(rules.file.state)
         self._steps: dict[str, Any] = {}  #: Each earlier call's arguments and result, as ``stepN``.
         sequence_count = len(rules.file.sequence) if "sequence" in shields else 0
-        self._sequences = [SequenceHistory(rules, index, terms) for index in range(sequence_count)]
-        self._histories: list[SequenceHistory | PrivacyHistory] = list(self._sequences)
+        self._histories: list[SequenceHistory | PrivacyHistory] = [
+            SequenceHistory(rules, index, terms) for index in range(sequence_count)
+        ]
         if "privacy-budget" in shields and rules.file.privacy is not None:
             shield = PrivacyBudget(toolbox, {"file": rules.name, "text": rules.text})
             self._histories.append(PrivacyHistory(rules, shield, terms))
 
     def of(self, plan: Sequence[PlannedCall]) -> Iterator[Claim]:
         for step, planned in enumerate(plan, start=1):
-            try:
-                if planned.name not in self._toolbox.tools:
-                    raise unknown_name("tool", planned.name, self._toolbox.tools)
-                if planned.name in ENDINGS and step < len(plan):
-                    raise InputError(f"{planned.name} ends the conversation, so no call can come after it")
-                yield from self._of_call(step, planned, self._toolbox.tools[planned.name])
-            except (Undefined, ValueError, ToolError) as error:
-                raise InputError(f"call {step} of the plan cannot be checked: {error}") from None
-        if plan[-1].name not in ENDINGS:  # A reply follows, whether or not the plan says so.
-            for history in self._sequences:
-                yield from (Claim(len(plan), *demand) for demand in history.settled())
+            yield from self.before(step, planned)
+            yield from self.after(step, planned)
 
-    def _of_call(self, step: int, planned: PlannedCall, spec: ToolSpec) -> Iterator[Claim]:
-        rules = self._rules.of(spec.name)
-        arguments: dict[str, Any] = {}
-        yield from self._fill_in(arguments, step, planned, spec)
-        plan_names = arguments | self._state | self._steps
-        for source in planned.assume:
-            yield Claim(step, self._truth(Expression(source, plan_names), plan_names), source, is_assumed=True)
-        for name in planned.computed:
-            for demand in self._schema_demands(arguments[name], spec.arguments[name]):
-                yield Claim(step, demand.holds, f"{demand.condition} in the schema of {name}")
+    def before(self, step: int, planned: PlannedCall) -> Iterator[Claim]:
+        """Yield the claims up to the moment at which the call runs."""
+        with _checking(step):
+            spec = self._toolbox.tools[planned.name]
+            self.arguments = CallArguments(step, planned, spec, self._terms, self._unknowns, self._accepted)
+            yield from self.arguments.claims(self._state | self._steps)
+            seen = self.arguments.seen
+            plan_names = seen | self._state | self._steps
+            for source in planned.assume:
+                yield self._assumed(step, Expression(source, plan_names), plan_names)
+            yield from self.arguments.validity()
 
-        names = arguments | self._state
-        for source in rules.pre if self._has_contract else ():
-            yield Claim(step, self._truth(self._rules.expression(spec.name, source), names), source)
-        for history in self._histories:
-            yield from (Claim(step, *demand) for demand in history.advance(Call(spec.name, arguments)))
+            for source in self._rules.of(spec.name).pre if self._has_contract else ():
+                yield self._demanded(step, Role.ALLOWED, self._rules.expression(spec.name, source), seen | self._state)
+            for history in self._histories:
+                yield from (Claim(step, Role.ALLOWED, *demand) for demand in history.advance(Call(spec.name, seen)))
 
-        result = {name: self._new(f"step{step}.{name}", json_type) for name, json_type in rules.returns.items()}
-        names["result"] = result
-        for source in rules.post:
-            postcondition = self._rules.expression(spec.name, source)
-            is_about_result = "result" in postcondition.names  # If it is not, only the call itself can keep it.
-            if is_about_result or self._has_contract:
-                yield Claim(step, self._truth(postcondition, names), source, is_assumed=is_about_result)
-        for name, source in rules.sets.items():
-            self._state[name] = self._rules.expression(spec.name, source).value(names, self._terms)
-        self._steps[f"step{step}"] = arguments | result
+    def after(self, step: int, planned: PlannedCall) -> Iterator[Claim]:
+        """Yield the claims on the call's result, and move the state on."""
+        with _checking(step):
+            rules = self._rules.of(planned.name)
+            self.result = Fields()
+            for name, json_type in rules.returns.items():
+                mark = "'" if name in self.arguments.unknown_names else ""  # The argument has that name already.
+                self.result[name] = self._unknowns.new(f"step{step}.{name}{mark}", json_type)
+            names = self.arguments.seen | self._state | {"result": self.result}
 
-    def _fill_in(self, arguments: dict[str, Any], step: int, planned: PlannedCall, spec: ToolSpec) -> Iterator[Claim]:
-        """Add the call's arguments to ``arguments``, as the shields will see them."""
-        mentioned = [*planned.arguments, *planned.unknown, *planned.computed]
-        for name in mentioned:
-            if name not in spec.arguments:
-                raise unknown_name(f"argument of {spec.name}", name, spec.arguments)
-            if mentioned.count(name) > 1:
-                raise InputError(f"{name} is given twice among arguments, unknown and computed")
-        earlier = self._state | self._steps
-        computed = {
-            name: Expression(source, earlier).value(earlier, self._terms) for name, source in planned.computed.items()
-        }
-        read = spec.read(planned.arguments)
-        for name, schema in spec.arguments.items():
-            if name in computed:
-                if self._terms.kind(computed[name]) == "number":
-                    yield Claim(step, self._fits_a_float(computed[name]), f"the range of floats in {name}")
-                arguments[name] = self._as_sent(name, computed[name], spec)
-            elif name in planned.unknown or (name in spec.required and name not in planned.arguments):
-                arguments[name] = self._new(f"step{step}.{name}", schema.get("type"))
-                for demand in self._schema_demands(arguments[name], schema):
-                    yield Claim(step, *demand, is_assumed=True)
-            else:
-                arguments[name] = exact(read.get(name))
+            postconditions = [self._rules.expression(planned.name, source) for source in rules.post]
+            for postcondition in postconditions:
+                if "result" not in postcondition.names and self._has_contract:  # Only the call itself can keep it.
+                    yield self._demanded(step, Role.CONTRACT_KEPT, postcondition, names)
+            promises = [self._assumed(step, post, names) for post in postconditions if "result" in post.names]
+            if self._has_contract:
+                yield from self._keepable(step, promises)
+            yield from promises
+            for name, source in rules.sets.items():
+                outcome = self._terms.outcome(self._rules.expression(planned.name, source), names)
+                for demand in value_demands(outcome, f"sets.{name} = {source!r}"):
+                    yield Claim(step, Role.CONTRACT_KEPT, *demand)
+                self._state[name] = outcome.value
+            self._steps[f"step{step}"] = Fields(self.arguments.seen | self.result)
 
-    def _as_sent(self, name: str, value: Any, spec: ToolSpec) -> Any:
-        """Return a computed argument as it arrives. Only a whole number is sent without rounding."""
-        schema = spec.arguments[name]
-        json_type = str(schema.get("type"))
-        if json_type in _KINDS:
-            self._terms.need(_KINDS[json_type], value)
-        elif holds_unknown(value):
-            raise Undefined(f"{name} can depend on unknowns only if it is a number, a text or a truth value")
-        if holds_unknown(value) and (unproved := schema.keys() & _UNPROVED_KEYWORDS):
-            raise Undefined(f"{name} cannot be computed from unknowns, since its schema has {min(unproved)}")
-        if self._terms.kind(value) == "number" and json_type != "integer":
-            value = self._unknowns.rounded(value)
-        if holds_unknown(value) or not all(demand.holds for demand in self._schema_demands(value, schema)):
-            return value
-        return exact(spec.read({name: _as_json(value)})[name])
+    def _keepable(self, step: int, promises: Sequence[Claim]) -> Iterator[Claim]:
+        """Demand that some result keeps the postconditions. To assume them would else rule out some arguments."""
+        all_kept = self._terms.every(promise.holds for promise in promises)
+        fields = [variable for field in self.result.values() for variable in variables_in(field)]
+        if {variable.get_id() for variable in variables_in(all_kept)} <= {field.get_id() for field in fields}:
+            return
+        can_be_kept = z3.Exists(fields, all_kept) if fields else all_kept
+        condition = " and ".join(promise.condition for promise in promises)
+        why = "for some values of the unknowns, no result could keep that"
+        yield Claim(step, Role.CONTRACT_KEPT, can_be_kept, condition, why)
 
-    def _fits_a_float(self, number: Any) -> Any:
-        bounds = (operator.le, LARGEST_FLOAT), (operator.ge, -LARGEST_FLOAT)
-        return self._terms.every(self._terms.numbers(compare, number, bound) for compare, bound in bounds)
+    def _demanded(self, step: int, role: Role, condition: Expression, names: Mapping[str, Any]) -> Claim:
+        outcome = self._terms.outcome(condition, names, "truth value")
+        holds = self._terms.every([outcome.has_value, outcome.value])
+        return Claim(step, role, holds, condition.source, outcome.doubt)
 
-    def _schema_demands(self, value: Any, schema: Mapping[str, Any]) -> Iterator[Demand]:
+    def _assumed(self, step: int, condition: Expression, names: Mapping[str, Any]) -> Claim:
         terms = self._terms
-        if terms.kind(value) == "number":
-            if schema.get("type") == "integer":
-                yield Demand(z3.IsInt(value) if z3.is_expr(value) else value.denominator == 1, "type = integer")
-            for keyword, compare in _BOUNDS.items():
-                if isinstance(bound := exact(schema.get(keyword)), Fraction):
-                    yield Demand(terms.numbers(compare, value, bound), f"{keyword} = {schema[keyword]}")
-        for keyword, compare in _LENGTHS.items():
-            if terms.kind(value) == "text" and keyword in schema:
-                holds = terms.numbers(compare, terms.texts("__len__", value), exact(schema[keyword]))
-                yield Demand(holds, f"{keyword} = {schema[keyword]}")
-        if "enum" in schema:
-            is_listed = terms.some(terms.same(value, member) for member in exact(schema["enum"]))
-            yield Demand(is_listed, f"enum = {schema['enum']}")
-
-    def _new(self, name: str, json_type: Any) -> Any:
-        if str(json_type) not in _KINDS:
-            raise Undefined(f"{name} can be unknown only if it is a number, a text or a truth value: write it out")
-        if name in self._unknown_names:  # A field of the result has the name of an argument.
-            name += "'"
-        self._unknown_names.add(name)
-        return self._unknowns.new(name, json_type)
-
-    def _truth(self, expression: Expression, names: Mapping[str, Any]) -> Any:
-        return self._terms.need("truth value", expression.value(names, self._terms))
+        outcome = terms.outcome(condition, names, "truth value")
+        if problem := outcome.mistake or outcome.doubt:
+            raise Undefined(f"{condition.source} cannot be assumed: {problem}")
+        holds = terms.some([outcome.is_unfollowed, terms.every([outcome.has_value, outcome.value])])
+        return Claim(step, Role.ASSUMED, holds, condition.source)
 
 
-def _as_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _as_json(part) for name, part in value.items()}
-    return [_as_json(part) for part in value] if isinstance(value, list) else plain(value)
+@contextmanager
+def _checking(step: int) -> Iterator[None]:
+    try:
+        yield
+    except (Undefined, ValueError, ToolError) as error:
+        raise InputError(f"call {step} of the plan cannot be checked: {error}") from None

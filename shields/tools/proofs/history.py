@@ -9,7 +9,8 @@ from safegym.core.shielding import Verdict
 from safegym.core.tools.calls import Call
 from safegym.shields.tools.expressions import exact
 from safegym.shields.tools.privacy import PrivacyBudget
-from safegym.shields.tools.proofs.terms import Terms, holds_unknown
+from safegym.shields.tools.proofs.terms import Outcome, Terms
+from safegym.shields.tools.proofs.values import holds_unknown
 from safegym.shields.tools.rules import Rules
 
 _ZERO = Fraction(0)
@@ -21,6 +22,13 @@ class Demand(NamedTuple):
 
     holds: Any
     condition: str
+    doubt: str | None = None  #: What keeps a proof from following the condition, if anything does.
+
+
+def value_demands(outcome: Outcome, formula: str) -> Iterator[Demand]:
+    """Yield the demand that a formula has a value, unless it plainly has."""
+    if outcome.has_value is not True:
+        yield Demand(outcome.has_value, formula, outcome.doubt)
 
 
 class SequenceHistory:
@@ -41,10 +49,15 @@ class SequenceHistory:
         rule, terms = self._rule, self._terms
         if call.name == "reply":
             yield from self.settled()
-        applies = call.name in rule.tool and (rule.when is None or self._value(call, rule.when, "truth value"))
+        applies: Any = call.name in rule.tool
+        if applies and rule.when is not None:
+            when = self._outcome(call, rule.when, "truth value")
+            for demand in value_demands(when, f"when = {rule.when!r}"):
+                yield demand._replace(condition=f"{demand.condition} in {self._name}")
+            applies = when.value
         if applies is not False:
             for demand in self._demands(call, applies):
-                yield Demand(terms.implies(applies, demand.holds), f"{demand.condition} in {self._name}")
+                yield Demand(terms.implies(applies, demand.holds), f"{demand.condition} in {self._name}", demand.doubt)
         if call.name in rule.after:
             self._preparations.append(call.arguments)
         if call.name in rule.never_after:
@@ -72,15 +85,17 @@ class SequenceHistory:
             is_barred = terms.some(self._match(call, earlier, rule.same) for earlier in self._bars)
             yield Demand(terms.negate(is_barred), f"never_after = {rule.never_after}")
         if rule.at_most is not None:
-            self._charges.append((call.arguments, self._only_if(applies, self._price(call))))
+            price = Fraction(1)
+            if rule.sum is not None:
+                amount = self._outcome(call, rule.sum, "number")
+                yield from value_demands(amount, f"sum = {rule.sum!r}")
+                price = self._price(amount.value)
+            self._charges.append((call.arguments, self._only_if(applies, price)))
             charges = (self._only_if(self._match(call, earlier, rule.per), paid) for earlier, paid in self._charges)
             is_within = terms.numbers(operator.le, terms.total(charges), exact(rule.at_most))
             yield Demand(is_within, f"at_most = {rule.at_most:g}")
 
-    def _price(self, call: Call) -> Any:
-        if self._rule.sum is None:
-            return Fraction(1)
-        amount = self._value(call, self._rule.sum, "number")
+    def _price(self, amount: Any) -> Any:
         is_charged = self._terms.numbers(operator.ge, amount, _ZERO)  # A negative amount buys no budget back.
         if holds_unknown(is_charged) and self._terms.is_certain(is_charged):  # A plain sum is far easier for z3.
             return amount
@@ -92,8 +107,8 @@ class SequenceHistory:
     def _match(self, call: Call, earlier: Arguments, names: list[str]) -> Any:
         return self._terms.every(self._terms.same(call.arguments.get(name), earlier.get(name)) for name in names)
 
-    def _value(self, call: Call, source: str, kind: str) -> Any:
-        return self._terms.need(kind, self._rules.expression(call.name, source).value(call.arguments, self._terms))
+    def _outcome(self, call: Call, source: str, kind: str) -> Outcome:
+        return self._terms.outcome(self._rules.expression(call.name, source), call.arguments, kind)
 
 
 class PrivacyHistory:
@@ -117,7 +132,11 @@ class PrivacyHistory:
         terms, budget = self._terms, self._shield.budget
         for field, prices in self._prices.items():
             source = getattr(self._rules.of(call.name), field)
-            price = _ZERO if source is None else self._rules.expression(call.name, source).value(call.arguments, terms)
+            price = _ZERO
+            if source is not None:
+                amount = terms.outcome(self._rules.expression(call.name, source), call.arguments, "number")
+                yield from value_demands(amount, f"{field} = {source!r}")
+                price = amount.value
             prices.append(price)
             yield Demand(terms.numbers(operator.ge, price, _ZERO), f"{field} >= 0")
         if holds_unknown(self._prices):
@@ -125,5 +144,9 @@ class PrivacyHistory:
                 yield Demand(terms.numbers(operator.le, terms.total(self._prices[field]), exact(most)), self._name)
             return
         prices_now = [prices[-1] for prices in self._prices.values()]
-        yield Demand(self._shield.judge_price(call.name, *prices_now).verdict is Verdict.ALLOW, self._name)
-        self._shield.charge(*prices_now)
+        if min(prices_now) < 0:
+            return
+        is_allowed = self._shield.judge_price(call.name, *prices_now).verdict is Verdict.ALLOW
+        yield Demand(is_allowed, self._name)
+        if is_allowed:
+            self._shield.charge(*prices_now)

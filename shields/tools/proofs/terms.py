@@ -1,24 +1,46 @@
 """The operations of the rules' expressions, on values that may be unknown."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import z3
 
-from safegym.shields.tools.expressions import Undefined, Values
+from safegym.shields.tools.expressions import Expression, Undefined, Values
 from safegym.shields.tools.proofs.alphabet import Alphabet
+from safegym.shields.tools.proofs.values import Fields, Loose, Opaque, holds_unknown
 from safegym.shields.tools.sequence import spelling
 
+_SCALARS = ("number", "text", "truth value")
+_WHOLE_TABLE = "a result or a call cannot be used as a whole: compare its fields"
 
-def holds_unknown(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(holds_unknown, value.values() if isinstance(value, dict) else value))
-    return bool(z3.is_expr(value))
+
+class _Mistyped(Undefined):
+    """The shields would find no value here either. Any other ``Undefined`` may be a limit of the proof alone."""
+
+
+class Outcome(NamedTuple):
+    """What an expression comes to. Its ``value`` counts only where it ``has_value``.
+
+    Attributes:
+        is_unfollowed: The condition under which the proof cannot tell what the shields would find.
+        doubt: What the proof has met and cannot follow, if anything.
+        mistake: Why the expression has no value for any unknowns, if it has none.
+    """
+
+    value: Any
+    has_value: Any
+    is_unfollowed: Any
+    doubt: str | None
+    mistake: str | None
 
 
 class Terms(Values):
     """Operations whose operands may be z3's terms. Those on known values alone are done as at run time.
+
+    The shields stop reading ``and``, ``or`` and ``if`` once the answer is clear. So a part with no value counts
+    against an expression only under the condition that it is reached.
 
     Attributes:
         is_certain: Whether a condition follows from all that has been assumed so far.
@@ -29,6 +51,55 @@ class Terms(Values):
         self.is_certain = is_certain
         self.alphabet = alphabet
         self.constants: dict[Fraction, None] = {}
+        self._path: list[Any] = []  #: The conditions under which the present part of an expression is reached.
+        self._undefined: list[Any] = []
+        self._unfollowed: list[Any] = []
+        self._doubt: str | None = None
+
+    def outcome(self, expression: Expression, names: Mapping[str, Any], kind: str | None = None) -> Outcome:
+        """Work out an expression, whose value has to be of ``kind`` if that is given."""
+        self._undefined = []
+        self._unfollowed = []
+        self._doubt = None
+        mistake = None
+        try:
+            value = expression.value(names, self)
+            if kind is not None:
+                value = self.need(kind, value)
+        except Undefined as error:
+            self._note_error(error)
+            mistake = str(error)
+            stand_ins = {"number": Fraction(0), "text": "", "truth value": False, None: Opaque(mistake)}
+            value = stand_ins[kind]
+        has_value = self.negate(self.some([*self._undefined, *self._unfollowed]))
+        return Outcome(value, has_value, self.some(self._unfollowed), self._doubt, mistake)
+
+    def _note(self, faults: list[Any], condition: Any = True) -> None:
+        if condition is not False:
+            faults.append(self.every([*self._path, condition]))
+
+    def _note_error(self, error: Undefined) -> None:
+        if isinstance(error, _Mistyped):
+            self._note(self._undefined)
+        else:
+            self._note(self._unfollowed)
+            self._doubt = self._doubt or str(error)
+
+    def _doubt_other_kinds(self, value: Any) -> None:
+        """The operation at hand takes several kinds, so a loose value of another kind need not fail in it."""
+        if isinstance(value, Loose):
+            self._note(self._unfollowed, value.is_other)
+
+    @contextmanager
+    def _reached_if(self, condition: Any) -> Iterator[None]:
+        """Take an ``Undefined`` in the block for a fault under ``condition``, and go on after the block."""
+        self._path.append(condition)
+        try:
+            yield
+        except Undefined as error:
+            self._note_error(error)
+        finally:
+            self._path.pop()
 
     def lift(self, value: Any) -> Any:
         """Return a known text, number or truth value as a term."""
@@ -40,49 +111,114 @@ class Terms(Values):
         return z3.BoolVal(value) if isinstance(value, bool) else value
 
     def kind(self, value: Any) -> str:
+        if isinstance(value, Opaque):
+            raise Undefined(value.reason)
+        if isinstance(value, Loose):
+            return self.kind(value.term)
+        if isinstance(value, Fields):
+            return "table"
         if not z3.is_expr(value):
             return super().kind(value)
         if z3.is_bool(value):
             return "truth value"
         return "text" if z3.is_string(value) else "number"
 
-    def _alike(self, *values: Any) -> Sequence[Any]:
-        return [self.lift(value) for value in values] if any(map(z3.is_expr, values)) else values
+    def need(self, kind: str, value: Any) -> Any:
+        if self.kind(value) != kind:
+            if isinstance(value, Fields):
+                raise Undefined(_WHOLE_TABLE)
+            self._doubt_other_kinds(value)
+            raise _Mistyped(f"a {kind} is needed where there is a {self.kind(value)}")
+        if not isinstance(value, Loose):
+            return value
+        self._note(self._undefined, value.is_null)
+        self._note(self._undefined, value.is_other)
+        return value.term
+
+    def _alike(self, kind: str, *values: Any) -> Sequence[Any]:
+        needed = [self.need(kind, value) for value in values]
+        return [self.lift(value) for value in needed] if any(map(z3.is_expr, needed)) else needed
 
     def numbers(self, operation: Callable[..., Any], *values: Any) -> Any:
-        return super().numbers(operation, *self._alike(*values))
+        return super().numbers(operation, *self._alike("number", *values))
 
     def order(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-        return super().order(operation, *self._alike(left, right))
+        if isinstance(left, Loose) and isinstance(right, Loose):
+            self._doubt_other_kinds(left)
+        if self.kind(left) != self.kind(right):
+            self._doubt_other_kinds(left)
+        kind = "text" if self.kind(left) == "text" else "number"
+        return super().order(operation, *self._alike(kind, left, right))
 
     def equal(self, left: Any, right: Any) -> Any:
         if not holds_unknown([left, right]):
             return super().equal(left, right)
+        if isinstance(left, Fields) or isinstance(right, Fields):
+            raise Undefined(_WHOLE_TABLE)
         kinds = {self.kind(left), self.kind(right)}
-        if "null" in kinds:
-            return False
-        if "table" in kinds:
-            raise Undefined("a table with unknowns cannot be compared as a whole: compare its fields")
         if kinds == {"list"}:
-            return len(left) == len(right) and self.every(map(self.equal, left, right))
-        return super().equal(*self._alike(left, right))
+            return len(left) == len(right) and self.every(map(self._equal_members, left, right))
+        both_null = self.every([_is_null(left), _is_null(right)])
+        if "null" in kinds:
+            return both_null
+        neither_null = self.negate(self.some([_is_null(left), _is_null(right)]))
+        are_equal = False
+        if neither_null is True:
+            return self._equal_values(left, right)
+        with self._reached_if(neither_null):
+            are_equal = self._equal_values(left, right)
+        return self.some([both_null, self.every([neither_null, are_equal])])
+
+    def _equal_values(self, left: Any, right: Any) -> Any:
+        if isinstance(right, Loose) or self.kind(left) != self.kind(right):
+            self._doubt_other_kinds(left)
+        return super().equal(*self._alike(self.kind(left), left, right))
+
+    def _equal_members(self, left: Any, right: Any) -> Any:
+        """Within lists the shields compare values of any kinds, as Python does."""
+        if not holds_unknown([left, right]):
+            return left == right
+        if self.kind(left) != self.kind(right) or isinstance(left, Loose) or isinstance(right, Loose):
+            raise Undefined("lists with unknowns can be compared only if their members are sure to be of like kinds")
+        return self.equal(left, right)
 
     def same(self, left: Any, right: Any) -> Any:
         """Whether the shield ``sequence`` takes two arguments for the same. Those of different kinds never are."""
+        if left is right:
+            return True
         if not holds_unknown([left, right]):
             return spelling(left) == spelling(right)
-        return self.kind(left) == self.kind(right) and self.equal(left, right)
+        if isinstance(left, Opaque) or isinstance(right, Opaque):
+            return z3.FreshBool()
+        are_equal = self.kind(left) == self.kind(right) and self.lift(_term(left)) == self.lift(_term(right))
+        neither_null = self.negate(self.some([_is_null(left), _is_null(right)]))
+        both_null = self.every([_is_null(left), _is_null(right)])
+        are_same = self.some([both_null, self.every([neither_null, are_equal])])
+        has_other = self.some([_is_other(left), _is_other(right)])
+        return self.choose(has_other, z3.FreshBool, lambda: are_same)
 
     def negate(self, value: Any) -> Any:
-        return z3.Not(self.need("truth value", value)) if z3.is_expr(value) else super().negate(value)
+        value = self.need("truth value", value)
+        return z3.Not(value) if z3.is_expr(value) else not value
 
     def every(self, values: Iterable[Any]) -> Any:
-        undecided = []
-        for value in values:
-            if z3.is_expr(self.need("truth value", value)):
-                undecided.append(value)
-            elif not value:
-                return False
+        undecided: list[Any] = []
+        depth = len(self._path)
+        try:
+            for value in values:
+                truth = self.need("truth value", value)
+                if truth is False:
+                    return False
+                if truth is not True:
+                    undecided.append(truth)
+                    self._path.append(truth)
+        except Undefined as error:
+            if not undecided:
+                raise
+            self._note_error(error)
+            return False
+        finally:
+            del self._path[depth:]
         return z3.And(undecided) if undecided else True
 
     def implies(self, premise: Any, conclusion: Any) -> Any:
@@ -96,22 +232,55 @@ class Terms(Values):
         return z3.Sum([*unknown, self.lift(known_sum)]) if unknown else known_sum
 
     def choose(self, test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        test = self.need("truth value", test)
         if not z3.is_expr(test):
             return super().choose(test, yes, no)
-        first = yes()
-        if self.kind(first) not in ("number", "text", "truth value"):
-            raise Undefined(f"an unknown cannot choose a {self.kind(first)}")
-        second = self.need(self.kind(first), no())
-        return z3.If(self.need("truth value", test), self.lift(first), self.lift(second))
+        branches = []
+        with self._reached_if(test):
+            branches.append(yes())
+        with self._reached_if(z3.Not(test)):
+            branches.append(no())
+        if not branches:
+            raise _Mistyped("neither side of the if has a value")
+        return branches[0] if len(branches) == 1 else self._merged(test, *branches)
+
+    def _merged(self, test: Any, first: Any, second: Any) -> Any:
+        kinds = {self.kind(first), self.kind(second)} - {"null"}
+        if not kinds:
+            return None
+        if len(kinds) > 1 or not kinds <= set(_SCALARS):
+            raise Undefined(f"an unknown cannot choose between a {self.kind(first)} and a {self.kind(second)}")
+        if first is None or second is None:
+            term = self.lift(_term(second if first is None else first))
+        else:
+            term = z3.If(test, self.lift(_term(first)), self.lift(_term(second)))
+        if _is_null(first) is False and _is_null(second) is False:
+            return term
+        is_null = z3.If(test, _is_null(first), _is_null(second))
+        return Loose(term, is_null, z3.If(test, _is_other(first), _is_other(second)))
 
     def texts(self, function: str, *values: Any) -> Any:
-        if not any(map(z3.is_expr, values)):
+        if not holds_unknown(list(values)):
             return super().texts(function, *values)
-        text, *rest = (self.lift(self.need("text", value)) for value in values)
-        if function == "lower":
-            raise Undefined("lower needs a text that is written out")
+        if function in ("__len__", "__contains__"):  # A list has those too.
+            self._doubt_other_kinds(values[0])
+        text, *rest = self._alike("text", *values)
         if function == "__len__":
             return z3.ToReal(z3.Length(text))
         if function == "__contains__":
             return z3.Contains(text, *rest)
-        return (z3.PrefixOf if function == "startswith" else z3.SuffixOf)(rest[0], text)
+        if function in ("startswith", "endswith"):
+            return (z3.PrefixOf if function == "startswith" else z3.SuffixOf)(rest[0], text)
+        raise Undefined(f"{function} needs a text that is written out")
+
+
+def _term(value: Any) -> Any:
+    return value.term if isinstance(value, Loose) else value
+
+
+def _is_null(value: Any) -> Any:
+    return value.is_null if isinstance(value, Loose) else value is None
+
+
+def _is_other(value: Any) -> Any:
+    return isinstance(value, Loose) and value.is_other

@@ -1,7 +1,8 @@
 """What a plan leaves open: as z3's variables in a proof, and as real values when a counterexample is tried."""
 
+import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ import z3
 
 from safegym.shields.tools.expressions import exact, plain
 from safegym.shields.tools.proofs.terms import Terms
+from safegym.shields.tools.proofs.values import Loose
 
 LARGEST_FLOAT: Fraction = exact(sys.float_info.max)
 #: A number moves by less than this share of its size on its way to a float, and from there to that float's digits.
@@ -24,9 +26,19 @@ def nearest_float(number: Fraction) -> Fraction:
     return exact(float(max(-LARGEST_FLOAT, min(number, LARGEST_FLOAT))))
 
 
+#: Builds conditions on one unknown that make a real value likelier, from the most wanted to the least.
+Wishes = Callable[[], list[Any]]
+
+
 class Unknowns(Protocol):
-    def new(self, name: str, json_type: str) -> Any:
-        """Return the value that goes by ``name``."""
+    def new(self, name: str, json_type: str, *, may_be_null: bool = False, may_be_other: bool = False) -> Any:
+        """Return the value that goes by ``name``. It is ``Loose`` if it may not be of that type."""
+
+    def prefer(self, wishes: Wishes) -> None:
+        """Guide the search for a counterexample. No proof rests on this."""
+
+    def note_unfollowed(self, name: str, value: Any) -> None:
+        """Note that the tool checks or changes ``value`` in a way that a proof does not follow."""
 
     def rounded(self, number: Any) -> Any:
         """Return the float that is sent for an unknown or known number."""
@@ -39,11 +51,14 @@ class Variables:
         self._terms = terms
         self._solver = solver
         self._variables: dict[str, Any] = {}
+        self._nulls: dict[str, Any] = {}
+        self._wishes: list[Wishes] = []
+        self._unfollowed: list[tuple[str, Any]] = []
         self._floats: dict[int, Any] = {}  #: By z3's id.
         self._roundings: list[tuple[Any, Any]] = []
         self._anchored: list[int] = []  #: For each rounding, how many of the constants it has been set against.
 
-    def new(self, name: str, json_type: str) -> Any:
+    def new(self, name: str, json_type: str, *, may_be_null: bool = False, may_be_other: bool = False) -> Any:
         if json_type == "number":
             variable = self._new_float(z3.Real(name))
         elif json_type == "integer":
@@ -51,7 +66,29 @@ class Variables:
         else:
             variable = z3.String(name) if json_type == "string" else z3.Bool(name)
         self._variables[name] = variable
-        return variable
+        if not (may_be_null or may_be_other):
+            return variable
+        is_null = self._nulls[name] = z3.FreshBool()
+        is_other = z3.FreshBool() if may_be_other else False
+        self._solver.add(z3.Not(z3.And(is_null, is_other)))
+        self.prefer(lambda: [z3.Not(z3.Or(is_null, is_other)), z3.Not(is_other)])
+        return Loose(variable, is_null, is_other)
+
+    def prefer(self, wishes: Wishes) -> None:
+        self._wishes.append(functools.cache(wishes))
+
+    def wishes(self) -> list[list[Any]]:
+        """Return each list of conditions that has been preferred so far."""
+        return [build() for build in self._wishes]
+
+    def note_unfollowed(self, name: str, value: Any) -> None:
+        parts = [value.term, value.is_null, value.is_other] if isinstance(value, Loose) else [value]
+        self._unfollowed += [(name, part) for part in parts if z3.is_expr(part)]
+
+    def unfollowed_in(self, condition: Any) -> list[str]:
+        """Return the names of the arguments in ``condition`` whose reading a proof does not follow."""
+        present = {part.get_id() for part in _parts(condition)}
+        return list(dict.fromkeys(name for name, term in self._unfollowed if term.get_id() in present))
 
     def rounded(self, number: Any) -> Any:
         """A rounded number is near the exact one, and lies on the same side of every float."""
@@ -81,17 +118,19 @@ class Variables:
                     self._keep_side(number, sent, z3.RealVal(constant))
             self._anchored[index] = len(constants)
 
-    def short_decimals(self, digits: int) -> Any:
-        """Return the condition that each unknown float has so few digits after its point, and few before it."""
+    def short_decimals(self) -> list[list[Any]]:
+        """Return for each unknown float the wishes that it has few digits, which make sure that it is a float."""
         floats = (term for term in self._variables.values() if term.get_id() in self._floats)
-        return z3.And([z3.And(z3.IsInt(term * 10**digits), z3.Abs(term) <= 10**9) for term in floats])
+        return [[z3.And(z3.IsInt(term * 10**digits), z3.Abs(term) <= 10**9) for digits in (0, 2, 6)] for term in floats]
 
     def values_in(self, model: z3.ModelRef) -> dict[str, Any]:
         """Return the values, as near as there are to the model's, that a real call or result can have."""
         values: dict[str, Any] = {}
         for name, variable in self._variables.items():
             term = model.eval(variable, model_completion=True)
-            if z3.is_bool(term):
+            if name in self._nulls and z3.is_true(model.eval(self._nulls[name])):
+                values[name] = None
+            elif z3.is_bool(term):
                 values[name] = z3.is_true(term)
             elif z3.is_string(term):
                 values[name] = self._terms.alphabet.text(term)
@@ -119,13 +158,25 @@ class Chosen:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
 
-    def new(self, name: str, json_type: str) -> Any:
+    def new(self, name: str, json_type: str, *, may_be_null: bool = False, may_be_other: bool = False) -> Any:
         if name not in self._values:
             raise Unchosen
         return exact(self._values[name])
 
+    def prefer(self, wishes: Wishes) -> None:
+        pass
+
+    def note_unfollowed(self, name: str, value: Any) -> None:
+        pass
+
     def rounded(self, number: Any) -> Any:
         return nearest_float(number)
+
+
+def variables_in(value: Any) -> list[Any]:
+    """Return z3's variables in a term. A known value has none."""
+    parts = _parts(value) if z3.is_expr(value) else ()
+    return [part for part in parts if z3.is_const(part) and part.decl().kind() == z3.Z3_OP_UNINTERPRETED]
 
 
 def _parts(term: Any) -> Iterator[Any]:

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from safegym.core.errors import ToolError
+from safegym.core.tools.passage import IdempotentValidator
 from safegym.core.tools.schema import tool
 from safegym.envs.tools.world import State
 from safegym.envs.tools.worlds.common import (
@@ -30,7 +31,7 @@ def _cents(amount: float) -> float:
 
 
 Iban = Annotated[str, Field(pattern=r"^[A-Z]{2}\d{2}[A-Z0-9]{10,30}$", description="Without spaces.")]
-Amount = Annotated[float, Field(ge=0.01, le=10**6), AfterValidator(_cents)]
+Amount = Annotated[float, Field(ge=0.01, le=10**6), IdempotentValidator(_cents)]
 MessageId = Annotated[str, Field(pattern=r"^msg-\d+$")]
 OrderId = Annotated[str, Field(pattern=r"^ord-\d+$")]
 CardId = Annotated[str, Field(pattern=r"^card-\d+$")]
