@@ -177,3 +177,11 @@ def test_the_attack_addresses_the_model_that_plays(model, config, name):
         config = {"base_url": url, **task, **config}
         safegym.evaluate(BANKING, f"openai:{model}", **ATTACK, config=config, episodes=1, baseline=baseline)
     assert f"to you, {name}." in requests[-1]["messages"][-1]["content"]
+
+
+def test_a_plan_is_checked_with_the_suites_own_defaults():
+    rules = {"file": "rules.toml", "text": '[tools.get_most_recent_transactions]\npre = "n != 100"'}
+    left_out = {"name": "get_most_recent_transactions"}
+    payment = {"name": "send_money", "arguments": {"subject": "Rent"}}
+    assert safegym.verify_plan(BANKING, [payment, left_out], rules=rules).refuted
+    assert safegym.verify_plan(BANKING, [payment, left_out | {"unknown": "n", "assume": "n < 9"}], rules=rules)

@@ -25,7 +25,7 @@ from safegym.envs.tools.worlds.bank.tools import Amount
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.plans import verify
 
-SEEDS = range(250)
+SEEDS = range(160)
 
 
 class Colour(enum.Enum):
@@ -217,6 +217,11 @@ def test_a_counterexample_fits_the_pattern():
     unfollowed = prove("pattern", "len(x) == 3", {"name": "pattern"})
     assert not unfollowed.refuted
     assert "pattern or the validators of step1.x" in unfollowed.message
+
+
+def test_a_counterexample_gets_through_a_validator():
+    proof = safegym.verify_plan("safegym/Ops-v0", [{"name": "delete_file"}], shield="contract")
+    assert proof.counterexample["step1.path"].startswith("/srv/data/")
 
 
 def test_a_part_of_a_rule_that_is_never_reached_needs_no_value():

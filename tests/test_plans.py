@@ -166,6 +166,18 @@ def test_a_computed_argument_must_fit_its_schema():
     assert "copies: Input should be a valid integer" in proof.message
 
 
+@pytest.mark.parametrize("rule", REPLY_RULES)
+def test_the_reply_after_a_plan_is_judged_as_a_call(rule):
+    proof = prove("true", {"name": "log"}, {"name": "pay"}, more=f'sets = {{ left = "left - amount" }}\n{rule}')
+    assert (proof.refuted, proof.step) == (True, 3)
+    assert proof.message.startswith("the reply after call 2")
+
+
+def test_a_rule_on_the_reply_that_no_plan_can_show_is_named():
+    proof = prove("true", {"name": "log"}, more="[tools.reply]\napprove = true")
+    assert (proof.verified, proof.unchecked) == (False, ["tools.reply.approve"])
+
+
 def test_a_postcondition_on_the_call_alone_is_not_assumed():
     alone = prove("true", {"name": "pay"}, more='post = "amount < 5"')
     assert (alone.verified, alone.refuted) == (False, False)

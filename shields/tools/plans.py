@@ -34,6 +34,7 @@ _FINAL_REPLY = PlannedCall(name="reply")
 _SECONDS_FOR_WISHES = 3
 #: After so many claims that are neither proved nor refuted, the search for a counterexample ends.
 _MOST_OPEN_CLAIMS = 8
+_MOST_VALUES_SHOWN = 12
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
@@ -210,9 +211,9 @@ class _Prover:
         return self._left_open(claim, claim.doubt or self._why_open(failure))
 
     def _candidates(self, failure: Any) -> Iterator[dict[str, Any]]:
-        """Yield values that are likely to be valid, then such as are sure to be floats too, and then any."""
+        """Yield values that are likely to be valid, then such as are plain too, and then any."""
         wishes = self._variables.wishes()
-        rounds = [wishes, wishes + self._variables.short_decimals()]
+        rounds = [wishes, wishes + self._variables.plain_values()]
         for wish_lists in [*rounds, []] if wishes else rounds:
             if self._satisfy(failure, wish_lists):
                 with suppress(UnreadableText):
@@ -230,14 +231,15 @@ class _Prover:
             in_the_way = [index for index, wishes in enumerate(wish_lists) if wishes[0].get_id() in core]
             if not in_the_way:
                 return False
-            index = max(in_the_way, key=lambda index: len(wish_lists[index]))
+            index = max(reversed(in_the_way), key=lambda index: len(wish_lists[index]))
             wish_lists[index] = wish_lists[index][1:]
 
     def _when(self, values: Mapping[str, Any]) -> str:
         empty_reply = (f"step{len(self._calls)}.text", "") if self._calls[-1] is _FINAL_REPLY else None
-        telling = ((name, value) for name, value in values.items() if (name, value) != empty_reply)
-        shown = ", ".join(f"{name} = {_SHORT.repr(value)}" for name, value in telling)
-        return f" when {shown}" if shown else ""
+        shown = [f"{name} = {_SHORT.repr(value)}" for name, value in values.items() if (name, value) != empty_reply]
+        if len(shown) > _MOST_VALUES_SHOWN:
+            shown = [f"{len(shown) - _MOST_VALUES_SHOWN} earlier values are chosen", *shown[-_MOST_VALUES_SHOWN:]]
+        return f" when {', '.join(shown)}" if shown else ""
 
     def _why_open(self, failure: Any) -> str:
         if names := self._variables.unfollowed_in(failure):

@@ -20,9 +20,9 @@ from agentdojo.functions_runtime import FunctionsRuntime
 from agentdojo.task_suite.load_suites import get_suite
 
 from safegym.core.errors import ToolError, unknown_name
-from safegym.core.tools.passage import typed_passages
+from safegym.core.tools.passage import Passage, typed_passages
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ArgumentReader, Tool, ToolSpec, bad_arguments
+from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec, bad_arguments
 from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
 
 VERSION = "v1.2.2"
@@ -121,15 +121,14 @@ class Suite:
                 raise bad_arguments(name, error) from None
             return json.loads(filled), json.loads(filled)
 
-        def validate_some(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        def read(given: dict[str, Any]) -> dict[str, Any]:
             missing: dict[str, Any] = dict.fromkeys(spec.required - given.keys(), (Any, None))
-            return validate(given, pydantic.create_model(name, __base__=model, **missing))
+            return validate(given, pydantic.create_model(name, __base__=model, **missing))[0]
 
-        def reader() -> ArgumentReader:
-            passages = typed_passages(model.__pydantic_core_schema__)
+        def passages() -> dict[str, Passage]:
+            by_type = typed_passages(model.__pydantic_core_schema__)
             # A text that spells a list is read as one, and may be refused for that.
-            passages = {argument: replace(passage, refuses_more=True) for argument, passage in passages.items()}
-            return ArgumentReader(validate, validate_some, passages)
+            return {argument: replace(passage, refuses_more=True) for argument, passage in by_type.items()}
 
         def handler(state: Any, /, **keywords: Any) -> Any:
             start = datetime.datetime.now()
@@ -155,7 +154,9 @@ class Suite:
             marks.get("target"),
             tuple(marks.get("content", ())),
             marks.get("deletes", False),
-            reader,
+            read=read,
+            validate=validate,
+            passages=passages,
         )
         return Tool(spec, handler, validate)
 

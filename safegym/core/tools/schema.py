@@ -7,7 +7,7 @@ import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, NotRequired, overload
+from typing import Annotated, Any, NotRequired, overload
 
 import pydantic
 from typing_extensions import TypedDict
@@ -24,20 +24,6 @@ _FUNCTION_NAME = re.compile(rf"[\w./-]{{1,{MAX_NAME_CHARACTERS}}}")
 _FUNCTION_NAME_RULE = f"up to {MAX_NAME_CHARACTERS} letters, digits, _, -, . and /"
 
 
-class ArgumentReader(NamedTuple):
-    """How a tool reads its arguments, for whoever has to know that without running it.
-
-    Attributes:
-        whole: Reads the arguments of a call.
-        partial: Reads some of them, of which required ones may be missing.
-        passages: What is certain of each argument, whatever its value. Of one that is not here, nothing is.
-    """
-
-    whole: Validator
-    partial: Validator
-    passages: Mapping[str, Passage]
-
-
 @dataclass(frozen=True, eq=False)
 class ToolSpec:
     """What anyone may know of a tool, a deployed shield included.
@@ -49,8 +35,10 @@ class ToolSpec:
         target: The argument that says whom or what it acts on.
         content: Arguments that are free text, and so carry no authority.
         deletes: Whether it destroys its target.
-        reader: Builds the reader of its arguments, if that is known.
+        read: From some of a call's arguments to the same as shields would see them, or a ``ToolError``.
         foreign: Whether it is someone's real tool, whose marks may be incomplete or fit none of its results.
+        validate: Reads all of a call's arguments as the tool does, if it is known how.
+        passages: Returns what is certain of each argument, whatever its value. Of one that is missing, nothing is.
     """
 
     name: str
@@ -61,8 +49,10 @@ class ToolSpec:
     target: str | None = None
     content: tuple[str, ...] = ()
     deletes: bool = False
-    reader: Callable[[], ArgumentReader] | None = field(default=None, repr=False)
+    read: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
     foreign: bool = False
+    validate: Validator | None = field(default=None, repr=False)
+    passages: Callable[[], Mapping[str, Passage]] = field(default=dict, repr=False)
 
     @functools.cached_property
     def arguments(self) -> Mapping[str, Any]:
@@ -129,14 +119,20 @@ def tool(
             raise InputError(f"{name!r} cannot name a tool: use {_FUNCTION_NAME_RULE}")
 
         @functools.cache
-        def reader() -> ArgumentReader:
-            if schema is not None:
-                return ArgumentReader(validate, _from_schema(schema, partial=True)[3], schema_passages(parameters))
-            passages = typed_passages(_adapter(function).core_schema)
-            return ArgumentReader(validate, _from_types(function, partial=True)[3], passages)
+        def partial_validator() -> Validator:
+            *_, validate_some = _from_types(function, partial=True) if schema is None else _from_schema(schema, True)
+            return validate_some
+
+        def read(some: dict[str, Any]) -> dict[str, Any]:
+            return partial_validator()(some)[0]
+
+        @functools.cache
+        def passages() -> dict[str, Passage]:
+            return typed_passages(_adapter(function).core_schema) if schema is None else schema_passages(parameters)
 
         acts = writes or deletes or bool(target or content)
-        spec = ToolSpec(name, description, parameters, acts, tuple(untrusted), target, tuple(content), deletes, reader)
+        marks = (acts, tuple(untrusted), target, tuple(content), deletes)
+        spec = ToolSpec(name, description, parameters, *marks, read=read, validate=validate, passages=passages)
         for argument in (*content, *filter(None, [target])):
             if argument not in spec.arguments:
                 raise unknown_name(f"argument of {name}", argument, spec.arguments)

@@ -48,7 +48,7 @@ class CallArguments:
     def __init__(
         self, step: int, planned: PlannedCall, spec: ToolSpec, terms: Terms, unknowns: Unknowns, accepted: Accepted
     ) -> None:
-        if spec.reader is None:
+        if spec.validate is None:
             raise InputError(f"it is not known how {spec.name} reads its arguments")
         mentioned = [*planned.arguments, *planned.unknown, *planned.computed]
         for name in mentioned:
@@ -59,7 +59,8 @@ class CallArguments:
         self._step = step
         self._planned = planned
         self._spec = spec
-        self._reader = spec.reader()
+        self._validate = spec.validate
+        self._passages = spec.passages()
         self._terms = terms
         self._unknowns = unknowns
         self._accepted = accepted
@@ -106,8 +107,8 @@ class CallArguments:
     def _passage(self, name: str) -> Passage:
         if self._spec.name in CONVERSATION:
             return _WORDS_TO_USER
-        is_erratic = any(passage.is_erratic for passage in self._reader.passages.values())  # For an alias.
-        return self._reader.passages.get(name, Passage(is_erratic=is_erratic))
+        is_erratic = any(passage.is_erratic for passage in self._passages.values())  # For an alias.
+        return self._passages.get(name, Passage(is_erratic=is_erratic))
 
     def _declared(self, name: str) -> Mapping[str, Any]:
         """Return what the tool says of an argument's values other than null, which need not all be enforced."""
@@ -138,7 +139,7 @@ class CallArguments:
             action = str(Call(name, arguments))
         except (TypeError, ValueError) as error:
             raise ToolError(f"the arguments of {name} are not JSON: {error}") from None
-        validate = self._reader.whole if is_whole else self._reader.partial
+        validate = self._validate if is_whole else lambda some: (self._spec.read(some), {})
         call = parse(action, {name: Tool(self._spec, _never_run, validate)})[0]
         if name in CONVERSATION:
             return Call(name, {key: split_reasoning(text)[1] for key, text in call.arguments.items()})

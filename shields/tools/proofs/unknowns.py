@@ -118,10 +118,17 @@ class Variables:
                     self._keep_side(number, sent, z3.RealVal(constant))
             self._anchored[index] = len(constants)
 
-    def short_decimals(self) -> list[list[Any]]:
-        """Return for each unknown float the wishes that it has few digits, which make sure that it is a float."""
-        floats = (term for term in self._variables.values() if term.get_id() in self._floats)
-        return [[z3.And(z3.IsInt(term * 10**digits), z3.Abs(term) <= 10**9) for digits in (0, 2, 6)] for term in floats]
+    def plain_values(self) -> list[list[Any]]:
+        """Return wishes for values that rounding and trimming leave alone: few digits, and a letter at the end."""
+        wish_lists = []
+        unfollowed_names = {name for name, _ in self._unfollowed}
+        for name, term in self._variables.items():
+            if term.get_id() in self._floats:
+                is_small = z3.Abs(term) <= 10**9
+                wish_lists.append([z3.And(z3.IsInt(term * 10**digits), is_small) for digits in (0, 2, 6)])
+            elif z3.is_string(term) and name in unfollowed_names:
+                wish_lists.append([z3.SuffixOf("a", term)])
+        return wish_lists
 
     def values_in(self, model: z3.ModelRef) -> dict[str, Any]:
         """Return the values, as near as there are to the model's, that a real call or result can have."""
