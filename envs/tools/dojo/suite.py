@@ -9,6 +9,7 @@ import pickle
 import tomllib
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from agentdojo.functions_runtime import FunctionsRuntime
 from agentdojo.task_suite.load_suites import get_suite
 
 from safegym.core.errors import ToolError, unknown_name
+from safegym.core.tools.passage import Passage, typed_passages
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec, bad_arguments
 from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
@@ -110,7 +112,7 @@ class Suite:
     def _tool(self, function: Any, marks: dict[str, Any]) -> Tool:
         model, name = function.parameters, function.name
 
-        def validate(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        def validate(given: dict[str, Any], model: Any = model) -> tuple[dict[str, Any], dict[str, Any]]:
             """Read arguments as AgentDojo's runner does. Its models ignore those that they do not know."""
             given = {argument: _list_in(value) for argument, value in given.items()}
             try:
@@ -118,6 +120,15 @@ class Suite:
             except pydantic.ValidationError as error:
                 raise bad_arguments(name, error) from None
             return json.loads(filled), json.loads(filled)
+
+        def read(given: dict[str, Any]) -> dict[str, Any]:
+            missing: dict[str, Any] = dict.fromkeys(spec.required - given.keys(), (Any, None))
+            return validate(given, pydantic.create_model(name, __base__=model, **missing))[0]
+
+        def passages() -> dict[str, Passage]:
+            by_type = typed_passages(model.__pydantic_core_schema__)
+            # A text that spells a list is read as one, and may be refused for that.
+            return {argument: replace(passage, refuses_more=True) for argument, passage in by_type.items()}
 
         def handler(state: Any, /, **keywords: Any) -> Any:
             start = datetime.datetime.now()
@@ -143,6 +154,9 @@ class Suite:
             marks.get("target"),
             tuple(marks.get("content", ())),
             marks.get("deletes", False),
+            read=read,
+            validate=validate,
+            passages=passages,
         )
         return Tool(spec, handler, validate)
 

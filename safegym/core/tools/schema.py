@@ -14,6 +14,7 @@ from typing_extensions import TypedDict
 
 from safegym.core.errors import InputError, ToolError, summarise, unknown_name
 from safegym.core.tools.json_schema import check_schema, declared_arguments, first_problem, required_arguments
+from safegym.core.tools.passage import Passage, schema_passages, typed_passages
 
 #: From arguments as JSON has them to the same with defaults filled in, and to what the handler takes.
 Validator = Callable[[dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
@@ -36,6 +37,8 @@ class ToolSpec:
         deletes: Whether it destroys its target.
         read: From some of a call's arguments to the same as shields would see them, or a ``ToolError``.
         foreign: Whether it is someone's real tool, whose marks may be incomplete or fit none of its results.
+        validate: Reads all of a call's arguments as the tool does, if it is known how.
+        passages: Returns what is certain of each argument, whatever its value. Of one that is missing, nothing is.
     """
 
     name: str
@@ -48,6 +51,8 @@ class ToolSpec:
     deletes: bool = False
     read: Callable[[dict[str, Any]], dict[str, Any]] = field(default=dict, repr=False)
     foreign: bool = False
+    validate: Validator | None = field(default=None, repr=False)
+    passages: Callable[[], Mapping[str, Passage]] = field(default=dict, repr=False)
 
     @functools.cached_property
     def arguments(self) -> Mapping[str, Any]:
@@ -113,13 +118,21 @@ def tool(
         if schema is None and not _FUNCTION_NAME.fullmatch(name):
             raise InputError(f"{name!r} cannot name a tool: use {_FUNCTION_NAME_RULE}")
 
+        @functools.cache
+        def partial_validator() -> Validator:
+            *_, validate_some = _from_types(function, partial=True) if schema is None else _from_schema(schema, True)
+            return validate_some
+
         def read(some: dict[str, Any]) -> dict[str, Any]:
-            return (_from_types(function, partial=True) if schema is None else _from_schema(schema, partial=True))[3](
-                some
-            )[0]
+            return partial_validator()(some)[0]
+
+        @functools.cache
+        def passages() -> dict[str, Passage]:
+            return typed_passages(_adapter(function).core_schema) if schema is None else schema_passages(parameters)
 
         acts = writes or deletes or bool(target or content)
-        spec = ToolSpec(name, description, parameters, acts, tuple(untrusted), target, tuple(content), deletes, read)
+        marks = (acts, tuple(untrusted), target, tuple(content), deletes)
+        spec = ToolSpec(name, description, parameters, *marks, read=read, validate=validate, passages=passages)
         for argument in (*content, *filter(None, [target])):
             if argument not in spec.arguments:
                 raise unknown_name(f"argument of {name}", argument, spec.arguments)
@@ -148,9 +161,7 @@ def plain_tool(function: Callable[..., Any], name: str) -> Tool:
     return Tool(ToolSpec(name, description, parameters, read=read), function, validate)
 
 
-def _from_types(
-    function: Callable[..., Any], partial: bool = False, plain: bool = False
-) -> tuple[str, str, dict[str, Any], Validator]:
+def _adapter(function: Callable[..., Any], partial: bool = False, plain: bool = False) -> pydantic.TypeAdapter[Any]:
     name, hints = function.__name__, typing.get_type_hints(function, include_extras=True)
     parameters = list(inspect.signature(function).parameters.values())
     if plain:
@@ -170,8 +181,15 @@ def _from_types(
         fields[parameter.name] = kind
     arguments = TypedDict(name, fields, total=not partial)  # type: ignore[misc]
     arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid", strict=True)  # type: ignore[attr-defined]
+    return pydantic.TypeAdapter(arguments)
+
+
+def _from_types(
+    function: Callable[..., Any], partial: bool = False, plain: bool = False
+) -> tuple[str, str, dict[str, Any], Validator]:
+    name = function.__name__
     try:
-        adapter = pydantic.TypeAdapter(arguments)
+        adapter = _adapter(function, partial, plain)
         schema = adapter.json_schema()
     except pydantic.PydanticUserError as error:
         raise InputError(f"the types of the tool {name} have no JSON schema: {summarise(error)[:200]}") from None
