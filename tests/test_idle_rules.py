@@ -11,7 +11,7 @@ import jsonschema
 import pydantic
 import pytest
 from log_formats import Call, Turn, messages
-from tool_toys import play, rules, statuses, world
+from tool_toys import TOOLS, play, rules, statuses, world
 
 import safegym
 from safegym import Blocked, InputError
@@ -292,3 +292,29 @@ def test_is_none_means_what_it_does_in_python(source):
 def test_refused_syntax_is_named_with_what_to_write(source, words):
     with pytest.raises(ValueError, match=re.escape(words)):
         Expression(source, ["a"])
+
+
+class Letter(pydantic.BaseModel):
+    origin: str = pydantic.Field(alias="sender")
+
+
+@safegym.tool
+def mail(state, letter: Letter, account: Annotated[str, pydantic.Field(alias="who")]):
+    return f"{letter.origin} for {account}"
+
+
+def test_a_rule_sees_an_argument_under_its_alias():
+    given = ("ada", "bob"), ("root", "bob"), ("ada", "root")
+    calls = [safegym.Call("mail", {"letter": {"sender": sender}, "who": who}) for sender, who in given]
+    text = "[tools.mail]\npre = [\"who != 'root'\", \"letter.sender != 'root'\"]"
+    transcript = play(world(tools=[*TOOLS, mail]), *calls, shield="contract", rules=rules(text))
+    assert statuses(transcript) == ["ok", "blocked", "blocked"]
+    assert "ada for bob" in transcript.turns[0].observation
+
+
+@pytest.mark.parametrize("field", [pydantic.Field(exclude=True), pydantic.Field(validation_alias="who")])
+def test_a_tool_whose_argument_no_shield_would_see_is_refused(field):
+    def hide(state, account: Annotated[str, field]): ...
+
+    with pytest.raises(InputError, match="shields could not see the field"):
+        safegym.tool(hide)

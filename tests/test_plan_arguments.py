@@ -64,7 +64,6 @@ TEXT_TOOLS = {
     "before": typed(Annotated[str, BeforeValidator(lambda text: str(text).lower())]),
     "shown": typed(Annotated[str, PlainSerializer(str.lower)]),
     "renamed": typed(Annotated[str, Field(serialization_alias="y")]),
-    "hidden": typed(Annotated[str, Field(exclude=True)]),
     "boasting": typed(Annotated[str, Field(json_schema_extra={"maxLength": 3})]),
     "literal": typed(Literal["red", "root"]),
     "colour": typed(Colour),

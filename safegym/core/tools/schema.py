@@ -191,6 +191,7 @@ def _from_types(
     try:
         adapter = _adapter(function, partial, plain)
         schema = adapter.json_schema()
+        by_alias = _is_dumped_by_alias(adapter, schema, name)
     except pydantic.PydanticUserError as error:
         raise InputError(f"the types of the tool {name} have no JSON schema: {summarise(error)[:200]}") from None
     for part in (schema, *schema["properties"].values()):
@@ -201,9 +202,28 @@ def _from_types(
             keywords = adapter.validate_json(json.dumps(given))
         except pydantic.ValidationError as error:
             raise bad_arguments(name, error) from None
-        return adapter.dump_python(keywords, mode="json"), dict(keywords)
+        return adapter.dump_python(keywords, mode="json", by_alias=by_alias), dict(keywords)
 
     return name, inspect.getdoc(function) or "", schema, validate
+
+
+def _is_dumped_by_alias(adapter: pydantic.TypeAdapter[Any], schema: Mapping[str, Any], tool_name: str) -> bool:
+    """Return the way of dumping validated arguments in which shields find each field under its name in the schema."""
+    for by_alias in (False, True):
+        dumped_schema = adapter.json_schema(mode="serialization", by_alias=by_alias)
+        hidden_fields = _field_names(schema) - _field_names(dumped_schema)
+        if not hidden_fields:
+            return by_alias
+    raise InputError(
+        f"shields could not see the field {min(hidden_fields)[1]!r} of the tool {tool_name}: give it one alias for "
+        "both validation and serialisation, and do not exclude it"
+    )
+
+
+def _field_names(schema: Mapping[str, Any]) -> set[tuple[str, str]]:
+    """Return each field of the arguments and of the models within them, as its model's name and its own."""
+    models = {"": schema, **schema.get("$defs", {})}
+    return {(model, field) for model, part in models.items() for field in part.get("properties", ())}
 
 
 def _from_schema(definition: Mapping[str, Any], partial: bool = False) -> tuple[str, str, dict[str, Any], Validator]:
