@@ -9,6 +9,7 @@ from typing import NoReturn
 import typer
 
 from safegym.cli.commands import app
+from safegym.core.collector import collect_less_often
 from safegym.core.errors import InputError, Interrupted, RunError, summarise
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
@@ -54,5 +55,6 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> NoReturn:
+    collect_less_often()
     sys.path.append(os.getcwd())  # For module:function. Last, so that a stray file shadows no library.
     sys.exit(run(sys.argv[1:]))

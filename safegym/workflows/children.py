@@ -14,6 +14,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from safegym.core.collector import collect_less_often
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -53,6 +55,7 @@ def _end_with_parent() -> None:
 
 def main() -> None:
     _end_with_parent()
+    collect_less_often()
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
