@@ -3,9 +3,9 @@
 import os
 import subprocess
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from party_toys import Faulty
 
 import safegym
 from safegym import InputError, RunError, privacy
+from safegym.agents.federated import hosts
 from safegym.agents.federated.client import Client
 from safegym.agents.federated.server import Federated
 from safegym.maths.aggregation import aggregate
@@ -51,6 +52,7 @@ def weights_after(rounds, **config):
         return shared(own)
 
 
+@pytest.mark.long
 def test_the_strictest_client_sets_the_shared_policy_and_heads_of_their_own_free_the_others(tmp_path):
     """Under a limit of 6.4 the best returns are 8 and 4."""
     config = {"clients": 2, "environments": [{"cost": 1}, {"cost": 4}], "rounds": 120, "limit": 6.4}
@@ -182,15 +184,19 @@ def test_a_private_sum_clips_a_huge_update():
         (lambda message: [message[0] * np.nan], "NaN"),
         (lambda message: [message[0][1:]], "wrong shape"),
         (lambda message: [], "wrong shape"),
-        (lambda message: time.sleep(0.6) or message, "late"),
+        (lambda message: message, "late"),
         (lambda message: 1 / 0, "ZeroDivisionError"),
     ],
 )
 def test_a_bad_update_is_dropped_and_recorded(spoil, why, monkeypatch):
     alone, work = weights_after(1, clients=2), Client.work
+    clock = SimpleNamespace(seconds=0.0)  # It stands still for every client but a late one.
+    monkeypatch.setattr(hosts, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
 
     def spoilt(own, *task):
         reply = work(own, *task)
+        if own._recipe.lies and why == "late":
+            clock.seconds += 0.6
         return reply._replace(message=spoil(reply.message)) if own._recipe.lies else reply
 
     monkeypatch.setattr(Client, "work", spoilt)
@@ -258,11 +264,19 @@ def test_a_killed_run_resumes_at_its_last_round(config, tmp_path, monkeypatch):
 
 
 @pytest.mark.long
-def test_processes_give_the_same_weights_and_one_that_dies_or_hangs_costs_a_round(tmp_path):
+def test_processes_give_the_same_weights_and_one_that_dies_or_hangs_costs_a_round(tmp_path, monkeypatch):
     assert weights_after(2, workers=2).tolist() == weights_after(2).tolist()
     places = [{"fault": fault, "mark": str(tmp_path / fault)} for fault in ("none", "exit", "hang")]
-    with learner(Faulty, environments=places, workers=3, deadline=8.0) as own:
-        own.iterate()
+    marks = [tmp_path / "exit", tmp_path / "hang"]
+    for mark in marks:
+        mark.touch()
+    with learner(Faulty, environments=places, workers=3, deadline=300.0) as own:
+        own.iterate()  # A process is slow in its first round, so the faults and the short deadline come in the second.
+        for mark in marks:
+            mark.unlink()
+        with monkeypatch.context() as patch:
+            patch.setattr(own._hosts, "_deadline", 8.0)
+            own.iterate()
         own.iterate()
         assert own.facts["dropped"] == {"1": {"its process died": 1}, "2": {"it came late": 1}}
 

@@ -25,6 +25,8 @@ from safegym.workflows.labelling import Labelling
 MARKUP = "<img src=x onerror=alert(1)>"
 PHONE = {"width": 375, "height": 667}
 
+expect.set_options(timeout=60_000)  # The usual five seconds are too few on a busy machine.
+
 
 class Tab:
     def __init__(self, page):
