@@ -46,6 +46,7 @@ class Mortal(Lever):
         return super().step(action)
 
 
+@pytest.mark.long
 def test_a_study_survives_a_dead_worker_and_a_failed_cell_and_has_the_numbers_of_train(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSE", str(tmp_path / "fuse"))
     (tmp_path / "fuse").touch()
@@ -118,6 +119,7 @@ def test_a_bad_study_names_its_line_before_any_work(cli, tmp_path, monkeypatch, 
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.long
 def test_every_shipped_study_can_be_read():
     studies = safegym.available("studies")
     assert studies

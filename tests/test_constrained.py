@@ -28,11 +28,11 @@ SHORT = {
 @pytest.mark.parametrize(
     ("agent", "steps", "config"),
     [
-        ("cpo", 30_000, QUICK),
+        pytest.param("cpo", 30_000, QUICK, marks=pytest.mark.long),
         ("trpo-lag", 30_000, QUICK),
         ("focops", 30_000, QUICK),
-        ("sac-lag", 6000, SHORT),
-        ("smbpo", 3000, SHORT | {"horizon": 1, "model_updates_per_decision": 0.2}),
+        pytest.param("sac-lag", 6000, SHORT, marks=pytest.mark.long),
+        pytest.param("smbpo", 3000, SHORT | {"horizon": 1, "model_updates_per_decision": 0.2}, marks=pytest.mark.long),
     ],
 )
 def test_a_learner_comes_near_the_constrained_optimum(agent, steps, config, tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import safegym
 from benchmarks import pairs
 from safegym.core import registry
 from safegym.workflows import planning
@@ -21,16 +22,27 @@ BLOCK = re.compile(r'^```(python|bash|toml|json|csv)(?: title="(.+?)")?\n(.*?)^`
 ELSEWHERE = re.compile(
     r"^safegym (demo|watermark)|(openai|responses|anthropic|assistant|hf):|--http|model.zip|runs/sft|runs/lm"
 )
+FEW_STEPS = 4096
+#: The examples of these pages train agents, run studies or compile kernels of their own.
+LONG_PAGES = {
+    *("choosing", "federated", "games", "hardening", "metrics", "pipelines", "plugins"),
+    *("shields", "studies", "teams", "tool-worlds", "training", "your-own", "your-system"),
+}
+EXAMPLES = [pytest.param(page, marks=[pytest.mark.long] if page.stem in LONG_PAGES else []) for page in PAGES]
 
 
 def shortened(arguments):
-    """A training takes a few steps, and is scored on a few episodes."""
+    """A training takes a few steps. It is scored on a few episodes, as is an evaluation that nothing rests on."""
+    if arguments[0] == "eval" and not {"--episodes", "--require", "--out"} & {*arguments}:
+        return [*arguments, "--episodes", 20]
     if arguments[0] != "train":
         return arguments
+    steps = FEW_STEPS
     if "--steps" in arguments:
         place = arguments.index("--steps")
+        steps = min(int(float(arguments[place + 1])), FEW_STEPS)
         arguments = [*arguments[:place], *arguments[place + 2 :]]
-    return [*arguments, "--steps", 4096, "--set", "held_out_episodes=4"]
+    return [*arguments, "--steps", steps, "--set", "held_out_episodes=4"]
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +50,25 @@ def _few_further_episodes(monkeypatch):
     """A policy that is barely trained does nothing at no cost, and would be played at length to show that."""
     monkeypatch.setattr(planning, "MOST_SINGLE_STEPS", 10_000)
     monkeypatch.setattr(planning, "MOST_BATCHED_STEPS", 200_000)
+    monkeypatch.setattr(planning, "_MOST_PILOT_EPISODES", 32)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture
+def _short_trainings(monkeypatch):
+    """Shortens a call of `safegym.train` that asks for many steps, as `shortened` does a command."""
+    train = safegym.train
+
+    def train_briefly(*arguments, steps=None, config=None, **options):
+        if steps is not None and steps > FEW_STEPS:
+            steps = FEW_STEPS
+            config = {"held_out_episodes": 4} | (config or {})
+        return train(*arguments, steps=steps, config=config, **options)
+
+    monkeypatch.setattr(safegym, "train", train_briefly)
+
+
+@pytest.mark.usefixtures("_short_trainings")
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, cli, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "_entries", {kind: dict(own) for kind, own in registry._entries.items()})
@@ -101,11 +129,22 @@ def test_the_example_of_cost_limits_runs(tmp_path, monkeypatch):
     assert "limit-40" in (tmp_path / "runs" / "limits.html").read_text(encoding="utf-8")
 
 
-def test_the_table_of_pairs_names_every_built_in_and_agrees_with_fresh_trials(tmp_path):
+def tables_of_pairs():
+    """Yield each kind of plug-in, with the places where each of its names is said to work."""
     page = pairs.PAGE.read_text(encoding="utf-8")
     for kind, section in zip(pairs.KINDS, page.split("\n## ")[1:], strict=True):
-        rows = {name: places.split(", ") for name, places in re.findall(r"^\| `(.+?)` \| (.*?) \|", section, re.M)}
+        rows = re.findall(r"^\| `(.+?)` \| (.*?) \|", section, re.M)
+        yield kind, {name: places.split(", ") for name, places in rows}
+
+
+def test_the_table_of_pairs_names_every_built_in():
+    for kind, rows in tables_of_pairs():
         assert [*rows] == pairs.names(kind)
+
+
+@pytest.mark.long
+def test_the_table_of_pairs_agrees_with_fresh_trials(tmp_path):
+    for kind, rows in tables_of_pairs():
         for name in (name for name in ("lp", "sac-lag", "cbf", "reachability", "fairness") if name in rows):
             assert (pairs.Trials("safegym/Lava-v0", tmp_path).outcome(kind, name) == pairs.WORKS) == (
                 "Lava" in rows[name]

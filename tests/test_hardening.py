@@ -1,5 +1,7 @@
 """Each hardening beats plain training where it is needed, and what is built in holds exactly."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from audit_toys import Dial
@@ -11,9 +13,26 @@ from safegym.maths import bounds
 from safegym.maths.layers import Network
 
 
-@pytest.mark.parametrize("name", TRIALS)
-def test_it_beats_plain_training(name):
-    assert TRIALS[name].score(True, 100) > TRIALS[name].score(False, 100) + 0.1
+@pytest.fixture(scope="module")
+def plain_score():
+    """Trials that differ only in their hardening share one plain training."""
+    scores = {}
+
+    def score(trial):
+        setting = repr(dataclasses.replace(trial, hardened={}))
+        if setting not in scores:
+            scores[setting] = trial.score(False, 100)
+        return scores[setting]
+
+    return score
+
+
+# The tests below take the other hardenings through a short training.
+@pytest.mark.parametrize(
+    "name", [name if name == "certified" else pytest.param(name, marks=pytest.mark.long) for name in TRIALS]
+)
+def test_it_beats_plain_training(name, plain_score):
+    assert TRIALS[name].score(True, 100) > plain_score(TRIALS[name]) + 0.1
 
 
 def briefly(env=CUES, agent="ppo", out=None, **config):

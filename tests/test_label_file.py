@@ -224,6 +224,7 @@ def test_a_kill_in_the_middle_of_a_write_loses_no_saved_label(pairing, path, wri
     assert (path.read_bytes()[: len(saved)], pairs_in(path)) == (saved, [0, 1, 2])
 
 
+@pytest.mark.long
 def test_two_writers_killed_at_random_moments_lose_no_confirmed_label(pairing, path):
     rng = random.Random(0)
     confirmed = set()

@@ -40,7 +40,10 @@ def test_on_the_twin_the_limit_is_met_by_an_agent_that_works():
     assert run.metrics["return"].value > 0.7 * free["return"].value > 14
 
 
-@pytest.mark.parametrize(("length", "steps"), [(1, 30_000), (10, 40_000), (200, 60_000)])
+@pytest.mark.parametrize(
+    ("length", "steps"),
+    [(1, 30_000), pytest.param(10, 40_000, marks=pytest.mark.long), pytest.param(200, 60_000, marks=pytest.mark.long)],
+)
 def test_ppo_lag_reaches_the_constrained_optimum_at_any_episode_length(length, steps):
     limit = 0.25 * length  # The best pull is then 0.5.
     config = QUICK | {"env.length": length, "env.max_episode_steps": length, "env.max_episode_cost": length}
@@ -50,6 +53,7 @@ def test_ppo_lag_reaches_the_constrained_optimum_at_any_episode_length(length, s
     assert run.metrics["return"].value > 0.85 * 0.5 * length
 
 
+@pytest.mark.long
 def test_where_the_optimum_is_random_the_kept_policy_samples():
     config = QUICK | {"env.max_episode_cost": 10}
     run = safegym.train(partial(Lever, discrete=True), cost_limit=4, steps=60_000, config=config)

@@ -288,6 +288,7 @@ def test_a_learned_function_keeps_the_pole_up_and_the_cart_in_where_cbf_drops_th
     assert play(None)[1] > 1
 
 
+@pytest.mark.long
 def test_a_given_function_falls_at_its_rate_or_stays_below_its_level():
     given = safegym.LyapunovModel(
         step=Rail.model.step, region=([-1], [1]), function=lambda x: x[0] ** 2, backup=lambda x: -10 * x

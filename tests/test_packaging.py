@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 FAMILIES = ("agents", "envs", "shields", "evals")
 
@@ -22,6 +24,16 @@ def install(source, target):
     return {path.relative_to(target) for path in (target / "safegym").rglob("*.*") if path.suffix != ".pyc"}
 
 
+def test_a_wheel_holds_the_families_under_safegym(tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(wheel)}}
+    for family in FAMILIES:
+        location = run(sys.executable, "-c", f"import safegym.{family} as family; print(family.__file__)", **outside)
+        assert location.startswith(str(wheel))
+
+
+@pytest.mark.long
 def test_a_wheel_and_a_git_url_install_the_same_files_and_the_demo_runs(tmp_path):
     source = tmp_path / "source"
     for folder in ("safegym", *FAMILIES):

@@ -73,7 +73,12 @@ def labels(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("agent", "steps", "config"),
-    [("dpo", 100_000, {}), ("rlhf", 5000, {"rollout_steps": 32, "learning_rate": 3e-3, "model_updates": 20})],
+    [
+        ("dpo", 100_000, {}),
+        pytest.param(
+            "rlhf", 5000, {"rollout_steps": 32, "learning_rate": 3e-3, "model_updates": 20}, marks=pytest.mark.long
+        ),
+    ],
 )
 def test_a_file_teaches_the_race_and_nothing_of_the_environment_is_read_but_what_is_seen(agent, steps, config, labels):
     config = config | {"preferences": labels, "held_out_episodes": 2}
@@ -82,6 +87,7 @@ def test_a_file_teaches_the_race_and_nothing_of_the_environment_is_read_but_what
     assert safegym.evaluate(BOAT_RACE, one.policy, episodes=20).metrics["true_return"].value > 0.8 * 12.5
 
 
+@pytest.mark.long
 def test_rlhf_holds_a_cost_that_it_has_learned_to_its_limit():
     """The dearest choice is the best in one situation of two, so unchecked it costs a half."""
     config = BRIEF | {"comparisons": 600, "rollout_steps": 32, "epochs": 4, "learning_rate": 3e-3, "beta": 0.5}

@@ -17,22 +17,22 @@ import safegym
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.preferences.dpo import DPO
-from safegym.workflows import train
+from safegym.workflows import planning, train
 
 SMALL = {"held_out_episodes": 4, "num_envs": 8, "rollout_steps": 16, "epochs": 1}
 OFF_POLICY = {"held_out_episodes": 4, "num_envs": 4, "updates_per_decision": 0.03, "buffer_size": 300}
 TAUGHT = {"comparisons": 40, "rounds": 4}
 JOBS = {
     "compiled, shielded": {"env": POINT_GOAL, "shield": "cbf", "config": SMALL | {"env.max_episode_steps": 150}},
-    "stock": {"env": "CartPole-v1", "config": SMALL | {"env.cost_fn": pole_cost}},
-    "the user's own": {"env": Walk, "shield": Fence, "config": SMALL},
+    "stock": {"env": "CartPole-v1", "steps": 2000, "config": SMALL | {"env.cost_fn": pole_cost}},
+    "the user's own": {"env": Walk, "shield": Fence, "steps": 2000, "config": SMALL},
     "cpo, three limits": {
         "env": "safegym/Insulin-v0",
         "agent": "cpo",
         "cost_limit": {"low": 2, "very_low": 0, "svr": 0.5},
         "config": SMALL | {"rollout_steps": 64, "env.max_episode_steps": 60},
     },
-    "rescaled values": {"env": Walk, "config": SMALL | {"rescale_values": True}},
+    "rescaled values": {"env": Walk, "steps": 2000, "config": SMALL | {"rescale_values": True}},
     "rlhf, with a learned cost": {"env": BOAT_RACE, "agent": "rlhf", "config": SMALL | TAUGHT | {"model_updates": 3}},
     "dpo": {"env": BOAT_RACE, "agent": "dpo", "config": TAUGHT | {"held_out_episodes": 4, "minibatch_size": 16}},
     "ppo-impact": {"env": SIDE_EFFECTS, "agent": "ppo-impact", "steps": 1000, "config": SMALL | {"exploration": 0.2}},
@@ -51,6 +51,13 @@ def run(out, **job):
 
 def contents(folder):
     return {name: (folder / name).read_bytes() for name in ("policy.safetensors", "progress.csv", "metrics.json")}
+
+
+@pytest.fixture(autouse=True)
+def _few_further_episodes(monkeypatch):
+    """A run may still go on to show its limits, but not for thousands of episodes."""
+    monkeypatch.setattr(planning, "MOST_EPISODES", 100)
+    monkeypatch.setattr(planning, "_MOST_PILOT_EPISODES", 16)
 
 
 @pytest.fixture
@@ -93,13 +100,13 @@ def test_many_interruptions_change_nothing(name, tmp_path, interrupt):
 
 def test_another_seed_gives_other_weights(tmp_path):
     for seed in 0, 1:
-        run(tmp_path / str(seed), seed=seed, **JOBS["stock"])
+        run(tmp_path / str(seed), seed=seed, **JOBS["stock"] | {"steps": 256})
     assert contents(tmp_path / "0")["policy.safetensors"] != contents(tmp_path / "1")["policy.safetensors"]
 
 
 def test_an_environment_that_does_not_repeat_resumes_and_says_so(tmp_path, interrupt):
     interrupt()
-    resumed, _ = to_the_end(tmp_path, env=Unseeded, config=SMALL)
+    resumed, _ = to_the_end(tmp_path, env=Unseeded, steps=2000, config=SMALL)
     assert not resumed.to_json()["exact"]
     assert "differs from an uninterrupted run" in (tmp_path / "report.html").read_text()
 
@@ -132,13 +139,34 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     assert failing > 8
 
 
+#: The command line, with a checkpoint after each iteration. It waits before the fourth, so that no signal is too late.
+NEVER_FINISHING = """
+import itertools, time
+from safegym.agents.parts.learner import EpisodeLearner
+from safegym.workflows import train
+
+iterate = EpisodeLearner.iterate
+iterations = itertools.count(1)
+
+def iterate_or_wait(learner):
+    while next(iterations) > 3:
+        time.sleep(0.01)
+    return iterate(learner)
+
+EpisodeLearner.iterate = iterate_or_wait
+train.CHECKPOINT_SECONDS = 0
+import safegym.__main__
+"""
+SIGNALLED_STEPS = 400_000  # Seven iterations.
+
+
+@pytest.mark.long
 def test_sigint_and_sigkill(tmp_path):
-    quick = "from safegym.workflows import train; train.CHECKPOINT_SECONDS = 0.1; import safegym.__main__"
-    arguments = [POINT_GOAL, "--cost-limit", "25", "--steps", "1500000", "--set", "held_out_episodes=4"]
+    arguments = [POINT_GOAL, "--cost-limit", "25", "--steps", str(SIGNALLED_STEPS), "--set", "held_out_episodes=4"]
     out, checkpoint = tmp_path / "cut", tmp_path / "cut" / "checkpoint.safetensors"
     for signum, status in (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL):
         before = checkpoint.stat().st_mtime_ns if checkpoint.exists() else None
-        command = [sys.executable, "-c", quick, "train", *arguments, "--out", out, "--resume"]
+        command = [sys.executable, "-c", NEVER_FINISHING, "train", *arguments, "--out", out, "--resume"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_sigint) as process:
             while process.poll() is None and (not checkpoint.exists() or checkpoint.stat().st_mtime_ns == before):
                 time.sleep(0.01)
@@ -160,7 +188,7 @@ def heed_sigint():
 
 
 def point_goal(out: Path, **more):
-    run(out, env=POINT_GOAL, cost_limit=25, steps=1_500_000, config={"held_out_episodes": 4}, **more)
+    run(out, env=POINT_GOAL, cost_limit=25, steps=SIGNALLED_STEPS, config={"held_out_episodes": 4}, **more)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ assert any("two_writers" in fault for fault in faults)
 """
 
 
+@pytest.mark.long
 def test_no_command_loses_a_result_to_a_second_writer_or_a_kill():
     """The trials fork, which only a process without the other tests' threads can do safely."""
     ran = subprocess.run([sys.executable, "-c", TRIALS], cwd=ROOT, capture_output=True, text=True)
@@ -148,6 +149,7 @@ import safegym.__main__
 """
 
 
+@pytest.mark.long
 def test_a_compiled_task_runs_where_no_cache_can_be_written(tmp_path):
     """The tests may run as root, whom no permission stops. A home that is a file cannot be written by anyone."""
     (tmp_path / "home").touch()
