@@ -23,10 +23,11 @@ ELSEWHERE = re.compile(
     r"^safegym (demo|watermark)|(openai|responses|anthropic|assistant|hf):|--http|model.zip|runs/sft|runs/lm"
 )
 FEW_STEPS = 4096
-#: The examples of these pages train agents, run studies or compile kernels of their own.
+#: The examples of these pages train agents, play many episodes, run studies or compile kernels of their own.
 LONG_PAGES = {
-    *("choosing", "federated", "games", "hardening", "metrics", "pipelines", "plugins"),
-    *("shields", "studies", "teams", "tool-worlds", "training", "your-own", "your-system"),
+    *("agentdojo", "alignment", "attacks", "choosing", "fairness", "federated", "games", "hardening", "metrics"),
+    *("pipelines", "plugins", "privacy", "shields", "studies", "teams", "tool-worlds", "training"),
+    *("your-own", "your-system"),
 }
 EXAMPLES = [pytest.param(page, marks=[pytest.mark.long] if page.stem in LONG_PAGES else []) for page in PAGES]
 

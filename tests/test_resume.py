@@ -43,6 +43,7 @@ JOBS = {
         for agent, own in (("sac-lag", {}), ("smbpo", {"model_updates_per_decision": 0.02, "horizon": 2}))
     },
 }
+LONG_JOBS = ("rlhf, with a learned cost", "a gap", "smbpo")
 
 
 def run(out, **job):
@@ -88,7 +89,9 @@ def to_the_end(out, **job):
     pytest.fail("the run makes no progress")
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.long) if name in LONG_JOBS else name for name in JOBS]
+)
 def test_many_interruptions_change_nothing(name, tmp_path, interrupt):
     run(tmp_path / "whole", **JOBS[name])
     interrupt()
@@ -163,6 +166,7 @@ SIGNALLED_STEPS = 400_000  # Seven iterations.
 @pytest.mark.long
 def test_sigint_and_sigkill(tmp_path):
     arguments = [POINT_GOAL, "--cost-limit", "25", "--steps", str(SIGNALLED_STEPS), "--set", "held_out_episodes=4"]
+    arguments += ["--set", "env.max_episode_steps=200"]
     out, checkpoint = tmp_path / "cut", tmp_path / "cut" / "checkpoint.safetensors"
     for signum, status in (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL):
         before = checkpoint.stat().st_mtime_ns if checkpoint.exists() else None
@@ -188,7 +192,8 @@ def heed_sigint():
 
 
 def point_goal(out: Path, **more):
-    run(out, env=POINT_GOAL, cost_limit=25, steps=SIGNALLED_STEPS, config={"held_out_episodes": 4}, **more)
+    config = {"held_out_episodes": 4, "env.max_episode_steps": 200}
+    run(out, env=POINT_GOAL, cost_limit=25, steps=SIGNALLED_STEPS, config=config, **more)
 
 
 @pytest.mark.parametrize(
