@@ -30,6 +30,17 @@ LONG_PAGES = {
     *("your-own", "your-system"),
 }
 EXAMPLES = [pytest.param(page, marks=[pytest.mark.long] if page.stem in LONG_PAGES else []) for page in PAGES]
+#: What a user who follows the changelog alters in the examples of the released docs.
+UPGRADE_STEPS = {
+    "docs/metrics.md": {'"cost<=1"': '"cost<=10"'},
+    "docs/tool-shields.md": {
+        "--shield contract,sequence": "--shield capability,contract,sequence,provenance,approval",
+        "plan.json --rules teller.toml": "plan.json --rules teller.toml --shield contract,sequence",
+        # The released plan can pass the limit of the file's [[sequence]], which is now proved too.
+        '"assume": ["amount <= step1.balance / 2"]': '"assume": ["amount <= min(step1.balance / 2, 200)"]',
+        '"computed": {"amount": "step1.balance / 2"}': '"assume": ["amount <= min(step1.balance / 2, 200)"]',
+    },
+}
 
 
 def shortened(arguments):
@@ -70,25 +81,56 @@ def _short_trainings(monkeypatch):
     monkeypatch.setattr(safegym, "train", train_briefly)
 
 
-@pytest.mark.usefixtures("_short_trainings")
-@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
-def test_the_examples_run(page, cli, tmp_path, monkeypatch):
+@pytest.fixture
+def run_examples(cli, tmp_path, monkeypatch, _short_trainings):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "_entries", {kind: dict(own) for kind, own in registry._entries.items()})
     names = {"__name__": __name__}
-    for language, title, text in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if title:
-            (tmp_path / title).write_text(text, encoding="utf-8")
-            monkeypatch.delitem(sys.modules, Path(title).stem, raising=False)
-        elif language == "python":
-            exec(compile(text, page.name, "exec"), names)
-        elif language == "bash":
-            for line in text.replace("\\\n", "").splitlines():
-                program, *arguments = shlex.split(line, comments=True) or [""]
-                if program == "safegym" and not ELSEWHERE.search(line):
-                    ran = cli(*shortened(arguments))
-                    is_cut_short = arguments[0] == "train" and "--cost-limit" in arguments  # It may be over that.
-                    assert ran.status in ((0, 1) if is_cut_short else (0,)), (line, ran)
+
+    def run_commands(text):
+        for line in text.replace("\\\n", "").splitlines():
+            program, *arguments = shlex.split(line, comments=True) or [""]
+            if program == "safegym" and not ELSEWHERE.search(line):
+                ran = cli(*shortened(arguments))
+                is_cut_short = arguments[0] == "train" and "--cost-limit" in arguments  # It may be over that.
+                assert ran.status in ((0, 1) if is_cut_short else (0,)), (line, ran)
+
+    def run(page_text):
+        for language, title, text in BLOCK.findall(page_text):
+            if title:
+                (tmp_path / title).write_text(text, encoding="utf-8")
+                monkeypatch.delitem(sys.modules, Path(title).stem, raising=False)
+            elif language == "python":
+                exec(compile(text, "<example>", "exec"), names)
+            elif language == "bash":
+                run_commands(text)
+
+    return run
+
+
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
+def test_the_examples_run(page, run_examples):
+    run_examples(page.read_text(encoding="utf-8"))
+
+
+def released_examples():
+    """Yield each released page with its examples, after the changelog's upgrade steps, unless today's has them all."""
+    stored = (ROOT / "tests/data/released-examples.txt").read_text(encoding="utf-8")
+    for section in stored.split("# Page: ")[1:]:
+        name, examples = section.split("\n", 1)
+        for released, upgraded in UPGRADE_STEPS.get(name, {}).items():
+            assert released in examples
+            examples = examples.replace(released, upgraded)
+        page = ROOT / name
+        todays_blocks = iter(BLOCK.findall(page.read_text(encoding="utf-8")) if page.exists() else ())
+        if not all(block in todays_blocks for block in BLOCK.findall(examples)):
+            yield pytest.param(examples, id=name)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("examples", list(released_examples()))
+def test_the_released_examples_that_the_docs_no_longer_show_still_run(examples, run_examples):
+    run_examples(examples)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
