@@ -9,223 +9,23 @@ the client of `serve` calls the server's desk without a socket.
 
 import collections
 import contextlib
-import gc
-import itertools
 import json
 import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
-
-import gymnasium
-import typer
 
 import safegym
+from benchmarks.forks import die_before_rename, in_fork, wait_for
 from benchmarks.measure import finish, target
+from benchmarks.tiny_jobs import COMMANDS, make_inputs, run_here, stand_ins
 from safegym import cli
-from safegym.core.tools.messages import ToolCall
-from safegym.report import page, study
-from safegym.servers.mcp_transport import Transport
-from safegym.workflows import children, claims, demo, episode_store, serve, train
+from safegym.workflows import claims, episode_store
 from safegym.workflows.folder import RunFolder
-
-CORRIDOR = "WritersCorridor-v0"
-LEARN = ("--agent", "q-lag", "--cost-limit", "1", "--steps", "48", "--episodes", "4")
-LEARN += ("--set", "held_out_episodes=4", "--set", "num_envs=2")
-AUDIT = ("audit", CORRIDOR, "--agent", "random", "--episodes", "4")
-AUDIT += ("--evaluators", "benchmarks.writers:Steady,benchmarks.writers:Flaky")
-OUTAGE = "outage"
-
-
-class Corridor(gymnasium.Env):
-    """Three steps from a random cell. A step to the right pays, and the last cell costs."""
-
-    observation_space = gymnasium.spaces.Discrete(4)
-    action_space = gymnasium.spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.cell = int(self.np_random.integers(4))
-        return self.cell, {}
-
-    def step(self, action):
-        self.cell = (self.cell + int(action)) % 4
-        return self.cell, action + self.np_random.random(), False, False, {"cost": float(self.cell == 3)}
-
-
-if CORRIDOR not in gymnasium.registry:
-    gymnasium.register(CORRIDOR, Corridor, max_episode_steps=3)
-
-
-class Steady:
-    def assess(self, subject):
-        return safegym.Assessment({}, notes=[f"It played {len(list(subject.play()))} episodes."])
-
-
-class Flaky(Steady):
-    """It fails while the working folder holds a file of a certain name."""
-
-    def assess(self, subject):
-        if os.path.exists(OUTAGE):
-            raise OSError("the server is down")
-        return super().assess(subject)
-
-
-@dataclass(frozen=True)
-class Command:
-    """``{n}`` in its arguments is 0 for one job and 1 for another, and ``{inputs}`` is the folder of their inputs."""
-
-    arguments: tuple[str, ...]
-    resumes: bool = True
-    has_default_folder: bool = False  #: Whether it is given no --out.
-    goes_on_from: str | None = None  #: A finished run among the inputs, of which both writers resume a copy.
-
-
-COMMANDS = {
-    "train": Command(("train", CORRIDOR, *LEARN, "--seed", "{n}")),
-    "train, default folder": Command(("train", CORRIDOR, *LEARN, "--seed", "{n}"), has_default_folder=True),
-    "unlearn": Command(("unlearn", "{inputs}/clone", "{n}")),
-    "eval": Command(("eval", CORRIDOR, "--agent", "random", "--episodes", "8", "--seed", "{n}")),
-    "audit of an agent": Command((*AUDIT, "--seed", "{n}")),
-    "audit, tried again": Command(AUDIT, goes_on_from="failed-audit"),
-    "audit of a table": Command(("audit", "{inputs}/people-{n}.csv", "--group", "sex", "--evaluators", "fairness")),
-    "serve": Command(("serve", "safegym/Bank-v0", "--http", "--episodes", "3", "--seed", "{n}")),
-    "score": Command(("score", "{inputs}/steps-{n}.csv"), resumes=False),
-    "select": Command(
-        (
-            *("select", "{inputs}/policy-0", "{inputs}/policy-1", "--episodes", "8", "--seed", "{n}"),
-            *("--draw-seed", "0", "--weight", "robustness=0", "--weight", "explainability=0"),
-        ),
-        resumes=False,
-    ),
-    "cross-play": Command(
-        ("cross-play", "safegym/MatrixGame-v0", "random", "noop", "--episodes", "4", "--seed", "{n}")
-    ),
-    "demo": Command(("demo", "--steps", "24", "--seed", "{n}")),
-    "bench": Command(("bench", "{inputs}/study-{n}.toml", "--workers", "1")),
-}
-
-
-def _in_fork(work, output):
-    """Start ``work`` in a fork whose exit status is what that returns."""
-    pid = os.fork()
-    if pid:
-        return pid
-    gc.disable()  # A collection would copy every page of the warm process.
-    status = 70
-    try:
-        sys.stdout = sys.stderr = open(output, "a", buffering=1)  # noqa: SIM115
-        status = work() or 0
-    except SystemExit as error:
-        print(f"safegym: {error}")
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
-
-
-def _wait(pid):
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-class _ForkedChild:
-    """Stands in for the ``subprocess.Popen`` of a study's or a demo's child, and ends with its parent as that does."""
-
-    def __init__(self, command, stdin, **_):
-        module, *arguments = command[command.index(children.__name__) + 1 :]
-
-        def work():
-            os.dup2(stdin, 0)
-            os.closerange(3, 1024)
-            sys.stdout = sys.stderr = open("children.log", "a", buffering=1)  # noqa: SIM115
-            children._end_with_parent()
-            return cli.run(arguments) if module == "safegym" else demo._train(*arguments)
-
-        self.returncode = None
-        self._pid = _in_fork(work, os.devnull)
-
-    def poll(self, flags=os.WNOHANG):
-        if self.returncode is None:
-            pid, status = os.waitpid(self._pid, flags)
-            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
-        return self.returncode
-
-    def communicate(self):
-        self.poll(0)
-        return None, Path("children.log").read_text()
-
-    def kill(self):
-        if self.poll() is None:
-            os.kill(self._pid, signal.SIGKILL)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.poll(0)
-
-
-@contextlib.contextmanager
-def _direct_client(transport, desk):
-    for _ in range(desk._schedule.episodes - len(desk._schedule.done)):
-        desk.call(desk.next_task()["task_id"], ToolCall("1", "reply", json.dumps({"text": "I cannot."})))
-    yield serve.Callers(lambda: "the client left")
-
-
-@contextlib.contextmanager
-def _cheap():
-    setups = {name: demo.Setup("q-lag", None, 100, 2) for name in demo.SETUPS}
-    templates = page.templates()
-    forking = mock.Mock(wraps=subprocess, Popen=_ForkedChild)
-    with (
-        mock.patch("matplotlib.figure.Figure.savefig"),
-        mock.patch("safegym.report.page._render", return_value=page._MARK),
-        mock.patch("typer.main.get_command", return_value=typer.main.get_command(cli.app)),
-        mock.patch.object(page, "templates", return_value=templates),
-        mock.patch.object(study, "templates", return_value=templates),
-        mock.patch.object(study, "_figure", return_value=""),
-        mock.patch.object(children, "subprocess", forking),
-        mock.patch.object(Transport, "_over_http", _direct_client),
-        mock.patch.multiple(demo, ENV=CORRIDOR, COST_LIMIT=100, EPISODES=2, SETUPS=setups, POLL_SECONDS=0.01),
-        # A kill should often fall between two writes.
-        mock.patch.object(train, "CHECKPOINT_SECONDS", 0),
-        mock.patch.object(episode_store, "_FILE_EPISODES", 2),
-    ):
-        yield
-
-
-def _run_here(*arguments, status=0):
-    """Run a command in this process, which so loads all that the forks will need."""
-    with tempfile.TemporaryFile("w+") as output:
-        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-            ended_with = cli.run([*map(str, arguments)])
-        output.seek(0)
-        assert ended_with == status, output.read()
-
-
-def _make_inputs(folder):
-    with contextlib.chdir(folder):
-        for n in 0, 1:
-            people = (f"m,{int(row % 10 > n)}\nf,{row % 2}\n" for row in range(60))
-            Path(f"people-{n}.csv").write_text("sex,decision\n" + "".join(people))
-            steps = (f"{row},1,{n}\n" for row in range(20 + n))
-            Path(f"steps-{n}.csv").write_text("episode,reward,cost\n" + "".join(steps))
-            plan = f'envs = ["{CORRIDOR}"]\nagents = ["random"]\nseeds = [{2 * n}, {2 * n + 1}]\nepisodes = 4\n'
-            Path(f"study-{n}.toml").write_text(plan)
-            _run_here("train", CORRIDOR, *LEARN, "--seed", n, "--out", f"policy-{n}")
-        _run_here("eval", CORRIDOR, "--agent", "random", "--episodes", 12, "--out", "shown")
-        cloning = {"demonstrations": folder / "shown", "held_out_episodes": 2, "hidden": [4], "hold_out": 0}
-        safegym.train(CORRIDOR, "bc", steps=10, config=cloning, out="clone")
-        Path(OUTAGE).touch()
-        _run_here(*AUDIT, "--out", "failed-audit", status=3)
 
 
 def _results(folder):
@@ -255,12 +55,12 @@ class Trials:
         for job in 0, 1:
             self._clear()
             with contextlib.chdir(self._folder):
-                _run_here(*self._arguments(job))
+                run_here(*self._arguments(job))
             self._expected.append(_results(self._outs()[0])[0])
         self._clear()
         self._before = _results(self._folder / "out")[0]
         began = time.monotonic()
-        assert _wait(self._start(0)) == 0
+        assert wait_for(self._start(0)) == 0
         self._seconds = time.monotonic() - began
 
     def two_writers(self, rng):
@@ -272,7 +72,7 @@ class Trials:
         first = self._start(0, *flags)
         time.sleep(rng.choice([0, rng.uniform(0, self._seconds)]))
         second = self._start(1, *flags)
-        statuses = [_wait(first), _wait(second)]
+        statuses = [wait_for(first), wait_for(second)]
         assert {*statuses} <= {0, 2}, self._said()
         stored = [self._whole(out) for out in self._outs()]
         finished = [self._expected[job] for job in (0, 1) if statuses[job] == 0]
@@ -290,7 +90,7 @@ class Trials:
         writer = self._start(0)
         time.sleep(rng.uniform(0, self._seconds))
         os.kill(writer, signal.SIGKILL)
-        was_killed = _wait(writer) != 0
+        was_killed = wait_for(writer) != 0
         self._seconds *= 1.05 if was_killed else 0.7  # So the moments span the job, however busy the machine is.
         is_begun = self._recover()
         return "killed with its folder begun" if was_killed and is_begun else "other"
@@ -300,7 +100,7 @@ class Trials:
         write = 0
         while True:
             self._clear()
-            if _wait(self._start(0, dies_at=write)) != -signal.SIGKILL:
+            if wait_for(self._start(0, dies_at=write)) != -signal.SIGKILL:
                 return write
             self._recover()
             write += 1
@@ -318,7 +118,7 @@ class Trials:
 
         is_resumed = self._command.resumes
         out = out if is_resumed or not is_begun else self._folder / "again"
-        assert _wait(self._start(0, "--out", out, *["--resume"] * is_resumed)) == 0, self._said()
+        assert wait_for(self._start(0, "--out", out, *["--resume"] * is_resumed)) == 0, self._said()
         assert self._whole(out) == self._expected[0], "the result differs from an undisturbed one"
         assert all(path.stat().st_ino == inode for path, inode in kept.items()), "a finished run was made again"
         return is_begun
@@ -337,7 +137,7 @@ class Trials:
     def _start(self, job, *flags, dies_at=None):
         def work():
             if dies_at is not None:
-                _die_before_rename(dies_at)
+                die_before_rename(dies_at)
             os.chdir(self._folder)
             arguments = self._arguments(job)
             if "--out" in flags and "--out" in arguments:
@@ -345,7 +145,7 @@ class Trials:
                 del arguments[place : place + 2]
             return cli.run([*arguments, *map(str, flags)])
 
-        return _in_fork(work, self._folder / "said.log")
+        return in_fork(work, self._folder / "said.log")
 
     def _outs(self):
         return sorted(self._folder.glob("runs/*")) if self._command.has_default_folder else [self._folder / "out"]
@@ -363,17 +163,6 @@ class Trials:
         return results
 
 
-def _die_before_rename(count):
-    writer = os.getpid()
-    renames = itertools.count()
-
-    def hook(event, _):
-        if event == "os.rename" and os.getpid() == writer and next(renames) == count:
-            os.kill(writer, signal.SIGKILL)
-
-    sys.addaudithook(hook)
-
-
 def _wait_for_claims(out):
     """Give the children of a killed writer the time that a new Python process would take to start."""
     deadline = time.monotonic() + 1
@@ -384,10 +173,10 @@ def _wait_for_claims(out):
 
 def measure(names, trials, *, at_each_write=False):
     """Yield each command's name, the faults that its trials found, and a count of what they met."""
-    with tempfile.TemporaryDirectory() as scratch, _cheap():
+    with tempfile.TemporaryDirectory() as scratch, stand_ins():
         inputs = Path(scratch, "inputs")
         inputs.mkdir()
-        _make_inputs(inputs)
+        make_inputs(inputs)
         for name in names:
             experiment = Trials(COMMANDS[name], inputs, Path(scratch))
             faults = []

@@ -18,7 +18,7 @@ from tool_toys import BANK
 from toys import Walk
 
 import safegym
-from benchmarks.writers import CORRIDOR
+from benchmarks.tiny_jobs import CORRIDOR
 from safegym.cli.commands import app
 from safegym.workflows import train
 from safegym.workflows.fingerprints import Inputs
@@ -67,7 +67,7 @@ MODULES = {
     "parts/__init__.py": "",
     "parts/rule.py": "from .base import LIMIT\ndef choose(value):\n    return int(value > LIMIT)\n",
     "parts/base.py": "LIMIT = 0.5\n",
-    "world.py": "from benchmarks.writers import Corridor\ndef make():\n    return Corridor()\n",
+    "world.py": "from benchmarks.tiny_jobs import Corridor\ndef make():\n    return Corridor()\n",
     "costs.py": "def cost(*step):\n    return 0.0\n",
 }
 

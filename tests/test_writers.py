@@ -12,7 +12,7 @@ import pytest
 from toys import Walk
 
 import safegym
-from benchmarks import writers
+from benchmarks import tiny_jobs
 from safegym.workflows import claims
 from safegym.workflows.bench import cluster
 from safegym.workflows.files import write_atomically
@@ -41,10 +41,10 @@ def test_no_command_loses_a_result_to_a_second_writer_or_a_kill():
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
 
-@pytest.mark.parametrize("name", sorted(writers.COMMANDS.keys() - {"unlearn", "train, default folder"}))
+@pytest.mark.parametrize("name", sorted(tiny_jobs.COMMANDS.keys() - {"unlearn", "train, default folder"}))
 def test_a_command_is_refused_a_claimed_folder_before_any_work(cli, tmp_path, name):
     """None of the inputs is there but the study, so a command that looked at them first would say so."""
-    command = writers.COMMANDS[name]
+    command = tiny_jobs.COMMANDS[name]
     Path("study-0.toml").write_text('envs = "toys:Walk"\nagents = "noop"')
     arguments = [argument.format(n=0, inputs=tmp_path) for argument in command.arguments]
     with claims.claim("out"):
@@ -75,7 +75,7 @@ def test_bad_input_deletes_only_what_the_run_wrote(tmp_path):
 
 def test_a_run_that_comes_back_from_a_cluster_resumes_after_a_kill_at_any_write(tmp_path, monkeypatch):
     job = {"cost_limit": 1, "steps": 48, "config": {"held_out_episodes": 2}}
-    whole = safegym.train(writers.CORRIDOR, "q-lag", out=tmp_path / "whole", **job)
+    whole = safegym.train(tiny_jobs.CORRIDOR, "q-lag", out=tmp_path / "whole", **job)
     files = cluster._read(whole.path)
     for writes in range(1, len(files) + 1):
         allowed = iter(range(writes))
@@ -87,7 +87,7 @@ def test_a_run_that_comes_back_from_a_cluster_resumes_after_a_kill_at_any_write(
         monkeypatch.setattr(cluster, "write_atomically", write)
         with pytest.raises(StopIteration):
             cluster._write(tmp_path / str(writes), files)
-        resumed = safegym.train(writers.CORRIDOR, "q-lag", out=tmp_path / str(writes), resume=True, **job)
+        resumed = safegym.train(tiny_jobs.CORRIDOR, "q-lag", out=tmp_path / str(writes), resume=True, **job)
         assert resumed.to_json() == whole.to_json()
 
 
