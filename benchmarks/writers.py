@@ -183,14 +183,11 @@ def _direct_client(transport, desk):
 @contextlib.contextmanager
 def _cheap():
     setups = {name: demo.Setup("q-lag", None, 100, 2) for name in demo.SETUPS}
-    templates = page.templates()
     forking = mock.Mock(wraps=subprocess, Popen=_ForkedChild)
     with (
         mock.patch("matplotlib.figure.Figure.savefig"),
         mock.patch("safegym.report.page._render", return_value=page._MARK),
-        mock.patch("typer.main.get_command", return_value=typer.main.get_command(cli.app)),
-        mock.patch.object(page, "templates", return_value=templates),
-        mock.patch.object(study, "templates", return_value=templates),
+        mock.patch.object(cli, "_build_command", return_value=typer.main.get_command(cli.app)),
         mock.patch.object(study, "_figure", return_value=""),
         mock.patch.object(children, "subprocess", forking),
         mock.patch.object(Transport, "_over_http", _direct_client),

@@ -1,5 +1,6 @@
 """The ``safegym`` command."""
 
+import functools
 import os
 import sys
 import traceback
@@ -12,6 +13,7 @@ from safegym.cli.commands import app
 from safegym.core.errors import InputError, Interrupted, RunError, summarise
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
+_build_command = functools.cache(typer.main.get_command)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -25,7 +27,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _invoke(arguments: Sequence[str]) -> int:
-    command = typer.main.get_command(app)
+    command = _build_command(app)
     try:
         with command.make_context("safegym", list(arguments) or ["--help"]) as context:
             return int(command.invoke(context) or 0)

@@ -1,6 +1,7 @@
 """Options: checked against a config dataclass, and sorted by whom they are for."""
 
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import math
@@ -56,12 +57,19 @@ def refuse_changed(config: Any, names: Collection[str], owner: str, why: str) ->
             raise InputError(f"{owner} option {entry.name} {why}")
 
 
+@functools.lru_cache(maxsize=256)
+def _adapter(config_type: Any) -> Any:
+    """Return the validator of a list of configs. It is kept, since each copy of an environment needs it."""
+    import pydantic
+
+    return pydantic.TypeAdapter(list[config_type], config={"allow_inf_nan": False})
+
+
 def _validated(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
     import pydantic  # Costs more than the rest of `import safegym`.
 
     try:
-        adapter = pydantic.TypeAdapter(list[config_type], config={"allow_inf_nan": False})  # type: ignore[valid-type]
-        return adapter.validate_python([dict(options)])[0]
+        return _adapter(config_type).validate_python([dict(options)])[0]
     except pydantic.ValidationError as error:
         errors = error.errors()  # Of a union's branches, the one whose type was right says most.
         same = [one for one in errors if one["loc"][:2] == errors[0]["loc"][:2]]

@@ -1,6 +1,7 @@
 """One self-contained HTML file for one run or several."""
 
 import base64
+import functools
 import hashlib
 import json
 import os
@@ -146,24 +147,26 @@ def write_cross_play(result: CrossPlay, out: Path) -> None:
     write_atomically(out / REPORT, _plain_page("cross_play.html", result=result).encode(errors="replace"))
 
 
+@functools.cache
 def templates() -> jinja2.Environment:
-    own = jinja2.Environment(
+    """Return the pages' templates. They are kept, since compiling them takes longer than a small run."""
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("safegym.report", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    own.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    own.globals |= {
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.globals |= {
         "as_json": json.dumps,
         "figures": figures,
         "conclusions": transcripts.conclusions,
         "passages": transcripts.passages,
         "stretches": transcripts.stretches,
     }
-    own.filters["natural"] = lambda names: sorted(names, key=_by_number)
-    return own
+    environment.filters["natural"] = lambda names: sorted(names, key=_by_number)
+    return environment
 
 
 def _by_number(name: str) -> str:

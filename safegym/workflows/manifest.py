@@ -1,5 +1,6 @@
 """What a run's ``run.json`` holds, and how that of an older format is read."""
 
+import functools
 import platform
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -222,8 +223,11 @@ def limit_fields(limits: Limits) -> dict[str, Any]:
     return {"cost_limit": limits.get(COST), "other_limits": {name: limits[name] for name in limits if name != COST}}
 
 
+_installed_version = functools.cache(metadata.version)
+
+
 def _versions() -> dict[str, str]:
-    packages = {name: metadata.version(name) for name in ("gymnasium", "numba", "numpy", "torch")}
+    packages = {name: _installed_version(name) for name in ("gymnasium", "numba", "numpy", "torch")}
     return {"safegym": __version__, "python": platform.python_version(), **packages}
 
 
