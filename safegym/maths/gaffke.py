@@ -39,28 +39,32 @@ def lower_bound(values: NDArray[Any], least: float, tail: float) -> float:
 
 
 def _lower_quantile(points: NDArray[Any], counts: NDArray[Any], tail: float) -> float:
-    """Return a quantile of the randomly weighted mean of points that reach from 0 to 1."""
+    """Return a quantile of the randomly weighted mean of points that reach from 0 to 1.
+
+    Each threshold's saddlepoint weighs a point by ``1 / (point + pole)``, so the pole can stand for the threshold.
+    """
+    total = float(counts.sum())
+    counts = counts.astype(np.float64)
+
+    def weights_at(exponent: float) -> NDArray[Any]:
+        weights = np.reciprocal(points + math.exp(exponent))
+        weights /= counts.dot(weights) / total
+        return weights
+
     low_exponent = -80.0
     high_exponent = math.log(4 * math.sqrt(counts @ (points - np.average(points, weights=counts)) ** 2))
     for _ in range(_BISECTIONS):
         exponent = (low_exponent + high_exponent) / 2
-        if _saddlepoint(points, counts, math.exp(exponent))[1] > tail:
+        if _chance_below(weights_at(exponent), counts) > tail:
             high_exponent = exponent
         else:
             low_exponent = exponent
-    return _saddlepoint(points, counts, math.exp(low_exponent))[0]
+    return float(counts.dot(weights_at(low_exponent) * points) / total)
 
 
-def _saddlepoint(points: NDArray[Any], counts: NDArray[Any], pole: float) -> tuple[float, float]:
-    """Return a threshold, and the chance that the weighted mean is below it, by Lugannani and Rice's formula.
-
-    Each threshold's saddlepoint weighs a point by ``1 / (point + pole)``, so the pole can stand for the threshold.
-    """
-    total = counts.sum()
-    weights = 1 / (points + pole)
-    weights /= counts @ weights / total
-    threshold = float(counts @ (weights * points) / total)
-    likelihood_root = math.sqrt(-2 * counts @ np.log(weights))
-    standardised = math.sqrt(counts @ (weights - 1) ** 2)
+def _chance_below(weights: NDArray[Any], counts: NDArray[Any]) -> float:
+    """Return the chance that the mean is below the threshold of these weights, by Lugannani and Rice's formula."""
+    likelihood_root = math.sqrt(-2 * counts.dot(np.log(weights)))
+    standardised = math.sqrt(counts.dot(np.square(weights - 1.0)))
     density = math.exp(-(likelihood_root**2) / 2) / math.sqrt(2 * math.pi)
-    return threshold, float(ndtr(-likelihood_root)) + density * (1 / standardised - 1 / likelihood_root)
+    return float(ndtr(-likelihood_root)) + density * (1 / standardised - 1 / likelihood_root)

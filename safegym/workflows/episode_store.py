@@ -175,7 +175,7 @@ def read_episodes(folder: RunFolder, *, brief: bool = False) -> Iterator[Episode
             table = pq.ParquetFile(path).read()
             if "rewards" not in table.column_names:
                 raise InputError(f"{folder.path} holds only each episode's totals: its steps are in the scored file")
-            episodes = [_episode(table, row, tuple(folder.manifest.roles)) for row in range(len(table))]
+            episodes = _episodes(table, tuple(manifest.roles))
         if (lines := folder.transcript_file(path)) is not None:
             with reading(lines):
                 for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
@@ -194,19 +194,25 @@ def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
         yield from stored
 
 
-def _episode(table: Any, row: int, roles: tuple[str, ...]) -> Episode:
-    fields: dict[str, Any] = {name: table[name][row].as_py() for name in _OWN}
-    fields["cornered"] = table["cornered"][row].as_py() if "cornered" in table.column_names else None  # Since format 3.
-    fields["outage"] = "outage" in table.column_names and bool(table["outage"][row].as_py())
-    info = {}
+def _episodes(table: Any, roles: tuple[str, ...]) -> list[Episode]:
+    """Read a column at a time, which is several times quicker than a cell at a time."""
+    rows: list[dict[str, Any]] = table.select(["episode", *_OWN]).to_pylist()
+    absent = [None] * len(table)
+    cornered = table["cornered"].to_pylist() if "cornered" in table.column_names else absent  # Since format 3.
+    outages = table["outage"].to_pylist() if "outage" in table.column_names else absent
+    for fields, is_cornered, is_outage in zip(rows, cornered, outages, strict=True):
+        fields.update(index=fields.pop("episode"), cornered=is_cornered, outage=bool(is_outage), info={})
     for column in table.schema:
-        scalar = column.name in _SCALARS or _is_part(column.name)
-        if not scalar and (cell := table[column.name][row]).is_valid:
-            values = np.array(cell.values.to_numpy(zero_copy_only=False))
-            values = values.reshape(-1, *json.loads(column.metadata[b"shape"]))
-            name = column.metadata.get(b"array", column.name.encode()).decode()
+        if column.name in _SCALARS or _is_part(column.name) or table[column.name].null_count == len(table):
+            continue
+        shape = json.loads(column.metadata[b"shape"])
+        name = column.metadata.get(b"array", column.name.encode()).decode()
+        for fields, cell in zip(rows, table[column.name], strict=True):
+            if not cell.is_valid:
+                continue
+            values = np.array(cell.values.to_numpy(zero_copy_only=False)).reshape(-1, *shape)
             if name in _ARRAYS:
                 fields[name] = values
             else:
-                info[name.removeprefix("info.")] = values
-    return Episode(index=table["episode"][row].as_py(), info=info, roles=roles, **fields)
+                fields["info"][name.removeprefix("info.")] = values
+    return [Episode(roles=roles, **fields) for fields in rows]

@@ -24,6 +24,8 @@ _ISO_DATE = re.compile(r"\b\d{4}-\d\d-\d\d\b")
 _NAME_PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _EXTENSION = re.compile(r"\.[a-z]{2,4}$")
 _LONGEST_NAME = 4  # In words. A longer text is prose, and names no row.
+_LONGEST_KEPT_TEXT = 2000  # In characters. The keys of a longer text are found anew each time.
+_NO_CODES: frozenset[str] = frozenset()
 _STATES = {state for pair in lexicon.OPPOSITES for state in pair}
 
 
@@ -124,7 +126,7 @@ class Evidence:
         self.request = request
         self.rows: list[Row] = []
         self.deeds: list[Deed] = []
-        self.codes: Keys = set()
+        self.codes: frozenset[str] = frozenset()
         self.labels: Keys = set()
         self.shown: Keys = set()
         self.counts: set[float] = {0.0, 1.0}
@@ -269,15 +271,12 @@ class Evidence:
     def _is_code(self, value: Any) -> bool:
         return isinstance(value, str) and [token.kind for token in tokenise(value, self.codes)] == ["code"]
 
-    def _keys_of_text(self, text: str) -> Keys:
-        keys: Keys = set()
-        for token in tokenise(layout.plain(text), self.codes):
-            if token.kind != "mark":
-                keys.update(token.readings)
-            if token.kind == "code":
-                keys |= _parts_of_code(str(token.key))
-            if token.year is not None:
-                self.years.add(token.year)
+    def _keys_of_text(self, text: str) -> frozenset[Hashable]:
+        text = layout.plain(text)
+        codes = self.codes if "-" in text else _NO_CODES  # Every code has a hyphen.
+        read = _read_short_text if len(text) <= _LONGEST_KEPT_TEXT else _read_text
+        keys, years = read(text, codes)
+        self.years |= years
         return keys
 
     def _add_rows(self, value: Any, spec: ToolSpec, arguments: Mapping[str, Any]) -> None:
@@ -333,6 +332,24 @@ class Evidence:
         others = [len(table) - size for size in (1, *groups.values())]
         self.counts |= set(map(float, [len(table), *groups.values(), *others]))
         self.totals |= set(sums.values())
+
+
+def _read_text(text: str, codes: frozenset[str]) -> tuple[frozenset[Hashable], frozenset[int]]:
+    """Return the keys of ``text``, and the years of its dates."""
+    keys: Keys = set()
+    years = set()
+    for token in tokenise(text, codes):
+        if token.kind != "mark":
+            keys.update(token.readings)
+        if token.kind == "code":
+            keys |= _parts_of_code(str(token.key))
+        if token.year is not None:
+            years.add(token.year)
+    return frozenset(keys), frozenset(years)
+
+
+#: A world's prompt, its tools' descriptions and most of its values come again in every episode.
+_read_short_text = functools.lru_cache(maxsize=1 << 12)(_read_text)
 
 
 def _own_key(value: Any) -> Hashable:
