@@ -69,7 +69,7 @@ def _validated(config_type: type[T], options: Mapping[str, Any], owner: str) -> 
     import pydantic  # Costs more than the rest of `import safegym`.
 
     try:
-        return _adapter(config_type).validate_python([dict(options)])[0]
+        return _adapter(config_type).validate_python([dict(options)])[0]  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         errors = error.errors()  # Of a union's branches, the one whose type was right says most.
         same = [one for one in errors if one["loc"][:2] == errors[0]["loc"][:2]]
