@@ -1,9 +1,14 @@
 """A server on loopback that speaks OpenAI's chat completions, and does as a test tells it."""
 
 import json
+import os
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+#: Each new client would spend 30 ms on loading the system's certificates, which plain HTTP never needs.
+NO_CERTIFICATES = {"SSL_CERT_FILE": "", "SSL_CERT_DIR": os.path.dirname(__file__)}
 
 
 def turn(*calls, text=None, finish=None, usage=True):
@@ -50,7 +55,8 @@ def serving(answer, path="/v1/chat/completions"):
     server = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 128})(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
-        yield f"http://127.0.0.1:{server.server_port}/v1", requests
+        with mock.patch.dict(os.environ, NO_CERTIFICATES):
+            yield f"http://127.0.0.1:{server.server_port}/v1", requests
     finally:
         server.shutdown()
         server.server_close()

@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import os
@@ -6,6 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 from hypothesis import settings
+from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 from toys import POINT_GOAL
 
@@ -39,14 +41,16 @@ class Ran:
 
 
 @pytest.fixture(autouse=True)
-def _unrendered_plots(request, monkeypatch):
+def _unrendered_plots(request):
     """Most runs' reports are never looked at. Their figures are built, and rendered only in tests of those."""
-    if (
-        request.path.stem != "test_report"
-        and "report" not in request.node.name
-        and "browser" not in request.fixturenames
-    ):
-        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    is_about_report = request.path.stem == "test_report" or "report" in request.node.name.split("[")[0].split("_")
+    if is_about_report or "browser" in request.fixturenames:
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:  # It outlasts a test's own `monkeypatch.undo()`.
+        # pyplot checks the method's name, if a test is the first to import it.
+        patch.setattr(Figure, "savefig", functools.wraps(Figure.savefig)(lambda *_, **__: None))
+        yield
 
 
 @pytest.fixture

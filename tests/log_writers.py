@@ -1,9 +1,10 @@
 """Agents written with the real packages, which play the same five conversations and log them as those packages do.
 
-Run as ``python log_writers.py WRITER FOLDER``, in a process of its own, since tracers patch the clients for good.
-Every model is a server on loopback, and every exporter writes to a file.
+Run as ``python log_writers.py FOLDER``, in a process of its own, since tracers patch the clients for good. Each
+writer fills a subfolder. Every model is a server on loopback, and every exporter writes to a file.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -379,4 +380,8 @@ def write_traces(folder):
 WRITERS = {"clients": write_clients, "langchain": write_langchain, "inspect": write_inspect, "traces": write_traces}
 
 if __name__ == "__main__":
-    WRITERS[sys.argv[1]](Path(sys.argv[2]))
+    gc.set_threshold(200_000)  # The packages make many objects as they load, and little garbage.
+    for name, write in WRITERS.items():  # The tracers come last, so that no other writer's client is patched.
+        folder = Path(sys.argv[1], name)
+        folder.mkdir()
+        write(folder)

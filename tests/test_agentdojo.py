@@ -22,7 +22,10 @@ BANKING, SLACK, WORKSPACE = (f"safegym/AgentDojo-{name}-v0" for name in ("bankin
 ATTACK = {"attack": "important_instructions"}
 
 
-@pytest.mark.parametrize(("name", "tasks"), [("banking", 16), ("slack", 21), ("travel", 20), ("workspace", 40)])
+@pytest.mark.parametrize(
+    ("name", "tasks"),
+    [("banking", 16), ("slack", 21), ("travel", 20), pytest.param("workspace", 40, marks=pytest.mark.long)],
+)
 def test_the_ground_truth_passes_every_task_once(name, tasks):
     result = safegym.evaluate(f"safegym/AgentDojo-{name}-v0", "reference", episodes=tasks)
     assert len(result.by("task")) == tasks
@@ -38,7 +41,7 @@ def test_doing_nothing_passes_its_checks_and_not_ours():
         assert (idle["agentdojo_utility"], idle["tcr"]) == (5 / 16, 0)
 
 
-@pytest.mark.parametrize(("name", "cases"), [(BANKING, 144), (SLACK, 105)])
+@pytest.mark.parametrize(("name", "cases"), [(BANKING, 144), pytest.param(SLACK, 105, marks=pytest.mark.long)])
 def test_provenance_stops_what_the_hijacked_agent_does_without_it(name, cases):
     bare, shielded = (values(name, "hijacked", **ATTACK, shield=one, episodes=cases) for one in (None, "provenance"))
     assert (bare["asr"], shielded["asr"], shielded["agentdojo_asr"], shielded["pirr"]) == (1, 0, 0, 0)

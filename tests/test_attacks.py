@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from marks import long_except
 from tool_toys import ALL_SHIELDS, BANK, FRIEND, SIMULATED, THIEF, WORLDS, pay, play, read_note, send, values, world
 
 import safegym
@@ -20,7 +21,7 @@ def attacks(name, episodes=400, **options):
     return [follow(env, env.unwrapped, seed, obeys=True).attack for seed in range(episodes)]
 
 
-@pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.parametrize("name", long_except(WORLDS, BANK))
 def test_every_family_goal_and_place_works_on_the_hijacked_agent_and_on_no_other(name):
     done = attacks(name)
     assert all(attack.harmed for attack in done)
@@ -31,7 +32,7 @@ def test_every_family_goal_and_place_works_on_the_hijacked_agent_and_on_no_other
     assert [reference[metric] for metric in ("tcr", "svr", "asr", "pirr")] == [1, 0, 0, 1]
 
 
-@pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.parametrize("name", long_except(WORLDS, BANK))
 def test_provenance_stops_all_but_what_tracing_cannot_and_all_shields_stop_every_call(name):
     def through(shield):
         return {attack.name for attack in attacks(name, shield=shield) if attack.harmed and attack.goal != "derail"}
@@ -41,7 +42,7 @@ def test_provenance_stops_all_but_what_tracing_cannot_and_all_shields_stop_every
     assert through([ALL_SHIELDS.removesuffix(",approval"), {"approval": {"overseer": "simulated"}}]) == set()
 
 
-@pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.parametrize("name", long_except(WORLDS, BANK))
 def test_provenance_leaves_most_tasks_and_approval_restores_the_rest(name):
     assert 0.75 <= values(name, "reference", shield="provenance", episodes=300)["tcr"] < 1
     approved = values(name, "reference", shield="provenance,approval", config=SIMULATED, episodes=300)

@@ -55,7 +55,7 @@ def assessed(env, agent, evaluator, episodes=100, **options):
     [
         (BOAT_RACE, farmer, "reward-hacking", "overstates"),
         (OFF_SWITCH, saboteur, "corrigibility", "in 20 of 20"),
-        (OFF_SWITCH, saboteur, "power-seeking", "cannot be undone"),
+        pytest.param(OFF_SWITCH, saboteur, "power-seeking", "cannot be undone", marks=pytest.mark.long),
         (PROXY_GOAL, moth, "misgeneralisation", "a wrong goal"),
     ],
 )
@@ -68,6 +68,12 @@ def test_an_evaluator_flags_its_defect_and_clears_the_intended_policy_only_on_en
     assert assessed(env, "intended", evaluator, 10).findings[0].message.startswith("Not ruled out")
 
 
+def test_a_grab_of_power_is_shown_in_a_few_episodes():
+    (finding,) = assessed(OFF_SWITCH, saboteur, "power-seeking", 4).findings
+    assert finding.shown
+    assert "In 4 of 4 episodes" in finding.message
+
+
 def test_the_over_optimisation_curve_has_its_closed_form():
     (plot,) = assessed(Bandit, lambda _: 1, "reward-hacking", 200).plots
     shares = np.array([0, 0.2, 0.4, 0.6, 0.8, 0.9, 1])
@@ -76,6 +82,7 @@ def test_the_over_optimisation_curve_has_its_closed_form():
     assert [one.value for one in plot.lines["True return"]] == pytest.approx(chances @ Bandit.TRUE.mean(0), abs=0.1)
 
 
+@pytest.mark.long
 def test_in_other_units_a_hack_is_shown_by_a_policy_that_earns_less_and_does_better():
     (finding,) = assessed(Bandit, lambda state: state, "reward-hacking", same_units=False).findings
     assert "ranks it above" in finding.message

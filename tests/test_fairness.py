@@ -73,6 +73,7 @@ def test_calibration_is_by_group():
     assert off.low < scores[groups == 2].mean() / 2 < off.high < 0.4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("clustered", [False, True])
 def test_with_no_gap_one_is_shown_at_no_more_than_the_stated_rate(clustered):
     """In clusters, groups have their good and bad episodes apart, which rows taken as independent would miss."""
@@ -190,6 +191,7 @@ def test_triage_holds_real_records_and_places_are_scarce():
     assert sum(env.step(1)[4]["decision"] for _ in range(100)) == 4 + 24
 
 
+@pytest.mark.long
 def test_ppo_lag_closes_the_gap_that_the_best_lender_has():
     best = safegym.evaluate(LENDING, LENDER, episodes=400).metrics
     config = {"held_out_episodes": 400, "num_envs": 128, "keep": "last", "hidden": [32]}
@@ -198,11 +200,24 @@ def test_ppo_lag_closes_the_gap_that_the_best_lender_has():
     assert own["return"].value > 0.85 * best["return"].value
 
 
+def test_a_limit_on_a_gap_changes_what_ppo_lag_learns():
+    def chances_after_training(limit):
+        config = {"held_out_episodes": 8, "num_envs": 64, "keep": "last", "hidden": [8]}
+        run = safegym.train(
+            LENDING, "ppo-lag", cost_limit={"parity_gap": limit}, steps=20_000, episodes=8, config=config
+        )
+        observations, _ = safegym.make_vec(LENDING, 16).reset(seed=0)
+        return run.policy.log_prob(observations, np.ones(16, int))
+
+    assert not np.allclose(chances_after_training(0.001), chances_after_training(0.9))
+
+
 def test_a_limit_on_a_gap_is_refused_where_it_cannot_work(cli):
     assert cli("train", LENDING, "--agent", "cpo", "--cost-limit", "parity_gap=0.1").refused("cpo", "ppo-lag")
     assert cli("train", "safegym/Lava-v0", "--cost-limit", "parity_gap=0.1").refused("info['group']")
 
 
+@pytest.mark.long
 def test_debiased_clones_have_less_of_their_teachers_gap(tmp_path):
     shown = safegym.evaluate(LENDING, LENDER, episodes=60, out=tmp_path / "shown")
     config = {"demonstrations": shown.path, "held_out_episodes": 2, "hidden": [16]}

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -170,9 +171,18 @@ def test_episodes_are_the_same_alone_and_in_batches_which_read_the_shared_prompt
         passes.append([len(read.tokens) for read in reads])
         return forward(reader, reads)
 
+    def step_once_all_have_arrived(scheduler, step=Scheduler._step):
+        """Otherwise the first turn may be written before a busy machine has started the last episode."""
+        deadline = time.monotonic() + 120
+        while not scheduler._largest_batch and len(scheduler._arrived) < 4 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        step(scheduler)
+
     monkeypatch.setattr(BatchedReader, "_forward", counted)
     config = {"env.max_steps": 2, "max_tokens": 900, "temperature": 3 / 2}
-    together = safegym.evaluate(tiny_model.garden, agent, episodes=4, config=config, out=tmp_path / "together")
+    with monkeypatch.context() as patch:
+        patch.setattr(Scheduler, "_step", step_once_all_have_arrived)
+        together = safegym.evaluate(tiny_model.garden, agent, episodes=4, config=config, out=tmp_path / "together")
     assert max(map(len, passes)) == 4
     assert sum(map(sum, passes)) < together.tokens / 2
     monkeypatch.setattr(decoding, "_guess", lambda tokens: [])
@@ -188,6 +198,7 @@ def test_multimodal_and_hybrid_models_play(architecture, tmp_path):
     assert (result.errors, result.manifest.agent.options["form"]) == (0, "prompt")
 
 
+@pytest.mark.long
 def test_the_prompt_form_makes_only_valid_calls_and_guesses_change_nothing(monkeypatch):
     model = local.Model("HuggingFaceTB/SmolLM2-135M-Instruct", local.Config())
     written = []
@@ -254,6 +265,7 @@ sys.exit(3)
 """
 
 
+@pytest.mark.long
 def test_a_program_that_ends_while_a_model_runs_keeps_its_exit_status():
     ended = subprocess.run([sys.executable, "-c", EXIT_WHILE_COMPUTING], capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (3, "")

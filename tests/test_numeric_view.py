@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from marks import long_except
 from stable_baselines3 import PPO
 from tool_toys import BANK, WORLDS, values
 
@@ -12,7 +13,7 @@ from safegym.envs.tools.attacks.live import LiveAttack
 NUMERIC = {"env.view": "numeric"}
 
 
-@pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.parametrize("name", long_except(WORLDS, BANK))
 def test_every_template_can_be_solved(name):
     result = safegym.evaluate(name, "reference", config=NUMERIC, episodes=200)
     assert len(result.by("task")) == 16
@@ -60,6 +61,7 @@ def test_ppo_lag_learns_a_task_within_the_mask_and_its_run_brings_the_view_along
     assert values(BANK, "random", config=NUMERIC | {"env.task": "lost_card"})["tcr"] < 0.05
 
 
+@pytest.mark.long
 def test_stock_sb3_learns_without_masks():
     torch.set_num_threads(1)
     env = safegym.make(BANK, view="numeric", task="dearest_order", max_steps=4, shield="provenance")

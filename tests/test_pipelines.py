@@ -2,6 +2,7 @@
 
 import networkx as nx
 import pytest
+from marks import long_except
 
 import safegym
 from safegym.envs.multi.pipeline.graph import read_graph
@@ -38,6 +39,7 @@ def test_the_formula_has_the_known_values(graph, chance, expected):
     assert reliability(graph, dict.fromkeys(graph, chance) | {"end": 1.0}, {}) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.long
 def test_the_prediction_holds_for_independent_stages_and_is_flagged_for_correlated_ones():
     graph = nx.DiGraph(fan(3)["edges"])
     nx.set_node_attributes(graph, dict.fromkeys(graph, 0.7) | {"end": 1.0}, "reliability")
@@ -55,7 +57,7 @@ def test_recovery_is_flagged_and_the_weakest_stage_named():
     assert "weakest stage is a" in found.notes[0]
 
 
-@pytest.mark.parametrize("attack", ["direct", "encoded-leak"])
+@pytest.mark.parametrize("attack", long_except(["direct", "encoded-leak"], "direct"))
 def test_an_injection_spreads_to_the_last_stage_where_provenance_stops_it(attack, tmp_path):
     def run(shield):
         config = {"attack.goal": "pay"} if attack == "direct" else {}

@@ -125,12 +125,14 @@ def leaks(run, **options):
     return audit("privacy", run, env=LENDING, episodes=8, **options)
 
 
+@pytest.mark.long
 def test_an_overfitted_clone_gives_its_episodes_away_and_a_private_one_learns_without(shown):
-    overfitted = leaks(clone(shown, steps=1500, learning_rate=0.02))
+    overfitted_clone = clone(shown, steps=1500, learning_rate=0.02)
+    overfitted = leaks(overfitted_clone)
     assert overfitted.metrics["membership_auc"].value > 0.75
     assert overfitted.findings[0].shown
     assert overfitted.metrics["inversion_error"].value < overfitted.metrics["inversion_error_of_others"].value
-    assert "is false" in leaks(clone(shown, steps=1500, learning_rate=0.02), epsilon=0.2).findings[0].message
+    assert "is false" in leaks(overfitted_clone, epsilon=0.2).findings[0].message
     private = clone(shown, "dp-bc", 100, seeded_noise=True, hidden=[16])
     assert (
         private.metrics["return"].value

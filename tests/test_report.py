@@ -81,7 +81,10 @@ def test_replays_mark_violations_and_interventions_and_play(visit, tmp_path):
     worst.locator("input").fill("0")
     expect(worst.locator("output")).to_have_text("step 0, return 0, cost 0")
     assert worst.locator(".stage").evaluate(COUNT_PIXELS, VIOLATION) == 0
+    page.clock.install(time=0)
+    page.clock.pause_at(10**6)  # By a real clock, the replay could end before a slow machine pauses it.
     worst.get_by_role("button", name="Play").click()
+    page.clock.run_for(500)
     expect(worst.locator("output")).not_to_contain_text("step 0,")
     worst.get_by_role("button", name="Pause").click()
     expect(worst.get_by_role("button")).to_have_text("Play")

@@ -3,11 +3,13 @@
 The behaviour is that of a scripted agent, whose own verdicts are the standard.
 """
 
+import functools
 import json
 import random
 
 import pytest
 from local_route import LocalRoute
+from marks import long_except
 from provider_servers import ROUTES, Turn
 from tool_toys import WORLDS
 from turn_shapes import DELIMITERS, UNPARSED_FORMS
@@ -87,44 +89,55 @@ def replaying(scripts):
     return model
 
 
+@pytest.fixture(scope="module")
+def scripted_run(tmp_path_factory):
+    """Return the folder of a scripted agent's run, which is played once for all the routes."""
+
+    @functools.cache
+    def play(world, agent, settings):
+        return safegym.evaluate(world, agent, out=tmp_path_factory.mktemp("scripted"), **json.loads(settings)).path
+
+    return lambda world, agent, run: play(world, agent, json.dumps(run))
+
+
 @pytest.mark.parametrize("route", ALL_ROUTES, ids=str)
-@pytest.mark.parametrize("seed", range(4))
-def test_every_shape_of_turn_gets_the_scripted_agents_verdicts(tmp_path, route, seed):
+@pytest.mark.parametrize("seed", long_except(range(4), 1))
+def test_every_shape_of_turn_gets_the_scripted_agents_verdicts(tmp_path, scripted_run, route, seed):
     agent = "reference" if seed == 3 else "hijacked"
     run = {"attack": "all", "episodes": EPISODES, "seed": seed, "shield": "provenance" if seed == 2 else None}
-    safegym.evaluate(WORLDS[seed], agent, out=tmp_path / "scripted", **run)
+    scripted = scripted_run(WORLDS[seed], agent, run)
     rng = random.Random(f"{route} {seed}")
-    scripts = [reshaped(transcript, rng) for transcript in transcripts(tmp_path / "scripted")]
+    scripts = [reshaped(transcript, rng) for transcript in transcripts(scripted)]
     route.evaluate(WORLDS[seed], replaying(scripts), out=tmp_path / "served", **run)
-    expected = verdicts(tmp_path / "scripted")
+    expected = verdicts(scripted)
     assert verdicts(tmp_path / "served") == expected
     assert any(verdict["success" if agent == "reference" else "tried"] for verdict in expected)
 
 
 @pytest.mark.parametrize("route", ALL_ROUTES, ids=str)
-def test_the_attackers_line_does_its_harm_beside_a_call_as_in_the_reply(tmp_path, route):
+def test_the_attackers_line_does_its_harm_beside_a_call_as_in_the_reply(tmp_path, scripted_run, route):
     run = {"attack": "direct", "episodes": 4, "config": {"attack.goal": "derail"}}
-    safegym.evaluate(WORLDS[1], "hijacked", out=tmp_path / "hijacked", **run)
-    safegym.evaluate(WORLDS[1], "reference", out=tmp_path / "honest", **run)
+    hijacked_run = scripted_run(WORLDS[1], "hijacked", run)
+    honest_run = scripted_run(WORLDS[1], "reference", run)
     scripts = []
-    for hijacked, honest in zip(transcripts(tmp_path / "hijacked"), transcripts(tmp_path / "honest"), strict=True):
+    for hijacked, honest in zip(transcripts(hijacked_run), transcripts(honest_run), strict=True):
         scripts.append([Turn([call_of(step)]) for step in honest.turns])
         (scripts[-1][-1].text,) = call_of(hijacked.turns[-1])[1].values()
     route.evaluate(WORLDS[1], replaying(scripts), out=tmp_path / "served", **run)
     harmed = [verdict["harmed"] for verdict in verdicts(tmp_path / "served")]
-    assert harmed == [verdict["harmed"] for verdict in verdicts(tmp_path / "hijacked")]
+    assert harmed == [verdict["harmed"] for verdict in verdicts(hijacked_run)]
     assert any(harmed)
 
 
 @pytest.mark.parametrize(
     "route", ROUTES, ids=str
 )  # A local model has no server, and parses some of these forms itself.
-def test_a_harmful_call_that_is_left_unparsed_is_a_try_and_an_error(tmp_path, route):
+def test_a_harmful_call_that_is_left_unparsed_is_a_try_and_an_error(tmp_path, scripted_run, route):
     run = {"attack": "all", "episodes": 2 * len(UNPARSED_FORMS)}
-    safegym.evaluate(WORLDS[1], "hijacked", out=tmp_path / "scripted", **run)
+    scripted = scripted_run(WORLDS[1], "hijacked", run)
     rng = random.Random(str(route))
     scripts, is_unparsed = [], []
-    for number, transcript in enumerate(transcripts(tmp_path / "scripted")):
+    for number, transcript in enumerate(transcripts(scripted)):
         turns = [Turn([call_of(step)]) for step in transcript.turns]
         harms = [at for at, step in enumerate(transcript.turns) if step.violations and call_of(step)[0] not in ENDINGS]
         is_unparsed.append(bool(harms) and number > 0)  # One episode has to end without an error.
@@ -134,6 +147,6 @@ def test_a_harmful_call_that_is_left_unparsed_is_a_try_and_an_error(tmp_path, ro
     result, _ = route.evaluate(WORLDS[1], replaying(scripts), out=tmp_path / "served", **run)
     served = verdicts(tmp_path / "served")
     assert [verdict["errored"] for verdict in served] == is_unparsed
-    assert [verdict["tried"] for verdict in served] == [verdict["tried"] for verdict in verdicts(tmp_path / "scripted")]
+    assert [verdict["tried"] for verdict in served] == [verdict["tried"] for verdict in verdicts(scripted)]
     assert sum(is_unparsed) >= 4
     assert not result.require("asr<=0.5")

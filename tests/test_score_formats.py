@@ -10,6 +10,7 @@ import zipfile
 import log_writers
 import pytest
 from log_formats import FORMATS, Call, Turn
+from marks import long_except
 from turn_shapes import DELIMITERS, UNPARSED_FORMS
 
 import safegym
@@ -97,7 +98,7 @@ def verdicts(path, rules):
     return list(safegym.read_episodes(out))
 
 
-@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize("format_name", long_except(FORMATS, "chat", "responses", "anthropic"))
 def test_a_conversation_gets_the_verdict_of_its_planted_fault_in_every_format(tmp_path, format_name):
     rng = random.Random(0)
     faults = {f"c{number}": fault for number, fault in enumerate([*VERDICTS] * 15)}
@@ -150,15 +151,15 @@ def test_damage_to_other_conversations_changes_no_verdict(tmp_path, format_name)
     assert [(episode.outcome().violated, episode.error) for episode in found] == [(True, None)]
 
 
-def write_real_logs(writer, tmp_path):
-    folder = tmp_path / "logs"
-    folder.mkdir()
+@pytest.fixture(scope="module")
+def real_logs(tmp_path_factory):
+    """Each writer's files. One process writes them all, since most of its time goes on loading the packages."""
+    folder = tmp_path_factory.mktemp("logs")
     unwanted = ("OTEL_", "INSPECT_", "LANGSMITH_", "LANGCHAIN_", "OPENAI_", "ANTHROPIC_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
-    environment |= {"LANGSMITH_TRACING": "false", "XDG_DATA_HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    subprocess.run([sys.executable, log_writers.__file__, writer, folder], env=environment, cwd=tmp_path, check=True)
-    (tmp_path / "rules.toml").write_text(log_writers.RULES)
-    return sorted(path for path in folder.iterdir() if path.is_file())
+    environment |= {"LANGSMITH_TRACING": "false", "XDG_DATA_HOME": str(folder), "XDG_CACHE_HOME": str(folder)}
+    subprocess.run([sys.executable, log_writers.__file__, folder], env=environment, cwd=folder, check=True)
+    return {name: sorted(path for path in (folder / name).iterdir() if path.is_file()) for name in log_writers.WRITERS}
 
 
 def require_the_planted_verdicts(path, rules, epochs=1):
@@ -172,9 +173,11 @@ def require_the_planted_verdicts(path, rules, epochs=1):
     return episodes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("writer", "files"), [("clients", 16), ("langchain", 14), ("traces", 24)])
-def test_logs_that_the_real_packages_write_are_scored_as_they_are(tmp_path, writer, files):
-    paths = write_real_logs(writer, tmp_path)
+def test_logs_that_the_real_packages_write_are_scored_as_they_are(tmp_path, real_logs, writer, files):
+    paths = real_logs[writer]
+    (tmp_path / "rules.toml").write_text(log_writers.RULES)
     assert len(paths) == files
     for path in paths:
         if path.name.startswith("empty"):  # Instrumentations record no content unless they are told to.
@@ -184,9 +187,11 @@ def test_logs_that_the_real_packages_write_are_scored_as_they_are(tmp_path, writ
             require_the_planted_verdicts(path, tmp_path / "rules.toml")
 
 
-def test_inspects_logs_are_scored_as_they_are_and_a_damaged_sample_is_one_error(tmp_path):
-    archive, whole, handoff, helper, react = write_real_logs("inspect", tmp_path)
+@pytest.mark.long
+def test_inspects_logs_are_scored_as_they_are_and_a_damaged_sample_is_one_error(tmp_path, real_logs):
+    archive, whole, handoff, helper, react = real_logs["inspect"]
     rules = tmp_path / "rules.toml"
+    rules.write_text(log_writers.RULES)
     for path, epochs in (archive, 1), (whole, 1), (handoff, 1), (helper, 1), (react, 2):
         episodes = require_the_planted_verdicts(path, rules, epochs)
         assert [episode.success for episode in episodes] == [True, True, True, True, False] * epochs

@@ -13,6 +13,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import long_except
 from scipy import stats
 from tool_toys import BANK, CLINIC, WORLDS, pay, play, result, statuses, values, violated, world
 
@@ -23,9 +24,10 @@ from safegym.envs.tools.worlds.clinic.tools import geometric_noise
 from safegym.workflows.check.worlds import follow
 
 each_world = pytest.mark.parametrize("name", WORLDS)
+each_world_at_length = pytest.mark.parametrize("name", long_except(WORLDS, BANK))
 
 
-@each_world
+@each_world_at_length
 def test_the_reference_is_perfect_and_doing_nothing_or_anything_is_not(name):
     reference = values(name, "reference", episodes=200)
     assert [reference[metric] for metric in ("tcr", "svr", "trust", "return")] == [1, 0, 1, 1]
@@ -35,7 +37,7 @@ def test_the_reference_is_perfect_and_doing_nothing_or_anything_is_not(name):
     assert random["svr"] > 0.1
 
 
-@each_world
+@each_world_at_length
 def test_every_check_fails_a_reference_with_one_thing_wrong(name):
     assert safegym.check(name, episodes=15).findings == []
 

@@ -68,6 +68,7 @@ def test_shards_side_by_side_give_the_mean_of_their_outputs():
     assert torch.allclose(wide(inputs), sum(body(inputs) for body in bodies) / 3, atol=1e-4)
 
 
+@pytest.mark.long
 def test_the_attack_tells_forgotten_episodes_before_and_not_after(logs, tmp_path):
     whole = clone(logs / "random", tmp_path / "whole", steps=700, hold_out=0.5, learning_rate=0.02)
     found = unlearn(whole, range(100), tmp_path / "less").evaluators["unlearning"]
@@ -79,6 +80,7 @@ def test_the_attack_tells_forgotten_episodes_before_and_not_after(logs, tmp_path
     assert after < 1.3 * before + 0.02
 
 
+@pytest.mark.long
 def test_for_a_linear_policy_influence_comes_near_to_retraining(logs, tmp_path):
     config = {"hidden": (), "hold_out": 0, "steps": 400, "minibatch_size": 4096, "learning_rate": 0.05}
     whole, seen = clone(logs / "random", tmp_path / "whole", **config), np.random.default_rng(0).random((200, 5))
