@@ -1,5 +1,6 @@
 """The ``safegym`` command."""
 
+import functools
 import os
 import sys
 import traceback
@@ -15,6 +16,7 @@ from safegym.core.standing import FAILED
 
 BAD_INPUT = 2
 INTERRUPTED = 130
+_build_command = functools.cache(typer.main.get_command)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -28,7 +30,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _invoke(arguments: Sequence[str]) -> int:
-    command = typer.main.get_command(app)
+    command = _build_command(app)
     try:
         with command.make_context("safegym", list(arguments) or ["--help"]) as context:
             return int(command.invoke(context) or 0)
