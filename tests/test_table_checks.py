@@ -59,7 +59,11 @@ def in_fourth_row(usual, odd):
         ("info", '{"cost": 0, "error": null}', '{"cost": 0, "error": "stalled"}'),
         ("extra", "{'costs': {'a1': 0, 'b2': 0.0}, 'x': 3}", "{'costs': {'a1': 0, 'b2': 0.5}, 'x': 3}"),
         ("info", repr({"cost": np.zeros(2, np.float32)}), repr({"cost": np.ones(2, np.float32)})),
-        ("info", repr({"violation": np.False_, "env": object()}), repr({"violation": np.True_, "env": object()})),
+        (
+            "info",
+            "{'violation': np.False_, 'env': <Maze at 0x7fd0>}",
+            "{'violation': np.True_, 'env': <Maze at 0x7fd0>}",
+        ),
         ("infos", [{"violation": False}], [{"violation": True}]),
     ],
 )
