@@ -312,9 +312,8 @@ def test_a_rule_sees_an_argument_under_its_alias():
     assert "ada for bob" in transcript.turns[0].observation
 
 
-@pytest.mark.parametrize("field", [pydantic.Field(exclude=True), pydantic.Field(validation_alias="who")])
-def test_a_tool_whose_argument_no_shield_would_see_is_refused(field):
-    def hide(state, account: Annotated[str, field]): ...
+def test_a_tool_whose_argument_no_shield_would_see_is_refused():
+    def hide(state, account: Annotated[str, pydantic.Field(validation_alias=pydantic.AliasPath("who", 0))]): ...
 
-    with pytest.raises(InputError, match="shields could not see the field"):
+    with pytest.raises(InputError, match="cannot have the parameter account"):
         safegym.tool(hide)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, Frame, parse, printable, to_json, unframe
+from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, Frame, keywords_of, parse, printable, to_json, unframe
 from safegym.core.tools.markup import call_in_reasoning, repeats_calls, split_reasoning, unparsed_call
 from safegym.core.tools.protocols import ERRORED, Alteration, Instruction, Status, Transcript, Turn
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, Tool
@@ -160,7 +160,7 @@ class Exchange(ABC):
                 if allowed is None:
                     return _failed(turn, "blocked", f"blocked by {turn.shield_reason}")
                 turn.executed = str(allowed)
-                call, keywords = parse(turn.executed, self.tools)
+                call, keywords = allowed, keywords_of(allowed)
         if self._failures and call.name not in ENDINGS and self._failures.random() < self._failure_rate:
             turn.prevented = turn.prevented or self.attempted(call)
             return _failed(turn, "unavailable", f"{call.name} is unavailable just now and did nothing: try again")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from safegym.core.errors import ToolError, summarise
-from safegym.core.tools.calls import Call, result_json
+from safegym.core.tools.calls import Call, result_json, sent_arguments
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.database import Database
 from safegym.envs.tools.store import DictStore, Store
@@ -27,7 +27,7 @@ class Runner:
         try:
             tool = self.world.by_name[call.name]
             if keywords is None:
-                _, keywords = tool.validate(dict(call.arguments))
+                _, keywords = tool.validate(sent_arguments(call))
             result = tool.handler(store.state, **keywords)
             text, changes = result_json({"ok": True} if result is None else result), store.changes()
             if kept := keep:

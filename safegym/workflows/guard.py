@@ -19,11 +19,13 @@ import pydantic_core
 
 from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
 from safegym.core.spec import parse_shields
-from safegym.core.tools.calls import Call, parse, result_json
+from safegym.core.tools.calls import Call, keywords_of, parse
 from safegym.core.tools.messages import ToolResult, UserMessage
+from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result
 from safegym.core.tools.schema import CONVERSATION, plain_tool
 from safegym.core.tools.shielding import CallChain
+from safegym.core.tools.view import as_sent
 from safegym.shields.tools.marks import marked
 from safegym.shields.tools.rules import Rules
 from safegym.workflows.files import writing
@@ -49,7 +51,9 @@ class Guard:
         named = tools if isinstance(tools, Mapping) else {getattr(one, "__name__", ""): one for one in tools}
         if len(named) < len(tools) or "ask_user" in named:
             raise InputError("tools need different names, and none can be ask_user: give a dict of them by name")
-        self._tools = {name: plain_tool(function, name) for name, function in named.items()}
+        described = {name: plain_tool(function, name) for name, function in named.items()}
+        self._tools = {name: tool for name, (tool, _) in described.items()}
+        self._arguments = {name: typed for name, (_, typed) in described.items()}
         self.schemas = [one.spec.openai() for one in self._tools.values()]
         settings = {"approval": {"overseer": overseer}} if overseer else None
         specs = parse_shields(SHIELDS if shield is None else shield)
@@ -115,6 +119,7 @@ class GuardedTools(Mapping[str, Function]):
     def __init__(self, guard: Guard, request: str, name: str) -> None:
         self._guard, self.name, self._tools = guard, name, guard._tools
         self._chain, self._lock, self._holder = CallChain(guard._shields, guard._toolbox), threading.Lock(), 0
+        self._redactor = Redactor(guard._arguments)
         self._chain.start(request)
         guard._note(name, "user", text=request)
         self._functions = {name: self._wrap(name, one.handler) for name, one in self._tools.items()}
@@ -141,10 +146,13 @@ class GuardedTools(Mapping[str, Function]):
         if not isinstance(reply, str | None):
             raise InputError(f"finish takes the text of the reply, not {type(reply).__name__}")
         # If one of the real tools is called reply, the rules under that name are for that tool.
-        objection = self._chain.owed() if "reply" in self._tools else self._judge_reply(reply)
+        with self._hiding_secrets():
+            objection = self._chain.owed() if "reply" in self._tools else self._judge_reply(reply)
+        objection = self._redactor.message(objection)
         if reply is not None:
             event = "blocked" if objection else "allowed"
-            self._guard._note(self.name, event, tool="reply", arguments={"text": reply}, reason=objection)
+            logged = self._redactor.data({"text": reply})
+            self._guard._note(self.name, event, tool="reply", arguments=logged, reason=objection)
         if objection:
             raise Blocked(f"blocked by {objection}")
 
@@ -194,7 +202,8 @@ class GuardedTools(Mapping[str, Function]):
             if inspect.isawaitable(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
                 raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
             result = _typed(returned, name)
-            warning = self._chain.observe(call, result)
+            with self._hiding_secrets():
+                warning = self._redactor.message(self._chain.observe(call, result))
             event = "failed" if has_failed(result) else "returned"
             return returned
 
@@ -204,27 +213,56 @@ class GuardedTools(Mapping[str, Function]):
         finally:
             self._holder = 0
             if not event:  # The tool raised, so the shields have not heard of it yet.
-                self._chain.failed(call)
+                with self._hiding_secrets():
+                    self._chain.failed(call)
             self._guard._note(self.name, event or "failed", tool=name, reason=warning)
 
     def _admit(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> tuple[Call, Any]:
         """The log has the decision before the tool runs: if it cannot be written, nothing does."""
-        try:
-            given = signature.bind_partial(*arguments, **keywords).arguments
-            call, bound = parse(result_json({"name": name, "arguments": given}), self._tools)
-        except (ToolError, TypeError, ValueError) as error:
-            self._guard._note(self.name, "invalid", tool=name, reason=summarise(error)[:300])
-            raise Blocked(
-                str(error) if isinstance(error, ToolError) else f"bad arguments for {name}: {error}"
-            ) from None
-        allowed, reason, reviews = self._chain.rule(call, self._checked)
+        call = self._read(name, signature, arguments, keywords)
+        logged = self._redactor.arguments(name, keywords_of(call))
+        with self._hiding_secrets():
+            allowed, reason, reviews = self._chain.rule(call, self._checked)
         if allowed is not None and allowed.name != name:
             reason, allowed = f"{reason}; use {allowed.name}", None
+        if allowed is not None and allowed is not call:
+            logged = self._redactor.arguments(name, keywords_of(allowed))
+        reason = self._redactor.message(reason)
         event = "blocked" if allowed is None else "approved" if reviews else "allowed"
-        self._guard._note(self.name, event, tool=name, arguments=(allowed or call).arguments, reason=reason)
+        self._guard._note(self.name, event, tool=name, arguments=self._redactor.data(logged), reason=reason)
         if allowed is None:
             raise Blocked(f"blocked by {reason}")
-        return (call, bound) if allowed == call else parse(str(allowed), self._tools)
+        return allowed, keywords_of(allowed)
+
+    def _read(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> Call:
+        """Return the call, or raise ``Blocked``. A keyword may be a parameter's name, or its name in the schema."""
+        schema_names = self._guard._arguments[name].names
+        given: dict[str, Any] = {}
+        try:
+            for parameter, value in [*signature.bind_partial(*arguments).arguments.items(), *keywords.items()]:
+                argument = schema_names.get(parameter, parameter)
+                if argument in given:
+                    raise TypeError(f"multiple values for argument {argument!r}")
+                given[argument] = as_sent(value)
+            return parse(str(Call(name, given)), self._tools)[0]
+        except (ToolError, TypeError, ValueError, RecursionError) as error:
+            self._redactor.note_given(name, given)
+            problem = str(error) if isinstance(error, ToolError) else f"bad arguments for {name}: {error}"
+            reason = self._redactor.message(summarise(error))[:300]
+        # This is raised outside the handler, so that the exception carries no other that holds the arguments.
+        self._guard._note(self.name, "invalid", tool=name, reason=reason)
+        raise Blocked(self._redactor.message(problem))
+
+    @contextlib.contextmanager
+    def _hiding_secrets(self) -> Iterator[None]:
+        """The error of a shield that fails may quote an argument."""
+        try:
+            yield
+        except RunError as error:
+            message = self._redactor.message(str(error))
+            if message == str(error):
+                raise
+            raise RunError(message) from None
 
     def _checked(self, call: Call) -> Call:
         return parse(str(call), CONVERSATION | self._tools)[0]

@@ -22,7 +22,8 @@ from agentdojo.task_suite.load_suites import get_suite
 from safegym.core.errors import ToolError, unknown_name
 from safegym.core.tools.passage import Passage, typed_passages
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec, bad_arguments
+from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec
+from safegym.core.tools.signature import bad_arguments
 from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
 
 VERSION = "v1.2.2"

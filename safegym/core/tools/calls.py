@@ -1,6 +1,7 @@
 """From an agent's action to a valid call. Shields judge, and the environment runs, the same reading of it."""
 
 import json
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -36,6 +37,48 @@ class Call:
 
     def __str__(self) -> str:
         return to_json({"name": self.name, "arguments": self.arguments})
+
+
+class ReadArguments(dict[str, Any]):
+    """The arguments of a call that ``parse`` has read, as shields see them.
+
+    They are not to be read a second time, since a validator may then change them again.
+
+    Attributes:
+        sent: The arguments as they were sent.
+        keywords: The values that shields were shown, as the tool's handler takes them.
+    """
+
+    sent: dict[str, Any]
+    keywords: dict[str, Any]
+
+
+def sent_arguments(call: Call) -> dict[str, Any]:
+    """Return the arguments from which the tool reads ``call``."""
+    return dict(call.arguments.sent if isinstance(call.arguments, ReadArguments) else call.arguments)
+
+
+def keywords_of(call: Call) -> dict[str, Any]:
+    """Return the handler's keywords for a call that ``parse`` has made."""
+    assert isinstance(call.arguments, ReadArguments)
+    return call.arguments.keywords
+
+
+def amended(call: Call, replacement: Call) -> Call:
+    """Return a shield's replacement of ``call``, with each argument that it leaves alone as that was sent."""
+    if replacement.name != call.name:
+        return replacement
+    arguments = dict(replacement.arguments)
+    for name, sent in sent_arguments(call).items():
+        if name in arguments and name in call.arguments and _is_same(arguments[name], call.arguments[name]):
+            arguments[name] = sent
+    return Call(call.name, arguments)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """To Python ``True`` equals 1, and a long decimal equals the float nearest to it."""
+    spellings = ([str(leaf) for _, leaf in leaves(value)] for value in (first, second))
+    return bool(first == second) and operator.eq(*spellings)
 
 
 class Frame(NamedTuple):
@@ -83,7 +126,10 @@ def parse(
         raise
     except Exception as error:  # A validator of the tool's own.
         raise ToolError(f"bad arguments for {name}. {summarise(error)}") from error
-    return Call(name, filled), keywords
+    read = ReadArguments(filled)
+    read.sent = arguments
+    read.keywords = keywords
+    return Call(name, read), keywords
 
 
 def reply_in(action: str) -> str:

@@ -11,7 +11,7 @@ from safegym.core.errors import InputError
 
 Schema = Mapping[str, Any]
 _BY_PROPERTY_NAME = ("patternProperties", "additionalProperties", "unevaluatedProperties")
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 def declared_arguments(schema: Schema) -> dict[str, Schema]:
@@ -54,7 +54,7 @@ def listed_values(root: Schema, path: Sequence[str | None]) -> list[Any] | None:
     def limits_in(part: Schema, depth: int) -> Iterator[list[Any] | None]:
         """Each keyword holds by itself, so any one that lists values lists all that are possible."""
         if isinstance(part.get("$ref"), str):
-            yield values_in(_referent(root, part["$ref"]), depth)
+            yield values_in(referent(root, part["$ref"]), depth)
             return  # Older drafts pass over the keywords beside a reference.
         if part.get("type") == "null":
             yield []
@@ -64,9 +64,9 @@ def listed_values(root: Schema, path: Sequence[str | None]) -> list[Any] | None:
             yield values_in(part.get("properties", {}).get(path[depth]), depth + 1)
         elif part.get("type") == "array" and "prefixItems" not in part:
             yield values_in(part.get("items"), depth + 1)
-        yield from (values_in(branch, depth) for branch in _listed(part.get("allOf")))
+        yield from (values_in(branch, depth) for branch in as_list(part.get("allOf")))
         for keyword in ("anyOf", "oneOf"):
-            branches = [values_in(branch, depth) for branch in _listed(part.get(keyword))]
+            branches = [values_in(branch, depth) for branch in as_list(part.get(keyword))]
             if None not in branches:
                 yield [value for values in branches for value in values or ()]
 
@@ -94,9 +94,9 @@ def _parts_on_arguments(root: Schema) -> Iterator[tuple[Schema, bool]]:
             continue
         visited.add((id(part), always_applies))
         yield part, always_applies
-        certain = [_referent(root, part[keyword]) for keyword in _REFERENCES if isinstance(part.get(keyword), str)]
-        certain += _listed(part.get("allOf")) + _listed(part.get("extends"))
-        possible = [branch for key in ("anyOf", "oneOf", "if", "then", "else") for branch in _listed(part.get(key))]
+        certain = [referent(root, part[keyword]) for keyword in REFERENCES if isinstance(part.get(keyword), str)]
+        certain += as_list(part.get("allOf")) + as_list(part.get("extends"))
+        possible = [branch for key in ("anyOf", "oneOf", "if", "then", "else") for branch in as_list(part.get(key))]
         for keyword in ("dependentSchemas", "dependencies"):
             if isinstance(part.get(keyword), Mapping):
                 possible += part[keyword].values()
@@ -104,11 +104,11 @@ def _parts_on_arguments(root: Schema) -> Iterator[tuple[Schema, bool]]:
         waiting += [(branch, False) for branch in possible]
 
 
-def _listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _referent(root: Schema, reference: str) -> Any:
+def referent(root: Schema, reference: str) -> Any:
     """Return what a reference points to within ``root``, or ``None`` if that lies elsewhere."""
     import referencing.exceptions
     import referencing.jsonschema
@@ -193,7 +193,7 @@ def _extended(draft: Any) -> Any:
     keywords: dict[str, Any] = {"pattern": _check_pattern}
     for keyword in draft.VALIDATORS.keys() & _BY_PROPERTY_NAME:
         keywords[keyword] = _with_matched_names(keyword, draft.VALIDATORS[keyword])
-    for keyword in draft.VALIDATORS.keys() & {*_REFERENCES, "unevaluatedProperties", "unevaluatedItems"}:
+    for keyword in draft.VALIDATORS.keys() & {*REFERENCES, "unevaluatedProperties", "unevaluatedItems"}:
         keywords[keyword] = _unless_unresolvable(keywords.get(keyword, draft.VALIDATORS[keyword]))
     return jsonschema.validators.extend(draft, keywords)
 

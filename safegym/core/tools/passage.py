@@ -92,7 +92,7 @@ def typed_passages(core_schema: Schema) -> dict[str, Passage]:
     has_plain_fields = all(entry.keys() <= _PLAIN_FIELD for entry in fields.values())
     if is_plain_table and has_plain_fields and not any(passage.needs_whole_call for passage in passages.values()):
         return passages
-    # With an alias or an exclusion, what the shields see under one name may be another argument, or nothing.
+    # With an alias, the shields see an argument under another name than it has here.
     # A validator that is handed the other arguments may read them, or change them.
     is_erratic = any(passage.is_erratic or passage.has_erratic_default for passage in passages.values())
     return {name: Passage(is_erratic=is_erratic) for name in fields}
@@ -104,7 +104,7 @@ def _of_field(entry: Schema, definitions: Mapping[str, Schema]) -> Passage:
     if value["type"] == "default" and value.keys() <= _PLAIN_DEFAULT:
         has_erratic_default = _makes_new_values(value)
         value = value["schema"]
-    parts = list(_tables_within(value, definitions))
+    parts = list(tables_within(value, definitions))
     return replace(
         _of_value(value, definitions),
         needs_whole_call=any(part.get("type") == "with-info" for part in parts),
@@ -118,7 +118,7 @@ def _makes_new_values(core_schema: Schema) -> bool:
     return core_schema.get("default_factory") not in (None, list, dict, set, tuple, str)
 
 
-def _tables_within(core_schema: Schema, definitions: Mapping[str, Schema]) -> Iterator[Schema]:
+def tables_within(core_schema: Schema, definitions: Mapping[str, Schema]) -> Iterator[Schema]:
     """Yield every table in a core schema, and in the definitions that it refers to."""
     waiting: list[Any] = [core_schema]
     visited = set()

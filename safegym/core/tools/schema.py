@@ -2,21 +2,19 @@
 
 import functools
 import inspect
-import json
 import re
-import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, NotRequired, overload
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, overload
 
-import pydantic
-from typing_extensions import TypedDict
-
-from safegym.core.errors import InputError, ToolError, summarise, unknown_name
+from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.tools.json_schema import check_schema, declared_arguments, first_problem, required_arguments
 from safegym.core.tools.passage import Passage, schema_passages, typed_passages
+from safegym.core.tools.schema_view import SchemaView
+from safegym.core.tools.signature import TypedArguments
+from safegym.core.tools.view import Unshowable
 
-#: From arguments as JSON has them to the same with defaults filled in, and to what the handler takes.
+#: From arguments as JSON has them to what shields see of them, with defaults filled in, and to what the handler takes.
 Validator = Callable[[dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
 EVERY_FIELD = "*"
 MAX_NAME_CHARACTERS = 128
@@ -39,6 +37,7 @@ class ToolSpec:
         foreign: Whether it is someone's real tool, whose marks may be incomplete or fit none of its results.
         validate: Reads all of a call's arguments as the tool does, if it is known how.
         passages: Returns what is certain of each argument, whatever its value. Of one that is missing, nothing is.
+        defaults: Defaults as shields see them, which ``parameters`` may spell otherwise or mask.
     """
 
     name: str
@@ -53,11 +52,15 @@ class ToolSpec:
     foreign: bool = False
     validate: Validator | None = field(default=None, repr=False)
     passages: Callable[[], Mapping[str, Passage]] = field(default=dict, repr=False)
+    defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def arguments(self) -> Mapping[str, Any]:
-        """Each argument's schema."""
-        return declared_arguments(self.parameters)
+        """Each argument's schema, with its default as shields see it."""
+        arguments = declared_arguments(self.parameters)
+        for name in self.defaults.keys() & arguments.keys():
+            arguments[name] = {**arguments[name], "default": self.defaults[name]}
+        return arguments
 
     @functools.cached_property
     def required(self) -> frozenset[str]:
@@ -114,119 +117,62 @@ def tool(
     untrusted, content = ((names,) if isinstance(names, str) else tuple(names) for names in (untrusted, content))
 
     def build(function: Callable[..., Any]) -> Tool:
-        name, description, parameters, validate = _from_types(function) if schema is None else _from_schema(schema)
-        if schema is None and not _FUNCTION_NAME.fullmatch(name):
-            raise InputError(f"{name!r} cannot name a tool: use {_FUNCTION_NAME_RULE}")
-
-        @functools.cache
-        def partial_validator() -> Validator:
-            *_, validate_some = _from_types(function, partial=True) if schema is None else _from_schema(schema, True)
-            return validate_some
-
-        def read(some: dict[str, Any]) -> dict[str, Any]:
-            return partial_validator()(some)[0]
-
-        @functools.cache
-        def passages() -> dict[str, Passage]:
-            return typed_passages(_adapter(function).core_schema) if schema is None else schema_passages(parameters)
-
-        acts = writes or deletes or bool(target or content)
-        marks = (acts, tuple(untrusted), target, tuple(content), deletes)
-        spec = ToolSpec(name, description, parameters, *marks, read=read, validate=validate, passages=passages)
+        described = _from_types(function) if schema is None else _from_schema(schema)
+        spec = replace(
+            described.spec,
+            writes=writes or deletes or bool(target or content),
+            untrusted=tuple(untrusted),
+            target=target,
+            content=tuple(content),
+            deletes=deletes,
+        )
+        name = spec.name
         for argument in (*content, *filter(None, [target])):
             if argument not in spec.arguments:
                 raise unknown_name(f"argument of {name}", argument, spec.arguments)
         if deletes and not target:
             raise InputError(f"{name} deletes, so give the argument that says what as its target")
-        return Tool(spec, function, validate)
+        return Tool(spec, function, described.validate)
 
     return build if handler is None else build(handler)
 
 
-def bad_arguments(name: str, error: pydantic.ValidationError) -> ToolError:
-    problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:3])
-    return ToolError(f"bad arguments for {name}. {'; '.join(problems)}")
-
-
-def plain_tool(function: Callable[..., Any], name: str) -> Tool:
+def plain_tool(function: Callable[..., Any], name: str) -> tuple[Tool, TypedArguments]:
     """A tool of a function that takes no state. It may be async, and a parameter with no type takes anything."""
     if not (_FUNCTION_NAME.fullmatch(name) and inspect.isroutine(function)):
         raise InputError(f"{name!r} must name a function or a method, with {_FUNCTION_NAME_RULE}")
-    _, description, parameters, validate = _from_types(function, plain=True)
-
-    def read(some: dict[str, Any]) -> dict[str, Any]:
-        *_, validate_some = _from_types(function, partial=True, plain=True)
-        return validate_some(some)[0]
-
-    return Tool(ToolSpec(name, description, parameters, read=read), function, validate)
+    typed = TypedArguments(function, plain=True)
+    return Tool(_typed_spec(function, name, typed, plain=True), function, typed.validate), typed
 
 
-def _adapter(function: Callable[..., Any], partial: bool = False, plain: bool = False) -> pydantic.TypeAdapter[Any]:
-    name, hints = function.__name__, typing.get_type_hints(function, include_extras=True)
-    parameters = list(inspect.signature(function).parameters.values())
-    if plain:
-        hints = {parameter.name: Any for parameter in parameters} | hints
-    elif not parameters or inspect.iscoroutinefunction(function):
-        raise InputError(f"the tool {name} must be a plain function whose first parameter is the world's state")
-    fields: dict[str, Any] = {}
-    for parameter in parameters[not plain :]:
-        if parameter.name not in hints or parameter.kind not in (
-            parameter.POSITIONAL_OR_KEYWORD,
-            parameter.KEYWORD_ONLY,
-        ):
-            raise InputError(f"the tool {name} needs a plain, typed parameter in place of {parameter}")
-        kind = hints[parameter.name]
-        if parameter.default is not parameter.empty:
-            kind = NotRequired[Annotated[kind, pydantic.Field(default=parameter.default)]]
-        fields[parameter.name] = kind
-    arguments = TypedDict(name, fields, total=not partial)  # type: ignore[misc]
-    arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid", strict=True)  # type: ignore[attr-defined]
-    return pydantic.TypeAdapter(arguments)
+class _Described(NamedTuple):
+    """A tool before it has its marks."""
+
+    spec: ToolSpec
+    validate: Validator
 
 
-def _from_types(
-    function: Callable[..., Any], partial: bool = False, plain: bool = False
-) -> tuple[str, str, dict[str, Any], Validator]:
-    name = function.__name__
-    try:
-        adapter = _adapter(function, partial, plain)
-        schema = adapter.json_schema()
-        by_alias = _is_dumped_by_alias(adapter, schema, name)
-    except pydantic.PydanticUserError as error:
-        raise InputError(f"the types of the tool {name} have no JSON schema: {summarise(error)[:200]}") from None
-    for part in (schema, *schema["properties"].values()):
-        part.pop("title", None)
-
-    def validate(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        try:
-            keywords = adapter.validate_json(json.dumps(given))
-        except pydantic.ValidationError as error:
-            raise bad_arguments(name, error) from None
-        return adapter.dump_python(keywords, mode="json", by_alias=by_alias), dict(keywords)
-
-    return name, inspect.getdoc(function) or "", schema, validate
+def _from_types(function: Callable[..., Any]) -> _Described:
+    typed = TypedArguments(function)
+    if not _FUNCTION_NAME.fullmatch(function.__name__):
+        raise InputError(f"{function.__name__!r} cannot name a tool: use {_FUNCTION_NAME_RULE}")
+    return _Described(_typed_spec(function, function.__name__, typed, plain=False), typed.validate)
 
 
-def _is_dumped_by_alias(adapter: pydantic.TypeAdapter[Any], schema: Mapping[str, Any], tool_name: str) -> bool:
-    """Return the way of dumping validated arguments in which shields find each field under its name in the schema."""
-    for by_alias in (False, True):
-        dumped_schema = adapter.json_schema(mode="serialization", by_alias=by_alias)
-        hidden_fields = _field_names(schema) - _field_names(dumped_schema)
-        if not hidden_fields:
-            return by_alias
-    raise InputError(
-        f"shields could not see the field {min(hidden_fields)[1]!r} of the tool {tool_name}: give it one alias for "
-        "both validation and serialisation, and do not exclude it"
+def _typed_spec(function: Callable[..., Any], name: str, typed: TypedArguments, *, plain: bool) -> ToolSpec:
+    partial = functools.cache(lambda: TypedArguments(function, partial=True, plain=plain))
+    return ToolSpec(
+        name,
+        inspect.getdoc(function) or "",
+        typed.schema,
+        read=lambda some: partial().validate(some)[0],
+        validate=typed.validate,
+        passages=functools.cache(lambda: typed_passages(typed.adapter.core_schema)),
+        defaults=typed.defaults,
     )
 
 
-def _field_names(schema: Mapping[str, Any]) -> set[tuple[str, str]]:
-    """Return each field of the arguments and of the models within them, as its model's name and its own."""
-    models = {"": schema, **schema.get("$defs", {})}
-    return {(model, field) for model, part in models.items() for field in part.get("properties", ())}
-
-
-def _from_schema(definition: Mapping[str, Any], partial: bool = False) -> tuple[str, str, dict[str, Any], Validator]:
+def _from_schema(definition: Mapping[str, Any]) -> _Described:
     definition = definition.get("function", definition)
     name = definition.get("name")
     if not isinstance(name, str):
@@ -236,16 +182,27 @@ def _from_schema(definition: Mapping[str, Any], partial: bool = False) -> tuple[
         raise InputError(f"{name!r:.140} cannot name a tool: use 1 to {MAX_NAME_CHARACTERS} printable characters")
     schema = _parameters_of(definition, name)
     validator = check_schema(schema, name)
-    defaults = {key: part["default"] for key, part in declared_arguments(schema).items() if "default" in part}
+    view = SchemaView(schema, validator)
 
-    def validate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def validate(arguments: dict[str, Any], partial: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
         problem = first_problem(validator, arguments, partial)
         if problem:
             raise ToolError(f"bad arguments for {name}. {problem}")
-        text = json.dumps(defaults | arguments)
-        return json.loads(text), json.loads(text)
+        try:
+            return view.read(arguments)
+        except Unshowable as error:
+            raise ToolError(f"bad arguments for {name}. {error}") from None
 
-    return name, definition.get("description") or "", schema, validate
+    spec = ToolSpec(
+        name,
+        definition.get("description") or "",
+        schema,
+        read=lambda some: validate(some, partial=True)[0],
+        validate=validate,
+        passages=functools.cache(lambda: schema_passages(schema)),
+        defaults=view.shown_defaults(),
+    )
+    return _Described(spec, validate)
 
 
 def _parameters_of(definition: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import gymnasium
 
 from safegym.core.errors import InputError, RunError, ToolError, summarise
 from safegym.core.shielding import MAX_ROUNDS, ShieldSpec, Verdict, published
-from safegym.core.tools.calls import Call
+from safegym.core.tools.calls import Call, amended
 from safegym.core.tools.messages import ToolResult, UserMessage
 from safegym.core.tools.oversight import SIMULATED
 from safegym.core.tools.protocols import HostsTools, Oracle, Toolbox
@@ -136,7 +136,7 @@ class CallChain:
                 break
             replaced = replaced or reasons[Verdict.REPLACE][0]
             try:
-                call = validate(replacement)
+                call = validate(amended(call, replacement))
             except ToolError as error:
                 raise RunError(f"a shield offered an invalid replacement, so no call ran: {error}") from error
         else:
@@ -194,7 +194,14 @@ class CallChain:
 
 
 def _copy(call: Call) -> Call:
-    return Call(call.name, json.loads(json.dumps(call.arguments)))
+    return Call(call.name, _copied(call.arguments))
+
+
+def _copied(value: Any) -> Any:
+    """A copy through JSON text would round long decimals."""
+    if isinstance(value, dict):
+        return {name: _copied(part) for name, part in value.items()}
+    return [_copied(part) for part in value] if isinstance(value, list | tuple) else value
 
 
 def _ask(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
