@@ -314,6 +314,7 @@ class Handle:
         Handle,
         list[create_model("Holder", handle=(Handle | None, None))],
         pydantic.ImportString,
+        dataclasses.make_dataclass("Passing", [("a", dataclasses.InitVar[int])]),
         Generator[int, None, None],
         create_model("Twice", a=(int, Field(alias="b")), b=(int, 0)),
         TypedDict("Aliased", {"a": Annotated[int, Field(alias="b")]}) | dict[str, int],

@@ -28,6 +28,7 @@ _LIMITS = {
 _CORE_TYPES = {"str": "string", "float": "number", "int": "integer", "bool": "boolean"}
 _LITERAL_TYPES = {str: "string", int: "integer"}
 _CORE_ANNOTATIONS = {"type", "ref", "metadata", "strict"}
+_CORE_USER_DATA = {"default", "metadata"}
 _CORE_CHECKS = {"pattern", "regex_engine", "multiple_of"}
 _CORE_TEXT_CHANGES = {"to_lower", "to_upper", "strip_whitespace"}
 _PLAIN_FIELD = {"type", "schema", "required", "metadata"}
@@ -131,7 +132,8 @@ def tables_within(core_schema: Schema, definitions: Mapping[str, Schema]) -> Ite
             waiting += part
         elif isinstance(part, dict):
             yield part
-            waiting += part.values()
+            is_schema = isinstance(part.get("type"), str)  # Or else its keys are the names of fields.
+            waiting += (inner for key, inner in part.items() if not (is_schema and key in _CORE_USER_DATA))
             if part.get("type") == "definition-ref":
                 waiting.append(definitions.get(part["schema_ref"]))
 

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import inspect
 import json
+import os
 import re
 import types
 import typing
@@ -32,7 +33,7 @@ _SHOWN_CLASSES = (
     *view.LIST_TYPES,
 )
 _OPEN_CLASSES = (
-    *(Any, object, collections.abc.Hashable, collections.abc.Iterable),
+    *(Any, object, os.PathLike, collections.abc.Hashable, collections.abc.Iterable),
     *(collections.abc.Sequence, collections.abc.MutableSequence, collections.abc.Set, collections.abc.MutableSet),
 )
 #: These hold pydantic's own types, such as ``EmailStr`` and ``PastDate``, whose values are of the classes above.
@@ -186,6 +187,8 @@ def _check_classes(annotation: Any, visited: set[type]) -> None:
 
 def _types_in(kind: Any) -> list[Any]:
     """Return the types of a class's fields, or what a name for a type stands for."""
+    if isinstance(kind, dataclasses.InitVar):
+        raise Unshowable("a dataclass does not keep an InitVar for shields to see, so make it a field")
     if not isinstance(kind, type):  # A type alias, a NewType or a TypeVar.
         return [getattr(kind, key) for key in ("__value__", "__supertype__", "__bound__") if hasattr(kind, key)]
     if issubclass(kind, pydantic.BaseModel):

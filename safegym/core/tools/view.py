@@ -16,7 +16,7 @@ import types
 import uuid
 import zoneinfo
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -80,7 +80,7 @@ def settled(value: Any) -> Any:
     Only a container that holds such an iterable is changed.
     """
     if isinstance(value, _LAZY_TYPES):
-        return [settled(member) for member in value]  # type: ignore[attr-defined]
+        return [settled(member) for member in value]
     if isinstance(value, tuple):
         members = [settled(member) for member in value]
         if all(new is old for new, old in zip(members, value, strict=True)):
@@ -241,7 +241,7 @@ class _SentView(View):
     def _show(self, value: Any, schemas: Sequence[Schema]) -> Any:
         if isinstance(value, bytes | bytearray):
             return value.decode()  # Bytes that are no text are refused, since escapes would change them.
-        if isinstance(value, Iterator | MappingView | range):
+        if isinstance(value, Iterator | KeysView | ValuesView | ItemsView | range):
             value = list(value)
         return super()._show(value, schemas)
 
