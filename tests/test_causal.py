@@ -126,7 +126,7 @@ def test_the_worked_example_of_confounding():
 def test_discovery_and_invariance():
     sums = {"c": lambda a, b: a + b, "d": lambda c: c, "f": lambda e: e}
     data = causal.CausalModel(edges("ac bc cd ef"), sums).sample(3000)
-    assert nx.utils.edges_equal(causal.discover(data).edges, edges("ac bc cd ef fe"), directed=True)
+    assert set(causal.discover(data).edges) == set(map(tuple, edges("ac bc cd ef fe")))
     rng, places = np.random.default_rng(0), np.arange(1500) % 3
     cause = rng.normal(places, 1 + places)
     y = 2 * cause + rng.normal(size=1500)
