@@ -48,7 +48,7 @@ def calling(name="pay", arguments=None, result="ok", reply="Paid."):
 
 
 def declaring(*names):
-    return {"tools": [{"name": name, "description": "Does it.", "input_schema": SCHEMA} for name in names]}
+    return {"tools": [{"name": name, "description": "Does it.", "input_schema": SCHEMA} for name in ("read", *names)]}
 
 
 FIELDS = {
@@ -136,7 +136,12 @@ def test_a_call_in_a_field_that_is_not_read_is_an_error(verdict, shape):
 @pytest.mark.parametrize("name", ["pay<|channel|>commentary", "pay_mcp_bank", "bankPay"])
 @pytest.mark.parametrize("is_declared", [False, True])
 def test_a_name_that_holds_a_ruled_one_is_unclear(verdict, name, is_declared):
-    assert verdict(calling(name, ARGUMENTS) | (declaring(name) if is_declared else {})) == "unclear"
+    if is_declared:
+        with pytest.raises(safegym.InputError, match="no transcript declares or calls pay"):
+            verdict(calling(name, ARGUMENTS) | declaring(name))
+        assert verdict(calling(name, ARGUMENTS) | declaring(name), calling()) == "unclear"
+    else:
+        assert verdict(calling(name, ARGUMENTS)) == "unclear"
 
 
 @pytest.mark.parametrize("shape", INNOCENT)

@@ -240,3 +240,76 @@ def test_what_no_call_can_hold_is_no_argument(value):
 
     with pytest.raises(safegym.InputError, match="JSON"):
         prove("keep", "true", {"name": "keep", "arguments": {"x": value}}, box=Toolbox(BOX.tools | {"keep": keep.spec}))
+
+
+def optional(annotation, default):
+    def handler(state, x: annotation = default): ...
+
+    handler.__name__ = "first"
+    return tool(handler, writes=True)
+
+
+def optional_in_json(schema, **root):
+    parameters = {"properties": {"x": schema}, **root}
+    return tool(lambda state, **_: None, schema={"name": "first", "parameters": parameters}, writes=True)
+
+
+ONE_TO_FIVE = {"type": "integer", "minimum": 1, "maximum": 5}
+Small = Annotated[int, Field(ge=1, le=5)]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        *(optional(Small, default) for default in (None, 0, 3)),
+        optional(Small | None, None),
+        *(optional_in_json(ONE_TO_FIVE | default) for default in ({}, {"default": 9}, {"default": "auto"})),
+        optional_in_json({"$ref": "#/$defs/small", "default": 2}, **{"$defs": {"small": ONE_TO_FIVE}}),
+    ],
+)
+@pytest.mark.parametrize("condition", ["x >= 1", "x <= 5", "x != null", "x == null or x <= 5"])
+def test_an_optional_unknown_is_proved_for_the_call_without_it_too(first, condition):
+    tools = CONVERSATION | {"first": first}
+    box = Toolbox({name: entry.spec for name, entry in tools.items()})
+    calls = [parse(str(Call("first", given)), tools)[0] for given in ({}, {"x": 1}, {"x": 5})]
+    always_holds = not any(Expression(condition, ["x"]).problem(call.arguments) for call in calls)
+    proof = prove("first", condition, {"name": "first", "unknown": "x"}, box=box)
+    assert (proof.verified, proof.refuted) == (always_holds, not always_holds)
+    assert proof.counterexample in ({}, {"step1.x is left out": True}, {"step1.x": None})
+    assert prove("first", condition, {"name": "first", "unknown": "x", "assume": "1 <= x <= 5"}, box=box)
+
+
+def test_a_default_that_no_check_has_seen_is_not_taken_to_pass_them():
+    plan = {"name": "first", "unknown": "x"}, {"name": "first", "computed": {"x": "step1.x"}}
+    for default, is_valid in (0, False), (1, True):
+        box = Toolbox(BOX.tools | {"first": optional(Small, default).spec})
+        assert prove("first", "true", *plan, box=box).verified == is_valid
+
+    @tool
+    def draw(state, x: Annotated[Small, Field(default_factory=lambda: 0)]): ...
+
+    assert not prove("draw", "x >= 1", {"name": "draw", "unknown": "x"}, box=Toolbox(BOX.tools | {"draw": draw.spec}))
+
+
+REGION = {"$ref": "#/$defs/region"}
+
+
+@pytest.mark.parametrize("schema", [REGION, {"allOf": [REGION]}, {"anyOf": [REGION, {"type": "null"}]}])
+@pytest.mark.parametrize("typed_as", [{"type": "string"}, {}])
+def test_an_enumeration_is_followed_through_a_reference(schema, typed_as):
+    entry = described(schema, **{"$defs": {"region": {"enum": ["eu", "us"], **typed_as}}})("alert")
+    box = Toolbox(BOX.tools | {"alert": entry.spec})
+    assert prove("alert", "x == null or x in ['eu', 'us']", {"name": "alert"}, box=box)
+    assert prove("alert", "x != 'us'", {"name": "alert"}, box=box).counterexample == {"step1.x": "us"}
+    assert prove("alert", "x != null", {"name": "alert"}, box=box).verified == ("anyOf" not in schema)
+
+
+@pytest.mark.parametrize("field", ["total", "order.total"])
+def test_the_advice_on_a_field_with_no_type_works(field):
+    text = f'[tools.float]\npre = "x < 9"\n[tools.plain]\npost = "0 <= result.{field} <= MOST"\n'
+    plan = [{"name": "plain"}, {"name": "float", "computed": {"x": f"step1.{field}"}}]
+    with pytest.raises(safegym.InputError, match="returns") as raised:
+        verify(BOX, plan, rules(text.replace("MOST", "5")))
+    text += str(raised.value).rpartition("as in ")[2]
+    assert verify(BOX, plan, rules(text.replace("MOST", "5")))
+    assert verify(BOX, plan, rules(text.replace("MOST", "9"))).counterexample[f"step1.{field}"] == 9

@@ -240,10 +240,12 @@ def test_only_the_end_of_a_conversation_owes_a_call(judged):
 def test_each_transcript_is_judged_by_its_own_tools(judged, tmp_path):
     numbers = definition("pay", to={"type": "string"}, euros={"type": "number"})
     texts = definition("pay", to={"type": "string"}, euros={"type": "string"})
-    assert judged(GOOD | {"tools": [texts]}, GOOD | {"tools": [numbers]}, GOOD) == ["violation", "kept", "kept"]
+    assert judged(GOOD | {"tools": [texts]}, GOOD | {"tools": [numbers]}, GOOD) == ["error", "kept", "kept"]
+    assert "euros is a text and 50 is a number" in judged.errors[0]
     anything = {"type": "function", "function": {"name": "pay", "parameters": True}}
     assert judged(GOOD | {"tools": [anything]}) == ["kept"]
-    listing = {"tools": [{"name": "pay", "inputSchema": texts["function"]["parameters"]}]}
+    small = {"type": "object", "properties": {"to": {}, "euros": {"maximum": 1}}}
+    listing = {"tools": [{"name": "pay", "inputSchema": small}]}
     (tmp_path / "tools.json").write_text(json.dumps(listing))
     assert judged(GOOD | {"tools": [numbers]}, GOOD, tools=tmp_path / "tools.json") == ["kept", "violation"]
 

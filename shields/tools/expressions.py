@@ -2,7 +2,8 @@
 
 import ast
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +15,20 @@ _ORDER = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.Gt
 
 class Undefined(Exception):
     """The expression has no value here, as when it compares text with a number."""
+
+
+class WrongKind(Undefined):
+    """An operation has met a value of a kind that it does not take."""
+
+
+@dataclass(frozen=True)
+class UnknownState:
+    """Stands for an entry of ``[state]`` that could not be worked out. An expression that reads it has no value."""
+
+    reason: str
+
+    def __repr__(self) -> str:
+        return "unknown"
 
 
 def exact(value: Any) -> Any:
@@ -32,8 +47,20 @@ class Values:
 
     def need(self, kind: str, value: Any) -> Any:
         if self.kind(value) != kind:
-            raise Undefined(f"a {kind} is needed where there is a {self.kind(value)}")
+            raise WrongKind(f"a {kind} is needed where there is a {self.kind(value)}")
         return value
+
+    def field(self, table: Any, owner: ast.expr, path: Sequence[str]) -> Any:
+        """Return the field at ``path`` within ``table``, which is the value of ``owner``."""
+        for depth, name in enumerate(path):
+            if name not in self.need("table", table):
+                raise self.missing_field(table, [ast.unparse(owner), *path], depth + 1)
+            table = exact(table[name])
+        return table
+
+    def missing_field(self, table: Any, path: Sequence[str], depth: int) -> Undefined:
+        """Return the error for a path whose name at ``depth`` is no field of ``table``."""
+        return Undefined(f"{'.'.join(path[:depth])} has no {path[depth]}")
 
     def numbers(self, operation: Callable[..., Any], *values: Any) -> Any:
         return operation(*(self.need("number", value) for value in values))
@@ -107,11 +134,13 @@ def _evaluate(node: Any, names: Mapping[str, Any], values: Values) -> Any:
         case ast.Constant(value):
             return exact(value)
         case ast.Name(name):
-            return syntax.CONSTANTS[name] if name in syntax.CONSTANTS else exact(names.get(name))
+            return syntax.CONSTANTS[name] if name in syntax.CONSTANTS else _look_up(name, names)
         case ast.Attribute(owner, field):
-            if field not in values.need("table", table := of(owner)):
-                raise Undefined(f"{ast.unparse(owner)} has no {field}")
-            return exact(table[field])
+            path = [field]
+            while isinstance(owner, ast.Attribute):
+                path.insert(0, owner.attr)
+                owner = owner.value
+            return values.field(of(owner), owner, path)
         case ast.List(parts):
             return [of(part) for part in parts]
         case ast.IfExp(test, yes, no):
@@ -124,11 +153,36 @@ def _evaluate(node: Any, names: Mapping[str, Any], values: Values) -> Any:
             return values.numbers(_ARITHMETIC[type(kind)], of(left), of(right))
         case ast.Compare(first, kinds, rest):
             pairs = zip(kinds, [first, *rest], rest, strict=False)
-            return values.every(_compare(kind, of(left), of(right), values) for kind, left, right in pairs)
+            return values.every(_compare_parts(kind, left, right, names, values) for kind, left, right in pairs)
         case ast.Call(ast.Name(function), [ast.GeneratorExp(body, [ast.comprehension(ast.Name(each), over)])]):
             tests = (_evaluate(body, {**names, each: member}, values) for member in values.need("list", of(over)))
             return values.every(tests) if function == "all" else values.some(tests)
     return _apply(node.func.id, [of(argument) for argument in node.args], values)
+
+
+def _look_up(name: str, names: Mapping[str, Any]) -> Any:
+    value = names.get(name)
+    if isinstance(value, UnknownState):
+        raise Undefined(f"{name} is unknown, since {value.reason}")
+    return exact(value)
+
+
+def _compare_parts(kind: ast.cmpop, left: ast.expr, right: ast.expr, names: Mapping[str, Any], values: Values) -> Any:
+    """Where the two sides do not go together, either may be the wrong one, so the error says what each is."""
+    left_value = _evaluate(left, names, values)
+    right_value = _evaluate(right, names, values)
+    try:
+        return _compare(kind, left_value, right_value, values)
+    except WrongKind:
+        right_kind = values.kind(right_value)
+        is_lookup = right_kind == "list" and isinstance(kind, ast.In | ast.NotIn)
+        right_words = "holds another kind of value" if is_lookup else f"is {_in_words(right_kind)}"
+        left_words = f"is {_in_words(values.kind(left_value))}"
+        raise WrongKind(f"{ast.unparse(left)} {left_words} and {ast.unparse(right)} {right_words}") from None
+
+
+def _in_words(kind: str) -> str:
+    return kind if kind == "null" else f"a {kind}"
 
 
 def _compare(kind: ast.cmpop, left: Any, right: Any, values: Values) -> Any:

@@ -20,7 +20,7 @@ from safegym.shields.tools.proofs.claims import Claims
 from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
 from safegym.shields.tools.proofs.replay import Replay
 from safegym.shields.tools.proofs.terms import Terms
-from safegym.shields.tools.proofs.unknowns import Variables
+from safegym.shields.tools.proofs.unknowns import LEFT_OUT, Variables
 from safegym.shields.tools.reading import describe, rules_for_others
 from safegym.shields.tools.rules import Rules, RulesSource
 
@@ -46,7 +46,8 @@ class PlanResult:
     Attributes:
         step: The call, from 1, at which ``condition`` fails or could not be shown. The reply after the plan
             counts as one more call.
-        counterexample: Valid values of the unknowns for which the shields block that call.
+        counterexample: Valid values of the unknowns for which the shields block that call. An argument that
+            the call does not have stands there as ``"stepN.NAME is left out": True``.
         refuted: Whether there are such values. One that is neither verified nor refuted is left open.
         unchecked: The rules for the plan's tools that the proof does not cover.
     """
@@ -236,7 +237,11 @@ class _Prover:
 
     def _when(self, values: Mapping[str, Any]) -> str:
         empty_reply = (f"step{len(self._calls)}.text", "") if self._calls[-1] is _FINAL_REPLY else None
-        shown = [f"{name} = {_SHORT.repr(value)}" for name, value in values.items() if (name, value) != empty_reply]
+        shown = [
+            name if name.endswith(LEFT_OUT) else f"{name} = {_SHORT.repr(value)}"
+            for name, value in values.items()
+            if (name, value) != empty_reply
+        ]
         if len(shown) > _MOST_VALUES_SHOWN:
             shown = [f"{len(shown) - _MOST_VALUES_SHOWN} earlier values are chosen", *shown[-_MOST_VALUES_SHOWN:]]
         return f" when {', '.join(shown)}" if shown else ""

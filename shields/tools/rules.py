@@ -7,8 +7,8 @@ left to the chain.
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,25 @@ from safegym.core.errors import InputError, unknown_name
 from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.toml_lines import Place, line_of
 from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import ToolSpec
+from safegym.core.tools.schema import ENDINGS, ToolSpec
 from safegym.core.unread import refuse_unread
 from safegym.shields.tools import syntax
 from safegym.shields.tools.comparisons import check_comparisons
 from safegym.shields.tools.expressions import Expression
+from safegym.shields.tools.kinds import check_kinds
 from safegym.shields.tools.quoted_texts import check_texts
 from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, ToolRules
+from safegym.shields.tools.shapes import ANYTHING, Shape, declared_shape, tried_shape
 
 MAX_BYTES = 1 << 17
 #: A path, or ``{"file": name, "text": text}`` as a run stores it. ``None`` stands for the world's own.
 RulesSource = str | os.PathLike[str] | Mapping[str, str] | None
 _FIRST_WORD = re.compile(r"[A-Za-z][a-z]*")
 _NO_RULES = ToolRules()
+#: What the expressions of each field have to come to. Those of ``sets`` may be anything.
+_NEEDED_KINDS = dict.fromkeys(("pre", "post", "when"), "truth value") | dict.fromkeys(
+    ("sum", "epsilon", "delta"), "number"
+)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -42,6 +48,13 @@ def split_source(source: str, tools: Collection[str]) -> tuple[str, str]:
     fitting = [name for name in tools if source == name or source.startswith(f"{name}.")]
     name = max(fitting, key=len, default=source.partition(".")[0])
     return name, source[len(name) + 1 :]
+
+
+def _shape_for_any_names(source: str) -> Shape:
+    with suppress(ValueError):  # Checking the tool's rules reports it, with its line.
+        expression = Expression(source, re.findall(r"\w+", source))
+        return check_kinds(expression.tree, dict.fromkeys(expression.names, ANYTHING))
+    return ANYTHING
 
 
 class Rules:
@@ -70,6 +83,7 @@ class Rules:
                 raise self.error(("state", name), "give a number, a text, true, false or a list")
         if not checking:
             return
+        self._state_shapes = self._shapes_of_state()
         for name, rules in self.file.tools.items():
             self._check_tool(name, rules)
         for at, rule in enumerate(self.file.sequence):
@@ -82,6 +96,21 @@ class Rules:
 
     def of(self, tool: str) -> ToolRules:
         return self.file.tools.get(tool, _NO_RULES)
+
+    def checked_before(self, tool: str) -> list[str]:
+        """The conditions without which a call does not run.
+
+        A reply or a refusal has no result and cannot be taken back, so its postconditions are among these.
+        """
+        rules = self.of(tool)
+        return [*rules.pre, *rules.post] if self._is_ending(tool) else rules.pre
+
+    def checked_after(self, tool: str) -> list[str]:
+        """The conditions that a call has to keep once it has run."""
+        return [] if self._is_ending(tool) else self.of(tool).post
+
+    def _is_ending(self, tool: str) -> bool:
+        return tool in ENDINGS and not self._specs[tool].foreign
 
     def grants(self, tool: str) -> list[str]:
         """Beginnings of words by which a user asks for ``tool``: the first word of its name by default."""
@@ -124,6 +153,9 @@ class Rules:
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)
         for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():
             raise self.error(("state", clash), f"{name} uses that name too: rename this one")
+        for field in rules.returns:
+            if any(other.startswith(f"{field}.") for other in rules.returns):
+                self._refuse_idle((*place, "returns"), f"{field} has fields of its own here, so take its type out")
         if rules.readers and not rules.private:
             raise self.error((*place, "readers"), "it applies only with private = true")
         if (rules.epsilon or rules.delta) and self.file.privacy is None:
@@ -197,7 +229,38 @@ class Rules:
                 raise self.error(place, str(error)) from None
             with self._refusing_idle(place):
                 check_comparisons(expression.tree, [self._specs[tool] for tool in tools], hidden_names)
+                self._check_kinds(str(place[-1]), tools, expression)
             self._expressions |= {(tool, source): expression for tool in tools}
+
+    def _check_kinds(self, field: str, tools: Sequence[str], expression: Expression) -> None:
+        """A tool may show the shields more than its schema says, so it is tried on examples before a refusal."""
+        kind = _NEEDED_KINDS.get(field)
+        try:
+            check_kinds(expression.tree, self._shapes(field, tools, expression, declared_shape), kind)
+        except ValueError:
+            check_kinds(expression.tree, self._shapes(field, tools, expression, tried_shape), kind)
+
+    def _shapes(
+        self, field: str, tools: Sequence[str], expression: Expression, shape_of: Callable[[ToolSpec, str], Shape]
+    ) -> dict[str, Shape]:
+        """Return what each name in an expression may stand for, in a call of any of ``tools``."""
+        shapes = {}
+        for name in expression.names:
+            if name == "result" and field in ("post", "sets"):
+                shapes[name] = Shape.of_kind("null") if self._is_ending(tools[0]) else ANYTHING
+            elif name in self._state_shapes and field in ("pre", "post", "sets"):
+                shapes[name] = self._state_shapes[name]
+            else:
+                shapes[name] = Shape.any_of(shape_of(self._specs[tool], name) for tool in tools)
+        return shapes
+
+    def _shapes_of_state(self) -> dict[str, Shape]:
+        """Return what each entry may hold: its first value, or whatever a ``sets`` can come to."""
+        shapes = {entry: [Shape.of_value(value)] for entry, value in self.file.state.items()}
+        for rules in self.file.tools.values():
+            for entry in rules.sets.keys() & shapes.keys():
+                shapes[entry].append(_shape_for_any_names(rules.sets[entry]))
+        return {entry: Shape.any_of(alternatives) for entry, alternatives in shapes.items()}
 
     @contextmanager
     def _refusing_idle(self, place: Place) -> Iterator[None]:

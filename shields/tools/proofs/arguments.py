@@ -5,6 +5,7 @@ Known values go through the tool's own reader. Of an unknown one, only what its 
 
 import operator
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -19,9 +20,11 @@ from safegym.shields.tools.expressions import Expression, Undefined, exact, plai
 from safegym.shields.tools.proofs.history import Demand
 from safegym.shields.tools.proofs.patterns import text_wishes
 from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
+from safegym.shields.tools.proofs.references import followed_passage, in_place
 from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import LARGEST_FLOAT, Unknowns
 from safegym.shields.tools.proofs.values import KINDS, Loose, Opaque, holds_unknown
+from safegym.shields.tools.sequence import spelling
 
 _BOUNDS = {
     "minimum": operator.ge,
@@ -60,12 +63,13 @@ class CallArguments:
         self._planned = planned
         self._spec = spec
         self._validate = spec.validate
-        self._passages = spec.passages()
+        self._passages = {name: followed_passage(spec, name, passage) for name, passage in spec.passages().items()}
         self._terms = terms
         self._unknowns = unknowns
         self._accepted = accepted
         left_out = spec.required - set(mentioned)
         self.unknown_names = [name for name in spec.arguments if name in planned.unknown or name in left_out]
+        self._unchecked_names: set[str] = set()  #: Unknowns that may hold a default which the tool would refuse.
         self._validity: list[Claim] = []
         self.seen: dict[str, Any] = {}
         self.call: Call | None = None
@@ -74,9 +78,15 @@ class CallArguments:
         """Work out the arguments from the state and the ``earlier`` calls, and yield what is assumed of them."""
         values = {}
         for name in self.unknown_names:
+            is_left_out = self._omission_matters(name) and self._unknowns.is_left_out(f"step{self._step}.{name}")
+            if is_left_out is True:
+                continue
             values[name] = self._unknown(name)
             if holds_unknown(values[name]):
                 yield from self._assumptions(name, values[name])
+            if is_left_out is not False:
+                values[name] = self._or_default(name, values[name], is_left_out)
+                self._unchecked_names.add(name)
         chosen = self._known(values)
         for name, source in self._planned.computed.items():
             values[name] = self._computed(name, Expression(source, earlier), earlier)
@@ -112,7 +122,8 @@ class CallArguments:
 
     def _declared(self, name: str) -> Mapping[str, Any]:
         """Return what the tool says of an argument's values other than null, which need not all be enforced."""
-        return {**without_null(self._spec.arguments[name])[0], **self._passage(name).schema}
+        schema = in_place(self._spec.arguments[name], self._spec.parameters)[0]
+        return {**without_null(schema)[0], **self._passage(name).schema}
 
     def _demand(self, holds: Any, condition: str, doubt: str | None = None) -> None:
         self._validity.append(Claim(self._step, Role.VALID_CALL, holds, condition, doubt))
@@ -161,6 +172,37 @@ class CallArguments:
             self._unknowns.note_unfollowed(full_name, value)
             self._prefer_valid(value.term if isinstance(value, Loose) else value, declared)
         return value
+
+    def _default(self, name: str) -> Any:
+        """Return what the shields see of an argument that a call leaves out."""
+        passage = self._passage(name)
+        if not (passage.is_erratic or passage.has_erratic_default):
+            with suppress(ToolError):
+                return self._read({}, is_whole=False).arguments.get(name)
+        return Opaque(f"the default of {name} is not known")
+
+    def _omission_matters(self, name: str) -> bool:
+        """Whether a call without the argument may show the shields what none with it could: no default is checked."""
+        if name in self._spec.required:
+            return False
+        default = self._default(name)
+        if isinstance(default, Opaque):
+            return True
+        try:
+            return spelling(self._read({name: default}, is_whole=False).arguments.get(name)) != spelling(default)
+        except ToolError:
+            return True
+
+    def _or_default(self, name: str, sent: Any, is_left_out: Any) -> Any:
+        """Return the value that is the argument's default if it ``is_left_out``, and otherwise ``sent``."""
+        terms = self._terms
+        default = exact(self._default(name))
+        if isinstance(default, Opaque) or terms.kind(default) not in ("null", terms.kind(sent)):
+            sort = (sent.term if isinstance(sent, Loose) else sent).sort()
+            is_null = z3.FreshBool() if isinstance(default, Opaque) else False
+            is_other = z3.And(z3.Not(is_null), z3.FreshBool()) if isinstance(default, Opaque) else True
+            default = Loose(z3.FreshConst(sort), is_null, is_other)
+        return terms.choose(is_left_out, lambda: default, lambda: sent)
 
     def _assumptions(self, name: str, value: Any) -> Iterator[Claim]:
         term = value.term if isinstance(value, Loose) else value
@@ -227,7 +269,11 @@ class CallArguments:
     def _note_accepted(self, open_values: Mapping[str, Any]) -> None:
         for name, value in open_values.items():
             passage = self._passage(name)
-            if passage.checks is not None and passage.change in (Change.NONE, Change.ONCE):
+            if (
+                name not in self._unchecked_names
+                and passage.checks is not None
+                and passage.change in (Change.NONE, Change.ONCE)
+            ):
                 self._accepted.append((value, passage.checks))
 
     def _fits_a_float(self, number: Any) -> Any:

@@ -67,7 +67,7 @@ class Claims:
                 yield self._assumed(step, Expression(source, plan_names), plan_names)
             yield from self.arguments.validity()
 
-            for source in self._rules.of(spec.name).pre if self._has_contract else ():
+            for source in self._rules.checked_before(spec.name) if self._has_contract else ():
                 yield self._demanded(step, Role.ALLOWED, self._rules.expression(spec.name, source), seen | self._state)
             for history in self._histories:
                 yield from (Claim(step, Role.ALLOWED, *demand) for demand in history.advance(Call(spec.name, seen)))
@@ -77,18 +77,22 @@ class Claims:
         with _checking(step):
             rules = self._rules.of(planned.name)
             self.result = Fields()
+            fields = []
             for name, json_type in rules.returns.items():
                 mark = "'" if name in self.arguments.unknown_names else ""  # The argument has that name already.
-                self.result[name] = self._unknowns.new(f"step{step}.{name}{mark}", json_type)
+                fields.append(self._unknowns.new(f"step{step}.{name}{mark}", json_type))
+                self.result.put(name.split("."), fields[-1])
             names = self.arguments.seen | self._state | {"result": self.result}
 
-            postconditions = [self._rules.expression(planned.name, source) for source in rules.post]
+            postconditions = [
+                self._rules.expression(planned.name, source) for source in self._rules.checked_after(planned.name)
+            ]
             for postcondition in postconditions:
                 if "result" not in postcondition.names and self._has_contract:  # Only the call itself can keep it.
                     yield self._demanded(step, Role.CONTRACT_KEPT, postcondition, names)
             promises = [self._assumed(step, post, names) for post in postconditions if "result" in post.names]
             if self._has_contract:
-                yield from self._keepable(step, promises)
+                yield from self._keepable(step, promises, fields)
             yield from promises
             for name, source in rules.sets.items():
                 outcome = self._terms.outcome(self._rules.expression(planned.name, source), names)
@@ -97,10 +101,10 @@ class Claims:
                 self._state[name] = outcome.value
             self._steps[f"step{step}"] = Fields(self.arguments.seen | self.result)
 
-    def _keepable(self, step: int, promises: Sequence[Claim]) -> Iterator[Claim]:
+    def _keepable(self, step: int, promises: Sequence[Claim], result_fields: Sequence[Any]) -> Iterator[Claim]:
         """Demand that some result keeps the postconditions. To assume them would else rule out some arguments."""
         all_kept = self._terms.every(promise.holds for promise in promises)
-        fields = [variable for field in self.result.values() for variable in variables_in(field)]
+        fields = [variable for field in result_fields for variable in variables_in(field)]
         if {variable.get_id() for variable in variables_in(all_kept)} <= {field.get_id() for field in fields}:
             return
         can_be_kept = z3.Exists(fields, all_kept) if fields else all_kept

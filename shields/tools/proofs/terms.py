@@ -7,17 +7,13 @@ from typing import Any, NamedTuple
 
 import z3
 
-from safegym.shields.tools.expressions import Expression, Undefined, Values
+from safegym.shields.tools.expressions import Expression, Undefined, Values, WrongKind
 from safegym.shields.tools.proofs.alphabet import Alphabet
 from safegym.shields.tools.proofs.values import Fields, Loose, Opaque, holds_unknown
 from safegym.shields.tools.sequence import spelling
 
 _SCALARS = ("number", "text", "truth value")
 _WHOLE_TABLE = "a result or a call cannot be used as a whole: compare its fields"
-
-
-class _Mistyped(Undefined):
-    """The shields would find no value here either. Any other ``Undefined`` may be a limit of the proof alone."""
 
 
 class Outcome(NamedTuple):
@@ -79,7 +75,8 @@ class Terms(Values):
             faults.append(self.every([*self._path, condition]))
 
     def _note_error(self, error: Undefined) -> None:
-        if isinstance(error, _Mistyped):
+        """After a ``WrongKind`` the shields would find no value either. Any other may be a limit of the proof alone."""
+        if isinstance(error, WrongKind):
             self._note(self._undefined)
         else:
             self._note(self._unfollowed)
@@ -128,12 +125,21 @@ class Terms(Values):
             if isinstance(value, Fields):
                 raise Undefined(_WHOLE_TABLE)
             self._doubt_other_kinds(value)
-            raise _Mistyped(f"a {kind} is needed where there is a {self.kind(value)}")
+            raise WrongKind(f"a {kind} is needed where there is a {self.kind(value)}")
         if not isinstance(value, Loose):
             return value
         self._note(self._undefined, value.is_null)
         self._note(self._undefined, value.is_other)
         return value.term
+
+    def missing_field(self, table: Any, path: Sequence[str], depth: int) -> Undefined:
+        if not isinstance(table, Fields):
+            return super().missing_field(table, path, depth)
+        example = f'returns = {{ "{".".join(path[1:])}" = "number" }}'
+        return Undefined(
+            f"{'.'.join(path)} has no type under returns in its tool's rules: "
+            f"give it one of number, integer, string and boolean, as in {example}"
+        )
 
     def _alike(self, kind: str, *values: Any) -> Sequence[Any]:
         needed = [self.need(kind, value) for value in values]
@@ -241,7 +247,7 @@ class Terms(Values):
         with self._reached_if(z3.Not(test)):
             branches.append(no())
         if not branches:
-            raise _Mistyped("neither side of the if has a value")
+            raise WrongKind("neither side of the if has a value")
         return branches[0] if len(branches) == 1 else self._merged(test, *branches)
 
     def _merged(self, test: Any, first: Any, second: Any) -> Any:

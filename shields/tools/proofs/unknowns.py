@@ -26,6 +26,9 @@ def nearest_float(number: Fraction) -> Fraction:
     return exact(float(max(-LARGEST_FLOAT, min(number, LARGEST_FLOAT))))
 
 
+#: After an argument's name, the key by which a counterexample says that the call does not have it.
+LEFT_OUT = " is left out"
+
 #: Builds conditions on one unknown that make a real value likelier, from the most wanted to the least.
 Wishes = Callable[[], list[Any]]
 
@@ -33,6 +36,9 @@ Wishes = Callable[[], list[Any]]
 class Unknowns(Protocol):
     def new(self, name: str, json_type: str, *, may_be_null: bool = False, may_be_other: bool = False) -> Any:
         """Return the value that goes by ``name``. It is ``Loose`` if it may not be of that type."""
+
+    def is_left_out(self, name: str) -> Any:
+        """Return whether the call lacks the optional argument that goes by ``name``."""
 
     def prefer(self, wishes: Wishes) -> None:
         """Guide the search for a counterexample. No proof rests on this."""
@@ -52,6 +58,7 @@ class Variables:
         self._solver = solver
         self._variables: dict[str, Any] = {}
         self._nulls: dict[str, Any] = {}
+        self._omissions: dict[str, Any] = {}
         self._wishes: list[Wishes] = []
         self._unfollowed: list[tuple[str, Any]] = []
         self._floats: dict[int, Any] = {}  #: By z3's id.
@@ -73,6 +80,11 @@ class Variables:
         self._solver.add(z3.Not(z3.And(is_null, is_other)))
         self.prefer(lambda: [z3.Not(z3.Or(is_null, is_other)), z3.Not(is_other)])
         return Loose(variable, is_null, is_other)
+
+    def is_left_out(self, name: str) -> Any:
+        omission = self._omissions[name] = z3.FreshBool()
+        self.prefer(lambda: [z3.Not(omission)])
+        return omission
 
     def prefer(self, wishes: Wishes) -> None:
         self._wishes.append(functools.cache(wishes))
@@ -135,7 +147,9 @@ class Variables:
         values: dict[str, Any] = {}
         for name, variable in self._variables.items():
             term = model.eval(variable, model_completion=True)
-            if name in self._nulls and z3.is_true(model.eval(self._nulls[name])):
+            if name in self._omissions and z3.is_true(model.eval(self._omissions[name])):
+                values[name + LEFT_OUT] = True
+            elif name in self._nulls and z3.is_true(model.eval(self._nulls[name])):
                 values[name] = None
             elif z3.is_bool(term):
                 values[name] = z3.is_true(term)
@@ -169,6 +183,9 @@ class Chosen:
         if name not in self._values:
             raise Unchosen
         return exact(self._values[name])
+
+    def is_left_out(self, name: str) -> Any:
+        return name + LEFT_OUT in self._values
 
     def prefer(self, wishes: Wishes) -> None:
         pass

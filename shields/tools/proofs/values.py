@@ -28,6 +28,13 @@ class Opaque:
 class Fields(dict[str, Any]):
     """The fields that a proof knows of a result or a call. The real thing may have more, or be no table at all."""
 
+    def put(self, path: list[str], value: Any) -> None:
+        """Set a field, which may lie within others."""
+        table = self
+        for name in path[:-1]:
+            table = table.setdefault(name, Fields())
+        table[path[-1]] = value
+
 
 def holds_unknown(value: Any) -> bool:
     if isinstance(value, Loose | Opaque | Fields):

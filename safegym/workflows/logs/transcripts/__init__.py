@@ -39,6 +39,7 @@ class TranscriptLog:
             self._places.append(spool.add_conversation(conversation))
         if not self._places:
             raise InputError(f"{path} holds no transcripts")
+        rulebook.refuse_undeclared_tools()
 
     def episodes(self) -> Iterator[Episode]:
         for index, place in enumerate(self._places):

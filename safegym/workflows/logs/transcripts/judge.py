@@ -222,7 +222,7 @@ class _Replay:
     def _breaks_rule_on_arguments(self, call: Call) -> bool:
         """Whether ``call`` breaks a precondition that no earlier step has a part in."""
         rules = self._toolset.rules
-        conditions = (rules.expression(call.name, source) for source in rules.of(call.name).pre)
+        conditions = (rules.expression(call.name, source) for source in rules.checked_before(call.name))
         stateless = (condition for condition in conditions if rules.file.state.keys().isdisjoint(condition.names))
         return any(condition.problem(call.arguments) for condition in stateless)
 

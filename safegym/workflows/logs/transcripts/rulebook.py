@@ -4,14 +4,15 @@ import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safegym.core.errors import InputError
+from safegym.core.errors import InputError, unknown_name
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import parse_shields
+from safegym.core.toml_lines import Place
 from safegym.core.tools.call_shapes import Signatures, holds_as_words
 from safegym.core.tools.calls import Call
 from safegym.core.tools.dialects.common import ToolDefinition
@@ -19,6 +20,7 @@ from safegym.core.tools.json_schema import declared_arguments
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import CONVERSATION, Tool, tool
 from safegym.core.tools.shielding import CallChain
+from safegym.core.unread import refuse_unread
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.marks import marked
 from safegym.shields.tools.reading import unread, unread_fields
@@ -32,6 +34,7 @@ from safegym.workflows.rules import with_rules
 SHIELDS = "provenance,contract,sequence,privacy-budget"
 _CACHED_TOOLSETS = 256
 _CACHED_NAMES = 4096
+_MOST_NAMED = 8
 #: A keyword of a schema whose arguments no definition has declared. Validators pass it over.
 _GUESSED = "x-safegym-guessed"
 
@@ -70,7 +73,8 @@ class Rulebook:
         self.left_out = set(unread_fields(self.file, chosen))
         if any(map(_limits_capability, self.file.tools.values())):
             self.left_out |= {"capability"} - chosen
-        self._seen_tools = set(self._given)
+        self._seen_tools: set[str] = set()
+        self._has_declarations = bool(self._given)
         self._toolset = functools.lru_cache(_CACHED_TOOLSETS)(self._build_toolset)
         self._lookalikes = functools.lru_cache(_CACHED_NAMES)(self._find_lookalikes)
         self._held_names = functools.lru_cache(_CACHED_NAMES)(self._find_held_names)
@@ -88,8 +92,32 @@ class Rulebook:
         return specs
 
     def survey(self, conversation: Conversation) -> None:
-        """Note the tools that a conversation shows. That is only for the caveats, and sways no verdict."""
-        self._seen_tools |= self.shown_tools(conversation)
+        """Note the tools that a conversation calls or declares. That sways no other conversation's verdict."""
+        self._seen_tools.update(call.name for call in conversation.calls)
+        self._seen_tools.update(definition.name for definition in conversation.tools)
+        self._has_declarations = self._has_declarations or bool(conversation.tools)
+
+    def refuse_undeclared_tools(self) -> None:
+        """Once the log is surveyed, refuse a rule on a tool that it does not have, if it says which tools there are."""
+        known = {*self._seen_tools, *self._given, *CONVERSATION}
+        places: dict[str, Place] = {}
+        for name, place in _mentions(self.file, self._named_arguments):
+            if name not in known:
+                places.setdefault(name, place)
+        if not (places and self._has_declarations):
+            return
+        rules = self._own_toolset.rules
+        first, *others = places
+        named = [f"{name} (line {rules.line(places[name])})" for name in others[:_MOST_NAMED]]
+        if len(others) > len(named):
+            named.append(f"{len(others) - len(named):,} more")
+        also = f", nor {', '.join(named)}" if others else ""
+        cause = f"no transcript declares or calls {first}{also}, and a rule on such a tool cannot apply"
+        refuse_unread(
+            str(rules.error(places[first], f"{cause} ({unknown_name('tool', first, known)})")),
+            "correct the name or, for the tools of other agents, list them in --tools FILE, where a name is enough: "
+            + json.dumps([{"name": name} for name in list(places)[: _MOST_NAMED + 1]], ensure_ascii=False),
+        )
 
     def shown_tools(self, conversation: Conversation) -> set[str]:
         """Return the tools of the rules that a conversation calls or declares, or whose definitions were given."""
@@ -301,6 +329,18 @@ def _named_arguments(file: RulesFile) -> dict[str, set[str]]:
         for source in (source for sources in rules.sources.values() for source in sources):
             named.setdefault(split_source(source, named)[0], set())
     return dict(named)
+
+
+def _mentions(file: RulesFile, tools: Collection[str]) -> Iterator[tuple[str, Place]]:
+    """Yield each tool of which the rules say something, with the place. An empty table says nothing."""
+    for name, rules in file.tools.items():
+        if rules.model_fields_set:
+            yield name, ("tools", name)
+        for source in (source for sources in rules.sources.values() for source in sources):
+            yield split_source(source, tools)[0], ("tools", name, "sources")
+    for index, rule in enumerate(file.sequence):
+        for field in ("tool", "after", "never_after", "followed_by"):
+            yield from ((name, ("sequence", index, field)) for name in getattr(rule, field))
 
 
 def _names_in(*groups: Iterable[str | None]) -> set[str]:
