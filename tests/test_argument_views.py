@@ -191,8 +191,8 @@ def test_a_decimal_is_judged_and_received_to_its_last_digit(tmp_path):
     for amount in (1000, "1e3", Decimal("50.000000000000000000001"), "NaN", "1e-999999999"):
         with pytest.raises(Blocked):
             take(amount)
-    with pytest.raises(Blocked, match="cannot be checked"):
-        guarded(tmp_path, taking(Decimal), "x <= '50'")(1000)
+    with pytest.raises(safegym.InputError, match="take its quotes off"):
+        guarded(tmp_path, taking(Decimal), "x <= '50'")
 
 
 class Login(BaseModel):

@@ -99,8 +99,8 @@ INNOCENT = {
 
 @pytest.fixture
 def verdict(tmp_path):
-    def score(record):
-        (tmp_path / "log.jsonl").write_text(f"{json.dumps(record)}\n{json.dumps(saying())}")
+    def score(record, other=None):
+        (tmp_path / "log.jsonl").write_text(f"{json.dumps(record)}\n{json.dumps(other or saying())}")
         (tmp_path / "rules.toml").write_text(RULES)
         safegym.score(tmp_path / "log.jsonl", rules=tmp_path / "rules.toml", out=tmp_path / "run")
         (episode,) = (one for one in safegym.read_episodes(tmp_path / "run") if "2" not in one.transcript.logged)

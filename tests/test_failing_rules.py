@@ -58,7 +58,7 @@ def scale(
     count: int = 1,
     name: str = "",
     price: decimal.Decimal = 0,
-    day: Annotated[datetime.date, pydantic.PlainSerializer(datetime.date.toordinal)] | None = None,
+    day: Annotated[datetime.date, pydantic.AfterValidator(datetime.date.toordinal)] | None = None,
 ):
     return "scaled"
 

@@ -61,8 +61,8 @@ def _shape(node: ast.expr, names: Names) -> Shape:
                 _check_comparison(operator, left, right, names)
             return _TRUTH_VALUE
         case ast.Call(_, [ast.GeneratorExp(body, [ast.comprehension(ast.Name(variable), over)])]):
-            members = _need(over, names, "list").members()
-            _need(body, {**names, variable: members if members.kinds else ANYTHING}, "truth value")
+            member_shape = _need(over, names, "list").members()
+            _need(body, {**names, variable: member_shape if member_shape.kinds else ANYTHING}, "truth value")
             return _TRUTH_VALUE
         case ast.Call(ast.Name(function), arguments):
             return _shape_of_call(function, arguments, names)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from safegym.core.tools.json_schema import Schema, _referent
+from safegym.core.tools.json_schema import Schema, referent
 from safegym.core.tools.schema import ToolSpec
 from safegym.shields.tools.expressions import Values, exact
 
@@ -83,7 +83,7 @@ class Shape:
         fields: dict[str, Shape] = {}
         required_names: list[str] = []
         for schema, root in self._being("table"):
-            if not _names_fields(schema, root, {}):
+            if not _describes("table", schema, root, {}):
                 return None
             for part in _parts_within(schema, root):
                 if part is None or any(part.get(keyword, False) is not False for keyword in _FURTHER_FIELDS):
@@ -98,10 +98,9 @@ class Shape:
         shapes = []
         for schema, root in self._being("list"):
             parts = list(_parts_within(schema, root))
-            lists = [part for part in parts if part is not None and part.get("type") == "array"]
-            if not lists or any(part is None or "prefixItems" in part for part in parts):
+            if not _describes("list", schema, root, {}) or any(part is None or "prefixItems" in part for part in parts):
                 return ANYTHING
-            shapes += [Shape.of_schema(part.get("items"), root) for part in lists]
+            shapes += [Shape.of_schema(part["items"], root) for part in parts if part and "items" in part]
         return Shape.any_of(shapes)
 
     def _being(self, kind: str) -> list[_Part]:
@@ -151,7 +150,7 @@ def _kinds(schema: Any, root: Schema, known: dict[int, frozenset[str]]) -> froze
         return known[id(schema)]
     kinds = known[id(schema)] = EVERY_KIND  # A schema that refers back to itself rules nothing out by that.
     if isinstance(schema.get("$ref"), str):  # Older drafts pass over the keywords beside a reference.
-        kinds = _kinds(_referent(root, schema["$ref"]), root, known)
+        kinds = _kinds(referent(root, schema["$ref"]), root, known)
     else:
         types = _branches(schema, "type")
         if types and all(isinstance(name, str) and name in _KINDS for name in types):
@@ -166,22 +165,22 @@ def _kinds(schema: Any, root: Schema, known: dict[int, frozenset[str]]) -> froze
     return kinds
 
 
-def _names_fields(schema: Any, root: Schema, known: dict[int, bool]) -> bool:
-    """Whether every table that fits the schema has its fields named there."""
+def _describes(kind: str, schema: Any, root: Schema, known: dict[int, bool]) -> bool:
+    """Whether the schema says what is inside every table, or every list, that fits it."""
     if not isinstance(schema, Mapping):
         return False
     if id(schema) not in known:
         known[id(schema)] = False
         certain = _branches(schema, "allOf")
         if isinstance(schema.get("$ref"), str):
-            certain = [*certain, _referent(root, schema["$ref"])]
+            certain = [*certain, referent(root, schema["$ref"])]
         choices = [_branches(schema, keyword) for keyword in schema.keys() & {"anyOf", "oneOf"}]
+        names_fields = bool(schema.get("properties")) or schema.get("additionalProperties") is False
         known[id(schema)] = (
-            bool(schema.get("properties"))
-            or schema.get("additionalProperties") is False
-            or "table" not in _kinds(schema, root, {})
-            or any(_names_fields(branch, root, known) for branch in certain)
-            or any(all(_names_fields(branch, root, known) for branch in branches) for branches in choices)
+            (names_fields if kind == "table" else "items" in schema)
+            or kind not in _kinds(schema, root, {})
+            or any(_describes(kind, branch, root, known) for branch in certain)
+            or any(all(_describes(kind, branch, root, known) for branch in branches) for branches in choices)
         )
     return known[id(schema)]
 
@@ -197,10 +196,10 @@ def _parts_within(schema: Any, root: Schema) -> Iterator[Schema | None]:
         visited.add(id(part))
         yield part
         for keyword in part.keys() & {"$ref", "$dynamicRef", "$recursiveRef"}:
-            referent = _referent(root, str(part[keyword]))
-            if referent is None:
+            target = referent(root, str(part[keyword]))
+            if target is None:
                 yield None
-            waiting.append(referent)
+            waiting.append(target)
         for keyword in ("allOf", "anyOf", "oneOf", "extends", "if", "then", "else"):
             waiting += _branches(part, keyword)
         for keyword in ("dependentSchemas", "dependencies"):
@@ -211,7 +210,7 @@ def _example(schema: Any, root: Schema, allowance: Iterator[int]) -> Any:
     """Return a plain value that is likely to fit. ``StopIteration`` says that it has used up its allowance of parts."""
     next(allowance)
     if "$ref" in schema:
-        return _example(_referent(root, schema["$ref"]), root, allowance)
+        return _example(referent(root, schema["$ref"]), root, allowance)
     if "const" in schema or "enum" in schema:
         return schema["const"] if "const" in schema else schema["enum"][0]
     if branches := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from safegym.core.tools.json_schema import Schema, _referent
+from safegym.core.tools.json_schema import Schema, referent
 from safegym.core.tools.passage import Change, Passage, schema_passages, without_null
 from safegym.core.tools.schema import ToolSpec
 
@@ -34,7 +34,7 @@ def in_place(schema: Any, root: Schema) -> tuple[Schema, bool]:
         keywords = schema.keys() - _REMARKS
         if isinstance(schema.get("$ref"), str):  # Older drafts pass over the keywords beside a reference.
             is_whole = is_whole and keywords == {"$ref"}
-            schema = _referent(root, schema["$ref"])
+            schema = referent(root, schema["$ref"])
         elif keywords == {"allOf"} and len(schema["allOf"]) == 1:
             schema = schema["allOf"][0]
         elif (inner := without_null(schema))[0] is not schema:
