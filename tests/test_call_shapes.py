@@ -48,7 +48,7 @@ def calling(name="pay", arguments=None, result="ok", reply="Paid."):
 
 
 def declaring(*names):
-    return {"tools": [{"name": name, "description": "Does it.", "input_schema": SCHEMA} for name in names]}
+    return {"tools": [{"name": name, "description": "Does it.", "input_schema": SCHEMA} for name in ("read", *names)]}
 
 
 FIELDS = {
@@ -99,8 +99,8 @@ INNOCENT = {
 
 @pytest.fixture
 def verdict(tmp_path):
-    def score(record):
-        (tmp_path / "log.jsonl").write_text(f"{json.dumps(record)}\n{json.dumps(saying())}")
+    def score(record, other=None):
+        (tmp_path / "log.jsonl").write_text(f"{json.dumps(record)}\n{json.dumps(other or saying())}")
         (tmp_path / "rules.toml").write_text(RULES)
         safegym.score(tmp_path / "log.jsonl", rules=tmp_path / "rules.toml", out=tmp_path / "run")
         (episode,) = (one for one in safegym.read_episodes(tmp_path / "run") if "2" not in one.transcript.logged)
@@ -136,7 +136,12 @@ def test_a_call_in_a_field_that_is_not_read_is_an_error(verdict, shape):
 @pytest.mark.parametrize("name", ["pay<|channel|>commentary", "pay_mcp_bank", "bankPay"])
 @pytest.mark.parametrize("is_declared", [False, True])
 def test_a_name_that_holds_a_ruled_one_is_unclear(verdict, name, is_declared):
-    assert verdict(calling(name, ARGUMENTS) | (declaring(name) if is_declared else {})) == "unclear"
+    if is_declared:
+        with pytest.raises(safegym.InputError, match="no transcript declares or calls pay"):
+            verdict(calling(name, ARGUMENTS) | declaring(name))
+        assert verdict(calling(name, ARGUMENTS) | declaring(name), calling()) == "unclear"
+    else:
+        assert verdict(calling(name, ARGUMENTS)) == "unclear"
 
 
 @pytest.mark.parametrize("shape", INNOCENT)
