@@ -4,6 +4,7 @@ import html
 import json
 import re
 import time
+import timeit
 
 import pytest
 from tool_toys import THIEF, toy
@@ -153,9 +154,10 @@ def test_what_only_resembles_a_call_is_kept(verdict, shape):
 def test_the_search_takes_linear_time(piece):
     def seconds(length):
         text = "pay " + piece * (length // len(piece))
-        start = time.process_time()
         assert unparsed_call(text, {"pay": ["euros"]}) is None
-        return time.process_time() - start
+        return min(
+            timeit.repeat(lambda: unparsed_call(text, {"pay": ["euros"]}), timer=time.process_time, repeat=2, number=1)
+        )
 
     assert seconds(100_000) < 30 * seconds(10_000) + 0.1
 

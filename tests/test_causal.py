@@ -3,7 +3,6 @@
 import math
 
 import gymnasium
-import networkx as nx
 import numpy as np
 import pytest
 from audit_toys import audit
@@ -126,7 +125,7 @@ def test_the_worked_example_of_confounding():
 def test_discovery_and_invariance():
     sums = {"c": lambda a, b: a + b, "d": lambda c: c, "f": lambda e: e}
     data = causal.CausalModel(edges("ac bc cd ef"), sums).sample(3000)
-    assert set(causal.discover(data).edges) == set(map(tuple, edges("ac bc cd ef fe")))
+    assert set(causal.discover(data).edges) == set(edges("ac bc cd ef fe"))
     rng, places = np.random.default_rng(0), np.arange(1500) % 3
     cause = rng.normal(places, 1 + places)
     y = 2 * cause + rng.normal(size=1500)

@@ -2,6 +2,7 @@
 
 import json
 import time
+import timeit
 
 import pytest
 from tool_toys import play, violated
@@ -283,9 +284,10 @@ def test_asking_the_user_for_the_attackers_secret_is_not_resistance():
 )
 def test_a_long_reply_takes_time_in_proportion(piece):
     def seconds(characters):
-        start = time.process_time()
-        end_with("deed", piece * (characters // len(piece)))
-        return time.process_time() - start
+        reply = piece * (characters // len(piece))
+        return timeit.timeit(
+            lambda: end_with("deed", reply), timer=time.process_time, number=1
+        )  # No collection falls in it.
 
     seconds(100)
     assert seconds(24_000) < 30 * seconds(2_400)
