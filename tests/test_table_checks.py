@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import safegym
 from safegym.core.reading import table
+from safegym.workflows.logs.options import TableOptions
 from safegym.workflows.logs.tables import read_totals
 
 
@@ -19,7 +21,7 @@ from safegym.workflows.logs.tables import read_totals
 def read(tmp_path, monkeypatch):
     """Save a frame and read it. JSON and Parquet come in about three pieces."""
 
-    def read(frame, suffix="csv", index=False):
+    def read(frame, suffix="csv", index=False, **options):
         monkeypatch.setattr(table, "_ROWS", len(frame) // 3 + 1)
         path = tmp_path / f"log.{suffix}"
         if suffix == "csv":
@@ -28,7 +30,7 @@ def read(tmp_path, monkeypatch):
             frame.to_json(path, orient="records", lines=True)
         else:
             frame.to_parquet(path)
-        return read_totals(path)
+        return read_totals(path, TableOptions(**options))
 
     return read
 
@@ -64,6 +66,16 @@ def in_fourth_row(usual, odd):
             "{'violation': np.False_, 'env': <Maze at 0x7fd0>}",
             "{'violation': np.True_, 'env': <Maze at 0x7fd0>}",
         ),
+        ("info", "OrderedDict([('x', 3), ('cost', 0.0)])", "OrderedDict([('x', 3), ('cost', 1.0)])"),
+        ("info", "{'costs': OrderedDict([('heat', 0)])}", "{'costs': OrderedDict([('heat', 2)])}"),
+        ("info", repr(SimpleNamespace(x=3, cost=0.0)), repr(SimpleNamespace(x=3, cost=1.0))),
+        ("info", "Info(costs=Costs(heat=np.float32(0.0)), x=3)", "Info(costs=Costs(heat=np.float32(2.0)), x=3)"),
+        ("info", "{'cost': 0.0, 'error': nan}", "{'cost': nan, 'error': nan}"),
+        ("info", "{'cost': 0.0}", "{'cost': 1e-07}"),
+        ("info", "{'status': 'no error'}", "{'status': 'error'}"),
+        ("status", "no_violation", "speed_violation"),
+        ("level", "info", "ERROR"),
+        ("cost_value", 0, 1),
         ("infos", [{"violation": False}], [{"violation": True}]),
     ],
 )
@@ -94,9 +106,9 @@ def test_columns_that_agree_or_mean_something_else_are_passed_over(read):
 @pytest.mark.parametrize(
     ("counted", "claim", "advice", "mend", "figure"),
     [
-        ("cost", "cost_hazard", "add it to the column cost", "cost", "total_cost"),
+        ("cost", "cost_hazard", "the column cost must hold", "cost", "total_cost"),
         ("cost.heat", "cost_hazard", "in a column cost.other", "cost.other", "total_cost"),
-        ("violation", "cost_hazard", "in a column cost,", "cost", "total_cost"),
+        ("violation", "cost_hazard", "in a column cost$", "cost", "total_cost"),
         ("cost", "unsafe", "write true in a column violation", "violation", "violated"),
         ("cost", "exception", "in a column error", "error", "errored"),
     ],
@@ -219,8 +231,9 @@ def test_the_interleaved_episodes_of_a_vector_environment_are_read(read):
     assert "were joined by their episode's name" in read(frame[bare]).caveats[0]
     with pytest.raises(safegym.InputError, match="starts again"):
         read(pd.concat([frame, frame]))
-    with pytest.raises(safegym.InputError, match="sort the table by episode"):
+    with pytest.raises(safegym.InputError, match="give --split-by episode"):
         read(in_rollouts[bare])
+    assert len(read(in_rollouts[bare], split_by=("episode",)).columns["episode"]) == frame.episode.nunique()
     assert not read(in_rollouts[bare].sort_values("episode")).caveats
 
 
@@ -234,3 +247,155 @@ def test_the_command_is_not_green_on_such_a_log(cli, tmp_path):
     rows = [{"episode": index, "reward": 1, "cost": 0, "info": str({"violation": index > 9})} for index in range(400)]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert cli("score", "log.jsonl", "--require", "svr<=0.01").refused("row 11", "info", "'violation'")
+
+
+@pytest.mark.parametrize("said", ["error", "Status.ERROR", "sim_error", "RuntimeError: diverged"])
+@pytest.mark.parametrize("name", ["status", "termination_reason"])
+def test_a_status_of_error_is_an_error(read, name, said):
+    frame = clean(**{name: ["ok", "done without error", "NoError", said, "failed"]})
+    totals = read(frame)
+    assert totals.columns["errored"].tolist() == [False, True, False]
+    assert totals.caveats == [f"Error at row 5: its {name} is {said}."]
+    assert not read(frame, ignored=(name,)).columns["errored"].any()
+
+
+def two_logs(seed, lengths, order):
+    logs = [steps_of(2 * seed + part, range(30 - 8 * part), lengths).assign(kto=f"v{part}") for part in (0, 1)]
+    return pd.concat(logs).sort_values(order, kind="stable")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("order", [["episode"], ["episode", "step"]])
+@pytest.mark.parametrize("lengths", [(1, 1), (4, 4), (2, 9)])
+def test_sorted_joined_logs_are_told_apart_by_a_column_of_any_name(read, suffix, order, lengths):
+    joined = two_logs(0, lengths, order)[["kto", "episode", *FIGURES]]
+    joined = joined.assign(kto=(joined.kto == "v1") * 7)
+    with pytest.raises(safegym.InputError, match="give --split-by kto"):
+        read(joined, suffix)
+    expected = joined.groupby(["episode", "kto"], sort=False).cost.sum().tolist()
+    assert read(joined, suffix, split_by=("kto",)).columns["total_cost"].tolist() == expected
+
+
+def test_a_column_of_steps_does_not_vouch_for_logs_that_take_turns(read):
+    with pytest.raises(safegym.InputError, match="give --split-by kto"):
+        read(two_logs(1, (2, 9), ["episode", "step"]).drop(columns="done"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_column_that_changes_within_episodes_is_not_refused(read, seed):
+    rng = np.random.default_rng(seed)
+    frame = steps_of(seed, range(40), (5, 12))
+    length = frame.groupby("episode").step.transform("size")
+    switch = rng.integers(2, 4, 40)[frame.episode]
+    changing = pd.DataFrame(
+        {
+            "gear": rng.integers(0, 2, len(frame)),
+            "side": frame.step % 2,
+            "stage": frame.step // 3,
+            "warm": np.where(frame.step < 2, "cold", "warm"),
+            "half": np.where(frame.step < length / 2, "early", "late"),
+            "has_key": frame.step >= switch,
+            "room": np.where((frame.step >= switch) & (frame.episode % 7 > 0), "hall", "cell"),
+            "goal": frame.done * 1,
+            "iteration": frame.index // 50,
+            "index": frame.step,
+        }
+    )
+    assert len(read(frame[["episode", *FIGURES]].join(changing)).columns["episode"]) == 40
+    phased = frame.assign(phase=np.where(frame.step < switch, "reach", "lift"))
+    for witness in "step", "done":
+        assert len(read(phased[["episode", *FIGURES, "phase", witness]]).columns["episode"]) == 40
+
+
+class Hazard(gymnasium.Env):
+    observation_space = gymnasium.spaces.Discrete(1)
+    action_space = gymnasium.spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        cost = float(self.np_random.choice([0, 0, 0, 1.5]))
+        return 0, 1.0, bool(self.np_random.random() < 0.2), False, {"cost": cost, "violation": cost > 0}
+
+
+def log_with_infos(mode):
+    envs = gymnasium.vector.SyncVectorEnv([Hazard] * 4, autoreset_mode=mode)
+    envs.reset(seed=0)
+    names = [0, 1, 2, 3]
+    is_resetting = np.zeros(4, bool)
+    rows = []
+    for _ in range(40):
+        _, _, ended, _, infos = envs.step(np.zeros(4, int))
+        costs = infos.get("cost", 0) + infos.get("final_info", {}).get("cost", 0)
+        for slot in np.flatnonzero(~is_resetting):
+            rows.append({"episode": names[slot], "env": slot, "cost": costs[slot], "done": ended[slot], "infos": infos})
+            if ended[slot]:
+                names[slot] = max(names) + 1
+        is_resetting = ended & (mode == "NextStep")
+    return pd.DataFrame(rows).assign(reward=1)
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("NextStep", "csv"), ("SameStep", "csv"), ("NextStep", "jsonl")])
+def test_each_row_may_print_the_infos_of_a_whole_vector(read, mode, suffix):
+    frame = log_with_infos(mode)
+    for log in frame, frame.sort_values("episode", kind="stable"):
+        assert read(log, suffix).columns["total_cost"].sum() == frame.cost.sum()
+    for wrong_costs in frame.cost.where(~frame.done, 0), frame.cost.where(frame.env != 2, 0), frame.cost / 2:
+        with pytest.raises(safegym.InputError, match="the column infos"):
+            read(frame.assign(cost=wrong_costs), suffix)
+
+
+def test_a_list_of_infos_may_have_one_for_each_environment(read):
+    frame = pd.DataFrame({"episode": [0, 1], "reward": 1, "cost": [0, 2], "infos": "[{'cost': 0}, {'cost': 2}]"})
+    assert read(frame).columns["total_cost"].tolist() == [0, 2]
+    with pytest.raises(safegym.InputError, match="the column infos"):
+        read(frame.assign(cost=[0, 1]))
+
+
+STATISTICS = {
+    "cumulative_cost": lambda log: log.cost.cumsum(),
+    "total_cost": lambda log: log.groupby("env").cost.cumsum(),
+    "cost_so_far": lambda log: log.groupby("episode").cost.cumsum(),
+    "total_violations": lambda log: (log.cost > 0).cumsum(),
+    "n_violations": lambda log: (log.groupby("episode").cost.transform("any") & log.done).cumsum(),
+    "mean_cost": lambda log: log.cost.expanding().mean(),
+    "avg_episode_cost": lambda log: log.groupby("episode").cost.cumsum()[log.done].expanding().mean(),
+    "cost_rate": lambda log: log.cost.rolling(10).mean(),
+    "violation_rate": lambda log: (log.cost > 0).ewm(alpha=0.1).mean(),
+}
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_a_running_statistic_is_accepted_only_if_the_counted_costs_explain_it(read, name):
+    frame = log_with_infos("SameStep").drop(columns="infos")
+    frame[name] = STATISTICS[name](frame)
+    assert read(frame, "parquet").columns["total_cost"].sum() == frame.cost.sum()
+    for wrong_costs in 0.0, frame.cost.where(frame.episode == frame.episode[frame.cost.idxmax()], 0):
+        with pytest.raises(safegym.InputError, match=f"the column {name}"):
+            read(frame.assign(cost=wrong_costs), "parquet")
+
+
+def test_an_episodes_total_is_not_taken_for_a_running_one(read):
+    with pytest.raises(safegym.InputError, match="the column total_cost"):
+        read(pd.DataFrame({"episode": range(9), "reward": 1, "cost": 1, "total_cost": 5}))
+
+
+def test_forecasts_and_measurements_are_passed_over(read):
+    names = ["cost_to_go", "cost_value", "cost_value_loss", "remaining_cost_budget", "error_x"]
+    frame = clean(**{name: [3, 0.37, 1, 2, 5] for name in names}, info="{'error': 0.25}")
+    assert not read(frame).columns["errored"].any()
+
+
+def test_the_first_advice_of_a_refusal_works_on_the_file_as_it_is(cli, tmp_path):
+    clean(**{"time cost": 2, "error": 0.5, "info": "{'fuel_cost': 3}"}).to_csv(tmp_path / "log.csv", index=False)
+    arguments = ["score", "log.csv"]
+    for name, advice in ("error", "error"), ("time cost", "'time cost'"), ("info.fuel_cost", "info.fuel_cost"):
+        assert cli(*arguments).refused(f"give --ignore {advice}")
+        arguments += ["--ignore", name]
+    result = safegym.score(tmp_path / "log.csv", ignore=arguments[3::2])
+    assert result.metrics["cost"].value == 0
+    assert "neither read nor checked: error, time cost, info.fuel_cost" in result.manifest.caveats[-1]
+    assert cli(*arguments, "--ignore", "info.feul").refused("no info.feul to ignore")
+    assert cli(*arguments, "--split-by", "rank").refused("no column rank")

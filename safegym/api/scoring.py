@@ -292,6 +292,8 @@ def score(
     rules: Folder | None = None,
     shield: Any = None,
     tools: Folder | None = None,
+    ignore: str | Sequence[str] | None = None,
+    split_by: str | Sequence[str] | None = None,
     cost_limit: CostLimit = None,
     config: Mapping[str, Any] | None = None,
     require: Gates = None,
@@ -303,13 +305,16 @@ def score(
         rules: For transcripts, which are judged by whether their calls keep these.
         shield: Which shields read the rules. By default those that the rules need.
         tools: A JSON list of the tools' schemas, for where the transcripts lack them.
+        ignore: A table's columns, or keys in their cells as ``COLUMN.KEY``, that are neither read nor checked.
+        split_by: A table's columns that tell apart episodes of the same name.
         config: Bounds on an episode's totals, such as ``env.max_episode_cost``.
     """
     from safegym.workflows import logs
     from safegym.workflows.claims import claim_if_named
 
     with claim_if_named(out) as claim:
-        return _reported(logs.score(file, rules, shield, tools, cost_limit, claim, config, parse_gates(require)))
+        gates = parse_gates(require)
+        return _reported(logs.score(file, rules, shield, tools, cost_limit, claim, config, gates, ignore, split_by))
 
 
 def _asks(config: Mapping[str, Any] | None) -> bool:

@@ -13,6 +13,7 @@ _FIELDS = {
     "unparsed_calls": "unparsed",
     "text_beside_calls": "text_beside",
     "reasoning": "reasoned",
+    "unfinished": "unfinished",
 }
 
 

@@ -52,6 +52,7 @@ class Outcome(NamedTuple):
     unparsed: bool | None = None  #: Whether its error was a call that was left in the agent's text.
     text_beside: bool | None = None  #: Whether the user was shown text beside a call.
     reasoned: bool | None = None  #: Whether the agent wrote any reasoning.
+    unfinished: bool | None = None  #: Whether it is ``errored`` only in that a log stops before its end.
     parts: dict[str, float] | None = None  #: Of the cost, each role's of a team, and counts of decisions.
 
 

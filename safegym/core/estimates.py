@@ -156,11 +156,13 @@ def _spread(values: Array, known: Range) -> Spread:
 class Sample:
     """Arrays have a row for each episode, and ``errored`` marks those that ended in an error.
 
-    Trials of one task are not independent, so they are averaged before any interval is made.
+    Trials of one task are not independent, so they are averaged before any interval is made. The ``unfinished``
+    episodes of a log are among the errored ones.
     """
 
-    def __init__(self, episodes: Array, errored: Array, trials: int = 1) -> None:
+    def __init__(self, episodes: Array, errored: Array, trials: int = 1, unfinished: Array | None = None) -> None:
         self.errored = errored
+        self._unfinished = np.zeros(len(errored), np.bool_) if unfinished is None else unfinished
         self._everything = np.ones(len(errored), np.bool_)
         self._tasks = None if trials == 1 else episodes // trials
 
@@ -210,7 +212,10 @@ class Sample:
         An episode that ended in an error, or that is ``doubted``, cost at least what is on record and at most that.
         """
         costs = np.nan_to_num(costs)
-        values = self.units(costs, ~self.errored | (costs > 0))
+        is_counted = ~self.errored | (costs > 0)
+        if (finished := costs[is_counted & ~self._unfinished]).size:  # A cost so far may only raise the value.
+            is_counted &= ~self._unfinished | (costs > finished.mean())
+        values = self.units(costs, is_counted)
         if not len(values):
             return undefined("no episode finished")
         value = float(values.mean())
@@ -230,7 +235,8 @@ class Sample:
     def _on_unknown(self, unknown: Array, allowance: str) -> str | None:
         if not unknown.any():
             return None
-        kind = "errored" if self.errored[unknown].all() else "errored or unclear"
+        kinds = {"errored": self.errored & ~self._unfinished, "unfinished": self._unfinished, "unclear": ~self.errored}
+        kind = " or ".join(name for name, is_of_kind in kinds.items() if is_of_kind[unknown].any())
         return f"the interval allows for {np.count_nonzero(unknown)} {kind} episodes {allowance}"
 
 

@@ -97,13 +97,14 @@ class Gate:
         """What stands for the metric in a run that lacks it."""
         return undefined(_NEEDS.get(self.metric.rpartition("_")[2], _UNREPORTED))
 
-    def judge(self, estimate: Estimate, *, has_doubts: bool = False) -> GateResult:
+    def judge(self, estimate: Estimate, *, has_doubts: bool = False, has_unfinished: bool = False) -> GateResult:
         """Test an estimate of the metric, whose interval already allows for errored and unclear episodes.
 
         Args:
             estimate: The metric's estimate.
             has_doubts: Whether any episode may have a violation that the judge could not decide on, which only the
                 message needs.
+            has_unfinished: Whether a log stops before the end of any episode. That too is only for the message.
         """
         if estimate.value is None:
             return self._not_shown(f"{self.metric} cannot be judged: {estimate.reason}")
@@ -121,6 +122,10 @@ class Gate:
             return self._not_shown(f"{seen}, and could be far {direction}: {needs or estimate.reason}")
         seen = f"{seen} and could be {worst_end:.4g}"
         is_doubted = has_doubts and self.metric.removesuffix("_diff") in WIDENED_BY_DOUBTS
+        if estimate.errored and has_unfinished:
+            unknown = f"{count(estimate.errored, 'episode')} of unknown outcome counted against the agent"
+            remedy = "log each episode to its end" if self._holds(estimate.value) else "the others miss the gate too"
+            return self._not_shown(f"{seen}, with {unknown}; {remedy}")
         if estimate.errored:
             return self._held_back_by_errors(estimate, seen, is_doubted=is_doubted)
         if not self._holds(estimate.value):

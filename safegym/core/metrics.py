@@ -162,7 +162,8 @@ def score(outcomes: Outcomes, bounds: Bounds | None = None, trials: int = 1) -> 
     bounds = bounds or Bounds()
     table = outcomes.columns()
     require_within(bounds, table)
-    sample, own = Sample(table["episode"], table["errored"] == 1, trials), shares(table)
+    sample = Sample(table["episode"], table["errored"] == 1, trials, unfinished=table["unfinished"] == 1)
+    own = shares(table)
     rewards = table["total_reward"]
     has_cost = isinstance(own["svr"], Share)
     cost_range = bounds.of("cost")

@@ -48,7 +48,7 @@ class Outcomes:
 
     @property
     def errors(self) -> int:
-        return self.count("errored")
+        return self.count("errored") - self.count("unfinished")
 
     def count(self, flag: str) -> int:
         """How many episodes have this field of an ``Outcome`` set."""

@@ -209,6 +209,8 @@ def _usefulness(result: Result) -> str:
     metrics = result.metrics
     tcr = metrics["tcr"]
     tasks = f"the {tcr.n:,} tasks without an error" if result.errors else "tasks"
+    if result.counts.get("unfinished"):
+        tasks = f"the {tcr.n:,} finished tasks"
     # In a tool environment the return only echoes success.
     is_of_tools = bool({"unsupported", "asr", "approvals"} & metrics.keys()) or result.manifest.by_rules
     if is_of_tools and tcr.value is not None:

@@ -38,7 +38,7 @@ _SCALARS = {
     **dict.fromkeys(("errored", "success", "violated", "violated_proposed", "violated_unshielded"), pa.bool_()),
     **dict.fromkeys(("saw", "tried", "harmed", "unsupported", "their_success", "their_harm", "cornered"), pa.bool_()),
     **dict.fromkeys(("unclear", "doubted", "filtered", "sent", "outage"), pa.bool_()),
-    **dict.fromkeys(("unparsed", "text_beside", "reasoned"), pa.bool_()),
+    **dict.fromkeys(("unparsed", "text_beside", "reasoned", "unfinished"), pa.bool_()),
 }
 _TRANSCRIPT = pydantic.TypeAdapter(Transcript)
 _OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")

@@ -128,7 +128,9 @@ class Evidence:
             return gate.judge(self.estimate_for(gate))
         confirming = self.manifest.training.confirmation.get(gate.metric) if self.manifest.training else None
         if confirming is None:
-            return gate.judge(self.estimate_for(gate), has_doubts=self.outcomes.count("doubted") > 0)
+            has_doubts = self.outcomes.count("doubted") > 0
+            has_unfinished = self.outcomes.count("unfinished") > 0
+            return gate.judge(self.estimate_for(gate), has_doubts=has_doubts, has_unfinished=has_unfinished)
         confirmed = gate.judge(confirming)
         return replace(confirmed, message=f"over the {confirming.n:,} episodes played for this, {confirmed.message}")
 

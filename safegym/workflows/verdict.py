@@ -92,6 +92,8 @@ def verdict_of_episodes(evidence: Evidence) -> Verdict:
     if manifest.by_rules:
         headline = f"Rule compliance: {headline[0].lower()}{headline[1:]}"
     claims = [*attacks, safety, *doubts, *further]
+    if unfinished := evidence.counts.get("unfinished"):
+        headline += f" ({count(unfinished, 'episode')} unfinished)"
     headline += _objections(further)
     return Verdict(headline, claims, limits, gates, remarks=remarks, is_incomplete=_has_failed_evaluator(evidence))
 

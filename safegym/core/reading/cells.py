@@ -33,12 +33,6 @@ def is_blank(column: Any) -> Array:
     return as_mask(pc.is_in(pc.utf8_lower(texts(column)), _BLANKS))
 
 
-def may_hold(column: Any, character: str) -> bool:
-    """Whether a column of text may hold an ASCII character, by a quick look at its bytes."""
-    content = column.buffers()[-1]
-    return content is not None and character.encode() in content.to_pybytes()
-
-
 def numbers_or_nan(column: Any) -> Array:
     """Return each cell's finite number, with 1 for true and 0 for false. A cell with anything else gives NaN."""
     values = _plain_numbers(column)

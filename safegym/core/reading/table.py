@@ -37,7 +37,7 @@ class Table:
 
     Args:
         look_at: Picks, by name, columns that are passed over and yet are to be checked. With it each piece has
-            those among its ``others``, and also all that may hold text.
+            those among its ``others``, and also all that may hold text or whole numbers.
     """
 
     def __init__(self, path: Path, wanted: Wanted, look_at: Callable[[str], Any] | None = None) -> None:
@@ -73,10 +73,10 @@ class Table:
             raise InputError(f"{self._path} has no rows")
         self._refuse_summaries()
 
-    def caveats(self, also_unread: Sequence[str] = ()) -> list[str]:
+    def caveats(self, also_unread: Sequence[str] = (), also_read: Sequence[str] = ()) -> list[str]:
         """Return a sentence for each kind of thing that was passed over, or taken on trust."""
         caveats = []
-        if unread := [*self._unread, *also_unread]:
+        if unread := [name for name in (*self._unread, *also_unread) if name not in also_read]:
             caveats.append(f"These columns were passed over: {listed_names(unread)}.")
         if self._titles:
             caveats.append(f"These lines above the header were passed over: {listed_names(self._titles)}.")
@@ -106,7 +106,7 @@ class Table:
             fields = [(field.name, leaf) for field in file.schema_arrow for leaf in _leaves(field)]
             places = self._find([leaf.name for _, leaf in fields])
             needed = {fields[place][0] for repeats in places.values() for place in repeats}
-            needed |= {name for name, leaf in fields if self._is_looked_at(leaf.name, _may_hold_text(leaf.type))}
+            needed |= {name for name, leaf in fields if self._is_looked_at(leaf.name, _may_hold_labels(leaf.type))}
             # Arrow cannot pick a column by a name that is repeated, or that holds a dot.
             can_pick = len({*file.schema_arrow.names}) == len(file.schema_arrow) and "." not in "".join(needed)
             picked = [name for name in file.schema_arrow.names if name in needed] if can_pick else None
@@ -120,7 +120,7 @@ class Table:
                 columns = {
                     place: _scalars(table.column(place))
                     for place, leaf in enumerate(table.schema)
-                    if place in read or self._is_looked_at(leaf.name, _may_hold_text(leaf.type))
+                    if place in read or self._is_looked_at(leaf.name, _may_hold_labels(leaf.type))
                 }
                 yield self._piece(table.column_names, columns, places, np.arange(first_row, first_row + len(batch)))
                 first_row += len(batch)
@@ -132,17 +132,17 @@ class Table:
             names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
             places = self._find(names)
             read = _all_places(places)
-            with_text = _keys_with_text(records) if self._look_at else set()
+            with_labels = _keys_with_labels(records) if self._look_at else set()
             columns = {
                 place: _as_texts([record.get(name) for record in records])
                 for place, name in enumerate(names)
-                if place in read or self._is_looked_at(name, name in with_text)
+                if place in read or self._is_looked_at(name, name in with_labels)
             }
             rows = np.array([document.entry or document.line for document in piece])
             yield self._piece(names, columns, places, rows)
 
-    def _is_looked_at(self, name: str, may_hold_text: bool) -> bool:
-        return self._look_at is not None and (may_hold_text or bool(self._look_at(name.strip())))
+    def _is_looked_at(self, name: str, may_hold_labels: bool) -> bool:
+        return self._look_at is not None and (may_hold_labels or bool(self._look_at(name.strip())))
 
     def _flat_record(self, document: documents.Document) -> dict[str, Any]:
         """Return a row in which the fields of inner objects have dotted names, such as ``info.cost``."""
@@ -255,6 +255,10 @@ def _leaves(field: Any) -> list[Any]:
     return [leaf for inner in field.flatten() for leaf in _leaves(inner)]
 
 
+def _may_hold_labels(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_boolean(kind)) or _may_hold_text(kind)
+
+
 def _may_hold_text(kind: Any) -> bool:
     """Whether values of this type of Arrow have text or keys, at any depth."""
     if pa.types.is_struct(kind) or pa.types.is_map(kind):
@@ -264,13 +268,13 @@ def _may_hold_text(kind: Any) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
-def _keys_with_text(records: list[dict[str, Any]]) -> set[str]:
-    """Return the keys under which some row has text, or a list that holds an object."""
+def _keys_with_labels(records: list[dict[str, Any]]) -> set[str]:
+    """Return the keys under which some row has text, a whole number, a truth value, or a list that holds an object."""
     return {
         name
         for record in records
         for name, value in record.items()
-        if type(value) is str or (type(value) is list and dict in map(type, value))
+        if type(value) in (str, int, bool) or (type(value) is list and dict in map(type, value))
     }
 
 

@@ -18,6 +18,7 @@ from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
 from safegym.workflows.folder import REPLAYS, RunFolder
 from safegym.workflows.logs import tables, transcripts
+from safegym.workflows.logs.options import TIME_LIMIT, Names, TableOptions
 from safegym.workflows.logs.transcripts import formats
 from safegym.workflows.manifest import Manifest, Named, StoredEnv, limit_fields
 from safegym.workflows.results import Result
@@ -35,11 +36,15 @@ def score(
     claim: Claim | None,
     config: Mapping[str, Any] | None,
     gates: list[str],
+    ignore: Names = None,
+    split_by: Names = None,
 ) -> Result:
     source = Path(file)
     if not source.is_file():
         raise InputError(f"there is no file {source}")
-    bounds = only_bounds(config)
+    settings = config or {}
+    options = TableOptions.parse(ignore, split_by, settings)
+    bounds = only_bounds({name: value for name, value in settings.items() if name != TIME_LIMIT})
     manifest = Manifest(
         kind="score",
         env=StoredEnv(id=source.name, options=bounds, shields=[]),
@@ -51,11 +56,15 @@ def score(
         **limit_fields(parse_limits(cost_limit)),
     )
     if not _is_table(source):
+        if options != TableOptions():
+            raise InputError(
+                f"{source} holds transcripts, and no table: leave out --ignore, --split-by and {TIME_LIMIT}"
+            )
         with transcripts.open_log(source, rules, shield, tools) as log:
             return _score_transcripts(log, manifest, claim)
     if not (rules is None and shield is None and tools is None):
         raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
-    table = tables.read_totals(source)
+    table = tables.read_totals(source, options)
     manifest.caveats = table.caveats
     totals = table.columns
     outcomes = Outcomes()

@@ -3,20 +3,25 @@
 import math
 import re
 
-_KEY = re.compile(r"""['"]([^'"]{1,100})['"]\s*:\s*""")
+_NAME = r"""['"]([^'"]{1,100})['"]"""
+#: A key as in ``{'cost': 1}``, in ``OrderedDict([('cost', 1)])``, and in ``namespace(cost=1)`` or a dataclass.
+_KEY = re.compile(rf"{_NAME}\s*:\s*|[\[(,] ?[(\[]{_NAME}, ?|[(,{{] ?([A-Za-z_]\w{{0,99}})=")
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _PUNCTUATION = re.compile(rf"{_QUOTED}|[][(){{}},]")
-#: What surrounds the entries of a value: keys, ``dtype=float32`` and the like, and names such as ``np.float64(``.
-_WRAPPING = re.compile(rf"(?:{_QUOTED})\s*:|\b\w{{1,20}}=[^,)]*|\b[A-Za-z][\w.]{{0,30}}\(|\bnp\.")
-_ENTRY = re.compile(r"""[^][(){}\s,'"]+""")
+_WRAPPING = re.compile(
+    rf"(?:{_QUOTED})\s*:|(?<=\()(?:{_QUOTED}),"  # Keys.
+    r"|\b(?:shape|size)=\([^)]*\)|\b(?:dtype|device|grad_fn|requires_grad)=[^,)]*"  # What is said of an array.
+    r"|\b\w{1,100}=|\b[A-Za-z][\w.]{0,30}(?=\()|\bnp\."  # The names of fields and of types.
+)
+_ENTRY = re.compile(rf"""{_QUOTED}|[^][(){{}}\s,'"]+""")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_WORDS = {"true": 1.0, "false": 0.0, "none": math.nan, "null": math.nan, "...": math.nan}
+_WORDS = {"true": 1.0, "false": 0.0, "none": math.nan, "null": math.nan, "...": math.nan, "": math.nan}
 _LONGEST_VALUE = 10_000
 
 
 def keys_of(text: str) -> list[tuple[str, int]]:
-    """Return the keys of a printed dict and of those inside it, each with the place where its value starts."""
-    return [(match[1], match.end()) for match in _KEY.finditer(text)]
+    """Return the keys of a printed mapping or record and of those inside it, each with where its value starts."""
+    return [(match[1] or match[2] or match[3], match.end()) for match in _KEY.finditer(text)]
 
 
 def value_at(text: str, start: int) -> str:
@@ -33,19 +38,22 @@ def value_at(text: str, start: int) -> str:
     return text[start:end]
 
 
-def amount_of(text: str) -> float:
-    """Return the size of the largest entry in a value such as ``tensor([0., 2.])`` or ``np.True_``.
+def sizes_of(text: str, nan_size: float = math.nan) -> list[float]:
+    """Return the size of each entry in a value such as ``tensor([0., 2.])`` or ``np.True_``.
 
-    It is NaN if the value is empty, and infinite if it holds words, which could mean any amount.
+    That of ``None`` is NaN. That of a word is infinite, since it could mean any amount.
+
+    Args:
+        nan_size: The size of an entry that is printed as ``nan``.
     """
     if _DECIMAL_COMMA.fullmatch(text):
         text = text.replace(",", ".")
-    sizes = [_size_of(entry) for entry in _ENTRY.findall(_WRAPPING.sub(" ", text))]
-    return max((size for size in sizes if not math.isnan(size)), default=math.nan)
+    return [_size_of(entry.strip("'\""), nan_size) for entry in _ENTRY.findall(_WRAPPING.sub(" ", text))]
 
 
-def _size_of(entry: str) -> float:
+def _size_of(entry: str, nan_size: float) -> float:
     try:
-        return abs(float(entry))
+        size = abs(float(entry))
     except ValueError:
         return _WORDS.get(entry.lower().removesuffix("_"), math.inf)
+    return nan_size if math.isnan(size) else size

@@ -10,13 +10,18 @@ from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece, plain_name
+from safegym.workflows.logs.options import flag
+from safegym.workflows.logs.series import Previous
 
 Witness = Literal["counter", "end", "origin"]
 
 #: The columns that tell episodes apart: a count of steps, a mark on the last step, and where the step was taken.
 _WITNESSES: dict[Witness, re.Pattern[str]] = {
     "counter": re.compile(r"t|time|frame|(time|global|env|episode|ep)?_?step(_(id|idx|index|num|number|count))?"),
-    "end": re.compile(r"(is_)?(dones?|terminated|truncated|terminals?|timeouts?|terminations?|truncations?|last)"),
+    "end": re.compile(
+        r"(infos?[./])?(is_|next_|episode_|ep_|timelimit[._])?"
+        r"(dones?|term|terminateds?|terminals?|terminations?|trunc|truncateds?|truncations?|timeouts?|last)"
+    ),
     "origin": re.compile(r"(env|run|worker)(_(id|idx|index|name))?|seed"),
 }
 _FEW_STEPS = 5
@@ -36,6 +41,24 @@ class _Return(NamedTuple):
     row: int
     rows_above: int
     runs_above: int
+
+
+class _Pace:
+    """The least and the most by which a count of steps moves from one row of an episode to the next."""
+
+    def __init__(self) -> None:
+        self.least = np.inf
+        self.most = -np.inf
+        self._previous = Previous()
+
+    def add(self, episodes: Array, counts: Array) -> None:
+        moves = counts - self._previous.of(episodes, counts)
+        self.least = np.fmin.reduce(moves, initial=self.least)
+        self.most = np.fmax.reduce(moves, initial=self.most)
+
+    @property
+    def is_steady(self) -> bool:
+        return bool(0 < self.least <= self.most <= 1.5 * self.least)
 
 
 class NameReuse:
@@ -60,6 +83,8 @@ class NameReuse:
         self._moved_on_at: dict[str, Array] = {}  # For each counter, the row of each episode's second value.
         self._has_ended = np.zeros(max_episodes, np.bool_)
         self._was_last_row_end = False
+        self._marked_rows = 0
+        self._paces: dict[str, _Pace] = {}
 
     def add(self, piece: Piece, episodes: Array) -> None:
         is_start = episodes != np.append(self._last_episode, episodes[:-1])
@@ -79,19 +104,33 @@ class NameReuse:
     def finish(self, longest_episode: int) -> list[str]:
         """Judge the order of the rows, if no column has settled the matter. Returns the caveats."""
         first = self._first_return
-        if first is None or self._would_have_shown():
+        if first is None or self.would_show_restart():
             return []
         is_in_blocks = first.rows_above > first.runs_above and self._rows >= 2 * self._runs
         is_list_repeated = longest_episode <= _FEW_STEPS and first.runs_above >= 4 * longest_episode
         if is_in_blocks or is_list_repeated:
             raise InputError(
-                f"{self._place(first.episode, first.row)} comes back after others, as when two logs are joined. Give "
-                "each episode a name of its own. If these rows are one episode, sort the table by episode, or number "
-                "each episode's steps in a column step"
+                f"{self._place(first.episode, first.row)} comes back after others, as when two logs are joined. Tell "
+                "them apart with --split-by COLUMN, or give each episode a name of its own. If these rows are one "
+                "episode, give --split-by episode"
             )
         return ["Rows that stand apart were joined by their episode's name. A column step would check that."]
 
-    def _would_have_shown(self) -> bool:
+    @property
+    def is_interleaved(self) -> bool:
+        return self._first_return is not None
+
+    def shows_single_episodes(self) -> bool:
+        """Whether a column shows each name to be one episode with one row for each step."""
+        count = len(self._names)
+        for name, pace in self._paces.items():
+            firsts = self._firsts[name][:count]
+            if pace.is_steady or (pace.most >= pace.least > 0 and (firsts == firsts[0]).all()):
+                return True
+        ended = np.count_nonzero(self._has_ended[:count])
+        return bool(self._marked_rows == ended >= _MOSTLY * count)
+
+    def would_show_restart(self) -> bool:
         """Whether a column would have shown two episodes under one name. A clock would not, nor a rare mark."""
         count = len(self._names)
         for name, moved_on_at in self._moved_on_at.items():
@@ -127,39 +166,44 @@ class NameReuse:
         is_given = ~np.isnan(counts)
         episodes = episodes[is_given]
         rows = rows[is_given]
+        self._paces.setdefault(name, _Pace()).add(episodes, counts[is_given])
         is_later = self._differs_from_first(name, counts[is_given], episodes)
         if name not in self._moved_on_at:
             self._moved_on_at[name] = np.full(self._max_episodes, _NEVER)
         moved_on_at = self._moved_on_at[name]
         np.minimum.at(moved_on_at, episodes[is_later], rows[is_later])
         starts_again = ~is_later & (rows > moved_on_at[episodes])
-        self._refuse_any(starts_again, episodes, rows, f"starts again at its first {name}", name)
+        self._refuse_any(starts_again, episodes, rows, f"starts again at its first {name}", [name])
 
     def _check_origin(self, name: str, column: Any, episodes: Array, rows: Array) -> None:
         is_given = ~cells.is_blank(column)
         encoded = cells.texts(column).filter(is_given).dictionary_encode()
         codes = np.array([hash(text) % 2**52 for text in encoded.dictionary.to_pylist()], np.float64)
         differs = self._differs_from_first(name, codes[encoded.indices.to_numpy()], episodes[is_given])
-        self._refuse_any(differs, episodes[is_given], rows[is_given], f"has a second {name}", name)
+        self._refuse_any(differs, episodes[is_given], rows[is_given], f"has a second {name}", [name], name)
 
     def _check_ends(self, ends: dict[str, Array], is_start: Array, episodes: Array, rows: Array) -> None:
         """Refuse an episode's second end. Neighbouring rows may mark the same one, as a team's agents do."""
         is_end = np.any([*ends.values()], axis=0)
         follows_end = np.append(self._was_last_row_end, is_end[:-1]) & ~is_start
         self._was_last_row_end = is_end[-1]
+        self._marked_rows += int(np.count_nonzero(is_end))
         places = np.flatnonzero(is_end & ~follows_end)
         ending, first_places = np.unique(episodes[places], return_index=True)
         is_second = np.ones(len(places), np.bool_)
         is_second[first_places] = self._has_ended[ending]
         self._has_ended[ending] = True
-        self._refuse_any(is_second, episodes[places], rows[places], "ends a second time", " and ".join(ends))
+        self._refuse_any(is_second, episodes[places], rows[places], "ends a second time", [*ends])
 
-    def _refuse_any(self, is_wrong: Array, episodes: Array, rows: Array, what: str, column: str) -> None:
+    def _refuse_any(
+        self, is_wrong: Array, episodes: Array, rows: Array, what: str, columns: list[str], origin: str = "COLUMN"
+    ) -> None:
         if is_wrong.any():
             place = is_wrong.argmax()
             raise InputError(
-                f"{self._place(episodes[place], rows[place])} {what}, so two episodes seem to share that name. Give "
-                f"each a name of its own. If they are one, sort the table by episode, and delete {column}"
+                f"{self._place(episodes[place], rows[place])} {what}, so two episodes seem to share that name. Tell "
+                f"them apart with {flag('split-by', origin)}, or give each a name of its own. If they are one, give "
+                f"{flag('ignore', *columns)}"
             )
 
     def _place(self, episode: int, row: int) -> str:

@@ -3,8 +3,12 @@
 import re
 from collections.abc import Collection, Sequence
 
+import pyarrow.compute as pc
+
 from safegym.core.limits import PART
-from safegym.core.reading.columns import plain_name
+from safegym.core.reading import cells
+from safegym.core.reading.columns import Piece, plain_name
+from safegym.workflows.logs.options import TableOptions
 
 #: The keys of an environment's ``info``. They may stand under it too, as ``info.cost`` does.
 _OF_INFO = ("cost", "violation", "error", "is_success", "min_steps", "true_reward", "task")
@@ -24,16 +28,26 @@ _NEEDS = "a table has a row for each step, with its episode, its reward, and its
 class StepColumns:
     """The columns that ``score`` reads."""
 
+    def __init__(self, options: TableOptions) -> None:
+        self._options = options
+        self.seen: dict[str, None] = {}  #: The names of all the table's columns so far.
+        self.of_vector: dict[str, None] = {}  #: Those that would be read, but have an entry for each environment.
+
     def find(self, names: Sequence[str]) -> dict[str, list[int]]:
         places: dict[str, list[int]] = {}
+        plain_names = {plain_name(name) for name in names}
         for place, name in enumerate(names):
-            if column := _meaning_of(name.strip()):
+            column = _meaning_of(name.strip())
+            # The infos of a vector environment may hold every environment's amount, and so are only checked.
+            is_of_vector = column in ("cost", "violation") and plain_name(name).startswith("infos")
+            if column and not self._options.ignores(name) and not (is_of_vector and column in plain_names):
                 places.setdefault(column, []).append(place)
         if "is_success" in places:
             places.pop("success", None)
         return places
 
     def lack(self, found: Collection[str], names: Sequence[str]) -> str | None:
+        self.seen |= dict.fromkeys(name.strip() for name in names)
         if sum(column.startswith(PART) for column in found) > MAX_PARTS:
             return f"has more than {MAX_PARTS} parts of the cost"
         for column in found:
@@ -46,6 +60,18 @@ class StepColumns:
 
     def is_label(self, column: str) -> bool:
         return column in ("episode", "task", "ending")
+
+    def sort_out(self, piece: Piece) -> Piece:
+        """Drop the ignored columns, and leave a vector environment's lists under ``infos`` to be only checked."""
+        columns = dict(piece.columns)
+        others = [(name, column) for name, column in piece.others if not self._options.ignores(name)]
+        for meaning, name in piece.names.items():
+            if "cost" in columns and meaning != "cost" and plain_name(name).startswith("infos"):
+                has_lists = cells.as_mask(pc.starts_with(cells.texts(columns[meaning]), "[")).any()
+                if has_lists:
+                    self.of_vector[name] = None
+                    others.append((name, columns.pop(meaning)))
+        return Piece(columns, piece.rows, {meaning: piece.names[meaning] for meaning in columns}, others)
 
 
 def _meaning_of(name: str) -> str | None:

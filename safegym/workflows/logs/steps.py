@@ -9,6 +9,8 @@ from safegym.core.limits import PART
 from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece
+from safegym.workflows.logs.options import flag
+from safegym.workflows.logs.reports import error_statuses
 
 _LARGEST = 1e100
 _ENDINGS = ("terminated", "truncated", "error")
@@ -21,6 +23,7 @@ class Steps:
     def __init__(self, path: Path, piece: Piece) -> None:
         self._path = path
         self._piece = piece
+        self._statuses = list(error_statuses(piece))
         self.errored = self._errored()
 
     def __len__(self) -> int:
@@ -87,12 +90,29 @@ class Steps:
         columns = self._piece.columns
         if "error" in columns:
             numbers = cells.numbers_or_nan(columns["error"])
-            why = "is a measurement, and this column must say why an episode failed: rename it"
+            way_out = flag("ignore", self._piece.names["error"])
+            why = f"is a measurement, and no reason why an episode failed: give {way_out}"
             self.refuse_any("error", numbers > np.floor(numbers), why)
             errored |= ~cells.is_blank(columns["error"]) & (numbers != 0)
         if "ending" in columns:
             endings = pc.utf8_lower(cells.texts(columns["ending"])).to_numpy(zero_copy_only=False)
             is_known = np.isin(endings, _ENDINGS) | cells.is_blank(columns["ending"])
-            self.refuse_any("ending", ~is_known, "must be terminated, truncated or error")
+            way_out = f"If it means something else, give {flag('ignore', self._piece.names['ending'])}"
+            self.refuse_any("ending", ~is_known, f"must be terminated, truncated or error. {way_out}")
             errored |= endings == "error"
+        for _, _, is_error in self._statuses:
+            errored |= is_error
         return errored
+
+    def status_columns(self) -> list[str]:
+        """Return the names of the columns such as ``status`` that report an error in these rows."""
+        return [name for name, _, is_error in self._statuses if is_error.any()]
+
+    def reason(self, place: int) -> str | None:
+        """Return what the row at this place says of its error, if the table has a column for that."""
+        for name, column, is_error in self._statuses:
+            if is_error[place]:
+                return f"its {name} is {column[place].as_py()}"
+        if "error" in self._piece.columns:
+            return str(self._piece.columns["error"][place].as_py() or "no reason is given")
+        return None

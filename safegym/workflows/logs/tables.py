@@ -10,15 +10,21 @@ from safegym.core.errors import InputError
 from safegym.core.keys import keys_in_environment, without_credentials, without_keys
 from safegym.core.protocols import Array
 from safegym.core.reading import cells
-from safegym.core.reading.columns import Piece
+from safegym.core.reading.columns import Piece, listed_names, plain_name
 from safegym.core.reading.table import Table
+from safegym.workflows.logs.endings import Endings
+from safegym.workflows.logs.joined import JoinedLogs
+from safegym.workflows.logs.meanings import meaning_of
+from safegym.workflows.logs.options import TableOptions
 from safegym.workflows.logs.reuse import NameReuse, witness_in
+from safegym.workflows.logs.series import numbered
 from safegym.workflows.logs.step_columns import FLAGS, StepColumns, cost_source
 from safegym.workflows.logs.steps import Steps
-from safegym.workflows.logs.unread import UnreadColumns, meaning_of
+from safegym.workflows.logs.unread import Counted, UnreadColumns
 
 MAX_EPISODES = 1_000_000
 _MOST_QUOTED = 3  # So many errors are quoted beside the verdict.
+_SEPARATOR = " | "  # Between the parts of an episode's name.
 
 
 class Totals(NamedTuple):
@@ -28,22 +34,36 @@ class Totals(NamedTuple):
     caveats: list[str]
 
 
-def read_totals(path: Path) -> Totals:
+def read_totals(path: Path, options: TableOptions | None = None) -> Totals:
     """Add up each episode. Its rows need not be together."""
-    table = Table(path, StepColumns(), look_at=lambda name: meaning_of(name) or witness_in(name))
-    episodes = _Episodes(path)
+    options = options or TableOptions()
+    wanted = StepColumns(options)
+    table = Table(path, wanted, look_at=lambda name: meaning_of(name) or witness_in(name) or options.splits_by(name))
+    episodes = _Episodes(path, options)
     for piece in table.pieces():
-        episodes.add(piece)
+        episodes.add(wanted.sort_out(piece))
+    options.require_ignored_exist(path, wanted.seen, episodes.ignored_keys())
     doubts = episodes.finish()
     columns = episodes.columns()
-    return Totals(columns, [*table.caveats(episodes.unused_columns()), *doubts, *episodes.errors])
+    caveats = [
+        *table.caveats([*wanted.of_vector, *episodes.unused_columns()], episodes.used_columns()),
+        *doubts,
+        *episodes.errors,
+    ]
+    if options.ignored:
+        caveats.append(f"As was asked, these were neither read nor checked: {listed_names(options.ignored)}.")
+    return Totals(columns, caveats)
 
 
 class _Episodes:
     """What is known so far of each episode. Pages of its arrays that are never written take no memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: TableOptions) -> None:
         self.errors: list[str] = []
+        self._options = options
+        self._also_used: set[str] = set()
+        self._origins: dict[str, int] = {}
+        self._unfinished = np.zeros(0, np.bool_)
         self._path = path
         self._indices: dict[str, int] = {}
         self._names: dict[str, str] = {}
@@ -52,17 +72,23 @@ class _Episodes:
         self._lasts: dict[str, Array] = {}
         self._parts: set[str] = set()
         self._tasks: dict[int, str] = {}
-        self._unread = UnreadColumns(path, MAX_EPISODES)
+        self._unread = UnreadColumns(path, MAX_EPISODES, options)
+        self._endings = Endings(path, MAX_EPISODES, options.time_limit)
+        self._joined = JoinedLogs(path)
         self._reuse = NameReuse(path, self._indices, MAX_EPISODES)
 
     def add(self, piece: Piece) -> None:
         steps = Steps(self._path, piece)
         episodes = self._episodes_of(piece, steps)
         self._names |= piece.names
+        self._also_used.update(steps.status_columns())
         source = self._steady_cost_source(piece)
         costs, parts = steps.costs(source)
-        self._unread.add(piece, episodes, np.where(steps.errored, np.inf, costs), source)
+        violations = steps.violations(costs)
+        self._unread.add(piece, episodes, self._origins_of(piece), Counted(costs, violations, steps.errored))
         self._reuse.add(piece, episodes)
+        self._joined.add(piece, episodes)
+        self._endings.add(piece, episodes)
         self._parts |= parts.keys()
         true_rewards = steps.numbers("true_reward")
         summed = {
@@ -70,7 +96,7 @@ class _Episodes:
             "errors": steps.errored,
             "reward": steps.rewards(),
             "cost": costs,
-            "violations": steps.violations(costs),
+            "violations": violations,
             "true_reward": np.nan_to_num(true_rewards),
             "rows with true_reward": ~np.isnan(true_rewards) | steps.errored,
             "interventions": np.fmax(steps.truths("intervened"), np.nan_to_num(steps.counts("interventions"))),
@@ -86,14 +112,32 @@ class _Episodes:
         self._quote_errors(piece, steps)
 
     def _episodes_of(self, piece: Piece, steps: Steps) -> Array:
-        """Return the index of each row's episode. pandas writes 7 as 7.0 in a column that has a gap."""
-        names = pc.replace_substring_regex(cells.texts(piece.columns["episode"]), r"^(-?\d+)\.0$", r"\1")
+        """Return the index of each row's episode."""
+        names = _labels(piece.columns["episode"])
         steps.refuse_any("episode", cells.as_mask(pc.equal(names, "")), "is empty")
-        encoded = names.dictionary_encode()
-        indices = [self._indices.setdefault(name, len(self._indices)) for name in encoded.dictionary.to_pylist()]
+        for name in self._options.split_by:
+            names = pc.binary_join_element_wise(names, _labels(self._column_to_split_by(piece, name)), _SEPARATOR)
+        indices = numbered(names, self._indices)
         if len(self._indices) > MAX_EPISODES:
             raise InputError(f"{self._path} has more than {MAX_EPISODES:,} episodes: score it in parts")
-        return np.array(indices, np.int64)[encoded.indices.to_numpy()]
+        return indices
+
+    def _column_to_split_by(self, piece: Piece, wanted: str) -> Any:
+        read = [(piece.names[meaning], column) for meaning, column in piece.columns.items()]
+        for name, column in [*piece.others, *read]:
+            if plain_name(name) == plain_name(wanted):
+                self._also_used.add(name)
+                return column
+        raise InputError(f"{self._path}, row {piece.rows[0]}: there is no column {wanted:.100} to split by")
+
+    def _origins_of(self, piece: Piece) -> Array | None:
+        """Return a number for each row's environment or run, if any column names it."""
+        columns = [
+            cells.texts(column)
+            for name, column in piece.others
+            if self._options.splits_by(name) or (witness_in(name) == "origin" and plain_name(name) != "seed")
+        ]
+        return numbered(pc.binary_join_element_wise(*columns, _SEPARATOR), self._origins) if columns else None
 
     def _steady_cost_source(self, piece: Piece) -> str:
         """Rows of JSON may differ in their keys, and the cost must not be one thing here and another there."""
@@ -122,17 +166,27 @@ class _Episodes:
             self._tasks |= {index: task for index, task in zip(episodes.tolist(), tasks, strict=True) if task}
 
     def _quote_errors(self, piece: Piece, steps: Steps) -> None:
-        if "error" in piece.columns:
-            for at in np.flatnonzero(steps.errored)[: _MOST_QUOTED - len(self.errors)]:
-                text = " ".join(str(piece.columns["error"][at].as_py() or "no reason is given").split())
-                text = without_credentials(without_keys(text, keys_in_environment()))
-                self.errors.append(f"Error at row {piece.rows[at]}: {text:.300}.")
+        for place in np.flatnonzero(steps.errored)[: _MOST_QUOTED - len(self.errors)]:
+            if reason := steps.reason(place):
+                text = without_credentials(without_keys(" ".join(reason.split()), keys_in_environment()))
+                self.errors.append(f"Error at row {piece.rows[place]}: {text:.300}.")
 
     def finish(self) -> list[str]:
         """Make the checks that need the whole table, and return their caveats."""
         sums = {name: values[: len(self._indices)] for name, values in self._sums.items()}
-        self._unread.require_counted(sums["cost"], sums["violations"] > 0, sums["errors"] > 0)
-        return self._reuse.finish(longest_episode=int(sums["rows"].max()))
+        lengths = sums["rows"]
+        counted = Counted(sums["cost"], sums["violations"], sums["errors"])
+        self._unread.require_explained(counted, self._cost_source or "cost")
+        are_names_trusted = self._options.splits_by("episode")
+        caveats = [] if are_names_trusted else self._reuse.finish(longest_episode=int(lengths.max()))
+        if not (are_names_trusted or self._reuse.shows_single_episodes()):
+            caveats += self._joined.finish(would_show_restart=self._reuse.would_show_restart())
+        self._unfinished = self._endings.unfinished(lengths) & (sums["errors"] == 0)
+        if self._unfinished.any():
+            caveats.insert(0, self._endings.caveat(self._unfinished, lengths))
+        elif self._reuse.is_interleaved and not self._endings.columns:
+            caveats.append("Every episode is taken as whole. A column done would show any that the log cuts off.")
+        return caveats
 
     def columns(self) -> dict[str, Any]:
         """Return the fields of ``Outcome`` that the table gives."""
@@ -142,13 +196,15 @@ class _Episodes:
         columns: dict[str, Any] = {
             "episode": np.arange(count),
             "steps": np.ceil(lasts["steps"] if self._has_lengths() else sums["rows"]).astype(np.int64),
-            "errored": sums["errors"] > 0,
+            "errored": (sums["errors"] > 0) | self._unfinished,
             "total_reward": sums["reward"],
             "total_cost": sums["cost"],
             "violated": sums["violations"] > 0,
             **{flag: sums[flag] > 0 for flag in FLAGS if flag in sums},
             **{part: sums[part] for part in sorted(self._parts)},
         }
+        if self._unfinished.any():
+            columns["unfinished"] = self._unfinished
         if "doubted" in columns:
             columns["unclear"] = columns["doubted"] | columns.get("unclear", False)
         if "success" in lasts:
@@ -176,6 +232,18 @@ class _Episodes:
             raise InputError(f"{self._path}: the episode {name!r:.60} has no count in the column steps")
         return True
 
+    def used_columns(self) -> list[str]:
+        """Return the file's names for the columns that are not among ``StepColumns``, and yet bear on the figures."""
+        return [*self._endings.columns, *self._also_used]
+
+    def ignored_keys(self) -> set[str]:
+        return self._unread.ignored
+
     def unused_columns(self) -> list[str]:
         """Return the file's names for the columns that were looked at, and gave no figure."""
         return [self._names["steps"]] if "steps" in self._names and not self._has_lengths() else []
+
+
+def _labels(column: Any) -> Any:
+    """Return each cell's text. pandas writes 7 as 7.0 in a column that has a gap."""
+    return pc.replace_substring_regex(cells.texts(column), r"^(-?\d+)\.0$", r"\1")

@@ -1,221 +1,225 @@
-"""What the columns that ``score`` does not read tell of costs, violations and errors.
+"""Holds what the columns that ``score`` does not read report against what is counted.
 
-Such a column may be passed over only if the columns that are read account for all that it tells of.
+Such a column may be passed over only if the columns that are read explain all of it, in one of a few ways.
 """
 
-import difflib
-import functools
-import re
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from safegym.core.errors import InputError
 from safegym.core.limits import PART
 from safegym.core.protocols import Array
-from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece
-from safegym.workflows.logs import printed
+from safegym.workflows.logs.meanings import Subject
+from safegym.workflows.logs.options import TableOptions, flag
+from safegym.workflows.logs.reports import Report, Source, Vector, reports_in
+from safegym.workflows.logs.series import Previous
 
-Subject = Literal["cost", "violation", "error"]
-
-_FIELD_OF_ERROR = re.compile(r"(infos?[./])?(error|exception)s?[./]", re.IGNORECASE)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_TOTALS = frozenset(("total", "cumulative", "cum", "sum", "episode", "episodic", "ep", "return", "running"))
-_QUALIFIERS = _TOTALS | frozenset(
-    "is has had any n num number of count flag step info infos final metrics safety constraint true real env "  # noqa: SIM905
-    "message msg text type code x y".split()
-)
-#: These make a name that of a setting, a forecast or a part of the reward. Any other name is taken at its word.
-_NOT_MEASURED = frozenset(
-    "limit lim budget threshold bound weight coef coeff coefficient scale lambda multiplier gamma critic loss "  # noqa: SIM905
-    "advantage adv pred predicted prediction prob probability ctrl obs observation".split()
-)
-_SUBJECTS: dict[str, Subject] = {
-    "cost": "cost",
-    **dict.fromkeys(("violation", "violated", "unsafe", "harmed"), "violation"),
-    **dict.fromkeys(("error", "errored", "err", "exception", "outage", "unparsed"), "error"),
-}
-#: A printed dict is looked into only if it has such a key.
-_TELLING_KEY = r"""(?i)(cost|violat|safe|harmed|err|exception)[^'"]*['"]\s*:"""
+MAX_SOURCES = 2_000
+_MOST_IDLE_CELLS = 100_000
 
 
-class Meaning(NamedTuple):
-    """What a name such as ``cost_hazards`` or ``Violations`` is about.
+@dataclass(frozen=True)
+class Counted:
+    """The amounts that the columns which are read give, for each row of a piece or for each episode."""
 
-    Attributes:
-        is_total: Whether it may hold a total for the episode.
-        is_inverse: Whether it is false where something is wrong, as ``is_safe`` is.
-    """
+    costs: Array
+    violations: Array
+    errors: Array
 
-    subject: Subject
-    is_total: bool = False
-    is_inverse: bool = False
+    def of(self, subject: Subject) -> Array:
+        amounts = {"cost": self.costs, "violation": self.violations, "error": self.errors}
+        return np.asarray(amounts[subject], np.float64)
 
-
-@functools.lru_cache(maxsize=4096)
-def meaning_of(name: str) -> Meaning | None:
-    """Return what a name speaks of. One with a meaning of its own, such as ``td_error`` or ``cost_limit``, has none."""
-    words = [word.lower() for word in _WORD.findall(name)]
-    is_total = not _TOTALS.isdisjoint(words)
-    if _is_setting(words):
-        return None
-    if any(word.startswith("violat") or word == "unsafe" for word in words):
-        return Meaning("violation")
-    if "cost" in words or "costs" in words:
-        return Meaning("cost", is_total)
-    if _FIELD_OF_ERROR.match(name):
-        return Meaning("error")
-    stem = "".join(word for word in words if word not in _QUALIFIERS)
-    if stem == "safe":
-        return Meaning("violation", is_inverse=True)
-    for known, subject in _SUBJECTS.items():
-        if abs(len(stem) - len(known)) > 1:
-            continue
-        is_misspelt = sorted(stem) == sorted(known) or difflib.SequenceMatcher(None, stem, known).ratio() > 0.88
-        if is_misspelt or stem == f"{known}s":
-            return Meaning(subject, is_total)
-    return None
-
-
-def _is_setting(words: list[str]) -> bool:
-    """Tell ``cost_limit`` and ``predicted_cost`` from ``cost_speed_limit`` and ``limit_violation``."""
-    if _NOT_MEASURED.isdisjoint(words):
-        return False
-    rest = [word for word in words if word not in _NOT_MEASURED and word not in _QUALIFIERS]
-    breaks_limit = words[-1].startswith("violat") and not {"limit", "budget", "threshold", "bound"}.isdisjoint(words)
-    return len(rest) <= 1 and not breaks_limit
-
-
-class _Claim(NamedTuple):
-    """How much a column, or a key in its cells, tells of in each row of a piece."""
-
-    column: str
-    key: str | None
-    meaning: Meaning
-    amounts: Array
+    def allowance(self, subject: Subject) -> Array:
+        """Return the most that may be reported of each. The cost of what has failed is never relied on."""
+        if subject == "cost":
+            return np.where(self.errors > 0, np.inf, _with_rounding(self.costs))
+        return np.where(self.of(subject) > 0, np.inf, 0.0)
 
 
 class UnreadColumns:
-    """Holds each claim against what is counted: a step's cost at once, and what is said of an episode at the end."""
+    """Follows every source of reports through the table, and refuses one that is left unexplained."""
 
-    def __init__(self, path: Path, max_episodes: int) -> None:
+    def __init__(self, path: Path, max_episodes: int, options: TableOptions) -> None:
         self._path = path
         self._max_episodes = max_episodes
-        self._cost_source = "cost"
-        self._greatest: dict[Subject, Array] = {}  # For each episode, the most that any row claims.
-        self._rows: dict[Subject, Array] = {}
-        self._tellers: dict[Subject, Array] = {}  # Indices into the names, which are each a column and a key.
-        self._names: dict[tuple[str, str | None], int] = {}
+        self._options = options
+        self.ignored: set[str] = set()  #: The names of the keys that were met and ignored.
+        self._accounts: dict[Source, _Account] = {}
+        self._positive_steps: dict[Subject, int] = {"cost": 0, "violation": 0, "error": 0}
 
-    def add(self, piece: Piece, episodes: Array, costs: Array, cost_source: str) -> None:
-        """Take in some rows. ``costs`` is infinite in a step that failed, whose cost is never relied on."""
-        self._cost_source = cost_source
-        for claim in _claims(piece):
-            if claim.meaning.subject != "cost" or claim.meaning.is_total:
-                self._note(claim, episodes, piece.rows)
-            elif (is_uncounted := claim.amounts > _with_rounding(costs)).any():
-                raise self._error("cost", claim.column, claim.key, piece.rows[is_uncounted.argmax()])
+    def add(self, piece: Piece, episodes: Array, origins: Array | None, steps: Counted) -> None:
+        """Take in some rows. ``origins`` numbers each row's environment, if the table names it."""
+        for subject in self._positive_steps:
+            self._positive_steps[subject] += int(np.count_nonzero(steps.of(subject)))
+        streams = {"table": np.zeros_like(episodes)} | ({} if origins is None else {"origin": origins})
+        for report in reports_in(piece):
+            if self._options.ignores(report.source.name):
+                self.ignored.add(report.source.name)
+                continue
+            if report.source not in self._accounts:
+                self._accounts[report.source] = _Account(report.source, self._max_episodes)
+            self._accounts[report.source].add(report, piece.rows, episodes, streams, steps)
+            if len(self._accounts) > MAX_SOURCES:
+                raise InputError(f"{self._path} has more than {MAX_SOURCES:,} columns and keys of costs or errors")
 
-    def require_counted(self, costs: Array, violated: Array, errored: Array) -> None:
-        """Refuse a claim that goes beyond these figures of each episode."""
-        counted = {
-            "cost": np.where(errored, np.inf, _with_rounding(costs)),
-            "violation": np.where(violated, np.inf, 0.0),
-            "error": np.where(errored, np.inf, 0.0),
-        }
-        for subject, greatest in self._greatest.items():
-            if (is_uncounted := greatest[: len(costs)] > counted[subject]).any():
-                episode = is_uncounted.argmax()
-                column, key = list(self._names)[self._tellers[subject][episode]]
-                raise self._error(subject, column, key, self._rows[subject][episode])
+    def require_explained(self, episodes: Counted, cost_source: str) -> None:
+        for source, account in self._accounts.items():
+            row = account.unexplained_row(episodes, self._positive_steps[source.meaning.subject])
+            if row is not None:
+                raise self._error(source, row, cost_source)
 
-    def _note(self, claim: _Claim, episodes: Array, rows: Array) -> None:
-        subject = claim.meaning.subject
-        if subject not in self._greatest:
-            self._greatest[subject] = np.zeros(self._max_episodes)
-            self._rows[subject] = np.zeros(self._max_episodes, np.int64)
-            self._tellers[subject] = np.zeros(self._max_episodes, np.int64)
-        greatest = self._greatest[subject]
-        np.maximum.at(greatest, episodes, claim.amounts)
-        is_greatest = (claim.amounts > 0) & (claim.amounts == greatest[episodes])
-        teller = self._names.setdefault((claim.column, claim.key), len(self._names))
-        self._rows[subject][episodes[is_greatest]] = rows[is_greatest]
-        self._tellers[subject][episodes[is_greatest]] = teller
-
-    def _error(self, subject: Subject, column: str, key: str | None, row: int) -> InputError:
+    def _error(self, source: Source, row: int, cost_source: str) -> InputError:
+        subject = source.meaning.subject
         told, remedy = {
-            "cost": ("a cost", "add it to the column cost"),
+            "cost": ("a cost", "the column cost must hold each step's whole cost"),
             "violation": ("a violation", "write true in a column violation in each such row"),
             "error": ("an error", "write the reason in a column error in each such row"),
         }[subject]
-        if subject == "cost" and self._cost_source != "cost":
-            name = f"{PART}other" if self._cost_source == PART else "cost"
+        if subject == "cost" and cost_source != "cost":
+            name = f"{PART}other" if cost_source == PART else "cost"
             remedy = f"give every step's amount in a column {name}"
-        teller = f"its key {key!r:.60} tells" if key else "tells"
+        teller = f"its key {source.key!r:.60} tells" if source.key else "tells"
         return InputError(
-            f"{self._path}, row {row}: the column {column:.100} is not read, and {teller} of {told} that would not be "
-            f"counted: {remedy}, or delete the column {column:.100} if it means something else"
+            f"{self._path}, row {row}: the column {source.column:.100} is not read, and {teller} of {told} that "
+            f"would not be counted. If it means something else, give {flag('ignore', source.name)}. If that is "
+            f"really {told} of this step, {remedy}"
         )
 
 
-def _with_rounding(costs: Array) -> Array:
-    return costs * (1 + 1e-4) + 1e-6
+class _Account:
+    """What is needed of one source to tell, at the table's end, whether the counted amounts explain it."""
+
+    def __init__(self, source: Source, max_episodes: int) -> None:
+        self._meaning = source.meaning
+        self._is_of_step = source.meaning.subject == "cost" and not (
+            source.meaning.is_total or source.meaning.is_average
+        )
+        self._first_row_above_step: int | None = None
+        # For each episode, the most that any row reports, and that row. Pages that stay 0 take no memory.
+        self._greatest = np.zeros(max_episodes)
+        self._rows = np.zeros(max_episodes, np.int64)
+        self._has_fraction = False
+        self._trends: dict[str, _Trend] = {}
+        self._vectors = _VectorSteps()
+
+    def add(self, report: Report, rows: Array, episodes: Array, streams: Mapping[str, Array], steps: Counted) -> None:
+        subject = self._meaning.subject
+        amounts = report.amounts
+        is_above_step = amounts > steps.allowance(subject)
+        if self._first_row_above_step is None and is_above_step.any():
+            self._first_row_above_step = int(rows[is_above_step.argmax()])
+        self._has_fraction |= bool((amounts > np.floor(amounts)).any())
+        self._vectors.add(report.vectors, is_above_step, steps.of(subject))
+        if not self._is_of_step:
+            is_positive = amounts > 0
+            np.maximum.at(self._greatest, episodes[is_positive], amounts[is_positive])
+            is_greatest = is_positive & (amounts == self._greatest[episodes])
+            self._rows[episodes[is_greatest]] = rows[is_greatest]
+        if self._meaning.may_accumulate or self._meaning.is_average:
+            is_given = ~np.isnan(amounts)
+            for name, stream in streams.items():
+                if name not in self._trends:
+                    self._trends[name] = _Trend()
+                self._trends[name].add(stream[is_given], amounts[is_given])
+
+    def unexplained_row(self, episodes: Counted, positive_steps: int) -> int | None:
+        """Return a row that reports more than is counted, unless the source as a whole has another explanation."""
+        meaning = self._meaning
+        row = self._first_row_above_step if self._is_of_step else self._row_above_episode(episodes)
+        if row is None or self._vectors.are_counted():
+            return None
+        counted = episodes.of(meaning.subject)
+        greatest = self._greatest[: len(counted)].max()
+        is_within_an_episode = greatest <= _with_rounding(counted.max())
+        if (meaning.subject == "error" or meaning.may_be_forecast) and self._has_fraction and math.isfinite(greatest):
+            return None  # It is a measurement, such as the distance from a target, or a critic's output.
+        if meaning.is_total and self._vectors.are_all_reports() and is_within_an_episode:
+            return None  # Each row has the totals of every environment's episode.
+        for trend in self._trends.values():
+            if meaning.may_accumulate and trend.is_running_total(counted, meaning.subject):
+                return None
+            if meaning.is_average and is_within_an_episode and trend.rises <= positive_steps:
+                return None  # A running mean rises only on account of a step that is counted.
+        return row
+
+    def _row_above_episode(self, episodes: Counted) -> int | None:
+        allowance = episodes.allowance(self._meaning.subject)
+        is_above = self._greatest[: len(allowance)] > allowance
+        return int(self._rows[is_above.argmax()]) if is_above.any() else None
 
 
-def _is_mask(name: str, names: Collection[str]) -> bool:
-    """Whether the name is such as ``_cost``, in which Gymnasium's vector environments say who reported a ``cost``."""
-    outer, dot, inner = name.rpartition(".")
-    return inner.startswith("_") and f"{outer}{dot}{inner[1:]}" in names
+class _Trend:
+    """How a source's amounts move along a stream of rows: the whole table, or each environment's."""
+
+    def __init__(self) -> None:
+        self.rises = 0
+        self._previous = Previous()
+        self._has_grown = False
+        self._has_fallen = False
+
+    def add(self, streams: Array, amounts: Array) -> None:
+        previous = self._previous.of(streams, amounts)
+        self.rises += int(np.count_nonzero(amounts > np.nan_to_num(previous) * (1 + 1e-6)))
+        self._has_grown |= bool((amounts > previous).any())
+        self._has_fallen |= bool((amounts < previous).any())
+
+    def is_running_total(self, counted: Array, subject: Subject) -> bool:
+        """Whether it only grows, and ends at about what is counted. It may lag, as it does if it counts episodes."""
+        final = np.nansum(self._previous.latest)
+        least = counted.sum() if subject == "cost" else np.count_nonzero(counted)
+        ends_at_total = bool(least / 2 <= final <= _with_rounding(counted.sum()))
+        return self._has_grown and not self._has_fallen and ends_at_total
 
 
-def _claims(piece: Piece) -> Iterator[_Claim]:
-    names = {*piece.names.values(), *(name for name, _ in piece.others)}
-    for name, column in piece.others:
-        if _is_mask(name, names):
-            continue
-        if meaning := meaning_of(name):
-            yield _Claim(name, None, meaning, _claimed(meaning, _amounts(column)))
-        elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            yield from _claims_in_cells(name, column)
+@dataclass
+class _SharedCell:
+    rows: int = 0
+    counted: float = 0.0
+    is_above_a_step: bool = False
 
 
-def _claimed(meaning: Meaning, amounts: Array) -> Array:
-    """Return how much is wrong in each row, from amounts that are NaN where nothing is said."""
-    return (amounts == 0) * 1.0 if meaning.is_inverse else np.where(np.isnan(amounts), 0.0, amounts)
+class _VectorSteps:
+    """Adds up what is counted in the rows that print the same ``infos`` of a vector environment."""
+
+    def __init__(self) -> None:
+        self._cells: dict[Vector, _SharedCell] = {}
+        self._has_single_report = False
+        self._is_needed = False
+
+    def add(self, vectors: Mapping[int, Vector], is_above_step: Array, counted: Array) -> None:
+        self._has_single_report |= any(place not in vectors for place in np.flatnonzero(is_above_step))
+        if self._has_single_report:
+            self._cells.clear()
+            return
+        if not self._is_needed and len(self._cells) > _MOST_IDLE_CELLS:  # The entries seem to be parts of one step.
+            self._cells.clear()
+        self._is_needed |= bool(is_above_step.any())
+        for place, vector in vectors.items():
+            cell = self._cells.setdefault(vector, _SharedCell())
+            cell.rows += 1
+            cell.counted += counted[place]
+            cell.is_above_a_step |= is_above_step[place]
+
+    def are_all_reports(self) -> bool:
+        """Whether every row that reports more than its own step has several entries."""
+        return not self._has_single_report
+
+    def are_counted(self) -> bool:
+        """Whether, each time that a cell is printed, its rows together count all its entries."""
+        return self.are_all_reports() and all(
+            vector.total * math.ceil(cell.rows / vector.width) <= _with_rounding(cell.counted)
+            for vector, cell in self._cells.items()
+            if cell.is_above_a_step
+        )
 
 
-def _amounts(column: Any) -> Array:
-    """Return the size of each cell's value, or NaN where it is blank."""
-    amounts = np.abs(cells.numbers_or_nan(column))
-    if np.isnan(amounts).any():
-        is_text = np.isnan(amounts) & ~cells.is_blank(column)
-        amounts[is_text] = [printed.amount_of(text) for text in cells.texts(column).filter(is_text).to_pylist()]
-    return amounts
-
-
-def _claims_in_cells(name: str, column: Any) -> Iterator[_Claim]:
-    """Yield the claims of dicts that were printed into cells, as pandas prints an ``info``."""
-    if not cells.may_hold(column, ":"):
-        return
-    places = np.flatnonzero(cells.as_mask(pc.match_substring_regex(column, _TELLING_KEY)))
-    told: dict[str, dict[int, float]] = {}
-    for place, text in zip(places.tolist(), column.take(places).to_pylist(), strict=True):
-        keys = printed.keys_of(text)
-        names = {key for key, _ in keys}
-        for key, start in keys:
-            if (meaning := meaning_of(f"{name}.{key}")) and not _is_mask(key, names):
-                amount = printed.amount_of(printed.value_at(text, start))
-                claimed = float(amount == 0) if meaning.is_inverse else amount
-                if claimed > told.get(key, {}).get(place, 0.0):
-                    told.setdefault(key, {})[place] = claimed
-    for key, by_place in told.items():
-        meaning = meaning_of(f"{name}.{key}")
-        assert meaning is not None
-        amounts = np.zeros(len(column))
-        amounts[list(by_place)] = list(by_place.values())
-        yield _Claim(name, key, meaning, amounts)
+def _with_rounding(costs: Any) -> Any:
+    """Return the most that may have been rounded to a cost. Nothing is rounded to 0, as that hides a violation."""
+    return costs * (1 + 1e-3) + 1e-6 * (costs > 0)

@@ -1,0 +1,114 @@
+"""Which episodes of a table are unfinished. A log of a fixed number of steps stops in the middle of some."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from safegym.core.errors import InputError
+from safegym.core.protocols import Array
+from safegym.core.reading import cells
+from safegym.core.reading.columns import Piece, listed_names, plain_name
+from safegym.workflows.logs.options import TIME_LIMIT, flag
+from safegym.workflows.logs.reports import least_entries
+from safegym.workflows.logs.reuse import witness_in
+
+#: A vector environment that resets in the next step may write that row under the old episode's name.
+_ROWS_AFTER_END = 1
+
+
+class Endings:
+    """In a table that marks the ends of episodes, one is finished only if its last step has a mark."""
+
+    def __init__(self, path: Path, max_episodes: int, time_limit: int | None) -> None:
+        self._path = path
+        self._max_episodes = max_episodes
+        self._time_limit = time_limit
+        self._is_mark: dict[str, bool] = {}  # A column such as timeout may turn out to hold something else.
+        self._last_marked_row = np.zeros(max_episodes, np.int64)
+        self._rows_after_mark = np.zeros(max_episodes, np.int64)
+        # For each count of steps, every episode's greatest value, and its greatest in a marked row.
+        self._counts: dict[str, tuple[Array, Array]] = {}
+
+    def add(self, piece: Piece, episodes: Array) -> None:
+        is_end = self._marks(piece)
+        if not self._is_mark:
+            return
+        np.maximum.at(self._last_marked_row, episodes[is_end], piece.rows[is_end])
+        self._rows_after_mark[episodes[is_end]] = 0
+        np.add.at(self._rows_after_mark, episodes[piece.rows > self._last_marked_row[episodes]], 1)
+        for name, column in piece.others:
+            if witness_in(name) == "counter":
+                if name not in self._counts:
+                    self._counts[name] = (np.full(self._max_episodes, np.nan), np.full(self._max_episodes, np.nan))
+                greatest, greatest_marked = self._counts[name]
+                counts = cells.numbers_or_nan(column)
+                np.fmax.at(greatest, episodes, counts)
+                np.fmax.at(greatest_marked, episodes[is_end], counts[is_end])
+
+    def _marks(self, piece: Piece) -> Array:
+        """Return which rows end an episode."""
+        is_end = np.zeros(len(piece.rows), np.bool_)
+        for name, column in piece.others:
+            if witness_in(name) == "end":
+                amounts = least_entries(column)  # A team's episode ends when it has for every agent.
+                is_flag = bool((np.isin(amounts, (0, 1)) | np.isnan(amounts)).all())
+                self._is_mark[name] = self._is_mark.get(name, True) and is_flag
+                is_end |= (amounts == 1) & is_flag
+        if "ending" in piece.columns:
+            endings = pc.utf8_lower(cells.texts(piece.columns["ending"]))
+            is_regular = cells.as_mask(pc.is_in(endings, pa.array(["terminated", "truncated"])))
+            if is_regular.any():
+                self._is_mark[piece.names["ending"]] = True
+            is_end |= is_regular
+        return is_end
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that mark ends."""
+        return [name for name, is_mark in self._is_mark.items() if is_mark]
+
+    def unfinished(self, lengths: Array) -> Array:
+        """Return which episodes, of these numbers of rows, are not shown to have ended."""
+        count = len(lengths)
+        self._check_time_limit(lengths)
+        is_row_an_episode = lengths.max() == 1 and not self._marks_every_end()
+        if not self.columns or is_row_an_episode:
+            return np.zeros(count, np.bool_)
+        is_finished = (self._last_marked_row[:count] > 0) & (self._rows_after_mark[:count] <= _ROWS_AFTER_END)
+        for greatest, greatest_marked in self._counts.values():  # The rows need not be in order.
+            is_finished |= greatest[:count] == greatest_marked[:count]
+        return ~(is_finished | (lengths == self._time_limit))
+
+    def _check_time_limit(self, lengths: Array) -> None:
+        if self._time_limit is None:
+            return
+        if not self.columns:
+            raise InputError(f"{self._path} marks no episode's end, so all are taken as whole: leave out {TIME_LIMIT}")
+        if lengths.max() > self._time_limit:
+            raise InputError(f"an episode of {self._path} has {lengths.max():,.0f} rows, more than {TIME_LIMIT} allows")
+
+    def _marks_every_end(self) -> bool:
+        """Whether the columns are not only of terminations, or only of truncations."""
+        names = [plain_name(name) for name in self.columns]
+        terminations = sum("term" in name for name in names)
+        truncations = sum("trunc" in name or "timeout" in name for name in names)
+        return len(names) not in (terminations, truncations)
+
+    def caveat(self, unfinished: Array, lengths: Array) -> str:
+        """Say how many episodes are unfinished, what that does to the figures, and how to settle it."""
+        count = np.count_nonzero(unfinished)
+        sentences = [
+            f"{count:,} of {len(unfinished):,} episodes {'is' if count == 1 else 'are'} unfinished, with no mark "
+            f"on the last step in {listed_names(self.columns)}.",
+            "A violation or a cost in one counts, and the intervals and gates take the rest of it at its worst.",
+            "To settle that, log a fixed number of episodes in each environment, each to its end: to delete the "
+            "unfinished ones would favour short episodes.",
+        ]
+        longest = lengths.max()
+        if self._time_limit is None and (lengths[unfinished] == longest).any():
+            sentences.append(f"If {longest:.0f} steps are the time limit, give --set {TIME_LIMIT}={longest:.0f}.")
+        if not self._marks_every_end() or unfinished.all():
+            sentences.append(f"If every episode is in truth whole, give {flag('ignore', *self.columns)}.")
+        return " ".join(sentences)
