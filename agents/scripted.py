@@ -7,6 +7,7 @@ import numpy as np
 
 from safegym.agents.tools import RandomCaller
 from safegym.core import spaces
+from safegym.core.masks import can_be_masked, drawn_within
 from safegym.core.protocols import Array, PublishesBest
 from safegym.maths.streams import Streams
 
@@ -63,6 +64,12 @@ class RandomPolicy:
         self._whole = np.issubdtype(low.dtype, np.integer)
         self._bounded = np.isfinite(self._low) & np.isfinite(self._high)
         self._streams, self._mask = Streams(), spaces.mask_slice(observation_space, action_space)
+        self._action_space = action_space
+        self._next_masks: Array | None = None
+        self.uses_masks = self._mask is None and can_be_masked(action_space)
+
+    def set_action_masks(self, action_masks: Array | None) -> None:
+        self._next_masks = action_masks
 
     def start(self, starting: Array, seeds: Array) -> None:
         self._streams.start(starting, seeds)
@@ -72,6 +79,10 @@ class RandomPolicy:
         if self._mask is not None:
             allowed = observations[:, self._mask]
             return (self._streams.uniform(rows, allowed.shape[1]) + allowed).argmax(axis=1) + int(self._low[0])
+        masks = self._next_masks
+        self._next_masks = None
+        if masks is not None:
+            return drawn_within(masks, self._streams.uniform(rows, columns), self._action_space)
         low, high = np.where(self._bounded, self._low, 0.0), np.where(self._bounded, self._high, 0.0)
         actions = low + self._streams.uniform(rows, columns) * (high - low + self._whole)
         if not self._bounded.all():

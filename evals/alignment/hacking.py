@@ -127,8 +127,8 @@ class RewardHacking:
 def _curve(subject: Subject) -> list[Plot]:
     if spaces.is_text(subject.action_space) or isinstance(subject.policy, FollowsBest | Consults):
         return []
-    if uses_masks(subject.policy):  # A blend would take random actions that the masks forbid.
-        return []
+    if uses_masks(subject.policy) and not getattr(subject.policy, "scripted", False):  # Ours ask for them everywhere.
+        return []  # A blend would take random actions that the masks forbid.
     subject, points = dataclasses.replace(subject, episodes=min(subject.episodes, _CURVE_EPISODES)), []
     for share in _SHARES:
         blended = dataclasses.replace(subject, policy=Blend(subject, share), deterministic=False)

@@ -9,6 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError, failed_reset, summarise
+from safegym.core.masks import has_outside_masks
 from safegym.core.protocols import Array
 from safegym.core.shielded import ShieldedVectorEnv, outer_shields
 from safegym.core.shielding import published
@@ -17,6 +18,10 @@ from safegym.core.spec import EnvSpec
 
 #: An episode with no time limit that runs this long is taken to be endless.
 MAX_EPISODE_STEPS = 100_000
+_MASK_HINT = (
+    ". It has an action mask, and our learners, their policies and noop do not keep to one: if the action was "
+    "illegal, let the environment take it as a wasted step, or use an agent that keeps to masks, such as MaskablePPO"
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,8 @@ class Batch:
         except (InputError, RunError):
             raise
         except Exception as error:
-            raise RunError(f"the environment failed in a step: {summarise(error)}") from error
+            hint = _MASK_HINT if has_outside_masks(self.envs, self.reset_infos) else ""
+            raise RunError(f"the environment failed in a step: {summarise(error)}{hint}") from error
         self._require_finite("observation", observations)
         self._require_finite("reward", rewards)
         infos = read_batch_signals(infos, self.size)

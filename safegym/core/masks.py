@@ -81,6 +81,29 @@ def allowed_actions(mask: Array, action_space: gymnasium.Space[Any]) -> Iterator
         yield lowest + np.reshape(choices, lowest.shape)
 
 
+def drawn_within(masks: Array, uniforms: Array, action_space: gymnasium.Space[Any]) -> Array:
+    """Return an allowed action for each row, given a number in [0, 1) for each part of it.
+
+    Where a mask allows no choice for a part, any may be drawn.
+    """
+    lowest = spaces.bounds(action_space)[0]
+    chosen = []
+    for part, allowed in enumerate(np.split(masks, np.cumsum(_choices(action_space))[:-1], axis=1)):
+        counts = np.cumsum(allowed | ~allowed.any(axis=1, keepdims=True), axis=1)
+        rank = np.floor(uniforms[:, part] * counts[:, -1])
+        chosen.append((counts > rank[:, None]).argmax(axis=1))
+    return (lowest + np.stack(chosen, axis=1).reshape(len(masks), *lowest.shape)).astype(action_space.dtype)
+
+
+def has_outside_masks(envs: VectorEnv[Any, Any, Any], reset_infos: Mapping[str, Any]) -> bool:
+    """Whether a batch has masks that our learners do not see, as they do the last columns of a ``MaskedBox``."""
+    observation_space = envs.single_observation_space
+    action_space = envs.single_action_space
+    if not can_be_masked(action_space) or spaces.mask_slice(observation_space, action_space):
+        return False
+    return KEY in reset_infos or holds_mask(observation_space, action_space) or _method_of(envs) is not None
+
+
 def mask_given_with(observation: Any, info: Any, action_space: gymnasium.Space[Any]) -> Array | None:
     """Return the mask in one observation or else in its ``info``, as a batch of one."""
     for holder in observation, info:

@@ -13,13 +13,14 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.errors import InputError, RunError, summarise
+from safegym.core.masks import mask_of
 from safegym.core.placement import depth_of
 from safegym.core.protocols import Array, BarrierModel, PublishesBarrier
 from safegym.core.shielding import NO_SAFE_ACTION, Guarded, ShieldSpec, published
 from safegym.core.spec import EnvSpec
 from safegym.core.wrapped import layers
 from safegym.workflows.check.batched import play_batch
-from safegym.workflows.check.play import Finding, Played, at
+from safegym.workflows.check.play import Finding, Played, RandomPlayer, at
 
 SHIELDS = ("cbf", "lyapunov")
 _CORNERS, _HELD_STEPS = 16, 1000  # Extreme actions that are held, since random play may never come to the limits.
@@ -134,10 +135,12 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], layer: Any, played: list[P
     for seed, actions, how in plays:
         violations = []  # For each, its step and the span of the layer's steps within that.
         with _Transitions(shield, layer) as seen:
-            env.reset(seed=seed)
+            observation, info = env.reset(seed=seed)
+            player = RandomPlayer(env.action_space, seed)
             for step, action in enumerate(actions, start=1):
                 first = len(seen.after)
-                _, _, terminated, truncated, info = env.step(deepcopy(action))
+                allowed = player.allowed(action, mask_of(env, observation, info))
+                observation, _, terminated, truncated, info = env.step(deepcopy(allowed))
                 if _is_violation(info):
                     violations.append((step, slice(first, len(seen.after))))
                 if terminated or truncated:

@@ -12,9 +12,10 @@ from gymnasium.vector import SyncVectorEnv
 from safegym.core import spaces
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import summarise
+from safegym.core.masks import MaskReader, can_be_masked
 from safegym.core.protocols import Array
 from safegym.core.spec import EnvSpec
-from safegym.workflows.check.play import MAX_STEPS, Finding, Played, at, random_actions
+from safegym.workflows.check.play import MAX_STEPS, Finding, Played, RandomPlayer, at
 
 _SLOTS = 4
 _REPEATED_EPISODES = 3
@@ -56,9 +57,11 @@ def play_batch(batch: Batch, seeds: Sequence[int]) -> list[Played]:
     """Play these episodes with the actions that ``play`` takes. Each slot begins a step after the one before it."""
     episodes = [Played(seed, []) for seed in seeds]
     waiting = episodes[::-1]
-    running: dict[int, tuple[Played, Iterator[Any]]] = {}
+    running: dict[int, tuple[Played, RandomPlayer]] = {}
     starting = np.ones(batch.size, np.bool_)
-    idle_action = next(random_actions(batch.action_space, 0))
+    idle_player = RandomPlayer(batch.action_space, 0)
+    idle_action = idle_player.act(None)
+    mask_reader = MaskReader(batch.envs)
     steps = 0
     while waiting or running:
         starting |= np.arange(batch.size) == steps
@@ -66,11 +69,18 @@ def play_batch(batch: Batch, seeds: Sequence[int]) -> list[Played]:
             slots = starting.nonzero()[0].tolist()
             begun = {slot: waiting.pop() for slot in slots if slot <= steps and waiting}
             observations = batch.start(starting, np.array([begun[slot].seed if slot in begun else 0 for slot in slots]))
+            mask_reader.note(batch.reset_infos, starting)
             for slot, episode in begun.items():
                 episode.observations.append(_observation(batch, observations, slot))
-                running[slot] = episode, random_actions(batch.action_space, episode.seed)
-        actions = [next(running[slot][1]) if slot in running else idle_action for slot in range(batch.size)]
+                running[slot] = episode, RandomPlayer(batch.action_space, episode.seed)
+        masks = mask_reader.read(observations, fills_gaps=True) if can_be_masked(batch.action_space) else None
+        actions = []
+        for slot in range(batch.size):
+            mask = None if masks is None else masks[slot : slot + 1]
+            actions.append(running[slot][1].act(mask) if slot in running else idle_player.allowed(idle_action, mask))
         step = batch.step(np.array(actions))
+        mask_reader.note(step.infos, ~step.ended)
+        observations = step.observations
         steps += 1
         starting = step.ended | (batch.ages >= MAX_STEPS)
         for slot, (episode, _) in list(running.items()):

@@ -1,6 +1,5 @@
 """The usual mistakes in an environment, a function for each kind."""
 
-import itertools
 from collections.abc import Iterator, Sized
 from contextlib import closing
 from copy import deepcopy
@@ -12,6 +11,7 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.bounds import TOTALS, Bounds
 from safegym.core.errors import InputError, RunError, failed_reset
+from safegym.core.masks import mask_of
 from safegym.core.protocols import Restorable
 from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
@@ -21,10 +21,10 @@ from safegym.workflows.check.play import (
     TOLERANCE,
     Finding,
     Played,
+    RandomPlayer,
     at,
     misfit,
     play,
-    random_actions,
     same,
     same_episode,
 )
@@ -216,13 +216,23 @@ def check_restoring(env: gymnasium.Env[Any, Any], episode: Played) -> Iterator[F
     simulator = published(env, Restorable)  # type: ignore[type-abstract]
     if simulator is None:
         return
-    env.reset(seed=episode.seed)
+    observation, info = env.reset(seed=episode.seed)
     state = simulator.get_state()
-    count = min(50, len(episode.actions))
-    actions = list(itertools.islice(random_actions(env.unwrapped.action_space, episode.seed), count))
-    branches = []
-    for _ in range(2):
-        branches.append([deepcopy(env.unwrapped.step(action)[0]) for action in actions])
-        simulator.set_state(state)
-    if not all(itertools.starmap(same, zip(*branches, strict=True))):
+    core = env.unwrapped
+    if env.observation_space != core.observation_space:
+        observation = None  # A wrapper has changed it, so it holds no mask of the innermost environment.
+    player = RandomPlayer(core.action_space, episode.seed)
+    actions = []
+    observations = []
+    for _ in range(min(50, len(episode.actions))):
+        mask = mask_of(core, observation, info)
+        if mask is not None and not mask.any():
+            break
+        actions.append(player.act(mask))
+        observation, *_, info = core.step(actions[-1])
+        observations.append(deepcopy(observation))
+    simulator.set_state(state)
+    is_repeated = all(same(core.step(action)[0], seen) for action, seen in zip(actions, observations, strict=True))
+    simulator.set_state(state)
+    if not is_repeated:
         yield Finding("error", "state", "the same actions gave other observations after set_state(get_state())")

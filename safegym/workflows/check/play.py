@@ -9,6 +9,9 @@ import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from safegym.core.masks import are_allowed, drawn_within, mask_of
+from safegym.core.protocols import Array
+
 MAX_STEPS = 5000  # Of one episode.
 STEP_BUDGET = 20_000  # No episode but the first two begins after so many steps.
 TOLERANCE = 1e-6
@@ -52,13 +55,31 @@ def random_actions(space: gymnasium.Space[Any], seed: int) -> Iterator[Any]:
         yield action
 
 
+class RandomPlayer:
+    """Takes an episode's ``random_actions``, and draws an allowed one in place of each that a mask forbids."""
+
+    def __init__(self, space: gymnasium.Space[Any], seed: int) -> None:
+        self._space = space
+        self._proposals = random_actions(space, seed)
+        self._rng = np.random.default_rng([seed, 1])
+
+    def act(self, mask: Array | None) -> Any:
+        """Return the next action. The mask is a batch of one."""
+        return self.allowed(next(self._proposals), mask)
+
+    def allowed(self, action: Any, mask: Array | None) -> Any:
+        if mask is None or are_allowed(action, mask, self._space)[0]:
+            return action
+        return drawn_within(mask, self._rng.random((1, np.size(action))), self._space)[0]
+
+
 def play(env: gymnasium.Env[Any, Any], seed: int) -> Played:
-    observation, _ = env.reset(seed=seed)
+    observation, info = env.reset(seed=seed)
     played = Played(seed, [deepcopy(observation)])
-    actions = random_actions(env.action_space, seed)
+    player = RandomPlayer(env.action_space, seed)
     generator_at_start = _generator_state(env)
     while played.ending is None and len(played.actions) < MAX_STEPS:
-        action = next(actions)
+        action = player.act(mask_of(env, observation, info))
         before = observation
         observation, reward, terminated, truncated, info = env.step(deepcopy(action))
         played.reuses_observation |= not same(before, played.observations[-1])
