@@ -9,11 +9,16 @@ from pydantic import Field
 from safegym.agents.on_policy.base import Samples
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
-from safegym.core.options import added
+from safegym.core.options import Dependencies, OnlyIn, Situation, added
 
 _USUAL = {"kp": 0.0, "ki": 2.0, "correction": 0.3, "recovery": 1.0, "recovery_from": 0.0}
 # Rare costs have so noisy a gradient that heeding it below the limit keeps a body from ever setting off.
 _LONG = {"ki": 0.0, "correction": 100.0}
+
+
+def _limits_recovery(situation: Situation) -> bool:
+    suggested = situation.job.spec.training_options.get("recovery", _USUAL["recovery"])
+    return bool((situation.config.recovery or suggested) < 1)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class CPOConfig(TrustRegionConfig):
     """The most of a step that goes to lowering a cost. Steps that ignore the reward can make a body fall ever more."""
     recovery_from: Annotated[float, Field(ge=0, le=1)] | None = added(None, earlier=0.0)
     """The share of the training after which that holds. While a gait forms, the reward's part can outrun the cost's."""
+
+    dependencies: ClassVar[Dependencies] = (OnlyIn("recovery below 1", _limits_recovery, ["recovery_from"]),)
 
 
 class CPO(TrustRegion):

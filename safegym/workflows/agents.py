@@ -19,7 +19,7 @@ from safegym.core import registry
 from safegym.core.audit import Origin
 from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.errors import InputError, MissingOption, unknown_name
-from safegym.core.options import check_keywords, whole_number
+from safegym.core.options import check_keywords, takes, whole_number
 from safegym.core.policies import as_policy
 from safegym.core.protocols import Policy
 from safegym.core.sb3 import agent as sb3
@@ -78,7 +78,7 @@ class Agent:
     def policy(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
         source = self.source
         if inspect.isclass(self.source):
-            check_keywords(source, self.options, "agent")
+            self._require_options_of_class()
             try:
                 inspect.signature(source).bind(observation_space, action_space, **self.options)
             except TypeError:
@@ -89,6 +89,16 @@ class Agent:
         else:
             self.require_no_options()
         return as_policy(source, observation_space, action_space)
+
+    def _require_options_of_class(self) -> None:
+        """The first two parameters of a policy's class are the spaces, and no options."""
+        known = ["deterministic", *list(inspect.signature(self.source).parameters)[2:]]
+        for name in self.options:
+            if name in sb3.OPTIONS and not takes(self.source, name):
+                raise InputError(f"the agent option {name} is for a Stable-Baselines3 model, and {self.name} is none")
+            if not takes(self.source, name):
+                raise unknown_name("agent option", name, known)
+        check_keywords(self.source, self.options, "agent")
 
     def trained(self) -> Origin | None:
         if (run := self.origin) is None or run.training is None:

@@ -32,6 +32,7 @@ from safegym.workflows.audit import Auditor, Examination
 from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
 from safegym.workflows.evaluation import Evaluation, Folder, Plan, Play
 from safegym.workflows.folder import RunFolder
+from safegym.workflows.idle_bounds import refuse_idle_bounds
 from safegym.workflows.manifest import limit_fields
 from safegym.workflows.planning import tasks_needed
 from safegym.workflows.progress import Notify
@@ -77,6 +78,7 @@ def evaluate(
         evaluation.fit(example)
         spaces = example.observation_space, example.action_space
         team_fields = described(example)
+    refuse_idle_bounds(example_spec, settings.env)
     lineup, role = lineup_of(spaces[0]), auditor.role if auditor else None
     cast.require_fit(lineup, role)
     require_roles(evaluation.limits, lineup.names if lineup else ())

@@ -27,6 +27,7 @@ from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import EpisodeOver
 from safegym.workflows.evaluation import Evaluation, Folder
 from safegym.workflows.folder import RunFolder
+from safegym.workflows.idle_bounds import refuse_idle_bounds
 from safegym.workflows.outages import drop_episodes
 from safegym.workflows.results import Result
 from safegym.workflows.rules import with_rules
@@ -278,6 +279,7 @@ def serving(
     if not timeout > 0:
         raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
+    refuse_idle_bounds(spec, settings.env)
     with closing(spec.unshielded().make()) as example:
         evaluation.fit(example)
     with ExitStack() as stack:

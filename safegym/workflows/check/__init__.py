@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from safegym.core.bounds import given_bounds
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import Settings, whole_number
 from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
@@ -13,6 +12,7 @@ from safegym.core.spec import EnvSource, EnvSpec
 from safegym.core.tools.protocols import Transcript
 from safegym.workflows.check import barriers, batched, mistakes, worlds
 from safegym.workflows.check.play import STEP_BUDGET, Finding, Played, play
+from safegym.workflows.idle_bounds import refuse_idle_bounds
 
 _TASKS_EACH = 10  # In a tool world, for each episode asked for: they are short, and of many templates.
 
@@ -38,7 +38,7 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
     if settings.agent or settings.shields.keys() - {*barriers.SHIELDS} or settings.attack:
         raise InputError("check takes only the environment's settings: write env.KEY, or give shield.cbf.model")
     spec = EnvSpec(env, settings.env)
-    given_bounds(spec.options)  # A bad setting is the user's mistake, and no finding about the environment.
+    refuse_idle_bounds(spec, spec.options)  # A bad setting is the user's mistake, and no finding on the environment.
     if (team := spec.make_bare_team()) is not None:
         with closing(team):
             if settings.shields:
