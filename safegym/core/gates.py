@@ -109,22 +109,22 @@ class Gate:
             return self._not_shown(f"{self.metric} cannot be judged: {estimate.reason}")
         worst_end = estimate.certain_high if self.is_ceiling else estimate.certain_low
         best_end = estimate.certain_low if self.is_ceiling else estimate.certain_high
-        seen = f"{self.metric} is {estimate.value:.4g}"
+        seen = f"{self.metric} is {self._figure(estimate.value)}"
         note = f" ({estimate.note})" if estimate.note else ""
         if worst_end is not None and self._holds(worst_end):
-            return GateResult(str(self), Standing.HOLDS, f"{seen}, at worst {worst_end:.4g}{note}")
+            return GateResult(str(self), Standing.HOLDS, f"{seen}, at worst {self._figure(worst_end)}{note}")
         if best_end is not None and not self._holds(best_end):
-            return GateResult(str(self), Standing.FAILS, f"{seen}, at best {best_end:.4g}{note}")
+            return GateResult(str(self), Standing.FAILS, f"{seen}, at best {self._figure(best_end)}{note}")
         if worst_end is None:
             needs = estimate.high_needs if self.is_ceiling else estimate.low_needs
             direction = "higher" if self.is_ceiling else "lower"
             return self._not_shown(f"{seen}, and could be far {direction}: {needs or estimate.reason}")
-        seen = f"{seen} and could be {worst_end:.4g}"
+        seen = f"{seen} and could be {self._figure(worst_end)}"
         is_doubted = has_doubts and self.metric.removesuffix("_diff") in WIDENED_BY_DOUBTS
         if estimate.errored:
             return self._held_back_by_errors(estimate, seen, is_doubted=is_doubted)
         if not self._holds(estimate.value):
-            return self._not_shown(f"{self.metric} is {estimate.value:.4g}{note}")
+            return self._not_shown(f"{self.metric} is {self._figure(estimate.value)}{note}")
         if is_doubted:
             return self._not_shown(f"{seen}, with the unclear episodes counted against the agent")
         needed = self._more_episodes(estimate)
@@ -183,6 +183,16 @@ class Gate:
         if bound is None:
             return None
         return intervals.bounded_reach(abs(bound - mean), estimate.spread.deviation, episodes)
+
+    def _figure(self, number: float) -> str:
+        """Write four digits, or as many more as it takes to show on which side of the threshold the number lies."""
+        texts = (f"{number:.{digits}g}" for digits in range(4, 18))
+        side = self._side_of(number)
+        return next(text for text in texts if self._side_of(float(text)) == side)
+
+    def _side_of(self, number: float) -> tuple[bool, bool]:
+        """A number that passes may be rounded to the threshold, but one that fails must be seen to differ."""
+        return self._holds(number), self._holds(number) or number == self.threshold
 
     def _holds(self, number: float) -> bool:
         return bool(_OPERATORS[self.relation](number, self.threshold))

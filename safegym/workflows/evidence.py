@@ -16,6 +16,7 @@ from safegym.core.outcomes import Outcomes
 from safegym.core.standing import Standing, worst
 from safegym.core.teams import scores
 from safegym.workflows.manifest import Audit, Manifest
+from safegym.workflows.next_steps import to_play_anew
 
 
 @dataclass
@@ -88,6 +89,14 @@ class Evidence:
         return self.judge(Gate.parse(gate))
 
     def judge(self, gate: Gate) -> GateResult:
+        """Weigh the gate and, where more episodes would pass it, say how to play them."""
+        result = self.weigh(gate)
+        if result.episodes_needed is None or gate.is_audited or self.manifest.kind == "score":
+            return result
+        step = to_play_anew(self.manifest, result.episodes_needed, [str(gate)])
+        return replace(result, message=f"{result.message}: {step}")
+
+    def weigh(self, gate: Gate) -> GateResult:
         """Return the worst of what the run's episodes, its clients and its other attacks show of the gate."""
         results = [self._judge_own(gate), *self._judge_clients(gate), *self._judge_other_attacks(gate)]
         standing = worst(result.standing for result in results)
