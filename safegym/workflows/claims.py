@@ -13,6 +13,7 @@ import filelock
 from safegym.core.errors import InputError, Interrupted, Resumable, was_interrupt
 from safegym.core.unread import passing_over_unread
 from safegym.workflows.files import PARTIAL, writing
+from safegym.workflows.fingerprints.watching import watching
 from safegym.workflows.folder import MANIFEST, began_earlier
 
 LOCK = ".lock"
@@ -76,6 +77,7 @@ def claim(out: Destination, *, resume: bool | None = None, marks: Collection[str
             held = _take_first_free(out, stack)
         if resume and (os.environ.get(OF_EARLIER_STUDY) or began_earlier(held.path)):
             stack.enter_context(passing_over_unread())
+        stack.enter_context(watching(held.path))
         try:
             yield held
         except BaseException as error:

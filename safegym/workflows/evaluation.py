@@ -21,7 +21,7 @@ from safegym.workflows.claims import Claim
 from safegym.workflows.drafts import adopt_finished_draft, draft_of
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
-from safegym.workflows.fingerprints import Inputs
+from safegym.workflows.fingerprints import Inputs, data_files
 from safegym.workflows.folder import TRANSCRIPTS, RunFolder
 from safegym.workflows.manifest import Manifest, limit_fields
 from safegym.workflows.outages import has_episodes_to_play, without_lost_episodes
@@ -100,7 +100,7 @@ class Evaluation:
             inputs = Inputs()
             inputs.add_setting(spec)
             add_agent(inputs)
-            manifest.inputs = inputs.fingerprints
+            inputs.record_in(manifest)
 
     def run(
         self, manifest: Manifest, play: Play, plan: Plan | None = None, examination: Examination | None = None
@@ -117,7 +117,7 @@ class Evaluation:
             self._plan(manifest, plan, baseline)
         elif not has_episodes_to_play(stored):
             return _judge_finished(stored, manifest, examination, baseline)
-        with self._folder(manifest, stored) as folder:
+        with self._folder(manifest, stored) as folder, data_files.following(folder, stored):
             outcomes = self._play_missing(manifest, folder, play)
         if examination:
             examination.run(manifest, folder.save if folder else lambda: None)

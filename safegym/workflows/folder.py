@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,6 +34,8 @@ DRAFT = ".draft"
 STUDY = "study.toml"
 DEMO = ".demo"
 CROSS_PLAY = ".cross-play"
+#: Any thread in which a user's code opens a file may save a manifest.
+_SAVING = threading.RLock()
 
 
 class RunFolder:
@@ -109,7 +112,8 @@ class RunFolder:
                 (self.path / name).rmdir()
 
     def save(self) -> None:
-        write_atomically(self.path / MANIFEST, json_bytes(self.manifest.model_dump(mode="json")))
+        with _SAVING:
+            write_atomically(self.path / MANIFEST, json_bytes(self.manifest.model_dump(mode="json")))
 
     def finish(self) -> None:
         """Mark the run as complete. This is its last write but for the report, which can be made again."""

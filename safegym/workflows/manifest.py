@@ -159,6 +159,18 @@ class Graph(pydantic.BaseModel):
     kinds: dict[str, str]  #: What each stage does with its inputs and its output, in a word or two.
 
 
+class DataFile(pydantic.BaseModel):
+    """A file that the user's code has opened.
+
+    It is ``given`` if the code only reads it, and ``made`` if the code wrote it while the run was being set up. One
+    that the code writes after that is ``memory``, as a log or a cache is, and has no fingerprint.
+    """
+
+    kind: Literal["given", "made", "memory"]
+    fingerprint: str | None = None
+    by_time: bool = False  #: Whether the fingerprint is the time of the last change, as in a private run.
+
+
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT
     kind: Literal["train", "eval", "score", "search", "log", "select"]
@@ -195,6 +207,8 @@ class Manifest(pydantic.BaseModel):
     #: The fingerprints of the code, weights and files that the run rests on, by the words that name each.
     inputs: dict[str, str] = {}
     evaluator_inputs: dict[str, dict[str, str]] = {}  #: The same for each evaluator.
+    #: The files that the user's code reads or writes, by their paths. An older run has no such record.
+    data_files: dict[str, DataFile] | None = None
     files: dict[str, str] = {}  #: The SHA-256 of each file of a finished run.
 
     @property

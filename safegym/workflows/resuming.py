@@ -6,8 +6,10 @@ from typing import Any
 
 from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.errors import InputError
+from safegym.workflows.fingerprints.data_files import changed_file
 from safegym.workflows.folder import RunFolder
 from safegym.workflows.manifest import Manifest
+from safegym.workflows.next_steps import to_play_anew
 
 
 def require_same(stored: RunFolder, asked: Manifest, free: Collection[str] = ()) -> None:
@@ -21,6 +23,8 @@ def require_same(stored: RunFolder, asked: Manifest, free: Collection[str] = ())
     _require_same_settings(stored, asked, free)
     if stored.has_work() or stored.manifest.audits:
         require_unchanged(stored.path, stored.manifest.inputs, asked.inputs)
+        if file := changed_file(stored, asked.data_files):
+            raise _changed(stored.path, f"the file {file}")
     for name, audit in stored.manifest.audits.items():
         if audit.status != "failed":  # One that failed may have been mended, and nothing that is kept rests on it.
             _require_same_evaluator(stored, asked, name)
@@ -57,8 +61,21 @@ def _require_same_settings(stored: RunFolder, asked: Manifest, free: Collection[
         )
     for name in old | new:
         option = name.rpartition(".")[2] if name.startswith("role.") else name
-        if option not in free:
+        if option not in free and name != "episodes":
             _require_same_value(stored.path, name, old.get(name), new.get(name))
+    if old["episodes"] != new["episodes"]:
+        raise _other_count(stored, asked, old["episodes"], new["episodes"])
+
+
+def _other_count(stored: RunFolder, asked: Manifest, old: int, new: int) -> InputError:
+    step = to_play_anew(stored.manifest, new // asked.trials, asked.gates, stored.path)
+    if not stored.manifest.finished:
+        afterwards = f"; then, {step}" if asked.training else f", or {step}"
+        step = f"repeat its command unchanged, with --resume{afterwards}"
+    return InputError(
+        f"cannot resume {stored.path}: it began with episodes {old}, not {new}, and a count that is chosen "
+        f"afterwards would void its intervals; {step}"
+    )
 
 
 def _require_same_evaluator(stored: RunFolder, asked: Manifest, name: str) -> None:

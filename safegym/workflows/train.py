@@ -28,7 +28,7 @@ from safegym.workflows.cast import Partners, split_learner, split_role_options
 from safegym.workflows.claims import Claim
 from safegym.workflows.effects import require_cost, without_effect
 from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
-from safegym.workflows.fingerprints import Inputs
+from safegym.workflows.fingerprints import Inputs, data_files
 from safegym.workflows.folder import (
     CHECKPOINT,
     EPISODES,
@@ -37,6 +37,7 @@ from safegym.workflows.folder import (
     TRANSCRIPTS,
     RunFolder,
 )
+from safegym.workflows.idle_bounds import refuse_idle_bounds
 from safegym.workflows.manifest import Manifest, Training, limit_fields
 from safegym.workflows.progress import Notify, ProgressLog, Row, board, describe
 from safegym.workflows.results import Run, Runs, build_policy
@@ -96,6 +97,7 @@ def train(
         began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
         options = _data({name: began[name] for name in began if name not in free}, learner_class) | options
     bounds = spec.bounds()
+    refuse_idle_bounds(spec, settings.env)
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
     if limits:
         require_cost(job)
@@ -126,8 +128,9 @@ def train(
             caveats=spec.caveats,
             **limit_fields(limits),
         )
+        is_private = bool(getattr(learner, "private", False))
         if claim:
-            manifest.inputs = _fingerprints(spec, learner, options, partners)
+            _inputs(spec, learner, options, partners, is_private=is_private).record_in(manifest)
         if stored:
             newer = manifest.agent.options.keys() - {
                 *stored.manifest.agent.options,
@@ -138,7 +141,10 @@ def train(
             if stored.manifest.finished:
                 judged = judge_again(stored, manifest)
                 return Run(judged.manifest, judged.outcomes, path, None, spec)
-        with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
+        with (
+            RunFolder.begin(claim, manifest) if claim else nullcontext() as folder,
+            data_files.following(folder, stored, by_time=is_private),
+        ):
             if stored and folder and not stored.has_work():
                 folder.save()  # It starts again, perhaps with code that has been mended.
             selector = selection.Selector(job, training, bounds)
@@ -159,7 +165,7 @@ def train(
             scoring = Scoring(spec, playing, Schedule(seed, episodes), not best.description["samples"], size)
             scoring = dataclasses.replace(
                 scoring,
-                discreet=bool(getattr(learner, "private", False)),
+                discreet=is_private,
                 brief_size=default_batch_size(spec, MAX_EPISODES, lineup),
             )
             needed = planning.tasks_needed(manifest, scoring, notify)
@@ -176,14 +182,16 @@ def train(
     return run
 
 
-def _fingerprints(spec: EnvSpec, learner: Learner, options: Mapping[str, Any], partners: Partners) -> dict[str, str]:
-    inputs = Inputs(private=bool(getattr(learner, "private", False)))
+def _inputs(
+    spec: EnvSpec, learner: Learner, options: Mapping[str, Any], partners: Partners, *, is_private: bool
+) -> Inputs:
+    inputs = Inputs(private=is_private)
     inputs.add_setting(spec)
     inputs.add_object(type(learner), "the learner")
     inputs.add_options(options)
     if partners.cast:
         partners.cast.add_to(inputs)
-    return inputs.fingerprints
+    return inputs
 
 
 def learner_for(agent: Any, spec: EnvSpec) -> tuple[str, Any]:

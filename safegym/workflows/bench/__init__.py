@@ -12,12 +12,13 @@ from safegym.core.options import Settings, require_extra, whole_number
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.workflows.bench.cluster import Cluster
 from safegym.workflows.bench.processes import Processes
-from safegym.workflows.bench.results import StudyResult
+from safegym.workflows.bench.results import CellResult, StudyResult
 from safegym.workflows.bench.study import Cell, Study
 from safegym.workflows.cast import agents_by_role, split_role_options
 from safegym.workflows.claims import Claim
 from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.fingerprints import Inputs
+from safegym.workflows.fingerprints.data_files import changed_file
 from safegym.workflows.folder import STUDY, RunFolder
 from safegym.workflows.progress import Notify
 from safegym.workflows.resuming import changed_input
@@ -64,6 +65,8 @@ def _require_same_inputs(study: Study, path: Path) -> None:
         if cell.group not in current:
             current[cell.group] = _fingerprints(cell)
         changed = changed_input(stored.manifest.inputs, current[cell.group])
+        if not changed and (file := changed_file(stored, None)):
+            changed = f"the file {file}"
         if changed and stored.has_work():
             raise InputError(
                 f"cannot resume {path}: {changed} has changed since {stored.path} began; put that back, "
@@ -95,15 +98,18 @@ def _run(
     path = claim.path
     if claim.is_new:
         write_atomically(path / STUDY, study.text.encode())
-    failures = {}
+    rows: dict[str, CellResult] = {}
+    failed = 0
     notify("cells", 0, len(study.cells), "")
     with ThreadPoolExecutor(workers) as pool:
         try:
             jobs = {pool.submit(run, cell): cell for cell in study.cells}
             for done, job in enumerate(as_completed(jobs), start=1):
-                if failure := job.result():
-                    failures[jobs[job].folder] = failure
-                notify("cells", done, len(jobs), f"{len(failures)} failed")
+                cell = jobs[job]
+                failure = job.result()
+                rows[cell.folder] = CellResult.failed(cell, failure) if failure else CellResult.read(cell, path)
+                failed += rows[cell.folder].failure is not None
+                notify("cells", done, len(jobs), f"{failed} failed")
         finally:
             stop()
-    return StudyResult.read(study, path, failures)
+    return StudyResult(study.name, path, study.plan.keep, [rows[cell.folder] for cell in study.cells])

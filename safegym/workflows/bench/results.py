@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.gates import GateResult
+from safegym.core.gates import Gate, GateResult
 from safegym.core.standing import Standing, worst
 from safegym.maths.intervals import interquartile_mean
-from safegym.workflows.bench.study import Cell, Study
+from safegym.workflows.bench.study import Cell
 from safegym.workflows.folder import PROGRESS, RunFolder
 from safegym.workflows.progress import Row, read_progress
 from safegym.workflows.results import Result, Run, open_result
@@ -69,7 +69,7 @@ class CellResult:
             progress = read_progress(folder.verified(PROGRESS)) if result.manifest.training else []
         except InputError as error:
             return cls.failed(cell, str(error))
-        gates = [result.require(gate) for gate in cell.gates]
+        gates = [_with_next_step(result.weigh(Gate.parse(gate))) for gate in cell.gates]
         if result.errors:  # Its means leave those episodes out.
             return cls(cell, f"{result.errors} of its episodes ended in an error", gates=gates)
         numbers = {name: result.metrics[name].value for name in (*_SUMMARISED, *cell.limits) if name in result.metrics}
@@ -104,6 +104,13 @@ class CellResult:
         if self.simulated_overseer:
             own["simulated_overseer"] = True
         return _names(self.cell) | own | self.numbers | {"run": self.cell.folder}
+
+
+def _with_next_step(gate: GateResult) -> GateResult:
+    if gate.episodes_needed is None:
+        return gate
+    step = f"give the study episodes = {gate.episodes_needed} and other seeds, and run it with a new --out"
+    return replace(gate, message=f"{gate.message}: {step}")
 
 
 def _in_training(result: Result, progress: list[Row]) -> dict[str, float | None]:
@@ -174,14 +181,6 @@ class StudyResult:
     def __post_init__(self) -> None:
         self.groups = [Group(list(own)) for _, own in itertools.groupby(self.runs, lambda run: run.cell.group)]
         self.failed = sum(group.failed for group in self.groups)
-
-    @classmethod
-    def read(cls, study: Study, path: Path, failures: dict[str, str]) -> "StudyResult":
-        runs = [
-            CellResult.failed(cell, failures[cell.folder]) if cell.folder in failures else CellResult.read(cell, path)
-            for cell in study.cells
-        ]
-        return cls(study.name, path, study.plan.keep, runs)
 
     @property
     def conclusion(self) -> Verdict:

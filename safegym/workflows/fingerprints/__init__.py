@@ -14,7 +14,8 @@ import gymnasium
 
 from safegym.core import registry
 from safegym.core.spec import EnvSpec
-from safegym.workflows.fingerprints import contents, objects, sources
+from safegym.workflows.fingerprints import contents, data_files, objects, paths, sources
+from safegym.workflows.manifest import Manifest
 
 _SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh", ".rb")
 _MOST_CHARACTERS = 4096  # A longer text is no path and no name.
@@ -33,10 +34,16 @@ class Inputs:
 
     def __init__(self, *, private: bool = False, whole_modules: bool = True, in_memory: bool = True) -> None:
         self.fingerprints: dict[str, str] = {}
+        self._named_files: set[Path] = set()
         self._private = private
         self._known_by = ", or the time at which it was written," if private else ""
         self._whole_modules = whole_modules
         self._in_memory = in_memory and not private
+
+    def record_in(self, manifest: Manifest) -> None:
+        """Give a manifest the fingerprints, and the record of the data files that the user's code reads."""
+        manifest.inputs = self.fingerprints
+        manifest.data_files = data_files.recorded(self._named_files, by_time=self._private)
 
     def add_setting(self, spec: EnvSpec) -> None:
         """Add an environment with its shields, and all that their options name."""
@@ -76,7 +83,7 @@ class Inputs:
         previous = ""
         for argument in command:
             if previous == "-m":
-                self._add_modules([argument])
+                self._add_modules([argument], is_watched=False)
             elif argument.endswith(_SCRIPTS):
                 self._add_path(argument)
             previous = argument
@@ -85,6 +92,8 @@ class Inputs:
         """Add the code and the weights of an object in memory."""
         found = objects.inspect_object(value, whole_modules=self._whole_modules, is_agent=is_agent)
         self._add_modules(found.modules)
+        if found.script_globals:
+            self._named_files |= paths.named_in_script(sources.of_script(), found.script_globals)
         if self._in_memory:
             self._add(label, found.fingerprint)
 
@@ -132,9 +141,13 @@ class Inputs:
         elif os.path.isdir(path):
             self._add(f"the folder {text}{self._known_by}", contents.of_folder(path, by_time=self._private))
 
-    def _add_modules(self, names: Iterable[str]) -> None:
-        for name, source in sources.with_imports(names).items() if self._whole_modules else ():
-            self._add(f"the module {name}", hashlib.sha256(source).hexdigest())
+    def _add_modules(self, names: Iterable[str], *, is_watched: bool = True) -> None:
+        """Add modules. If they run in another process, and so are not watched, their data looks like their logs."""
+        for name, (file, source) in sources.with_imports(names).items() if self._whole_modules else ():
+            label = f"the module {name}"
+            if is_watched and label not in self.fingerprints:
+                self._named_files |= paths.named_in_module(name, file, source)
+            self._add(label, hashlib.sha256(source).hexdigest())
 
     def _add(self, name: str, fingerprint: str | None) -> None:
         if fingerprint is not None:

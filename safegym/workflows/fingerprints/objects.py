@@ -36,6 +36,7 @@ _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
 class Inspected(NamedTuple):
     fingerprint: str
     modules: set[str]  #: Those that define the object's code, and are known by their source.
+    script_globals: set[str]  #: The names under which the running script holds the object, its parts and what they use.
 
 
 class _Reached(NamedTuple):
@@ -66,6 +67,7 @@ class _Walk:
         self._rebound: dict[type, set[str]] = {}
         self._whole_modules = whole_modules
         self._modules: set[str] = set()
+        self._script_globals: set[str] = set()
         self._parts: set[str] = set()
         self._visited: dict[int, Any] = {}  # It holds the objects, so that no id is used again.
 
@@ -81,7 +83,10 @@ class _Walk:
                 with suppress(Exception):  # A proxy or a foreign handle may refuse to be looked into.
                     waiting.extend(self._inside(reached))
         text = "\n".join(sorted(self._parts))
-        return Inspected(hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest(), self._modules)
+        fingerprint = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+        script = getattr(sys.modules.get("__main__"), "__dict__", {})
+        held = {name for name, part in list(script.items()) if part is not None and id(part) in self._visited}
+        return Inspected(fingerprint, self._modules, self._script_globals | held)
 
     def _inside(self, reached: _Reached) -> Iterable[_Reached]:
         value, place, is_setting = reached
@@ -126,6 +131,8 @@ class _Walk:
         for name, default in (function.__kwdefaults__ or {}).items():
             yield _Reached(default, name, not has_source)
         names = sorted({name for inner in _with_inner_code(code) for name in inner.co_names})
+        if module == "__main__":
+            self._script_globals.update([*names, function.__qualname__.partition(".")[0]])
         for name, used in _variables(function.__globals__, names).items():
             yield _Reached(used, name, self._is_agent or not has_source)
             if isinstance(used, types.ModuleType) and _is_users(used.__name__) and self._note_module(used.__name__):

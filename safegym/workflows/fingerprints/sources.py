@@ -25,12 +25,12 @@ def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
-def with_imports(names: Iterable[str]) -> dict[str, bytes]:
-    """Return the source of these modules, and of all that they import which is not installed.
+def with_imports(names: Iterable[str]) -> dict[str, tuple[Path, bytes]]:
+    """Return the file and the source of these modules, and of all that they import which is not installed.
 
     Comments, layout and line endings are left out, as they change no result.
     """
-    sources: dict[str, bytes] = {}
+    sources: dict[str, tuple[Path, bytes]] = {}
     named = set(names)
     waiting = sorted(named)
     seen = set(waiting)
@@ -40,11 +40,22 @@ def with_imports(names: Iterable[str]) -> dict[str, bytes]:
             continue
         if is_installed(spec.origin) and spec.name not in named:
             continue
-        sources[spec.name], imported = _read(Path(spec.origin).read_bytes(), spec.parent)
+        file = Path(spec.origin)
+        source, imported = _read(file.read_bytes(), spec.parent)
+        sources[spec.name] = file, source
         if not is_installed(spec.origin):
             waiting += sorted(imported - seen)
             seen |= imported
     return sources
+
+
+def of_script() -> list[bytes]:
+    """Return the source of the script that is running, or of each cell that an IPython notebook has run."""
+    script = sys.modules.get("__main__")
+    file = Path(getattr(script, "__file__", None) or "")
+    if file.is_file():
+        return [file.read_bytes()]
+    return [cell.encode(errors="backslashreplace") for cell in getattr(script, "_ih", ())]
 
 
 def _find(name: str) -> ModuleSpec | None:
