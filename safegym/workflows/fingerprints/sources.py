@@ -10,6 +10,9 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+#: Every environment inherits from these. They hold none of its rules, and a run records Gymnasium's version.
+_INTERFACES = ("gymnasium.core", "gymnasium.vector.vector_env")
+
 
 def is_ours_or_standard(module_name: str) -> bool:
     """Whether the module is safegym's, whose version a run records, or is in Python's standard library."""
@@ -60,7 +63,7 @@ def of_script() -> list[bytes]:
 
 def _find(name: str) -> ModuleSpec | None:
     """Find a module as an import would, but without running the packages above it."""
-    if name == "__main__" or is_ours_or_standard(name):
+    if name == "__main__" or name in _INTERFACES or is_ours_or_standard(name):
         return None
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None)
