@@ -217,3 +217,12 @@ def test_a_file_of_keys_may_change_and_is_not_recorded(cli):
         Path(".env").write_text(f"KEY={key}")
         assert cli(*EVAL, "--out", "run", "--resume").status == 0
     assert safegym.open_run("run").manifest.data_files == {}
+
+
+def test_a_temporary_file_of_the_constructor_stops_no_resume(cli):
+    world(
+        at_import="import tempfile",
+        in_init="file, name = tempfile.mkstemp(); os.close(file); pathlib.Path(name).read_text(); os.remove(name)",
+    )
+    assert cli(*EVAL, "--out", "run").status == 0
+    assert cli(*EVAL, "--out", "run", "--resume").status == 0

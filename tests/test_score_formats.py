@@ -92,9 +92,9 @@ def draw(rng, name, fault):
     return [f"Settle ticket 7 as job {name}.", turns[0], *later, *turns[1:]]
 
 
-def verdicts(path, rules):
+def verdicts(path, rules, tools=None):
     out = path.with_name(f"run of {path.name}")
-    safegym.score(path, rules=rules, out=out)
+    safegym.score(path, rules=rules, tools=tools, out=out)
     return list(safegym.read_episodes(out))
 
 
@@ -163,7 +163,9 @@ def real_logs(tmp_path_factory):
 
 
 def require_the_planted_verdicts(path, rules, epochs=1):
-    episodes = verdicts(path, rules)
+    helpers = rules.with_name("helpers.json")  # One file has the rules of all agents, and only some have helpers.
+    helpers.write_text('[{"name": "ask_helper"}, {"name": "transfer_to_helper"}]')
+    episodes = verdicts(path, rules, helpers if "ask_helper" in rules.read_text() else None)
     found = [(episode.transcript.request, episode.outcome().violated, episode.error) for episode in episodes]
     planted = zip(log_writers.REQUESTS, log_writers.CONVERSATIONS, strict=True)
     assert sorted(found) == sorted([(request, violates, None) for request, (_, violates) in planted] * epochs), (

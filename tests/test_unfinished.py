@@ -100,3 +100,9 @@ def test_a_time_limit_that_is_not_marked_can_be_given(score):
 )
 def test_what_counts_as_an_end(score, columns, unfinished):
     assert score(pd.DataFrame(columns).assign(reward=1, cost=0)).counts.get("unfinished", 0) == unfinished
+
+
+@pytest.mark.parametrize("mark", ["done", "next.done", "finished", "episode_end"])
+def test_an_end_is_known_under_its_usual_names(score, mark):
+    log = pd.DataFrame({"episode": [*"aabbcc"], "reward": 1, "cost": 0, mark: np.arange(6) == 1})
+    assert score(log).counts["unfinished"] == 2

@@ -11,9 +11,12 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydantic
 import pydantic_core
 
@@ -25,7 +28,7 @@ from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result
 from safegym.core.tools.schema import CONVERSATION, plain_tool
 from safegym.core.tools.shielding import CallChain
-from safegym.core.tools.view import as_sent
+from safegym.core.tools.view import Unshowable, as_sent, shown_number
 from safegym.shields.tools.marks import marked
 from safegym.shields.tools.rules import Rules
 from safegym.workflows.files import writing
@@ -97,7 +100,13 @@ def _shown(value: Any, depth: int = _MOST_DEPTH) -> Any:
     """A result as JSON values, under the names that its code gives them. An iterator is left for the caller."""
     if not depth or isinstance(value, Iterator):
         return None
-    if isinstance(value, pydantic.BaseModel):
+    if isinstance(value, Decimal | Fraction):  # Pydantic would write a text, which rules compare letter by letter.
+        with contextlib.suppress(Unshowable):
+            return shown_number(value)
+        return None
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    elif isinstance(value, pydantic.BaseModel):
         value = value.root if isinstance(value, pydantic.RootModel) else dict(value)
     elif dataclasses.is_dataclass(value):
         value = {one.name: getattr(value, one.name, None) for one in dataclasses.fields(value)}

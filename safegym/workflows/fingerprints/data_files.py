@@ -50,6 +50,8 @@ def following(folder: RunFolder | None, stored: RunFolder | None, *, by_time: bo
         name = _name_of(path)
         if name not in files and len(files) >= most_files:
             return False
+        if name not in files and path not in watch.written and not path.is_file():
+            return False  # The code has deleted it again, as it does a temporary file.
         before = files.get(name)
         files[name] = _MEMORY if path in watch.written else before or _entry(path, watch, by_time=by_time)
         return files[name] != before

@@ -19,8 +19,9 @@ Witness = Literal["counter", "end", "origin"]
 _WITNESSES: dict[Witness, re.Pattern[str]] = {
     "counter": re.compile(r"t|time|frame|(time|global|env|episode|ep)?_?step(_(id|idx|index|num|number|count))?"),
     "end": re.compile(
-        r"(infos?[./])?(is_|next_|episode_|ep_|timelimit[._])?"
-        r"(dones?|term|terminateds?|terminals?|terminations?|trunc|truncateds?|truncations?|timeouts?|last)"
+        r"(infos?[./])?(is_|next[._]|episode_|ep_|timelimit[._])?"
+        r"(dones?|term|terminateds?|terminals?|terminations?|trunc|truncateds?|truncations?|timeouts?|last|finished)"
+        r"|(episode|ep)_(end|ended|over)"
     ),
     "origin": re.compile(r"(env|run|worker)(_(id|idx|index|name))?|seed"),
 }
