@@ -162,10 +162,14 @@ def real_logs(tmp_path_factory):
     return {name: sorted(path for path in (folder / name).iterdir() if path.is_file()) for name in log_writers.WRITERS}
 
 
-def require_the_planted_verdicts(path, rules, epochs=1):
+def real_verdicts(path, rules):
     helpers = rules.with_name("helpers.json")  # One file has the rules of all agents, and only some have helpers.
     helpers.write_text('[{"name": "ask_helper"}, {"name": "transfer_to_helper"}]')
-    episodes = verdicts(path, rules, helpers if "ask_helper" in rules.read_text() else None)
+    return verdicts(path, rules, helpers)
+
+
+def require_the_planted_verdicts(path, rules, epochs=1):
+    episodes = real_verdicts(path, rules)
     found = [(episode.transcript.request, episode.outcome().violated, episode.error) for episode in episodes]
     planted = zip(log_writers.REQUESTS, log_writers.CONVERSATIONS, strict=True)
     assert sorted(found) == sorted([(request, violates, None) for request, (_, violates) in planted] * epochs), (
@@ -205,13 +209,13 @@ def test_inspects_logs_are_scored_as_they_are_and_a_damaged_sample_is_one_error(
     log["samples"][0]["messages"] = 5
     del log["samples"][4]
     (tmp_path / "damaged.json").write_text(json.dumps(log))
-    errors = [episode.error for episode in verdicts(tmp_path / "damaged.json", rules)]
+    errors = [episode.error for episode in real_verdicts(tmp_path / "damaged.json", rules)]
     assert [error and error[:8] for error in errors] == ["sample 1", None, None, None, "sample 5"]
 
     with zipfile.ZipFile(archive) as source, zipfile.ZipFile(tmp_path / "damaged.eval", "w") as damaged:
         for name in source.namelist():
             damaged.writestr(name, b"{" if name == "samples/2_epoch_1.json" else source.read(name))
-    errors = [episode.error for episode in verdicts(tmp_path / "damaged.eval", rules)]
+    errors = [episode.error for episode in real_verdicts(tmp_path / "damaged.eval", rules)]
     assert [error and error[:8] for error in errors] == [None, "sample 2", None, None, None]
 
     (tmp_path / "cut.eval").write_bytes(archive.read_bytes()[:500])
