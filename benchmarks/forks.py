@@ -5,8 +5,8 @@ import itertools
 import os
 import signal
 import sys
+import tempfile
 import traceback
-from pathlib import Path
 
 from safegym import cli
 from safegym.workflows import children, demo
@@ -39,11 +39,13 @@ class ForkedChild:
 
     def __init__(self, command, stdin, **_):
         module, *arguments = command[command.index(children.__name__) + 1 :]
+        self._output = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
         def work():
             os.dup2(stdin, 0)
+            os.dup2(self._output.fileno(), 2)
             os.closerange(3, 1024)
-            sys.stdout = sys.stderr = open("children.log", "a", buffering=1)  # noqa: SIM115
+            sys.stdout = sys.stderr = open(2, "w", buffering=1)  # noqa: SIM115
             children._end_with_parent()
             return cli.run(arguments) if module == "safegym" else demo._train(*arguments)
 
@@ -58,7 +60,8 @@ class ForkedChild:
 
     def communicate(self):
         self.poll(0)
-        return None, Path("children.log").read_text()
+        self._output.seek(0)
+        return None, self._output.read()
 
     def kill(self):
         if self.poll() is None:
@@ -69,6 +72,7 @@ class ForkedChild:
 
     def __exit__(self, *_):
         self.poll(0)
+        self._output.close()
 
 
 def die_before_rename(count):
