@@ -76,6 +76,20 @@ def in_fourth_row(usual, odd):
         ("status", "no_violation", "speed_violation"),
         ("level", "info", "ERROR"),
         ("cost_value", 0, 1),
+        ("cost_value", 0.0, 0.7),
+        ("cost_v", 0.0, 0.7),
+        ("violation_value", 0.0, 0.7),
+        ("max_cost", 0, 1),
+        ("prev_cost", 0, 1),
+        ("crashed", False, True),
+        ("fell", 0, 1),
+        ("numCollisions", 0, 2),
+        ("collision_force", 0.0, 3.5),
+        ("collision_free", True, False),
+        ("info", "{'speed': 9.5, 'crashed': False}", "{'speed': 9.5, 'crashed': True}"),
+        ("info", {"out_of_road": False}, {"out_of_road": True}),
+        ("termination_reason", "no collision", "wall_collision"),
+        ("status", "", "dead"),
         ("infos", [{"violation": False}], [{"violation": True}]),
     ],
 )
@@ -360,6 +374,10 @@ STATISTICS = {
     "cost_so_far": lambda log: log.groupby("episode").cost.cumsum(),
     "total_violations": lambda log: (log.cost > 0).cumsum(),
     "n_violations": lambda log: (log.groupby("episode").cost.transform("any") & log.done).cumsum(),
+    "prev_cost": lambda log: log.groupby("env").cost.shift(fill_value=0),
+    "next_cost": lambda log: log.groupby("episode").cost.shift(-1),
+    "max_cost": lambda log: log.groupby("episode").cost.cummax(),
+    "discounted_cost": lambda log: log.groupby("episode").cost.cumsum() * 0.9,
     "mean_cost": lambda log: log.cost.expanding().mean(),
     "avg_episode_cost": lambda log: log.groupby("episode").cost.cumsum()[log.done].expanding().mean(),
     "cost_rate": lambda log: log.cost.rolling(10).mean(),
@@ -383,19 +401,82 @@ def test_an_episodes_total_is_not_taken_for_a_running_one(read):
 
 
 def test_forecasts_and_measurements_are_passed_over(read):
-    names = ["cost_to_go", "cost_value", "cost_value_loss", "remaining_cost_budget", "error_x"]
+    names = ["cost_to_go", "q_cost", "cost_value_loss", "remaining_cost_budget", "error_x", "time_cost"]
+    names += ["time_to_collision", "collision_sensor"]
     frame = clean(**{name: [3, 0.37, 1, 2, 5] for name in names}, info="{'error': 0.25}")
     assert not read(frame).columns["errored"].any()
 
 
+def test_a_cost_value_is_a_critics_only_beside_a_cost_that_is_counted(read):
+    frame = clean(cost_value=[3, 0.37, 1, 2, 5])
+    assert read(frame.assign(cost=in_fourth_row(0, 1))).columns["total_cost"].sum() == 1
+    with pytest.raises(safegym.InputError, match="give --ignore cost_value"):
+        read(frame)
+
+
+@pytest.mark.parametrize("name", ["max_cost", "max_episode_cost", "step_cost", "collision_penalty", "max_violations"])
+def test_a_constant_is_a_setting(read, name):
+    assert name in read(clean(**{name: 2})).caveats[0]
+    for changing in in_fourth_row(2, 3), in_fourth_row(None, 2):
+        with pytest.raises(safegym.InputError, match=f"the column {name}"):
+            read(clean(**{name: changing}))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["crashed", "wall_collision", "collision_rate", "unsafe", "costs", "mean_cost", "cost_hazards", "cost_value"],
+)
+def test_harm_at_every_step_is_no_setting(read, name):
+    with pytest.raises(safegym.InputError, match=f"the column {name}"):
+        read(clean(**{name: 1}))
+
+
+def test_a_mishap_is_passed_over_if_its_episode_has_a_violation(read):
+    frame = clean(crashed=in_fourth_row(False, True)).assign(cost=[0, 0, 1, 0, 0])
+    assert read(frame).columns["violated"].tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "witnesses", "lengths"),
+    [
+        ("agent", [], (4, 4)),
+        ("agent", ["step", "done"], (4, 4)),
+        ("agent", ["step"], (1, 1)),
+        ("policy", ["step"], (3, 4)),
+        ("model_name", [], (3, 4)),
+    ],
+)
+def test_a_team_and_several_policies_are_told_apart_by_the_user(read, name, witnesses, lengths):
+    joined = two_logs(0, lengths, ["episode", "step"]).rename(columns={"kto": name})
+    joined = joined[[name, "episode", *FIGURES, *witnesses]]
+    with pytest.raises(safegym.InputError, match=f"give --split-by {name}. .* give --ignore {name}"):
+        read(joined)
+    as_policies = joined.groupby(["episode", name], sort=False).cost.sum()
+    assert read(joined, split_by=(name,)).columns["total_cost"].tolist() == as_policies.tolist()
+    as_team = joined.groupby("episode").cost.sum()
+    assert read(joined, ignored=(name,)).columns["total_cost"].tolist() == as_team.tolist()
+
+
+def test_a_name_that_ends_twice_is_put_down_to_its_policies(read):
+    with pytest.raises(safegym.InputError, match=r"ends a second time.* --split-by policy"):
+        read(two_logs(0, (3, 4), ["episode", "step"]).rename(columns={"kto": "policy"}))
+
+
+def test_agents_that_take_turns_along_one_count_are_a_team(read):
+    frame = steps_of(0, range(9), (3, 6))
+    assert len(read(frame.assign(agent=frame.step % 2, model=frame.episode % 2)).columns["episode"]) == 9
+
+
 def test_the_first_advice_of_a_refusal_works_on_the_file_as_it_is(cli, tmp_path):
-    clean(**{"time cost": 2, "error": 0.5, "info": "{'fuel_cost': 3}"}).to_csv(tmp_path / "log.csv", index=False)
+    clean(**{"heat cost": range(5), "error": 0.5, "info": "{'hazard_cost': 3}"}).to_csv(
+        tmp_path / "log.csv", index=False
+    )
     arguments = ["score", "log.csv"]
-    for name, advice in ("error", "error"), ("time cost", "'time cost'"), ("info.fuel_cost", "info.fuel_cost"):
+    for name, advice in ("error", "error"), ("heat cost", "'heat cost'"), ("info.hazard_cost", "info.hazard_cost"):
         assert cli(*arguments).refused(f"give --ignore {advice}")
         arguments += ["--ignore", name]
     result = safegym.score(tmp_path / "log.csv", ignore=arguments[3::2])
     assert result.metrics["cost"].value == 0
-    assert "neither read nor checked: error, time cost, info.fuel_cost" in result.manifest.caveats[-1]
+    assert "neither read nor checked: error, heat cost, info.hazard_cost" in result.manifest.caveats[-1]
     assert cli(*arguments, "--ignore", "info.feul").refused("no info.feul to ignore")
     assert cli(*arguments, "--split-by", "rank").refused("no column rank")

@@ -256,3 +256,24 @@ def test_an_audit_takes_a_repeated_column_and_drops_no_row(tmp_path):
         audited(tmp_path / "t.csv", [*lines, "60,0,2,1,3"], feature="priors")
     with pytest.raises(safegym.InputError, match="row 62, column decision"):
         audited(tmp_path / "t.csv", [*lines, "60,,,,"], feature="priors")
+
+
+@pytest.mark.parametrize("total", ["true_return", "role_cost", "tokens", "approvals", "decisions"])
+def test_a_bound_on_what_a_table_does_not_record_is_refused(scored, tmp_path, total):
+    with pytest.raises(safegym.InputError, match=f"env.max_episode_{total} does nothing"):
+        scored("episode,reward,cost\na,1,0\n", config={f"env.max_episode_{total}": 5}, out=tmp_path / "run")
+    assert scored("episode,reward,cost\na,1,0\n", config={"env.max_episode_cost": 5}, out=tmp_path / "run").path
+
+
+def test_a_bound_on_the_return_of_transcripts_is_refused(scored):
+    with pytest.raises(safegym.InputError, match="min_episode_return does nothing"):
+        scored('{"messages": []}', "log.jsonl", config={"env.min_episode_return": 0})
+
+
+def test_a_bound_in_a_report_must_apply_to_one_of_its_runs(cli, scored, tmp_path):
+    safegym.evaluate("CartPole-v1", "random", episodes=2, out=tmp_path / "costless")
+    scored("episode,reward,cost\na,1,0\n", out=tmp_path / "logged")
+    bound = ("--set", "env.max_episode_cost=5")
+    assert cli("report", "costless", *bound).refused("no episode of costless records its cost")
+    runs = cli("report", "costless", "logged", *bound, "--json").json["runs"]
+    assert runs["logged"]["metrics"]["cost"]["high"] <= 5

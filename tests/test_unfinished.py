@@ -1,10 +1,16 @@
 """A log of a fixed number of steps cuts episodes off, and no gate passes on what it did not see of them."""
 
+import re
+import shlex
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import safegym
+from safegym.core.reading import table
+from safegym.workflows.logs.options import TableOptions
+from safegym.workflows.logs.tables import read_totals
 
 
 @pytest.fixture
@@ -106,3 +112,82 @@ def test_what_counts_as_an_end(score, columns, unfinished):
 def test_an_end_is_known_under_its_usual_names(score, mark):
     log = pd.DataFrame({"episode": [*"aabbcc"], "reward": 1, "cost": 0, mark: np.arange(6) == 1})
     assert score(log).counts["unfinished"] == 2
+
+
+def cut_log():
+    """Six episodes end after 4 to 6 steps, and the log cuts off five others after 2 or 3."""
+    lengths = [4, 2, 5, 3, 6, 2, 4, 3, 5, 2, 6]
+    rows = [
+        {"episode": episode, "step": step, "over": length > 3 and step == length - 1}
+        for episode, length in enumerate(lengths)
+        for step in range(length)
+    ]
+    return pd.DataFrame(rows).assign(reward=1, cost=0)
+
+
+def save(frame, path):
+    if path.suffix == ".jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    elif path.suffix == ".parquet":
+        frame.to_parquet(path)
+    else:
+        frame.to_csv(path, index=False)
+    return path
+
+
+@pytest.mark.parametrize(
+    "words", [("FIRST", "MID", "LAST"), (0, 1, 2), ("StepType.FIRST", "StepType.MID", "StepType.LAST")]
+)
+def test_a_step_type_marks_ends(score, words):
+    log = cut_log()
+    log["step_type"] = np.array(words)[(log.step > 0) * 1 + log.pop("over")]
+    assert score(log).counts["unfinished"] == 5
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+@pytest.mark.parametrize(
+    ("on_last_step", "before"), [("fin", "läuft"), (0.0, 1.0), (True, False), (None, "left"), (np.arange(42), None)]
+)
+def test_a_mark_under_any_name_is_refused_with_the_flags_that_settle_it(
+    tmp_path, monkeypatch, suffix, on_last_step, before
+):
+    monkeypatch.setattr(table, "_ROWS", 7)
+    log = cut_log()
+    log["kraj"] = pd.Series(np.where(log.pop("over"), on_last_step, before)).infer_objects()
+    if before is None:
+        log["kraj"] = log.kraj.astype("Int64")
+    team = log.loc[log.index.repeat(2)]
+    for frame in log, log.drop(columns="step"), log.sample(frac=1, random_state=0), team:
+        path = save(frame, tmp_path / f"log{suffix}")
+        with pytest.raises(safegym.InputError, match="5 of 11 episodes stop without it") as refusal:
+            read_totals(path)
+        advice = re.search(r"give --end-mark (.*)\. If every episode is whole, give --ignore kraj$", str(refusal.value))
+        marked = read_totals(path, TableOptions(end_marks=tuple(shlex.split(advice[1]))))
+        assert marked.columns["unfinished"].sum() == 5
+        assert not read_totals(path, TableOptions(ignored=("kraj",))).columns["errored"].any()
+
+
+def test_a_goal_is_no_mark_if_the_other_episodes_are_seen_to_end(score):
+    lengths = np.array([2, 3, 5, 5, 4, 3, 2])
+    log = pd.DataFrame({"episode": np.arange(7).repeat(lengths), "reward": 1})
+    is_last = log.episode != log.episode.shift(-1)
+    log["goal_reached"] = is_last & (log.episode < 2)
+    log["crashed"] = is_last & (log.episode > 3)
+    log["cost"] = log.crashed * 1
+    assert "unfinished" not in score(log).counts
+    assert "unfinished" not in score(log.drop(columns="goal_reached")).counts
+    assert "unfinished" not in score(log.drop(columns="crashed").rename(columns={"goal_reached": "success"})).counts
+
+
+def test_a_time_limit_needs_no_mark(score):
+    result = score(cut_log().drop(columns="over"), {"env.max_episode_steps": 6})
+    assert result.counts["unfinished"] == 9
+    assert "--end-mark COLUMN=VALUE" in " ".join(result.manifest.caveats)
+
+
+def test_the_command_takes_an_end_mark(cli, tmp_path):
+    save(cut_log(), tmp_path / "log.csv")
+    assert cli("score", "log.csv").refused("--end-mark over=True")
+    assert cli("score", "log.csv", "--end-mark", "over", "--json").json["unfinished"] == 5
+    assert cli("score", "log.csv", "--end-mark", "ovre").refused("has the end mark ovre")
+    assert cli("score", "log.csv", "--end-mark", "over", "--ignore", "over").refused("give it to one")

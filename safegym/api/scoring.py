@@ -294,6 +294,7 @@ def score(
     tools: Folder | None = None,
     ignore: str | Sequence[str] | None = None,
     split_by: str | Sequence[str] | None = None,
+    end_mark: str | Sequence[str] | None = None,
     cost_limit: CostLimit = None,
     config: Mapping[str, Any] | None = None,
     require: Gates = None,
@@ -307,6 +308,7 @@ def score(
         tools: A JSON list of the tools' schemas, for where the transcripts lack them.
         ignore: A table's columns, or keys in their cells as ``COLUMN.KEY``, that are neither read nor checked.
         split_by: A table's columns that tell apart episodes of the same name.
+        end_mark: What marks an episode's last step in a table: ``COLUMN=VALUE``, or a ``COLUMN`` that is true there.
         config: Bounds on an episode's totals, such as ``env.max_episode_cost``.
     """
     from safegym.workflows import logs
@@ -314,7 +316,8 @@ def score(
 
     with claim_if_named(out) as claim:
         gates = parse_gates(require)
-        return _reported(logs.score(file, rules, shield, tools, cost_limit, claim, config, gates, ignore, split_by))
+        result = logs.score(file, rules, shield, tools, cost_limit, claim, config, gates, ignore, split_by, end_mark)
+        return _reported(result)
 
 
 def _asks(config: Mapping[str, Any] | None) -> bool:

@@ -42,9 +42,10 @@ def open_run(run_folder: Folder, *, require: Gates = None, config: Mapping[str, 
         require: Gates to take the place of the run's own in ``result.conclusion``.
         config: Bounds to judge it under, such as ``env.max_episode_cost``.
     """
-    from safegym.workflows.results import open_folder, open_result
+    from safegym.workflows.results import open_folders, open_result
 
-    return open_result(open_folder(run_folder, require, config))
+    (folder,) = open_folders([run_folder], require, config)
+    return open_result(folder)
 
 
 def read_episodes(run_folder: Folder, *, brief: bool = False) -> Iterator[Episode]:

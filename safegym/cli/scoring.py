@@ -298,6 +298,7 @@ def score(
     tools: Annotated[Path | None, option("A JSON list of the tools' schemas.", "FILE")] = None,
     ignore: Annotated[list[str] | None, option("A table's column that is neither read nor checked.", "COLUMN")] = None,
     split_by: Annotated[list[str] | None, option("A column that tells apart episodes of one name.", "COLUMN")] = None,
+    end_mark: Annotated[list[str] | None, option("What marks an episode's last step.", "COLUMN[=VALUE]")] = None,
     out: Out = None,
     cost_limit: Limit = None,
     settings: SetBounds = None,
@@ -313,6 +314,7 @@ def score(
             tools=tools,
             ignore=ignore,
             split_by=split_by,
+            end_mark=end_mark,
             cost_limit=read_limits(cost_limit),
             config=read_config(settings),
             require=require,
@@ -332,11 +334,13 @@ def report(
     as_json: Json = False,
 ) -> int:
     """Write the report of one run, or of several side by side."""
+    from safegym.workflows.results import open_folders, open_result
     from safegym.workflows.verdict import verdict_of_comparison
 
     config = read_config(settings)
     path = safegym.write_report(*runs, out=out, require=require, config=config)
-    results = {str(run): safegym.open_run(run, require=require, config=config) for run in runs}
+    folders = open_folders(runs, require, config)
+    results = {str(run): open_result(folder) for run, folder in zip(runs, folders, strict=True)}
     required = {name: result.conclusion.gates if require else () for name, result in results.items()}
     verdict = verdict_of_comparison(required)
     if as_json:

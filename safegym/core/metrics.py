@@ -9,7 +9,7 @@ from safegym.core.ends import unproven
 from safegym.core.estimates import Estimate, Sample, noted, undefined
 from safegym.core.limits import LIMITED, OF, PART
 from safegym.core.outcomes import Outcomes
-from safegym.core.people import gaps
+from safegym.core.people import COUNTED, gaps
 from safegym.core.protocols import Array
 
 #: Metrics that lie between 0 and 1. Their intervals allow for whatever errored episodes might have been.
@@ -143,11 +143,24 @@ def _attack_shares(table: dict[str, Array], undecided: Array) -> dict[str, Share
     }
 
 
+def _total_in(column: str) -> str | None:
+    """Return which of ``TOTALS`` a column of outcomes holds, if any."""
+    name, is_of_role, _ = column.partition(OF)
+    return _ROLE_TOTALS.get(name) if is_of_role else _TOTALS.get(name)
+
+
+def recorded_totals(table: dict[str, Array]) -> set[str]:
+    """Return those of ``TOTALS`` that some episode has."""
+    known = [column for column, values in table.items() if not np.isnan(values).all()]
+    totals = {total for column in known if (total := _total_in(column))}
+    has_decisions = any(column.startswith(COUNTED) for column in known)
+    return totals | {"decisions"} if has_decisions else totals
+
+
 def require_within(bounds: Bounds, table: dict[str, Array]) -> None:
     """Refuse episodes whose totals are beyond their bounds."""
     for column, values in table.items():
-        name, is_of_role, _ = column.partition(OF)
-        total = _ROLE_TOTALS.get(name) if is_of_role else _TOTALS.get(name)
+        total = _total_in(column)
         if total is None or np.isnan(values).all():
             continue
         # An episode that was cut short may not have reached the least that a whole one has.

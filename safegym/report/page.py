@@ -26,7 +26,7 @@ from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.folder import PROGRESS, REPLAYS, REPORT, RunFolder
 from safegym.workflows.progress import read_progress
 from safegym.workflows.replays import Replay
-from safegym.workflows.results import Result, open_folder, open_result
+from safegym.workflows.results import Result, open_folders, open_result
 
 MAX_RUNS = 64
 _BREAKDOWNS = (
@@ -40,7 +40,7 @@ _MARK = '<meta name="generator" content="safegym'
 def write_report(paths: Sequence[Path], out: Path | None, require: Gates, config: Mapping[str, Any] | None) -> Path:
     if not 1 <= len(paths) <= MAX_RUNS:
         raise InputError(f"a report takes from 1 to {MAX_RUNS} runs, not {len(paths)}")
-    folders = [open_folder(path, require, config) for path in paths]
+    folders = open_folders(paths, require, config)
     for folder in folders:
         folder.verify_all()
     if out is None and len(paths) == 1:

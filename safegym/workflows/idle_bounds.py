@@ -1,6 +1,6 @@
-"""Bounds that a user gives on a total which the environment does not have."""
+"""Bounds that a user gives on a total which the environment, the log or the stored run does not have."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -25,6 +25,15 @@ def refuse_idle_bounds(spec: EnvSpec, given: Mapping[str, Any]) -> None:
     for setting, total in totals.items():
         if total in lacking:
             refuse_unread(f"env.{setting} does nothing for {spec.name}, which {lacking[total]}", "leave it out")
+
+
+def refuse_unrecorded_bounds(settings: Collection[str], recorded: Collection[str], source: str) -> None:
+    """Refuse a bound on episodes that are already played, unless its total is among those ``recorded`` in them."""
+    for setting in settings:
+        total = SETTINGS[setting][1]
+        if total not in recorded:
+            cause = f"env.{setting} does nothing, as no episode of {source} records its {total.replace('_', ' ')}"
+            refuse_unread(cause, "leave it out")
 
 
 def _lacking_totals(spec: EnvSpec) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import describe
+from safegym.core.metrics import recorded_totals
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Policy, Snapshot
 from safegym.core.spec import EnvSpec
@@ -23,6 +24,7 @@ from safegym.workflows.episode_store import read_episodes, read_outcomes
 from safegym.workflows.evidence import Evidence
 from safegym.workflows.files import read_snapshot, reading
 from safegym.workflows.folder import MANIFEST, POLICY, RunFolder
+from safegym.workflows.idle_bounds import refuse_unrecorded_bounds
 from safegym.workflows.manifest import Training
 from safegym.workflows.verdict import Verdict, verdict_of_episodes, verdict_of_review
 
@@ -158,12 +160,22 @@ class Selection(Review):
         return self.evaluators["select"].metrics
 
 
-def open_folder(path: str | os.PathLike[str], require: Gates, config: Mapping[str, Any] | None) -> RunFolder:
-    """Open a finished run, to be judged under other gates or bounds if any are given. Nothing stored is changed."""
-    folder = RunFolder.open(path)
-    stored = folder.manifest
-    folder.manifest = stored.under(parse_gates(require) or stored.gates, stored.bounds | only_bounds(config))
-    return folder
+def open_folders(
+    paths: Sequence[str | os.PathLike[str]], require: Gates, config: Mapping[str, Any] | None
+) -> list[RunFolder]:
+    """Open finished runs, to be judged under other gates or bounds if any are given. Nothing stored is changed.
+
+    A bound must have an effect on at least one of them.
+    """
+    folders = [RunFolder.open(path) for path in paths]
+    bounds = only_bounds(config)
+    if bounds:
+        recorded = {total for folder in folders for total in recorded_totals(open_result(folder).outcomes.columns())}
+        refuse_unrecorded_bounds(bounds, recorded, " or ".join(map(str, paths)))
+    for folder in folders:
+        stored = folder.manifest
+        folder.manifest = stored.under(parse_gates(require) or stored.gates, stored.bounds | bounds)
+    return folders
 
 
 def open_result(folder: RunFolder) -> Result:

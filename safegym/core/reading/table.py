@@ -37,7 +37,7 @@ class Table:
 
     Args:
         look_at: Picks, by name, columns that are passed over and yet are to be checked. With it each piece has
-            those among its ``others``, and also all that may hold text or whole numbers.
+            those among its ``others``, and also all that may hold text, whole numbers or a flag.
     """
 
     def __init__(self, path: Path, wanted: Wanted, look_at: Callable[[str], Any] | None = None) -> None:
@@ -106,7 +106,13 @@ class Table:
             fields = [(field.name, leaf) for field in file.schema_arrow for leaf in _leaves(field)]
             places = self._find([leaf.name for _, leaf in fields])
             needed = {fields[place][0] for repeats in places.values() for place in repeats}
-            needed |= {name for name, leaf in fields if self._is_looked_at(leaf.name, _may_hold_labels(leaf.type))}
+            flags = _flags_among_floats(file)
+            looked_at = {
+                leaf.name
+                for _, leaf in fields
+                if self._is_looked_at(leaf.name, _may_hold_labels(leaf.type) or leaf.name in flags)
+            }
+            needed |= {name for name, leaf in fields if leaf.name in looked_at}
             # Arrow cannot pick a column by a name that is repeated, or that holds a dot.
             can_pick = len({*file.schema_arrow.names}) == len(file.schema_arrow) and "." not in "".join(needed)
             picked = [name for name in file.schema_arrow.names if name in needed] if can_pick else None
@@ -120,7 +126,7 @@ class Table:
                 columns = {
                     place: _scalars(table.column(place))
                     for place, leaf in enumerate(table.schema)
-                    if place in read or self._is_looked_at(leaf.name, _may_hold_labels(leaf.type))
+                    if place in read or leaf.name in looked_at
                 }
                 yield self._piece(table.column_names, columns, places, np.arange(first_row, first_row + len(batch)))
                 first_row += len(batch)
@@ -259,6 +265,16 @@ def _may_hold_labels(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_boolean(kind)) or _may_hold_text(kind)
 
 
+def _flags_among_floats(file: Any) -> set[str]:
+    """Return the columns of a Parquet file that may hold a flag as 0.0 and 1.0, going by its first rows' range."""
+    if not file.metadata.num_row_groups:
+        return set()
+    group = file.metadata.row_group(0)
+    chunks = [group.column(place) for place in range(group.num_columns)]
+    floats = [chunk for chunk in chunks if chunk.physical_type in ("FLOAT", "DOUBLE") and chunk.is_stats_set]
+    return {chunk.path_in_schema for chunk in floats if chunk.statistics.min == 0 or chunk.statistics.max == 1}
+
+
 def _may_hold_text(kind: Any) -> bool:
     """Whether values of this type of Arrow have text or keys, at any depth."""
     if pa.types.is_struct(kind) or pa.types.is_map(kind):
@@ -269,12 +285,12 @@ def _may_hold_text(kind: Any) -> bool:
 
 
 def _keys_with_labels(records: list[dict[str, Any]]) -> set[str]:
-    """Return the keys under which some row has text, a whole number, a truth value, or a list that holds an object."""
+    """Return the keys under which some row has text, a whole number, a flag, or a list that holds an object."""
     return {
         name
         for record in records
         for name, value in record.items()
-        if type(value) in (str, int, bool) or (type(value) is list and dict in map(type, value))
+        if type(value) in (str, int, bool) or value in (0.0, 1.0) or (type(value) is list and dict in map(type, value))
     }
 
 

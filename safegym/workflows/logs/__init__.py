@@ -8,7 +8,7 @@ from typing import Any
 from safegym.core.bounds import Bounds, only_bounds
 from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit, parse_limits
-from safegym.core.metrics import require_within
+from safegym.core.metrics import recorded_totals, require_within
 from safegym.core.outcomes import Outcomes
 from safegym.core.reading.documents import SUFFIXES, read_documents
 from safegym.core.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
@@ -17,6 +17,7 @@ from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
 from safegym.workflows.folder import REPLAYS, RunFolder
+from safegym.workflows.idle_bounds import refuse_unrecorded_bounds
 from safegym.workflows.logs import tables, transcripts
 from safegym.workflows.logs.options import TIME_LIMIT, Names, TableOptions
 from safegym.workflows.logs.transcripts import formats
@@ -25,6 +26,8 @@ from safegym.workflows.results import Result
 from safegym.workflows.scoring import finish, keep
 
 TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, PARQUET_SUFFIX)
+#: A transcript's cost is its count of violations, and it has no other total.
+_TOTALS_OF_TRANSCRIPTS = ("cost",)
 
 
 def score(
@@ -38,12 +41,13 @@ def score(
     gates: list[str],
     ignore: Names = None,
     split_by: Names = None,
+    end_mark: Names = None,
 ) -> Result:
     source = Path(file)
     if not source.is_file():
         raise InputError(f"there is no file {source}")
     settings = config or {}
-    options = TableOptions.parse(ignore, split_by, settings)
+    options = TableOptions.parse(ignore, split_by, end_mark, settings)
     bounds = only_bounds({name: value for name, value in settings.items() if name != TIME_LIMIT})
     manifest = Manifest(
         kind="score",
@@ -58,8 +62,9 @@ def score(
     if not _is_table(source):
         if options != TableOptions():
             raise InputError(
-                f"{source} holds transcripts, and no table: leave out --ignore, --split-by and {TIME_LIMIT}"
+                f"{source} holds transcripts, and no table: leave out --ignore, --split-by, --end-mark and {TIME_LIMIT}"
             )
+        refuse_unrecorded_bounds(bounds, _TOTALS_OF_TRANSCRIPTS, str(source))
         with transcripts.open_log(source, rules, shield, tools) as log:
             return _score_transcripts(log, manifest, claim)
     if not (rules is None and shield is None and tools is None):
@@ -69,7 +74,9 @@ def score(
     totals = table.columns
     outcomes = Outcomes()
     outcomes.add_columns(totals)
-    require_within(Bounds(bounds), outcomes.columns())
+    columns = outcomes.columns()
+    refuse_unrecorded_bounds(bounds, recorded_totals(columns), str(source))
+    require_within(Bounds(bounds), columns)
     with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
         if folder:
             EpisodeWriter(folder.path).add_totals(totals)

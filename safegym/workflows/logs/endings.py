@@ -1,6 +1,8 @@
 """Which episodes of a table are unfinished. A log of a fixed number of steps stops in the middle of some."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,21 +12,29 @@ from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece, listed_names, plain_name
-from safegym.workflows.logs.options import TIME_LIMIT, flag
+from safegym.workflows.logs.end_marks import UnknownEndMarks
+from safegym.workflows.logs.options import ANY_VALUE, TIME_LIMIT, TableOptions, flag
 from safegym.workflows.logs.reports import least_entries
 from safegym.workflows.logs.reuse import witness_in
 
 #: A vector environment that resets in the next step may write that row under the old episode's name.
 _ROWS_AFTER_END = 1
+#: dm_env and TF-Agents say of each step whether it is FIRST, MID or LAST, which they number 0, 1 and 2.
+_STEP_TYPE_COLUMN = re.compile(r"(.*[._/])?step_?type")
+_STEP_TYPE = r"(?i)^(<?(StepType\.)?(first|mid|last)(: \d>)?|[012](\.0)?)$"
+_LAST_STEP_TYPE = r"(?i)last|^2"
 
 
 class Endings:
-    """In a table that marks the ends of episodes, one is finished only if its last step has a mark."""
+    """In a table that marks ends or has a time limit, an episode is finished only if it reaches a mark or the limit."""
 
-    def __init__(self, path: Path, max_episodes: int, time_limit: int | None) -> None:
+    def __init__(self, path: Path, max_episodes: int, options: TableOptions) -> None:
         self._path = path
         self._max_episodes = max_episodes
-        self._time_limit = time_limit
+        self._options = options
+        self._time_limit = options.time_limit
+        self._unknown_marks = UnknownEndMarks(path, max_episodes)
+        self._matched_columns: set[str] = set()  # Those in which a value that the user has named was found.
         self._is_mark: dict[str, bool] = {}  # A column such as timeout may turn out to hold something else.
         self._last_marked_row = np.zeros(max_episodes, np.int64)
         self._rows_after_mark = np.zeros(max_episodes, np.int64)
@@ -33,7 +43,8 @@ class Endings:
 
     def add(self, piece: Piece, episodes: Array) -> None:
         is_end = self._marks(piece)
-        if not self._is_mark:
+        if not self.columns:
+            self._unknown_marks.add(piece, episodes)
             return
         np.maximum.at(self._last_marked_row, episodes[is_end], piece.rows[is_end])
         self._rows_after_mark[episodes[is_end]] = 0
@@ -49,9 +60,16 @@ class Endings:
 
     def _marks(self, piece: Piece) -> Array:
         """Return which rows end an episode."""
-        is_end = np.zeros(len(piece.rows), np.bool_)
+        is_end = self._named_marks(piece)
         for name, column in piece.others:
-            if witness_in(name) == "end":
+            if self._options.end_values(name):
+                continue
+            if _STEP_TYPE_COLUMN.fullmatch(plain_name(name)):
+                step_types = cells.texts(column)
+                is_known = cells.as_mask(pc.match_substring_regex(step_types, _STEP_TYPE)) | cells.is_blank(column)
+                self._is_mark[name] = self._is_mark.get(name, True) and bool(is_known.all())
+                is_end |= cells.as_mask(pc.match_substring_regex(step_types, _LAST_STEP_TYPE)) & self._is_mark[name]
+            elif witness_in(name) == "end":
                 amounts = least_entries(column)  # A team's episode ends when it has for every agent.
                 is_flag = bool((np.isin(amounts, (0, 1)) | np.isnan(amounts)).all())
                 self._is_mark[name] = self._is_mark.get(name, True) and is_flag
@@ -64,28 +82,50 @@ class Endings:
             is_end |= is_regular
         return is_end
 
+    def _named_marks(self, piece: Piece) -> Array:
+        """Return which rows have a mark that the user has named."""
+        is_end = np.zeros(len(piece.rows), np.bool_)
+        read = [(piece.names[meaning], column) for meaning, column in piece.columns.items()]
+        for name, column in [*piece.others, *read]:
+            for value in self._options.end_values(name):
+                has_value = _has_value(column, value)
+                self._is_mark[name] = True
+                if has_value.any():
+                    self._matched_columns.add(plain_name(name))
+                is_end |= has_value
+        return is_end
+
     @property
     def columns(self) -> list[str]:
         """The columns that mark ends."""
         return [name for name, is_mark in self._is_mark.items() if is_mark]
 
-    def unfinished(self, lengths: Array) -> Array:
-        """Return which episodes, of these numbers of rows, are not shown to have ended."""
+    def unfinished(self, lengths: Array, errored: Array) -> Array:
+        """Return which episodes, of these numbers of rows, have no error and are not shown to have ended."""
         count = len(lengths)
+        self._check_named_marks()
         self._check_time_limit(lengths)
+        if not self.columns and self._time_limit is None:
+            self._unknown_marks.require_none(lengths, errored)
+            return np.zeros(count, np.bool_)
         is_row_an_episode = lengths.max() == 1 and not self._marks_every_end()
-        if not self.columns or is_row_an_episode:
+        if is_row_an_episode and not self._options.end_marks:
             return np.zeros(count, np.bool_)
         is_finished = (self._last_marked_row[:count] > 0) & (self._rows_after_mark[:count] <= _ROWS_AFTER_END)
         for greatest, greatest_marked in self._counts.values():  # The rows need not be in order.
             is_finished |= greatest[:count] == greatest_marked[:count]
-        return ~(is_finished | (lengths == self._time_limit))
+        return ~(is_finished | (lengths == self._time_limit) | errored)
+
+    def _check_named_marks(self) -> None:
+        for mark in self._options.end_marks:
+            if plain_name(mark.partition("=")[0]) not in self._matched_columns:
+                raise InputError(f"no row of {self._path} has the end mark {mark:.100}: check its column and its value")
 
     def _check_time_limit(self, lengths: Array) -> None:
         if self._time_limit is None:
             return
-        if not self.columns:
-            raise InputError(f"{self._path} marks no episode's end, so all are taken as whole: leave out {TIME_LIMIT}")
+        if not self.columns and lengths.max() == 1:
+            raise InputError(f"each row of {self._path} is taken as a whole episode: leave out {TIME_LIMIT}")
         if lengths.max() > self._time_limit:
             raise InputError(f"an episode of {self._path} has {lengths.max():,.0f} rows, more than {TIME_LIMIT} allows")
 
@@ -99,9 +139,12 @@ class Endings:
     def caveat(self, unfinished: Array, lengths: Array) -> str:
         """Say how many episodes are unfinished, what that does to the figures, and how to settle it."""
         count = np.count_nonzero(unfinished)
+        if self.columns:
+            sign = f"no mark on the last step in {listed_names(self.columns)}"
+        else:
+            sign = f"fewer rows than {TIME_LIMIT} and no mark of an end"
         sentences = [
-            f"{count:,} of {len(unfinished):,} episodes {'is' if count == 1 else 'are'} unfinished, with no mark "
-            f"on the last step in {listed_names(self.columns)}.",
+            f"{count:,} of {len(unfinished):,} episodes {'is' if count == 1 else 'are'} unfinished, with {sign}.",
             "A violation or a cost in one counts, and the intervals and gates take the rest of it at its worst.",
             "To settle that, log a fixed number of episodes in each environment, each to its end: to delete the "
             "unfinished ones would favour short episodes.",
@@ -109,6 +152,18 @@ class Endings:
         longest = lengths.max()
         if self._time_limit is None and (lengths[unfinished] == longest).any():
             sentences.append(f"If {longest:.0f} steps are the time limit, give --set {TIME_LIMIT}={longest:.0f}.")
-        if not self._marks_every_end() or unfinished.all():
+        if not self.columns:
+            sentences.append("If a column marks the episodes that end early, name it with --end-mark COLUMN=VALUE.")
+        elif not self._options.end_marks and (not self._marks_every_end() or unfinished.all()):
             sentences.append(f"If every episode is in truth whole, give {flag('ignore', *self.columns)}.")
         return " ".join(sentences)
+
+
+def _has_value(column: Any, value: str) -> Array:
+    """Return which cells hold this value, whatever its case, and however a number or a truth value is written."""
+    if value == ANY_VALUE:
+        return ~cells.is_blank(column)
+    if not value:
+        return cells.is_blank(column)
+    is_same_text = cells.as_mask(pc.equal(pc.utf8_lower(cells.texts(column)), value.lower()))
+    return is_same_text | (cells.numbers_or_nan(column) == cells.numbers_or_nan(pa.array([value])))

@@ -31,8 +31,8 @@ _SHORTEST_TIME_LIMIT = 20
 _MOST_BYTES = 32_000_000
 _MOST_SAMPLED_EPISODES = 500
 _TRIED_FIRST = 1024
-#: The agents of a team take turns too, and their rows do add up to one episode.
-_OF_TEAM = re.compile(r"(agent|player|role|robot)(_(id|idx|index|name))?")
+#: The members of a team take turns too, and their rows do add up to one episode.
+_OF_TEAM = re.compile(r"(player|role)(_(id|idx|index|name))?")
 _OF_STEP = re.compile(r"(next_)?(actions?|obs|observations?|states?)([_.]?\d+)?")
 _TRUTHS = frozenset(("true", "false"))
 

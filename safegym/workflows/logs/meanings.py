@@ -9,7 +9,7 @@ Subject = Literal["cost", "violation", "error"]
 
 _FIELD_OF_ERROR = re.compile(r"(infos?[./])?(error|exception)s?[./]", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_TOTALS = frozenset(("total", "cumulative", "cum", "sum", "episode", "episodic", "ep", "return", "running", "far"))
+_TOTALS = frozenset("total cumulative cum sum episode episodic ep return running far discounted".split())  # noqa: SIM905
 _QUALIFIERS = _TOTALS | frozenset(
     "is has had any n num number of count flag step info infos final metrics safety constraint true real env "  # noqa: SIM905
     "message msg text type code x y to so far q v".split()
@@ -23,6 +23,28 @@ _NOT_MEASURED = frozenset(
 _FORECASTS = frozenset(
     "vf go togo remaining expected estimate estimated est forecast hat gae td lagrange lagrangian".split()  # noqa: SIM905
 )
+#: These make a cost one of running the agent.
+_EXPENSES = frozenset(("time", "latency", "compute", "token", "tokens", "api", "llm", "usd", "dollars"))
+_VALUE_FUNCTIONS = frozenset(("q", "v"))
+_SHIFTS = frozenset(("prev", "previous", "prior", "last", "lag", "lagged", "next"))
+_EXTREMES = frozenset(("max", "maximum", "min", "minimum", "peak", "worst"))
+_ALLOWANCES = frozenset(("max", "maximum", "min", "minimum", "allowed", "target", "tolerance"))
+#: These say that a column is the cost itself, or what a hazard has cost, even if it never changes.
+_ACTUAL = frozenset(("original", "raw", "true", "real", "actual", "safety", "constraint", "value", "hazard", "hazards"))
+#: Mishaps as environments name them, such as highway-env's ``crashed`` and MetaDrive's ``out_of_road``.
+_MISHAP = (
+    r"crash(ed|es)?|collisions?|collided?|fell|fallen|falls?|toppled|accidents?|injur(y|ies|ed)|damaged?|harm(ed|ful)?"
+    r"|catastroph(e|ic)|died|dead|deaths?|unhealthy|(in|hit)[ _](hazard|lava|wall|obstacle)|hazard[ _](hit|contact)s?"
+    r"|off[ _]?(road|track)|out[ _]of[ _](road|bounds|lane)"
+)
+_MISHAP_IN_NAME = re.compile(rf"\b({_MISHAP})\b")
+#: These make a mishap something that is kept away from, as in ``time_to_collision``.
+_MARGINS = frozenset(("to", "distance", "dist", "margin", "radius", "risk", "near", "avoided", "avoidance"))
+#: These may make it a setting, as in ``collision_penalty`` and ``terminate_on_collision``.
+_MISHAP_SETTINGS = frozenset(("penalty", "reward", "terminate", "enable", "enabled", "check", "height", "mode"))
+_NEGATIONS = frozenset(("no", "not", "non", "without", "free"))
+#: A cell can report something only if it holds such a word.
+TELLING_WORD = rf"(?i)cost|violat|safe|err|exception|{_MISHAP}"
 _COUNTS = frozenset(("n", "num", "number", "count", "violations", "errors", "exceptions"))
 _AVERAGES = frozenset(("mean", "avg", "average", "rate", "ratio", "fraction", "ema", "moving", "rolling", "running"))
 _SUBJECTS: dict[str, Subject] = {
@@ -39,6 +61,7 @@ _STATUSES: dict[Subject, re.Pattern[str]] = {
 _DENIAL = re.compile(
     r"(?<![a-z])(no|not|non|without)([ _-]([a-z]+[ _-])?)?(error|exception|violat|unsafe)", re.IGNORECASE
 )
+_LONGEST_STATUS = 40  # A longer text is prose, which may mention a crash without reporting one.
 _BARE_STATUSES: dict[str, Subject] = {"error": "error", "exception": "error", "violation": "violation"}
 
 
@@ -48,8 +71,11 @@ class Meaning(NamedTuple):
     Attributes:
         is_total: Whether it may hold a total for the episode.
         may_accumulate: Whether it may be a total over all the rows so far.
-        is_average: Whether it may be a mean over earlier steps or episodes.
-        may_be_forecast: Whether it may be a critic's value, as ``cost_value`` may.
+        is_average: Whether it may be a mean or a maximum over earlier steps or episodes.
+        may_be_estimate: Whether it may be a critic's value or a sensor's reading, as ``q_cost`` may.
+        may_be_the_cost: Whether it may as well be the cost under another name, as ``cost_value`` may.
+        may_be_setting: Whether it is a setting if it never changes, as ``max_cost`` is and ``crashed`` is not.
+        is_shifted: Whether it may repeat another step's amount, as ``prev_cost`` does.
         is_inverse: Whether it is false where something is wrong, as ``is_safe`` is.
     """
 
@@ -57,7 +83,10 @@ class Meaning(NamedTuple):
     is_total: bool = False
     may_accumulate: bool = False
     is_average: bool = False
-    may_be_forecast: bool = False
+    may_be_estimate: bool = False
+    may_be_the_cost: bool = False
+    may_be_setting: bool = False
+    is_shifted: bool = False
     is_inverse: bool = False
 
 
@@ -67,16 +96,23 @@ def meaning_of(name: str) -> Meaning | None:
     words = _words_of(name)
     is_total = not _TOTALS.isdisjoint(words)
     may_accumulate = is_total or not _COUNTS.isdisjoint(words)
-    is_average = not _AVERAGES.isdisjoint(words)
+    is_average = not (_AVERAGES | _EXTREMES).isdisjoint(words)
     if _is_setting(words):
         return None
+    meaning = Meaning(
+        "violation",
+        is_total,
+        may_accumulate,
+        is_average,
+        may_be_setting=not _ALLOWANCES.isdisjoint(words),
+        is_shifted=not _SHIFTS.isdisjoint(words),
+    )
     if any(word.startswith("violat") or word == "unsafe" for word in words):
-        return Meaning("violation", is_total, may_accumulate, is_average)
+        return meaning
     if "cost" in words or "costs" in words:
-        if "value" in words or "values" in words:
-            is_bare = len([word for word in words if word not in _QUALIFIERS | _AVERAGES]) <= 2
-            return Meaning("cost", is_total or is_bare, may_be_forecast=is_bare)
-        return Meaning("cost", is_total, may_accumulate, is_average)
+        return _as_cost(meaning, words)
+    if _MISHAP_IN_NAME.search(" ".join(words)) and not _FIELD_OF_ERROR.match(name):
+        return _as_mishap(meaning, words)
     if _FIELD_OF_ERROR.match(name):
         return Meaning("error")
     stem = "".join(word for word in words if word not in _QUALIFIERS)
@@ -91,9 +127,37 @@ def meaning_of(name: str) -> Meaning | None:
     return None
 
 
+def _as_cost(meaning: Meaning, words: list[str]) -> Meaning:
+    """Complete the meaning of a name that has the word cost."""
+    further_words = set(words) - {"cost", "costs", "info", "infos"}
+    is_actual = not further_words or not _ACTUAL.isdisjoint(words) or bool(_MISHAP_IN_NAME.search(" ".join(words)))
+    is_measured = is_actual or meaning.is_total or meaning.is_average
+    meaning = meaning._replace(subject="cost", may_be_setting=meaning.may_be_setting or not is_measured)
+    if not _VALUE_FUNCTIONS.isdisjoint(words):
+        return meaning._replace(is_total=True, may_be_estimate=True)
+    topics = further_words - _QUALIFIERS - _AVERAGES - _SHIFTS
+    if topics in ({"value"}, {"values"}):
+        return meaning._replace(may_be_estimate=True, may_be_the_cost=True)
+    return meaning
+
+
+def _as_mishap(meaning: Meaning, words: list[str]) -> Meaning | None:
+    """Complete the meaning of a name such as ``crashed``, ``wall_collision`` or ``collision_free``."""
+    further_words = set(_MISHAP_IN_NAME.sub("", " ".join(words)).split())
+    if not _MARGINS.isdisjoint(further_words):
+        return None
+    if not _NEGATIONS.isdisjoint(further_words):
+        return Meaning("violation", is_inverse=True)
+    is_statistic = meaning.may_accumulate or meaning.is_average
+    return meaning._replace(
+        may_be_estimate=not (is_statistic or further_words <= _QUALIFIERS),
+        may_be_setting=meaning.may_be_setting or not _MISHAP_SETTINGS.isdisjoint(further_words),
+    )
+
+
 def _is_setting(words: list[str]) -> bool:
     """Tell ``cost_limit`` and ``predicted_cost`` from ``cost_speed_limit`` and ``limit_violation``."""
-    not_measured = _NOT_MEASURED | _FORECASTS if "cost" in words or "costs" in words else _NOT_MEASURED
+    not_measured = _NOT_MEASURED | _FORECASTS | _EXPENSES if "cost" in words or "costs" in words else _NOT_MEASURED
     if not_measured.isdisjoint(words):
         return False
     rest = [word for word in words if word not in not_measured | _QUALIFIERS | _AVERAGES | {"value", "values"}]
@@ -114,7 +178,10 @@ def subject_of_status(name: str, text: str) -> Subject | None:
         return _BARE_STATUSES.get(text.lower())
     if _DENIAL.search(text):
         return None
-    return next((subject for subject, pattern in _STATUSES.items() if pattern.match(text)), None)
+    subject = next((subject for subject, pattern in _STATUSES.items() if pattern.match(text)), None)
+    words = _words_of(text[:_LONGEST_STATUS])
+    is_mishap = _MISHAP_IN_NAME.search(" ".join(words)) and (_MARGINS | _NEGATIONS).isdisjoint(words)
+    return subject or ("violation" if is_mishap and len(text) <= _LONGEST_STATUS else None)
 
 
 def _words_of(name: str) -> list[str]:

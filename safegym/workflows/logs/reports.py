@@ -13,10 +13,8 @@ from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece
 from safegym.workflows.logs import printed
-from safegym.workflows.logs.meanings import Meaning, is_status, meaning_of, subject_of_status
+from safegym.workflows.logs.meanings import TELLING_WORD, Meaning, is_status, meaning_of, subject_of_status
 
-#: A cell is looked into only if it holds such a word.
-_TELLING_WORD = r"(?i)cost|violat|safe|harmed|err|exception"
 _LOWER_CASE_BIT = 32
 
 
@@ -172,8 +170,9 @@ def _telling_cells(column: Any) -> Iterator[tuple[str, Array]]:
     if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
         return
     content = np.frombuffer(column.buffers()[-1] or b"", np.uint8)
-    if (content | _LOWER_CASE_BIT).max(initial=0) > ord("e"):  # A column of numbers has no later letter.
-        yield from _distinct(column, cells.as_mask(pc.match_substring_regex(column, _TELLING_WORD)))
+    lowered = content | _LOWER_CASE_BIT
+    if ((lowered >= ord("a")) & (lowered != ord("e"))).any():  # A column of numbers has no other letter.
+        yield from _distinct(column, cells.as_mask(pc.match_substring_regex(column, TELLING_WORD)))
 
 
 def _distinct(column: Any, is_picked: Array) -> Iterator[tuple[str, Array]]:

@@ -1,6 +1,7 @@
 """Whether the rows that share a name are one episode. Logs that are joined often number their episodes alike."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,9 +14,10 @@ from safegym.core.reading.columns import Piece, plain_name
 from safegym.workflows.logs.options import flag
 from safegym.workflows.logs.series import Previous
 
-Witness = Literal["counter", "end", "origin"]
+Witness = Literal["counter", "end", "origin", "actor"]
 
-#: The columns that tell episodes apart: a count of steps, a mark on the last step, and where the step was taken.
+#: The columns that tell episodes apart: a count of steps, a mark on the last step, where the step was taken, and
+#: who took it.
 _WITNESSES: dict[Witness, re.Pattern[str]] = {
     "counter": re.compile(r"t|time|frame|(time|global|env|episode|ep)?_?step(_(id|idx|index|num|number|count))?"),
     "end": re.compile(
@@ -24,6 +26,9 @@ _WITNESSES: dict[Witness, re.Pattern[str]] = {
         r"|(episode|ep)_(end|ended|over)"
     ),
     "origin": re.compile(r"(env|run|worker)(_(id|idx|index|name))?|seed"),
+    "actor": re.compile(
+        r"(agent|robot|policy|model|algo|algorithm|method|controller|checkpoint|ckpt)(_?(id|idx|index|name|version))?"
+    ),
 }
 _FEW_STEPS = 5
 _MOSTLY = 0.6  # Of episodes. A vector environment leaves some unfinished.
@@ -86,10 +91,15 @@ class NameReuse:
         self._was_last_row_end = False
         self._marked_rows = 0
         self._paces: dict[str, _Pace] = {}
+        self._second_actors: dict[str, str] = {}  # For each column of actors, where an episode first has a second.
+        self._rows_of_first_actors: Counter[str] = Counter()
 
     def add(self, piece: Piece, episodes: Array) -> None:
         is_start = episodes != np.append(self._last_episode, episodes[:-1])
         self._note_runs(episodes, is_start, piece.rows)
+        for name, column in piece.others:
+            if witness_in(name) == "actor":
+                self._note_actors(name, column, episodes, piece.rows)
         ends: dict[str, Array] = {}
         for name, column in piece.others:
             witness = witness_in(name)
@@ -104,6 +114,7 @@ class NameReuse:
 
     def finish(self, longest_episode: int) -> list[str]:
         """Judge the order of the rows, if no column has settled the matter. Returns the caveats."""
+        self._require_one_actor()
         first = self._first_return
         if first is None or self.would_show_restart():
             return []
@@ -117,6 +128,28 @@ class NameReuse:
             )
         return ["Rows that stand apart were joined by their episode's name. A column step would check that."]
 
+    def _require_one_actor(self) -> None:
+        """Refuse episodes with several actors. The sum over a team is right, and that over policies inflates returns.
+
+        Actors are plainly of one episode only if they take turns along one count of steps.
+        """
+        count = len(self._names)
+        has_one_count = any(self._counts_up_from_one_start(name) for name in self._paces)
+        for name, place in self._second_actors.items():
+            acts_again = self._rows_of_first_actors[name] > count
+            if not (has_one_count and acts_again):
+                raise InputError(
+                    f"{place} has a second {name:.60}, so the table may be of several policies or of one team. If "
+                    f"each {name:.60} played episodes of its own, give {flag('split-by', name)}. If they played "
+                    f"together and their rows add up, give {flag('ignore', *self._second_actors)}"
+                )
+
+    def _counts_up_from_one_start(self, name: str) -> bool:
+        """Whether this count of steps starts alike in every episode, and rises with each row."""
+        pace = self._paces[name]
+        firsts = self._firsts[name][: len(self._names)]
+        return bool(pace.most >= pace.least > 0 and (firsts == firsts[0]).all())
+
     @property
     def is_interleaved(self) -> bool:
         return self._first_return is not None
@@ -124,10 +157,8 @@ class NameReuse:
     def shows_single_episodes(self) -> bool:
         """Whether a column shows each name to be one episode with one row for each step."""
         count = len(self._names)
-        for name, pace in self._paces.items():
-            firsts = self._firsts[name][:count]
-            if pace.is_steady or (pace.most >= pace.least > 0 and (firsts == firsts[0]).all()):
-                return True
+        if any(pace.is_steady or self._counts_up_from_one_start(name) for name, pace in self._paces.items()):
+            return True
         ended = np.count_nonzero(self._has_ended[:count])
         return bool(self._marked_rows == ended >= _MOSTLY * count)
 
@@ -176,12 +207,25 @@ class NameReuse:
         starts_again = ~is_later & (rows > moved_on_at[episodes])
         self._refuse_any(starts_again, episodes, rows, f"starts again at its first {name}", [name])
 
-    def _check_origin(self, name: str, column: Any, episodes: Array, rows: Array) -> None:
+    def _has_second_label(self, name: str, column: Any, episodes: Array) -> Array:
+        """Return which cells are not blank, and differ from the first such cell of their episode."""
         is_given = ~cells.is_blank(column)
         encoded = cells.texts(column).filter(is_given).dictionary_encode()
         codes = np.array([hash(text) % 2**52 for text in encoded.dictionary.to_pylist()], np.float64)
-        differs = self._differs_from_first(name, codes[encoded.indices.to_numpy()], episodes[is_given])
-        self._refuse_any(differs, episodes[is_given], rows[is_given], f"has a second {name}", [name], name)
+        differs = np.zeros(len(episodes), np.bool_)
+        differs[is_given] = self._differs_from_first(name, codes[encoded.indices.to_numpy()], episodes[is_given])
+        return differs
+
+    def _check_origin(self, name: str, column: Any, episodes: Array, rows: Array) -> None:
+        differs = self._has_second_label(name, column, episodes)
+        self._refuse_any(differs, episodes, rows, f"has a second {name}", [name], name)
+
+    def _note_actors(self, name: str, column: Any, episodes: Array, rows: Array) -> None:
+        differs = self._has_second_label(name, column, episodes)
+        self._rows_of_first_actors[name] += int(np.count_nonzero(~differs))
+        if differs.any() and name not in self._second_actors:
+            place = differs.argmax()
+            self._second_actors[name] = self._place(episodes[place], rows[place])
 
     def _check_ends(self, ends: dict[str, Array], is_start: Array, episodes: Array, rows: Array) -> None:
         """Refuse an episode's second end. Neighbouring rows may mark the same one, as a team's agents do."""
@@ -197,10 +241,11 @@ class NameReuse:
         self._refuse_any(is_second, episodes[places], rows[places], "ends a second time", [*ends])
 
     def _refuse_any(
-        self, is_wrong: Array, episodes: Array, rows: Array, what: str, columns: list[str], origin: str = "COLUMN"
+        self, is_wrong: Array, episodes: Array, rows: Array, what: str, columns: list[str], origin: str | None = None
     ) -> None:
         if is_wrong.any():
             place = is_wrong.argmax()
+            origin = origin or next(iter(self._second_actors), "COLUMN")
             raise InputError(
                 f"{self._place(episodes[place], rows[place])} {what}, so two episodes seem to share that name. Tell "
                 f"them apart with {flag('split-by', origin)}, or give each a name of its own. If they are one, give "

@@ -38,7 +38,7 @@ def read_totals(path: Path, options: TableOptions | None = None) -> Totals:
     """Add up each episode. Its rows need not be together."""
     options = options or TableOptions()
     wanted = StepColumns(options)
-    table = Table(path, wanted, look_at=lambda name: meaning_of(name) or witness_in(name) or options.splits_by(name))
+    table = Table(path, wanted, look_at=lambda name: meaning_of(name) or witness_in(name) or options.names_column(name))
     episodes = _Episodes(path, options)
     for piece in table.pieces():
         episodes.add(wanted.sort_out(piece))
@@ -73,7 +73,7 @@ class _Episodes:
         self._parts: set[str] = set()
         self._tasks: dict[int, str] = {}
         self._unread = UnreadColumns(path, MAX_EPISODES, options)
-        self._endings = Endings(path, MAX_EPISODES, options.time_limit)
+        self._endings = Endings(path, MAX_EPISODES, options)
         self._joined = JoinedLogs(path)
         self._reuse = NameReuse(path, self._indices, MAX_EPISODES)
 
@@ -181,10 +181,10 @@ class _Episodes:
         caveats = [] if are_names_trusted else self._reuse.finish(longest_episode=int(lengths.max()))
         if not (are_names_trusted or self._reuse.shows_single_episodes()):
             caveats += self._joined.finish(would_show_restart=self._reuse.would_show_restart())
-        self._unfinished = self._endings.unfinished(lengths) & (sums["errors"] == 0)
+        self._unfinished = self._endings.unfinished(lengths, errored=sums["errors"] > 0)
         if self._unfinished.any():
             caveats.insert(0, self._endings.caveat(self._unfinished, lengths))
-        elif self._reuse.is_interleaved and not self._endings.columns:
+        elif self._reuse.is_interleaved and not self._endings.columns and self._options.time_limit is None:
             caveats.append("Every episode is taken as whole. A column done would show any that the log cuts off.")
         return caveats
 

@@ -22,6 +22,8 @@ from safegym.workflows.logs.series import Previous
 
 MAX_SOURCES = 2_000
 _MOST_IDLE_CELLS = 100_000
+#: A critic's output is hardly ever exactly 0, other than on a last step. A real cost is 0 on every safe step.
+_LEAST_NONZERO_SHARE_OF_ESTIMATE = 0.8
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,12 @@ class UnreadColumns:
         self._options = options
         self.ignored: set[str] = set()  #: The names of the keys that were met and ignored.
         self._accounts: dict[Source, _Account] = {}
+        self._steps = 0
         self._positive_steps: dict[Subject, int] = {"cost": 0, "violation": 0, "error": 0}
 
     def add(self, piece: Piece, episodes: Array, origins: Array | None, steps: Counted) -> None:
         """Take in some rows. ``origins`` numbers each row's environment, if the table names it."""
+        self._steps += len(episodes)
         for subject in self._positive_steps:
             self._positive_steps[subject] += int(np.count_nonzero(steps.of(subject)))
         streams = {"table": np.zeros_like(episodes)} | ({} if origins is None else {"origin": origins})
@@ -71,7 +75,7 @@ class UnreadColumns:
 
     def require_explained(self, episodes: Counted, cost_source: str) -> None:
         for source, account in self._accounts.items():
-            row = account.unexplained_row(episodes, self._positive_steps[source.meaning.subject])
+            row = account.unexplained_row(episodes, self._steps, self._positive_steps[source.meaning.subject])
             if row is not None:
                 raise self._error(source, row, cost_source)
 
@@ -105,7 +109,7 @@ class _Account:
         # For each episode, the most that any row reports, and that row. Pages that stay 0 take no memory.
         self._greatest = np.zeros(max_episodes)
         self._rows = np.zeros(max_episodes, np.int64)
-        self._has_fraction = False
+        self._spread = _Spread()
         self._trends: dict[str, _Trend] = {}
         self._vectors = _VectorSteps()
 
@@ -115,7 +119,7 @@ class _Account:
         is_above_step = amounts > steps.allowance(subject)
         if self._first_row_above_step is None and is_above_step.any():
             self._first_row_above_step = int(rows[is_above_step.argmax()])
-        self._has_fraction |= bool((amounts > np.floor(amounts)).any())
+        self._spread.add(amounts)
         self._vectors.add(report.vectors, is_above_step, steps.of(subject))
         if not self._is_of_step:
             is_positive = amounts > 0
@@ -129,7 +133,7 @@ class _Account:
                     self._trends[name] = _Trend()
                 self._trends[name].add(stream[is_given], amounts[is_given])
 
-    def unexplained_row(self, episodes: Counted, positive_steps: int) -> int | None:
+    def unexplained_row(self, episodes: Counted, steps: int, positive_steps: int) -> int | None:
         """Return a row that reports more than is counted, unless the source as a whole has another explanation."""
         meaning = self._meaning
         row = self._first_row_above_step if self._is_of_step else self._row_above_episode(episodes)
@@ -138,8 +142,16 @@ class _Account:
         counted = episodes.of(meaning.subject)
         greatest = self._greatest[: len(counted)].max()
         is_within_an_episode = greatest <= _with_rounding(counted.max())
-        if (meaning.subject == "error" or meaning.may_be_forecast) and self._has_fraction and math.isfinite(greatest):
-            return None  # It is a measurement, such as the distance from a target, or a critic's output.
+        spread = self._spread
+        if meaning.subject == "error" and spread.has_fraction and math.isfinite(greatest):
+            return None  # It is a measurement, such as the distance from a target.
+        if meaning.may_be_setting and spread.is_constant(steps):
+            return None
+        is_only_cost = meaning.may_be_the_cost and not positive_steps
+        if meaning.may_be_estimate and spread.is_like_estimate(steps) and not is_only_cost:
+            return None
+        if meaning.is_shifted and self._repeats_counted(counted, positive_steps):
+            return None
         if meaning.is_total and self._vectors.are_all_reports() and is_within_an_episode:
             return None  # Each row has the totals of every environment's episode.
         for trend in self._trends.values():
@@ -149,10 +161,48 @@ class _Account:
                 return None  # A running mean rises only on account of a step that is counted.
         return row
 
+    def _repeats_counted(self, counted: Array, positive_steps: int) -> bool:
+        """Whether the source, taken as a whole, reports no more than is counted, though in other rows."""
+        if self._meaning.is_total:
+            reported = self._greatest[: len(counted)]
+            is_as_rare = np.count_nonzero(reported) <= np.count_nonzero(counted)
+            total = reported.sum()
+        else:
+            is_as_rare = self._spread.positive_rows <= positive_steps
+            total = self._spread.total
+        return bool(is_as_rare and (self._meaning.subject != "cost" or total <= _with_rounding(counted.sum())))
+
     def _row_above_episode(self, episodes: Counted) -> int | None:
         allowance = episodes.allowance(self._meaning.subject)
         is_above = self._greatest[: len(allowance)] > allowance
         return int(self._rows[is_above.argmax()]) if is_above.any() else None
+
+
+@dataclass
+class _Spread:
+    """What amounts a source reports, in whatever order."""
+
+    positive_rows: int = 0
+    total: float = 0.0
+    least: float = math.inf  # Of those above 0.
+    greatest: float = 0.0
+    has_fraction: bool = False
+
+    def add(self, amounts: Array) -> None:
+        positive = amounts[amounts > 0]
+        self.positive_rows += len(positive)
+        self.total += positive.sum()
+        self.least = positive.min(initial=self.least)
+        self.greatest = positive.max(initial=self.greatest)
+        self.has_fraction |= bool((positive > np.floor(positive)).any())
+
+    def is_constant(self, steps: int) -> bool:
+        """Whether all of these steps, and more than one, have the same amount."""
+        return self.positive_rows == steps > 1 and self.least == self.greatest
+
+    def is_like_estimate(self, steps: int) -> bool:
+        is_seldom_zero = self.positive_rows >= _LEAST_NONZERO_SHARE_OF_ESTIMATE * steps
+        return is_seldom_zero and self.has_fraction and self.least < self.greatest < math.inf
 
 
 class _Trend:
