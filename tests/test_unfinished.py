@@ -179,6 +179,12 @@ def test_a_goal_is_no_mark_if_the_other_episodes_are_seen_to_end(score):
     assert "unfinished" not in score(log.drop(columns="crashed").rename(columns={"goal_reached": "success"})).counts
 
 
+def test_an_action_that_ends_some_episodes_is_no_mark(score):
+    log = cut_log()
+    log["action"] = np.where(log.pop("over"), "stick", "hit")
+    assert "unfinished" not in score(log).counts
+
+
 def test_a_time_limit_needs_no_mark(score):
     result = score(cut_log().drop(columns="over"), {"env.max_episode_steps": 6})
     assert result.counts["unfinished"] == 9

@@ -5,6 +5,7 @@ the other episodes were cut off, as ``goal_reached`` has the same shape. So the 
 episodes plainly ran to a time limit.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 from safegym.core.errors import InputError
 from safegym.core.protocols import Array
 from safegym.core.reading import cells
-from safegym.core.reading.columns import Piece
+from safegym.core.reading.columns import Piece, plain_name
 from safegym.workflows.logs.meanings import meaning_of
 from safegym.workflows.logs.options import ANY_VALUE, flag
 from safegym.workflows.logs.reuse import witness_in
@@ -29,6 +30,7 @@ _MOST_ORDINARY_NUMBERS = 2
 #: What a single episode shows may be chance.
 _LEAST_EPISODES = 2
 _TRIED_FIRST = 1024
+_ACTION = re.compile(r"act|actions?")
 
 
 class UnknownEndMarks:
@@ -86,9 +88,8 @@ class UnknownEndMarks:
         for name, candidate in self._candidates.items():
             is_marked = candidate.marked_episodes(len(lengths))
             is_explained |= is_marked
-            # A column such as crashed tells why an episode has ended, and does not claim to mark every end.
-            tells_of_harm = meaning_of(name) is not None and candidate.end_values() != [ANY_VALUE]
-            if np.count_nonzero(is_marked & (lengths > 1)) >= _LEAST_EPISODES and not tells_of_harm:
+            is_common = np.count_nonzero(is_marked & (lengths > 1)) >= _LEAST_EPISODES
+            if is_common and not _is_cause_of_end(name, candidate.end_values()):
                 suspects.append(name)
         is_longest = ~is_explained & (lengths == lengths.max())
         if np.count_nonzero(is_longest) >= _LEAST_EPISODES:  # They seem to have met a time limit.
@@ -136,7 +137,8 @@ class _Candidate:
     def may_be_mark(self) -> bool:
         ordinary = [text for text, bit in self._bits.items() if bit & self._before_last_step]
         has_digit = cells.as_mask(pc.match_substring_regex(pa.array(ordinary, pa.string()), r"\d"))
-        return np.count_nonzero(has_digit) <= _MOST_ORDINARY_NUMBERS and not self._before_last_step & _FURTHER_VALUES
+        has_few_numbers = int(has_digit.sum()) <= _MOST_ORDINARY_NUMBERS
+        return has_few_numbers and not self._before_last_step & _FURTHER_VALUES
 
     def marked_episodes(self, count: int) -> Array:
         """Return which episodes end on a value that no earlier step has."""
@@ -150,6 +152,13 @@ class _Candidate:
             return [ANY_VALUE]
         only_last = int(np.bitwise_or.reduce(self._on_last_step)) & ~self._before_last_step
         return [text for text, bit in {"": _BLANK, **self._bits}.items() if bit & only_last]
+
+
+def _is_cause_of_end(name: str, end_values: list[str]) -> bool:
+    """Whether the values are such as a crash or the action ``stick``, which end some episodes and never all."""
+    is_filled_or_blank = end_values in ([ANY_VALUE], [""])
+    is_event = meaning_of(name) is not None or _ACTION.fullmatch(plain_name(name)) is not None
+    return is_event and not is_filled_or_blank
 
 
 def _varies(counts: Array) -> bool:

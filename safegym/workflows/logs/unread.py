@@ -165,7 +165,7 @@ class _Account:
         """Whether the source, taken as a whole, reports no more than is counted, though in other rows."""
         if self._meaning.is_total:
             reported = self._greatest[: len(counted)]
-            is_as_rare = np.count_nonzero(reported) <= np.count_nonzero(counted)
+            is_as_rare = bool(np.count_nonzero(reported) <= np.count_nonzero(counted))
             total = reported.sum()
         else:
             is_as_rare = self._spread.positive_rows <= positive_steps
