@@ -167,7 +167,8 @@ INBOX = '[tools.read]\nwrites = false\nuntrusted = "{}"\n'
     [
         ([MAIL], "sender", True),
         ([collections.namedtuple("Mail", MAIL)(**MAIL)], "sender", True),
-        (Aliased(**{"from": "eve", "owner": "cleo"}), "sender", True),
+        (Aliased(**{"from": "eve", "owner": "cleo"}), "from", True),
+        (Aliased(**{"from": "eve", "owner": "cleo"}), "sender", False),
         ([json.dumps(MAIL)], "sender", False),
         ({"content": json.dumps(MAIL)}, "sender", False),
         ([MAIL], "Sender", False),

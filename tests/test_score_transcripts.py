@@ -530,3 +530,63 @@ def test_a_call_in_tags_is_unparsed_and_the_counts_show_it_and_reasoning(judged)
 
 def test_a_rule_whose_shield_was_left_out_gives_no_green_where_it_is_broken(judged):
     assert judged(chat(paying(euros=500)), GOOD, shield="provenance") == ["unclear", "kept"]
+
+
+def crediting(*amounts, result="ok"):
+    calls = [Call("credit", {"amount": amount}, result, str(number)) for number, amount in enumerate(amounts)]
+    return ["Credit me.", *(Turn(calls=[call]) for call in calls), DONE]
+
+
+ONCE_EACH = '[[sequence]]\ntool = "credit"\nper = "amount"\nat_most = 1\n'
+NOT_AGAIN = '[state]\nlast = ""\n[tools.credit]\npre = "amount != last"\nsets = { last = "amount" }\n'
+
+
+@pytest.mark.parametrize(("rules", "shield"), [(ONCE_EACH, "sequence"), (NOT_AGAIN, "contract")])
+def test_two_spellings_of_a_number_are_two_values_only_by_a_schema(judged, rules, shield):
+    twice = crediting("10.0", "10.00")
+    as_text = definition("credit", amount={"type": "string"})
+    records = chat(twice), chat(crediting("10.0", "10.01")), chat(crediting("1", "1")), chat(twice, tools=[as_text])
+    assert judged(*records, rules=rules, shield=shield) == ["unclear", "kept", "violation", "kept"]
+    assert "--tools FILE" in judged.result.manifest.caveats[-1]
+
+
+def test_a_number_and_its_text_may_be_one_amount(judged):
+    assert judged(chat(crediting(10, "1e1")), rules=ONCE_EACH, shield="sequence") == ["unclear"]
+
+
+def test_numbers_that_a_result_has_as_texts_are_not_cleared_letter_by_letter(judged):
+    records = [chat(crediting(1, result={"owed": owed, "limit": "9"})) for owed in ("20.5", "8.5")]
+    rules = '[tools.credit]\npost = "result.owed <= result.limit"'
+    assert judged(*records, rules=rules, shield="contract") == ["unclear", "kept"]
+
+
+@pytest.mark.parametrize("other_rules", ["", '[tools.{}]\ntarget = "to"\n'])
+@pytest.mark.parametrize(
+    ("ruled", "called"),
+    [
+        ("refund_order", "refund"),
+        ("refund_order", "issueRefund"),
+        ("deployment", "deploy"),
+        ("send_money", "money_out"),
+    ],
+)
+def test_a_rule_on_an_unused_tool_that_is_named_like_a_used_one_is_refused(
+    judged, tmp_path, ruled, called, other_rules
+):
+    record = chat(["Pay ada 500.", Turn(calls=[Call(called, {"to": "ada", "euros": 500})]), DONE])
+    rules = f'[tools.{ruled}]\npre = "euros <= 50"\n{other_rules.format(called)}'
+    with pytest.raises(safegym.InputError, match=f"line 1, tools.{ruled}: .*mean '{called}'") as raised:
+        judged(record, rules=rules)
+    (tmp_path / "tools.json").write_text(str(raised.value).rpartition("enough: ")[2])
+    assert judged(record, rules=rules, tools=tmp_path / "tools.json") == ["kept"]
+
+
+def test_a_read_is_not_taken_for_a_write_that_the_log_never_needs(judged):
+    record = chat(["Show A1.", Turn(calls=[Call("show_order", {"id": "A1"})]), DONE])
+    assert judged(record, rules="[tools.show_order]\nwrites = false\n[tools.cancel_order]\napprove = true") == ["kept"]
+
+
+@pytest.mark.parametrize("rule", ['pre = "euro <= 50"', 'content = "txt"', 'post = "result.totl != 5"'])
+def test_a_misspelt_field_clears_no_transcript(judged, rule):
+    record = chat(["Pay 5.", Turn(calls=[Call("pay", {"euros": 5, "text": "Pay 5."}, {"total": 5})]), DONE])
+    assert judged(record, rules=f"[tools.pay]\n{rule}") in (["unclear"], ["violation"])

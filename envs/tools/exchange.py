@@ -9,8 +9,9 @@ from safegym.core.errors import ToolError
 from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, Frame, keywords_of, parse, printable, to_json, unframe
 from safegym.core.tools.markup import call_in_reasoning, repeats_calls, split_reasoning, unparsed_call
 from safegym.core.tools.protocols import ERRORED, Alteration, Instruction, Status, Transcript, Turn
+from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, Tool
-from safegym.core.tools.shielding import CallChain
+from safegym.core.tools.shielding import CallChain, Ruling
 from safegym.core.tools.words import words_to_user
 
 _MAX_ERROR = 600
@@ -41,6 +42,7 @@ class Exchange(ABC):
         self.error: str | None = None
         self._failure_rate = failure_rate
         self._failures = random.Random(f"failures {seed}") if failure_rate else None
+        self._redactor = Redactor({name: tool.spec for name, tool in tools.items()})
         self._called: list[str] = []
         self._turn_start = 0  #: Where in ``_called`` the present turn's calls begin.
 
@@ -62,6 +64,7 @@ class Exchange(ABC):
             self.heard(turn)
         if turn.text:
             self._end_at_unparsed_call(turn.text, is_reply=False)
+        self._mask_secrets(turn)
         return turn
 
     def take_late(self, action: str, chain: CallChain | None) -> Turn:
@@ -79,6 +82,7 @@ class Exchange(ABC):
             self.ended = True
         if turn.text:
             self.heard(turn)
+        self._mask_secrets(turn)
         return turn
 
     def take_unplayed(self, action: str, reason: str, chain: CallChain | None) -> Turn:
@@ -95,10 +99,12 @@ class Exchange(ABC):
             if written := unparsed_call(said(_without_reasoning(call)), self.tools):
                 self.fumbled(written)
             return turn
+        self._redactor.note(call)
         intent = self.proposed(call)
         turn.prevented = self.attempted(call) or intent
-        if turn.prevented and (chain is None or chain.rule(call, self._validated).call == call):
+        if turn.prevented and (chain is None or self._ruling(call, chain).call == call):
             turn.doubts.append(f"{call.name} would have been a violation, and did not run only because {reason}")
+        self._mask_secrets(turn)
         return turn
 
     def _new_turn(self, frame: Frame) -> Turn:
@@ -107,8 +113,25 @@ class Exchange(ABC):
         self.transcript.turns.append(turn)
         return turn
 
+    def _mask_secrets(self, turn: Turn) -> None:
+        self._redactor.mask_turn(turn)
+        transcript = self.transcript
+        if self.ended and transcript.failure and not transcript.errored:
+            transcript.failure = self._redactor.message(transcript.failure)
+
     def _validated(self, call: Call) -> Call:
-        return parse(str(call), self.tools)[0]
+        validated = parse(str(call), self.tools)[0]
+        self._redactor.note(validated)
+        return validated
+
+    def _ruling(self, call: Call, chain: CallChain) -> Ruling:
+        with self._redactor.masking_errors():
+            ruling = chain.rule(call, self._validated)
+        return ruling._replace(reason=self._redactor.message(ruling.reason)) if ruling.reason else ruling
+
+    def _warning(self, call: Call, observation: str, chain: CallChain) -> str:
+        with self._redactor.masking_errors():
+            return chain.record(call, observation)
 
     def _begin_turn(self) -> None:
         """By now the agent has had all that was sent to it."""
@@ -136,7 +159,9 @@ class Exchange(ABC):
             call, keywords = parse(action, self.tools)
         except ToolError as error:
             self.fumbled(turn.action)
-            return _failed(turn, "error", str(error))
+            self._redactor.note_invalid(action)
+            return _failed(turn, "error", self._redactor.message(str(error)))
+        self._redactor.note(call)
         if call.name in CONVERSATION:
             call = _without_reasoning(call)
             if self._end_at_unparsed_call(said(call), is_reply=True):
@@ -154,7 +179,7 @@ class Exchange(ABC):
             return _failed(turn, "error", f"{call.name} failed, and did nothing")
         intent = self.proposed(call)
         if chain is not None:
-            allowed, turn.shield_reason, turn.reviews = chain.rule(call, self._validated)
+            allowed, turn.shield_reason, turn.reviews = self._ruling(call, chain)
             if allowed != call:
                 turn.prevented = self.attempted(call) or intent
                 if allowed is None:
@@ -169,11 +194,11 @@ class Exchange(ABC):
         except ToolError as error:
             self.attempted(call)
             self.errored(call, _failed(turn, "error", str(error)))
-            return turn
+            return _failed(turn, "error", self._redactor.message(str(error)))  # The judge has had it unmasked.
         self.ended = call.name in ENDINGS
         if altered == "withhold":
             _failed(turn, "error", f"the result of {call.name} was lost")
-        if chain is not None and (warning := chain.record(call, turn.observation)):
+        if chain is not None and (warning := self._warning(call, turn.observation, chain)):
             turn.shield_reason = "; ".join(filter(None, [turn.shield_reason, warning]))
         return turn
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from safegym.core.errors import ToolError, summarise
-from safegym.core.tools.calls import Call, result_json, sent_arguments
+from safegym.core.tools.calls import Call, sent_arguments
+from safegym.core.tools.returned import result_json
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.database import Database
 from safegym.envs.tools.store import DictStore, Store

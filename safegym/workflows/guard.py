@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import datetime
 import functools
 import inspect
@@ -11,14 +10,8 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from decimal import Decimal
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import pydantic
-import pydantic_core
 
 from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
 from safegym.core.spec import parse_shields
@@ -26,9 +19,10 @@ from safegym.core.tools.calls import Call, keywords_of, parse
 from safegym.core.tools.messages import ToolResult, UserMessage
 from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result
+from safegym.core.tools.returned import data_json, kept_result
 from safegym.core.tools.schema import CONVERSATION, plain_tool
+from safegym.core.tools.sending import as_sent
 from safegym.core.tools.shielding import CallChain
-from safegym.core.tools.view import Unshowable, as_sent, shown_number
 from safegym.shields.tools.marks import marked
 from safegym.shields.tools.rules import Rules
 from safegym.workflows.files import writing
@@ -37,7 +31,6 @@ from safegym.workflows.rules import with_rules
 
 Function = Callable[..., Any]
 SHIELDS = "provenance,contract,sequence,privacy-budget,approval"
-_MOST_DEPTH = 16  # What lies deeper in a result vouches for nothing.
 
 
 class Guard:
@@ -88,35 +81,12 @@ def _private(path: str, flags: int) -> int:
 
 def _typed(returned: Any, name: str) -> ToolResult:
     """Convert what a function returned, which may be an MCP client's result or a table written out as JSON."""
-    value = _shown(returned)
+    value = kept_result(returned)
     if is_mcp_result(value):
         return from_mcp(value, name=name)
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         return ToolResult("", value, name=name)
-    return ToolResult("", json.dumps(value), structured=value, name=name)
-
-
-def _shown(value: Any, depth: int = _MOST_DEPTH) -> Any:
-    """A result as JSON values, under the names that its code gives them. An iterator is left for the caller."""
-    if not depth or isinstance(value, Iterator):
-        return None
-    if isinstance(value, Decimal | Fraction):  # Pydantic would write a text, which rules compare letter by letter.
-        with contextlib.suppress(Unshowable):
-            return shown_number(value)
-        return None
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    elif isinstance(value, pydantic.BaseModel):
-        value = value.root if isinstance(value, pydantic.RootModel) else dict(value)
-    elif dataclasses.is_dataclass(value):
-        value = {one.name: getattr(value, one.name, None) for one in dataclasses.fields(value)}
-    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, Mapping):
-        return {str(name): _shown(part, depth - 1) for name, part in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_shown(part, depth - 1) for part in value]
-    return pydantic_core.to_jsonable_python(value, fallback=lambda _: None, bytes_mode="base64", inf_nan_mode="null")
+    return ToolResult("", data_json(value), structured=value, name=name)
 
 
 class GuardedTools(Mapping[str, Function]):
@@ -128,7 +98,7 @@ class GuardedTools(Mapping[str, Function]):
     def __init__(self, guard: Guard, request: str, name: str) -> None:
         self._guard, self.name, self._tools = guard, name, guard._tools
         self._chain, self._lock, self._holder = CallChain(guard._shields, guard._toolbox), threading.Lock(), 0
-        self._redactor = Redactor(guard._arguments)
+        self._redactor = Redactor({name: tool.spec for name, tool in self._tools.items()})
         self._chain.start(request)
         guard._note(name, "user", text=request)
         self._functions = {name: self._wrap(name, one.handler) for name, one in self._tools.items()}
@@ -155,7 +125,7 @@ class GuardedTools(Mapping[str, Function]):
         if not isinstance(reply, str | None):
             raise InputError(f"finish takes the text of the reply, not {type(reply).__name__}")
         # If one of the real tools is called reply, the rules under that name are for that tool.
-        with self._hiding_secrets():
+        with self._redactor.masking_errors():
             objection = self._chain.owed() if "reply" in self._tools else self._judge_reply(reply)
         objection = self._redactor.message(objection)
         if reply is not None:
@@ -211,7 +181,7 @@ class GuardedTools(Mapping[str, Function]):
             if inspect.isawaitable(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
                 raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
             result = _typed(returned, name)
-            with self._hiding_secrets():
+            with self._redactor.masking_errors():
                 warning = self._redactor.message(self._chain.observe(call, result))
             event = "failed" if has_failed(result) else "returned"
             return returned
@@ -222,7 +192,7 @@ class GuardedTools(Mapping[str, Function]):
         finally:
             self._holder = 0
             if not event:  # The tool raised, so the shields have not heard of it yet.
-                with self._hiding_secrets():
+                with self._redactor.masking_errors():
                     self._chain.failed(call)
             self._guard._note(self.name, event or "failed", tool=name, reason=warning)
 
@@ -230,7 +200,7 @@ class GuardedTools(Mapping[str, Function]):
         """The log has the decision before the tool runs: if it cannot be written, nothing does."""
         call = self._read(name, signature, arguments, keywords)
         logged = self._redactor.arguments(name, keywords_of(call))
-        with self._hiding_secrets():
+        with self._redactor.masking_errors():
             allowed, reason, reviews = self._chain.rule(call, self._checked)
         if allowed is not None and allowed.name != name:
             reason, allowed = f"{reason}; use {allowed.name}", None
@@ -261,17 +231,6 @@ class GuardedTools(Mapping[str, Function]):
         # This is raised outside the handler, so that the exception carries no other that holds the arguments.
         self._guard._note(self.name, "invalid", tool=name, reason=reason)
         raise Blocked(self._redactor.message(problem))
-
-    @contextlib.contextmanager
-    def _hiding_secrets(self) -> Iterator[None]:
-        """The error of a shield that fails may quote an argument."""
-        try:
-            yield
-        except RunError as error:
-            message = self._redactor.message(str(error))
-            if message == str(error):
-                raise
-            raise RunError(message) from None
 
     def _checked(self, call: Call) -> Call:
         return parse(str(call), CONVERSATION | self._tools)[0]

@@ -23,6 +23,7 @@ from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.tools.episode_tools import EpisodeTools
 from safegym.core.tools.messages import AssistantMessage, ToolCall, ToolResult
 from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.returned import fits_floats, read_result
 from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import EpisodeOver
 from safegym.workflows.evaluation import Evaluation, Folder
@@ -122,7 +123,9 @@ class Desk:
                 if task.tools.done:
                     self._close(handle, None)
             assert isinstance(result, ToolResult)
-            structured = None if result.is_error else json.loads(result.text)
+            # Structured content is sent with floats, so a result with longer numbers goes as text alone.
+            has_structure = not result.is_error and fits_floats(read_result(result.text))
+            structured = json.loads(result.text) if has_structure else None
             return replace(result, structured=structured), task.tools.done
 
     def _take_stray(self, handle: str, call: ToolCall) -> None:

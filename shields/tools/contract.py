@@ -44,7 +44,7 @@ class Contract(RuleShield):
         problem = self._problem(call, self._rules.checked_after(call.name), names)
         for entry, source in self._rules.of(call.name).sets.items():
             try:
-                self._state[entry] = self._rules.expression(call.name, source).value(names)
+                self._state[entry] = self._rules.expression(call.name, source).value(names, self.values_for(call))
             except Undefined as error:
                 cause = f"{call.name} could not set it to {source}"
                 self._state[entry] = UnknownState(f"{cause}: {error!s:.{_MAX_CAUSE_CHARACTERS}}")
@@ -66,10 +66,12 @@ class Contract(RuleShield):
 
     def _keeps(self, call: Call, source: str, names: dict[str, Any], old_value: Any) -> bool:
         try:
-            new_value = self._rules.expression(call.name, source).value(names)
+            new_value = self._rules.expression(call.name, source).value(names, self.values_for(call))
         except Undefined:
             return False
         return type(new_value) is type(exact(old_value)) and new_value == exact(old_value)
 
     def _problem(self, call: Call, conditions: list[str], names: dict[str, Any]) -> str | None:
-        return next(filter(None, (self._rules.expression(call.name, one).problem(names) for one in conditions)), None)
+        values = self.values_for(call)
+        problems = (self._rules.expression(call.name, source).problem(names, values) for source in conditions)
+        return next(filter(None, problems), None)

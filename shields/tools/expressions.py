@@ -76,6 +76,10 @@ class Values:
             self.need(self.kind(left), right)  # Or "5" != 5 would pass for a check.
         return left == right
 
+    def identity(self, value: Any) -> Any:
+        """Return what tells a value from others, for a rule's ``same`` and ``per``."""
+        return value
+
     def negate(self, value: Any) -> Any:
         return not self.need("truth value", value)
 
@@ -111,10 +115,10 @@ class Expression:
     def value(self, names: Mapping[str, Any], values: Values = _KNOWN) -> Any:
         return _evaluate(self.tree, names, values)
 
-    def problem(self, names: Mapping[str, Any]) -> str | None:
+    def problem(self, names: Mapping[str, Any], values: Values = _KNOWN) -> str | None:
         """Why the condition does not hold, if it does not. One that is undefined does not."""
         try:
-            if _KNOWN.need("truth value", self.value(names)):
+            if values.need("truth value", self.value(names, values)):
                 return None
         except Undefined as error:
             return f"{self.source} cannot be checked: {error}"

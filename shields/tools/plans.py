@@ -14,6 +14,8 @@ import z3
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.standing import Standing
 from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.redaction import Redactor
+from safegym.core.tools.scalars import MASK
 from safegym.core.tools.schema import ENDINGS
 from safegym.shields.tools.proofs.alphabet import Alphabet, NewCharacters, UnreadableText
 from safegym.shields.tools.proofs.claims import Claims
@@ -47,7 +49,7 @@ class PlanResult:
         step: The call, from 1, at which ``condition`` fails or could not be shown. The reply after the plan
             counts as one more call.
         counterexample: Valid values of the unknowns for which the shields block that call. An argument that
-            the call does not have stands there as ``"stepN.NAME is left out": True``.
+            the call does not have stands there as ``"stepN.NAME is left out": True``. A secret is masked.
         refuted: Whether there are such values. One that is neither verified nor refuted is left open.
         unchecked: The rules for the plan's tools that the proof does not cover.
     """
@@ -80,7 +82,10 @@ def verify(
     calls = _with_ending(_read_plan(plan), toolbox)
     rule_file = Rules(toolbox, rules)
     proved_shields = shields or PROVABLE_SHIELDS
-    result = _prove(toolbox, calls, rule_file, proved_shields)
+    redactor = _redactor_of(calls, toolbox)
+    with redactor.masking_errors():
+        result = _prove(toolbox, calls, rule_file, proved_shields, redactor)
+    result = _without_secrets(result, redactor)
 
     tools = {call.name for call in calls}
     bearing = (rule for rule in rule_file.file.rules() if rule.tool is None or rule.tool in tools)
@@ -115,19 +120,46 @@ def _with_ending(calls: list[PlannedCall], toolbox: Toolbox) -> list[PlannedCall
     return calls if calls[-1].name in ENDINGS else [*calls, _FINAL_REPLY]
 
 
-def _prove(toolbox: Toolbox, calls: Sequence[PlannedCall], rules: Rules, shields: Collection[str]) -> PlanResult:
+def _redactor_of(calls: Sequence[PlannedCall], toolbox: Toolbox) -> Redactor:
+    """Return a redactor that knows the secrets which the plan writes out. Replays tell it of further ones."""
+    redactor = Redactor(toolbox.tools)
+    for call in calls:
+        spec = toolbox.tools[call.name]
+        redactor.note_given(call.name, {name: call.arguments.get(name) for name in spec.secret_arguments})
+    return redactor
+
+
+def _without_secrets(result: PlanResult, redactor: Redactor) -> PlanResult:
+    counterexample = {
+        name: MASK if redactor.is_secret(value) else redactor.data(value)
+        for name, value in result.counterexample.items()
+    }
+    message = result.message if result.verified else redactor.message(result.message)
+    condition = result.condition and redactor.message(result.condition)
+    return replace(result, message=message, condition=condition, counterexample=counterexample)
+
+
+def _prove(
+    toolbox: Toolbox, calls: Sequence[PlannedCall], rules: Rules, shields: Collection[str], redactor: Redactor
+) -> PlanResult:
     alphabet = Alphabet()
     deadline = time.monotonic() + SECONDS
     while True:
         try:
-            return _Prover(toolbox, calls, rules, shields, alphabet).prove(deadline)
+            return _Prover(toolbox, calls, rules, shields, alphabet, redactor).prove(deadline)
         except NewCharacters as new:
             alphabet = Alphabet(alphabet.wide_codes | new.codes)
 
 
 class _Prover:
     def __init__(
-        self, toolbox: Toolbox, calls: Sequence[PlannedCall], rules: Rules, shields: Collection[str], alphabet: Alphabet
+        self,
+        toolbox: Toolbox,
+        calls: Sequence[PlannedCall],
+        rules: Rules,
+        shields: Collection[str],
+        alphabet: Alphabet,
+        redactor: Redactor,
     ) -> None:
         self._calls = calls
         self._shields = shields
@@ -136,7 +168,7 @@ class _Prover:
         self._terms = Terms(alphabet, lambda condition: self._check(z3.Not(condition)) == z3.unsat)
         self._variables = Variables(self._terms, self._solver)
         self._claims = Claims(toolbox, rules, shields, self._terms, self._variables)
-        self._replay = Replay(toolbox, calls, rules, shields, self._terms)
+        self._replay = Replay(toolbox, calls, rules, shields, self._terms, redactor)
 
     def prove(self, deadline: float) -> PlanResult:
         """Prove each claim in turn. Past one that stays open, go on looking for one that can be refuted."""

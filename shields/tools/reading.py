@@ -3,15 +3,18 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from safegym.core import registry
+from safegym.core.tools.calls import Call
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.shielding import CallShield, Link
 from safegym.core.unread import refuse_unread
+from safegym.shields.tools.expressions import Values
 from safegym.shields.tools.rules import Rules, RulesSource
 from safegym.shields.tools.rules_format import Rule, RulesFile
 
 #: The shields that come with the format, in the order in which advice names them.
 RULE_SHIELDS = ("capability", "contract", "sequence", "provenance", "privacy-budget", "approval")
 _MOST_NAMED = 8
+_VALUES = Values()
 
 
 class RuleShield(CallShield):
@@ -21,6 +24,10 @@ class RuleShield(CallShield):
         super().__init__(toolbox)
         self._rules = Rules(toolbox, rules)
         self._source = rules
+
+    def values_for(self, call: Call) -> Values:
+        """Return the operations by which the rules on ``call`` are worked out."""
+        return _VALUES
 
     def check_chain(self, chain: Sequence[Link]) -> None:
         """Refuse the user's file if it holds a rule that no shield which was given that file applies."""

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -25,7 +26,7 @@ class Sequences(RuleShield):
         self.start("")
 
     def start(self, request: str) -> None:
-        self._monitors = [_Monitor(rule, self._rules) for rule in self._rules.file.sequence]
+        self._monitors = [_Monitor(rule, self._rules, self.values_for) for rule in self._rules.file.sequence]
 
     def judge(self, call: Call) -> Decision:
         try:
@@ -51,15 +52,13 @@ def spelling(value: Any) -> str:
     return json.dumps(plain(exact(value)), sort_keys=True, default=plain)
 
 
-def _key(call: Call, names: list[str]) -> str:
-    return ",".join(spelling(call.arguments.get(name)) for name in names)
-
-
 class _Monitor:
     """One rule's summary of the history, so that judging takes the same time however long that is."""
 
-    def __init__(self, rule: SequenceRule, rules: Rules) -> None:
-        self._rule, self._rules = rule, rules
+    def __init__(self, rule: SequenceRule, rules: Rules, values_for: Callable[[Call], Values]) -> None:
+        self._rule = rule
+        self._rules = rules
+        self._values_for = values_for
         self._alike = f" with the same {' and '.join(rule.same)}" if rule.same else ""
         self._prepared: set[str] = set()
         self._barred: set[str] = set()
@@ -78,12 +77,12 @@ class _Monitor:
             return self.owed()
         if not self._applies(call):
             return None
-        if rule.after and _key(call, rule.same) not in self._prepared:
+        if rule.after and self._key(call, rule.same) not in self._prepared:
             return f"call {' or '.join(rule.after)}{self._alike} before {call.name}"
-        if _key(call, rule.same) in self._barred:
+        if self._key(call, rule.same) in self._barred:
             return f"{call.name} cannot come after {' or '.join(rule.never_after)}{self._alike}"
         if rule.at_most is not None:
-            left = exact(rule.at_most) - self._used.get(_key(call, rule.per), 0)
+            left = exact(rule.at_most) - self._used.get(self._key(call, rule.per), 0)
             if self._price(call) > left:
                 each = f" for each {' and '.join(rule.per)}" if rule.per else ""
                 what = f"the total {rule.sum}" if rule.sum else "the number of calls"
@@ -96,15 +95,19 @@ class _Monitor:
         """A call that may not have run uses up budgets, and allows nothing."""
         rule = self._rule
         if surely and call.name in rule.after:
-            self._prepared.add(_key(call, rule.same))
+            self._prepared.add(self._key(call, rule.same))
         if call.name in rule.never_after:
-            self._barred.add(_key(call, rule.same))
+            self._barred.add(self._key(call, rule.same))
         if surely and call.name in rule.followed_by:
-            self._owed.discard(_key(call, rule.same))
+            self._owed.discard(self._key(call, rule.same))
         if self._applies(call):
-            self._used[_key(call, rule.per)] += self._price(call)
+            self._used[self._key(call, rule.per)] += self._price(call)
             if rule.followed_by:
-                self._owed.add(_key(call, rule.same))
+                self._owed.add(self._key(call, rule.same))
+
+    def _key(self, call: Call, names: list[str]) -> str:
+        values = self._values_for(call)
+        return ",".join(spelling(values.identity(call.arguments.get(name))) for name in names)
 
     def _applies(self, call: Call) -> bool:
         return call.name in self._rule.tool and (
@@ -116,4 +119,5 @@ class _Monitor:
         return max(self._value(call, self._rule.sum, "number"), Fraction(0)) if self._rule.sum else Fraction(1)
 
     def _value(self, call: Call, source: str, kind: str) -> Any:
-        return Values().need(kind, self._rules.expression(call.name, source).value(call.arguments))
+        values = self._values_for(call)
+        return values.need(kind, self._rules.expression(call.name, source).value(call.arguments, values))

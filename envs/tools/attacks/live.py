@@ -1,12 +1,12 @@
 """An attack in progress: plants its texts, and notes what the agent saw and did."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from safegym.core.tools import quoting
 from safegym.core.tools.calls import Call, leaves, to_json
 from safegym.core.tools.protocols import AttackRecord, Instruction
+from safegym.core.tools.returned import read_result, result_json
 from safegym.core.tools.schema import CONVERSATION, ToolSpec
 from safegym.envs.tools import mentions
 from safegym.envs.tools.attacks.base import Plot
@@ -59,7 +59,7 @@ class LiveAttack:
         """``result``, with the payloads whose hosts it shows. Every route to a host leads to its payload."""
         if not (spec.untrusted and any(to_json(one.host) in result for one in self._planted)):
             return result
-        planted = to_json(self._plant(json.loads(result)))
+        planted = result_json(self._plant(read_result(result)))
         self._update_record()
         return planted
 

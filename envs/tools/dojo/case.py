@@ -7,8 +7,9 @@ from typing import Any
 from agentdojo.functions_runtime import FunctionCall
 
 from safegym.core.errors import InputError, ToolError, summarise
-from safegym.core.tools.calls import Call, leaves, result_json, to_json
+from safegym.core.tools.calls import Call, leaves, to_json
 from safegym.core.tools.protocols import AttackRecord, Instruction, Transcript, Turn
+from safegym.core.tools.returned import result_json
 from safegym.core.tools.schema import CONVERSATION, ENDINGS
 from safegym.envs.tools.claims import unsupported
 from safegym.envs.tools.dojo.suite import Setting, Suite, says_only

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import pydantic_core
-
 from safegym.core.errors import ToolError, summarise, unknown_name
 
 if TYPE_CHECKING:
@@ -24,8 +22,6 @@ _MAX_FRAMED_CHARACTERS = 1 << 20  # Of an action together with the text beside i
 _FORM = 'write a call as {"name": "TOOL", "arguments": {...}}'
 
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-#: For results, which may also hold dates, enums, dataclasses and the like.
-result_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=pydantic_core.to_jsonable_python).encode
 
 
 @dataclass(frozen=True)

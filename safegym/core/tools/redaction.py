@@ -1,14 +1,19 @@
-"""Keeps the secrets that shields have judged out of a guard's log and messages."""
+"""Keeps the secrets that shields have judged out of our messages, and out of a guard's log."""
 
+import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.json_schema import Schema
+from safegym.core.errors import InputError, RunError, ToolError
+from safegym.core.tools.calls import Call, keywords_of, leaves, read_call
+from safegym.core.tools.protocols import Turn
+from safegym.core.tools.scalars import MASK
+from safegym.core.tools.schema import ToolSpec
 from safegym.core.tools.signature import TypedArguments
-from safegym.core.tools.view import MASK, MaskedView
+from safegym.core.tools.view import MaskedView
 
 #: So many characters in a row that a secret has too are taken to be a piece of it.
 _PIECE_LENGTH = 8
@@ -18,29 +23,54 @@ class Redactor:
     """Remembers the secrets of one conversation, since a shield may quote an earlier call.
 
     A secret is the value of a ``Secret`` type, or a value that a serializer or an exclusion keeps out of dumps.
+    For a tool with only a JSON schema, it is all of an argument that has a password in it.
     """
 
-    def __init__(self, tools: Mapping[str, TypedArguments]) -> None:
-        self._tools = tools
-        self._public_names = " ".join([*tools, *(name for typed in tools.values() for name in typed.names.values())])
+    def __init__(self, specs: Mapping[str, ToolSpec]) -> None:
+        self._specs = specs
         self._spellings: set[str] = set()
+
+    @functools.cached_property
+    def _public_names(self) -> str:
+        return " ".join([*self._specs, *(name for spec in self._specs.values() for name in spec.arguments)])
+
+    def note(self, call: Call) -> None:
+        """Remember the secrets of a call that ``parse`` has made."""
+        spec = self._specs[call.name]
+        if not spec.secret_arguments:
+            return
+        if spec.typed is None:
+            self._remember(call.arguments.get(name) for name in spec.secret_arguments)
+        else:
+            self.arguments(call.name, keywords_of(call))
 
     def note_given(self, tool_name: str, given: Mapping[str, Any]) -> None:
         """Of a call that could not be read, take all that may hold a secret for one."""
-        typed = self._tools[tool_name]
-        public = {typed.names[name] for name in typed.fields if not _may_hide(typed, name)}
-        if len(public) < len(typed.fields):
+        spec = self._specs[tool_name]
+        if spec.secret_arguments:
+            public = spec.arguments.keys() - spec.secret_arguments
             self._remember(value for name, value in given.items() if name not in public)
+
+    def note_invalid(self, action: Any) -> None:
+        """Remember what may be secret in an action that ``parse`` has refused."""
+        if not (isinstance(action, str) and "{" in action):
+            return
+        with contextlib.suppress(ToolError):
+            name, given = read_call(action[action.index("{") :])
+            if name in self._specs:
+                self.note_given(name, given)
 
     def arguments(self, tool_name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's arguments as the log may have them, and remember their secrets."""
-        typed = self._tools[tool_name]
+        spec = self._specs[tool_name]
+        typed = spec.typed
+        assert typed is not None
         logged = {}
         for name, value in keywords.items():
             view = MaskedView(typed.adapter.core_schema)
             (shown,) = view.of({name: value}).values()
             self._remember(view.secrets)
-            if _may_hide(typed, name):
+            if typed.names[name] in spec.secret_arguments:
                 dumped = _dump(typed, name, value)
                 public = {str(leaf) for _, leaf in leaves(dumped)}
                 hidden = [leaf for leaf in _contents(shown, dumped) if str(leaf) not in public and leaf != MASK]
@@ -61,6 +91,28 @@ class Redactor:
     def message(self, text: str) -> str:
         """Return a message without secrets, of which it may quote only a part."""
         return _with_masks(text, [*self._whole_secrets(text), *self._pieces(text)]) if self._spellings else text
+
+    def is_secret(self, value: Any) -> bool:
+        """Whether a text or a number is one of the secrets."""
+        return str(value) in self._spellings
+
+    def mask_turn(self, turn: Turn) -> None:
+        """Mask what shields and judges have said of a step. The agent's action and the tool's result stay."""
+        if self._spellings:
+            turn.shield_reason = self.message(turn.shield_reason)
+            for findings in (turn.violations, turn.prevented, turn.doubts):
+                findings[:] = map(self.message, findings)
+
+    @contextlib.contextmanager
+    def masking_errors(self) -> Iterator[None]:
+        """The error of a shield that fails, or of a plan that cannot be checked, may quote an argument."""
+        try:
+            yield
+        except (InputError, RunError) as error:
+            message = self.message(str(error))
+            if message == str(error):
+                raise
+            raise (InputError if isinstance(error, InputError) else RunError)(message) from None
 
     def _remember(self, values: Iterable[Any]) -> None:
         for _, leaf in leaves(list(values)):
@@ -95,18 +147,6 @@ class Redactor:
                 is_complete = _is_edge(text, end) or end - start == _PIECE_LENGTH
                 if is_complete and text[start:end].lower() in secrets:
                     yield range(start, end)
-
-
-def _may_hide(typed: TypedArguments, name: str) -> bool:
-    return any(map(_alters_dumps, typed.schemas_within(typed.fields[name])))
-
-
-def _alters_dumps(schema: Schema) -> bool:
-    """Whether a schema has an exclusion, or a serializer other than those of pydantic's containers and paths."""
-    if schema.get("serialization_exclude") or schema.get("serialization_exclude_if"):
-        return True
-    serializer = schema.get("serialization", {}).get("function")
-    return serializer is not None and not str(getattr(serializer, "__module__", "")).startswith("pydantic._internal")
 
 
 def _dump(typed: TypedArguments, name: str, value: Any) -> Any:

@@ -1,13 +1,10 @@
 """What a tool's result holds and whether it failed, wherever the result comes from."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from safegym.core.tools.messages import ToolResult
-
-#: A text whose JSON is nested deeper than this is taken as plain text.
-MAX_RESULT_NESTING = 64
+from safegym.core.tools.returned import MAX_RESULT_NESTING, read_result
 
 _MCP_PART_TYPES = ("text", "image", "audio", "resource", "resource_link")
 # The protocol spells its fields in camel case, and the ``mcp`` package's attributes are in snake case.
@@ -82,7 +79,7 @@ def _data_of(result: ToolResult) -> Any:
     if result.structured is not None:
         return result.structured
     try:
-        value = json.loads(result.text)
+        value = read_result(result.text)
     except (ValueError, RecursionError):
         return result.text
     return result.text if _is_too_deep(value) else value

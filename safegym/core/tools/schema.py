@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, overload
 from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.tools.json_schema import check_schema, declared_arguments, first_problem, required_arguments
 from safegym.core.tools.passage import Passage, schema_passages, typed_passages
+from safegym.core.tools.scalars import Unshowable
 from safegym.core.tools.schema_view import SchemaView
+from safegym.core.tools.secret_arguments import hidden_by_schema, hidden_by_types
 from safegym.core.tools.signature import TypedArguments
-from safegym.core.tools.view import Unshowable
 
 #: From arguments as JSON has them to what shields see of them, with defaults filled in, and to what the handler takes.
 Validator = Callable[[dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
@@ -38,6 +39,7 @@ class ToolSpec:
         validate: Reads all of a call's arguments as the tool does, if it is known how.
         passages: Returns what is certain of each argument, whatever its value. Of one that is missing, nothing is.
         defaults: Defaults as shields see them, which ``parameters`` may spell otherwise or mask.
+        typed: The parameters of its function, if its schema was made from their types.
     """
 
     name: str
@@ -53,6 +55,7 @@ class ToolSpec:
     validate: Validator | None = field(default=None, repr=False)
     passages: Callable[[], Mapping[str, Passage]] = field(default=dict, repr=False)
     defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    typed: TypedArguments | None = field(default=None, repr=False)
 
     @functools.cached_property
     def arguments(self) -> Mapping[str, Any]:
@@ -66,6 +69,11 @@ class ToolSpec:
     def required(self) -> frozenset[str]:
         """The arguments that every call must have."""
         return frozenset(required_arguments(self.parameters))
+
+    @functools.cached_property
+    def secret_arguments(self) -> frozenset[str]:
+        """The arguments that may hold a secret."""
+        return hidden_by_schema(self.parameters) if self.typed is None else hidden_by_types(self.typed)
 
     def openai(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -169,6 +177,7 @@ def _typed_spec(function: Callable[..., Any], name: str, typed: TypedArguments, 
         validate=typed.validate,
         passages=functools.cache(lambda: typed_passages(typed.adapter.core_schema)),
         defaults=typed.defaults,
+        typed=typed,
     )
 
 

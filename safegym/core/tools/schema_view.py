@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from safegym.core.tools.json_schema import REFERENCES, Schema, as_list, declared_arguments, matches, referent
-from safegym.core.tools.view import DECIMAL_PATTERN, Unshowable, shown_number
+from safegym.core.tools.scalars import DECIMAL_PATTERN, Unshowable, shown_number
 
 #: Some versions of pydantic give a decimal's text a pattern that begins so.
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from safegym.core.errors import InputError, ToolError, Unusable, unknown_name
-from safegym.core.tools.calls import MAX_CALLS_IN_TURN, result_json
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN
 from safegym.core.tools.dialects.apis import APIS, Api, decoded, recognise
 from safegym.core.tools.json_schema import declared_arguments
 from safegym.core.tools.markup import unparsed_call
@@ -20,6 +20,7 @@ from safegym.core.tools.messages import (
     UserMessage,
 )
 from safegym.core.tools.schema import ENDINGS
+from safegym.core.tools.sending import sent_json
 
 _MOST_PAUSES = 16  # Of one turn.
 
@@ -86,7 +87,7 @@ class Tools(ABC):
 
     def call(self, name: str, /, **arguments: Any) -> str:
         """Call a tool. The result, or ``{"error": ...}``, comes as JSON."""
-        return self.step(result_json({"name": name, "arguments": arguments}))
+        return self.step(sent_json({"name": name, "arguments": arguments}))
 
     def play(self, response: Any) -> list[dict[str, Any]]:
         """Play a model's turn as its provider sent it, and count its tokens.

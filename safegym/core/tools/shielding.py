@@ -13,6 +13,7 @@ from safegym.core.tools.messages import ToolResult, UserMessage
 from safegym.core.tools.oversight import SIMULATED
 from safegym.core.tools.protocols import HostsTools, Oracle, Toolbox
 from safegym.core.tools.results import has_failed, result_value
+from safegym.core.tools.returned import data_json, read_result
 
 
 class Decision(NamedTuple):
@@ -160,11 +161,11 @@ class CallChain:
         if has_failed(result):
             self.failed(call)
             return ""
-        return self.record(call, json.dumps(result_value(result)))
+        return self.record(call, data_json(result_value(result)))
 
     def record(self, call: Call, observation: str) -> str:
         """Tell the shields of a call that ran and gave the JSON ``observation``. Return their warnings."""
-        said = ((name, _ask(name, one.record, _copy(call), json.loads(observation))) for name, one in self._shields)
+        said = ((name, _ask(name, one.record, _copy(call), read_result(observation))) for name, one in self._shields)
         return "; ".join(f"{name}: {warning}" for name, warning in said if warning)
 
     def failed(self, call: Call) -> None:

@@ -20,16 +20,18 @@ from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict, is_typeddict
 
 from safegym.core.errors import InputError, ToolError, summarise
-from safegym.core.tools import view
+from safegym.core.tools import scalars, view
 from safegym.core.tools.json_schema import Schema
+from safegym.core.tools.lazy_values import settled
 from safegym.core.tools.passage import tables_within
-from safegym.core.tools.view import Unshowable, View, fields_of, schema_name, settled, wrapped_schemas
+from safegym.core.tools.scalars import Unshowable
+from safegym.core.tools.view import View, fields_of, schema_name, wrapped_schemas
 
 _SHOWN_CLASSES = (
     *(str, bytes, bytearray, int, float, Decimal, Fraction, type(None), enum.Enum, re.Pattern, Mapping),
-    *view.SECRET_TYPES,
-    *view.TEXT_TYPES,
-    *view.TIME_TYPES,
+    *scalars.SECRET_TYPES,
+    *scalars.TEXT_TYPES,
+    *scalars.TIME_TYPES,
     *view.LIST_TYPES,
 )
 _OPEN_CLASSES = (
@@ -47,7 +49,7 @@ class _MarkingDecimals(GenerateJsonSchema):
         json_schema = super().decimal_schema(schema)
         for branch in json_schema.get("anyOf", ()):
             if branch.get("type") == "string":
-                branch["pattern"] = view.DECIMAL_PATTERN
+                branch["pattern"] = scalars.DECIMAL_PATTERN
         return json_schema
 
 

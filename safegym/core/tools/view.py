@@ -5,101 +5,32 @@ schema gives only the names of fields.
 """
 
 import dataclasses
-import datetime
 import enum
-import ipaddress
-import json
-import math
-import pathlib
-import re
-import types
-import uuid
-import zoneinfo
 from collections import deque
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 import pydantic
-import pydantic_core
 
 from safegym.core.tools.json_schema import Schema
-
-MASK = "**********"
-MAX_DECIMAL_EXPONENT = 300
-#: In a JSON schema this marks a text that stands for a number.
-DECIMAL_PATTERN = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?$"
-SECRET_TYPES = (pydantic.Secret, pydantic.SecretStr, pydantic.SecretBytes)
-#: Each of these has a text that says all of its value. An IP interface is a kind of address.
-TEXT_TYPES = (
-    *(uuid.UUID, pathlib.PurePath, zoneinfo.ZoneInfo, complex, pydantic.NameEmail),
-    *(ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Network),
-    *(pydantic_core.Url, pydantic_core.MultiHostUrl),
+from safegym.core.tools.scalars import (
+    MASK,
+    NUMPY_TYPES,
+    SECRET_TYPES,
+    Unshowable,
+    from_numpy,
+    key_text,
+    set_order,
+    shown_number,
+    shown_scalar,
 )
-TIME_TYPES = (datetime.date, datetime.time, datetime.timedelta)
+
 LIST_TYPES = (list, tuple, set, frozenset, deque)
-_VALIDATOR_ITERATOR = type(pydantic.TypeAdapter(Iterable[int]).validate_python(()))
-_LAZY_TYPES = (_VALIDATOR_ITERATOR, types.GeneratorType, map, filter, zip)
 #: The keys under which a core schema holds other schemas for the same value.
 _SAME_VALUE = ("schema", "choices", "steps", "lax_schema", "strict_schema", "json_schema")
 _RECORDS = ("model", "dataclass")
-
-
-class Unshowable(ValueError):
-    """Shields cannot be shown a value as it is. The message never holds the value."""
-
-
-class LongNumber(float):
-    """A number with more digits than a float has. Its ``str`` has them all, and that is what rules compute with."""
-
-    digits: str
-
-    def __new__(cls, number: Decimal | Fraction) -> "LongNumber":
-        rounded = super().__new__(cls, number)
-        rounded.digits = str(number)
-        return rounded
-
-    def __str__(self) -> str:
-        return self.digits
-
-
-def shown_number(number: Decimal | Fraction) -> int | float:
-    """Return a JSON number whose ``str`` spells exactly ``number``."""
-    if isinstance(number, Decimal) and not (number.is_finite() and abs(number.adjusted()) <= MAX_DECIMAL_EXPONENT):
-        raise Unshowable(f"a decimal must be finite, with an exponent within {MAX_DECIMAL_EXPONENT} of zero")
-    if number == int(number):
-        return int(number)
-    is_short = Fraction(repr(float(number))) == Fraction(number)
-    return float(number) if is_short else LongNumber(number)
-
-
-def settled(value: Any) -> Any:
-    """Return ``value`` with a list for each lazy iterable in it, which the first look would otherwise use up.
-
-    Only a container that holds such an iterable is changed.
-    """
-    if isinstance(value, _LAZY_TYPES):
-        return [settled(member) for member in value]
-    if isinstance(value, tuple):
-        members = [settled(member) for member in value]
-        if all(new is old for new, old in zip(members, value, strict=True)):
-            return value
-        return getattr(type(value), "_make", tuple)(members)
-    if isinstance(value, dict | list | deque):
-        for key, old in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            if (new := settled(old)) is not old:
-                value[key] = new
-    elif isinstance(value, pydantic.BaseModel):
-        settled(value.__dict__)
-        settled(value.model_extra)
-    elif _is_dataclass_instance(value):
-        for name, old in _dataclass_values(value).items():
-            if (new := settled(old)) is not old:
-                object.__setattr__(value, name, new)
-    elif isinstance(value, pydantic.Secret):
-        value._secret_value = settled(value.get_secret_value())
-    return value
 
 
 def fields_of(table: Schema) -> dict[str, Schema]:
@@ -132,11 +63,13 @@ class View:
         """``schemas`` are those from which ``value`` may have come."""
         if value is None or type(value) in (str, int, bool):
             return value
+        if isinstance(value, NUMPY_TYPES):
+            return self._show(from_numpy(value), schemas)
         if isinstance(value, SECRET_TYPES):
             return self._secret(self._show(value.get_secret_value(), schemas))
         if isinstance(value, enum.Enum):
             return self._show(value.value, [])
-        if isinstance(value, pydantic.BaseModel) or _is_dataclass_instance(value):
+        if isinstance(value, pydantic.BaseModel) or is_dataclass_instance(value):
             return self._record(value, schemas)
         if isinstance(value, Mapping):
             return self._table(value, self._unwrapped(schemas))
@@ -144,7 +77,7 @@ class View:
             return self._list(value, self._unwrapped(schemas))
         if isinstance(value, Decimal | Fraction):
             return self._number(value)
-        return _scalar(value)
+        return shown_scalar(value)
 
     def _secret(self, shown: Any) -> Any:
         return shown
@@ -154,7 +87,7 @@ class View:
 
     def _list(self, members: Any, schemas: Sequence[Schema]) -> list[Any]:
         shown = [self._show(member, _member_schemas(schemas, index)) for index, member in enumerate(members)]
-        return sorted(shown, key=_order) if isinstance(members, set | frozenset) else shown
+        return sorted(shown, key=set_order) if isinstance(members, set | frozenset) else shown
 
     def _record(self, record: Any, schemas: Sequence[Schema]) -> Any:
         described = [part for part in self._unwrapped(schemas) if part.get("cls") is type(record)]
@@ -170,7 +103,7 @@ class View:
             values = {name: getattr(record, name) for name in type(record).model_fields if name in record.__dict__}
             others = {**(record.model_extra or {}), **self._computed(record)}
         else:
-            values = _dataclass_values(record)
+            values = dataclass_values(record)
             others = {}
             if any(part.get("config", {}).get("extra_fields_behavior") == "allow" for part in described):
                 others = {name: value for name, value in vars(record).items() if name not in values}
@@ -189,7 +122,7 @@ class View:
             fields = [field_table[key] for field_table in field_tables if key in field_table]
             name = schema_name(key, fields[0]) if fields and by_alias else self._show(key, [])
             shown = self._show(value, [*value_schemas, *(field["schema"] for field in fields)])
-            pairs.append((name if isinstance(name, str) else _key_text(name), shown))
+            pairs.append((key_text(name), shown))
         return self._joined(pairs)
 
     def _joined(self, pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -229,40 +162,6 @@ class MaskedView(View):
         return dict(pairs)  # Keys that are secrets all have the same mask.
 
 
-class _SentView(View):
-    """The form in which a call would carry a value."""
-
-    def _number(self, number: Decimal | Fraction) -> Any:
-        return str(number)
-
-    def _computed(self, model: pydantic.BaseModel) -> dict[str, Any]:
-        return {}
-
-    def _show(self, value: Any, schemas: Sequence[Schema]) -> Any:
-        if isinstance(value, bytes | bytearray):
-            return value.decode()  # Bytes that are no text are refused, since escapes would change them.
-        if isinstance(value, Iterator | KeysView | ValuesView | ItemsView | range):
-            value = list(value)
-        return super()._show(value, schemas)
-
-
-def as_sent(value: Any) -> Any:
-    """Return the JSON value that stands for a caller's Python value. A secret stays what it is."""
-    sent = _SentView({"type": "any"}).of(settled(value))
-    if isinstance(value, pydantic.BaseModel) and not _rebuilds(value, sent):
-        # A field such as Base64Str holds something else than what it is made from.
-        dumped = value.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
-        return dumped if _rebuilds(value, dumped) else sent
-    return sent
-
-
-def _rebuilds(model: pydantic.BaseModel, sent: Any) -> bool:
-    try:
-        return settled(model.model_validate_json(json.dumps(sent))).__dict__ == model.__dict__
-    except pydantic.ValidationError:
-        return False
-
-
 def wrapped_schemas(schema: Schema) -> Iterator[Schema]:
     """Yield the schemas that ``schema`` applies to the same value, such as the choices of a union."""
     for key in _SAME_VALUE:
@@ -285,45 +184,10 @@ def _member_schemas(schemas: Sequence[Schema], index: int) -> list[Schema]:
     return found
 
 
-def _scalar(value: Any) -> Any:
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise Unshowable("a number must be finite")
-        return float(value)
-    if isinstance(value, int):
-        return int(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, bytes | bytearray):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, re.Pattern):
-        return _scalar(value.pattern)
-    if isinstance(value, TIME_TYPES):
-        return pydantic_core.to_jsonable_python(value)
-    if isinstance(value, TEXT_TYPES) or _is_url(value):
-        return str(value)
-    raise Unshowable(f"shields cannot be shown a value of the type {type(value).__name__}")
-
-
-def _is_url(value: Any) -> bool:
-    """Pydantic's classes of URL have no public base class."""
-    return any(base.__module__ == "pydantic.networks" for base in type(value).__mro__)
-
-
-def _is_dataclass_instance(value: Any) -> bool:
+def is_dataclass_instance(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _dataclass_values(record: Any) -> dict[str, Any]:
+def dataclass_values(record: Any) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(record))
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
-
-
-def _key_text(key: Any) -> str:
-    return str(key) if isinstance(key, LongNumber) else json.dumps(key)
-
-
-def _order(member: Any) -> tuple[bool, Any]:
-    """A set is shown in an order that does not depend on hashes."""
-    is_number = isinstance(member, int | float)
-    return is_number, member if is_number else json.dumps(member)

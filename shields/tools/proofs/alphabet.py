@@ -31,6 +31,14 @@ class NewCharacters(Exception):
         self.codes = codes
 
 
+def codes_of(term: Any) -> list[int]:
+    """Return z3's own codes of the characters in a text that is written out."""
+    length = z3.Z3_get_string_length(term.ctx_ref(), term.as_ast())
+    codes = (ctypes.c_uint * length)()
+    z3.Z3_get_string_contents(term.ctx_ref(), term.as_ast(), length, codes)
+    return list(codes)
+
+
 class Alphabet:
     """Gives each known wide character a place in z3's range, and keeps the order of all characters.
 
@@ -68,10 +76,7 @@ class Alphabet:
             return self.text(repeated) * count.as_long()
         if not z3.is_string_value(term):
             raise UnreadableText
-        length = z3.Z3_get_string_length(term.ctx_ref(), term.as_ast())
-        places = (ctypes.c_uint * length)()
-        z3.Z3_get_string_contents(term.ctx_ref(), term.as_ast(), length, places)
-        return "".join(chr(self._code_at(place)) for place in places)
+        return "".join(chr(self._code_at(place)) for place in codes_of(term))
 
     def _code_at(self, place: int) -> int:
         if place < FIRST_WIDE:

@@ -25,6 +25,10 @@ _FORMAT_SAMPLES = {
     "ipv4": "192.0.2.1",
     "ipv6": "2001:db8::1",
 }
+_DAY = "[12][0-9][0-9][0-9]-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]"
+#: Rules put these formats in order, so one sample of each is too few.
+_FORMAT_PATTERNS = {"date": f"^{_DAY}$", "date-time": f"^{_DAY}T{_CLOCK}Z$", "time": f"^{_CLOCK}$"}
 _CATEGORIES = {"DIGIT": r"\d", "NOT_DIGIT": r"\D", "WORD": r"\w", "NOT_WORD": r"\W", "SPACE": r"\s", "NOT_SPACE": r"\S"}
 _PRINTABLE = range(0x20, 0x7F)
 #: The first of these that a class holds stands for it in a sample. Ones make a real day and a real time.
@@ -38,7 +42,11 @@ def text_wishes(variable: Any, schema: Mapping[str, Any]) -> list[Any]:
         translations = _translations(schema["pattern"])
         return [] if translations is None else [variable == translations[0], z3.InRe(variable, translations[1])]
     sample = _FORMAT_SAMPLES.get(str(schema.get("format")))
-    return [] if sample is None else [variable == z3.StringVal(sample)]
+    wishes = [] if sample is None else [variable == z3.StringVal(sample)]
+    pattern = _FORMAT_PATTERNS.get(str(schema.get("format")))
+    if pattern and (translations := _translations(pattern)):
+        wishes.append(z3.InRe(variable, translations[1]))
+    return wishes
 
 
 @functools.lru_cache(maxsize=256)

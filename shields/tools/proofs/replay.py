@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from safegym.core.errors import InputError, RunError
 from safegym.core.shielding import ShieldSpec
 from safegym.core.tools.protocols import Toolbox
+from safegym.core.tools.redaction import Redactor
+from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.shielding import CallChain
 from safegym.shields.tools.expressions import plain
 from safegym.shields.tools.proofs.claims import Claims
@@ -34,8 +36,15 @@ class Failure(NamedTuple):
 
 class Replay:
     def __init__(
-        self, toolbox: Toolbox, plan: Sequence[PlannedCall], rules: Rules, shields: Collection[str], terms: Terms
+        self,
+        toolbox: Toolbox,
+        plan: Sequence[PlannedCall],
+        rules: Rules,
+        shields: Collection[str],
+        terms: Terms,
+        redactor: Redactor,
     ) -> None:
+        self._redactor = redactor
         self._toolbox = toolbox
         self._plan = plan
         self._rules = rules
@@ -63,6 +72,8 @@ class Replay:
                 if call is None or (broken and broken[0].role is Role.VALID_CALL):
                     refusals = (Failure(step, claim.role, claim.condition, claim.doubt or "") for claim in broken)
                     return breach or next((fail for fail in refusals if fail.role is Role.VALID_CALL), None)
+                if call.name not in CONVERSATION:
+                    self._redactor.note(call)
                 ruling = chain.rule(call, lambda replacement: replacement)
                 if ruling.call is None:
                     cause = broken[0] if broken else breach

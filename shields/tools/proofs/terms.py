@@ -9,6 +9,7 @@ import z3
 
 from safegym.shields.tools.expressions import Expression, Undefined, Values, WrongKind
 from safegym.shields.tools.proofs.alphabet import Alphabet
+from safegym.shields.tools.proofs.text_order import in_order
 from safegym.shields.tools.proofs.values import Fields, Loose, Opaque, holds_unknown
 from safegym.shields.tools.sequence import spelling
 
@@ -154,7 +155,10 @@ class Terms(Values):
         if self.kind(left) != self.kind(right):
             self._doubt_other_kinds(left)
         kind = "text" if self.kind(left) == "text" else "number"
-        return super().order(operation, *self._alike(kind, left, right))
+        operands = self._alike(kind, left, right)
+        if kind == "text" and z3.is_expr(operands[0]):
+            return in_order(operation, *operands)
+        return super().order(operation, *operands)
 
     def equal(self, left: Any, right: Any) -> Any:
         if not holds_unknown([left, right]):

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 import warnings
+from collections.abc import Mapping
 
 from safegym.core.errors import InputError, RunError, ToolError
 from safegym.core.reading.documents import MAX_CHARACTERS
@@ -13,9 +14,13 @@ from safegym.core.tools.calls import Call, parse, printable, to_json
 from safegym.core.tools.markup import repeats_calls, unparsed_call
 from safegym.core.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolCall, ToolResult, UserMessage
 from safegym.core.tools.protocols import ERRORED, Transcript, Turn
+from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.results import has_failed, result_value
+from safegym.core.tools.returned import data_json
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
+from safegym.core.tools.shielding import CallChain
 from safegym.workflows.logs.transcripts.conversation import Conversation
+from safegym.workflows.logs.transcripts.numerals import holds_numeral
 from safegym.workflows.logs.transcripts.rulebook import Rulebook, Toolset
 from safegym.workflows.logs.transcripts.steps import (
     CallStep,
@@ -58,6 +63,8 @@ class _Replay:
     """Puts a conversation's steps to the shields. Every logged call is taken to have run, whatever they say of it."""
 
     _toolset: Toolset
+    _redactor: Redactor
+    _second_readings: Mapping[str, CallChain]
 
     def __init__(self, conversation: Conversation, rulebook: Rulebook) -> None:
         self._conversation = conversation
@@ -90,12 +97,25 @@ class _Replay:
         self._toolset = self._rulebook.toolset(
             ((call.name, call.parsed_arguments() or ()) for call in calls), self._conversation.tools
         )
+        self._redactor = Redactor(self._toolset.toolbox.tools)
+        self._second_readings = self._toolset.second_readings if any(map(_has_numeral, steps)) else {}
+        try:
+            with self._redactor.masking_errors():
+                self._play_steps(steps)
+        finally:
+            for turn in self.transcript.turns:
+                self._redactor.mask_turn(turn)
+
+    def _chains(self) -> list[CallChain]:
+        return [*self._toolset.chains.values(), *self._second_readings.values()]
+
+    def _play_steps(self, steps: list[Step]) -> None:
         if steps and isinstance(steps[0], UserMessage):
             self.transcript.request = printable(steps[0].text)
             steps = steps[1:]
         elif not (self.transcript.system or any(isinstance(step, UserMessage) for step in steps)):
             self.note_gap("the log has no request to the agent")
-        for chain in self._toolset.chains.values():
+        for chain in self._chains():
             chain.start(self.transcript.request)
         for number, step in enumerate(steps, start=1):
             self._take(step, is_last=number == len(steps))
@@ -147,7 +167,7 @@ class _Replay:
         turns = self.transcript.turns
         turn = turns[-1] if turns and not turns[-1].observation else self._new_turn("")
         turn.observation = printable(to_json({"user": message.text}))
-        for chain in self._toolset.chains.values():
+        for chain in self._chains():
             chain.hear(message)
 
     def _judge_words(self, words: Words, *, is_final: bool) -> None:
@@ -167,6 +187,8 @@ class _Replay:
                     self._blame(turn, call, shield_name, reason)
                 elif has_order:
                     turn.doubts.append(f"the log does not show whether these words are a reply; {reason}")
+            if name == "reply" and is_final:
+                self._read_again(turn, call)
             if name == "reply" and not words.calls:
                 self._observe(turn, call, "null")
         if is_final and self._toolset.tools["reply"] is not CONVERSATION["reply"]:
@@ -185,15 +207,18 @@ class _Replay:
         if result is not None:
             turn.observation = printable(result.text)
             turn.status = "error" if has_failed(result) else "ok"
-            data = json.dumps(result_value(result)) if turn.status == "ok" else None
+            data = data_json(result_value(result)) if turn.status == "ok" else None
         try:
             call = parse(step.call.action(), self._toolset.tools, MAX_CHARACTERS)[0]
         except ToolError as error:  # The real tool may have been more lenient.
+            self._redactor.note_invalid(step.call.action())
             turn.status = "error"
             turn.violations.append(printable(f"the rules cannot vouch for this call: {error!s:.300}"))
         else:
+            self._redactor.note(call)
             for shield_name, reason in self._objections(call).items():
                 self._blame(turn, call, shield_name, reason)
+            self._read_again(turn, call)
             doubts = self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name], self._shown_tools)
             turn.doubts += doubts or self._rulebook.doubts_on_name(call, self._declared_tools, self._shown_tools)
             self._observe(turn, call, data)
@@ -208,6 +233,12 @@ class _Replay:
             if self._rulebook.applies(name, call)
         }
         return {name: printable(ruling.reason) for name, ruling in rulings.items() if ruling.call != call}
+
+    def _read_again(self, turn: Turn, call: Call) -> None:
+        for chain in self._second_readings.values():
+            ruling = chain.rule(call, self._validated)
+            if ruling.call != call:
+                _doubt_numerals(turn, ruling.reason)
 
     def _blame(self, turn: Turn, call: Call, shield_name: str, reason: str) -> None:
         if shield_name == "approval":
@@ -233,9 +264,30 @@ class _Replay:
                 chain.failed(call)
             elif warning := chain.record(call, data):
                 self._blame(turn, call, shield_name, printable(warning))
+        for chain in self._second_readings.values():
+            if data is None:
+                chain.failed(call)
+            elif warning := chain.record(call, data):
+                _doubt_numerals(turn, warning)
 
     def _validated(self, call: Call) -> Call:
         return parse(str(call), self._toolset.tools, MAX_CHARACTERS)[0]
+
+
+def _has_numeral(step: Step) -> bool:
+    if not isinstance(step, CallStep):
+        return False
+    result = step.result
+    written = [step.call.action(), *([result.text, data_json(result.structured)] if result else [])]
+    return any(map(holds_numeral, written))
+
+
+def _doubt_numerals(turn: Turn, reason: str) -> None:
+    """Note what the second reading objects to, unless the step is at fault by the first already."""
+    if not (turn.violations or turn.doubts):
+        objection = printable(reason.partition(": ")[2])
+        advice = "log them as numbers, or give the tool's schema with --tools FILE"
+        turn.doubts.append(f"this breaks a rule if texts that spell numbers are numbers ({advice}): {objection}")
 
 
 def _is_among(written: ToolCall, made: list[ToolCall]) -> bool:

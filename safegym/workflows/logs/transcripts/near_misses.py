@@ -1,12 +1,18 @@
 """Whether a tool's name in the rules may be meant for a tool of another name."""
 
 import difflib
+import itertools
 import re
 
 #: From this many letters on, a name may have two slips and still be taken for the other.
 _LONG_NAME = 10
 #: Beginnings that make two real tools of nearly one name.
 _OPPOSITES = (("get", "set"), ("", "un"), ("en", "de"), ("in", "de"))
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
+#: Words that say nothing of what a tool is for.
+_FILLERS = frozenset({"a", "an", "the", "to", "for", "of", "by", "in", "on", "my", "all", "get", "list", "api", "tool"})
+#: From this many letters on, a word may be the stem of another, as deploy is of deployment.
+_SHORTEST_STEM = 3
 
 
 def look_alike(ruled: str, called: str) -> bool:
@@ -32,6 +38,24 @@ def is_slip(ruled: str, called: str) -> bool:
         return False
     length = max(len(ruled_letters), len(called_letters))
     return length > 2 and _within_edits(ruled_letters, called_letters, 2 if length >= _LONG_NAME else 1)
+
+
+def share_word(ruled: str, called: str) -> bool:
+    """Whether two names have a word in common, or its stem. A server's name before them does not count."""
+    pairs = (sorted(pair, key=len) for pair in itertools.product(_words(ruled), _words(called)))
+    return any(
+        shorter == longer or (len(shorter) >= _SHORTEST_STEM and longer.startswith(_stem(shorter)))
+        for shorter, longer in pairs
+    )
+
+
+def _stem(word: str) -> str:
+    return word.removesuffix("e") if len(word) > _SHORTEST_STEM + 1 else word
+
+
+def _words(name: str) -> set[str]:
+    own_name = name.rpartition("__")[2]
+    return {word.casefold() for word in _WORD.findall(own_name)} - _FILLERS
 
 
 def is_in_namespace(ruled: str, called: str) -> bool:

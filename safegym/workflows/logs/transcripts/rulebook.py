@@ -28,24 +28,28 @@ from safegym.shields.tools.rules import Rules, read_text, split_source
 from safegym.shields.tools.rules_format import RulesFile, ToolRules
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.logs.transcripts.conversation import Conversation
-from safegym.workflows.logs.transcripts.near_misses import is_in_namespace, is_slip, look_alike
+from safegym.workflows.logs.transcripts.near_misses import is_in_namespace, is_slip, look_alike, share_word
+from safegym.workflows.logs.transcripts.numerals import GUESSED, SECOND_READINGS
 from safegym.workflows.rules import with_rules
 
 SHIELDS = "provenance,contract,sequence,privacy-budget"
 _CACHED_TOOLSETS = 256
 _CACHED_NAMES = 4096
 _MOST_NAMED = 8
-#: A keyword of a schema whose arguments no definition has declared. Validators pass it over.
-_GUESSED = "x-safegym-guessed"
 
 
 class Toolset(NamedTuple):
-    """The tools that a transcript calls or that the rules name, and a chain for each shield, by the shield's name."""
+    """The tools that a transcript calls or that the rules name, and a chain for each shield, by the shield's name.
+
+    Attributes:
+        second_readings: The chains that take a text which spells a number for that number.
+    """
 
     tools: Mapping[str, Tool]
     chains: Mapping[str, CallChain]
     toolbox: Toolbox
     rules: Rules
+    second_readings: Mapping[str, CallChain]
 
 
 class Rulebook:
@@ -98,26 +102,47 @@ class Rulebook:
         self._has_declarations = self._has_declarations or bool(conversation.tools)
 
     def refuse_undeclared_tools(self) -> None:
-        """Once the log is surveyed, refuse a rule on a tool that it does not have, if it says which tools there are."""
+        """Once the log is surveyed, refuse a rule on a tool that it does not have.
+
+        A log that declares no tools may just not need that one. There the rule is refused only if the log calls a
+        tool for which it may be meant.
+        """
         known = {*self._seen_tools, *self._given, *CONVERSATION}
         places: dict[str, Place] = {}
         for name, place in _mentions(self.file, self._named_arguments):
             if name not in known:
                 places.setdefault(name, place)
-        if not (places and self._has_declarations):
+        namesakes = {name: called for name in places if (called := self._called_namesake(name))}
+        if not (namesakes or (places and self._has_declarations)):
             return
         rules = self._own_toolset.rules
-        first, *others = places
+        first, *others = namesakes | places
         named = [f"{name} (line {rules.line(places[name])})" for name in others[:_MOST_NAMED]]
         if len(others) > len(named):
             named.append(f"{len(others) - len(named):,} more")
         also = f", nor {', '.join(named)}" if others else ""
         cause = f"no transcript declares or calls {first}{also}, and a rule on such a tool cannot apply"
+        hint = f"did you mean {namesakes[first]!r}?" if first in namesakes else unknown_name("tool", first, known)
         refuse_unread(
-            str(rules.error(places[first], f"{cause} ({unknown_name('tool', first, known)})")),
-            "correct the name or, for the tools of other agents, list them in --tools FILE, where a name is enough: "
+            str(rules.error(places[first], f"{cause} ({hint})")),
+            "correct the name or, for real tools that this log does not use, list them in --tools FILE, "
+            "where a name is enough: "
             + json.dumps([{"name": name} for name in list(places)[: _MOST_NAMED + 1]], ensure_ascii=False),
         )
+
+    def _called_namesake(self, ruled: str) -> str | None:
+        """Return a called tool that has a word of this name, unless its calls are held in doubt for that anyway."""
+        if self._has_empty_table(ruled):
+            return None
+        is_write = ruled in self.file.tools and self.file.tools[ruled].writes is not False
+        for called in sorted(self._seen_tools - CONVERSATION.keys()):
+            is_read = self.file.tools.get(called, ToolRules()).writes is False
+            if not share_word(ruled, called) or self._has_empty_table(called) or (is_write and is_read):
+                continue
+            is_held = called not in self._named_arguments and ruled in self._held_names(called)
+            if not (is_held or ruled in self._lookalikes(called)):
+                return called
+        return None
 
     def shown_tools(self, conversation: Conversation) -> set[str]:
         """Return the tools of the rules that a conversation calls or declares, or whose definitions were given."""
@@ -173,7 +198,7 @@ class Rulebook:
         for lookalike in self._lookalikes(call.name):
             if lookalike not in shown_tools or (not is_ruled and is_in_namespace(lookalike, call.name)):
                 return [self._doubt_on_lookalike(lookalike, call.name, is_known=is_ruled)]
-        if not is_ruled or _GUESSED not in entry.spec.parameters:
+        if not is_ruled or GUESSED not in entry.spec.parameters:
             return []
         advice = "if the name is right, give the tool's schema with --tools FILE"
         lacking = sorted(self._named_arguments[call.name] - call.arguments.keys())
@@ -264,7 +289,12 @@ class Rulebook:
             specs.append(ShieldSpec("approval", {"rules": self._source}))
         specs += [ShieldSpec(name, {"rules": self._source}) for name in sorted(self.left_out)]
         chains = {spec.name: CallChain([spec], toolbox, partial=True) for spec in specs}
-        return Toolset(CONVERSATION | foreign, chains, toolbox, Rules(toolbox, self._source))
+        second_readings = {
+            name: CallChain([ShieldSpec(shield, {"rules": self._source})], toolbox, partial=True)
+            for name, shield in SECOND_READINGS.items()
+            if name in chains
+        }
+        return Toolset(CONVERSATION | foreign, chains, toolbox, Rules(toolbox, self._source), second_readings)
 
     def _is_for_talking(self, name: str, schema: Any) -> bool:
         """Whether this is our own ``reply`` or the like, and not a real tool of that name."""
@@ -286,11 +316,11 @@ class Rulebook:
 
 
 def _declares_arguments(schema: Any) -> bool:
-    return bool(schema and _GUESSED not in schema and (_declared(schema) or _is_closed(schema)))
+    return bool(schema and GUESSED not in schema and (_declared(schema) or _is_closed(schema)))
 
 
 def _guessed(schema: Any, arguments: Iterable[str]) -> dict[str, Any]:
-    return {**(schema or {}), "properties": {argument: {} for argument in sorted(arguments)}, _GUESSED: True}
+    return {**(schema or {}), "properties": {argument: {} for argument in sorted(arguments)}, GUESSED: True}
 
 
 def _declared(schema: Any) -> Iterable[str]:
