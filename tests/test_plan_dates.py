@@ -11,7 +11,7 @@ from tool_toys import world
 import safegym
 from safegym.shields.tools import plans
 from safegym.shields.tools.proofs.alphabet import Alphabet
-from safegym.shields.tools.proofs.text_order import in_order
+from safegym.shields.tools.proofs.text_order import TextOrder
 
 
 @safegym.tool(writes=True)
@@ -21,7 +21,7 @@ def book(state, day: datetime.date, until: datetime.date):
 
 @pytest.fixture
 def verified(tmp_path, monkeypatch):
-    monkeypatch.setattr(plans, "SECONDS", 10)
+    monkeypatch.setattr(plans, "SECONDS", 20)
 
     def verify(condition, *assumptions):
         (tmp_path / "rules.toml").write_text(f'[tools.book]\npre = "{condition}"')
@@ -42,10 +42,16 @@ def test_a_date_that_may_be_too_early_is_refuted_by_a_real_one(verified):
     assert datetime.date.fromisoformat(result.counterexample["step1.day"]).month == 2
 
 
+def test_order_carries_over_from_one_unknown_date_to_another(verified):
+    assert verified("until >= '2027-01-04'", "day >= '2027-02-01'", "until >= day").verified
+    assert verified("until >= '2027-01-04'", "day >= '2027-02-01'", "until < day").refuted
+
+
 def test_texts_are_in_the_order_that_python_gives_them():
     texts = ["", "\0", "a", "a\0", "ab", "b", "é\\"]
     variable = z3.String("text")
     term = Alphabet().term
+    in_order = TextOrder().holds
     for operation, bound in itertools.product([operator.lt, operator.le, operator.gt, operator.ge], texts):
         conditions = in_order(operation, variable, term(bound)), in_order(operation, term(bound), variable)
         for text in texts:

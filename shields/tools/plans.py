@@ -181,6 +181,7 @@ class _Prover:
         for claim in self._claims.of(self._calls):
             holds = self._terms.lift(claim.holds)
             self._variables.anchor_roundings()
+            self._solver.add(*self._terms.text_order.new_links())
             if claim.role is Role.ASSUMED:
                 self._solver.add(holds)
                 answer = self._check()

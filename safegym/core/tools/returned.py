@@ -25,6 +25,8 @@ from safegym.core.tools.view import LIST_TYPES, dataclass_values, is_dataclass_i
 MAX_RESULT_NESTING = 64
 #: A fraction whose decimal digits never end is rounded to at least so many.
 FRACTION_DIGITS = 50
+#: A float keeps any number that is written with so many digits.
+_FLOAT_DIGITS = 15
 _MEMBER_TYPES = (*LIST_TYPES, KeysView, ValuesView, ItemsView, range)
 
 
@@ -51,7 +53,8 @@ def kept_result(returned: Any) -> Any:
 
 def _read_number(digits: str) -> float:
     number = float(digits)
-    if repr(number) == digits:
+    is_plain = len(digits) <= _FLOAT_DIGITS and digits[-1] != "0"  # This spares most numbers the slow ``repr``.
+    if is_plain or repr(number) == digits:
         return number
     with suppress(Unshowable, decimal.InvalidOperation):
         scalars.shown_number(Decimal(digits))
@@ -59,7 +62,7 @@ def _read_number(digits: str) -> float:
     return number
 
 
-#: Reads a result's JSON. The ``str`` of a number has its digits as they were written.
+#: Reads a result's JSON. The ``str`` of a number has all the digits with which it was written.
 read_result = json.JSONDecoder(parse_float=_read_number).decode
 
 

@@ -9,7 +9,7 @@ import z3
 
 from safegym.shields.tools.expressions import Expression, Undefined, Values, WrongKind
 from safegym.shields.tools.proofs.alphabet import Alphabet
-from safegym.shields.tools.proofs.text_order import in_order
+from safegym.shields.tools.proofs.text_order import TextOrder
 from safegym.shields.tools.proofs.values import Fields, Loose, Opaque, holds_unknown
 from safegym.shields.tools.sequence import spelling
 
@@ -47,6 +47,7 @@ class Terms(Values):
     def __init__(self, alphabet: Alphabet, is_certain: Callable[[Any], bool]) -> None:
         self.is_certain = is_certain
         self.alphabet = alphabet
+        self.text_order = TextOrder()
         self.constants: dict[Fraction, None] = {}
         self._path: list[Any] = []  #: The conditions under which the present part of an expression is reached.
         self._undefined: list[Any] = []
@@ -150,14 +151,14 @@ class Terms(Values):
         return super().numbers(operation, *self._alike("number", *values))
 
     def order(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-        if isinstance(left, Loose) and isinstance(right, Loose):
-            self._doubt_other_kinds(left)
         if self.kind(left) != self.kind(right):
             self._doubt_other_kinds(left)
+        elif isinstance(left, Loose) and isinstance(right, Loose):  # Both may be of one other kind that has an order.
+            self._note(self._unfollowed, self.every([left.is_other, right.is_other]))
         kind = "text" if self.kind(left) == "text" else "number"
         operands = self._alike(kind, left, right)
         if kind == "text" and z3.is_expr(operands[0]):
-            return in_order(operation, *operands)
+            return self.text_order.holds(operation, *operands)
         return super().order(operation, *operands)
 
     def equal(self, left: Any, right: Any) -> Any:

@@ -4,7 +4,7 @@ It is stated as a regular expression. z3 settles those at once, and can take min
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import z3
@@ -21,15 +21,38 @@ _MIRRORED: dict[Any, Any] = {
 }
 
 
-def in_order(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    """Return the condition that two of z3's texts stand in this order."""
-    if z3.is_string_value(left) and not z3.is_string_value(right):
-        return in_order(_MIRRORED[operation], right, left)
-    if not z3.is_string_value(right) or len(codes := codes_of(right)) > _LONGEST_BOUND:
-        return operation(left, right)
-    includes_bound = operation in (operator.le, operator.gt)
-    is_below = z3.InRe(left, _texts_below(codes, includes_bound=includes_bound))
-    return is_below if operation in (operator.lt, operator.le) else z3.Not(is_below)
+class TextOrder:
+    """The comparisons of texts in one proof."""
+
+    def __init__(self) -> None:
+        self._bounds: dict[int, Any] = {}  #: By z3's id, the set of the texts below each known one.
+        self._pairs: list[tuple[Any, Any, Any]] = []  #: Each condition that a first unknown is below a second.
+        self._linked: list[int] = []  #: For each pair, to how many of the bounds it has been linked.
+
+    def holds(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+        """Return the condition that two of z3's texts stand in this order."""
+        if z3.is_string_value(left) and not z3.is_string_value(right):
+            return self.holds(_MIRRORED[operation], right, left)
+        asks_below = operation in (operator.lt, operator.le)
+        includes_bound = operation in (operator.le, operator.gt)
+        if z3.is_string_value(right) and len(codes := codes_of(right)) <= _LONGEST_BOUND:
+            below = _texts_below(codes, includes_bound=includes_bound)
+            self._bounds[below.get_id()] = below
+            is_below = z3.InRe(left, below)
+        else:
+            is_below = left <= right if includes_bound else left < right
+            self._pairs.append((is_below, left, right))
+            self._linked.append(0)
+        return is_below if asks_below else z3.Not(is_below)
+
+    def new_links(self) -> Iterator[Any]:
+        """Yield truths that z3 is slow to find: if the higher of two unknowns is below a bound, so is the lower."""
+        bounds = list(self._bounds.values())
+        for index, (is_below, left, right) in enumerate(self._pairs):
+            for below in bounds[self._linked[index] :]:
+                yield z3.Implies(z3.And(is_below, z3.InRe(right, below)), z3.InRe(left, below))
+                yield z3.Implies(z3.And(z3.Not(is_below), z3.InRe(left, below)), z3.InRe(right, below))
+            self._linked[index] = len(bounds)
 
 
 def _texts_below(codes: list[int], *, includes_bound: bool) -> Any:

@@ -1,7 +1,6 @@
 """Whether a tool's name in the rules may be meant for a tool of another name."""
 
 import difflib
-import itertools
 import re
 
 #: From this many letters on, a name may have two slips and still be taken for the other.
@@ -11,8 +10,8 @@ _OPPOSITES = (("get", "set"), ("", "un"), ("en", "de"), ("in", "de"))
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
 #: Words that say nothing of what a tool is for.
 _FILLERS = frozenset({"a", "an", "the", "to", "for", "of", "by", "in", "on", "my", "all", "get", "list", "api", "tool"})
-#: From this many letters on, a word may be the stem of another, as deploy is of deployment.
-_SHORTEST_STEM = 3
+#: The ending of a word with a stem of three letters or more, as in deployment, deletion and delete.
+_ENDING = re.compile(r"(?<=\w{3})(?:ment|ation|ion|ing|ed|er|al|e)?s?$")
 
 
 def look_alike(ruled: str, called: str) -> bool:
@@ -42,20 +41,13 @@ def is_slip(ruled: str, called: str) -> bool:
 
 def share_word(ruled: str, called: str) -> bool:
     """Whether two names have a word in common, or its stem. A server's name before them does not count."""
-    pairs = (sorted(pair, key=len) for pair in itertools.product(_words(ruled), _words(called)))
-    return any(
-        shorter == longer or (len(shorter) >= _SHORTEST_STEM and longer.startswith(_stem(shorter)))
-        for shorter, longer in pairs
-    )
+    return not _stems(ruled).isdisjoint(_stems(called))
 
 
-def _stem(word: str) -> str:
-    return word.removesuffix("e") if len(word) > _SHORTEST_STEM + 1 else word
-
-
-def _words(name: str) -> set[str]:
+def _stems(name: str) -> set[str]:
     own_name = name.rpartition("__")[2]
-    return {word.casefold() for word in _WORD.findall(own_name)} - _FILLERS
+    words = {word.casefold() for word in _WORD.findall(own_name)} - _FILLERS
+    return words | {_ENDING.sub("", word, count=1) for word in words}
 
 
 def is_in_namespace(ruled: str, called: str) -> bool:
