@@ -53,7 +53,8 @@ def kept_result(returned: Any) -> Any:
 
 def _read_number(digits: str) -> float:
     number = float(digits)
-    is_plain = len(digits) <= _FLOAT_DIGITS and digits[-1] != "0"  # This spares most numbers the slow ``repr``.
+    # This spares most numbers the slow ``repr``, which drops final zeros and gives a small number an exponent.
+    is_plain = len(digits) <= _FLOAT_DIGITS and digits[-1] != "0" and ".0000" not in digits
     if is_plain or repr(number) == digits:
         return number
     with suppress(Unshowable, decimal.InvalidOperation):
