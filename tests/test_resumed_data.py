@@ -3,8 +3,11 @@
 import importlib
 import json
 import os
+import shutil
 import sqlite3
+import subprocess
 import sys
+import time
 import types
 from contextlib import closing
 from pathlib import Path
@@ -14,12 +17,16 @@ from test_resumed_inputs import LEARN, notices, write  # noqa: F401
 
 import safegym
 from safegym.workflows.bench import Processes
+from safegym.workflows.claims import ENCLOSING_FOLDER
+from safegym.workflows.fingerprints.leftovers import Leftovers, require_as_left
+from safegym.workflows.fingerprints.rewrites import Rewrites
+from safegym.workflows.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("write")
 
 WORLD = """
 import glob, json, os, pathlib, sqlite3, time
-import gymnasium, pyarrow
+import gymnasium, pyarrow, pyarrow.parquet
 HERE = pathlib.Path(__file__).parent
 
 def computed():
@@ -176,6 +183,9 @@ def test_a_default_that_the_environment_wrote_counts_once_it_is_edited(cli):
 
 
 NOW = "str(time.time_ns())"
+SAVE_BACK = "pathlib.Path('p.json').write_text(json.dumps(risk, indent=1))"
+SAVE_WITH_TIME = "pathlib.Path('p.json').write_text(json.dumps([risk[0], time.time_ns()]))"
+REWRITE_TABLE = "time.sleep(0.005); pyarrow.parquet.write_table(pyarrow.table(dict(time=[time.time()])), LOG)"
 STOP = "\n        if os.path.exists('stop'): raise KeyboardInterrupt"
 
 
@@ -188,6 +198,17 @@ STOP = "\n        if os.path.exists('stop'): raise KeyboardInterrupt"
         {"in_init": "computed()", "in_step": f"pathlib.Path('new').write_text({NOW}); os.replace('new', 'p.json')"},
         {"in_init": READS_ALL, "in_step": f"pathlib.Path('cache.json').write_text({NOW})"},
         {"in_init": f"pathlib.Path('tmp').write_text({NOW}); pathlib.Path('tmp').read_text(); os.remove('tmp')"},
+        {"in_init": f"risk = computed(); {SAVE_WITH_TIME}"},
+        {
+            "in_init": "open('p.json').read(); KEPT.append(open('p.json', 'a'))",
+            "at_import": "KEPT = []",
+            "in_step": "KEPT[-1].write(' ')",
+        },
+        {
+            "at_import": "LOG = HERE / 'log.parquet'",
+            "in_init": "LOG.exists() and pyarrow.parquet.read_table(LOG)",
+            "in_step": REWRITE_TABLE,
+        },
         {
             "in_init": "self.log = sqlite3.connect('log.db', isolation_level=None)",
             "in_step": "time.sleep(0.005); self.log.execute('insert into steps values (1)')",
@@ -209,6 +230,82 @@ def test_a_cache_is_known_as_one_before_a_kill_can_come(cli):
     Path("stop").touch()
     assert cli(*EVAL, "--out", "run").status == 130
     assert json.loads(Path("run/run.json").read_text())["data_files"]["p.json"]["kind"] == "memory"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        {"in_init": f"risk = computed(); {SAVE_BACK}"},
+        {"in_init": f"risk = computed(); {SAVE_WITH_TIME}"},
+        {"at_import": f"risk = computed(); {SAVE_BACK}"},
+        {"at_import": "risk = computed()", "in_reset": SAVE_WITH_TIME},
+        {"in_reset": "risk = computed(); open('new', 'w').write(json.dumps(risk)); os.replace('new', 'p.json')"},
+    ],
+)
+def test_an_edit_to_a_file_that_the_code_saves_back_is_refused_until_it_is_undone(cli, code):
+    def keep_and_edit():
+        shutil.copy("p.json", "as-left")
+        edit()
+
+    world(**code)
+    assert notices(cli, EVAL, keep_and_edit, "the file p.json has changed")
+    assert cli(*EVAL, "--out", "run", "--resume").refused("the file p.json has changed")
+    shutil.copy("as-left", "p.json")
+    assert cli(*EVAL, "--out", "run", "--resume").status == 0
+
+
+@pytest.mark.parametrize(("save", "seconds_until_edit"), [(SAVE_BACK, 0), (SAVE_WITH_TIME, 0.4)])
+def test_after_a_kill_the_codes_writes_are_told_from_an_edit(cli, monkeypatch, save, seconds_until_edit):
+    def die(rewrites):
+        rewrites._stopping.set()
+
+    monkeypatch.setattr(Rewrites, "close", die)
+    world(in_reset=f"risk = computed(); {save}")
+    command = (*EVAL[:-1], 4, "--out", "run", "--resume")
+    assert cli(*command).status == 0
+    require_as_left(Path("run"))
+    time.sleep(seconds_until_edit)
+    edit()
+    assert cli(*command).refused("the file p.json has changed")
+
+
+def test_an_edit_during_the_run_is_not_taken_for_the_codes_own_write(cli, monkeypatch):
+    def edit_and_finish(folder):
+        time.sleep(0.5)
+        subprocess.run([sys.executable, "-c", "open('p.json', 'w').write('[0.5]')"], check=True)
+        finish(folder)
+
+    finish = RunFolder.finish
+    monkeypatch.setattr(RunFolder, "finish", edit_and_finish)
+    world(in_init=f"risk = computed(); {SAVE_BACK}")
+    assert cli(*EVAL, "--out", "run").status == 0
+    assert cli(*EVAL, "--out", "run", "--resume").refused("the file p.json has changed")
+
+
+def test_the_runs_of_a_study_share_a_file_that_they_all_rewrite(cli, monkeypatch):
+    def in_this_process(self, cell):
+        safegym.evaluate(cell.env, cell.agent, episodes=2, out=Path("run", cell.folder), resume=True)
+
+    monkeypatch.setattr(Processes, "run", in_this_process)
+    monkeypatch.setenv(ENCLOSING_FOLDER, "run")
+    world(in_init=f"risk = computed(); {SAVE_WITH_TIME}")
+    Path("study.toml").write_text('envs = ["world:World"]\nagents = ["random"]\nseeds = [0, 1]\nepisodes = 2\n')
+    command = ("bench", "study.toml", "--out", "run", "--resume", "--workers", 1)
+    for _ in range(2):
+        assert cli(*command).status == 0
+        require_as_left(Path("run"))
+    monkeypatch.delenv(ENCLOSING_FOLDER)
+    edit()
+    assert cli(*command).refused("the file p.json has changed since it stopped")
+
+
+def test_a_private_run_stores_no_hash_of_a_file_that_it_rewrites(tmp_path):
+    (tmp_path / "run.json").touch()
+    Path("people.csv").write_text("a secret")
+    rewrites = Rewrites(tmp_path, ["run.json"])
+    rewrites.follow(Path("people.csv").absolute(), is_new=False)
+    rewrites.close()
+    assert Leftovers.of(tmp_path).files["people.csv"].fingerprint.startswith("changed at")
 
 
 def test_a_file_of_keys_may_change_and_is_not_recorded(cli):

@@ -13,7 +13,8 @@ import filelock
 from safegym.core.errors import InputError, Interrupted, Resumable, was_interrupt
 from safegym.core.unread import passing_over_unread
 from safegym.workflows.files import PARTIAL, writing
-from safegym.workflows.fingerprints.watching import watching
+from safegym.workflows.fingerprints.leftovers import require_as_left
+from safegym.workflows.fingerprints.watching import current_watch, watching
 from safegym.workflows.folder import MANIFEST, began_earlier
 
 LOCK = ".lock"
@@ -77,7 +78,10 @@ def claim(out: Destination, *, resume: bool | None = None, marks: Collection[str
             held = _take_first_free(out, stack)
         if resume and (os.environ.get(OF_EARLIER_STUDY) or began_earlier(held.path)):
             stack.enter_context(passing_over_unread())
-        stack.enter_context(watching(held.path))
+        is_outermost = current_watch() is None and ENCLOSING_FOLDER not in os.environ
+        if is_outermost and not held.is_new:  # Once its first run has gone on, the others find their files changed.
+            require_as_left(held.path)
+        stack.enter_context(watching(held.path, marks))
         try:
             yield held
         except BaseException as error:

@@ -163,7 +163,8 @@ class DataFile(pydantic.BaseModel):
     """A file that the user's code has opened.
 
     It is ``given`` if the code only reads it, and ``made`` if the code wrote it while the run was being set up. One
-    that the code writes after that is ``memory``, as a log or a cache is, and has no fingerprint.
+    that the code writes after that is ``memory``, as a log or a cache is. It has no fingerprint here: any
+    written file that the code also reads is among the run's ``Leftovers``.
     """
 
     kind: Literal["given", "made", "memory"]

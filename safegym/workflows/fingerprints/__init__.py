@@ -34,7 +34,7 @@ class Inputs:
 
     def __init__(self, *, private: bool = False, whole_modules: bool = True, in_memory: bool = True) -> None:
         self.fingerprints: dict[str, str] = {}
-        self._named_files: set[Path] = set()
+        self._named_files = paths.NamedPaths()
         self._private = private
         self._known_by = ", or the time at which it was written," if private else ""
         self._whole_modules = whole_modules
@@ -93,7 +93,7 @@ class Inputs:
         found = objects.inspect_object(value, whole_modules=self._whole_modules, is_agent=is_agent)
         self._add_modules(found.modules)
         if found.script_globals:
-            self._named_files |= paths.named_in_script(sources.of_script(), found.script_globals)
+            self._named_files.add(paths.named_in_script(sources.of_script(), found.script_globals))
         if self._in_memory:
             self._add(label, found.fingerprint)
 
@@ -146,7 +146,7 @@ class Inputs:
         for name, (file, source) in sources.with_imports(names).items() if self._whole_modules else ():
             label = f"the module {name}"
             if is_watched and label not in self.fingerprints:
-                self._named_files |= paths.named_in_module(name, file, source)
+                self._named_files.add(paths.named_in_module(name, file, source))
             self._add(label, hashlib.sha256(source).hexdigest())
 
     def _add(self, name: str, fingerprint: str | None) -> None:

@@ -18,9 +18,14 @@ def of_file(path: Path, *, by_time: bool = False) -> str | None:
         status = path.stat()
         if not status.st_size:
             return None
-        return f"changed at {status.st_mtime_ns}" if by_time else digest(path)
+        return of_time(status.st_mtime_ns) if by_time else digest(path)
     except OSError:
         return None  # Whatever needs the file says why it cannot be read.
+
+
+def of_time(modified_at: int) -> str:
+    """Return the fingerprint of a file that is known by the time of its last change, in nanoseconds."""
+    return f"changed at {modified_at}"
 
 
 def of_folder(path: Path, *, by_time: bool = False) -> str | None:

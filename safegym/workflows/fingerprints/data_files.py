@@ -2,11 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from safegym.workflows.fingerprints import contents
+from safegym.workflows.fingerprints.paths import NamedPaths
+from safegym.workflows.fingerprints.rewrites import name_of
 from safegym.workflows.fingerprints.watching import Watch, current_watch
 from safegym.workflows.folder import MANIFEST, RunFolder
 from safegym.workflows.manifest import DataFile
@@ -16,14 +18,17 @@ MOST_LATER_FILES = 500
 _MEMORY = DataFile(kind="memory")
 
 
-def recorded(named: Iterable[Path], *, by_time: bool) -> dict[str, DataFile]:
+def recorded(named: NamedPaths, *, by_time: bool) -> dict[str, DataFile]:
     """Return the files that the user's code has read so far, with those that its source names."""
     watch = current_watch()
     if watch is None:
         return {}
-    for path in named:
+    watch.rewrites.by_time = by_time
+    for path in named.read:
         watch.note_read(path)
-    files = {_name_of(path): _entry(path, watch, by_time=by_time) for path in sorted(watch.read) if path.is_file()}
+    for path in named.written_silently & (named.read | watch.read):
+        watch.expect_updates(path)
+    files = {name_of(path): _entry(path, watch, by_time=by_time) for path in sorted(watch.read) if path.is_file()}
     watch.forget_writes()  # What was written only this once may be a default that the user goes on to edit.
     return files
 
@@ -47,7 +52,7 @@ def following(folder: RunFolder | None, stored: RunFolder | None, *, by_time: bo
     lock = threading.RLock()
 
     def enter(path: Path) -> bool:
-        name = _name_of(path)
+        name = name_of(path)
         if name not in files and len(files) >= most_files:
             return False
         if name not in files and path not in watch.written and not path.is_file():
@@ -78,6 +83,7 @@ def following(folder: RunFolder | None, stored: RunFolder | None, *, by_time: bo
     try:
         yield
     finally:
+        watch.note_updates()
         watch.listener = outer_listener
 
 
@@ -105,7 +111,7 @@ def changed_file(stored: RunFolder, asked: Mapping[str, DataFile] | None) -> str
 
 def _has_changed(name: str, file: DataFile, asked: Mapping[str, DataFile] | None) -> bool:
     if file.kind == "memory":
-        return False
+        return False  # If the code reads it too, it has been compared with how the run left it.
     now = asked.get(name) if asked else None
     if file.kind == "made" and (now is None or now.kind == "made"):
         return False  # The code makes it anew each time.
@@ -120,8 +126,3 @@ def _has_changed(name: str, file: DataFile, asked: Mapping[str, DataFile] | None
 def _entry(path: Path, watch: Watch, *, by_time: bool) -> DataFile:
     fingerprint = contents.of_file(path, by_time=by_time)
     return DataFile(kind="made" if path in watch.written else "given", fingerprint=fingerprint, by_time=by_time)
-
-
-def _name_of(path: Path) -> str:
-    here = Path.cwd()
-    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()

@@ -11,6 +11,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,31 @@ _DATA: tuple[str, ...] = (
 _DATA += (".h5", ".hdf5", ".pkl", ".pickle", ".joblib", ".pt", ".pth", ".safetensors", ".onnx", ".xlsx")
 _JOINING = {"Path", "PurePath", "join", "joinpath", "str", "fspath", "abspath", "realpath", "resolve", "absolute"}
 _MOST_DEPTH = 16
+#: Python writes these itself, with an event. A change to one without an event is the user's edit.
+_WRITTEN_BY_PYTHON = re.compile(r"\.(json|ya?ml|toml|ini|cfg|xml|urdf|txt|np[yz]|pkl|pickle|joblib|xlsx)$")
+_PYTHONS_WRITERS = {"write_text", "write_bytes", "savetxt", "to_csv", "dump"}
 
 
-def named_in_module(name: str, file: Path, source: bytes) -> set[Path]:
-    """Return the paths that a module's code may read. They need not exist."""
+@dataclass
+class NamedPaths:
+    """The paths that some code may read, and those that it may have compiled code write. They need not exist."""
+
+    read: set[Path] = field(default_factory=set)
+    written_silently: set[Path] = field(default_factory=set)
+
+    def add(self, other: "NamedPaths") -> None:
+        self.read |= other.read
+        self.written_silently |= other.written_silently
+
+
+def named_in_module(name: str, file: Path, source: bytes) -> NamedPaths:
+    """Return the paths in a module's code."""
     statements = [statement for statement in _parsed(source) if not _is_main_guard(statement)]
-    return _named(statements, {**getattr(sys.modules.get(name), "__dict__", {}), "__file__": file}, _read_by)
+    namespace = {**getattr(sys.modules.get(name), "__dict__", {}), "__file__": file}
+    return NamedPaths(_named(statements, namespace, _read_by), _named(statements, namespace, _written_silently_by))
 
 
-def named_in_script(sources: list[bytes], used: Collection[str]) -> set[Path]:
+def named_in_script(sources: list[bytes], used: Collection[str]) -> NamedPaths:
     """Return the paths in those statements of the running script on which the globals in ``used`` rest."""
     waiting = []
     for statement in itertools.chain.from_iterable(map(_parsed, sources)):
@@ -58,7 +75,8 @@ def named_in_script(sources: list[bytes], used: Collection[str]) -> set[Path]:
         needed |= {node.id for statement in binding for node in ast.walk(statement) if isinstance(node, ast.Name)}
     namespace = vars(sys.modules["__main__"])
     results = _named(statements, namespace, _written_by)  # A script writes these between commands, unwatched.
-    return _named(statements, namespace, _read_by) - results
+    read = _named(statements, namespace, _read_by) - results
+    return NamedPaths(read, _named(statements, namespace, _written_silently_by))
 
 
 def _parsed(source: bytes) -> list[ast.stmt]:
@@ -104,6 +122,13 @@ def _written_by(call: ast.Call, texts: "_Texts") -> list[str]:
     arguments = _arguments_of(call, texts)
     is_writer = _WRITER.search(_name_of(call)) or any(map(_WRITING_MODE.fullmatch, arguments))
     return arguments if is_writer else []
+
+
+def _written_silently_by(call: ast.Call, texts: "_Texts") -> list[str]:
+    name = _name_of(call)
+    if name in _PYTHONS_WRITERS or name == "open":
+        return []
+    return [text for text in _written_by(call, texts) if not _WRITTEN_BY_PYTHON.search(text.lower())]
 
 
 def _arguments_of(call: ast.Call, texts: "_Texts") -> list[str]:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from safegym.workflows.fingerprints.leftovers import LEFTOVERS
+from safegym.workflows.fingerprints.rewrites import Rewrites
 from safegym.workflows.fingerprints.sources import is_installed, is_ours_or_standard
 from safegym.workflows.folder import MANIFEST
 
@@ -30,18 +32,21 @@ class Watch:
 
     Attributes:
         folder: The command's own folder, whose files are not watched.
+        rewrites: Follows the files that the code both reads and writes.
         read: The data files that the user's code has read.
         written: The files that it has written, or has found changed since the watch began.
         listener: Is told each path that is added to either.
     """
 
     folder: Path
+    rewrites: Rewrites
     read: set[Path] = field(default_factory=set)
     written: set[Path] = field(default_factory=set)
     listener: Callable[[Path], None] | None = None
     _began_at: int = field(default_factory=time.time_ns)
     _open_for_update: set[Path] = field(default_factory=set)
     _made: set[Path] = field(default_factory=set)
+    _new: set[Path] = field(default_factory=set)
 
     def note_read(self, path: Path, *, may_update: bool = False) -> None:
         if not is_data(path) or path.is_relative_to(self.folder):
@@ -50,11 +55,26 @@ class Watch:
             self._open_for_update.add(path)
         if may_update or path not in self.read or path in self._made:  # Any other change may be the user's own edit.
             self._note_if_changed(path)
+        if path in self.written or path in self._made:
+            self.rewrites.follow(path, is_new=path in self._new, is_silent=path in self._open_for_update)
         self._add(path, self.read)
 
-    def note_write(self, path: Path) -> None:
-        if not path.is_relative_to(self.folder):
-            self._add(path, self.written)
+    def note_write(self, path: Path, *, is_silent: bool = False) -> None:
+        """Note a write. With ``is_silent``, more may follow of which no event tells."""
+        if path.is_relative_to(self.folder):
+            return
+        if path in self.read:
+            self.rewrites.follow(path, is_new=path in self._new)
+        elif path not in self.written and not os.path.exists(path):
+            self._new.add(path)
+        self.rewrites.note_write(path, is_silent=is_silent)
+        self._add(path, self.written)
+
+    def expect_updates(self, path: Path) -> None:
+        """Take the changes to a file, which need not exist yet, for those of compiled code that reads it too."""
+        self._open_for_update.add(path)
+        if not os.path.exists(path):
+            self._new.add(path)
 
     def forget_writes(self) -> None:
         """Count only the writes from now on."""
@@ -63,14 +83,15 @@ class Watch:
         self._began_at = time.time_ns()
 
     def note_updates(self) -> None:
-        """Look for writes to the databases and memory maps that are open, of which no event tells."""
+        """Look for writes of which no event tells: by compiled code, and to open databases and memory maps."""
         for path in self._open_for_update - self.written:
-            self._note_if_changed(path)
+            self.note_read(path, may_update=True)
+        self.rewrites.look()
 
     def _note_if_changed(self, path: Path) -> None:
         """Compiled code and other programs write without an event."""
         if os.path.isfile(path) and self._began_at < path.stat().st_mtime_ns <= time.time_ns():
-            self.note_write(path)
+            self.note_write(path, is_silent=path not in self.written and path not in self._made)
 
     def _add(self, path: Path, paths: set[Path]) -> None:
         if path not in paths:
@@ -90,10 +111,12 @@ def current_watch() -> Watch | None:
 
 
 @contextmanager
-def watching(folder: Path) -> Iterator[None]:
+def watching(folder: Path, marks: Collection[str]) -> Iterator[None]:
     """Watch for a command that writes to ``folder``. A run inside another command starts from what that has seen."""
     _install_hook()
-    watch = Watch(Path(os.path.abspath(folder)))
+    folder = Path(os.path.abspath(folder))
+    watch = Watch(folder, Rewrites(folder, marks))
+    watch.rewrites.carry_on()
     if outer := _current.get():
         watch.read |= outer.read
         watch.written |= outer.written
@@ -104,6 +127,7 @@ def watching(folder: Path) -> Iterator[None]:
     finally:
         _active.remove(watch)
         _current.reset(token)
+        watch.rewrites.close()
         if outer:  # The next run inside it finds the user's modules imported.
             outer.read |= watch.read
 
@@ -146,12 +170,12 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 def _note(path: Path, flags: int, frame: FrameType | None) -> None:
     watch = _current.get()
     if not _is_for_user(frame):
-        # The command may be about to store work. If it is storing its manifest, a listener must not do so too.
-        if watch and flags & _WRITING and MANIFEST not in path.name:
+        # The command may be about to store work. If it is storing one of its records, that must not begin again.
+        if watch and flags & _WRITING and MANIFEST not in path.name and LEFTOVERS not in path.name:
             watch.note_updates()
     elif flags & _WRITING:
         for active in list(_active):
-            active.note_write(path)
+            active.note_write(path, is_silent=bool(flags & os.O_APPEND))
     elif watch:
         watch.note_read(path, may_update=bool(flags & os.O_RDWR))
 
