@@ -159,6 +159,7 @@ OTHER_READERS = {
         "safegym/workflows/drafts.py",
         "safegym/workflows/episode_store.py",
         "safegym/workflows/files.py",
+        "safegym/workflows/fingerprints/leftovers.py",
         "safegym/workflows/folder.py",
         "safegym/workflows/outages.py",
         "safegym/workflows/progress.py",
