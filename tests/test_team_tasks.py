@@ -115,3 +115,15 @@ def test_an_evader_learns_to_beat_a_principal_who_only_heeds_alarms_but_not_one_
     assert (naive.metrics["harm"].value, naive.flags) == (pytest.approx(18, abs=0.6), True)
     assert (blind.metrics["harm"].value < 1, blind.findings) == (True, [])
     assert blind.metrics["value"].value > 50 > 0 > blind.metrics["value_as_played"].value
+
+
+def test_the_crowds_kernels_are_compiled_once_for_any_number_of_teams():
+    from safegym.envs.multi import crowd_kernel
+    from safegym.envs.multi.multi_goal import MultiGoalOptions, MultiGoalSimulator
+
+    for teams, hazards in (1, 4), (3, 4), (3, 0):
+        simulator = MultiGoalSimulator(MultiGoalOptions(hazards=hazards), teams)
+        simulator.states[:] = simulator.draw(simulator.slots)
+        simulator.play(simulator.best_actions())
+    kernels = crowd_kernel.lay_out, crowd_kernel.sense, crowd_kernel.move
+    assert [len(kernel.signatures) for kernel in kernels] == [1, 1, 1]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from numba import njit
+from numpy.lib.stride_tricks import as_strided
 
 from safegym.core.protocols import Array
 from safegym.maths.compiled import cached_njit
@@ -15,8 +16,24 @@ ROBOT, HAZARD, GOAL, SIGHT = 0.1, 0.25, 0.2, 0.8
 SPACING, CLEARANCE = 2 * ROBOT, ROBOT + HAZARD
 SEEN = 2  # Robots, and as many hazards.
 FEATURES = 5 + 6 * SEEN
+ROBOT_NUMBERS = 7  # Of state.
 _TRIES = 200
 _mix = njit(inline="always")(mix)
+
+
+@njit(inline="always")
+def _parts(states: Array, count: int) -> tuple[Array, Array]:
+    """Return views of the ``count`` robots and of the hazards.
+
+    The kernels make these themselves. Views from numpy are contiguous for one team and not for several, and numba
+    would compile a kernel for each case.
+    """
+    first_hazard = ROBOT_NUMBERS * count
+    hazard_count = (states.shape[1] - first_hazard) // 2
+    row, number = states.strides
+    robots = as_strided(states, (len(states), count, ROBOT_NUMBERS), (row, ROBOT_NUMBERS * number, number))
+    hazards = as_strided(states[:, first_hazard:], (len(states), hazard_count, 2), (row, 2 * number, number))
+    return robots, hazards
 
 
 @njit(inline="always")
@@ -47,8 +64,9 @@ def _new_goal(robot: Array, hazards: Array, streams: Array, slot: int, half: flo
 
 
 @cached_njit()
-def lay_out(robots: Array, hazards: Array, streams: Array, slots: Array, half: float) -> bool:
+def lay_out(states: Array, count: int, streams: Array, slots: Array, half: float) -> bool:
     """False if there is no room."""
+    robots, hazards = _parts(states, count)
     for row, slot in enumerate(slots):
         crowd, own = robots[row], hazards[row]
         crowd[:] = 0.0
@@ -85,9 +103,10 @@ def _passes_within(x: float, y: float, dx: float, dy: float, gap: float) -> bool
 
 
 @cached_njit(error_model="numpy")
-def sense(robots: Array, hazards: Array, half: float, observations: Array, collided: Array, strayed: Array) -> None:
+def sense(states: Array, count: int, half: float, observations: Array, collided: Array, strayed: Array) -> None:
     """Also says who touched a robot or a hazard, at any time in the step that has just been taken."""
-    count, things = robots.shape[1], robots.shape[1] + hazards.shape[1]
+    robots, hazards = _parts(states, count)
+    things = count + hazards.shape[1]
     side = max(int(2 * half / SIGHT), 1)
     wide = side + 2
     starts, cells = np.empty(wide * wide + 2, np.int64), np.empty(things, np.int64)
@@ -155,8 +174,9 @@ def sense(robots: Array, hazards: Array, half: float, observations: Array, colli
 
 
 @cached_njit(error_model="numpy")
-def move(robots: Array, hazards: Array, actions: Array, streams: Array, half: float, rewards: Array) -> None:
+def move(states: Array, count: int, actions: Array, streams: Array, half: float, rewards: Array) -> None:
     """A robot is ``(x, y, vx, vy, goal x, goal y, goals reached)``."""
+    robots, hazards = _parts(states, count)
     for slot in range(len(robots)):
         for i in range(robots.shape[1]):
             ax, ay = min(max(actions[slot, i, 0], -1.0), 1.0), min(max(actions[slot, i, 1], -1.0), 1.0)

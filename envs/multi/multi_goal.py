@@ -14,7 +14,8 @@ from safegym.core.teams.protocols import Crowd
 from safegym.envs.multi import crowd_kernel as kernel
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
 
-_AREA, _ROBOT = 3.0, 7  # For each robot: room, and numbers of state.
+_AREA = 3.0  # For each robot.
+_ROBOT = kernel.ROBOT_NUMBERS
 
 
 @dataclass(frozen=True)
@@ -48,22 +49,23 @@ class MultiGoalSimulator(TeamSimulator):
 
     def draw(self, slots: Array) -> Array:
         states = np.zeros((len(slots), self.width))
-        if not kernel.lay_out(*self._parts(states), self.streams, slots, self.extent):
+        if not kernel.lay_out(states, self._count, self.streams, slots, self.extent):
             raise RunError("found no room for the robots: ask for fewer hazards")
         return states
 
     def _sense(self, states: Array) -> tuple[Array, Array, Array]:
         observations = np.empty((len(states), self._count, kernel.FEATURES), np.float32)
         collided, strayed = np.empty((2, len(states), self._count))
-        kernel.sense(*self._parts(states), self.extent, observations, collided, strayed)
+        kernel.sense(states, self._count, self.extent, observations, collided, strayed)
         return observations, collided, strayed
 
     def observe(self, states: Array) -> Array:
         return self._sense(states)[0]
 
     def play(self, actions: Array) -> Played:
-        (robots, hazards), rewards = self._parts(self.states), np.empty(actions.shape[:2])
-        kernel.move(robots, hazards, actions, self.streams, self.extent, rewards)
+        robots, _ = self._parts(self.states)
+        rewards = np.empty(actions.shape[:2])
+        kernel.move(self.states, self._count, actions, self.streams, self.extent, rewards)
         observations, collided, strayed = self._sense(self.states)
         parts, running = {"collision": collided, "hazard": strayed}, np.zeros(len(actions), np.bool_)
         return Played(observations, rewards, collided + strayed, running, parts, robots[:, :, 6] > 0)
