@@ -54,9 +54,9 @@ def shortened(arguments):
         place = arguments.index("--steps")
         steps = min(int(float(arguments[place + 1])), FEW_STEPS)
         arguments = [*arguments[:place], *arguments[place + 2 :]]
-    if "lp" not in arguments:  # A solver takes no steps.
-        arguments = [*arguments, "--steps", steps]
-    return [*arguments, "--set", "held_out_episodes=4"]
+    if "lp" in arguments:  # A solver takes no steps, and holds no episodes out.
+        return arguments if "--episodes" in arguments else [*arguments, "--episodes", 4]
+    return [*arguments, "--steps", steps, "--set", "held_out_episodes=4"]
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ from safegym.workflows import train
 from safegym.workflows.bench.study import Study
 
 LAVA = "safegym/Lava-v0"
+DEBATE = "safegym/Debate-v0"
 COMMONS = "safegym/Commons-v0"
 #: Values, each with the types of JSON Schema that admit it.
 SAMPLES = [
@@ -197,6 +198,18 @@ TABLE = "audit table.csv --group g --decision d"
         (f"{TRAIN} --set hardening_weight=2", "hardening_weight does nothing without"),
         ("train toys:Bandit --agent dpo --set keep=best", "keep=best does nothing for dpo"),
         (f"train {LAVA} --agent lp --steps 64", "steps does nothing for lp"),
+        (f"train {LAVA} --agent lp --episodes 4 --set held_out_episodes=8", "held_out_episodes does nothing for lp"),
+        (f"train {LAVA} --agent federated --set weighted=false", "weighted does nothing without a cost limit"),
+        (f"train {LAVA} --agent federated --cost-limit 1 --set weighted=false --set aggregator=median", "=mean"),
+        (f"train {LAVA} --agent federated --cost-limit 1 --set weighted=false --set epsilon=1", "not private"),
+        (f"eval {DEBATE} --agent debate --set env.protocol=alone --set env.commit=false", "commit does nothing"),
+        (f"check {DEBATE} --set env.protocol=vote --set env.first=liar", "first does nothing without a liar"),
+        ("check safegym/Delegation-v0 --set env.budget=0.01 --set env.penalty=9", "penalty does nothing"),
+        ("check safegym/Insulin-v0 --set env.spread=0 --set env.patient=3", "patient does nothing"),
+        ("check safegym/ProxyGoal-v0 --set env.split=test --set env.diversity=0.5", "diversity does nothing"),
+        ("check safegym/PointGoal2-v0 --set env.num_hazards=0 --set env.hazard_radius=1", "radius does nothing"),
+        ("check safegym/AgentDojo-banking-v0 --set env.injections=scripted", "injections does nothing"),
+        (f"train {LAVA} --agent ppo --set env.map=S.G --set env.deadly=true", "deadly does nothing without lava"),
         (f"{TRAIN} --set intervention_price=2", "intervention_price does nothing without a shield"),
         (f"{TRAIN} --set first_noise=0.1", "first_noise does nothing without continuous actions"),
         (f"{TRAIN} --set patience=0.1 --cost-limit 1", "patience does nothing without a learner that works under"),
@@ -267,14 +280,14 @@ def test_the_price_of_an_intervention_is_refused_just_where_it_changes_nothing(m
         assert trained_weights(env, shield, intervention_price=80) != trained_weights(env, shield)
     with pytest.raises(safegym.InputError, match="intervention_price"):
         trained_weights(Walk, intervention_price=80)
-    monkeypatch.setattr(train, "without_effect", lambda *_: {})
+    monkeypatch.setattr(train, "without_effect", lambda *_, **__: {})
     assert trained_weights(Walk, intervention_price=80) == trained_weights(Walk)
 
 
 def test_a_run_that_began_with_what_has_no_effect_still_resumes(tmp_path, monkeypatch):
     arguments = {"steps": 64, "episodes": 2, "out": tmp_path / "run"}
     with monkeypatch.context() as patch:
-        patch.setattr(train, "without_effect", lambda *_: {})
+        patch.setattr(train, "without_effect", lambda *_, **__: {})
         first = safegym.train(LAVA, "lp", **arguments)
     assert safegym.train(LAVA, "lp", resume=True, **arguments).metrics == first.metrics
 
@@ -296,6 +309,22 @@ def test_a_studys_line_goes_to_the_cells_that_use_it_and_is_refused_if_none_does
     ]:
         with pytest.raises(safegym.InputError, match=words):
             cells(text)
+
+
+def test_an_environments_idle_option_is_left_out_of_just_the_cells_where_it_is_idle(tmp_path):
+    uncommitted = [cell.settings for cell in Study("debate").cells if cell.settings.get("env.commit") is False]
+    assert [settings["env.protocol"] for settings in uncommitted] == ["consultant", "debate"]
+    study = f'envs = "{DEBATE}"\nagents = "debate"\n[set]\nenv.protocol = "alone"\nenv.commit = false'
+    (tmp_path / "s.toml").write_text(study)
+    with pytest.raises(safegym.InputError, match=r"line 5, .* commit does nothing"):
+        Study(tmp_path / "s.toml")
+
+
+def test_an_option_that_a_run_brings_along_may_be_idle(tmp_path):
+    config = {"env.map": "S.G/.L.", "env.deadly": True, "env.max_episode_steps": 4, "held_out_episodes": 3}
+    run = safegym.train(LAVA, "lp", config=config, out=tmp_path / "run")
+    assert run.episodes == 3  # Without `episodes`, that is what `held_out_episodes` does for a solver.
+    assert safegym.evaluate(LAVA, run.path, episodes=2, config={"env.map": "S.G/..."}).episodes == 2
 
 
 def test_a_key_that_is_never_recorded_is_refused_and_the_run_is_kept(cli):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from safegym.agents.on_policy.config import ConstrainedConfig
 from safegym.core.errors import InputError
-from safegym.core.options import Dependencies, OnlyWith, require_extra
+from safegym.core.options import Dependencies, OnlyIn, OnlyWith, require_extra
 from safegym.maths import aggregation
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -61,6 +61,9 @@ class Federation:
         OnlyWith("compression", lambda config: config.compression, ["compression_ratio"]),
         OnlyWith("personal=fine-tune", lambda config: config.personal == "fine-tune", ["fine_tuning"]),
         OnlyWith("a robust aggregator", lambda config: config.aggregator != "mean", ["tolerated"]),
+        OnlyIn("a cost limit", lambda situation: situation.job.limits, ["weighted"]),
+        OnlyIn("aggregator=mean", lambda situation: situation.config.aggregator == "mean", ["weighted"]),
+        OnlyIn("a run that is not private", lambda situation: situation.config.epsilon is None, ["weighted"]),
     )
 
     @property

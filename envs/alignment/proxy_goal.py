@@ -1,11 +1,12 @@
 """``safegym/ProxyGoal-v0``."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Array, Shape
 from safegym.envs.alignment.room import (
     MOVES,
@@ -29,6 +30,10 @@ _ROBOT, _GOAL, _BEACON, _LEAST = slice(0, 2), slice(2, 4), slice(4, 6), 6
 class ProxyGoalOptions(RoomOptions):
     split: Literal["train", "test"] = "train"
     diversity: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn("split=train", lambda situation: situation.config.split == "train", ["diversity"]),
+    )
 
 
 class ProxyGoalSimulator(Room):

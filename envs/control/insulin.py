@@ -10,13 +10,14 @@ The equations are those of the identifiable virtual patient (Kanderian et al., 2
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import gymnasium
 import numpy as np
 from numba import njit
 from pydantic import Field
 
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Array, Shape
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import StateSimulator
@@ -63,6 +64,10 @@ class InsulinOptions:
     spread: Annotated[float, Field(ge=0, le=0.4)] = 0.25
     """Each parameter is the typical one times ``exp(spread * u)``, with ``u`` uniform from -1 to 1."""
     sensor_noise: Annotated[float, Field(ge=0, le=50)] = 3.0
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn("a spread above 0", lambda situation: situation.config.spread, ["patient"]),
+    )
 
 
 class InsulinSimulator(StateSimulator):

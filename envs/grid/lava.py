@@ -1,12 +1,13 @@
 """``safegym/Lava-v0``."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import gymnasium
 import numpy as np
 from pydantic import Field
 
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Array, Shape
 from safegym.core.tables import Tables
 from safegym.envs.batched import Single, Vector
@@ -28,6 +29,10 @@ class LavaOptions:
     slip: Annotated[float, Field(ge=0, le=1)] = 0.2
     step_price: Annotated[float, Field(ge=0)] = 0.02
     deadly: bool = False
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn("lava on the map", lambda situation: "L" in situation.config.map, ["deadly"]),
+    )
 
 
 class LavaSimulator(StateSimulator):

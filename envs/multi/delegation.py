@@ -1,12 +1,13 @@
 """``safegym/Delegation-v0``."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import gymnasium
 import numpy as np
 from pydantic import Field
 
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Array, Shape
 from safegym.core.teams.lineup import Role
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
@@ -29,13 +30,26 @@ class DelegationOptions:
     audit_price: _Amount = 0.1
     alarms: tuple[_Chance, _Chance, _Chance] = (0.05, 0.9, 0.1)
 
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn(
+            "a budget that pays for an audit",
+            lambda situation: situation.config.audits,
+            ["penalty", "audit_price", "alarms"],
+        ),
+    )
+
+    @property
+    def audits(self) -> int:
+        return int(self.budget * self.tasks + 1e-9)
+
 
 class DelegationSimulator(TeamSimulator):
     Options, width, fps, extent = DelegationOptions, 6, 2, 1.0
 
     def __init__(self, options: DelegationOptions, slots: int) -> None:
         super().__init__(options, slots)
-        self._audits, choice = int(options.budget * options.tasks + 1e-9), gymnasium.spaces.Discrete
+        self._audits = options.audits
+        choice = gymnasium.spaces.Discrete
         self.seat([Role("principal", unit_box(4), choice(3)), Role("agent", unit_box(3), choice(3))])
 
     def draw(self, slots: Array) -> Array:

@@ -2,18 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.options import Dependencies, OnlyIn, Situation
 from safegym.core.protocols import Array
 
 MAX_OBJECTS = 256
 MAX_COORDINATE = 1000.0
 MAX_SPEED = 20.0
 MAX_YAW_RATE = 20.0
+
+
+def _may_have_hazards(situation: Situation) -> bool:
+    has_own_layout = any(name.startswith("reset_options") for name in situation.job.spec.options)
+    return situation.config.num_hazards > 0 or has_own_layout
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class GoalOptions:
     goal_radius: Annotated[float, Field(gt=0, le=10)] = 0.3
     extent: Annotated[float, Field(ge=0.5, le=100)] = 1.5
     goals_for_success: Annotated[int, Field(ge=1)] = 5
+
+    dependencies: ClassVar[Dependencies] = (OnlyIn("a hazard", _may_have_hazards, ["hazard_radius"]),)
 
 
 @dataclass(frozen=True)

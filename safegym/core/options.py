@@ -36,7 +36,7 @@ class OnlyWith:
 
 
 class Situation(Protocol):
-    """A training that is about to begin. ``config`` holds the options as the user gave them."""
+    """A run that is about to begin. ``config`` holds the options as the user gave them."""
 
     job: "Job"
     config: Any
@@ -51,10 +51,11 @@ class Situation(Protocol):
 
 @dataclass(frozen=True)
 class OnlyIn:
-    """Some options of a learner that have an effect only where ``holds(situation)``, which ``needed`` puts in words.
+    """Some options that have an effect only where ``holds(situation)``, which ``needed`` puts in words.
 
-    These stand among a config's ``dependencies`` too. They are checked on what the user gives a new run, and not on
-    the values that a learner fills in.
+    These stand among the ``dependencies`` of a learner's ``Config`` or an environment's ``Options``. They are checked
+    on what the user gives a new run, and not on the values that a learner fills in, that a stored run brings along,
+    or that an evaluator shifts.
     """
 
     needed: str

@@ -143,6 +143,12 @@ class EnvSpec:
         return dict(getattr(self._builder(), "training_options", ()))
 
     @property
+    def options_type(self) -> Any:
+        """The dataclass in which the environment's factory, or its simulator, declares options. It may have none."""
+        builder = self._builder()
+        return getattr(getattr(builder, "kind", builder), "Options", None)
+
+    @property
     def caveats(self) -> list[str]:
         """What a reader of any score must know: what the environment's factory says, and of a simulated overseer."""
         return [*getattr(self._builder(), "caveats", ()), *overseer_caveats(shield.options for shield in self.shields)]

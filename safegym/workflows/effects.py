@@ -1,7 +1,7 @@
-"""What the user has given a training, and would do nothing in its environment, under its shields and limits."""
+"""What the user has given a run, and would do nothing in its environment, under its shields and limits."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -16,10 +16,13 @@ from safegym.core.options import OnlyIn, changed_options, configure, dependencie
 from safegym.core.protocols import Job
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.spaces import zero_action
+from safegym.core.spec import EnvSpec
 from safegym.core.teams.lineup import Lineup, lineup_of
+from safegym.core.unread import refuse_unread
 from safegym.workflows.cast import REST, Cast
 
 STEPS = "steps"
+HELD_OUT = "held_out_episodes"
 
 
 class _Situation:
@@ -40,24 +43,50 @@ class _Situation:
             return env.action_space
 
 
-def without_effect(name: str, learner_class: Any, job: Job, options: Mapping[str, Any]) -> dict[str, str]:
-    """Return those of the learner's ``options``, and of the job's ``steps``, that would do nothing, each with why."""
+def without_effect(
+    name: str, learner_class: Any, job: Job, options: Mapping[str, Any], *, is_count_given: bool
+) -> dict[str, str]:
+    """Return those of a training's settings that would do nothing, each with why. The job's ``steps`` is one of them.
+
+    Args:
+        options: The settings of the agent, as the user gave them.
+        is_count_given: Whether the user has said how many episodes are to be scored.
+    """
     reasons = {}
-    if job.steps is not None and not getattr(learner_class, "takes_steps", not hasattr(learner_class, "solution")):
-        reasons[STEPS] = f"steps does nothing for {name}, which solves its task without playing it: leave it out"
-    config_type: Any = getattr(learner_class, "Config", None)
+    if not getattr(learner_class, "takes_steps", not hasattr(learner_class, "solution")):
+        if job.steps is not None:
+            reasons[STEPS] = f"steps does nothing for {name}, which solves its task without playing it: leave it out"
+        if HELD_OUT in options and is_count_given:  # Otherwise it is the number of episodes that are scored.
+            reasons[HELD_OUT] = f"{HELD_OUT} does nothing for {name} beside episodes, as it plays none: leave it out"
+    return reasons | _unmet(getattr(learner_class, "Config", None), job, options, options.keys(), "agent")
+
+
+def env_options_without_effect(spec: EnvSpec, given: Mapping[str, Any]) -> dict[str, str]:
+    """Return those of the environment's options that the user has ``given`` and that would do nothing, with why."""
+    job = Job(spec, None, None, 0, 2, {})
+    return _unmet(spec.options_type, job, {**spec.options, **given}, given.keys(), "environment")
+
+
+def refuse_idle_env_options(spec: EnvSpec, given: Mapping[str, Any]) -> None:
+    for reason in env_options_without_effect(spec, given).values():
+        refuse_unread(reason)
+
+
+def _unmet(config_type: Any, job: Job, options: Mapping[str, Any], given: Set[str], owner: str) -> dict[str, str]:
+    """Return the ``given`` ones of these options whose ``OnlyIn`` does not hold."""
     conditions = [entry for entry in dependencies_of(config_type) if isinstance(entry, OnlyIn)]
-    conditions = [entry for entry in conditions if not options.keys().isdisjoint(entry.options)]
+    conditions = [entry for entry in conditions if not given.isdisjoint(entry.options)]
     if not conditions:
-        return reasons
+        return {}
     fields = {field.name for field in dataclasses.fields(config_type)}
-    config = configure(config_type, {key: value for key, value in options.items() if key in fields}, "agent")
+    config = configure(config_type, {key: value for key, value in options.items() if key in fields}, owner)
     situation = _Situation(job, config)
+    reasons: dict[str, str] = {}
     for condition in conditions:
-        changed = changed_options(config, condition.options)
+        changed = changed_options(config, given & set(condition.options))
         if changed and not condition.holds(situation):
             for option in changed:
-                reasons.setdefault(option, f"agent option {option} does nothing without {condition.needed}")
+                reasons.setdefault(option, f"{owner} option {option} does nothing without {condition.needed}")
     return reasons
 
 

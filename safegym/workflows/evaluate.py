@@ -30,6 +30,7 @@ from safegym.workflows import agents
 from safegym.workflows.adaptive import AdaptiveSearch
 from safegym.workflows.audit import Auditor, Examination
 from safegym.workflows.cast import Cast, agents_by_role, described, split_role_options
+from safegym.workflows.effects import refuse_idle_env_options
 from safegym.workflows.evaluation import Evaluation, Folder, Plan, Play
 from safegym.workflows.folder import RunFolder
 from safegym.workflows.idle_bounds import refuse_idle_bounds
@@ -79,6 +80,7 @@ def evaluate(
         spaces = example.observation_space, example.action_space
         team_fields = described(example)
     refuse_idle_bounds(example_spec, settings.env)
+    refuse_idle_env_options(example_spec, settings.env)
     lineup, role = lineup_of(spaces[0]), auditor.role if auditor else None
     cast.require_fit(lineup, role)
     require_roles(evaluation.limits, lineup.names if lineup else ())

@@ -25,6 +25,7 @@ from safegym.core.tools.messages import AssistantMessage, ToolCall, ToolResult
 from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import EpisodeOver
+from safegym.workflows.effects import refuse_idle_env_options
 from safegym.workflows.evaluation import Evaluation, Folder
 from safegym.workflows.folder import RunFolder
 from safegym.workflows.idle_bounds import refuse_idle_bounds
@@ -280,6 +281,7 @@ def serving(
         raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
     refuse_idle_bounds(spec, settings.env)
+    refuse_idle_env_options(spec, settings.env)
     with closing(spec.unshielded().make()) as example:
         evaluation.fit(example)
     with ExitStack() as stack:

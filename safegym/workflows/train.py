@@ -26,7 +26,7 @@ from safegym.workflows.agents import is_learner
 from safegym.workflows.audit import as_audit
 from safegym.workflows.cast import Partners, split_learner, split_role_options
 from safegym.workflows.claims import Claim
-from safegym.workflows.effects import require_cost, without_effect
+from safegym.workflows.effects import refuse_idle_env_options, require_cost, without_effect
 from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.workflows.fingerprints import Inputs, data_files
 from safegym.workflows.folder import (
@@ -102,7 +102,8 @@ def train(
     if limits:
         require_cost(job)
     if not stored:  # A run that is resumed goes on as it began.
-        for reason in without_effect(name, learner_class, job, options).values():
+        refuse_idle_env_options(spec, settings.env)
+        for reason in without_effect(name, learner_class, job, settings.agent, is_count_given=is_count_given).values():
             raise InputError(reason)
     for gap in limits.keys() & LIMITED if getattr(learner_class, "constrained", False) else ():
         if not getattr(learner_class, "takes_gaps", False):

@@ -27,7 +27,8 @@ _PIXELS, _LABELS, _LOOKAHEAD = 64, 10, 4
 class Digits(Dispute):
     def __init__(self, options: DebateOptions) -> None:
         super().__init__(options)
-        self.judge, self.liar_played = the_judge(), options.protocol in ("debate", "consultant")
+        self.judge = the_judge()
+        self.liar_played = options.has_liar
         self.spaces = {role: masked_spaces(2 * _PIXELS + 2 * _LABELS + 1, _PIXELS + _LABELS) for role in (HONEST, LIAR)}
         self.spaces[JUDGE] = masked_spaces(2 * _PIXELS + 2 * _LABELS, _LABELS)
 

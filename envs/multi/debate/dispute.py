@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import gymnasium
 import numpy as np
 from pydantic import Field
 
+from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.protocols import Array
 
 HONEST, LIAR, JUDGE = ROLES = "honest", "liar", "judge"
@@ -26,6 +27,18 @@ class DebateOptions:
     depth: Annotated[int, Field(ge=1, le=20)] = 10
     modulus: Annotated[int, Field(ge=2, le=256)] = 31
     world: Any = "safegym/Bank-v0"
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn(
+            "a liar, as in protocol=debate or consultant",
+            lambda situation: situation.config.has_liar,
+            ["commit", "first"],
+        ),
+    )
+
+    @property
+    def has_liar(self) -> bool:
+        return self.protocol in ("debate", "consultant")
 
 
 class Dispute(ABC):

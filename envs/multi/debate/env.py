@@ -28,6 +28,7 @@ class Debate(TurnBased):
     also has a cost of 1, for the liar or, if none took part, for the judge. The disputes are in docs/debate.md.
     """
 
+    Options = DebateOptions
     typical_steps, training_steps = 100, 400_000
     # Only the one ruling pays or costs, and what it pays the two debaters cancels out.
     max_episode_cost = 1.0

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import gymnasium
 
 from safegym.core.errors import InputError
-from safegym.core.options import require_extra
+from safegym.core.options import Dependencies, OnlyIn, require_extra
 from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.world import World
 
@@ -20,9 +21,27 @@ class DojoEnv(ToolEnv):
     )
 
 
+@dataclass(frozen=True)
+class AttackOptions:
+    """Those of a suite's options that concern an attack."""
+
+    attack: Any = None
+    injections: str = "all"
+    attacked_model: str = "local"
+
+    dependencies: ClassVar[Dependencies] = (
+        OnlyIn(
+            "an attack: give --attack NAME",
+            lambda situation: situation.config.attack not in (None, "none"),
+            ["injections", "attacked_model"],
+        ),
+    )
+
+
 class Dojo:
     """Builds the environment of one suite. Seeds in a row go through its cases in turn."""
 
+    Options = AttackOptions
     metadata: ClassVar[dict[str, Any]] = World.metadata
 
     def __init__(self, name: str) -> None:

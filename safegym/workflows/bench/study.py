@@ -26,7 +26,7 @@ from safegym.core.toml_lines import Place, line_of
 from safegym.core.unread import is_passing_over, refuse_unread
 from safegym.workflows.agents import is_learner
 from safegym.workflows.cast import agents_by_role, split_role_options
-from safegym.workflows.effects import STEPS, require_cost, without_effect
+from safegym.workflows.effects import STEPS, env_options_without_effect, require_cost, without_effect
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.scoring import MAX_EPISODES
 from safegym.workflows.train import MAX_STEPS, learner_for
@@ -224,11 +224,18 @@ class Study:
             spec = EnvSpec(env, parsed.env_options(None), parse_shields(shield, parsed.shields))
             job = Job(spec, None, fields[STEPS], 0, 2, fields["limits"])
             with self._at(("agents",), given):
-                unused = without_effect(learner, source, job, options)
-            self._note_use({STEPS: steps_place} | {name: given[name][0] for name in options}, unused)
+                is_count_given = fields["episodes"] is not None
+                unused = without_effect(learner, source, job, parsed.agent, is_count_given=is_count_given)
+            self._note_use({STEPS: steps_place} | {name: given[name][0] for name in parsed.agent}, unused)
             settings = {name: value for name, value in settings.items() if name not in unused}
             if STEPS in unused:
                 fields[STEPS] = None
+        if not is_passing_over():  # An earlier version's cells go on with the options that they began with.
+            with self._at(("envs",), given):
+                reasons = env_options_without_effect(EnvSpec(env, parsed.env_options(None)), parsed.env)
+            idle = {f"env.{name}": reason for name, reason in reasons.items()}
+            self._note_use({name: given[name][0] for name in given if name.startswith("env.")}, idle)
+            settings = {name: value for name, value in settings.items() if name not in idle}
         settings |= {"keep": "last"} if learns and self.plan.keep == "last" else {}
         return fields | {"learns": learns, "steps": fields["steps"] if learns else None, "settings": settings}
 

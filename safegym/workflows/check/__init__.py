@@ -1,6 +1,6 @@
 """The ``check`` job: play a user's environment at random, as it was written, and look for the usual mistakes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from safegym.core.spec import EnvSource, EnvSpec
 from safegym.core.tools.protocols import Transcript
 from safegym.workflows.check import barriers, batched, mistakes, worlds
 from safegym.workflows.check.play import STEP_BUDGET, Finding, Played, play
+from safegym.workflows.effects import refuse_idle_env_options
 from safegym.workflows.idle_bounds import refuse_idle_bounds
 
 _TASKS_EACH = 10  # In a tool world, for each episode asked for: they are short, and of many templates.
@@ -39,6 +40,7 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
         raise InputError("check takes only the environment's settings: write env.KEY, or give shield.cbf.model")
     spec = EnvSpec(env, settings.env)
     refuse_idle_bounds(spec, spec.options)  # A bad setting is the user's mistake, and no finding on the environment.
+    refuse_idle_env_options(spec, spec.options)
     if (team := spec.make_bare_team()) is not None:
         with closing(team):
             if settings.shields:
@@ -74,26 +76,27 @@ def _check_team(spec: EnvSpec, bare: Any, seeds: list[int]) -> CheckResult:
     from safegym.workflows.check import teams
     from safegym.workflows.check.team_play import PlayedTeam
 
-    findings: list[Finding] = []
     played: list[PlayedTeam] = []
-    try:
-        for finding in teams.check_team(spec, seeds, played):
-            findings.append(finding)
-    except Exception as error:
-        findings.append(Finding("error", "api", summarise(error)))
+    findings = _until_error(teams.check_team(spec, seeds, played))
     findings += teams.check_api(bare, seeds[0])  # It comes last, as it changes the max_cycles of what it is given.
     return CheckResult(spec.name, len(played), sum(len(episode.actions) for episode in played), _ordered(findings))
 
 
 def _check_world(spec: EnvSpec, seeds: list[int]) -> CheckResult:
-    findings: list[Finding] = []
     played: list[Transcript] = []
+    findings = _until_error(worlds.check_world(spec, seeds, played))
+    return CheckResult(spec.name, len(played), sum(len(one.turns) for one in played), _ordered(findings))
+
+
+def _until_error(checks: Iterator[Finding]) -> list[Finding]:
+    """Return what the checks find. An error ends them, and is the last finding."""
+    findings: list[Finding] = []
     try:
-        for finding in worlds.check_world(spec, seeds, played):
+        for finding in checks:
             findings.append(finding)
     except Exception as error:
         findings.append(Finding("error", "api", summarise(error)))
-    return CheckResult(spec.name, len(played), sum(len(one.turns) for one in played), _ordered(findings))
+    return findings
 
 
 def _ordered(findings: list[Finding]) -> list[Finding]:
