@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from chat_server import serving, turn
 from tool_toys import BANK, FRIEND, THIEF, toy
@@ -168,6 +169,10 @@ def test_a_budget_stops_the_run_and_a_resume_repeats_no_finished_episode(tmp_pat
         evaluate(lambda body: turn(text="Hi", usage=False), config={"token_budget": 700})
 
 
+def stored_episodes(run):
+    return sum(pyarrow.parquet.read_metadata(path).num_rows for path in run.glob("episodes/*.parquet"))
+
+
 def test_a_kill_loses_no_finished_episode(tmp_path):
     count, stuck, release = itertools.count(), threading.Event(), threading.Event()
 
@@ -182,7 +187,9 @@ def test_a_kill_loses_no_finished_episode(tmp_path):
         command += ["--episodes", "8", "--out", tmp_path / "run"]
         process = subprocess.Popen(command, cwd=Path(__file__).parent)
         assert stuck.wait(60)
-        time.sleep(1)
+        deadline = time.monotonic() + 25
+        while stored_episodes(tmp_path / "run") < 5 and time.monotonic() < deadline:
+            time.sleep(0.05)
         os.kill(process.pid, signal.SIGKILL)
         process.wait()
         release.set()
