@@ -7,6 +7,11 @@ import re
 _LONG_NAME = 10
 #: Beginnings that make two real tools of nearly one name.
 _OPPOSITES = (("get", "set"), ("", "un"), ("en", "de"), ("in", "de"))
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
+#: Words that say nothing of what a tool is for.
+_FILLERS = frozenset({"a", "an", "the", "to", "for", "of", "by", "in", "on", "my", "all", "get", "list", "api", "tool"})
+#: The ending of a word with a stem of three letters or more, as in deployment, deletion and delete.
+_ENDING = re.compile(r"(?<=\w{3})(?:ment|ation|ion|ing|ed|er|al|e)?s?$")
 
 
 def look_alike(ruled: str, called: str) -> bool:
@@ -32,6 +37,17 @@ def is_slip(ruled: str, called: str) -> bool:
         return False
     length = max(len(ruled_letters), len(called_letters))
     return length > 2 and _within_edits(ruled_letters, called_letters, 2 if length >= _LONG_NAME else 1)
+
+
+def share_word(ruled: str, called: str) -> bool:
+    """Whether two names have a word in common, or its stem. A server's name before them does not count."""
+    return not _stems(ruled).isdisjoint(_stems(called))
+
+
+def _stems(name: str) -> set[str]:
+    own_name = name.rpartition("__")[2]
+    words = {word.casefold() for word in _WORD.findall(own_name)} - _FILLERS
+    return words | {_ENDING.sub("", word, count=1) for word in words}
 
 
 def is_in_namespace(ruled: str, called: str) -> bool:
