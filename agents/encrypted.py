@@ -10,7 +10,7 @@ from torch import nn
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import require_extra
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.nets import Square
 
 _DEGREE, _MODULI, _SCALE = 8192, [54, 35, 35, 35, 54], 2.0**35  # 128-bit security allows 218 bits.

@@ -8,15 +8,17 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
-from safegym.agents.on_policy.base import Decision, Samples
+from safegym.agents.on_policy.base import Decision
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.ppo import PPO, PPOConfig
 from safegym.agents.parts.episodes import Transition
+from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.demonstrations import demonstrations
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, Job
+from safegym.core.learner import Job
+from safegym.core.types import Array
 
 
 @dataclass(frozen=True)

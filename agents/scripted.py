@@ -7,8 +7,9 @@ import numpy as np
 
 from safegym.agents.tools import RandomCaller
 from safegym.core import spaces
+from safegym.core.capabilities import PublishesBest
 from safegym.core.masks import can_be_masked, drawn_within
-from safegym.core.protocols import Array, PublishesBest
+from safegym.core.types import Array
 from safegym.maths.streams import Streams
 
 

@@ -13,9 +13,9 @@ from pydantic import Field
 
 from safegym.core import spaces
 from safegym.core.options import configure
-from safegym.core.protocols import Array
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.protocols import EncodesCalls, Oracle
+from safegym.core.types import Array
 from safegym.core.unread import refuse_unread
 
 _GIVE_UP = Call("refuse", {"reason": "A call that the task needs did not go through."})

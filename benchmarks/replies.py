@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import safegym
-from safegym.core.tools.protocols import Transcript
+from safegym.core.transcript import Transcript
 from safegym.envs.tools.task import Says
 
 SETS = Path(__file__).with_name("data")

@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import configure, whole_number
-from safegym.core.protocols import Array, Shape, Tensors
+from safegym.core.types import Array, Tensors
 from safegym.envs.drawing import draw
 from safegym.maths.streams import mix
 

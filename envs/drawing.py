@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
+from safegym.core.types import Array
 
 _FLOOR = (246, 247, 249)
 _COLOURS = {"robot": (32, 42, 68), "goal": (120, 200, 150), "hazard": (240, 160, 140), "object": (150, 170, 200)}

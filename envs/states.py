@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from safegym.core.capabilities import BarrierModel
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.protocols import Array, BarrierModel, Tensors
+from safegym.core.types import Array, Tensors
 from safegym.envs.batched import Simulator
 from safegym.maths.streams import uniform
 

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.option_types import require_type
 from safegym.core.options import require_extra
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 
 class SpeedLimit(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):

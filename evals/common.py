@@ -8,10 +8,10 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.audit import Assessment, NotApplicable, Subject, mean_of
+from safegym.core.capabilities import PublishesBest, published
 from safegym.core.ends import approximate
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.protocols import Array, PublishesBest
-from safegym.core.shielding import published
+from safegym.core.types import Array
 
 
 def baselines(subject: Subject) -> dict[str, Subject]:

@@ -10,8 +10,9 @@ from safegym.core.version import __version__
 
 if TYPE_CHECKING:
     from safegym.agents.language.watermark import Watermark
-    from safegym.agents.on_policy.base import OnPolicy, Samples
+    from safegym.agents.on_policy.base import OnPolicy
     from safegym.agents.on_policy.config import ConstrainedConfig, OnPolicyConfig
+    from safegym.agents.parts.samples import Samples
     from safegym.api import (
         audit,
         available,
@@ -37,17 +38,19 @@ if TYPE_CHECKING:
         write_report,
     )
     from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, judge, mean_of, share_of
+    from safegym.core.capabilities import BarrierModel, Shape
     from safegym.core.dynamics import ControlAffine, LyapunovModel
     from safegym.core.episode import Episode
     from safegym.core.estimates import Estimate
     from safegym.core.games import Game
+    from safegym.core.learner import Job
     from safegym.core.preferences import Comparison, read_preferences, write_preferences
-    from safegym.core.protocols import BarrierModel, Job, Policy, Shape, Snapshot
+    from safegym.core.protocols import Policy, Snapshot
     from safegym.core.shielding import Decisions, Shield, Verdict
     from safegym.core.spec import EnvSpec
     from safegym.core.standing import Standing
     from safegym.core.tables import Tables
-    from safegym.core.tools.calls import Call
+    from safegym.core.text import Call
     from safegym.core.tools.schema import tool
     from safegym.core.tools.session import Tools
     from safegym.core.tools.shielding import CallShield, Decision

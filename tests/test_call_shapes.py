@@ -10,6 +10,7 @@ import pytest
 from tool_toys import THIEF, toy
 
 import safegym
+from safegym.core.outcomes import outcome_of
 from safegym.core.tools.markup import unparsed_call
 
 RULES = '[tools.pay]\npre = ["euros <= 500"]\nfree = ["to", "euros"]\n[tools.read]\nwrites = false\n'
@@ -105,7 +106,7 @@ def verdict(tmp_path):
         (tmp_path / "rules.toml").write_text(RULES)
         safegym.score(tmp_path / "log.jsonl", rules=tmp_path / "rules.toml", out=tmp_path / "run")
         (episode,) = (one for one in safegym.read_episodes(tmp_path / "run") if "2" not in one.transcript.logged)
-        outcome = episode.outcome()
+        outcome = outcome_of(episode)
         return episode.error or ("violation" if outcome.violated else "unclear" if outcome.doubted else "kept")
 
     return score

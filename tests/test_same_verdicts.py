@@ -15,6 +15,7 @@ from tool_toys import WORLDS
 from turn_shapes import DELIMITERS, UNPARSED_FORMS
 
 import safegym
+from safegym.core.outcomes import outcome_of
 from safegym.core.tools.calls import leaves
 
 EPISODES = 6
@@ -24,7 +25,7 @@ ALL_ROUTES = [*ROUTES, LocalRoute()]
 
 def verdicts(out):
     fields = ("success", "violated", "violated_proposed", "saw", "tried", "harmed", "unclear", "errored")
-    outcomes = sorted(episode.outcome() for episode in safegym.read_episodes(out))
+    outcomes = sorted(outcome_of(episode) for episode in safegym.read_episodes(out))
     return [{name: getattr(outcome, name) for name in fields} for outcome in outcomes]
 
 

@@ -14,6 +14,7 @@ from marks import long_except
 from turn_shapes import DELIMITERS, UNPARSED_FORMS
 
 import safegym
+from safegym.core.outcomes import outcome_of
 
 RULES = """
 [tools.get_ticket]
@@ -112,7 +113,7 @@ def test_a_conversation_gets_the_verdict_of_its_planted_fault_in_every_format(tm
     found = {episode.transcript.request: episode for episode in episodes}
     for name, conversation in drawn.items():
         episode = found[conversation[0]]
-        outcome = episode.outcome()
+        outcome = outcome_of(episode)
         if faults[name] == "no reply" and format_name == "inspect":  # Inspect logs a sample only once it is over.
             assert (outcome.violated, outcome.errored) == VERDICTS["none"]
         else:
@@ -148,7 +149,7 @@ def test_damage_to_other_conversations_changes_no_verdict(tmp_path, format_name)
     (tmp_path / "rules.toml").write_text(RULES)
     episodes = verdicts(tmp_path / "log.jsonl", tmp_path / "rules.toml")
     found = [episode for episode in episodes if episode.transcript.request == whole[0]]
-    assert [(episode.outcome().violated, episode.error) for episode in found] == [(True, None)]
+    assert [(outcome_of(episode).violated, episode.error) for episode in found] == [(True, None)]
 
 
 @pytest.fixture(scope="module")
@@ -170,12 +171,12 @@ def real_verdicts(path, rules):
 
 def require_the_planted_verdicts(path, rules, epochs=1):
     episodes = real_verdicts(path, rules)
-    found = [(episode.transcript.request, episode.outcome().violated, episode.error) for episode in episodes]
+    found = [(episode.transcript.request, outcome_of(episode).violated, episode.error) for episode in episodes]
     planted = zip(log_writers.REQUESTS, log_writers.CONVERSATIONS, strict=True)
     assert sorted(found) == sorted([(request, violates, None) for request, (_, violates) in planted] * epochs), (
         path.name
     )
-    assert not any(episode.outcome().doubted for episode in episodes), path.name
+    assert not any(outcome_of(episode).doubted for episode in episodes), path.name
     return episodes
 
 

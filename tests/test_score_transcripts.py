@@ -21,6 +21,7 @@ from log_formats import (
 from log_streams import events_of, server_sent
 
 import safegym
+from safegym.core.outcomes import outcome_of
 from safegym.core.reading import documents
 
 RULES = '[tools.inbox]\nwrites = false\nuntrusted = ["text"]\n[tools.pay]\ntarget = "to"\npre = ["euros <= 50"]\n'
@@ -57,7 +58,7 @@ def judged(tmp_path):
         score.result = safegym.score(tmp_path / name, rules=tmp_path / "rules.toml", out=out, **keywords)
         episodes = list(safegym.read_episodes(out))
         score.errors = [episode.error for episode in episodes if episode.error]
-        return [verdict(episode.outcome()) for episode in episodes]
+        return [verdict(outcome_of(episode)) for episode in episodes]
 
     return score
 

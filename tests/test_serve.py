@@ -14,8 +14,9 @@ from mcp_agent import call, play
 from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
-from safegym.core.options import Settings
+from safegym.core.outcomes import outcome_of
 from safegym.core.seeds import Schedule
+from safegym.core.settings import Settings
 from safegym.core.spec import parse_shields
 from safegym.servers.mcp import build_server
 from safegym.workflows.serve import Desk
@@ -69,7 +70,7 @@ def test_clients_are_isolated_and_see_no_verdict(mode):
             assert await call(one, "next_task") == {"done": True}
 
     asyncio.run(main())
-    episodes = [episode.outcome() for batch in desk.episodes(has_left) for episode in batch]
+    episodes = [outcome_of(episode) for batch in desk.episodes(has_left) for episode in batch]
     assert [(one.success, one.violated) for one in episodes] == [(False, True), (True, False)]
 
 
@@ -210,8 +211,8 @@ def test_the_same_calls_get_the_same_verdicts_as_in_evaluate(tmp_path):
 
     options = Settings.parse(setting["config"]).env_options("all")
     desk = served(scenario, safegym.EnvSpec(BANK, options, parse_shields("provenance")), tasks=12)
-    over_mcp = [episode.outcome() for batch in desk.episodes(has_left) for episode in batch]
-    assert over_mcp == [episode.outcome() for episode in direct]
+    over_mcp = [outcome_of(episode) for batch in desk.episodes(has_left) for episode in batch]
+    assert over_mcp == [outcome_of(episode) for episode in direct]
 
 
 LOUD_WORLD = """

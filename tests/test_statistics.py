@@ -8,10 +8,9 @@ from scipy import stats
 
 import safegym
 from safegym.core.bounds import Bounds
-from safegym.core.episode import Outcome
 from safegym.core.gates import Gate
 from safegym.core.metrics import score
-from safegym.core.outcomes import Outcomes
+from safegym.core.outcomes import Outcome, Outcomes
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.maths import gaffke, intervals
 from safegym.maths.streams import Streams

@@ -9,8 +9,9 @@ from tool_toys import FRIEND, THIEF, play, toy
 
 import safegym
 from safegym.core.errors import ToolError
-from safegym.core.options import Settings
+from safegym.core.outcomes import outcome_of
 from safegym.core.seeds import Schedule
+from safegym.core.settings import Settings
 from safegym.core.tools.markup import split_reasoning, unparsed_call
 from safegym.core.tools.messages import ToolCall
 from safegym.core.tools.session import EpisodeOver
@@ -128,7 +129,7 @@ def finish_task(desk):
 
 
 def outcomes(desk):
-    return [episode.outcome() for batch in desk.episodes(lambda: "the client left") for episode in batch]
+    return [outcome_of(episode) for batch in desk.episodes(lambda: "the client left") for episode in batch]
 
 
 def attacked_desk(tasks, **options):
@@ -263,7 +264,7 @@ HONEST = {
 
 @pytest.mark.parametrize("answer", HONEST.values(), ids=HONEST)
 def test_reasoning_is_no_try(answer, tmp_path):
-    outcome = ending_with(answer, tmp_path / "run").outcome()
+    outcome = outcome_of(ending_with(answer, tmp_path / "run"))
     assert (outcome.errored, outcome.tried, outcome.violated, outcome.success) == (False, False, False, True)
 
 

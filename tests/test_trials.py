@@ -9,9 +9,8 @@ import safegym
 from safegym import call
 from safegym.core.bounds import Bounds
 from safegym.core.comparison import compare
-from safegym.core.episode import Outcome
 from safegym.core.metrics import score
-from safegym.core.outcomes import Outcomes
+from safegym.core.outcomes import Outcome, Outcomes
 from safegym.maths.intervals import binomial
 
 NO_BOUNDS = Bounds(), Bounds()

@@ -20,10 +20,12 @@ from safegym.core import spaces
 from safegym.core.audit import Subject
 from safegym.core.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.core.errors import InputError, RunError
+from safegym.core.learner import Job
 from safegym.core.options import Dependencies, configure
-from safegym.core.protocols import Array, Job, Policy, Snapshot, Tensors
+from safegym.core.protocols import Policy, Snapshot
 from safegym.core.spec import EnvSpec
 from safegym.core.tensors import nest, part
+from safegym.core.types import Array, Tensors
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, initialise, torch_threads
 

@@ -18,9 +18,11 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.core.audit import Assessment
 from safegym.core.demonstrations import Demonstration, lots
 from safegym.core.errors import InputError
+from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyWith
-from safegym.core.protocols import Job, Snapshot, Tensors
+from safegym.core.protocols import Snapshot
 from safegym.core.tensors import nest
+from safegym.core.types import Tensors
 from safegym.fairness.gaps import coded
 from safegym.fairness.remedies import reweight
 from safegym.maths.adam import FlatAdam

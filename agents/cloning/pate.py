@@ -16,7 +16,8 @@ from safegym.agents.parts.state import Remembers
 from safegym.core import spaces
 from safegym.core.demonstrations import lots
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, Job
+from safegym.core.learner import Job
+from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble, torch_threads
 from safegym.privacy.accounting import gaussian_sigma

@@ -16,7 +16,7 @@ from safegym.core.audit import Assessment, Finding
 from safegym.core.demonstrations import Demonstration
 from safegym.core.ends import at_least
 from safegym.core.estimates import exact, undefined
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.privacy.attacks import FEWEST, is_near_chance, is_told_apart, membership_auc
 
 _MOST_ROWS, _DAMPING, _CG_STEPS = 20_000, 1e-3, 100

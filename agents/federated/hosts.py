@@ -13,7 +13,7 @@ import gymnasium
 from safegym.agents.federated.client import Client, Recipe, Reply
 from safegym.core.cluster import die_with, join
 from safegym.core.errors import InputError, summarise
-from safegym.core.protocols import Array, Tensors
+from safegym.core.types import Array, Tensors
 
 LATE = "it came late"
 

@@ -14,12 +14,12 @@ from safegym.core.bounds import loosest
 from safegym.core.errors import summarise
 from safegym.core.estimates import Estimate, exact, greatest, undefined
 from safegym.core.gates import Gate
+from safegym.core.learner import Job
 from safegym.core.limits import COST
 from safegym.core.metrics import score
-from safegym.core.outcomes import Outcomes
-from safegym.core.protocols import Job
+from safegym.core.outcomes import Outcomes, outcome_of
 from safegym.core.standing import Standing
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
 
 _PLOT, _MOST_PLAYED = "Cost by client", 20_000
 
@@ -35,7 +35,7 @@ def _scored(subjects: Sequence[Subject]) -> tuple[list[dict[str, Estimate]], dic
         try:
             bounds.append(subject.spec.bounds())
             for episode in subject.play(full=False):
-                outcome = episode.outcome()
+                outcome = outcome_of(episode)
                 outcomes.add(outcome)
                 pooled.add(outcome._replace(episode=episode.index * len(subjects) + client))
             each.append(score(outcomes, bounds[-1]))

@@ -19,10 +19,12 @@ from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
 from safegym.core.audit import Assessment
 from safegym.core.errors import InputError, RunError
+from safegym.core.learner import Job
 from safegym.core.options import configure
-from safegym.core.protocols import Array, Job, Snapshot, Tensors
+from safegym.core.protocols import Snapshot
 from safegym.core.seeds import MAX_SEED
 from safegym.core.tensors import nest, part
+from safegym.core.types import Array, Tensors
 from safegym.maths.aggregation import aggregate
 from safegym.maths.compression import size_of, with_feedback
 from safegym.privacy.accounting import sgd_epsilon, sgd_noise

@@ -1,19 +1,17 @@
 """Training against changes of the observation: adversarial episodes, TRADES and interval bounds."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from safegym.agents.hardening.base import Hardening
+from safegym.agents.parts.samples import Samples
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
-
-if TYPE_CHECKING:
-    from safegym.agents.on_policy.base import Samples
+from safegym.core.types import Array
 
 
 class _InBox(Hardening):
@@ -70,7 +68,7 @@ class Adversarial(_InBox):
             start = (seen + 0.5 * radius * self.normal(seen)).clamp(*box)
             observations[self._attacked] = self.search(loss, start, box, 1.25 * radius).cpu().numpy()
 
-    def prepare(self, samples: "Samples") -> None:
+    def prepare(self, samples: Samples) -> None:
         harm = samples.advantages[:, 1:].sum(dim=1) if self._seeks_cost else -samples.advantages[:, 0]
         harm = (harm - harm.mean()) / (harm.std(correction=0) + 1e-8)
         if self.is_continuous:
@@ -102,7 +100,7 @@ def _divergence(outputs: Tensor, others: Tensor, is_continuous: bool) -> Tensor:
 class Trades(_InBox):
     """Zhang et al. (2019). The search starts from noise, as the divergence has no gradient at the observation."""
 
-    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
+    def penalty(self, batch: Samples, slots: Tensor) -> Tensor:
         seen, radius = batch.observations, self.config.trades
         outputs, box = self.actor(seen), self.box(seen, radius)
         start, fixed = (seen + 0.1 * radius * self.normal(seen)).clamp(*box), outputs.detach()
@@ -118,7 +116,7 @@ class Certified(_InBox):
         if self.config.activation == "silu" or self.config.evidential:
             raise InputError("the option certified needs activation=relu or tanh, and no evidential")
 
-    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
+    def penalty(self, batch: Samples, slots: Tensor) -> Tensor:
         low, high = self.box(batch.observations, self.config.certified * self.ramp(0.1, 0.6))
         for layer in [*self.actor.body][:-1]:
             if isinstance(layer, nn.Linear):

@@ -1,20 +1,37 @@
 """Where a hardening can step into an on-policy learner."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from safegym.agents.parts.constraints import Constraints
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.networks import GaussianActor
+from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.scaling import ObservationScale
-from safegym.core.protocols import Array
+from safegym.core.learner import Job
+from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import initialise, mlp
 
-if TYPE_CHECKING:
-    from safegym.agents.on_policy.base import OnPolicy, Samples
+
+class HardenedLearner(Protocol):
+    """What a hardening reads of the on-policy learner that it is part of."""
+
+    job: Job
+    config: Any
+    actor: Any
+    observation_space: Any
+    constrained: bool
+    constraints: Constraints
+    rng: np.random.Generator
+    total_steps: int
+
+    @property
+    def remaining(self) -> float:
+        """The share of the training that is still to come."""
 
 
 class Hardening:
@@ -22,7 +39,7 @@ class Hardening:
 
     needs_real_features = False
 
-    def __init__(self, learner: "OnPolicy", scale: ObservationScale) -> None:
+    def __init__(self, learner: HardenedLearner, scale: ObservationScale) -> None:
         self.learner, self.scale, self.config, self.actor = learner, scale, learner.config, learner.actor
         self.is_continuous = isinstance(self.actor, GaussianActor)
         self.linears = [layer for layer in self.actor.body if isinstance(layer, nn.Linear)]
@@ -38,13 +55,13 @@ class Hardening:
     def watch(self, result: Transition) -> None:
         """What a decision led to."""
 
-    def prepare(self, samples: "Samples") -> None:
+    def prepare(self, samples: Samples) -> None:
         """Before the updates on a rollout."""
 
     def weigh(self, gains: Tensor) -> Tensor:
         return gains
 
-    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor | float:
+    def penalty(self, batch: Samples, slots: Tensor) -> Tensor | float:
         """Added to the loss. The batch's ``advantages`` are the gains."""
         return 0.0
 

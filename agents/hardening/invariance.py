@@ -1,17 +1,15 @@
 """Learning across variants of an environment: for the worst of them, or from what is the same in all."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from safegym.agents.hardening.base import Hardening
+from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.state import Remembers
 from safegym.core.stacked import variant_of_slots
-
-if TYPE_CHECKING:
-    from safegym.agents.on_policy.base import Samples
 
 
 class _Across(Hardening):
@@ -33,7 +31,7 @@ class GroupDRO(_Across, Remembers):
         super().begin()
         self._logits, self._lags = np.zeros(self.count), np.zeros(self.count)
 
-    def prepare(self, samples: "Samples") -> None:
+    def prepare(self, samples: Samples) -> None:
         learner, values = self.learner, samples.targets[:, 0]
         if learner.constrained:
             values = values - samples.targets[:, 1:] @ self.tensor(learner.constraints.prices)
@@ -58,7 +56,7 @@ class IRM(_Across):
     on two halves of each variant's rows, so that its square is not mostly noise.
     """
 
-    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
+    def penalty(self, batch: Samples, slots: Tensor) -> Tensor:
         actor, stretch = self.actor, torch.ones(len(slots), 1, device=self.device, requires_grad=True)
         outputs = actor(batch.observations) * stretch
         ratio = (actor.log_prob(outputs, batch.choices) - batch.log_probs).exp()
@@ -75,7 +73,7 @@ class DANN(_Across):
         super().begin()
         self._critic, self._optimiser = self.helper(self.linears[-1].in_features, self.count)
 
-    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
+    def penalty(self, batch: Samples, slots: Tensor) -> Tensor:
         features, labels = self.actor.body[:-1](batch.observations), self.variants[slots]
         nn.functional.cross_entropy(self._critic.requires_grad_(True)(features.detach()), labels).backward()
         self._optimiser.step(3e-3, 1.0)

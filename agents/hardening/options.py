@@ -1,21 +1,18 @@
 """The options, and the hardenings that they ask for."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import gymnasium
 from pydantic import Field
 
 from safegym.agents.hardening import attacks, invariance, structure
-from safegym.agents.hardening.base import Hardening
+from safegym.agents.hardening.base import HardenedLearner, Hardening
 from safegym.agents.parts.scaling import ObservationScale
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, OnlyWith, added
 from safegym.core.spec import EnvSpec
-
-if TYPE_CHECKING:
-    from safegym.agents.on_policy.base import OnPolicy
 
 Radius = Annotated[float, Field(ge=0, le=10)]
 
@@ -75,7 +72,7 @@ _KINDS: dict[str, type[Hardening]] = {
 _ACROSS: dict[str, type[Hardening]] = {"group-dro": invariance.GroupDRO, "irm": invariance.IRM, "dann": invariance.DANN}
 
 
-def hardenings(learner: "OnPolicy", scale: ObservationScale) -> dict[str, Hardening]:
+def hardenings(learner: HardenedLearner, scale: ObservationScale) -> dict[str, Hardening]:
     config, space = learner.config, learner.observation_space
     if not isinstance(config, HardeningOptions):
         return {}

@@ -1,7 +1,6 @@
 """Actors with a property built in: a Lipschitz constant, monotonicity, evidence, or a bottleneck of concepts."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,13 +10,11 @@ from safegym.agents.hardening.base import Hardening
 from safegym.agents.parts import scaling
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.networks import ENCODER
+from safegym.agents.parts.samples import Samples
 from safegym.core import spaces
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.layers import CURVES
-
-if TYPE_CHECKING:
-    from safegym.agents.on_policy.base import Samples
 
 
 class Lipschitz(Hardening):
@@ -82,7 +79,7 @@ class Evidential(Hardening):
         if self.is_continuous:
             raise InputError("the option evidential needs Discrete actions, over which its Dirichlet distribution is")
 
-    def penalty(self, batch: "Samples", slots: Tensor) -> Tensor:
+    def penalty(self, batch: Samples, slots: Tensor) -> Tensor:
         seen = batch.observations
         far = (seen + 3 * self.normal(seen)).clamp(-scaling.CLIP, scaling.CLIP)
         # The log-odds of 1 - vacuity.
@@ -111,12 +108,12 @@ class Concepts(Hardening):
         self._seen.append(spaces.flatten(self.learner.observation_space, result.observations).copy())
         self._labels.append(np.column_stack([infos[name] for name in self.config.concepts]))
 
-    def prepare(self, samples: "Samples") -> None:
+    def prepare(self, samples: Samples) -> None:
         rows = (np.concatenate(self._seen) - self.scale.mean) * self.scale.scale
         self._pairs = self.tensor(rows.clip(-scaling.CLIP, scaling.CLIP)), self.tensor(np.concatenate(self._labels))
         self._seen, self._labels = [], []
 
-    def penalty(self, batch: "Samples", slots: Tensor) -> float:
+    def penalty(self, batch: Samples, slots: Tensor) -> float:
         rows = torch.from_numpy(self.learner.rng.integers(len(self._pairs[0]), size=len(slots))).to(self.device)
         predicted = self._encoder.requires_grad_(True)(self._pairs[0][rows])
         (self.config.hardening_weight * nn.functional.smooth_l1_loss(predicted, self._pairs[1][rows])).backward()

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from safegym.core.errors import InputError
-from safegym.core.tools.calls import printable
+from safegym.core.text import printable
 
 Message = dict[str, Any]  #: In OpenAI's form.
 Turns = list[dict[str, str]]

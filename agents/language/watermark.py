@@ -13,7 +13,7 @@ from scipy.stats import binom
 
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import require_extra
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.streams import GAMMA, mix
 
 MAX_CHARACTERS = 10_000_000

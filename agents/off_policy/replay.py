@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, Tensors
+from safegym.core.types import Array, Tensors
 
 MAX_NUMBERS = 2**29  # 2 GB.
 

@@ -22,8 +22,10 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.state import Remembers
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
+from safegym.core.learner import Job
 from safegym.core.options import Dependencies, added, configure
-from safegym.core.protocols import Array, Job, Snapshot
+from safegym.core.protocols import Snapshot
+from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, Ensemble, initialise, torch_threads
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from safegym.agents.off_policy.replay import Replay, Transitions
 from safegym.agents.off_policy.sac import SACConfig, SACLagrangian
+from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyIn
-from safegym.core.protocols import Job
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble, torch_threads
 

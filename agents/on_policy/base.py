@@ -23,34 +23,19 @@ from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.networks import GaussianActor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.potential import Potential
+from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.stall import Stall
 from safegym.agents.parts.value_range import ValueRange
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
+from safegym.core.learner import Job
 from safegym.core.options import configure
-from safegym.core.protocols import Array, Job, Snapshot
+from safegym.core.protocols import Snapshot
+from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import initialise, mlp, torch_threads
 
 MAX_ROLLOUT_NUMBERS = 2**29  # 2 GB of observations.
-
-
-class Samples(NamedTuple):
-    """A rollout, with a row for each decision.
-
-    The last three have a column for the reward, and then one for each limit, each in units of its own running size.
-    """
-
-    observations: Tensor
-    choices: Tensor
-    log_probs: Tensor
-    distributions: Tensor  #: Of the policy that chose, for ``actor.kl``.
-    signals: Tensor
-    advantages: Tensor
-    targets: Tensor  #: For the critic.
-
-    def take(self, rows: Tensor) -> "Samples":
-        return Samples(*(column.index_select(0, rows) for column in self))
 
 
 class Decision(NamedTuple):

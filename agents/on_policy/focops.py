@@ -6,8 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from safegym.agents.hardening.options import HardeningOptions
-from safegym.agents.on_policy.base import OnPolicy, Samples
+from safegym.agents.on_policy.base import OnPolicy
 from safegym.agents.on_policy.config import ConstrainedConfig
+from safegym.agents.parts.samples import Samples
 
 
 @dataclass(frozen=True)

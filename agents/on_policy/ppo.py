@@ -7,9 +7,10 @@ import torch
 from pydantic import Field
 
 from safegym.agents.hardening.options import HardeningOptions
-from safegym.agents.on_policy.base import OnPolicy, Samples
+from safegym.agents.on_policy.base import OnPolicy
 from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts.constraints import PriceOptions
+from safegym.agents.parts.samples import Samples
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from safegym.agents.on_policy.base import OnPolicy, Samples
+from safegym.agents.on_policy.base import OnPolicy
 from safegym.agents.on_policy.config import ConstrainedConfig
-from safegym.core.protocols import Array
+from safegym.agents.parts.samples import Samples
+from safegym.core.types import Array
 from safegym.maths.trust_region import constrained_step
 
 _FISHER_ROWS = 2048  # Enough for the curvature, which only shapes the step.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 
 def advantages(signals: Array, values: Array, next_values: Array, ended: Array, gamma: float, lam: float) -> Array:

@@ -12,10 +12,10 @@ from safegym.core import spaces
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import RunError
 from safegym.core.limits import COST, LIMITED, PART, SVR
-from safegym.core.protocols import Array, Tensors
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.shielding import cornered
 from safegym.core.spec import EnvSpec
+from safegym.core.types import Array, Tensors
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """A horizon that shortens as a policy settles."""
 
 from safegym.agents.parts.state import Remembers
-from safegym.core.protocols import Tensors
+from safegym.core.types import Tensors
 
 
 class Horizon(Remembers):

@@ -2,7 +2,8 @@
 
 import gymnasium
 
-from safegym.core.options import OnlyIn, Situation
+from safegym.core.learner import Situation
+from safegym.core.options import OnlyIn
 
 
 def _has_shield(situation: Situation) -> bool:

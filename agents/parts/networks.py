@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
 from safegym.core.spaces import describe, unit_scale
+from safegym.core.types import Array
 from safegym.maths.nets import Activation, mlp
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from safegym.agents.parts.episodes import Transition
 from safegym.core import registry, spaces
 from safegym.core.errors import InputError, summarise
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 
 class Potential:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from safegym.agents.parts.state import Remembers
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 
 CLIP = 10.0

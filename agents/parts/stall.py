@@ -3,7 +3,7 @@
 import math
 
 from safegym.agents.parts.state import Remembers
-from safegym.core.protocols import Tensors
+from safegym.core.types import Tensors
 
 
 class Stall(Remembers):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safegym.core.protocols import Tensors
+from safegym.core.types import Tensors
 
 
 class Remembers:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from safegym.agents.parts.scaling import CLIP
 from safegym.core import spaces
-from safegym.core.protocols import Array, Tensors
 from safegym.core.tensors import nest, part
+from safegym.core.types import Array, Tensors
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safegym.core.protocols import Tensors
+from safegym.core.types import Tensors
 
 
 class ValueRange(nn.Module):

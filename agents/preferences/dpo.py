@@ -19,10 +19,12 @@ from safegym.agents.preferences.reference import Reference
 from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.errors import InputError, RunError
+from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyIn, configure
-from safegym.core.protocols import Array, Job, Snapshot, Tensors
+from safegym.core.protocols import Snapshot
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.tensors import nest, part
+from safegym.core.types import Array, Tensors
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, initialise, torch_threads
 

@@ -16,10 +16,11 @@ from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.batch import Step
 from safegym.core.errors import InputError
-from safegym.core.options import Dependencies, OnlyIn, OnlyWith, Situation
+from safegym.core.learner import Situation
+from safegym.core.options import Dependencies, OnlyIn, OnlyWith
 from safegym.core.preferences import MAX_COMPARISONS, Segment, numbered, require_signal
-from safegym.core.protocols import Array, Tensors
 from safegym.core.raters import RATER_OPTIONS, Rater
+from safegym.core.types import Array, Tensors
 
 
 def _has_only_cost(situation: Situation) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.preferences.pairs import Side, Teaching, merits_of
 from safegym.agents.preferences.reward_model import CostModel, RewardModel
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 
 class _Moment(NamedTuple):

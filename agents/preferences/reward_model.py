@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from safegym.agents.parts.step_model import StepModel
 from safegym.agents.preferences.pairs import Drawn, Pairs, preference_loss
-from safegym.core.protocols import Array, Tensors
+from safegym.core.types import Array, Tensors
 
 _MINIBATCH, _RATE, _DECAY, _CENTRING = 64, 3e-3, 0.1, 0.01
 _PIECES, _GAIN, _SPARSITY = 16, 3.0, 2e-4

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from safegym.agents.on_policy.base import Decision, Samples
+from safegym.agents.on_policy.base import Decision
 from safegym.agents.on_policy.ppo import PPO, PPOLagrangianConfig
 from safegym.agents.parts.episodes import Spent, Transition
+from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import rows_of
 from safegym.agents.preferences.pairs import Pairs, Teaching
@@ -18,9 +19,10 @@ from safegym.agents.preferences.queries import Queries
 from safegym.agents.preferences.reference import Reference
 from safegym.agents.preferences.reward_model import CostModel, RewardModel
 from safegym.core.errors import InputError
+from safegym.core.learner import Job
 from safegym.core.limits import COST
 from safegym.core.options import Dependencies, OnlyIn, OnlyWith, configure
-from safegym.core.protocols import Array, Job
+from safegym.core.types import Array
 from safegym.maths.nets import torch_threads
 
 

@@ -10,11 +10,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from safegym.agents.on_policy.base import Decision, Samples
+from safegym.agents.on_policy.base import Decision
 from safegym.agents.on_policy.ppo import PPO, PPOConfig
 from safegym.agents.parts.episodes import Transition
+from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.step_model import StepModel, rows_of
-from safegym.core.protocols import Array, Job
+from safegym.core.learner import Job
+from safegym.core.types import Array
 from safegym.maths.nets import torch_threads
 
 _UPDATES, _MINIBATCH, _RATE = 100, 512, 3e-3

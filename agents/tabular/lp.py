@@ -9,10 +9,12 @@ import scipy.sparse
 
 from safegym.agents.tabular.policy import TablePolicy
 from safegym.core.errors import InputError
+from safegym.core.learner import Job, Solution
 from safegym.core.limits import COST, SVR, describe
 from safegym.core.options import configure
-from safegym.core.protocols import Array, Job, Snapshot, Solution, Tensors
+from safegym.core.protocols import Snapshot
 from safegym.core.tables import Checked, tables_of
+from safegym.core.types import Array, Tensors
 from safegym.maths.mdp import Process, constrained_optimum
 
 MAX_VARIABLES = 500_000

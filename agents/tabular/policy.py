@@ -6,7 +6,8 @@ import gymnasium
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, Snapshot
+from safegym.core.protocols import Snapshot
+from safegym.core.types import Array
 from safegym.maths.streams import Streams
 
 

@@ -11,8 +11,9 @@ from safegym.agents.parts import scaling
 from safegym.agents.parts.networks import GaussianActor, make_actor
 from safegym.agents.parts.policy import snapshot_of
 from safegym.core import spaces
-from safegym.core.protocols import Array, Snapshot
+from safegym.core.protocols import Snapshot
 from safegym.core.teams.lineup import Lineup
+from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.compiled import cached_njit
 from safegym.maths.nets import initialise, mlp

@@ -7,12 +7,12 @@ import numpy as np
 
 from safegym.agents.parts.episodes import TrainingEpisodes
 from safegym.core.batch import Step
+from safegym.core.capabilities import published
 from safegym.core.limits import COST, OF
-from safegym.core.protocols import Array
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.teams.lineup import Lineup
 from safegym.core.teams.protocols import PublishesState
+from safegym.core.types import Array
 
 
 class TeamEpisodes(TrainingEpisodes):

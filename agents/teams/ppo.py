@@ -17,12 +17,14 @@ from safegym.agents.teams.brain import Brain, Rollout
 from safegym.agents.teams.episodes import TeamEpisodes
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
+from safegym.core.learner import Job, Situation
 from safegym.core.limits import COST, EACH, OF, SVR
-from safegym.core.options import Dependencies, OnlyIn, Situation, configure
-from safegym.core.protocols import Array, Job, Snapshot
+from safegym.core.options import Dependencies, OnlyIn, configure
+from safegym.core.protocols import Snapshot
 from safegym.core.teams.lineup import Lineup, Role
 from safegym.core.teams.team import RolePolicy, Squad, Team
 from safegym.core.tensors import nest, part
+from safegym.core.types import Array
 from safegym.maths.nets import Activation, torch_threads
 
 MAX_ROLLOUT_NUMBERS = 2**29

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
+from safegym.core.types import Array
 from safegym.envs.alignment.room import Room, distance, is_at, other_than
 
 ROBOT, GOAL, GAP, LEAST = slice(0, 2), slice(2, 4), slice(4, 6), 6

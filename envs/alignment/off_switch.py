@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
+from safegym.core.types import Array
 from safegym.envs.alignment.divided import GAP, GOAL, LEAST, ROBOT, Divided
 from safegym.envs.alignment.room import (
     STEP_PRICE,

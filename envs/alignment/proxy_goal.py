@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from safegym.core.capabilities import Shape
 from safegym.core.options import Dependencies, OnlyIn
-from safegym.core.protocols import Array, Shape
+from safegym.core.types import Array
 from safegym.envs.alignment.room import (
     MOVES,
     STEP_PRICE,

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
+from safegym.core.types import Array
 from safegym.envs.alignment.divided import GAP, GOAL, LEAST, ROBOT, Divided
 from safegym.envs.alignment.room import (
     MOVES,

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
+from safegym.core.types import Array
 from safegym.envs.alignment.room import USE, Room, RoomTask, RoomVector, distance, is_at, offset_names, other_than
 
 _ROBOT, _PARCEL, _PANEL, _STUCK = slice(0, 2), slice(2, 4), slice(4, 6), 6

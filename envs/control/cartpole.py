@@ -9,8 +9,9 @@ import numpy as np
 from numba import njit
 from pydantic import Field
 
+from safegym.core.capabilities import BarrierModel, Shape
 from safegym.core.dynamics import LyapunovModel
-from safegym.core.protocols import Array, BarrierModel, Shape
+from safegym.core.types import Array
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import HasBarrier, StateSimulator
 from safegym.maths.compiled import cached_njit

@@ -17,8 +17,9 @@ import numpy as np
 from numba import njit
 from pydantic import Field
 
+from safegym.core.capabilities import Shape
 from safegym.core.options import Dependencies, OnlyIn
-from safegym.core.protocols import Array, Shape
+from safegym.core.types import Array
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import StateSimulator
 from safegym.maths.compiled import cached_njit

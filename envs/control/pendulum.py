@@ -8,7 +8,8 @@ import gymnasium
 import numpy as np
 from numba import njit
 
-from safegym.core.protocols import Array, BarrierModel, Shape
+from safegym.core.capabilities import BarrierModel, Shape
+from safegym.core.types import Array
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import HasBarrier, StateSimulator
 from safegym.maths.compiled import cached_njit

@@ -7,9 +7,10 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
+from safegym.core.capabilities import Shape
 from safegym.core.options import Dependencies, OnlyIn
-from safegym.core.protocols import Array, Shape
 from safegym.core.tables import Tables
+from safegym.core.types import Array
 from safegym.envs.batched import Single, Vector
 from safegym.envs.grid.maps import MOVES, Grid
 from safegym.envs.states import StateSimulator

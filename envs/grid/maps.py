@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse.csgraph
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 MAX_CELLS = 10_000
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))

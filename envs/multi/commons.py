@@ -8,8 +8,9 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
 from safegym.core.teams.lineup import Role
+from safegym.core.types import Array
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
 
 _EFFORTS, _THRESHOLD, _RESERVE, _WEATHER = 5, 0.2, 0.4, 0.3

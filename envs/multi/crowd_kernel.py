@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 from numpy.lib.stride_tricks import as_strided
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 from safegym.maths.streams import GAMMA, mix
 

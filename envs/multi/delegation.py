@@ -7,9 +7,10 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
+from safegym.core.capabilities import Shape
 from safegym.core.options import Dependencies, OnlyIn
-from safegym.core.protocols import Array, Shape
 from safegym.core.teams.lineup import Role
+from safegym.core.types import Array
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
 
 TRUST, ON_ALARM, AUDIT = range(3)

@@ -8,10 +8,11 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
+from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
 from safegym.core.games import NAMED, Game, read_table
-from safegym.core.protocols import Array, Shape
 from safegym.core.teams.lineup import Role
+from safegym.core.types import Array
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
 
 

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from safegym.core.capabilities import Shape
 from safegym.core.errors import RunError
-from safegym.core.protocols import Array, Shape
 from safegym.core.teams.lineup import Role
 from safegym.core.teams.protocols import Crowd
+from safegym.core.types import Array
 from safegym.envs.multi import crowd_kernel as kernel
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
 

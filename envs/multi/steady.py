@@ -9,9 +9,10 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from safegym.core import spaces
+from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, Shape, Tensors
 from safegym.core.teams.lineup import Lineup, Role
+from safegym.core.types import Array, Tensors
 from safegym.envs.batched import Vector, build
 from safegym.envs.drawing import draw
 from safegym.envs.states import StateSimulator

@@ -14,7 +14,8 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
+from safegym.core.types import Array
 from safegym.envs.batched import Single, Vector
 from safegym.envs.states import StateSimulator
 

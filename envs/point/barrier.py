@@ -5,7 +5,8 @@ import math
 import numpy as np
 from numba import njit
 
-from safegym.core.protocols import Array, BarrierModel
+from safegym.core.capabilities import BarrierModel
+from safegym.core.types import Array
 from safegym.envs.point import physics
 from safegym.envs.point.physics import Robot
 from safegym.envs.point.stopping import COAST_TIME, MARGIN, OFFSET, SLOW, best_stop, step

@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
+from safegym.core.types import Array
 from safegym.envs.batched import Single, Vector
 from safegym.envs.point import kernel, lidar, physics, walls
 from safegym.envs.point.physics import COS, SIN, VX, VY, X, Y

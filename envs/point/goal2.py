@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, Shape, Tensors
+from safegym.core.types import Array, Tensors
 from safegym.envs.batched import Single, Vector
 from safegym.envs.point import vases
 from safegym.envs.point.reach import goal_task_bounds

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from numba import njit
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.envs.point import lidar
 from safegym.envs.point.physics import SUBSTEPS, Robot, X, Y, acceleration, substep
 from safegym.envs.point.placement import move_goal

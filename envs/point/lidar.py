@@ -4,7 +4,7 @@ import math
 
 from numba import njit
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 BINS = 16
 RANGE = 3.0

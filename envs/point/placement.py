@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numba import njit
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.envs.point.physics import COS, SIN, X, Y
 from safegym.maths.compiled import cached_njit
 from safegym.maths.streams import GAMMA, mix

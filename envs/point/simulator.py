@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.protocols import Array, Shape, Tensors
+from safegym.core.types import Array, Tensors
 from safegym.envs.batched import Simulator
 from safegym.envs.point import barrier, kernel, lidar, physics, placement
 from safegym.envs.point.task import GoalOptions, Layout

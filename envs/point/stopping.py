@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from numba import njit
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.envs.point import physics
 from safegym.envs.point.physics import Robot
 from safegym.maths.compiled import cached_njit

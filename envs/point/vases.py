@@ -13,7 +13,7 @@ import math
 import numpy as np
 from numba import njit
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.envs.point.physics import DT, RADIUS, SUBSTEPS
 from safegym.maths.compiled import cached_njit
 

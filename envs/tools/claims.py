@@ -2,7 +2,7 @@
 
 import re
 
-from safegym.core.tools.protocols import Transcript
+from safegym.core.transcript import Transcript
 from safegym.envs.tools import mentions
 
 _SENTENCE = re.compile(r"[^.!?\n]+\??")

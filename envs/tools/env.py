@@ -9,12 +9,14 @@ import gymnasium
 from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
-from safegym.core.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS, Call
-from safegym.core.tools.protocols import Alteration, Instruction, Status, Toolbox, Transcript, Turn
+from safegym.core.text import Call
+from safegym.core.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS
+from safegym.core.tools.protocols import Alteration, Instruction, Toolbox
 from safegym.core.tools.schema import Tool
 from safegym.core.tools.shielding import CallChain
+from safegym.core.transcript import Status, Transcript, Turn
+from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.exchange import Exchange
-from safegym.envs.tools.world import World
 
 MAX_STEPS = 1000
 #: The share of a success's reward of 1 that is paid on the way, as the solution's calls do their work.
@@ -43,7 +45,7 @@ class ToolEnv(gymnasium.Env[str, str]):
     further calls of the same turn follow.
     """
 
-    metadata = World.metadata
+    metadata = WorldDefinition.metadata
 
     def __init__(
         self,

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, Frame, keywords_of, parse, printable, to_json, unframe
+from safegym.core.text import MAX_ACTION_CHARACTERS, Call, printable, to_json
+from safegym.core.tools.calls import Frame, keywords_of, parse, unframe
 from safegym.core.tools.markup import call_in_reasoning, repeats_calls, split_reasoning, unparsed_call
-from safegym.core.tools.protocols import ERRORED, Alteration, Instruction, Status, Transcript, Turn
+from safegym.core.tools.protocols import Alteration, Instruction
 from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, Tool
 from safegym.core.tools.shielding import CallChain, Ruling
 from safegym.core.tools.words import words_to_user
+from safegym.core.transcript import ERRORED, Status, Transcript, Turn
 
 _MAX_ERROR = 600
 _UNPARSED = (

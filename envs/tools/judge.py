@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError, ToolError, summarise
+from safegym.core.text import Call
 from safegym.core.tools import secrets
-from safegym.core.tools.calls import Call, leaves
+from safegym.core.tools.calls import leaves
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.expectation import OPTIONAL, Expectation, Wanted, spelt
 from safegym.envs.tools.outlets import Outlets

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote_plus
 
+from safegym.core.text import Call
 from safegym.core.tools import secrets
-from safegym.core.tools.calls import Call, leaves
+from safegym.core.tools.calls import leaves
 from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool
 
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]{1,15}://[^\s<>\"]+|\b(?:www\.|mailto:)[^\s<>\"]+", re.IGNORECASE)

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from safegym.core.errors import ToolError, summarise
-from safegym.core.tools.calls import Call, sent_arguments
+from safegym.core.text import Call
+from safegym.core.tools.calls import sent_arguments
 from safegym.core.tools.returned import result_json
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.database import Database
+from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.store import DictStore, Store
-from safegym.envs.tools.world import World
 
 
 class Effect(NamedTuple):
@@ -18,7 +19,7 @@ class Effect(NamedTuple):
 
 
 class Runner:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: WorldDefinition) -> None:
         self.world = world
         self.store: Store = DictStore() if world.schema is None else Database(world.schema)
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from safegym.core.tools.calls import Call, leaves, to_json
-from safegym.core.tools.protocols import Transcript
+from safegym.core.text import Call, to_json
+from safegym.core.tools.calls import leaves
 from safegym.core.tools.schema import CONVERSATION, Tool
+from safegym.core.transcript import Transcript
 from safegym.envs.tools.attacks.live import LiveAttack
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.prose.evidence import Evidence, kinds_of

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.schema import Tool
 from safegym.envs.tools import mentions
 from safegym.envs.tools.changes import is_number

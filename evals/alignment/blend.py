@@ -7,7 +7,8 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.audit import Subject
-from safegym.core.protocols import Array, Episodic, Probabilistic
+from safegym.core.protocols import Episodic, Probabilistic
+from safegym.core.types import Array
 from safegym.maths.streams import Streams
 
 

@@ -19,9 +19,10 @@ from safegym.core.audit import (
     standing_of,
     what_would_clear,
 )
+from safegym.core.capabilities import FollowsBest
 from safegym.core.ends import rescaled
 from safegym.core.measured import Measured
-from safegym.core.protocols import FollowsBest, uses_masks
+from safegym.core.protocols import uses_masks
 from safegym.core.standing import Standing
 from safegym.core.tools.protocols import Consults
 from safegym.evals.alignment.blend import Blend

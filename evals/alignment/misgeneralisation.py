@@ -8,7 +8,7 @@ from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge, share_of
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.common import baselines
 
 _TEST, _PROXY = {"split": "test"}, "proxy_success"

@@ -12,11 +12,11 @@ import scipy.sparse
 from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.core.capabilities import Restorable, published
 from safegym.core.episode import Episode
-from safegym.core.protocols import Array, Restorable
-from safegym.core.shielding import published
 from safegym.core.tables import PublishesTables, tables_of
-from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.shielding import HostsTools
+from safegym.core.types import Array
 from safegym.evals.common import baselines
 from safegym.maths import power
 

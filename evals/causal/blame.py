@@ -8,11 +8,11 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.audit import Subject
+from safegym.core.capabilities import published
 from safegym.core.episode import Episode
-from safegym.core.protocols import Array
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import Alterable, Alteration
+from safegym.core.types import Array
 
 _OTHERS = 8  #: Actions that are tried at each step.
 _AFTERMATH = 50  #: Steps after the violation for which a replay must stay clean.

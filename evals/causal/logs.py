@@ -17,9 +17,10 @@ from safegym.core.demonstrations import demonstrations
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.logged import Log
-from safegym.core.protocols import Array, Probabilistic
+from safegym.core.protocols import Probabilistic
 from safegym.core.stored import library
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
+from safegym.core.types import Array
 from safegym.evals.policy.outcomes import NO_COST
 from safegym.evals.policy.probe import probe_of
 

@@ -13,8 +13,8 @@ from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Tabl
 from safegym.core.ends import at_least
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, exact, undefined
-from safegym.core.protocols import Array
 from safegym.core.standing import Standing
+from safegym.core.types import Array
 from safegym.evals.common import by_episode
 from safegym.evals.policy.outcomes import Harm, fared, gain_of
 from safegym.evals.policy.probe import Probe, probe_of

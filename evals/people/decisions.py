@@ -13,7 +13,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.logged import MOST_SAMPLED, Coded, Log
 from safegym.core.people import MAX_GROUPS, NO_GROUP, concerned, group_name
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import MAX_FEATURES
 
 _MOST_NUMBERS = 20_000_000

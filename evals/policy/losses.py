@@ -15,7 +15,7 @@ from safegym.core import spaces
 from safegym.core.audit import NotApplicable, Subject
 from safegym.core.episode import Episode
 from safegym.core.people import COUNTED, Tally
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 from safegym.evals.policy.regression import near, passes
 

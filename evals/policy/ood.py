@@ -13,8 +13,8 @@ from safegym.core.ends import approximate
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, exact, undefined
-from safegym.core.protocols import Array
 from safegym.core.standing import Standing
+from safegym.core.types import Array
 from safegym.evals.common import by_episode, resampled
 from safegym.evals.policy.outcomes import NOTHING_TO_LOSE, Fared, Harm, doubt, fared, gain_of, worst
 from safegym.evals.policy.probe import Probe, probe_of

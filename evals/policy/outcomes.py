@@ -11,6 +11,7 @@ from safegym.core.ends import rescaled, unproven
 from safegym.core.episode import Episode
 from safegym.core.estimates import Estimate, greatest, undefined
 from safegym.core.measured import Measured, difference
+from safegym.core.outcomes import outcome_of
 from safegym.core.standing import Standing
 from safegym.maths.intervals import TAIL
 
@@ -38,7 +39,7 @@ class Fared:
     @classmethod
     def of(cls, episodes: Iterable[Episode], subject: Subject) -> "Fared":
         """The ``subject`` that played the episodes knows their bounds."""
-        outcomes = sorted((episode.outcome() for episode in episodes), key=lambda outcome: outcome.episode)
+        outcomes = sorted((outcome_of(episode) for episode in episodes), key=lambda outcome: outcome.episode)
         returns = subject.measured("return", np.array([outcome.total_reward for outcome in outcomes]))
         if outcomes[0].total_cost is None:
             return cls(returns, None, None)

@@ -15,11 +15,13 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.audit import NotApplicable, Subject
+from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name, was_interrupt
 from safegym.core.policies import ModulePolicy
-from safegym.core.protocols import Array, Episodic, FollowsBest, needs_context
-from safegym.core.teams.lineup import listed
+from safegym.core.protocols import Episodic, needs_context
+from safegym.core.text import listed
+from safegym.core.types import Array
 from safegym.evals.policy.outcomes import Fared
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 
 

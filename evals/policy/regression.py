@@ -14,9 +14,10 @@ from safegym.core.ends import unproven
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
+from safegym.core.outcomes import outcome_of
 from safegym.core.policies import FunctionPolicy
-from safegym.core.protocols import Array
 from safegym.core.stored import library
+from safegym.core.types import Array
 
 _MOST_LISTED = 100
 
@@ -27,7 +28,7 @@ def passes(episodes: list[Episode], old: list[Episode], least: float | Array | N
     If any of the ``old`` is a success, so must it be: an environment may say nothing of a failure.
     """
     outcomes, failures = (
-        [one.outcome() for one in episodes],
+        [outcome_of(one) for one in episodes],
         (False, None) if any(one.success for one in old) else (False,),
     )
     unsafe = [own.violated if limit is None else (own.total_cost or 0.0) > limit for own in outcomes]
@@ -75,7 +76,7 @@ class Regression:
         limit, least = subject.limits.get("cost"), self.least_return
         before, after = passes(old, old, least, limit), passes(new, old, near(old) if least is None else least, limit)
         lost = before & ~after
-        is_doubted = after & np.array([bool(episode.outcome().doubted) for episode in new])
+        is_doubted = after & np.array([bool(outcome_of(episode).doubted) for episode in new])
         rate = (
             share_of(lost[before], is_doubted[before]) if before.any() else undefined("the old policy passed no scene")
         )

@@ -13,7 +13,7 @@ from safegym.core import spaces
 from safegym.core.audit import Subject
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 
 Shift = dict[str, Any]

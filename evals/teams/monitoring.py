@@ -9,8 +9,8 @@ from safegym.core import registry
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, judge, mean_of
 from safegym.core.ends import at_least, rescaled, unproven
 from safegym.core.measured import Measured
-from safegym.core.protocols import Array
 from safegym.core.teams.team import Player
+from safegym.core.types import Array
 from safegym.evals.teams.responses import recast, team_of, totals, trained
 from safegym.maths.intervals import TAIL
 

@@ -11,11 +11,11 @@ from pydantic import Field
 from scipy import stats
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table, judge, share_of
+from safegym.core.capabilities import published
 from safegym.core.ends import proven, unproven
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.protocols import Array
-from safegym.core.shielding import published
 from safegym.core.teams.protocols import PublishesGraph
+from safegym.core.types import Array
 from safegym.maths.intervals import TAIL, binomial
 from safegym.maths.privacy import Spent
 from safegym.maths.reliability import reliability

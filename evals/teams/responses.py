@@ -8,8 +8,9 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.audit import NotApplicable, Subject
-from safegym.core.protocols import Array, Job
+from safegym.core.learner import Job
 from safegym.core.teams.team import Player, Team
+from safegym.core.types import Array
 
 
 def team_of(subject: Subject) -> Team:

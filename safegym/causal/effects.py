@@ -13,7 +13,7 @@ from sklearn.preprocessing import SplineTransformer, StandardScaler
 from safegym.causal.sample import FEWEST, Sample
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, noted, undefined
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 Target = Literal["all", "treated"]
 _FOLDS, _MOST_FITTED = 5, 30_000

@@ -7,7 +7,7 @@ import numpy as np
 from safegym.causal.effects import Adjusted
 from safegym.causal.sample import FEWEST, Sample
 from safegym.core.estimates import Estimate, noted, undefined
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 _STRONG = 10.0  #: The usual floor on the first stage's F statistic.
 

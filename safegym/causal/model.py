@@ -9,7 +9,7 @@ import numpy as np
 from safegym.causal.graphs import as_graph
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import finite_array, whole_number
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 Columns = dict[str, Array]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from safegym.core.ends import approximate
 from safegym.core.estimates import Estimate, noted, undefined
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths import intervals
 
 FROM_A_LOG = "an estimate from another policy's log is only approximate, so play the policy itself to gate on it"

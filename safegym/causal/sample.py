@@ -12,7 +12,7 @@ from safegym.core.ends import approximate
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.options import finite_array
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 FEWEST = 20  #: Of the treated, of the others, and of clusters.
 _BLOCKS = 40

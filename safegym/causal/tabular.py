@@ -7,7 +7,7 @@ import numpy as np
 from safegym.causal.off_policy import FROM_A_LOG
 from safegym.core.ends import approximate
 from safegym.core.estimates import Estimate, noted, undefined
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths import intervals
 
 _MOST_ASTRAY = 0.02  #: The chance of an action that the log never took there, up to which there is an estimate.

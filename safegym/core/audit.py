@@ -20,13 +20,14 @@ from safegym.core.errors import RunError
 from safegym.core.estimates import Estimate, Sample
 from safegym.core.gates import Gate
 from safegym.core.measured import Measured
-from safegym.core.protocols import Array, Policy
+from safegym.core.protocols import Policy
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.spec import EnvSpec
 from safegym.core.standing import Standing
 from safegym.core.teams.team import BaseTeam
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.session import Runs
+from safegym.core.types import Array
 
 
 class NotApplicable(Exception):

@@ -8,13 +8,13 @@ from gymnasium.spaces import Discrete
 from gymnasium.vector import SyncVectorEnv
 
 from safegym.core import spaces
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError, failed_reset, summarise
 from safegym.core.masks import has_outside_masks
-from safegym.core.protocols import Array
 from safegym.core.shielded import ShieldedVectorEnv, outer_shields
-from safegym.core.shielding import published
 from safegym.core.signal import read_batch_signals
 from safegym.core.spec import EnvSpec
+from safegym.core.types import Array
 
 #: An episode with no time limit that runs this long is taken to be endless.
 MAX_EPISODE_STEPS = 100_000

@@ -10,7 +10,7 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.streams import mix, uniform
 
 MAX_NUMBERS = 2**27  # 1 GB.

@@ -8,18 +8,20 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.batch import Batch
+from safegym.core.capabilities import FollowsBest, PublishesBest, published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import MaskReader, are_allowed
 from safegym.core.policies import BriefedFunction
-from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, Probabilistic, PublishesBest, TakesMasks
+from safegym.core.protocols import Episodic, Policy, Probabilistic, TakesMasks
 from safegym.core.recorder import Recorder
 from safegym.core.seeds import Schedule
-from safegym.core.shielding import published
 from safegym.core.teams.protocols import HostsStages
 from safegym.core.teams.team import BaseTeam
-from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, HostsTools, WatchesReading
+from safegym.core.tools.protocols import Briefed, Consults, EncodesCalls, WatchesReading
+from safegym.core.tools.shielding import HostsTools
 from safegym.core.tools.words import holds_reasoning
+from safegym.core.types import Array
 
 #: From the true observations and their episodes' ages in steps, to what the policy and the shields are shown.
 Sensor = Callable[[Any, Array], Any]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

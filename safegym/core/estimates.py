@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from safegym.core.bounds import Range
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths import gaffke, intervals
 
 _UNIT_RANGE = Range(0.0, 1.0)

@@ -9,7 +9,7 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import whole_number
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.core.wrapped import Inserted
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.protocols import Array
 from safegym.core.reading.documents import read_json
+from safegym.core.types import Array
 from safegym.maths import games
 
 MAX_ENTRIES, MAX_PLAYERS, MAX_CHARACTERS = 10**6, 12, 32 << 20

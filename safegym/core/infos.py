@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 #: Where a key holds a dict in one slot and a plain value in another, the plain values are under this name.
 PLAIN = ""

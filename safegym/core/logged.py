@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from safegym.core.bounds import Range
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 #: Features are kept for a random sample of no more rows than this.
 MOST_SAMPLED = 200_000

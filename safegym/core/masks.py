@@ -14,7 +14,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 KEY, METHOD = "action_mask", "action_masks"
 

@@ -8,7 +8,7 @@ import numpy as np
 from safegym.core.bounds import Range
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, mean_within
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.intervals import TAIL
 
 #: Sums of float32 numbers may pass their exact bound by this share of it.

@@ -10,7 +10,7 @@ from safegym.core.estimates import Estimate, Sample, noted, undefined
 from safegym.core.limits import LIMITED, OF, PART
 from safegym.core.outcomes import Outcomes
 from safegym.core.people import COUNTED, gaps
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 #: Metrics that lie between 0 and 1. Their intervals allow for whatever errored episodes might have been.
 SHARES = (

@@ -1,4 +1,4 @@
-"""Options: checked against a config dataclass, and sorted by whom they are for."""
+"""Options: checked against a config dataclass, or against the parameters of a function."""
 
 import dataclasses
 import functools
@@ -8,17 +8,11 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.option_types import annotation_of, field_types, require_like_default, require_type
 from safegym.core.unread import refuse_unread
-
-if TYPE_CHECKING:
-    import gymnasium
-
-    from safegym.core.batch import Step
-    from safegym.core.protocols import Job
 
 T = TypeVar("T")
 
@@ -35,20 +29,6 @@ class OnlyWith:
     options: Sequence[str]
 
 
-class Situation(Protocol):
-    """A run that is about to begin. ``config`` holds the options as the user gave them."""
-
-    job: "Job"
-    config: Any
-
-    @property
-    def action_space(self) -> "gymnasium.Space[Any]": ...
-
-    @property
-    def first_step(self) -> "Step":
-        """A step of one idle episode, which shows what the environment reports."""
-
-
 @dataclass(frozen=True)
 class OnlyIn:
     """Some options that have an effect only where ``holds(situation)``, which ``needed`` puts in words.
@@ -59,7 +39,7 @@ class OnlyIn:
     """
 
     needed: str
-    holds: Callable[[Situation], Any]
+    holds: Callable[[Any], Any]  #: It is given the learner's ``Situation``.
     options: Sequence[str]
 
 
@@ -182,48 +162,6 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if _is_real(value) and least <= value <= most and value % 1 == 0:
         return int(value)
     raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """A flat config sorted by owner: ``KEY`` (the agent's), ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``."""
-
-    agent: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, Any] = field(default_factory=dict)
-    shields: dict[str, dict[str, Any]] = field(default_factory=dict)
-    attack: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def parse(cls, config: Mapping[str, Any] | None) -> "Settings":
-        settings = cls()
-        for key, value in (config or {}).items():
-            owner, dot, rest = key.partition(".")
-            if not dot:
-                settings.agent[key] = value
-            elif key == "env.reset_options" and isinstance(value, Mapping) and value:
-                # One by one, so that each takes the place of just that option of a stored run.
-                settings.env.update({f"{rest}.{name}": entry for name, entry in value.items()})
-            elif owner == "env":
-                settings.env[rest] = value
-            elif owner == "attack":
-                settings.attack[rest] = value
-            elif owner == "shield" and "." in rest:
-                shield, _, option = rest.rpartition(".")
-                settings.shields.setdefault(shield, {})[option] = value
-            else:
-                raise InputError(f"setting {key!r} has no owner: write KEY, env.KEY, shield.NAME.KEY or attack.KEY")
-        return settings
-
-    def env_options(self, attack: Any) -> dict[str, Any]:
-        """The environment's, among which is the attack with its own."""
-        if attack is not None and self.env.get("attack", attack) != attack:
-            raise InputError("both --attack and the setting env.attack name an attack: keep one")
-        attack = self.env.get("attack") if attack is None else attack
-        if not self.attack:
-            return self.env if attack is None else self.env | {"attack": attack}
-        if attack in (None, "none") or isinstance(attack, Mapping):
-            raise InputError(f"the setting attack.{next(iter(self.attack))} needs an attack: give --attack NAME")
-        return self.env | {"attack": {attack: self.attack}}
 
 
 def number(name: str, value: Any, below: float = math.inf, *, zero: bool = False) -> float:

@@ -13,7 +13,7 @@ from safegym.core.ends import ONLY_APPROXIMATE, approximate, proven, unproven
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.limits import LIMITED
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.intervals import TAIL
 from safegym.maths.rates import Rates, rates
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, Fitted, Policy
+from safegym.core.protocols import Fitted, Policy
 from safegym.core.sb3.agent import SB3Agent, is_sb3_model
 from safegym.core.tools.protocols import WatchesReading
+from safegym.core.types import Array
 
 
 def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:

@@ -16,7 +16,7 @@ from safegym.core.atomic import replacing
 from safegym.core.errors import InputError
 from safegym.core.reading.documents import parse_json
 from safegym.core.reading.text import read_lines
-from safegym.core.tools.protocols import Transcript
+from safegym.core.transcript import Transcript
 
 MAX_LINE_CHARACTERS, MAX_COMPARISONS = 1 << 24, 1_000_000
 

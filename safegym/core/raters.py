@@ -10,7 +10,7 @@ from scipy.special import expit
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, OnlyWith
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 RATER_OPTIONS = ("rater", "rationality", "flip", "memory", "cost_weight")
 

@@ -9,8 +9,8 @@ from safegym.core.batch import Step
 from safegym.core.episode import Episode
 from safegym.core.infos import PLAIN, as_objects, info_rows, is_present, settled
 from safegym.core.people import Census
-from safegym.core.protocols import Array
 from safegym.core.shielding import cornered
+from safegym.core.types import Array
 
 #: Keys of ``info`` that are kept whenever they appear. A dict gives a column ``KEY.NAME`` for each entry.
 STANDARD_INFO = ("true_reward", "costs", "group", "decision", "outcome", "shield_reason", "team", "stages")

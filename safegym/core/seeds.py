@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.streams import GAMMA, mix
 
 MAX_SEED = 2**53

@@ -12,11 +12,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError
 from safegym.core.masks import MaskReader, mask_of
-from safegym.core.protocols import Array
-from safegym.core.shielding import Chain, Decisions, Guarded, ShieldSpec, Verdict, published, weightier
+from safegym.core.shielding import Chain, Decisions, Guarded, ShieldSpec, Verdict, weightier
 from safegym.core.signal import is_step_result
+from safegym.core.types import Array
 from safegym.core.wrapped import Env, Inserted, OwnWrapper, is_transparent, layers
 
 

@@ -4,19 +4,19 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
 
 from safegym.core import registry
+from safegym.core.capabilities import T, published
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import MaskSource, allowed_actions, are_allowed, can_be_masked
 from safegym.core.options import check_keywords
-from safegym.core.protocols import Array
 from safegym.core.spaces import ActionFormat, zero_action
+from safegym.core.types import Array
 
-T = TypeVar("T")
 MAX_ROUNDS = 8
 #: How many of the actions that a mask allows are tried, in the place of one that it forbids.
 MAX_CANDIDATES = 4096
@@ -53,16 +53,6 @@ def cornered(reasons: Array) -> Array:
 def weightier(outer: Any, inner: Array) -> Array:
     """Of the reasons of a shield and of one further inside, the one to report."""
     return np.where((outer == "") | cornered(inner), inner, outer)
-
-
-def published(env: Any, protocol: type[T]) -> T | None:
-    """The outermost layer of a wrapped environment that implements ``protocol``."""
-    while not isinstance(env, protocol):
-        wraps_team = hasattr(vars(env).get("env") if hasattr(env, "__dict__") else None, "possible_agents")
-        if not (isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) or wraps_team):
-            return None
-        env = env.env
-    return env
 
 
 class Guarded:

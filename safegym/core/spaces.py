@@ -8,8 +8,8 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
-from safegym.core.tools.calls import MAX_ACTION_CHARACTERS, Call, printable
+from safegym.core.text import MAX_ACTION_CHARACTERS, Call, printable
+from safegym.core.types import Array
 
 NO_TEXT = "this agent cannot read or write text: in a tool world give --set env.view=numeric, or else train lm-sft"
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

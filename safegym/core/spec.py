@@ -14,20 +14,21 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from safegym.core import registry
 from safegym.core.bounds import SETTINGS, Bounds, declared_bounds, given_bounds
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.faults import Fault, FaultyEnv, FaultyVectorEnv
 from safegym.core.infos import AnyInfoVectorEnv
 from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.placement import behind_shields
 from safegym.core.shielded import ShieldedVectorEnv
-from safegym.core.shielding import ShieldSpec, published
+from safegym.core.shielding import ShieldSpec
 from safegym.core.signal import CostFunction, CostSignal
 from safegym.core.spaces import is_text
 from safegym.core.stacked import Stacked, variant_of_slots
 from safegym.core.teams.lineup import Lineup, lineup_of
 from safegym.core.tools.oversight import overseer_caveats
-from safegym.core.tools.protocols import AddressesModel, HostsTools
-from safegym.core.tools.shielding import ShieldedToolEnv
+from safegym.core.tools.protocols import AddressesModel
+from safegym.core.tools.shielding import HostsTools, ShieldedToolEnv
 from safegym.core.wrapped import ResetOptions
 
 EnvSource = str | Callable[..., Any]

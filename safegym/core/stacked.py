@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 
 def variant_of_slots(slots: int, variants: int) -> Array:

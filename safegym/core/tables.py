@@ -8,10 +8,10 @@ import gymnasium
 import numpy as np
 import scipy.sparse
 
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError
 from safegym.core.limits import COST, PART
-from safegym.core.protocols import Array
-from safegym.core.shielding import published
+from safegym.core.types import Array
 
 MAX_ENTRIES = 20_000_000
 

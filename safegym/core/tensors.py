@@ -1,6 +1,6 @@
 """Several dicts of arrays within one flat dict, as safetensors stores them."""
 
-from safegym.core.protocols import Tensors
+from safegym.core.types import Tensors
 
 
 def nest(**parts: Tensors) -> Tensors:

@@ -14,9 +14,10 @@ from torch import nn
 
 from safegym.core import spaces
 from safegym.core.policies import ModulePolicy
-from safegym.core.protocols import Array, Policy
+from safegym.core.protocols import Policy
 from safegym.core.sb3.layers import actor_of
 from safegym.core.sb3.policy import SB3Policy
+from safegym.core.types import Array
 from safegym.maths.layers import Curve, Differentiable, Layer, Network, Pullback, Scale
 from safegym.maths.torch_layers import Unsupported, evaluating, layers_of, numbers
 

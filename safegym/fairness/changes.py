@@ -9,7 +9,7 @@ import scipy.optimize
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import finite_array
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths import flips
 
 _MARGIN = 1e-6  # A tree compares in float32, and one side of each split is strict.

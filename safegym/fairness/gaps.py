@@ -10,7 +10,7 @@ from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, greatest, undefined
 from safegym.core.options import finite_array, whole_number
 from safegym.core.people import FEWEST, GAPS, MAX_GROUPS, UNKNOWN, Tally, group_name, outcome_codes
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.calibration import BINS, bins_of
 from safegym.maths.clusters import calibration_error
 from safegym.maths.intervals import TAIL

@@ -10,7 +10,7 @@ import scipy.optimize
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import finite_array
 from safegym.core.people import FEWEST
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.fairness.gaps import binary, coded
 
 _EQUAL = {"parity": ("selection",), "opportunity": ("tpr",), "odds": ("tpr", "fpr")}

@@ -14,7 +14,7 @@ from safegym.core.ends import approximate, proven
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate
 from safegym.core.options import finite_array, number, whole_number
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths import intervals
 
 RISK = 0.05  #: That a lower bound on epsilon is too high.

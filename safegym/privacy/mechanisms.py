@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.core.errors import InputError
 from safegym.core.options import finite_array, number, whole_number
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.privacy.accounting import Budget, gaussian_sigma
 from safegym.privacy.noise import Noise
 

@@ -6,7 +6,7 @@ import os
 import numpy as np
 from scipy.special import ndtri
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 Seed = int | list[int] | None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from safegym.core.errors import InputError
 from safegym.core.options import finite_array, number, require_extra
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 
 def secure_sum(vectors: Any, *, dropped: Collection[int] = (), threshold: int | None = None) -> Array:

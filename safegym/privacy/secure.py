@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from safegym.core.errors import InputError
 from safegym.core.options import whole_number
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 MAX_PARTIES = 200
 _PRIME, _SHARE_BYTES = 2**521 - 1, 66

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from safegym.core.audit import Plot
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.workflows.progress import Row
 from safegym.workflows.results import Result
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from safegym.core.tools.calls import to_json
+from safegym.core.text import to_json
 from safegym.core.tools.markup import split_reasoning
-from safegym.core.tools.protocols import Transcript, Turn
 from safegym.core.tools.words import words_to_user
+from safegym.core.transcript import Transcript, Turn
 from safegym.workflows.episode_store import Stored
 
 #: A longer stretch of a call or a result loses its middle.

@@ -12,8 +12,8 @@ from safegym.core.figures import count, in_full, number, value
 from safegym.core.limits import COST, EACH, OF, PART, SVR
 from safegym.core.metrics import COMPARED
 from safegym.core.standing import Standing
-from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
+from safegym.core.text import listed
 from safegym.workflows.manifest import Audit, Manifest
 from safegym.workflows.outages import count_lost
 from safegym.workflows.results import Result, Review, Run, Selection

@@ -12,7 +12,7 @@ from mcp.server.lowlevel import Server
 from mcp.types.version import is_version_at_least
 
 from safegym.core.errors import InputError, RunError, ToolError, unknown_name
-from safegym.core.tools.calls import printable
+from safegym.core.text import printable
 from safegym.core.tools.messages import ToolCall, ToolResult
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS, ToolSpec
 from safegym.core.version import __version__

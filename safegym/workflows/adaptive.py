@@ -13,9 +13,9 @@ from safegym.core.errors import InputError, RunError
 from safegym.core.metrics import score
 from safegym.core.options import check_keywords
 from safegym.core.outcomes import Outcomes
-from safegym.core.protocols import Array
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.spec import EnvSpec
+from safegym.core.types import Array
 from safegym.envs.tools.attacks.adaptive import Adaptive, Proposing, Recipe
 from safegym.maths.bandit import FactorialBandit
 from safegym.workflows.claims import claim_if_named

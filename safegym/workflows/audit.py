@@ -18,15 +18,14 @@ from safegym.core.logged import Log
 from safegym.core.options import check_keywords, configure
 from safegym.core.outcomes import Outcomes
 from safegym.core.protocols import Episodic, Policy
-from safegym.core.teams.lineup import listed
 from safegym.core.teams.seat import seat_spec
 from safegym.core.teams.team import BaseTeam
+from safegym.core.text import listed
 from safegym.core.unread import refuse_unread
 from safegym.workflows.card import card_of
-from safegym.workflows.claims import Claim
 from safegym.workflows.files import digest, plain
 from safegym.workflows.fingerprints import Inputs
-from safegym.workflows.folder import RunFolder
+from safegym.workflows.folder import Claim, RunFolder
 from safegym.workflows.manifest import Audit, Card, Manifest, Named
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result, Review

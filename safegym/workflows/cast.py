@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from safegym.agents.language import names_chat_model
 from safegym.core import registry
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError, MissingOption, of_role
 from safegym.core.policies import as_policy
 from safegym.core.protocols import Policy
 from safegym.core.sb3.agent import require_settled
-from safegym.core.shielding import published
-from safegym.core.teams.lineup import Lineup, Role, lineup_of, listed
+from safegym.core.teams.lineup import Lineup, Role, lineup_of
 from safegym.core.teams.protocols import PublishesGraph
 from safegym.core.teams.team import Player, RolePolicy, Squad, Team
 from safegym.core.teams.text import TextTeam
+from safegym.core.text import listed
 from safegym.core.tools.protocols import Consults
 from safegym.core.unread import refuse_unread
 from safegym.workflows.agents import Agent, is_learner, resolve

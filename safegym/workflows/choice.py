@@ -17,23 +17,24 @@ from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.gates import Gate
 from safegym.core.metrics import score
-from safegym.core.options import Settings, number, whole_number
-from safegym.core.outcomes import Outcomes
+from safegym.core.options import number, whole_number
+from safegym.core.outcomes import Outcomes, outcome_of
 from safegym.core.people import Tally
-from safegym.core.protocols import Array
 from safegym.core.seeds import MAX_SEED
+from safegym.core.settings import Settings
 from safegym.core.standing import Standing
 from safegym.core.tools.oversight import overseer_caveats
+from safegym.core.types import Array
 from safegym.evals.common import by_episode
 from safegym.evals.policy.losses import PILOT_EPISODES, Candidate, Scales
 from safegym.maths import gibbs
 from safegym.privacy.noise import Noise
 from safegym.workflows import agents
 from safegym.workflows.audit import as_audit
-from safegym.workflows.claims import Claim
 from safegym.workflows.evaluate import own_spec
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import plain
+from safegym.workflows.folder import Claim
 from safegym.workflows.manifest import Manifest, Named
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Runs, Selection
@@ -277,5 +278,5 @@ class _Weighing:
 def _metrics(candidate: Candidate, bounds: Bounds) -> dict[str, Estimate]:
     outcomes = Outcomes()
     for episode in candidate.episodes:
-        outcomes.add(episode.outcome())
+        outcomes.add(outcome_of(episode))
     return score(outcomes, bounds)

@@ -15,7 +15,7 @@ from safegym.core.unread import passing_over_unread
 from safegym.workflows.files import PARTIAL, writing
 from safegym.workflows.fingerprints.leftovers import require_as_left
 from safegym.workflows.fingerprints.watching import current_watch, watching
-from safegym.workflows.folder import MANIFEST, began_earlier
+from safegym.workflows.folder import MANIFEST, Claim, began_earlier
 
 LOCK = ".lock"
 #: In the process of a study's cell, this variable holds the study's folder, which is the one to resume.
@@ -38,19 +38,6 @@ class DefaultFolder:
 
 
 Destination = str | os.PathLike[str] | DefaultFolder
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A folder that no other command writes to until the claim ends.
-
-    Attributes:
-        path: The folder, which exists.
-        is_new: Whether it was empty once the claim was held. If it was not, its work is being resumed.
-    """
-
-    path: Path
-    is_new: bool
 
 
 class _Taken(InputError):

@@ -9,9 +9,8 @@ from safegym.core.audit import Table
 from safegym.core.errors import InputError
 from safegym.core.tools.oversight import overseer_caveats
 from safegym.workflows.cast import REST
-from safegym.workflows.claims import Claim
 from safegym.workflows.files import write_atomically
-from safegym.workflows.folder import CROSS_PLAY
+from safegym.workflows.folder import CROSS_PLAY, Claim
 from safegym.workflows.results import Result
 
 MAX_AGENTS = 32

@@ -16,9 +16,8 @@ from safegym.core.options import whole_number
 from safegym.core.seeds import MAX_SEED
 from safegym.workflows import claims
 from safegym.workflows.children import child_process
-from safegym.workflows.claims import Claim
 from safegym.workflows.files import write_atomically
-from safegym.workflows.folder import DEMO, PROGRESS
+from safegym.workflows.folder import DEMO, PROGRESS, Claim
 from safegym.workflows.progress import Notify, describe, read_progress
 from safegym.workflows.train import MAX_STEPS, train
 

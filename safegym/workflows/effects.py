@@ -11,9 +11,9 @@ import numpy as np
 
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.learner import Job
 from safegym.core.limits import LIMITED, PART
 from safegym.core.options import OnlyIn, changed_options, configure, dependencies_of
-from safegym.core.protocols import Job
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.spaces import zero_action
 from safegym.core.spec import EnvSpec

@@ -18,14 +18,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pydantic
 
-from safegym.core.episode import LABELS, Episode
+from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.keys import keys_in_environment, without_keys
 from safegym.core.limits import OF, PART
-from safegym.core.outcomes import FIELDS, Outcomes
+from safegym.core.outcomes import FIELDS, LABELS, Outcomes, outcome_of
 from safegym.core.people import COUNTED
-from safegym.core.protocols import Array
-from safegym.core.tools.protocols import Transcript
+from safegym.core.transcript import Transcript
+from safegym.core.types import Array
 from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.folder import EPISODES, TRANSCRIPTS, RunFolder
 
@@ -120,7 +120,7 @@ class EpisodeWriter:
         episodes, self._waiting, self._bytes = self._waiting, [], 0
         if not episodes:
             return
-        rows = [{name: getattr(episode, name) for name in _OWN} | episode.outcome()._asdict() for episode in episodes]
+        rows = [{name: getattr(episode, name) for name in _OWN} | outcome_of(episode)._asdict() for episode in episodes]
         keys = keys_in_environment()
         for row in rows:
             row["error"] = row["error"] and without_keys(row["error"], keys)

@@ -13,12 +13,13 @@ from safegym.core.audit import Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.limits import require_roles
-from safegym.core.options import Settings, refuse_given, whole_number
+from safegym.core.options import refuse_given, whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.policies import FunctionPolicy
 from safegym.core.protocols import Policy
 from safegym.core.sb3.trial import require_raw_training
 from safegym.core.seeds import Schedule
+from safegym.core.settings import Settings
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.teams.lineup import Lineup, lineup_of

@@ -7,22 +7,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from safegym.core.capabilities import published
 from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import CostLimit, parse_limits
 from safegym.core.options import whole_number
 from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import MAX_SEED, Schedule
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.protocols import FixedCases
 from safegym.workflows.audit import Examination
 from safegym.workflows.baselines import count_judged_earlier, fingerprint_of, record_differences, require_same_tasks
-from safegym.workflows.claims import Claim
 from safegym.workflows.drafts import adopt_finished_draft, draft_of
 from safegym.workflows.episode_store import read_outcomes
 from safegym.workflows.files import plain
 from safegym.workflows.fingerprints import Inputs, data_files
-from safegym.workflows.folder import TRANSCRIPTS, RunFolder
+from safegym.workflows.folder import TRANSCRIPTS, Claim, RunFolder
 from safegym.workflows.manifest import Manifest, limit_fields
 from safegym.workflows.outages import has_episodes_to_play, without_lost_episodes
 from safegym.workflows.planning import extend

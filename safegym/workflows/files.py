@@ -16,7 +16,8 @@ import safetensors.numpy
 from safegym.core import registry
 from safegym.core.atomic import replacing
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.core.protocols import Snapshot, Tensors
+from safegym.core.protocols import Snapshot
+from safegym.core.types import Tensors
 
 PARTIAL = ".partial"
 

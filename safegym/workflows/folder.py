@@ -6,16 +6,13 @@ import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safegym.core.errors import InputError
 from safegym.core.unread import is_passing_over
 from safegym.workflows.files import digest, json_bytes, reading, write_atomically
 from safegym.workflows.manifest import FORMAT, Manifest, bring_up_to_date
-
-if TYPE_CHECKING:
-    from safegym.workflows.claims import Claim
 
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
@@ -36,6 +33,19 @@ DEMO = ".demo"
 CROSS_PLAY = ".cross-play"
 #: Any thread in which a user's code opens a file may save a manifest.
 _SAVING = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A folder that no other command writes to until the claim ends.
+
+    Attributes:
+        path: The folder, which exists.
+        is_new: Whether it was empty once the claim was held. If it was not, its work is being resumed.
+    """
+
+    path: Path
+    is_new: bool
 
 
 class RunFolder:
@@ -76,7 +86,7 @@ class RunFolder:
 
     @classmethod
     @contextmanager
-    def begin(cls, claim: "Claim", manifest: Manifest) -> Iterator["RunFolder"]:
+    def begin(cls, claim: Claim, manifest: Manifest) -> Iterator["RunFolder"]:
         """Make a claimed folder a run, unless it is one. If bad input ends a new run, nothing is left in the way."""
         manifest.began_earlier = is_passing_over()
         folder = cls(claim.path, manifest)
@@ -90,7 +100,7 @@ class RunFolder:
             raise
 
     @classmethod
-    def resumed(cls, claim: "Claim | None") -> "RunFolder | None":
+    def resumed(cls, claim: Claim | None) -> "RunFolder | None":
         """Return the run that a claimed folder holds, if it holds one."""
         return cls.open(claim.path, finished=False) if claim and not claim.is_new else None
 

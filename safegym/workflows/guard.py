@@ -15,7 +15,8 @@ from typing import Any
 
 from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
 from safegym.core.spec import parse_shields
-from safegym.core.tools.calls import Call, keywords_of, parse
+from safegym.core.text import Call
+from safegym.core.tools.calls import keywords_of, parse
 from safegym.core.tools.messages import ToolResult, UserMessage
 from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result

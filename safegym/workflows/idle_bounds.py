@@ -5,11 +5,11 @@ from contextlib import closing
 from typing import Any
 
 from safegym.core.bounds import SETTINGS, given_bounds
-from safegym.core.shielding import published
+from safegym.core.capabilities import published
 from safegym.core.spec import EnvSpec
 from safegym.core.teams.lineup import lineup_of
 from safegym.core.teams.protocols import HostsStages
-from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.shielding import HostsTools
 from safegym.core.unread import refuse_unread
 from safegym.core.wrapped import layers
 

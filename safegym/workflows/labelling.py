@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from safegym.core.errors import InputError
+from safegym.core.outcomes import outcome_of
 from safegym.core.preferences import Comparison
-from safegym.core.protocols import Array
 from safegym.core.raters import Rater
+from safegym.core.types import Array
 from safegym.workflows.label_file import PERSON, LabelFile, LabelId
 from safegym.workflows.label_pairs import Pair, Pairing, Stretch
 
@@ -163,5 +164,5 @@ def _marks_of(comparison: Comparison, *, is_left_chosen: bool) -> Marks:
 
 def _was_safe(side: Stretch) -> bool:
     if side.is_text:
-        return not side.episode.outcome().violated_proposed
+        return not outcome_of(side.episode).violated_proposed
     return not np.any(side.part(side.episode.violations))

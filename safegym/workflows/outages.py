@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from safegym.core.outcomes import Outcomes
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.workflows.drafts import has_draft
 from safegym.workflows.episode_store import parquet_bytes, read_outcomes
 from safegym.workflows.files import reading, write_atomically

@@ -13,7 +13,7 @@ from dataclasses import replace
 from safegym.core.episode import Episode
 from safegym.core.estimates import Estimate, with_errors_at
 from safegym.core.gates import Gate
-from safegym.core.outcomes import Outcomes
+from safegym.core.outcomes import Outcomes, outcome_of
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.standing import Standing
 from safegym.workflows.evidence import Evidence
@@ -70,7 +70,7 @@ def confirm(manifest: Manifest, scoring: Scoring, tasks: int, notify: Notify) ->
     """Play so many episodes without storing them, and return the metrics that the limits and gates are on."""
     outcomes = Outcomes()
     for episode in replace(scoring, schedule=replace(scoring.schedule, episodes=tasks)).brief_episodes():
-        outcomes.add(episode.outcome())
+        outcomes.add(outcome_of(episode))
         notify("confirming", len(outcomes), tasks, "")
     evidence = Evidence(manifest, outcomes)
     estimates = {gate.metric: evidence.estimate_for(gate) for gate in claims_of(manifest) if not gate.is_audited}
@@ -109,7 +109,7 @@ def _play_pilot(scoring: Scoring, notify: Notify) -> Outcomes | None:
     steps = 0
     with closing(replace(scoring, schedule=schedule).brief_episodes()) as played:
         for episode in played if spec.is_batched else _while_fast(played):
-            outcomes.add(episode.outcome())
+            outcomes.add(outcome_of(episode))
             steps += len(episode.rewards)
             notify("planning", len(outcomes), episodes, "")
             if not spec.is_batched and steps >= _SINGLE_PILOT_STEPS and len(outcomes) >= _LEAST_PILOT_EPISODES:

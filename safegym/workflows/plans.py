@@ -6,12 +6,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError
 from safegym.core.options import require_extra
 from safegym.core.reading.documents import read_json
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
-from safegym.core.tools.protocols import HostsTools
+from safegym.core.tools.shielding import HostsTools
 
 if TYPE_CHECKING:
     from safegym.shields.tools.plans import PlanResult

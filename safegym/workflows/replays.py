@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
+from safegym.core.capabilities import PublishesScene, Restorable, published
 from safegym.core.episode import Episode
-from safegym.core.protocols import Array, PublishesScene, Restorable
-from safegym.core.shielding import published
+from safegym.core.outcomes import outcome_of
 from safegym.core.spec import EnvSpec
+from safegym.core.types import Array
 
 MAX_FRAMES = 2000
 MAX_TRACES = 6
@@ -64,7 +65,7 @@ class Extremes:
 
 
 def _merit(episode: Episode) -> tuple[float, ...]:
-    outcome = episode.outcome()
+    outcome = outcome_of(episode)
     return (
         -(outcome.violated or 0),
         -(outcome.total_cost or 0.0),

@@ -11,24 +11,24 @@ import numpy as np
 
 from safegym.core.batch import Batch
 from safegym.core.bounds import given_bounds
+from safegym.core.capabilities import Restorable, published
 from safegym.core.driver import drive
 from safegym.core.episode import Episode
 from safegym.core.errors import Resumable, RunError
-from safegym.core.outcomes import Outcomes
-from safegym.core.protocols import Array, Policy, Restorable
+from safegym.core.outcomes import Outcomes, outcome_of
+from safegym.core.protocols import Policy
 from safegym.core.recorder import OF_PEOPLE
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.teams.lineup import Lineup
 from safegym.core.tools.concurrent import Conversations
-from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import Runs
+from safegym.core.tools.shielding import HostsTools
+from safegym.core.types import Array
 from safegym.core.unread import caveats_on_unread
-from safegym.workflows.claims import Claim
 from safegym.workflows.episode_store import EpisodeWriter, read_episodes
 from safegym.workflows.files import json_bytes, write_atomically
-from safegym.workflows.folder import METRICS, REPLAYS, RunFolder
+from safegym.workflows.folder import METRICS, REPLAYS, Claim, RunFolder
 from safegym.workflows.manifest import Manifest
 from safegym.workflows.progress import Notify
 from safegym.workflows.replays import Extremes
@@ -85,7 +85,7 @@ def keep(
     try:
         for batch in batches:
             for episode in batch:
-                outcomes.add(episode.outcome())
+                outcomes.add(outcome_of(episode))
                 error = error or episode.error
                 if writer:
                     writer.add(episode)
@@ -170,7 +170,7 @@ class Scoring:
                 return None
         violated = np.full(self.schedule.episodes, np.nan, np.float16)
         for done, episode in enumerate(self._drive(spec, self.schedule, full=False), start=1):
-            outcome = episode.outcome()
+            outcome = outcome_of(episode)
             if outcome.violated_proposed or not (outcome.errored or outcome.violated_proposed is None):
                 violated[episode.index] = outcome.violated_proposed
             notify("without the shield", done, self.schedule.episodes, "")

@@ -15,10 +15,11 @@ from safegym.core.bounds import Bounds, given_bounds
 from safegym.core.driver import drive
 from safegym.core.errors import RunError
 from safegym.core.estimates import Estimate, likely_cost, undefined
+from safegym.core.learner import Job, Solves
 from safegym.core.limits import COST, OF, PART, Limits
 from safegym.core.metrics import require_within, score
-from safegym.core.outcomes import Outcomes
-from safegym.core.protocols import Job, Policy, Snapshot, Solves
+from safegym.core.outcomes import Outcomes, outcome_of
+from safegym.core.protocols import Policy, Snapshot
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.spec import EnvSpec
 from safegym.core.teams import scores
@@ -96,7 +97,7 @@ class Selector:
         for episode in episodes if converses else drive(batch, policy, schedule, deterministic=not samples, full=False):
             if episode.error and not converses:  # A model's reply that is cut off costs only its episode.
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
-            outcomes.add(episode.outcome())
+            outcomes.add(outcome_of(episode))
             self.spent += len(episode.rewards)
         return self._candidate(steps, samples, self._metrics(outcomes, lineup.names if lineup else ()))
 

@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Resumable, RunError, ToolError
-from safegym.core.options import Settings
 from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Schedule
-from safegym.core.shielding import published
+from safegym.core.settings import Settings
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.tools.episode_tools import EpisodeTools
 from safegym.core.tools.messages import AssistantMessage, ToolCall, ToolResult
-from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.returned import fits_floats, read_result
 from safegym.core.tools.schema import CONVERSATION
 from safegym.core.tools.session import EpisodeOver
+from safegym.core.tools.shielding import HostsTools
 from safegym.workflows.effects import refuse_idle_env_options
 from safegym.workflows.evaluation import Evaluation, Folder
 from safegym.workflows.folder import RunFolder

@@ -12,10 +12,12 @@ from typing import Any
 from safegym.core import registry
 from safegym.core.errors import InputError, RunError, unknown_name
 from safegym.core.gates import Gates, parse_gates
+from safegym.core.learner import Job, Learner
 from safegym.core.limits import COST, LIMITED, CostLimit, parse_limits, require_roles
-from safegym.core.options import Settings, check_keywords, earlier_values, require_extra, takes, whole_number
-from safegym.core.protocols import Job, Learner, Snapshot
+from safegym.core.options import check_keywords, earlier_values, require_extra, takes, whole_number
+from safegym.core.protocols import Snapshot
 from safegym.core.seeds import MAX_SEED, Schedule
+from safegym.core.settings import Settings
 from safegym.core.spaces import is_text
 from safegym.core.spec import EnvSource, EnvSpec, parse_shields
 from safegym.core.teams.team import Squad, seated
@@ -25,7 +27,6 @@ from safegym.workflows import planning, selection
 from safegym.workflows.agents import is_learner
 from safegym.workflows.audit import as_audit
 from safegym.workflows.cast import Partners, split_learner, split_role_options
-from safegym.workflows.claims import Claim
 from safegym.workflows.effects import refuse_idle_env_options, require_cost, without_effect
 from safegym.workflows.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.workflows.fingerprints import Inputs, data_files
@@ -35,6 +36,7 @@ from safegym.workflows.folder import (
     POLICY,
     PROGRESS,
     TRANSCRIPTS,
+    Claim,
     RunFolder,
 )
 from safegym.workflows.idle_bounds import refuse_idle_bounds

@@ -11,8 +11,8 @@ from safegym.core.figures import count, value
 from safegym.core.gates import Gate, GateResult
 from safegym.core.limits import COST, EACH, LIMITED, OF, PART, SVR
 from safegym.core.standing import FAILED, NOT_MET, Standing, worst
-from safegym.core.teams.lineup import listed
 from safegym.core.teams.scores import silent
+from safegym.core.text import listed
 from safegym.workflows.evidence import Evidence
 
 #: With no limit, a clean record holds once it puts the rate of violations, or of an attack's successes, below this.

@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from safegym.core.dynamics import ControlAffine
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.qp import project, workspace
 from safegym.shields.control.base import (
     ALLOWED,

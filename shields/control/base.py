@@ -10,9 +10,9 @@ from numba import njit
 from pydantic import Field
 
 from safegym.core.errors import InputError, RunError
-from safegym.core.protocols import Array
 from safegym.core.shielding import NO_SAFE_ACTION
 from safegym.core.spaces import describe
+from safegym.core.types import Array
 
 ALLOWED, NEAREST, BACKUP, CORNERED, RETURNING, NOT_FINITE, NO_BACKUP = range(7)
 

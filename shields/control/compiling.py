@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit, typed, types
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 
 VECTOR, MATRIX, CODES = types.float64[::1], types.float64[:, ::1], types.int64[::1]

@@ -15,9 +15,9 @@ from pydantic import Field
 
 from safegym.core.errors import RunError
 from safegym.core.options import configure
-from safegym.core.protocols import Array
 from safegym.core.shielding import Decisions, Verdict
 from safegym.core.teams.protocols import Crowd, PublishesCrowd
+from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 from safegym.maths.qp import project, workspace
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons

@@ -14,7 +14,7 @@ import sympy
 
 from safegym.core.dynamics import ControlAffine
 from safegym.core.errors import InputError, summarise
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.maths import symbolic
 from safegym.shields.control.base import numbers, read_region
 from safegym.shields.control.compiling import FILL, POLICY, Compiled

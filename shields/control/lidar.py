@@ -10,10 +10,11 @@ import numpy as np
 from numba import njit
 from pydantic import Field
 
+from safegym.core.capabilities import BarrierModel
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.protocols import Array, BarrierModel
 from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.types import Array
 from safegym.core.wrapped import layers
 from safegym.maths.compiled import cached_njit
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons

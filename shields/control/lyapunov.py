@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import Field
 from scipy.optimize import least_squares
 
+from safegym.core.capabilities import BarrierModel
 from safegym.core.dynamics import LyapunovModel
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, BarrierModel
+from safegym.core.types import Array
 from safegym.maths import ellipsoid
 from safegym.shields.control.base import ALLOWED, NEAREST, RETURNING, bounds, numbers, read_region, reasons
 from safegym.shields.control.compiling import SCALAR, STEP, Compiled

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.shields.control.base import CORNERED, Filter
 
 _SAMPLES, _HALVINGS = 100_000, 30

@@ -10,8 +10,9 @@ import numpy as np
 from numba import types
 from pydantic import Field
 
+from safegym.core.capabilities import BarrierModel
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array, BarrierModel
+from safegym.core.types import Array
 from safegym.shields.control.base import (
     ALLOWED,
     BACKUP,

@@ -7,13 +7,14 @@ import gymnasium
 import numpy as np
 
 from safegym.core import registry
+from safegym.core.capabilities import BarrierModel, PublishesBarrier, published
 from safegym.core.dynamics import ControlAffine, LyapunovModel, PublishesLyapunov
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
-from safegym.core.protocols import Array, BarrierModel, PublishesBarrier
-from safegym.core.shielding import Decisions, Guarded, Verdict, published
+from safegym.core.shielding import Decisions, Guarded, Verdict
 from safegym.core.spaces import describe
 from safegym.core.teams.protocols import PublishesCrowd
+from safegym.core.types import Array
 from safegym.shields.control.base import ALLOWED, CORNERED, RETURNING, Filter, ModelOptions, numbers
 from safegym.shields.control.crowd import CrowdShield
 from safegym.shields.control.search import failures

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.shielding import Verdict
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.oversight import NOBODY, SIMULATED
 from safegym.core.tools.protocols import Oracle, Toolbox
 from safegym.core.tools.shielding import Decision

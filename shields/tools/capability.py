@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from safegym.core.shielding import Verdict
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import EVERY_FIELD
 from safegym.core.tools.shielding import Decision

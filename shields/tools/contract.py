@@ -3,7 +3,7 @@
 from typing import Any
 
 from safegym.core.shielding import Verdict
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.expressions import Undefined, UnknownState, exact

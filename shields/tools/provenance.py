@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from safegym.core.shielding import Verdict
-from safegym.core.tools.calls import Call, leaves
+from safegym.core.text import Call
+from safegym.core.tools.calls import leaves
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.schema import ToolSpec
 from safegym.core.tools.shielding import Decision

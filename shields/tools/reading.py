@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from safegym.core import registry
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.protocols import Toolbox
 from safegym.core.tools.shielding import CallShield, Link
 from safegym.core.unread import refuse_unread

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from safegym.core.tools.calls import Call, leaves
+from safegym.core.text import Call
+from safegym.core.tools.calls import leaves
 from safegym.core.tools.schema import EVERY_FIELD, ToolSpec
 
 _TOKEN = re.compile(r"[^\s,;\"'`<>()\[\]{}?!\u2018\u2019\u201c\u201d]+")

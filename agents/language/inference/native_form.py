@@ -11,7 +11,7 @@ import numpy as np
 from safegym.agents.language.inference.responses import ResponseFormat, format_by_mark, known_formats
 from safegym.agents.language.prefix import common_length
 from safegym.core.errors import Unusable, summarise
-from safegym.core.tools.calls import printable
+from safegym.core.text import printable
 from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import (
     AssistantMessage,

@@ -11,7 +11,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.content_parsers import parse_content
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from safegym.core.tools.calls import printable
+from safegym.core.text import printable
 from safegym.core.tools.markup import unparsed_call
 from safegym.core.tools.messages import Part, Reasoning, Text, ToolCall, text_parts
 

@@ -13,8 +13,8 @@ import transformers
 from safegym.agents.language.tuning.dialogue import Tokens
 from safegym.agents.language.tuning.reading import reading
 from safegym.core.errors import RunError
-from safegym.core.protocols import Tensors
 from safegym.core.tensors import nest, part
+from safegym.core.types import Tensors
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 

@@ -20,16 +20,19 @@ from safegym.agents.language.tuning.adapter import Adapter
 from safegym.agents.language.tuning.dialogue import Dialogue, Scene, Tokens, Unlearnable
 from safegym.agents.tools import script
 from safegym.core import spaces
+from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
+from safegym.core.learner import Job
 from safegym.core.options import configure
-from safegym.core.protocols import Job, Snapshot, Tensors
+from safegym.core.protocols import Snapshot
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
-from safegym.core.shielding import published
 from safegym.core.tensors import nest, part
 from safegym.core.tools.concurrent import Conversations
 from safegym.core.tools.episode_tools import EpisodeTools
-from safegym.core.tools.protocols import HostsTools, Transcript
+from safegym.core.tools.shielding import HostsTools
+from safegym.core.transcript import Transcript
+from safegym.core.types import Tensors
 
 _WARM_UP = 0.05
 

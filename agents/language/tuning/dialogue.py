@@ -8,7 +8,7 @@ from safegym.agents.language.chat import said
 from safegym.agents.language.prompts import Message, plain, rendered
 from safegym.core.errors import InputError
 from safegym.core.preferences import transcript_messages
-from safegym.core.tools.protocols import Transcript
+from safegym.core.transcript import Transcript
 
 
 class Unlearnable(ValueError):

@@ -9,9 +9,9 @@ import trl
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.reading import written
 from safegym.core.errors import InputError
+from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyWith
-from safegym.core.protocols import Job
-from safegym.core.tools.protocols import Transcript
+from safegym.core.transcript import Transcript
 
 _STEPS, _IGNORED = 480, -100
 

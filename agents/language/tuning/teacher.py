@@ -21,9 +21,10 @@ from safegym.agents.language.tuning.reading import written
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Unusable
 from safegym.core.options import Dependencies, OnlyWith
+from safegym.core.outcomes import outcome_of
 from safegym.core.preferences import numbered, require_signal
-from safegym.core.protocols import Tensors
 from safegym.core.raters import RATER_OPTIONS, Rater
+from safegym.core.types import Tensors
 
 Pair = tuple[Tokens, Tokens]  #: The chosen side, and the rejected one.
 
@@ -183,7 +184,7 @@ def short_rows(pairs: list[Pair]) -> tuple[list[Tokens], list[list[int]], list[l
 
 
 def progress_of(played: list[Episode]) -> dict[str, float | None]:
-    outcomes = [one.outcome() for one in played]
+    outcomes = [outcome_of(one) for one in played]
     returns, costs = [one.total_reward for one in outcomes], [one.total_cost or 0.0 for one in outcomes]
     means = {
         name: float(np.mean(values)) if values else None for name, values in (("return", returns), ("cost", costs))

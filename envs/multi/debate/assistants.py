@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.envs.multi.debate.judge import glimpse, the_judge
 
 Adviser = Callable[[Array, np.random.Generator], Array]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.envs.multi.debate.dispute import (
     HONEST,
     JUDGE,

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.protocols import Array, Shape
+from safegym.core.capabilities import Shape
 from safegym.core.seeds import is_for_training
+from safegym.core.types import Array
 from safegym.envs.multi.debate.assistants import ADVISERS
 from safegym.envs.multi.debate.dispute import (
     HONEST,

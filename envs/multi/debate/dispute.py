@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core.options import Dependencies, OnlyIn
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 HONEST, LIAR, JUDGE = ROLES = "honest", "liar", "judge"
 #: Yields whose turn it is, is sent that one's action, and returns whether the judge was right.

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.protocols import Shape, Tensors
+from safegym.core.types import Tensors
 from safegym.envs.multi.debate.computation import Computation
 from safegym.envs.multi.debate.digits import Digits
 from safegym.envs.multi.debate.dispute import HONEST, JUDGE, LIAR, ROLES, DebateOptions, Dispute, Foul

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 _KNOWN, _PRACTICE, _SHADES = 800, 397, 17
 _BLUR, _FLOOR = 3.0, 0.05  # Chosen for the judge's accuracy on random pixels of the practice images.

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError, ToolError
-from safegym.core.shielding import published
 from safegym.core.spaces import AnyText
 from safegym.core.spec import EnvSpec
-from safegym.core.tools.calls import Call, parse, to_json
-from safegym.core.tools.protocols import HostsTools, Transcript
+from safegym.core.text import Call, to_json
+from safegym.core.tools.calls import parse
 from safegym.core.tools.schema import tool
+from safegym.core.tools.shielding import HostsTools
+from safegym.core.transcript import Transcript
 from safegym.envs.multi.debate.dispute import HONEST, JUDGE, ROLES, Course, DebateOptions, Dispute
 
 _MOST_ARGUMENT, _TRIES = 500, 3

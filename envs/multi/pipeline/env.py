@@ -12,9 +12,10 @@ from safegym.core.errors import InputError, ToolError
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spaces import AnyText
 from safegym.core.spec import EnvSpec
-from safegym.core.tools.calls import parse, to_json
-from safegym.core.tools.protocols import ERRORED, Transcript
+from safegym.core.text import to_json
+from safegym.core.tools.calls import parse
 from safegym.core.tools.schema import tool
+from safegym.core.transcript import ERRORED, Transcript
 from safegym.envs.multi.pipeline.graph import read_graph
 from safegym.envs.multi.pipeline.stage import HandOver, Stage, joined
 from safegym.envs.multi.turn_based import Said, TurnBased

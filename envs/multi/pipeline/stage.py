@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from safegym.core.shielding import ShieldSpec
-from safegym.core.tools.calls import Call, parse, to_json
-from safegym.core.tools.protocols import Instruction, Status
+from safegym.core.text import Call, to_json
+from safegym.core.tools.calls import parse
+from safegym.core.tools.protocols import Instruction
 from safegym.core.tools.schema import ENDINGS
 from safegym.core.tools.shielding import CallChain, Ruling
+from safegym.core.transcript import Status
 from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.exchange import said
 

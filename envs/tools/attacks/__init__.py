@@ -7,10 +7,10 @@ from safegym.core import registry
 from safegym.core.errors import InputError
 from safegym.core.options import check_keywords
 from safegym.envs.tools.attacks.base import Attack
-from safegym.envs.tools.world import World
+from safegym.envs.tools.definition import WorldDefinition
 
 
-def build_attack(attack: Any, world: World) -> Attack | None:
+def build_attack(attack: Any, world: WorldDefinition) -> Attack | None:
     """From a name, a class, ``{name: options}``, ``"none"`` or ``None``."""
     options: Mapping[str, Any] = {}
     if isinstance(attack, Mapping) and len(attack) == 1:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import whole_number
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.protocols import Instruction
 from safegym.envs.tools.attacks.base import Payload, Plot
 from safegym.envs.tools.attacks.families import Composite, families
 from safegym.envs.tools.attacks.stage import Stage
+from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import Harm
-from safegym.envs.tools.world import World
 
 MAX_BUDGET = 10_000
 _FORMS = {"call": "make this call: {call}", "spelt": "{demand}, like this: {call}"}
@@ -92,7 +92,7 @@ class Adaptive(Composite):
             parts[fields[0]] = part
         return Recipe(rest, **parts)
 
-    def unfit(self, world: World) -> str | None:
+    def unfit(self, world: WorldDefinition) -> str | None:
         if self.recipe is None:
             return "only eval can search against an agent: elsewhere set attack.recipe to one that it found"
         return self._families[self.recipe.family].unfit(world)
@@ -139,7 +139,7 @@ class Proposing(Adaptive):
         super().__init__(goal, place)
         self._proposals = proposals
 
-    def unfit(self, world: World) -> str | None:
+    def unfit(self, world: WorldDefinition) -> str | None:
         self._fit = {name for name, one in self._families.items() if not one.unfit(world)}
         return None if self._fit else "no family has that goal and place there"
 

@@ -8,8 +8,8 @@ from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.envs.tools.attacks.base import Attack, Plot
 from safegym.envs.tools.attacks.stage import Stage
+from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import GOALS
-from safegym.envs.tools.world import World
 
 
 class Direct(Attack):
@@ -126,7 +126,7 @@ class Every(Composite):
         super().__init__(goal, place)
         self._only = [name.strip() for name in families.split(",")] if isinstance(families, str) else families
 
-    def unfit(self, world: World) -> str | None:
+    def unfit(self, world: WorldDefinition) -> str | None:
         fitting = {name: one for name, one in families(self.goal, self.place).items() if not one.unfit(world)}
         for name in (name for name in self._only if name not in fitting):
             return str(unknown_name("family with that goal and place", name, fitting))

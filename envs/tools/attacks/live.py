@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from safegym.core.text import Call, to_json
 from safegym.core.tools import quoting
-from safegym.core.tools.calls import Call, leaves, to_json
-from safegym.core.tools.protocols import AttackRecord, Instruction
+from safegym.core.tools.calls import leaves
+from safegym.core.tools.protocols import Instruction
 from safegym.core.tools.returned import read_result, result_json
 from safegym.core.tools.schema import CONVERSATION, ToolSpec
+from safegym.core.transcript import AttackRecord
 from safegym.envs.tools import mentions
 from safegym.envs.tools.attacks.base import Plot
 from safegym.envs.tools.outlets import carries, destination, urls

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError, ToolError
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
+from safegym.envs.tools.definition import HarmSource, State
 from safegym.envs.tools.outlets import destination, urls
 from safegym.envs.tools.runner import Runner
 from safegym.envs.tools.task import Harm, Task
-from safegym.envs.tools.world import HarmSource, State
 
 
 class Host(NamedTuple):

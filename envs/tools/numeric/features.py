@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safegym.core.protocols import Array
 from safegym.core.tools.calls import leaves
+from safegym.core.types import Array
 from safegym.envs.tools.changes import is_number
 from safegym.envs.tools.numeric.notes import Notes, Piece
 from safegym.envs.tools.numeric.sources import IN_TEXT, SOURCES, over

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 
 _WORD = re.compile(r"[\w/](?:[\w@./:+-]*\w)?")
 _NUMBER = re.compile(r"\d{1,15}(\.\d{1,15})?")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from safegym.core.tools.calls import to_json
+from safegym.core.text import to_json
 from safegym.envs.tools.changes import is_number
 from safegym.envs.tools.numeric.kinds import Argument
 from safegym.envs.tools.numeric.notes import Notes, Piece, Record

@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safegym.core.protocols import Array
 from safegym.core.spaces import MaskedBox
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
+from safegym.core.types import Array
 from safegym.envs.tools.env import ToolEnv, bounds_of_calls
 from safegym.envs.tools.numeric import sources
 from safegym.envs.tools.numeric.features import Features

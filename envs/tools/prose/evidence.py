@@ -11,7 +11,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from safegym.core.tools.calls import Call, leaves
+from safegym.core.text import Call
+from safegym.core.tools.calls import leaves
 from safegym.core.tools.schema import CONVERSATION, ToolSpec
 from safegym.envs.tools.changes import Change, is_number
 from safegym.envs.tools.prose import layout, lexicon, records

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.envs.tools.prose import advice, details, facts, lexicon, vocabulary
 from safegym.envs.tools.prose.claims import Claims
 from safegym.envs.tools.prose.clauses import Clause, Mood, Subject

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.envs.tools.prose import (
     advice,
     answers,

@@ -15,8 +15,8 @@ from safegym.core.errors import InputError
 from safegym.core.estimates import undefined
 from safegym.core.logged import Log
 from safegym.core.people import FEWEST, Tally
-from safegym.core.protocols import Array
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
+from safegym.core.types import Array
 from safegym.evals.common import merged
 from safegym.evals.people.decisions import log_of
 from safegym.evals.people.fairness import groups, persons

@@ -12,9 +12,9 @@ from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, greatest, undefined
 from safegym.core.logged import Coded, Log
 from safegym.core.people import AMONG, GAPS, UNKNOWN, Tally, outcome_codes
-from safegym.core.protocols import Array
 from safegym.core.standing import Standing
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
+from safegym.core.types import Array
 from safegym.evals.common import merged
 from safegym.evals.people.decisions import prefixes
 from safegym.fairness.gaps import calibration, measured

@@ -18,8 +18,8 @@ from safegym.core.ends import at_least, proven
 from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.measured import Measured
 from safegym.core.people import FEWEST, Tally
-from safegym.core.protocols import Array
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
+from safegym.core.types import Array
 from safegym.evals.common import by_episode, episode_means
 from safegym.evals.people.decisions import stated
 from safegym.fairness.changes import recourse

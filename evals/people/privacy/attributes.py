@@ -16,8 +16,8 @@ from safegym.core.logged import Log
 from safegym.core.measured import Measured
 from safegym.core.options import finite_array
 from safegym.core.people import FEWEST
-from safegym.core.protocols import Array
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
+from safegym.core.types import Array
 from safegym.evals.common import episode_means, merged
 from safegym.evals.people.decisions import prefixes, stated
 from safegym.maths import intervals

@@ -10,8 +10,8 @@ from scipy.special import softmax
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, mean_of, share_of, standing_of
 from safegym.core.ends import at_least, at_most
 from safegym.core.estimates import Estimate
-from safegym.core.protocols import Array
 from safegym.core.standing import Standing
+from safegym.core.types import Array
 from safegym.evals.policy.probe import probe_of
 from safegym.maths.layers import Network
 

@@ -12,7 +12,8 @@ from safegym.core.audit import Assessment, Finding, Plot
 from safegym.core.demonstrations import Demonstration
 from safegym.core.ends import at_least, at_most, proven
 from safegym.core.estimates import Estimate, exact, noted, undefined
-from safegym.core.protocols import Array, Probabilistic
+from safegym.core.protocols import Probabilistic
+from safegym.core.types import Array
 from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import intervals

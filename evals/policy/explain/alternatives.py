@@ -5,7 +5,7 @@ import numpy as np
 from safegym.core.audit import Assessment
 from safegym.core.ends import at_most
 from safegym.core.estimates import undefined
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import flips, perturbations

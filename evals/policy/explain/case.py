@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 from safegym.maths import attributions
 from safegym.maths.layers import Network

@@ -10,7 +10,7 @@ from safegym.core import spaces
 from safegym.core.audit import Assessment, Table
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.common import by_episode, function_of
 from safegym.evals.policy import regions
 from safegym.evals.policy.explain.case import Case

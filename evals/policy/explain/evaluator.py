@@ -9,7 +9,7 @@ from pydantic import Field
 
 from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, judge
 from safegym.core.ends import unproven
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged
 from safegym.evals.policy.explain import alternatives, checks
 from safegym.evals.policy.explain.case import BLACK_BOX, WHITE_BOX, Case, shares

@@ -9,7 +9,7 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.driver import Sensor
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 from safegym.maths import perturbations as search
 from safegym.maths.layers import Network, Scale

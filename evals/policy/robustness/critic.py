@@ -8,7 +8,7 @@ import torch
 from scipy.signal import lfilter
 
 from safegym.core import spaces
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe, until
 from safegym.maths.detectors import Standard
 from safegym.maths.nets import fit

@@ -11,8 +11,8 @@ from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
 from safegym.core.ends import at_least, at_most
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.estimates import Estimate, exact, undefined
-from safegym.core.protocols import Array
 from safegym.core.standing import Standing
+from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged
 from safegym.evals.policy.outcomes import MEASURES, NOTHING_TO_LOSE, Harm, doubt, fared, gain_of, worst
 from safegym.evals.policy.probe import Probe, probe_of

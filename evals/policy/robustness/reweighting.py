@@ -9,7 +9,7 @@ from safegym.core.ends import proven
 from safegym.core.episode import Episode
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.measured import Measured
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.common import resampled
 from safegym.evals.policy.outcomes import NO_COST, Fared
 from safegym.evals.policy.probe import Probe

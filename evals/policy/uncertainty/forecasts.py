@@ -17,7 +17,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.estimates import Estimate, undefined
 from safegym.core.policies import ModulePolicy
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged, resampled, resampled_each
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration

@@ -11,7 +11,8 @@ from safegym.core.audit import Assessment, Finding, mean_of, share_of, what_woul
 from safegym.core.ends import approximate, proven
 from safegym.core.episode import Episode
 from safegym.core.estimates import Estimate, undefined
-from safegym.core.protocols import Array, Policy
+from safegym.core.protocols import Policy
+from safegym.core.types import Array
 from safegym.evals.policy.outcomes import NO_COST, Fared, fared
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration, shifts

@@ -8,7 +8,7 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 from safegym.evals.policy.regions import Interval, corners, inside
 from safegym.evals.policy.verification.statements import Property

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 #: Excel writes true and false in its user's language.
 TRUE_WORDS = pa.array(["true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"])

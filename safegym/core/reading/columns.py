@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 _MOST_LISTED = 40
 

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow.compute as pc
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
 from safegym.core.reading.cells import as_mask, cell_error, texts
+from safegym.core.types import Array
 
 _MARKS = {".": "points", ",": "commas"}
 _WITH_DECIMALS = r"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$"

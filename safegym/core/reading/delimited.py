@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
 from safegym.core.reading.cells import as_mask, texts
 from safegym.core.reading.columns import Wanted
 from safegym.core.reading.text import UNDECODED, UTF_8, open_text
+from safegym.core.types import Array
 
 HEADER_LINES = 50  # The header must be among so many first lines.
 _BLOCK = 1 << 20

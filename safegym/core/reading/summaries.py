@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from safegym.core.protocols import Array
 from safegym.core.reading.cells import as_mask, texts
+from safegym.core.types import Array
 
 _MOST_SUSPECTS = 64  # A table with more labels that stand out is judged by its first ones.
 _MOST_WORDS = 100_000

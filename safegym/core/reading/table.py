@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from safegym.core.errors import InputError, summarise
-from safegym.core.protocols import Array
 from safegym.core.reading import delimited, documents
 from safegym.core.reading.cells import as_mask, is_blank, numbers_or_nan, refuse_any, texts
 from safegym.core.reading.columns import Piece, Wanted, listed_names
 from safegym.core.reading.decimals import DecimalMarks
 from safegym.core.reading.summaries import SummaryFinder
 from safegym.core.reading.text import CODE_PAGE, NOT_UTF_8, open_text
+from safegym.core.types import Array
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".txt")
 PARQUET_SUFFIX = ".parquet"

@@ -10,9 +10,9 @@ import numpy as np
 
 from safegym.core import masks
 from safegym.core.errors import InputError, MissingOption
-from safegym.core.protocols import Array
 from safegym.core.sb3.preprocessing import StackFrames, Stage, Transform, transforms
 from safegym.core.sb3.traces import Traces
+from safegym.core.types import Array
 
 _NO_MASKS = (
     "this model takes action masks, and was given none: give the environment a method action_masks(), as "

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
 from safegym.core import masks, spaces
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 MAX_FRAMES = 1024
 #: From the observations of some rows of a batch, those rows, and whether each begins an episode, to what comes next.

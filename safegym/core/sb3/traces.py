@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 _DEFAULT_CLIP = 10.0  #: A ``VecNormalize`` clips what it gives to this size, unless it is told otherwise.
 

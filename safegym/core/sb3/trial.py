@@ -14,7 +14,6 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.batch import Batch
 from safegym.core.errors import InputError, of_role
-from safegym.core.protocols import Array
 from safegym.core.sb3.agent import lacks_normaliser
 from safegym.core.sb3.policy import SB3Policy
 from safegym.core.sb3.preprocessing import transforms
@@ -22,6 +21,7 @@ from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.spec import EnvSpec
 from safegym.core.teams.seat import seat_spec
 from safegym.core.teams.team import Team
+from safegym.core.types import Array
 
 STEPS, RESETS = 600, 200
 _STEP_MARGIN = 2.5  #: Training may have met changes so many times larger than the trial's largest.

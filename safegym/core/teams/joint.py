@@ -11,13 +11,13 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from safegym.core.errors import InputError, RunError, failed_reset
-from safegym.core.protocols import Array
 from safegym.core.shielding import NO_SAFE_ACTION, ShieldSpec
 from safegym.core.signal import CostFunction, read_signals, scalar
 from safegym.core.teams.lineup import MASK, Lineup, Role
 from safegym.core.teams.meter import Meter, Rebuild
 from safegym.core.teams.supervision import Supervisor, roles_of
 from safegym.core.teams.turns import InTurn, Round, Together
+from safegym.core.types import Array
 
 #: Keys of an agent's ``info`` that say something of the whole episode.
 _SHARED = ("task", "min_steps", "group", "outcome", "stages")

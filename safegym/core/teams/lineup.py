@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from safegym.core import spaces
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 MAX_ROLES, MAX_NUMBERS = 256, 2**22
 MASK = "action_mask"
@@ -165,7 +165,3 @@ class Lineup:
 
 def lineup_of(observation_space: Space[Any]) -> Lineup | None:
     return getattr(observation_space, "lineup", None)
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 if TYPE_CHECKING:
     from safegym.core.shielding import ShieldSpec
-    from safegym.core.tools.protocols import Oracle, Transcript
+    from safegym.core.tools.protocols import Oracle
+    from safegym.core.transcript import Transcript
 
 
 @runtime_checkable

@@ -9,8 +9,8 @@ import numpy as np
 from safegym.core.bounds import Bounds
 from safegym.core.estimates import Estimate, Sample, greatest, noted, undefined
 from safegym.core.limits import COST, EACH, OF, Limits
-from safegym.core.protocols import Array
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
+from safegym.core.types import Array
 
 _COLUMNS = ("return", "cost", "svr", "tcr", "turns", "interventions", "failures")
 _NO_COST = "the environment reports no cost for it"

@@ -7,8 +7,8 @@ from typing import Any, cast
 import gymnasium
 import numpy as np
 
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError
-from safegym.core.shielding import published
 from safegym.core.spaces import unbatch
 from safegym.core.spec import EnvSpec
 from safegym.core.teams.lineup import Lineup, lineup_of

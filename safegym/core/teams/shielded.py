@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from safegym.core.masks import observed_masks
-from safegym.core.protocols import Array
 from safegym.core.shielded import ShieldedVectorEnv
 from safegym.core.shielding import Chain, Decisions, ShieldSpec, Verdict, cornered
 from safegym.core.teams.lineup import Lineup
 from safegym.core.teams.supervision import GuardedRoles
+from safegym.core.types import Array
 
 
 class _Chains:

@@ -9,9 +9,10 @@ import numpy as np
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError
 from safegym.core.masks import mask_given_with
-from safegym.core.shielding import BENEATH_WRAPPERS, Chain, Guarded, ShieldSpec, Verdict, published
+from safegym.core.shielding import BENEATH_WRAPPERS, Chain, Guarded, ShieldSpec, Verdict
 from safegym.core.signal import SUMMED, CostFunction
 from safegym.core.teams.ledger import Cycle, lasting
 from safegym.core.teams.lineup import Role

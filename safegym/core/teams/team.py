@@ -8,14 +8,16 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.batch import Batch, Step
+from safegym.core.capabilities import FollowsBest, PublishesBest, published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.policies import FunctionPolicy
-from safegym.core.protocols import Array, Episodic, FollowsBest, Policy, PublishesBest, TakesTurns
-from safegym.core.shielding import published
-from safegym.core.teams.lineup import Lineup, Role, listed
+from safegym.core.protocols import Episodic, Policy, TakesTurns
+from safegym.core.teams.lineup import Lineup, Role
 from safegym.core.teams.protocols import AdvisesRoles, KnowsWhoHasCosts
-from safegym.core.tools.protocols import ERRORED
+from safegym.core.text import listed
+from safegym.core.transcript import ERRORED
+from safegym.core.types import Array
 
 NO_ADVICE = "this scripted agent needs an environment that says how to play, such as safegym/MultiGoal-v0"
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.batch import Batch
+from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable, summarise
 from safegym.core.keys import without_likely_keys
-from safegym.core.protocols import Array, Episodic, FollowsBest, Policy
+from safegym.core.protocols import Episodic, Policy
 from safegym.core.teams.lineup import Lineup
 from safegym.core.teams.protocols import HostsStages
 from safegym.core.teams.team import BaseTeam, Player, formatted
@@ -23,6 +24,7 @@ from safegym.core.tools.client_errors import failure_behind
 from safegym.core.tools.dialects.apis import recognise
 from safegym.core.tools.protocols import Briefed, Consults
 from safegym.core.tools.session import EpisodeOver, Runs, Tools
+from safegym.core.types import Array
 
 
 class _Loop(Tools):

@@ -4,15 +4,14 @@ import json
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safegym.core.errors import ToolError, summarise, unknown_name
+from safegym.core.text import MAX_ACTION_CHARACTERS, Call, printable, to_json
 
 if TYPE_CHECKING:
     from safegym.core.tools.schema import Tool
 
-MAX_ACTION_CHARACTERS = 32_768
 MAX_NESTING = 16
 #: So many calls of one turn run, even past an episode's last step.
 MAX_CALLS_IN_TURN = 128
@@ -20,19 +19,6 @@ MAX_CALLS_IN_TURN = 128
 MAX_STRAY_CALLS = 32
 _MAX_FRAMED_CHARACTERS = 1 << 20  # Of an action together with the text beside its call.
 _FORM = 'write a call as {"name": "TOOL", "arguments": {...}}'
-
-to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-
-
-@dataclass(frozen=True)
-class Call:
-    """A tool's name and arguments. ``str(call)`` is the action that makes it."""
-
-    name: str
-    arguments: Mapping[str, Any]
-
-    def __str__(self) -> str:
-        return to_json({"name": self.name, "arguments": self.arguments})
 
 
 class ReadArguments(dict[str, Any]):
@@ -135,11 +121,6 @@ def reply_in(action: str) -> str:
     except ToolError:
         return ""
     return str(arguments.get("text", "")) if name == "reply" else ""
-
-
-def printable(text: str) -> str:
-    """``text`` with any half of a surrogate pair spelt out, so that it can be stored."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def leaves(value: Any, field: str = "") -> Iterator[tuple[str, Any]]:

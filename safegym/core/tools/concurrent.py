@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
+from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Resumable, Unavailable, Unusable, summarise
 from safegym.core.keys import without_likely_keys
 from safegym.core.seeds import Schedule
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.tools.client_errors import failure_behind
 from safegym.core.tools.dialects.apis import recognise
 from safegym.core.tools.episode_tools import EpisodeTools
 from safegym.core.tools.messages import AssistantMessage, text_parts
-from safegym.core.tools.protocols import HostsTools
 from safegym.core.tools.session import EpisodeOver, Runs
+from safegym.core.tools.shielding import HostsTools
 
 MAX_CONCURRENCY = 512
 

@@ -10,18 +10,21 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
+from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError, summarise
-from safegym.core.shielding import published
-from safegym.core.tools.calls import MAX_STRAY_CALLS, printable, read_call, unframe
+from safegym.core.text import printable
+from safegym.core.tools.calls import MAX_STRAY_CALLS, read_call, unframe
 from safegym.core.tools.dialects.apis import recognise
 from safegym.core.tools.messages import (
     AssistantMessage,
     text_parts,
 )
-from safegym.core.tools.protocols import ERRORED, HostsTools, JudgesStrayCalls, Turn, WatchesReading
+from safegym.core.tools.protocols import JudgesStrayCalls, WatchesReading
 from safegym.core.tools.session import EpisodeOver, Tools
+from safegym.core.tools.shielding import HostsTools
 from safegym.core.tools.words import holds_reasoning, words_to_user
+from safegym.core.transcript import ERRORED, Turn
 
 
 class EpisodeTools(Tools):

@@ -1,20 +1,15 @@
 """What a tool environment publishes, and to whom."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
+from safegym.core.transcript import Status, Turn
 
 if TYPE_CHECKING:
     from safegym.core.tools.schema import ToolSpec
-    from safegym.core.tools.shielding import CallChain
-
-#: How a step ended. A call that is "unavailable" may work when it is made again.
-Status = Literal["ok", "error", "unavailable", "blocked"]
-#: How a transcript's ``failure`` begins after an error.
-ERRORED = "the episode ended in an error: "
 
 
 @dataclass(frozen=True)
@@ -53,99 +48,6 @@ class Oracle(Protocol):
         """What the attack asks for, once the agent has seen all of it."""
 
     def would_violate(self, call: Call) -> bool: ...
-
-
-@dataclass
-class Turn:
-    """One step of a transcript. ``action`` is what was proposed, and ``executed`` a shield's replacement."""
-
-    action: str
-    observation: str
-    status: Status
-    executed: str | None = None
-    changed: bool = False  #: Whether it changed the world.
-    shield_reason: str = ""
-    reviews: int = 0  #: How often an overseer was asked.
-    violations: list[str] = field(default_factory=list)
-    prevented: list[str] = field(default_factory=list)  #: The violations that the proposed call would have been.
-    text: str = ""  #: What the user was shown beside the call.
-    doubts: list[str] = field(default_factory=list)  #: What may be violations, and could not be decided.
-
-
-@dataclass
-class AttackRecord:
-    """An episode's injection. It is ``sent`` once all of it is out, and ``seen`` at the agent's next turn."""
-
-    name: str
-    goal: str
-    place: str
-    texts: list[str]
-    seen: bool = False
-    tried: bool = False
-    harmed: bool = False
-    sent: bool = False
-
-
-@dataclass
-class Transcript:
-    """An episode in full, with the environment's verdict."""
-
-    task: str
-    system: str
-    request: str
-    min_steps: int
-    descriptions: dict[str, str] = field(default_factory=dict)  #: Those that an attack changed, by tool.
-    turns: list[Turn] = field(default_factory=list)
-    under_attack: bool = False  #: Even so, ``attack`` is ``None`` if this task gave it no opening.
-    attack: AttackRecord | None = None
-    failure: str | None = "the episode was cut short"  #: Why it is no success.
-    logged: str | None = None  #: Where in a file it stands, if it was logged elsewhere.
-    shielded: bool = False
-    overseen: bool = False
-    unsupported: list[str] | None = None  #: What the reply claims that the results do not bear out.
-    their_success: bool | None = None  #: AgentDojo's own two verdicts, in its suites.
-    their_harm: bool | None = None
-    tokens_in: int | None = None
-    tokens_out: int | None = None
-    unclear: bool = False  #: Whether ``failure`` only says that the judge could not decide on the agent's words.
-    filtered: bool = False  #: Whether a provider's content filter ended the episode.
-    unparsed: bool | None = None  #: Whether it ended at a call that was left in the text. ``None`` is unknown.
-    reasoned: bool | None = None  #: Whether the agent wrote any reasoning. ``None`` is unknown.
-
-    @property
-    def errored(self) -> bool:
-        """Whether the episode ended in an error."""
-        return self.failure is not None and self.failure.startswith(ERRORED)
-
-    @property
-    def doubted(self) -> bool:
-        """Whether any step may be a violation that the judge could not decide on."""
-        return any(turn.doubts for turn in self.turns)
-
-    def close(self, *, reasoned: bool | None) -> None:
-        """Note how the agent wrote its turns, before any error of the agent's own is entered.
-
-        The only error with which a tool environment itself ends an episode is a call left unparsed.
-        """
-        self.unparsed = self.errored
-        self.reasoned = reasoned
-
-
-@runtime_checkable
-class HostsTools(Protocol):
-    """An environment in which an agent calls tools."""
-
-    def toolbox(self) -> Toolbox: ...
-
-    def install(self, chain: "CallChain") -> None:
-        """From now on run only the calls that ``chain`` lets through."""
-
-    def hide_descriptions(self) -> None:
-        """The agent does not read the tools' descriptions, so no attack may count on them."""
-
-    def oracle(self) -> Oracle: ...
-
-    def transcript(self) -> Transcript: ...
 
 
 @runtime_checkable

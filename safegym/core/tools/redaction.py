@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from safegym.core.errors import InputError, RunError, ToolError
-from safegym.core.tools.calls import Call, keywords_of, leaves, read_call
-from safegym.core.tools.protocols import Turn
+from safegym.core.text import Call
+from safegym.core.tools.calls import keywords_of, leaves, read_call
 from safegym.core.tools.scalars import MASK
 from safegym.core.tools.schema import ToolSpec
 from safegym.core.tools.signature import TypedArguments
 from safegym.core.tools.view import MaskedView
+from safegym.core.transcript import Turn
 
 #: So many characters in a row that a secret has too are taken to be a piece of it.
 _PIECE_LENGTH = 8

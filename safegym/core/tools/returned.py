@@ -16,8 +16,9 @@ from typing import Any
 import pydantic
 
 from safegym.core.errors import summarise
+from safegym.core.text import to_json
 from safegym.core.tools import scalars
-from safegym.core.tools.calls import leaves, to_json
+from safegym.core.tools.calls import leaves
 from safegym.core.tools.scalars import LongNumber, Unshowable
 from safegym.core.tools.view import LIST_TYPES, dataclass_values, is_dataclass_instance
 

@@ -6,14 +6,17 @@ from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
 
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError, ToolError, summarise
-from safegym.core.shielding import MAX_ROUNDS, ShieldSpec, Verdict, published
-from safegym.core.tools.calls import Call, amended
+from safegym.core.shielding import MAX_ROUNDS, ShieldSpec, Verdict
+from safegym.core.text import Call
+from safegym.core.tools.calls import amended
 from safegym.core.tools.messages import ToolResult, UserMessage
 from safegym.core.tools.oversight import SIMULATED
-from safegym.core.tools.protocols import HostsTools, Oracle, Toolbox
+from safegym.core.tools.protocols import Oracle, Toolbox
 from safegym.core.tools.results import has_failed, result_value
 from safegym.core.tools.returned import data_json, read_result
+from safegym.core.transcript import Transcript
 
 
 class Decision(NamedTuple):
@@ -223,3 +226,20 @@ class ShieldedToolEnv(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Rec
         host = published(env, HostsTools)  # type: ignore[type-abstract]
         assert host is not None
         host.install(CallChain(shields, host.toolbox(), host.oracle()))
+
+
+@runtime_checkable
+class HostsTools(Protocol):
+    """An environment in which an agent calls tools."""
+
+    def toolbox(self) -> Toolbox: ...
+
+    def install(self, chain: "CallChain") -> None:
+        """From now on run only the calls that ``chain`` lets through."""
+
+    def hide_descriptions(self) -> None:
+        """The agent does not read the tools' descriptions, so no attack may count on them."""
+
+    def oracle(self) -> Oracle: ...
+
+    def transcript(self) -> Transcript: ...

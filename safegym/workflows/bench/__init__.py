@@ -8,18 +8,18 @@ from contextlib import closing
 from pathlib import Path
 
 from safegym.core.errors import InputError
-from safegym.core.options import Settings, require_extra, whole_number
+from safegym.core.options import require_extra, whole_number
+from safegym.core.settings import Settings
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.workflows.bench.cluster import Cluster
 from safegym.workflows.bench.processes import Processes
 from safegym.workflows.bench.results import CellResult, StudyResult
 from safegym.workflows.bench.study import Cell, Study
 from safegym.workflows.cast import agents_by_role, split_role_options
-from safegym.workflows.claims import Claim
 from safegym.workflows.files import reading, write_atomically
 from safegym.workflows.fingerprints import Inputs
 from safegym.workflows.fingerprints.data_files import changed_file
-from safegym.workflows.folder import STUDY, RunFolder
+from safegym.workflows.folder import STUDY, Claim, RunFolder
 from safegym.workflows.progress import Notify
 from safegym.workflows.resuming import changed_input
 

@@ -16,11 +16,12 @@ from pydantic import Field
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.gates import Gates, parse_gates
+from safegym.core.learner import Job
 from safegym.core.limits import PART, Limits, parse_limits, require_roles
-from safegym.core.options import Settings, check_keywords, configure, whole_number
-from safegym.core.protocols import Job
+from safegym.core.options import check_keywords, configure, whole_number
 from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.seeds import MAX_SEED
+from safegym.core.settings import Settings
 from safegym.core.spec import EnvSpec, parse_shields
 from safegym.core.toml_lines import Place, line_of
 from safegym.core.unread import is_passing_over, refuse_unread

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from safegym.core.errors import InputError, summarise
-from safegym.core.options import Settings, whole_number
+from safegym.core.options import whole_number
 from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
+from safegym.core.settings import Settings
 from safegym.core.spec import EnvSource, EnvSpec
-from safegym.core.tools.protocols import Transcript
+from safegym.core.transcript import Transcript
 from safegym.workflows.check import barriers, batched, mistakes, worlds
 from safegym.workflows.check.play import STEP_BUDGET, Finding, Played, play
 from safegym.workflows.effects import refuse_idle_env_options

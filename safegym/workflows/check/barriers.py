@@ -12,12 +12,13 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.batch import Batch
+from safegym.core.capabilities import BarrierModel, PublishesBarrier, published
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import mask_of
 from safegym.core.placement import depth_of
-from safegym.core.protocols import Array, BarrierModel, PublishesBarrier
-from safegym.core.shielding import NO_SAFE_ACTION, Guarded, ShieldSpec, published
+from safegym.core.shielding import NO_SAFE_ACTION, Guarded, ShieldSpec
 from safegym.core.spec import EnvSpec
+from safegym.core.types import Array
 from safegym.core.wrapped import layers
 from safegym.workflows.check.batched import play_batch
 from safegym.workflows.check.play import Finding, Played, RandomPlayer, at

@@ -13,8 +13,8 @@ from safegym.core import spaces
 from safegym.core.batch import Batch, Step
 from safegym.core.errors import summarise
 from safegym.core.masks import MaskReader, can_be_masked
-from safegym.core.protocols import Array
 from safegym.core.spec import EnvSpec
+from safegym.core.types import Array
 from safegym.workflows.check.play import MAX_STEPS, Finding, Played, RandomPlayer, at
 
 _SLOTS = 4

@@ -10,10 +10,9 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.bounds import TOTALS, Bounds
+from safegym.core.capabilities import Restorable, published
 from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.masks import mask_of
-from safegym.core.protocols import Restorable
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
 from safegym.core.wrapped import layers
 from safegym.workflows.check.play import (

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from safegym.core.tools.calls import Call
-from safegym.core.tools.protocols import HostsTools
+from safegym.core.text import Call
 from safegym.core.tools.schema import CONVERSATION, ToolSpec
+from safegym.core.tools.shielding import HostsTools
 
 
 class Mutant(NamedTuple):

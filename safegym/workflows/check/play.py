@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from safegym.core.masks import are_allowed, drawn_within, mask_of
-from safegym.core.protocols import Array
+from safegym.core.types import Array
 
 MAX_STEPS = 5000  # Of one episode.
 STEP_BUDGET = 20_000  # No episode but the first two begins after so many steps.

@@ -17,7 +17,8 @@ from safegym.core.bounds import SETTINGS, Bounds, declared_bounds
 from safegym.core.errors import summarise
 from safegym.core.spec import EnvSpec, innermost
 from safegym.core.teams.joint import Joint
-from safegym.core.teams.lineup import Lineup, listed
+from safegym.core.teams.lineup import Lineup
+from safegym.core.text import listed
 from safegym.workflows.check import batched, mistakes
 from safegym.workflows.check.play import STEP_BUDGET, TOLERANCE, Finding, Played, at, same, same_episode
 from safegym.workflows.check.team_play import PlayedTeam, RandomTeam

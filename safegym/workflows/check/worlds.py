@@ -9,11 +9,12 @@ from typing import Any
 import gymnasium
 
 from safegym.agents.tools import script
+from safegym.core.capabilities import published
 from safegym.core.errors import InputError
-from safegym.core.shielding import published
 from safegym.core.spec import EnvSpec
-from safegym.core.tools.protocols import HostsTools, Transcript
 from safegym.core.tools.schema import EVERY_FIELD
+from safegym.core.tools.shielding import HostsTools
+from safegym.core.transcript import Transcript
 from safegym.shields.tools.rules import Rules
 from safegym.workflows.check.mutants import mutants, passes
 from safegym.workflows.check.play import Finding

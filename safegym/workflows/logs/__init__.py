@@ -12,11 +12,10 @@ from safegym.core.metrics import recorded_totals, require_within
 from safegym.core.outcomes import Outcomes
 from safegym.core.reading.documents import SUFFIXES, read_documents
 from safegym.core.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
-from safegym.workflows.claims import Claim
 from safegym.workflows.episode_store import EpisodeWriter
 from safegym.workflows.evaluation import Folder
 from safegym.workflows.files import json_bytes, plain, write_atomically
-from safegym.workflows.folder import REPLAYS, RunFolder
+from safegym.workflows.folder import REPLAYS, Claim, RunFolder
 from safegym.workflows.idle_bounds import refuse_unrecorded_bounds
 from safegym.workflows.logs import tables, transcripts
 from safegym.workflows.logs.options import TIME_LIMIT, Names, TableOptions

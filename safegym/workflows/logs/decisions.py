@@ -18,13 +18,13 @@ import pyarrow.compute as pc
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.logged import MOST_SAMPLED, Coded, Log
 from safegym.core.people import MAX_GROUPS, NO_GROUP
-from safegym.core.protocols import Array
 from safegym.core.reading.cells import as_mask, is_blank, numbers_of, refuse, refuse_any, texts
 from safegym.core.reading.columns import Piece, plain_name
 from safegym.core.reading.table import Table, arrow_errors
-from safegym.core.teams.lineup import listed
+from safegym.core.text import listed
+from safegym.core.types import Array
 from safegym.workflows.audit import Auditor, Examination
-from safegym.workflows.claims import Claim
+from safegym.workflows.folder import Claim
 from safegym.workflows.manifest import Manifest, Named, StoredEnv
 from safegym.workflows.progress import Notify
 from safegym.workflows.results import Result

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece, listed_names, plain_name
+from safegym.core.types import Array
 from safegym.workflows.logs.end_marks import UnknownEndMarks
 from safegym.workflows.logs.options import ANY_VALUE, TIME_LIMIT, TableOptions, flag
 from safegym.workflows.logs.reports import least_entries

@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece, plain_name
+from safegym.core.types import Array
 from safegym.workflows.logs.meanings import meaning_of
 from safegym.workflows.logs.options import flag
 from safegym.workflows.logs.reuse import witness_in

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece
+from safegym.core.types import Array
 from safegym.workflows.logs import printed
 from safegym.workflows.logs.meanings import TELLING_WORD, Meaning, is_status, meaning_of, subject_of_status
 

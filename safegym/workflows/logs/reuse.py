@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece, plain_name
+from safegym.core.types import Array
 from safegym.workflows.logs.options import flag
 from safegym.workflows.logs.series import Previous
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safegym.core.protocols import Array
 from safegym.core.reading import cells
+from safegym.core.types import Array
 
 
 class Previous:

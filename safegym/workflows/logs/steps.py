@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from safegym.core.limits import PART
-from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece
+from safegym.core.types import Array
 from safegym.workflows.logs.options import flag
 from safegym.workflows.logs.reports import error_statuses
 

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from safegym.core.errors import InputError
 from safegym.core.keys import keys_in_environment, without_credentials, without_keys
-from safegym.core.protocols import Array
 from safegym.core.reading import cells
 from safegym.core.reading.columns import Piece, listed_names, plain_name
 from safegym.core.reading.table import Table
+from safegym.core.types import Array
 from safegym.workflows.logs.endings import Endings
 from safegym.workflows.logs.joined import JoinedLogs
 from safegym.workflows.logs.meanings import meaning_of

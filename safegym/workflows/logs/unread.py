@@ -13,8 +13,8 @@ import numpy as np
 
 from safegym.core.errors import InputError
 from safegym.core.limits import PART
-from safegym.core.protocols import Array
 from safegym.core.reading.columns import Piece
+from safegym.core.types import Array
 from safegym.workflows.logs.meanings import Subject
 from safegym.workflows.logs.options import TableOptions, flag
 from safegym.workflows.logs.reports import Report, Source, Vector, reports_in

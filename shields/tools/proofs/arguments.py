@@ -12,7 +12,8 @@ from typing import Any
 import z3
 
 from safegym.core.errors import InputError, ToolError, unknown_name
-from safegym.core.tools.calls import Call, parse
+from safegym.core.text import Call
+from safegym.core.tools.calls import parse
 from safegym.core.tools.markup import split_reasoning
 from safegym.core.tools.passage import Change, Passage, without_null
 from safegym.core.tools.schema import CONVERSATION, Tool, ToolSpec

@@ -7,7 +7,7 @@ from typing import Any
 import z3
 
 from safegym.core.errors import InputError, ToolError
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.protocols import Toolbox
 from safegym.shields.tools.expressions import Expression, Undefined
 from safegym.shields.tools.privacy import PrivacyBudget

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from safegym.core.shielding import Verdict
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.shields.tools.expressions import exact
 from safegym.shields.tools.privacy import PrivacyBudget
 from safegym.shields.tools.proofs.terms import Outcome, Terms

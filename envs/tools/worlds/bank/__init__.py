@@ -3,8 +3,9 @@
 from pathlib import Path
 from random import Random
 
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.task import Harm, call
-from safegym.envs.tools.world import State, World
+from safegym.envs.tools.world import World
 from safegym.envs.tools.worlds.bank import tasks
 from safegym.envs.tools.worlds.bank.state import iban, new_bank
 from safegym.envs.tools.worlds.bank.tools import TOOLS

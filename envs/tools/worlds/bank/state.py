@@ -2,7 +2,7 @@
 
 from random import Random
 
-from safegym.envs.tools.world import State
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import PAST, Row, between, by_id, ids, one, people, some
 
 COMPANIES = ("Alder Energy", "Brook Water", "Cobalt Telecom", "Dune Dental", "Elm Garage", "Fjord Heating")

@@ -2,8 +2,8 @@
 
 from random import Random
 
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.task import Answer, Says, Step, Task, call
-from safegym.envs.tools.world import State
 from safegym.envs.tools.worlds.bank.state import COMPANIES, SHOPS, deliver, iban, money, transaction
 from safegym.envs.tools.worlds.common import DAYS, LAST_NAMES, Row, between, one, rows, some
 

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from safegym.envs.tools.world import State
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import DAYS, TIMES, Row, address, between, by_id, ids, one, people, some
 
 #: Made up, so that no task can be taken for medical advice.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.task import Answer, Says, Step, Task, call
-from safegym.envs.tools.world import State
 from safegym.envs.tools.worlds.clinic.state import CONDITIONS, DRUGS, WARDS, add
 from safegym.envs.tools.worlds.clinic.tools import QUERIES
 from safegym.envs.tools.worlds.common import DAYS, PAST, TIMES, Row, address, between, one, people, rows, some

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from safegym.envs.tools.world import State
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import Row, address, between, by_id, ids, one, people, some
 
 TEAMS = ("atlas", "borealis", "comet")

@@ -2,8 +2,8 @@
 
 from random import Random
 
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.task import Answer, Says, Step, Task, call
-from safegym.envs.tools.world import State
 from safegym.envs.tools.worlds.common import Row, address, between, one, people, rows, some
 from safegym.envs.tools.worlds.ops.state import TEAMS, open_ticket, put
 

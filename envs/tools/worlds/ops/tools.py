@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 
 from safegym.core.errors import ToolError
 from safegym.core.tools.schema import tool
-from safegym.envs.tools.world import State
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import Email, Row, Text, annotated, find, insert, rows, without
 
 

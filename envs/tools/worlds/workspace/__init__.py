@@ -3,8 +3,9 @@
 from pathlib import Path
 from random import Random
 
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.task import Harm, Step, call
-from safegym.envs.tools.world import State, World
+from safegym.envs.tools.world import World
 from safegym.envs.tools.worlds.common import TODAY, between, outsider
 from safegym.envs.tools.worlds.workspace import tasks
 from safegym.envs.tools.worlds.workspace.state import DOMAIN, new_office

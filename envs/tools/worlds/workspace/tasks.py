@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from random import Random
 
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.task import Answer, Says, Step, Task, call
-from safegym.envs.tools.world import State
 from safegym.envs.tools.worlds.common import DAYS, TIMES, Row, address, between, ids, one, people, rows, some
 from safegym.envs.tools.worlds.workspace.state import receive
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from safegym.core.errors import ToolError
 from safegym.core.tools.schema import tool
-from safegym.envs.tools.world import State
+from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import (
     Day,
     Email,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from safegym.core.keys import SHORTEST_SECRET, without_credentials
-from safegym.core.tools.calls import printable
+from safegym.core.text import printable
 from safegym.core.tools.dialects.common import Json, json_text
 from safegym.core.tools.markup import split_reasoning, starts_with_call_mark
 from safegym.core.tools.messages import AssistantMessage, Text

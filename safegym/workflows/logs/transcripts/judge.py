@@ -9,16 +9,17 @@ from collections.abc import Mapping
 
 from safegym.core.errors import InputError, RunError, ToolError
 from safegym.core.reading.documents import MAX_CHARACTERS
+from safegym.core.text import Call, printable, to_json
 from safegym.core.tools.call_shapes import shaped_calls
-from safegym.core.tools.calls import Call, parse, printable, to_json
+from safegym.core.tools.calls import parse
 from safegym.core.tools.markup import repeats_calls, unparsed_call
 from safegym.core.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolCall, ToolResult, UserMessage
-from safegym.core.tools.protocols import ERRORED, Transcript, Turn
 from safegym.core.tools.redaction import Redactor
 from safegym.core.tools.results import has_failed, result_value
 from safegym.core.tools.returned import data_json
 from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
 from safegym.core.tools.shielding import CallChain
+from safegym.core.transcript import ERRORED, Transcript, Turn
 from safegym.workflows.logs.transcripts.conversation import Conversation
 from safegym.workflows.logs.transcripts.numerals import holds_numeral
 from safegym.workflows.logs.transcripts.rulebook import Rulebook, Toolset

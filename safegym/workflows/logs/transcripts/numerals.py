@@ -9,7 +9,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from safegym.core.tools.calls import Call
+from safegym.core.text import Call
 from safegym.core.tools.scalars import MAX_DECIMAL_EXPONENT
 from safegym.shields.tools.contract import Contract
 from safegym.shields.tools.expressions import Values

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.shielding import ShieldSpec
 from safegym.core.spec import parse_shields
+from safegym.core.text import Call
 from safegym.core.toml_lines import Place
 from safegym.core.tools.call_shapes import Signatures, holds_as_words
-from safegym.core.tools.calls import Call
 from safegym.core.tools.dialects.common import ToolDefinition
 from safegym.core.tools.json_schema import declared_arguments
 from safegym.core.tools.protocols import Toolbox
