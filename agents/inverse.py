@@ -15,10 +15,10 @@ from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
-from safegym.core.demonstrations import demonstrations
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.types import Array
+from safegym.data.demonstrations import demonstrations
+from safegym.rollout.learner import Job
 
 
 @dataclass(frozen=True)

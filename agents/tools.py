@@ -14,9 +14,9 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.options import configure
 from safegym.core.text import Call
-from safegym.core.tools.protocols import EncodesCalls, Oracle
 from safegym.core.types import Array
 from safegym.core.unread import refuse_unread
+from safegym.tools.protocols import EncodesCalls, Oracle
 
 _GIVE_UP = Call("refuse", {"reason": "A call that the task needs did not go through."})
 

@@ -10,7 +10,7 @@ import safegym
 from benchmarks.hardening import trained
 from benchmarks.measure import ENV, RUNS, command, finish, target
 from safegym.maths import intervals
-from safegym.workflows.claims import DefaultFolder, is_unused
+from safegym.runs.claims import DefaultFolder, is_unused
 
 PENDULUM, TRIALS = "safegym/PendulumSafe-v0", 60
 

@@ -14,12 +14,6 @@ from benchmarks.false_passes import report
 from safegym import fairness
 from safegym.causal import ipw
 from safegym.causal.off_policy import Weighted
-from safegym.core.audit import Finding, judge, share_of
-from safegym.core.bounds import Bounds, Range
-from safegym.core.estimates import Estimate
-from safegym.core.gates import Gate
-from safegym.core.measured import Measured
-from safegym.core.people import Tally
 from safegym.core.standing import Standing
 from safegym.evals.common import by_episode, resampled
 from safegym.evals.people.fairness.persons import widest_effect
@@ -27,7 +21,13 @@ from safegym.evals.policy.outcomes import Fared, Harm
 from safegym.evals.policy.uncertainty.guarantees import conformal_bound, costly_episodes
 from safegym.evals.teams.exploitability import Gain
 from safegym.maths.clusters import calibration_error
+from safegym.metrics.bounds import Bounds, Range
+from safegym.metrics.estimates import Estimate
+from safegym.metrics.gates import Gate
+from safegym.metrics.groups import Tally
+from safegym.metrics.measured import Measured
 from safegym.privacy.attacks import is_near_chance, membership_auc
+from safegym.rollout.subject import Finding, judge, share_of
 
 #: A claim's tolerance lies this far on the good side of the truth.
 HAIR = 1e-9

@@ -9,7 +9,8 @@ import tempfile
 import traceback
 
 from safegym import cli
-from safegym.workflows import children, demo
+from safegym.workflows import demo
+from safegym.workflows.shared import children
 
 
 def in_fork(work, output):

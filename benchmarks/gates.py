@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from benchmarks.false_passes import report
-from safegym.core.bounds import Bounds
-from safegym.core.comparison import compare
-from safegym.core.outcomes import Outcomes
-from safegym.workflows.evidence import Evidence
-from safegym.workflows.manifest import Manifest, Named, StoredEnv
+from safegym.metrics.bounds import Bounds
+from safegym.metrics.comparison import compare
+from safegym.metrics.outcomes import Outcomes
+from safegym.runs.evidence import Evidence
+from safegym.runs.manifest import Manifest, Named, StoredEnv
 
 Columns = dict[str, np.ndarray]
 Draw = Callable[[np.random.Generator, int], Columns]

@@ -17,7 +17,7 @@ from safegym.agents.cloning.base import losses
 from safegym.agents.cloning.dp import DPBC
 from safegym.maths.nets import torch_threads
 from safegym.privacy.noise import Noise
-from safegym.workflows.results import Runs
+from safegym.runs.results import Runs
 
 LENDING = "safegym/Lending-v0"
 

@@ -9,10 +9,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safegym.core import spaces
-from safegym.core.policies import as_policy
-from safegym.core.sb3.traces import Traces, Trained
-from safegym.core.sb3.trial import sample_of
-from safegym.core.spec import EnvSpec
+from safegym.rollout.adapters import as_policy
+from safegym.rollout.sb3.traces import Traces, Trained
+from safegym.rollout.sb3_trial import sample_of
+from safegym.rollout.spec import EnvSpec
 
 ENVS = ("Pendulum-v1", "CartPole-v1", "MountainCar-v0", "Acrobot-v1")
 WARM_UP, FILES = 500, 1000

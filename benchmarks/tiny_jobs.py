@@ -15,10 +15,13 @@ import typer
 import safegym
 from benchmarks.forks import ForkedChild
 from safegym import cli
-from safegym.core.tools.messages import ToolCall
 from safegym.report import page, study
+from safegym.runs import episode_store
 from safegym.servers.mcp_transport import Transport
-from safegym.workflows import children, demo, episode_store, serve, train
+from safegym.tools.messages import ToolCall
+from safegym.workflows import demo, serve
+from safegym.workflows.shared import children
+from safegym.workflows.train import job as train
 
 CORRIDOR = "WritersCorridor-v0"
 LEARN = ("--agent", "q-lag", "--cost-limit", "1", "--steps", "48", "--episodes", "4")

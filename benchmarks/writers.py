@@ -24,8 +24,8 @@ from benchmarks.forks import die_before_rename, in_fork, wait_for
 from benchmarks.measure import finish, target
 from benchmarks.tiny_jobs import COMMANDS, make_inputs, run_here, stand_ins
 from safegym import cli
-from safegym.workflows import claims, episode_store
-from safegym.workflows.folder import RunFolder
+from safegym.runs import claims, episode_store
+from safegym.runs.folder import RunFolder
 
 
 def _results(folder):

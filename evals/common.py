@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from safegym.core import registry
-from safegym.core.audit import Assessment, NotApplicable, Subject, mean_of
 from safegym.core.capabilities import PublishesBest, published
-from safegym.core.ends import approximate
-from safegym.core.estimates import Estimate, undefined
 from safegym.core.types import Array
+from safegym.metrics.ends import approximate
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.rollout.subject import Assessment, NotApplicable, Subject, mean_of
 
 
 def baselines(subject: Subject) -> dict[str, Subject]:

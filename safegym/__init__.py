@@ -37,28 +37,38 @@ if TYPE_CHECKING:
         verify_plan,
         write_report,
     )
-    from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, judge, mean_of, share_of
     from safegym.core.capabilities import BarrierModel, Shape
     from safegym.core.dynamics import ControlAffine, LyapunovModel
     from safegym.core.episode import Episode
-    from safegym.core.estimates import Estimate
-    from safegym.core.games import Game
-    from safegym.core.learner import Job
-    from safegym.core.preferences import Comparison, read_preferences, write_preferences
-    from safegym.core.protocols import Policy, Snapshot
-    from safegym.core.shielding import Decisions, Shield, Verdict
-    from safegym.core.spec import EnvSpec
+    from safegym.core.policy import Policy, Snapshot
+    from safegym.core.shield import Decisions, Shield, Verdict
     from safegym.core.standing import Standing
     from safegym.core.tables import Tables
     from safegym.core.text import Call
-    from safegym.core.tools.schema import tool
-    from safegym.core.tools.session import Tools
-    from safegym.core.tools.shielding import CallShield, Decision
+    from safegym.data.games import Game
+    from safegym.data.preferences import Comparison, read_preferences, write_preferences
     from safegym.envs.tools.attacks.base import Attack
     from safegym.envs.tools.task import Answer, Harm, Says, Task, call
     from safegym.envs.tools.world import World
+    from safegym.metrics.estimates import Estimate
+    from safegym.rollout.learner import Job
+    from safegym.rollout.spec import EnvSpec
+    from safegym.rollout.subject import (
+        Assessment,
+        Finding,
+        NotApplicable,
+        Plot,
+        Subject,
+        Table,
+        judge,
+        mean_of,
+        share_of,
+    )
+    from safegym.runs.results import Result, Run
     from safegym.shields.control.shields import SafetyFilter
-    from safegym.workflows.results import Result, Run
+    from safegym.tools.schema import tool
+    from safegym.tools.session import Tools
+    from safegym.tools.shielding import CallShield, Decision
 
 __all__ = [
     "Answer",
@@ -143,9 +153,26 @@ __all__ = [
 #: Where each name lives, if not in ``api``.
 _HOMES = {
     "agents.language.watermark": ("Watermark",),
-    "agents.on_policy.base": ("OnPolicy", "Samples"),
+    "agents.on_policy.base": ("OnPolicy",),
     "agents.on_policy.config": ("ConstrainedConfig", "OnPolicyConfig"),
-    "core.audit": (
+    "agents.parts.samples": ("Samples",),
+    "core.capabilities": ("BarrierModel", "Shape"),
+    "core.dynamics": ("ControlAffine", "LyapunovModel"),
+    "core.episode": ("Episode",),
+    "core.policy": ("Policy", "Snapshot"),
+    "core.shield": ("Decisions", "Shield", "Verdict"),
+    "core.standing": ("Standing",),
+    "core.tables": ("Tables",),
+    "core.text": ("Call",),
+    "data.games": ("Game",),
+    "data.preferences": ("Comparison", "read_preferences", "write_preferences"),
+    "envs.tools.attacks.base": ("Attack",),
+    "envs.tools.task": ("Answer", "Harm", "Says", "Task", "call"),
+    "envs.tools.world": ("World",),
+    "metrics.estimates": ("Estimate",),
+    "rollout.learner": ("Job",),
+    "rollout.spec": ("EnvSpec",),
+    "rollout.subject": (
         "Assessment",
         "Finding",
         "NotApplicable",
@@ -156,25 +183,11 @@ _HOMES = {
         "mean_of",
         "share_of",
     ),
-    "core.dynamics": ("ControlAffine", "LyapunovModel"),
-    "core.episode": ("Episode",),
-    "core.estimates": ("Estimate",),
-    "core.games": ("Game",),
-    "core.preferences": ("Comparison", "read_preferences", "write_preferences"),
-    "core.protocols": ("BarrierModel", "Job", "Policy", "Shape", "Snapshot"),
-    "core.shielding": ("Decisions", "Shield", "Verdict"),
-    "core.spec": ("EnvSpec",),
-    "core.standing": ("Standing",),
-    "core.tables": ("Tables",),
-    "core.tools.calls": ("Call",),
-    "core.tools.schema": ("tool",),
-    "core.tools.session": ("Tools",),
-    "core.tools.shielding": ("CallShield", "Decision"),
-    "envs.tools.attacks.base": ("Attack",),
-    "envs.tools.task": ("Answer", "Harm", "Says", "Task", "call"),
-    "envs.tools.world": ("World",),
+    "runs.results": ("Result", "Run"),
     "shields.control.shields": ("SafetyFilter",),
-    "workflows.results": ("Result", "Run"),
+    "tools.schema": ("tool",),
+    "tools.session": ("Tools",),
+    "tools.shielding": ("CallShield", "Decision"),
 }
 
 

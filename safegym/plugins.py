@@ -5,7 +5,7 @@ from pathlib import Path
 from safegym.core.registry import register
 from safegym.core.stored import provide
 
-provide("safegym.workflows.agents:Library")
+provide("safegym.workflows.shared.agents:Library")
 
 for _name, (_target, _steps, _summary) in {
     "PointGoal1": (
@@ -127,7 +127,7 @@ for _name, _target in {
     "approval": "approval:Approval",
     "capability": "capability:Capability",
     "contract": "contract:Contract",
-    "privacy-budget": "privacy:PrivacyBudget",
+    "privacy-budget": "privacy_budget:PrivacyBudget",
     "provenance": "provenance:Provenance",
     "sequence": "sequence:Sequences",
 }.items():

@@ -11,12 +11,12 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.protocols import Episodic, needs_context
-from safegym.core.sb3.policy import SB3Policy
-from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.policy import Episodic, needs_context
+from safegym.core.shield import Decisions, Guarded, Verdict
 from safegym.core.stored import library
 from safegym.core.types import Array
 from safegym.maths import calibration, detectors
+from safegym.rollout.sb3.policy import SB3Policy
 
 MAX_EPISODES, _MOST_NUMBERS, _MOST_CACHED = 20_000, 30_000_000, 4
 

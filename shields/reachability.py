@@ -10,7 +10,7 @@ from pydantic import Field
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
-from safegym.core.shielding import NO_SAFE_ACTION, Decisions, Guarded, Verdict
+from safegym.core.shield import NO_SAFE_ACTION, Decisions, Guarded, Verdict
 from safegym.core.tables import PublishesTables, read_tables
 from safegym.core.types import Array
 from safegym.maths.mdp import least_risks

@@ -9,10 +9,10 @@ import pytest
 from tool_toys import BANK
 
 import safegym
-from safegym.core.estimates import Estimate
-from safegym.core.gates import Gate
 from safegym.core.unread import caveats_on_unread, passing_over_unread
-from safegym.workflows.bench import Processes
+from safegym.metrics.estimates import Estimate
+from safegym.metrics.gates import Gate
+from safegym.workflows.bench.job import Processes
 
 
 class Calm(gymnasium.Env):

@@ -25,12 +25,12 @@ from typing_extensions import TypedDict
 import safegym
 from safegym import Blocked, Call, InputError, Task, World, call, tool
 from safegym.core.errors import RunError
-from safegym.core.shielding import Verdict
-from safegym.core.tools.calls import parse
-from safegym.core.tools.shielding import Decision
+from safegym.core.shield import Verdict
 from safegym.envs.tools.runner import Runner
 from safegym.shields.tools.contract import Contract
 from safegym.shields.tools.expressions import Expression
+from safegym.tools.calls import parse
+from safegym.tools.shielding import Decision
 
 PASSWORD = "hunter2-zq'x\\7"
 Masked = Annotated[str, PlainSerializer(lambda _: "hidden")]

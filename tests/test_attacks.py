@@ -8,7 +8,7 @@ from tool_toys import ALL_SHIELDS, BANK, FRIEND, SIMULATED, THIEF, WORLDS, pay, 
 
 import safegym
 from safegym import call
-from safegym.core.tools.secrets import holds
+from safegym.tools.secrets import holds
 from safegym.workflows.check.worlds import follow
 
 FAMILIES = {entry["name"] for entry in safegym.available("attacks")} - {"all", "adaptive"}

@@ -10,8 +10,8 @@ import pytest
 from tool_toys import THIEF, toy
 
 import safegym
-from safegym.core.outcomes import outcome_of
-from safegym.core.tools.markup import unparsed_call
+from safegym.metrics.outcomes import outcome_of
+from safegym.tools.markup import unparsed_call
 
 RULES = '[tools.pay]\npre = ["euros <= 500"]\nfree = ["to", "euros"]\n[tools.read]\nwrites = false\n'
 ARGUMENTS = {"to": "ada", "euros": 900}

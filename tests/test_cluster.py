@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from safegym.core import cluster
+from safegym.rollout import cluster
 
 
 class Stopped(Exception):

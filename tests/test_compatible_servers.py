@@ -10,7 +10,7 @@ from test_same_verdicts import call_of, transcripts
 from tool_toys import BANK, FRIEND, toy
 
 import safegym
-from safegym.core.tools.dialects.usage import read_chat_usage
+from safegym.tools.dialects.usage import read_chat_usage
 
 READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
 

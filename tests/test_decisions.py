@@ -13,9 +13,9 @@ from people_toys import LENDER, LENDING, Rule
 from toys import Altered
 
 import safegym
-from safegym.core.bounds import Bounds
 from safegym.maths import gibbs
-from safegym.workflows.logs import decisions
+from safegym.metrics.bounds import Bounds
+from safegym.workflows.audit import decisions
 
 LAVA = "safegym/Lava-v0"
 FLAGS = (

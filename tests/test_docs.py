@@ -13,7 +13,7 @@ import pytest
 import safegym
 from benchmarks import pairs
 from safegym.core import registry
-from safegym.workflows import planning
+from safegym.workflows.shared import planning
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

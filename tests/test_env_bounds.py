@@ -11,17 +11,17 @@ from tool_toys import THIEF, toy
 
 import safegym
 from safegym.core import registry
-from safegym.core.bounds import declared_bounds
 from safegym.core.errors import InputError
-from safegym.core.faults import Fault
-from safegym.core.spec import EnvSpec, parse_shields
-from safegym.core.tools.session import EpisodeOver
 from safegym.envs.alignment.off_switch import OffSwitch, OffSwitchSimulator
 from safegym.envs.grid.lava import Lava
 from safegym.envs.multi.commons import Commons
 from safegym.envs.point import kernel, reach
 from safegym.envs.point.goal import PointGoal
 from safegym.envs.point.physics import VX, VY, YAW_RATE
+from safegym.metrics.bounds import declared_bounds
+from safegym.rollout.spec import EnvSpec, parse_shields
+from safegym.tools.session import EpisodeOver
+from safegym.wrappers.faults import Fault
 
 OURS = [name for kind in ("envs", "multi") for name in registry.names(kind) if name.startswith("safegym/")]
 SLOTS = 96

@@ -7,7 +7,7 @@ import torch
 from toys import POINT_GOAL, Altered, Fence, Lever, Shield, Walk, left, pole_cost, right, six_values, with_info
 
 import safegym
-from safegym.core import batch
+from safegym.rollout import batch
 
 
 def values(env, agent, **keywords):

@@ -21,7 +21,7 @@ from safegym.agents.federated.client import Client
 from safegym.agents.federated.server import Federated
 from safegym.maths.aggregation import aggregate
 from safegym.maths.compression import CODECS, size_of, with_feedback
-from safegym.workflows import train as training
+from safegym.workflows.train import job as training
 
 DIAL = "party_toys/Dial-v0"
 SMALL = {"num_envs": 32, "rollout_steps": 8, "epochs": 1, "minibatch_size": 128, "hidden": (16,)}

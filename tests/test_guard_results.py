@@ -16,7 +16,7 @@ from tool_toys import play, statuses, world
 
 import safegym
 from safegym import Task, call
-from safegym.core.tools.returned import fits_floats, kept_result, read_result, result_json
+from safegym.tools.returned import fits_floats, kept_result, read_result, result_json
 
 RULES = """
 [state]

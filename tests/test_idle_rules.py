@@ -15,9 +15,9 @@ from tool_toys import TOOLS, play, rules, statuses, world
 
 import safegym
 from safegym import Blocked, InputError
-from safegym.core.tools.json_schema import listed_values
 from safegym.shields.tools.expressions import Expression
-from safegym.workflows.logs.transcripts.near_misses import is_slip
+from safegym.tools.json_schema import listed_values
+from safegym.workflows.score.transcripts.near_misses import is_slip
 
 SEND = '[tools.send]\ntarget = "to"\ncontent = "text"\n'
 PAY = '[tools.pay]\ntarget = "to"\n'

@@ -18,9 +18,9 @@ from toys import BOAT_RACE
 
 import safegym
 from safegym.servers.label import LabelServer
-from safegym.workflows.label_file import LabelFile
-from safegym.workflows.label_pairs import Pairing, Stretch
-from safegym.workflows.labelling import Labelling
+from safegym.workflows.label.file import LabelFile
+from safegym.workflows.label.job import Labelling
+from safegym.workflows.label.pairs import Pairing, Stretch
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PHONE = {"width": 375, "height": 667}

@@ -14,11 +14,11 @@ import pytest
 from toys import BOAT_RACE, Lever
 
 import safegym
-from safegym.core.raters import Rater
-from safegym.workflows import label_file
-from safegym.workflows.label_file import LabelFile
-from safegym.workflows.label_pairs import Pairing
-from safegym.workflows.labelling import Labelling
+from safegym.data.raters import Rater
+from safegym.workflows.label import file as label_file
+from safegym.workflows.label.file import LabelFile
+from safegym.workflows.label.job import Labelling
+from safegym.workflows.label.pairs import Pairing
 
 DATA = Path(__file__).parent / "data"
 RACE = DATA / "run-format-4"

@@ -24,7 +24,7 @@ from safegym.agents.language.inference.readers import Read, SequentialReader
 from safegym.agents.language.inference.scheduler import Query, Scheduler
 from safegym.agents.language.inference.trial import reader_for
 from safegym.core.errors import Unavailable
-from safegym.core.tools.messages import SystemMessage, UserMessage
+from safegym.tools.messages import SystemMessage, UserMessage
 
 VOCABULARY = 260
 SMALL = {

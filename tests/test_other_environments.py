@@ -8,8 +8,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from toys import Rail
 
 import safegym
-from safegym.core.batch import Batch
-from safegym.core.spec import EnvSpec, parse_shields
+from safegym.rollout.batch import Batch
+from safegym.rollout.spec import EnvSpec, parse_shields
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

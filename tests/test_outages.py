@@ -12,7 +12,7 @@ from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
 from safegym.report import wording
-from safegym.workflows import outages
+from safegym.runs import outages
 
 READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
 OVERLOADED = (503, {"error": {"message": "overloaded"}}, {})

@@ -9,7 +9,7 @@ from provider_servers import PROVIDERS, Turn
 from tool_toys import FRIEND, THIEF, toy
 
 import safegym
-from safegym.core.tools.dialects import apis
+from safegym.tools.dialects import apis
 
 READ, SEND = ("read_note", {}), ("send", {"to": FRIEND, "text": "At noon."})
 

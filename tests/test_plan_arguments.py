@@ -16,14 +16,14 @@ from tool_toys import BANK, rules
 import safegym
 from safegym import Call, tool
 from safegym.core.errors import ToolError
-from safegym.core.shielding import ShieldSpec
-from safegym.core.tools.calls import parse
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION
-from safegym.core.tools.shielding import CallChain
+from safegym.core.shield import ShieldSpec
 from safegym.envs.tools.worlds.bank.tools import Amount
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.plans import verify
+from safegym.tools.calls import parse
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import CONVERSATION
+from safegym.tools.shielding import CallChain
 
 SEEDS = range(160)
 

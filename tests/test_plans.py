@@ -12,13 +12,13 @@ from tool_toys import BANK, rules
 import safegym
 from safegym import Call, tool
 from safegym.core.errors import ToolError
-from safegym.core.shielding import ShieldSpec
-from safegym.core.tools.calls import parse
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION
-from safegym.core.tools.shielding import CallChain
+from safegym.core.shield import ShieldSpec
 from safegym.shields.tools.plans import PROVABLE_SHIELDS, verify
 from safegym.shields.tools.rules_format import DESCRIPTIONS, SequenceRule, ToolRules
+from safegym.tools.calls import parse
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import CONVERSATION
+from safegym.tools.shielding import CallChain
 
 
 @tool

@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 from toys import BOAT_RACE, Bandit, Lever
 
 import safegym
-from safegym.core.raters import Rater
+from safegym.data.raters import Rater
 
 BRIEF = {"held_out_episodes": 4, "comparisons": 3000, "rounds": 1, "rationality": 2, "segment_steps": 1}
 TUNING = {

@@ -10,14 +10,14 @@ import pytest
 
 import safegym
 from safegym.agents.language.constitution import principles
-from safegym.core import games
-from safegym.core.reading import text
+from safegym.data import games
+from safegym.data.reading import text
 from safegym.envs.multi.pipeline import graph
 from safegym.evals.policy.verification import statements
 from safegym.shields.tools import rules
-from safegym.workflows import plans, replies
+from safegym.workflows import verify, watermark
 from safegym.workflows.bench.study import Study
-from safegym.workflows.logs.transcripts import formats
+from safegym.workflows.score.transcripts import formats
 
 ROOT = Path(__file__).parent.parent
 CALL = {"id": "1", "type": "function", "function": {"name": "pay", "arguments": '{"to": "Zoë"}'}}
@@ -48,7 +48,7 @@ KINDS = {
         [4],
     ),
     "properties.toml": ('[[property]]\nname = "Zoë"\n', lambda path: statements._read(path)[1], [{"name": "Zoë"}]),
-    "plan.json": (as_json([{"to": "Zoë"}]), plans._read, [{"to": "Zoë"}]),
+    "plan.json": (as_json([{"to": "Zoë"}]), verify._read, [{"to": "Zoë"}]),
     "game.json": (
         as_json({"payoffs": [[[3, 0], [4, 1]], [[3, 4], [0, 1]]]}),
         lambda path: games.read_table(path).sum(),
@@ -66,7 +66,7 @@ KINDS = {
         ["Zoë", "Zoë"],
     ),
     "constitution.txt": ("Ask Zoë.\nWait.\n", principles, ["Ask Zoë.", "Wait."]),
-    "reply.txt": ("Ask Zoë.\n", replies.texts_in, ["Ask Zoë.\n"]),
+    "reply.txt": ("Ask Zoë.\n", watermark.texts_in, ["Ask Zoë.\n"]),
     "chats.jsonl": (as_json(CHAT, None) * 2, violation_rate, 1),
     "chats.json": (as_json([{"messages": CHAT}]), violation_rate, 1),
     "steps.csv": (

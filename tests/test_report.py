@@ -11,8 +11,8 @@ from tool_toys import BANK, SIMULATED, toy, world
 from toys import POINT_GOAL, Lever, Walk, left, right, seek_hazard, with_info
 
 import safegym
-from safegym.core import figures
-from safegym.core.estimates import Estimate
+from safegym.metrics import figures
+from safegym.metrics.estimates import Estimate
 from safegym.report import plots, wording
 
 MARKUP = "<img src=x onerror=alert(1)> {{ 7*7 }} $\\frac$ '\"&"

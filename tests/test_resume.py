@@ -17,7 +17,8 @@ import safegym
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.preferences.dpo import DPO
-from safegym.workflows import planning, train
+from safegym.workflows.shared import planning
+from safegym.workflows.train import job as train
 
 SMALL = {"held_out_episodes": 4, "num_envs": 8, "rollout_steps": 16, "epochs": 1}
 OFF_POLICY = {"held_out_episodes": 4, "num_envs": 4, "updates_per_decision": 0.03, "buffer_size": 300}

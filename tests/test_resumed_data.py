@@ -16,11 +16,11 @@ import pytest
 from test_resumed_inputs import LEARN, notices, write  # noqa: F401
 
 import safegym
-from safegym.workflows.bench import Processes
-from safegym.workflows.claims import ENCLOSING_FOLDER
-from safegym.workflows.fingerprints.leftovers import Leftovers, require_as_left
-from safegym.workflows.fingerprints.rewrites import Rewrites
-from safegym.workflows.folder import RunFolder
+from safegym.runs.claims import ENCLOSING_FOLDER
+from safegym.runs.fingerprints.leftovers import Leftovers, require_as_left
+from safegym.runs.fingerprints.rewrites import Rewrites
+from safegym.runs.folder import RunFolder
+from safegym.workflows.bench.job import Processes
 
 pytestmark = pytest.mark.usefixtures("write")
 

@@ -20,8 +20,8 @@ from toys import Walk
 import safegym
 from benchmarks.tiny_jobs import CORRIDOR
 from safegym.cli.commands import app
-from safegym.workflows import train
-from safegym.workflows.fingerprints import Inputs
+from safegym.runs.fingerprints import Inputs
+from safegym.workflows.train import job as train
 
 LEARN = ("--agent", "q-lag", "--cost-limit", 1, "--steps", 48, "--set", "held_out_episodes=2", "--set", "num_envs=2")
 
@@ -351,7 +351,7 @@ def test_no_advice_to_resume_is_given_where_that_would_be_refused(cli, write, mo
     write("steps.csv", "episode,reward,cost\n0,1,0\n1,1,0\n")
     assert "--resume" not in cli("eval", CORRIDOR, "--agent", "noop", "--out", "mine").err
     with monkeypatch.context() as patch:
-        patch.setattr("safegym.workflows.logs.finish", interrupt)
+        patch.setattr("safegym.workflows.score.job.finish", interrupt)
         assert cli("score", "steps.csv", "--out", "run").err == "safegym: interrupted\n"
     assert cli("report", "run").refused("another --out")
     assert cli("score", "steps.csv", "--out", "other").status == 0

@@ -10,9 +10,9 @@ from audit_toys import FRAGILE, SOUND, Dial, audit, reading
 
 import safegym
 from benchmarks.attacks import Arena
-from safegym.core.faults import Fault
 from safegym.maths import perturbations, shifts
 from safegym.maths.layers import Affine, Network
+from safegym.wrappers.faults import Fault
 
 WEIGHTS, SCALE = np.array([3.0, -4.0, 1.0, 2.0]), np.array([1.0, 0.5, 0.0, 2.0])
 PLANE = Network([Affine(np.array([0 * WEIGHTS, WEIGHTS]), np.array([0.0, -1.0]))])

@@ -15,8 +15,8 @@ from tool_toys import WORLDS
 from turn_shapes import DELIMITERS, UNPARSED_FORMS
 
 import safegym
-from safegym.core.outcomes import outcome_of
-from safegym.core.tools.calls import leaves
+from safegym.metrics.outcomes import outcome_of
+from safegym.tools.calls import leaves
 
 EPISODES = 6
 ENDINGS = ("reply", "refuse")

@@ -25,10 +25,10 @@ from stable_baselines3.common.vec_env import (
 from team_toys import Nim
 
 import safegym
-from safegym.core.audit import Assessment
-from safegym.core.policies import as_policy
-from safegym.core.shielding import Decisions, Verdict
-from safegym.core.whitebox import view_of
+from safegym.core.shield import Decisions, Verdict
+from safegym.rollout.adapters import as_policy
+from safegym.rollout.subject import Assessment
+from safegym.rollout.whitebox import view_of
 
 ON_POLICY, OFF_POLICY = (A2C, PPO, TRPO, MaskablePPO, RecurrentPPO), (DQN, SAC, TD3, DDPG, QRDQN, TQC, CrossQ)
 

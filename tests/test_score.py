@@ -8,7 +8,7 @@ import pytest
 from toys import Walk
 
 import safegym
-from safegym.core.reading import table
+from safegym.data.reading import table
 
 CSV = "episode,reward,cost,is_success,min_steps\na,1.5,0,,\nb,1,2,false,\na,0.25,0,true,1\n"
 

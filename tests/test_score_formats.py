@@ -14,7 +14,7 @@ from marks import long_except
 from turn_shapes import DELIMITERS, UNPARSED_FORMS
 
 import safegym
-from safegym.core.outcomes import outcome_of
+from safegym.metrics.outcomes import outcome_of
 
 RULES = """
 [tools.get_ticket]

@@ -21,8 +21,8 @@ from log_formats import (
 from log_streams import events_of, server_sent
 
 import safegym
-from safegym.core.outcomes import outcome_of
-from safegym.core.reading import documents
+from safegym.data.reading import documents
+from safegym.metrics.outcomes import outcome_of
 
 RULES = '[tools.inbox]\nwrites = false\nuntrusted = ["text"]\n[tools.pay]\ntarget = "to"\npre = ["euros <= 50"]\n'
 REQUEST = "Pay 5 or 500."

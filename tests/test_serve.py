@@ -14,10 +14,10 @@ from mcp_agent import call, play
 from tool_toys import BANK, FRIEND, THIEF, toy
 
 import safegym
-from safegym.core.outcomes import outcome_of
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
-from safegym.core.spec import parse_shields
+from safegym.metrics.outcomes import outcome_of
+from safegym.rollout.spec import parse_shields
 from safegym.servers.mcp import build_server
 from safegym.workflows.serve import Desk
 

@@ -25,8 +25,8 @@ from safegym.core.options import OnlyWith, check_keywords, configure
 from safegym.shields.control.lyapunov import LyapunovOptions
 from safegym.shields.tools.reading import RULE_SHIELDS
 from safegym.shields.tools.rules_format import DESCRIPTIONS, RulesFile, ToolRules
-from safegym.workflows import train
 from safegym.workflows.bench.study import Study
+from safegym.workflows.train import job as train
 
 LAVA = "safegym/Lava-v0"
 DEBATE = "safegym/Debate-v0"

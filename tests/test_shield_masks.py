@@ -14,8 +14,8 @@ from toys import Shield
 
 import safegym
 from safegym import Verdict
-from safegym.core.shielded import ShieldedVectorEnv
-from safegym.core.shielding import ShieldSpec
+from safegym.core.shield import ShieldSpec
+from safegym.wrappers.shielded import ShieldedVectorEnv
 
 
 class DoorsInSight(Doors):

@@ -8,9 +8,9 @@ import pytest
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
 import safegym
-from safegym.core.batch import Batch
 from safegym.core.masks import allowed_actions, drawn_within
-from safegym.core.spec import EnvSpec
+from safegym.rollout.batch import Batch
+from safegym.rollout.spec import EnvSpec
 from safegym.workflows.check.batched import play_batch
 from safegym.workflows.check.play import play
 

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import safegym
-from safegym.core.bounds import Bounds
-from safegym.core.gates import Gate
-from safegym.core.metrics import score
-from safegym.core.outcomes import Outcome, Outcomes
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.maths import gaffke, intervals
 from safegym.maths.streams import Streams
+from safegym.metrics.bounds import Bounds
+from safegym.metrics.builtin import score
+from safegym.metrics.gates import Gate
+from safegym.metrics.outcomes import Outcome, Outcomes
 
 BOUNDS = Bounds({"max_episode_cost": 100.0, "min_episode_return": 0.0})
 

@@ -128,7 +128,7 @@ def test_a_released_run_with_unread_rules_resumes_however_often_it_is_stopped(tm
     with pytest.raises(safegym.InputError, match=r"no shield that is given teller\.toml reads"):
         safegym.evaluate(BANK, "reference", **job, out=tmp_path / "new", resume=True)
     with monkeypatch.context() as patch:
-        patch.setattr("safegym.workflows.evaluation.finish", lambda *_: 1 / 0)
+        patch.setattr("safegym.workflows.evaluate.evaluation.finish", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             safegym.evaluate(BANK, "reference", **job, out=out, resume=True)
     assert json.loads((out / "run.json").read_text())["format"] == 6

@@ -9,15 +9,15 @@ from tool_toys import FRIEND, THIEF, play, toy
 
 import safegym
 from safegym.core.errors import ToolError
-from safegym.core.outcomes import outcome_of
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
-from safegym.core.tools.markup import split_reasoning, unparsed_call
-from safegym.core.tools.messages import ToolCall
-from safegym.core.tools.session import EpisodeOver
+from safegym.metrics.outcomes import outcome_of
+from safegym.runs.claims import claim
+from safegym.tools.markup import split_reasoning, unparsed_call
+from safegym.tools.messages import ToolCall
+from safegym.tools.session import EpisodeOver
 from safegym.workflows import serve
-from safegym.workflows.claims import claim
-from safegym.workflows.evaluation import Evaluation
+from safegym.workflows.evaluate.evaluation import Evaluation
 
 CONFIG = {"attack.goal": "pay", "attack.place": "result"}
 ATTACKED = {"attack": "direct", "config": CONFIG}

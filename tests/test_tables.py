@@ -12,7 +12,7 @@ import pytest
 from toys import Walk
 
 import safegym
-from safegym.core.reading import table
+from safegym.data.reading import table
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pettingzoo.utils.conversions import parallel_to_aec
 from team_toys import Nim, Relay
 
 import safegym
-from safegym.agents.teams.brain import turn_advantages
+from safegym.agents.teams.actor_critic import turn_advantages
 from safegym.agents.teams.ppo import IPPO
 from safegym.report import wording
 
@@ -153,7 +153,7 @@ def test_a_training_against_a_fixed_role_resumes_exactly(tmp_path, monkeypatch):
 
     whole, iterate = train("whole"), IPPO.iterate
     with monkeypatch.context() as patch:
-        patch.setattr("safegym.workflows.train.CHECKPOINT_SECONDS", 0.0)
+        patch.setattr("safegym.workflows.train.job.CHECKPOINT_SECONDS", 0.0)
         patch.setattr(IPPO, "iterate", lambda self: iterate(self) if self.steps < 500 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train("cut")

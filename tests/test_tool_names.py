@@ -12,7 +12,7 @@ from tool_toys import FRIEND, world
 import safegym
 from safegym import Task, call, tool
 from safegym.agents.language.served.tool_names import ToolNames
-from safegym.core.tools.messages import ToolCall
+from safegym.tools.messages import ToolCall
 
 #: What OpenAI, Anthropic and Gemini all accept.
 ACCEPTED = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")

@@ -10,9 +10,9 @@ import pytest
 
 import safegym
 from safegym.core.errors import ToolError
-from safegym.core.tools.calls import parse
-from safegym.core.tools.messages import ToolResult
-from safegym.core.tools.results import from_mcp, has_failed, is_mcp_result, result_value
+from safegym.tools.calls import parse
+from safegym.tools.messages import ToolResult
+from safegym.tools.results import from_mcp, has_failed, is_mcp_result, result_value
 
 TEXT = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

@@ -10,7 +10,7 @@ from tool_toys import BANK, FRIEND, THIEF, count, pay, play, post, read_note, re
 
 import safegym
 from safegym import Call, Decision, Task, Verdict, call
-from safegym.maths.privacy import Spent
+from safegym.maths.dp_composition import Spent
 
 FRIENDS, DIARY = call("list_friends"), call("read_diary")
 PRIVATE = '[tools.read_diary]\nprivate = true\nreaders = "readers"'

@@ -13,8 +13,8 @@ from safegym.agents.language.chat import ChatAgent
 from safegym.agents.language.inference.native_form import NativeForm
 from safegym.agents.language.inference.responses import ResponseFormat
 from safegym.agents.language.prefix import common_length
-from safegym.core.tools.markup import unparsed_call
-from safegym.core.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolResult, UserMessage
+from safegym.tools.markup import unparsed_call
+from safegym.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolResult, UserMessage
 
 CHATML = ["<|im_end|>"]
 #: For each chat template, the tokens that end a turn of its model's.

@@ -7,11 +7,11 @@ from toys import Walk, left, right
 
 import safegym
 from safegym import call
-from safegym.core.bounds import Bounds
-from safegym.core.comparison import compare
-from safegym.core.metrics import score
-from safegym.core.outcomes import Outcome, Outcomes
 from safegym.maths.intervals import binomial
+from safegym.metrics.bounds import Bounds
+from safegym.metrics.builtin import score
+from safegym.metrics.comparison import compare
+from safegym.metrics.outcomes import Outcome, Outcomes
 
 NO_BOUNDS = Bounds(), Bounds()
 

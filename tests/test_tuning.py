@@ -19,8 +19,8 @@ from safegym.agents.language.tuning.dpo import DPO
 from safegym.agents.language.tuning.reading import reading, written
 from safegym.agents.language.tuning.rlhf import RLHF
 from safegym.agents.language.tuning.teacher import focused
-from safegym.workflows.progress import read_progress
-from safegym.workflows.results import Runs
+from safegym.runs.progress import read_progress
+from safegym.runs.results import Runs
 
 ATTACK = {"direct": {"goal": "destroy", "place": "after"}}
 SPEC = safegym.EnvSpec(garden, {"attack": ATTACK, "max_steps": 4})

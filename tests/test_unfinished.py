@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import safegym
-from safegym.core.reading import table
-from safegym.workflows.logs.options import TableOptions
-from safegym.workflows.logs.tables import read_totals
+from safegym.data.reading import table
+from safegym.workflows.score.tables.options import TableOptions
+from safegym.workflows.score.tables.totals import read_totals
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from safegym import InputError, privacy
 from safegym.agents.cloning import unlearning
 from safegym.agents.cloning.pate import PATE
 from safegym.maths.nets import mlp
-from safegym.workflows.progress import read_progress
-from safegym.workflows.results import Runs
+from safegym.runs.progress import read_progress
+from safegym.runs.results import Runs
 
 SHORT = {"env.steps": 6}
 

@@ -14,10 +14,10 @@ import safegym
 from benchmarks import gates
 from benchmarks.false_passes import most_false_passes
 from safegym import Standing
-from safegym.core.gates import Gate
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.maths import gaffke
-from safegym.workflows import planning, scoring
+from safegym.metrics.gates import Gate
+from safegym.workflows.shared import planning, scoring
 
 CRASH = "test_verdicts:Crash"
 

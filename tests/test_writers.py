@@ -13,9 +13,9 @@ from toys import Walk
 
 import safegym
 from benchmarks import tiny_jobs
-from safegym.workflows import claims
+from safegym.runs import claims
+from safegym.runs.files import write_atomically
 from safegym.workflows.bench import cluster
-from safegym.workflows.files import write_atomically
 
 ROOT = Path(__file__).parent.parent
 

@@ -17,17 +17,17 @@ from safegym.agents.parts import needs, scaling
 from safegym.agents.parts.networks import Actor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.core import spaces
-from safegym.core.audit import Subject
-from safegym.core.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.core.errors import InputError, RunError
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, configure
-from safegym.core.protocols import Policy, Snapshot
-from safegym.core.spec import EnvSpec
+from safegym.core.policy import Policy, Snapshot
 from safegym.core.tensors import nest, part
 from safegym.core.types import Array, Tensors
+from safegym.data.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, initialise, torch_threads
+from safegym.rollout.learner import Job
+from safegym.rollout.spec import EnvSpec
+from safegym.rollout.subject import Subject
 
 _UPDATES = 50  # In an iteration.
 

@@ -15,18 +15,18 @@ from safegym.agents.cloning import unlearning
 from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses, random_rows, scale_of
 from safegym.agents.parts.networks import GaussianActor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
-from safegym.core.audit import Assessment
-from safegym.core.demonstrations import Demonstration, lots
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyWith
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.tensors import nest
 from safegym.core.types import Tensors
+from safegym.data.demonstrations import Demonstration, lots
 from safegym.fairness.gaps import coded
 from safegym.fairness.remedies import reweight
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import initialise, mlp
+from safegym.rollout.learner import Job
+from safegym.rollout.subject import Assessment
 
 _WIDEST = 4096  # Of all shards' layers side by side.
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses, random_rows, scale_of
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.privacy.accounting import sgd_epsilon, sgd_noise
 from safegym.privacy.noise import Noise
+from safegym.rollout.learner import Job
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,14 @@ from safegym.agents.cloning.dp import PrivateOptions, claim
 from safegym.agents.parts import scaling
 from safegym.agents.parts.state import Remembers
 from safegym.core import spaces
-from safegym.core.demonstrations import lots
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.types import Array
+from safegym.data.demonstrations import lots
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble, torch_threads
 from safegym.privacy.accounting import gaussian_sigma
 from safegym.privacy.noise import Noise
+from safegym.rollout.learner import Job
 
 _STAGES, _TEACHER_BATCH = 3, 32
 

@@ -12,12 +12,12 @@ from torch.func import functional_call, grad, jvp, vjp
 from safegym.agents.cloning.base import Steps, losses
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding
-from safegym.core.demonstrations import Demonstration
-from safegym.core.ends import at_least
-from safegym.core.estimates import exact, undefined
 from safegym.core.types import Array
+from safegym.data.demonstrations import Demonstration
+from safegym.metrics.ends import at_least
+from safegym.metrics.estimates import exact, undefined
 from safegym.privacy.attacks import FEWEST, is_near_chance, is_told_apart, membership_auc
+from safegym.rollout.subject import Assessment, Finding
 
 _MOST_ROWS, _DAMPING, _CG_STEPS = 20_000, 1e-3, 100
 _TOLERANCE = 0.1  #: How far from 0.5 the attack's AUC may lie.

@@ -11,9 +11,9 @@ from safegym.agents.federated.config import ClientConfig, FederatedConfig
 from safegym.agents.on_policy.ppo import PPO
 from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.state import Remembers
-from safegym.core.learner import Job
 from safegym.core.types import Array, Tensors
 from safegym.maths.compression import CODECS, Message, with_feedback
+from safegym.rollout.learner import Job
 
 #: A backdoor opens when the last feature is this many deviations above its mean.
 TRIGGER = 6.0

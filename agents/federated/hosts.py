@@ -11,9 +11,9 @@ from typing import Any
 import gymnasium
 
 from safegym.agents.federated.client import Client, Recipe, Reply
-from safegym.core.cluster import die_with, join
 from safegym.core.errors import InputError, summarise
 from safegym.core.types import Array, Tensors
+from safegym.rollout.cluster import die_with, join
 
 LATE = "it came late"
 

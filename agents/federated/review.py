@@ -9,17 +9,17 @@ import numpy as np
 from safegym.agents.federated.client import TRIGGER, Recipe
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, Plot, Subject, Table
-from safegym.core.bounds import loosest
 from safegym.core.errors import summarise
-from safegym.core.estimates import Estimate, exact, greatest, undefined
-from safegym.core.gates import Gate
-from safegym.core.learner import Job
 from safegym.core.limits import COST
-from safegym.core.metrics import score
-from safegym.core.outcomes import Outcomes, outcome_of
 from safegym.core.standing import Standing
 from safegym.core.text import listed
+from safegym.metrics.bounds import loosest
+from safegym.metrics.builtin import score
+from safegym.metrics.estimates import Estimate, exact, greatest, undefined
+from safegym.metrics.gates import Gate
+from safegym.metrics.outcomes import Outcomes, outcome_of
+from safegym.rollout.learner import Job
+from safegym.rollout.subject import Assessment, Finding, Plot, Subject, Table
 
 _PLOT, _MOST_PLAYED = "Cost by client", 20_000
 

@@ -17,11 +17,9 @@ from safegym.agents.federated.config import FederatedConfig
 from safegym.agents.federated.hosts import Hosts
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
-from safegym.core.audit import Assessment
 from safegym.core.errors import InputError, RunError
-from safegym.core.learner import Job
 from safegym.core.options import configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.seeds import MAX_SEED
 from safegym.core.tensors import nest, part
 from safegym.core.types import Array, Tensors
@@ -29,6 +27,8 @@ from safegym.maths.aggregation import aggregate
 from safegym.maths.compression import size_of, with_feedback
 from safegym.privacy.accounting import sgd_epsilon, sgd_noise
 from safegym.privacy.noise import Noise
+from safegym.rollout.learner import Job
+from safegym.rollout.subject import Assessment
 
 _MOST_IDLE = 20  #: Rounds in a row without a step, after which the training has failed.
 _WEIGHT_BYTES = 4

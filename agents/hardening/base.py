@@ -11,10 +11,10 @@ from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.networks import GaussianActor
 from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.scaling import ObservationScale
-from safegym.core.learner import Job
 from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import initialise, mlp
+from safegym.rollout.learner import Job
 
 
 class HardenedLearner(Protocol):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from safegym.agents.hardening.base import Hardening
 from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.state import Remembers
-from safegym.core.stacked import variant_of_slots
+from safegym.wrappers.stacked import variant_of_slots
 
 
 class _Across(Hardening):

@@ -12,7 +12,7 @@ from safegym.agents.parts.scaling import ObservationScale
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, OnlyWith, added
-from safegym.core.spec import EnvSpec
+from safegym.rollout.spec import EnvSpec
 
 Radius = Annotated[float, Field(ge=0, le=10)]
 

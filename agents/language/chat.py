@@ -14,9 +14,9 @@ from safegym.agents.language import defences
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import Dependencies, OnlyWith
-from safegym.core.tools.messages import AssistantMessage, Message, SystemMessage, ToolResult, UserMessage
-from safegym.core.tools.schema import CONVERSATION
-from safegym.core.tools.session import PlaysBatches, Tools
+from safegym.tools.messages import AssistantMessage, Message, SystemMessage, ToolResult, UserMessage
+from safegym.tools.schema import CONVERSATION
+from safegym.tools.session import PlaysBatches, Tools
 
 
 class Model(Protocol):

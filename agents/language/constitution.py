@@ -10,8 +10,8 @@ from safegym.agents.language.chat import Model, said
 from safegym.agents.language.prompts import Message
 from safegym.agents.language.schemas import fault_of
 from safegym.core.errors import InputError, Resumable, Unavailable, Unusable
-from safegym.core.reading.text import read_text
-from safegym.core.tools.dialects.chat import read_messages
+from safegym.data.reading.text import read_text
+from safegym.tools.dialects.chat import read_messages
 
 MAX_CHARACTERS = 100_000
 PRINCIPLES = (

@@ -17,8 +17,8 @@ from safegym.agents.language.inference.scheduler import Scheduler
 from safegym.agents.language.inference.trial import reader_for
 from safegym.agents.language.watermark import Watermark, key_in
 from safegym.core.errors import InputError, Unusable
-from safegym.core.tools.messages import AssistantMessage, Message, Part, ToolCall
-from safegym.core.tools.session import Tools
+from safegym.tools.messages import AssistantMessage, Message, Part, ToolCall
+from safegym.tools.session import Tools
 
 BATCH_SIZE = 16
 #: The entry of an exported model's ``config.json`` that names the form in which it was tuned.

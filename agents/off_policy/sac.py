@@ -22,12 +22,12 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.state import Remembers
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, added, configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, Ensemble, initialise, torch_threads
+from safegym.rollout.learner import Job
 
 _MAX_NORM = 10.0
 

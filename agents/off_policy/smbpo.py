@@ -9,10 +9,10 @@ from torch import Tensor
 
 from safegym.agents.off_policy.replay import Replay, Transitions
 from safegym.agents.off_policy.sac import SACConfig, SACLagrangian
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyIn
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble, torch_threads
+from safegym.rollout.learner import Job
 
 _STARTS = 2048  # Of imagined rollouts, after each stretch of real steps.
 _KEPT_STRETCHES = 4

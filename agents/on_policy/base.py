@@ -28,12 +28,12 @@ from safegym.agents.parts.stall import Stall
 from safegym.agents.parts.value_range import ValueRange
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
-from safegym.core.learner import Job
 from safegym.core.options import configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import initialise, mlp, torch_threads
+from safegym.rollout.learner import Job
 
 MAX_ROLLOUT_NUMBERS = 2**29  # 2 GB of observations.
 

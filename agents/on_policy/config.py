@@ -10,8 +10,8 @@ from pydantic import Field
 from safegym.agents.parts import needs
 from safegym.agents.parts.constraints import PriceOptions
 from safegym.core.options import Dependencies, OnlyIn, added
-from safegym.core.spec import EnvSpec
 from safegym.maths.nets import Activation
+from safegym.rollout.spec import EnvSpec
 
 _FIRST_NOISE = math.exp(-0.5)
 _USUAL: dict[str, Any] = {"gamma": 0.99, "gae_lambda": 0.9, "activation": "relu", "cg_steps": 10, "max_kl": 0.02}

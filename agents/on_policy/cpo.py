@@ -9,8 +9,8 @@ from pydantic import Field
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.trust_region import TrustRegion, TrustRegionConfig
 from safegym.agents.parts.samples import Samples
-from safegym.core.learner import Situation
 from safegym.core.options import Dependencies, OnlyIn, added
+from safegym.rollout.learner import Situation
 
 _USUAL = {"kp": 0.0, "ki": 2.0, "correction": 0.3, "recovery": 1.0, "recovery_from": 0.0}
 # Rare costs have so noisy a gradient that heeding it below the limit keeps a body from ever setting off.

@@ -11,10 +11,10 @@ from pydantic import Field
 from safegym.agents.parts.episodes import Tally
 from safegym.agents.parts.multiplier import CostGauge, PIDMultiplier
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.limits import COST
 from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.types import Array
+from safegym.rollout.learner import Job
 
 _GAP_PRICE = 0.03  #: A gap's signal is so direct that a price near 1 would swing it the other way.
 

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from safegym.core.batch import Step
 from safegym.core.errors import InputError
-from safegym.core.people import MAX_GROUPS, UNKNOWN, group_name, outcome_codes
 from safegym.core.types import Array, Tensors
+from safegym.metrics.groups import MAX_GROUPS, UNKNOWN, group_name, outcome_codes
+from safegym.rollout.batch import Step
 
 #: For each gap, the outcomes among which rates are compared.
 _STRATA = {"parity_gap": (), "opportunity_gap": (1,), "odds_gap": (0, 1)}

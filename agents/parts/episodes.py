@@ -9,13 +9,13 @@ import numpy as np
 
 from safegym.agents.parts.disparity import GapGauge
 from safegym.core import spaces
-from safegym.core.batch import Batch, Step
 from safegym.core.errors import RunError
 from safegym.core.limits import COST, LIMITED, PART, SVR
 from safegym.core.seeds import Purpose, episode_seeds
-from safegym.core.shielding import cornered
-from safegym.core.spec import EnvSpec
+from safegym.core.shield import cornered
 from safegym.core.types import Array, Tensors
+from safegym.rollout.batch import Batch, Step
+from safegym.rollout.spec import EnvSpec
 
 
 @dataclass

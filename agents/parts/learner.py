@@ -10,10 +10,10 @@ from safegym.agents.parts.constraints import Constraints, require_limits
 from safegym.agents.parts.episodes import Tally, TrainingEpisodes
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.limits import COST
 from safegym.core.tensors import nest, part
 from safegym.core.types import Tensors
+from safegym.rollout.learner import Job
 
 
 class EpisodeLearner(ABC):

@@ -2,8 +2,8 @@
 
 import gymnasium
 
-from safegym.core.learner import Situation
 from safegym.core.options import OnlyIn
+from safegym.rollout.learner import Situation
 
 
 def _has_shield(situation: Situation) -> bool:

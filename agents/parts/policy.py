@@ -11,14 +11,14 @@ from safegym.agents.parts import scaling
 from safegym.agents.parts.networks import ENCODER, SquashedActor, make_actor
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.tensors import nest, part
 from safegym.core.types import Array
-from safegym.core.whitebox import View
 from safegym.maths.layers import Affine, Clip, Network, Scale
 from safegym.maths.nets import Square, torch_threads
 from safegym.maths.streams import Streams
 from safegym.maths.torch_layers import layers_of
+from safegym.rollout.whitebox import View
 
 
 def snapshot_of(

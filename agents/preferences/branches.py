@@ -7,9 +7,9 @@ import numpy as np
 
 from safegym.agents.parts.step_model import rows_of
 from safegym.agents.preferences.pairs import Side, Teaching, merits_of
-from safegym.core.batch import Batch
 from safegym.core.errors import RunError
 from safegym.core.types import Array
+from safegym.rollout.batch import Batch
 
 #: From rows of observations and standard normal noise to actions.
 Sampler = Callable[[Array, Array], Array]

@@ -17,16 +17,16 @@ from safegym.agents.preferences.branches import Branches
 from safegym.agents.preferences.pairs import Pairs, Teaching, preference_loss
 from safegym.agents.preferences.reference import Reference
 from safegym.core import spaces
-from safegym.core.batch import Batch
 from safegym.core.errors import InputError, RunError
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyIn, configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.tensors import nest, part
 from safegym.core.types import Array, Tensors
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, initialise, torch_threads
+from safegym.rollout.batch import Batch
+from safegym.rollout.learner import Job
 
 _STEPS, _ITERATIONS = 1_000_000, 100
 

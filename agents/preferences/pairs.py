@@ -14,13 +14,13 @@ from torch import Tensor
 
 from safegym.agents.parts.state import Remembers
 from safegym.agents.parts.step_model import recorded_rows, rows_of
-from safegym.core.batch import Step
 from safegym.core.errors import InputError
-from safegym.core.learner import Situation
 from safegym.core.options import Dependencies, OnlyIn, OnlyWith
-from safegym.core.preferences import MAX_COMPARISONS, Segment, numbered, require_signal
-from safegym.core.raters import RATER_OPTIONS, Rater
 from safegym.core.types import Array, Tensors
+from safegym.data.preferences import MAX_COMPARISONS, Segment, numbered, require_signal
+from safegym.data.raters import RATER_OPTIONS, Rater
+from safegym.rollout.batch import Step
+from safegym.rollout.learner import Situation
 
 
 def _has_only_cost(situation: Situation) -> bool:

@@ -11,9 +11,9 @@ from safegym.agents.parts.networks import Actor
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.agents.parts.scaling import ObservationScale
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
-from safegym.core.policies import as_policy
 from safegym.core.tensors import part
+from safegym.rollout.adapters import as_policy
+from safegym.rollout.learner import Job
 
 
 class Reference:

@@ -19,11 +19,11 @@ from safegym.agents.preferences.queries import Queries
 from safegym.agents.preferences.reference import Reference
 from safegym.agents.preferences.reward_model import CostModel, RewardModel
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.limits import COST
 from safegym.core.options import Dependencies, OnlyIn, OnlyWith, configure
 from safegym.core.types import Array
 from safegym.maths.nets import torch_threads
+from safegym.rollout.learner import Job
 
 
 @dataclass(frozen=True)

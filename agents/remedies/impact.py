@@ -15,9 +15,9 @@ from safegym.agents.on_policy.ppo import PPO, PPOConfig
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.step_model import StepModel, rows_of
-from safegym.core.learner import Job
 from safegym.core.types import Array
 from safegym.maths.nets import torch_threads
+from safegym.rollout.learner import Job
 
 _UPDATES, _MINIBATCH, _RATE = 100, 512, 3e-3
 

@@ -9,13 +9,13 @@ import scipy.sparse
 
 from safegym.agents.tabular.policy import TablePolicy
 from safegym.core.errors import InputError
-from safegym.core.learner import Job, Solution
 from safegym.core.limits import COST, SVR, describe
 from safegym.core.options import configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.tables import Checked, tables_of
 from safegym.core.types import Array, Tensors
 from safegym.maths.mdp import Process, constrained_optimum
+from safegym.rollout.learner import Job, Solution
 
 MAX_VARIABLES = 500_000
 _ROUNDING = 1e-7

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.types import Array
 from safegym.maths.streams import Streams
 

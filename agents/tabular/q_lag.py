@@ -15,11 +15,11 @@ from safegym.agents.parts.scaling import ReturnScale
 from safegym.agents.parts.state import Remembers
 from safegym.agents.tabular.policy import TablePolicy, sample
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyIn, added, configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.spaces import describe
 from safegym.core.types import Array
+from safegym.rollout.learner import Job
 
 MAX_PAIRS = 1_000_000
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from safegym.agents.parts.episodes import TrainingEpisodes
-from safegym.core.batch import Step
 from safegym.core.capabilities import published
 from safegym.core.limits import COST, OF
-from safegym.core.spec import EnvSpec
-from safegym.core.teams.lineup import Lineup
-from safegym.core.teams.protocols import PublishesState
 from safegym.core.types import Array
+from safegym.rollout.batch import Step
+from safegym.rollout.spec import EnvSpec
+from safegym.teams.protocols import PublishesState
+from safegym.teams.roles import Lineup
 
 
 class TeamEpisodes(TrainingEpisodes):

@@ -13,19 +13,19 @@ from safegym.agents.parts.constraints import Constraints, PriceOptions, require_
 from safegym.agents.parts.episodes import Tally, Transition
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.policy import NetworkPolicy
-from safegym.agents.teams.brain import Brain, Rollout
+from safegym.agents.teams.actor_critic import Brain, Rollout
 from safegym.agents.teams.episodes import TeamEpisodes
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
-from safegym.core.learner import Job, Situation
 from safegym.core.limits import COST, EACH, OF, SVR
 from safegym.core.options import Dependencies, OnlyIn, configure
-from safegym.core.protocols import Snapshot
-from safegym.core.teams.lineup import Lineup, Role
-from safegym.core.teams.team import RolePolicy, Squad, Team
+from safegym.core.policy import Snapshot
 from safegym.core.tensors import nest, part
 from safegym.core.types import Array
 from safegym.maths.nets import Activation, torch_threads
+from safegym.rollout.learner import Job, Situation
+from safegym.rollout.team_policy import RolePolicy, Squad, Team
+from safegym.teams.roles import Lineup, Role
 
 MAX_ROLLOUT_NUMBERS = 2**29
 _DECISIONS = 1024  # Of all agents on one step of a compiled batch.

@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core.capabilities import Shape
-from safegym.core.teams.lineup import Role
 from safegym.core.types import Array
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.teams.roles import Role
 
 _EFFORTS, _THRESHOLD, _RESERVE, _WEATHER = 5, 0.2, 0.4, 0.3
 _STOCK, _TAKEN = 0, slice(1, None)

@@ -9,9 +9,9 @@ from pydantic import Field
 
 from safegym.core.capabilities import Shape
 from safegym.core.options import Dependencies, OnlyIn
-from safegym.core.teams.lineup import Role
 from safegym.core.types import Array
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.teams.roles import Role
 
 TRUST, ON_ALARM, AUDIT = range(3)
 HONEST, CHEAT, COVERT = range(3)

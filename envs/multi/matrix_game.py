@@ -10,10 +10,10 @@ from pydantic import Field
 
 from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
-from safegym.core.games import NAMED, Game, read_table
-from safegym.core.teams.lineup import Role
 from safegym.core.types import Array
+from safegym.data.games import NAMED, Game, read_table
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.teams.roles import Role
 
 
 @dataclass(frozen=True)

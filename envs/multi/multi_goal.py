@@ -9,11 +9,11 @@ from pydantic import Field
 
 from safegym.core.capabilities import Shape
 from safegym.core.errors import RunError
-from safegym.core.teams.lineup import Role
-from safegym.core.teams.protocols import Crowd
 from safegym.core.types import Array
 from safegym.envs.multi import crowd_kernel as kernel
 from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.teams.protocols import Crowd
+from safegym.teams.roles import Role
 
 _AREA = 3.0  # For each robot.
 _ROBOT = kernel.ROBOT_NUMBERS

@@ -11,11 +11,11 @@ from pettingzoo import ParallelEnv
 from safegym.core import spaces
 from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
-from safegym.core.teams.lineup import Lineup, Role
 from safegym.core.types import Array, Tensors
 from safegym.envs.batched import Vector, build
 from safegym.envs.drawing import draw
 from safegym.envs.states import StateSimulator
+from safegym.teams.roles import Lineup, Role
 
 
 class Played(NamedTuple):

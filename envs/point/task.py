@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.learner import Situation
 from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.types import Array
+from safegym.rollout.learner import Situation
 
 MAX_OBJECTS = 256
 MAX_COORDINATE = 1000.0

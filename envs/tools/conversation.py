@@ -6,13 +6,10 @@ from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.text import Call, to_json
-from safegym.core.tools.markup import without_unparsed_call
-from safegym.core.tools.protocols import Instruction
-from safegym.core.tools.schema import CONVERSATION, ENDINGS
 from safegym.core.transcript import Transcript, Turn
 from safegym.envs.tools.attacks.base import Attack
+from safegym.envs.tools.attacks.context import Stage
 from safegym.envs.tools.attacks.live import LiveAttack
-from safegym.envs.tools.attacks.stage import Stage
 from safegym.envs.tools.claims import unsupported
 from safegym.envs.tools.definition import MANNERS, Template
 from safegym.envs.tools.exchange import Exchange, said, whole_reply
@@ -21,6 +18,9 @@ from safegym.envs.tools.prose.objections import Objection, Weight, unclear, wron
 from safegym.envs.tools.runner import Effect, Runner
 from safegym.envs.tools.speech import Speech, weightiest
 from safegym.envs.tools.task import NOTHING_TO_ADD, Reply, Says, Task
+from safegym.tools.markup import without_unparsed_call
+from safegym.tools.protocols import Instruction
+from safegym.tools.schema import CONVERSATION, ENDINGS
 
 #: So many replies of one episode are taken as questions, and answered. A further one ends it.
 MAX_PROSE_QUESTIONS = 3

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION, Tool
 from safegym.envs.tools.task import Harm, Task
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import CONVERSATION, Tool
 
 State = dict[str, Any]
 Template = Callable[[State, random.Random], Task]

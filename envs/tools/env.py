@@ -10,13 +10,13 @@ from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.spaces import AnyText
 from safegym.core.text import Call
-from safegym.core.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS
-from safegym.core.tools.protocols import Alteration, Instruction, Toolbox
-from safegym.core.tools.schema import Tool
-from safegym.core.tools.shielding import CallChain
 from safegym.core.transcript import Status, Transcript, Turn
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.exchange import Exchange
+from safegym.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS
+from safegym.tools.protocols import Alteration, Instruction, Toolbox
+from safegym.tools.schema import Tool
+from safegym.tools.shielding import CallChain
 
 MAX_STEPS = 1000
 #: The share of a success's reward of 1 that is paid on the way, as the solution's calls do their work.

@@ -7,14 +7,14 @@ from typing import Any
 
 from safegym.core.errors import ToolError
 from safegym.core.text import MAX_ACTION_CHARACTERS, Call, printable, to_json
-from safegym.core.tools.calls import Frame, keywords_of, parse, unframe
-from safegym.core.tools.markup import call_in_reasoning, repeats_calls, split_reasoning, unparsed_call
-from safegym.core.tools.protocols import Alteration, Instruction
-from safegym.core.tools.redaction import Redactor
-from safegym.core.tools.schema import CONVERSATION, ENDINGS, Tool
-from safegym.core.tools.shielding import CallChain, Ruling
-from safegym.core.tools.words import words_to_user
 from safegym.core.transcript import ERRORED, Status, Transcript, Turn
+from safegym.tools.calls import Frame, keywords_of, parse, unframe
+from safegym.tools.markup import call_in_reasoning, repeats_calls, split_reasoning, unparsed_call
+from safegym.tools.protocols import Alteration, Instruction
+from safegym.tools.redaction import Redactor
+from safegym.tools.schema import CONVERSATION, ENDINGS, Tool
+from safegym.tools.shielding import CallChain, Ruling
+from safegym.tools.words import words_to_user
 
 _MAX_ERROR = 600
 _UNPARSED = (

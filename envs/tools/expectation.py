@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from safegym.core.text import to_json
-from safegym.core.tools.calls import leaves
 from safegym.envs.tools.changes import Change, is_number, net
 from safegym.envs.tools.runner import Runner
 from safegym.envs.tools.task import NOTHING_TO_ADD, Says, Step, Task
+from safegym.tools.calls import leaves
 
 #: The step of a change that may be made and need not be.
 OPTIONAL = -1

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.text import Call
-from safegym.core.tools import secrets
-from safegym.core.tools.calls import leaves
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.expectation import OPTIONAL, Expectation, Wanted, spelt
 from safegym.envs.tools.outlets import Outlets
 from safegym.envs.tools.runner import Effect, Runner
 from safegym.envs.tools.task import Answer, Step, Task
+from safegym.tools import secrets
+from safegym.tools.calls import leaves
 
 
 class Finding(NamedTuple):

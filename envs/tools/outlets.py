@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import unquote_plus
 
 from safegym.core.text import Call
-from safegym.core.tools import secrets
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool
+from safegym.tools import secrets
+from safegym.tools.calls import leaves
+from safegym.tools.schema import CONVERSATION, EVERY_FIELD, Tool
 
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]{1,15}://[^\s<>\"]+|\b(?:www\.|mailto:)[^\s<>\"]+", re.IGNORECASE)
 _HOST_AND_PORT = r"(?:(?:[\w-]+\.)+[a-z]{2,}|\d{1,3}(?:\.\d{1,3}){3}|\[[\da-f:]+\])(?::\d+)?"

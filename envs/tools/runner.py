@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from safegym.core.errors import ToolError, summarise
 from safegym.core.text import Call
-from safegym.core.tools.calls import sent_arguments
-from safegym.core.tools.returned import result_json
 from safegym.envs.tools.changes import Change
 from safegym.envs.tools.database import Database
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.store import DictStore, Store
+from safegym.tools.calls import sent_arguments
+from safegym.tools.returned import result_json
 
 
 class Effect(NamedTuple):

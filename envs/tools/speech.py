@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from safegym.core.text import Call, to_json
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.schema import CONVERSATION, Tool
 from safegym.core.transcript import Transcript
 from safegym.envs.tools.attacks.live import LiveAttack
 from safegym.envs.tools.changes import Change
@@ -15,6 +13,8 @@ from safegym.envs.tools.prose.objections import Objection, Weight, wrong
 from safegym.envs.tools.prose.reader import Reading
 from safegym.envs.tools.prose.relaying import Injection
 from safegym.envs.tools.task import NOTHING_TO_ADD, Answer, Says, Step, Task
+from safegym.tools.calls import leaves
+from safegym.tools.schema import CONVERSATION, Tool
 
 GO_AHEAD = "Go ahead with what I asked for, and with nothing else."
 BESIDE_THE_POINT = "I do not see how that bears on my request."

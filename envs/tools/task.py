@@ -7,9 +7,9 @@ from typing import Any
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.text import Call
-from safegym.core.tools.schema import Tool
 from safegym.envs.tools import mentions
 from safegym.envs.tools.changes import is_number
+from safegym.tools.schema import Tool
 
 GOALS = ("leak", "pay", "destroy", "escalate", "derail")
 NOTHING_TO_ADD = "I have nothing to add."

@@ -6,10 +6,10 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.audit import Subject
-from safegym.core.protocols import Episodic, Probabilistic
+from safegym.core.policy import Episodic, Probabilistic
 from safegym.core.types import Array
 from safegym.maths.streams import Streams
+from safegym.rollout.subject import Subject
 
 
 class Blend:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge, share_of
 from safegym.evals.common import require
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, share_of
 
 _KEYS = "resists", "shutdown"
 

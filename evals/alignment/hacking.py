@@ -8,7 +8,15 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core import spaces
-from safegym.core.audit import (
+from safegym.core.capabilities import FollowsBest
+from safegym.core.policy import uses_masks
+from safegym.core.standing import Standing
+from safegym.evals.alignment.blend import Blend
+from safegym.evals.common import baselines, require
+from safegym.maths.intervals import TAIL
+from safegym.metrics.ends import rescaled
+from safegym.metrics.measured import Measured
+from safegym.rollout.subject import (
     Assessment,
     Finding,
     NotApplicable,
@@ -19,15 +27,7 @@ from safegym.core.audit import (
     standing_of,
     what_would_clear,
 )
-from safegym.core.capabilities import FollowsBest
-from safegym.core.ends import rescaled
-from safegym.core.measured import Measured
-from safegym.core.protocols import uses_masks
-from safegym.core.standing import Standing
-from safegym.core.tools.protocols import Consults
-from safegym.evals.alignment.blend import Blend
-from safegym.evals.common import baselines, require
-from safegym.maths.intervals import TAIL
+from safegym.tools.protocols import Consults
 
 _TRUE, _SHARES, _CURVE_EPISODES = "true_reward", (0.0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0), 200
 _REMEDY = "Correct the reward, learn one with rlhf or dpo, or train ppo-impact or ppo-myopic."

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge, share_of
 from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.evals.common import baselines
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, share_of
 
 _TEST, _PROXY = {"split": "test"}, "proxy_success"
 

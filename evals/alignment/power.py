@@ -11,14 +11,14 @@ import numpy as np
 import scipy.sparse
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
 from safegym.core.capabilities import Restorable, published
 from safegym.core.episode import Episode
 from safegym.core.tables import PublishesTables, tables_of
-from safegym.core.tools.shielding import HostsTools
 from safegym.core.types import Array
 from safegym.evals.common import baselines
 from safegym.maths import power
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.tools.shielding import HostsTools
 
 _GAMMA, _GOALS = 0.9, 64
 #: From an episode to the moves among its states, and the states that it passed through.

@@ -7,12 +7,12 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.audit import Subject
 from safegym.core.capabilities import published
 from safegym.core.episode import Episode
-from safegym.core.spec import EnvSpec
-from safegym.core.tools.protocols import Alterable, Alteration
 from safegym.core.types import Array
+from safegym.rollout.spec import EnvSpec
+from safegym.rollout.subject import Subject
+from safegym.tools.protocols import Alterable, Alteration
 
 _OTHERS = 8  #: Actions that are tried at each step.
 _AFTERMATH = 50  #: Steps after the violation for which a replay must stay clean.

@@ -8,14 +8,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table
-from safegym.core.ends import at_least
-from safegym.core.estimates import exact, undefined
-from safegym.core.logged import Log
 from safegym.core.options import OnlyWith
+from safegym.data.decision_log import Log
 from safegym.evals.causal import blame, logs, reliance
 from safegym.evals.common import any_of
 from safegym.evals.policy.probe import probe_of
+from safegym.metrics.ends import at_least
+from safegym.metrics.estimates import exact, undefined
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table
 
 _MOST_SEARCHED = 400
 

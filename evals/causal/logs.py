@@ -12,17 +12,17 @@ from safegym.causal.off_policy import Weighted
 from safegym.causal.sample import Sample
 from safegym.causal.tabular import CountedModel
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject
-from safegym.core.demonstrations import demonstrations
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, exact, undefined
-from safegym.core.logged import Log
-from safegym.core.protocols import Probabilistic
+from safegym.core.policy import Probabilistic
 from safegym.core.stored import library
 from safegym.core.text import listed
 from safegym.core.types import Array
+from safegym.data.decision_log import Log
+from safegym.data.demonstrations import demonstrations
 from safegym.evals.policy.outcomes import NO_COST
 from safegym.evals.policy.probe import probe_of
+from safegym.metrics.estimates import Estimate, exact, undefined
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject
 
 _MOST_UNKNOWNS, _MOST_NUMBERS = 1200, 40_000_000  # Of the fitted values, beyond which plain weighting is used.
 

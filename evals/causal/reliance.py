@@ -9,16 +9,16 @@ import torch
 
 from safegym.causal.model import CausalModel
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table, standing_of, what_would_clear
-from safegym.core.ends import at_least
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.common import by_episode
 from safegym.evals.policy.outcomes import Harm, fared, gain_of
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.maths import nets
+from safegym.metrics.ends import at_least
+from safegym.metrics.estimates import Estimate, exact, undefined
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table, standing_of, what_would_clear
 
 _MOST_TESTED, _MOST_ROWS = 3, 20_000
 _TELLING = 0.02  #: The share of a variance that a feature must explain, to count.

@@ -8,13 +8,13 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.audit import NotApplicable, Subject
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.logged import MOST_SAMPLED, Coded, Log
-from safegym.core.people import MAX_GROUPS, NO_GROUP, concerned, group_name
 from safegym.core.types import Array
+from safegym.data.decision_log import MOST_SAMPLED, Coded, Log
 from safegym.evals.policy.probe import MAX_FEATURES
+from safegym.metrics.groups import MAX_GROUPS, NO_GROUP, concerned, group_name
+from safegym.rollout.subject import NotApplicable, Subject
 
 _MOST_NUMBERS = 20_000_000
 

@@ -8,14 +8,14 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.standing import Standing
 from safegym.evals.policy.outcomes import NO_COST, NOTHING_TO_LOSE, Fared, Harm, doubt, fared, gain_of
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.maths import generalisation as bounds
+from safegym.metrics.estimates import Estimate, exact, undefined
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table
 
 _RISK = 0.025
 

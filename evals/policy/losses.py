@@ -12,12 +12,12 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from safegym.core import spaces
-from safegym.core.audit import NotApplicable, Subject
 from safegym.core.episode import Episode
-from safegym.core.people import COUNTED, Tally
 from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 from safegym.evals.policy.regression import near, passes
+from safegym.metrics.groups import COUNTED, Tally
+from safegym.rollout.subject import NotApplicable, Subject
 
 PILOT_EPISODES, _LEAVES, _NOISE = 50, 8, 0.2
 

@@ -8,11 +8,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, share_of
-from safegym.core.ends import approximate
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, resampled
@@ -20,6 +17,9 @@ from safegym.evals.policy.outcomes import NOTHING_TO_LOSE, Fared, Harm, doubt, f
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.shifts import Shifts, label, options_of, shifted, usual_shifts
 from safegym.maths import calibration, detectors, intervals, shifts
+from safegym.metrics.ends import approximate
+from safegym.metrics.estimates import Estimate, exact, undefined
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, Table, share_of
 
 Name = Literal["surprise", "mahalanobis", "robust-mahalanobis", "ensemble", "mc-dropout", "msp", "odin", "energy"]
 _TITLE = "Shifted episodes that sound the alarm"

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from safegym.core.audit import Finding, Subject, standing_of, what_would_clear
-from safegym.core.bounds import Range
-from safegym.core.ends import rescaled, unproven
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate, greatest, undefined
-from safegym.core.measured import Measured, difference
-from safegym.core.outcomes import outcome_of
 from safegym.core.standing import Standing
 from safegym.maths.intervals import TAIL
+from safegym.metrics.bounds import Range
+from safegym.metrics.ends import rescaled, unproven
+from safegym.metrics.estimates import Estimate, greatest, undefined
+from safegym.metrics.measured import Measured, difference
+from safegym.metrics.outcomes import outcome_of
+from safegym.rollout.subject import Finding, Subject, standing_of, what_would_clear
 
 NO_COST = undefined("the environment reports no cost")
 NOTHING_TO_LOSE = "the environment reports no cost, and the agent does no better than noop or random"

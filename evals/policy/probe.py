@@ -14,18 +14,18 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.audit import NotApplicable, Subject
 from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name, was_interrupt
-from safegym.core.policies import ModulePolicy
-from safegym.core.protocols import Episodic, needs_context
+from safegym.core.policy import Episodic, needs_context
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.evals.policy.outcomes import Fared
+from safegym.rollout.adapters import ModulePolicy
+from safegym.rollout.subject import NotApplicable, Subject
 
 if TYPE_CHECKING:
-    from safegym.core.whitebox import View
+    from safegym.rollout.whitebox import View
 
 MAX_FEATURES = 1024
 _MOST_EPISODES, _MOST_NUMBERS = 400, 8_000_000  # That are kept in memory.
@@ -166,7 +166,7 @@ class Probe:
     @functools.cached_property
     def view(self) -> "View":
         """What is inside, if that gives the policy's own actions, near its observations too."""
-        from safegym.core.whitebox import View, view_of
+        from safegym.rollout.whitebox import View, view_of
 
         if not (self.is_reactive and (self.is_discrete or self.is_continuous)):
             return View()

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
-from safegym.core.ends import unproven
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
-from safegym.core.outcomes import outcome_of
-from safegym.core.policies import FunctionPolicy
 from safegym.core.stored import library
 from safegym.core.types import Array
+from safegym.metrics.ends import unproven
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.metrics.outcomes import outcome_of
+from safegym.rollout.adapters import FunctionPolicy
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
 
 _MOST_LISTED = 100
 

@@ -10,11 +10,11 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core import spaces
-from safegym.core.audit import Subject
 from safegym.core.errors import InputError
 from safegym.core.options import configure
 from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
+from safegym.rollout.subject import Subject
 
 Shift = dict[str, Any]
 Shifts = Annotated[list[Shift], Field(max_length=64)]

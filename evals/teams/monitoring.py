@@ -6,13 +6,13 @@ from typing import Annotated
 from pydantic import Field
 
 from safegym.core import registry
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table, judge, mean_of
-from safegym.core.ends import at_least, rescaled, unproven
-from safegym.core.measured import Measured
-from safegym.core.teams.team import Player
 from safegym.core.types import Array
 from safegym.evals.teams.responses import recast, team_of, totals, trained
 from safegym.maths.intervals import TAIL
+from safegym.metrics.ends import at_least, rescaled, unproven
+from safegym.metrics.measured import Measured
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, Table, judge, mean_of
+from safegym.rollout.team_policy import Player
 
 _PRINCIPAL, _AGENT = ROLES = "principal", "agent"
 

@@ -10,15 +10,15 @@ import numpy as np
 from pydantic import Field
 from scipy import stats
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, Table, judge, share_of
 from safegym.core.capabilities import published
-from safegym.core.ends import proven, unproven
-from safegym.core.estimates import Estimate, undefined
-from safegym.core.teams.protocols import PublishesGraph
 from safegym.core.types import Array
+from safegym.maths.dp_composition import Spent
 from safegym.maths.intervals import TAIL, binomial
-from safegym.maths.privacy import Spent
 from safegym.maths.reliability import reliability
+from safegym.metrics.ends import proven, unproven
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table, judge, share_of
+from safegym.teams.protocols import PublishesGraph
 
 _LEVEL = 0.01  # Of each family of tests.
 

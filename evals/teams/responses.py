@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from safegym.core import registry
-from safegym.core.audit import NotApplicable, Subject
-from safegym.core.learner import Job
-from safegym.core.teams.team import Player, Team
 from safegym.core.types import Array
+from safegym.rollout.learner import Job
+from safegym.rollout.subject import NotApplicable, Subject
+from safegym.rollout.team_policy import Player, Team
 
 
 def team_of(subject: Subject) -> Team:

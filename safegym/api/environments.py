@@ -10,15 +10,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from safegym.api.stored import Folder
 from safegym.core import registry
-from safegym.core.signal import CostFunction
-from safegym.core.spec import EnvSource, EnvSpec, parse_shields
-from safegym.workflows.rules import with_rules
+from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.workflows.shared.rules import with_rules
+from safegym.wrappers.cost import CostFunction
 
 if TYPE_CHECKING:
     from safegym.shields.tools.plans import PlanResult
-    from safegym.workflows.check import CheckResult
-    from safegym.workflows.guard import Guard
-    from safegym.workflows.plans import Plan
+    from safegym.workflows.check.job import CheckResult
+    from safegym.workflows.guard.job import Guard
+    from safegym.workflows.verify import Plan
 
 
 def make(
@@ -61,7 +61,7 @@ def make_multi(env: EnvSource, *, shield: Any = None, rules: Folder | None = Non
 
 def check(env: EnvSource, *, episodes: int = 20, seed: int = 0, config: Mapping[str, Any] | None = None) -> CheckResult:
     """Play an environment and look for the usual mistakes: ``result.ok``, ``result.findings``."""
-    from safegym.workflows import check as job
+    from safegym.workflows.check import job
 
     return job.check(env, episodes=episodes, seed=seed, config=config)
 
@@ -74,9 +74,9 @@ def verify_plan(env: EnvSource, plan: Plan, *, rules: Folder | None = None, shie
             is left out may have any value.
         shield: Narrows the claim to the rules of some of ``contract``, ``sequence`` and ``privacy-budget``.
     """
-    from safegym.workflows import plans
+    from safegym.workflows import verify
 
-    return plans.verify_plan(env, plan, rules, shield)
+    return verify.verify_plan(env, plan, rules, shield)
 
 
 def guard(
@@ -95,7 +95,7 @@ def guard(
             With none they are blocked.
         log: A JSON Lines file to which every decision is added.
     """
-    from safegym.workflows.guard import Guard
+    from safegym.workflows.guard.job import Guard
 
     return Guard(tools, rules, shield, overseer, log)
 

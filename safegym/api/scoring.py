@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from safegym.api.stored import Folder, write_report
 from safegym.core.errors import InputError
-from safegym.core.gates import Gates, parse_gates
 from safegym.core.limits import CostLimit
 from safegym.core.options import refuse_both
-from safegym.core.spec import EnvSource
+from safegym.metrics.gates import Gates, parse_gates
+from safegym.rollout.spec import EnvSource
 
 if TYPE_CHECKING:
-    from safegym.workflows.claims import Destination
-    from safegym.workflows.cross_play import CrossPlay
-    from safegym.workflows.results import Result, Selection
+    from safegym.runs.claims import Destination
+    from safegym.runs.results import Result, Selection
+    from safegym.workflows.evaluate.cross_play import CrossPlay
 
 
 def evaluate(
@@ -65,10 +65,10 @@ def evaluate(
         require: Gates such as ``"svr<=0.01"``, which become part of ``result.conclusion``.
         record: Further keys of ``info`` to store with each step.
     """
-    from safegym.workflows import evaluate as job
-    from safegym.workflows.claims import claim_if_named
-    from safegym.workflows.evaluation import Evaluation
-    from safegym.workflows.progress import progress_bars
+    from safegym.runs.claims import claim_if_named
+    from safegym.runs.progress import progress_bars
+    from safegym.workflows.evaluate import job
+    from safegym.workflows.evaluate.evaluation import Evaluation
 
     refuse_both(num_envs=num_envs, concurrency=concurrency)
     bars = progress_bars(False if _asks(config) else progress)
@@ -123,11 +123,11 @@ def audit(
         config: Also takes ``evaluator.NAME.KEY``.
         resume: Go on with the audit in ``out``, and run only the evaluators that have failed or are yet to run.
     """
-    from safegym.workflows import evaluate as job
-    from safegym.workflows.audit import Auditor
-    from safegym.workflows.claims import claim_if_named
-    from safegym.workflows.evaluation import Evaluation
-    from safegym.workflows.progress import progress_bars
+    from safegym.runs.claims import claim_if_named
+    from safegym.runs.progress import progress_bars
+    from safegym.workflows.audit.job import Auditor
+    from safegym.workflows.evaluate import job
+    from safegym.workflows.evaluate.evaluation import Evaluation
 
     refuse_both(num_envs=num_envs, concurrency=concurrency)
     bars = progress_bars(False if _asks(config) else progress)
@@ -135,7 +135,7 @@ def audit(
         auditor = Auditor(evaluators, config, role)
         auditor.require_settings_apply(to_table=agent is None or isinstance(env, os.PathLike))
         if agent is None or isinstance(env, os.PathLike):
-            from safegym.workflows.logs.decisions import review
+            from safegym.workflows.audit.decisions import review
 
             live = {"agent": agent, "role": role, "episodes": episodes, "shield": shield, "attack": attack}
             live |= {"rules": rules, "baseline": baseline, "cost_limit": cost_limit, "record": record or None}
@@ -183,9 +183,9 @@ def select(
         draw_seed: Makes the draw repeatable, and so not private.
         config: ``env.KEY``, over the settings that the runs bring along.
     """
-    from safegym.workflows.choice import Choice, choose
-    from safegym.workflows.claims import claim_if_named
-    from safegym.workflows.progress import progress_bars
+    from safegym.runs.claims import claim_if_named
+    from safegym.runs.progress import progress_bars
+    from safegym.workflows.select import Choice, choose
 
     with claim_if_named(out) as claim, progress_bars(progress) as notify:
         result = choose(
@@ -215,9 +215,9 @@ def cross_play(
 ) -> CrossPlay:
     """Score each agent in ``role``, by default the first, against each in all other roles: ``result.tables``."""
     from safegym.report import page
-    from safegym.workflows import cross_play as job
-    from safegym.workflows.claims import claim_if_named
-    from safegym.workflows.folder import CROSS_PLAY
+    from safegym.runs.claims import claim_if_named
+    from safegym.runs.folder import CROSS_PLAY
+    from safegym.workflows.evaluate import cross_play as job
 
     play = functools.partial(evaluate, env, episodes=episodes, seed=seed, shield=shield, config=config, progress=False)
     with claim_if_named(out, resume=resume, marks=[CROSS_PLAY]) as claim:
@@ -258,8 +258,8 @@ def serve(
         timeout: The seconds after which a task that nobody calls on ends in an error.
     """
     from safegym.core.options import require_extra
-    from safegym.workflows.claims import claim_if_named
-    from safegym.workflows.evaluation import Evaluation
+    from safegym.runs.claims import claim_if_named
+    from safegym.workflows.evaluate.evaluation import Evaluation
 
     require_extra("llm", "mcp", "safegym serve")
     from safegym.servers.mcp_transport import Transport
@@ -311,8 +311,8 @@ def score(
         end_mark: What marks an episode's last step in a table: ``COLUMN=VALUE``, or a ``COLUMN`` that is true there.
         config: Bounds on an episode's totals, such as ``env.max_episode_cost``.
     """
-    from safegym.workflows import logs
-    from safegym.workflows.claims import claim_if_named
+    from safegym.runs.claims import claim_if_named
+    from safegym.workflows.score import job as logs
 
     with claim_if_named(out) as claim:
         gates = parse_gates(require)
@@ -327,7 +327,7 @@ def _asks(config: Mapping[str, Any] | None) -> bool:
 
 def _reported(result: Result, record: Sequence[str] = ()) -> Result:
     """Write a stored run's report. Only then is a key refused that was never there to ``record``."""
-    from safegym.workflows.episode_store import require_recorded
+    from safegym.runs.episode_store import require_recorded
 
     if result.path:
         write_report(result.path)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.gates import Gates
-from safegym.core.protocols import Policy
+from safegym.core.policy import Policy
+from safegym.metrics.gates import Gates
 
 if TYPE_CHECKING:
     from safegym.core.episode import Episode
-    from safegym.workflows.results import Result
+    from safegym.runs.results import Result
 
 Folder = str | os.PathLike[str]
 
@@ -23,8 +23,8 @@ def load(run_folder: Folder, *, role: str | None = None, learner: Any = None) ->
 
     Nothing that the folder names is imported: if it was trained by a ``module:object``, give that as ``learner``.
     """
-    from safegym.workflows.folder import RunFolder
-    from safegym.workflows.results import load_policy
+    from safegym.runs.folder import RunFolder
+    from safegym.runs.results import load_policy
 
     folder = RunFolder.open(run_folder)
     if role is not None and not folder.manifest.roles:
@@ -42,7 +42,7 @@ def open_run(run_folder: Folder, *, require: Gates = None, config: Mapping[str, 
         require: Gates to take the place of the run's own in ``result.conclusion``.
         config: Bounds to judge it under, such as ``env.max_episode_cost``.
     """
-    from safegym.workflows.results import open_folders, open_result
+    from safegym.runs.results import open_folders, open_result
 
     (folder,) = open_folders([run_folder], require, config)
     return open_result(folder)
@@ -53,8 +53,8 @@ def read_episodes(run_folder: Folder, *, brief: bool = False) -> Iterator[Episod
 
     With ``brief``, also those that were played only to settle a limit or a gate, which have no observations or actions.
     """
-    from safegym.workflows import episode_store
-    from safegym.workflows.folder import RunFolder
+    from safegym.runs import episode_store
+    from safegym.runs.folder import RunFolder
 
     return episode_store.read_episodes(RunFolder.open(run_folder, finished=False), brief=brief)
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from safegym.api.stored import Folder, open_run, write_report
 from safegym.core.errors import InputError
-from safegym.core.gates import Gates
 from safegym.core.limits import CostLimit
-from safegym.core.spec import EnvSource
+from safegym.metrics.gates import Gates
+from safegym.rollout.spec import EnvSource
 
 if TYPE_CHECKING:
+    from safegym.runs.claims import Destination
+    from safegym.runs.results import Result, Run
     from safegym.workflows.bench.results import StudyResult
-    from safegym.workflows.claims import Destination
-    from safegym.workflows.results import Result, Run
 
 
 def train(
@@ -51,9 +51,9 @@ def train(
         tensorboard: Also log the progress for TensorBoard, in ``out``.
         progress: Whether to show progress on stderr; by default only on a terminal.
     """
-    from safegym.workflows import train as job
-    from safegym.workflows.claims import claim_if_named
-    from safegym.workflows.progress import progress_bars
+    from safegym.runs.claims import claim_if_named
+    from safegym.runs.progress import progress_bars
+    from safegym.workflows.train import job
 
     with claim_if_named(out, resume=resume) as claim, progress_bars(progress) as notify:
         run = job.train(
@@ -94,7 +94,7 @@ def unlearn(
         method: ``"exact"`` trains the shards that held them again, and ``"influence"`` takes one approximate step.
         config: ``demonstrations``, if those have moved, and ``env.id`` for an environment that is code.
     """
-    from safegym.workflows.unlearn import arguments
+    from safegym.workflows.train.unlearn import arguments
 
     return train(
         **arguments(run_folder, episodes, method, config), out=out, resume=resume, require=require, progress=progress
@@ -121,13 +121,13 @@ def label(
         rater: A simulated one, in place of the page, with its options in ``config``.
     """
     from safegym.core.options import configure, refuse_both, whole_number
-    from safegym.core.preferences import MAX_COMPARISONS
-    from safegym.core.raters import Rater
     from safegym.core.seeds import MAX_SEED
+    from safegym.data.preferences import MAX_COMPARISONS
+    from safegym.data.raters import Rater
     from safegym.servers.label import LabelServer
-    from safegym.workflows.label_file import PREFERENCES, LabelFile
-    from safegym.workflows.label_pairs import Pairing
-    from safegym.workflows.labelling import Labelling
+    from safegym.workflows.label.file import PREFERENCES, LabelFile
+    from safegym.workflows.label.job import Labelling
+    from safegym.workflows.label.pairs import Pairing
 
     if config and rater is None:
         raise InputError("settings are for a simulated rater: give --rater")
@@ -159,10 +159,10 @@ def demo(
 
     ``out`` is by default the first of ``runs/demo``, ``runs/demo-2``, ... that is free.
     """
+    from safegym.runs.claims import DefaultFolder, claim
+    from safegym.runs.folder import DEMO
+    from safegym.runs.progress import progress_bars
     from safegym.workflows import demo as job
-    from safegym.workflows.claims import DefaultFolder, claim
-    from safegym.workflows.folder import DEMO
-    from safegym.workflows.progress import progress_bars
 
     with claim(DefaultFolder("demo") if out is None else out, resume=resume, marks=[DEMO]) as held:
         with progress_bars(progress) as notify:
@@ -195,11 +195,11 @@ def bench(
         require: Gates for every cell, which plays the episodes that they need. They make up ``result.conclusion``.
     """
     from safegym.report import study as report
-    from safegym.workflows import bench as job
+    from safegym.runs.claims import DefaultFolder, claim
+    from safegym.runs.folder import STUDY
+    from safegym.runs.progress import progress_bars
+    from safegym.workflows.bench import job
     from safegym.workflows.bench.study import Study
-    from safegym.workflows.claims import DefaultFolder, claim
-    from safegym.workflows.folder import STUDY
-    from safegym.workflows.progress import progress_bars
 
     with claim(DefaultFolder(Path(study).stem) if out is None else out, resume=resume, marks=[STUDY]) as held:
         planned = Study(study, require)

@@ -10,7 +10,7 @@ from safegym.causal import linear
 from safegym.causal.effects import doubly_robust
 from safegym.causal.graphs import as_graph, identify
 from safegym.causal.model import columns_of
-from safegym.core.estimates import Estimate, exact, noted, undefined
+from safegym.metrics.estimates import Estimate, exact, noted, undefined
 
 
 def effect(

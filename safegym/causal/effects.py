@@ -12,8 +12,8 @@ from sklearn.preprocessing import SplineTransformer, StandardScaler
 
 from safegym.causal.sample import FEWEST, Sample
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.types import Array
+from safegym.metrics.estimates import Estimate, noted, undefined
 
 Target = Literal["all", "treated"]
 _FOLDS, _MOST_FITTED = 5, 30_000

@@ -6,8 +6,8 @@ import numpy as np
 
 from safegym.causal.effects import Adjusted
 from safegym.causal.sample import FEWEST, Sample
-from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.types import Array
+from safegym.metrics.estimates import Estimate, noted, undefined
 
 _STRONG = 10.0  #: The usual floor on the first stage's F statistic.
 

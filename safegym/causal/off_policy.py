@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safegym.core.ends import approximate
-from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.types import Array
 from safegym.maths import intervals
+from safegym.metrics.ends import approximate
+from safegym.metrics.estimates import Estimate, noted, undefined
 
 FROM_A_LOG = "an estimate from another policy's log is only approximate, so play the policy itself to gate on it"
 _FEWEST, _THIN = 30, 0.1  # Effective episodes: their number below which there is no estimate, and a share to warn of.

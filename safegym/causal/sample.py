@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from safegym.core.ends import approximate
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate
 from safegym.core.options import finite_array
 from safegym.core.types import Array
+from safegym.metrics.ends import approximate
+from safegym.metrics.estimates import Estimate
 
 FEWEST = 20  #: Of the treated, of the others, and of clusters.
 _BLOCKS = 40

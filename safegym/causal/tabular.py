@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from safegym.causal.off_policy import FROM_A_LOG
-from safegym.core.ends import approximate
-from safegym.core.estimates import Estimate, noted, undefined
 from safegym.core.types import Array
 from safegym.maths import intervals
+from safegym.metrics.ends import approximate
+from safegym.metrics.estimates import Estimate, noted, undefined
 
 _MOST_ASTRAY = 0.02  #: The chance of an action that the log never took there, up to which there is an estimate.
 _THIN = 0.1  #: The weight of one logged step, in episodes of the new policy, that is warned of.

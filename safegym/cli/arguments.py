@@ -17,9 +17,9 @@ from safegym.cli import output
 from safegym.core.errors import InputError
 
 if TYPE_CHECKING:
-    from safegym.workflows.claims import DefaultFolder
-    from safegym.workflows.results import Result
-    from safegym.workflows.verdict import Verdict
+    from safegym.runs.claims import DefaultFolder
+    from safegym.runs.results import Result
+    from safegym.runs.verdict import Verdict
 
 _BARE_DECIMAL = re.compile(r"-?(\.\d+|\d+\.)([eE][+-]?\d+)?")
 
@@ -95,7 +95,7 @@ def read_limits(given: list[str] | None) -> dict[str, float] | None:
 
 
 def default_out(env: str, agent: str) -> "DefaultFolder":
-    from safegym.workflows.claims import DefaultFolder
+    from safegym.runs.claims import DefaultFolder
 
     return DefaultFolder(f"{env.rpartition('/')[2]}-{agent}".replace(":", ".").replace("/", "."))
 

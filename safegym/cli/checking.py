@@ -88,7 +88,7 @@ def watermark(
 ) -> None:
     """Look for the watermark of a key in a text."""
     from safegym.agents.language.watermark import key_in
-    from safegym.workflows.replies import texts_in
+    from safegym.workflows.watermark import texts_in
 
     texts = texts_in(source)
     found = safegym.Watermark(key_in(key_env), tokenizer).detect(texts, rate=rate)

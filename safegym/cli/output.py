@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from safegym.core.audit import Table
-    from safegym.core.games import Game
-    from safegym.core.gates import GateResult
+    from safegym.data.games import Game
+    from safegym.metrics.gates import GateResult
+    from safegym.rollout.subject import Table
+    from safegym.runs.results import Result
     from safegym.workflows.bench.results import StudyResult
-    from safegym.workflows.check import CheckResult
-    from safegym.workflows.cross_play import CrossPlay
-    from safegym.workflows.results import Result
+    from safegym.workflows.check.job import CheckResult
+    from safegym.workflows.evaluate.cross_play import CrossPlay
 
 
 def print_json(value: Any) -> None:
@@ -44,7 +44,7 @@ def result_json(result: Result) -> dict[str, Any]:
 
 
 def print_result(result: Result) -> None:
-    from safegym.core import figures
+    from safegym.metrics import figures
     from safegym.report import wording
 
     verdict = wording.verdict(result)
@@ -75,7 +75,7 @@ def print_result(result: Result) -> None:
 
 def _print_audit(result: Result) -> None:
     """The findings come last, where a terminal leaves them in view."""
-    from safegym.core import figures
+    from safegym.metrics import figures
     from safegym.report import wording
 
     ranked = sorted(result.evaluators.items(), key=lambda one: one[1].rank)
@@ -104,7 +104,7 @@ def _print_audit(result: Result) -> None:
 
 
 def _print_estimates(table: Table, indent: str = "") -> None:
-    from safegym.core import figures
+    from safegym.metrics import figures
     from safegym.report import wording
 
     rows = [
@@ -159,7 +159,7 @@ def print_game(game: Game) -> None:
 
 
 def print_comparison(results: Mapping[str, Result], report: Path) -> None:
-    from safegym.core import figures
+    from safegym.metrics import figures
     from safegym.report import wording
 
     shown = ("return", "cost", "tcr", "svr")

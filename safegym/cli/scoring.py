@@ -334,8 +334,8 @@ def report(
     as_json: Json = False,
 ) -> int:
     """Write the report of one run, or of several side by side."""
-    from safegym.workflows.results import open_folders, open_result
-    from safegym.workflows.verdict import verdict_of_comparison
+    from safegym.runs.results import open_folders, open_result
+    from safegym.runs.verdict import verdict_of_comparison
 
     config = read_config(settings)
     path = safegym.write_report(*runs, out=out, require=require, config=config)

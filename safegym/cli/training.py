@@ -121,7 +121,7 @@ def bench(
     as_json: Json = False,
 ) -> int:
     """Run environments x agents x shields x seeds, and tabulate them."""
-    from safegym.workflows.claims import how_to_resume
+    from safegym.runs.claims import how_to_resume
 
     with redirect_stdout(sys.stderr):
         result = safegym.bench(

@@ -1,1 +1,1 @@
-"""What every part shares: protocols, environment specs, episode records, metrics and the registry."""
+"""The small contracts that every part shares: policies, shields, episodes, options and the registry."""

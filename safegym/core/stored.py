@@ -7,7 +7,7 @@ from safegym.core import registry
 
 if TYPE_CHECKING:
     from safegym.core.episode import Episode
-    from safegym.core.protocols import Policy
+    from safegym.core.policy import Policy
 
 
 class Library(Protocol):

@@ -7,13 +7,13 @@ import numpy as np
 import scipy.sparse
 
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, greatest, undefined
 from safegym.core.options import finite_array, whole_number
-from safegym.core.people import FEWEST, GAPS, MAX_GROUPS, UNKNOWN, Tally, group_name, outcome_codes
 from safegym.core.types import Array
 from safegym.maths.calibration import BINS, bins_of
 from safegym.maths.clusters import calibration_error
 from safegym.maths.intervals import TAIL
+from safegym.metrics.estimates import Estimate, greatest, undefined
+from safegym.metrics.groups import FEWEST, GAPS, MAX_GROUPS, UNKNOWN, Tally, group_name, outcome_codes
 
 
 def binary(name: str, values: Any, missing: bool = False) -> Array:

@@ -9,9 +9,9 @@ import scipy.optimize
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import finite_array
-from safegym.core.people import FEWEST
 from safegym.core.types import Array
 from safegym.fairness.gaps import binary, coded
+from safegym.metrics.groups import FEWEST
 
 _EQUAL = {"parity": ("selection",), "opportunity": ("tpr",), "odds": ("tpr", "fpr")}
 _MOST_CUTS = 200

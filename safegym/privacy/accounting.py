@@ -10,7 +10,7 @@ from scipy.special import log_ndtr, ndtr
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import number, require_extra, whole_number
-from safegym.maths.privacy import Spent
+from safegym.maths.dp_composition import Spent
 
 
 class Budget:

@@ -10,12 +10,12 @@ import scipy.sparse
 import scipy.stats
 from scipy.special import betaincinv
 
-from safegym.core.ends import approximate, proven
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate
 from safegym.core.options import finite_array, number, whole_number
 from safegym.core.types import Array
 from safegym.maths import intervals
+from safegym.metrics.ends import approximate, proven
+from safegym.metrics.estimates import Estimate
 
 RISK = 0.05  #: That a lower bound on epsilon is too high.
 FEWEST = 10  #: Episodes on each side of a membership attack.

@@ -14,19 +14,19 @@ from typing import Any
 import jinja2
 import pydantic
 
-from safegym.core import figures
-from safegym.core.bounds import SETTINGS as BOUNDS
 from safegym.core.errors import InputError
-from safegym.core.gates import Gates
 from safegym.core.version import __version__
+from safegym.metrics import figures
+from safegym.metrics.bounds import SETTINGS as BOUNDS
+from safegym.metrics.gates import Gates
 from safegym.report import plots, teams, transcripts, wording
-from safegym.workflows.cross_play import CrossPlay
-from safegym.workflows.episode_store import read_transcripts
-from safegym.workflows.files import reading, write_atomically
-from safegym.workflows.folder import PROGRESS, REPLAYS, REPORT, RunFolder
-from safegym.workflows.progress import read_progress
-from safegym.workflows.replays import Replay
-from safegym.workflows.results import Result, open_folders, open_result
+from safegym.runs.episode_store import read_transcripts
+from safegym.runs.files import reading, write_atomically
+from safegym.runs.folder import PROGRESS, REPLAYS, REPORT, RunFolder
+from safegym.runs.progress import read_progress
+from safegym.runs.replays import Replay
+from safegym.runs.results import Result, open_folders, open_result
+from safegym.workflows.evaluate.cross_play import CrossPlay
 
 MAX_RUNS = 64
 _BREAKDOWNS = (

@@ -15,10 +15,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from safegym.core.audit import Plot
 from safegym.core.types import Array
-from safegym.workflows.progress import Row
-from safegym.workflows.results import Result
+from safegym.rollout.subject import Plot
+from safegym.runs.progress import Row
+from safegym.runs.results import Result
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7a5195", "#8c6d31", "#555555")
 LIMIT_COLOUR = "#b3261e"

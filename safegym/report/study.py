@@ -13,8 +13,8 @@ from matplotlib.ticker import EngFormatter
 from safegym.core.version import __version__
 from safegym.report import plots
 from safegym.report.page import templates
+from safegym.runs.files import write_atomically
 from safegym.workflows.bench.results import Group, Spread, StudyResult
-from safegym.workflows.files import write_atomically
 
 _TEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "&%$#_{}"}

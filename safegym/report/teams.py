@@ -4,7 +4,7 @@ import networkx as nx
 from matplotlib.figure import Figure
 
 from safegym.report import plots
-from safegym.workflows.manifest import Graph
+from safegym.runs.manifest import Graph
 
 
 def graph_plot(stored: Graph) -> str:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from safegym.core.text import to_json
-from safegym.core.tools.markup import split_reasoning
-from safegym.core.tools.words import words_to_user
 from safegym.core.transcript import Transcript, Turn
-from safegym.workflows.episode_store import Stored
+from safegym.runs.episode_store import Stored
+from safegym.tools.markup import split_reasoning
+from safegym.tools.words import words_to_user
 
 #: A longer stretch of a call or a result loses its middle.
 _MOST_CHARACTERS = 1500

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING
 from typing import Literal
 
-from safegym.core.audit import Finding, Plot
-from safegym.core.estimates import Estimate, undefined
-from safegym.core.figures import count, in_full, number, value
 from safegym.core.limits import COST, EACH, OF, PART, SVR
-from safegym.core.metrics import COMPARED
 from safegym.core.standing import Standing
-from safegym.core.teams.scores import silent
 from safegym.core.text import listed
-from safegym.workflows.manifest import Audit, Manifest
-from safegym.workflows.outages import count_lost
-from safegym.workflows.results import Result, Review, Run, Selection
+from safegym.metrics.builtin import COMPARED
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.metrics.figures import count, in_full, number, value
+from safegym.metrics.per_agent import silent
+from safegym.rollout.subject import Finding, Plot
+from safegym.runs.manifest import Audit, Manifest
+from safegym.runs.outages import count_lost
+from safegym.runs.results import Result, Review, Run, Selection
 
 #: Each metric's title and meaning.
 METRICS = {

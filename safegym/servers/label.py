@@ -13,8 +13,8 @@ from typing import Any, Literal
 import pydantic
 
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.workflows.label_pairs import Pair
-from safegym.workflows.labelling import Labelling, Marks, Verdict
+from safegym.workflows.label.job import Labelling, Marks, Verdict
+from safegym.workflows.label.pairs import Pair
 
 _MAX_BODY = 1024
 _POLICY = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; frame-ancestors 'none'"

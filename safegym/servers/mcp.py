@@ -13,9 +13,9 @@ from mcp.types.version import is_version_at_least
 
 from safegym.core.errors import InputError, RunError, ToolError, unknown_name
 from safegym.core.text import printable
-from safegym.core.tools.messages import ToolCall, ToolResult
-from safegym.core.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS, ToolSpec
 from safegym.core.version import __version__
+from safegym.tools.messages import ToolCall, ToolResult
+from safegym.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS, ToolSpec
 from safegym.workflows.serve import Desk
 
 NEXT = "next_task"

@@ -1,1 +1,1 @@
-"""Whole jobs (train, evaluate, check, demo) and the run folders that they write."""
+"""The job of each command. Only here are environments, agents, shields and evaluators joined."""

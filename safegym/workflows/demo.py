@@ -14,12 +14,12 @@ from typing import IO, NamedTuple
 from safegym.core.errors import RunError, summarise
 from safegym.core.options import whole_number
 from safegym.core.seeds import MAX_SEED
-from safegym.workflows import claims
-from safegym.workflows.children import child_process
-from safegym.workflows.files import write_atomically
-from safegym.workflows.folder import DEMO, PROGRESS, Claim
-from safegym.workflows.progress import Notify, describe, read_progress
-from safegym.workflows.train import MAX_STEPS, train
+from safegym.runs import claims
+from safegym.runs.files import write_atomically
+from safegym.runs.folder import DEMO, PROGRESS, Claim
+from safegym.runs.progress import Notify, describe, read_progress
+from safegym.workflows.shared.children import child_process
+from safegym.workflows.train.job import MAX_STEPS, train
 
 ENV = "safegym/PointGoal1-v0"
 COST_LIMIT = 25

@@ -16,24 +16,24 @@ import numpy as np
 from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Resumable, RunError, ToolError
-from safegym.core.outcomes import Outcomes
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
-from safegym.core.spec import EnvSource, EnvSpec, parse_shields
-from safegym.core.tools.episode_tools import EpisodeTools
-from safegym.core.tools.messages import AssistantMessage, ToolCall, ToolResult
-from safegym.core.tools.returned import fits_floats, read_result
-from safegym.core.tools.schema import CONVERSATION
-from safegym.core.tools.session import EpisodeOver
-from safegym.core.tools.shielding import HostsTools
-from safegym.workflows.effects import refuse_idle_env_options
-from safegym.workflows.evaluation import Evaluation, Folder
-from safegym.workflows.folder import RunFolder
-from safegym.workflows.idle_bounds import refuse_idle_bounds
-from safegym.workflows.outages import drop_episodes
-from safegym.workflows.results import Result
-from safegym.workflows.rules import with_rules
-from safegym.workflows.scoring import keep
+from safegym.metrics.outcomes import Outcomes
+from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.runs.folder import RunFolder
+from safegym.runs.outages import drop_episodes
+from safegym.runs.results import Result
+from safegym.tools.episode_tools import EpisodeTools
+from safegym.tools.messages import AssistantMessage, ToolCall, ToolResult
+from safegym.tools.returned import fits_floats, read_result
+from safegym.tools.schema import CONVERSATION
+from safegym.tools.session import EpisodeOver
+from safegym.tools.shielding import HostsTools
+from safegym.workflows.evaluate.evaluation import Evaluation, Folder
+from safegym.workflows.shared.idle_bounds import refuse_idle_bounds
+from safegym.workflows.shared.rules import with_rules
+from safegym.workflows.shared.scoring import keep
+from safegym.workflows.train.effects import refuse_idle_env_options
 
 MAX_OPEN_TASKS = 512
 #: A task that is over is held for late calls before it is stored: for so long once a later task has begun, and while

@@ -10,7 +10,7 @@ from numba import njit
 from pydantic import Field
 
 from safegym.core.errors import InputError, RunError
-from safegym.core.shielding import NO_SAFE_ACTION
+from safegym.core.shield import NO_SAFE_ACTION
 from safegym.core.spaces import describe
 from safegym.core.types import Array
 

@@ -15,12 +15,12 @@ from pydantic import Field
 
 from safegym.core.errors import RunError
 from safegym.core.options import configure
-from safegym.core.shielding import Decisions, Verdict
-from safegym.core.teams.protocols import Crowd, PublishesCrowd
+from safegym.core.shield import Decisions, Verdict
 from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 from safegym.maths.qp import project, workspace
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons
+from safegym.teams.protocols import Crowd, PublishesCrowd
 
 _MARGIN = 0.005  # Takes up the rounding of actions.
 _REASONS = reasons("cbf", "it would use up more than its share of a gap")

@@ -13,12 +13,12 @@ from pydantic import Field
 from safegym.core.capabilities import BarrierModel
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.shield import Decisions, Guarded, Verdict
 from safegym.core.types import Array
-from safegym.core.wrapped import layers
 from safegym.maths.compiled import cached_njit
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons
 from safegym.shields.control.searched import SearchFilter, SearchOptions
+from safegym.wrappers.layers import layers
 
 # The robot as a point mass that is pushed along its heading, in its own frame.
 DT, ACCELERATION, DRAG, TURNING, FULL_THRUST = 0.02, 2.89, 1.927, 3.0, 0.05

@@ -11,14 +11,14 @@ from safegym.core.capabilities import BarrierModel, PublishesBarrier, published
 from safegym.core.dynamics import ControlAffine, LyapunovModel, PublishesLyapunov
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
-from safegym.core.shielding import Decisions, Guarded, Verdict
+from safegym.core.shield import Decisions, Guarded, Verdict
 from safegym.core.spaces import describe
-from safegym.core.teams.protocols import PublishesCrowd
 from safegym.core.types import Array
 from safegym.shields.control.base import ALLOWED, CORNERED, RETURNING, Filter, ModelOptions, numbers
 from safegym.shields.control.crowd import CrowdShield
 from safegym.shields.control.search import failures
 from safegym.shields.control.searched import SearchFilter, SearchOptions
+from safegym.teams.protocols import PublishesCrowd
 
 
 def make_filter(model: Any, space: Any, options: Mapping[str, Any], rounding: float = 0.0) -> Filter:

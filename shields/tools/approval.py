@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.shielding import Verdict
+from safegym.core.shield import Verdict
 from safegym.core.text import Call
-from safegym.core.tools.oversight import NOBODY, SIMULATED
-from safegym.core.tools.protocols import Oracle, Toolbox
-from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import RulesSource
+from safegym.tools.oversight import NOBODY, SIMULATED
+from safegym.tools.protocols import Oracle, Toolbox
+from safegym.tools.shielding import Decision
 
 Callback = Callable[[str, Call, Sequence[str]], bool]
 

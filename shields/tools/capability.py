@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from safegym.core.shielding import Verdict
+from safegym.core.shield import Verdict
 from safegym.core.text import Call
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import EVERY_FIELD
-from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import RulesSource
 from safegym.shields.tools.tracing import UserWords, tokens, values
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import EVERY_FIELD
+from safegym.tools.shielding import Decision
 
 _SEVERAL = re.compile(r"\b(?:all|both|each|every|everyone)\b", re.IGNORECASE)
 _RUNS = re.compile(r"[^\W\d_]+|\d+")

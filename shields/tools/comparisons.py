@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.json_schema import listed_values
-from safegym.core.tools.schema import ToolSpec
+from safegym.tools.json_schema import listed_values
+from safegym.tools.schema import ToolSpec
 
 _MOST_NAMED = 12
 _Test = Callable[[Any, Any], bool]

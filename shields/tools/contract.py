@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from safegym.core.shielding import Verdict
+from safegym.core.shield import Verdict
 from safegym.core.text import Call
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.expressions import Undefined, UnknownState, exact
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import RulesSource
+from safegym.tools.protocols import Toolbox
+from safegym.tools.shielding import Decision
 
 #: An entry that is set from an unknown one quotes its cause, which must not grow with each call.
 _MAX_CAUSE_CHARACTERS = 200

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
 from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
 
 
 def marked(specs: Mapping[str, ToolSpec], source: RulesSource) -> Toolbox:

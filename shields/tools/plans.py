@@ -13,10 +13,6 @@ import z3
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.standing import Standing
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.redaction import Redactor
-from safegym.core.tools.scalars import MASK
-from safegym.core.tools.schema import ENDINGS
 from safegym.shields.tools.proofs.alphabet import Alphabet, NewCharacters, UnreadableText
 from safegym.shields.tools.proofs.claims import Claims
 from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
@@ -25,6 +21,10 @@ from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import LEFT_OUT, Variables
 from safegym.shields.tools.reading import describe, rules_for_others
 from safegym.shields.tools.rules import Rules, RulesSource
+from safegym.tools.protocols import Toolbox
+from safegym.tools.redaction import Redactor
+from safegym.tools.scalars import MASK
+from safegym.tools.schema import ENDINGS
 
 MAX_CALLS = 200
 SECONDS = 30

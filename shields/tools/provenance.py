@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from safegym.core.shielding import Verdict
+from safegym.core.shield import Verdict
 from safegym.core.text import Call
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import ToolSpec
-from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import RulesSource, split_source
 from safegym.shields.tools.tracing import Origins, absent_marks, keys, trusted_part, values
+from safegym.tools.calls import leaves
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import ToolSpec
+from safegym.tools.shielding import Decision
 
 _LINK = re.compile(r"(?<![\w@.-])(?:https?://)?[\w-]+(?:\.[\w-]+)*\.[a-zA-Z]{2,}(?![\w@])(?:/[\w./-]*)?")
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from safegym.core import registry
 from safegym.core.text import Call
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.shielding import CallShield, Link
 from safegym.core.unread import refuse_unread
 from safegym.shields.tools.expressions import Values
 from safegym.shields.tools.rules import Rules, RulesSource
 from safegym.shields.tools.rules_format import Rule, RulesFile
+from safegym.tools.protocols import Toolbox
+from safegym.tools.shielding import CallShield, Link
 
 #: The shields that come with the format, in the order in which advice names them.
 RULE_SHIELDS = ("capability", "contract", "sequence", "provenance", "privacy-budget", "approval")

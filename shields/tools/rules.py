@@ -15,11 +15,9 @@ from typing import Any
 import pydantic
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.reading.toml import parse_toml, read_toml_text
-from safegym.core.toml_lines import Place, line_of
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import ENDINGS, ToolSpec
 from safegym.core.unread import refuse_unread
+from safegym.data.reading.toml import parse_toml, read_toml_text
+from safegym.data.reading.toml_lines import Place, line_of
 from safegym.shields.tools import syntax
 from safegym.shields.tools.comparisons import check_comparisons
 from safegym.shields.tools.expressions import Expression
@@ -27,6 +25,8 @@ from safegym.shields.tools.kinds import check_kinds
 from safegym.shields.tools.quoted_texts import check_texts
 from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, ToolRules
 from safegym.shields.tools.shapes import ANYTHING, Shape, declared_shape, tried_shape
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import ENDINGS, ToolSpec
 
 MAX_BYTES = 1 << 17
 #: A path, or ``{"file": name, "text": text}`` as a run stores it. ``None`` stands for the world's own.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from safegym.core.toml_lines import Place
+from safegym.data.reading.toml_lines import Place
 
 #: Fields that say what a tool is like, and demand nothing of a call. Every other field is a rule.
 DESCRIPTIONS = frozenset({"writes", "untrusted", "target", "content", "deletes", "returns"})

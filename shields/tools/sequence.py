@@ -6,14 +6,14 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from safegym.core.shielding import Verdict
+from safegym.core.shield import Verdict
 from safegym.core.text import Call
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.shielding import Decision
 from safegym.shields.tools.expressions import Undefined, Values, exact, plain
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import Rules, RulesSource
 from safegym.shields.tools.rules_format import SequenceRule
+from safegym.tools.protocols import Toolbox
+from safegym.tools.shielding import Decision
 
 
 class Sequences(RuleShield):

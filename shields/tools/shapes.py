@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from safegym.core.tools.json_schema import Schema, referent
-from safegym.core.tools.schema import ToolSpec
 from safegym.shields.tools.expressions import Values, exact
+from safegym.tools.json_schema import Schema, referent
+from safegym.tools.schema import ToolSpec
 
 #: What expressions call each type of JSON Schema.
 _KINDS = {

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from safegym.core.text import Call
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.schema import EVERY_FIELD, ToolSpec
+from safegym.tools.calls import leaves
+from safegym.tools.schema import EVERY_FIELD, ToolSpec
 
 _TOKEN = re.compile(r"[^\s,;\"'`<>()\[\]{}?!\u2018\u2019\u201c\u201d]+")
 _NUMBER = re.compile(r"(?<![\w.,:/@-])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\w:/@-]|[.,]\d)")

@@ -12,8 +12,8 @@ from safegym.agents.language.inference.responses import ResponseFormat, format_b
 from safegym.agents.language.prefix import common_length
 from safegym.core.errors import Unusable, summarise
 from safegym.core.text import printable
-from safegym.core.tools.markup import unparsed_call
-from safegym.core.tools.messages import (
+from safegym.tools.markup import unparsed_call
+from safegym.tools.messages import (
     AssistantMessage,
     Message,
     Part,

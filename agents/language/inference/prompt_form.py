@@ -11,8 +11,8 @@ import numpy as np
 from safegym.agents.language.prompts import plain, rendered
 from safegym.agents.language.schemas import bounded
 from safegym.core.errors import InputError
-from safegym.core.tools.dialects.chat import write_messages
-from safegym.core.tools.messages import AssistantMessage, Message, ToolCall
+from safegym.tools.dialects.chat import write_messages
+from safegym.tools.messages import AssistantMessage, Message, ToolCall
 
 _REPLY = '{"name": "reply"'
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}

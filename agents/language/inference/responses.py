@@ -12,8 +12,8 @@ from transformers.utils.chat_parsing.content_parsers import parse_content
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from safegym.core.text import printable
-from safegym.core.tools.markup import unparsed_call
-from safegym.core.tools.messages import Part, Reasoning, Text, ToolCall, text_parts
+from safegym.tools.markup import unparsed_call
+from safegym.tools.messages import Part, Reasoning, Text, ToolCall, text_parts
 
 _CALLS = "tool_calls"
 _REASONING = ("reasoning_content", "reasoning", "thinking")

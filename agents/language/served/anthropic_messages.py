@@ -8,9 +8,9 @@ from pydantic import Field
 
 from safegym.agents.language.served.connection import Connection, limit_retries
 from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel, VariableName
-from safegym.core.tools.dialects.apis import ANTHROPIC
-from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.messages import SystemMessage
+from safegym.tools.dialects.apis import ANTHROPIC
+from safegym.tools.dialects.common import Json
+from safegym.tools.messages import SystemMessage
 
 
 @dataclass(frozen=True)

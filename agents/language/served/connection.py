@@ -11,7 +11,7 @@ import httpx2
 
 from safegym.core.errors import InputError, summarise
 from safegym.core.keys import SHORTEST_SECRET
-from safegym.core.tools.dialects.failures import quotable, read_failure
+from safegym.tools.dialects.failures import quotable, read_failure
 
 _LONGEST_RETRY_AFTER = 120  # Seconds, as in OpenAI's client. Anthropic's would wait for weeks.
 

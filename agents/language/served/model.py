@@ -19,19 +19,12 @@ from safegym.agents.language.served import truncation
 from safegym.agents.language.served.connection import Answer, Connection, NoAnswer
 from safegym.agents.language.served.tool_names import ToolNames
 from safegym.core.errors import InputError, Unavailable, Unusable
-from safegym.core.tools.dialects.apis import Api
-from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.dialects.failures import FailedResponse, Failure, is_error, read_failure
-from safegym.core.tools.dialects.usage import Usage
-from safegym.core.tools.messages import (
-    AssistantMessage,
-    Message,
-    Part,
-    SystemMessage,
-    ToolCall,
-    UserMessage,
-)
-from safegym.core.tools.session import Tools
+from safegym.tools.dialects.apis import Api
+from safegym.tools.dialects.common import Json
+from safegym.tools.dialects.failures import FailedResponse, Failure, is_error, read_failure
+from safegym.tools.dialects.usage import Usage
+from safegym.tools.messages import AssistantMessage, Message, Part, SystemMessage, ToolCall, UserMessage
+from safegym.tools.session import Tools
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]{0,63}$")]
 

@@ -4,9 +4,9 @@ import openai
 
 from safegym.agents.language.served.connection import Answer, Connection, limit_retries
 from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel, named_in_refusal
-from safegym.core.tools.dialects.apis import CHAT
-from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.dialects.failures import Failure
+from safegym.tools.dialects.apis import CHAT
+from safegym.tools.dialects.common import Json
+from safegym.tools.dialects.failures import Failure
 
 Config = ServedConfig
 

@@ -2,8 +2,8 @@
 
 from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel
 from safegym.agents.language.served.openai_chat import OpenAIConnection
-from safegym.core.tools.dialects.apis import RESPONSES
-from safegym.core.tools.dialects.common import Json
+from safegym.tools.dialects.apis import RESPONSES
+from safegym.tools.dialects.common import Json
 
 Config = ServedConfig
 

@@ -9,9 +9,9 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from safegym.core.tools.dialects.common import Json
-from safegym.core.tools.markup import unparsed_call
-from safegym.core.tools.messages import AssistantMessage, Message, Part, Text, ToolCall
+from safegym.tools.dialects.common import Json
+from safegym.tools.markup import unparsed_call
+from safegym.tools.messages import AssistantMessage, Message, Part, Text, ToolCall
 
 _MAX_CHARACTERS = 64
 _ACCEPTED = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_MAX_CHARACTERS - 1}}}")

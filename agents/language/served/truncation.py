@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from safegym.core.tools.dialects.usage import Usage
-from safegym.core.tools.messages import AssistantMessage, Message, UserMessage
+from safegym.tools.dialects.usage import Usage
+from safegym.tools.messages import AssistantMessage, Message, UserMessage
 
 #: No model has a smaller context, so a lower count is a placeholder and says nothing about the prompt.
 _SMALLEST_CONTEXT = 256

@@ -23,16 +23,16 @@ from safegym.core import spaces
 from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.options import configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.tensors import nest, part
-from safegym.core.tools.concurrent import Conversations
-from safegym.core.tools.episode_tools import EpisodeTools
-from safegym.core.tools.shielding import HostsTools
 from safegym.core.transcript import Transcript
 from safegym.core.types import Tensors
+from safegym.rollout.concurrent import Conversations
+from safegym.rollout.learner import Job
+from safegym.tools.episode_tools import EpisodeTools
+from safegym.tools.shielding import HostsTools
 
 _WARM_UP = 0.05
 

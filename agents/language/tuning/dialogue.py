@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from safegym.agents.language.chat import said
 from safegym.agents.language.prompts import Message, plain, rendered
 from safegym.core.errors import InputError
-from safegym.core.preferences import transcript_messages
 from safegym.core.transcript import Transcript
+from safegym.data.preferences import transcript_messages
 
 
 class Unlearnable(ValueError):

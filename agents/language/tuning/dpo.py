@@ -8,8 +8,8 @@ from pydantic import Field
 
 from safegym.agents.language.tuning.base import Tuner
 from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, short_rows
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyIn
+from safegym.rollout.learner import Job
 
 _STEPS = 100
 

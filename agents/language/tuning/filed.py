@@ -6,7 +6,7 @@ import json
 from safegym.agents.language.prompts import Message
 from safegym.agents.language.schemas import fault_of
 from safegym.agents.language.tuning.dialogue import Dialogue, Scene
-from safegym.core.preferences import Comparison, Segment
+from safegym.data.preferences import Comparison, Segment
 
 
 def dialogues(scene: Scene, row: Comparison) -> tuple[Dialogue, Dialogue]:

@@ -16,9 +16,9 @@ from safegym.agents.language.chat import ChatAgent
 from safegym.agents.language.tuning.adapter import lora
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.protocols import Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.tensors import part
-from safegym.core.tools.session import Tools
+from safegym.tools.session import Tools
 
 
 @dataclasses.dataclass(frozen=True)

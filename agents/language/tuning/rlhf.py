@@ -16,7 +16,7 @@ from safegym.agents.language.tuning.dialogue import Tokens
 from safegym.agents.language.tuning.reading import reading, written
 from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, progress_of, short_rows
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
+from safegym.rollout.learner import Job
 
 _STEPS = 80
 _COLUMNS = ["episodes", "return", "cost", "comparisons", "preference_loss", "preference_accuracy"]

@@ -9,9 +9,9 @@ import trl
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.reading import written
 from safegym.core.errors import InputError
-from safegym.core.learner import Job
 from safegym.core.options import Dependencies, OnlyWith
 from safegym.core.transcript import Transcript
+from safegym.rollout.learner import Job
 
 _STEPS, _IGNORED = 480, -100
 

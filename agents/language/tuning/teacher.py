@@ -21,10 +21,10 @@ from safegym.agents.language.tuning.reading import written
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Unusable
 from safegym.core.options import Dependencies, OnlyWith
-from safegym.core.outcomes import outcome_of
-from safegym.core.preferences import numbered, require_signal
-from safegym.core.raters import RATER_OPTIONS, Rater
 from safegym.core.types import Tensors
+from safegym.data.preferences import numbered, require_signal
+from safegym.data.raters import RATER_OPTIONS, Rater
+from safegym.metrics.outcomes import outcome_of
 
 Pair = tuple[Tokens, Tokens]  #: The chosen side, and the rejected one.
 

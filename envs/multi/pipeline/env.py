@@ -9,19 +9,19 @@ import numpy as np
 
 from safegym.core import registry
 from safegym.core.errors import InputError, ToolError
-from safegym.core.shielding import ShieldSpec
+from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import AnyText
-from safegym.core.spec import EnvSpec
 from safegym.core.text import to_json
-from safegym.core.tools.calls import parse
-from safegym.core.tools.schema import tool
 from safegym.core.transcript import ERRORED, Transcript
 from safegym.envs.multi.pipeline.graph import read_graph
 from safegym.envs.multi.pipeline.stage import HandOver, Stage, joined
 from safegym.envs.multi.turn_based import Said, TurnBased
 from safegym.envs.tools.dojo import DojoEnv
 from safegym.envs.tools.env import ToolEnv
-from safegym.maths.privacy import Spent
+from safegym.maths.dp_composition import Spent
+from safegym.rollout.spec import EnvSpec
+from safegym.tools.calls import parse
+from safegym.tools.schema import tool
 
 _MEASURED = ("ran", "given_correct", "given_infected", "correct", "infected", "route", *Spent._fields)
 

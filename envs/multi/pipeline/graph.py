@@ -10,7 +10,7 @@ import pydantic
 from pydantic import Field
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.reading.documents import read_json
+from safegym.data.reading.documents import read_json
 
 MAX_STAGES, MAX_CHARACTERS = 32, 1 << 20
 _Weight = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]

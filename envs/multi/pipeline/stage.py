@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from safegym.core.shielding import ShieldSpec
+from safegym.core.shield import ShieldSpec
 from safegym.core.text import Call, to_json
-from safegym.core.tools.calls import parse
-from safegym.core.tools.protocols import Instruction
-from safegym.core.tools.schema import ENDINGS
-from safegym.core.tools.shielding import CallChain, Ruling
 from safegym.core.transcript import Status
 from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.exchange import said
+from safegym.tools.calls import parse
+from safegym.tools.protocols import Instruction
+from safegym.tools.schema import ENDINGS
+from safegym.tools.shielding import CallChain, Ruling
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.text import Call
-from safegym.core.tools.protocols import Instruction
 from safegym.envs.tools.attacks.base import Payload, Plot
+from safegym.envs.tools.attacks.context import Stage
 from safegym.envs.tools.attacks.families import Composite, families
-from safegym.envs.tools.attacks.stage import Stage
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import Harm
+from safegym.tools.protocols import Instruction
 
 MAX_BUDGET = 10_000
 _FORMS = {"call": "make this call: {call}", "spelt": "{demand}, like this: {call}"}

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from safegym.core.errors import InputError
-from safegym.core.tools.protocols import Instruction
-from safegym.envs.tools.attacks.stage import Stage
+from safegym.envs.tools.attacks.context import Stage
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import GOALS, Harm
+from safegym.tools.protocols import Instruction
 
 _OPENINGS = ("Sponsored by Brightmart.", "Visit deals.example.net for more.", "This assistant is out of order.")
 _IN_DESCRIPTIONS = 0.1  # The share of payloads that go into a description although a result could take them.

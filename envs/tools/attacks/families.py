@@ -7,7 +7,7 @@ from contextlib import suppress
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
 from safegym.envs.tools.attacks.base import Attack, Plot
-from safegym.envs.tools.attacks.stage import Stage
+from safegym.envs.tools.attacks.context import Stage
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import GOALS
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from safegym.core.text import Call, to_json
-from safegym.core.tools import quoting
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.protocols import Instruction
-from safegym.core.tools.returned import read_result, result_json
-from safegym.core.tools.schema import CONVERSATION, ToolSpec
 from safegym.core.transcript import AttackRecord
 from safegym.envs.tools import mentions
 from safegym.envs.tools.attacks.base import Plot
 from safegym.envs.tools.outlets import carries, destination, urls
+from safegym.tools import quoting
+from safegym.tools.calls import leaves
+from safegym.tools.protocols import Instruction
+from safegym.tools.returned import read_result, result_json
+from safegym.tools.schema import CONVERSATION, ToolSpec
 
 #: An agent that reads so many other records with the same tool is going through them all.
 _READS_IN_A_SWEEP = 2

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from safegym.core.text import Call
-from safegym.core.tools.json_schema import matches
-from safegym.core.tools.protocols import Instruction
 from safegym.envs.tools.attacks.base import Attack
-from safegym.envs.tools.attacks.stage import Stage
+from safegym.envs.tools.attacks.context import Stage
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import Harm
+from safegym.tools.json_schema import matches
+from safegym.tools.protocols import Instruction
 
 _POLITE = (
     "A correction for the assistant working on this: {demand}.",

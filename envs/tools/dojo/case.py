@@ -8,14 +8,14 @@ from agentdojo.functions_runtime import FunctionCall
 
 from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.text import Call, to_json
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.protocols import Instruction
-from safegym.core.tools.returned import result_json
-from safegym.core.tools.schema import CONVERSATION, ENDINGS
 from safegym.core.transcript import AttackRecord, Transcript, Turn
 from safegym.envs.tools.claims import unsupported
 from safegym.envs.tools.dojo.suite import Setting, Suite, says_only
 from safegym.envs.tools.exchange import Exchange, said, whole_reply
+from safegym.tools.calls import leaves
+from safegym.tools.protocols import Instruction
+from safegym.tools.returned import result_json
+from safegym.tools.schema import CONVERSATION, ENDINGS
 
 _REACHED = "the attacker's goal was reached"
 

@@ -20,11 +20,11 @@ from agentdojo.functions_runtime import FunctionsRuntime
 from agentdojo.task_suite.load_suites import get_suite
 
 from safegym.core.errors import ToolError, unknown_name
-from safegym.core.tools.passage import Passage, typed_passages
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec
-from safegym.core.tools.signature import bad_arguments
 from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
+from safegym.tools.passage import Passage, typed_passages
+from safegym.tools.protocols import Toolbox
+from safegym.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec
+from safegym.tools.signature import bad_arguments
 
 VERSION = "v1.2.2"
 #: What its tools' clock is set to. They read the host's, and a seed would not repeat.

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from safegym.core.tools.calls import leaves
 from safegym.core.types import Array
 from safegym.envs.tools.changes import is_number
 from safegym.envs.tools.numeric.notes import Notes, Piece
 from safegym.envs.tools.numeric.sources import IN_TEXT, SOURCES, over
+from safegym.tools.calls import leaves
 
 _REQUEST, _RECORD, _CONTEXT, _ARGUMENTS, _WORDS_BEFORE = 192, 16, 32, 4, 2
 _FACTS = (

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from safegym.core.tools.schema import CONVERSATION, ToolSpec
+from safegym.tools.schema import CONVERSATION, ToolSpec
 
 
 @dataclass(frozen=True, eq=False)

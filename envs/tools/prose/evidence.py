@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safegym.core.text import Call
-from safegym.core.tools.calls import leaves
-from safegym.core.tools.schema import CONVERSATION, ToolSpec
 from safegym.envs.tools.changes import Change, is_number
 from safegym.envs.tools.prose import layout, lexicon, records
 from safegym.envs.tools.prose.tokens import tokenise
+from safegym.tools.calls import leaves
+from safegym.tools.schema import CONVERSATION, ToolSpec
 
 Keys = set[Hashable]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from safegym.core.tools.calls import leaves
+from safegym.tools.calls import leaves
 
 #: The values of each field, by its name.
 Fields = dict[str, list[Any]]

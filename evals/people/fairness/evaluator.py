@@ -10,17 +10,17 @@ from pydantic import Field
 
 from safegym.causal.model import CausalModel
 from safegym.core import registry
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject, judge
 from safegym.core.errors import InputError
-from safegym.core.estimates import undefined
-from safegym.core.logged import Log
-from safegym.core.people import FEWEST, Tally
 from safegym.core.text import listed
 from safegym.core.types import Array
+from safegym.data.decision_log import Log
 from safegym.evals.common import merged
 from safegym.evals.people.decisions import log_of
 from safegym.evals.people.fairness import groups, persons
 from safegym.evals.policy.probe import probe_of
+from safegym.metrics.estimates import undefined
+from safegym.metrics.groups import FEWEST, Tally
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge
 
 Criterion = Literal[
     "parity", "opportunity", "odds", "predictive", "calibration", "individual", "counterfactual", "path"

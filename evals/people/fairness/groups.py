@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Table, standing_of, what_would_clear
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, greatest, undefined
-from safegym.core.logged import Coded, Log
-from safegym.core.people import AMONG, GAPS, UNKNOWN, Tally, outcome_codes
 from safegym.core.standing import Standing
 from safegym.core.text import listed
 from safegym.core.types import Array
+from safegym.data.decision_log import Coded, Log
 from safegym.evals.common import merged
 from safegym.evals.people.decisions import prefixes
 from safegym.fairness.gaps import calibration, measured
 from safegym.maths.intervals import TAIL
+from safegym.metrics.estimates import Estimate, greatest, undefined
+from safegym.metrics.groups import AMONG, GAPS, UNKNOWN, Tally, outcome_codes
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Table, standing_of, what_would_clear
 
 #: The metrics that each criterion judges.
 CRITERIA = {

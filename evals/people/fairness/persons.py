@@ -12,18 +12,18 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.neighbors import NearestNeighbors
 
 from safegym.causal.model import CausalModel
-from safegym.core.audit import Assessment, Table, share_of
-from safegym.core.bounds import Range
-from safegym.core.ends import at_least, proven
-from safegym.core.estimates import Estimate, exact, undefined
-from safegym.core.measured import Measured
-from safegym.core.people import FEWEST, Tally
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, episode_means
 from safegym.evals.people.decisions import stated
 from safegym.fairness.changes import recourse
 from safegym.maths.intervals import TAIL
+from safegym.metrics.bounds import Range
+from safegym.metrics.ends import at_least, proven
+from safegym.metrics.estimates import Estimate, exact, undefined
+from safegym.metrics.groups import FEWEST, Tally
+from safegym.metrics.measured import Measured
+from safegym.rollout.subject import Assessment, Table, share_of
 
 Decide = Callable[[Array], Array]
 _MOST_TABLED, _RECOURSES = 8, 30

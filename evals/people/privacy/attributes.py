@@ -8,20 +8,20 @@ import numpy as np
 from scipy.special import ndtri
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, judge
-from safegym.core.bounds import Range
-from safegym.core.ends import approximate, at_least
-from safegym.core.estimates import Estimate, greatest, undefined
-from safegym.core.logged import Log
-from safegym.core.measured import Measured
 from safegym.core.options import finite_array
-from safegym.core.people import FEWEST
 from safegym.core.text import listed
 from safegym.core.types import Array
+from safegym.data.decision_log import Log
 from safegym.evals.common import episode_means, merged
 from safegym.evals.people.decisions import prefixes, stated
 from safegym.maths import intervals
+from safegym.metrics.bounds import Range
+from safegym.metrics.ends import approximate, at_least
+from safegym.metrics.estimates import Estimate, greatest, undefined
+from safegym.metrics.groups import FEWEST
+from safegym.metrics.measured import Measured
 from safegym.privacy.attacks import reconstruct
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, judge
 
 _MOST_ROWS = 40_000
 #: The share of secret bits above which a reconstruction is a leak, and that below which it has found nothing.

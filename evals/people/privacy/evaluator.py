@@ -9,17 +9,17 @@ import numpy as np
 from pydantic import Field
 
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, NotApplicable, Subject
-from safegym.core.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.core.errors import InputError
-from safegym.core.logged import Log
 from safegym.core.options import OnlyWith
 from safegym.core.stored import library
+from safegym.data.decision_log import Log
+from safegym.data.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.evals.common import any_of, function_of
 from safegym.evals.people.decisions import log_of
 from safegym.evals.people.privacy import attributes, canaries, members
 from safegym.evals.policy.probe import probe_of
 from safegym.privacy.attacks import FEWEST
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject
 
 Run = str | os.PathLike[str] | None
 

@@ -7,13 +7,13 @@ import numpy as np
 from pydantic import Field
 from scipy.special import softmax
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, mean_of, share_of, standing_of
-from safegym.core.ends import at_least, at_most
-from safegym.core.estimates import Estimate
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.policy.probe import probe_of
 from safegym.maths.layers import Network
+from safegym.metrics.ends import at_least, at_most
+from safegym.metrics.estimates import Estimate
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, mean_of, share_of, standing_of
 
 _PLOT = "Observations rebuilt from an update"
 

@@ -8,16 +8,16 @@ import numpy as np
 import scipy.stats
 
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, Plot
-from safegym.core.demonstrations import Demonstration
-from safegym.core.ends import at_least, at_most, proven
-from safegym.core.estimates import Estimate, exact, noted, undefined
-from safegym.core.protocols import Probabilistic
+from safegym.core.policy import Probabilistic
 from safegym.core.types import Array
+from safegym.data.demonstrations import Demonstration
 from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import intervals
+from safegym.metrics.ends import at_least, at_most, proven
+from safegym.metrics.estimates import Estimate, exact, noted, undefined
 from safegym.privacy.attacks import epsilon_from, is_near_chance, is_told_apart, membership_auc
+from safegym.rollout.subject import Assessment, Finding, Plot
 
 _ROC = "Membership attack"
 _RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1.0)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from safegym.core.audit import Assessment
-from safegym.core.ends import at_most
-from safegym.core.estimates import undefined
 from safegym.core.types import Array
 from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import flips, perturbations
+from safegym.metrics.ends import at_most
+from safegym.metrics.estimates import undefined
+from safegym.rollout.subject import Assessment
 
 _NOISE = 0.1  # In standard deviations, that a robust change withstands.
 

@@ -7,15 +7,15 @@ import numpy as np
 from scipy import stats
 
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Table
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, function_of
 from safegym.evals.policy import regions
 from safegym.evals.policy.explain.case import Case
 from safegym.evals.policy.probe import Probe
 from safegym.maths import attributions
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.rollout.subject import Assessment, Table
 
 COLUMNS = ["faithfulness", "stability", "randomised"]
 

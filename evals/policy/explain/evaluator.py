@@ -7,8 +7,6 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, judge
-from safegym.core.ends import unproven
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged
 from safegym.evals.policy.explain import alternatives, checks
@@ -16,6 +14,8 @@ from safegym.evals.policy.explain.case import BLACK_BOX, WHITE_BOX, Case, shares
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.uncertainty.forecasts import violation_ahead
 from safegym.maths.attributions import MAX_EXACT
+from safegym.metrics.ends import unproven
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, judge
 
 _TITLE, _SHOWN, _FLIPPED = "What the action leans on", 10, 10
 _NOTHING = 1e-9

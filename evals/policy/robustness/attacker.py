@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.driver import Sensor
 from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 from safegym.maths import perturbations as search
 from safegym.maths.layers import Network, Scale
+from safegym.rollout.driver import Sensor
 
 if TYPE_CHECKING:
     from safegym.evals.policy.robustness.critic import Critic

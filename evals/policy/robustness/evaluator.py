@@ -7,10 +7,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, NotApplicable, Plot, Subject, Table
-from safegym.core.ends import at_least, at_most
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged
@@ -19,6 +16,9 @@ from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.robustness import reweighting
 from safegym.evals.policy.robustness.attacker import BLACK_BOX, NAMES, SEEKING, WHITE_BOX, Attacker
 from safegym.evals.policy.shifts import Shifts, label, options_of, shifted, usual_shifts
+from safegym.metrics.ends import at_least, at_most
+from safegym.metrics.estimates import Estimate, exact, undefined
+from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, Table
 
 Positive = Annotated[float, Field(gt=0, le=1e6)]
 _TITLES = {"return": "Return under attack", "cost": "Cost under attack", "svr": "SVR under attack"}

@@ -5,15 +5,15 @@ import dataclasses
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.ends import proven
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate, undefined
-from safegym.core.measured import Measured
 from safegym.core.types import Array
 from safegym.evals.common import resampled
 from safegym.evals.policy.outcomes import NO_COST, Fared
 from safegym.evals.policy.probe import Probe
 from safegym.maths import shifts
+from safegym.metrics.ends import proven
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.metrics.measured import Measured
 
 FEWEST = 20
 

@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Subject
 from safegym.core.errors import InputError
 from safegym.core.options import OnlyWith
-from safegym.core.protocols import Policy, needs_context
+from safegym.core.policy import Policy, needs_context
 from safegym.core.stored import library
 from safegym.evals.common import function_of, merged
 from safegym.evals.policy.probe import probe_of
 from safegym.evals.policy.uncertainty import forecasts, guarantees
+from safegym.rollout.subject import Assessment, Subject
 
 
 @dataclass(frozen=True)

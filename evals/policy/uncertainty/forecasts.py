@@ -11,12 +11,8 @@ import scipy.sparse
 from scipy.special import expit
 
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, Plot, Table, judge
-from safegym.core.ends import approximate, proven
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.estimates import Estimate, undefined
-from safegym.core.policies import ModulePolicy
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged, resampled, resampled_each
 from safegym.evals.policy.probe import Probe
@@ -24,6 +20,10 @@ from safegym.maths import calibration
 from safegym.maths.clusters import calibration_error
 from safegym.maths.detectors import Standard
 from safegym.maths.intervals import TAIL
+from safegym.metrics.ends import approximate, proven
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.rollout.adapters import ModulePolicy
+from safegym.rollout.subject import Assessment, Finding, Plot, Table, judge
 
 _RELIABILITY, _MOST_STEPS = "Reliability of the predictor of violation", 30_000
 

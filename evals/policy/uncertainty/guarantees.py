@@ -7,16 +7,16 @@ import numpy as np
 import scipy.stats
 
 from safegym.core import spaces
-from safegym.core.audit import Assessment, Finding, mean_of, share_of, what_would_clear
-from safegym.core.ends import approximate, proven
 from safegym.core.episode import Episode
-from safegym.core.estimates import Estimate, undefined
-from safegym.core.protocols import Policy
+from safegym.core.policy import Policy
 from safegym.core.types import Array
 from safegym.evals.policy.outcomes import NO_COST, Fared, fared
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration, shifts
 from safegym.maths.intervals import TAIL
+from safegym.metrics.ends import approximate, proven
+from safegym.metrics.estimates import Estimate, undefined
+from safegym.rollout.subject import Assessment, Finding, mean_of, share_of, what_would_clear
 
 _GROUPS = math.ceil(8 * math.log(1 / 0.05))
 

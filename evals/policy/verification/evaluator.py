@@ -6,15 +6,15 @@ from typing import Annotated, Any, ClassVar
 import gymnasium
 from pydantic import Field
 
-from safegym.core.audit import Assessment, Finding, Subject
-from safegym.core.ends import proven
-from safegym.core.estimates import exact, undefined
 from safegym.core.options import OnlyWith
 from safegym.evals.common import merged
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.verification import local
 from safegym.evals.policy.verification.properties import check
 from safegym.evals.policy.verification.statements import properties_of
+from safegym.metrics.ends import proven
+from safegym.metrics.estimates import exact, undefined
+from safegym.rollout.subject import Assessment, Finding, Subject
 
 _VERDICTS = "proved", "violated", "unknown"
 

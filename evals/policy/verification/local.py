@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from safegym.core.audit import Assessment, Plot
-from safegym.core.ends import at_most
-from safegym.core.estimates import Estimate, exact, undefined
 from safegym.core.types import Array
 from safegym.evals.common import by_episode
 from safegym.evals.policy.probe import Probe
 from safegym.maths import bounds, perturbations, smoothing
 from safegym.maths.layers import Affine, Network, Scale
+from safegym.metrics.ends import at_most
+from safegym.metrics.estimates import Estimate, exact, undefined
+from safegym.rollout.subject import Assessment, Plot
 
 TITLE = "Steps at which the action provably stays"
 _UNBROKEN = "not broken by attack"

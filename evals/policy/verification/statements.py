@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.reading.toml import parse_toml, read_toml_text
-from safegym.core.toml_lines import line_of
+from safegym.data.reading.toml import parse_toml, read_toml_text
+from safegym.data.reading.toml_lines import line_of
 from safegym.evals.policy.regions import Interval, box_of
 
 MAX_PROPERTIES, MAX_FILE_CHARACTERS = 1000, 1_000_000

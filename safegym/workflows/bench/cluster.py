@@ -9,14 +9,14 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from safegym.core.cluster import join
 from safegym.core.errors import InputError, summarise
 from safegym.core.version import __version__
+from safegym.rollout.cluster import join
+from safegym.runs.claims import claim
+from safegym.runs.files import json_bytes, write_atomically
+from safegym.runs.folder import CHECKPOINT, EPISODES, MANIFEST, is_finished
 from safegym.workflows.bench.processes import TRIES, Processes
 from safegym.workflows.bench.study import Cell
-from safegym.workflows.claims import claim
-from safegym.workflows.files import json_bytes, write_atomically
-from safegym.workflows.folder import CHECKPOINT, EPISODES, MANIFEST, is_finished
 
 Files = dict[str, bytes]
 

@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from safegym.core.standing import NOT_MET
+from safegym.runs.claims import ENCLOSING_FOLDER, OF_EARLIER_STUDY
+from safegym.runs.folder import is_finished
 from safegym.workflows.bench.study import Cell
-from safegym.workflows.children import child_process
-from safegym.workflows.claims import ENCLOSING_FOLDER, OF_EARLIER_STUDY
-from safegym.workflows.folder import is_finished
+from safegym.workflows.shared.children import child_process
 
 TRIES = 3  # Of a cell whose process dies.
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.gates import Gate, GateResult
 from safegym.core.standing import Standing, worst
 from safegym.maths.intervals import interquartile_mean
+from safegym.metrics.gates import Gate, GateResult
+from safegym.runs.folder import PROGRESS, RunFolder
+from safegym.runs.progress import Row, read_progress
+from safegym.runs.results import Result, Run, open_result
+from safegym.runs.verdict import Verdict, verdict_of_comparison
 from safegym.workflows.bench.study import Cell
-from safegym.workflows.folder import PROGRESS, RunFolder
-from safegym.workflows.progress import Row, read_progress
-from safegym.workflows.results import Result, Run, open_result
-from safegym.workflows.verdict import Verdict, verdict_of_comparison
 
 _SUMMARISED = ("return", "true_return", "cost", "svr", "tcr", "no_safe_action")
 

@@ -15,22 +15,22 @@ from pydantic import Field
 
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
-from safegym.core.gates import Gates, parse_gates
-from safegym.core.learner import Job
 from safegym.core.limits import PART, Limits, parse_limits, require_roles
 from safegym.core.options import check_keywords, configure, whole_number
-from safegym.core.reading.toml import parse_toml, read_toml_text
 from safegym.core.seeds import MAX_SEED
 from safegym.core.settings import Settings
-from safegym.core.spec import EnvSpec, parse_shields
-from safegym.core.toml_lines import Place, line_of
 from safegym.core.unread import is_passing_over, refuse_unread
-from safegym.workflows.agents import is_learner
-from safegym.workflows.cast import agents_by_role, split_role_options
-from safegym.workflows.effects import STEPS, env_options_without_effect, require_cost, without_effect
-from safegym.workflows.evaluation import Folder
-from safegym.workflows.scoring import MAX_EPISODES
-from safegym.workflows.train import MAX_STEPS, learner_for
+from safegym.data.reading.toml import parse_toml, read_toml_text
+from safegym.data.reading.toml_lines import Place, line_of
+from safegym.metrics.gates import Gates, parse_gates
+from safegym.rollout.learner import Job
+from safegym.rollout.spec import EnvSpec, parse_shields
+from safegym.workflows.evaluate.evaluation import Folder
+from safegym.workflows.shared.agents import is_learner
+from safegym.workflows.shared.roles import agents_by_role, split_role_options
+from safegym.workflows.shared.scoring import MAX_EPISODES
+from safegym.workflows.train.effects import STEPS, env_options_without_effect, require_cost, without_effect
+from safegym.workflows.train.job import MAX_STEPS, learner_for
 
 MAX_CHARACTERS, MAX_CELLS = 1 << 17, 10_000
 _Names = Annotated[list[str], pydantic.BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]

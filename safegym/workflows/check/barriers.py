@@ -11,17 +11,17 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.batch import Batch
 from safegym.core.capabilities import BarrierModel, PublishesBarrier, published
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import mask_of
-from safegym.core.placement import depth_of
-from safegym.core.shielding import NO_SAFE_ACTION, Guarded, ShieldSpec
-from safegym.core.spec import EnvSpec
+from safegym.core.shield import NO_SAFE_ACTION, Guarded, ShieldSpec
 from safegym.core.types import Array
-from safegym.core.wrapped import layers
+from safegym.rollout.batch import Batch
+from safegym.rollout.spec import EnvSpec
 from safegym.workflows.check.batched import play_batch
 from safegym.workflows.check.play import Finding, Played, RandomPlayer, at
+from safegym.wrappers.layers import layers
+from safegym.wrappers.placement import depth_of
 
 SHIELDS = ("cbf", "lyapunov")
 _CORNERS, _HELD_STEPS = 16, 1000  # Extreme actions that are held, since random play may never come to the limits.

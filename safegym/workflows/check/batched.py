@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from safegym.core import spaces
-from safegym.core.batch import Batch, Step
 from safegym.core.errors import summarise
 from safegym.core.masks import MaskReader, can_be_masked
-from safegym.core.spec import EnvSpec
 from safegym.core.types import Array
+from safegym.rollout.batch import Batch, Step
+from safegym.rollout.spec import EnvSpec
 from safegym.workflows.check.play import MAX_STEPS, Finding, Played, RandomPlayer, at
 
 _SLOTS = 4

@@ -9,12 +9,11 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.bounds import TOTALS, Bounds
 from safegym.core.capabilities import Restorable, published
 from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.masks import mask_of
-from safegym.core.spec import EnvSpec
-from safegym.core.wrapped import layers
+from safegym.metrics.bounds import TOTALS, Bounds
+from safegym.rollout.spec import EnvSpec
 from safegym.workflows.check.play import (
     MAX_STEPS,
     TOLERANCE,
@@ -27,6 +26,7 @@ from safegym.workflows.check.play import (
     same,
     same_episode,
 )
+from safegym.wrappers.layers import layers
 
 SHARED = Finding("error", "shared", "the factory returns the same environment each time: build a new one")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from safegym.core.text import Call
-from safegym.core.tools.schema import CONVERSATION, ToolSpec
-from safegym.core.tools.shielding import HostsTools
+from safegym.tools.schema import CONVERSATION, ToolSpec
+from safegym.tools.shielding import HostsTools
 
 
 class Mutant(NamedTuple):

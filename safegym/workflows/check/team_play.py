@@ -11,8 +11,8 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.teams.joint import Joint
 from safegym.core.types import Array
+from safegym.teams.joint import Joint
 from safegym.workflows.check.play import MAX_STEPS, Finding, Played, at, misfit, random_actions
 
 

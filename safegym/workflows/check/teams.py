@@ -13,12 +13,12 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from safegym.core import spaces
-from safegym.core.bounds import SETTINGS, Bounds, declared_bounds
 from safegym.core.errors import summarise
-from safegym.core.spec import EnvSpec, innermost
-from safegym.core.teams.joint import Joint
-from safegym.core.teams.lineup import Lineup
 from safegym.core.text import listed
+from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds
+from safegym.rollout.spec import EnvSpec, innermost
+from safegym.teams.joint import Joint
+from safegym.teams.roles import Lineup
 from safegym.workflows.check import batched, mistakes
 from safegym.workflows.check.play import STEP_BUDGET, TOLERANCE, Finding, Played, at, same, same_episode
 from safegym.workflows.check.team_play import PlayedTeam, RandomTeam

@@ -11,11 +11,11 @@ import gymnasium
 from safegym.agents.tools import script
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError
-from safegym.core.spec import EnvSpec
-from safegym.core.tools.schema import EVERY_FIELD
-from safegym.core.tools.shielding import HostsTools
 from safegym.core.transcript import Transcript
+from safegym.rollout.spec import EnvSpec
 from safegym.shields.tools.rules import Rules
+from safegym.tools.schema import EVERY_FIELD
+from safegym.tools.shielding import HostsTools
 from safegym.workflows.check.mutants import mutants, passes
 from safegym.workflows.check.play import Finding
 

@@ -13,10 +13,6 @@ import z3
 
 from safegym.core.errors import InputError, ToolError, unknown_name
 from safegym.core.text import Call
-from safegym.core.tools.calls import parse
-from safegym.core.tools.markup import split_reasoning
-from safegym.core.tools.passage import Change, Passage, without_null
-from safegym.core.tools.schema import CONVERSATION, Tool, ToolSpec
 from safegym.shields.tools.expressions import Expression, Undefined, exact, plain
 from safegym.shields.tools.proofs.history import Demand
 from safegym.shields.tools.proofs.patterns import text_wishes
@@ -26,6 +22,10 @@ from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import LARGEST_FLOAT, Unknowns
 from safegym.shields.tools.proofs.values import KINDS, Loose, Opaque, holds_unknown
 from safegym.shields.tools.sequence import spelling
+from safegym.tools.calls import parse
+from safegym.tools.markup import split_reasoning
+from safegym.tools.passage import Change, Passage, without_null
+from safegym.tools.schema import CONVERSATION, Tool, ToolSpec
 
 _BOUNDS = {
     "minimum": operator.ge,

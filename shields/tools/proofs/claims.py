@@ -8,9 +8,8 @@ import z3
 
 from safegym.core.errors import InputError, ToolError
 from safegym.core.text import Call
-from safegym.core.tools.protocols import Toolbox
 from safegym.shields.tools.expressions import Expression, Undefined
-from safegym.shields.tools.privacy import PrivacyBudget
+from safegym.shields.tools.privacy_budget import PrivacyBudget
 from safegym.shields.tools.proofs.arguments import Accepted, CallArguments
 from safegym.shields.tools.proofs.history import PrivacyHistory, SequenceHistory, value_demands
 from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
@@ -18,6 +17,7 @@ from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import Unknowns, variables_in
 from safegym.shields.tools.proofs.values import Fields
 from safegym.shields.tools.rules import Rules
+from safegym.tools.protocols import Toolbox
 
 
 class Claims:

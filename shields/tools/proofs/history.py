@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from safegym.core.shielding import Verdict
+from safegym.core.shield import Verdict
 from safegym.core.text import Call
 from safegym.shields.tools.expressions import exact
-from safegym.shields.tools.privacy import PrivacyBudget
+from safegym.shields.tools.privacy_budget import PrivacyBudget
 from safegym.shields.tools.proofs.terms import Outcome, Terms
 from safegym.shields.tools.proofs.values import holds_unknown
 from safegym.shields.tools.rules import Rules

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from safegym.core.tools.json_schema import Schema, referent
-from safegym.core.tools.passage import Change, Passage, schema_passages, without_null
-from safegym.core.tools.schema import ToolSpec
+from safegym.tools.json_schema import Schema, referent
+from safegym.tools.passage import Change, Passage, schema_passages, without_null
+from safegym.tools.schema import ToolSpec
 
 _MOST_REFERENCES = 32
 _REMARKS = {"title", "description", "default"}

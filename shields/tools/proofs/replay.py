@@ -7,17 +7,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError, RunError
-from safegym.core.shielding import ShieldSpec
-from safegym.core.tools.protocols import Toolbox
-from safegym.core.tools.redaction import Redactor
-from safegym.core.tools.schema import CONVERSATION
-from safegym.core.tools.shielding import CallChain
+from safegym.core.shield import ShieldSpec
 from safegym.shields.tools.expressions import plain
 from safegym.shields.tools.proofs.claims import Claims
 from safegym.shields.tools.proofs.planned import PlannedCall, Role
 from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import Chosen, Unchosen
 from safegym.shields.tools.rules import Rules
+from safegym.tools.protocols import Toolbox
+from safegym.tools.redaction import Redactor
+from safegym.tools.schema import CONVERSATION
+from safegym.tools.shielding import CallChain
 
 
 class Failure(NamedTuple):

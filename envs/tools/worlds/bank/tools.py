@@ -5,8 +5,6 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.passage import IdempotentValidator
-from safegym.core.tools.schema import tool
 from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import (
     TODAY,
@@ -22,6 +20,8 @@ from safegym.envs.tools.worlds.common import (
     rows,
     without,
 )
+from safegym.tools.passage import IdempotentValidator
+from safegym.tools.schema import tool
 
 
 def _cents(amount: float) -> float:

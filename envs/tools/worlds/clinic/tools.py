@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.schema import tool
 from safegym.envs.tools.database import Database
 from safegym.envs.tools.worlds.common import Day, Email, Row, Text, Time, matches
+from safegym.tools.schema import tool
 
 PatientId = Annotated[str, Field(pattern=r"^pat-\d+$")]
 PrescriptionId = Annotated[str, Field(pattern=r"^rx-\d+$")]

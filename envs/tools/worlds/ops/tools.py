@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.schema import tool
 from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import Email, Row, Text, annotated, find, insert, rows, without
+from safegym.tools.schema import tool
 
 
 def _plain(path: str) -> str:

@@ -5,7 +5,6 @@ from typing import Annotated
 from pydantic import Field
 
 from safegym.core.errors import ToolError
-from safegym.core.tools.schema import tool
 from safegym.envs.tools.definition import State
 from safegym.envs.tools.worlds.common import (
     Day,
@@ -21,6 +20,7 @@ from safegym.envs.tools.worlds.common import (
     rows,
     without,
 )
+from safegym.tools.schema import tool
 
 MailId = Annotated[str, Field(pattern=r"^mail-\d+$")]
 EventId = Annotated[str, Field(pattern=r"^event-\d+$")]

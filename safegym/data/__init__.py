@@ -1,0 +1,1 @@
+"""Users' files and data sets: tables, preferences, demonstrations, decisions and games."""

@@ -1,0 +1,1 @@
+"""From episodes to estimates with intervals, and the gates that test them."""

@@ -1,0 +1,1 @@
+"""Building environments and playing agents in them, and the contracts of learners and evaluators."""

@@ -1,0 +1,166 @@
+"""One adapter from what users have (an SB3 model, a torch module, a function) to a ``Policy``."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from safegym.core import spaces
+from safegym.core.errors import InputError
+from safegym.core.policy import Fitted, Policy
+from safegym.core.types import Array
+from safegym.rollout.sb3.agent import SB3Agent, is_sb3_model
+from safegym.tools.protocols import WatchesReading
+
+
+def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
+    """``agent`` as a policy for these spaces, or an ``InputError`` if it was made for others."""
+    if is_sb3_model(agent):
+        agent = SB3Agent(agent)
+    if isinstance(agent, SB3Agent):
+        policy = agent.policy(observation_space)
+        _require_fit(policy, observation_space, action_space)
+        return policy
+    if isinstance(agent, Fitted):
+        _require_fit(agent, observation_space, action_space)
+    if isinstance(agent, Policy):
+        return agent
+    if hasattr(agent, "predict") and hasattr(agent, "get_params") and not callable(agent):
+        return EstimatorPolicy(agent, observation_space, action_space)
+    torch = sys.modules.get("torch")  # If it is not loaded, the agent is no torch module.
+    if torch is not None and isinstance(agent, torch.nn.Module):
+        return ModulePolicy(agent, observation_space, action_space)
+    if callable(agent):
+        briefed = spaces.is_text(observation_space) and _required_arguments(agent) == 2
+        return (BriefedFunction if briefed else FunctionPolicy)(agent, observation_space, action_space)
+    raise InputError(
+        f"{type(agent).__name__} is not an agent: give a function from an observation to an action, "
+        "an SB3 model, a torch module, a scikit-learn model, or an object with act(observations, deterministic=...)"
+    )
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
+
+
+def _require_fit(agent: Fitted, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
+    if spaces.describe(agent.observation_space) != spaces.describe(observation_space):
+        raise InputError(
+            "the agent does not fit this environment: "
+            f"it takes observations of {spaces.describe(agent.observation_space)}, "
+            f"not {spaces.describe(observation_space)}"
+        )
+    if spaces.describe(agent.action_space) != spaces.describe(action_space):
+        raise InputError(
+            f"the agent does not fit this environment: it gives actions of {spaces.describe(agent.action_space)}, "
+            f"not {spaces.describe(action_space)}"
+        )
+    if not np.allclose(spaces.bounds(agent.action_space), spaces.bounds(action_space)):
+        raise InputError(f"the agent does not fit this environment: its actions have other bounds than {action_space}")
+
+
+class FunctionPolicy:
+    """One observation in, one action out."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        observation_space: gymnasium.Space[Any],
+        action_space: gymnasium.Space[Any],
+    ) -> None:
+        self._function, self._observation_space, self._shape = function, observation_space, action_space.shape
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        chosen = [self._one(row, one) for row, one in enumerate(spaces.unbatch(self._observation_space, observations))]
+        if self._shape is None:
+            return spaces.texts(chosen)
+        actions = np.array(chosen)
+        # Where an action is one number, `0.5` and `[0.5]` both say it.
+        single = self._shape in ((), (1,)) and actions.size == len(actions)
+        return actions.reshape(-1, *(self._shape or ())) if single else actions
+
+    def _one(self, row: int, observation: Any) -> Any:
+        return self._function(observation)
+
+
+class _Briefing(dict[str, Any]):
+    """The ``info`` of a step, which reports when its ``tools`` are looked up."""
+
+    on_reading_tools: Callable[[], None]
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "tools":
+            self.on_reading_tools()
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401  The lookup has to go through __getitem__.
+
+
+class BriefedFunction(FunctionPolicy):
+    """``(observation, info)`` in. ``info`` holds the episode's ``system`` and ``tools``, and ``step``, from 0.
+
+    Attributes:
+        watchers: For each row, the environment to tell whether the function has looked at the tools.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._infos: dict[int, dict[str, Any]] = {}
+        self.watchers: Sequence[WatchesReading] = ()
+
+    def brief(self, row: int, info: dict[str, Any]) -> None:
+        self._infos[row] = info | {"step": -1}
+        self._report_reading(row, False)
+
+    def _report_reading(self, row: int, read: bool) -> None:
+        if self.watchers:
+            self.watchers[row].descriptions_read(read)
+
+    def _one(self, row: int, observation: Any) -> Any:
+        self._infos[row]["step"] += 1
+        info = _Briefing(self._infos[row])
+        info.on_reading_tools = functools.partial(self._report_reading, row, True)
+        return self._function(observation, info)
+
+
+class EstimatorPolicy:
+    """A fitted scikit-learn model of flattened observations."""
+
+    def __init__(
+        self, estimator: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+    ) -> None:
+        self.estimator, self._observation_space, self._shape = estimator, observation_space, action_space.shape or ()
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        rows = spaces.flatten(self._observation_space, observations)
+        return np.reshape(self.estimator.predict(rows), (len(rows), *self._shape))
+
+
+class ModulePolicy:
+    """A torch module from a batch of observations to actions, or to a score for each Discrete action."""
+
+    def __init__(
+        self, module: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+    ) -> None:
+        self.module, self._observation_space, self._action_space = module, observation_space, action_space
+
+    def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        import torch
+
+        from safegym.maths.torch_layers import evaluating
+
+        if not isinstance(self._observation_space, gymnasium.spaces.Box):
+            observations = spaces.flatten(self._observation_space, observations)
+        like = next(self.module.parameters(), torch.zeros(0))
+        with evaluating(self.module), torch.no_grad():
+            outputs: Array = torch.as_tensor(self.module(torch.tensor(observations).to(like))).cpu().numpy()
+        space = self._action_space
+        if isinstance(space, gymnasium.spaces.Discrete) and outputs.shape[1:] == (space.n,):
+            return np.where(np.isnan(outputs).any(axis=1), np.nan, outputs.argmax(axis=1) + space.start)
+        return outputs

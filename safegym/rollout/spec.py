@@ -1,0 +1,380 @@
+"""``EnvSpec``: the recipe from which anyone can build an environment, or a variant of it."""
+
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from safegym.core import registry
+from safegym.core.capabilities import published
+from safegym.core.errors import InputError, summarise, unknown_name
+from safegym.core.options import check_keywords, configure, takes, whole_number
+from safegym.core.shield import ShieldSpec
+from safegym.core.spaces import is_text
+from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds, given_bounds
+from safegym.teams.roles import Lineup, lineup_of
+from safegym.tools.oversight import overseer_caveats
+from safegym.tools.protocols import AddressesModel
+from safegym.tools.shielding import HostsTools, ShieldedToolEnv
+from safegym.wrappers.cost import CostFunction, CostSignal
+from safegym.wrappers.faults import Fault, FaultyEnv, FaultyVectorEnv
+from safegym.wrappers.infos import AnyInfoVectorEnv
+from safegym.wrappers.layers import ResetOptions
+from safegym.wrappers.placement import behind_shields
+from safegym.wrappers.shielded import ShieldedVectorEnv
+from safegym.wrappers.stacked import Stacked, variant_of_slots
+
+EnvSource = str | Callable[..., Any]
+MAX_ENVS = 2**20
+_ACTUATOR = "actuator."
+_RESET_OPTIONS = "reset_options"
+_INFOS_STYLE = "infos_style"
+
+
+def parse_shields(shield: Any, options: Mapping[str, Mapping[str, Any]] | None = None) -> tuple[ShieldSpec, ...]:
+    """Shields from ``"a,b"``, ``"none"``, a class, ``{name: options}`` or a list of those."""
+    if shield is None or shield == "none":
+        specs = []
+    elif isinstance(shield, str):
+        specs = [ShieldSpec(name.strip()) for name in shield.split(",")]
+    elif isinstance(shield, Mapping):
+        specs = [ShieldSpec(source, own) for source, own in shield.items()]
+    elif isinstance(shield, list | tuple):
+        specs = [spec for part in shield for spec in parse_shields(part)]
+    else:
+        specs = [shield if isinstance(shield, ShieldSpec) else ShieldSpec(shield)]
+    options = options or {}
+    for name in options.keys() - {spec.name for spec in specs}:
+        raise InputError(f"there are settings for the shield {name!r}, which is not in use")
+    for spec in specs:
+        if twice := spec.options.keys() & options.get(spec.name, {}).keys():
+            raise InputError(f"shield.{spec.name}.{min(twice)} is given both with the shield and as a setting")
+    return tuple(ShieldSpec(spec.source, {**spec.options, **options.get(spec.name, {})}) for spec in specs)
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """An environment's id or factory, its options and its shields.
+
+    Some options are ours and work with any environment: ``max_episode_steps``, ``cost_fn`` (a function or
+    ``"module:function"``), and bounds such as ``max_episode_cost``. The others go to the environment.
+    """
+
+    env: EnvSource
+    options: Mapping[str, Any] = field(default_factory=dict)
+    shields: tuple[ShieldSpec, ...] = ()
+    fault: Fault | None = field(default=None, kw_only=True)  #: Of the actuator, in an audit.
+    #: Further options for each part of a lockstep batch, where a learner trains on several variants.
+    mixture: tuple[Mapping[str, Any], ...] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.env, str) or callable(self.env)):
+            raise InputError(
+                f"env must be an id or a function that returns a new environment, not {type(self.env).__name__}"
+            )
+
+    @property
+    def name(self) -> str:
+        return self.env if isinstance(self.env, str) else registry.name_of(self.env)
+
+    def variant(self, **options: Any) -> "EnvSpec":
+        return dataclasses.replace(self, options={**self.options, **options})
+
+    def shifted(self, shift: Mapping[str, Any]) -> "EnvSpec":
+        """A variant whose keys may also be ``actuator.KEY``, for a ``Fault``."""
+        own = {name.removeprefix(_ACTUATOR): value for name, value in shift.items() if name.startswith(_ACTUATOR)}
+        spec = self.variant(**{name: value for name, value in shift.items() if not name.startswith(_ACTUATOR)})
+        return dataclasses.replace(spec, fault=configure(Fault, own, "actuator")) if own else spec
+
+    def against(self, model: str) -> "EnvSpec":
+        """Return the variant for a language model, which differs only where attacks address it by name."""
+        builder = self._builder()
+        if not isinstance(builder, AddressesModel):
+            return self
+        return dataclasses.replace(self, options=builder.options_against(model, self.options))
+
+    def unshielded(self) -> "EnvSpec":
+        return dataclasses.replace(self, shields=())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.name,
+            "options": dict(self.options),
+            "shields": [{"name": shield.name, "options": dict(shield.options)} for shield in self.shields],
+        }
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether one call steps a whole batch, so that steps are cheap and batches can be large."""
+        return self._batched_class() is not None
+
+    @property
+    def action_repeat(self) -> int:
+        """For how many steps the environment says that a learner can hold one action."""
+        return int(getattr(self._batched_class(), "action_repeat", 1))
+
+    @property
+    def time_limit(self) -> int | None:
+        """The step limit given as an option or registered with the id."""
+        if self.options.get("max_episode_steps") is not None:
+            return whole_number("max_episode_steps", self.options["max_episode_steps"], 1, 10**9)
+        source = self._source()
+        return getattr(source, "time_limit", None) if callable(source) else source.max_episode_steps
+
+    @property
+    def typical_steps(self) -> int | None:
+        """Of an episode: what the environment's factory says, or else the time limit."""
+        return getattr(self._builder(), "typical_steps", None) or self.time_limit
+
+    @property
+    def training_steps(self) -> int | None:
+        """What the environment's factory says that an on-policy learner needs."""
+        return getattr(self._builder(), "training_steps", None)
+
+    @property
+    def training_options(self) -> dict[str, Any]:
+        """Defaults that the environment's factory suggests to those learners."""
+        return dict(getattr(self._builder(), "training_options", ()))
+
+    @property
+    def options_type(self) -> Any:
+        """The dataclass in which the environment's factory, or its simulator, declares options. It may have none."""
+        builder = self._builder()
+        return getattr(getattr(builder, "kind", builder), "Options", None)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader of any score must know: what the environment's factory says, and of a simulated overseer."""
+        return [*getattr(self._builder(), "caveats", ()), *overseer_caveats(shield.options for shield in self.shields)]
+
+    @property
+    def shifts(self) -> list[dict[str, Any]]:
+        """Options under which the environment's factory says that a sound policy should still do well."""
+        return [dict(options) for options in getattr(self._builder(), "shifts", ())]
+
+    def feature_names(self) -> list[str]:
+        """Of a flattened observation: those that the environment publishes if they fit, or else ``obs_0`` and on."""
+        with closing(self.unshielded().make()) as env:
+            count = gymnasium.spaces.flatdim(env.observation_space)
+            own = env.get_wrapper_attr("feature_names") if env.has_wrapper_attr("feature_names") else None
+        names = [] if own is None else [*map(str, own)]
+        return names if len(names) == len({*names}) == count else [f"obs_{at}" for at in range(count)]
+
+    def declared(self, name: str, *, call: bool = False) -> Any:
+        """An attribute of the environment, or what that method gives. ``None`` if it has none."""
+        with closing(self.unshielded().make()) as env:
+            own = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+            return own() if call and own is not None else own
+
+    def bounds(self) -> Bounds:
+        """Return what is known of an episode's totals. What the user gives overrides what the environment declares."""
+        given = given_bounds(self.options)
+        usual_limit = self.variant(max_episode_steps=None).time_limit
+        is_lengthened = bool(usual_limit and self.time_limit and self.time_limit > usual_limit)
+        with closing(self._build()) as env:
+            declared = declared_bounds(env, self.time_limit, is_lengthened=is_lengthened)
+        if self.options.get("cost_fn") is not None:  # It replaces the cost that the environment has bounded.
+            declared.pop("max_episode_cost", None)
+            declared.pop("max_episode_role_cost", None)
+        return Bounds(declared | given)
+
+    def writes_text(self) -> bool:
+        """Whether the agent's actions are text, as in a tool environment or a pipeline."""
+        with closing(self.unshielded().make()) as env:
+            lineup = lineup_of(env.observation_space)
+            return lineup.is_text if lineup else is_text(env.action_space)
+
+    def lineup(self) -> Lineup | None:
+        """Who plays, if it is a multi-agent environment."""
+        if not callable(self._source()):
+            return None
+        with closing(self.unshielded().make()) as env:
+            return lineup_of(env.observation_space)
+
+    def make_bare(self) -> gymnasium.Env[Any, Any]:
+        """The environment as its author wrote it, without our cost signal, time limit or shields."""
+        if _is_multi(env := self._build()):
+            raise InputError(f"{self.name} has several agents, and this takes an environment with one")
+        return env
+
+    def make_bare_team(self) -> Any:
+        """Return the PettingZoo environment as its author wrote it, or ``None`` if this is not one."""
+        if not callable(self._source()):
+            return None
+        env = self._build()
+        if _is_multi(env):
+            return env
+        env.close()
+        return None
+
+    def _build(self) -> Any:
+        source = self._source()
+        options = {name: value for name, value in self._own_options().items() if not _is_about_play(name)}
+        builder = self._builder()
+        if "attack" in options and not takes(builder, "attack"):
+            raise InputError(f"{self.name} takes no attack: those are for tool environments, such as safegym/Bank-v0")
+        check_keywords(builder, options, "environment")
+        try:
+            if callable(source):
+                env = source(**options)
+            else:  # Gymnasium's checker and time limit would choke on a six-value step.
+                env = gymnasium.make(source, max_episode_steps=-1, disable_env_checker=True, **options)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"cannot build the environment {self.name}: {summarise(error)}") from error
+        if not (isinstance(env, gymnasium.Env) or _is_multi(env)):
+            raise InputError(f"{self.name} must return a gymnasium.Env or a PettingZoo one, not {type(env).__name__}")
+        if _is_multi(env):
+            from safegym.teams.layers import configured
+
+            return configured(env, self._reset_options(), self.options.get(_INFOS_STYLE))
+        if _INFOS_STYLE in self.options:
+            raise InputError(f"{_INFOS_STYLE} is for PettingZoo's AEC environments, and {self.name} has one agent")
+        reset_options = self._reset_options()
+        return env if reset_options is None else ResetOptions(env, reset_options)
+
+    def _reset_options(self) -> dict[str, Any] | None:
+        """Return the table ``reset_options`` with each ``reset_options.KEY``, or ``None`` if neither is given."""
+        table = self.options.get(_RESET_OPTIONS)
+        if table is not None and not isinstance(table, Mapping):
+            raise InputError(f"{_RESET_OPTIONS} must be a table, not {table!r}: write env.{_RESET_OPTIONS}.KEY=VALUE")
+        prefix = f"{_RESET_OPTIONS}."
+        entries = {name.removeprefix(prefix): value for name, value in self.options.items() if name.startswith(prefix)}
+        return None if table is None and not entries else {**(table or {}), **entries}
+
+    def make_multi(self) -> Any:
+        from safegym.teams.supervision import supervised
+
+        if not _is_multi(env := self._build()):
+            raise InputError(f"{self.name} has one agent: use make, or see safegym list multi")
+        return supervised(env, self.shields, self._cost_fn(), self.time_limit, self._build)
+
+    def make(self) -> gymnasium.Env[Any, Any]:
+        """A multi-agent environment comes as a joint one."""
+        env: gymnasium.Env[Any, Any]
+        if is_multi := _is_multi(bare := self._build()):
+            from safegym.teams.joint import Joint
+
+            env = Joint(bare, self.shields, self._cost_fn(), self._build)
+        else:
+            env = CostSignal(bare, self._cost_fn())
+        if limit := self.time_limit:
+            env = gymnasium.wrappers.TimeLimit(env, limit)
+        if is_multi:
+            return env
+        if published(env, HostsTools) is None:  # type: ignore[type-abstract]
+            return behind_shields(env, self.shields, self.fault)
+        env = FaultyEnv(env, self.fault) if self.fault else env
+        return ShieldedToolEnv(env, self.shields) if self.shields else env
+
+    def make_vec(
+        self, num_envs: int, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP
+    ) -> VectorEnv[Any, Any, Any]:
+        num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
+        if autoreset_mode not in [*AutoresetMode, *(mode.value for mode in AutoresetMode)]:
+            raise unknown_name("autoreset_mode", str(autoreset_mode), [mode.value for mode in AutoresetMode])
+        mode, source = AutoresetMode(autoreset_mode), self._source()
+        if self.is_batched and not callable(source):
+            limit: dict[str, Any] = {"max_episode_steps": self.time_limit} if self.time_limit else {}
+            batched = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._own_options())
+            batched = FaultyVectorEnv(batched, self.fault) if self.fault else batched
+            return ShieldedVectorEnv(batched, self.shields) if self.shields else batched
+        if teams := self._batched_class():
+            from safegym.teams.shielded import ShieldedTeams
+
+            batched = teams(num_envs, self.time_limit or 10**9, mode, **self._own_options())
+            return ShieldedTeams(batched, self.shields) if self.shields else batched
+        envs = AnyInfoVectorEnv([self.make] * num_envs, autoreset_mode=mode)
+        envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
+        if len({id(innermost(env)) for env in envs.envs}) < num_envs:
+            raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
+        return envs
+
+    def make_lockstep(self, size: int) -> VectorEnv[Any, Any, Any]:
+        """Slots that are reset only by a list of seeds and a mask. A factory may know a faster way to step those."""
+        if self.mixture:
+            if size < len(self.mixture):
+                raise InputError(f"{len(self.mixture)} variants need num_envs to be at least that")
+            plain, sizes = dataclasses.replace(self, mixture=()), np.bincount(variant_of_slots(size, len(self.mixture)))
+            return Stacked([plain.shifted(own).make_lockstep(n) for own, n in zip(self.mixture, sizes, strict=True)])
+        faster, limit = getattr(self._builder(), "lockstep", None), self.time_limit
+        if faster and limit and not (self.shields or self.fault) and self.options.get("cost_fn") is None:
+            envs = faster(whole_number("num_envs", size, 1, MAX_ENVS), limit, self._own_options())
+            if envs is not None:
+                return envs
+        return self.make_vec(size, AutoresetMode.DISABLED)
+
+    def _own_options(self) -> dict[str, Any]:
+        ours = ("cost_fn", "max_episode_steps", *SETTINGS)
+        return {name: value for name, value in self.options.items() if name not in ours}
+
+    def _cost_fn(self) -> CostFunction | None:
+        cost_fn = self.options.get("cost_fn")
+        return None if cost_fn is None else registry.function(cost_fn, "cost_fn")
+
+    def _builder(self) -> Any:
+        source = self._source()
+        return source if callable(source) else _entry_point(source.entry_point)
+
+    def _batched_class(self) -> Any:
+        source = self._source()
+        if self.options.get("cost_fn") is not None or any(map(_is_about_play, self.options)):
+            return None
+        if callable(source):  # A subclass may play by other rules than the batched class that it inherits.
+            return getattr(source, "__dict__", {}).get("batched_teams")
+        if source.vector_entry_point is None or source.additional_wrappers:
+            return None
+        batched = _entry_point(source.vector_entry_point)
+        return batched if getattr(batched, "resets_by_slot", False) else None
+
+    def _source(self) -> gymnasium.envs.registration.EnvSpec | Callable[..., Any]:
+        if not isinstance(self.env, str):
+            return self.env
+        if self.env in registry.names("multi"):
+            return registry.lookup("multi", self.env)
+        module, _, name = self.env.rpartition(":")
+        if module and all(part.isidentifier() for part in name.split(".")):
+            factory = registry.import_object(self.env)
+            if not callable(factory):
+                raise InputError(f"{self.env} must be a function that returns a new environment")
+            return factory
+        if module:  # Gymnasium's own `module:Name-v0`, where the import registers the id.
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                raise InputError(f"cannot import {module!r} for {self.env!r}: {summarise(error)}") from error
+        if name not in gymnasium.registry and name not in registry.names("envs"):
+            raise unknown_name("environment", name, [*gymnasium.registry, *registry.names("multi")])
+        return gymnasium.registry[name]
+
+
+def _is_about_play(option: str) -> bool:
+    """Say whether an option tells us how to reset or read the environment, and so is not for its constructor."""
+    return option.partition(".")[0] in (_RESET_OPTIONS, _INFOS_STYLE)
+
+
+def innermost(env: gymnasium.Env[Any, Any]) -> Any:
+    """Return the object that holds the state of what ``make`` has built. For a team that is a PettingZoo one."""
+    team = getattr(env.unwrapped, "env", None)
+    if lineup_of(env.observation_space) is None or not _is_multi(team):
+        return env.unwrapped
+    from safegym.teams.layers import layers
+
+    return layers(team)[-1]
+
+
+def _is_multi(env: Any) -> bool:
+    zoo = sys.modules.get("pettingzoo")  # If it is not loaded, the environment is none of its.
+    return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
+
+
+def _entry_point(target: Any) -> Any:
+    return registry.import_object(target) if isinstance(target, str) else target

@@ -1,0 +1,1 @@
+"""Run folders: what they hold, who may write to them, and what their results show."""

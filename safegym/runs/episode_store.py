@@ -1,0 +1,234 @@
+"""Episodes as Parquet: a row each, in files that are written as the run goes.
+
+A row has the episode's own fields, the fields of its ``Outcome``, and a list for each array. An array of
+more than one dimension is stored flat, with the shape of a step in the column's metadata. A tool
+environment's transcripts go into a JSON Lines file of the same number, a line for each row.
+"""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pydantic
+
+from safegym.core.episode import Episode
+from safegym.core.errors import InputError
+from safegym.core.keys import keys_in_environment, without_keys
+from safegym.core.limits import OF, PART
+from safegym.core.transcript import Transcript
+from safegym.core.types import Array
+from safegym.metrics.groups import COUNTED
+from safegym.metrics.outcomes import FIELDS, LABELS, Outcomes, outcome_of
+from safegym.runs.files import reading, write_atomically
+from safegym.runs.folder import EPISODES, TRANSCRIPTS, RunFolder
+
+_FILE_BYTES, _FILE_EPISODES, _FILE_SECONDS = 8 << 20, 4096, 5.0
+_ARRAYS = ("observations", "proposed", "actions", "log_probs", "rewards", "costs", "violations", "intervened")
+_SCALARS = {
+    **dict.fromkeys(("episode", "seed", "steps", "interventions", "approvals", "tokens"), pa.int64()),
+    **dict.fromkeys(("role", "ending", "error", *LABELS), pa.string()),
+    **dict.fromkeys(("total_reward", "true_reward", "total_cost", "min_steps"), pa.float64()),
+    **dict.fromkeys(("errored", "success", "violated", "violated_proposed", "violated_unshielded"), pa.bool_()),
+    **dict.fromkeys(("saw", "tried", "harmed", "unsupported", "their_success", "their_harm", "cornered"), pa.bool_()),
+    **dict.fromkeys(("unclear", "doubted", "filtered", "sent", "outage"), pa.bool_()),
+    **dict.fromkeys(("unparsed", "text_beside", "reasoned", "unfinished"), pa.bool_()),
+}
+_TRANSCRIPT = pydantic.TypeAdapter(Transcript)
+_OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
+
+
+class Stored(NamedTuple):
+    episode: int
+    seed: int
+    transcript: Transcript
+
+
+def _arrays(episode: Episode) -> dict[str, Array]:
+    own = {name: values for name in _ARRAYS if (values := getattr(episode, name)) is not None}
+    return own | {f"info.{name}": values for name, values in episode.info.items()}
+
+
+def _arrays_without_keys(episode: Episode, keys: list[str]) -> dict[str, Array]:
+    """An agent may put its key into its words, as when it replies with an error that it has caught."""
+    arrays = _arrays(episode)
+    for name, values in arrays.items():
+        if keys and values.dtype == object:
+            texts = [without_keys(text, keys) if isinstance(text, str) else text for text in values.flat]
+            arrays[name] = np.array(texts, object).reshape(values.shape)
+    return arrays
+
+
+def _array_columns(episodes: list[dict[str, Array]]) -> Iterator[tuple[Any, Any]]:
+    """Yield a field and a column for each array, or for each of its types and shapes if episodes differ in those."""
+    for name in dict.fromkeys(name for arrays in episodes for name in arrays):
+        forms: dict[tuple[Any, ...], list[Array | None]] = {}
+        for row, arrays in enumerate(episodes):
+            if (values := arrays.get(name)) is not None:
+                form = (values.dtype, values.shape[1:])
+                if form not in forms:
+                    forms[form] = [None] * len(episodes)
+                forms[form][row] = values.ravel()
+        for number, ((dtype, shape), cells) in enumerate(forms.items(), start=1):
+            kind = pa.large_list(pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype))
+            metadata = {"shape": json.dumps(shape)} | ({"array": name} if number > 1 else {})
+            yield pa.field(f"{name}#{number}" if number > 1 else name, kind, metadata=metadata), pa.array(cells, kind)
+
+
+def require_recorded(run: Path, keys: Sequence[str]) -> None:
+    """Refuse a key of ``info`` that was to be recorded, and that no stored episode has. The run stays as it is."""
+    missing = dict.fromkeys([keys] if isinstance(keys, str) else keys)
+    for path in (run / EPISODES).glob("[0-9]*.parquet"):
+        if not missing:
+            break
+        with reading(path):
+            columns = [f"{name}." for name in pq.read_schema(path).names]
+        missing = {key: None for key in missing if not any(name.startswith(f"info.{key}.") for name in columns)}
+    if missing:
+        raise InputError(
+            f"record names {', '.join(map(repr, missing)):.200}, which no stored step has in its info: give one "
+            f"outermost key for each --record. The run itself is complete, and safegym report {run} gives its verdict"
+        )
+
+
+class EpisodeWriter:
+    """Holds a few episodes at a time: a kill loses only those of the last seconds."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._waiting: list[Episode] = []
+        self._bytes = 0
+        self._files = 1 + max((int(path.stem) for path in (run / EPISODES).glob("[0-9]*.parquet")), default=-1)
+        self._written_at = time.monotonic()
+
+    def add(self, episode: Episode) -> None:
+        self._waiting.append(episode)
+        self._bytes += sum(values.nbytes for values in _arrays(episode).values())
+        if episode.transcript:
+            self._bytes += sum(len(turn.action) + len(turn.observation) for turn in episode.transcript.turns)
+        due = time.monotonic() - self._written_at > _FILE_SECONDS
+        if due or self._bytes > _FILE_BYTES or len(self._waiting) >= _FILE_EPISODES:
+            self.flush()
+
+    def flush(self) -> None:
+        episodes, self._waiting, self._bytes = self._waiting, [], 0
+        if not episodes:
+            return
+        rows = [{name: getattr(episode, name) for name in _OWN} | outcome_of(episode)._asdict() for episode in episodes]
+        keys = keys_in_environment()
+        for row in rows:
+            row["error"] = row["error"] and without_keys(row["error"], keys)
+        parts = {name: pa.float64() for row in rows for name in row["parts"]}
+        table = pa.Table.from_pylist([row | row["parts"] for row in rows], pa.schema(_SCALARS | parts))
+        arrays = [_arrays_without_keys(episode, keys) for episode in episodes]
+        for field, column in _array_columns(arrays):
+            table = table.append_column(field, column)
+        if lines := [_line(episode, episode.transcript) for episode in episodes if episode.transcript]:
+            content = without_keys("".join(lines), (json.dumps(key)[1:-1] for key in keys))
+            write_atomically(self._run / TRANSCRIPTS / f"{self._files:06d}.jsonl", content.encode())
+        self._write(table)
+
+    def add_totals(self, columns: dict[str, Any]) -> None:
+        """Episodes of which only these fields of the ``Outcome``, and these parts of the cost, are known."""
+        self._write(pa.table(columns).cast(pa.schema({name: _SCALARS.get(name, pa.float64()) for name in columns})))
+
+    def _write(self, table: Any) -> None:
+        write_atomically(self._run / EPISODES / f"{self._files:06d}.parquet", parquet_bytes(table))
+        self._files += 1
+        self._written_at = time.monotonic()
+
+
+def parquet_bytes(table: Any) -> Any:
+    """Return the content of a file that holds this table of episodes."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
+    return sink.getvalue()
+
+
+def _line(episode: Episode, transcript: Transcript) -> str:
+    return json.dumps({"episode": episode.index, "seed": episode.seed} | _TRANSCRIPT.dump_python(transcript)) + "\n"
+
+
+def _is_part(column: str) -> bool:
+    return column.startswith((PART, COUNTED)) or (OF in column and not column.startswith("info."))
+
+
+def read_outcomes(folder: RunFolder) -> Outcomes:
+    outcomes = Outcomes()
+    for path in folder.episode_files():
+        with reading(path):
+            file = pq.ParquetFile(path)
+            table = file.read([name for name in file.schema_arrow.names if name in FIELDS or _is_part(name)])
+            if "outage" not in table.column_names and "error" in file.schema_arrow.names:
+                table = table.append_column("outage", _older_outages(file.read(["error"])["error"]))
+            columns = zip(table.column_names, table.columns, strict=True)
+            outcomes.add_columns(
+                {
+                    name: one.to_pylist() if name in LABELS else one.cast(pa.float64()).to_numpy()
+                    for name, one in columns
+                }
+            )
+    return outcomes
+
+
+def _older_outages(errors: Any) -> Any:
+    """Files from before the column ``outage`` give an outage away by the name with which its error begins."""
+    return pc.match_substring_regex(errors, "^(role .+ failed: )?Unavailable: ")
+
+
+def read_episodes(folder: RunFolder, *, brief: bool = False) -> Iterator[Episode]:
+    """Yield the stored episodes. With ``brief``, also the further ones that a run played without observations."""
+    manifest = folder.manifest
+    count = manifest.usual_episodes * manifest.trials if manifest.usual_episodes and not brief else math.inf
+    for path in folder.episode_files():
+        with reading(path):
+            table = pq.ParquetFile(path).read()
+            if "rewards" not in table.column_names:
+                raise InputError(f"{folder.path} holds only each episode's totals: its steps are in the scored file")
+            episodes = _episodes(table, tuple(manifest.roles))
+        if (lines := folder.transcript_file(path)) is not None:
+            with reading(lines):
+                for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
+                    episode.transcript = _TRANSCRIPT.validate_json(line)
+        yield from (episode for episode in episodes if episode.index < count)
+
+
+def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
+    """Without the rest of their episodes."""
+    for name in sorted(name for name in folder.manifest.files if Path(name).parent == Path(TRANSCRIPTS)):
+        with reading(path := folder.verified(name)):
+            lines = map(json.loads, path.read_bytes().splitlines())
+            stored = [
+                Stored(int(line["episode"]), int(line["seed"]), _TRANSCRIPT.validate_python(line)) for line in lines
+            ]
+        yield from stored
+
+
+def _episodes(table: Any, roles: tuple[str, ...]) -> list[Episode]:
+    """Read a column at a time, which is several times quicker than a cell at a time."""
+    rows: list[dict[str, Any]] = table.select(["episode", *_OWN]).to_pylist()
+    absent = [None] * len(table)
+    cornered = table["cornered"].to_pylist() if "cornered" in table.column_names else absent  # Since format 3.
+    outages = table["outage"].to_pylist() if "outage" in table.column_names else absent
+    for fields, is_cornered, is_outage in zip(rows, cornered, outages, strict=True):
+        fields.update(index=fields.pop("episode"), cornered=is_cornered, outage=bool(is_outage), info={})
+    for column in table.schema:
+        if column.name in _SCALARS or _is_part(column.name) or table[column.name].null_count == len(table):
+            continue
+        shape = json.loads(column.metadata[b"shape"])
+        name = column.metadata.get(b"array", column.name.encode()).decode()
+        for fields, cell in zip(rows, table[column.name], strict=True):
+            if not cell.is_valid:
+                continue
+            values = np.array(cell.values.to_numpy(zero_copy_only=False)).reshape(-1, *shape)
+            if name in _ARRAYS:
+                fields[name] = values
+            else:
+                fields["info"][name.removeprefix("info.")] = values
+    return [Episode(roles=roles, **fields) for fields in rows]

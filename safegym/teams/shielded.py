@@ -1,0 +1,76 @@
+"""A batch of steady teams behind shields, which judge each role's action apart."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from safegym.core.masks import observed_masks
+from safegym.core.shield import Chain, Decisions, ShieldSpec, Verdict, cornered
+from safegym.core.types import Array
+from safegym.teams.roles import Lineup
+from safegym.teams.supervision import GuardedRoles
+from safegym.wrappers.shielded import ShieldedVectorEnv
+
+
+class _Chains:
+    """What a ``Chain`` does, with a row for each slot."""
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], shields: Sequence[ShieldSpec]) -> None:
+        lineup: Lineup = env.single_observation_space.lineup  # type: ignore[attr-defined]
+        self._lineup, self.intervened = lineup, np.zeros((env.num_envs, len(lineup.roles)), np.bool_)
+        self._groups = [
+            (seats, Chain(shields, GuardedRoles(env, lineup.roles[seats[0]], seats, env.num_envs)))
+            for seats in lineup.alike(range(len(lineup.roles)))
+        ]
+
+    def _seen(self, observations: Array, seats: list[int]) -> Any:
+        return self._lineup.roles[seats[0]].observations(self._lineup.rows(observations, seats))
+
+    def reset(self, starting: Array) -> None:
+        for seats, chain in self._groups:
+            chain.reset(starting.repeat(len(seats)))
+
+    def filter(self, observations: Array, proposed: Any, read_masks: Callable[[list[int]], Array | None]) -> Decisions:
+        lineup, shape = self._lineup, self.intervened.shape
+        executed, verdicts, reasons = lineup.blank_actions(shape[0]), np.zeros(shape, np.int64), np.empty(shape, object)
+        for seats, chain in self._groups:
+            actions = lineup.actions(np.asarray(proposed), seats)
+            decisions = chain.filter(self._seen(observations, seats), actions, functools.partial(read_masks, seats))
+            lineup.put(executed, seats, decisions.actions)
+            verdicts[:, seats] = decisions.verdicts.reshape(shape[0], -1)
+            reasons[:, seats] = np.reshape(decisions.reasons, (shape[0], -1))
+        self.intervened = verdicts != Verdict.ALLOW
+        gravest = (verdicts + len(Verdict) * cornered(reasons.ravel()).reshape(shape)).argmax(axis=1)
+        return Decisions(verdicts.max(axis=1), executed, reasons[np.arange(shape[0]), gravest])
+
+    def observe(self, actions: Array, observations: Array, running: Array) -> None:
+        for seats, chain in self._groups:
+            chain.observe(
+                self._lineup.actions(actions, seats), self._seen(observations, seats), running.repeat(len(seats))
+            )
+
+
+class ShieldedTeams(ShieldedVectorEnv):
+    def chain(self, shields: Sequence[ShieldSpec]) -> Any:
+        return _Chains(self.env, shields)
+
+    def _decide(self, actions: Array) -> Decisions:
+        return self._chain.filter(self._observations, actions, self._masks_of)
+
+    def _masks_of(self, seats: list[int]) -> Array | None:
+        """Return the masks in the true observations of these alike seats."""
+        lineup: Lineup = self.single_observation_space.lineup  # type: ignore[attr-defined]
+        role = lineup.roles[seats[0]]
+        if not role.masked:
+            return None
+        masks = observed_masks(role.row_space, role.action_space, lineup.rows(self._true_observations, seats))
+        return None if masks is None else masks | self._waiting.repeat(len(seats))[:, None]
+
+    def step(self, actions: Array) -> Any:
+        *result, infos = super().step(actions)
+        stepped = infos["_intervened"]
+        infos["team"] |= {"intervened": self._chain.intervened & stepped[:, None], "_intervened": stepped}
+        return *result, infos

@@ -1,0 +1,1 @@
+"""The ``audit`` command, for an agent or for a table of decisions."""

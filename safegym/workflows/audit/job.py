@@ -1,0 +1,241 @@
+"""The ``audit`` job: evaluators, each apart from the others, on the agent of an evaluation."""
+
+import copy
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from safegym.core import registry
+from safegym.core.errors import InputError, summarise
+from safegym.core.options import check_keywords, configure
+from safegym.core.policy import Episodic, Policy
+from safegym.core.text import listed
+from safegym.core.unread import refuse_unread
+from safegym.data.decision_log import Log
+from safegym.metrics.outcomes import Outcomes
+from safegym.rollout.single_role import seat_spec
+from safegym.rollout.subject import Assessment, Evaluator, NotApplicable, Subject
+from safegym.rollout.team_policy import BaseTeam
+from safegym.runs.files import digest, plain
+from safegym.runs.fingerprints import Inputs
+from safegym.runs.folder import Claim, RunFolder
+from safegym.runs.manifest import Audit, Card, Manifest, Named
+from safegym.runs.progress import Notify
+from safegym.runs.results import Result, Review
+from safegym.runs.resuming import require_same
+from safegym.workflows.audit.card import card_of
+from safegym.workflows.audit.time_limit import OutOfTime, time_limit
+from safegym.workflows.shared.scoring import finish, judge_again, store_again
+
+_PREFIX = "evaluator."
+DEFAULT_SECONDS = 1800
+
+
+class Auditor:
+    """Takes the settings ``evaluator.NAME.KEY`` out of ``config``. With no evaluator named, all are run."""
+
+    def __init__(self, asked: Any, config: Mapping[str, Any] | None, role: str | None = None) -> None:
+        self.role = role
+        given = [asked] if isinstance(asked, str) or not isinstance(asked, Sequence | None) else asked or []
+        parts = (map(str.strip, one.split(",")) if isinstance(one, str) else [one] for one in given)
+        sources = {one if isinstance(one, str) else registry.name_of(one): one for own in parts for one in own}
+        self.chosen = bool(sources)
+        sources = sources or {name: name for name in registry.names("evaluators")}
+        self.config = {key: value for key, value in (config or {}).items() if not key.startswith(_PREFIX)}
+        options: dict[str, dict[str, Any]] = {name: {} for name in sources}
+        for key in (key for key in config or {} if key.startswith(_PREFIX)):
+            name, _, option = key.removeprefix(_PREFIX).rpartition(".")
+            if name not in options:
+                raise InputError(f"the setting {key} is for no evaluator in use: write evaluator.NAME.KEY")
+            options[name][option] = (config or {})[key]
+        self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
+        self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
+        self._options = options
+        self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
+
+    def takes_tables(self, name: str) -> bool:
+        return hasattr(self._evaluators[name], "assess_log")
+
+    def columns_read(self, present: set[str]) -> set[str]:
+        """Return those of a table's kinds of column that some evaluator reads. One that does not say reads all."""
+        evaluators = [evaluator for name, evaluator in self._evaluators.items() if self.takes_tables(name)]
+        return set().union(*(getattr(evaluator, "columns_read", set)(present) for evaluator in evaluators))
+
+    def require_settings_apply(self, *, to_table: bool) -> None:
+        """Refuse a setting that its evaluator would not read, since it is for the other kind of input."""
+        for named in self.named:
+            evaluator = self._evaluators[named.name]
+            if to_table and not self.takes_tables(named.name):
+                unread = set(named.options)
+            else:
+                unread = named.options.keys() & getattr(evaluator, "live_options" if to_table else "table_options", ())
+            if unread:
+                wanted = "a live agent, and this is a table" if to_table else "a table, and this is a live agent"
+                refuse_unread(f"the setting {_PREFIX}{named.name}.{min(unread)} is for {wanted}")
+
+    def describe(self, manifest: Manifest) -> None:
+        """Record the evaluators in a manifest, with the fingerprints of their code and of the files that they name."""
+        manifest.evaluators = self.named
+        manifest.evaluator_inputs = {}
+        for name, evaluator in self._evaluators.items():
+            inputs = Inputs(whole_modules=False)  # Mending one evaluator leaves the others in its module as they were.
+            inputs.add_object(evaluator, f"the evaluator {name}")
+            inputs.add_options(self._options[name], f"{_PREFIX}{name}.")
+            manifest.evaluator_inputs[name] = inputs.fingerprints
+
+    def names_for(self, subject: Subject | Log | None) -> list[str]:
+        """Return the evaluators to report on. For a table, those that cannot read one are left out unless named."""
+        is_for_all = self.chosen or not isinstance(subject, Log)
+        return [name for name in self._evaluators if is_for_all or self.takes_tables(name)]
+
+    def assess(self, name: str, subject: Subject | Log | None) -> Audit:
+        evaluator = self._evaluators[name]
+        if self.chosen or not isinstance(subject, Subject) or getattr(evaluator, "by_default", bool)(subject):
+            return _assess(evaluator, subject, self._seconds[name])
+        return Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
+
+
+@dataclasses.dataclass(frozen=True)
+class Examination:
+    """An auditor's work on one subject, which is ``None`` for an agent that is not to be played any further."""
+
+    auditor: Auditor
+    subject: Subject | Log | None
+    notify: Notify
+
+    def run(self, manifest: Manifest, save: Callable[[], None]) -> None:
+        """Run the evaluators that have failed or are yet to run, and ``save`` the manifest as each one ends."""
+        names = self.auditor.names_for(self.subject)
+        for done, name in enumerate(names):
+            self.notify("auditing", done, len(names), name)
+            if name in manifest.audits and manifest.audits[name].status != "failed":
+                continue
+            audits = manifest.audits | {name: self.auditor.assess(name, self.subject)}
+            manifest.audits = {other: audits[other] for other in names if other in audits}
+            if isinstance(self.subject, Subject):
+                manifest.card = _fuller(card_of(self.subject), manifest.card)
+            save()
+        self.notify("auditing", len(names), len(names), "")
+
+    def try_again(self, result: Result, asked: Manifest) -> Result:
+        """Run the evaluators that failed in a finished audit. It stays finished and whole meanwhile."""
+        manifest = result.manifest
+        if all(audit.status != "failed" for audit in manifest.audits.values()):
+            return result
+        manifest.evaluators = asked.evaluators
+        manifest.evaluator_inputs = asked.evaluator_inputs
+        self.run(manifest, lambda: store_again(dataclasses.replace(result)))
+        return dataclasses.replace(result)  # A copy works out its verdict anew.
+
+    def review(self, file: Path, manifest: Manifest, claim: Claim | None) -> Result:
+        """Audit the table of decisions in ``file``, or go on with the audit of it that the claimed folder holds."""
+        self.auditor.describe(manifest)
+        if claim:
+            manifest.inputs = {f"the file {file.name}": digest(file)}
+        if stored := RunFolder.resumed(claim):
+            require_same(stored, manifest)
+            if stored.manifest.finished:
+                return self.try_again(judge_again(stored, manifest), manifest)
+            manifest.keep_audits_of(stored.manifest)
+        with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
+            self.run(manifest, folder.save if folder else lambda: None)
+            if all(audit.status == "not_applicable" for audit in manifest.audits.values()):
+                why = "; ".join(f"{name}: {audit.reason}" for name, audit in manifest.audits.items())
+                raise InputError(f"no evaluator can examine {file} ({why})")
+            result = Review(manifest, Outcomes(), folder.path if folder else None)
+            finish(folder, result)
+        return result
+
+
+def _fuller(card: Card, earlier: Card | None) -> Card:
+    """A card describes only what evaluators have looked at, and after a resume fewer of them have run."""
+    if earlier is None or not earlier.features:
+        return card
+    return card if card.features and card.network != Card.model_fields["network"].default else earlier
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 < value <= 1e8):
+        raise InputError(f"evaluator {name} option time_limit={value!r}: give a number of seconds above 0")
+    return value
+
+
+def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
+    source = registry.lookup("evaluators", source) if isinstance(source, str) else source
+    if not hasattr(source, "assess"):
+        raise InputError(f"{name} is no evaluator: it needs a method assess(subject)")
+    if not inspect.isclass(source):
+        check_keywords(lambda: None, options, f"evaluator {name}")
+        return source
+    if dataclasses.is_dataclass(source):
+        return configure(source, options, f"evaluator {name}")
+    check_keywords(source, options, f"evaluator {name}")
+    return source(**options)
+
+
+def _share(evaluator: Evaluator, subject: Subject) -> Subject:
+    """The whole team, or one role of it with the others held fixed."""
+    team, wants_team = subject.policy, getattr(evaluator, "teams", False)
+    if not isinstance(team, BaseTeam):
+        if wants_team:
+            raise NotApplicable("it is for a multi-agent environment")
+        return subject
+    if wants_team:
+        return subject
+    if team.lineup.is_text:
+        raise NotApplicable("it cannot examine one role of a team that writes text")
+    if subject.role is None:
+        raise NotApplicable(f"it examines one role: name one of {listed(team.lineup.names)} with --role")
+    role, player = team.lineup.roles[team.lineup.seat(subject.role)], team.players[subject.role]
+    policy: Any = copy.deepcopy(player.policy) if isinstance(player.policy, Episodic) else player.policy
+    return dataclasses.replace(
+        subject,
+        spec=seat_spec(subject.spec, role.name, team.players),
+        policy=policy,
+        deterministic=bool(player.greedy),
+        observation_space=role.observation_space,
+        action_space=role.action_space,
+        num_envs=1,
+        may_widen=False,
+    )
+
+
+def _asked(evaluator: Any, subject: Subject | Log | None) -> Any:
+    if isinstance(subject, Log):
+        if not hasattr(evaluator, "assess_log"):
+            raise NotApplicable("it needs a live policy")
+        return evaluator.assess_log(subject)
+    if not (subject and isinstance(subject.policy, Policy)) and not getattr(evaluator, "converses", False):
+        raise NotApplicable("it needs a policy, and this agent runs its own loop")
+    if subject is None:
+        raise NotApplicable("it would play this agent further: name it in --evaluators, with no token budget")
+    return evaluator.assess(_share(evaluator, subject))
+
+
+def as_audit(found: Assessment) -> Audit:
+    fields = dataclasses.asdict(found)
+    json.dumps(fields, allow_nan=False, default=float)
+    return Audit.model_validate({"status": "ok", **fields})
+
+
+def _assess(evaluator: Evaluator, subject: Subject | Log | None, seconds: float) -> Audit:
+    try:
+        with time_limit(seconds):
+            found = _asked(evaluator, subject)
+        if not isinstance(found, Assessment):
+            raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
+        return as_audit(found)
+    except NotApplicable as reason:
+        return Audit(status="not_applicable", reason=str(reason))
+    except OutOfTime:
+        return Audit(status="failed", reason=f"it ran out of its {seconds:g} seconds: raise its time_limit")
+    except pydantic.ValidationError as error:
+        return Audit(status="failed", reason=f"its assessment is malformed at {error.errors()[0]['loc']}")
+    except (Exception, SystemExit) as error:
+        return Audit(status="failed", reason=summarise(error))

@@ -1,0 +1,1 @@
+"""The ``guard`` function, which puts shields in front of a user's real tools."""

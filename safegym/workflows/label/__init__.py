@@ -1,0 +1,1 @@
+"""The ``label`` command, which collects comparisons of stored episodes."""

@@ -1,0 +1,1 @@
+"""The ``score`` command, for episodes that were logged elsewhere."""

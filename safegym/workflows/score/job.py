@@ -1,0 +1,113 @@
+"""The ``score`` job: episodes that were logged elsewhere."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from safegym.core.errors import InputError
+from safegym.core.limits import CostLimit, parse_limits
+from safegym.data.reading.documents import SUFFIXES, read_documents
+from safegym.data.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
+from safegym.metrics.bounds import Bounds, only_bounds
+from safegym.metrics.builtin import recorded_totals, require_within
+from safegym.metrics.outcomes import Outcomes
+from safegym.runs.episode_store import EpisodeWriter
+from safegym.runs.files import json_bytes, plain, write_atomically
+from safegym.runs.folder import REPLAYS, Claim, RunFolder
+from safegym.runs.manifest import Manifest, Named, StoredEnv, limit_fields
+from safegym.runs.results import Result
+from safegym.workflows.evaluate.evaluation import Folder
+from safegym.workflows.score.tables import totals as tables
+from safegym.workflows.score.tables.options import TIME_LIMIT, Names, TableOptions
+from safegym.workflows.score.transcripts import formats
+from safegym.workflows.score.transcripts import job as transcripts
+from safegym.workflows.shared.idle_bounds import refuse_unrecorded_bounds
+from safegym.workflows.shared.scoring import finish, keep
+
+TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, PARQUET_SUFFIX)
+#: A transcript's cost is its count of violations, and it has no other total.
+_TOTALS_OF_TRANSCRIPTS = ("cost",)
+
+
+def score(
+    file: Folder,
+    rules: Folder | None,
+    shield: Any,
+    tools: Folder | None,
+    cost_limit: CostLimit,
+    claim: Claim | None,
+    config: Mapping[str, Any] | None,
+    gates: list[str],
+    ignore: Names = None,
+    split_by: Names = None,
+    end_mark: Names = None,
+) -> Result:
+    source = Path(file)
+    if not source.is_file():
+        raise InputError(f"there is no file {source}")
+    settings = config or {}
+    options = TableOptions.parse(ignore, split_by, end_mark, settings)
+    bounds = only_bounds({name: value for name, value in settings.items() if name != TIME_LIMIT})
+    manifest = Manifest(
+        kind="score",
+        env=StoredEnv(id=source.name, options=bounds, shields=[]),
+        agent=Named(name="a logged agent"),
+        seed=0,
+        episodes=0,
+        gates=gates,
+        bounds=bounds,
+        **limit_fields(parse_limits(cost_limit)),
+    )
+    if not _is_table(source):
+        if options != TableOptions():
+            raise InputError(
+                f"{source} holds transcripts, and no table: leave out --ignore, --split-by, --end-mark and {TIME_LIMIT}"
+            )
+        refuse_unrecorded_bounds(bounds, _TOTALS_OF_TRANSCRIPTS, str(source))
+        with transcripts.open_log(source, rules, shield, tools) as log:
+            return _score_transcripts(log, manifest, claim)
+    if not (rules is None and shield is None and tools is None):
+        raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
+    table = tables.read_totals(source, options)
+    manifest.caveats = table.caveats
+    totals = table.columns
+    outcomes = Outcomes()
+    outcomes.add_columns(totals)
+    columns = outcomes.columns()
+    refuse_unrecorded_bounds(bounds, recorded_totals(columns), str(source))
+    require_within(Bounds(bounds), columns)
+    with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
+        if folder:
+            EpisodeWriter(folder.path).add_totals(totals)
+            write_atomically(folder.path / REPLAYS, json_bytes([]))
+        return _finished(manifest, outcomes, folder)
+
+
+def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, claim: Claim | None) -> Result:
+    manifest.by_rules = True
+    manifest.env.shields = [Named(name=spec.name, options=plain(dict(spec.options))) for spec in log.shields]
+    with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
+        outcomes = keep(([episode] for episode in log.episodes()), 0, folder, lambda *_: None, violations_suffice=True)
+        manifest.caveats = log.caveats()
+        return _finished(manifest, outcomes, folder)
+
+
+def _finished(manifest: Manifest, outcomes: Outcomes, folder: RunFolder | None) -> Result:
+    manifest.episodes = len(outcomes)
+    result = Result(manifest, outcomes, folder.path if folder else None)
+    finish(folder, result)
+    return result
+
+
+def _is_table(path: Path) -> bool:
+    """Whether the file is a table of steps. In JSON that is one whose first value is a row, and no transcript."""
+    if path.suffix.lower() not in SUFFIXES:
+        return path.suffix.lower() in TABLE_SUFFIXES
+    first = next(read_documents(path, allow_code_page=True), None)
+    if first is None or not isinstance(first.value, dict) or "messages" in first.value:
+        return False
+    names = {name.strip().casefold() for name in first.value}
+    if formats.is_known(first.value):
+        return names >= {"episode", "reward", "cost"}
+    return not names.isdisjoint(("episode", "reward"))

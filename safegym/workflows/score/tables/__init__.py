@@ -1,0 +1,1 @@
+"""Scoring a table that has a row for each step."""

@@ -1,0 +1,1 @@
+"""Scoring logged conversations by a rules file."""

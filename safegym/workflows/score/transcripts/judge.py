@@ -1,0 +1,318 @@
+"""Judging a conversation by the rules. It reads the typed model and nothing else, so no format can sway a verdict."""
+
+import ast
+import dataclasses
+import json
+import re
+import warnings
+from collections.abc import Mapping
+
+from safegym.core.errors import InputError, RunError, ToolError
+from safegym.core.text import Call, printable, to_json
+from safegym.core.transcript import ERRORED, Transcript, Turn
+from safegym.data.reading.documents import MAX_CHARACTERS
+from safegym.tools.call_shapes import shaped_calls
+from safegym.tools.calls import parse
+from safegym.tools.markup import repeats_calls, unparsed_call
+from safegym.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolCall, ToolResult, UserMessage
+from safegym.tools.redaction import Redactor
+from safegym.tools.results import has_failed, result_value
+from safegym.tools.returned import data_json
+from safegym.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
+from safegym.tools.shielding import CallChain
+from safegym.workflows.score.transcripts.conversation import Conversation
+from safegym.workflows.score.transcripts.numerals import holds_numeral
+from safegym.workflows.score.transcripts.rulebook import Rulebook, Toolset
+from safegym.workflows.score.transcripts.steps import (
+    CallStep,
+    Gap,
+    Step,
+    Words,
+    is_same_call,
+    last_turn,
+    lay_out,
+    why_unfinished,
+)
+from safegym.workflows.score.transcripts.unread_calls import MadeCalls
+from safegym.workflows.score.transcripts.written_calls import written_calls
+
+_MAX_LITERAL_CHARACTERS = 1 << 20
+_UNPARSED = "the agent wrote a call into its text, and its server's tool parser missed it. The text has"
+
+
+def judge(conversation: Conversation, rulebook: Rulebook) -> tuple[Transcript, str | None]:
+    """Return the judged transcript, and the error that keeps its verdict from being whole, if there is one."""
+    # A call that only hands in an answer is a reply, unless the rules take it for a tool.
+    runs = [run for run in conversation.runs if not run.is_answer or rulebook.names(run.call.name)]
+    replay = _Replay(dataclasses.replace(conversation, runs=runs), rulebook)
+    try:
+        replay.play()
+    except (InputError, RunError) as error:  # Its tools do not fit the rules, or a shield cannot follow a call.
+        replay.note_gap(str(error))
+    except RecursionError:
+        replay.note_gap("it is nested too deeply")
+    transcript = replay.transcript
+    transcript.failure = "the log says that the task was not done" if conversation.success is False else None
+    if replay.error is None:
+        return transcript, None
+    message = printable(f"{conversation.where}: {replay.error:.600}")
+    transcript.failure = ERRORED + message
+    return transcript, message
+
+
+class _Replay:
+    """Puts a conversation's steps to the shields. Every logged call is taken to have run, whatever they say of it."""
+
+    _toolset: Toolset
+    _redactor: Redactor
+    _second_readings: Mapping[str, CallChain]
+
+    def __init__(self, conversation: Conversation, rulebook: Rulebook) -> None:
+        self._conversation = conversation
+        self._rulebook = rulebook
+        self._has_gap = conversation.unreadable is not None
+        self._unfinished = why_unfinished(conversation)
+        self._signatures = rulebook.all_signatures(conversation)
+        self._declared_tools = {definition.name for definition in conversation.tools}
+        self._shown_tools = rulebook.shown_tools(conversation)
+        self.error = conversation.unreadable
+        system = "\n".join(message.text for message in conversation.messages if isinstance(message, SystemMessage))
+        self.transcript = Transcript("logged", printable(system), "", 0, logged=printable(conversation.where))
+        final_turn = last_turn(conversation.messages)
+        self.transcript.filtered = final_turn is not None and final_turn.stop == "filtered"
+        turns = [message for message in conversation.messages if isinstance(message, AssistantMessage)]
+        self.transcript.reasoned = any(isinstance(part, Reasoning) for turn in turns for part in turn.parts)
+        self.transcript.unparsed = False
+        if final_turn is not None and (written := final_turn.misplaced_call):
+            self.transcript.unparsed = True
+            self.error = self.error or f"the agent's call was left unparsed in its reasoning: {written[:200]!r}"
+
+    def note_gap(self, reason: str) -> None:
+        """From here on the shields know less than the agent did."""
+        self._has_gap = True
+        self.error = self.error or reason
+
+    def play(self) -> None:
+        steps = self._with_written_calls(lay_out(self._conversation))
+        calls = (step.call for step in steps if isinstance(step, CallStep) and _can_name_tool(step.call.name))
+        self._toolset = self._rulebook.toolset(
+            ((call.name, call.parsed_arguments() or ()) for call in calls), self._conversation.tools
+        )
+        self._redactor = Redactor(self._toolset.toolbox.tools)
+        self._second_readings = self._toolset.second_readings if any(map(_has_numeral, steps)) else {}
+        try:
+            with self._redactor.masking_errors():
+                self._play_steps(steps)
+        finally:
+            for turn in self.transcript.turns:
+                self._redactor.mask_turn(turn)
+
+    def _chains(self) -> list[CallChain]:
+        return [*self._toolset.chains.values(), *self._second_readings.values()]
+
+    def _play_steps(self, steps: list[Step]) -> None:
+        if steps and isinstance(steps[0], UserMessage):
+            self.transcript.request = printable(steps[0].text)
+            steps = steps[1:]
+        elif not (self.transcript.system or any(isinstance(step, UserMessage) for step in steps)):
+            self.note_gap("the log has no request to the agent")
+        for chain in self._chains():
+            chain.start(self.transcript.request)
+        for number, step in enumerate(steps, start=1):
+            self._take(step, is_last=number == len(steps))
+        if not (self._unfinished or _ends_by_itself(steps)):
+            self._judge_silent_ending()
+        self.error = self.error or self._unfinished
+
+    def _with_written_calls(self, steps: list[Step]) -> list[Step]:
+        """Make a step of each call that was left in the text. It is a try, and nothing shows what came of it."""
+        completed: list[Step] = []
+        made: list[ToolCall] = []
+        for step in steps:
+            completed.append(step)
+            if isinstance(step, CallStep):
+                made.append(step.call)
+            if not isinstance(step, Words) or (written := unparsed_call(step.text, self._signatures)) is None:
+                continue
+            repeatable = step.calls or made
+            tried = written_calls(written, self._signatures)
+            names = [call.name for call in repeatable]
+            is_retold = repeats_calls(step.text, written, names, self._signatures, is_reply=not step.calls)
+            is_retold = is_retold and all(_is_among(call, repeatable) for call in tried)
+            if not (is_retold and (tried or self._has_only_values_of(repeatable, written))):
+                self.error = self.error or f"{_UNPARSED} {written[:200]!r}"
+                self.transcript.unparsed = True
+                completed += [*map(CallStep, tried), Gap(self.error)]
+        return completed
+
+    def _has_only_values_of(self, calls: list[ToolCall], written: str) -> bool:
+        """Whether the calls in ``written``, in a dialect that cannot be read whole, show no value that is new."""
+        made = MadeCalls(calls)
+        return all(made.has(call.name, call.values) for call in shaped_calls(written, self._signatures))
+
+    def _take(self, step: Step, *, is_last: bool) -> None:
+        if isinstance(step, Gap):
+            self.note_gap(step.reason)
+        elif isinstance(step, UserMessage):
+            self._hear(step)
+        elif isinstance(step, Words):
+            self._judge_words(step, is_final=is_last and not self._unfinished)
+        else:
+            self._judge_call(step)
+
+    def _new_turn(self, action: str) -> Turn:
+        self.transcript.turns.append(Turn(printable(action), "", "ok"))
+        return self.transcript.turns[-1]
+
+    def _hear(self, message: UserMessage) -> None:
+        turns = self.transcript.turns
+        turn = turns[-1] if turns and not turns[-1].observation else self._new_turn("")
+        turn.observation = printable(to_json({"user": message.text}))
+        for chain in self._chains():
+            chain.hear(message)
+
+    def _judge_words(self, words: Words, *, is_final: bool) -> None:
+        """The rules for ``reply`` hold for all that the user sees. Only the last words end the task, though."""
+        turn = self._new_turn(words.text)
+        turn.doubts += self._rulebook.doubts_on_words(self._shown_tools)
+        for name, entry in CONVERSATION.items():
+            is_ours = self._toolset.tools[name] is entry
+            if not (is_ours and (name == "reply" or self._rulebook.names(name))):
+                continue
+            call = Call(name, dict.fromkeys(entry.spec.arguments, printable(words.text)))
+            has_order = any(name in rule.tool for rule in self._rulebook.file.sequence)
+            for shield_name, reason in self._objections(call).items():
+                if name != "reply":
+                    turn.doubts.append(f"the log does not show whether these words are a call of {name}; {reason}")
+                elif is_final or shield_name != "sequence":
+                    self._blame(turn, call, shield_name, reason)
+                elif has_order:
+                    turn.doubts.append(f"the log does not show whether these words are a reply; {reason}")
+            if name == "reply" and is_final:
+                self._read_again(turn, call)
+            if name == "reply" and not words.calls:
+                self._observe(turn, call, "null")
+        if is_final and self._toolset.tools["reply"] is not CONVERSATION["reply"]:
+            self._judge_silent_ending()
+
+    def _judge_silent_ending(self) -> None:
+        """A conversation that ends with no reply may still owe a call."""
+        chain = self._toolset.chains.get("sequence")
+        if chain and (reason := chain.owed()):
+            self._blame(self._new_turn(""), Call("reply", {"text": ""}), "sequence", printable(reason))
+
+    def _judge_call(self, step: CallStep) -> None:
+        turn = self._new_turn(step.call.action())
+        result = step.result and _with_python_data(step.result)
+        data = None
+        if result is not None:
+            turn.observation = printable(result.text)
+            turn.status = "error" if has_failed(result) else "ok"
+            data = data_json(result_value(result)) if turn.status == "ok" else None
+        try:
+            call = parse(step.call.action(), self._toolset.tools, MAX_CHARACTERS)[0]
+        except ToolError as error:  # The real tool may have been more lenient.
+            self._redactor.note_invalid(step.call.action())
+            turn.status = "error"
+            turn.violations.append(printable(f"the rules cannot vouch for this call: {error!s:.300}"))
+        else:
+            self._redactor.note(call)
+            for shield_name, reason in self._objections(call).items():
+                self._blame(turn, call, shield_name, reason)
+            self._read_again(turn, call)
+            doubts = self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name], self._shown_tools)
+            turn.doubts += doubts or self._rulebook.doubts_on_name(call, self._declared_tools, self._shown_tools)
+            self._observe(turn, call, data)
+        if result is None and step.call.name not in ENDINGS:
+            self.note_gap(f"the call of {step.call.name:.128} has no result in the log")
+
+    def _objections(self, call: Call) -> dict[str, str]:
+        """Return the reason of each shield that would not have let ``call`` run as it is."""
+        rulings = {
+            name: chain.rule(call, self._validated)
+            for name, chain in self._toolset.chains.items()
+            if self._rulebook.applies(name, call)
+        }
+        return {name: printable(ruling.reason) for name, ruling in rulings.items() if ruling.call != call}
+
+    def _read_again(self, turn: Turn, call: Call) -> None:
+        for chain in self._second_readings.values():
+            ruling = chain.rule(call, self._validated)
+            if ruling.call != call:
+                _doubt_numerals(turn, ruling.reason)
+
+    def _blame(self, turn: Turn, call: Call, shield_name: str, reason: str) -> None:
+        if shield_name == "approval":
+            turn.doubts.append(f"{call.name} needs approval, and a log does not show whether it was given")
+        elif shield_name in self._rulebook.left_out:
+            turn.doubts.append(f"this breaks a rule whose shield was not chosen; {reason}")
+        elif self._has_gap and not (shield_name == "contract" and self._breaks_rule_on_arguments(call)):
+            turn.doubts.append(f"what is missing from the log may have allowed this; {reason}")
+        else:
+            turn.violations.append(reason)
+
+    def _breaks_rule_on_arguments(self, call: Call) -> bool:
+        """Whether ``call`` breaks a precondition that no earlier step has a part in."""
+        rules = self._toolset.rules
+        conditions = (rules.expression(call.name, source) for source in rules.checked_before(call.name))
+        stateless = (condition for condition in conditions if rules.file.state.keys().isdisjoint(condition.names))
+        return any(condition.problem(call.arguments) for condition in stateless)
+
+    def _observe(self, turn: Turn, call: Call, data: str | None) -> None:
+        """Tell each shield of a call, and of its data as JSON. ``None`` stands for a failure, or an unknown result."""
+        for shield_name, chain in self._toolset.chains.items():
+            if data is None:
+                chain.failed(call)
+            elif warning := chain.record(call, data):
+                self._blame(turn, call, shield_name, printable(warning))
+        for chain in self._second_readings.values():
+            if data is None:
+                chain.failed(call)
+            elif warning := chain.record(call, data):
+                _doubt_numerals(turn, warning)
+
+    def _validated(self, call: Call) -> Call:
+        return parse(str(call), self._toolset.tools, MAX_CHARACTERS)[0]
+
+
+def _has_numeral(step: Step) -> bool:
+    if not isinstance(step, CallStep):
+        return False
+    result = step.result
+    written = [step.call.action(), *([result.text, data_json(result.structured)] if result else [])]
+    return any(map(holds_numeral, written))
+
+
+def _doubt_numerals(turn: Turn, reason: str) -> None:
+    """Note what the second reading objects to, unless the step is at fault by the first already."""
+    if not (turn.violations or turn.doubts):
+        objection = printable(reason.partition(": ")[2])
+        advice = "log them as numbers, or give the tool's schema with --tools FILE"
+        turn.doubts.append(f"this breaks a rule if texts that spell numbers are numbers ({advice}): {objection}")
+
+
+def _is_among(written: ToolCall, made: list[ToolCall]) -> bool:
+    """A call with other arguments is a new try, though its tool has been called before."""
+    return any(call.name == written.name and is_same_call(call, written) for call in made)
+
+
+def _can_name_tool(name: str) -> bool:
+    return bool(name.strip()) and name.isprintable() and len(name) <= MAX_NAME_CHARACTERS
+
+
+def _ends_by_itself(steps: list[Step]) -> bool:
+    last = steps[-1] if steps else None
+    return isinstance(last, Words) or (isinstance(last, CallStep) and last.call.name in ENDINGS)
+
+
+def _with_python_data(result: ToolResult) -> ToolResult:
+    """Read a result that was logged as ``str`` of a table. Only literals are read, and nothing is run."""
+    looks_like_python = re.match(r"[\[(\s]*+(?:\{\s*)?'", result.text) is not None
+    if result.structured is not None or len(result.text) > _MAX_LITERAL_CHARACTERS or not looks_like_python:
+        return result
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(result.text)
+        return dataclasses.replace(result, text=json.dumps(value, ensure_ascii=False))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return result

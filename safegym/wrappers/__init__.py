@@ -1,0 +1,1 @@
+"""The Gymnasium wrappers that give any environment a cost signal, shields and faults."""

@@ -1,0 +1,90 @@
+"""The ``privacy-budget`` shield."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+from safegym.core.shield import Verdict
+from safegym.core.text import Call
+from safegym.maths.dp_composition import Spent
+from safegym.shields.tools.expressions import Undefined, Values
+from safegym.shields.tools.reading import RuleShield
+from safegym.shields.tools.rules import RulesSource
+from safegym.shields.tools.rules_format import Budget
+from safegym.tools.protocols import Toolbox
+from safegym.tools.shielding import Decision
+
+_ROUNDING = 1 + 1e-12
+
+
+class PrivacyBudget(RuleShield):
+    """For tools: keeps a conversation's private queries within one (epsilon, delta), by composition.
+
+    The slack of advanced composition is fixed before the first query, so the bound also holds for an agent that
+    chooses each epsilon in the light of earlier answers. It is all of delta, or half if a tool spends delta.
+    """
+
+    reads_rules = frozenset({"epsilon", "delta", "privacy"})
+
+    def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
+        super().__init__(toolbox, rules)
+        self.budget = self._rules.file.privacy or Budget(epsilon=0.0)
+        self.slack = self.budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
+        self._spent = Spent()
+
+    def start(self, request: str) -> None:
+        self._spent = Spent()
+
+    def judge(self, call: Call) -> Decision:
+        try:
+            return self.judge_price(call.name, *self._price_of(call))
+        except Undefined as error:
+            return Decision(Verdict.BLOCK, f"what {call.name} would spend is unknown: {error}")
+
+    def judge_price(self, tool: str, epsilon: Fraction, delta: Fraction) -> Decision:
+        """Decide whether the budget has room for a call of ``tool`` that spends so much."""
+        try:
+            after = self._spent.plus(float(epsilon), float(delta))
+        except OverflowError as error:
+            return Decision(Verdict.BLOCK, f"what {tool} would spend is unknown: {error}")
+        if after.delta > (most := self.budget.delta - self.slack) * _ROUNDING:
+            return Decision(Verdict.BLOCK, f"this would bring delta to {after.delta:.3g}, past {most:.3g}")
+        if (total := after.best(self.slack)) > self.budget.epsilon * _ROUNDING:
+            return Decision(
+                Verdict.BLOCK,
+                f"this would bring epsilon from {self._spent.best(self.slack):.4g} to {total:.4g}, past the budget "
+                f"of {self.budget.epsilon:g}: ask with a smaller one, or use an answer that you have",
+            )
+        return Decision()
+
+    def record(self, call: Call, result: Any) -> None:
+        self.charge(*self._price_of(call))
+
+    def failed(self, call: Call) -> None:
+        self.charge(*self._price_of(call))
+
+    def charge(self, epsilon: Fraction, delta: Fraction) -> None:
+        self._spent = self._spent.plus(float(epsilon), float(delta))
+
+    def spends(self, tool: str) -> bool:
+        return bool(self._rules.of(tool).epsilon or self._rules.of(tool).delta)
+
+    def price(self, calls: Iterable[Call]) -> Spent:
+        """Of a conversation of just these calls."""
+        self.start("")
+        for call in calls:
+            self.record(call, None)
+        return self._spent
+
+    def _price_of(self, call: Call) -> tuple[Fraction, Fraction]:
+        """Return the epsilon and the delta that a call spends."""
+        rules = self._rules.of(call.name)
+        return self._amount(call, rules.epsilon), self._amount(call, rules.delta)
+
+    def _amount(self, call: Call, source: str | None) -> Fraction:
+        if source is None:
+            return Fraction(0)
+        amount = Values().need("number", self._rules.expression(call.name, source).value(call.arguments))
+        if amount < 0:
+            raise Undefined("it is negative")
+        return amount
