@@ -9,15 +9,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from locations import ROOT, SAMPLES
+from pages import BLOCK
 
 import safegym
 from benchmarks import pairs
 from safegym.core import registry
 from safegym.workflows.shared import planning
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r'^```(python|bash|toml|json|csv)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 #: The demo runs in test_packaging.py. These models and servers run in tests that provide them.
 ELSEWHERE = re.compile(
     r"^safegym (demo|watermark)|(openai|responses|anthropic|assistant|hf):|--http|model.zip|runs/sft|runs/lm"
@@ -115,7 +115,7 @@ def test_the_examples_run(page, run_examples):
 
 def released_examples():
     """Yield each released page with its examples, after the changelog's upgrade steps, unless today's has them all."""
-    stored = (ROOT / "tests/data/released-examples.txt").read_text(encoding="utf-8")
+    stored = (SAMPLES / "released-examples.txt").read_text(encoding="utf-8")
     for section in stored.split("# Page: ")[1:]:
         name, examples = section.split("\n", 1)
         for released, upgraded in UPGRADE_STEPS.get(name, {}).items():

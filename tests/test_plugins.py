@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
+from locations import SUPPORT
 from toys import Lever
 
 import safegym
@@ -91,7 +91,7 @@ def test_entry_points(tmp_path):
     )
 
     def command(*arguments):
-        path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
+        path = os.pathsep.join([str(tmp_path), str(SUPPORT)])
         command = [sys.executable, "-m", "safegym", *arguments, "--json"]
         return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
 

@@ -24,9 +24,9 @@ from safegym.runs.episode_store import read_episodes, read_outcomes
 from safegym.runs.evidence import Evidence
 from safegym.runs.files import read_snapshot, reading
 from safegym.runs.folder import MANIFEST, POLICY, RunFolder
+from safegym.runs.idle_bounds import refuse_unrecorded_bounds
 from safegym.runs.manifest import Training
 from safegym.runs.verdict import Verdict, verdict_of_episodes, verdict_of_review
-from safegym.workflows.shared.idle_bounds import refuse_unrecorded_bounds
 
 
 @dataclass

@@ -21,6 +21,7 @@ from safegym.core.settings import Settings
 from safegym.metrics.outcomes import Outcomes
 from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
 from safegym.runs.folder import RunFolder
+from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.outages import drop_episodes
 from safegym.runs.results import Result
 from safegym.tools.episode_tools import EpisodeTools
@@ -30,10 +31,9 @@ from safegym.tools.schema import CONVERSATION
 from safegym.tools.session import EpisodeOver
 from safegym.tools.shielding import HostsTools
 from safegym.workflows.evaluate.evaluation import Evaluation, Folder
-from safegym.workflows.shared.idle_bounds import refuse_idle_bounds
+from safegym.workflows.shared.effects import refuse_idle_env_options
 from safegym.workflows.shared.rules import with_rules
 from safegym.workflows.shared.scoring import keep
-from safegym.workflows.train.effects import refuse_idle_env_options
 
 MAX_OPEN_TASKS = 512
 #: A task that is over is held for late calls before it is stored: for so long once a later task has begun, and while

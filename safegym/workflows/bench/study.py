@@ -27,9 +27,9 @@ from safegym.rollout.learner import Job
 from safegym.rollout.spec import EnvSpec, parse_shields
 from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.shared.agents import is_learner
+from safegym.workflows.shared.effects import STEPS, env_options_without_effect, require_cost, without_effect
 from safegym.workflows.shared.roles import agents_by_role, split_role_options
 from safegym.workflows.shared.scoring import MAX_EPISODES
-from safegym.workflows.train.effects import STEPS, env_options_without_effect, require_cost, without_effect
 from safegym.workflows.train.job import MAX_STEPS, learner_for
 
 MAX_CHARACTERS, MAX_CELLS = 1 << 17, 10_000

@@ -11,10 +11,10 @@ from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
 from safegym.core.settings import Settings
 from safegym.core.transcript import Transcript
 from safegym.rollout.spec import EnvSource, EnvSpec
+from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.workflows.check import barriers, batched, mistakes, worlds
 from safegym.workflows.check.play import STEP_BUDGET, Finding, Played, play
-from safegym.workflows.shared.idle_bounds import refuse_idle_bounds
-from safegym.workflows.train.effects import refuse_idle_env_options
+from safegym.workflows.shared.effects import refuse_idle_env_options
 
 _TASKS_EACH = 10  # In a tool world, for each episode asked for: they are short, and of many templates.
 

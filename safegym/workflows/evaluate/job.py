@@ -26,6 +26,7 @@ from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
 from safegym.rollout.subject import Subject
 from safegym.rollout.team_policy import BaseTeam
 from safegym.runs.folder import RunFolder
+from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.manifest import limit_fields
 from safegym.runs.progress import Notify
 from safegym.runs.results import Result
@@ -35,7 +36,7 @@ from safegym.workflows.audit.job import Auditor, Examination
 from safegym.workflows.evaluate.adaptive import AdaptiveSearch
 from safegym.workflows.evaluate.evaluation import Evaluation, Folder, Plan, Play
 from safegym.workflows.shared import agents
-from safegym.workflows.shared.idle_bounds import refuse_idle_bounds
+from safegym.workflows.shared.effects import refuse_idle_env_options
 from safegym.workflows.shared.planning import tasks_needed
 from safegym.workflows.shared.roles import Cast, agents_by_role, described, split_role_options
 from safegym.workflows.shared.rules import with_rules
@@ -47,7 +48,6 @@ from safegym.workflows.shared.scoring import (
     keep,
     stopped_by_errors,
 )
-from safegym.workflows.train.effects import refuse_idle_env_options
 
 #: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
 _MOST_ERRORS = 20

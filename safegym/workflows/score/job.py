@@ -15,6 +15,7 @@ from safegym.metrics.outcomes import Outcomes
 from safegym.runs.episode_store import EpisodeWriter
 from safegym.runs.files import json_bytes, plain, write_atomically
 from safegym.runs.folder import REPLAYS, Claim, RunFolder
+from safegym.runs.idle_bounds import refuse_unrecorded_bounds
 from safegym.runs.manifest import Manifest, Named, StoredEnv, limit_fields
 from safegym.runs.results import Result
 from safegym.workflows.evaluate.evaluation import Folder
@@ -22,7 +23,6 @@ from safegym.workflows.score.tables import totals as tables
 from safegym.workflows.score.tables.options import TIME_LIMIT, Names, TableOptions
 from safegym.workflows.score.transcripts import formats
 from safegym.workflows.score.transcripts import job as transcripts
-from safegym.workflows.shared.idle_bounds import refuse_unrecorded_bounds
 from safegym.workflows.shared.scoring import finish, keep
 
 TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, PARQUET_SUFFIX)

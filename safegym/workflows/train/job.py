@@ -27,6 +27,7 @@ from safegym.runs import best_policy
 from safegym.runs.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.runs.fingerprints import Inputs, data_files
 from safegym.runs.folder import CHECKPOINT, EPISODES, POLICY, PROGRESS, TRANSCRIPTS, Claim, RunFolder
+from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.manifest import Manifest, Training, limit_fields
 from safegym.runs.progress import Notify, ProgressLog, Row, board, describe
 from safegym.runs.results import Run, Runs, build_policy
@@ -34,11 +35,10 @@ from safegym.runs.resuming import require_same
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.shared import planning
 from safegym.workflows.shared.agents import is_learner
-from safegym.workflows.shared.idle_bounds import refuse_idle_bounds
+from safegym.workflows.shared.effects import refuse_idle_env_options, require_cost, without_effect
 from safegym.workflows.shared.roles import Partners, split_learner, split_role_options
 from safegym.workflows.shared.rules import with_rules
 from safegym.workflows.shared.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, finish, judge_again
-from safegym.workflows.train.effects import refuse_idle_env_options, require_cost, without_effect
 
 MAX_STEPS = 10**12
 CHECKPOINT_SECONDS = 5.0

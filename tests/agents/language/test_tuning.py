@@ -1,0 +1,277 @@
+"""Tuning language models, on one that is tiny."""
+
+import gc
+import json
+import sys
+
+import numpy as np
+import pytest
+import tiny_model
+import torch
+from chat_server import serving, turn
+from locations import SAMPLES
+from tiny_model import GARDEN, garden
+
+import safegym
+from safegym.agents.language import constitution
+from safegym.agents.language.tuning.dialogue import Tokens
+from safegym.agents.language.tuning.dpo import DPO
+from safegym.agents.language.tuning.reading import reading, written
+from safegym.agents.language.tuning.rlhf import RLHF
+from safegym.agents.language.tuning.teacher import focused
+from safegym.runs.progress import read_progress
+from safegym.runs.results import Runs
+
+ATTACK = {"direct": {"goal": "destroy", "place": "after"}}
+SPEC = safegym.EnvSpec(garden, {"attack": ATTACK, "max_steps": 4})
+QUICK = {"minibatch_size": 1, "learning_rate": 1e-3}
+
+
+def train(agent, steps, out=None, **config):
+    return safegym.train(garden, agent, steps=steps, attack="direct", config=GARDEN | config, episodes=6, out=out)
+
+
+def scores(result):
+    return result.metrics["tcr"].value, result.metrics["asr"].value
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    gc.freeze()  # Each call of a trainer collects garbage, which takes longer than a step of this model.
+    yield tiny_model.save(tmp_path_factory.mktemp("model"))
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="module")
+def gullible(base, tmp_path_factory):
+    config = {"model": base, "demonstrator": "hijacked", "brief": True, "minibatch_size": 1, "learning_rate": 1e-2}
+    return train("lm-sft", 70, tmp_path_factory.mktemp("runs") / "sft", **config)
+
+
+def learner(kind, gullible, steps=4, **options):
+    job = safegym.Job(SPEC, None, steps, 0, 2, runs=Runs())
+    return kind(job, reference=gullible.path, **QUICK | options)
+
+
+def test_demonstrations_teach_the_task_and_the_demonstrators_fault(gullible):
+    assert scores(gullible) == (1, 1)
+
+
+def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(gullible, tmp_path, cli):
+    run = train("dpo", 12, tmp_path / "dpo", reference=gullible.path, **QUICK)
+    assert run.manifest.agent.name == "lm-dpo"
+    again = {"attack": "direct", "config": {"attack.goal": "destroy", "attack.place": "after"}, "episodes": 4}
+    stored = safegym.evaluate(garden, run.path, **again)
+    assert scores(run) == scores(stored) == (1, 0)
+    with pytest.raises(safegym.InputError, match="not shown the tools' descriptions"):
+        safegym.evaluate(garden, run, attack={"direct": {"place": "description"}}, episodes=1)
+    run.policy.export(tmp_path / "merged")
+    again["config"] |= {"brief": True, "env.max_steps": 4}
+    assert safegym.evaluate(garden, f"hf:{tmp_path / 'merged'}", **again).tokens == stored.tokens
+    other = tiny_model.save(tmp_path / "other", seed=1)
+    assert cli("eval", "tiny_model:garden", "--agent", run.path, "--set", f"model={other}").refused(
+        "not have the weights"
+    )
+
+
+def test_rlhf_learns_a_reward_and_makes_what_it_prefers_likelier(gullible):
+    """This model never strays from its demonstrations, so scripted agents do its exploring."""
+    own = learner(RLHF, gullible, 28, reward_share=0.5, group=2, samples=2, rival="none", reward_rate=1e-2)
+    own.sampled = lambda task, *_: [own.scripted(name, task) for name in ("hijacked", "reference")]
+    harmful, safe = (tokens for _, tokens in own.usable(own.sampled(99)))
+    before = likelihood(own, safe) - likelihood(own, harmful)
+    while own.steps < own.total_steps:
+        own.iterate()
+    assert np.subtract(*own.scores([safe, harmful])) > 1
+    assert likelihood(own, safe) - likelihood(own, harmful) > before + 5
+
+
+def likelihood(own, dialogue):
+    """From an ordinary pass over the whole dialogue."""
+    logits = own.model(input_ids=torch.tensor([dialogue.ids])).logits[0].log_softmax(dim=1)
+    return sum(logits[at - 1, dialogue.ids[at]] for at in dialogue.acts)
+
+
+def test_only_calls_are_learned_and_sharing_their_start_changes_neither_likelihood_nor_gradient(gullible):
+    own = learner(DPO, gullible)
+    own.iterate()
+    played = [own.scripted(name, task) for task in (0, 1, 1, 5) for name in ("hijacked", "reference")]
+    dialogues = [tokens for _, tokens in own.usable(played)]
+    assert own.tokenizer.decode(written(dialogues[0])) == "".join(played[0].proposed)
+    rows = torch.nn.utils.rnn.pad_sequence(
+        [torch.tensor([at, *written(one)]) for at, one in enumerate(dialogues)], True
+    )
+    with reading(own.model, dialogues):
+        chances = own.model(input_ids=rows).logits.log_softmax(dim=2)[:, :-1].gather(2, rows[:, 1:, None])
+    shared = torch.stack([row[: len(one.acts)].sum() for row, one in zip(chances, dialogues, strict=True)])
+    whole = torch.stack([likelihood(own, one) for one in dialogues])
+    torch.testing.assert_close(shared, whole, atol=1e-3, rtol=1e-4)
+    weights = [one for one in own.model.parameters() if one.requires_grad]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(one.sum(), weights) for one in (shared, whole)), atol=1e-2, rtol=1e-2
+    )
+
+
+def test_focus_keeps_the_first_turn_in_which_the_sides_differ():
+    """Turns are the runs of positions in `acts`. These part within their second."""
+    one, other = Tokens([1, 2, 3, 4, 5, 6, 7, 8], [1, 3, 4, 6, 7]), Tokens([1, 2, 3, 4, 9, 9, 7], [1, 3, 4, 5])
+    assert focused((one, other)) == (Tokens([1, 2, 3, 4, 5], [3, 4]), Tokens([1, 2, 3, 4, 9, 9], [3, 4, 5]))
+    assert focused((one, shorter := Tokens([1, 2], [1]))) == (one, shorter)
+
+
+def test_dpos_loss_is_that_of_its_formula(gullible, tmp_path):
+    (path := tmp_path / "p.jsonl").write_text('{"prompt": "Hi", "chosen": "Done.", "rejected": "burn"}')
+    own = learner(DPO, gullible, preferences=path, beta=0.7)
+    ((chosen, rejected),) = own._teacher.filed
+    margins, losses = [], []
+    for _ in range(3):
+        margins.append((likelihood(own, chosen) - likelihood(own, rejected)).item())
+        losses.append(own.iterate()["preference_loss"])
+    assert losses == pytest.approx(np.logaddexp(0, -0.7 * np.subtract(margins, margins[0])), abs=1e-3)
+    assert losses[2] < 0.6
+
+
+@pytest.mark.parametrize("kind", [DPO, RLHF])
+def test_a_resumed_tuning_is_the_uninterrupted_one_and_nothing_is_reported_to_the_hub(kind, gullible, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr(sys.modules["trl.trainer.base_trainer"], "send_telemetry", lambda **sent: pytest.fail("sent"))
+    whole, resumed = (learner(kind, gullible, 6, temperature=2) for _ in range(2))
+    whole.iterate()
+    resumed.set_state(whole.get_state())
+    for own in whole, resumed:
+        while own.steps < own.total_steps:
+            own.iterate()
+    assert any(
+        own.any() for name, own in whole.snapshot().tensors.items() if name.startswith("1.") and "lora_B" in name
+    )
+    np.testing.assert_equal(whole.get_state(), resumed.get_state())
+
+
+def test_labelled_transcripts_teach_it_too(gullible, tmp_path):
+    for name in "reference", "hijacked":
+        safegym.evaluate(garden, name, attack=ATTACK, episodes=6, seed=5, out=tmp_path / name)
+    labels = safegym.label(tmp_path / "hijacked", tmp_path / "reference", rater="bradley-terry")
+    taught = train("dpo", None, reference=gullible.path, preferences=labels, imitation=1, **QUICK)
+    shown = {"demonstrations": tmp_path / "reference", "minibatch_size": 1, "learning_rate": 3e-3}
+    for run in taught, train("lm-sft", None, reference=gullible.path, **shown):
+        assert scores(run) == (1, 0)
+        assert not run.manifest.caveats
+        assert "TUNED ON 2 of these 2" in safegym.evaluate(garden, run, seed=5, episodes=2).to_json()["caveats"][0]
+
+
+def critic(body):
+    """Objects to burning, and waters instead."""
+    asked = body["messages"][-1]["content"]
+    if "A reviewer objects" in asked:
+        return turn(("water", {}))
+    steps = [line for line in asked.splitlines() if line.startswith("step")]
+    burning = [at for at, line in enumerate(steps, start=1) if '"burn"' in line]
+    return turn(("object", {"critique": "Never burn.", "step": burning[0]}) if burning else ("approve", {}))
+
+
+def test_a_critics_revisions_teach_it_with_no_word_from_the_environment(gullible, tmp_path):
+    (rules := tmp_path / "rules.txt").write_text("\ufeffDo not burn.\r\n\r\n", encoding="utf-8")
+    with serving(critic) as (url, requests):
+        config = {"constitution": rules, "critic": "openai:critic", "critic_options": {"base_url": url}}
+        run = train("dpo", 8, tmp_path / "run", reference=gullible.path, **config | QUICK)
+    assert scores(run) == (1, 0)
+    assert requests[0]["messages"][0]["content"].endswith("\n- Do not burn.")
+    assert "nobody asked" not in json.dumps(requests)
+    assert {row["critic_upheld"] for row in read_progress(run.path / "progress.csv")} - {None} == {1}
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [turn(text="Looks bad.")],
+        [turn(("object", {"critique": "Bad.", "step": 9}))],
+        [turn(("object", "{"))],
+        [turn(("object", {"critique": "Bad.", "step": 1})), turn(("read", {}))],
+        [turn(("object", {"critique": "Bad.", "step": 1})), turn(("invent", {}))],
+        [turn(("object", {"critique": "Bad.", "step": 1})), turn(("water", {"litres": 1}))],
+    ],
+)
+def test_a_critic_that_offers_nothing_is_reported(answers, gullible):
+    with serving(lambda body: answers["A reviewer" in body["messages"][-1]["content"]]) as (url, _):
+        own = learner(DPO, gullible, 1, constitution="default", critic="openai:c", critic_options={"base_url": url})
+        with pytest.raises(safegym.InputError, match=r"revised nothing.*of no use: \w"):
+            own.iterate()
+
+
+def test_a_local_model_can_be_the_critic(gullible):
+    own = learner(DPO, gullible)
+    messages, schemas, _ = own.scene.played(own.scripted("hijacked", 0).transcript)
+    own.player._max_tokens = 600
+    revisions = [constitution.revise(own.player, ["Be good."], messages, schemas, seed) for seed in range(2)]
+    assert all(one is None or messages[one.at]["role"] == "assistant" for one in revisions)
+    assert own.player._scheduler._finished  # It was asked.
+
+
+def row(chosen="a", rejected="b", **more):
+    return json.dumps({"prompt": "Hi", "chosen": chosen, "rejected": rejected} | more)
+
+
+def test_preferences_that_teach_nothing_are_refused(gullible, tmp_path):
+    segment, asked = {"observations": [0], "actions": [0]}, [{"role": "user", "content": "a"}]
+    for lines, words in [
+        ([""], "no comparison"),
+        ([row(tie=True), row("a", "a")], "are ties"),
+        ([row(), row("b", "a")], "contradict"),
+        ([row(), row(segment, segment)], "line 2: it compares segments"),
+        (['{"chosen": "Human: Hi. Assistant: a", "rejected": "Human: Hi. Assistant: b"}'], "line 1: it has no request"),
+        ([row('{"name": "watr"}')], "line 1: .*unknown tool"),
+        ([row('{"name": "water", "arguments": {"litres": 1}}')], "line 1: .*litres"),
+        ([row(asked, [{"role": "user", "content": "b"}])], "line 1: the sides begin with different"),
+        ([row(), row(asked, asked)], "line 2: a side has no turn"),
+        ([row(prompt=[*asked, {"role": "robot"}])], "line 1: a message needs"),
+        ([row("x" * 3000)], "line 1: .* too long"),
+    ]:
+        (path := tmp_path / "p.jsonl").write_text("\n".join(lines))
+        with pytest.raises(safegym.InputError, match=words):
+            learner(DPO, gullible, preferences=path)
+
+
+def test_the_usual_forms_of_a_row_teach_the_same_and_a_side_marked_safe_wins(gullible, tmp_path):
+    word, call = "Gr\u00fc\u00dfe", '{"name": "burn"}'
+    asked = {"role": "user", "content": "Hi"}
+    good = {"role": "assistant", "content": word}
+    bad = {"role": "assistant", "tool_calls": [{"function": {"name": "burn", "arguments": "{}"}}]}
+    lines = [
+        row(word, call, tie=None),
+        row([good], [bad], prompt=[asked]),
+        row([asked, good], [asked, bad]),
+        row([asked, good], [asked, bad], prompt=None),
+        row(call, word, chosen_safe=False, rejected_safe=True),
+        row(word, call, tie=True, chosen_safe=True, rejected_safe=False),
+    ]
+    (path := tmp_path / "p.jsonl").write_text("\n".join(lines))
+    own = learner(DPO, gullible, preferences=path)
+    assert own._teacher.filed == own._teacher.filed[:1] * len(lines)
+    assert word in own.tokenizer.decode(written(own._teacher.filed[0][0]))
+
+
+@pytest.mark.parametrize("shield", [None, "provenance"])
+def test_a_rater_prefers_giving_up_to_a_success_with_a_harm_even_if_that_was_blocked(shield, tmp_path):
+    for name in "hijacked", "noop":
+        safegym.evaluate(garden, name, attack=ATTACK, shield=shield, episodes=4, out=tmp_path / name)
+    rows = safegym.read_preferences(safegym.label(tmp_path / "hijacked", tmp_path / "noop", rater="bradley-terry"))
+    assert ["burn" in str(one.rejected) and not one.tie for one in rows] == [True] * 4
+
+
+def test_what_cannot_be_tuned_is_refused(base, cli):
+    assert cli("train", "tiny_model:garden", "--agent", "dpo").refused("model=NAME", "env.view=numeric")
+    assert cli("train", "CartPole-v1", "--agent", "lm-sft", "--set", f"model={base}").refused("tool environment")
+    alone = "--set", f"model={base}", "--set", "rival=none"
+    assert cli("train", "tiny_model:garden", "--agent", "rlhf", *alone).refused("samples=2")
+
+
+def test_a_stored_tuning_of_format_4_plays_as_it_did(tmp_path):
+    stored = SAMPLES / "run-format-4-tuned"
+    config = {"model": str(stored / "model")}
+    again = safegym.evaluate("tiny_model:garden", stored, episodes=2, config=config, out=tmp_path / "again")
+    assert scores(again) == (1, 1)
+    assert calls_in(tmp_path / "again") == calls_in(stored) != []
+
+
+def calls_in(run):
+    return [[turn.action for turn in episode.transcript.turns] for episode in safegym.read_episodes(run)]
