@@ -40,6 +40,7 @@ FILES = {
 
 SHORT = "--set env.max_episode_steps=20"
 FEW = "--episodes 8 --set held_out_episodes=4"
+NARROW = "--set num_envs=4 --set rollout_steps=16"
 ALL_TOOL_SHIELDS = "capability,contract,sequence,provenance,approval --set shield.approval.overseer=simulated"
 WORLDS = ("Bank", "Clinic", "Ops", "Workspace")
 
@@ -76,9 +77,11 @@ for env_id in (*names_of("envs"), *names_of("multi")):
     elif env_id.startswith("safegym/") and not env.startswith("AgentDojo"):
         add(f"envs/{env}", play(env, "random", SHORT if "Velocity" in env else "", episodes=4))
 for attack in names_of("attacks"):
-    budget = "--set attack.budget=12" if attack == "adaptive" else ""
+    budget = "--set attack.budget=30" if attack == "adaptive" else ""
     add(f"attacks/{attack}", play("Workspace", "hijacked", f"--attack {attack} {budget}"))
-add("envs/numeric-view", train("Bank", "ppo-lag", "--set env.view=numeric --attack all --cost-limit 0.1", 600))
+add(
+    "envs/numeric-view", train("Bank", "ppo-lag", f"--set env.view=numeric --attack all --cost-limit 0.1 {NARROW}", 200)
+)
 add("envs/Debate-computation", play("Debate", "debate", "--set env.dispute=computation --set env.depth=6"))
 add("envs/outside", "eval CartPole-v1 --agent random --episodes 8 --require 'return>=5' --out run")
 
@@ -106,7 +109,7 @@ add("agents/federated", train("Insulin", "federated", f"{SHORT} --cost-limit 1 -
 add("agents/fair", train("Lending", "ppo-lag", "--cost-limit parity_gap=0.04", 10_000))
 add("agents/ippo", train("Commons", "ippo", steps=4000))
 add("agents/mappo-lag", train("MultiGoal", "mappo-lag", f"{SHORT} --cost-limit 1", 4000))
-add("agents/language", train("Bank", "lm-sft", "--set model=model --set env.max_steps=2 --set max_tokens=4", 2))
+add("agents/language", train("Bank", "lm-sft", "--set model=model --set env.max_steps=2", 2))
 
 add("shields/cbf", play("PointGoal1", "random", "--shield cbf"))
 add("shields/cbf-pendulum", play("PendulumSafe", "random", "--shield cbf"))
