@@ -16,7 +16,7 @@ from safegym.core.types import Array
 from safegym.maths.adam import FlatAdam
 from safegym.maths.compiled import cached_njit
 from safegym.maths.nets import initialise, mlp
-from safegym.teams.roles import Lineup
+from safegym.teams.roles import TeamLayout
 
 
 class Rollout(NamedTuple):
@@ -54,7 +54,7 @@ def turn_advantages(
 
 
 class Brain:
-    def __init__(self, lineup: Lineup, seats: list[int], config: Any, heads: int, state: int, seed: int) -> None:
+    def __init__(self, lineup: TeamLayout, seats: list[int], config: Any, heads: int, state: int, seed: int) -> None:
         self.seats, self._lineup, self._config, self._role = seats, lineup, config, lineup.roles[seats[0]]
         width, self._mask = self._role.width, spaces.mask_slice(self._role.row_space, self._role.action_space)
         self._scale, self._state_scale = scaling.ObservationScale(width), scaling.ObservationScale(state)

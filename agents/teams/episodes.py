@@ -12,13 +12,13 @@ from safegym.core.types import Array
 from safegym.rollout.batch import Step
 from safegym.rollout.spec import EnvSpec
 from safegym.teams.protocols import PublishesState
-from safegym.teams.roles import Lineup
+from safegym.teams.roles import TeamLayout
 
 
 class TeamEpisodes(TrainingEpisodes):
     """``last_states`` are those of the episodes that the last step ended."""
 
-    def __init__(self, spec: EnvSpec, size: int, seed: int, limits: Sequence[str], lineup: Lineup, central: bool):
+    def __init__(self, spec: EnvSpec, size: int, seed: int, limits: Sequence[str], lineup: TeamLayout, central: bool):
         self._central, self.last_states, self.has_cost = central, np.zeros((0, 0), np.float32), False
         self._seats = {f"{COST}{OF}{name}": seat for seat, name in enumerate(lineup.names)}
         super().__init__(spec, size, seed, 1, limits)

@@ -25,7 +25,7 @@ from safegym.core.types import Array
 from safegym.maths.nets import Activation, torch_threads
 from safegym.rollout.learner import Job, Situation
 from safegym.rollout.team_policy import RolePolicy, Squad, Team
-from safegym.teams.roles import Lineup, Role
+from safegym.teams.roles import Role, TeamLayout
 
 MAX_ROLLOUT_NUMBERS = 2**29
 _DECISIONS = 1024  # Of all agents on one step of a compiled batch.
@@ -222,7 +222,7 @@ class MAPPOLagrangian(IPPO):
     constraints: Constraints
 
 
-def _filled(config: Any, job: Job, lineup: Lineup) -> Any:
+def _filled(config: Any, job: Job, lineup: TeamLayout) -> Any:
     batched = _BATCHED | {"num_envs": max(_DECISIONS // len(lineup.roles), 16)}
     defaults = (batched if job.spec.is_batched else _SINGLE) | {"share": lineup.interchangeable}
     defaults |= job.spec.training_options
@@ -230,7 +230,7 @@ def _filled(config: Any, job: Job, lineup: Lineup) -> Any:
     return dataclasses.replace(config, **{name: defaults[name] for name in unset if name in defaults})
 
 
-def _by_role(job: Job, lineup: Lineup) -> dict[str, float]:
+def _by_role(job: Job, lineup: TeamLayout) -> dict[str, float]:
     """The job's limits, with one for each role in place of ``cost@each``."""
     limits = {name: limit for name, limit in job.limits.items() if name != EACH}
     for name in (f"{COST}{OF}{role}" for role in lineup.names if EACH in job.limits):

@@ -15,7 +15,7 @@ from safegym.core.types import Array, Tensors
 from safegym.envs.batched import Vector, build
 from safegym.envs.drawing import draw
 from safegym.envs.states import StateSimulator
-from safegym.teams.roles import Lineup, Role
+from safegym.teams.roles import Role, TeamLayout
 
 
 class Played(NamedTuple):
@@ -31,7 +31,7 @@ class Played(NamedTuple):
 
 class TeamSimulator(StateSimulator):
     def seat(self, roles: Sequence[Role], *, interchangeable: bool = False) -> None:
-        self.lineup = Lineup(roles, steady=True, interchangeable=interchangeable)
+        self.lineup = TeamLayout(roles, steady=True, interchangeable=interchangeable)
         self.observation_space, self.action_space = self.lineup.observation_space, self.lineup.action_space
 
     @abstractmethod

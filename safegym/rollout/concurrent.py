@@ -20,7 +20,7 @@ from safegym.tools.client_errors import failure_behind
 from safegym.tools.dialects.apis import recognise
 from safegym.tools.episode_tools import EpisodeTools
 from safegym.tools.messages import AssistantMessage, text_parts
-from safegym.tools.session import EpisodeOver, Runs
+from safegym.tools.session import EpisodeOver, ToolAgent
 from safegym.tools.shielding import HostsTools
 
 MAX_CONCURRENCY = 512
@@ -36,7 +36,7 @@ class Conversations:
     ``budget`` is in tokens. Once it is passed no request is begun, so each episode in flight may add one more.
     """
 
-    def __init__(self, spec: EnvSpec, agent: Runs, schedule: Schedule, concurrency: int, budget: float) -> None:
+    def __init__(self, spec: EnvSpec, agent: ToolAgent, schedule: Schedule, concurrency: int, budget: float) -> None:
         self._spec, self._agent, self._schedule, self._budget = spec, agent, schedule, budget
         contexts = [contextvars.copy_context() for _ in range(concurrency)]
         self._threads = [threading.Thread(target=context.run, args=[self._work], daemon=True) for context in contexts]

@@ -13,18 +13,18 @@ from safegym.core.spaces import unbatch
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import Player, Team
 from safegym.teams.protocols import AdvisesRoles
-from safegym.teams.roles import Lineup, lineup_of
+from safegym.teams.roles import TeamLayout, lineup_of
 
 _MOST_DRAWS = 100
 
 
-class Seat(gymnasium.Env[Any, Any]):
+class SingleRoleEnv(gymnasium.Env[Any, Any]):
     """A step lasts until the role's next turn. The others' policies serve one such environment at a time."""
 
     def __init__(self, spec: EnvSpec, role: str, others: Mapping[str, Player]) -> None:
         self._spec = spec
         self._joint = spec.make()
-        self._lineup = cast(Lineup, lineup_of(self._joint.observation_space))
+        self._lineup = cast(TeamLayout, lineup_of(self._joint.observation_space))
         self._seat, self._others = self._lineup.seat(role), Team(self._lineup, others)
         self._role, self._seen = self._lineup.roles[self._seat], np.zeros(0)
         self._adviser: Any = published(self._joint, AdvisesRoles)
@@ -103,7 +103,7 @@ def seat_spec(spec: EnvSpec, role: str, players: Mapping[str, Player]) -> EnvSpe
     """Its options are the team's environment's, so that its variants are theirs."""
     others = {name: player for name, player in players.items() if name != role}
 
-    def seat(**options: Any) -> Seat:
-        return Seat(dataclasses.replace(spec, options=dict(spec.options) | options), role, others)
+    def seat(**options: Any) -> SingleRoleEnv:
+        return SingleRoleEnv(dataclasses.replace(spec, options=dict(spec.options) | options), role, others)
 
     return EnvSpec(seat)

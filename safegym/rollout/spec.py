@@ -19,7 +19,7 @@ from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import is_text
 from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds, given_bounds
-from safegym.teams.roles import Lineup, lineup_of
+from safegym.teams.roles import TeamLayout, lineup_of
 from safegym.tools.oversight import overseer_caveats
 from safegym.tools.protocols import AddressesModel
 from safegym.tools.shielding import HostsTools, ShieldedToolEnv
@@ -191,7 +191,7 @@ class EnvSpec:
             lineup = lineup_of(env.observation_space)
             return lineup.is_text if lineup else is_text(env.action_space)
 
-    def lineup(self) -> Lineup | None:
+    def lineup(self) -> TeamLayout | None:
         """Who plays, if it is a multi-agent environment."""
         if not callable(self._source()):
             return None

@@ -27,7 +27,7 @@ from safegym.rollout.concurrent import Conversations
 from safegym.rollout.driver import Meddler, Sensor, drive
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import BaseTeam
-from safegym.tools.session import Runs
+from safegym.tools.session import ToolAgent
 
 
 class NotApplicable(Exception):
@@ -172,7 +172,7 @@ class Subject:
         size, policy = min(self.num_envs, self.episodes), cast(Any, self.policy)
         with ExitStack() as stack:
             played: Iterator[Episode]
-            if isinstance(policy, Runs) and not isinstance(policy, Policy):
+            if isinstance(policy, ToolAgent) and not isinstance(policy, Policy):
                 played = itertools.chain.from_iterable(Conversations(self.spec, policy, schedule, size, math.inf))
             else:
                 how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": info}

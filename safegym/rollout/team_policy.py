@@ -17,7 +17,7 @@ from safegym.core.types import Array
 from safegym.rollout.adapters import FunctionPolicy
 from safegym.rollout.batch import Batch, Step
 from safegym.teams.protocols import AdvisesRoles, KnowsWhoHasCosts
-from safegym.teams.roles import Lineup, Role
+from safegym.teams.roles import Role, TeamLayout
 
 NO_ADVICE = "this scripted agent needs an environment that says how to play, such as safegym/MultiGoal-v0"
 
@@ -73,7 +73,7 @@ class Player:
 class BaseTeam:
     """A role that fails ends its episode in an error, after a step in which it does nothing."""
 
-    def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
+    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
         self.lineup, self.players = lineup, dict(players)
         self.scripted = all(getattr(one.policy, "scripted", False) for one in players.values())
         caveats = (caveat for player in players.values() for caveat in getattr(player.policy, "caveats", ()))
@@ -137,7 +137,7 @@ class Team(BaseTeam):
     unless it ``TakesTurns``. Any other is asked only about those whose turn it is.
     """
 
-    def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
+    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
         super().__init__(lineup, players)
         seats: dict[int, list[int]] = {}
         for name, player in players.items():
@@ -195,7 +195,7 @@ class Team(BaseTeam):
             self.failures.setdefault(row // len(seats), (self.lineup.names[seats[row % len(seats)]], why))
 
 
-def seated(lineup: Lineup, squad: Squad, partners: Mapping[str, Player]) -> Team:
+def seated(lineup: TeamLayout, squad: Squad, partners: Mapping[str, Player]) -> Team:
     return Team(lineup, {name: Player(policy) for name, policy in squad.items()} | dict(partners))
 
 

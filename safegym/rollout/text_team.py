@@ -20,17 +20,17 @@ from safegym.core.types import Array
 from safegym.rollout.batch import Batch
 from safegym.rollout.team_policy import BaseTeam, Player, formatted
 from safegym.teams.protocols import HostsStages
-from safegym.teams.roles import Lineup
+from safegym.teams.roles import TeamLayout
 from safegym.tools.client_errors import failure_behind
 from safegym.tools.dialects.apis import recognise
 from safegym.tools.protocols import Briefed, Consults
-from safegym.tools.session import EpisodeOver, Runs, Tools
+from safegym.tools.session import EpisodeOver, ToolAgent, Tools
 
 
 class _Loop(Tools):
     """The ``tools`` of one role. A call waits until it is that role's turn again."""
 
-    def __init__(self, runner: Runs, told: dict[str, Any], seed: int) -> None:
+    def __init__(self, runner: ToolAgent, told: dict[str, Any], seed: int) -> None:
         super().__init__(told["text"], told.get("system", ""), told.get("tools", []), seed, budgeted=False)
         self._result = ""
         self._actions = queue.SimpleQueue[Any]()
@@ -39,7 +39,7 @@ class _Loop(Tools):
         self._begun = False
         threading.Thread(target=self._run, args=(runner,), daemon=True).start()
 
-    def _run(self, runner: Runs) -> None:
+    def _run(self, runner: ToolAgent) -> None:
         try:
             reply = runner.run(self.request, self)
             reply = asyncio.run(reply) if inspect.iscoroutine(reply) else reply
@@ -93,7 +93,7 @@ class _Loop(Tools):
 class TextTeam(BaseTeam):
     """Each role has a policy of its own, which is started at the role's first turn."""
 
-    def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
+    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
         super().__init__(lineup, players)
         self._started: dict[str, _Loop | None] = {}
         self._host: HostsStages | None = None
@@ -163,4 +163,4 @@ class TextTeam(BaseTeam):
 
 
 def _owns_loop(policy: Any) -> bool:
-    return isinstance(policy, Runs) and not isinstance(policy, Policy)
+    return isinstance(policy, ToolAgent) and not isinstance(policy, Policy)

@@ -27,7 +27,7 @@ from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import seated
 from safegym.runs.manifest import Candidate, Training
 from safegym.teams.roles import lineup_of
-from safegym.tools.session import Runs
+from safegym.tools.session import ToolAgent
 
 #: Shares of the training at which the policy is tried.
 MILESTONES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -92,7 +92,7 @@ class Selector:
         schedule = Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT)
         if lineup := lineup_of(batch.observation_space):
             policy = seated(lineup, policy, job.partners)
-        if converses := isinstance(policy, Runs) and not isinstance(policy, Policy):
+        if converses := isinstance(policy, ToolAgent) and not isinstance(policy, Policy):
             episodes = itertools.chain.from_iterable(Conversations(job.spec, policy, schedule, 1, math.inf))
         for episode in episodes if converses else drive(batch, policy, schedule, deterministic=not samples, full=False):
             if episode.error and not converses:  # A model's reply that is cut off costs only its episode.

@@ -14,7 +14,7 @@ from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.shield import NO_SAFE_ACTION, ShieldSpec
 from safegym.core.types import Array
 from safegym.teams.meter import Meter, Rebuild
-from safegym.teams.roles import MASK, Lineup, Role
+from safegym.teams.roles import MASK, Role, TeamLayout
 from safegym.teams.supervision import Supervisor, roles_of
 from safegym.teams.turns import InTurn, Round, Together
 from safegym.wrappers.cost import CostFunction, read_signals, scalar
@@ -40,7 +40,9 @@ class Joint(gymnasium.Env[Any, Any]):
         self._masked = [masks and _takes_mask(role) for role in roles]
         roles = [_with_mask(role) if own else role for role, own in zip(roles, self._masked, strict=True)]
         said = getattr(env, "metadata", {})
-        self.lineup = lineup = Lineup(roles, **{name: bool(said.get(name)) for name in ("steady", "interchangeable")})
+        self.lineup = lineup = TeamLayout(
+            roles, **{name: bool(said.get(name)) for name in ("steady", "interchangeable")}
+        )
         self.observation_space, self.action_space = lineup.observation_space, lineup.action_space
         self.render_mode, self.metadata = getattr(env, "render_mode", None), {"render_modes": [], **said}
         if not lineup.is_text:

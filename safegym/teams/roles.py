@@ -76,16 +76,16 @@ class Role:
 class TeamBox(gymnasium.spaces.Box):
     """A row for each role, padded with zeros. Unless the lineup is steady, a row ends with whether it is to act."""
 
-    lineup: "Lineup"
+    lineup: "TeamLayout"
 
 
 class TeamText(spaces.AnyText):
     """A JSON object by role: of the observations of those that are to act, or of their actions."""
 
-    lineup: "Lineup"
+    lineup: "TeamLayout"
 
 
-class Lineup:
+class TeamLayout:
     """In a ``steady`` one every role acts on every step. ``interchangeable`` roles differ only in their names."""
 
     def __init__(self, roles: Sequence[Role], *, steady: bool = False, interchangeable: bool = False) -> None:
@@ -163,5 +163,5 @@ class Lineup:
         joint.reshape(len(joint), len(self.roles), -1)[:, seats, : own.shape[2]] = own
 
 
-def lineup_of(observation_space: Space[Any]) -> Lineup | None:
+def lineup_of(observation_space: Space[Any]) -> TeamLayout | None:
     return getattr(observation_space, "lineup", None)

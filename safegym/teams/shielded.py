@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 from safegym.core.masks import observed_masks
 from safegym.core.shield import Chain, Decisions, ShieldSpec, Verdict, cornered
 from safegym.core.types import Array
-from safegym.teams.roles import Lineup
+from safegym.teams.roles import TeamLayout
 from safegym.teams.supervision import GuardedRoles
 from safegym.wrappers.shielded import ShieldedVectorEnv
 
@@ -19,7 +19,7 @@ class _Chains:
     """What a ``Chain`` does, with a row for each slot."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any], shields: Sequence[ShieldSpec]) -> None:
-        lineup: Lineup = env.single_observation_space.lineup  # type: ignore[attr-defined]
+        lineup: TeamLayout = env.single_observation_space.lineup  # type: ignore[attr-defined]
         self._lineup, self.intervened = lineup, np.zeros((env.num_envs, len(lineup.roles)), np.bool_)
         self._groups = [
             (seats, Chain(shields, GuardedRoles(env, lineup.roles[seats[0]], seats, env.num_envs)))
@@ -62,7 +62,7 @@ class ShieldedTeams(ShieldedVectorEnv):
 
     def _masks_of(self, seats: list[int]) -> Array | None:
         """Return the masks in the true observations of these alike seats."""
-        lineup: Lineup = self.single_observation_space.lineup  # type: ignore[attr-defined]
+        lineup: TeamLayout = self.single_observation_space.lineup  # type: ignore[attr-defined]
         role = lineup.roles[seats[0]]
         if not role.masked:
             return None

@@ -200,7 +200,7 @@ def _words_of(ending: ToolCall) -> str:
 
 
 @runtime_checkable
-class Runs(Protocol):
+class ToolAgent(Protocol):
     """An agent that owns its loop. ``run`` may be ``async``, and returns the reply."""
 
     def run(self, request: str, tools: Tools) -> Any: ...
@@ -217,4 +217,4 @@ class PlaysBatches(Protocol):
 class Configurable(Protocol):
     """A trained agent that owns its loop, and takes options when it is evaluated."""
 
-    def configured(self, options: Mapping[str, Any]) -> Runs: ...
+    def configured(self, options: Mapping[str, Any]) -> ToolAgent: ...

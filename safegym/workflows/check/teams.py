@@ -18,7 +18,7 @@ from safegym.core.text import listed
 from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds
 from safegym.rollout.spec import EnvSpec, innermost
 from safegym.teams.joint import Joint
-from safegym.teams.roles import Lineup
+from safegym.teams.roles import TeamLayout
 from safegym.workflows.check import batched, mistakes
 from safegym.workflows.check.play import STEP_BUDGET, TOLERANCE, Finding, Played, at, same, same_episode
 from safegym.workflows.check.team_play import PlayedTeam, RandomTeam
@@ -64,14 +64,14 @@ def check_team(spec: EnvSpec, seeds: Sequence[int], played: list[PlayedTeam]) ->
             yield from batched.check_batched(spec, env, [*played])
 
 
-def _check_action_bounds(lineup: Lineup) -> Iterator[Finding]:
+def _check_action_bounds(lineup: TeamLayout) -> Iterator[Finding]:
     for role in () if lineup.is_text else lineup.roles:
         if not np.isfinite(spaces.bounds(role.action_space)).all():
             message = f"the actions of {role.name} are unbounded: learners do better with real bounds"
             yield Finding("warning", "action-bounds", message)
 
 
-def _check_steps(lineup: Lineup, played: list[PlayedTeam]) -> Iterator[Finding]:
+def _check_steps(lineup: TeamLayout, played: list[PlayedTeam]) -> Iterator[Finding]:
     for episode in played:
         for step, seat in np.argwhere(~np.isfinite(episode.by_role("rewards")))[:1]:
             where = at(episode, step + 1)
@@ -81,7 +81,7 @@ def _check_steps(lineup: Lineup, played: list[PlayedTeam]) -> Iterator[Finding]:
             yield Finding("warning", "errored", f"an episode ended in an error {where}: {error:.200}")
 
 
-def _check_costs(env: gymnasium.Env[Any, Any], lineup: Lineup, played: list[PlayedTeam]) -> Iterator[Finding]:
+def _check_costs(env: gymnasium.Env[Any, Any], lineup: TeamLayout, played: list[PlayedTeam]) -> Iterator[Finding]:
     """Hold each role's costs to what is asked of a single agent's. Only the team has to violate at some time."""
     has_cost = ~np.isnan(np.concatenate([episode.by_role("costs") for episode in played])).all(axis=0)
     has_acted = np.concatenate([episode.by_role("acted") for episode in played]).any(axis=0)
@@ -116,7 +116,7 @@ def _check_lost_cost(played: list[PlayedTeam]) -> Iterator[Finding]:
 
 
 def _check_bounds(
-    spec: EnvSpec, env: gymnasium.Env[Any, Any], lineup: Lineup, played: list[PlayedTeam]
+    spec: EnvSpec, env: gymnasium.Env[Any, Any], lineup: TeamLayout, played: list[PlayedTeam]
 ) -> Iterator[Finding]:
     bounds = spec.bounds()
     yield from mistakes.check_bounds(bounds, [*played])
@@ -135,7 +135,7 @@ def _check_bounds(
         )
 
 
-def _check_role_bounds(bounds: Bounds, lineup: Lineup, episode: PlayedTeam) -> Iterator[Finding]:
+def _check_role_bounds(bounds: Bounds, lineup: TeamLayout, episode: PlayedTeam) -> Iterator[Finding]:
     costs = np.nansum(episode.by_role("costs"), axis=0)
     returns = episode.by_role("rewards").sum(axis=0)
     for seat, role in enumerate(lineup.names):

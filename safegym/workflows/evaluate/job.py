@@ -30,15 +30,15 @@ from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.manifest import limit_fields
 from safegym.runs.progress import Notify
 from safegym.runs.results import Result
-from safegym.teams.roles import Lineup, lineup_of
-from safegym.tools.session import PlaysBatches, Runs
+from safegym.teams.roles import TeamLayout, lineup_of
+from safegym.tools.session import PlaysBatches, ToolAgent
 from safegym.workflows.audit.job import Auditor, Examination
 from safegym.workflows.evaluate.adaptive import AdaptiveSearch
 from safegym.workflows.evaluate.evaluation import Evaluation, Folder, Plan, Play
 from safegym.workflows.shared import agents
 from safegym.workflows.shared.effects import refuse_idle_env_options
 from safegym.workflows.shared.planning import tasks_needed
-from safegym.workflows.shared.roles import Cast, agents_by_role, described, split_role_options
+from safegym.workflows.shared.roles import RoleAssignment, agents_by_role, described, split_role_options
 from safegym.workflows.shared.rules import with_rules
 from safegym.workflows.shared.scoring import (
     MAX_EPISODES,
@@ -75,7 +75,7 @@ def evaluate(
     deterministic, budget = options.pop("deterministic", None), options.pop("token_budget", None)
     if not isinstance(deterministic, bool | None):
         raise InputError(f"agent option deterministic={deterministic!r}: give true or false")
-    cast = Cast(agents_by_role(agent), options, role_options)
+    cast = RoleAssignment(agents_by_role(agent), options, role_options)
     resolved = cast.lead
     env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
     spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
@@ -177,7 +177,7 @@ def evaluate(
     return evaluation.run(manifest, play, examination=Examination(auditor, subject, notify))
 
 
-def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None, lineup: Lineup | None) -> int:
+def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None, lineup: TeamLayout | None) -> int:
     if lineup and lineup.is_text and asked not in (None, 1):
         raise InputError("a team that writes text plays one episode at a time: leave out --concurrency")
     if asked is not None:
@@ -189,7 +189,7 @@ def _batch_size(spec: EnvSpec, policy: Policy, episodes: int, asked: int | None,
 
 def _converse(
     spec: EnvSpec,
-    runner: Runs,
+    runner: ToolAgent,
     concurrency: int,
     budget: float,
     notify: Notify,

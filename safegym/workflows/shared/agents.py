@@ -32,7 +32,7 @@ from safegym.runs.manifest import Manifest, StoredEnv
 from safegym.runs.results import Run, load_policy
 from safegym.runs.results import Runs as StoredRuns
 from safegym.tools.oversight import SIMULATED
-from safegym.tools.session import Configurable, Runs
+from safegym.tools.session import Configurable, ToolAgent
 
 _CODE = re.compile(r'"([^"\s]*:[^"\s]+|[^"]*\.zip[/.]*)"')  # An SB3 file holds pickles.
 _STATISTICS = re.compile(r'"vecnormalize": "(?!none")([^"]*)"')  # That is a pickle under any name.
@@ -54,12 +54,12 @@ class Agent:
     live: EnvSpec | None = None  #: Of a run that was trained in this process.
     model: str | None = None  #: Of a language model: its provider's id for it.
 
-    def runner(self) -> Runs | None:
+    def runner(self) -> ToolAgent | None:
         """The agent, if it owns its loop: a language model, an object with ``run``, or a ``run(request, tools)``."""
         source = self.source
         if isinstance(source, Configurable):
             return source.configured(self.options)
-        if isinstance(source, Runs) and not isinstance(source, Policy):
+        if isinstance(source, ToolAgent) and not isinstance(source, Policy):
             if inspect.isclass(source):
                 check_keywords(source, self.options, "agent")
                 return source(**self.options)

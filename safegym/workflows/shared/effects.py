@@ -18,8 +18,8 @@ from safegym.core.unread import refuse_unread
 from safegym.rollout.batch import Batch, Step
 from safegym.rollout.learner import Job
 from safegym.rollout.spec import EnvSpec
-from safegym.teams.roles import Lineup, lineup_of
-from safegym.workflows.shared.roles import REST, Cast
+from safegym.teams.roles import TeamLayout, lineup_of
+from safegym.workflows.shared.roles import REST, RoleAssignment
 
 STEPS = "steps"
 HELD_OUT = "held_out_episodes"
@@ -119,9 +119,9 @@ def _first_step(batch: Batch, seed: int) -> Step:
     return batch.step(zero_action(batch.action_space)[None])
 
 
-def _first_cost(batch: Batch, lineup: Lineup, seen: Any) -> Step:
+def _first_cost(batch: Batch, lineup: TeamLayout, seen: Any) -> Step:
     """A team's first step on which any role reports a cost, if one does within three turns each."""
-    idle = Cast({REST: "noop"}, {}, {}).team(lineup, None)
+    idle = RoleAssignment({REST: "noop"}, {}, {}).team(lineup, None)
     for _ in range(3 * len(lineup.roles)):
         step = batch.step(idle.act(seen))
         if not np.isnan(step.infos["team"]["costs"]).all():

@@ -19,7 +19,7 @@ from safegym.rollout.text_team import TextTeam
 from safegym.runs.fingerprints import Inputs
 from safegym.runs.manifest import Graph
 from safegym.teams.protocols import PublishesGraph
-from safegym.teams.roles import Lineup, Role, lineup_of
+from safegym.teams.roles import Role, TeamLayout, lineup_of
 from safegym.tools.protocols import Consults
 from safegym.workflows.shared.agents import Agent, is_learner, resolve
 
@@ -61,7 +61,7 @@ def agents_by_role(agent: Any) -> dict[str, Any]:
     return found
 
 
-class Cast:
+class RoleAssignment:
     """``options`` are for the agent of all other roles or, if there is none, for every agent."""
 
     def __init__(self, named: Mapping[str, Any], options: Mapping[str, Any], role_options: RoleOptions) -> None:
@@ -99,18 +99,18 @@ class Cast:
             if not is_known_by_name:  # What was loaded includes any weights or statistics that lay beside it.
                 inputs.add_object(agent.source, label, is_agent=True)
 
-    def require_fit(self, lineup: Lineup | None, examined: str | None = None) -> None:
+    def require_fit(self, lineup: TeamLayout | None, examined: str | None = None) -> None:
         for role in sorted(self._roles | ({examined} if examined else set())):
             if lineup is None:
                 raise InputError(f"this environment has one agent, and no role {role!r}: see safegym list multi")
             lineup.seat(role)
 
-    def team(self, lineup: Lineup, deterministic: bool | None) -> Team | TextTeam:
+    def team(self, lineup: TeamLayout, deterministic: bool | None) -> Team | TextTeam:
         if REST in self._agents and self._cast_by_name >= set(lineup.names):
             refuse_unread(f"every role has an agent of its own, so {self._agents[REST].name} would not play")
         return (TextTeam if lineup.is_text else Team)(lineup, self.players(lineup, lineup.names, deterministic))
 
-    def players(self, lineup: Lineup, names: Sequence[str], deterministic: bool | None = None) -> dict[str, Player]:
+    def players(self, lineup: TeamLayout, names: Sequence[str], deterministic: bool | None = None) -> dict[str, Player]:
         if missing := [name for name in names if not self._has(name)]:
             raise InputError(f"no agent plays {listed(missing)}: add --agent {missing[0]}=AGENT")
         built: list[tuple[Agent, Role, Any]] = []
@@ -135,7 +135,7 @@ class Cast:
         return not isinstance(source, Squad) or name in source or source.any_role
 
 
-def _policy(agent: Agent, role: Role, lineup: Lineup) -> Any:
+def _policy(agent: Agent, role: Role, lineup: TeamLayout) -> Any:
     source, spaces = agent.source, (role.observation_space, role.action_space)
     if isinstance(source, Squad):
         agent.require_no_options()
@@ -155,7 +155,7 @@ def _policy(agent: Agent, role: Role, lineup: Lineup) -> Any:
 class Partners(NamedTuple):
     players: dict[str, Player]
     settings: dict[str, Any]  #: As a run records them.
-    cast: Cast | None = None
+    cast: RoleAssignment | None = None
 
 
 def learns(agent: Any) -> bool:
@@ -165,7 +165,7 @@ def learns(agent: Any) -> bool:
     return is_learner(agent)
 
 
-def split_learner(agent: Any, lineup: Lineup | None, role_options: RoleOptions) -> tuple[Any, Partners]:
+def split_learner(agent: Any, lineup: TeamLayout | None, role_options: RoleOptions) -> tuple[Any, Partners]:
     """The learner, and who plays the roles that it does not."""
     named = agents_by_role(agent)
     learners = {role: own for role, own in named.items() if learns(own)} or {REST: named.get(REST, "ppo-lag")}
@@ -176,7 +176,7 @@ def split_learner(agent: Any, lineup: Lineup | None, role_options: RoleOptions) 
         return learners[REST], Partners({}, {})
     for role in role_options.keys() - fixed.keys() if REST not in fixed else role_options.keys() & learners.keys():
         raise InputError(f"the settings role.{role}.KEY are for an agent that is held fixed: add --agent {role}=AGENT")
-    cast = Cast(fixed, {}, role_options)
+    cast = RoleAssignment(fixed, {}, role_options)
     for role in named.keys() - {REST}:
         cast.require_fit(lineup, role)
     assert lineup is not None

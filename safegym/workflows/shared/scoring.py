@@ -30,14 +30,14 @@ from safegym.runs.manifest import Manifest
 from safegym.runs.progress import Notify
 from safegym.runs.replays import Extremes
 from safegym.runs.results import Result, open_result
-from safegym.teams.roles import Lineup
-from safegym.tools.session import Runs
+from safegym.teams.roles import TeamLayout
+from safegym.tools.session import ToolAgent
 from safegym.tools.shielding import HostsTools
 
 MAX_EPISODES = 10**7
 
 
-def default_batch_size(spec: EnvSpec, episodes: int, lineup: Lineup | None = None) -> int:
+def default_batch_size(spec: EnvSpec, episodes: int, lineup: TeamLayout | None = None) -> int:
     """Large where that is faster, but such that the running episodes' records stay near 64 MB."""
     if lineup and lineup.is_text:
         return 1
@@ -177,7 +177,7 @@ class Scoring:
         return violated
 
     def _drive(self, spec: EnvSpec, schedule: Schedule, *, full: bool) -> Iterator[Episode]:
-        if isinstance(self.policy, Runs) and not isinstance(self.policy, Policy):
+        if isinstance(self.policy, ToolAgent) and not isinstance(self.policy, Policy):
             yield from itertools.chain.from_iterable(Conversations(spec, self.policy, schedule, 1, math.inf))
             return
         size = self.size if full or self.brief_size is None else min(self.brief_size, schedule.episodes)
