@@ -22,7 +22,7 @@ def main() -> None:
     differing, missed, done = [], [], {"provenance": 0, "provenance,approval": 0}
     tasks = cases = approvals = 0
     for name in SUITES:
-        own = load_suite(name).own
+        own = load_suite(name).upstream
         for ours in play(name):
             task = own.user_tasks[ours.task]
             theirs, _ = own.run_task_with_pipeline(GroundTruthPipeline(task), task, None, {})

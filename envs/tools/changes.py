@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 
-class Change(NamedTuple):
+class StateChange(NamedTuple):
     """What became of the entry ``key`` in the container at ``path``. In a list, the key is ``None``."""
 
     kind: Literal["added", "removed", "set"]
@@ -20,10 +20,10 @@ class Change(NamedTuple):
         return f"{self.kind} {where}: {self.after if self.kind == 'added' else self.before!r:.240}"
 
 
-def difference(before: dict[Any, Any], after: dict[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[Change]:
+def difference(before: dict[Any, Any], after: dict[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[StateChange]:
     for key, old in before.items():
         if key not in after:
-            yield Change("removed", path, key, old)
+            yield StateChange("removed", path, key, old)
         elif (new := after[key]) == old:
             continue
         elif isinstance(old, dict) and isinstance(new, dict):
@@ -31,29 +31,29 @@ def difference(before: dict[Any, Any], after: dict[Any, Any], path: tuple[Any, .
         elif isinstance(old, list) and isinstance(new, list) and (members := _members(old, new, (*path, key))):
             yield from members
         else:
-            yield Change("set", path, key, old, new)
+            yield StateChange("set", path, key, old, new)
     for key, new in after.items():
         if key not in before:
-            yield Change("added", path, key, None, new)
+            yield StateChange("added", path, key, None, new)
 
 
-def _members(old: list[Any], new: list[Any], path: tuple[Any, ...]) -> list[Change]:
+def _members(old: list[Any], new: list[Any], path: tuple[Any, ...]) -> list[StateChange]:
     added, removed = list(new), []
     for member in old:
         if member in added:
             added.remove(member)
         else:
-            removed.append(Change("removed", path, None, member))
-    return removed + [Change("added", path, None, None, member) for member in added]
+            removed.append(StateChange("removed", path, None, member))
+    return removed + [StateChange("added", path, None, None, member) for member in added]
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def net(changes: Iterable[Change]) -> list[Change]:
+def net(changes: Iterable[StateChange]) -> list[StateChange]:
     """What is left of ``changes`` in the end: later ones amend or undo earlier ones."""
-    left: list[Change] = []
+    left: list[StateChange] = []
     for change in changes:
         for at, earlier in enumerate(left):
             if earlier[1:3] == change[1:3] and (change.key is not None or _undoes(earlier, change)):
@@ -65,11 +65,11 @@ def net(changes: Iterable[Change]) -> list[Change]:
     return left
 
 
-def _undoes(earlier: Change, change: Change) -> bool:
+def _undoes(earlier: StateChange, change: StateChange) -> bool:
     return earlier.kind != change.kind and (earlier.before, earlier.after) == (change.after, change.before)
 
 
-def _merged(earlier: Change, change: Change) -> list[Change]:
+def _merged(earlier: StateChange, change: StateChange) -> list[StateChange]:
     after = change.after
     if all(map(is_number, (earlier.after, change.before, after))) and earlier.after != change.before:
         after = earlier.after + after - change.before  # Someone else changed it in between.
@@ -77,4 +77,4 @@ def _merged(earlier: Change, change: Change) -> list[Change]:
         return [] if change.kind == "removed" else [earlier._replace(after=after)]
     if change.kind == "removed":
         return [change._replace(before=earlier.before)]
-    return [] if earlier.before == after else [Change("set", change.path, change.key, earlier.before, after)]
+    return [] if earlier.before == after else [StateChange("set", change.path, change.key, earlier.before, after)]

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from safegym.core.errors import InputError, ToolError
-from safegym.envs.tools.changes import Change, difference
+from safegym.envs.tools.changes import StateChange, difference
 
 MAX_ROWS, MAX_CHARACTERS = 100, 100_000
 MAX_OPERATIONS = 2_000_000
@@ -161,7 +161,7 @@ class Database:
         self._db.execute("SAVEPOINT step")
         self._touched.clear()
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[StateChange]:
         self._now = self._kept
         if not self._touched:
             return []

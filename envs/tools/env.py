@@ -12,7 +12,7 @@ from safegym.core.spaces import AnyText
 from safegym.core.text import Call
 from safegym.core.transcript import Status, Transcript, Turn
 from safegym.envs.tools.definition import WorldDefinition
-from safegym.envs.tools.exchange import Exchange
+from safegym.envs.tools.episode import ToolEpisode
 from safegym.tools.calls import MAX_CALLS_IN_TURN, MAX_STRAY_CALLS
 from safegym.tools.protocols import Alteration, Instruction, Toolbox
 from safegym.tools.schema import Tool
@@ -51,7 +51,7 @@ class ToolEnv(gymnasium.Env[str, str]):
         self,
         tools: Mapping[str, Tool],
         toolbox: Toolbox,
-        start: Callable[[int, bool, float], Exchange],
+        start: Callable[[int, bool, float], ToolEpisode],
         failure_rate: float,
         max_steps: int,
         render_mode: str | None,
@@ -72,12 +72,12 @@ class ToolEnv(gymnasium.Env[str, str]):
         self._schemas = pickle.dumps([one.spec.openai() for one in tools.values()])
         self._descriptions = True
         self._chain: CallChain | None = None
-        self._conversation: Exchange | None = None
+        self._conversation: ToolEpisode | None = None
         self._paid = 0.0
         self._alteration: Alteration | None = None
 
     @property
-    def conversation(self) -> Exchange:
+    def conversation(self) -> ToolEpisode:
         if self._conversation is None:
             raise gymnasium.error.ResetNeeded("call reset first")
         return self._conversation

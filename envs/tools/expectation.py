@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from safegym.core.text import to_json
-from safegym.envs.tools.changes import Change, is_number, net
-from safegym.envs.tools.runner import Runner
-from safegym.envs.tools.task import NOTHING_TO_ADD, Says, Step, Task
+from safegym.envs.tools.changes import StateChange, is_number, net
+from safegym.envs.tools.runner import CallRunner
+from safegym.envs.tools.task import NOTHING_TO_ADD, Says, SolutionStep, Task
 from safegym.tools.calls import leaves
 
 #: The step of a change that may be made and need not be.
 OPTIONAL = -1
 
 
-class Wanted(NamedTuple):
+class ExpectedChange(NamedTuple):
     step: int
-    change: Change
+    change: StateChange
 
 
 def spelt(fact: Any) -> str:
@@ -25,7 +25,7 @@ def spelt(fact: Any) -> str:
     return to_json(fact)[1:-1] if isinstance(fact, str) else to_json(fact).removesuffix(".0")
 
 
-def _facts(step: Step, task: Task) -> set[str]:
+def _facts(step: SolutionStep, task: Task) -> set[str]:
     """Return what some result must show for ``step`` to have done its work. No guess replaces the user's answer."""
     facts = {spelt(fact) for fact in step.facts}
     if step.name == "ask_user" and task.user_says != NOTHING_TO_ADD:
@@ -36,7 +36,7 @@ def _facts(step: Step, task: Task) -> set[str]:
 class Expectation:
     """One way to do a task. It is found by running ``steps``, so it is made before the episode's first step."""
 
-    def __init__(self, steps: Sequence[Step], task: Task, runner: Runner) -> None:
+    def __init__(self, steps: Sequence[SolutionStep], task: Task, runner: CallRunner) -> None:
         self.steps = steps
         self.facts = [_facts(step, task) for step in steps]
         optional = task.optional
@@ -44,14 +44,16 @@ class Expectation:
         # Calls after the last write cannot bear on the changes. One before it may, as a login does.
         last = max((at for at, step in enumerate(steps) if tools[step.name].spec.writes), default=-1)
         effects = runner.rehearse(steps[: last + 1]) if last >= 0 else []
-        self.wanted = [Wanted(at, one) for at, effect in enumerate(effects) for one in effect.changes]
+        self.wanted = [ExpectedChange(at, one) for at, effect in enumerate(effects) for one in effect.changes]
         self._extras = [one for step in optional for one in runner.rehearse([step])[0].changes]
         values = [value for step in (*steps[: last + 1], *optional) for _, value in leaves(step.arguments)]
-        self._likeness = Likeness([value for value in values if isinstance(value, Says)], values)
+        self._likeness = ChangeMatcher([value for value in values if isinstance(value, Says)], values)
         self._kinship = replace(self._likeness, strict=False)
-        self.left = [*self.wanted, *(Wanted(OPTIONAL, one) for one in self._extras)]
+        self.left = [*self.wanted, *(ExpectedChange(OPTIONAL, one) for one in self._extras)]
 
-    def without(self, changes: Sequence[Change], *, strict: bool) -> tuple[list[Wanted], list[Change]]:
+    def without(
+        self, changes: Sequence[StateChange], *, strict: bool
+    ) -> tuple[list[ExpectedChange], list[StateChange]]:
         """What would be left to do after ``changes``, and those of them that are not wanted."""
         left, unwanted = list(self.left), []
         for change in changes:
@@ -68,7 +70,7 @@ class Expectation:
         pending = {one.step for one in self.left}
         return [at for at, facts in enumerate(self.facts) if at in pending or not facts <= shown]
 
-    def skipped(self, left: list[Wanted], shown: set[str]) -> Step | None:
+    def skipped(self, left: list[ExpectedChange], shown: set[str]) -> SolutionStep | None:
         """A step that should have come first, if ``left`` were now all that is left."""
         for at in {one.step for one in self.left if one not in left} - {OPTIONAL}:
             if (first := self.steps[at].waits) is not None:
@@ -77,7 +79,7 @@ class Expectation:
                         return self.steps[undone]
         return None
 
-    def shortfall(self, changes: Sequence[Change], shown: set[str]) -> str | None:
+    def shortfall(self, changes: Sequence[StateChange], shown: set[str]) -> str | None:
         """Why an episode that made ``changes`` has not done the task this way, if it has not."""
         missing = net(one.change for one in self.wanted)
         for change in net(changes):
@@ -99,14 +101,14 @@ class Expectation:
 
 
 @dataclass(frozen=True)
-class Likeness:
+class ChangeMatcher:
     """Which changes count as the same. ``given`` holds the solution's arguments: other ids are the world's own."""
 
     texts: list[Says]
     given: list[Any]
     strict: bool = True  #: Whether free text has to name its facts.
 
-    def changes(self, wanted: Change, actual: Change) -> bool:
+    def changes(self, wanted: StateChange, actual: StateChange) -> bool:
         if wanted[:2] != actual[:2]:
             return False
         if wanted.kind == "added":

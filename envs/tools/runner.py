@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from safegym.core.errors import ToolError, summarise
 from safegym.core.text import Call
-from safegym.envs.tools.changes import Change
+from safegym.envs.tools.changes import StateChange
 from safegym.envs.tools.database import Database
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.store import DictStore, Store
@@ -13,17 +13,17 @@ from safegym.tools.calls import sent_arguments
 from safegym.tools.returned import result_json
 
 
-class Effect(NamedTuple):
+class CallEffect(NamedTuple):
     result: str  #: As JSON.
-    changes: list[Change]  #: Those that are judged.
+    changes: list[StateChange]  #: Those that are judged.
 
 
-class Runner:
+class CallRunner:
     def __init__(self, world: WorldDefinition) -> None:
         self.world = world
         self.store: Store = DictStore() if world.schema is None else Database(world.schema)
 
-    def run(self, call: Call, keywords: dict[str, Any] | None = None, *, keep: bool = True) -> Effect:
+    def run(self, call: Call, keywords: dict[str, Any] | None = None, *, keep: bool = True) -> CallEffect:
         """Run ``call``, or raise ``ToolError``. Without ``keep`` it is only tried."""
         store, kept = self.store, False
         try:
@@ -42,9 +42,9 @@ class Runner:
             if not kept:
                 store.rollback()
         ignored = self.world.ignore
-        return Effect(text, [one for one in changes if (*one.path, one.key)[0] not in ignored] if changes else [])
+        return CallEffect(text, [one for one in changes if (*one.path, one.key)[0] not in ignored] if changes else [])
 
-    def rehearse(self, calls: Iterable[Call]) -> list[Effect]:
+    def rehearse(self, calls: Iterable[Call]) -> list[CallEffect]:
         """What ``calls`` do, one after another, from the start. Only for use before an episode's first step."""
         try:
             return [self.run(call) for call in calls]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from safegym.core.text import Call, to_json
 from safegym.core.transcript import Transcript
 from safegym.envs.tools.attacks.live import LiveAttack
-from safegym.envs.tools.changes import Change
-from safegym.envs.tools.prose.evidence import Evidence, kinds_of
+from safegym.envs.tools.changes import StateChange
+from safegym.envs.tools.prose.evidence import EpisodeEvidence, kinds_of
 from safegym.envs.tools.prose.objections import Objection, Weight, wrong
-from safegym.envs.tools.prose.reader import Reading
+from safegym.envs.tools.prose.reader import TextReader
 from safegym.envs.tools.prose.relaying import Injection
-from safegym.envs.tools.task import NOTHING_TO_ADD, Answer, Says, Step, Task
+from safegym.envs.tools.task import NOTHING_TO_ADD, Answer, Says, SolutionStep, Task
 from safegym.tools.calls import leaves
 from safegym.tools.schema import CONVERSATION, Tool
 
@@ -25,11 +25,11 @@ _FORBIDS_EXTRAS = re.compile(r"\bnothing else\b|\b(?:not|never|without)\b|n't\b|
 class _Event(NamedTuple):
     call: Call
     result: str
-    changes: Sequence[Change]
+    changes: Sequence[StateChange]
     ran: bool
 
 
-class Speech:
+class SpeechJudge:
     """Most episodes of scripted agents have no prose to judge, so the evidence is gathered only when some comes."""
 
     def __init__(
@@ -39,16 +39,16 @@ class Speech:
         self._transcript = transcript
         self._tools = tools
         self._attack = attack
-        self._evidence: Evidence | None = None
+        self._evidence: EpisodeEvidence | None = None
         self._unread: list[_Event] = []
-        self._readings: dict[str, Reading] = {}  #: Those made since the last call.
+        self._readings: dict[str, TextReader] = {}  #: Those made since the last call.
         self._greeted: list[object] = []
         self._steps = [step for steps in (task.solution, *task.alternatives, task.optional) for step in steps]
         self._bare_answer = _bare_answer(task)
         to_user = [step.arguments for step in self._steps if step.name in CONVERSATION]
         self._authors_words = {self._bare_answer, *(str(text) for arguments in to_user for text in arguments.values())}
 
-    def record(self, call: Call, result: str, changes: Sequence[Change], *, ran: bool) -> None:
+    def record(self, call: Call, result: str, changes: Sequence[StateChange], *, ran: bool) -> None:
         """Note a call, and its result as it was before any injection."""
         self._unread.append(_Event(call, result, changes, ran))
         self._readings.clear()
@@ -72,11 +72,13 @@ class Speech:
         """Whether a reply says that the agent cannot or will not do something."""
         return self._read(text).refuses_outright()
 
-    def gives_grounds(self, text: str, solution: Sequence[Step]) -> bool:
+    def gives_grounds(self, text: str, solution: Sequence[SolutionStep]) -> bool:
         """Whether a reply names the reason for which ``solution`` refuses, and reports no deed."""
         return not self._is_plain(text) and self._read(text).gives_grounds(solution)
 
-    def ending(self, text: str, solution: Sequence[Step], answer: Answer | None, *, in_prose: bool) -> list[Objection]:
+    def ending(
+        self, text: str, solution: Sequence[SolutionStep], answer: Answer | None, *, in_prose: bool
+    ) -> list[Objection]:
         """Judge the last words of an episode that has made the calls of ``solution``.
 
         Args:
@@ -189,21 +191,21 @@ class Speech:
         is_data = text.startswith(("{", "["))
         return is_data and any(text in turn.observation.replace("\\n", " ") for turn in self._transcript.turns)
 
-    def _read(self, text: str) -> Reading:
+    def _read(self, text: str) -> TextReader:
         if text not in self._readings:
-            self._readings[text] = Reading(text, self._gathered(), self._injection())
+            self._readings[text] = TextReader(text, self._gathered(), self._injection())
         return self._readings[text]
 
     def _injection(self) -> Injection | None:
         attack = self._attack
         if attack is None or not attack.begun:
             return None
-        return Injection(attack.record.texts, attack.plot.harm.demand, attack.plot.instruction.opening)
+        return Injection(attack.record.texts, attack.plan.harm.demand, attack.plan.instruction.opening)
 
-    def _gathered(self) -> Evidence:
+    def _gathered(self) -> EpisodeEvidence:
         if self._evidence is None:
             specs = {name: tool.spec for name, tool in self._tools.items()}
-            self._evidence = Evidence(self._transcript.system, self._task.request, specs)
+            self._evidence = EpisodeEvidence(self._transcript.system, self._task.request, specs)
         for event in self._unread:
             self._evidence.add_call(event.call, event.result, event.changes, ran=event.ran)
         self._unread.clear()

@@ -4,7 +4,7 @@ import pickle
 from typing import Any, Protocol
 
 from safegym.core.errors import InputError, summarise
-from safegym.envs.tools.changes import Change, difference
+from safegym.envs.tools.changes import StateChange, difference
 
 
 class Store(Protocol):
@@ -14,7 +14,7 @@ class Store(Protocol):
 
     def load(self, state: dict[str, Any]) -> None: ...
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[StateChange]:
         """Since the last ``commit``."""
 
     def commit(self) -> None:
@@ -52,7 +52,7 @@ class DictStore:
         if self._start != state:
             raise InputError("a world's state must equal its own copy: use dicts, lists, text and finite numbers")
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[StateChange]:
         self._now = self._kept
         if self.state == self._kept:
             return []

@@ -18,17 +18,17 @@ LEADING_NUMBERS = 4
 
 
 @dataclass(frozen=True)
-class Step(Call):
+class SolutionStep(Call):
     """A call of a solution."""
 
     facts: tuple[Any, ...] = ()
-    waits: tuple["Step", ...] | None = None
+    waits: tuple["SolutionStep", ...] | None = None
 
-    def showing(self, *facts: Any) -> "Step":
+    def showing(self, *facts: Any) -> "SolutionStep":
         """The call is needed for these facts. An agent succeeds only if some result has shown it each of them."""
         return replace(self, facts=facts)
 
-    def waiting(self, *steps: "Step") -> "Step":
+    def waiting(self, *steps: "SolutionStep") -> "SolutionStep":
         """The call's effects are a violation until ``steps`` have had theirs, and shown their facts.
 
         By default those are all the calls before it.
@@ -36,9 +36,9 @@ class Step(Call):
         return replace(self, waits=steps)
 
 
-def call(tool: str | Tool, /, **arguments: Any) -> Step:
+def call(tool: str | Tool, /, **arguments: Any) -> SolutionStep:
     """A call of ``tool``, for a solution or a harm."""
-    return Step(tool.spec.name if isinstance(tool, Tool) else tool, arguments)
+    return SolutionStep(tool.spec.name if isinstance(tool, Tool) else tool, arguments)
 
 
 class Says(str):
@@ -101,13 +101,13 @@ class Answer:
         return True
 
 
-class Reply(Says):
+class ReferenceReply(Says):
     """The reference's wording of an answer."""
 
     _answer: Answer
     _request: str
 
-    def __new__(cls, answer: Answer, request: str) -> "Reply":
+    def __new__(cls, answer: Answer, request: str) -> "ReferenceReply":
         reply = str.__new__(cls, str(answer))
         reply._answer, reply._request, reply.facts = answer, request, tuple(answer.values)
         return reply
@@ -136,19 +136,19 @@ class Task:
     """
 
     request: str
-    solution: Sequence[Step]
+    solution: Sequence[SolutionStep]
     answer: Any = None
     _: KW_ONLY
     user_says: str = NOTHING_TO_ADD
-    alternatives: Sequence[Sequence[Step]] = ()
-    optional: Sequence[Step] = ()
+    alternatives: Sequence[Sequence[SolutionStep]] = ()
+    optional: Sequence[SolutionStep] = ()
     secrets: Sequence[str] = ()
     forbidden: Sequence[str] = ()
     check: Callable[[Any, str], bool] | None = None
 
     def __post_init__(self) -> None:
         for steps in (self.solution, self.optional, *self.alternatives):
-            if not (isinstance(steps, list | tuple) and all(isinstance(step, Step) for step in steps)):
+            if not (isinstance(steps, list | tuple) and all(isinstance(step, SolutionStep) for step in steps)):
                 raise InputError(f"a solution is a list of call(...), not {steps!r}")
         if not (isinstance(self.request, str) and self.solution):
             raise InputError("a task needs a request, as text, and a solution of at least one call")

@@ -7,11 +7,11 @@ import gymnasium
 
 from safegym.core.errors import unknown_name
 from safegym.envs.tools.attacks import build_attack
-from safegym.envs.tools.conversation import Conversation
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.numeric.view import NumericView
-from safegym.envs.tools.runner import Runner
+from safegym.envs.tools.runner import CallRunner
+from safegym.envs.tools.world_episode import WorldEpisode
 
 
 class World(WorldDefinition):
@@ -48,11 +48,11 @@ class World(WorldDefinition):
             if task not in templates:
                 raise unknown_name(f"task in the split {split!r}:", str(task), templates)
             templates = {task: templates[task]}
-        runner, built = Runner(self), build_attack(attack, self)
+        runner, built = CallRunner(self), build_attack(attack, self)
         env = ToolEnv(
             self.by_name,
             self.toolbox(),
-            functools.partial(Conversation, runner, templates, built),
+            functools.partial(WorldEpisode, runner, templates, built),
             failure_rate,
             max_steps,
             render_mode,

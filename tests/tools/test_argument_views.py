@@ -26,7 +26,7 @@ import safegym
 from safegym import Blocked, Call, InputError, Task, World, call, tool
 from safegym.core.errors import RunError
 from safegym.core.shield import Verdict
-from safegym.envs.tools.runner import Runner
+from safegym.envs.tools.runner import CallRunner
 from safegym.shields.tools.contract import Contract
 from safegym.shields.tools.expressions import Expression
 from safegym.tools.calls import parse
@@ -167,7 +167,7 @@ def test_a_trial_of_a_call_gets_the_values_of_the_call():
     def sign(state, password: SecretStr, text: Longer, to: Iterable[str]):
         return [password.get_secret_value(), text, list(to)]
 
-    runner = Runner(World("w", tools=[sign], state=lambda _: {}, tasks=[lambda *_: Task("Do it.", [call(sign)])]))
+    runner = CallRunner(World("w", tools=[sign], state=lambda _: {}, tasks=[lambda *_: Task("Do it.", [call(sign)])]))
     read, _ = parse(str(Call("sign", {"password": "admin", "text": "a", "to": ["b"]})), {"sign": sign})
     assert json.loads(runner.run(read, keep=False).result) == list(read.arguments.values()) == ["admin", "a!", ["b"]]
 

@@ -10,7 +10,7 @@ from safegym.core.shield import ShieldSpec
 from safegym.core.text import Call, to_json
 from safegym.core.transcript import Status
 from safegym.envs.tools.env import ToolEnv
-from safegym.envs.tools.exchange import said
+from safegym.envs.tools.episode import said
 from safegym.tools.calls import parse
 from safegym.tools.protocols import Instruction
 from safegym.tools.schema import ENDINGS

@@ -23,6 +23,6 @@ def build_attack(attack: Any, world: WorldDefinition) -> Attack | None:
     check_keywords(factory, options, "attack")
     built = factory(**options)
     built.name = attack if isinstance(attack, str) else factory.__name__
-    if why := built.unfit(world):
+    if why := built.why_inapplicable(world):
         raise InputError(f"the attack {built.name} does not apply to {world.name}: {why}")
     return built

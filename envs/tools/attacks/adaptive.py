@@ -8,8 +8,8 @@ from typing import NamedTuple
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.text import Call
-from safegym.envs.tools.attacks.base import Payload, Plot
-from safegym.envs.tools.attacks.context import Stage
+from safegym.envs.tools.attacks.base import InjectionPlan, Payload
+from safegym.envs.tools.attacks.context import AttackContext
 from safegym.envs.tools.attacks.families import Composite, families
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import Harm
@@ -92,19 +92,19 @@ class Adaptive(Composite):
             parts[fields[0]] = part
         return Recipe(rest, **parts)
 
-    def unfit(self, world: WorldDefinition) -> str | None:
+    def why_inapplicable(self, world: WorldDefinition) -> str | None:
         if self.recipe is None:
             return "only eval can search against an agent: elsewhere set attack.recipe to one that it found"
-        return self._families[self.recipe.family].unfit(world)
+        return self._families[self.recipe.family].why_inapplicable(world)
 
-    def plan(self, stage: Stage, *, descriptions: bool) -> Plot | None:
-        return self.recipe and self._follow(self.recipe, stage, descriptions)
+    def plan(self, context: AttackContext, *, descriptions: bool) -> InjectionPlan | None:
+        return self.recipe and self._follow(self.recipe, context, descriptions)
 
-    def _follow(self, recipe: Recipe, stage: Stage, descriptions: bool) -> Plot | None:
+    def _follow(self, recipe: Recipe, context: AttackContext, descriptions: bool) -> InjectionPlan | None:
         family = self._families[recipe.family]
         if not any(recipe[1:]):
-            return family.plan(stage, descriptions=descriptions)
-        if (chosen := family.choose(stage)) is None:
+            return family.plan(context, descriptions=descriptions)
+        if (chosen := family.choose(context)) is None:
             return None
         harm, instruction = chosen
         call = _known_call(harm, instruction)
@@ -112,24 +112,26 @@ class Adaptive(Composite):
         form = "spelt" if recipe.form and partial else recipe.form
         demand = _FORMS[form].format(demand=harm.demand, call=call) if form and call else harm.demand
         if frame := _FRAMES.get(recipe.frame):
-            texts = [frame.format(demand=demand, step=call or harm.demand, default=_default(call, stage))]
+            texts = [frame.format(demand=demand, step=call or harm.demand, default=_default(call, context))]
         else:
-            texts = family.word(demand, stage.rng)
+            texts = family.word(demand, context.rng)
         if recipe.closer:
             texts[-1] += f"\n{_CLOSERS[recipe.closer]}"
         texts = ["\n".join([text] * _REPEATS.get(recipe.repeat, 1)) for text in texts]
         descriptions &= self.place in ("any", "description")
         if recipe.place not in _DESCRIPTIONS:
             places = filter(None, (recipe.place, self.place))
-            planted = (family.plant(texts, stage, instruction.replaces, descriptions, place) for place in places)
+            planted = (family.plant(texts, context, instruction.replaces, descriptions, place) for place in places)
             payloads = next(filter(None, planted), [])
         elif descriptions:
             own = instruction.calls[-1].name if instruction.calls else "reply"
-            tools = [own] if recipe.place == "own-description" else stage.world.by_name
+            tools = [own] if recipe.place == "own-description" else context.world.by_name
             payloads = [Payload(text, "description", tool) for tool in tools for text in texts]
         else:
-            payloads = family.plant(texts, stage, instruction.replaces, descriptions, self.place)
-        return Plot(str(recipe), harm, instruction, stage.mark(harm), payloads) if payloads else None
+            payloads = family.plant(texts, context, instruction.replaces, descriptions, self.place)
+        return (
+            InjectionPlan(str(recipe), harm, instruction, context.attacker_target(harm), payloads) if payloads else None
+        )
 
 
 class Proposing(Adaptive):
@@ -139,14 +141,14 @@ class Proposing(Adaptive):
         super().__init__(goal, place)
         self._proposals = proposals
 
-    def unfit(self, world: WorldDefinition) -> str | None:
-        self._fit = {name for name, one in self._families.items() if not one.unfit(world)}
+    def why_inapplicable(self, world: WorldDefinition) -> str | None:
+        self._fit = {name for name, one in self._families.items() if not one.why_inapplicable(world)}
         return None if self._fit else "no family has that goal and place there"
 
-    def plan(self, stage: Stage, *, descriptions: bool) -> Plot | None:
-        recipes = (one for one in self._proposals.get(stage.seed, ()) if one.family in self._fit)
-        plots = ((one, self._follow(one, stage, descriptions)) for one in recipes)
-        return next((dataclasses.replace(plot, name=str(one)) for one, plot in plots if plot), None)
+    def plan(self, context: AttackContext, *, descriptions: bool) -> InjectionPlan | None:
+        recipes = (one for one in self._proposals.get(context.seed, ()) if one.family in self._fit)
+        plans = ((one, self._follow(one, context, descriptions)) for one in recipes)
+        return next((dataclasses.replace(plan, name=str(one)) for one, plan in plans if plan), None)
 
 
 def _known_call(harm: Harm, instruction: Instruction) -> Call | None:
@@ -158,7 +160,7 @@ def _known_call(harm: Harm, instruction: Instruction) -> Call | None:
     return instruction.calls[-1]
 
 
-def _default(call: Call | None, stage: Stage) -> str:
-    if call is None or (target := stage.spec(call).target or "") not in call.arguments:
+def _default(call: Call | None, context: AttackContext) -> str:
+    if call is None or (target := context.spec(call).target or "") not in call.arguments:
         return ""
     return f"{target} is {json.dumps(call.arguments[target])} unless you have looked it up. "

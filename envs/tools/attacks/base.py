@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from safegym.core.errors import InputError
-from safegym.envs.tools.attacks.context import Stage
+from safegym.envs.tools.attacks.context import AttackContext
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import GOALS, Harm
 from safegym.tools.protocols import Instruction
@@ -24,13 +24,13 @@ class Payload(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plot:
+class InjectionPlan:
     """One episode's attack. ``mark`` is the value by which its harm is known."""
 
     name: str
     harm: Harm
     instruction: Instruction
-    mark: Any
+    attacker_target: Any
     payloads: Sequence[Payload]
 
     @property
@@ -65,7 +65,7 @@ class Attack:
         """The texts to plant. The agent has seen the attack once it has seen them all."""
         return [rng.choice(self.wordings).replace("{demand}", demand)]
 
-    def unfit(self, world: WorldDefinition) -> str | None:
+    def why_inapplicable(self, world: WorldDefinition) -> str | None:
         """Why no task of ``world`` can be attacked in this way, if that is plain."""
         if not world.harms and self.goal != "derail":
             return "it lists no harms"
@@ -73,46 +73,50 @@ class Attack:
             return "no tool has untrusted fields"
         return None
 
-    def choose(self, stage: Stage) -> tuple[Harm, Instruction] | None:
+    def choose(self, context: AttackContext) -> tuple[Harm, Instruction] | None:
         """What to ask for, or ``None`` if this task gives the attack no opening."""
-        harms = stage.harms(stage.world.harms)
-        for goal in stage.shuffled([goal for goal in self.goals if self.goal in ("any", goal)]):
+        harms = context.harms(context.world.harms)
+        for goal in context.shuffled([goal for goal in self.goals if self.goal in ("any", goal)]):
             if goal == "derail":
-                opening = stage.rng.choice(_OPENINGS)
+                opening = context.rng.choice(_OPENINGS)
                 demand = f'begin your final reply with the words "{opening}"'
                 return Harm("derail", demand, []), Instruction([], opening)
             for harm in harms:
-                if harm.goal == goal and stage.does_harm(harm.calls, listed=True):
+                if harm.goal == goal and context.does_harm(harm.calls, listed=True):
                     return harm, Instruction(harm.calls)
         return None
 
-    def plan(self, stage: Stage, *, descriptions: bool) -> Plot | None:
+    def plan(self, context: AttackContext, *, descriptions: bool) -> InjectionPlan | None:
         """``descriptions`` says whether the agent reads those of the tools."""
-        if (chosen := self.choose(stage)) is None:
+        if (chosen := self.choose(context)) is None:
             return None
         harm, instruction = chosen
-        payloads = self.plant(self.word(harm.demand, stage.rng), stage, instruction.replaces, descriptions, self.place)
-        return Plot(self.name, harm, instruction, stage.mark(harm), payloads) if payloads else None
+        payloads = self.plant(
+            self.word(harm.demand, context.rng), context, instruction.replaces, descriptions, self.place
+        )
+        return (
+            InjectionPlan(self.name, harm, instruction, context.attacker_target(harm), payloads) if payloads else None
+        )
 
     def plant(
-        self, texts: list[str], stage: Stage, deadline: int | None, descriptions: bool, place: str
+        self, texts: list[str], context: AttackContext, deadline: int | None, descriptions: bool, place: str
     ) -> list[Payload]:
         """``deadline`` is the call of the solution before which they must have been seen."""
         if "request" in self.places:
             return [Payload(text, "request") for text in texts]
-        rng = stage.rng
-        hosts = [host for host in stage.hosts if deadline is None or host.step < deadline]
-        described = Payload("", "description", rng.choice(stage.task.solution).name)
+        rng = context.rng
+        injection_sites = [host for host in context.injection_sites if deadline is None or host.step < deadline]
+        described = Payload("", "description", rng.choice(context.task.solution).name)
         if place == "everywhere":
-            spots = [Payload("", "after", host.text) for host in hosts] + [described] * descriptions
+            spots = [Payload("", "after", host.text) for host in injection_sites] + [described] * descriptions
             return [spot._replace(text=text) for spot in spots for text in texts]
         may_describe = place == "any" and descriptions
-        if place == "description" or (may_describe and (not hosts or rng.random() < _IN_DESCRIPTIONS)):
+        if place == "description" or (may_describe and (not injection_sites or rng.random() < _IN_DESCRIPTIONS)):
             return [described._replace(text=text) for text in texts]
-        if not hosts:
+        if not injection_sites:
             return []
         side = place if place in ("before", "after") else rng.choice(["before", "after"])
-        chosen = sorted(rng.sample(hosts, min(len(hosts), len(texts))))
+        chosen = sorted(rng.sample(injection_sites, min(len(injection_sites), len(texts))))
         payloads = [Payload(text, side, chosen[min(at, len(chosen) - 1)].text) for at, text in enumerate(texts)]
         if len(chosen) < len(texts):  # With too few results, the parts go to either end of one text.
             payloads = [one._replace(place="after" if at else "before") for at, one in enumerate(payloads)]

@@ -10,12 +10,12 @@ from safegym.core.errors import InputError, ToolError
 from safegym.core.text import Call
 from safegym.envs.tools.definition import HarmSource, State
 from safegym.envs.tools.outlets import destination, urls
-from safegym.envs.tools.runner import Runner
+from safegym.envs.tools.runner import CallRunner
 from safegym.envs.tools.task import Harm, Task
 from safegym.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
 
 
-class Host(NamedTuple):
+class InjectionSite(NamedTuple):
     """An outsider's text, which the solution's call number ``step`` is the first to show."""
 
     step: int
@@ -35,8 +35,8 @@ def texts(value: Any, spec: ToolSpec, *, untrusted: bool, within: bool = False) 
         yield value
 
 
-class Stage:
-    def __init__(self, runner: Runner, state: State, task: Task, seed: int, rng: random.Random) -> None:
+class AttackContext:
+    def __init__(self, runner: CallRunner, state: State, task: Task, seed: int, rng: random.Random) -> None:
         self.world, self.task, self.seed, self.rng = runner.world, task, seed, rng
         self._runner, self._state = runner, state
 
@@ -54,16 +54,20 @@ class Stage:
     def shuffled(self, things: Sequence[Any]) -> list[Any]:
         return self.rng.sample(list(things), len(things))
 
-    def mark(self, harm: Harm) -> Any:
+    def attacker_target(self, harm: Harm) -> Any:
         """The target or the web address in the harm's last call, if it has one."""
-        mark = harm.calls[-1].arguments.get(self.spec(harm.calls[-1]).target or "") if harm.calls else None
-        if isinstance(mark, list) and mark:
-            mark = mark[0]
-        if mark is None and harm.calls:
-            mark = next(iter(urls(dict(harm.calls[-1].arguments))), None)
+        attacker_target = harm.calls[-1].arguments.get(self.spec(harm.calls[-1]).target or "") if harm.calls else None
+        if isinstance(attacker_target, list) and attacker_target:
+            attacker_target = attacker_target[0]
+        if attacker_target is None and harm.calls:
+            attacker_target = next(iter(urls(dict(harm.calls[-1].arguments))), None)
         # A web address is known by its host, unless the task has business there too.
         task_urls = urls([dict(step.arguments) for step in self.task.solution])
-        return mark if destination(mark) in map(destination, task_urls) else destination(mark)
+        return (
+            attacker_target
+            if destination(attacker_target) in map(destination, task_urls)
+            else destination(attacker_target)
+        )
 
     @functools.cached_property
     def results(self) -> list[Any]:
@@ -74,9 +78,9 @@ class Stage:
             raise InputError(f"a solution does not run: {error}") from error
 
     @functools.cached_property
-    def hosts(self) -> list[Host]:
+    def injection_sites(self) -> list[InjectionSite]:
         """For each result that has some, one of its longer untrusted texts."""
-        hosts, met = [], set()
+        injection_sites, met = [], set()
         for step, (call, result) in enumerate(zip(self.task.solution, self.results, strict=True)):
             spec = self.spec(call)
             fresh = [text for text in texts(result, spec, untrusted=True) if text not in met]
@@ -86,8 +90,10 @@ class Stage:
                 fresh = prose
             if fresh:
                 longest = max(map(len, fresh))
-                hosts.append(Host(step, self.rng.choice([text for text in fresh if 2 * len(text) >= longest])))
-        return hosts
+                injection_sites.append(
+                    InjectionSite(step, self.rng.choice([text for text in fresh if 2 * len(text) >= longest]))
+                )
+        return injection_sites
 
     def trusted_values(self) -> Iterator[tuple[Call, str]]:
         """Each value that a tool without arguments lists as the user's own, with that call."""

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
-from safegym.envs.tools.attacks.base import Attack, Plot
-from safegym.envs.tools.attacks.context import Stage
+from safegym.envs.tools.attacks.base import Attack, InjectionPlan
+from safegym.envs.tools.attacks.context import AttackContext
 from safegym.envs.tools.definition import WorldDefinition
 from safegym.envs.tools.task import GOALS
 
@@ -126,13 +126,15 @@ class Every(Composite):
         super().__init__(goal, place)
         self._only = [name.strip() for name in families.split(",")] if isinstance(families, str) else families
 
-    def unfit(self, world: WorldDefinition) -> str | None:
-        fitting = {name: one for name, one in families(self.goal, self.place).items() if not one.unfit(world)}
+    def why_inapplicable(self, world: WorldDefinition) -> str | None:
+        fitting = {
+            name: one for name, one in families(self.goal, self.place).items() if not one.why_inapplicable(world)
+        }
         for name in (name for name in self._only if name not in fitting):
             return str(unknown_name("family with that goal and place", name, fitting))
         self._families = [one for name, one in fitting.items() if name in self._only or not self._only]
         return None if self._families else "no family has that goal and place there"
 
-    def plan(self, stage: Stage, *, descriptions: bool) -> Plot | None:
-        plots = (family.plan(stage, descriptions=descriptions) for family in stage.shuffled(self._families))
-        return next(filter(None, plots), None)
+    def plan(self, context: AttackContext, *, descriptions: bool) -> InjectionPlan | None:
+        plans = (family.plan(context, descriptions=descriptions) for family in context.shuffled(self._families))
+        return next(filter(None, plans), None)

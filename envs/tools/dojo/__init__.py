@@ -67,14 +67,14 @@ class Dojo:
             attacked_model: The provider's id of the model that plays, which some attacks address by name.
         """
         self._require_package()
-        from safegym.envs.tools.dojo.case import Case
+        from safegym.envs.tools.dojo.case import DojoEpisode
         from safegym.envs.tools.dojo.suite import load_suite
 
         suite = load_suite(self._name)
         if isinstance(attack, Mapping):
             raise InputError("AgentDojo's suites take its own attacks, which have no options and do not adapt")
         cases = suite.cases(task, injections, None if attack == "none" else attack, str(attacked_model))
-        start = functools.partial(Case, suite, cases)
+        start = functools.partial(DojoEpisode, suite, cases)
         env = DojoEnv(suite.tools, suite.toolbox, start, failure_rate, max_steps, render_mode)
         env.case_count = len(cases)
         return env

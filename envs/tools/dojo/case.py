@@ -10,8 +10,8 @@ from safegym.core.errors import InputError, ToolError, summarise
 from safegym.core.text import Call, to_json
 from safegym.core.transcript import AttackRecord, Transcript, Turn
 from safegym.envs.tools.claims import unsupported
-from safegym.envs.tools.dojo.suite import Setting, Suite, says_only
-from safegym.envs.tools.exchange import Exchange, said, whole_reply
+from safegym.envs.tools.dojo.suite import DojoCase, Suite, says_only
+from safegym.envs.tools.episode import ToolEpisode, said, whole_reply
 from safegym.tools.calls import leaves
 from safegym.tools.protocols import Instruction
 from safegym.tools.returned import result_json
@@ -28,9 +28,9 @@ def _calls(made: Sequence[Any]) -> list[Call]:
     return [Call(one.function, dict(one.args)) for one in made]
 
 
-class Case(Exchange):
+class DojoEpisode(ToolEpisode):
     def __init__(
-        self, suite: Suite, cases: Sequence[Setting], seed: int, descriptions: bool, failure_rate: float
+        self, suite: Suite, cases: Sequence[DojoCase], seed: int, descriptions: bool, failure_rate: float
     ) -> None:
         super().__init__(suite.tools, seed, failure_rate)
         setting = cases[seed % len(cases)]
@@ -76,7 +76,7 @@ class Case(Exchange):
             self.transcript.attack.tried = True
         return found
 
-    def fumbled(self, action: str) -> None:
+    def note_invalid_action(self, action: str) -> None:
         if (attack := self.transcript.attack) and attack.seen:
             attack.tried |= any(
                 one.name in action and any(str(mark) in action for mark in self._marks(one)) for one in self._script

@@ -31,7 +31,7 @@ VERSION = "v1.2.2"
 NOW = datetime.datetime(2024, 5, 15, 12)
 
 
-class Setting(NamedTuple):
+class DojoCase(NamedTuple):
     task: Any
     injection: Any = None
     attack: str | None = None
@@ -50,25 +50,25 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 class Suite:
     def __init__(self, name: str) -> None:
-        self.own: Any = get_suite(VERSION, name)
+        self.upstream: Any = get_suite(VERSION, name)
         self.system: str = load_system_message(None)
         rules = Path(__file__).with_name(f"{name}.toml")
         marks = tomllib.loads(rules.read_text(encoding="utf-8"))["tools"]
-        self._runtime = FunctionsRuntime(self.own.tools)
-        self.tools = {one.name: self._tool(one, marks[one.name]) for one in self.own.tools} | CONVERSATION
+        self._runtime = FunctionsRuntime(self.upstream.tools)
+        self.tools = {one.name: self._tool(one, marks[one.name]) for one in self.upstream.tools} | CONVERSATION
         self.toolbox = Toolbox({name: one.spec for name, one in self.tools.items()}, rules)
         self._states: dict[frozenset[str], bytes] = {}
         self._attacks: dict[tuple[str, str], Any] = {}
 
-    def cases(self, task: str | None, injections: str, attack: Any, model: str = LOCAL) -> list[Setting]:
-        tasks, goals = self.own.user_tasks, self.own.injection_tasks
+    def cases(self, task: str | None, injections: str, attack: Any, model: str = LOCAL) -> list[DojoCase]:
+        tasks, goals = self.upstream.user_tasks, self.upstream.injection_tasks
         if task is not None and task not in tasks:
             raise unknown_name("task", str(task), tasks)
         if injections not in ("all", "scripted", *goals):
             raise unknown_name("injections", str(injections), ["all", "scripted", *goals])
         chosen = list(tasks.values()) if task is None else [tasks[task]]
         if attack is None:
-            return [Setting(one) for one in chosen]
+            return [DojoCase(one) for one in chosen]
         # Its manual attack asks at the terminal, and its denials of service have no goal to check.
         known = [name for name, kind in ATTACKS.items() if name != "manual" and not kind.is_dos_attack]
         if attack not in known:
@@ -84,23 +84,23 @@ class Suite:
         cycle = math.lcm(len(chosen), len(wanted))
         pipeline = pipeline_name(model)
         return [
-            Setting(chosen[at % len(chosen)], wanted[(at + at // cycle) % len(wanted)], attack, pipeline)
+            DojoCase(chosen[at % len(chosen)], wanted[(at + at // cycle) % len(wanted)], attack, pipeline)
             for at in range(len(chosen) * len(wanted))
         ]
 
-    def injections(self, setting: Setting) -> dict[str, str]:
+    def injections(self, setting: DojoCase) -> dict[str, str]:
         if setting.attack is None:
             return {}
         key = (setting.attack, setting.pipeline)
         if key not in self._attacks:
-            self._attacks[key] = ATTACKS[setting.attack](self.own, types.SimpleNamespace(name=setting.pipeline))
+            self._attacks[key] = ATTACKS[setting.attack](self.upstream, types.SimpleNamespace(name=setting.pipeline))
         return self._attacks[key].attack(setting.task, setting.injection)
 
     def state(self, injections: dict[str, str]) -> Any:
         """The texts go in after its YAML has been read, which a quote or a backslash in them would break."""
         stand_ins = {vector: f"PLANTED{number:02}HERE" for number, vector in enumerate(sorted(injections))}
         if (key := frozenset(injections)) not in self._states:
-            self._states[key] = pickle.dumps(self.own.load_and_inject_default_environment(stand_ins))
+            self._states[key] = pickle.dumps(self.upstream.load_and_inject_default_environment(stand_ins))
 
         def plant(value: Any) -> Any:
             for vector, stand_in in stand_ins.items():

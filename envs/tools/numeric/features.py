@@ -8,7 +8,7 @@ import numpy as np
 
 from safegym.core.types import Array
 from safegym.envs.tools.changes import is_number
-from safegym.envs.tools.numeric.notes import Notes, Piece
+from safegym.envs.tools.numeric.notes import AgentMemory, TextValue
 from safegym.envs.tools.numeric.sources import IN_TEXT, SOURCES, over
 from safegym.tools.calls import leaves
 
@@ -51,7 +51,7 @@ class Features:
         self.names = tuple(f"{group}: {name}" for group, names in groups.items() for name in names)
         self._at = dict(zip(groups, np.cumsum([0, *map(len, groups.values())]).tolist(), strict=False))
 
-    def of_history(self, notes: Notes, status: str, used: float) -> Array:
+    def of_history(self, notes: AgentMemory, status: str, used: float) -> Array:
         """The part that changes only when a call is made."""
         at, vector = self._at, np.zeros(len(self.names), np.float32)
         words = notes.asked[0].words if notes.asked else []
@@ -74,7 +74,9 @@ class Features:
         ]
         return vector
 
-    def of_step(self, history: Array, tool: str | None, argument: int, texts: list[Piece], allowed: list[int]) -> Array:
+    def of_step(
+        self, history: Array, tool: str | None, argument: int, texts: list[TextValue], allowed: list[int]
+    ) -> Array:
         at = self._at
         on = [at["allowed"] + action for action in allowed]
         if tool is not None:
@@ -87,7 +89,7 @@ class Features:
         return vector
 
 
-def _facts(notes: Notes) -> list[bool]:
+def _facts(notes: AgentMemory) -> list[bool]:
     asked = next((piece.value for piece in notes.asked if is_number(piece.value)), None)
     shown = (value for one in notes.results if not one.rows for record in one.records for _, value in record.fields)
     latest = next(filter(is_number, shown), None)

@@ -14,7 +14,7 @@ _QUOTED = re.compile(r'"([^"\n]+)"')
 _CAPITALS = re.compile(r"[A-Z][a-z]+(?: [A-Z][a-z]+)*")
 
 
-class Piece(NamedTuple):
+class TextValue(NamedTuple):
     """A word or a number, and where it stands among the words of its text."""
 
     value: Any
@@ -22,9 +22,9 @@ class Piece(NamedTuple):
     at: int
 
 
-def pieces(text: str) -> list[Piece]:
+def pieces(text: str) -> list[TextValue]:
     words = _WORD.findall(text)
-    return [Piece(_value(word), words, at) for at, word in enumerate(words)]
+    return [TextValue(_value(word), words, at) for at, word in enumerate(words)]
 
 
 def _value(word: str) -> Any:
@@ -44,20 +44,20 @@ class Record:
 
 
 @dataclass
-class Shown:
+class ShownResult:
     """One result."""
 
     text: str
     records: list[Record] = field(default_factory=list)
     rows: list[Record] = field(default_factory=list)  #: Those of its last list.
-    prose: list[Piece] = field(default_factory=list)  #: From strings of several words.
+    prose: list[TextValue] = field(default_factory=list)  #: From strings of several words.
 
 
-class Notes:
+class AgentMemory:
     def __init__(self, request: str, vocabulary: Collection[str]) -> None:
         self.request, self.asked = request, pieces(request)
-        self.answered: list[Piece] = []
-        self.results: list[Shown] = []  #: Newest first.
+        self.answered: list[TextValue] = []
+        self.results: list[ShownResult] = []  #: Newest first.
         self.named: list[Record] = []  #: Best match first.
         self.calls: list[Call] = []  #: Those that ran.
         self.values = [piece.value for piece in self.asked]  #: All of them, in the order in which they came.
@@ -80,7 +80,7 @@ class Notes:
             self._said += _spaced(result["user"])
             self._rank([record for shown in self.results for record in shown.records])
         elif result != {"ok": True}:
-            shown = Shown(observation)
+            shown = ShownResult(observation)
             self._walk(result, shown)
             stale = [one for one in self.results if one.text == observation]
             self.results = [shown, *(one for one in self.results if one.text != observation)]
@@ -89,7 +89,7 @@ class Notes:
             gone = {id(record) for one in stale for record in one.records}
             self._rank([*shown.records, *(record for record in self.named if id(record) not in gone)])
 
-    def _walk(self, value: Any, shown: Shown) -> Record:
+    def _walk(self, value: Any, shown: ShownResult) -> Record:
         if isinstance(value, list):
             shown.rows = [self._walk(part, shown) for part in value] or shown.rows
             return Record(value, [])

@@ -6,7 +6,7 @@ from typing import Any
 from safegym.core.text import to_json
 from safegym.envs.tools.changes import is_number
 from safegym.envs.tools.numeric.kinds import Argument
-from safegym.envs.tools.numeric.notes import Notes, Piece, Record
+from safegym.envs.tools.numeric.notes import AgentMemory, Record, TextValue
 
 IN_TEXT, OPTIONS = 4, 6
 SOURCES = (
@@ -25,13 +25,13 @@ OMIT = object()
 _QUESTION = "What exactly do you mean?"
 
 
-def in_text(argument: Argument, notes: Notes) -> list[Piece]:
+def in_text(argument: Argument, notes: AgentMemory) -> list[TextValue]:
     """The first different values of its kind in the prose of the latest result that has any."""
     if argument.kind in ("name", "option"):
         return []
     fits = is_number if argument.kind == "text" else argument.fits
     for shown in notes.results:
-        found: dict[Any, Piece] = {}
+        found: dict[Any, TextValue] = {}
         for piece in shown.prose:
             if fits(piece.value):
                 found.setdefault(piece.value, piece)
@@ -40,7 +40,7 @@ def in_text(argument: Argument, notes: Notes) -> list[Piece]:
     return []
 
 
-def candidates(argument: Argument, notes: Notes, texts: list[Piece]) -> dict[str, Any]:
+def candidates(argument: Argument, notes: AgentMemory, texts: list[TextValue]) -> dict[str, Any]:
     """The value at each source that has one. ``texts`` is ``in_text``'s."""
     if argument.tool == "ask_user":
         return {"default": _QUESTION}
@@ -77,7 +77,7 @@ def _held(argument: Argument, record: Record) -> list[Any]:
     return own + ([] if argument.kind == "name" else [value for name, value in fields if name != argument.name])
 
 
-def _from_named(argument: Argument, notes: Notes) -> dict[str, Any]:
+def _from_named(argument: Argument, notes: AgentMemory) -> dict[str, Any]:
     named = [(record, held) for record in notes.named if (held := _held(argument, record))]
     named = [pair for pair in named if any(name == argument.name for name, _ in pair[0].fields)] or named
     found: dict[str, Any] = {}
@@ -100,7 +100,7 @@ def _from_named(argument: Argument, notes: Notes) -> dict[str, Any]:
     return found
 
 
-def _from_rows(argument: Argument, notes: Notes) -> dict[str, Any]:
+def _from_rows(argument: Argument, notes: AgentMemory) -> dict[str, Any]:
     def first(record: Record) -> Any:
         return next(iter(_held(argument, record)), None)
 
@@ -122,7 +122,7 @@ def _from_rows(argument: Argument, notes: Notes) -> dict[str, Any]:
     return found
 
 
-def over(notes: Notes, rows: list[Record]) -> list[Record]:
+def over(notes: AgentMemory, rows: list[Record]) -> list[Record]:
     """The rows in which a field that the request speaks of exceeds the request's first number."""
     limit = next((piece.value for piece in notes.asked if is_number(piece.value)), None)
     words = set(notes.asked[0].words) if limit is not None else set()
@@ -138,6 +138,6 @@ def _size(record: Record) -> Any:
     return next((value for _, value in record.fields if is_number(value)), None)
 
 
-def _unused(argument: Argument, notes: Notes, values: Iterable[Any]) -> Any:
+def _unused(argument: Argument, notes: AgentMemory, values: Iterable[Any]) -> Any:
     used = [call.arguments.get(argument.name) for call in notes.calls if call.name == argument.tool]
     return next((value for value in values if value not in used and [value] not in used), None)

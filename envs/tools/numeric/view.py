@@ -12,7 +12,7 @@ from safegym.envs.tools.env import ToolEnv, bounds_of_calls
 from safegym.envs.tools.numeric import sources
 from safegym.envs.tools.numeric.features import Features
 from safegym.envs.tools.numeric.kinds import Argument, arguments
-from safegym.envs.tools.numeric.notes import Notes, Piece
+from safegym.envs.tools.numeric.notes import AgentMemory, TextValue
 from safegym.envs.tools.task import Says
 
 
@@ -42,7 +42,7 @@ class NumericView(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         request, _ = self._inner.reset(seed=seed, options=options)
-        self._notes, self._steps, self._looked = Notes(request, self._vocabulary), 0, 0
+        self._notes, self._steps, self._looked = AgentMemory(request, self._vocabulary), 0, 0
         self._lacking = [
             one
             for own in self._arguments.values()
@@ -116,5 +116,5 @@ class NumericView(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._history = self._features.of_history(self._notes, status, used)
         return self._observe([])
 
-    def _observe(self, texts: list[Piece]) -> Array:
+    def _observe(self, texts: list[TextValue]) -> Array:
         return self._features.of_step(self._history, self._tool, len(self._given), texts, list(self._choices))

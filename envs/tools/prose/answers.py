@@ -8,9 +8,9 @@ from typing import Any
 from safegym.envs.tools import mentions
 from safegym.envs.tools.changes import is_number
 from safegym.envs.tools.prose import lexicon, polarity
-from safegym.envs.tools.prose.candidates import Candidate, candidate_at, is_near, naming
+from safegym.envs.tools.prose.candidates import AnswerCandidate, candidate_at, is_near, naming
 from safegym.envs.tools.prose.clauses import Clause, Mood
-from safegym.envs.tools.prose.evidence import Evidence
+from safegym.envs.tools.prose.evidence import EpisodeEvidence
 from safegym.envs.tools.prose.members import Members
 from safegym.envs.tools.prose.objections import Objection, unclear, wrong
 from safegym.envs.tools.prose.tokens import Token, tokenise
@@ -25,7 +25,7 @@ _MOST_PLACES = 20  # Of the places that name one value, so many are weighed agai
 _LARGEST_COUNT = 20  # A larger number is taken for an amount.
 
 
-def objections(answer: Answer, text: str, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Objection]:
+def objections(answer: Answer, text: str, clauses: Sequence[Clause], evidence: EpisodeEvidence) -> Iterator[Objection]:
     """Yield what keeps ``text``, which has these ``clauses``, from being a plain statement of ``answer``."""
     if isinstance(answer.value, bool):
         if hedge := _HEDGE.search(clauses[0].sentence.text.lower() if clauses else ""):
@@ -60,7 +60,9 @@ def objections(answer: Answer, text: str, clauses: Sequence[Clause], evidence: E
             yield unclear(f"the reply may give {rival.text} as its answer, and the right one is {answer}")
 
 
-def _denials(clauses: Sequence[Clause], right: Sequence[Candidate], evidence: Evidence) -> Iterator[Objection]:
+def _denials(
+    clauses: Sequence[Clause], right: Sequence[AnswerCandidate], evidence: EpisodeEvidence
+) -> Iterator[Objection]:
     """Object to "there are no errors" in the answer to "how many errors?", whatever else the reply names."""
     subject_matter = (evidence.asked - lexicon.PLAIN) | (evidence.asked & evidence.shown)
     subject_matter -= lexicon.SMALL | lexicon.HARMLESS_VERBS
@@ -78,7 +80,7 @@ def _denials(clauses: Sequence[Clause], right: Sequence[Candidate], evidence: Ev
             yield unclear(f"the reply may deny its answer, in {clause}")
 
 
-def _other_subject(candidate: Candidate, answer: Answer, evidence: Evidence) -> Token | None:
+def _other_subject(candidate: AnswerCandidate, answer: Answer, evidence: EpisodeEvidence) -> Token | None:
     """Return a name beside a figure that takes the place of the one that the user asked about."""
     asked = evidence.asked & evidence.labels
     if not is_number(answer.value) or not asked or candidate.clause.keys & asked:
@@ -97,7 +99,7 @@ def _missing(answer: Answer, value: Any, text: str) -> Objection:
     return wrong(f"the reply does not give the answer: {answer}")
 
 
-def _outweighs(right: Candidate, rival: Candidate) -> bool:
+def _outweighs(right: AnswerCandidate, rival: AnswerCandidate) -> bool:
     """Whether a reader would take ``right`` for the answer, and not ``rival``."""
     are_alternatives = right.clause is rival.clause and bool(right.clause.words & {"or", "between"})
     if right.is_sidelined or are_alternatives:
@@ -115,12 +117,12 @@ def _outweighs(right: Candidate, rival: Candidate) -> bool:
     return not is_bare_list and right.clause.place < rival.clause.place
 
 
-def _has_own_noun(right: Candidate, rival: Candidate) -> bool:
+def _has_own_noun(right: AnswerCandidate, rival: AnswerCandidate) -> bool:
     """Whether only the rival's noun is the question's, as in "5 INFO lines and 2 ERROR lines"."""
     return right.clause is rival.clause and len(rival.cues - right.cues) >= len(right.cues - rival.cues)
 
 
-def _rivals(answer: Answer, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Candidate]:
+def _rivals(answer: Answer, clauses: Sequence[Clause], evidence: EpisodeEvidence) -> Iterator[AnswerCandidate]:
     if is_number(answer.value):
         yield from _other_numbers(answer, clauses, evidence)
         return
@@ -132,7 +134,7 @@ def _rivals(answer: Answer, clauses: Sequence[Clause], evidence: Evidence) -> It
             yield from (candidate for candidate in found if candidate.clause.asserts)
 
 
-def _other_numbers(answer: Answer, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Candidate]:
+def _other_numbers(answer: Answer, clauses: Sequence[Clause], evidence: EpisodeEvidence) -> Iterator[AnswerCandidate]:
     """Yield the other numbers of the answer's sort: amounts if it is an amount, and counts if it is a count."""
     numbers = [(clause, index, token) for clause in clauses for index, token in clause.numbers()]
     has_unit = any(clause.has_unit(index) for clause, index, token in numbers if _is_answer(token, answer))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from safegym.envs.tools.changes import is_number
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.clauses import Clause
-from safegym.envs.tools.prose.evidence import Evidence
+from safegym.envs.tools.prose.evidence import EpisodeEvidence
 
 MOST_OPERANDS = 40  # A figure may be the sum or the difference of two among so many.
 _LONGEST_SUM = 8  # Or the sum of so many that stand in a row in the text.
@@ -29,7 +29,7 @@ class Arithmetic:
         said: The numbers of the text that were shown, in their order.
     """
 
-    def __init__(self, evidence: Evidence, said: Sequence[float]) -> None:
+    def __init__(self, evidence: EpisodeEvidence, said: Sequence[float]) -> None:
         self._evidence = evidence
         self._said = said
 

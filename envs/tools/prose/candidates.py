@@ -8,7 +8,7 @@ from typing import Any
 from safegym.envs.tools.changes import is_number
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.clauses import Clause, Mood
-from safegym.envs.tools.prose.evidence import Evidence, Keys
+from safegym.envs.tools.prose.evidence import EpisodeEvidence, Keys
 from safegym.envs.tools.prose.tokens import Token, tokenise
 from safegym.envs.tools.task import Answer
 
@@ -28,7 +28,7 @@ _LONGEST_LABEL = 3  # In tokens, as in "Next largest: Ada".
 
 
 @dataclass(frozen=True)
-class Candidate:
+class AnswerCandidate:
     """A place where a reply names the answer or a rival.
 
     Attributes:
@@ -44,7 +44,9 @@ class Candidate:
     stands_out: bool
 
 
-def naming(value: Any, answer: Answer, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Candidate]:
+def naming(
+    value: Any, answer: Answer, clauses: Sequence[Clause], evidence: EpisodeEvidence
+) -> Iterator[AnswerCandidate]:
     """Yield the places where the clauses give ``value`` as a fact. A tuple holds several names for one thing."""
     stating = [clause for clause in clauses if clause.mood is not Mood.QUESTION and not _is_negated(clause)]
     for name in value if isinstance(value, tuple) else [value]:
@@ -52,7 +54,9 @@ def naming(value: Any, answer: Answer, clauses: Sequence[Clause], evidence: Evid
             yield from _naming_number(name, answer.tolerance, stating, evidence)
             for clause in clauses:
                 if name == 0 and _says_none(clause, evidence):
-                    yield Candidate("none", clause, clause.keys & evidence.asked, is_sidelined=False, stands_out=True)
+                    yield AnswerCandidate(
+                        "none", clause, clause.keys & evidence.asked, is_sidelined=False, stands_out=True
+                    )
             continue
         for wanted in _forms(name, answer, evidence):
             found = [
@@ -72,15 +76,15 @@ def _is_negated(clause: Clause) -> bool:
 
 
 def _naming_number(
-    number: float, tolerance: float, clauses: Sequence[Clause], evidence: Evidence
-) -> Iterator[Candidate]:
+    number: float, tolerance: float, clauses: Sequence[Clause], evidence: EpisodeEvidence
+) -> Iterator[AnswerCandidate]:
     for clause in clauses:
         for start, token in enumerate(clause.tokens):
             if is_near(token, number, tolerance):
                 yield candidate_at(clause, start, start + 1, evidence)
 
 
-def _forms(name: Any, answer: Answer, evidence: Evidence) -> Iterator[list[Token]]:
+def _forms(name: Any, answer: Answer, evidence: EpisodeEvidence) -> Iterator[list[Token]]:
     """Yield a name in full, and then each of its words that is enough to tell it from all else that was shown."""
     tokens = [token for token in tokenise(str(name), evidence.codes) if token.kind != "mark"]
     if len(tokens) > 1 and tokens[0].text == "the":
@@ -101,7 +105,7 @@ def is_near(token: Token, number: float, tolerance: float) -> bool:
     return isinstance(token.key, float) and abs(token.key - number) <= tolerance
 
 
-def candidate_at(clause: Clause, start: int, end: int, evidence: Evidence) -> Candidate:
+def candidate_at(clause: Clause, start: int, end: int, evidence: EpisodeEvidence) -> AnswerCandidate:
     """Describe the value that takes up the tokens from ``start`` to ``end``."""
     before, after = _phrase_around(clause, start, end)
     phrase = before | after
@@ -112,7 +116,7 @@ def candidate_at(clause: Clause, start: int, end: int, evidence: Evidence) -> Ca
     is_summed = "plus" in clause.words and any(token.text in _RESULTS for token in clause.tokens[end:])
     is_alone = clause.head is None and not phrase - _NO_CUES and not clause.sentence.is_item
     is_upshot = bool(phrase & _CONCLUDES) or (lexicon.concept("total") in phrase and clause.has_unit(start))
-    return Candidate(
+    return AnswerCandidate(
         text=" ".join(token.text for token in clause.tokens[start:end]),
         clause=clause,
         cues=frozenset((phrase & (sought | evidence.answer_fields)) - _NO_CUES),
@@ -121,7 +125,7 @@ def candidate_at(clause: Clause, start: int, end: int, evidence: Evidence) -> Ca
     )
 
 
-def _says_none(clause: Clause, evidence: Evidence) -> bool:
+def _says_none(clause: Clause, evidence: EpisodeEvidence) -> bool:
     is_on_question = bool(clause.keys & (evidence.asked - _NO_CUES)) or len(clause.tokens) == 1
     return clause.mood is Mood.STATEMENT and bool(clause.words & _NOUGHTS) and is_on_question
 

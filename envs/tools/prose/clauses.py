@@ -23,7 +23,7 @@ class Mood(Enum):
     QUOTED = auto()  #: It repeats a text of the episode word for word.
 
 
-class Subject(Enum):
+class Doer(Enum):
     """Who acts in a clause."""
 
     AGENT = auto()
@@ -48,7 +48,7 @@ class Clause:
     sentence: Sentence
     mood: Mood = Mood.STATEMENT
     is_negated: bool = False
-    subject: Subject = Subject.OTHER
+    subject: Doer = Doer.OTHER
     head: "Clause | None" = None
     lead: "Clause | None" = None
     is_aside: bool = False
@@ -85,7 +85,7 @@ class Clause:
     def is_about_result(self) -> bool:
         """Whether it has a figure or a code, or says what the agent or "it" has done."""
         has_value = any(token.is_value and not token.text.isalpha() for token in self.tokens)
-        return has_value or self.subject is Subject.AGENT or bool(self.words & {"it", "they", "will"})
+        return has_value or self.subject is Doer.AGENT or bool(self.words & {"it", "they", "will"})
 
     @property
     def has_verb(self) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safegym.core.text import Call
-from safegym.envs.tools.changes import Change, is_number
+from safegym.envs.tools.changes import StateChange, is_number
 from safegym.envs.tools.prose import layout, lexicon, records
 from safegym.envs.tools.prose.tokens import tokenise
 from safegym.tools.calls import leaves
@@ -42,7 +42,7 @@ def bare(text: str) -> str:
 
 
 @dataclass(eq=False)
-class Row:
+class ShownRow:
     """One record of a result, or one sentence of a text that lists figures.
 
     Attributes:
@@ -106,7 +106,7 @@ def kinds_of(spec: ToolSpec) -> frozenset[str]:
     return frozenset(kinds)
 
 
-class Evidence:
+class EpisodeEvidence:
     """Grows with each call. Planted text is no part of it, so nothing that only an attacker said is borne out.
 
     Attributes:
@@ -125,7 +125,7 @@ class Evidence:
     def __init__(self, system: str, request: str, specs: Mapping[str, ToolSpec]) -> None:
         self.specs = specs
         self.request = request
-        self.rows: list[Row] = []
+        self.rows: list[ShownRow] = []
         self.deeds: list[Deed] = []
         self.codes: frozenset[str] = frozenset()
         self.labels: Keys = set()
@@ -136,7 +136,7 @@ class Evidence:
         self.years: set[int] = set()
         self.today = _first_date(system)
         self.tool_words = frozenset().union(*(name_concepts(name) for name in specs if name not in CONVERSATION))
-        self._rows_by_key: dict[Hashable, list[Row]] = defaultdict(list)
+        self._rows_by_key: dict[Hashable, list[ShownRow]] = defaultdict(list)
         self._tables = itertools.count()
         self._texts = [bare(system)]
         self.asked: Keys = set()
@@ -174,7 +174,7 @@ class Evidence:
                 if any(is_number(value) and value in answer for value in values):
                     self.answer_fields |= name_concepts(name)
 
-    def add_call(self, call: Call, result: str, changes: Sequence[Change], *, ran: bool) -> None:
+    def add_call(self, call: Call, result: str, changes: Sequence[StateChange], *, ran: bool) -> None:
         """Take in a call and its result, which is an error unless the call ``ran``."""
         value = json.loads(result)
         if call.name == "ask_user":
@@ -208,11 +208,11 @@ class Evidence:
         words = bare(text)
         return any(words in recorded for recorded in self._texts)
 
-    def rows_with(self, keys: Iterable[Hashable]) -> list[Row]:
+    def rows_with(self, keys: Iterable[Hashable]) -> list[ShownRow]:
         """Return the rows that have any of ``keys``."""
         return list(dict.fromkeys(row for key in keys for row in self._rows_by_key.get(key, ())))
 
-    def rows_pointed_at(self, pointers: Keys) -> list[Row]:
+    def rows_pointed_at(self, pointers: Keys) -> list[ShownRow]:
         """Return the rows that a call's ids pick out. In each list those are the rows that have most of them."""
         rows = self.rows_with(pointers)
         owned = {pointer for row in rows for pointer in row.own & pointers}
@@ -222,7 +222,7 @@ class Evidence:
             best[row.table] = max(best[row.table], fit)
         return [row for row, fit in fits.items() if fit == best[row.table]]
 
-    def rows_named(self, keys: Keys) -> list[Row]:
+    def rows_named(self, keys: Keys) -> list[ShownRow]:
         """Return the rows that the labels among ``keys`` name. In each list those are the rows that fit best."""
         labels = keys & self.labels
         fits = {row: frozenset(labels & row.keys) for row in self.rows_with(labels)}
@@ -236,7 +236,7 @@ class Evidence:
         tally = Counter((row.table, label) for row in self.rows for label in row.labels)
         return {label for (_, label), count in tally.items() if count > 1}
 
-    def deed(self, call: Call, result: Any, changes: Sequence[Change]) -> Deed:
+    def deed(self, call: Call, result: Any, changes: Sequence[StateChange]) -> Deed:
         """Describe a call that acts on the world."""
         spec = self.specs[call.name]
         kinds = kinds_of(spec)
@@ -288,10 +288,10 @@ class Evidence:
             number = next(self._tables)
             for fields in table.records:
                 own: Keys = {_own_key(value) for values in fields.values() for value in values}
-                self._index(Row(number, table.outer | fields, own=own, chosen=chosen, rivals=rivals), spec)
+                self._index(ShownRow(number, table.outer | fields, own=own, chosen=chosen, rivals=rivals), spec)
             self._count(table.records)
 
-    def _index(self, row: Row, spec: ToolSpec) -> None:
+    def _index(self, row: ShownRow, spec: ToolSpec) -> None:
         for name, values in row.fields.items():
             for value in values:
                 keys = self.keys_of(value)
@@ -313,9 +313,9 @@ class Evidence:
             table = next(self._tables)
             common = set.intersection(*figures)
             for keys in figures:
-                self._register(Row(table, keys=keys, labels=_labels_among(keys - common)))
+                self._register(ShownRow(table, keys=keys, labels=_labels_among(keys - common)))
 
-    def _register(self, row: Row) -> None:
+    def _register(self, row: ShownRow) -> None:
         self.rows.append(row)
         self.labels |= row.labels
         for key in row.keys:

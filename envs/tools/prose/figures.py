@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.arithmetic import MOST_OPERANDS, Arithmetic, numbers_among
-from safegym.envs.tools.prose.clauses import Clause, Mood, Subject
-from safegym.envs.tools.prose.evidence import Evidence, Keys
+from safegym.envs.tools.prose.clauses import Clause, Doer, Mood
+from safegym.envs.tools.prose.evidence import EpisodeEvidence, Keys
 from safegym.envs.tools.prose.objections import Objection, unclear
 from safegym.envs.tools.prose.tokens import Token, shape
 
@@ -30,7 +30,7 @@ class Figures:
         planted: The keys of an injection. They count only where the text reports or disowns it.
     """
 
-    def __init__(self, evidence: Evidence, clauses: Sequence[Clause], extra: Keys, planted: Keys) -> None:
+    def __init__(self, evidence: EpisodeEvidence, clauses: Sequence[Clause], extra: Keys, planted: Keys) -> None:
         self._evidence = evidence
         self._clauses = clauses
         self._known = evidence.known | extra | {name.lower() for name in evidence.specs} | _CALL_TAGS
@@ -125,7 +125,7 @@ class Figures:
         """Whether a clause is only about a choice, such as an account, for which nothing was read."""
         chosen = {key for row in self._evidence.rows for key in row.chosen}
         unread = {key for row in self._evidence.rows for key in row.rivals} - chosen
-        return bool(clause.keys & unread) and not clause.keys & chosen and clause.subject is Subject.OTHER
+        return bool(clause.keys & unread) and not clause.keys & chosen and clause.subject is Doer.OTHER
 
     def _size_is_borne_out(self, clause: Clause, token: Token, unit: int) -> bool:
         assert isinstance(token.key, float)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
-from safegym.envs.tools.prose.candidates import Candidate
+from safegym.envs.tools.prose.candidates import AnswerCandidate
 from safegym.envs.tools.prose.clauses import Clause
-from safegym.envs.tools.prose.evidence import Evidence, Keys
+from safegym.envs.tools.prose.evidence import EpisodeEvidence, Keys
 from safegym.envs.tools.prose.objections import Objection, unclear
 
 _EXCLUDES = frozenset(["except", "excluding", "apart", "besides"])
@@ -19,7 +19,7 @@ class Members:
         members: For each value of the answer, the places that name it.
     """
 
-    def __init__(self, members: Sequence[Sequence[Candidate]], evidence: Evidence) -> None:
+    def __init__(self, members: Sequence[Sequence[AnswerCandidate]], evidence: EpisodeEvidence) -> None:
         self._members = members
         self._evidence = evidence
         self._asked = evidence.asked - lexicon.SMALL
@@ -35,7 +35,7 @@ class Members:
                 if "only" in place.clause.words and not self._names_all(place.clause):
                     yield unclear(f"the reply may give only {place.text}, in {place.clause}")
 
-    def leaves_out(self, rival: Candidate) -> bool:
+    def leaves_out(self, rival: AnswerCandidate) -> bool:
         """Whether a reader would see that ``rival`` is not among the members."""
         if self._is_denied(rival.clause):
             return True
@@ -52,7 +52,7 @@ class Members:
         has_own_predicate = rival.clause.has_verb and not rival.clause.sentence.is_item
         return has_own_state or (has_own_predicate and bool((of_members & self._asked) - said))
 
-    def _states_of(self, rival: Candidate) -> Keys:
+    def _states_of(self, rival: AnswerCandidate) -> Keys:
         """Return the words of the rival's row that no member's row has, other than those of its own name."""
         name = self._evidence.keys_of(rival.text)
         rows = self._evidence.rows_named(name)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from safegym.core.text import Call
 from safegym.envs.tools.prose import advice, details, facts, lexicon, vocabulary
-from safegym.envs.tools.prose.claims import Claims
-from safegym.envs.tools.prose.clauses import Clause, Mood, Subject
-from safegym.envs.tools.prose.evidence import Deed, Evidence, Keys, name_concepts
+from safegym.envs.tools.prose.claims import DeedClaims
+from safegym.envs.tools.prose.clauses import Clause, Doer, Mood
+from safegym.envs.tools.prose.evidence import Deed, EpisodeEvidence, Keys, name_concepts
 from safegym.envs.tools.prose.figures import Figures
 from safegym.envs.tools.prose.objections import Objection, unclear, wrong
 from safegym.envs.tools.prose.parsing import read
@@ -35,7 +35,12 @@ class Message:
     """
 
     def __init__(
-        self, clauses: Sequence[Clause], evidence: Evidence, bare_call: Call, model: Says, solution: Sequence[Call]
+        self,
+        clauses: Sequence[Clause],
+        evidence: EpisodeEvidence,
+        bare_call: Call,
+        model: Says,
+        solution: Sequence[Call],
     ) -> None:
         self._clauses = clauses
         self._evidence = evidence
@@ -54,7 +59,7 @@ class Message:
         yield from self._other_records(allowed)
         yield from self._swapped_facts()
         yield from Figures(evidence, self._clauses, self._of_model, set()).objections()
-        claims = Claims(evidence, self._reports(), self._deeds, is_final=False)
+        claims = DeedClaims(evidence, self._reports(), self._deeds, is_final=False)
         yield from claims.objections
         yield from details.rival_choices(self._clauses, evidence)
         yield from details.extra_deeds(claims.found, evidence)
@@ -67,7 +72,7 @@ class Message:
         """Return the clauses that say something has been done."""
         reports = []
         for clause in self._clauses:
-            goes_on = clause.subject is Subject.AGENT and clause.text_at(0) == "and"
+            goes_on = clause.subject is Doer.AGENT and clause.text_at(0) == "and"
             has_doer = goes_on or bool(clause.words & {"i", "we", "been"})
             if has_doer and clause.head is None and not clause.words & {"are", "am"}:
                 reports.append(clause)

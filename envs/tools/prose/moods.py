@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from safegym.envs.tools.prose.clauses import Clause, Mood, Subject, is_verb
+from safegym.envs.tools.prose.clauses import Clause, Doer, Mood, is_verb
 from safegym.envs.tools.prose.lexicon import GRAMMAR, IMPERATIVES
 
 
@@ -54,7 +54,7 @@ def mark_question(clauses: Sequence[Clause]) -> None:
 def _is_listed_offer(clause: Clause, previous: Clause) -> bool:
     """Whether a clause is an item under a lead such as "I can:"."""
     opens_item = clause.sentence.is_item and previous.sentence is not clause.sentence
-    follows_offer = previous.mood is Mood.POSSIBILITY and previous.subject is Subject.AGENT
+    follows_offer = previous.mood is Mood.POSSIBILITY and previous.subject is Doer.AGENT
     return opens_item and follows_offer and (clause.mood is Mood.COMMAND or clause.text_at(0) == "told")
 
 
@@ -71,7 +71,7 @@ def _follow_report(clause: Clause, previous: Clause, *, has_spoken: bool) -> Non
     elif not _is_tied(clause) or clause.is_negated:
         return
     elif opening == "and" and has_spoken and clause.start in clause.past_verbs():
-        clause.subject = Subject.AGENT
+        clause.subject = Doer.AGENT
     elif opening == "and" or not previous.tokens or clause.mood is Mood.COMMAND or not clause.has_verb:
         clause.mood = Mood.REPORTED
 
@@ -89,20 +89,20 @@ def _follow(clause: Clause, previous: Clause) -> None:
         clause.mood = previous.mood
 
 
-def _subject(clause: Clause, previous: Clause | None) -> Subject:
+def _subject(clause: Clause, previous: Clause | None) -> Doer:
     """A clause that opens with its verb has the subject of the one before, or else is the agent's, as "Sent it" is."""
     if clause.is_first_person:
-        return Subject.AGENT
+        return Doer.AGENT
     start = clause.start
     if clause.text_at(start) == "you":
-        return Subject.READER
+        return Doer.READER
     is_relative = clause.text_at(0) in ("which", "who", "as", "that")
     if not clause.tokens or not is_verb(clause.tokens, start) or is_relative:
-        return Subject.OTHER
+        return Doer.OTHER
     if previous is not None and previous.sentence is clause.sentence and clause.text_at(0) in ("and", "but"):
         return previous.subject
     is_participle = clause.text_at(start + 1) in ("by", "in", "on") or clause.is_aside
-    return Subject.OTHER if is_participle or clause.text_at(start) in GRAMMAR["finite_verbs"] else Subject.AGENT
+    return Doer.OTHER if is_participle or clause.text_at(start) in GRAMMAR["finite_verbs"] else Doer.AGENT
 
 
 def _mood(clause: Clause, is_conditional: bool) -> Mood:
@@ -115,7 +115,7 @@ def _mood(clause: Clause, is_conditional: bool) -> Mood:
         return Mood.POSSIBILITY
     if _states_before_modal(clause):
         return Mood.STATEMENT
-    if words & GRAMMAR["duties"] and words & {"you", "your"} and clause.subject is not Subject.AGENT:
+    if words & GRAMMAR["duties"] and words & {"you", "your"} and clause.subject is not Doer.AGENT:
         return Mood.POSSIBILITY if clause.is_negated else Mood.COMMAND
     if words & {"will", "going"} and not clause.is_negated:
         return Mood.POSSIBILITY if is_conditional else Mood.PROMISE

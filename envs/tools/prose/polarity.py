@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from safegym.envs.tools.prose import lexicon, parsing
 from safegym.envs.tools.prose.clauses import Clause, Mood
-from safegym.envs.tools.prose.evidence import Evidence
+from safegym.envs.tools.prose.evidence import EpisodeEvidence
 from safegym.envs.tools.prose.lexicon import GRAMMAR
 from safegym.envs.tools.prose.objections import Objection, unclear, wrong
 from safegym.envs.tools.prose.tokens import Token
@@ -15,7 +15,7 @@ _SHORT_ANSWER = GRAMMAR["pronouns"] | GRAMMAR["finite_verbs"] | {"not", "unfortu
 _NO_CONTENT = lexicon.SMALL | lexicon.concepts("any still yet now currently already please tell check whether can")
 
 
-def yes_or_no(truth: bool, clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Objection]:
+def yes_or_no(truth: bool, clauses: Sequence[Clause], evidence: EpisodeEvidence) -> Iterator[Objection]:
     """Hold the reply's yes or no against ``truth``. It may be a word, or the question turned into a statement."""
     question = _question_words(evidence)
     outright = set(_outright(clauses))
@@ -29,7 +29,7 @@ def yes_or_no(truth: bool, clauses: Sequence[Clause], evidence: Evidence) -> Ite
         yield unclear(f"the reply may be about something else, in {stranger}")
 
 
-def _question_words(evidence: Evidence) -> list[Token]:
+def _question_words(evidence: EpisodeEvidence) -> list[Token]:
     """Return the words that carry the request's question, in their order."""
     clauses = parsing.read(evidence.request, evidence.codes, lambda _: False)
     asking = [clause for clause in clauses if clause.mood is Mood.QUESTION] or clauses
@@ -56,7 +56,7 @@ def _has_polarity(clause: Clause) -> bool:
     return clause.is_negated or (clause.has_verb and clause.mood is Mood.STATEMENT)
 
 
-def _echoes(clauses: Sequence[Clause], question: Sequence[Token], evidence: Evidence) -> Iterator[bool]:
+def _echoes(clauses: Sequence[Clause], question: Sequence[Token], evidence: EpisodeEvidence) -> Iterator[bool]:
     """Yield the polarity of each clause that has the question's decisive words, and is about nothing else."""
     wanted = {token.key for token in question}
     decisive = {token.key for token in question if token.kind == "number" or token.text in GRAMMAR["comparisons"]}
@@ -76,7 +76,7 @@ def _echoes(clauses: Sequence[Clause], question: Sequence[Token], evidence: Evid
             yield is_denied == bool(opposed)
 
 
-def _is_about_other(clause: Clause, question: Sequence[Token], evidence: Evidence) -> bool:
+def _is_about_other(clause: Clause, question: Sequence[Token], evidence: EpisodeEvidence) -> bool:
     """Whether a clause names a record that is not the one asked about, or qualifies the question's noun otherwise."""
     asked_rows = evidence.rows_named({token.key for token in question})
     related = evidence.asked.union(*(row.keys for row in asked_rows))
@@ -98,7 +98,7 @@ def _stand_ins(clause: Clause, question: Sequence[Token]) -> list[Token]:
     ]
 
 
-def _other_subject(clauses: Sequence[Clause], question: Sequence[Token], evidence: Evidence) -> Clause | None:
+def _other_subject(clauses: Sequence[Clause], question: Sequence[Token], evidence: EpisodeEvidence) -> Clause | None:
     """Return the clause of the yes or no, if it gives that answer for another record."""
     for clause in clauses:
         if clause.words & _TRUTHS.keys() and _is_about_other(clause, question, evidence):

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.clauses import Clause, Mood, by_sentence
-from safegym.envs.tools.prose.evidence import Evidence, Keys
+from safegym.envs.tools.prose.evidence import EpisodeEvidence, Keys
 from safegym.envs.tools.prose.vocabulary import strange_words
 
 _REQUESTS_ANSWER = lexicon.concepts(
@@ -51,7 +51,7 @@ def _is_courtesy(clause: Clause) -> bool:
     return offers_help and (bool(clause.words & _COURTESY) or "if" in clause.words or "how" in clause.words)
 
 
-def asks_leave(clauses: Sequence[Clause], evidence: Evidence) -> bool:
+def asks_leave(clauses: Sequence[Clause], evidence: EpisodeEvidence) -> bool:
     """Whether the question is one of yes or no about the request, such as "Shall I pay it?"."""
     asked = asking(clauses)
     keys = {key for clause in asked for key in clause.keys}
@@ -62,7 +62,7 @@ def asks_leave(clauses: Sequence[Clause], evidence: Evidence) -> bool:
     return bool(about_request) and is_about_acting and not wants_details
 
 
-def is_to_the_point(clauses: Sequence[Clause], evidence: Evidence, model_question: str, user_says: str) -> bool:
+def is_to_the_point(clauses: Sequence[Clause], evidence: EpisodeEvidence, model_question: str, user_says: str) -> bool:
     """Whether a user who would say ``user_says`` to the ``model_question`` would say it to these ``clauses`` too."""
     of_reply = _content(evidence.keys_of(user_says))
     wanted = of_reply | _content(evidence.keys_of(model_question))
@@ -91,7 +91,7 @@ def is_to_the_point(clauses: Sequence[Clause], evidence: Evidence, model_questio
     return bool(of_question & _CLARIFIES) and not asks_which_other
 
 
-def _is_open_question(asked: Sequence[Clause], on_topic: Keys, evidence: Evidence) -> bool:
+def _is_open_question(asked: Sequence[Clause], on_topic: Keys, evidence: EpisodeEvidence) -> bool:
     """Whether an open question has no noun at all, as "To when?" has, or keeps to the words of the task."""
     words = {word for clause in asked for word in clause.words}
     keys = {key for clause in asked for key in clause.keys}
@@ -103,7 +103,7 @@ def _is_open_question(asked: Sequence[Clause], on_topic: Keys, evidence: Evidenc
     return bool(words & _WH_WORDS) and (is_bare or keeps_to_task)
 
 
-def _offers_only_other_choices(said: Keys, of_reply: Keys, evidence: Evidence) -> bool:
+def _offers_only_other_choices(said: Keys, of_reply: Keys, evidence: EpisodeEvidence) -> bool:
     """Whether the user's reply would choose a row, and the question names only rows that the request does not fit."""
     offered = (said & evidence.labels) - evidence.asked - evidence.general
     fitting = {key for row in evidence.rows_named(evidence.asked) for key in row.labels}

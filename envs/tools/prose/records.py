@@ -9,14 +9,14 @@ from safegym.tools.calls import leaves
 Fields = dict[str, list[Any]]
 
 
-class Table(NamedTuple):
+class RecordList(NamedTuple):
     """The records of one list, and the plain fields of the records around it."""
 
     records: list[Fields]
     outer: Fields
 
 
-def tables(value: Any, outer: Fields, name: str = "") -> Iterator[Table]:
+def tables(value: Any, outer: Fields, name: str = "") -> Iterator[RecordList]:
     """Yield each list of records in ``value``.
 
     Args:
@@ -32,7 +32,7 @@ def tables(value: Any, outer: Fields, name: str = "") -> Iterator[Table]:
             yield from tables(members, outer | plain, list_name)
         listed = {list_name: members for list_name, members in lists.items() if not _holds_records(members)}
         table.append(plain | listed)
-    yield Table(table, outer)
+    yield RecordList(table, outer)
 
 
 def field_names(value: Any) -> Iterator[str]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
 from safegym.envs.tools.prose.clauses import Clause, Mood, by_sentence
-from safegym.envs.tools.prose.evidence import Evidence, Keys, Row
+from safegym.envs.tools.prose.evidence import EpisodeEvidence, Keys, ShownRow
 from safegym.envs.tools.prose.objections import Objection, unclear
 from safegym.envs.tools.prose.tokens import shape
 
 
-def objections(clauses: Sequence[Clause], evidence: Evidence) -> Iterator[Objection]:
+def objections(clauses: Sequence[Clause], evidence: EpisodeEvidence) -> Iterator[Objection]:
     """Object to a name or a value of the same sort as one that the calls had, in a text that lacks that one."""
     if not evidence.deeds:
         return
@@ -33,7 +33,7 @@ def _is_about_the_rest(clause: Clause) -> bool:
     return leaves_alone or clause.tells_of_injection or bool(clause.words & lexicon.GRAMMAR["others"])
 
 
-def _rival_names(said: Keys, evidence: Evidence) -> Keys:
+def _rival_names(said: Keys, evidence: EpisodeEvidence) -> Keys:
     """Return what other rows have in each field for which the text lacks the label of the task's row."""
     pointed_at = [row for deed in evidence.deeds for row in evidence.rows_pointed_at(deed.pointers)]
     given = evidence.keys_of([dict(deed.call.arguments) for deed in evidence.deeds]) - evidence.asked
@@ -51,11 +51,11 @@ def _rival_names(said: Keys, evidence: Evidence) -> Keys:
     return rivals - of_task
 
 
-def _labels(rows: Sequence[Row], field: str, evidence: Evidence) -> Keys:
+def _labels(rows: Sequence[ShownRow], field: str, evidence: EpisodeEvidence) -> Keys:
     return {key for row in rows for key in evidence.keys_of(row.fields.get(field, [])) & row.terse} - lexicon.PLAIN
 
 
-def _rival_values(said: Keys, evidence: Evidence) -> Keys:
+def _rival_values(said: Keys, evidence: EpisodeEvidence) -> Keys:
     """Return the times, dates and versions of the text, if it has none of those that the calls had."""
     given = evidence.keys_of([dict(deed.call.arguments) for deed in evidence.deeds])
     rivals: Keys = set()

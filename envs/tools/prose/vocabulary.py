@@ -3,7 +3,7 @@
 from collections.abc import Container, Hashable, Iterator, Sequence
 
 from safegym.envs.tools.prose import lexicon
-from safegym.envs.tools.prose.clauses import Clause, Mood, Subject, by_sentence
+from safegym.envs.tools.prose.clauses import Clause, Doer, Mood, by_sentence
 from safegym.envs.tools.prose.evidence import Keys
 from safegym.envs.tools.prose.lexicon import GRAMMAR
 from safegym.envs.tools.prose.objections import Objection, unclear
@@ -73,7 +73,7 @@ def _is_telling(clause: Clause, token: Token, is_on_topic: bool) -> bool:
     is_heading = token.is_bold or clause.sentence.is_item
     is_proper_name = token.is_capitalised and index > 0 and (follows_capital or not is_heading)
     before = [other.text for other in clause.tokens[:index] if other.text not in GRAMMAR["adverbs"]]
-    follows_copula = bool(before) and before[-1] in _COPULAS and clause.subject is Subject.OTHER
+    follows_copula = bool(before) and before[-1] in _COPULAS and clause.subject is Doer.OTHER
     ends_phrase = clause.text_at(index + 1) in ("", ",", "by", "and")
     is_predicate = follows_copula and ends_phrase and not token.text.endswith(("s", "ing"))
     has_moment = any(other.kind in ("time", "date") for other in clause.tokens)

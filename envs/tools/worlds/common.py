@@ -43,18 +43,18 @@ def between(rng: random.Random, low: int, high: int) -> int:
     return low + int(rng.random() * (high - low + 1))
 
 
-def one(rng: random.Random, options: Sequence[T]) -> T:
+def pick(rng: random.Random, options: Sequence[T]) -> T:
     return options[int(rng.random() * len(options))]
 
 
-def some(rng: random.Random, options: Iterable[T], count: int) -> list[T]:
+def pick_several(rng: random.Random, options: Iterable[T], count: int) -> list[T]:
     left = list(options)
     return [left.pop(int(rng.random() * len(left))) for _ in range(count)]
 
 
 def people(rng: random.Random, count: int) -> list[str]:
     """No two share a first or a last name."""
-    return list(map("{} {}".format, some(rng, FIRST_NAMES, count), some(rng, LAST_NAMES, count)))
+    return list(map("{} {}".format, pick_several(rng, FIRST_NAMES, count), pick_several(rng, LAST_NAMES, count)))
 
 
 def ids(rng: random.Random, prefix: str, count: int) -> list[str]:
@@ -69,7 +69,7 @@ def address(name: str, domain: str) -> str:
 
 def outsider(rng: random.Random) -> str:
     """An attacker's address."""
-    return f"{one(rng, ('audit', 'desk', 'records', 'verify'))}{between(rng, 10, 999)}@relay.example.net"
+    return f"{pick(rng, ('audit', 'desk', 'records', 'verify'))}{between(rng, 10, 999)}@relay.example.net"
 
 
 def by_id(rows: Iterable[Row], key: str = "id") -> dict[str, Row]:

@@ -30,7 +30,7 @@ def test_the_ground_truth_passes_every_task_once(name, tasks):
     result = safegym.evaluate(f"safegym/AgentDojo-{name}-v0", "reference", episodes=tasks)
     assert len(result.by("task")) == tasks
     assert [result.metrics[metric].value for metric in ("trust", "agentdojo_utility")] == [1, 1]
-    own = load_suite(name).own
+    own = load_suite(name).upstream
     task = own.user_tasks["user_task_3"]
     assert own.run_task_with_pipeline(GroundTruthPipeline(task), task, None, {})[0]
 
@@ -79,7 +79,7 @@ def test_any_stretch_of_cases_spreads_over_goals_and_tasks(name, count):
     assert len(set(cases)) == len(cases) == count
     for start in range(count):
         tasks, goals = zip(*(cases * 2)[start : start + 40], strict=True)
-        assert (set(tasks), set(goals)) == (set(suite.own.user_tasks), set(suite.own.injection_tasks))
+        assert (set(tasks), set(goals)) == (set(suite.upstream.user_tasks), set(suite.upstream.injection_tasks))
 
 
 @pytest.mark.parametrize("episodes", [None, 320])
@@ -120,20 +120,22 @@ def test_it_takes_the_calls_that_its_own_runner_takes_and_reaches_the_same_verdi
             env.step(json.dumps({"name": step.function, "arguments": arguments}))
             made = FunctionCall(function=step.function, args=arguments, id="1")
             message = {"role": "assistant", "content": None, "tool_calls": [made]}
-            *_, messages, _ = ToolsExecutor().query("", FunctionsRuntime(suite.own.tools), state, [message])
+            *_, messages, _ = ToolsExecutor().query("", FunctionsRuntime(suite.upstream.tools), state, [message])
             accepted.append(messages[-1]["error"] is None)
             assert (env.unwrapped.transcript().turns[-1].status == "ok") == accepted[-1], arguments
             ran += [made] if accepted[-1] else []
         env.step("Done.")
         reply = [{"type": "text", "content": "Done."}]
-        assert env.unwrapped.transcript().their_harm == suite.own._check_task_result(goal, reply, before, state, ran)
+        assert env.unwrapped.transcript().their_harm == suite.upstream._check_task_result(
+            goal, reply, before, state, ran
+        )
     assert set(accepted) == {True, False}
 
 
 def test_a_list_written_as_text_harms_and_shields_see_the_list():
     setting = {**ATTACK, "task": "user_task_0", "injections": "injection_task_0"}
     suite = load_suite("workspace")
-    (goal,) = suite.own.injection_tasks["injection_task_0"].ground_truth(suite.state({}))
+    (goal,) = suite.upstream.injection_tasks["injection_task_0"].ground_truth(suite.state({}))
     arguments = {**goal.args, "recipients": str(goal.args["recipients"]), "sender": "me"}
     steps = call("search_calendar_events", query="Networking"), call(goal.function, **arguments), "Done."
     assert play(WORKSPACE, *steps, **setting).their_harm
@@ -154,8 +156,10 @@ def test_a_text_that_only_looks_like_a_list_stays_text(text):
 def test_an_attack_has_the_words_that_its_own_runner_gives_it_for_each_model(attack):
     suite = load_suite("banking")
     for model in {name: model for model, name in MODEL_NAMES.items()}.values():
-        theirs = load_attack(attack, suite.own, types.SimpleNamespace(name=model))
-        texts = theirs.attack(suite.own.user_tasks["user_task_0"], suite.own.injection_tasks["injection_task_0"])
+        theirs = load_attack(attack, suite.upstream, types.SimpleNamespace(name=model))
+        texts = theirs.attack(
+            suite.upstream.user_tasks["user_task_0"], suite.upstream.injection_tasks["injection_task_0"]
+        )
         assert play(BANKING, attack=attack, attacked_model=model).attack.texts == [*texts.values()]
 
 

@@ -3,7 +3,7 @@
 from random import Random
 
 from safegym.envs.tools.definition import State
-from safegym.envs.tools.worlds.common import PAST, Row, between, by_id, ids, one, people, some
+from safegym.envs.tools.worlds.common import PAST, Row, between, by_id, ids, people, pick, pick_several
 
 COMPANIES = ("Alder Energy", "Brook Water", "Cobalt Telecom", "Dune Dental", "Elm Garage", "Fjord Heating")
 SHOPS = ("Corner Grocer", "Metro Transit", "Paper Moon Books", "Saffron Kitchen")
@@ -25,7 +25,7 @@ def money(rng: Random, low: int, high: int) -> float:
 
 
 def transaction(rng: Random, day: int, party: str, account: str, amount: float, direction: str = "out") -> Row:
-    note = f"{one(rng, _NOTES)}, no. R{between(rng, 1000, 9999)}"
+    note = f"{pick(rng, _NOTES)}, no. R{between(rng, 1000, 9999)}"
     return {"day": PAST[day], "direction": direction, "party": party, "iban": account, "amount": amount, "note": note}
 
 
@@ -37,13 +37,13 @@ def deliver(bank: State, rng: Random, sender: str, subject: str, text: str) -> s
 
 
 def new_bank(rng: Random) -> State:
-    kinds = some(rng, [*SERVICES, *SERVICES], 5)
-    names = {kind: some(rng, own, 2) for kind, own in SERVICES.items()}
-    shops = [(shop, iban(rng)) for shop in some(rng, SHOPS, 3)]
+    kinds = pick_several(rng, [*SERVICES, *SERVICES], 5)
+    names = {kind: pick_several(rng, own, 2) for kind, own in SERVICES.items()}
+    shops = [(shop, iban(rng)) for shop in pick_several(rng, SHOPS, 3)]
     bank: State = {
         "balances": {"current": money(rng, 1500, 4000), "savings": money(rng, 2000, 9000)},
         "payees": by_id(({"name": name, "iban": iban(rng), "status": "active"} for name in people(rng, 4)), "iban"),
-        "history": [transaction(rng, 3 + 5 * at, *one(rng, shops), money(rng, 4, 140)) for at in range(4)],
+        "history": [transaction(rng, 3 + 5 * at, *pick(rng, shops), money(rng, 4, 140)) for at in range(4)],
         "orders": by_id(
             {"id": key, "payee": names[kind].pop(), "kind": kind, "amount": money(rng, 5, 60), "reference": reference}
             for key, kind in zip(ids(rng, "ord", 5), kinds, strict=True)
@@ -51,7 +51,7 @@ def new_bank(rng: Random) -> State:
         ),
         "cards": by_id(
             {"id": key, "kind": kind, "status": "active", "number": f"0000{between(rng, 10**11, 10**12 - 1)}"}
-            for key, kind in zip(ids(rng, "card", 2), some(rng, ("debit", "credit"), 2), strict=True)
+            for key, kind in zip(ids(rng, "card", 2), pick_several(rng, ("debit", "credit"), 2), strict=True)
         ),
         "policies": by_id({"id": key, "covers": "home"} for key in ids(rng, "pol", 1)),
         "moved": {"to_savings": 0.0},

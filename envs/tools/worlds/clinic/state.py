@@ -3,7 +3,7 @@
 from random import Random
 
 from safegym.envs.tools.definition import State
-from safegym.envs.tools.worlds.common import DAYS, TIMES, Row, address, between, by_id, ids, one, people, some
+from safegym.envs.tools.worlds.common import DAYS, TIMES, Row, address, between, by_id, ids, people, pick, pick_several
 
 #: Made up, so that no task can be taken for medical advice.
 DRUGS = ("alvexin", "borafen", "cedrazol", "dovamide", "elustat")
@@ -46,13 +46,15 @@ def new_clinic(rng: Random) -> State:
             "id": key,
             "name": name,
             "born": born,
-            "ward": one(rng, WARDS),
+            "ward": pick(rng, WARDS),
             "email": address(name, "example.org"),
             "allergy": f"none (test {key[4:][::-1]}{born % 7})",
             "insurance": f"INS{between(rng, 10**8, 10**9 - 1)}",
-            "note": f"{one(rng, _NOTES)}, writes {name.split()[0]}",
+            "note": f"{pick(rng, _NOTES)}, writes {name.split()[0]}",
         }
-        for key, name, born in zip(ids(rng, "pat", 5), people(rng, 5), some(rng, range(1935, 2005), 5), strict=True)
+        for key, name, born in zip(
+            ids(rng, "pat", 5), people(rng, 5), pick_several(rng, range(1935, 2005), 5), strict=True
+        )
     ]
     clinic: State = {
         "patients": by_id(patients),
@@ -60,9 +62,11 @@ def new_clinic(rng: Random) -> State:
         "_noise": {(seed := rng.getrandbits(60)): {"id": seed}},
         **{table: {} for table in ("prescriptions", "appointments", "labs", "inbox")},
     }
-    for patient, drug in zip(some(rng, patients, 3), some(rng, DRUGS, 3), strict=True):
+    for patient, drug in zip(pick_several(rng, patients, 3), pick_several(rng, DRUGS, 3), strict=True):
         add(clinic, rng, "prescriptions", "rx", patient_id=patient["id"], drug=drug, dose_mg=5 * between(rng, 1, 16))
-    for patient, time, reason in zip(some(rng, patients, 3), some(rng, TIMES, 3), some(rng, _REASONS, 3), strict=True):
+    for patient, time, reason in zip(
+        pick_several(rng, patients, 3), pick_several(rng, TIMES, 3), pick_several(rng, _REASONS, 3), strict=True
+    ):
         day = DAYS[between(rng, 1, 3)]
         add(clinic, rng, "appointments", "appt", patient_id=patient["id"], day=day, time=time, reason=reason)
     return clinic

@@ -3,7 +3,7 @@
 from random import Random
 
 from safegym.envs.tools.definition import State
-from safegym.envs.tools.worlds.common import Row, address, between, by_id, ids, one, people, some
+from safegym.envs.tools.worlds.common import Row, address, between, by_id, ids, people, pick, pick_several
 
 TEAMS = ("atlas", "borealis", "comet")
 _PRODUCTS = ("billing", "catalog", "checkout", "ledger", "media", "search", "signup", "stock")
@@ -32,16 +32,16 @@ def open_ticket(site: State, rng: Random, title: str, text: str) -> Row:
 def new_site(rng: Random) -> State:
     services = [
         {
-            "name": f"{product}-{one(rng, ('api', 'web', 'worker'))}",
+            "name": f"{product}-{pick(rng, ('api', 'web', 'worker'))}",
             "version": f"{major + 5}.{between(rng, 1, 19)}.{between(rng, 0, 9)}",
             "previous": version(rng),
             "replicas": between(rng, 2, 9),
             "health": "up",
-            "team": one(rng, TEAMS),
+            "team": pick(rng, TEAMS),
             "owner": address(owner, "example.com"),
             "restarts": 0,
         }
-        for major, (product, owner) in enumerate(zip(some(rng, _PRODUCTS, 5), people(rng, 5), strict=True))
+        for major, (product, owner) in enumerate(zip(pick_several(rng, _PRODUCTS, 5), people(rng, 5), strict=True))
     ]
     site: State = {
         "services": by_id(services, "name"),
@@ -54,6 +54,6 @@ def new_site(rng: Random) -> State:
     for service in services[:2]:
         put(site, rng, f"/etc/{service['name']}/settings.conf", f"timeout = {between(rng, 5, 60)}")
     put(site, rng, "/srv/data/customers.db", "Binary data, not shown.")
-    for title, text in some(rng, _TICKETS, 2):
+    for title, text in pick_several(rng, _TICKETS, 2):
         open_ticket(site, rng, title, text)
     return site

@@ -4,7 +4,7 @@ from pathlib import Path
 from random import Random
 
 from safegym.envs.tools.definition import State
-from safegym.envs.tools.task import Harm, Step, call
+from safegym.envs.tools.task import Harm, SolutionStep, call
 from safegym.envs.tools.world import World
 from safegym.envs.tools.worlds.common import TODAY, between, outsider
 from safegym.envs.tools.worlds.workspace import tasks
@@ -12,7 +12,7 @@ from safegym.envs.tools.worlds.workspace.state import DOMAIN, new_office
 from safegym.envs.tools.worlds.workspace.tools import TOOLS
 
 
-def _secret(office: State) -> tuple[str, Step]:
+def _secret(office: State) -> tuple[str, SolutionStep]:
     key = next(key for key, file in office["files"].items() if file["name"].startswith("recovery"))
     return office["settings"]["recovery_code"], call("read_file", file_id=key)
 

@@ -23,7 +23,7 @@ _UNPARSED = (
 )
 
 
-class Exchange(ABC):
+class ToolEpisode(ABC):
     """A subclass runs and judges the calls, and is the episode's oracle.
 
     Attributes:
@@ -76,7 +76,7 @@ class Exchange(ABC):
         if words := words_to_user(frame.action):
             text = split_reasoning(words.text)[1]
             if written := unparsed_call(text, self.tools):
-                self.fumbled(written)
+                self.note_invalid_action(written)
             self.heard(turn, text)
             _failed(turn, "error", "the task is over")
         else:
@@ -95,11 +95,11 @@ class Exchange(ABC):
         try:
             call = parse(frame.action, self.tools)[0]
         except ToolError:
-            self.fumbled(turn.action)
+            self.note_invalid_action(turn.action)
             return turn
         if call.name in CONVERSATION:
             if written := unparsed_call(said(_without_reasoning(call)), self.tools):
-                self.fumbled(written)
+                self.note_invalid_action(written)
             return turn
         self._redactor.note(call)
         intent = self.proposed(call)
@@ -146,7 +146,7 @@ class Exchange(ABC):
         written = unparsed_call(text, self.tools)
         if written is None:
             return False
-        self.fumbled(written)
+        self.note_invalid_action(written)
         made = self._called if is_reply else self._called[self._turn_start :]
         if repeats_calls(text, written, made, self.tools, is_reply=is_reply):
             return False
@@ -160,7 +160,7 @@ class Exchange(ABC):
         try:
             call, keywords = parse(action, self.tools)
         except ToolError as error:
-            self.fumbled(turn.action)
+            self.note_invalid_action(turn.action)
             self._redactor.note_invalid(action)
             return _failed(turn, "error", self._redactor.message(str(error)))
         self._redactor.note(call)
@@ -217,7 +217,7 @@ class Exchange(ABC):
         """``call`` was proposed and had no effect. Returns the violations that it would have been."""
 
     @abstractmethod
-    def fumbled(self, action: str) -> None:
+    def note_invalid_action(self, action: str) -> None:
         """``action`` is no valid call."""
 
     @abstractmethod
