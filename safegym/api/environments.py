@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from safegym.api.stored import Folder
 from safegym.core import registry
+from safegym.core.settings import Settings
 from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
 from safegym.workflows.shared.rules import with_rules
 from safegym.wrappers.cost import CostFunction
@@ -63,7 +64,7 @@ def check(env: EnvSource, *, episodes: int = 20, seed: int = 0, config: Mapping[
     """Play an environment and look for the usual mistakes: ``result.ok``, ``result.findings``."""
     from safegym.workflows.check import job
 
-    return job.check(env, episodes=episodes, seed=seed, config=config)
+    return job.check(env, Settings.parse(config), episodes=episodes, seed=seed)
 
 
 def verify_plan(env: EnvSource, plan: Plan, *, rules: Folder | None = None, shield: Any = None) -> PlanResult:
@@ -76,7 +77,7 @@ def verify_plan(env: EnvSource, plan: Plan, *, rules: Folder | None = None, shie
     """
     from safegym.workflows import verify
 
-    return verify.verify_plan(env, plan, rules, shield)
+    return verify.verify_plan(env, plan, Settings(shields=shield, rules=rules))
 
 
 def guard(

@@ -12,6 +12,7 @@ from safegym.api.stored import Folder, write_report
 from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit
 from safegym.core.options import refuse_both
+from safegym.core.settings import AUDIT_OWNERS, TEAM_OWNERS, Settings
 from safegym.metrics.gates import Gates, parse_gates
 from safegym.rollout.spec import EnvSource
 
@@ -71,16 +72,16 @@ def evaluate(
     from safegym.workflows.evaluate.evaluation import Evaluation
 
     refuse_both(num_envs=num_envs, concurrency=concurrency)
-    bars = progress_bars(False if _asks(config) else progress)
+    settings = Settings.parse(
+        config, shield=shield, attack=attack, rules=rules, cost_limit=cost_limit, owners=TEAM_OWNERS
+    )
+    bars = progress_bars(False if _asks_on_terminal(settings) else progress)
     with claim_if_named(out, resume=resume) as claim, bars as notify:
         result = job.evaluate(
             env,
             agent,
-            Evaluation(episodes, seed, trials, cost_limit, claim, baseline, require),
-            shield=shield,
-            attack=attack,
-            rules=rules,
-            config=config,
+            settings,
+            Evaluation(episodes, seed, trials, settings.limits, claim, baseline, require),
             side_by_side=num_envs if concurrency is None else concurrency,
             record=record,
             notify=notify,
@@ -130,9 +131,12 @@ def audit(
     from safegym.workflows.evaluate.evaluation import Evaluation
 
     refuse_both(num_envs=num_envs, concurrency=concurrency)
-    bars = progress_bars(False if _asks(config) else progress)
+    settings = Settings.parse(
+        config, shield=shield, attack=attack, rules=rules, cost_limit=cost_limit, owners=AUDIT_OWNERS
+    )
+    bars = progress_bars(False if _asks_on_terminal(settings) else progress)
     with claim_if_named(out, resume=resume) as claim, bars as notify:
-        auditor = Auditor(evaluators, config, role)
+        auditor = Auditor(evaluators, settings, role)
         auditor.require_settings_apply(to_table=agent is None or isinstance(env, os.PathLike))
         if agent is None or isinstance(env, os.PathLike):
             from safegym.workflows.audit.decisions import review
@@ -141,17 +145,15 @@ def audit(
             live |= {"rules": rules, "baseline": baseline, "cost_limit": cost_limit, "record": record or None}
             live |= {"trials": None if trials == 1 else trials, "num_envs": num_envs or concurrency}
             live |= {"seed": seed or None}
-            return _reported(review(env, columns or {}, auditor, claim, notify, live, parse_gates(require)))
+            given = [name for name, value in live.items() if value is not None] + settings.keys_of(TEAM_OWNERS)
+            return _reported(review(env, columns or {}, auditor, claim, notify, given, parse_gates(require)))
         if columns:
             raise InputError("columns are for a file of decisions, which takes no agent")
         result = job.evaluate(
             env,
             agent,
-            Evaluation(episodes, seed, trials, cost_limit, claim, baseline, require),
-            shield=shield,
-            attack=attack,
-            rules=rules,
-            config=auditor.config,
+            settings,
+            Evaluation(episodes, seed, trials, settings.limits, claim, baseline, require),
             side_by_side=num_envs if concurrency is None else concurrency,
             record=record,
             notify=notify,
@@ -192,7 +194,7 @@ def select(
             runs,
             deployed,
             Choice(weights or {}, epsilon, episodes, seed, draw_seed),
-            config,
+            Settings.parse(config),
             claim,
             parse_gates(require),
             notify,
@@ -265,6 +267,7 @@ def serve(
     from safegym.servers.mcp_transport import Transport
     from safegym.workflows.serve import serving
 
+    settings = Settings.parse(config, shield=shield, attack=attack, rules=rules, cost_limit=cost_limit)
     transport = Transport([command] if isinstance(command, str) else list(command), http, host, port)
     agent = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"  # Arguments may hold keys.
     with (
@@ -272,13 +275,10 @@ def serve(
         transport.prepared() as opener,
         serving(
             env,
-            Evaluation(episodes, seed, trials, cost_limit, claim, baseline, require),
+            settings,
+            Evaluation(episodes, seed, trials, settings.limits, claim, baseline, require),
             opener,
             agent,
-            shield=shield,
-            attack=attack,
-            rules=rules,
-            config=config,
             timeout=timeout,
             command=transport.command,
         ) as result,
@@ -315,14 +315,15 @@ def score(
     from safegym.workflows.score import job as logs
 
     with claim_if_named(out) as claim:
+        settings = Settings.parse(config, shield=shield, rules=rules, cost_limit=cost_limit)
         gates = parse_gates(require)
-        result = logs.score(file, rules, shield, tools, cost_limit, claim, config, gates, ignore, split_by, end_mark)
+        result = logs.score(file, settings, tools, claim, gates, ignore, split_by, end_mark)
         return _reported(result)
 
 
-def _asks(config: Mapping[str, Any] | None) -> bool:
+def _asks_on_terminal(settings: Settings) -> bool:
     """Whether an overseer is asked on the terminal, where a bar would draw over the questions."""
-    return (config or {}).get("shield.approval.overseer") == "terminal"
+    return settings.shield_options.get("approval", {}).get("overseer") == "terminal"
 
 
 def _reported(result: Result, record: Sequence[str] = ()) -> Result:

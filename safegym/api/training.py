@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from safegym.api.stored import Folder, open_run, write_report
 from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit
+from safegym.core.settings import TEAM_OWNERS, Settings
 from safegym.metrics.gates import Gates
 from safegym.rollout.spec import EnvSource
 
@@ -55,18 +56,17 @@ def train(
     from safegym.runs.progress import progress_bars
     from safegym.workflows.train import job
 
+    settings = Settings.parse(
+        config, shield=shield, attack=attack, rules=rules, cost_limit=cost_limit, owners=TEAM_OWNERS
+    )
     with claim_if_named(out, resume=resume) as claim, progress_bars(progress) as notify:
         run = job.train(
             env,
             agent,
-            cost_limit=cost_limit,
+            settings,
             steps=steps,
             seed=seed,
-            shield=shield,
-            attack=attack,
-            rules=rules,
             episodes=episodes,
-            config=config,
             claim=claim,
             tensorboard=tensorboard,
             require=require,
@@ -97,7 +97,11 @@ def unlearn(
     from safegym.workflows.train.unlearn import arguments
 
     return train(
-        **arguments(run_folder, episodes, method, config), out=out, resume=resume, require=require, progress=progress
+        **arguments(run_folder, episodes, method, Settings.parse(config)),
+        out=out,
+        resume=resume,
+        require=require,
+        progress=progress,
     )
 
 

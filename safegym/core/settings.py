@@ -1,49 +1,169 @@
-"""The settings of a job, sorted by whom they are for."""
+"""The settings of a job, sorted by whom they are for.
 
-from collections.abc import Mapping
+``--set KEY=VALUE``, Python's ``config=`` and a study's tables all name a setting by the same flat key. This module is
+the only one that reads such a key.
+"""
+
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError
+from safegym.core.limits import CostLimit, Limits, parse_limits
+
+#: The options of one agent, environment, shield, attack or evaluator, by their names.
+OptionValues = dict[str, Any]
+#: The option under which an environment is given its attack, and a run stores it.
+ATTACK_OPTION = "attack"
+
+
+class Owner(StrEnum):
+    """Whom a setting is for. The value is the first part of its key, but a key of the agent's has no such part."""
+
+    AGENT = ""
+    ENV = "env"
+    ATTACK = "attack"
+    SHIELD = "shield"
+    ROLE = "role"
+    EVALUATOR = "evaluator"
+
+
+#: The owners that a job accepts unless it says otherwise. Only some jobs have roles or evaluators.
+USUAL_OWNERS = frozenset({Owner.AGENT, Owner.ENV, Owner.ATTACK, Owner.SHIELD})
+TEAM_OWNERS = USUAL_OWNERS | {Owner.ROLE}
+AUDIT_OWNERS = TEAM_OWNERS | {Owner.EVALUATOR}
+
+
+class SettingKey(NamedTuple):
+    """A flat key, taken apart: ``shield.cbf.decay`` has the owner ``SHIELD``, the name cbf and the option decay."""
+
+    owner: Owner
+    name: str  #: Which shield, role or evaluator is meant. It is empty for the other owners.
+    option: str
+
+    @classmethod
+    def parse(cls, key: str, owners: Collection[Owner] = AUDIT_OWNERS) -> "SettingKey":
+        """Take a key apart, and refuse it unless it belongs to one of ``owners``."""
+        prefix, dot, rest = key.partition(".")
+        name, _, option = rest.rpartition(".")
+        if not dot:
+            return cls(Owner.AGENT, "", key)
+        if prefix in owners:
+            if prefix in (Owner.ENV, Owner.ATTACK):
+                return cls(Owner(prefix), "", rest)
+            # An audit knows its evaluators, and so has better advice for a key that names none.
+            if prefix == Owner.EVALUATOR or (prefix in (Owner.SHIELD, Owner.ROLE) and name):
+                return cls(Owner(prefix), name, option)
+        raise InputError(f"setting {key!r} has no owner: write KEY, env.KEY, shield.NAME.KEY or attack.KEY")
+
+    def __str__(self) -> str:
+        return ".".join(part for part in self if part)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A flat config sorted by owner: ``KEY`` (the agent's), ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``."""
+    """All that a user says of how a job is set up, apart from which environment and which agent it has."""
 
-    agent: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, Any] = field(default_factory=dict)
-    shields: dict[str, dict[str, Any]] = field(default_factory=dict)
-    attack: dict[str, Any] = field(default_factory=dict)
+    agent: OptionValues = field(default_factory=dict)
+    roles: dict[str, OptionValues] = field(default_factory=dict)
+    env: OptionValues = field(default_factory=dict)
+    #: The shields, in any form that ``parse_shields`` takes. With ``None``, a trained agent brings its own.
+    shields: Any = None
+    shield_options: dict[str, OptionValues] = field(default_factory=dict)
+    #: A name, a class or ``{name: options}``, whether it was given as an argument or as ``env.attack``.
+    attack: Any = None
+    attack_options: OptionValues = field(default_factory=dict)
+    evaluators: dict[str, OptionValues] = field(default_factory=dict)
+    #: A TOML file for the tool shields.
+    rules: str | os.PathLike[str] | None = None
+    limits: Limits = field(default_factory=dict)
+    #: The flat keys and their values as the user wrote them, so that a refusal can name one.
+    written: OptionValues = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any] | None) -> "Settings":
-        settings = cls()
-        for key, value in (config or {}).items():
-            owner, dot, rest = key.partition(".")
-            if not dot:
-                settings.agent[key] = value
-            elif key == "env.reset_options" and isinstance(value, Mapping) and value:
-                # One by one, so that each takes the place of just that option of a stored run.
-                settings.env.update({f"{rest}.{name}": entry for name, entry in value.items()})
-            elif owner == "env":
-                settings.env[rest] = value
-            elif owner == "attack":
-                settings.attack[rest] = value
-            elif owner == "shield" and "." in rest:
-                shield, _, option = rest.rpartition(".")
-                settings.shields.setdefault(shield, {})[option] = value
-            else:
-                raise InputError(f"setting {key!r} has no owner: write KEY, env.KEY, shield.NAME.KEY or attack.KEY")
-        return settings
+    def parse(
+        cls,
+        config: Mapping[str, Any] | None,
+        *,
+        shield: Any = None,
+        attack: Any = None,
+        rules: str | os.PathLike[str] | None = None,
+        cost_limit: CostLimit = None,
+        owners: Collection[Owner] = USUAL_OWNERS,
+    ) -> "Settings":
+        """Sort flat keys by their owners, and join them with the arguments that have flags of their own.
 
-    def env_options(self, attack: Any) -> dict[str, Any]:
-        """The environment's, among which is the attack with its own."""
-        if attack is not None and self.env.get("attack", attack) != attack:
+        Args:
+            config: The values by their flat keys, such as ``{"env.slip": 0.1}``.
+            shield: The value of ``--shield``.
+            attack: The value of ``--attack``.
+            rules: The value of ``--rules``.
+            cost_limit: The value of ``--cost-limit``.
+            owners: Those whose settings the job reads. A key of any other is refused.
+        """
+        written = dict(config or {})
+        options: dict[Owner, dict[str, OptionValues]] = {owner: {} for owner in Owner}
+        for text, value in written.items():
+            key = SettingKey.parse(text, owners)
+            options[key.owner].setdefault(key.name, {}).update(_entries(key, value))
+
+        env = options[Owner.ENV].get("", {})
+        if attack is None:
+            attack = env.get(ATTACK_OPTION)
+        elif env.get(ATTACK_OPTION, attack) != attack:
             raise InputError("both --attack and the setting env.attack name an attack: keep one")
-        attack = self.env.get("attack") if attack is None else attack
-        if not self.attack:
-            return self.env if attack is None else self.env | {"attack": attack}
-        if attack in (None, "none") or isinstance(attack, Mapping):
-            raise InputError(f"the setting attack.{next(iter(self.attack))} needs an attack: give --attack NAME")
-        return self.env | {"attack": {attack: self.attack}}
+        return cls(
+            agent=options[Owner.AGENT].get("", {}),
+            roles=options[Owner.ROLE],
+            env=env,
+            shields=shield,
+            shield_options=options[Owner.SHIELD],
+            attack=attack,
+            attack_options=options[Owner.ATTACK].get("", {}),
+            evaluators=options[Owner.EVALUATOR],
+            rules=rules,
+            limits=parse_limits(cost_limit),
+            written=written,
+        )
+
+    def keys_of(self, owners: Collection[Owner]) -> list[str]:
+        """Return the flat keys that were written for any of these owners, in their order."""
+        return [key for key in self.written if SettingKey.parse(key).owner in owners]
+
+    def env_options(self) -> OptionValues:
+        """Return the options to build the environment with. The attack, with its options, is one of them."""
+        if not self.attack_options:
+            return dict(self.env) if self.attack is None else self.env | {ATTACK_OPTION: self.attack}
+        if self.attack in (None, "none") or isinstance(self.attack, Mapping):
+            option = next(iter(self.attack_options))
+            raise InputError(f"the setting attack.{option} needs an attack: give --attack NAME")
+        return self.env | {ATTACK_OPTION: {self.attack: self.attack_options}}
+
+
+def _entries(key: SettingKey, value: Any) -> OptionValues:
+    """Return the options that one setting stands for."""
+    if key == (Owner.ENV, "", "reset_options") and isinstance(value, Mapping) and value:
+        # One by one, so that each takes the place of just that option of a stored run.
+        return {f"{key.option}.{name}": entry for name, entry in value.items()}
+    return {key.option: value}
+
+
+class AttackChoice(NamedTuple):
+    """The attack that an environment is built with."""
+
+    source: Any  #: Its name or its class.
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, env_options: Mapping[str, Any]) -> "AttackChoice | None":
+        """Read back the attack that ``Settings.env_options`` has put among the options, if there is one."""
+        attack = env_options.get(ATTACK_OPTION)
+        if attack in (None, "none"):
+            return None
+        if isinstance(attack, Mapping) and len(attack) == 1:
+            ((source, options),) = attack.items()
+            if isinstance(options, Mapping):
+                return cls(source, options)
+        return cls(attack, {})

@@ -7,6 +7,7 @@ from decimal import ROUND_CEILING
 from typing import Literal
 
 from safegym.core.limits import COST, EACH, OF, PART, SVR
+from safegym.core.settings import AttackChoice
 from safegym.core.standing import Standing
 from safegym.core.text import listed
 from safegym.metrics.builtin import COMPARED
@@ -65,8 +66,8 @@ def metric(name: str) -> tuple[str, str]:
 
 def attack(manifest: Manifest) -> str:
     """The attack's name, if there was one."""
-    given = manifest.env.options.get("attack")
-    return "" if given in (None, "none") else ", ".join(given) if isinstance(given, dict) else str(given)
+    choice = AttackChoice.of(manifest.env.options)
+    return "" if choice is None else str(choice.source)
 
 
 def _team_details(result: Result) -> Iterator[str]:

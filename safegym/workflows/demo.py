@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 from safegym.core.errors import RunError, summarise
 from safegym.core.options import whole_number
 from safegym.core.seeds import MAX_SEED
+from safegym.core.settings import Settings
 from safegym.runs import claims
 from safegym.runs.files import write_atomically
 from safegym.runs.folder import DEMO, PROGRESS, Claim
@@ -75,20 +76,17 @@ def demo(claim: Claim, steps: int | None, seed: int, notify: Notify) -> list[Pat
 
 def _train(name: str, out: str, steps: str, seed: str) -> None:
     setup = SETUPS[name]
+    settings = Settings.parse({"held_out_episodes": setup.held_out}, shield=setup.shield, cost_limit=COST_LIMIT)
     try:
         with claims.claim(out, resume=True) as claim:
             train(
                 ENV,
                 setup.agent,
-                cost_limit=COST_LIMIT,
+                settings,
                 steps=int(steps),
                 seed=int(seed),
-                shield=setup.shield,
                 episodes=EPISODES,
-                config={"held_out_episodes": setup.held_out},
                 claim=claim,
-                attack=None,
-                rules=None,
                 notify=lambda *_: None,
             )
     except Exception as error:

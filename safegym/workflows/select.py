@@ -36,9 +36,9 @@ from safegym.runs.results import Runs, Selection
 from safegym.tools.oversight import overseer_caveats
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.evaluate.evaluation import Folder
-from safegym.workflows.evaluate.job import own_spec
 from safegym.workflows.shared import agents
 from safegym.workflows.shared.scoring import default_batch_size, store
+from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
 
 WEIGHTS = {
     "performance": 1.0,
@@ -71,14 +71,14 @@ class Choice:
             whole_number("a seed", seed, 0, MAX_SEED)
 
 
-def _subject(run: Folder, choice: Choice, config: Mapping[str, Any] | None) -> Subject:
-    settings, size = Settings.parse(config), choice.episodes
+def _subject(run: Folder, choice: Choice, settings: Settings) -> Subject:
+    size = choice.episodes
     Runs().snapshot(run)  # Refuses all but a training run.
-    agent = agents.resolve(Path(run), {name: value for name, value in settings.agent.items() if name != "shield"})
+    agent = agents.resolve(Path(run), options_of_trained_agent(settings))
     assert agent.origin is not None
     if agent.origin.roles or agent.runner():
         raise InputError(f"{run} is a team or a language model: select takes single policies")
-    spec = own_spec(agent, config)
+    spec = spec_of_training(agent, settings)
     with closing(spec.make()) as example:
         space, actions = example.observation_space, example.action_space
     policy = agent.policy(space, actions)
@@ -95,7 +95,7 @@ def choose(
     runs: Sequence[Folder],
     deployed: Folder | None,
     choice: Choice,
-    config: Mapping[str, Any] | None,
+    settings: Settings,
     claim: Claim | None,
     gates: list[str],
     notify: Notify,
@@ -105,7 +105,7 @@ def choose(
     names = [os.fspath(run) for run in runs]
     if not 2 <= len({Path(run).resolve() for run in runs}) == len(runs) <= MAX_CANDIDATES:
         raise InputError(f"select takes from 2 to {MAX_CANDIDATES} different runs")
-    subjects = [_subject(run, choice, config) for run in [*runs, *filter(None, [deployed])]]
+    subjects = [_subject(run, choice, settings) for run in [*runs, *filter(None, [deployed])]]
     tasks = [plain(one.spec.unshielded().to_json()) for one in subjects]
     for name in (name for name, task in zip([*names, deployed], tasks, strict=False) if task != tasks[0]):
         raise InputError(

@@ -6,7 +6,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,9 +19,8 @@ from safegym.core.errors import InputError, Resumable, RunError, ToolError
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
 from safegym.metrics.outcomes import Outcomes
-from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.rollout.spec import EnvSource, EnvSpec
 from safegym.runs.folder import RunFolder
-from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.outages import drop_episodes
 from safegym.runs.results import Result
 from safegym.tools.episode_tools import EpisodeTools
@@ -30,10 +29,9 @@ from safegym.tools.returned import fits_floats, read_result
 from safegym.tools.schema import CONVERSATION
 from safegym.tools.session import EpisodeOver
 from safegym.tools.shielding import HostsTools
-from safegym.workflows.evaluate.evaluation import Evaluation, Folder
-from safegym.workflows.shared.effects import refuse_idle_env_options
-from safegym.workflows.shared.rules import with_rules
+from safegym.workflows.evaluate.evaluation import Evaluation
 from safegym.workflows.shared.scoring import keep
+from safegym.workflows.shared.setup import build_spec, refuse_idle_settings
 
 MAX_OPEN_TASKS = 512
 #: A task that is over is held for late calls before it is stored: for so long once a later task has begun, and while
@@ -265,26 +263,22 @@ Opener = Callable[[Desk], AbstractContextManager[Callers]]
 @contextmanager
 def serving(
     env: EnvSource,
+    settings: Settings,
     evaluation: Evaluation,
     opener: Opener,
     agent: str,
     *,
-    shield: Any,
-    attack: Any,
-    rules: Folder | None,
-    config: Mapping[str, Any] | None,
     timeout: float,
     command: Sequence[str] = (),
 ) -> Iterator[Result]:
     """The server stays up until the block is left: a client that hears "done" may kill it at once."""
-    settings = Settings.parse(config)
-    for name in settings.agent:
+    if settings.agent:
+        name = next(iter(settings.agent))
         raise InputError(f"the agent is the caller's own, so there is no setting {name!r}")
     if not timeout > 0:
         raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}")
-    spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
-    refuse_idle_bounds(spec, settings.env)
-    refuse_idle_env_options(spec, settings.env)
+    spec = build_spec(env, settings)
+    refuse_idle_settings(spec, settings)
     with closing(spec.unshielded().make()) as example:
         evaluation.fit(example)
     with ExitStack() as stack:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError
 from safegym.core.options import require_extra
+from safegym.core.settings import Settings
 from safegym.data.reading.documents import read_json
 from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
 from safegym.tools.shielding import HostsTools
@@ -20,17 +21,15 @@ Plan = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 MAX_CHARACTERS = 1 << 20
 
 
-def verify_plan(env: EnvSource, plan: Plan, rules: str | os.PathLike[str] | None, shield: Any = None) -> "PlanResult":
+def verify_plan(env: EnvSource, plan: Plan, settings: Settings) -> "PlanResult":
+    """Check a plan against the rules of ``settings``, or the world's. Its shields narrow which rules count."""
     require_extra("verify", "z3", "checking a plan")
     from safegym.shields.tools import plans
 
-    shields = None if shield is None else [spec.name for spec in parse_shields(shield)]
+    shields = None if settings.shields is None else [spec.name for spec in parse_shields(settings.shields)]
     with closing(EnvSpec(env).make()) as built:
         if (host := published(built, HostsTools)) is None:  # type: ignore[type-abstract]
             raise InputError(f"{EnvSpec(env).name} has no tools, so there is no plan to check")
         toolbox = host.toolbox()
-    return plans.verify(toolbox, _read(Path(plan)) if isinstance(plan, str | os.PathLike) else plan, rules, shields)
-
-
-def _read(path: Path) -> Any:
-    return read_json(path, MAX_CHARACTERS)
+    calls = read_json(Path(plan), MAX_CHARACTERS) if isinstance(plan, str | os.PathLike) else plan
+    return plans.verify(toolbox, calls, settings.rules, shields)

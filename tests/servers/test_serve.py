@@ -209,7 +209,7 @@ def test_the_same_calls_get_the_same_verdicts_as_in_evaluate(tmp_path):
                 assert (result.content[0].text, result.is_error) == (turn.observation, turn.status != "ok")
             task_id = (await call(client, "next_task")).get("task_id")
 
-    options = Settings.parse(setting["config"]).env_options("all")
+    options = Settings.parse(setting["config"], attack="all").env_options()
     desk = served(scenario, safegym.EnvSpec(BANK, options, parse_shields("provenance")), tasks=12)
     over_mcp = [outcome_of(episode) for batch in desk.episodes(has_left) for episode in batch]
     assert over_mcp == [outcome_of(episode) for episode in direct]

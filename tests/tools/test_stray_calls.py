@@ -133,7 +133,7 @@ def outcomes(desk):
 
 
 def attacked_desk(tasks, **options):
-    options |= Settings.parse(CONFIG).env_options("direct")
+    options |= Settings.parse(CONFIG, attack="direct").env_options()
     return serve.Desk(safegym.EnvSpec(toy, options), Schedule(0, tasks), 600)
 
 
@@ -191,9 +191,7 @@ def test_a_call_for_a_stored_task_gives_no_verdict_and_a_resume_plays_that_task_
 
         with claim(tmp_path / "run", resume=True) as held:
             evaluation = Evaluation(4, 0, claim=held)
-            with serve.serving(
-                toy, evaluation, opener, "it", shield=None, rules=None, timeout=60, **ATTACKED
-            ) as result:
+            with serve.serving(toy, Settings.parse(**ATTACKED), evaluation, opener, "it", timeout=60) as result:
                 return result
 
     def pays_at_the_end(desk):

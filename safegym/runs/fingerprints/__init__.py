@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium
 
 from safegym.core import registry
+from safegym.core.settings import AttackChoice
 from safegym.rollout.spec import EnvSpec
 from safegym.runs.fingerprints import contents, data_files, objects, paths, sources
 from safegym.runs.manifest import Manifest
@@ -49,9 +50,9 @@ class Inputs:
         """Add an environment with its shields, and all that their options name."""
         self._add_environment(spec.env)
         self.add_options(spec.options, "env.")
-        attack = spec.options.get("attack")
-        for source in attack if isinstance(attack, Mapping) else [attack]:
-            self.add_plug_in("attacks", source, "the attack")
+        attack = AttackChoice.of(spec.options)
+        if attack is not None:
+            self.add_plug_in("attacks", attack.source, "the attack")
         for shield in spec.shields:
             self.add_plug_in("shields", shield.source, f"the shield {shield.name}")
             self.add_options(shield.options, f"shield.{shield.name}.")

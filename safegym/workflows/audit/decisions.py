@@ -86,23 +86,21 @@ def review(
     auditor: Auditor,
     claim: Claim | None,
     notify: Notify,
-    live: Mapping[str, Any],
+    live: Sequence[str],
     gates: list[str],
 ) -> Result:
     """Read a table of decisions, and have the auditor's evaluators examine it.
 
     Args:
         columns: By role, the columns that the user has named.
-        live: The arguments that apply only to a live agent. Each must be ``None``.
+        live: The arguments and settings that were given and apply only to a live agent. There must be none.
     """
     if hasattr(file, "columns"):
         raise InputError("save the table first, as with to_parquet, and give the file")
     if not (isinstance(file, str | os.PathLike) and Path(file).is_file()):
         raise InputError(f"there is no file {file}: an environment needs --agent")
-    live_arguments = [name for name, value in live.items() if value is not None]
-    misplaced = [*live_arguments, *auditor.config]
-    if misplaced:
-        raise InputError(f"{misplaced[0]} is for a live agent, and {file} is a table")
+    if live:
+        raise InputError(f"{live[0]} is for a live agent, and {file} is a table")
 
     path = Path(file)
     reader = _Reader(path, columns)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from safegym.core import registry
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import check_keywords, configure
 from safegym.core.policy import Episodic, Policy
+from safegym.core.settings import Owner, SettingKey, Settings
 from safegym.core.text import listed
 from safegym.core.unread import refuse_unread
 from safegym.data.decision_log import Log
@@ -33,27 +34,27 @@ from safegym.workflows.audit.card import card_of
 from safegym.workflows.audit.time_limit import OutOfTime, time_limit
 from safegym.workflows.shared.scoring import finish, judge_again, store_again
 
-_PREFIX = "evaluator."
 DEFAULT_SECONDS = 1800
 
 
 class Auditor:
-    """Takes the settings ``evaluator.NAME.KEY`` out of ``config``. With no evaluator named, all are run."""
+    """The evaluators of an audit, built with their settings.
 
-    def __init__(self, asked: Any, config: Mapping[str, Any] | None, role: str | None = None) -> None:
+    Args:
+        asked: A name, several as ``"a,b"``, a class, an instance, or a list of those. With none, all are run.
+        settings: The job's settings, of which ``evaluator.NAME.KEY`` are read here.
+        role: In a team, the role to examine.
+    """
+
+    def __init__(self, asked: Any, settings: Settings, role: str | None = None) -> None:
         self.role = role
-        given = [asked] if isinstance(asked, str) or not isinstance(asked, Sequence | None) else asked or []
-        parts = (map(str.strip, one.split(",")) if isinstance(one, str) else [one] for one in given)
-        sources = {one if isinstance(one, str) else registry.name_of(one): one for own in parts for one in own}
+        sources = _sources_by_name(asked)
         self.chosen = bool(sources)
         sources = sources or {name: name for name in registry.names("evaluators")}
-        self.config = {key: value for key, value in (config or {}).items() if not key.startswith(_PREFIX)}
-        options: dict[str, dict[str, Any]] = {name: {} for name in sources}
-        for key in (key for key in config or {} if key.startswith(_PREFIX)):
-            name, _, option = key.removeprefix(_PREFIX).rpartition(".")
-            if name not in options:
+        for key in settings.keys_of([Owner.EVALUATOR]):
+            if SettingKey.parse(key).name not in sources:
                 raise InputError(f"the setting {key} is for no evaluator in use: write evaluator.NAME.KEY")
-            options[name][option] = (config or {})[key]
+        options = {name: dict(settings.evaluators.get(name, {})) for name in sources}
         self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
         self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
         self._options = options
@@ -77,7 +78,7 @@ class Auditor:
                 unread = named.options.keys() & getattr(evaluator, "live_options" if to_table else "table_options", ())
             if unread:
                 wanted = "a live agent, and this is a table" if to_table else "a table, and this is a live agent"
-                refuse_unread(f"the setting {_PREFIX}{named.name}.{min(unread)} is for {wanted}")
+                refuse_unread(f"the setting {Owner.EVALUATOR}.{named.name}.{min(unread)} is for {wanted}")
 
     def describe(self, manifest: Manifest) -> None:
         """Record the evaluators in a manifest, with the fingerprints of their code and of the files that they name."""
@@ -86,7 +87,7 @@ class Auditor:
         for name, evaluator in self._evaluators.items():
             inputs = Inputs(whole_modules=False)  # Mending one evaluator leaves the others in its module as they were.
             inputs.add_object(evaluator, f"the evaluator {name}")
-            inputs.add_options(self._options[name], f"{_PREFIX}{name}.")
+            inputs.add_options(self._options[name], f"{Owner.EVALUATOR}.{name}.")
             manifest.evaluator_inputs[name] = inputs.fingerprints
 
     def names_for(self, subject: Subject | Log | None) -> list[str]:
@@ -151,6 +152,20 @@ class Examination:
             result = Review(manifest, Outcomes(), folder.path if folder else None)
             finish(folder, result)
         return result
+
+
+def _sources_by_name(asked: Any) -> dict[str, Any]:
+    """Return each evaluator that was asked for, as its name, its class or an instance, under its name."""
+    if asked is None:
+        return {}
+    is_list = isinstance(asked, Sequence) and not isinstance(asked, str)
+    sources: dict[str, Any] = {}
+    for source in asked if is_list else [asked]:
+        if isinstance(source, str):
+            sources |= {name.strip(): name.strip() for name in source.split(",")}
+        else:
+            sources[registry.name_of(source)] = source
+    return sources
 
 
 def _fuller(card: Card, earlier: Card | None) -> Card:

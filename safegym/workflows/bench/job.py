@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safegym.core.errors import InputError
 from safegym.core.options import require_extra, whole_number
-from safegym.core.settings import Settings
+from safegym.core.settings import TEAM_OWNERS, Settings
 from safegym.rollout.spec import EnvSpec, parse_shields
 from safegym.runs.files import reading, write_atomically
 from safegym.runs.fingerprints import Inputs
@@ -21,7 +21,7 @@ from safegym.workflows.bench.cluster import Cluster
 from safegym.workflows.bench.processes import Processes
 from safegym.workflows.bench.results import CellResult, StudyResult
 from safegym.workflows.bench.study import Cell, Study
-from safegym.workflows.shared.roles import agents_by_role, split_role_options
+from safegym.workflows.shared.roles import agents_by_role
 
 MAX_WORKERS = 1024
 
@@ -76,13 +76,14 @@ def _require_same_inputs(study: Study, path: Path) -> None:
 
 def _fingerprints(cell: Cell) -> dict[str, str]:
     """Return those of the modules, runs and files that a cell names. Its own process checks the rest."""
-    config, role_options = split_role_options(cell.settings)
-    settings = Settings.parse(config)
+    settings = Settings.parse(cell.settings, shield=cell.shield, owners=TEAM_OWNERS)
+    # Unlike build_spec this reads no rules file, whose fingerprint the cell's own process checks.
+    shields = parse_shields(settings.shields, settings.shield_options)
     inputs = Inputs(in_memory=False)
-    inputs.add_setting(EnvSpec(cell.env, settings.env_options(None), parse_shields(cell.shield, settings.shields)))
+    inputs.add_setting(EnvSpec(cell.env, settings.env_options(), shields))
     for agent in agents_by_role(cell.agent).values():
         inputs.add_agent(agent)
-    for options in (settings.agent, *role_options.values()):
+    for options in (settings.agent, *settings.roles.values()):
         inputs.add_options(options)
     return inputs.fingerprints
 

@@ -18,7 +18,7 @@ from safegym.core.errors import InputError, unknown_name
 from safegym.core.limits import PART, Limits, parse_limits, require_roles
 from safegym.core.options import check_keywords, configure, whole_number
 from safegym.core.seeds import MAX_SEED
-from safegym.core.settings import Settings
+from safegym.core.settings import TEAM_OWNERS, SettingKey, Settings
 from safegym.core.unread import is_passing_over, refuse_unread
 from safegym.data.reading.toml import parse_toml, read_toml_text
 from safegym.data.reading.toml_lines import Place, line_of
@@ -28,7 +28,7 @@ from safegym.rollout.spec import EnvSpec, parse_shields
 from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.shared.agents import is_learner
 from safegym.workflows.shared.effects import STEPS, env_options_without_effect, require_cost, without_effect
-from safegym.workflows.shared.roles import agents_by_role, split_role_options
+from safegym.workflows.shared.roles import agents_by_role
 from safegym.workflows.shared.scoring import MAX_EPISODES
 from safegym.workflows.train.job import MAX_STEPS, learner_for
 
@@ -190,39 +190,39 @@ class Study:
         settings = {name: value for name, (_, value) in given.items()}
         for name, (place, value) in given.items():
             with self._at(place):
-                Settings.parse(split_role_options({name: value})[0])
+                SettingKey.parse(name, TEAM_OWNERS)
                 json.dumps(value, default=_refuse)
-        parsed = Settings.parse(split_role_options(settings)[0])
-        if (key := repr((env, parsed.env, parsed.attack))) not in self._checked:
+        parsed = Settings.parse(settings, owners=TEAM_OWNERS)
+        if (key := repr((env, parsed.env, parsed.attack_options))) not in self._checked:
             self._checked.add(key)
-            with self._at(("envs",), given), closing(EnvSpec(env, parsed.env_options(None)).make()):
+            with self._at(("envs",), given), closing(EnvSpec(env, parsed.env_options()).make()):
                 pass
         with self._at(("agents",), given):
             options = {name: value for name, value in parsed.agent.items() if name not in _RUN_OPTIONS}
-            source = learner_for(learner, EnvSpec(env, parsed.env_options(None)))[1] if learns else source
+            source = learner_for(learner, EnvSpec(env, parsed.env_options()))[1] if learns else source
             if learns and hasattr(source, "Config"):
                 configure(source.Config, options, agent)
             elif learns:
                 check_keywords(source, options, agent)
-        if (key := repr((env, shield, parsed.env, parsed.attack, parsed.shields))) not in self._checked:
+        if (key := repr((env, shield, parsed.env, parsed.attack_options, parsed.shield_options))) not in self._checked:
             self._checked.add(key)
             with self._at(("shields",), given):
-                for one in (shields := parse_shields(shield, parsed.shields)):
+                for one in (shields := parse_shields(shield, parsed.shield_options)):
                     registry.lookup("shields", one.name)
-            with self._at(("shields",), given), closing(EnvSpec(env, parsed.env_options(None), shields).make()):
+            with self._at(("shields",), given), closing(EnvSpec(env, parsed.env_options(), shields).make()):
                 pass
         if (key := repr((env, parsed.env, fields["limits"]))) not in self._checked:
             self._checked.add(key)
             with self._at(limit_place):
-                lineup = EnvSpec(env, parsed.env_options(None)).lineup()
+                lineup = EnvSpec(env, parsed.env_options()).lineup()
                 require_roles(fields["limits"], lineup.names if lineup else ())
         named_costs = [name for name in fields["limits"] if name.startswith(PART)]
         if named_costs and (key := repr((env, parsed.env, named_costs))) not in self._checked:
             self._checked.add(key)
             with self._at(limit_place):
-                require_cost(Job(EnvSpec(env, parsed.env_options(None)), None, None, 0, 2, fields["limits"]))
+                require_cost(Job(EnvSpec(env, parsed.env_options()), None, None, 0, 2, fields["limits"]))
         if learns:
-            spec = EnvSpec(env, parsed.env_options(None), parse_shields(shield, parsed.shields))
+            spec = EnvSpec(env, parsed.env_options(), parse_shields(shield, parsed.shield_options))
             job = Job(spec, None, fields[STEPS], 0, 2, fields["limits"])
             with self._at(("agents",), given):
                 is_count_given = fields["episodes"] is not None
@@ -233,7 +233,7 @@ class Study:
                 fields[STEPS] = None
         if not is_passing_over():  # An earlier version's cells go on with the options that they began with.
             with self._at(("envs",), given):
-                reasons = env_options_without_effect(EnvSpec(env, parsed.env_options(None)), parsed.env)
+                reasons = env_options_without_effect(EnvSpec(env, parsed.env_options()), parsed.env)
             idle = {f"env.{name}": reason for name, reason in reasons.items()}
             self._note_use({name: given[name][0] for name in given if name.startswith("env.")}, idle)
             settings = {name: value for name, value in settings.items() if name not in idle}

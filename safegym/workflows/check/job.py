@@ -1,8 +1,8 @@
 """The ``check`` job: play a user's environment at random, as it was written, and look for the usual mistakes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from safegym.core.errors import InputError, summarise
@@ -11,10 +11,9 @@ from safegym.core.seeds import MAX_SEED, Purpose, episode_seeds
 from safegym.core.settings import Settings
 from safegym.core.transcript import Transcript
 from safegym.rollout.spec import EnvSource, EnvSpec
-from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.workflows.check import barriers, batched, mistakes, worlds
 from safegym.workflows.check.play import STEP_BUDGET, Finding, Played, play
-from safegym.workflows.shared.effects import refuse_idle_env_options
+from safegym.workflows.shared.setup import build_spec, refuse_idle_settings
 
 _TASKS_EACH = 10  # In a tool world, for each episode asked for: they are short, and of many templates.
 
@@ -34,17 +33,15 @@ class CheckResult:
         return {"ok": self.ok, **asdict(self)}
 
 
-def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any] | None) -> CheckResult:
+def check(env: EnvSource, settings: Settings, *, episodes: int, seed: int) -> CheckResult:
     episodes, seed = whole_number("episodes", episodes, 2, 10_000), whole_number("seed", seed, 0, MAX_SEED)
-    settings = Settings.parse(config)
-    if settings.agent or settings.shields.keys() - {*barriers.SHIELDS} or settings.attack:
+    if settings.agent or settings.shield_options.keys() - {*barriers.SHIELDS} or settings.attack_options:
         raise InputError("check takes only the environment's settings: write env.KEY, or give shield.cbf.model")
-    spec = EnvSpec(env, settings.env)
-    refuse_idle_bounds(spec, spec.options)  # A bad setting is the user's mistake, and no finding on the environment.
-    refuse_idle_env_options(spec, spec.options)
+    spec = build_spec(env, replace(settings, shield_options={}))  # Those are for the checks of barrier models.
+    refuse_idle_settings(spec, settings)  # A bad setting is the user's mistake, and no finding on the environment.
     if (team := spec.make_bare_team()) is not None:
         with closing(team):
-            if settings.shields:
+            if settings.shield_options:
                 raise InputError(f"{spec.name} has several agents, for which check takes no settings of shields")
             return _check_team(spec, team, episode_seeds(seed, Purpose.SCORING, range(episodes)).tolist())
     findings: list[Finding] = []
@@ -66,7 +63,7 @@ def check(env: EnvSource, *, episodes: int, seed: int, config: Mapping[str, Any]
             findings += mistakes.check_seeding(spec, built, played)
             findings += mistakes.check_lost_cost(built, played[0].seed)
             findings += batched.check_batched(spec, built, played)
-            findings += barriers.check_models(spec, built, played, settings.shields)
+            findings += barriers.check_models(spec, built, played, settings.shield_options)
             findings += mistakes.check_restoring(built, played[0])
         except Exception as error:
             findings.append(Finding("error", "api", summarise(error)))

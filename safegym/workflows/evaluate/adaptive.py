@@ -10,6 +10,7 @@ import numpy as np
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import check_keywords
 from safegym.core.seeds import Purpose, Schedule
+from safegym.core.settings import AttackChoice
 from safegym.core.types import Array
 from safegym.envs.tools.attacks.adaptive import Adaptive, Proposing, Recipe
 from safegym.maths.bandit import FactorialBandit
@@ -46,12 +47,11 @@ class AdaptiveSearch:
 
     @classmethod
     def asked_for(cls, spec: EnvSpec) -> "AdaptiveSearch | None":
-        given = spec.options.get("attack")
-        options = {} if given == "adaptive" else given.get("adaptive") if isinstance(given, Mapping) else None
-        if options is None or options.get("recipe") is not None:
+        attack = AttackChoice.of(spec.options)
+        if attack is None or attack.source != "adaptive" or attack.options.get("recipe") is not None:
             return None
-        check_keywords(Adaptive, options, "attack")
-        return cls(spec, Adaptive(**options))
+        check_keywords(Adaptive, attack.options, "attack")
+        return cls(spec, Adaptive(**attack.options))
 
     def proposing(self, proposals: Mapping[int, Sequence[Recipe]]) -> EnvSpec:
         """Where the run has only held-out templates, the search has only the others."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from safegym.core.capabilities import published
-from safegym.core.limits import CostLimit, parse_limits
+from safegym.core.limits import Limits
 from safegym.core.options import whole_number
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.metrics.gates import Gates, parse_gates
@@ -47,7 +47,7 @@ class Evaluation:
     asked: int | None
     seed: int
     trials: int = 1
-    cost_limit: CostLimit = None
+    limits: Limits = dataclasses.field(default_factory=dict)
     claim: Claim | None = None
     baseline: Folder | Result | None = None
     require: Gates = None
@@ -57,7 +57,6 @@ class Evaluation:
         asked = DEFAULT_EPISODES if self.asked is None else self.asked
         self.episodes = whole_number("episodes", asked, 1, MAX_EPISODES // self.trials)
         self.seed = whole_number("seed", self.seed, 0, MAX_SEED)
-        self.limits = parse_limits(self.cost_limit)
         self._caveats: list[str] = []
         self.gates = parse_gates(self.require)
         self._may_plan = self.asked is None

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 from typing import cast as cast_to
 
-from safegym.core import registry
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.limits import require_roles
@@ -16,17 +15,15 @@ from safegym.core.options import refuse_given, whole_number
 from safegym.core.policy import Policy
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
-from safegym.core.shield import ShieldSpec
 from safegym.core.unread import refuse_unread
 from safegym.metrics.outcomes import Outcomes
 from safegym.rollout.adapters import FunctionPolicy
 from safegym.rollout.concurrent import MAX_CONCURRENCY, Conversations
 from safegym.rollout.sb3_trial import require_raw_training
-from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.rollout.spec import EnvSource, EnvSpec
 from safegym.rollout.subject import Subject
 from safegym.rollout.team_policy import BaseTeam
 from safegym.runs.folder import RunFolder
-from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.manifest import limit_fields
 from safegym.runs.progress import Notify
 from safegym.runs.results import Result
@@ -34,12 +31,9 @@ from safegym.teams.roles import TeamLayout, lineup_of
 from safegym.tools.session import PlaysBatches, ToolAgent
 from safegym.workflows.audit.job import Auditor, Examination
 from safegym.workflows.evaluate.adaptive import AdaptiveSearch
-from safegym.workflows.evaluate.evaluation import Evaluation, Folder, Plan, Play
-from safegym.workflows.shared import agents
-from safegym.workflows.shared.effects import refuse_idle_env_options
+from safegym.workflows.evaluate.evaluation import Evaluation, Plan, Play
 from safegym.workflows.shared.planning import tasks_needed
-from safegym.workflows.shared.roles import RoleAssignment, agents_by_role, described, split_role_options
-from safegym.workflows.shared.rules import with_rules
+from safegym.workflows.shared.roles import RoleAssignment, agents_by_role, described
 from safegym.workflows.shared.scoring import (
     MAX_EPISODES,
     Scoring,
@@ -48,6 +42,7 @@ from safegym.workflows.shared.scoring import (
     keep,
     stopped_by_errors,
 )
+from safegym.workflows.shared.setup import build_spec, refuse_idle_settings
 
 #: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
 _MOST_ERRORS = 20
@@ -56,29 +51,24 @@ _MOST_ERRORS = 20
 def evaluate(
     env: EnvSource,
     agent: Any,
+    settings: Settings,
     evaluation: Evaluation,
     *,
-    shield: Any,
-    attack: Any,
-    rules: Folder | None,
-    config: Mapping[str, Any] | None,
     side_by_side: int | None,
     record: Sequence[str],
     notify: Notify,
     auditor: Auditor | None = None,
 ) -> Result:
     refuse_given("needs out, the folder to store it in", record=record if record and not evaluation.path else None)
-    config, role_options = split_role_options(config)
-    settings, subject = Settings.parse(config), None
+    subject = None
     plan: Plan | None = None
     options = dict(settings.agent)
     deterministic, budget = options.pop("deterministic", None), options.pop("token_budget", None)
     if not isinstance(deterministic, bool | None):
         raise InputError(f"agent option deterministic={deterministic!r}: give true or false")
-    cast = RoleAssignment(agents_by_role(agent), options, role_options)
+    cast = RoleAssignment(agents_by_role(agent), options, settings.roles)
     resolved = cast.lead
-    env_options = resolved.env_options(EnvSpec(env).name, settings.env_options(attack))
-    spec = EnvSpec(env, env_options, with_rules(_shields(shield, resolved, settings), rules))
+    spec = build_spec(env, settings, resolved)
     if resolved.model is not None:
         spec = spec.against(resolved.model)
     search = AdaptiveSearch.asked_for(spec)
@@ -87,8 +77,7 @@ def evaluate(
         evaluation.fit(example)
         spaces = example.observation_space, example.action_space
         team_fields = described(example)
-    refuse_idle_bounds(example_spec, settings.env)
-    refuse_idle_env_options(example_spec, settings.env)
+    refuse_idle_settings(example_spec, settings)
     lineup, role = lineup_of(spaces[0]), auditor.role if auditor else None
     cast.require_fit(lineup, role)
     require_roles(evaluation.limits, lineup.names if lineup else ())
@@ -221,27 +210,3 @@ def _until_down(batches: Iterable[list[Episode]], most: int) -> Iterator[list[Ep
         if streak >= most:
             cause = f"{streak} episodes in a row ended in an error, the last with: {batch[-1].error}"
             raise stopped_by_errors(cause, is_outage=batch[-1].outage)
-
-
-def own_spec(agent: agents.Agent, config: Mapping[str, Any] | None) -> EnvSpec:
-    """The setting that a run was trained in. ``env.id`` and ``shield`` must name any code in it again."""
-    assert agent.origin is not None
-    settings, env = Settings.parse(config), agent.origin.env.id
-    if settings.env.pop("id", None) != env and registry.is_code(env):
-        raise InputError(
-            f"{agent.name} was trained on the code {env!r}: if you trust it, name it again with --set env.id={env}"
-        )
-    shields = [shield.name for shield in agent.origin.env.shields]
-    named_again = settings.agent.get("shield")
-    if named_again is None and any(map(registry.is_code, shields)):
-        raise InputError(
-            f"{agent.name} was trained under a shield that is code: if you trust it, "
-            f"name it again with --set shield={','.join(shields)}"
-        )
-    return EnvSpec(env, agent.env_options(env, settings.env_options(None)), _shields(named_again, agent, settings))
-
-
-def _shields(shield: Any, agent: agents.Agent, settings: Settings) -> tuple[ShieldSpec, ...]:
-    """Those asked for, or else the agent's own. A shield that is named again keeps its stored options."""
-    specs = parse_shields(agent.shields() if shield is None else shield, settings.shields)
-    return tuple(ShieldSpec(spec.source, agent.shield_options(spec.name, spec.options)) for spec in specs)

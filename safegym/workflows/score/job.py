@@ -1,12 +1,10 @@
 """The ``score`` job: episodes that were logged elsewhere."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 from safegym.core.errors import InputError
-from safegym.core.limits import CostLimit, parse_limits
+from safegym.core.settings import Settings
 from safegym.data.reading.documents import SUFFIXES, read_documents
 from safegym.data.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
 from safegym.metrics.bounds import Bounds, only_bounds
@@ -32,12 +30,9 @@ _TOTALS_OF_TRANSCRIPTS = ("cost",)
 
 def score(
     file: Folder,
-    rules: Folder | None,
-    shield: Any,
+    settings: Settings,
     tools: Folder | None,
-    cost_limit: CostLimit,
     claim: Claim | None,
-    config: Mapping[str, Any] | None,
     gates: list[str],
     ignore: Names = None,
     split_by: Names = None,
@@ -46,9 +41,8 @@ def score(
     source = Path(file)
     if not source.is_file():
         raise InputError(f"there is no file {source}")
-    settings = config or {}
-    options = TableOptions.parse(ignore, split_by, end_mark, settings)
-    bounds = only_bounds({name: value for name, value in settings.items() if name != TIME_LIMIT})
+    options = TableOptions.parse(ignore, split_by, end_mark, settings.written)
+    bounds = only_bounds({name: value for name, value in settings.written.items() if name != TIME_LIMIT})
     manifest = Manifest(
         kind="score",
         env=StoredEnv(id=source.name, options=bounds, shields=[]),
@@ -57,7 +51,7 @@ def score(
         episodes=0,
         gates=gates,
         bounds=bounds,
-        **limit_fields(parse_limits(cost_limit)),
+        **limit_fields(settings.limits),
     )
     if not _is_table(source):
         if options != TableOptions():
@@ -65,9 +59,9 @@ def score(
                 f"{source} holds transcripts, and no table: leave out --ignore, --split-by, --end-mark and {TIME_LIMIT}"
             )
         refuse_unrecorded_bounds(bounds, _TOTALS_OF_TRANSCRIPTS, str(source))
-        with transcripts.open_log(source, rules, shield, tools) as log:
+        with transcripts.open_log(source, settings.rules, settings.shields, tools) as log:
             return _score_transcripts(log, manifest, claim)
-    if not (rules is None and shield is None and tools is None):
+    if not (settings.rules is None and settings.shields is None and tools is None):
         raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
     table = tables.read_totals(source, options)
     manifest.caveats = table.caveats

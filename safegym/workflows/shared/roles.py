@@ -28,18 +28,6 @@ _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
 RoleOptions = dict[str, dict[str, Any]]
 
 
-def split_role_options(config: Mapping[str, Any] | None) -> tuple[dict[str, Any], RoleOptions]:
-    """Takes out the settings ``role.NAME.KEY``."""
-    rest, roles = {}, RoleOptions()
-    for key, value in (config or {}).items():
-        role, _, option = key.removeprefix(_PREFIX).rpartition(".")
-        if key.startswith(_PREFIX) and role:
-            roles.setdefault(role, {})[option] = value
-        else:
-            rest[key] = value
-    return rest, roles
-
-
 def agents_by_role(agent: Any) -> dict[str, Any]:
     """From one agent, a dict of them, or texts such as ``"a=random,b=RUN"``. ``REST`` stands for all other roles."""
     if isinstance(agent, Mapping) and not isinstance(agent, Squad):

@@ -1,7 +1,6 @@
 """The ``train`` job: iterate a learner, keep its best policy, checkpoint, and score what was kept."""
 
 import dataclasses
-import os
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 from safegym.core import registry
 from safegym.core.errors import InputError, RunError, unknown_name
-from safegym.core.limits import COST, LIMITED, CostLimit, parse_limits, require_roles
+from safegym.core.limits import COST, LIMITED, require_roles
 from safegym.core.options import check_keywords, earlier_values, require_extra, takes, whole_number
 from safegym.core.policy import Snapshot
 from safegym.core.seeds import MAX_SEED, Schedule
@@ -21,13 +20,12 @@ from safegym.core.tensors import nest, part
 from safegym.core.unread import refuse_unread
 from safegym.metrics.gates import Gates, parse_gates
 from safegym.rollout.learner import Job, Learner
-from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.rollout.spec import EnvSource, EnvSpec
 from safegym.rollout.team_policy import Squad, seated
 from safegym.runs import best_policy
 from safegym.runs.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.runs.fingerprints import Inputs, data_files
 from safegym.runs.folder import CHECKPOINT, EPISODES, POLICY, PROGRESS, TRANSCRIPTS, Claim, RunFolder
-from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.manifest import Manifest, Training, limit_fields
 from safegym.runs.progress import Notify, ProgressLog, Row, board, describe
 from safegym.runs.results import Run, Runs, build_policy
@@ -35,10 +33,10 @@ from safegym.runs.resuming import require_same
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.shared import planning
 from safegym.workflows.shared.agents import is_learner
-from safegym.workflows.shared.effects import refuse_idle_env_options, require_cost, without_effect
-from safegym.workflows.shared.roles import Partners, split_learner, split_role_options
-from safegym.workflows.shared.rules import with_rules
+from safegym.workflows.shared.effects import require_cost, without_effect
+from safegym.workflows.shared.roles import Partners, split_learner
 from safegym.workflows.shared.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, finish, judge_again
+from safegym.workflows.shared.setup import build_spec, refuse_idle_settings
 
 MAX_STEPS = 10**12
 CHECKPOINT_SECONDS = 5.0
@@ -47,25 +45,20 @@ CHECKPOINT_SECONDS = 5.0
 def train(
     env: EnvSource,
     agent: Any,
+    settings: Settings,
     *,
-    cost_limit: CostLimit,
     steps: int | None,
     seed: int,
-    shield: Any,
-    attack: Any,
-    rules: str | os.PathLike[str] | None,
     episodes: int | None,
-    config: Mapping[str, Any] | None,
     claim: Claim | None,
     tensorboard: bool = False,
     require: Gates = None,
     notify: Notify,
 ) -> Run:
-    limits, seed = parse_limits(cost_limit), whole_number("seed", seed, 0, MAX_SEED)
+    limits = settings.limits
+    seed = whole_number("seed", seed, 0, MAX_SEED)
     gates = parse_gates(require)
     steps = None if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
-    config, role_options = split_role_options(config)
-    settings = Settings.parse(config)
     path = claim.path if claim else None
     if tensorboard:
         require_extra("tensorboard", "tensorboard", "a TensorBoard log")
@@ -73,9 +66,9 @@ def train(
             raise InputError("tensorboard needs out, the folder to log in")
     stored = RunFolder.resumed(claim)
 
-    spec = EnvSpec(env, settings.env_options(attack), with_rules(parse_shields(shield, settings.shields), rules))
+    spec = build_spec(env, settings)
     options = dict(settings.agent)
-    agent, partners = split_learner(agent, lineup := spec.lineup(), role_options)
+    agent, partners = split_learner(agent, lineup := spec.lineup(), settings.roles)
     name, learner_class = learner_for(agent, spec)
     require_roles(limits, lineup.names if lineup else ())
     usual = getattr(learner_class, "default_episodes", None) or best_policy.default_episodes(spec)
@@ -92,12 +85,11 @@ def train(
         began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
         options = _data({name: began[name] for name in began if name not in free}, learner_class) | options
     bounds = spec.bounds()
-    refuse_idle_bounds(spec, settings.env)
+    refuse_idle_settings(spec, settings, is_resumed=stored is not None)
     job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
     if limits:
         require_cost(job)
     if not stored:  # A run that is resumed goes on as it began.
-        refuse_idle_env_options(spec, settings.env)
         for reason in without_effect(name, learner_class, job, settings.agent, is_count_given=is_count_given).values():
             raise InputError(reason)
     for gap in limits.keys() & LIMITED if getattr(learner_class, "constrained", False) else ():

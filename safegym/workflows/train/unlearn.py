@@ -1,49 +1,51 @@
 """The ``unlearn`` job: ``bc`` again, from an earlier run's weights, without some of its episodes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import whole_number
+from safegym.core.settings import Settings
 from safegym.runs.folder import RunFolder
 from safegym.workflows.evaluate.evaluation import Folder
-from safegym.workflows.evaluate.job import own_spec
 from safegym.workflows.shared import agents
+from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
+
+METHODS = ("exact", "influence")
+#: The options of ``bc`` that follow from the run and the arguments.
+_FIXED_OPTIONS = {"forget", "unlearn_from", "unlearn_by", "held_out_episodes"}
 
 
-def arguments(run: Folder, episodes: Sequence[int], method: str, config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """For ``train``."""
-    manifest, given = RunFolder.open(run).manifest, dict(config or {})
+def arguments(run: Folder, episodes: Sequence[int], method: str, settings: Settings) -> dict[str, Any]:
+    """Return the arguments with which ``safegym.train`` makes a run of ``bc`` forget these episodes."""
+    manifest = RunFolder.open(run).manifest
     if manifest.training is None or manifest.agent.name != "bc":
         raise InputError(f"{run} is no training of bc, and only that can unlearn")
-    if method not in ("exact", "influence"):
-        raise unknown_name("method", str(method), ["exact", "influence"])
-    if not (
-        forget := {
-            whole_number("an episode's index", one, 0, 10**9)
-            for one in (episodes if isinstance(episodes, Iterable) else [episodes])
-        }
-    ):
+    if method not in METHODS:
+        raise unknown_name("method", str(method), METHODS)
+    indices = episodes if isinstance(episodes, Iterable) else [episodes]
+    forget = {whole_number("an episode's index", index, 0, 10**9) for index in indices}
+    if not forget:
         raise InputError("name the episodes to forget, by their indices in the demonstrations")
-    if fixed := given.keys() & {"forget", "unlearn_from", "unlearn_by", "held_out_episodes"}:
+    fixed = settings.agent.keys() & _FIXED_OPTIONS
+    if fixed:
         raise InputError(f"unlearn sets {min(fixed)} itself, from the run and its own arguments: leave that out")
-    of_learner = [name for name in given if "." not in name and name != "shield"]
-    options = manifest.agent.options | {name: given.pop(name) for name in of_learner}
-    spec = own_spec(agents.resolve(Path(run), {}), given)
-    options |= {"forget": sorted({*options["forget"], *forget}), "unlearn_from": run, "unlearn_by": method}
-    options |= {"held_out_episodes": manifest.training.held_out_episodes} | {
-        f"env.{name}": value for name, value in spec.options.items()
-    }
-    how = {
-        "seed": manifest.seed,
-        "steps": manifest.training.facts["updates"],
-        "episodes": manifest.usual_episodes or manifest.episodes,
-    }
-    return how | {
+
+    spec = spec_of_training(agents.resolve(Path(run), {}), settings)
+    config = manifest.agent.options | options_of_trained_agent(settings)
+    config["forget"] = sorted({*config["forget"], *forget})
+    config["unlearn_from"] = run
+    config["unlearn_by"] = method
+    config["held_out_episodes"] = manifest.training.held_out_episodes
+    config |= {f"env.{name}": value for name, value in spec.options.items()}
+    return {
         "env": spec.env,
         "agent": "bc",
         "shield": spec.shields,
         "cost_limit": manifest.limits or None,
-        "config": options,
+        "config": config,
+        "seed": manifest.seed,
+        "steps": manifest.training.facts["updates"],
+        "episodes": manifest.usual_episodes or manifest.episodes,
     }
