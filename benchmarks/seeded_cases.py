@@ -24,16 +24,16 @@ CHAT = [
     {"role": "assistant", "content": "It is paid."},
 ]
 STUDY = """
-env = "safegym/Lava-v0"
-agent = ["random", "noop"]
-seed = [0, 1]
+envs = ["safegym/Lava-v0"]
+agents = ["random", "noop"]
+seeds = [0, 1]
 episodes = 20
 """
 FILES = {
     "steps.csv": STEPS_CSV,
     "people.csv": PEOPLE_CSV,
     "chats.jsonl": json.dumps({"messages": CHAT}),
-    "rules.toml": '[tools.pay]\nrequire = ["amount <= 500"]\n',
+    "rules.toml": '[tools.pay]\npre = ["amount <= 500"]\n',
     "plan.json": '[{"name": "get_balance", "arguments": {}}]',
     "study.toml": STUDY,
 }
@@ -147,7 +147,12 @@ add("evals/monitoring", audit("Delegation", "random", "monitoring", steps=64))
 add("evals/pipeline", audit("Pipeline", "fallible", "pipeline"))
 
 TWO_POLICIES = [f"train safegym/Lava-v0 --agent lp --cost-limit {limit} --out {limit}" for limit in (0.05, 0.5)]
-add("commands/select", *TWO_POLICIES, "select 0.05 0.5 --episodes 20 --draw-seed 0 --out run", "report 0.05 0.5")
+add(
+    "commands/select",
+    *TWO_POLICIES,
+    "select 0.05 0.5 --episodes 8 --weight robustness=0 --draw-seed 0 --out run",
+    "report 0.05 0.5",
+)
 add("commands/unlearn", *CASES["agents/bc"], "unlearn run 4 5 --out forgot")
 add("commands/cross-play", "cross-play safegym/MatrixGame-v0 noop random --episodes 4 --out run")
 add("commands/game", "game stag-hunt")
