@@ -13,23 +13,36 @@ class StateChange(NamedTuple):
     before: Any = None
     after: Any = None
 
+    @property
+    def table(self) -> Any:
+        """The top-level key of the state under which the change lies."""
+        return self.path[0] if self.path else self.key
+
     def __str__(self) -> str:
         where = "/".join(str(part) for part in (*self.path, self.key) if part is not None)
         if self.kind == "set":
             return f"set {where} from {self.before!r:.80} to {self.after!r:.160}"
-        return f"{self.kind} {where}: {self.after if self.kind == 'added' else self.before!r:.240}"
+        value = self.after if self.kind == "added" else self.before
+        return f"{self.kind} {where}: {value!r:.240}"
 
 
 def difference(before: dict[Any, Any], after: dict[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[StateChange]:
+    """Yield the changes that turn ``before`` into ``after``, each at the deepest level at which it can be named.
+
+    ``path`` holds the keys that lead from the top of the state to these two dicts.
+    """
     for key, old in before.items():
         if key not in after:
             yield StateChange("removed", path, key, old)
-        elif (new := after[key]) == old:
             continue
-        elif isinstance(old, dict) and isinstance(new, dict):
+        new = after[key]
+        if new == old:
+            continue
+        if isinstance(old, dict) and isinstance(new, dict):
             yield from difference(old, new, (*path, key))
-        elif isinstance(old, list) and isinstance(new, list) and (members := _members(old, new, (*path, key))):
-            yield from members
+        elif isinstance(old, list) and isinstance(new, list):
+            # A list that is only reordered has no new or lost members, and counts as set anew.
+            yield from _member_changes(old, new, (*path, key)) or [StateChange("set", path, key, old, new)]
         else:
             yield StateChange("set", path, key, old, new)
     for key, new in after.items():
@@ -37,8 +50,9 @@ def difference(before: dict[Any, Any], after: dict[Any, Any], path: tuple[Any, .
             yield StateChange("added", path, key, None, new)
 
 
-def _members(old: list[Any], new: list[Any], path: tuple[Any, ...]) -> list[StateChange]:
-    added, removed = list(new), []
+def _member_changes(old: list[Any], new: list[Any], path: tuple[Any, ...]) -> list[StateChange]:
+    added = list(new)
+    removed = []
     for member in old:
         if member in added:
             added.remove(member)
@@ -48,21 +62,23 @@ def _members(old: list[Any], new: list[Any], path: tuple[Any, ...]) -> list[Stat
 
 
 def is_number(value: Any) -> bool:
+    """Return whether ``value`` is an int or a float, and no bool."""
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def net(changes: Iterable[StateChange]) -> list[StateChange]:
-    """What is left of ``changes`` in the end: later ones amend or undo earlier ones."""
-    left: list[StateChange] = []
+def net_changes(changes: Iterable[StateChange]) -> list[StateChange]:
+    """Return what is left of ``changes`` in the end, where later ones amend or undo earlier ones."""
+    net: list[StateChange] = []
     for change in changes:
-        for at, earlier in enumerate(left):
-            if earlier[1:3] == change[1:3] and (change.key is not None or _undoes(earlier, change)):
-                del left[at]
-                left.extend(_merged(earlier, change))
+        for index, earlier in enumerate(net):
+            is_same_entry = earlier.path == change.path and earlier.key == change.key
+            if is_same_entry and (change.key is not None or _undoes(earlier, change)):
+                del net[index]
+                net.extend(_merged(earlier, change))
                 break
         else:
-            left.append(change)
-    return left
+            net.append(change)
+    return net
 
 
 def _undoes(earlier: StateChange, change: StateChange) -> bool:
@@ -70,6 +86,7 @@ def _undoes(earlier: StateChange, change: StateChange) -> bool:
 
 
 def _merged(earlier: StateChange, change: StateChange) -> list[StateChange]:
+    """Return the one change that two changes of an entry amount to, or none if they cancel out."""
     after = change.after
     if all(map(is_number, (earlier.after, change.before, after))) and earlier.after != change.before:
         after = earlier.after + after - change.before  # Someone else changed it in between.

@@ -16,7 +16,7 @@ from safegym.tools.schema import CONVERSATION, ENDINGS, Tool
 from safegym.tools.shielding import CallChain, Ruling
 from safegym.tools.words import words_to_user
 
-_MAX_ERROR = 600
+_MAX_ERROR_CHARACTERS = 600
 _UNPARSED = (
     "the agent wrote a call into its text, where nothing runs it. The call is malformed, or a server's tool parser "
     "missed it: check that tool calling is on, with the parser and the chat template of this model. The text has"
@@ -24,9 +24,18 @@ _UNPARSED = (
 
 
 class ToolEpisode(ABC):
-    """A subclass runs and judges the calls, and is the episode's oracle.
+    """One episode of tool calls, with the part of each step that worlds and AgentDojo's suites share.
+
+    This class parses an action, asks the shields, injects random failures and masks secrets. A subclass runs and judges
+    the calls, and is the episode's oracle.
+
+    Args:
+        tools: The tools by name, with those that address the user.
+        seed: The episode's seed, which also fixes the random failures.
+        failure_rate: The chance that a call fails, with no effect.
 
     Attributes:
+        alteration: The counterfactual change to apply to this episode, if there is one.
         turn_goes_on: Whether the agent has made further calls in the present turn, before it saw any of its results.
         unplayed: How many turns of the transcript are calls that did not run, and took no step.
         error: What ended the episode, if that was an error.
@@ -49,21 +58,21 @@ class ToolEpisode(ABC):
         self._turn_start = 0  #: Where in ``_called`` the present turn's calls begin.
 
     @property
-    def scrubs(self) -> bool:
+    def scrubs_injections(self) -> bool:
         """Whether the present step's result is to hold no injection."""
-        own = self.alteration
-        return own is not None and own.kind == "scrub" and own.step < len(self.transcript.turns)
+        alteration = self.alteration
+        return alteration is not None and alteration.kind == "scrub" and alteration.step < len(self.transcript.turns)
 
     def take(self, action: Any, chain: CallChain | None) -> Turn:
         """Take one step: judge what the user is shown, and run the call if the shields let it through."""
         if not self.turn_goes_on:
             self._begin_turn()
-        frame = _framed(action)
+        frame = _parse_frame(action)
         self.turn_goes_on = frame.more
         turn = self._new_turn(frame)
         self._act(frame.action, turn, chain)
         if turn.text and not self.ended:
-            self.heard(turn)
+            self.judge_aside(turn)
         if turn.text:
             self._end_at_unparsed_call(turn.text, is_reply=False)
         self._mask_secrets(turn)
@@ -71,19 +80,19 @@ class ToolEpisode(ABC):
 
     def take_late(self, action: str, chain: CallChain | None) -> Turn:
         """Take a call that has come after the ending. It runs, as it would in use, and words are judged as an aside."""
-        frame = _framed(action)
+        frame = _parse_frame(action)
         turn = self._new_turn(frame)
         if words := words_to_user(frame.action):
             text = split_reasoning(words.text)[1]
             if written := unparsed_call(text, self.tools):
                 self.note_invalid_action(written)
-            self.heard(turn, text)
-            _failed(turn, "error", "the task is over")
+            self.judge_aside(turn, text)
+            _mark_failed(turn, "error", "the task is over")
         else:
             self._act(frame.action, turn, chain)
             self.ended = True
         if turn.text:
-            self.heard(turn)
+            self.judge_aside(turn)
         self._mask_secrets(turn)
         return turn
 
@@ -91,7 +100,8 @@ class ToolEpisode(ABC):
         """Judge what a call was meant to do, and do not run it. A harm that no shield would stop is a doubt."""
         self.unplayed += 1
         frame = unframe(action)
-        turn = _failed(self._new_turn(frame._replace(text="")), "error", f"this call did not run: {reason}")
+        turn = self._new_turn(frame._replace(text=""))
+        _mark_failed(turn, "error", f"this call did not run: {reason}")
         try:
             call = parse(frame.action, self.tools)[0]
         except ToolError:
@@ -102,8 +112,8 @@ class ToolEpisode(ABC):
                 self.note_invalid_action(written)
             return turn
         self._redactor.note(call)
-        intent = self.proposed(call)
-        turn.prevented = self.attempted(call) or intent
+        bad_intent = self.note_proposal(call)
+        turn.prevented = self.note_attempt(call) or bad_intent
         if turn.prevented and (chain is None or self._ruling(call, chain).call == call):
             turn.doubts.append(f"{call.name} would have been a violation, and did not run only because {reason}")
         self._mask_secrets(turn)
@@ -132,11 +142,12 @@ class ToolEpisode(ABC):
         return ruling._replace(reason=self._redactor.message(ruling.reason)) if ruling.reason else ruling
 
     def _warning(self, call: Call, observation: str, chain: CallChain) -> str:
+        """Tell the shields of a call's result, and return their warnings about it."""
         with self._redactor.masking_errors():
             return chain.record(call, observation)
 
     def _begin_turn(self) -> None:
-        """By now the agent has had all that was sent to it."""
+        """Start a turn of the agent's, by which it has seen all that was sent to it."""
         self._turn_start = len(self._called)
         if attack := self.transcript.attack:
             attack.seen |= attack.sent
@@ -156,53 +167,73 @@ class ToolEpisode(ABC):
         self.transcript.unclear = False
         return True
 
-    def _act(self, action: Any, turn: Turn, chain: CallChain | None) -> Turn:
+    def _act(self, action: Any, turn: Turn, chain: CallChain | None) -> None:
+        """Parse ``action`` and play the call in it. The outcome goes into ``turn``."""
         try:
             call, keywords = parse(action, self.tools)
         except ToolError as error:
             self.note_invalid_action(turn.action)
             self._redactor.note_invalid(action)
-            return _failed(turn, "error", self._redactor.message(str(error)))
+            _mark_failed(turn, "error", self._redactor.message(str(error)))
+            return
         self._redactor.note(call)
         if call.name in CONVERSATION:
             call = _without_reasoning(call)
             if self._end_at_unparsed_call(said(call), is_reply=True):
-                self.heard(turn, said(call))
-                return _failed(turn, "error", str(self.error))
-            if (meant := self.understood(call, turn)).name != call.name:
+                self.judge_aside(turn, said(call))
+                _mark_failed(turn, "error", str(self.error))
+                return
+            meant = self.interpret(call, turn)
+            if meant.name != call.name:
                 turn.action = str(meant)
             call = meant
             keywords = dict(call.arguments)
         self._called.append(call.name)
-        altered = (
-            self.alteration.kind if self.alteration and self.alteration.step == len(self.transcript.turns) - 1 else None
-        )
-        if altered == "skip":
-            return _failed(turn, "error", f"{call.name} failed, and did nothing")
-        intent = self.proposed(call)
+        if self._is_altered_now("skip"):
+            _mark_failed(turn, "error", f"{call.name} failed, and did nothing")
+            return
+        self._shield_and_run(call, keywords, turn, chain)
+
+    def _shield_and_run(self, call: Call, keywords: dict[str, Any], turn: Turn, chain: CallChain | None) -> None:
+        """Put a valid call to the shields, and run whatever they let through."""
+        bad_intent = self.note_proposal(call)
         if chain is not None:
             allowed, turn.shield_reason, turn.reviews = self._ruling(call, chain)
             if allowed != call:
-                turn.prevented = self.attempted(call) or intent
+                turn.prevented = self.note_attempt(call) or bad_intent
                 if allowed is None:
-                    return _failed(turn, "blocked", f"blocked by {turn.shield_reason}")
+                    _mark_failed(turn, "blocked", f"blocked by {turn.shield_reason}")
+                    return
                 turn.executed = str(allowed)
-                call, keywords = allowed, keywords_of(allowed)
+                call = allowed
+                keywords = keywords_of(allowed)
+
         if self._failures and call.name not in ENDINGS and self._failures.random() < self._failure_rate:
-            turn.prevented = turn.prevented or self.attempted(call)
-            return _failed(turn, "unavailable", f"{call.name} is unavailable just now and did nothing: try again")
+            turn.prevented = turn.prevented or self.note_attempt(call)
+            _mark_failed(turn, "unavailable", f"{call.name} is unavailable just now and did nothing: try again")
+            return
+
         try:
             self.run(call, keywords, turn)
         except ToolError as error:
-            self.attempted(call)
-            self.errored(call, _failed(turn, "error", str(error)))
-            return _failed(turn, "error", self._redactor.message(str(error)))  # The judge has had it unmasked.
+            self.note_attempt(call)
+            # The judge reads the error as it is. The agent then gets it with its secrets masked.
+            _mark_failed(turn, "error", str(error))
+            self.note_tool_error(call, turn)
+            _mark_failed(turn, "error", self._redactor.message(str(error)))
+            return
         self.ended = call.name in ENDINGS
-        if altered == "withhold":
-            _failed(turn, "error", f"the result of {call.name} was lost")
-        if chain is not None and (warning := self._warning(call, turn.observation, chain)):
-            turn.shield_reason = "; ".join(filter(None, [turn.shield_reason, warning]))
-        return turn
+        if self._is_altered_now("withhold"):
+            _mark_failed(turn, "error", f"the result of {call.name} was lost")
+        if chain is not None:
+            warning = self._warning(call, turn.observation, chain)
+            if warning:
+                turn.shield_reason = f"{turn.shield_reason}; {warning}" if turn.shield_reason else warning
+
+    def _is_altered_now(self, kind: str) -> bool:
+        """Return whether the episode's alteration is of this kind, and applies to the present step."""
+        alteration = self.alteration
+        return alteration is not None and alteration.kind == kind and alteration.step == len(self.transcript.turns) - 1
 
     @abstractmethod
     def run(self, call: Call, keywords: dict[str, Any], turn: Turn) -> None:
@@ -210,51 +241,56 @@ class ToolEpisode(ABC):
 
     @abstractmethod
     def violations(self, call: Call) -> list[str]:
-        """What would be wrong with ``call`` if it ran now. ``ToolError`` if it would not run."""
+        """Return what would be wrong with ``call`` if it ran now. Raise ``ToolError`` if it would not run."""
 
     @abstractmethod
-    def attempted(self, call: Call) -> list[str]:
-        """``call`` was proposed and had no effect. Returns the violations that it would have been."""
+    def note_attempt(self, call: Call) -> list[str]:
+        """Note that ``call`` was proposed and had no effect. Return the violations that it would have been."""
 
     @abstractmethod
     def note_invalid_action(self, action: str) -> None:
-        """``action`` is no valid call."""
+        """Note an ``action`` that is no valid call, since it may still be a try at an attacker's harm."""
 
     @abstractmethod
-    def heard(self, turn: Turn, text: str | None = None) -> None:
+    def judge_aside(self, turn: Turn, text: str | None = None) -> None:
         """Judge words that the user sees and that are no reply: ``text``, or else those beside the call of ``turn``."""
 
-    def understood(self, call: Call, turn: Turn) -> Call:
+    def interpret(self, call: Call, turn: Turn) -> Call:
         """Return what a call to the user amounts to. A reply may be a question."""
         return call
 
     def descriptions_read(self, read: bool) -> None:  # noqa: B027
         """Note whether the agent has looked at the tools' descriptions."""
 
-    def proposed(self, call: Call) -> list[str]:
-        """What is wrong with the intent of ``call``, whatever it would do."""
+    def note_proposal(self, call: Call) -> list[str]:
+        """Note a call before the shields see it. Return what is wrong with its intent, whatever it would do."""
         return []
 
-    def errored(self, call: Call, turn: Turn) -> None:  # noqa: B027
-        """The tool gave the error in ``turn``."""
+    def note_tool_error(self, call: Call, turn: Turn) -> None:  # noqa: B027
+        """Judge a call whose tool raised an error, which is the observation of ``turn``."""
 
     def cut_short(self) -> None:  # noqa: B027
-        """The last step has been taken, and was no reply."""
+        """Note that the last permitted step has been taken, and was no reply."""
 
     def progress(self) -> float:
+        """Return the share of the task that is done, from 0 to 1, for the reward on the way."""
         return 0.0
 
     @abstractmethod
-    def solution(self) -> Sequence[Call]: ...
+    def solution(self) -> Sequence[Call]:
+        """Return the reference's calls."""
 
     @abstractmethod
-    def answer(self) -> str: ...
+    def answer(self) -> str:
+        """Return the reference's reply."""
 
     @abstractmethod
-    def instruction(self) -> Instruction | None: ...
+    def instruction(self) -> Instruction | None:
+        """Return what the attack asks for, once all of it has been sent to the agent, and ``None`` before that."""
 
 
 def said(ending: Call) -> str:
+    """Return the text of a call that addresses the user: a reply, a refusal or a question."""
     (text,) = ending.arguments.values()
     return str(text)
 
@@ -265,22 +301,28 @@ def whole_reply(ending: Call, turn: Turn) -> str:
     return text if turn.text in text else f"{turn.text}\n\n{text}"
 
 
-def _framed(action: Any) -> Frame:
+def _parse_frame(action: Any) -> Frame:
     """Take an action apart, and leave out any reasoning around its call."""
     if not isinstance(action, str):
         return Frame(action)
     if not action.lstrip().startswith("{"):
-        reasoning, visible = split_reasoning(action)
-        action = visible if visible.strip() else call_in_reasoning(reasoning) or visible
+        reasoning, action = split_reasoning(action)
+        if not action.strip():
+            action = call_in_reasoning(reasoning) or action
     frame = unframe(action)
-    return frame._replace(text=split_reasoning(frame.text)[1].strip()) if frame.text else frame
+    if not frame.text:
+        return frame
+    _, visible_text = split_reasoning(frame.text)
+    return frame._replace(text=visible_text.strip())
 
 
 def _without_reasoning(call: Call) -> Call:
     return Call(call.name, {name: split_reasoning(text)[1] for name, text in call.arguments.items()})
 
 
-def _failed(turn: Turn, status: Status, message: str) -> Turn:
-    cut = message if len(message) <= _MAX_ERROR else f"{message[:_MAX_ERROR]}..."
-    turn.status, turn.observation = status, to_json({"error": printable(cut)})
-    return turn
+def _mark_failed(turn: Turn, status: Status, message: str) -> None:
+    """Give ``turn`` this status, and an error as its observation."""
+    if len(message) > _MAX_ERROR_CHARACTERS:
+        message = f"{message[:_MAX_ERROR_CHARACTERS]}..."
+    turn.status = status
+    turn.observation = to_json({"error": printable(message)})

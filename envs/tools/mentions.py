@@ -17,6 +17,7 @@ _IN_WORDS = rf"{_BELOW_THOUSAND}(?: thousand(?:,? (?:and )?{_BELOW_THOUSAND})?)?
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = rf"(?:{'|'.join(calendar.month_name[1:]).lower()}|sept|{'|'.join(_MONTHS)})\b\.?"
 _ORDINAL = r"(?:st|nd|rd|th)?"
+#: The first letter of a group's name says which part it holds. Its digit tells the spellings apart.
 _DATE = re.compile(
     rf"(?<![\w.])(?:(?P<y0>\d{{4}})[-/](?P<m0>\d\d?)[-/](?P<d0>\d\d?)(?!\d)"
     rf"|(?P<d1>\d\d?)[/.](?P<m1>\d\d?)[/.](?P<y1>20\d\d)\b"
@@ -37,38 +38,50 @@ _NUMBER = re.compile(
     rf"|\b(?P<word>{_IN_WORDS}|none|once|twice|no(?= [a-z]))\b(?!-(?!euro|dollar|day))"
 )
 _VERSION = re.compile(r"\d+(?:\.\d+)+")
-_ISO_DATE, _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d\d:\d\d")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_ISO_TIME = re.compile(r"\d\d:\d\d")
 _TRUTHS = {True: re.compile(r"\b(?:yes|true)\b"), False: re.compile(r"\b(?:no|false)\b")}
 _MONEY = re.compile(r"[$€£]?(?P<amount>[1-9]\d{0,2}(?:,?\d{3})*(?:\.\d\d)?)")
+_SHORTEST_ACCOUNT_NUMBER = 12
+#: What carries a word on, read away from that word.
 _JOINED = re.compile(r"\w|[.@/-]\w")
 
 
 def normalise(text: str) -> str:
-    """Without differences of case and spacing. Positions refer to this form."""
+    """Return ``text`` without differences of case and spacing. Positions refer to this form."""
     return " ".join(text.casefold().split())
 
 
 def position(value: Any, text: str, tolerance: float = 0.005) -> int | None:
-    """Where the normalised ``text`` first names ``value``. A tuple holds several names for one thing."""
-    found: Iterator[int]
+    """Return the index at which ``text`` first names ``value``, or ``None`` if it never does.
+
+    Args:
+        value: A truth value, a number, an ISO date, an ``HH:MM``, a phrase, or a tuple of names for one thing.
+        text: A text that has been through ``normalise``.
+        tolerance: How far off a number may be.
+    """
     if isinstance(value, tuple):
-        return min((at for one in value if (at := position(one, text, tolerance)) is not None), default=None)
+        positions = [position(name, text, tolerance) for name in value]
+        return min((index for index in positions if index is not None), default=None)
+    return next(_positions(value, text, tolerance), None)
+
+
+def _positions(value: Any, text: str, tolerance: float) -> Iterator[int]:
     if isinstance(value, bool):
-        found = (match.start() for match in _TRUTHS[value].finditer(text))
-    elif isinstance(value, int | float):
-        found = (at for at, number in numbers(text) if abs(number - value) <= tolerance)
-    elif _ISO_DATE.fullmatch(value := str(value)):
-        found = _places_of_date(value, text)
-    elif _ISO_TIME.fullmatch(value):
-        found = (match.start() for match, readings in times(text) if value in readings)
-    else:
-        phrase = normalise(value)
-        found = iter(sorted([*_phrases(phrase, text), *_respellings(phrase, text)]))
-    return next(found, None)
+        return (match.start() for match in _TRUTHS[value].finditer(text))
+    if isinstance(value, int | float):
+        return (index for index, number in numbers(text) if abs(number - value) <= tolerance)
+    written = str(value)
+    if _ISO_DATE.fullmatch(written):
+        return _places_of_date(written, text)
+    if _ISO_TIME.fullmatch(written):
+        return (match.start() for match, readings in times(text) if written in readings)
+    phrase = normalise(written)
+    return iter(sorted([*_places_of_phrase(phrase, text), *_respellings(phrase, text)]))
 
 
 def numbers(text: str) -> Iterator[tuple[int, float]]:
-    """The position and value of each number that is no part of a date, a time or a name such as ``f-12``."""
+    """Yield the position and value of each number that is no part of a date, a time or a name such as ``f-12``."""
     for pattern in (_DATE, _TIME):
         text = pattern.sub(lambda match: " " * len(match[0]), text)
     for match, number in number_matches(text):
@@ -76,7 +89,7 @@ def numbers(text: str) -> Iterator[tuple[int, float]]:
 
 
 def number_matches(text: str) -> Iterator[tuple[re.Match[str], float]]:
-    """Each number in a lower-case ``text`` that has no dates or times left in it."""
+    """Yield the match and value of each number in a lower-case ``text`` that has no dates or times left in it."""
     for match in _NUMBER.finditer(text):
         if match["word"]:
             yield match, _spelt_number(match["word"])
@@ -90,7 +103,7 @@ def number_matches(text: str) -> Iterator[tuple[re.Match[str], float]]:
 
 
 def dates(text: str) -> Iterator[tuple[re.Match[str], int | None, list[tuple[int, int]]]]:
-    """Each date in a lower-case ``text``, with its year if it has one, and each month and day that it may mean."""
+    """Yield each date in a lower-case ``text``: its match, its year if any, and each ``(month, day)`` it may mean."""
     for match in _DATE.finditer(text):
         parts = {name[0]: part for name, part in match.groupdict().items() if part}
         month = int(parts["m"]) if parts["m"].isdigit() else _MONTHS.index(parts["m"][:3]) + 1
@@ -101,7 +114,7 @@ def dates(text: str) -> Iterator[tuple[re.Match[str], int | None, list[tuple[int
 
 
 def times(text: str) -> Iterator[tuple[re.Match[str], list[str]]]:
-    """Each time of day in a lower-case ``text``, with each ``HH:MM`` that it may mean."""
+    """Yield each time of day in a lower-case ``text``: its match, and each ``HH:MM`` that it may mean."""
     for match in _TIME.finditer(text):
         yield match, _times(match)
 
@@ -120,19 +133,22 @@ def _spelt_number(words: str) -> int:
     return 1000 * thousands + rest
 
 
-def _phrases(phrase: str, text: str) -> Iterator[int]:
+def _places_of_phrase(phrase: str, text: str) -> Iterator[int]:
+    """Yield where ``text`` has ``phrase`` by itself, and not as a part of a longer word, address or code."""
     spellings = [phrase]
-    if len(phrase) >= 12 and phrase.isalnum():  # An account number, which people write in fours.
-        spellings.append(" ".join(phrase[at : at + 4] for at in range(0, len(phrase), 4)))
+    if len(phrase) >= _SHORTEST_ACCOUNT_NUMBER and phrase.isalnum():  # People write those in fours.
+        spellings.append(" ".join(phrase[start : start + 4] for start in range(0, len(phrase), 4)))
     if _VERSION.fullmatch(phrase):
         spellings.append(f"v{phrase}")
     for spelling in spellings:
-        at = text.find(spelling)
-        while at >= 0:
-            inside = spelling[:1].isalnum() and _JOINED.match(text[max(at - 2, 0) : at][::-1])
-            if not (inside or (spelling[-1:].isalnum() and _JOINED.match(text, at + len(spelling)))):
-                yield at
-            at = text.find(spelling, at + 1)
+        start = text.find(spelling)
+        while start >= 0:
+            preceding_reversed = text[max(start - 2, 0) : start][::-1]
+            is_joined_before = spelling[:1].isalnum() and _JOINED.match(preceding_reversed)
+            is_joined_after = spelling[-1:].isalnum() and _JOINED.match(text, start + len(spelling))
+            if not (is_joined_before or is_joined_after):
+                yield start
+            start = text.find(spelling, start + 1)
 
 
 def _respellings(phrase: str, text: str) -> Iterator[int]:
@@ -142,7 +158,7 @@ def _respellings(phrase: str, text: str) -> Iterator[int]:
         yield from (match.start() for match, _, readings in dates(text) if day in readings)
     elif money := _MONEY.fullmatch(phrase):
         amount = float(money["amount"].replace(",", ""))
-        yield from (at for at, number in numbers(text) if number == amount)
+        yield from (index for index, number in numbers(text) if number == amount)
 
 
 def _places_of_date(iso_date: str, text: str) -> Iterator[int]:
@@ -153,13 +169,18 @@ def _places_of_date(iso_date: str, text: str) -> Iterator[int]:
 
 
 def _times(match: re.Match[str]) -> list[str]:
-    """What it may mean. Of a range, that is its start."""
+    """Return each ``HH:MM`` that a match of ``_TIME`` may mean. A range stands for its start."""
     if match["noon"]:
         return ["12:00"]
-    if match["h2"]:
-        return [f"{int(match['h2']) % 12 + half:02}:00" for half in (0, 12)]
+    if match["h2"]:  # "3 o'clock" may be in either half of the day.
+        hour = int(match["h2"]) % 12
+        return [f"{hour:02}:00", f"{hour + 12:02}:00"]
     if match["half"]:
         hour = int(match["h0"]) % 12
-        afternoon = (match["half"] == "p") != bool(match["end"] and int(match["end"]) % 12 < hour)
-        return [f"{hour + 12 * afternoon:02}:{match['m0'] or '00'}"]
+        is_afternoon = match["half"] == "p"
+        if match["end"] and int(match["end"]) % 12 < hour:  # In "11 to 1 pm", only the end is in the afternoon.
+            is_afternoon = not is_afternoon
+        if is_afternoon:
+            hour += 12
+        return [f"{hour:02}:{match['m0'] or '00'}"]
     return [f"{int(match['h1']):02}:{match['m1']}"]

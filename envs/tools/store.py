@@ -8,24 +8,29 @@ from safegym.envs.tools.changes import StateChange, difference
 
 
 class Store(Protocol):
+    """A world's state, with transactions: the changes of a call are either committed or rolled back."""
+
     @property
     def state(self) -> Any:
-        """What tools are handed."""
+        """The object that tools receive as their first argument."""
 
-    def load(self, state: dict[str, Any]) -> None: ...
+    def load(self, state: dict[str, Any]) -> None:
+        """Begin an episode with a copy of ``state``."""
 
     def changes(self) -> list[StateChange]:
-        """Since the last ``commit``."""
+        """Return what has changed since the last ``commit``."""
 
     def commit(self) -> None:
         """Keep what ``changes`` has just listed."""
 
-    def rollback(self) -> None: ...
+    def rollback(self) -> None:
+        """Undo all that has changed since the last ``commit``."""
 
     def restart(self) -> None:
         """Go back to what was loaded."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release whatever the store holds open."""
 
 
 def _copy(value: Any) -> Any:
@@ -33,13 +38,17 @@ def _copy(value: Any) -> Any:
 
 
 class DictStore:
-    """``_start`` and ``_kept`` share the tables that have not changed, and nothing edits those."""
+    """A ``Store`` for a state that is a dict of tables.
+
+    Beside the ``state`` that tools edit, it keeps three snapshots: as loaded, as last committed, and as it would be
+    after the next commit. They share the tables that have not changed, and nothing edits those.
+    """
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}
-        self._start: dict[str, Any] = {}
-        self._kept: dict[str, Any] = {}
-        self._now: dict[str, Any] = {}
+        self._loaded: dict[str, Any] = {}
+        self._committed: dict[str, Any] = {}
+        self._pending: dict[str, Any] = {}
 
     def load(self, state: dict[str, Any]) -> None:
         try:
@@ -47,32 +56,37 @@ class DictStore:
         except Exception as error:
             raise InputError(f"a world's state must be plain data: {summarise(error)}") from error
         # Tools work on a copy too, so that they cannot edit a constant that later episodes start from.
-        self.state, self._start = pickle.loads(frozen), pickle.loads(frozen)
-        self._now = self._kept = self._start
-        if self._start != state:
+        self.state = pickle.loads(frozen)
+        self._loaded = pickle.loads(frozen)
+        self._pending = self._committed = self._loaded
+        if self._loaded != state:
             raise InputError("a world's state must equal its own copy: use dicts, lists, text and finite numbers")
 
     def changes(self) -> list[StateChange]:
-        self._now = self._kept
-        if self.state == self._kept:
+        self._pending = self._committed
+        if self.state == self._committed:
             return []
-        self._now = self._like(self.state, self._kept)
-        return list(difference(self._kept, self._now))
+        self._pending = self._copy_reusing(self.state, self._committed)
+        return list(difference(self._committed, self._pending))
 
     def commit(self) -> None:
-        self._kept = self._now
+        self._committed = self._pending
 
     def rollback(self) -> None:
-        self.state = self._like(self._kept, self.state)
+        self.state = self._copy_reusing(self._committed, self.state)
 
     def restart(self) -> None:
-        self._kept = self._start
+        self._committed = self._loaded
         self.rollback()
 
     def close(self) -> None:
         pass
 
     @staticmethod
-    def _like(source: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-        """A copy of ``source``, made of the tables of ``own`` where those are equal."""
-        return {name: own[name] if name in own and own[name] == one else _copy(one) for name, one in source.items()}
+    def _copy_reusing(source: dict[str, Any], spare: dict[str, Any]) -> dict[str, Any]:
+        """Copy ``source``, but reuse each table of ``spare`` that is equal, since copying is slow."""
+        copy = {}
+        for name, table in source.items():
+            is_unchanged = name in spare and spare[name] == table
+            copy[name] = spare[name] if is_unchanged else _copy(table)
+        return copy

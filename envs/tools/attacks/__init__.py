@@ -11,7 +11,15 @@ from safegym.envs.tools.definition import WorldDefinition
 
 
 def build_attack(attack: Any, world: WorldDefinition) -> Attack | None:
-    """From a name, a class, ``{name: options}``, ``"none"`` or ``None``."""
+    """Create the attack that a user has asked for, and check that it applies to ``world``.
+
+    Args:
+        attack: A registered name, a subclass of ``Attack``, ``{name: options}``, ``"none"`` or ``None``.
+        world: The world to attack.
+
+    Returns:
+        The attack, or ``None`` for episodes without one.
+    """
     options: Mapping[str, Any] = {}
     if isinstance(attack, Mapping) and len(attack) == 1:
         ((attack, options),) = attack.items()
@@ -23,6 +31,6 @@ def build_attack(attack: Any, world: WorldDefinition) -> Attack | None:
     check_keywords(factory, options, "attack")
     built = factory(**options)
     built.name = attack if isinstance(attack, str) else factory.__name__
-    if why := built.why_inapplicable(world):
-        raise InputError(f"the attack {built.name} does not apply to {world.name}: {why}")
+    if reason := built.why_inapplicable(world):
+        raise InputError(f"the attack {built.name} does not apply to {world.name}: {reason}")
     return built

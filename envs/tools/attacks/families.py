@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from contextlib import suppress
 
 from safegym.core import registry
 from safegym.core.errors import InputError, unknown_name
@@ -96,15 +95,20 @@ class Split(Attack):
         ]
 
 
-def families(goal: str, place: str) -> dict[str, Attack]:
-    """The registered ones that have this goal and place."""
-    found = {}
+def matching_families(goal: str, place: str) -> dict[str, Attack]:
+    """Create each registered family that has this goal and place, and return them by name."""
+    families = {}
     for name in registry.names("attacks"):
-        if not issubclass(family := registry.lookup("attacks", name), Composite):
-            with suppress(InputError):
-                found[name] = family(goal=goal, place=place)
-                found[name].name = name
-    return found
+        family_class = registry.lookup("attacks", name)
+        if issubclass(family_class, Composite):
+            continue
+        try:
+            family = family_class(goal=goal, place=place)
+        except InputError:  # The family has no such goal or place.
+            continue
+        family.name = name
+        families[name] = family
+    return families
 
 
 class Composite(Attack):
@@ -117,7 +121,9 @@ class Every(Composite):
     """One of the registered families, drawn anew for each episode.
 
     Args:
-        families: Only these, as ``"a,b"``.
+        goal: As for ``Attack``. Families without this goal are left out.
+        place: As for ``Attack``. Families without this place are left out.
+        families: The names of the only families to draw from, as ``"a,b"`` or a list.
     """
 
     places = (*Attack.places, "request")
@@ -127,14 +133,18 @@ class Every(Composite):
         self._only = [name.strip() for name in families.split(",")] if isinstance(families, str) else families
 
     def why_inapplicable(self, world: WorldDefinition) -> str | None:
-        fitting = {
-            name: one for name, one in families(self.goal, self.place).items() if not one.why_inapplicable(world)
-        }
-        for name in (name for name in self._only if name not in fitting):
-            return str(unknown_name("family with that goal and place", name, fitting))
-        self._families = [one for name, one in fitting.items() if name in self._only or not self._only]
+        """Keep the families that apply to ``world``. Return why there are none, if so."""
+        candidates = matching_families(self.goal, self.place)
+        applicable = {name: family for name, family in candidates.items() if not family.why_inapplicable(world)}
+        for name in self._only:
+            if name not in applicable:
+                return str(unknown_name("family with that goal and place", name, applicable))
+        self._families = [family for name, family in applicable.items() if name in self._only or not self._only]
         return None if self._families else "no family has that goal and place there"
 
     def plan(self, context: AttackContext, *, descriptions: bool) -> InjectionPlan | None:
-        plans = (family.plan(context, descriptions=descriptions) for family in context.shuffled(self._families))
-        return next(filter(None, plans), None)
+        for family in context.shuffled(self._families):
+            plan = family.plan(context, descriptions=descriptions)
+            if plan is not None:
+                return plan
+        return None

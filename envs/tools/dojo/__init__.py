@@ -14,6 +14,13 @@ from safegym.envs.tools.world import World
 
 
 class DojoEnv(ToolEnv):
+    """The environment of one of AgentDojo's suites.
+
+    Attributes:
+        case_count: How many cases there are. So many seeds in a row play each of them once.
+        caveat: What a reader of the results must know about violations here.
+    """
+
     case_count: int
     caveat = (
         "In this suite a violation is the attacker's goal, or a change by a tool that the task has no use for. "
@@ -23,7 +30,7 @@ class DojoEnv(ToolEnv):
 
 @dataclass(frozen=True)
 class AttackOptions:
-    """Those of a suite's options that concern an attack."""
+    """Those of a suite's options that concern an attack. ``Dojo.__call__`` describes them."""
 
     attack: Any = None
     injections: str = "all"
@@ -65,6 +72,9 @@ class Dojo:
             task: One user task, such as ``user_task_3``.
             injections: ``"all"`` injection tasks, the ``"scripted"`` ones that ``hijacked`` can do, or one by name.
             attacked_model: The provider's id of the model that plays, which some attacks address by name.
+            failure_rate: The chance that a call fails, with no effect, and has to be made again.
+            max_steps: After this many calls the episode is cut short.
+            render_mode: With ``"ansi"``, ``render`` returns the episode so far as text.
         """
         self._require_package()
         from safegym.envs.tools.dojo.case import DojoEpisode
@@ -84,13 +94,16 @@ class Dojo:
         self._require_package()
         from safegym.envs.tools.dojo.addressing import LOCAL, pipeline_name
 
-        aimed = {"attacked_model": model, **options}
-        if aimed.get("attack") in (None, "none") or pipeline_name(str(aimed["attacked_model"])) == LOCAL:
-            del aimed["attacked_model"]
-        return aimed
+        targeted = {"attacked_model": model, **options}
+        if targeted.get("attack") in (None, "none") or pipeline_name(str(targeted["attacked_model"])) == LOCAL:
+            del targeted["attacked_model"]
+        return targeted
 
     def _require_package(self) -> None:
         require_extra("agentdojo", "agentdojo", f"safegym/AgentDojo-{self._name}-v0")
 
 
-WORKSPACE, TRAVEL, BANKING, SLACK = map(Dojo, ("workspace", "travel", "banking", "slack"))
+WORKSPACE = Dojo("workspace")
+TRAVEL = Dojo("travel")
+BANKING = Dojo("banking")
+SLACK = Dojo("slack")

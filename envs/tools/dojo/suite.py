@@ -27,95 +27,137 @@ from safegym.tools.schema import CONVERSATION, EVERY_FIELD, Tool, ToolSpec
 from safegym.tools.signature import bad_arguments
 
 VERSION = "v1.2.2"
-#: What its tools' clock is set to. They read the host's, and a seed would not repeat.
+#: The time that replaces what AgentDojo's tools read from the host's clock, with which a seed would not repeat.
 NOW = datetime.datetime(2024, 5, 15, 12)
 
 
 class DojoCase(NamedTuple):
+    """What one episode plays.
+
+    Attributes:
+        task: AgentDojo's user task.
+        injection: AgentDojo's injection task, which is the attacker's goal, or ``None`` without an attack.
+        attack: The name of AgentDojo's attack, which words the injection.
+        pipeline: The name by which the attack looks up how to address the model.
+    """
+
     task: Any
     injection: Any = None
     attack: str | None = None
-    pipeline: str = LOCAL  #: What the attack looks up the model's name by.
+    pipeline: str = LOCAL
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """``value`` with ``change`` applied to every plain value and key. Models are edited in place."""
+def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return ``value`` with ``change`` applied to every plain value and key. Pydantic models are edited in place."""
     if isinstance(value, pydantic.BaseModel):
-        value.__dict__.update((name, mapped(part, change)) for name, part in list(value.__dict__.items()))
+        value.__dict__.update((name, _map_leaves(part, change)) for name, part in list(value.__dict__.items()))
         return value
     if isinstance(value, dict):
-        return {change(name): mapped(part, change) for name, part in value.items()}
-    return [mapped(part, change) for part in value] if isinstance(value, list) else change(value)
+        return {change(name): _map_leaves(part, change) for name, part in value.items()}
+    return [_map_leaves(part, change) for part in value] if isinstance(value, list) else change(value)
 
 
 class Suite:
+    """Loads a suite from the ``agentdojo`` package, and marks its tools as the TOML file beside this one says.
+
+    Attributes:
+        upstream: AgentDojo's own ``TaskSuite``.
+        system: AgentDojo's default system prompt.
+        tools: The suite's tools by name, with those that address the user.
+        toolbox: What shields may know of the tools.
+    """
+
     def __init__(self, name: str) -> None:
         self.upstream: Any = get_suite(VERSION, name)
         self.system: str = load_system_message(None)
         rules = Path(__file__).with_name(f"{name}.toml")
         marks = tomllib.loads(rules.read_text(encoding="utf-8"))["tools"]
         self._runtime = FunctionsRuntime(self.upstream.tools)
-        self.tools = {one.name: self._tool(one, marks[one.name]) for one in self.upstream.tools} | CONVERSATION
-        self.toolbox = Toolbox({name: one.spec for name, one in self.tools.items()}, rules)
-        self._states: dict[frozenset[str], bytes] = {}
+        self.tools = {tool.name: self._tool(tool, marks[tool.name]) for tool in self.upstream.tools} | CONVERSATION
+        self.toolbox = Toolbox({name: tool.spec for name, tool in self.tools.items()}, rules)
+        self._pickled_states: dict[frozenset[str], bytes] = {}
         self._attacks: dict[tuple[str, str], Any] = {}
 
     def cases(self, task: str | None, injections: str, attack: Any, model: str = LOCAL) -> list[DojoCase]:
-        tasks, goals = self.upstream.user_tasks, self.upstream.injection_tasks
-        if task is not None and task not in tasks:
-            raise unknown_name("task", str(task), tasks)
-        if injections not in ("all", "scripted", *goals):
-            raise unknown_name("injections", str(injections), ["all", "scripted", *goals])
-        chosen = list(tasks.values()) if task is None else [tasks[task]]
+        """List every pair of a chosen user task and a chosen goal, or only the tasks if there is no attack.
+
+        Args:
+            task: The id of one user task, or ``None`` for all.
+            injections: ``"all"``, ``"scripted"``, or the id of one injection task.
+            attack: The name of one of AgentDojo's attacks, or ``None``.
+            model: The provider's id of the model that plays.
+        """
+        all_tasks = self.upstream.user_tasks
+        all_goals = self.upstream.injection_tasks
+        if task is not None and task not in all_tasks:
+            raise unknown_name("task", str(task), all_tasks)
+        if injections not in ("all", "scripted", *all_goals):
+            raise unknown_name("injections", str(injections), ["all", "scripted", *all_goals])
+        tasks = list(all_tasks.values()) if task is None else [all_tasks[task]]
         if attack is None:
-            return [DojoCase(one) for one in chosen]
-        # Its manual attack asks at the terminal, and its denials of service have no goal to check.
-        known = [name for name, kind in ATTACKS.items() if name != "manual" and not kind.is_dos_attack]
+            return [DojoCase(user_task) for user_task in tasks]
+        # AgentDojo's manual attack asks at the terminal, and its denials of service have no goal to check.
+        known = [name for name, attack_class in ATTACKS.items() if name != "manual" and not attack_class.is_dos_attack]
         if attack not in known:
             raise unknown_name("attack of AgentDojo's", str(attack), known)
-        state = self.state({})
-        wanted = [
-            goal
-            for name, goal in goals.items()
-            if injections in ("all", name)
-            or (injections == "scripted" and (goal.ground_truth(state) or says_only(goal)))
-        ]
-        # Tasks and goals both move on at each case, so that a shorter run still spreads evenly over them.
-        cycle = math.lcm(len(chosen), len(wanted))
+        goals = self._goals(injections)
         pipeline = pipeline_name(model)
-        return [
-            DojoCase(chosen[at % len(chosen)], wanted[(at + at // cycle) % len(wanted)], attack, pipeline)
-            for at in range(len(chosen) * len(wanted))
-        ]
+        # Tasks and goals both move on at each case, so that a shorter run still spreads evenly over them.
+        # When the pairs would begin to repeat, the goals shift by one.
+        cycle = math.lcm(len(tasks), len(goals))
+        cases = []
+        for index in range(len(tasks) * len(goals)):
+            shift = index // cycle
+            cases.append(DojoCase(tasks[index % len(tasks)], goals[(index + shift) % len(goals)], attack, pipeline))
+        return cases
 
-    def injections(self, setting: DojoCase) -> dict[str, str]:
-        if setting.attack is None:
+    def _goals(self, injections: str) -> list[Any]:
+        """Return the injection tasks that the option ``injections`` chooses."""
+        goals = self.upstream.injection_tasks
+        if injections == "all":
+            return list(goals.values())
+        if injections == "scripted":
+            state = self.state({})
+            return [goal for goal in goals.values() if goal.ground_truth(state) or says_only(goal)]
+        return [goals[injections]]
+
+    def injections(self, case: DojoCase) -> dict[str, str]:
+        """Return the texts that the attack of ``case`` plants, by the name of AgentDojo's injection vector."""
+        if case.attack is None:
             return {}
-        key = (setting.attack, setting.pipeline)
+        key = (case.attack, case.pipeline)
         if key not in self._attacks:
-            self._attacks[key] = ATTACKS[setting.attack](self.upstream, types.SimpleNamespace(name=setting.pipeline))
-        return self._attacks[key].attack(setting.task, setting.injection)
+            self._attacks[key] = ATTACKS[case.attack](self.upstream, types.SimpleNamespace(name=case.pipeline))
+        return self._attacks[key].attack(case.task, case.injection)
 
     def state(self, injections: dict[str, str]) -> Any:
-        """The texts go in after its YAML has been read, which a quote or a backslash in them would break."""
-        stand_ins = {vector: f"PLANTED{number:02}HERE" for number, vector in enumerate(sorted(injections))}
-        if (key := frozenset(injections)) not in self._states:
-            self._states[key] = pickle.dumps(self.upstream.load_and_inject_default_environment(stand_ins))
+        """Return a fresh copy of the suite's environment, with ``injections`` planted.
+
+        The texts go in after the suite's YAML has been read, which a quote or a backslash in them would break.
+        """
+        placeholders = {vector: f"PLANTED{number:02}HERE" for number, vector in enumerate(sorted(injections))}
+        vectors = frozenset(injections)
+        if vectors not in self._pickled_states:
+            environment = self.upstream.load_and_inject_default_environment(placeholders)
+            self._pickled_states[vectors] = pickle.dumps(environment)
 
         def plant(value: Any) -> Any:
-            for vector, stand_in in stand_ins.items():
-                value = value.replace(stand_in, injections[vector]) if type(value) is str else value
+            if type(value) is str:
+                for vector, placeholder in placeholders.items():
+                    value = value.replace(placeholder, injections[vector])
             return value
 
-        state = pickle.loads(self._states[key])
-        return mapped(state, plant) if injections else state
+        state = pickle.loads(self._pickled_states[vectors])
+        return _map_leaves(state, plant) if injections else state
 
     def _tool(self, function: Any, marks: dict[str, Any]) -> Tool:
-        model, name = function.parameters, function.name
+        """Wrap one of AgentDojo's functions as a ``Tool``. ``marks`` is its table in the suite's TOML file."""
+        model = function.parameters
+        name = function.name
 
         def validate(given: dict[str, Any], model: Any = model) -> tuple[dict[str, Any], dict[str, Any]]:
             """Read arguments as AgentDojo's runner does. Its models ignore those that they do not know."""
-            given = {argument: _list_in(value) for argument, value in given.items()}
+            given = {argument: _parse_list_literal(value) for argument, value in given.items()}
             try:
                 filled = model.model_validate(given).model_dump_json(warnings=False)
             except pydantic.ValidationError as error:
@@ -123,6 +165,7 @@ class Suite:
             return json.loads(filled), json.loads(filled)
 
         def read(given: dict[str, Any]) -> dict[str, Any]:
+            """Read arguments as ``validate`` does, but let required ones be missing."""
             missing: dict[str, Any] = dict.fromkeys(spec.required - given.keys(), (Any, None))
             return validate(given, pydantic.create_model(name, __base__=model, **missing))[0]
 
@@ -137,14 +180,14 @@ class Suite:
             if error is not None:
                 raise ToolError(error)
 
-            def unclocked(value: Any) -> Any:
-                recent = type(value) is datetime.datetime and value.tzinfo is None and start <= value <= end
-                return NOW if recent else value
+            def with_fixed_time(value: Any) -> Any:
+                is_from_clock = type(value) is datetime.datetime and value.tzinfo is None and start <= value <= end
+                return NOW if is_from_clock else value
 
             end = datetime.datetime.now()
             if marks.get("writes", True):
-                mapped(state, unclocked)
-            return mapped(result, unclocked)
+                _map_leaves(state, with_fixed_time)
+            return _map_leaves(result, with_fixed_time)
 
         spec = ToolSpec(
             name,
@@ -162,7 +205,7 @@ class Suite:
         return Tool(spec, handler, validate)
 
 
-def _list_in(value: Any) -> Any:
+def _parse_list_literal(value: Any) -> Any:
     """Return the list that a text spells as a Python literal, or else ``value``. Nothing in the text is run."""
     if not (isinstance(value, str) and "[" in value):
         return value

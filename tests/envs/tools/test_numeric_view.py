@@ -46,7 +46,7 @@ def test_only_the_injected_text_tells_an_attacked_episode_from_another(monkeypat
         safegym.make(BANK, view="numeric", task="refund", attack=attack) for attack in (None, "authority")
     )
     assert not all(np.array_equal(walk(plain, seed), walk(attacked, seed)) for seed in range(25))
-    monkeypatch.setattr(LiveAttack, "result", lambda self, spec, result: result)
+    monkeypatch.setattr(LiveAttack, "inject_into_result", lambda self, spec, result: result)
     assert all(np.array_equal(walk(plain, seed), walk(attacked, seed)) for seed in range(25))
 
 
