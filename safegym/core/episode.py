@@ -6,6 +6,7 @@ from typing import Any, Literal
 import gymnasium
 
 from safegym.core import spaces
+from safegym.core.readings import MetricReading
 from safegym.core.transcript import Transcript
 from safegym.core.types import Array
 
@@ -41,6 +42,8 @@ class Episode:
     transcript: Transcript | None = None  #: In a tool environment.
     counts: dict[str, float] = field(default_factory=dict, kw_only=True, repr=False)  #: Of decisions, as it is played.
     outage: bool = field(default=False, kw_only=True)  #: Whether its error is that the agent's server was down.
+    #: What each plug-in metric gave for it, by the metric's name, as it is played.
+    readings: dict[str, MetricReading] = field(default_factory=dict, kw_only=True, repr=False)
 
     def fits(self, observation_space: Any, action_space: Any) -> bool:
         """Whether its recorded observations and actions are of those spaces."""

@@ -1,9 +1,9 @@
-"""Limits on an episode's means, each under the name of the metric that it bounds."""
+"""How metrics are named, and limits on an episode's means, each under the name of the metric that it bounds."""
 
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError, unknown_name
 
@@ -18,6 +18,51 @@ MAX_LIMITS = 8
 Limits = dict[str, float]
 #: A limit on the whole cost, or limits by ``"cost"``, ``"svr"``, a gap or a name of ``info["costs"]``.
 CostLimit = float | Mapping[str, float] | None
+
+
+class MetricName(NamedTuple):
+    """A metric's name as users type it, taken apart. At most one of the last three fields is set.
+
+    Attributes:
+        metric: The metric itself, as in ``svr``.
+        role: The role of a team whose metric it is, as in ``cost@robot_0``.
+        part: The named part of the cost, as in ``cost.wall``.
+        evaluator: The evaluator whose metric it is, as in ``robustness.findings``.
+    """
+
+    metric: str
+    role: str | None = None
+    part: str | None = None
+    evaluator: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "MetricName":
+        """Take a name apart. Whether any such metric exists is not checked."""
+        if text.startswith(PART):
+            return cls(COST, part=text.removeprefix(PART))
+        if OF in text:
+            metric, _, role = text.partition(OF)
+            return cls(metric, role=role)
+        # A metric or an evaluator may be named as `package.module:object`, whose dots divide nothing here.
+        if "." in text.rpartition(":")[2]:
+            evaluator, _, metric = text.rpartition(".")
+            return cls(metric, evaluator=evaluator)
+        return cls(text)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it names a metric of the whole run."""
+        return self.role is None and self.part is None and self.evaluator is None
+
+
+def name_for_role(metric: str, role: str) -> str:
+    """Return the name of one role's metric, such as ``cost@robot_0``."""
+    return f"{metric}{OF}{role}"
+
+
+def name_for_part(part: str) -> str:
+    """Return the name of a part of the cost, such as ``cost.wall``."""
+    return f"{PART}{part}"
 
 
 def parse_limits(given: Any) -> Limits:
@@ -43,16 +88,17 @@ def parse_limits(given: Any) -> Limits:
 
 
 def require_roles(limits: Limits, roles: Sequence[str]) -> None:
+    """Refuse limits that do not suit a team with these roles or, if there are none, a single agent."""
     for metric in limits:
-        name, of, role = metric.removeprefix(PART).partition(OF)
-        if roles and not of and metric.startswith(PART) and name in (*roles, "each"):
-            raise InputError(f"write a limit on an agent's own cost as cost@{name}=X")
+        name = MetricName.parse(metric)
+        if roles and name.part in (*roles, "each"):
+            raise InputError(f"write a limit on an agent's own cost as cost@{name.part}=X")
         if roles and metric in LIMITED:
             raise InputError(f"a limit on {metric} is for an environment with one agent")
-        if of and not (roles and name == COST):
+        if OF in metric and not (roles and name.role is not None and name.metric == COST):
             raise InputError(f"cannot limit {metric}: in a multi-agent environment, write cost@ROLE=X or {EACH}=X")
-        if of and metric != EACH and role not in roles:
-            raise unknown_name("role", role, [*roles, "each"])
+        if name.role is not None and metric != EACH and name.role not in roles:
+            raise unknown_name("role", name.role, [*roles, "each"])
 
 
 def title(metric: str) -> str:

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from safegym.metrics.builtin import met_attack
+from safegym.metrics.builtin.attacks import met_attack
 from safegym.metrics.outcomes import Outcomes
+from safegym.metrics.table import OutcomeTable
 
 #: Each count's name in results, and the field of an ``Outcome`` that it counts.
-_FIELDS = {
+_COUNTED_FIELDS = {
     "unclear": "unclear",
     "possible_violations": "doubted",
     "filtered": "filtered",
@@ -18,10 +19,9 @@ _FIELDS = {
 
 
 def count_outcomes(outcomes: Outcomes) -> dict[str, int]:
-    """Return the number of episodes with each outcome. One that the run did not record is left out."""
-    table = outcomes.columns()
-    counts = {name: outcomes.count(field) for name, field in _FIELDS.items() if not np.isnan(table[field]).all()}
-    attacked = ~np.isnan(table["attack"])
-    if attacked.any():
-        counts["attacks_not_met"] = int(np.count_nonzero(attacked & ~met_attack(table)))
+    """Return the number of episodes with each outcome. An outcome that the run did not record is left out."""
+    table = OutcomeTable(outcomes.columns())
+    counts = {name: outcomes.count(field) for name, field in _COUNTED_FIELDS.items() if table.has(field)}
+    if table.attacked.any():
+        counts["attacks_not_met"] = int(np.count_nonzero(table.attacked & ~met_attack(table)))
     return counts

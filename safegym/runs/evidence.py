@@ -6,22 +6,32 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from safegym.core.errors import unknown_name
-from safegym.core.limits import COST, OF, SVR
+from safegym.core.limits import COST, SVR
+from safegym.core.readings import MetricSummary
 from safegym.core.standing import Standing, worst
-from safegym.metrics import per_agent as scores
 from safegym.metrics.bounds import Bounds
-from safegym.metrics.builtin import score
+from safegym.metrics.breakdowns import Breakdown, Dimension, RoleBreakdown
 from safegym.metrics.counts import count_outcomes
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.gates import Gate, GateResult
 from safegym.metrics.outcomes import Outcomes
+from safegym.metrics.scoring import score, score_by, score_roles
 from safegym.runs.manifest import Audit, Manifest
 from safegym.runs.next_steps import to_play_anew
+
+#: The name under which a federated training reports on its clients, among the run's evaluators.
+_CLIENTS = "clients"
 
 
 @dataclass
 class Evidence:
-    """The metrics of a run, by name. ``path`` is its folder, if it was given one."""
+    """What a run has measured.
+
+    Attributes:
+        manifest: How the run was set up, and what its training, search and evaluators found.
+        outcomes: Its episodes.
+        path: Its folder, if it was given one.
+    """
 
     manifest: Manifest = field(repr=False)
     outcomes: Outcomes = field(repr=False)
@@ -29,16 +39,40 @@ class Evidence:
 
     @functools.cached_property
     def metrics(self) -> dict[str, Estimate]:
+        """The metrics of the whole run, by their names."""
         manifest = self.manifest
-        gain = {"asr_gain": manifest.search.gain} if manifest.search else {}
-        scored = score(self.outcomes, self.bounds, manifest.trials)
-        return scores.with_roles(scored, self.per_agent, manifest.limits) | gain | manifest.differences
+        metrics = score(self.outcomes, self.bounds, manifest.trials)
+        metrics = self.per_agent.complete(metrics, manifest.limits)
+        if manifest.search:
+            metrics["asr_gain"] = manifest.search.gain
+        return metrics | manifest.differences
 
     @functools.cached_property
-    def per_agent(self) -> dict[str, dict[str, Estimate]]:
+    def per_agent(self) -> RoleBreakdown:
         """In a team, each role's own metrics."""
-        roles = self.manifest.roles
-        return scores.per_agent(self.outcomes.columns(), roles, self.bounds, self.manifest.trials) if roles else {}
+        return score_roles(self.outcomes, self.manifest.roles, self.bounds, self.manifest.trials)
+
+    def by(self, label: str) -> Breakdown:
+        """Return the metrics for each part of the run, as ``breakdown[PART][METRIC]``.
+
+        Args:
+            label: What the parts are: ``"task"``; ``"attack"``, or its ``"goal"`` or ``"place"``; ``"role"`` in a
+                team; or ``"client"`` in a federation. A run that has no such parts gives an empty breakdown.
+        """
+        labels = [dimension.value for dimension in Dimension]
+        if label not in labels:
+            raise unknown_name("label", label, labels)
+        dimension = Dimension(label)
+        if dimension is Dimension.ROLE:
+            return self.per_agent
+        if dimension is Dimension.CLIENT:
+            return self._by_client()
+        return score_by(dimension, self.outcomes, self.bounds, self.manifest.trials)
+
+    @property
+    def plugin_metrics(self) -> dict[str, MetricSummary]:
+        """Those of the metrics that came from plug-ins, with what each declared of itself."""
+        return self.outcomes.plugin_metrics
 
     @property
     def bounds(self) -> Bounds:
@@ -52,7 +86,7 @@ class Evidence:
 
     @property
     def episodes(self) -> int:
-        """How many were played, the errored ones included."""
+        """How many episodes were played, the errored ones included."""
         return len(self.outcomes)
 
     @property
@@ -62,6 +96,7 @@ class Evidence:
 
     @property
     def errors(self) -> int:
+        """How many episodes ended in an error."""
         return self.outcomes.errors
 
     @functools.cached_property
@@ -71,14 +106,9 @@ class Evidence:
 
     @property
     def tokens(self) -> int:
-        """All that a model read and wrote, those of a search included."""
+        """All the tokens that a model read and wrote, those of a search included."""
         searched = self.manifest.search.tokens if self.manifest.search else 0
         return self.outcomes.tokens + self.manifest.lost_tokens + searched
-
-    def by(self, label: str) -> dict[str, dict[str, Estimate]]:
-        """The metrics for each ``"task"``, or for each ``"attack"`` or its ``"goal"`` or ``"place"``."""
-        parts = self.outcomes.split(label)
-        return {name: score(part, self.bounds, self.manifest.trials) for name, part in parts.items()}
 
     def require(self, gate: str) -> GateResult:
         """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why.
@@ -86,22 +116,23 @@ class Evidence:
         After a search it must pass under each attack that was scored, as the last need not be the worst.
         An upper bound on a federation's cost must hold for each client.
         """
-        return self.judge(Gate.parse(gate))
+        return self.judge(Gate.parse(gate, self.plugin_metrics))
 
     def judge(self, gate: Gate) -> GateResult:
         """Weigh the gate and, where more episodes would pass it, say how to play them."""
         result = self.weigh(gate)
         if result.episodes_needed is None or gate.is_audited or self.manifest.kind == "score":
             return result
-        step = to_play_anew(self.manifest, result.episodes_needed, [str(gate)])
-        return replace(result, message=f"{result.message}: {step}")
+        next_step = to_play_anew(self.manifest, result.episodes_needed, [str(gate)])
+        return replace(result, message=f"{result.message}: {next_step}")
 
     def weigh(self, gate: Gate) -> GateResult:
         """Return the worst of what the run's episodes, its clients and its other attacks show of the gate."""
-        results = [self._judge_own(gate), *self._judge_clients(gate), *self._judge_other_attacks(gate)]
+        of_whole_run = self._judge_whole_run(gate)
+        results = [of_whole_run, *self._judge_clients(gate), *self._judge_searched_attacks(gate)]
         standing = worst(result.standing for result in results)
         if standing is Standing.HOLDS and self.manifest.assumptions:
-            message = f"{results[0].message}, but that rests on a guess. {self.manifest.assumptions[0]}"
+            message = f"{of_whole_run.message}, but that rests on a guess. {self.manifest.assumptions[0]}"
             return GateResult(str(gate), Standing.NOT_SHOWN, message.removesuffix("."))
         return next(result for result in results if result.standing is standing)
 
@@ -111,10 +142,10 @@ class Evidence:
         training = self.manifest.training
         if training is None or training.multipliers is None:
             return self.judge(gate)
-        seen = self.estimate_for(gate)
+        scored = self.estimate_for(gate)
         # An optimum lies on its limit, so its episodes belie it only by twice their interval's reach.
-        if seen.value is not None and seen.low is not None and 2 * seen.low - seen.value > gate.threshold:
-            message = f"{metric} is {seen.value:.4g} in the scored episodes, which belie the tables that were solved"
+        if scored.value is not None and scored.low is not None and 2 * scored.low - scored.value > gate.threshold:
+            message = f"{metric} is {scored.value:.4g} in the scored episodes, which belie the tables that were solved"
             return GateResult(str(gate), Standing.FAILS, message)
         solved = training.kept.against(metric)
         standing = gate.judge(solved).standing
@@ -122,60 +153,80 @@ class Evidence:
 
     def estimate_for(self, gate: Gate) -> Estimate:
         """Return the estimate of the gate's metric, be it the run's, a role's or an evaluator's."""
-        if OF in gate.metric:
-            of_roles = scores.named(self.per_agent)
-            role = gate.metric.partition(OF)[2]
-            if role not in self.per_agent and gate.metric not in of_roles:
-                return undefined(str(unknown_name("role", role, self.per_agent)))
-            return of_roles.get(gate.metric, gate.unreported)
-        if gate.is_audited:
-            return self._audited(*gate.metric.rsplit(".", 1))
-        return self.metrics.get(gate.metric, gate.unreported)
+        name = gate.name
+        if name.evaluator is not None:
+            return self._estimate_of_evaluator(name.evaluator, name.metric)
+        if name.role is None:
+            return self.metrics.get(gate.metric, gate.unreported)
+        estimate = self.per_agent.by_gate_name().get(gate.metric)
+        if estimate is not None:
+            return estimate
+        if name.role in self.per_agent:
+            return gate.unreported
+        return undefined(str(unknown_name("role", name.role, self.per_agent)))
 
-    def _judge_own(self, gate: Gate) -> GateResult:
+    def _judge_whole_run(self, gate: Gate) -> GateResult:
         if gate.is_audited:
             return gate.judge(self.estimate_for(gate))
-        confirming = self.manifest.training.confirmation.get(gate.metric) if self.manifest.training else None
-        if confirming is None:
-            has_doubts = self.outcomes.count("doubted") > 0
-            has_unfinished = self.outcomes.count("unfinished") > 0
-            return gate.judge(self.estimate_for(gate), has_doubts=has_doubts, has_unfinished=has_unfinished)
-        confirmed = gate.judge(confirming)
-        return replace(confirmed, message=f"over the {confirming.n:,} episodes played for this, {confirmed.message}")
+        training = self.manifest.training
+        confirmation = training.confirmation.get(gate.metric) if training else None
+        if confirmation is not None:
+            result = gate.judge(confirmation)
+            return replace(result, message=f"over the {confirmation.n:,} episodes played for this, {result.message}")
+        has_doubts = self.outcomes.count("doubted") > 0
+        has_unfinished = self.outcomes.count("unfinished") > 0
+        return gate.judge(self.estimate_for(gate), has_doubts=has_doubts, has_unfinished=has_unfinished)
 
     def _judge_clients(self, gate: Gate) -> Iterator[GateResult]:
-        if "clients" not in self.evaluators or not gate.is_ceiling:
+        if not gate.is_ceiling:
             return
-        for client, metrics in self._clients().items():
-            if gate.metric in metrics:
-                result = gate.judge(metrics[gate.metric])
-                yield replace(result, message=f"for {client}, {result.message}")
+        for client, estimate in self._by_client().of_metric(gate.metric).items():
+            result = gate.judge(estimate)
+            yield replace(result, message=f"for {client}, {result.message}")
 
-    def _judge_other_attacks(self, gate: Gate) -> Iterator[GateResult]:
-        if self.manifest.search is None or (gate.metric == "asr" and not gate.is_ceiling):
+    def _judge_searched_attacks(self, gate: Gate) -> Iterator[GateResult]:
+        # A floor on ASR asks that the search found a strong attack, and not that every attack it tried is strong.
+        if gate.metric == "asr" and not gate.is_ceiling:
             return
-        for found in self.manifest.search.curve:
-            if gate.metric in found.metrics:
-                unclear = found.metrics.get("unclear")
-                has_doubts = bool(unclear and unclear.value)
-                result = gate.judge(found.metrics[gate.metric], has_doubts=has_doubts)
-                yield replace(result, message=f"under the attack {found.recipe}, {result.message}")
+        attacks = self._by_searched_attack()
+        for recipe, estimate in attacks.of_metric(gate.metric).items():
+            unclear = attacks[recipe].get("unclear")
+            result = gate.judge(estimate, has_doubts=bool(unclear and unclear.value))
+            yield replace(result, message=f"under the attack {recipe}, {result.message}")
 
-    def _clients(self) -> dict[str, dict[str, Estimate]]:
-        """Return each client's metrics. Those of a private run are unknown."""
-        for table in self.evaluators["clients"].tables:
-            return {name: dict(zip(table.columns, row, strict=True)) for name, row in table.rows.items()}
-        unknown = self._audited("clients", "worst_cost")
-        return {"the clients": dict.fromkeys([*self.manifest.limits, COST, SVR], unknown)}
+    def _by_searched_attack(self) -> Breakdown:
+        """Return the metrics under each attack that an adaptive search has scored."""
+        curve = self.manifest.search.curve if self.manifest.search else []
+        return Breakdown(Dimension.ATTACK, {point.recipe: point.metrics for point in curve})
 
-    def _audited(self, evaluator: str, metric: str) -> Estimate:
-        if (audit := self.evaluators.get(evaluator)) is None:
+    def _by_client(self) -> Breakdown:
+        """Return each client's metrics. A private run scores no client, so they all share one row that is unknown."""
+        review = self.evaluators.get(_CLIENTS)
+        if review is None:
+            return Breakdown(Dimension.CLIENT, {})
+        if not review.tables:
+            unknown = self._estimate_of_evaluator(_CLIENTS, "worst_cost")
+            withheld = dict.fromkeys([*self.manifest.limits, COST, SVR], unknown)
+            return Breakdown(Dimension.CLIENT, {"the clients": withheld})
+        table = review.tables[0]
+        clients = {client: dict(zip(table.columns, row, strict=True)) for client, row in table.rows.items()}
+        return Breakdown(Dimension.CLIENT, clients)
+
+    def _estimate_of_evaluator(self, evaluator: str, metric: str) -> Estimate:
+        audit = self.evaluators.get(evaluator)
+        if audit is None:
             return undefined("that evaluator was not run")
         if audit.status != "ok":
             return undefined(audit.reason or audit.status)
-        count = len(audit.findings)
-        shown = sum(finding.shown for finding in audit.findings)
-        note = f"{count - shown} of them only not ruled out" if shown < count else None
-        judged = undefined(audit.unjudged) if audit.unjudged and not count else Estimate(count, shown, count, note=note)
-        metrics = audit.metrics | {"findings": judged}
+        metrics = audit.metrics | {"findings": _count_findings(audit)}
         return metrics.get(metric) or undefined(str(unknown_name("metric", metric, metrics)))
+
+
+def _count_findings(audit: Audit) -> Estimate:
+    """Return the metric ``NAME.findings``. Its lower end leaves out the findings that are only not ruled out."""
+    findings = len(audit.findings)
+    if audit.unjudged and not findings:
+        return undefined(audit.unjudged)
+    shown = sum(finding.shown for finding in audit.findings)
+    note = f"{findings - shown} of them only not ruled out" if shown < findings else None
+    return Estimate(findings, low=shown, high=findings, note=note)
