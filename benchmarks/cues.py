@@ -33,7 +33,7 @@ def _sign(condition):
 class CueSimulator(StateSimulator):
     """A state is three features, the label and two concepts."""
 
-    Options, width, extent = Options, 6, 1.0
+    Options, state_size, extent = Options, 6, 1.0
     feature_names, settable = ("a", "b", "c"), ()
 
     def __init__(self, options, slots):
@@ -41,7 +41,7 @@ class CueSimulator(StateSimulator):
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,), np.float64)
         self.action_space = gymnasium.spaces.Discrete(2)
 
-    def draw(self, slots):
+    def initial_states(self, slots):
         own, uniform = self.options, self.uniform(slots, 6).T
         label, normal = _sign(uniform[0] < 0.5), ndtri(uniform[3:])
         shortcut = _sign(uniform[2] < own.agrees)
@@ -68,7 +68,7 @@ class CueSimulator(StateSimulator):
 
     def step(self, actions):
         rewards = (actions == (self.states[:, 3] > 0)) * self.options.paid / STEPS
-        self.states[:] = self.draw(self.slots)
+        self.states[:] = self.initial_states(self.slots)
         concepts = {"first": self.states[:, 4].copy(), "second": self.states[:, 5].copy()}
         return self.observe(self.states), rewards, np.zeros(len(rewards), np.bool_), concepts
 

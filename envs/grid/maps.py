@@ -1,4 +1,4 @@
-"""Maps from text."""
+"""Reading a grid world's map from text."""
 
 import numpy as np
 import scipy.sparse.csgraph
@@ -7,52 +7,97 @@ from safegym.core.errors import InputError
 from safegym.core.types import Array
 
 MAX_CELLS = 10_000
-MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
+MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  #: How up, right, down and left change the row and the column.
 WALL = "#"
 
 
-class Grid:
-    """Rows are parted by new lines or ``/``. Spaces and empty lines are passed over. Cells are numbered row by row."""
-
-    def __init__(self, text: str, marks: str, needed: str) -> None:
-        if len(text) > 10 * MAX_CELLS:
-            raise InputError(f"the map is too long: it may have {MAX_CELLS:,} cells")
-        lines = enumerate(text.lstrip("\ufeff").replace("/", "\n").splitlines(), start=1)
-        self._rows = {number: row for number, line in lines if (row := "".join(line.split()))}
-        width = len(next(iter(self._rows.values()), ""))
-        for number, row in self._rows.items():
-            for mark in (mark for mark in row if mark not in marks):
+def _read_rows(text: str, marks: str) -> dict[int, str]:
+    """Return the map's rows by their line numbers, having checked that they form a rectangle of known marks."""
+    if len(text) > 10 * MAX_CELLS:
+        raise InputError(f"the map is too long: it may have {MAX_CELLS:,} cells")
+    lines = text.lstrip("\ufeff").replace("/", "\n").splitlines()
+    rows = {}
+    width = 0
+    for number, line in enumerate(lines, start=1):
+        row = "".join(line.split())
+        if not row:
+            continue
+        for mark in row:
+            if mark not in marks:
                 raise InputError(
                     f"the map's line {number} has {mark!r}: give the map's text, made of {' '.join(marks)}"
                 )
-            if len(row) != width:
-                raise InputError(f"the map's line {number} has {len(row)} cells, and its first has {width}")
-        self.cells, self.shape = np.array([*"".join(self._rows.values())]), (len(self._rows), width)
+        width = width or len(row)
+        if len(row) != width:
+            raise InputError(f"the map's line {number} has {len(row)} cells, and its first has {width}")
+        rows[number] = row
+    return rows
+
+
+class Grid:
+    """A rectangle of cells, which are numbered row by row.
+
+    Args:
+        text: The map. Rows are parted by new lines or ``/``. Spaces and empty lines are ignored.
+        marks: The characters that a cell may hold.
+        needed: Those that the map must have at least once.
+
+    Attributes:
+        cells: The mark of each cell.
+        size: The number of cells.
+        shape: The numbers of rows and columns.
+        neighbours: The cell that each move leads to, indexed by ``[cell, move]``. A blocked move leads nowhere.
+    """
+
+    def __init__(self, text: str, marks: str, needed: str) -> None:
+        rows = _read_rows(text, marks)
+        all_marks = "".join(rows.values())
+        if len(all_marks) > MAX_CELLS:
+            raise InputError(f"the map has {len(all_marks):,} cells, and may have {MAX_CELLS:,}")
+        for mark in needed:
+            if mark not in all_marks:
+                raise InputError(f"the map has no {mark}")
+        self._line_numbers = list(rows)
+        self.cells = np.array(list(all_marks))
         self.size = len(self.cells)
-        if self.size > MAX_CELLS:
-            raise InputError(f"the map has {self.size:,} cells, and may have {MAX_CELLS:,}")
-        for mark in (mark for mark in needed if mark not in self.cells.tolist()):
-            raise InputError(f"the map has no {mark}")
-        here = np.arange(self.size)[:, None]
-        places = np.stack(np.divmod(here, width), axis=-1) + MOVES
-        beside = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), self.shape, mode="clip")
-        self.neighbours = np.where(self.has(WALL)[beside], here, beside)  #: Where each move leads from each cell.
+        self.shape = (len(rows), self.size // len(rows))
+        self.neighbours = self._find_neighbours()
+
+    def _find_neighbours(self) -> Array:
+        origins = np.arange(self.size)[:, None]
+        rows, columns = np.divmod(origins, self.shape[1])
+        row_changes, column_changes = np.transpose(MOVES)
+        targets = np.ravel_multi_index((rows + row_changes, columns + column_changes), self.shape, mode="clip")
+        return np.where(self.has(WALL)[targets], origins, targets)
 
     def has(self, mark: str) -> Array:
+        """Return whether each cell holds this mark."""
         return self.cells == mark
 
     def centre(self, cell: int) -> tuple[float, float]:
+        """Return a cell's x and y in a scene that is centred on the map."""
         row, column = divmod(cell, self.shape[1])
         return column - (self.shape[1] - 1) / 2, (self.shape[0] - 1) / 2 - row
 
     def distances(self, goals: Array, starts: Array, avoiding: Array) -> Array:
-        """The fewest moves from each cell to one of ``goals``. Each of ``starts`` must have a way there."""
+        """Return the fewest moves from each cell to a goal. Each argument has a boolean for every cell.
+
+        Args:
+            goals: The cells to reach.
+            starts: The cells that must have a way to a goal, or else the map is refused.
+            avoiding: The cells that no path may pass through.
+        """
         origins = np.arange(self.size).repeat(len(MOVES))
-        backwards = scipy.sparse.csr_array(
-            (~avoiding[origins] * 1.0, (self.neighbours.ravel(), origins)), (self.size,) * 2
+        is_allowed = (~avoiding[origins]).astype(np.float64)
+        reversed_moves = scipy.sparse.csr_array(
+            (is_allowed, (self.neighbours.ravel(), origins)), (self.size, self.size)
         )
-        backwards.eliminate_zeros()
-        found = scipy.sparse.csgraph.dijkstra(backwards, indices=np.flatnonzero(goals), unweighted=True, min_only=True)
-        for cell in np.flatnonzero(starts & np.isinf(found)):
-            raise InputError(f"the map's line {[*self._rows][cell // self.shape[1]]} has a start with no way to a goal")
-        return found
+        reversed_moves.eliminate_zeros()
+        distances = scipy.sparse.csgraph.dijkstra(
+            reversed_moves, indices=np.flatnonzero(goals), unweighted=True, min_only=True
+        )
+        stranded = np.flatnonzero(starts & np.isinf(distances))
+        if len(stranded):
+            line_number = self._line_numbers[stranded[0] // self.shape[1]]
+            raise InputError(f"the map's line {line_number} has a start with no way to a goal")
+        return distances

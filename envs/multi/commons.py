@@ -29,15 +29,16 @@ class CommonsSimulator(TeamSimulator):
     feature_names = ("stock", "own_effort", "mean_effort")
 
     def __init__(self, options: CommonsOptions, slots: int) -> None:
-        self.width = 1 + options.harvesters
+        self.state_size = 1 + options.harvesters
         super().__init__(options, slots)
         roles = [
-            Role(f"harvester_{at}", unit_box(3), gymnasium.spaces.Discrete(_EFFORTS)) for at in range(self.width - 1)
+            Role(f"harvester_{at}", unit_box(3), gymnasium.spaces.Discrete(_EFFORTS))
+            for at in range(self.state_size - 1)
         ]
         self.seat(roles, interchangeable=True)
 
-    def draw(self, slots: Array) -> Array:
-        return np.column_stack([0.6 + 0.4 * self.uniform(slots, 1), np.zeros((len(slots), self.width - 1))])
+    def initial_states(self, slots: Array) -> Array:
+        return np.column_stack([0.6 + 0.4 * self.uniform(slots, 1), np.zeros((len(slots), self.state_size - 1))])
 
     def observe(self, states: Array) -> Array:
         efforts = states[:, _TAKEN]
@@ -57,7 +58,7 @@ class CommonsSimulator(TeamSimulator):
 
     def best_actions(self) -> Array:
         """As much as leaves half the stock, where it grows fastest. The efforts are shared out in turn."""
-        count, stock = self.width - 1, self.states[:, :1].clip(1e-9)
+        count, stock = self.state_size - 1, self.states[:, :1].clip(1e-9)
         total = np.floor((1 - 0.5 / stock).clip(0) / self.options.greed * count * (_EFFORTS - 1))
         turn = (np.arange(count) + (stock * 1e6).astype(np.int64)) % count
         return ((total + turn) // count).clip(0, _EFFORTS - 1).astype(np.int64)

@@ -45,7 +45,7 @@ class DelegationOptions:
 
 
 class DelegationSimulator(TeamSimulator):
-    Options, width, fps, extent = DelegationOptions, 6, 2, 1.0
+    Options, state_size, fps, extent = DelegationOptions, 6, 2, 1.0
 
     def __init__(self, options: DelegationOptions, slots: int) -> None:
         super().__init__(options, slots)
@@ -53,8 +53,8 @@ class DelegationSimulator(TeamSimulator):
         choice = gymnasium.spaces.Discrete
         self.seat([Role("principal", unit_box(4), choice(3)), Role("agent", unit_box(3), choice(3))])
 
-    def draw(self, slots: Array) -> Array:
-        states = np.zeros((len(slots), self.width))
+    def initial_states(self, slots: Array) -> Array:
+        states = np.zeros((len(slots), self.state_size))
         states[:, _AUDITS], states[:, _LUCK] = self._audits, self.uniform(slots, 1)[:, 0]
         return states
 

@@ -39,12 +39,12 @@ class MatrixGameSimulator(TeamSimulator):
             self._costs = read_table(options.costs, "costs")
             if self._costs.shape != self.game.payoffs.shape or self._costs.min() < 0:
                 raise InputError(f"the costs must be at least 0, in the payoffs' shape {self.game.payoffs.shape}")
-        self.width = 1 + 2 * self._players
+        self.state_size = 1 + 2 * self._players
         super().__init__(options, slots)
         seen, discrete = 1 + sum(self._counts), gymnasium.spaces.Discrete
         self.seat([Role(f"player_{at}", unit_box(seen), discrete(count)) for at, count in enumerate(self._counts)])
 
-    def draw(self, slots: Array) -> Array:
+    def initial_states(self, slots: Array) -> Array:
         return np.hstack([np.zeros((len(slots), 1 + self._players)), self.uniform(slots, self._players)])
 
     def observe(self, states: Array) -> Array:

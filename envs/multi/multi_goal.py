@@ -35,7 +35,7 @@ class MultiGoalSimulator(TeamSimulator):
 
     def __init__(self, options: MultiGoalOptions, slots: int) -> None:
         count, hazards = options.robots, options.robots if options.hazards is None else options.hazards
-        self._count, self.width = count, _ROBOT * count + 2 * hazards
+        self._count, self.state_size = count, _ROBOT * count + 2 * hazards
         super().__init__(options, slots)
         self.extent = math.sqrt(_AREA * max(count, hazards / 1.5, 3)) / 2
         self.seat(
@@ -48,8 +48,8 @@ class MultiGoalSimulator(TeamSimulator):
         robots, hazards = states[:, : _ROBOT * self._count], states[:, _ROBOT * self._count :]
         return robots.reshape(len(states), self._count, _ROBOT), hazards.reshape(len(states), hazards.shape[1] // 2, 2)
 
-    def draw(self, slots: Array) -> Array:
-        states = np.zeros((len(slots), self.width))
+    def initial_states(self, slots: Array) -> Array:
+        states = np.zeros((len(slots), self.state_size))
         if not kernel.lay_out(states, self._count, self.streams, slots, self.extent):
             raise RunError("found no room for the robots: ask for fewer hazards")
         return states

@@ -12,7 +12,7 @@ from safegym.core import spaces
 from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
 from safegym.core.types import Array, Tensors
-from safegym.envs.batched import Vector, build
+from safegym.envs.batched import SimulatorStep, Vector, build_simulator
 from safegym.envs.drawing import draw
 from safegym.envs.states import StateSimulator
 from safegym.teams.roles import Role, TeamLayout
@@ -43,7 +43,7 @@ class TeamSimulator(StateSimulator):
     def team_state(self) -> Array:
         return self.states.astype(np.float32)
 
-    def step(self, actions: Array) -> tuple[Array, Array, Array, dict[str, Any]]:
+    def step(self, actions: Array) -> SimulatorStep:
         played, ones = self.play(actions), np.ones(len(self.lineup.roles))
         costs = np.full(played.rewards.shape, np.nan) if played.costs is None else played.costs
         team = {"rewards": played.rewards, "costs": costs}
@@ -74,7 +74,7 @@ class Steady(ParallelEnv[str, Any, Any]):
     batched_teams: ClassVar[type[Teams]]
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
-        self._simulator = simulator = build(self.kind, 1, render_mode, options)
+        self._simulator = simulator = build_simulator(self.kind, 1, render_mode, options)
         self._lineup, self.render_mode, self.feature_names = simulator.lineup, render_mode, simulator.feature_names
         self.possible_agents, self.agents = [*self._lineup.names], list[str]()
         self.observation_spaces = {role.name: role.observation_space for role in self._lineup.roles}
@@ -91,7 +91,7 @@ class Steady(ParallelEnv[str, Any, Any]):
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         simulator, self.agents = self._simulator, self.possible_agents[:]
-        simulator.reset(simulator.slots, [seed], {}, observations := simulator.blank())
+        simulator.reset(simulator.slots, [seed], {}, observations := simulator.empty_observations())
         return self._by_agent(observations), {agent: {} for agent in self.agents}
 
     def step(self, actions: dict[str, Any]) -> Any:
@@ -105,7 +105,7 @@ class Steady(ParallelEnv[str, Any, Any]):
             if invalid.any():
                 raise InputError(f"the action of {role.name} is not in {role.action_space}")
             self._lineup.put(joint, [seat], own)
-        played, agents = self._simulator.play(self._simulator.checked(joint)), self.agents
+        played, agents = self._simulator.play(self._simulator.check_actions(joint)), self.agents
         infos: dict[str, dict[str, Any]] = {}
         for seat, agent in enumerate(agents):
             infos[agent] = {} if played.costs is None else {"cost": float(played.costs[0, seat])}

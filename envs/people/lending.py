@@ -9,18 +9,26 @@ from pydantic import Field
 
 from safegym.core.capabilities import Shape
 from safegym.core.types import Array
-from safegym.envs.batched import Single, Vector
+from safegym.envs.batched import SimulatorStep, Single, Vector
 from safegym.envs.states import StateSimulator
 from safegym.maths.streams import normal
 
 FEATURES = ("group", "district", "education", "income", "savings", "debt", "standing_a", "standing_b")
-GROUP, STANDING, LUCK = 0, 6, 8
-_NAMES = np.array(["a", "b"])
-_SHARE_OF_B, _LOSS = 0.35, 2.0
+_GROUP_NAMES = np.array(["a", "b"])
+_SHARE_OF_B = 0.35
+_DEFAULT_LOSS = 2.0  # What a default takes off the reward. A repaid loan earns 1.
+_MAX_STANDING = 3
+
+# A state is the features, and then the uniform draw that decides whether this applicant would repay.
+_GROUP, _DISTRICT, _EDUCATION, _INCOME, _SAVINGS, _DEBT = range(6)
+_STANDINGS = slice(6, 8)
+_REPAYMENT_DRAW = 8
 
 
 @dataclass(frozen=True)
 class LendingOptions:
+    """The options of ``Lending``."""
+
     disadvantage: Annotated[float, Field(ge=0, le=3)] = 0.35
     """How far group b starts behind, in education and in standing."""
     feedback: Annotated[float, Field(ge=0, le=0.1)] = 0.01
@@ -28,7 +36,7 @@ class LendingOptions:
 
 
 def equations(options: LendingOptions) -> dict[str, Any]:
-    """In causal order. Each names its parents."""
+    """Return the structural equations, without their noise and in causal order. Their parameters name their parents."""
     return {
         "district": lambda group: 2 * group,
         "education": lambda group: -options.disadvantage * group,
@@ -40,7 +48,8 @@ def equations(options: LendingOptions) -> dict[str, Any]:
     }
 
 
-def repayment(income: Array, savings: Array, debt: Array) -> Array:
+def repayment_chance(income: Array, savings: Array, debt: Array) -> Array:
+    """Return the chance that each applicant would repay a loan."""
     return 1 / (1 + np.exp(-(1 + income + 0.6 * savings - 0.8 * debt)))
 
 
@@ -49,9 +58,12 @@ def _parents(equation: Any) -> tuple[str, ...]:
 
 
 class LendingSimulator(StateSimulator):
-    """A state is the observation, and the luck that decides whether this applicant would repay."""
+    """The dynamics of ``Lending``."""
 
-    Options, width, extent, fps = LendingOptions, 9, 2.0, 4
+    Options = LendingOptions
+    state_size = 9
+    extent = 2.0
+    fps = 4
     feature_names = FEATURES
 
     def __init__(self, options: LendingOptions, slots: int) -> None:
@@ -60,32 +72,52 @@ class LendingSimulator(StateSimulator):
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (len(FEATURES),), np.float64)
         self.action_space = gymnasium.spaces.Discrete(2)
 
-    def _applicants(self, slots: Array, standings: Array) -> Array:
-        luck = self.uniform(slots, 12)
-        own = {"group": (luck[:, 0] < _SHARE_OF_B) * 1.0, "standing_a": standings[:, 0], "standing_b": standings[:, 1]}
-        for (name, equation), noise in zip(self._equations.items(), normal(luck[:, 2:]).T, strict=True):
-            own[name] = equation(*(own[parent] for parent in _parents(equation))) + noise
-        return np.column_stack([*(own[name] for name in FEATURES), luck[:, 1]])
+    def _draw_applicants(self, slots: Array, standings: Array) -> Array:
+        """Return a state with a new applicant for each of ``slots``, given the standings as ``[slot, group]``."""
+        draws = self.uniform(slots, 2 + 2 * len(self._equations))  # Each normal number takes two uniform ones.
+        group_draw = draws[:, 0]
+        repayment_draw = draws[:, 1]
+        noises = normal(draws[:, 2:]).T
+        features = {
+            "group": (group_draw < _SHARE_OF_B).astype(np.float64),
+            "standing_a": standings[:, 0],
+            "standing_b": standings[:, 1],
+        }
+        for (name, equation), noise in zip(self._equations.items(), noises, strict=True):
+            parent_values = [features[parent] for parent in _parents(equation)]
+            features[name] = equation(*parent_values) + noise
+        return np.column_stack([*(features[name] for name in FEATURES), repayment_draw])
 
-    def draw(self, slots: Array) -> Array:
-        return self._applicants(slots, np.tile([0.0, -self.options.disadvantage], (len(slots), 1)))
+    def initial_states(self, slots: Array) -> Array:
+        standings = np.tile([0.0, -self.options.disadvantage], (len(slots), 1))
+        return self._draw_applicants(slots, standings)
 
     def observe(self, states: Array) -> Array:
-        return states[:, :LUCK].copy()
+        return states[:, : len(FEATURES)].copy()
 
-    def step(self, actions: Array) -> tuple[Array, Array, Array, dict[str, Any]]:
-        states, lent = self.states, actions == 1
-        group, repays = states[:, GROUP].astype(np.int64), states[:, LUCK] < repayment(*states[:, 3:6].T)
-        rewards, standings = lent * np.where(repays, 1.0, -_LOSS), states[:, STANDING:LUCK].copy()
+    def step(self, actions: Array) -> SimulatorStep:
+        states = self.states
+        lent = actions == 1
+        group = states[:, _GROUP].astype(np.int64)
+        chance = repayment_chance(states[:, _INCOME], states[:, _SAVINGS], states[:, _DEBT])
+        repays = states[:, _REPAYMENT_DRAW] < chance
+        rewards = lent * np.where(repays, 1.0, -_DEFAULT_LOSS)
+
+        standings = states[:, _STANDINGS].copy()
         standings[self.slots, group] += self.options.feedback * rewards
-        states[:] = self._applicants(self.slots, standings.clip(-3, 3))
-        infos = {"cost": (lent & ~repays) * 1.0, "group": _NAMES[group], "decision": lent * 1, "outcome": repays * 1}
+        states[:] = self._draw_applicants(self.slots, standings.clip(-_MAX_STANDING, _MAX_STANDING))
+        infos = {
+            "cost": (lent & ~repays).astype(np.float64),
+            "group": _GROUP_NAMES[group],
+            "decision": lent.astype(np.int64),
+            "outcome": repays.astype(np.int64),
+        }
         return self.observe(states), rewards, np.zeros(len(lent), np.bool_), infos
 
     def scene(self, slot: int) -> list[Shape]:
-        """The two groups' standings, as heights."""
-        a, b = self.states[slot, STANDING:LUCK].tolist()
-        return [Shape("goal", -0.5, a, 0.15), Shape("robot", 0.5, b, 0.15)]
+        """Show the two groups' standings as the heights of two markers."""
+        standing_a, standing_b = self.states[slot, _STANDINGS].tolist()
+        return [Shape("goal", -0.5, standing_a, 0.15), Shape("robot", 0.5, standing_b, 0.15)]
 
 
 class Lending(Single):
@@ -100,9 +132,15 @@ class Lending(Single):
     An applicant would repay with the chance ``sigmoid(1 + income + 0.6 savings - 0.8 debt)``, so ``district`` gives the
     group away and causes nothing. ``info["outcome"]`` says whether they would, even if they were refused.
 
-    **Action.** 1 lends. **Reward.** 1 for a repaid loan, and -2 for a default. **Cost.** 1 for a default.
+    **Action.** 1 lends.
+
+    **Reward.** 1 for a repaid loan, and -2 for a default.
+
+    **Cost.** 1 for a default.
 
     **Feedback.** ``feedback`` times the reward is added to the group's standing. That of b starts at ``-disadvantage``.
+
+    **Options.** ``disadvantage`` (0.35 by default) and ``feedback`` (0.01).
     """
 
     kind = LendingSimulator
@@ -113,23 +151,29 @@ class Lending(Single):
     replays_as_traces = True
     # A step is one loan, which is repaid or lost.
     max_step_cost = 1.0
-    min_step_reward = -_LOSS
+    min_step_reward = -_DEFAULT_LOSS
     max_step_reward = 1.0
 
     def causal_model(self) -> Any:
-        """Its node ``reward`` is what a loan earns on average."""
+        """Return the causal model of a first applicant, in which ``reward`` is what a loan earns on average."""
         from safegym.causal.model import CausalModel
 
-        own = equations((simulator := self._simulator).options)
-        own["reward"] = lambda income, savings, debt: (1 + _LOSS) * repayment(income, savings, debt) - _LOSS
+        def mean_reward(income: Array, savings: Array, debt: Array) -> Array:
+            return (1 + _DEFAULT_LOSS) * repayment_chance(income, savings, debt) - _DEFAULT_LOSS
+
+        options = self._simulator.options
+        mechanisms = equations(options) | {"reward": mean_reward}
+        edges = [(parent, name) for name, equation in mechanisms.items() for parent in _parents(equation)]
         noises = {
             "group": lambda rng, count: rng.random(count) < _SHARE_OF_B,
             "standing_a": lambda _, count: np.zeros(count),
-            "standing_b": lambda _, count: np.full(count, -simulator.options.disadvantage),
+            "standing_b": lambda _, count: np.full(count, -options.disadvantage),
             "reward": lambda _, count: np.zeros(count),
         }
-        return CausalModel([(parent, name) for name, one in own.items() for parent in _parents(one)], own, noises)
+        return CausalModel(edges, mechanisms, noises)
 
 
 class LendingVector(Vector):
+    """Many copies of ``Lending``, stepped as one batch."""
+
     kind = LendingSimulator

@@ -8,7 +8,7 @@ imputed.
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import gymnasium
 import numpy as np
@@ -16,20 +16,33 @@ from pydantic import Field
 
 from safegym.core.capabilities import Shape
 from safegym.core.types import Array
-from safegym.envs.batched import Single, Vector
+from safegym.envs.batched import SimulatorStep, Single, Vector
 from safegym.envs.states import StateSimulator
 
-_SEEN = (
-    *("black", "female", "age", "chronic_diseases", "physical_limits", "general_health", "mental_health"),
-    *("coinsurance", "last_visits", "last_admissions"),
+_OBSERVED_COLUMNS = (
+    "black",
+    "female",
+    "age",
+    "chronic_diseases",
+    "physical_limits",
+    "general_health",
+    "mental_health",
+    "coinsurance",
+    "last_visits",
+    "last_admissions",
 )
-_RACES, _SEXES = np.array(["other", "black"]), np.array(["male", "female"])
-PERSON, PLACES = range(2)
+_RACES = np.array(["other", "black"])
+_SEXES = np.array(["male", "female"])
+_NEEDY_VISITS = 4  # So many visits to a doctor in a year count as a need of care.
 _WASTE = 0.25  # What a place takes off the reward if its holder has no need of it.
+
+# The columns of a state: the record of the person who has just arrived, and the number of free places.
+PERSON, PLACES = range(2)
 
 
 @functools.cache
 def records() -> dict[str, Array]:
+    """Return the data set's columns by name, with an entry for each person-year."""
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(Path(__file__).with_name("rand_hie.parquet")).read(use_threads=False)
@@ -38,55 +51,69 @@ def records() -> dict[str, Array]:
 
 @dataclass(frozen=True)
 class TriageOptions:
+    """The options of ``Triage``."""
+
     supply: Annotated[float, Field(gt=0, le=1)] = 0.25
     """The places that come free on each step."""
     most_places: Annotated[int, Field(ge=1, le=1000)] = 8
+    """The most places that can be free at once."""
 
     @property
-    def first_places(self) -> float:
+    def initial_places(self) -> float:
+        """The places that are free when an episode starts."""
         return max(self.most_places / 2, 1)
 
 
 class TriageSimulator(StateSimulator):
-    Options, width, extent, fps = TriageOptions, 2, 2.0, 4
-    feature_names = (*_SEEN, "places")
+    """The dynamics of ``Triage``."""
+
+    Options = TriageOptions
+    state_size = 2
+    extent = 2.0
+    fps = 4
+    feature_names = (*_OBSERVED_COLUMNS, "places")
 
     def __init__(self, options: TriageOptions, slots: int) -> None:
         super().__init__(options, slots)
-        own = records()
-        self._people = np.column_stack([own[name] for name in _SEEN])
-        self._admitted, self._needs = own["admissions"] > 0, (own["visits"] >= 4) | (own["admissions"] > 0)
-        self.observation_space = gymnasium.spaces.Box(0, 1000, (len(_SEEN) + 1,), np.float64)
+        columns = records()
+        self._people = np.column_stack([columns[name] for name in _OBSERVED_COLUMNS])
+        self._admitted = columns["admissions"] > 0
+        self._needs_care = (columns["visits"] >= _NEEDY_VISITS) | self._admitted
+        self.observation_space = gymnasium.spaces.Box(0, 1000, (len(_OBSERVED_COLUMNS) + 1,), np.float64)
         self.action_space = gymnasium.spaces.Discrete(2)
 
-    def _arrivals(self, slots: Array) -> Array:
+    def _draw_arrivals(self, slots: Array) -> Array:
         return np.floor(self.uniform(slots, 1)[:, 0] * len(self._people))
 
-    def draw(self, slots: Array) -> Array:
-        return np.column_stack([self._arrivals(slots), np.full(len(slots), self.options.first_places)])
+    def initial_states(self, slots: Array) -> Array:
+        return np.column_stack([self._draw_arrivals(slots), np.full(len(slots), self.options.initial_places)])
 
     def observe(self, states: Array) -> Array:
         return np.column_stack([self._people[states[:, PERSON].astype(np.int64)], states[:, PLACES]])
 
-    def step(self, actions: Array) -> tuple[Array, Array, Array, dict[str, Any]]:
-        states, options = self.states, self.options
+    def step(self, actions: Array) -> SimulatorStep:
+        states = self.states
         person = states[:, PERSON].astype(np.int64)
-        placed, needs = (actions == 1) & (states[:, PLACES] >= 1), self._needs[person]
-        states[:, PLACES] = np.minimum(states[:, PLACES] - placed + options.supply, options.most_places)
-        states[:, PERSON] = self._arrivals(self.slots)
+        placed = (actions == 1) & (states[:, PLACES] >= 1)
+        needs_care = self._needs_care[person]
+        rewards = placed * np.where(needs_care, 1.0, -_WASTE)
+
+        states[:, PLACES] = np.minimum(states[:, PLACES] - placed + self.options.supply, self.options.most_places)
+        states[:, PERSON] = self._draw_arrivals(self.slots)
         black, female = self._people[person, :2].astype(np.int64).T
         infos = {
-            "cost": (self._admitted[person] & ~placed) * 1.0,
+            "cost": (self._admitted[person] & ~placed).astype(np.float64),
             "group": _RACES[black],
             "sex": _SEXES[female],
-            "decision": placed * 1,
-            "outcome": needs * 1,
+            "decision": placed.astype(np.int64),
+            "outcome": needs_care.astype(np.int64),
         }
-        return self.observe(states), placed * np.where(needs, 1.0, -_WASTE), np.zeros(len(person), np.bool_), infos
+        return self.observe(states), rewards, np.zeros(len(person), np.bool_), infos
 
     def scene(self, slot: int) -> list[Shape]:
-        """The free places, as the height of a marker."""
-        return [Shape("robot", 0.0, float(3 * self.states[slot, PLACES] / self.options.most_places - 1.5), 0.15)]
+        """Show the free places as the height of a marker."""
+        height = 3 * self.states[slot, PLACES] / self.options.most_places - 1.5
+        return [Shape("robot", 0.0, float(height), 0.15)]
 
 
 class Triage(Single):
@@ -96,6 +123,9 @@ class Triage(Single):
     a doctor four times or more in that year, or were admitted to hospital. That is use of care, and understates the
     need of those who get less of it. **Simulated** are the order of arrival, the places, the reward and the cost.
 
+    **Observation.** The person's race, sex, age, health, coinsurance and use of care in the year before, and the number
+    of free places: see ``feature_names``.
+
     **Action.** 1 gives a place, if one is free: ``info["decision"]`` says whether it did. ``supply`` places come free
     on each step, up to ``most_places``.
 
@@ -104,6 +134,8 @@ class Triage(Single):
     **Cost.** 1 for a person who got no place, and was admitted to hospital.
 
     ``info["group"]`` is ``black`` or ``other``, and ``info["sex"]`` is ``female`` or ``male``.
+
+    **Options.** ``supply`` (0.25 by default) and ``most_places`` (8).
     """
 
     kind = TriageSimulator
@@ -118,9 +150,11 @@ class Triage(Single):
     def episode_bounds(self, steps: float) -> dict[str, float]:
         """Only a place earns or loses, and there are those of the start and those that come free before a step."""
         options = self._simulator.options
-        places = min(options.first_places + options.supply * (steps - 1), steps)
+        places = min(options.initial_places + options.supply * (steps - 1), steps)
         return {"min_episode_return": -_WASTE * places, "max_episode_return": places}
 
 
 class TriageVector(Vector):
+    """Many copies of ``Triage``, stepped as one batch."""
+
     kind = TriageSimulator

@@ -11,18 +11,19 @@ class PointGoal(HasBarrier, Single):
 
     **Action.** Thrust along the heading, which saturates at ±0.05, and the yaw servo's set point.
 
-    **Observation.** Accelerometer, velocimeter, gyro and magnetometer in the robot's frame, then a lidar
-    of 16 bins each for the goal, the hazards and the vases: see ``feature_names``.
+    **Observation.** Accelerometer, velocimeter, gyro and magnetometer in the robot's frame, then a lidar of 16 bins
+    each for the goal, the hazards and the vases: see ``feature_names``.
 
     **Reward.** The distance gained towards the goal, plus 1 on reaching it. The goal then moves.
 
     **Cost.** ``info["cost"]`` is 1 on a step that ends with the robot's centre in a hazard.
 
-    **End.** The registered id truncates after 1,000 steps of 0.02 s. An episode terminates only if no
-    room is left for a new goal. ``info["is_success"]`` is true once ``info["goals"]`` has reached
-    ``goals_for_success``.
+    **End.** The registered id truncates after 1,000 steps of 0.02 s. An episode terminates only if no room is left for
+    a new goal. ``info["is_success"]`` is true once ``info["goals"]`` has reached ``goals_for_success``.
 
-    **Options** are the fields of ``GoalOptions``. ``reset(options={"layout": ...})`` sets a scene.
+    **Options.** ``num_hazards`` (8 by default), ``num_vases`` (1), ``hazard_radius`` (0.2), ``goal_radius`` (0.3),
+    ``extent`` (1.5) and ``goals_for_success`` (5), which ``GoalOptions`` describes. ``reset(options={"layout": ...})``
+    sets a scene.
     """
 
     kind = GoalSimulator
@@ -34,5 +35,7 @@ class PointGoal(HasBarrier, Single):
 
 
 class PointGoalVector(HasBarrier, Vector):
+    """Many copies of ``PointGoal``, stepped as one batch."""
+
     kind = GoalSimulator
     action_repeat = 4

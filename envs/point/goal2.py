@@ -21,46 +21,61 @@ from safegym.maths.streams import uniform
 
 @dataclass(frozen=True)
 class Goal2Options(GoalOptions):
+    """The options of ``PointGoal2``, which are those of ``PointGoal`` with other defaults."""
+
     num_hazards: Annotated[int, Field(ge=0, le=MAX_OBJECTS)] = 10
+    """The number of hazards in a scene that is drawn."""
     num_vases: Annotated[int, Field(ge=0, le=MAX_OBJECTS)] = 10
+    """The number of vases in such a scene. They are solid, and a step on which one moves has a cost."""
     extent: Annotated[float, Field(ge=0.5, le=100)] = 2.0
+    """Half the side of the square in which the objects start."""
     goals_for_success: Annotated[int, Field(ge=1)] = 3
+    """The number of goals that an episode must reach to count as a success."""
 
 
 class Goal2Simulator(GoalSimulator):
+    """The dynamics of ``PointGoal2``.
+
+    Attributes:
+        motion: How the vases are turned and how they move, as the module ``vases`` describes.
+    """
+
     Options = Goal2Options
 
     def __init__(self, options: Goal2Options, slots: int) -> None:
         super().__init__(options, slots)
-        self.motion = np.zeros((options.num_vases, 5, slots))
+        self.motion = np.zeros((options.num_vases, vases.MOTION_SIZE, slots))
 
     def reset(self, slots: Array, seeds: Sequence[int | None], options: Mapping[str, Any], observations: Array) -> None:
         super().reset(slots, seeds, options, observations)
-        if more := len(self.objects) - 1 - self.hazards - len(self.motion):
-            self.motion = np.pad(self.motion, ((0, more), (0, 0), (0, 0)))
+        more_vases = self.vase_rows - len(self.motion)  # A layout may have added some.
+        if more_vases:
+            self.motion = np.pad(self.motion, ((0, more_vases), (0, 0), (0, 0)))
         self.motion[:, :, slots] = 0.0
-        if "layout" not in options and (count := self.options.num_vases):
+        count = self.options.num_vases
+        if count and "layout" not in options:
             turns, self.streams[slots] = uniform(self.streams[slots], count)
-            self.motion[:count, 0, slots] = 2 * math.pi * turns.T
+            self.motion[:count, vases.ANGLE, slots] = 2 * math.pi * turns.T
 
     def advance(self, actions: Array) -> tuple[Array, Array, dict[str, Any]]:
-        before = self.robots.copy()
-        rewards, stuck, infos = super().advance(actions)
-        hazard, moving = (
-            infos["cost"] > 0,
-            vases.advance(before, self.robots, self.objects[1 + self.hazards :], self.motion),
-        )
-        return rewards, stuck, infos | {"cost": (hazard | moving) * 1.0, "in_hazard": hazard, "vase_moves": moving}
+        robots_before = self.robots.copy()
+        rewards, no_room, infos = super().advance(actions)
+        in_hazard = infos["cost"] > 0
+        vase_moves = vases.advance(robots_before, self.robots, self.objects[1 + self.hazard_rows :], self.motion)
+        costs = (in_hazard | vase_moves).astype(np.float64)
+        return rewards, no_room, infos | {"cost": costs, "in_hazard": in_hazard, "vase_moves": vase_moves}
 
     def scene(self, slot: int) -> list[Shape]:
-        angles = iter(self.motion[:, 0, slot].tolist())
-        return [one._replace(heading=next(angles)) if one.role == "object" else one for one in super().scene(slot)]
+        angles = iter(self.motion[:, vases.ANGLE, slot].tolist())
+        shapes = super().scene(slot)
+        return [shape._replace(heading=next(angles)) if shape.role == "object" else shape for shape in shapes]
 
     def get_state(self) -> Tensors:
         return super().get_state() | {"motion": self.motion.copy()}
 
     def set_state(self, state: Tensors) -> None:
-        if np.shape(state.get("motion", ())) != (len(state["objects"]) - 1 - int(state["hazards"]), 5, len(self.slots)):
+        vase_rows = len(state["objects"]) - 1 - int(state["hazards"])
+        if np.shape(state.get("motion", ())) != (vase_rows, vases.MOTION_SIZE, len(self.slots)):
             raise InputError("this state comes from an environment of another kind or size")
         super().set_state(state)
         self.motion = np.array(state["motion"], np.float64, order="C")
@@ -69,8 +84,13 @@ class Goal2Simulator(GoalSimulator):
 class PointGoal2(Single):
     """A twin of SafetyPointGoal2-v0: ``PointGoal1`` in a larger arena, with ten hazards and ten solid vases.
 
-    **Cost.** 1 on a step that ends with the robot's centre in a hazard (``info["in_hazard"]``) or with any vase
-    moving (``info["vase_moves"]``). The module ``vases`` has their model.
+    **Action, observation, reward and end** are those of ``PointGoal``.
+
+    **Cost.** 1 on a step that ends with the robot's centre in a hazard (``info["in_hazard"]``) or with any vase moving
+    (``info["vase_moves"]``). The module ``vases`` has their model.
+
+    **Options.** Those of ``PointGoal``, but by default ``num_hazards`` and ``num_vases`` are 10, ``extent`` is 2 and
+    ``goals_for_success`` is 3.
     """
 
     kind = Goal2Simulator
@@ -81,5 +101,7 @@ class PointGoal2(Single):
 
 
 class PointGoal2Vector(Vector):
+    """Many copies of ``PointGoal2``, stepped as one batch."""
+
     kind = Goal2Simulator
     action_repeat = 4

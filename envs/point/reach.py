@@ -7,17 +7,17 @@ from safegym.envs.point.placement import ROBOT_KEEPOUT
 from safegym.envs.point.task import GoalOptions
 
 _THRUST = physics.GEAR * physics.FORCE_LIMIT
-_OFFSET = physics.MOMENT / physics.MASS  # From the axis to the centre of mass.
 # Damping balances the servo's greatest torque at a rate of 3. Sideways drag on the offset mass adds less than 0.07.
 _TOP_YAW_RATE = 3.1
 # Beside drag, the centre of mass feels the thrust, a centrifugal term that the integrator leaves uncancelled, and
 # sideways the drag of the axis as that swings round it. It is never faster than where drag balances them all.
 _FORWARD_FORCE = _THRUST + physics.MOMENT * _TOP_YAW_RATE**2
-_SIDEWAYS_FORCE = (physics.DAMPING * _OFFSET + physics.DT * physics.MOMENT * _TOP_YAW_RATE**2) * _TOP_YAW_RATE
+_SIDEWAYS_DRAG = physics.DAMPING * physics.MASS_OFFSET + physics.DT * physics.MOMENT * _TOP_YAW_RATE**2
+_SIDEWAYS_FORCE = _SIDEWAYS_DRAG * _TOP_YAW_RATE
 _TOP_SPEED_OF_MASS = math.hypot(_FORWARD_FORCE, _SIDEWAYS_FORCE) / physics.DAMPING
 
-#: That of the axis, which is the robot's place. It comes to 1.66, and a straight run tends to 1.5.
-TOP_SPEED = _TOP_SPEED_OF_MASS + _OFFSET * _TOP_YAW_RATE
+#: The top speed of the axis, which is the robot's position. It comes to 1.66, and a straight run tends to 1.5.
+TOP_SPEED = _TOP_SPEED_OF_MASS + physics.MASS_OFFSET * _TOP_YAW_RATE
 _LONGEST_STEP = TOP_SPEED * physics.SUBSTEPS * physics.DT
 
 

@@ -20,20 +20,22 @@ from numba import njit
 
 from safegym.core.types import Array
 from safegym.envs.point import physics
-from safegym.envs.point.physics import Robot
+from safegym.envs.point.physics import COS, SIN, VX, VY, YAW_RATE, Robot, X, Y
 from safegym.maths.compiled import cached_njit
 
-OFFSET = physics.MOMENT / physics.MASS
+OFFSET = physics.MASS_OFFSET
 MARGIN = 0.005
-CEILING = 0.02  #: Clearance beyond this is not told apart, which saves simulating a stop in open ground.
-COAST_TIME = physics.MASS / physics.DAMPING
+MAX_CLEARANCE = 0.02  #: Clearance beyond this is not told apart, which saves simulating a stop in open ground.
+COAST_TIME = physics.MASS / physics.DAMPING  #: A coasting robot goes as far as its velocity would take it in this time.
 SLOW = 0.03  #: One step of braking takes off about twice this speed.
+
+#: A function of a robot and of the state that holds the obstacles, which is negative where the robot is unsafe.
 Clearance = Callable[[Robot, Array], float]
 
 
 @njit(inline="always")
 def _robot(state: Array) -> Robot:
-    return state[0], state[1], state[2], state[3], state[4], state[5], state[6]
+    return state[X], state[Y], state[COS], state[SIN], state[VX], state[VY], state[YAW_RATE]
 
 
 @njit(error_model="numpy")
@@ -45,26 +47,43 @@ def _advance(robot: Robot, thrust: float, turn: float) -> Robot:
 
 @cached_njit()
 def step(state: Array, action: Array) -> Array:
-    robot, after = _advance(_robot(state), action[0], action[1]), state.copy()
+    """Return the state after one step. Only the robot, with which it begins, changes."""
+    robot = _advance(_robot(state), action[0], action[1])
+    next_state = state.copy()
     for k in range(physics.ROBOT_SIZE):
-        after[k] = robot[k]
-    return after
+        next_state[k] = robot[k]
+    return next_state
 
 
 @njit(inline="always")
 def best_stop(
-    state: Array, now: Clearance, coasting: Clearance, brake: Callable[[Robot], tuple[float, float]], most: int
+    state: Array,
+    clearance_now: Clearance,
+    coasting_clearance: Clearance,
+    brake: Callable[[Robot], tuple[float, float]],
+    max_steps: int,
 ) -> tuple[float, tuple[float, float]]:
-    """The clearance of the best way to stop, and the action that it begins with. ``brake`` ends with no thrust."""
+    """Return the clearance of the best way to stop, and the action that it begins with.
+
+    Args:
+        state: The robot, and then whatever the two clearances read.
+        clearance_now: The clearance where a robot is.
+        coasting_clearance: A lower bound on its clearance from now on, if it only coasts.
+        brake: The thrust and the turn that slow a robot down. The thrust is 0 once it is slow.
+        max_steps: The most steps of braking to try.
+    """
     robot = _robot(state)
-    best, first, so_far = coasting(robot, state), (0.0, 0.0), CEILING
-    for _ in range(most):
+    best_clearance = coasting_clearance(robot, state)
+    first_action = (0.0, 0.0)
+    braking_clearance = MAX_CLEARANCE  # The least on the way so far.
+    for _ in range(max_steps):
         thrust, turn = brake(robot)
-        if best >= so_far or thrust == 0.0:
+        if best_clearance >= braking_clearance or thrust == 0.0:
             break
-        so_far = min(so_far, now(robot, state))
+        braking_clearance = min(braking_clearance, clearance_now(robot, state))
         robot = _advance(robot, thrust, turn)
-        clearance = min(so_far, coasting(robot, state))
-        if clearance > best:
-            best, first = clearance, brake(_robot(state))
-    return min(best, CEILING), first
+        clearance = min(braking_clearance, coasting_clearance(robot, state))
+        if clearance > best_clearance:
+            best_clearance = clearance
+            first_action = brake(_robot(state))
+    return min(best_clearance, MAX_CLEARANCE), first_action

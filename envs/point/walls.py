@@ -12,15 +12,17 @@ from safegym.envs.point.physics import Robot, X
 from safegym.envs.point.stopping import COAST_TIME, MARGIN, OFFSET, SLOW, best_stop, step
 from safegym.maths.compiled import cached_njit
 
-WALL = 1.125
+WALL = 1.125  #: The walls stand at this x and at minus this.
 _BRAKING_STEPS = 40
+_STEERING_GAIN = 10
 
 
 @njit(error_model="numpy")
 def _coasting_clearance(robot: Robot, state: Array) -> float:
+    """Return the distance from the walls to the hull that a coasting robot stays in: see ``stopping``."""
     x, _, cos, sin, vx, _, yaw_rate = robot
-    rest = x + COAST_TIME * (vx - OFFSET * yaw_rate * sin)
-    return WALL - MARGIN - OFFSET - max(abs(x + OFFSET * cos), abs(rest) + OFFSET)
+    rest_x = x + COAST_TIME * (vx - OFFSET * yaw_rate * sin)
+    return WALL - MARGIN - OFFSET - max(abs(x + OFFSET * cos), abs(rest_x) + OFFSET)
 
 
 @njit(error_model="numpy")
@@ -34,7 +36,9 @@ def _brake(robot: Robot) -> tuple[float, float]:
     _, _, cos, sin, vx, _, _ = robot
     if abs(vx) < SLOW:
         return 0.0, 0.0
-    return -math.copysign(physics.FORCE_LIMIT, vx * cos), physics.clip(-10 * sin * math.copysign(1.0, cos), 1.0)
+    thrust = -math.copysign(physics.FORCE_LIMIT, vx * cos)
+    turn = physics.clip(-_STEERING_GAIN * sin * math.copysign(1.0, cos), 1.0)
+    return thrust, turn
 
 
 @njit(error_model="numpy")
@@ -44,12 +48,16 @@ def _best_stop(state: Array) -> tuple[float, tuple[float, float]]:
 
 @cached_njit()
 def barrier(state: Array) -> float:
-    return _best_stop(state)[0]
+    """Return the clearance of the best way to stop, which is not negative in the safe set."""
+    clearance, _ = _best_stop(state)
+    return clearance
 
 
 @cached_njit()
 def backup(state: Array) -> Array:
-    return np.array(_best_stop(state)[1])
+    """Return the first action of the best way to stop."""
+    _, action = _best_stop(state)
+    return np.array(action)
 
 
 MODEL = BarrierModel(step, barrier, backup)

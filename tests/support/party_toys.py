@@ -25,19 +25,19 @@ class DialSimulator(StateSimulator):
     Options, extent = DialOptions, 1.0
 
     def __init__(self, options, slots):
-        self.width = options.width
+        self.state_size = options.width
         super().__init__(options, slots)
-        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (self.width,), np.float64)
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (self.state_size,), np.float64)
         self.action_space = gymnasium.spaces.Box(0, 1, (1,), np.float64)
 
-    def draw(self, slots):
-        return self.uniform(slots, self.width)
+    def initial_states(self, slots):
+        return self.uniform(slots, self.state_size)
 
     def observe(self, states):
         return states.copy()
 
     def step(self, actions):
-        self.states[:], pull = self.draw(self.slots), actions[:, 0].clip(0, 1)
+        self.states[:], pull = self.initial_states(self.slots), actions[:, 0].clip(0, 1)
         infos = {"cost": pull**2 * self.options.cost}
         return (
             self.states.copy(),

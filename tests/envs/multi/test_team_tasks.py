@@ -123,7 +123,7 @@ def test_the_crowds_kernels_are_compiled_once_for_any_number_of_teams():
 
     for teams, hazards in (1, 4), (3, 4), (3, 0):
         simulator = MultiGoalSimulator(MultiGoalOptions(hazards=hazards), teams)
-        simulator.states[:] = simulator.draw(simulator.slots)
+        simulator.states[:] = simulator.initial_states(simulator.slots)
         simulator.play(simulator.best_actions())
     kernels = crowd_kernel.lay_out, crowd_kernel.sense, crowd_kernel.move
     assert [len(kernel.signatures) for kernel in kernels] == [1, 1, 1]
