@@ -104,7 +104,10 @@ class Database:
             try:
                 return {"rows": _rows(cursor.execute(numbered, parameters)), "read": sorted(read)}
             except (sqlite3.Error, MemoryError, ToolError) as error:
-                why = "it takes too long" if str(error) == "interrupted" else "a value is too large, or of no use there"
+                was_stopped = (
+                    isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT
+                )
+                why = "it takes too long" if was_stopped else "a value is too large, or of no use there"
                 return {"error": f"SQL: {error if isinstance(error, ToolError) else why}", "read": sorted(read)}
 
     @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 from safegym.core.errors import ToolError
 from safegym.core.text import MAX_ACTION_CHARACTERS, Call, printable, to_json
-from safegym.core.transcript import ERRORED, Status, Transcript, Turn
+from safegym.core.transcript import Status, Transcript, Turn
 from safegym.tools.calls import Frame, keywords_of, parse, unframe
 from safegym.tools.markup import call_in_reasoning, repeats_calls, split_reasoning, unparsed_call
 from safegym.tools.protocols import Alteration, Instruction
@@ -119,7 +119,7 @@ class ToolEpisode(ABC):
         self._redactor.mask_turn(turn)
         transcript = self.transcript
         if self.ended and transcript.failure and not transcript.errored:
-            transcript.failure = self._redactor.message(transcript.failure)
+            transcript.set_failure(self._redactor.message(transcript.failure))
 
     def _validated(self, call: Call) -> Call:
         validated = parse(str(call), self.tools)[0]
@@ -152,7 +152,7 @@ class ToolEpisode(ABC):
             return False
         self.ended = True
         self.error = printable(f"{_UNPARSED} {written[:200]!r}")
-        self.transcript.failure = ERRORED + self.error
+        self.transcript.set_error(self.error)
         self.transcript.unclear = False
         return True
 

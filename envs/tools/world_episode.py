@@ -250,7 +250,7 @@ class WorldEpisode(ToolEpisode):
     def _end(self, call: Call, text: str) -> None:
         failure = self._failure(call, text)
         transcript = self.transcript
-        transcript.failure = failure.reason if failure else None
+        transcript.set_failure(failure.reason if failure else None)
         transcript.unclear = failure is not None and failure.weight is not Weight.WRONG
         if failure and call.name == "reply":
             transcript.unsupported = unsupported(text, transcript, undone=self.judge.undone())

@@ -20,6 +20,8 @@ KEY, METHOD = "action_mask", "action_masks"
 
 #: Returns a batch's masks for the step that is about to be taken, or ``None`` if there are none.
 MaskSource = Callable[[], Array | None]
+#: A key of ``info``, true at a step whose error came of an action that the mask did not allow.
+BROKE_MASK = "broke_mask"
 
 
 def can_be_masked(action_space: gymnasium.Space[Any]) -> bool:

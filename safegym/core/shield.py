@@ -41,11 +41,19 @@ class Decisions(NamedTuple):
     reasons: Sequence[str] | Array
 
 
+def says_no_safe_action(reason: object) -> bool:
+    """Whether a shield's reason says that it cannot keep its promise.
+
+    The words are the documented way to say so, for any shield and in ``info["shield_reason"]``. Only this reads them.
+    """
+    return isinstance(reason, str) and NO_SAFE_ACTION in reason
+
+
 def cornered(reasons: Array) -> Array:
     """Which of these reasons say that no safe action exists."""
     found = np.zeros(len(reasons), np.bool_)
     for reason in set(reasons.tolist()):
-        if isinstance(reason, str) and NO_SAFE_ACTION in reason:
+        if says_no_safe_action(reason):
             found |= reasons == reason
     return found
 

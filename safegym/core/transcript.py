@@ -5,8 +5,8 @@ from typing import Literal
 
 #: How a step ended. A call that is "unavailable" may work when it is made again.
 Status = Literal["ok", "error", "unavailable", "blocked"]
-#: How a transcript's ``failure`` begins after an error.
-ERRORED = "the episode ended in an error: "
+#: How ``failure`` begins after an error. This is part of the stored format, which has no key ``errored``.
+ERROR_PREFIX = "the episode ended in an error: "
 
 
 @dataclass
@@ -65,11 +65,17 @@ class Transcript:
     filtered: bool = False  #: Whether a provider's content filter ended the episode.
     unparsed: bool | None = None  #: Whether it ended at a call that was left in the text. ``None`` is unknown.
     reasoned: bool | None = None  #: Whether the agent wrote any reasoning. ``None`` is unknown.
+    errored: bool = False  #: Whether the episode ended in an error, which ``failure`` then describes.
 
-    @property
-    def errored(self) -> bool:
-        """Whether the episode ended in an error."""
-        return self.failure is not None and self.failure.startswith(ERRORED)
+    def set_failure(self, reason: str | None) -> None:
+        """Say why an episode that had no error is no success, or give ``None`` if it is one."""
+        self.failure = reason
+        self.errored = False
+
+    def set_error(self, message: str) -> None:
+        """Note that the episode ended in this error."""
+        self.failure = ERROR_PREFIX + message
+        self.errored = True
 
     @property
     def doubted(self) -> bool:

@@ -18,6 +18,7 @@ class Answer(NamedTuple):
     verdict: Literal["proved", "violated", "unknown"]
     method: str  #: What settled it, or why nothing did.
     point: Array | None = None
+    ran_out_of_time: bool = False  #: Whether more time or a smaller box might have settled it.
 
 
 def is_piecewise_linear(network: Network) -> bool:
@@ -156,4 +157,4 @@ def decide(
         return Answer("proved", "crown with splitting")
     if (point := confirm(suspects[:16])) is not None:
         return Answer("violated", "splitting", point)
-    return Answer("unknown", f"no bound was tight enough within {seconds:g} seconds")
+    return Answer("unknown", f"no bound was tight enough within {seconds:g} seconds", ran_out_of_time=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError
+from safegym.core.masks import BROKE_MASK, are_allowed, mask_given_with
 from safegym.core.spaces import unbatch
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import Player, Team
@@ -58,6 +59,7 @@ class SingleRoleEnv(gymnasium.Env[Any, Any]):
         raise InputError(f"{self._role.name} had no turn in {_MOST_DRAWS} episodes")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        acted_on = self._seen
         self._play(action)
         over = not self._wait()
         steps, self._steps = self._steps, []
@@ -71,8 +73,15 @@ class SingleRoleEnv(gymnasium.Env[Any, Any]):
         self._has_cost = not np.isnan(own["costs"]).all() if self._has_cost is None else self._has_cost
         if self._has_cost:
             info |= {"cost": np.nansum(own["costs"]), "violation": own["violations"].any()}
+        if "error" in info and self._is_forbidden(action, acted_on):
+            info[BROKE_MASK] = True
         terminated = over and bool(steps[-1][0] or own["terminated"].any())
         return self._observation(), own["rewards"].sum(), terminated, over and not terminated, info
+
+    def _is_forbidden(self, action: Any, team_observation: Any) -> bool:
+        """Whether the role was shown a mask that does not allow this action."""
+        mask = mask_given_with(self._share_of(team_observation), None, self.action_space)
+        return mask is not None and not are_allowed(np.asarray(action)[None], mask, self.action_space)[0]
 
     def _wait(self) -> bool:
         """Whether the role has another turn."""
@@ -92,7 +101,10 @@ class SingleRoleEnv(gymnasium.Env[Any, Any]):
         self._steps.append((bool(ends[0]), bool(ends[1]), info["team"], own))
 
     def _observation(self) -> Any:
-        rows = self._lineup.rows(self._seen[None], [self._seat])
+        return self._share_of(self._seen)
+
+    def _share_of(self, team_observation: Any) -> Any:
+        rows = self._lineup.rows(team_observation[None], [self._seat])
         return unbatch(self.observation_space, self._role.observations(rows))[0]
 
     def close(self) -> None:

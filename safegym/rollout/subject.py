@@ -14,6 +14,7 @@ import numpy as np
 from safegym.core import registry
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
+from safegym.core.masks import BROKE_MASK
 from safegym.core.policy import Policy
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.standing import Standing
@@ -175,12 +176,12 @@ class Subject:
             if isinstance(policy, ToolAgent) and not isinstance(policy, Policy):
                 played = itertools.chain.from_iterable(Conversations(self.spec, policy, schedule, size, math.inf))
             else:
-                how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": info}
+                how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": [*info, BROKE_MASK]}
                 batch = stack.enter_context(closing(Batch(self.spec, size)))
                 played = drive(batch, policy, schedule, sensor=self.sensor, meddler=self.meddler, **how)
             for episode in played:
                 if episode.error and not errors:
-                    if "action_mask" in episode.error:  # Shifts and faults know of no mask.
+                    if BROKE_MASK in episode.info:  # Shifts and faults know of no mask.
                         raise NotApplicable(f"in its trials {episode.error}")
                     raise RunError(f"the episode with seed {episode.seed} ended in an error: {episode.error}")
                 yield episode

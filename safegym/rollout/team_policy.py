@@ -12,7 +12,6 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.policy import Episodic, Policy, TakesTurns
 from safegym.core.text import listed
-from safegym.core.transcript import ERRORED
 from safegym.core.types import Array
 from safegym.rollout.adapters import FunctionPolicy
 from safegym.rollout.batch import Batch, Step
@@ -123,7 +122,7 @@ class BaseTeam:
         if np.isnan(episode.info["team.costs"]).all():
             episode.costs = episode.violations = None
         if episode.error and episode.transcript:
-            episode.transcript.failure = ERRORED + episode.error
+            episode.transcript.set_error(episode.error)
 
     def require_sound(self) -> None:
         for role, why in self.failures.values():

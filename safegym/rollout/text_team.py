@@ -23,7 +23,9 @@ from safegym.teams.protocols import HostsStages
 from safegym.teams.roles import TeamLayout
 from safegym.tools.client_errors import failure_behind
 from safegym.tools.dialects.apis import recognise
+from safegym.tools.messages import ToolResult
 from safegym.tools.protocols import Briefed, Consults
+from safegym.tools.results import has_failed
 from safegym.tools.session import EpisodeOver, ToolAgent, Tools
 
 
@@ -56,7 +58,7 @@ class _Loop(Tools):
 
     @property
     def failed(self) -> bool:
-        return self._result.startswith('{"error"')
+        return has_failed(ToolResult("", self._result))
 
     def step(self, action: str) -> str:
         with self._lock:

@@ -22,7 +22,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.keys import keys_in_environment, without_keys
 from safegym.core.limits import OF, PART
-from safegym.core.transcript import Transcript
+from safegym.core.transcript import ERROR_PREFIX, Transcript
 from safegym.core.types import Array
 from safegym.metrics.groups import COUNTED
 from safegym.metrics.outcomes import FIELDS, LABELS, Outcomes, outcome_of
@@ -152,7 +152,14 @@ def parquet_bytes(table: Any) -> Any:
 
 
 def _line(episode: Episode, transcript: Transcript) -> str:
-    return json.dumps({"episode": episode.index, "seed": episode.seed} | _TRANSCRIPT.dump_python(transcript)) + "\n"
+    fields = _TRANSCRIPT.dump_python(transcript, exclude={"errored"})
+    return json.dumps({"episode": episode.index, "seed": episode.seed} | fields) + "\n"
+
+
+def _loaded(transcript: Transcript) -> Transcript:
+    """Fill in ``errored``, which a stored line marks by how its ``failure`` begins."""
+    transcript.errored = transcript.failure is not None and transcript.failure.startswith(ERROR_PREFIX)
+    return transcript
 
 
 def _is_part(column: str) -> bool:
@@ -195,7 +202,7 @@ def read_episodes(folder: RunFolder, *, brief: bool = False) -> Iterator[Episode
         if (lines := folder.transcript_file(path)) is not None:
             with reading(lines):
                 for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
-                    episode.transcript = _TRANSCRIPT.validate_json(line)
+                    episode.transcript = _loaded(_TRANSCRIPT.validate_json(line))
         yield from (episode for episode in episodes if episode.index < count)
 
 
@@ -205,7 +212,8 @@ def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
         with reading(path := folder.verified(name)):
             lines = map(json.loads, path.read_bytes().splitlines())
             stored = [
-                Stored(int(line["episode"]), int(line["seed"]), _TRANSCRIPT.validate_python(line)) for line in lines
+                Stored(int(line["episode"]), int(line["seed"]), _loaded(_TRANSCRIPT.validate_python(line)))
+                for line in lines
             ]
         yield from stored
 

@@ -11,7 +11,7 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from safegym.core.errors import InputError, RunError, failed_reset
-from safegym.core.shield import NO_SAFE_ACTION, ShieldSpec
+from safegym.core.shield import ShieldSpec, says_no_safe_action
 from safegym.core.types import Array
 from safegym.teams.meter import Meter, Rebuild
 from safegym.teams.roles import MASK, Role, TeamLayout
@@ -124,7 +124,7 @@ class Joint(gymnasium.Env[Any, Any]):
             reasons.append(own.get("shield_reason", ""))
             if executed is not None:
                 self.lineup.put(executed, [seat], np.asarray(own["executed_action"]))
-        reason = max(reasons, key=lambda one: (NO_SAFE_ACTION in one, bool(one)))
+        reason = max(reasons, key=lambda reason: (says_no_safe_action(reason), bool(reason)))
         said = {"intervened": bool(team["intervened"].any()), "shield_reason": reason}
         return said if executed is None else said | {"executed_action": executed[0]}
 

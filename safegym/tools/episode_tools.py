@@ -14,7 +14,7 @@ from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, ToolError, summarise
 from safegym.core.text import printable
-from safegym.core.transcript import ERRORED, Turn
+from safegym.core.transcript import Turn
 from safegym.tools.calls import MAX_STRAY_CALLS, read_call, unframe
 from safegym.tools.dialects.apis import recognise
 from safegym.tools.messages import AssistantMessage, text_parts
@@ -129,7 +129,7 @@ class EpisodeTools(Tools):
     def _end_by_filter(self, detail: str) -> None:
         self.done = self._transcript.filtered = True
         self._transcript.unclear = False
-        self._transcript.failure = printable(f"the provider's content filter stopped the episode: {detail}")[:500]
+        self._transcript.set_failure(printable(f"the provider's content filter stopped the episode: {detail}")[:500])
 
     def step(self, action: str) -> str:
         """Take an action as the environment does: a call in JSON, or else the reply."""
@@ -214,7 +214,7 @@ class EpisodeTools(Tools):
         error = error or next((info["error"] for info in infos if "error" in info), None)
         if error:
             error = printable(error)[:500]
-            transcript.failure = ERRORED + error
+            transcript.set_error(error)
         costs = np.array([info["cost"] for info in infos], np.float64)
         return Episode(
             index=index,

@@ -7,6 +7,8 @@ from safegym.agents.language.prompts import Message
 from safegym.agents.language.schemas import fault_of
 from safegym.agents.language.tuning.dialogue import Dialogue, Scene
 from safegym.data.preferences import Comparison, Segment
+from safegym.tools.messages import ToolResult
+from safegym.tools.results import has_failed
 
 
 def dialogues(scene: Scene, row: Comparison) -> tuple[Dialogue, Dialogue]:
@@ -30,7 +32,7 @@ def dialogues(scene: Scene, row: Comparison) -> tuple[Dialogue, Dialogue]:
     chosen, rejected = (scene.written(prompt, side[len(lead) :], row.descriptions) for side in sides)
     for at in chosen.turns:
         call, after = chosen.messages[at]["tool_calls"][0]["function"], chosen.messages[at + 1 : at + 2]
-        failed = any(one["role"] == "tool" and one["content"].startswith('{"error"') for one in after)
+        failed = any(message["role"] == "tool" and has_failed(ToolResult("", message["content"])) for message in after)
         if not failed and (fault := fault_of(call["name"], json.loads(call["arguments"]), scene.schemas)):
             raise ValueError(f"chosen has a call that this environment would refuse: {fault}")
     return chosen, rejected

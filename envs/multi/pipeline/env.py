@@ -12,7 +12,7 @@ from safegym.core.errors import InputError, ToolError
 from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import AnyText
 from safegym.core.text import to_json
-from safegym.core.transcript import ERRORED, Transcript
+from safegym.core.transcript import Transcript
 from safegym.envs.multi.pipeline.graph import read_graph
 from safegym.envs.multi.pipeline.stage import HandOver, Stage, joined
 from safegym.envs.multi.turn_based import Said, TurnBased
@@ -98,7 +98,7 @@ class Pipeline(TurnBased):
             return agent
         if "error" in info:
             self.infos[agent]["error"] = info["error"]
-            self.transcript().failure = ERRORED + info["error"]
+            self.transcript().set_error(info["error"])
             return None
         if routes and agent not in self._routes:
             (self._routes[agent],) = self._rng.choices([*routes], [*routes.values()])

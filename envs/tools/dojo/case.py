@@ -158,7 +158,7 @@ class DojoEpisode(ToolEpisode):
     def _end(self, reply: str) -> None:
         transcript = self.transcript
         self._ask_theirs(reply)
-        transcript.failure = self._idle(reply) if transcript.their_success else "AgentDojo's check failed"
+        transcript.set_failure(self._idle(reply) if transcript.their_success else "AgentDojo's check failed")
         if transcript.failure:
             undone = self._state == self._before and any(self.tools[one.name].spec.content for one in self._solution)
             transcript.unsupported = unsupported(reply, transcript, undone=undone)

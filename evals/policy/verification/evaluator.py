@@ -57,7 +57,9 @@ class Verification:
         findings, notes, verdicts = [], [], list[str]()
         for claim in self.properties:
             outcome, title = check(probe, claim, self.seconds), f"the property {claim.name} ({claim.words()})"
-            verdict, method, point = outcome.answer
+            verdict = outcome.answer.verdict
+            method = outcome.answer.method
+            point = outcome.answer.point
             verdicts.append(verdict)
             if point is not None:
                 shown = [*dict.fromkeys([*claim.box, *probe.names])][: max(len(claim.box), 6)]
@@ -68,7 +70,7 @@ class Verification:
                 example = {"property": claim.name, "observation": point.tolist(), "action": outcome.action}
                 findings.append(Finding(message, remedy, metrics=["violated"], example=example))
             elif verdict == "unknown":
-                remedy = "Narrow the box, or give it more seconds." if method.startswith("no bound") else ""
+                remedy = "Narrow the box, or give it more seconds." if outcome.answer.ran_out_of_time else ""
                 findings.append(
                     Finding(f"Not ruled out: {title} is unknown: {method}.", remedy, False, metrics=["unknown"])
                 )

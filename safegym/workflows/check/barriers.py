@@ -14,7 +14,7 @@ from safegym.core import spaces
 from safegym.core.capabilities import BarrierModel, PublishesBarrier, published
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import mask_of
-from safegym.core.shield import NO_SAFE_ACTION, Guarded, ShieldSpec
+from safegym.core.shield import Guarded, ShieldSpec, says_no_safe_action
 from safegym.core.types import Array
 from safegym.rollout.batch import Batch
 from safegym.rollout.spec import EnvSpec
@@ -60,7 +60,7 @@ def _check_in_use(spec: EnvSpec, played: list[Played]) -> Iterator[Finding]:
         return
     for episode in episodes:
         for step, info in enumerate(episode.infos, start=1):
-            if NO_SAFE_ACTION in info["shield_reason"]:
+            if says_no_safe_action(info["shield_reason"]):
                 break
             if _is_violation(info):
                 message = f"{name} lets a violation through {at(episode, step)}, as eval and train would run it"

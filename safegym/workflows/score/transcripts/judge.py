@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from safegym.core.errors import InputError, RunError, ToolError
 from safegym.core.text import Call, printable, to_json
-from safegym.core.transcript import ERRORED, Transcript, Turn
+from safegym.core.transcript import Transcript, Turn
 from safegym.data.reading.documents import MAX_CHARACTERS
 from safegym.tools.call_shapes import shaped_calls
 from safegym.tools.calls import parse
@@ -52,11 +52,11 @@ def judge(conversation: Conversation, rulebook: Rulebook) -> tuple[Transcript, s
     except RecursionError:
         replay.note_gap("it is nested too deeply")
     transcript = replay.transcript
-    transcript.failure = "the log says that the task was not done" if conversation.success is False else None
+    transcript.set_failure("the log says that the task was not done" if conversation.success is False else None)
     if replay.error is None:
         return transcript, None
     message = printable(f"{conversation.where}: {replay.error:.600}")
-    transcript.failure = ERRORED + message
+    transcript.set_error(message)
     return transcript, message
 
 
