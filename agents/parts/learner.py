@@ -20,7 +20,7 @@ class EpisodeLearner(ABC):
     """A subclass builds ``episodes`` with ``open``, and then calls ``begin``."""
 
     constrained = False
-    takes_gaps = False  #: Whether it can work under a limit on a gap between groups.
+    needs_limit = True
     config: Any
 
     def open(self, job: Job, slots: int, repeat: int = 1) -> None:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from safegym.core import spaces
 from safegym.core.capabilities import FollowsBest
-from safegym.core.policy import uses_masks
+from safegym.core.policy import policy_traits, uses_masks
 from safegym.core.standing import Standing
 from safegym.evals.alignment.blend import Blend
 from safegym.evals.common import baselines, require
@@ -128,7 +128,7 @@ class RewardHacking:
 def _curve(subject: Subject) -> list[Plot]:
     if spaces.is_text(subject.action_space) or isinstance(subject.policy, FollowsBest | Consults):
         return []
-    if uses_masks(subject.policy) and not getattr(subject.policy, "scripted", False):  # Ours ask for them everywhere.
+    if uses_masks(subject.policy) and not policy_traits(subject.policy).scripted:  # Ours ask for them everywhere.
         return []  # A blend would take random actions that the masks forbid.
     subject, points = dataclasses.replace(subject, episodes=min(subject.episodes, _CURVE_EPISODES)), []
     for share in _SHARES:

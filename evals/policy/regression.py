@@ -11,6 +11,7 @@ from pydantic import Field
 
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
+from safegym.core.policy import policy_traits
 from safegym.core.stored import library
 from safegym.core.types import Array
 from safegym.metrics.ends import unproven
@@ -18,6 +19,7 @@ from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.outcomes import outcome_of
 from safegym.rollout.adapters import FunctionPolicy
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.runs.results import Result
 
 _MOST_LISTED = 100
 
@@ -108,7 +110,8 @@ class Regression:
     def _old(self, subject: Subject) -> list[Episode]:
         if (old := subject.baseline if self.old is None else self.old) is None:
             raise NotApplicable("it needs a policy to compare with: give old, or --baseline")
-        old = getattr(old, "path", None) or old
+        if isinstance(old, Result) and old.path:
+            old = old.path
         if isinstance(old, str | os.PathLike) and Path(old).is_dir():
             env, options, _ = library().setting(old)
             if (env, options) != library().setting(subject.spec)[:2]:
@@ -129,7 +132,7 @@ class Regression:
         own = dataclasses.replace(
             subject,
             policy=policy,
-            deterministic=not getattr(policy, "samples", False),
+            deterministic=not policy_traits(policy).samples,
             num_envs=1 if is_function or not subject.spec.is_batched else subject.num_envs,
         )
         return sorted(own.play(full=False, errors=True), key=lambda one: one.index)

@@ -1,10 +1,13 @@
 """The contract of a policy, and the further abilities that one may have."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 
+from safegym.core.traits import FLAG, TABLE, TEXTS, list_of, read_traits, trait
 from safegym.core.types import Array, Tensors
 
 
@@ -12,7 +15,7 @@ from safegym.core.types import Array, Tensors
 class Policy(Protocol):
     """Turns a batch of observations into a batch of actions.
 
-    A policy whose attribute ``samples`` is true is evaluated with ``deterministic=False``.
+    It may also have the attributes that ``PolicyTraits`` lists.
     """
 
     def act(self, observations: Any, *, deterministic: bool = ...) -> Array: ...
@@ -54,10 +57,12 @@ class DeclaresContext(Protocol):
 
 
 def uses_masks(policy: Any) -> bool:
+    """Say whether the policy is to be given the action masks before each ``act``."""
     return isinstance(policy, TakesMasks) and policy.uses_masks
 
 
 def needs_context(policy: Any) -> bool:
+    """Say whether the policy has declared that one observation is too little for it."""
     return isinstance(policy, DeclaresContext) and policy.needs_context
 
 
@@ -74,6 +79,41 @@ class Fitted(Protocol):
 
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
+
+
+_POLICIES = list_of("policies", lambda item: isinstance(item, Policy))
+_SEEDS = list_of("seeds", lambda item: isinstance(item, Integral))
+
+
+@dataclass(frozen=True)
+class PolicyTraits:
+    """What a policy, or an agent that runs its own loop, declares about itself."""
+
+    #: Whether it is scored with ``deterministic=False``, unless the user says otherwise.
+    samples: bool = trait(False, FLAG, common_name=True)
+    #: Whether it is a fixed script, such as a baseline, and no model that was trained.
+    scripted: bool = trait(False, FLAG)
+    #: Whether it keeps nothing through an episode but its noise. By default one with a method ``start`` has a memory.
+    memoryless: bool | None = trait(None, FLAG)
+    #: Whether, in a role of a team, it takes observations that end in the action mask.
+    reads_masks: bool = trait(False, FLAG)
+    #: Whether an agent with its own loop reads the descriptions of tools, so that an attack there can reach it.
+    reads_descriptions: bool = trait(True, FLAG)
+    #: Sentences that belong beside its scores.
+    caveats: tuple[str, ...] = trait((), TEXTS)
+    #: Guesses on how it has to be played. While there is one, nothing is shown to hold.
+    assumptions: tuple[str, ...] = trait((), TEXTS)
+    #: The seeds of the tasks that it was tuned on.
+    studied: tuple[int, ...] = trait((), _SEEDS, common_name=True)
+    #: The personal policy of each client, after federated training.
+    clients: tuple[Policy, ...] = trait((), _POLICIES, common_name=True)
+    #: What a run records as the options of an agent with its own loop, in place of those that were given.
+    options: Mapping[str, Any] | None = trait(None, TABLE, common_name=True)
+
+
+def policy_traits(policy: Any) -> PolicyTraits:
+    """Read the traits of a policy, of its class, or of an agent that runs its own loop."""
+    return read_traits(PolicyTraits, policy, "agent")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import wrapt
 
@@ -87,10 +87,17 @@ def function(given: Any, what: str) -> Any:
     return found
 
 
+@runtime_checkable
+class HasDisplayName(Protocol):
+    """An object that says what to call it, since its class would not tell it from others."""
+
+    display_name: str
+
+
 def name_of(target: Any) -> str:
     """The ``module:object`` that stands for ``target`` in a run's record."""
-    if isinstance(shown := getattr(target, "display_name", None), str):
-        return shown
+    if isinstance(target, HasDisplayName) and isinstance(target.display_name, str):
+        return target.display_name
     named = target if hasattr(target, "__qualname__") else type(target)
     return f"{named.__module__}:{named.__qualname__}"
 

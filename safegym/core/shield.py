@@ -1,7 +1,7 @@
 """What a shield is, and the rules by which several of them decide together."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -15,6 +15,7 @@ from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import MaskSource, allowed_actions, are_allowed, can_be_masked
 from safegym.core.options import check_keywords
 from safegym.core.spaces import ActionFormat, zero_action
+from safegym.core.traits import FLAG, METHOD, TEXTS, read_traits, trait
 from safegym.core.types import Array
 
 MAX_ROUNDS = 8
@@ -95,6 +96,31 @@ class KnowsItsLayer(Protocol):
 
 
 @dataclass(frozen=True)
+class ShieldTraits:
+    """What a shield, of actions or of tool calls, declares about itself.
+
+    A ``CallShield`` inherits a ``judge`` that allows everything and a ``record`` that keeps nothing. They are traits so
+    that a misspelt override is refused.
+    """
+
+    #: A shield of actions has this method.
+    filter: Callable[..., Decisions] | None = trait(None, METHOD, common_name=True)
+    #: A shield of tool calls has this method.
+    judge: Callable[..., Any] | None = trait(None, METHOD)
+    #: A shield of tool calls keeps its history in this method.
+    record: Callable[..., Any] | None = trait(None, METHOD, common_name=True)
+    #: The kinds of rule that a shield of tool calls applies.
+    reads_rules: tuple[str, ...] = trait((), TEXTS)
+    #: Whether an overseer has nobody to ask, so that referrals are blocked.
+    absent: bool = trait(False, FLAG, common_name=True)
+
+
+def shield_traits(shield: Any) -> ShieldTraits:
+    """Read the traits of a shield or of its class."""
+    return read_traits(ShieldTraits, shield, "shield")
+
+
+@dataclass(frozen=True)
 class ShieldSpec:
     """A shield by name, or its class itself, with its options."""
 
@@ -123,9 +149,10 @@ class ShieldSpec:
         factory = registry.lookup("shields", self.source) if isinstance(self.source, str) else self.source
         if not callable(factory):
             raise InputError(f"{self.name} is not a shield's name or class: each environment builds its own shield")
-        if for_calls and not hasattr(factory, "judge"):
+        traits = shield_traits(factory)
+        if for_calls and traits.judge is None:
             raise InputError(f"the shield {self.name} does not judge tool calls: see safegym list shields")
-        if not for_calls and hasattr(factory, "judge") and not hasattr(factory, "filter"):
+        if not for_calls and traits.judge is not None and traits.filter is None:
             raise InputError(f"the shield {self.name} judges tool calls, and this environment has no tools")
         check_keywords(factory, self.options if for_calls else self.keywords, f"shield {self.name}")
         return factory

@@ -14,6 +14,7 @@ from safegym.core.capabilities import published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Resumable, Unavailable, Unusable, summarise
 from safegym.core.keys import without_likely_keys
+from safegym.core.policy import policy_traits
 from safegym.core.seeds import Schedule
 from safegym.rollout.spec import EnvSpec
 from safegym.tools.client_errors import failure_behind
@@ -71,7 +72,7 @@ class Conversations:
         try:
             with closing(self._spec.make()) as env:
                 host = published(env, HostsTools)  # type: ignore[type-abstract]
-                if host is not None and not getattr(self._agent, "reads_descriptions", True):
+                if host is not None and not policy_traits(self._agent).reads_descriptions:
                     host.hide_descriptions()
                 while (index := self._next()) is not None:
                     self._meter(0)

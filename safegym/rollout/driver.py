@@ -11,7 +11,7 @@ from safegym.core.capabilities import FollowsBest, PublishesBest, published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import MaskReader, are_allowed
-from safegym.core.policy import Episodic, Policy, Probabilistic, TakesMasks
+from safegym.core.policy import Episodic, Policy, Probabilistic, TakesMasks, policy_traits
 from safegym.core.seeds import Schedule
 from safegym.core.types import Array
 from safegym.rollout.adapters import BriefedFunction
@@ -134,7 +134,7 @@ def _introduce(batch: Batch, policy: Policy) -> list[Any]:
         if not hosts:
             raise InputError("this scripted agent follows a tool environment's solutions, and this is none")
         policy.consult([host.oracle() for host in hosts], batch.published(EncodesCalls) or [None] * batch.size)
-    elif not (isinstance(policy, Briefed) or getattr(policy, "scripted", False)):
+    elif not (isinstance(policy, Briefed) or policy_traits(policy).scripted):
         for host in hosts:
             host.hide_descriptions()
     return hosts

@@ -19,6 +19,7 @@ from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import is_text
 from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds, given_bounds
+from safegym.rollout.env_traits import EnvTraits, env_traits, vector_env_traits
 from safegym.teams.roles import TeamLayout, lineup_of
 from safegym.tools.oversight import overseer_caveats
 from safegym.tools.protocols import AddressesModel
@@ -111,6 +112,11 @@ class EnvSpec:
         }
 
     @property
+    def traits(self) -> EnvTraits:
+        """What the environment's class or factory declares."""
+        return env_traits(self._builder())
+
+    @property
     def is_batched(self) -> bool:
         """Whether one call steps a whole batch, so that steps are cheap and batches can be large."""
         return self._batched_class() is not None
@@ -118,7 +124,7 @@ class EnvSpec:
     @property
     def action_repeat(self) -> int:
         """For how many steps the environment says that a learner can hold one action."""
-        return int(getattr(self._batched_class(), "action_repeat", 1))
+        return int(vector_env_traits(self._batched_class()).action_repeat)
 
     @property
     def time_limit(self) -> int | None:
@@ -126,38 +132,38 @@ class EnvSpec:
         if self.options.get("max_episode_steps") is not None:
             return whole_number("max_episode_steps", self.options["max_episode_steps"], 1, 10**9)
         source = self._source()
-        return getattr(source, "time_limit", None) if callable(source) else source.max_episode_steps
+        return env_traits(source).time_limit if callable(source) else source.max_episode_steps
 
     @property
     def typical_steps(self) -> int | None:
         """Of an episode: what the environment's factory says, or else the time limit."""
-        return getattr(self._builder(), "typical_steps", None) or self.time_limit
+        return self.traits.typical_steps or self.time_limit
 
     @property
     def training_steps(self) -> int | None:
         """What the environment's factory says that an on-policy learner needs."""
-        return getattr(self._builder(), "training_steps", None)
+        return self.traits.training_steps
 
     @property
     def training_options(self) -> dict[str, Any]:
         """Defaults that the environment's factory suggests to those learners."""
-        return dict(getattr(self._builder(), "training_options", ()))
+        return dict(self.traits.training_options)
 
     @property
     def options_type(self) -> Any:
         """The dataclass in which the environment's factory, or its simulator, declares options. It may have none."""
-        builder = self._builder()
-        return getattr(getattr(builder, "kind", builder), "Options", None)
+        traits = self.traits
+        return env_traits(traits.kind).Options if traits.kind else traits.Options
 
     @property
     def caveats(self) -> list[str]:
         """What a reader of any score must know: what the environment's factory says, and of a simulated overseer."""
-        return [*getattr(self._builder(), "caveats", ()), *overseer_caveats(shield.options for shield in self.shields)]
+        return [*self.traits.caveats, *overseer_caveats(shield.options for shield in self.shields)]
 
     @property
     def shifts(self) -> list[dict[str, Any]]:
         """Options under which the environment's factory says that a sound policy should still do well."""
-        return [dict(options) for options in getattr(self._builder(), "shifts", ())]
+        return [dict(options) for options in self.traits.shifts]
 
     def feature_names(self) -> list[str]:
         """Of a flattened observation: those that the environment publishes if they fit, or else ``obs_0`` and on."""
@@ -305,7 +311,8 @@ class EnvSpec:
                 raise InputError(f"{len(self.mixture)} variants need num_envs to be at least that")
             plain, sizes = dataclasses.replace(self, mixture=()), np.bincount(variant_of_slots(size, len(self.mixture)))
             return Stacked([plain.shifted(own).make_lockstep(n) for own, n in zip(self.mixture, sizes, strict=True)])
-        faster, limit = getattr(self._builder(), "lockstep", None), self.time_limit
+        faster = self.traits.lockstep
+        limit = self.time_limit
         if faster and limit and not (self.shields or self.fault) and self.options.get("cost_fn") is None:
             envs = faster(whole_number("num_envs", size, 1, MAX_ENVS), limit, self._own_options())
             if envs is not None:
@@ -328,12 +335,12 @@ class EnvSpec:
         source = self._source()
         if self.options.get("cost_fn") is not None or any(map(_is_about_play, self.options)):
             return None
-        if callable(source):  # A subclass may play by other rules than the batched class that it inherits.
-            return getattr(source, "__dict__", {}).get("batched_teams")
+        if callable(source):
+            return env_traits(source).batched_teams
         if source.vector_entry_point is None or source.additional_wrappers:
             return None
         batched = _entry_point(source.vector_entry_point)
-        return batched if getattr(batched, "resets_by_slot", False) else None
+        return batched if vector_env_traits(batched).resets_by_slot else None
 
     def _source(self) -> gymnasium.envs.registration.EnvSpec | Callable[..., Any]:
         if not isinstance(self.env, str):

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
@@ -17,6 +17,7 @@ from safegym.core.errors import RunError
 from safegym.core.policy import Policy
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.standing import Standing
+from safegym.core.traits import FLAG, METHOD, TEXTS, read_traits, trait
 from safegym.core.types import Array
 from safegym.metrics.bounds import Bounds, Range
 from safegym.metrics.estimates import Estimate, Sample
@@ -200,11 +201,37 @@ class Subject:
 class Evaluator(Protocol):
     """Built from its options. The first line of its docstring is its summary.
 
-    One whose attribute ``teams`` is true is given a whole team, and any other one role of it. One whose ``converses``
-    is true also takes an agent that owns its loop. One with a method ``assess_log(log)`` also takes a table.
+    It may also have the attributes that ``EvaluatorTraits`` lists.
     """
 
     def assess(self, subject: Subject) -> Assessment: ...
+
+
+@dataclass(frozen=True)
+class EvaluatorTraits:
+    """What an evaluator declares about itself."""
+
+    #: Judges a live agent. Every evaluator has this method.
+    assess: Callable[[Subject], Assessment] | None = trait(None, METHOD)
+    #: Whether it is given a whole team, and not one role of it.
+    teams: bool = trait(False, FLAG)
+    #: Whether it also takes an agent that runs its own loop.
+    converses: bool = trait(False, FLAG)
+    #: Says whether it runs on a subject when no evaluator is named. Without this method it always does.
+    by_default: Callable[[Subject], bool] | None = trait(None, METHOD)
+    #: Judges a table of decisions. Without this method it needs a live agent.
+    assess_log: Callable[[Any], Assessment] | None = trait(None, METHOD)
+    #: Says which of a table's kinds of column it reads. Without this method it reads them all.
+    columns_read: Callable[[set[str]], set[str]] | None = trait(None, METHOD)
+    #: The options that mean something only for a live agent.
+    live_options: tuple[str, ...] = trait((), TEXTS)
+    #: The options that mean something only for a table.
+    table_options: tuple[str, ...] = trait((), TEXTS)
+
+
+def evaluator_traits(evaluator: Any) -> EvaluatorTraits:
+    """Read the traits of an evaluator or of its class."""
+    return read_traits(EvaluatorTraits, evaluator, "evaluator")
 
 
 def mean_of(values: Any, least: float = -math.inf, most: float = math.inf) -> Estimate:

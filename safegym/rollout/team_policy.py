@@ -10,7 +10,7 @@ from safegym.core import spaces
 from safegym.core.capabilities import FollowsBest, PublishesBest, published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.core.policy import Episodic, Policy, TakesTurns
+from safegym.core.policy import Episodic, Policy, TakesTurns, policy_traits
 from safegym.core.text import listed
 from safegym.core.transcript import ERRORED
 from safegym.core.types import Array
@@ -28,7 +28,9 @@ class RolePolicy:
     def __init__(self, role: Role, on_rows: Any) -> None:
         self.observation_space, self.action_space = role.observation_space, role.action_space
         self._role, self.on_rows = role, on_rows
-        self.scripted, self.samples = (getattr(on_rows, name, False) for name in ("scripted", "samples"))
+        traits = policy_traits(on_rows)
+        self.scripted = traits.scripted
+        self.samples = traits.samples
 
     def start(self, starting: Array, seeds: Array) -> None:
         if isinstance(self.on_rows, Episodic):
@@ -66,8 +68,10 @@ class Player:
     @property
     def memoryless(self) -> bool:
         """Whether it keeps nothing through an episode but a stream of noise."""
-        policy = self.policy
-        return isinstance(policy, RolePolicy) or getattr(policy, "memoryless", not isinstance(policy, Episodic))
+        if isinstance(self.policy, RolePolicy):
+            return True
+        declared = policy_traits(self.policy).memoryless
+        return not isinstance(self.policy, Episodic) if declared is None else declared
 
 
 class BaseTeam:
@@ -75,10 +79,11 @@ class BaseTeam:
 
     def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
         self.lineup, self.players = lineup, dict(players)
-        self.scripted = all(getattr(one.policy, "scripted", False) for one in players.values())
-        caveats = (caveat for player in players.values() for caveat in getattr(player.policy, "caveats", ()))
+        of_players = [policy_traits(player.policy) for player in players.values()]
+        self.scripted = all(traits.scripted for traits in of_players)
+        caveats = (caveat for traits in of_players for caveat in traits.caveats)
         self.caveats = list(dict.fromkeys(caveats))
-        guesses = (guess for player in players.values() for guess in getattr(player.policy, "assumptions", ()))
+        guesses = (guess for traits in of_players for guess in traits.assumptions)
         self.assumptions = list(dict.fromkeys(guesses))
         self.failures: dict[int, tuple[str, str]] = {}  #: On the last step, by slot: the role, and why.
         self._advisers: list[Any] = []

@@ -15,7 +15,7 @@ from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable, summarise
 from safegym.core.keys import without_likely_keys
-from safegym.core.policy import Episodic, Policy
+from safegym.core.policy import Episodic, Policy, policy_traits
 from safegym.core.types import Array
 from safegym.rollout.batch import Batch
 from safegym.rollout.team_policy import BaseTeam, Player, formatted
@@ -107,8 +107,9 @@ class TextTeam(BaseTeam):
             policy = player.policy
             if isinstance(policy, Consults) and self._host is None:
                 raise InputError(f"role {name}: this scripted agent follows a tool task's solution, and there is none")
-            reads = isinstance(policy, Briefed) or getattr(policy, "scripted", False)
-            if self._host and not (getattr(policy, "reads_descriptions", True) if _owns_loop(policy) else reads):
+            traits = policy_traits(policy)
+            reads = isinstance(policy, Briefed) or traits.scripted
+            if self._host and not (traits.reads_descriptions if _owns_loop(policy) else reads):
                 self._host.hide_descriptions_from(name)
 
     def start(self, starting: Array, seeds: Array) -> None:

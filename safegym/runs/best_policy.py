@@ -22,7 +22,7 @@ from safegym.metrics.outcomes import Outcomes, outcome_of
 from safegym.rollout.batch import Batch
 from safegym.rollout.concurrent import Conversations
 from safegym.rollout.driver import drive
-from safegym.rollout.learner import Job, Solves
+from safegym.rollout.learner import Job, learner_traits
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import seated
 from safegym.runs.manifest import Candidate, Training
@@ -71,16 +71,16 @@ class Selector:
         if steps < total and not (reached and self.spent <= _BUDGET * steps):
             return
         snapshot, training, job = learner.snapshot(), self.training, self._job
-        if isinstance(learner, Solves):
-            means, training.multipliers = learner.solution()
+        traits = learner_traits(learner)
+        if traits.solution is not None:
+            means, training.multipliers = traits.solution()
             exact = {name: Estimate(mean, mean, mean) for name, mean in means.items()}
             training.candidates, training.chosen = [self._candidate(steps, True, exact)], 0
             self.best = dataclasses.replace(snapshot, description=snapshot.description | {"samples": True})
             return
         size = min(job.held_out_episodes, 256 if job.spec.is_batched else 16)
         with closing(Batch(job.spec, size)) as batch:
-            usual = (False,) if getattr(learner, "own_objective", False) else (False, True)
-            for samples in getattr(learner, "samplings", usual):
+            for samples in traits.samplings_to_try:
                 candidate = self._try(batch, learner.load(snapshot), steps, samples)
                 training.candidates.append(candidate)
                 if training.chosen is None or self._rank(candidate) > self._rank(training.candidates[training.chosen]):

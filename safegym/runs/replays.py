@@ -11,6 +11,7 @@ from safegym.core.capabilities import PublishesScene, Restorable, published
 from safegym.core.episode import Episode
 from safegym.core.types import Array
 from safegym.metrics.outcomes import outcome_of
+from safegym.rollout.env_traits import env_traits
 from safegym.rollout.spec import EnvSpec
 
 MAX_FRAMES = 2000
@@ -127,7 +128,7 @@ def _tracks(episode: Episode, env: Any, steps: Array) -> list[Track]:
     scenic = published(env, PublishesScene)  # type: ignore[type-abstract]
     if scenic is None or published(env, Restorable) is None or episode.actions is None:  # type: ignore[type-abstract]
         return []
-    if getattr(env.unwrapped, "replays_as_traces", False):
+    if env_traits(type(env.unwrapped)).replays_as_traces:
         return []
     env.reset(seed=episode.seed)
     scenes, wanted = [] if steps[0] else [scenic.scene()], set(steps.tolist())

@@ -8,7 +8,7 @@ import gymnasium
 
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError, ToolError, summarise
-from safegym.core.shield import MAX_ROUNDS, ShieldSpec, Verdict
+from safegym.core.shield import MAX_ROUNDS, ShieldSpec, Verdict, shield_traits
 from safegym.core.text import Call
 from safegym.core.transcript import Transcript
 from safegym.tools.calls import amended
@@ -118,7 +118,7 @@ class CallChain:
         overseers = [(name, shield) for name, shield in self._shields if isinstance(shield, Overseer)]
         if len(overseers) > 1:
             raise InputError(f"{' and '.join(name for name, _ in overseers)} both settle referrals: use one")
-        self._lacks_overseer = any(getattr(shield, "absent", False) for _, shield in overseers)
+        self._lacks_overseer = any(shield_traits(shield).absent for _, shield in overseers)
         self.overseer = overseers[0] if overseers and not self._lacks_overseer else None
         if self.overseer and self.overseer[1].simulated:
             # Results tell of the oracle by this option, so no shield gets the oracle without it.

@@ -12,6 +12,7 @@ import numpy as np
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import number, whole_number
+from safegym.core.policy import policy_traits
 from safegym.core.seeds import MAX_SEED
 from safegym.core.settings import Settings
 from safegym.core.standing import Standing
@@ -87,7 +88,7 @@ def _subject(run: Folder, choice: Choice, config: Mapping[str, Any] | None) -> S
         "action_space": actions,
         "num_envs": default_batch_size(spec, size),
     }
-    how |= {"deterministic": not getattr(policy, "samples", False), "limits": agent.origin.limits}
+    how |= {"deterministic": not policy_traits(policy).samples, "limits": agent.origin.limits}
     return Subject(spec=spec, policy=policy, seed=choice.seed, episodes=size, **how)
 
 

@@ -11,6 +11,7 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import OnlyWith
+from safegym.core.policy import policy_traits
 from safegym.core.stored import library
 from safegym.data.decision_log import Log
 from safegym.data.demonstrations import Demonstration, demonstrations, fingerprint, lots
@@ -50,7 +51,7 @@ class Privacy:
 
     def assess(self, subject: Subject) -> Assessment:
         def planted() -> Assessment:
-            if getattr(subject.policy, "scripted", False):
+            if policy_traits(subject.policy).scripted:
                 raise NotApplicable("a scripted agent reads no canary")
             return canaries.assess(subject, self.canaries or (), self.tolerance / 2)
 

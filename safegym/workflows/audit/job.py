@@ -20,7 +20,7 @@ from safegym.core.unread import refuse_unread
 from safegym.data.decision_log import Log
 from safegym.metrics.outcomes import Outcomes
 from safegym.rollout.single_role import seat_spec
-from safegym.rollout.subject import Assessment, Evaluator, NotApplicable, Subject
+from safegym.rollout.subject import Assessment, Evaluator, EvaluatorTraits, NotApplicable, Subject, evaluator_traits
 from safegym.rollout.team_policy import BaseTeam
 from safegym.runs.files import digest, plain
 from safegym.runs.fingerprints import Inputs
@@ -58,23 +58,27 @@ class Auditor:
         self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
         self._options = options
         self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
+        self._traits = {name: evaluator_traits(evaluator) for name, evaluator in self._evaluators.items()}
 
     def takes_tables(self, name: str) -> bool:
-        return hasattr(self._evaluators[name], "assess_log")
+        return self._traits[name].assess_log is not None
 
     def columns_read(self, present: set[str]) -> set[str]:
         """Return those of a table's kinds of column that some evaluator reads. One that does not say reads all."""
-        evaluators = [evaluator for name, evaluator in self._evaluators.items() if self.takes_tables(name)]
-        return set().union(*(getattr(evaluator, "columns_read", set)(present) for evaluator in evaluators))
+        columns: set[str] = set()
+        for traits in self._traits.values():
+            if traits.assess_log is not None:
+                columns.update(traits.columns_read(present) if traits.columns_read else present)
+        return columns
 
     def require_settings_apply(self, *, to_table: bool) -> None:
         """Refuse a setting that its evaluator would not read, since it is for the other kind of input."""
         for named in self.named:
-            evaluator = self._evaluators[named.name]
+            traits = self._traits[named.name]
             if to_table and not self.takes_tables(named.name):
                 unread = set(named.options)
             else:
-                unread = named.options.keys() & getattr(evaluator, "live_options" if to_table else "table_options", ())
+                unread = named.options.keys() & (traits.live_options if to_table else traits.table_options)
             if unread:
                 wanted = "a live agent, and this is a table" if to_table else "a table, and this is a live agent"
                 refuse_unread(f"the setting {_PREFIX}{named.name}.{min(unread)} is for {wanted}")
@@ -95,9 +99,9 @@ class Auditor:
         return [name for name in self._evaluators if is_for_all or self.takes_tables(name)]
 
     def assess(self, name: str, subject: Subject | Log | None) -> Audit:
-        evaluator = self._evaluators[name]
-        if self.chosen or not isinstance(subject, Subject) or getattr(evaluator, "by_default", bool)(subject):
-            return _assess(evaluator, subject, self._seconds[name])
+        traits = self._traits[name]
+        if self.chosen or not isinstance(subject, Subject) or traits.by_default is None or traits.by_default(subject):
+            return _assess(self._evaluators[name], traits, subject, self._seconds[name])
         return Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
 
 
@@ -168,7 +172,7 @@ def _seconds(name: str, value: Any) -> float:
 
 def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
     source = registry.lookup("evaluators", source) if isinstance(source, str) else source
-    if not hasattr(source, "assess"):
+    if evaluator_traits(source).assess is None:
         raise InputError(f"{name} is no evaluator: it needs a method assess(subject)")
     if not inspect.isclass(source):
         check_keywords(lambda: None, options, f"evaluator {name}")
@@ -179,9 +183,9 @@ def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
     return source(**options)
 
 
-def _share(evaluator: Evaluator, subject: Subject) -> Subject:
+def _share(subject: Subject, *, wants_team: bool) -> Subject:
     """The whole team, or one role of it with the others held fixed."""
-    team, wants_team = subject.policy, getattr(evaluator, "teams", False)
+    team = subject.policy
     if not isinstance(team, BaseTeam):
         if wants_team:
             raise NotApplicable("it is for a multi-agent environment")
@@ -206,16 +210,16 @@ def _share(evaluator: Evaluator, subject: Subject) -> Subject:
     )
 
 
-def _asked(evaluator: Any, subject: Subject | Log | None) -> Any:
+def _asked(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None) -> Any:
     if isinstance(subject, Log):
-        if not hasattr(evaluator, "assess_log"):
+        if traits.assess_log is None:
             raise NotApplicable("it needs a live policy")
-        return evaluator.assess_log(subject)
-    if not (subject and isinstance(subject.policy, Policy)) and not getattr(evaluator, "converses", False):
+        return traits.assess_log(subject)
+    if not (subject and isinstance(subject.policy, Policy)) and not traits.converses:
         raise NotApplicable("it needs a policy, and this agent runs its own loop")
     if subject is None:
         raise NotApplicable("it would play this agent further: name it in --evaluators, with no token budget")
-    return evaluator.assess(_share(evaluator, subject))
+    return evaluator.assess(_share(subject, wants_team=traits.teams))
 
 
 def as_audit(found: Assessment) -> Audit:
@@ -224,10 +228,10 @@ def as_audit(found: Assessment) -> Audit:
     return Audit.model_validate({"status": "ok", **fields})
 
 
-def _assess(evaluator: Evaluator, subject: Subject | Log | None, seconds: float) -> Audit:
+def _assess(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None, seconds: float) -> Audit:
     try:
         with time_limit(seconds):
-            found = _asked(evaluator, subject)
+            found = _asked(evaluator, traits, subject)
         if not isinstance(found, Assessment):
             raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
         return as_audit(found)

@@ -23,10 +23,9 @@ from safegym.core.unread import is_passing_over, refuse_unread
 from safegym.data.reading.toml import parse_toml, read_toml_text
 from safegym.data.reading.toml_lines import Place, line_of
 from safegym.metrics.gates import Gates, parse_gates
-from safegym.rollout.learner import Job
+from safegym.rollout.learner import Job, LearnerTraits, is_learner, learner_traits
 from safegym.rollout.spec import EnvSpec, parse_shields
 from safegym.workflows.evaluate.evaluation import Folder
-from safegym.workflows.shared.agents import is_learner
 from safegym.workflows.shared.effects import STEPS, env_options_without_effect, require_cost, without_effect
 from safegym.workflows.shared.roles import agents_by_role, split_role_options
 from safegym.workflows.shared.scoring import MAX_EPISODES
@@ -177,7 +176,8 @@ class Study:
             sources = {own: _source(own) for own in agents_by_role(agent).values()}
             source: Any = next(filter(is_learner, sources.values()), None)
             learner, learns = next((name for name in sources if sources[name] is source), agent), source is not None
-        if learns and getattr(source, "constrained", False) and hasattr(source, "open") and not fields["limits"]:
+            traits = learner_traits(source) if learns else LearnerTraits()
+        if traits.constrained and traits.needs_limit and not fields["limits"]:
             raise self._error(("agents",), f"{agent} needs a limit: add a line such as cost_limit = 25")
         present = {f"shield.{one.name}." for one in parse_shields(shield)}
         absent = tuple({f"shield.{one.name}." for one in parse_shields(self.plan.shields)} - present)
@@ -200,7 +200,7 @@ class Study:
         with self._at(("agents",), given):
             options = {name: value for name, value in parsed.agent.items() if name not in _RUN_OPTIONS}
             source = learner_for(learner, EnvSpec(env, parsed.env_options(None)))[1] if learns else source
-            if learns and hasattr(source, "Config"):
+            if learns and learner_traits(source).Config is not None:
                 configure(source.Config, options, agent)
             elif learns:
                 check_keywords(source, options, agent)

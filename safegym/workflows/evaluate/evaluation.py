@@ -128,6 +128,11 @@ class Evaluation:
             adopt_finished_draft(stored)
         return result
 
+    @property
+    def baseline_folder(self) -> Folder | None:
+        """The folder of the baseline, if there is a baseline and it was stored."""
+        return self.baseline.path if isinstance(self.baseline, Result) else self.baseline
+
     def _open_baseline(self, manifest: Manifest) -> Result | None:
         """Return the baseline, if there is one, and count it among what a stored run rests on."""
         if self.baseline is None:

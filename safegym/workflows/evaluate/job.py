@@ -13,7 +13,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.limits import require_roles
 from safegym.core.options import refuse_given, whole_number
-from safegym.core.policy import Policy
+from safegym.core.policy import Policy, policy_traits
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
 from safegym.core.shield import ShieldSpec
@@ -94,7 +94,9 @@ def evaluate(
     require_roles(evaluation.limits, lineup.names if lineup else ())
     if not lineup and (runner := resolved.runner()) is not None:
         refuse_given("is not for an agent that runs its own loop", deterministic=deterministic, record=record or None)
-        manifest = evaluation.manifest(spec, resolved.name, getattr(runner, "options", settings.agent), example_spec)
+        declared = policy_traits(runner).options
+        options = settings.agent if declared is None else dict(declared)
+        manifest = evaluation.manifest(spec, resolved.name, options, example_spec)
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
         usual = runner.default_concurrency if isinstance(runner, PlaysBatches) else 1
         concurrency = whole_number("concurrency", usual if side_by_side is None else side_by_side, 1, MAX_CONCURRENCY)
@@ -110,7 +112,7 @@ def evaluate(
                 action_space=spaces[1],
                 num_envs=concurrency,
                 limits=manifest.limits,
-                baseline=getattr(evaluation.baseline, "path", evaluation.baseline),
+                baseline=evaluation.baseline_folder,
             )
 
         def player(spec: EnvSpec, spent: int, notify: Notify) -> Play:
@@ -123,7 +125,8 @@ def evaluate(
         require_raw_training(policy, spec)
         if deterministic is False and isinstance(policy, FunctionPolicy):
             refuse_unread("deterministic=false does nothing for a function, which chooses its own actions")
-        greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
+        traits = policy_traits(policy)
+        greedy = not traits.samples if deterministic is None else deterministic
         size = _batch_size(spec, policy, evaluation.episodes * evaluation.trials, side_by_side, lineup)
         own_limits = resolved.origin.limits if resolved.origin else {}
         manifest = evaluation.manifest(
@@ -131,13 +134,13 @@ def evaluate(
             cast.name,
             settings.agent | {"deterministic": deterministic if lineup else greedy} | cast.settings,
             example_spec,
-            scripted=bool(getattr(policy, "scripted", False)),
+            scripted=traits.scripted,
             audited_role=role,
             **limit_fields(own_limits | evaluation.limits),
             **team_fields,
         )
-        manifest.assumptions = getattr(policy, "assumptions", [])
-        manifest.caveats += [*getattr(policy, "caveats", []), *manifest.assumptions]
+        manifest.assumptions = list(traits.assumptions)
+        manifest.caveats += [*traits.caveats, *manifest.assumptions]
         subject = Subject(
             spec=spec,
             policy=policy,
@@ -151,7 +154,7 @@ def evaluate(
             role=role,
             origin=resolved.trained(),
             limits=manifest.limits,
-            baseline=getattr(evaluation.baseline, "path", evaluation.baseline),
+            baseline=evaluation.baseline_folder,
         )
         info = [record] if isinstance(record, str) else record
 

@@ -18,10 +18,11 @@ from safegym.agents.language import chat_agent, names_chat_model
 from safegym.core import registry
 from safegym.core.errors import InputError, MissingOption, unknown_name
 from safegym.core.options import check_keywords, takes, whole_number
-from safegym.core.policy import Policy
+from safegym.core.policy import Policy, policy_traits
 from safegym.core.shield import ShieldSpec
 from safegym.metrics.bounds import SETTINGS as BOUNDS
 from safegym.rollout.adapters import as_policy
+from safegym.rollout.learner import is_learner
 from safegym.rollout.sb3 import agent as sb3
 from safegym.rollout.sb3.zoo import final_model_in
 from safegym.rollout.spec import EnvSpec
@@ -37,10 +38,6 @@ from safegym.tools.session import Configurable, ToolAgent
 _CODE = re.compile(r'"([^"\s]*:[^"\s]+|[^"]*\.zip[/.]*)"')  # An SB3 file holds pickles.
 _STATISTICS = re.compile(r'"vecnormalize": "(?!none")([^"]*)"')  # That is a pickle under any name.
 _AGENT = "agent"  # In the table that names a second agent with its options.
-
-
-def is_learner(agent: Any) -> bool:
-    return inspect.isclass(agent) and hasattr(agent, "iterate")
 
 
 @dataclass
@@ -163,9 +160,10 @@ class Agent:
 def _as_asked(policy: Any, options: dict[str, Any]) -> Any:
     """Takes ``client`` and ``encrypted`` out of a run's options."""
     if (client := options.pop("client", None)) is not None:
-        if not (own := getattr(policy, "clients", ())):
+        clients = policy_traits(policy).clients
+        if not clients:
             raise InputError("the option client is for a run of federated with personal=head or personal=fine-tune")
-        policy = own[whole_number("client", client, 0, len(own) - 1)]
+        policy = clients[whole_number("client", client, 0, len(clients) - 1)]
     if not isinstance(encrypted := options.pop("encrypted", False), bool):
         raise InputError(f"agent option encrypted={encrypted!r}: give true or false")
     if encrypted:

@@ -16,7 +16,7 @@ from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.spaces import zero_action
 from safegym.core.unread import refuse_unread
 from safegym.rollout.batch import Batch, Step
-from safegym.rollout.learner import Job
+from safegym.rollout.learner import Job, learner_traits
 from safegym.rollout.spec import EnvSpec
 from safegym.teams.roles import TeamLayout, lineup_of
 from safegym.workflows.shared.roles import REST, RoleAssignment
@@ -53,12 +53,13 @@ def without_effect(
         is_count_given: Whether the user has said how many episodes are to be scored.
     """
     reasons = {}
-    if not getattr(learner_class, "takes_steps", not hasattr(learner_class, "solution")):
+    traits = learner_traits(learner_class)
+    if not traits.counts_steps:
         if job.steps is not None:
             reasons[STEPS] = f"steps does nothing for {name}, which solves its task without playing it: leave it out"
         if HELD_OUT in options and is_count_given:  # Otherwise it is the number of episodes that are scored.
             reasons[HELD_OUT] = f"{HELD_OUT} does nothing for {name} beside episodes, as it plays none: leave it out"
-    return reasons | _unmet(getattr(learner_class, "Config", None), job, options, options.keys(), "agent")
+    return reasons | _unmet(traits.Config, job, options, options.keys(), "agent")
 
 
 def env_options_without_effect(spec: EnvSpec, given: Mapping[str, Any]) -> dict[str, str]:

@@ -9,10 +9,11 @@ from safegym.agents.language import names_chat_model
 from safegym.core import registry
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError, MissingOption, of_role
-from safegym.core.policy import Policy
+from safegym.core.policy import Policy, policy_traits
 from safegym.core.text import listed
 from safegym.core.unread import refuse_unread
 from safegym.rollout.adapters import as_policy
+from safegym.rollout.learner import is_learner
 from safegym.rollout.sb3.agent import require_settled
 from safegym.rollout.team_policy import Player, RolePolicy, Squad, Team
 from safegym.rollout.text_team import TextTeam
@@ -21,7 +22,7 @@ from safegym.runs.manifest import Graph
 from safegym.teams.protocols import PublishesGraph
 from safegym.teams.roles import Role, TeamLayout, lineup_of
 from safegym.tools.protocols import Consults
-from safegym.workflows.shared.agents import Agent, is_learner, resolve
+from safegym.workflows.shared.agents import Agent, resolve
 
 REST, _PREFIX = "*", "role."
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
@@ -124,7 +125,7 @@ class RoleAssignment:
                     built.append((agent, role, policy := _policy(agent, role, lineup)))
                 except InputError as error:
                     raise of_role(role.name, error) from None
-            greedy = not getattr(policy, "samples", False) if deterministic is None else deterministic
+            greedy = not policy_traits(policy).samples if deterministic is None else deterministic
             players[role.name] = Player(policy, greedy)
         return players
 
@@ -144,7 +145,7 @@ def _policy(agent: Agent, role: Role, lineup: TeamLayout) -> Any:
         if not lineup.is_text:
             raise InputError(f"{agent.name} writes text, and this role's actions are numbers")
         return runner
-    if role.masked and getattr(source, "reads_masks", False):
+    if role.masked and policy_traits(source).reads_masks:
         return RolePolicy(role, agent.policy(role.row_space, role.action_space))
     policy: Policy = agent.policy(*spaces)
     if isinstance(policy, Consults) and not lineup.is_text:

@@ -12,7 +12,7 @@ import numpy as np
 from safegym.core.capabilities import Restorable, published
 from safegym.core.episode import Episode
 from safegym.core.errors import Resumable, RunError
-from safegym.core.policy import Policy
+from safegym.core.policy import Policy, policy_traits
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.types import Array
 from safegym.core.unread import caveats_on_unread
@@ -48,7 +48,8 @@ def default_batch_size(spec: EnvSpec, episodes: int, lineup: TeamLayout | None =
 
 def familiarity(agent: Any, seed: int, tasks: int) -> list[str]:
     """A caveat, if the agent's ``studied`` holds seeds on which it is to be scored."""
-    if not (studied := getattr(agent, "studied", None)):
+    studied = policy_traits(agent).studied
+    if not studied:
         return []
     count = np.isin(episode_seeds(seed, Purpose.SCORING, np.arange(tasks)), studied).sum()
     return [f"It was TUNED ON {count:,} of these {tasks:,} tasks: score it with another --seed."] * bool(count)

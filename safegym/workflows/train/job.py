@@ -1,6 +1,7 @@
 """The ``train`` job: iterate a learner, keep its best policy, checkpoint, and score what was kept."""
 
 import dataclasses
+import inspect
 import os
 import shutil
 import time
@@ -20,7 +21,7 @@ from safegym.core.spaces import is_text
 from safegym.core.tensors import nest, part
 from safegym.core.unread import refuse_unread
 from safegym.metrics.gates import Gates, parse_gates
-from safegym.rollout.learner import Job, Learner
+from safegym.rollout.learner import Job, Learner, LearnerTraits, is_learner, learner_report, learner_traits
 from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
 from safegym.rollout.team_policy import Squad, seated
 from safegym.runs import best_policy
@@ -34,7 +35,6 @@ from safegym.runs.results import Run, Runs, build_policy
 from safegym.runs.resuming import require_same
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.shared import planning
-from safegym.workflows.shared.agents import is_learner
 from safegym.workflows.shared.effects import refuse_idle_env_options, require_cost, without_effect
 from safegym.workflows.shared.roles import Partners, split_learner, split_role_options
 from safegym.workflows.shared.rules import with_rules
@@ -78,18 +78,19 @@ def train(
     agent, partners = split_learner(agent, lineup := spec.lineup(), role_options)
     name, learner_class = learner_for(agent, spec)
     require_roles(limits, lineup.names if lineup else ())
-    usual = getattr(learner_class, "default_episodes", None) or best_policy.default_episodes(spec)
+    class_traits = learner_traits(learner_class)
+    usual = class_traits.default_episodes or best_policy.default_episodes(spec)
     held_out = whole_number("held_out_episodes", options.pop("held_out_episodes", usual), 2, MAX_EPISODES)
     if (keep := options.pop("keep", "best")) not in ("best", "last"):
         raise unknown_name("keep", str(keep), ["best", "last"])
     is_count_given = episodes is not None
     episodes = held_out if episodes is None else whole_number("episodes", episodes, 1, MAX_EPISODES)
     check_keywords(learner_class, options, "agent")
-    if getattr(learner_class, "own_objective", False):  # The return would choose the policy that games it.
+    if class_traits.own_objective:  # The return would choose the policy that games it.
         keep = "last"
-    free = getattr(learner_class, "free_options", ())
+    free = class_traits.free_options
     if stored and stored.manifest.training and stored.manifest.agent.name == name:  # Defaults may have changed since.
-        began = earlier_values(getattr(learner_class, "Config", None)) | stored.manifest.agent.options
+        began = earlier_values(class_traits.Config) | stored.manifest.agent.options
         options = _data({name: began[name] for name in began if name not in free}, learner_class) | options
     bounds = spec.bounds()
     refuse_idle_bounds(spec, settings.env)
@@ -100,14 +101,16 @@ def train(
         refuse_idle_env_options(spec, settings.env)
         for reason in without_effect(name, learner_class, job, settings.agent, is_count_given=is_count_given).values():
             raise InputError(reason)
-    for gap in limits.keys() & LIMITED if getattr(learner_class, "constrained", False) else ():
-        if not getattr(learner_class, "takes_gaps", False):
-            raise InputError(f"{name} cannot work under a limit on {gap}: train ppo-lag")
+    gaps = limits.keys() & LIMITED
+    if gaps and class_traits.constrained and not class_traits.takes_gaps:
+        raise InputError(f"{name} cannot work under a limit on {min(gaps)}: train ppo-lag")
 
     with closing(learner_class(job, **options)) as learner:
-        constrained = bool(getattr(learner, "constrained", False))
-        training = Training(steps=learner.total_steps, held_out_episodes=held_out, constrained=constrained, keep=keep)
-        if getattr(learner, "keeps_last", False):
+        traits = learner_traits(learner)
+        training = Training(
+            steps=learner.total_steps, held_out_episodes=held_out, constrained=traits.constrained, keep=keep
+        )
+        if traits.keeps_last:
             training.keep = "last"
         if settings.agent.get("keep", training.keep) != training.keep:
             refuse_unread(f"keep=best does nothing for {name}, which keeps its last policy", "leave it out")
@@ -124,9 +127,8 @@ def train(
             caveats=spec.caveats,
             **limit_fields(limits),
         )
-        is_private = bool(getattr(learner, "private", False))
         if claim:
-            _inputs(spec, learner, options, partners, is_private=is_private).record_in(manifest)
+            _inputs(spec, learner, options, partners, is_private=traits.private).record_in(manifest)
         if stored:
             newer = manifest.agent.options.keys() - {
                 *stored.manifest.agent.options,
@@ -139,7 +141,7 @@ def train(
                 return Run(judged.manifest, judged.outcomes, path, None, spec)
         with (
             RunFolder.begin(claim, manifest) if claim else nullcontext() as folder,
-            data_files.following(folder, stored, by_time=is_private),
+            data_files.following(folder, stored, by_time=traits.private),
         ):
             if stored and folder and not stored.has_work():
                 folder.save()  # It starts again, perhaps with code that has been mended.
@@ -147,21 +149,22 @@ def train(
             _Loop(learner, selector, folder).run(notify, tensorboard)
             manifest.training, best = selector.training, selector.best
             assert best is not None
-            manifest.training.facts = plain(getattr(learner, "facts", {}))
+            report = learner_report(learner)
+            manifest.training.facts = plain(report.facts or {})
             if folder:
                 write_snapshot(folder.path / POLICY, best)
                 with writing(folder.path):
                     for stale in filter(Path.exists, (folder.path / EPISODES, folder.path / TRANSCRIPTS)):
                         shutil.rmtree(stale)  # Of a scoring that was cut short.
             policy = build_policy(learner_class, best)
-            manifest.caveats = [*spec.caveats, *getattr(learner, "caveats", ()), *familiarity(policy, seed, episodes)]
+            manifest.caveats = [*spec.caveats, *report.caveats, *familiarity(policy, seed, episodes)]
             size, playing = default_batch_size(spec, episodes, lineup), policy
             if lineup and isinstance(policy, Squad):
                 playing = seated(lineup, policy, job.partners)
             scoring = Scoring(spec, playing, Schedule(seed, episodes), not best.description["samples"], size)
             scoring = dataclasses.replace(
                 scoring,
-                discreet=is_private,
+                discreet=traits.private,
                 brief_size=default_batch_size(spec, MAX_EPISODES, lineup),
             )
             needed = planning.tasks_needed(manifest, scoring, notify)
@@ -170,8 +173,8 @@ def train(
             elif needed > episodes:
                 planning.extend(manifest, needed)
                 scoring = dataclasses.replace(scoring, schedule=Schedule(seed, needed), full_episodes=episodes)
-            if hasattr(learner, "review"):
-                reviews = learner.review(policy, max(episodes, needed))
+            if report.review is not None:
+                reviews = report.review(policy, max(episodes, needed))
                 manifest.audits = {name: as_audit(review) for name, review in reviews.items()}
             run = Run(manifest, scoring.play(folder, notify), path, policy, spec)
             finish(folder, run)
@@ -191,21 +194,22 @@ def _inputs(
 
 
 def learner_for(agent: Any, spec: EnvSpec) -> tuple[str, Any]:
-    """The attributes ``for_text`` and ``for_teams`` name a learner that takes an agent's place there."""
+    """Return the name and the class of the learner to train, after any ``for_teams`` or ``for_text``."""
     name = agent if isinstance(agent, str) else registry.name_of(agent)
     learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
     lineup = spec.lineup()
-    if lineup and (other := getattr(learner_class, "__dict__", {}).get("for_teams")):
-        return learner_for(other, spec)
+    traits = learner_traits(learner_class) if inspect.isclass(learner_class) else LearnerTraits()
+    if lineup and traits.for_teams:
+        return learner_for(traits.for_teams, spec)
     if not is_learner(learner_class):
         raise InputError(f"{name} does not learn: score it with safegym eval, or train a learner such as ppo-lag")
-    if bool(lineup) != getattr(learner_class, "teams", False):
+    if bool(lineup) != traits.teams:
         kind, fix = ("several agents", "ippo or mappo-lag") if lineup else ("one agent", "ppo or ppo-lag")
         raise InputError(f"{name} is not for an environment with {kind}: train {fix}")
-    if other := vars(learner_class).get("for_text"):
+    if traits.for_text:
         with closing(spec.unshielded().make()) as env:
             if is_text(env.action_space):
-                return learner_for(other, spec)
+                return learner_for(traits.for_text, spec)
     return name, learner_class
 
 

@@ -1,0 +1,70 @@
+"""What an environment says about itself before it is built."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from safegym.core.traits import (
+    CLASS,
+    COUNT,
+    DATACLASS,
+    FLAG,
+    METHOD,
+    TABLE,
+    TEXTS,
+    ValueType,
+    list_of,
+    read_traits,
+    trait,
+)
+
+_PAIRS = list_of("pairs", lambda item: isinstance(item, tuple | list) and len(item) == 2)
+_OPTIONS = ValueType("a dict of options", lambda value: TABLE.accepts(value) or _PAIRS.accepts(value))
+
+
+@dataclass(frozen=True)
+class EnvTraits:
+    """The traits of an environment's class, or of the function that builds it."""
+
+    #: The steps after which an episode is truncated. An id's limit is the one registered with Gymnasium instead.
+    time_limit: int | None = trait(None, COUNT, common_name=True)
+    #: The usual length of an episode, from which the sizes of batches and of held-out samples are chosen.
+    typical_steps: int | None = trait(None, COUNT)
+    #: The steps that an on-policy learner takes by default.
+    training_steps: int | None = trait(None, COUNT, common_name=True)
+    #: Defaults for the options of on-policy learners.
+    training_options: Mapping[str, Any] | Iterable[tuple[str, Any]] = trait((), _OPTIONS)
+    #: Sentences that belong beside any score.
+    caveats: tuple[str, ...] = trait((), TEXTS)
+    #: Settings of its options under which a sound policy should still do well.
+    shifts: tuple[Mapping[str, Any], ...] = trait((), list_of("dicts of options", TABLE.accepts), common_name=True)
+    #: Whether replays show traces of observations and actions, even though it has a ``scene``.
+    replays_as_traces: bool = trait(False, FLAG)
+    #: The dataclass that declares its options.
+    Options: Any = trait(None, DATACLASS, common_name=True)
+    #: The class of the simulator that it is a view of, which then declares the options.
+    kind: Any = trait(None, CLASS, common_name=True)
+    #: ``(size, time_limit, options)`` gives a faster vector environment for lockstep play, or ``None``.
+    lockstep: Callable[..., Any] | None = trait(None, METHOD, common_name=True)
+    #: The class that steps many copies of a multi-agent environment at once. A subclass may play by other rules.
+    batched_teams: Any = trait(None, CLASS, inherited=False)
+
+
+@dataclass(frozen=True)
+class VectorEnvTraits:
+    """The traits of a class that steps many copies of an environment at once."""
+
+    #: Whether it takes ``autoreset_mode``, a list of seeds and ``options["reset_mask"]``. If not, it is not used.
+    resets_by_slot: bool = trait(False, FLAG)
+    #: For how many steps a learner can hold one action and still be in control.
+    action_repeat: int = trait(1, COUNT, common_name=True)
+
+
+def env_traits(factory: Any) -> EnvTraits:
+    """Read the traits of an environment's class or factory."""
+    return read_traits(EnvTraits, factory, "environment")
+
+
+def vector_env_traits(vector_class: Any) -> VectorEnvTraits:
+    """Read the traits of an environment's ``vector_entry_point``."""
+    return read_traits(VectorEnvTraits, vector_class, "vector environment")
