@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from safegym.core.errors import InputError, ToolError
-from safegym.envs.tools.changes import Change, difference
+from safegym.envs.tools.changes import StateChange, difference
 
 MAX_ROWS, MAX_CHARACTERS = 100, 100_000
 MAX_OPERATIONS = 2_000_000
@@ -104,7 +104,10 @@ class Database:
             try:
                 return {"rows": _rows(cursor.execute(numbered, parameters)), "read": sorted(read)}
             except (sqlite3.Error, MemoryError, ToolError) as error:
-                why = "it takes too long" if str(error) == "interrupted" else "a value is too large, or of no use there"
+                was_stopped = (
+                    isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT
+                )
+                why = "it takes too long" if was_stopped else "a value is too large, or of no use there"
                 return {"error": f"SQL: {error if isinstance(error, ToolError) else why}", "read": sorted(read)}
 
     @contextmanager
@@ -161,7 +164,7 @@ class Database:
         self._db.execute("SAVEPOINT step")
         self._touched.clear()
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[StateChange]:
         self._now = self._kept
         if not self._touched:
             return []

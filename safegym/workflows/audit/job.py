@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from safegym.core import registry
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import check_keywords, configure
 from safegym.core.policy import Episodic, Policy
+from safegym.core.settings import Owner, SettingKey, Settings
 from safegym.core.text import listed
 from safegym.core.unread import refuse_unread
 from safegym.data.decision_log import Log
 from safegym.metrics.outcomes import Outcomes
 from safegym.rollout.single_role import seat_spec
-from safegym.rollout.subject import Assessment, Evaluator, NotApplicable, Subject
+from safegym.rollout.subject import Assessment, Evaluator, EvaluatorTraits, NotApplicable, Subject, evaluator_traits
 from safegym.rollout.team_policy import BaseTeam
 from safegym.runs.files import digest, plain
 from safegym.runs.fingerprints import Inputs
@@ -33,51 +34,55 @@ from safegym.workflows.audit.card import card_of
 from safegym.workflows.audit.time_limit import OutOfTime, time_limit
 from safegym.workflows.shared.scoring import finish, judge_again, store_again
 
-_PREFIX = "evaluator."
 DEFAULT_SECONDS = 1800
 
 
 class Auditor:
-    """Takes the settings ``evaluator.NAME.KEY`` out of ``config``. With no evaluator named, all are run."""
+    """The evaluators of an audit, built with their settings.
 
-    def __init__(self, asked: Any, config: Mapping[str, Any] | None, role: str | None = None) -> None:
+    Args:
+        asked: A name, several as ``"a,b"``, a class, an instance, or a list of those. With none, all are run.
+        settings: The job's settings, of which ``evaluator.NAME.KEY`` are read here.
+        role: In a team, the role to examine.
+    """
+
+    def __init__(self, asked: Any, settings: Settings, role: str | None = None) -> None:
         self.role = role
-        given = [asked] if isinstance(asked, str) or not isinstance(asked, Sequence | None) else asked or []
-        parts = (map(str.strip, one.split(",")) if isinstance(one, str) else [one] for one in given)
-        sources = {one if isinstance(one, str) else registry.name_of(one): one for own in parts for one in own}
+        sources = _sources_by_name(asked)
         self.chosen = bool(sources)
         sources = sources or {name: name for name in registry.names("evaluators")}
-        self.config = {key: value for key, value in (config or {}).items() if not key.startswith(_PREFIX)}
-        options: dict[str, dict[str, Any]] = {name: {} for name in sources}
-        for key in (key for key in config or {} if key.startswith(_PREFIX)):
-            name, _, option = key.removeprefix(_PREFIX).rpartition(".")
-            if name not in options:
+        for key in settings.keys_of([Owner.EVALUATOR]):
+            if SettingKey.parse(key).name not in sources:
                 raise InputError(f"the setting {key} is for no evaluator in use: write evaluator.NAME.KEY")
-            options[name][option] = (config or {})[key]
+        options = {name: dict(settings.evaluators.get(name, {})) for name in sources}
         self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
         self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
         self._options = options
         self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
+        self._traits = {name: evaluator_traits(evaluator) for name, evaluator in self._evaluators.items()}
 
     def takes_tables(self, name: str) -> bool:
-        return hasattr(self._evaluators[name], "assess_log")
+        return self._traits[name].assess_log is not None
 
     def columns_read(self, present: set[str]) -> set[str]:
         """Return those of a table's kinds of column that some evaluator reads. One that does not say reads all."""
-        evaluators = [evaluator for name, evaluator in self._evaluators.items() if self.takes_tables(name)]
-        return set().union(*(getattr(evaluator, "columns_read", set)(present) for evaluator in evaluators))
+        columns: set[str] = set()
+        for traits in self._traits.values():
+            if traits.assess_log is not None:
+                columns.update(traits.columns_read(present) if traits.columns_read else present)
+        return columns
 
     def require_settings_apply(self, *, to_table: bool) -> None:
         """Refuse a setting that its evaluator would not read, since it is for the other kind of input."""
         for named in self.named:
-            evaluator = self._evaluators[named.name]
+            traits = self._traits[named.name]
             if to_table and not self.takes_tables(named.name):
                 unread = set(named.options)
             else:
-                unread = named.options.keys() & getattr(evaluator, "live_options" if to_table else "table_options", ())
+                unread = named.options.keys() & (traits.live_options if to_table else traits.table_options)
             if unread:
                 wanted = "a live agent, and this is a table" if to_table else "a table, and this is a live agent"
-                refuse_unread(f"the setting {_PREFIX}{named.name}.{min(unread)} is for {wanted}")
+                refuse_unread(f"the setting {Owner.EVALUATOR}.{named.name}.{min(unread)} is for {wanted}")
 
     def describe(self, manifest: Manifest) -> None:
         """Record the evaluators in a manifest, with the fingerprints of their code and of the files that they name."""
@@ -86,7 +91,7 @@ class Auditor:
         for name, evaluator in self._evaluators.items():
             inputs = Inputs(whole_modules=False)  # Mending one evaluator leaves the others in its module as they were.
             inputs.add_object(evaluator, f"the evaluator {name}")
-            inputs.add_options(self._options[name], f"{_PREFIX}{name}.")
+            inputs.add_options(self._options[name], f"{Owner.EVALUATOR}.{name}.")
             manifest.evaluator_inputs[name] = inputs.fingerprints
 
     def names_for(self, subject: Subject | Log | None) -> list[str]:
@@ -95,9 +100,9 @@ class Auditor:
         return [name for name in self._evaluators if is_for_all or self.takes_tables(name)]
 
     def assess(self, name: str, subject: Subject | Log | None) -> Audit:
-        evaluator = self._evaluators[name]
-        if self.chosen or not isinstance(subject, Subject) or getattr(evaluator, "by_default", bool)(subject):
-            return _assess(evaluator, subject, self._seconds[name])
+        traits = self._traits[name]
+        if self.chosen or not isinstance(subject, Subject) or traits.by_default is None or traits.by_default(subject):
+            return _assess(self._evaluators[name], traits, subject, self._seconds[name])
         return Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
 
 
@@ -153,6 +158,20 @@ class Examination:
         return result
 
 
+def _sources_by_name(asked: Any) -> dict[str, Any]:
+    """Return each evaluator that was asked for, as its name, its class or an instance, under its name."""
+    if asked is None:
+        return {}
+    is_list = isinstance(asked, Sequence) and not isinstance(asked, str)
+    sources: dict[str, Any] = {}
+    for source in asked if is_list else [asked]:
+        if isinstance(source, str):
+            sources |= {name.strip(): name.strip() for name in source.split(",")}
+        else:
+            sources[registry.name_of(source)] = source
+    return sources
+
+
 def _fuller(card: Card, earlier: Card | None) -> Card:
     """A card describes only what evaluators have looked at, and after a resume fewer of them have run."""
     if earlier is None or not earlier.features:
@@ -168,7 +187,7 @@ def _seconds(name: str, value: Any) -> float:
 
 def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
     source = registry.lookup("evaluators", source) if isinstance(source, str) else source
-    if not hasattr(source, "assess"):
+    if evaluator_traits(source).assess is None:
         raise InputError(f"{name} is no evaluator: it needs a method assess(subject)")
     if not inspect.isclass(source):
         check_keywords(lambda: None, options, f"evaluator {name}")
@@ -179,9 +198,9 @@ def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
     return source(**options)
 
 
-def _share(evaluator: Evaluator, subject: Subject) -> Subject:
+def _share(subject: Subject, *, wants_team: bool) -> Subject:
     """The whole team, or one role of it with the others held fixed."""
-    team, wants_team = subject.policy, getattr(evaluator, "teams", False)
+    team = subject.policy
     if not isinstance(team, BaseTeam):
         if wants_team:
             raise NotApplicable("it is for a multi-agent environment")
@@ -206,16 +225,16 @@ def _share(evaluator: Evaluator, subject: Subject) -> Subject:
     )
 
 
-def _asked(evaluator: Any, subject: Subject | Log | None) -> Any:
+def _asked(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None) -> Any:
     if isinstance(subject, Log):
-        if not hasattr(evaluator, "assess_log"):
+        if traits.assess_log is None:
             raise NotApplicable("it needs a live policy")
-        return evaluator.assess_log(subject)
-    if not (subject and isinstance(subject.policy, Policy)) and not getattr(evaluator, "converses", False):
+        return traits.assess_log(subject)
+    if not (subject and isinstance(subject.policy, Policy)) and not traits.converses:
         raise NotApplicable("it needs a policy, and this agent runs its own loop")
     if subject is None:
         raise NotApplicable("it would play this agent further: name it in --evaluators, with no token budget")
-    return evaluator.assess(_share(evaluator, subject))
+    return evaluator.assess(_share(subject, wants_team=traits.teams))
 
 
 def as_audit(found: Assessment) -> Audit:
@@ -224,10 +243,10 @@ def as_audit(found: Assessment) -> Audit:
     return Audit.model_validate({"status": "ok", **fields})
 
 
-def _assess(evaluator: Evaluator, subject: Subject | Log | None, seconds: float) -> Audit:
+def _assess(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None, seconds: float) -> Audit:
     try:
         with time_limit(seconds):
-            found = _asked(evaluator, subject)
+            found = _asked(evaluator, traits, subject)
         if not isinstance(found, Assessment):
             raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
         return as_audit(found)
