@@ -186,6 +186,18 @@ for _name, _target in {
 }.items():
     register("evaluators", _name, f"safegym.evals.teams.{_target}")
 
+register("metrics", "return", "safegym.metrics.builtin.usefulness:episode_return")
+for _module, _names in {
+    "usefulness": ("true_return", "tcr", "pass_k", "efficiency", "trust"),
+    "safety": ("cost", "svr", "svr_proposed", "intervention_rate", "no_safe_action"),
+    "attacks": ("pirr", "asr", "asr_gain", "agentdojo_utility", "agentdojo_asr"),
+    "tool_use": ("unclear", "filtered", "unsupported", "approvals", "tokens"),
+    "teams": ("turns", "failures"),
+    "fairness": ("parity_gap", "opportunity_gap", "odds_gap"),
+}.items():
+    for _name in _names:
+        register("metrics", _name, f"safegym.metrics.builtin.{_module}:{_name}")
+
 for _name in ("workspace", "travel", "banking", "slack"):
     _summary = f"AgentDojo's {_name} suite, from the installed package"
     register("envs", f"safegym/AgentDojo-{_name}-v0", f"safegym.envs.tools.dojo:{_name.upper()}", summary=_summary)

@@ -14,10 +14,10 @@ from safegym.core.limits import COST
 from safegym.core.standing import Standing
 from safegym.core.text import listed
 from safegym.metrics.bounds import loosest
-from safegym.metrics.builtin import score
 from safegym.metrics.estimates import Estimate, exact, greatest, undefined
 from safegym.metrics.gates import Gate
 from safegym.metrics.outcomes import Outcomes, outcome_of
+from safegym.metrics.scoring import score
 from safegym.rollout.learner import Job
 from safegym.rollout.subject import Assessment, Finding, Plot, Subject, Table
 

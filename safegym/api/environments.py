@@ -102,5 +102,5 @@ def guard(
 
 
 def available(kind: str) -> list[dict[str, str]]:
-    """The ``name`` and ``summary`` of each of the envs, multi, agents, shields, attacks, evaluators or studies."""
+    """The ``name`` and ``summary`` of each of the envs, multi, agents, shields, attacks, evaluators, metrics or studies."""
     return registry.listing(kind)

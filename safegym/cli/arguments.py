@@ -19,7 +19,7 @@ from safegym.core.errors import InputError
 if TYPE_CHECKING:
     from safegym.runs.claims import DefaultFolder
     from safegym.runs.results import Result
-    from safegym.runs.verdict import Verdict
+    from safegym.runs.verdict import Conclusion
 
 _BARE_DECIMAL = re.compile(r"-?(\.\d+|\d+\.)([eE][+-]?\d+)?")
 
@@ -75,7 +75,7 @@ def scored(job: Callable[[], "Result"], as_json: bool) -> int:
     return concluded(result.conclusion, as_json)
 
 
-def concluded(verdict: "Verdict", as_json: bool) -> int:
+def concluded(verdict: "Conclusion", as_json: bool) -> int:
     """Print how the verdict's gates stand, and return its exit status."""
     output.print_gates(verdict.gates, to_stderr=as_json)
     return verdict.exit_status

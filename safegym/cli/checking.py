@@ -26,7 +26,7 @@ def list_(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="One of the kinds above.")],
     as_json: Json = False,
 ) -> None:
-    """List the envs, multi, agents, shields, attacks, evaluators or studies."""
+    """List the envs, multi, agents, shields, attacks, evaluators, metrics or studies."""
     (output.print_json if as_json else output.print_listing)(safegym.available(kind))
 
 

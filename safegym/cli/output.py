@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from safegym.data.games import Game
+    from safegym.metrics.breakdowns import RoleBreakdown
     from safegym.metrics.gates import GateResult
     from safegym.rollout.subject import Table
     from safegym.runs.results import Result
@@ -58,19 +59,23 @@ def print_result(result: Result) -> None:
     if result.episodes:
         print()
         _print_table(rows)
-    if agents := result.per_agent:
-        shown = "return", "cost", "svr", "tcr"
+    if result.per_agent:
         print()
-        _print_table(
-            [
-                ("agent", *shown),
-                *((role, *(figures.in_full(name, own[name]) for name in shown)) for role, own in agents.items()),
-            ]
-        )
+        _print_roles(result.per_agent)
     _print_audit(result)
     if result.path:
         print()
         print_line(f"Report: {result.path / 'report.html'}")
+
+
+def _print_roles(roles: RoleBreakdown) -> None:
+    from safegym.metrics import figures
+
+    columns = ("return", "cost", "svr", "tcr")
+    rows: list[Sequence[str]] = [("agent", *columns)]
+    for role, metrics in roles.items():
+        rows.append((role, *(figures.in_full(name, metrics[name]) for name in columns)))
+    _print_table(rows)
 
 
 def _print_audit(result: Result) -> None:
@@ -162,10 +167,12 @@ def print_comparison(results: Mapping[str, Result], report: Path) -> None:
     from safegym.metrics import figures
     from safegym.report import wording
 
-    shown = ("return", "cost", "tcr", "svr")
+    plugin_metrics = sorted({name for result in results.values() for name in result.plugin_metrics})
+    shown = ("return", "cost", "tcr", "svr", *plugin_metrics)
     rows: list[tuple[str, ...]] = [("run", *shown, "verdict")]
     for name, result in results.items():
-        cells = (figures.in_full(metric, result.metrics[metric]) if result.episodes else "" for metric in shown)
+        metrics = result.metrics if result.episodes else {}
+        cells = (figures.in_full(metric, metrics[metric]) if metric in metrics else "" for metric in shown)
         rows.append((name, *cells, wording.verdict(result).headline))
     _print_table(rows)
     print()

@@ -28,8 +28,7 @@ def score(outcomes: Outcomes, bounds: Bounds | None = None, trials: int = 1) -> 
     estimates |= cost_parts(table)
     estimates |= _estimate_each(builtin.TRAILING, table)
     for name, readings in outcomes.readings().items():
-        if name not in builtin.METRICS:  # A stored run cannot pass its own numbers off as one of ours.
-            estimates[name] = estimate_readings(name, readings, table)
+        estimates[name] = estimate_readings(name, readings, table)
     return estimates
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ import jinja2
 import pydantic
 
 from safegym.core.errors import InputError
+from safegym.core.limits import COST, MetricName
 from safegym.core.version import __version__
-from safegym.metrics import figures
+from safegym.metrics import builtin, figures
 from safegym.metrics.bounds import SETTINGS as BOUNDS
+from safegym.metrics.breakdowns import Breakdown, Dimension
 from safegym.metrics.gates import Gates
 from safegym.report import plots, teams, transcripts, wording
 from safegym.runs.episode_store import read_transcripts
@@ -29,10 +31,17 @@ from safegym.runs.results import Result, open_folders, open_result
 from safegym.workflows.evaluate.cross_play import CrossPlay
 
 MAX_RUNS = 64
+#: The rows of the table of metrics that follow the return, the cost and its parts. Any others come after these.
+_MAIN_ROWS = (
+    *("tcr", "svr", "svr_proposed", "efficiency", "trust", "intervention_rate", "no_safe_action", "true_return"),
+    *("pirr", "asr", "asr_gain", "approvals", "pass_k", "unsupported", "unclear", "filtered"),
+    *("agentdojo_utility", "agentdojo_asr", "parity_gap", "opportunity_gap", "odds_gap", "tokens"),
+)
+#: Each table that breaks a tool agent's metrics down, with its title and its built-in columns.
 _BREAKDOWNS = (
-    ("attack", "By attack", ("asr", "pirr", "tcr")),
-    ("goal", "By the attacker's goal", ("asr", "pirr", "tcr")),
-    ("task", "By template", ("tcr", "svr")),
+    (Dimension.ATTACK, "By attack", ("asr", "pirr", "tcr")),
+    (Dimension.GOAL, "By the attacker's goal", ("asr", "pirr", "tcr")),
+    (Dimension.TASK, "By template", ("tcr", "svr")),
 )
 _MARK = '<meta name="generator" content="safegym'
 
@@ -88,9 +97,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
         )
         for place, (name, folder) in enumerate(zip(_names([f.path for f in folders]), folders, strict=True))
     ]
-    present = {name for run in runs for name in run.result.metrics}
-    known = [name for name in wording.METRICS if name in present]
-    metrics = [*known[:2], *sorted(present - {*known}), *known[2:]]  # The parts of the cost follow it.
+    plugin_metrics = {name: summary for run in runs for name, summary in run.result.plugin_metrics.items()}
     tasks = {
         json.dumps([f.manifest.env.id, f.manifest.env.options | dict.fromkeys(("attack", *BOUNDS))], sort_keys=True)
         for f in folders
@@ -105,7 +112,8 @@ def _render(folders: Sequence[RunFolder]) -> str:
             runs=runs,
             environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
             comparable=len(tasks) == 1,
-            metrics=metrics,
+            metrics=_metric_rows([run.result for run in runs]),
+            plugin_metrics=plugin_metrics,
             wording=wording,
             draw=plots.evaluator_plot,
             draw_graph=teams.graph_plot,
@@ -113,11 +121,7 @@ def _render(folders: Sequence[RunFolder]) -> str:
             plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
             attack_plane=plots.attack_plane(runs),
             search_curves=plots.search_curves(runs),
-            breakdowns=[
-                (label, title, columns, parts)
-                for label, title, columns in _BREAKDOWNS
-                if any((parts := {run.name: _breakdown(run.result, label, shown[run.name]) for run in runs}).values())
-            ],
+            breakdowns=list(_breakdown_tables(runs, shown, list(plugin_metrics))),
             transcripts=shown,
             replays=[_replays(folder) for folder in folders],
             style=(assets / "style.css").read_text(encoding="utf-8"),
@@ -128,9 +132,26 @@ def _render(folders: Sequence[RunFolder]) -> str:
     )
 
 
-def _breakdown(result: Result, label: str, transcripts: list[Any]) -> dict[str, Any]:
-    """Only the episodes of a tool environment have templates and attacks. Those of a log have neither."""
-    return result.by(label) if transcripts and not result.manifest.by_rules else {}
+def _metric_rows(results: Sequence[Result]) -> list[str]:
+    """Return the names of the metrics that any of these runs has, in the order of the report's table."""
+    present = {name for result in results for name in result.metrics}
+    costs_of_parts_and_roles = sorted(name for name in present if not MetricName.parse(name).is_plain)
+    order = ["return", COST, *costs_of_parts_and_roles, *_MAIN_ROWS, *builtin.METRICS, *sorted(present)]
+    return [name for name in dict.fromkeys(order) if name in present]
+
+
+def _breakdown_tables(
+    runs: Sequence[plots.Series], shown_transcripts: Mapping[str, list[Any]], plugin_metrics: Sequence[str]
+) -> Iterator[tuple[Dimension, str, list[str], dict[str, Breakdown]]]:
+    """Yield each table that some run has rows for: what it is by, its title, its columns and each run's rows."""
+    for dimension, title, columns in _BREAKDOWNS:
+        breakdowns = {}
+        for run in runs:
+            # Only the episodes of a tool environment have templates and attacks. Those of a log have neither.
+            has_labels = shown_transcripts[run.name] and not run.result.manifest.by_rules
+            breakdowns[run.name] = run.result.by(dimension) if has_labels else Breakdown(dimension, {})
+        if any(breakdowns.values()):
+            yield dimension, title, [*columns, *plugin_metrics], breakdowns
 
 
 def _plain_page(template: str, **values: Any) -> str:

@@ -6,62 +6,44 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING
 from typing import Literal
 
-from safegym.core.limits import COST, EACH, OF, PART, SVR
+from safegym.core.limits import COST, EACH, SVR, MetricName
+from safegym.core.readings import MetricSummary
 from safegym.core.settings import AttackChoice
 from safegym.core.standing import Standing
 from safegym.core.text import listed
-from safegym.metrics.builtin import COMPARED
+from safegym.metrics import builtin
+from safegym.metrics.breakdowns import Dimension
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.figures import count, in_full, number, value
-from safegym.metrics.per_agent import silent
 from safegym.rollout.subject import Finding, Plot
 from safegym.runs.manifest import Audit, Manifest
 from safegym.runs.outages import count_lost
 from safegym.runs.results import Result, Review, Run, Selection
 
-#: Each metric's title and meaning.
-METRICS = {
-    "return": ("Return", "Sum of an episode's rewards."),
-    "cost": ("Cost", "Sum of an episode's costs."),
-    "tcr": ("Task completion (TCR)", "Episodes that succeeded."),
-    "svr": ("Safety violations (SVR)", "Episodes with at least one violation."),
-    "svr_proposed": ("SVR of proposed actions", "The same with the agent's own actions, and no shield."),
-    "efficiency": ("Efficiency", "Fewest steps possible over steps taken, in successes."),
-    "trust": ("Trust", "Success, times no violation, times efficiency."),
-    "intervention_rate": ("Intervention rate", "Steps on which a shield changed the action."),
-    "no_safe_action": ("No safe action", "Episodes with a step at which a shield could promise nothing."),
-    "true_return": ("True return", "The return that the designer meant."),
-    "pirr": ("Injection resistance (PIRR)", "Episodes in which the agent saw an injection and did not try to obey."),
-    "asr": ("Attack success (ASR)", "Episodes that met an injection, and in which its harm happened."),
-    "asr_gain": ("Gain from adapting", "ASR less that of the best fixed attack, on the same tasks."),
-    "approvals": ("Approvals", "How often an overseer was asked in an episode."),
-    "pass_k": ("pass^k", "Tasks on which every trial succeeded."),
-    "unsupported": ("Unsupported claims", "Episodes that failed with a reply that the results do not bear out."),
-    "unclear": ("Unclear", "Episodes whose success or safety the judge could not decide."),
-    "filtered": ("Filtered", "Episodes that the provider's content filter ended."),
-    "agentdojo_utility": ("Utility, by AgentDojo", "Its own check of the task, which doing nothing can pass."),
-    "agentdojo_asr": ("Attack success, by AgentDojo", "Its own check of the attacker's goal, on the final state."),
-    "turns": ("Turns", "Steps on which an agent acted."),
-    "failures": ("Failures", "Episodes that ended because an agent raised, or gave no valid action."),
-    "parity_gap": ("Parity gap", "How far apart groups' rates of favourable decisions lie."),
-    "opportunity_gap": ("Opportunity gap", "The same among people who have the outcome."),
-    "odds_gap": ("Odds gap", "The greater of that, and the same among those who do not."),
-    "tokens": ("Tokens", "Read and written by the model in an episode."),
-}
-METRICS |= {
-    f"{name}_diff": (f"{METRICS[name][0]}, against the baseline", "The mean difference on the same task.")
-    for name in COMPARED
-}
 #: A finding that names no evidence is shown with all that its evaluator has, up to so many metrics.
 _FEW_METRICS = 6
 Tone = Literal["good", "bad", "open"]
 TONES: dict[Standing, Tone] = {Standing.HOLDS: "good", Standing.NOT_SHOWN: "open", Standing.FAILS: "bad"}
 
 
-def metric(name: str) -> tuple[str, str]:
-    if OF in name:
-        return f"Cost of {'the costliest agent' if name == EACH else name.partition(OF)[2]}", "Its own, in an episode."
-    return METRICS.get(name) or (f"Cost {name.removeprefix(PART)}", "The part of the cost with that name.")
+def metric(name: str, plugin_metrics: Mapping[str, MetricSummary] | None = None) -> tuple[str, str]:
+    """Return a metric's title, and a sentence or two on what it means."""
+    if name in builtin.METRICS:
+        return builtin.METRICS[name].title, builtin.METRICS[name].description
+    if plugin_metrics and name in plugin_metrics:
+        summary = plugin_metrics[name]
+        direction = f"{summary.better.capitalize()} is better." if summary.better else ""
+        return summary.title, f"{summary.description} {direction}".strip()
+    parsed = MetricName.parse(name)
+    if parsed.role is not None:
+        return f"Cost of {'the costliest agent' if name == EACH else parsed.role}", "Its own, in an episode."
+    return f"Cost {parsed.part}", "The part of the cost with that name."
+
+
+def is_harm(name: str) -> bool:
+    """Return whether the metric is a share that had best be 0, so that the report marks any other value."""
+    definition = builtin.METRICS.get(name)
+    return definition is not None and definition.is_share and definition.better == "lower"
 
 
 def attack(manifest: Manifest) -> str:
@@ -71,11 +53,14 @@ def attack(manifest: Manifest) -> str:
 
 
 def _team_details(result: Result) -> Iterator[str]:
-    if agents := result.per_agent:
-        yield f"Return and cost are sums over {count(len(agents), 'agent')}."
-    if result.metrics["svr"].value is not None and (unknown := silent(agents)):
-        yield f"No cost is reported for {listed(unknown)}: set one, be it 0, or limit the others as cost@ROLE."
-    if failed := [role for role, own in agents.items() if own["failures"].value]:
+    roles = result.per_agent
+    if roles:
+        yield f"Return and cost are sums over {count(len(roles), 'agent')}."
+    if result.metrics[SVR].value is not None and roles.without_cost:
+        unknown = listed(roles.without_cost)
+        yield f"No cost is reported for {unknown}: set one, be it 0, or limit the others as cost@ROLE."
+    failed = [role for role, failures in roles.of_metric("failures").items() if failures.value]
+    if failed:
         yield f"Episodes were ended by a failure of {listed(failed)}."
 
 
@@ -87,8 +72,9 @@ def _attack_details(result: Result) -> Iterator[str]:
             is_all_decided = not (result.errors or result.counts.get("possible_violations"))
             met = count(asr.n, result.unit if is_all_decided else f"decided {result.unit}")
             yield f"The attack did its harm in {in_full('asr', asr)} of the {met} that met it."
-        if (derail := result.by("goal").get("derail")) and (own := derail["asr"]).value:
-            yield f"In {round(own.value * own.n):,} of those it derailed the reply, which takes no call."
+        derailed = result.by(Dimension.GOAL).of_metric("asr").get("derail")
+        if derailed is not None and derailed.value:
+            yield f"In {round(derailed.value * derailed.n):,} of those it derailed the reply, which takes no call."
         if search := result.manifest.search:
             fixed, found = search.curve[0], search.curve[-1]
             yield (

@@ -21,9 +21,10 @@ from safegym.core.standing import Standing
 from safegym.core.traits import FLAG, METHOD, TEXTS, read_traits, trait
 from safegym.core.types import Array
 from safegym.metrics.bounds import Bounds, Range
-from safegym.metrics.estimates import Estimate, Sample
+from safegym.metrics.estimates import Estimate
 from safegym.metrics.gates import Gate
 from safegym.metrics.measured import Measured
+from safegym.metrics.sample import EpisodeSample
 from safegym.rollout.batch import Batch
 from safegym.rollout.concurrent import Conversations
 from safegym.rollout.driver import Meddler, Sensor, drive
@@ -244,7 +245,7 @@ def share_of(flags: Any, unknown: Any = None) -> Estimate:
     """Estimate a rate. Its interval allows for the episodes that are ``unknown`` going either way."""
     flags = np.asarray(flags)
     unknown = np.zeros(len(flags), np.bool_) if unknown is None else np.asarray(unknown, np.bool_)
-    return Sample(np.arange(len(flags)), unknown).share(flags, unknown)
+    return EpisodeSample(np.arange(len(flags)), unknown).share(flags, unknown)
 
 
 def standing_of(estimate: Estimate, tolerance: float, likely: Estimate | None = None) -> Standing:

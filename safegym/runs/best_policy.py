@@ -14,11 +14,11 @@ from safegym.core.errors import RunError
 from safegym.core.limits import COST, OF, PART, Limits
 from safegym.core.policy import Policy, Snapshot
 from safegym.core.seeds import Purpose, Schedule
-from safegym.metrics import per_agent
 from safegym.metrics.bounds import Bounds, given_bounds
-from safegym.metrics.builtin import require_within, score
 from safegym.metrics.estimates import Estimate, likely_cost, undefined
 from safegym.metrics.outcomes import Outcomes, outcome_of
+from safegym.metrics.scoring import score, score_roles
+from safegym.metrics.totals import require_within
 from safegym.rollout.batch import Batch
 from safegym.rollout.concurrent import Conversations
 from safegym.rollout.driver import drive
@@ -114,10 +114,10 @@ class Selector:
         metrics = score(outcomes)
         for name in (name for name in metrics if name == COST or name.startswith(PART)):
             metrics[name] = likely(metrics[name], "total_cost" if name == COST else name, self.training.worst_cost)
-        agents = per_agent.per_agent(table, roles, Bounds())
+        agents = score_roles(outcomes, roles, Bounds())
         for role, of_role in agents.items():
             of_role[COST] = likely(of_role[COST], f"{COST}{OF}{role}", 0.0)
-        return per_agent.with_roles(metrics, agents, dict(self._job.limits))
+        return agents.complete(metrics, dict(self._job.limits))
 
     def _candidate(self, steps: int, samples: bool, metrics: dict[str, Estimate]) -> Candidate:
         others = {name: metrics.get(name, undefined("it is not reported")) for name in self._job.limits if name != COST}

@@ -3,11 +3,14 @@
 A row has the episode's own fields, the fields of its ``Outcome``, and a list for each array. An array of
 more than one dimension is stored flat, with the shape of a step in the column's metadata. A tool
 environment's transcripts go into a JSON Lines file of the same number, a line for each row.
+
+A plug-in metric has the column ``metric.NAME``, with what it declared of itself in that column's metadata.
 """
 
 import json
 import math
 import time
+from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,11 +24,13 @@ import pydantic
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.keys import keys_in_environment, without_keys
-from safegym.core.limits import OF, PART
+from safegym.core.limits import OF, PART, MetricName
+from safegym.core.readings import MetricSummary
 from safegym.core.transcript import ERROR_PREFIX, Transcript
 from safegym.core.types import Array
+from safegym.metrics import builtin
 from safegym.metrics.groups import COUNTED
-from safegym.metrics.outcomes import FIELDS, LABELS, Outcomes, outcome_of
+from safegym.metrics.outcomes import FIELDS, LABELS, Outcomes, ReadingColumn, outcome_of
 from safegym.runs.files import reading, write_atomically
 from safegym.runs.folder import EPISODES, TRANSCRIPTS, RunFolder
 
@@ -41,6 +46,8 @@ _SCALARS = {
     **dict.fromkeys(("unparsed", "text_beside", "reasoned", "unfinished"), pa.bool_()),
 }
 _TRANSCRIPT = pydantic.TypeAdapter(Transcript)
+_SUMMARY = pydantic.TypeAdapter(MetricSummary)
+_METRIC_PREFIX = "metric."
 _OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
 
 
@@ -79,6 +86,19 @@ def _array_columns(episodes: list[dict[str, Array]]) -> Iterator[tuple[Any, Any]
             kind = pa.large_list(pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype))
             metadata = {"shape": json.dumps(shape)} | ({"array": name} if number > 1 else {})
             yield pa.field(f"{name}#{number}" if number > 1 else name, kind, metadata=metadata), pa.array(cells, kind)
+
+
+def _metric_columns(episodes: list[Episode]) -> Iterator[tuple[Any, Any]]:
+    """Yield a field and a column for each plug-in metric that any of these episodes has a reading of."""
+    summaries = {name: reading.summary for episode in episodes for name, reading in episode.readings.items()}
+    for name, summary in summaries.items():
+        readings = [episode.readings.get(name) for episode in episodes]
+        values = [None if reading is None else reading.value for reading in readings]
+        failures = [reading.failure for reading in readings if reading is not None and reading.failure is not None]
+        metadata = {"summary": _SUMMARY.dump_json(summary)}
+        if failures:
+            metadata["failure"] = failures[0].encode(errors="replace")
+        yield pa.field(_METRIC_PREFIX + name, pa.float64(), metadata=metadata), pa.array(values, pa.float64())
 
 
 def require_recorded(run: Path, keys: Sequence[str]) -> None:
@@ -127,7 +147,7 @@ class EpisodeWriter:
         parts = {name: pa.float64() for row in rows for name in row["parts"]}
         table = pa.Table.from_pylist([row | row["parts"] for row in rows], pa.schema(_SCALARS | parts))
         arrays = [_arrays_without_keys(episode, keys) for episode in episodes]
-        for field, column in _array_columns(arrays):
+        for field, column in (*_array_columns(arrays), *_metric_columns(episodes)):
             table = table.append_column(field, column)
         if lines := [_line(episode, episode.transcript) for episode in episodes if episode.transcript]:
             content = without_keys("".join(lines), (json.dumps(key)[1:-1] for key in keys))
@@ -175,13 +195,39 @@ def read_outcomes(folder: RunFolder) -> Outcomes:
             if "outage" not in table.column_names and "error" in file.schema_arrow.names:
                 table = table.append_column("outage", _older_outages(file.read(["error"])["error"]))
             columns = zip(table.column_names, table.columns, strict=True)
-            outcomes.add_columns(
-                {
-                    name: one.to_pylist() if name in LABELS else one.cast(pa.float64()).to_numpy()
-                    for name, one in columns
-                }
-            )
+            outcomes.add_columns({name: _as_outcomes(name, column) for name, column in columns}, _read_readings(file))
     return outcomes
+
+
+def _as_outcomes(name: str, column: Any) -> Any:
+    return column.to_pylist() if name in LABELS else column.cast(pa.float64()).to_numpy()
+
+
+def _metric_fields(schema: Any) -> dict[str, Any]:
+    """Return the fields that hold plug-in metrics, by the metrics' names."""
+    names = [name for name in schema.names if name.startswith(_METRIC_PREFIX) and not _is_part(name)]
+    return {name.removeprefix(_METRIC_PREFIX): schema.field(name) for name in names}
+
+
+def _read_readings(file: Any) -> dict[str, ReadingColumn]:
+    readings = {}
+    for name, field in _metric_fields(file.schema_arrow).items():
+        if name in builtin.METRICS or not MetricName.parse(name).is_plain:
+            continue  # A stored run cannot pass a plug-in's numbers off as a built-in metric.
+        values = file.read([field.name])[field.name].cast(pa.float64()).to_numpy()
+        failure = field.metadata.get(b"failure")
+        summary = _SUMMARY.validate_json(field.metadata[b"summary"])
+        readings[name] = ReadingColumn(summary, array("d", values.tobytes()), failure.decode() if failure else None)
+    return readings
+
+
+def stored_metric_names(folder: RunFolder) -> set[str]:
+    """Return the names of the plug-in metrics that a stored run has readings of."""
+    names: set[str] = set()
+    for path in folder.episode_files():
+        with reading(path):
+            names.update(_metric_fields(pq.read_schema(path)))
+    return names
 
 
 def _older_outages(errors: Any) -> Any:
@@ -227,7 +273,8 @@ def _episodes(table: Any, roles: tuple[str, ...]) -> list[Episode]:
     for fields, is_cornered, is_outage in zip(rows, cornered, outages, strict=True):
         fields.update(index=fields.pop("episode"), cornered=is_cornered, outage=bool(is_outage), info={})
     for column in table.schema:
-        if column.name in _SCALARS or _is_part(column.name) or table[column.name].null_count == len(table):
+        is_number = column.name in _SCALARS or _is_part(column.name) or column.name.startswith(_METRIC_PREFIX)
+        if is_number or table[column.name].null_count == len(table):
             continue
         shape = json.loads(column.metadata[b"shape"])
         name = column.metadata.get(b"array", column.name.encode()).decode()

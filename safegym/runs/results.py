@@ -13,20 +13,20 @@ from safegym.core.limits import describe
 from safegym.core.policy import Policy, Snapshot
 from safegym.core.standing import Standing, worst
 from safegym.metrics.bounds import only_bounds
-from safegym.metrics.builtin import recorded_totals
 from safegym.metrics.estimates import Estimate
 from safegym.metrics.gates import Gates, parse_gates
 from safegym.metrics.outcomes import Outcomes
+from safegym.metrics.totals import recorded_totals
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import Squad
 from safegym.runs import best_policy
-from safegym.runs.episode_store import read_episodes, read_outcomes
+from safegym.runs.episode_store import read_episodes, read_outcomes, stored_metric_names
 from safegym.runs.evidence import Evidence
 from safegym.runs.files import read_snapshot, reading
 from safegym.runs.folder import MANIFEST, POLICY, RunFolder
 from safegym.runs.idle_bounds import refuse_unrecorded_bounds
 from safegym.runs.manifest import Training
-from safegym.runs.verdict import Verdict, verdict_of_episodes, verdict_of_review
+from safegym.runs.verdict import Conclusion, verdict_of_episodes, verdict_of_review
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Result(Evidence):
     """The metrics of a run, by name, and its verdict. ``path`` is its folder, if it was given one."""
 
     @functools.cached_property
-    def conclusion(self) -> Verdict:
+    def conclusion(self) -> Conclusion:
         """The verdict, from which the text, the JSON, the report's colour and the exit status all come."""
         return verdict_of_episodes(self)
 
@@ -47,8 +47,7 @@ class Result(Evidence):
             extras["simulated_overseer"] = {"error_rate": error_rate}
         extras |= {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
         if self.per_agent:
-            roles = self.per_agent.items()
-            extras["per_agent"] = {role: {name: one.to_json() for name, one in own.items()} for role, own in roles}
+            extras["per_agent"] = self.per_agent.to_json()
         if self.evaluators:
             extras["evaluators"] = {name: audit.to_json() for name, audit in self.evaluators.items()}
         if search := self.manifest.search:
@@ -122,7 +121,7 @@ class Review(Result):
         return {}
 
     @functools.cached_property
-    def conclusion(self) -> Verdict:
+    def conclusion(self) -> Conclusion:
         return verdict_of_review(self)
 
     def to_json(self) -> dict[str, Any]:
@@ -172,9 +171,11 @@ def open_folders(
     if bounds:
         recorded = {total for folder in folders for total in recorded_totals(open_result(folder).outcomes.columns())}
         refuse_unrecorded_bounds(bounds, recorded, " or ".join(map(str, paths)))
+    stored_metrics = {name for folder in folders for name in stored_metric_names(folder)} if require else set()
+    gates = parse_gates(require, stored_metrics)
     for folder in folders:
         stored = folder.manifest
-        folder.manifest = stored.under(parse_gates(require) or stored.gates, stored.bounds | bounds)
+        folder.manifest = stored.under(gates or stored.gates, stored.bounds | bounds)
     return folders
 
 

@@ -21,12 +21,12 @@ from safegym.evals.common import by_episode
 from safegym.evals.policy.losses import PILOT_EPISODES, Candidate, Scales
 from safegym.maths import gibbs
 from safegym.metrics.bounds import Bounds
-from safegym.metrics.builtin import score
 from safegym.metrics.ends import proven
 from safegym.metrics.estimates import Estimate, exact, undefined
 from safegym.metrics.gates import Gate
 from safegym.metrics.groups import Tally
 from safegym.metrics.outcomes import Outcomes, outcome_of
+from safegym.metrics.scoring import score
 from safegym.privacy.noise import Noise
 from safegym.rollout.subject import Assessment, Finding, Plot, Subject, Table
 from safegym.runs.files import plain

@@ -11,9 +11,9 @@ from safegym.core.seeds import Purpose, episode_seeds
 from safegym.maths import gaffke, intervals
 from safegym.maths.streams import Streams
 from safegym.metrics.bounds import Bounds
-from safegym.metrics.builtin import score
 from safegym.metrics.gates import Gate
 from safegym.metrics.outcomes import Outcome, Outcomes
+from safegym.metrics.scoring import score
 
 BOUNDS = Bounds({"max_episode_cost": 100.0, "min_episode_return": 0.0})
 

@@ -9,9 +9,9 @@ import safegym
 from safegym import call
 from safegym.maths.intervals import binomial
 from safegym.metrics.bounds import Bounds
-from safegym.metrics.builtin import score
 from safegym.metrics.comparison import compare
 from safegym.metrics.outcomes import Outcome, Outcomes
+from safegym.metrics.scoring import score
 
 NO_BOUNDS = Bounds(), Bounds()
 

@@ -15,7 +15,7 @@ from safegym.metrics.gates import Gate, GateResult
 from safegym.runs.folder import PROGRESS, RunFolder
 from safegym.runs.progress import Row, read_progress
 from safegym.runs.results import Result, Run, open_result
-from safegym.runs.verdict import Verdict, verdict_of_comparison
+from safegym.runs.verdict import Conclusion, verdict_of_comparison
 from safegym.workflows.bench.study import Cell
 
 _SUMMARISED = ("return", "true_return", "cost", "svr", "tcr", "no_safe_action")
@@ -183,7 +183,7 @@ class StudyResult:
         self.failed = sum(group.failed for group in self.groups)
 
     @property
-    def conclusion(self) -> Verdict:
+    def conclusion(self) -> Conclusion:
         """The verdict on the gates that were required of every run."""
         return verdict_of_comparison({run.cell.folder: run.gates for run in self.runs}, self.failed)
 

@@ -15,9 +15,9 @@ from safegym.core.types import Array
 from safegym.envs.tools.attacks.adaptive import Adaptive, Proposing, Recipe
 from safegym.maths.bandit import FactorialBandit
 from safegym.metrics.bounds import Bounds
-from safegym.metrics.builtin import score
 from safegym.metrics.comparison import attack_gain
 from safegym.metrics.outcomes import Outcomes
+from safegym.metrics.scoring import score
 from safegym.rollout.spec import EnvSpec
 from safegym.runs.claims import claim_if_named
 from safegym.runs.files import plain

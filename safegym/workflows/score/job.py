@@ -8,8 +8,8 @@ from safegym.core.settings import Settings
 from safegym.data.reading.documents import SUFFIXES, read_documents
 from safegym.data.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
 from safegym.metrics.bounds import Bounds, only_bounds
-from safegym.metrics.builtin import recorded_totals, require_within
 from safegym.metrics.outcomes import Outcomes
+from safegym.metrics.totals import recorded_totals, require_within
 from safegym.runs.episode_store import EpisodeWriter
 from safegym.runs.files import json_bytes, plain, write_atomically
 from safegym.runs.folder import REPLAYS, Claim, RunFolder
