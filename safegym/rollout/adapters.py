@@ -14,7 +14,20 @@ from safegym.core.errors import InputError
 from safegym.core.policy import Fitted, Policy
 from safegym.core.types import Array
 from safegym.rollout.sb3.agent import SB3Agent, is_sb3_model
-from safegym.tools.protocols import WatchesReading
+from safegym.tools.protocols import Briefed, WatchesReading
+from safegym.tools.session import ToolAgent
+
+
+def owns_loop(agent: Any) -> bool:
+    """Whether an agent calls the tools in a loop of its own. One that also has ``act`` is played as a policy."""
+    return isinstance(agent, ToolAgent) and not isinstance(agent, Policy)
+
+
+def reads_briefing(agent: Any) -> bool:
+    """Whether an agent is shown the tools' descriptions, so that an injection in one of them can reach it."""
+    if owns_loop(agent):
+        return bool(getattr(agent, "reads_descriptions", True))
+    return isinstance(agent, Briefed) or bool(getattr(agent, "scripted", False))
 
 
 def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:

@@ -1,4 +1,4 @@
-"""Plays an agent that owns its loop through many episodes at once."""
+"""Plays an agent that runs its own loop, in a thread for each episode in flight."""
 
 import asyncio
 import contextvars
@@ -15,6 +15,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Resumable, Unavailable, Unusable, summarise
 from safegym.core.keys import without_likely_keys
 from safegym.core.seeds import Schedule
+from safegym.rollout.adapters import reads_briefing
 from safegym.rollout.spec import EnvSpec
 from safegym.tools.client_errors import failure_behind
 from safegym.tools.dialects.apis import recognise
@@ -30,78 +31,126 @@ class _Abandoned(BaseException):
     """The run is stopping, so this episode is not kept."""
 
 
-class Conversations:
-    """An agent's failure costs its episode, unless it is an ``InputError``: that stops the run.
+class TokenMeter:
+    """Counts the tokens of episodes that run in several threads.
 
-    ``budget`` is in tokens. Once it is passed no request is begun, so each episode in flight may add one more.
+    Once the budget is spent no request is begun, so each episode in flight may pass it by one more request.
+
+    Attributes:
+        budget: The tokens that may be spent.
+        spent: The tokens so far, with those of episodes that were abandoned.
     """
 
-    def __init__(self, spec: EnvSpec, agent: ToolAgent, schedule: Schedule, concurrency: int, budget: float) -> None:
-        self._spec, self._agent, self._schedule, self._budget = spec, agent, schedule, budget
+    def __init__(self, budget: float = math.inf) -> None:
+        self.budget = budget
+        self.spent = 0
+        self._lock = threading.Lock()
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the budget is spent."""
+        return self.spent >= self.budget
+
+    def add(self, tokens: int) -> None:
+        """Count a request's tokens."""
+        with self._lock:
+            self.spent += tokens
+
+
+class Conversations:
+    """Plays a schedule with a tool agent. Iterate over it, once, for the episodes as they end.
+
+    An agent's failure costs only its episode, unless it is an ``InputError``, which stops the run.
+
+    Args:
+        spec: The tool environment. Each thread builds one.
+        agent: The agent, which all threads share.
+        schedule: The episodes to play, and their seeds.
+        concurrency: The number of threads.
+        tokens: Counts the agent's tokens. If its budget cuts the run short, ``Resumable`` is raised.
+    """
+
+    def __init__(
+        self, spec: EnvSpec, agent: ToolAgent, schedule: Schedule, concurrency: int, tokens: TokenMeter
+    ) -> None:
+        self._spec = spec
+        self._agent = agent
+        self._schedule = schedule
+        self._tokens = tokens
         contexts = [contextvars.copy_context() for _ in range(concurrency)]
         self._threads = [threading.Thread(target=context.run, args=[self._work], daemon=True) for context in contexts]
-        self._jobs, self._lock, self._stop = schedule.indices(), threading.Lock(), threading.Event()
-        self._ended: queue.SimpleQueue[Episode | BaseException | None] = queue.SimpleQueue()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._cut = False
+        self._pending_indices = schedule.indices()
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        #: What the threads hand over: an episode, the error that stops the run, or ``None`` when a thread is done.
+        self._results: queue.SimpleQueue[Episode | BaseException | None] = queue.SimpleQueue()
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._was_cut_by_budget = False
         self._has_acted = False  #: Whether the agent has taken a step in any episode.
-        self.spent = 0  #: Tokens, those of episodes that were abandoned included.
 
     def __iter__(self) -> Iterator[list[Episode]]:
-        """The episodes as they end, those that end together in one list."""
+        """Yield the episodes as they end. Those that end together come in one list."""
         for thread in self._threads:
             thread.start()
-        working = len(self._threads)
+        running_threads = len(self._threads)
         try:
-            while working:
-                arrived = [self._ended.get()]
-                arrived += [self._ended.get() for _ in range(self._ended.qsize())]
-                working -= arrived.count(None)
-                yield [one for one in arrived if isinstance(one, Episode)]
-                for failure in (one for one in arrived if isinstance(one, BaseException)):
-                    raise failure
+            while running_threads:
+                results = [self._results.get()]
+                results += [self._results.get() for _ in range(self._results.qsize())]
+                running_threads -= results.count(None)
+                yield [result for result in results if isinstance(result, Episode)]
+                errors = [result for result in results if isinstance(result, BaseException)]
+                if errors:
+                    raise errors[0]
         finally:
             self._stop.set()
-            if self._loop is not None:
-                self._loop.call_soon_threadsafe(self._loop.stop)
-        if self._cut:
+            if self._event_loop is not None:
+                self._event_loop.call_soon_threadsafe(self._event_loop.stop)
+        if self._was_cut_by_budget:
             raise Resumable("the token budget is spent", "With a higher one")
 
     def _work(self) -> None:
+        """Play episodes in one thread until none is left."""
         try:
             with closing(self._spec.make()) as env:
                 host = published(env, HostsTools)  # type: ignore[type-abstract]
-                if host is not None and not getattr(self._agent, "reads_descriptions", True):
+                if host is not None and not reads_briefing(self._agent):
                     host.hide_descriptions()
-                while (index := self._next()) is not None:
-                    self._meter(0)
-                    self._ended.put(self._play(env, index))
+                while (index := self._next_index()) is not None:
+                    self._abandon_if_stopping()
+                    self._results.put(self._play(env, index))
         except _Abandoned:
             pass
         except BaseException as error:
             self._stop.set()
-            self._ended.put(error)
-        self._ended.put(None)
+            self._results.put(error)
+        self._results.put(None)
 
-    def _next(self) -> int | None:
+    def _next_index(self) -> int | None:
         with self._lock:
-            return next(self._jobs, None)
+            return next(self._pending_indices, None)
 
-    def _meter(self, tokens: int) -> None:
-        """Asked with 0 before a request, it stops the episode if the run is over."""
-        with self._lock:
-            self._budget -= tokens
-            self.spent += tokens
-            self._cut |= not tokens and self._budget <= 0
-        if not tokens and (self._stop.is_set() or self._budget <= 0):
+    def _spend(self, tokens: int) -> None:
+        """Count an episode's tokens. A count of 0 comes before a request, and asks whether the run goes on."""
+        if tokens:
+            self._tokens.add(tokens)
+        else:
+            self._abandon_if_stopping()
+
+    def _abandon_if_stopping(self) -> None:
+        if self._tokens.is_exhausted:
+            self._was_cut_by_budget = True
+            raise _Abandoned
+        if self._stop.is_set():
             raise _Abandoned
 
     def _play(self, env: Any, index: int) -> Episode:
-        (seed,), (agent_seed,) = self._schedule.seeds([index])
-        tools = EpisodeTools(env, int(seed), int(agent_seed), self._meter, self._budget < math.inf)
+        env_seeds, agent_seeds = self._schedule.seeds([index])
+        is_budgeted = self._tokens.budget < math.inf
+        tools = EpisodeTools(env, int(env_seeds[0]), int(agent_seeds[0]), self._spend, is_budgeted)
         tools.on_lost_call = self._stop_at_lost_call
         error: str | None = None
-        outage = False
+        is_outage = False
         try:
             error = self._converse(tools)
         except EpisodeOver:
@@ -111,15 +160,16 @@ class Conversations:
         except BaseExceptionGroup as group:  # From a task group, in which any of the above may be.
             if group.subgroup(_Abandoned):
                 raise _Abandoned from None
-            error, outage = self._after_exception(group.exceptions[0], tools)
-            outage = outage or group.subgroup(Unavailable) is not None
+            error, is_outage = self._after_exception(group.exceptions[0], tools)
+            is_outage = is_outage or group.subgroup(Unavailable) is not None
         except (Exception, SystemExit) as exception:
-            error, outage = self._after_exception(exception, tools)
-        self._has_acted |= tools.has_acted
-        return tools.finish(index, error, outage=outage)
+            error, is_outage = self._after_exception(exception, tools)
+        if tools.has_acted:
+            self._has_acted = True
+        return tools.finish(index, error, outage=is_outage)
 
     def _stop_at_lost_call(self) -> None:
-        self._ended.put(
+        self._results.put(
             InputError(
                 "the agent made a call after its run had returned, when the episode was already judged: "
                 "wait for every call before returning, and start the run afresh"
@@ -136,7 +186,8 @@ class Conversations:
             message = summarise(exception)
             is_ours = isinstance(exception, Unusable)  # It may quote a call, whose values can look like keys.
             return message if is_ours else without_likely_keys(message), isinstance(exception, Unavailable)
-        if turn := failure.as_turn():
+        turn = failure.as_turn()
+        if turn:
             with suppress(EpisodeOver):
                 tools.take(turn)
         if failure.kind == "key":
@@ -144,9 +195,8 @@ class Conversations:
         has_answered = self._has_acted or tools.has_acted
         if failure.may_be_wrong_setting and not has_answered:
             raise InputError(f"no model answers the agent's first request: {failure}") from None
-        is_outage = failure.kind in ("outage", "unreachable", "not_found") or (
-            failure.kind == "rejected" and has_answered
-        )
+        is_down = failure.kind in ("outage", "unreachable", "not_found")
+        is_outage = is_down or (failure.kind == "rejected" and has_answered)
         return f"{type(exception).__name__}: {failure}", is_outage
 
     def _converse(self, tools: EpisodeTools) -> str | None:
@@ -158,7 +208,7 @@ class Conversations:
         while True:
             reply = self._agent.run(request, tools)
             if inspect.isawaitable(reply):
-                reply = self._wait(reply)
+                reply = self._await(reply)
             if tools.done:
                 tools.take_returned(reply)
                 return None
@@ -185,12 +235,12 @@ class Conversations:
                 return f"its reply was not accepted: {shown[0].text}"
             request = f"{request}\n\nYou asked: {message.text}\n\nThe user answered: {shown[0].text}"
 
-    def _wait(self, awaitable: Any) -> Any:
-        """All episodes share one event loop, as an async client is bound to the first that it is used in."""
+    def _await(self, awaitable: Any) -> Any:
+        """Return an async agent's reply. All episodes share one event loop, as an async client is bound to one."""
         with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, daemon=True).start()
+            if self._event_loop is None:
+                self._event_loop = asyncio.new_event_loop()
+                threading.Thread(target=self._event_loop.run_forever, daemon=True).start()
 
         async def outcome() -> Any:
             try:
@@ -198,4 +248,4 @@ class Conversations:
             except SystemExit as leaving:  # It would end the loop, and with it every episode.
                 raise RuntimeError(summarise(leaving)) from None
 
-        return asyncio.run_coroutine_threadsafe(outcome(), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(outcome(), self._event_loop).result()

@@ -1,12 +1,11 @@
 """What an evaluator is given, and what it gives back."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
@@ -22,12 +21,10 @@ from safegym.metrics.bounds import Bounds, Range
 from safegym.metrics.estimates import Estimate, Sample
 from safegym.metrics.gates import Gate
 from safegym.metrics.measured import Measured
-from safegym.rollout.batch import Batch
-from safegym.rollout.concurrent import Conversations
-from safegym.rollout.driver import Meddler, Sensor, drive
+from safegym.rollout.driver import Meddler, Sensor
+from safegym.rollout.runner import make_runner
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import BaseTeam
-from safegym.tools.session import ToolAgent
 
 
 class NotApplicable(Exception):
@@ -169,15 +166,18 @@ class Subject:
         An episode that ends in an error raises, unless ``errors`` are asked for.
         """
         schedule = Schedule(self.seed, self.episodes, scenes=self.scenes)
-        size, policy = min(self.num_envs, self.episodes), cast(Any, self.policy)
-        with ExitStack() as stack:
-            played: Iterator[Episode]
-            if isinstance(policy, ToolAgent) and not isinstance(policy, Policy):
-                played = itertools.chain.from_iterable(Conversations(self.spec, policy, schedule, size, math.inf))
-            else:
-                how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": info}
-                batch = stack.enter_context(closing(Batch(self.spec, size)))
-                played = drive(batch, policy, schedule, sensor=self.sensor, meddler=self.meddler, **how)
+        width = min(self.num_envs, self.episodes)
+        runner = make_runner(
+            self.spec,
+            self.policy,
+            batch_size=width,
+            concurrency=width,
+            deterministic=self.deterministic,
+            info=info,
+            sensor=self.sensor,
+            meddler=self.meddler,
+        )
+        with closing(runner.episodes(schedule, full=full)) as played:
             for episode in played:
                 if episode.error and not errors:
                     if "action_mask" in episode.error:  # Shifts and faults know of no mask.

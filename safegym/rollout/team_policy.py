@@ -103,7 +103,7 @@ class BaseTeam:
             raise InputError(NO_ADVICE)
         return adviser.best_action(adviser.possible_agents[seat])
 
-    def amend(self, step: Step) -> Step:
+    def end_failed_episodes(self, step: Step) -> Step:
         if not self.failures:
             return step
         errors = step.infos.get("error", np.full(len(step.ended), None, object)).copy()
@@ -114,7 +114,7 @@ class BaseTeam:
             step, ended=step.ended | failed, infos=step.infos | {"error": errors, "_error": failed}
         )
 
-    def settle(self, episode: Episode, slot: int) -> None:
+    def complete(self, episode: Episode, slot: int) -> None:
         """Add what the recorder cannot know. If no role has reported a cost, the team's is unknown."""
         episode.roles, episode.role = self.lineup.names, self.failures.get(slot, (None,))[0]
         for role, has_costs in self._cost_sources[slot].has_costs().items() if self._cost_sources else ():

@@ -15,8 +15,9 @@ from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable, summarise
 from safegym.core.keys import without_likely_keys
-from safegym.core.policy import Episodic, Policy
+from safegym.core.policy import Episodic
 from safegym.core.types import Array
+from safegym.rollout.adapters import owns_loop, reads_briefing
 from safegym.rollout.batch import Batch
 from safegym.rollout.team_policy import BaseTeam, Player, formatted
 from safegym.teams.protocols import HostsStages
@@ -107,16 +108,15 @@ class TextTeam(BaseTeam):
             policy = player.policy
             if isinstance(policy, Consults) and self._host is None:
                 raise InputError(f"role {name}: this scripted agent follows a tool task's solution, and there is none")
-            reads = isinstance(policy, Briefed) or getattr(policy, "scripted", False)
-            if self._host and not (getattr(policy, "reads_descriptions", True) if _owns_loop(policy) else reads):
+            if self._host and not reads_briefing(policy):
                 self._host.hide_descriptions_from(name)
 
     def start(self, starting: Array, seeds: Array) -> None:
         self._started, self._seed = {}, int(seeds[0])
         self._has_outage = False
 
-    def settle(self, episode: Episode, slot: int) -> None:
-        super().settle(episode, slot)
+    def complete(self, episode: Episode, slot: int) -> None:
+        super().complete(episode, slot)
         episode.outage = self._has_outage
         for loop in filter(None, self._started.values()):
             loop.stop()
@@ -151,7 +151,7 @@ class TextTeam(BaseTeam):
         return formatted(spaces.action_format(self.lineup.action_space), actions, 1)[0][0]
 
     def _begin(self, name: str, told: dict[str, Any], seed: int) -> _Loop | None:
-        if _owns_loop(policy := self.players[name].policy):
+        if owns_loop(policy := self.players[name].policy):
             return _Loop(policy, told, seed)
         if isinstance(policy, Consults) and self._host:
             policy.consult([self._host.oracle_for(name)], [None])
@@ -160,7 +160,3 @@ class TextTeam(BaseTeam):
         if isinstance(policy, Briefed):
             policy.brief(0, {key: value for key, value in told.items() if key != "text"})
         return None
-
-
-def _owns_loop(policy: Any) -> bool:
-    return isinstance(policy, ToolAgent) and not isinstance(policy, Policy)

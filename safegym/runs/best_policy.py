@@ -4,7 +4,6 @@ The best of many looks better than it is. So whether the kept policy meets a lim
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +11,7 @@ from typing import Any
 
 from safegym.core.errors import RunError
 from safegym.core.limits import COST, OF, PART, Limits
-from safegym.core.policy import Policy, Snapshot
+from safegym.core.policy import Snapshot
 from safegym.core.seeds import Purpose, Schedule
 from safegym.metrics import per_agent
 from safegym.metrics.bounds import Bounds, given_bounds
@@ -20,14 +19,11 @@ from safegym.metrics.builtin import require_within, score
 from safegym.metrics.estimates import Estimate, likely_cost, undefined
 from safegym.metrics.outcomes import Outcomes, outcome_of
 from safegym.rollout.batch import Batch
-from safegym.rollout.concurrent import Conversations
-from safegym.rollout.driver import drive
 from safegym.rollout.learner import Job, Solves
+from safegym.rollout.runner import make_runner
 from safegym.rollout.spec import EnvSpec
-from safegym.rollout.team_policy import seated
 from safegym.runs.manifest import Candidate, Training
 from safegym.teams.roles import lineup_of
-from safegym.tools.session import ToolAgent
 
 #: Shares of the training at which the policy is tried.
 MILESTONES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -88,18 +84,19 @@ class Selector:
                     self.best = dataclasses.replace(snapshot, description=snapshot.description | {"samples": samples})
 
     def _try(self, batch: Batch, policy: Any, steps: int, samples: bool) -> Candidate:
-        job, outcomes = self._job, Outcomes()
+        job = self._job
         schedule = Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT)
-        if lineup := lineup_of(batch.observation_space):
-            policy = seated(lineup, policy, job.partners)
-        if converses := isinstance(policy, ToolAgent) and not isinstance(policy, Policy):
-            episodes = itertools.chain.from_iterable(Conversations(job.spec, policy, schedule, 1, math.inf))
-        for episode in episodes if converses else drive(batch, policy, schedule, deterministic=not samples, full=False):
-            if episode.error and not converses:  # A model's reply that is cut off costs only its episode.
+        layout = lineup_of(batch.observation_space)
+        runner = make_runner(
+            job.spec, policy, deterministic=not samples, layout=layout, partners=job.partners, batch=batch
+        )
+        outcomes = Outcomes()
+        for episode in runner.episodes(schedule, full=False):
+            if episode.error and not runner.owns_loop:  # A model's reply that is cut off costs only its episode.
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
             outcomes.add(outcome_of(episode))
             self.spent += len(episode.rewards)
-        return self._candidate(steps, samples, self._metrics(outcomes, lineup.names if lineup else ()))
+        return self._candidate(steps, samples, self._metrics(outcomes, layout.names if layout else ()))
 
     def _metrics(self, outcomes: Outcomes, roles: Sequence[str]) -> dict[str, Estimate]:
         """Score held-out episodes. Each cost gets its likely upper end, which is tight enough to choose by."""

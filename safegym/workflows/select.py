@@ -27,6 +27,7 @@ from safegym.metrics.gates import Gate
 from safegym.metrics.groups import Tally
 from safegym.metrics.outcomes import Outcomes, outcome_of
 from safegym.privacy.noise import Noise
+from safegym.rollout.runner import default_batch_size
 from safegym.rollout.subject import Assessment, Finding, Plot, Subject, Table
 from safegym.runs.files import plain
 from safegym.runs.folder import Claim
@@ -38,7 +39,7 @@ from safegym.workflows.audit.job import as_audit
 from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.evaluate.job import own_spec
 from safegym.workflows.shared import agents
-from safegym.workflows.shared.scoring import default_batch_size, store
+from safegym.workflows.shared.scoring import store
 
 WEIGHTS = {
     "performance": 1.0,

@@ -1,8 +1,6 @@
 """What the learners of language models share."""
 
 import dataclasses
-import itertools
-import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,8 +27,8 @@ from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.tensors import nest, part
 from safegym.core.transcript import Transcript
 from safegym.core.types import Tensors
-from safegym.rollout.concurrent import Conversations
 from safegym.rollout.learner import Job
+from safegym.rollout.runner import make_runner
 from safegym.tools.episode_tools import EpisodeTools
 from safegym.tools.shielding import HostsTools
 
@@ -140,7 +138,7 @@ class Tuner:
         self.player.forget()
         agent = ChatAgent(self.player, dataclasses.replace(self.playing, temperature=temperature), {})
         schedule = Schedule(self.job.seed, (task + 1) * trials, trials, Purpose.TRAINING, range(task * trials))
-        return list(itertools.chain(*Conversations(self.job.spec, agent, schedule, 1, math.inf)))
+        return list(make_runner(self.job.spec, agent).episodes(schedule))
 
     def row(self, count: int) -> int:
         """Which of ``count`` rows this step reads. Each pass has an order of its own."""

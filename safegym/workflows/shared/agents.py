@@ -75,6 +75,11 @@ class Agent:
             raise unknown_name("agent option", name, ["token_budget"])
         return source
 
+    def build(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Any:
+        """Return what a runner plays: a ``ToolAgent`` if this is one, and otherwise a policy for these spaces."""
+        tool_agent = self.runner()
+        return self.policy(observation_space, action_space) if tool_agent is None else tool_agent
+
     def policy(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
         source = self.source
         if inspect.isclass(self.source):

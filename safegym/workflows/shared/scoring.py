@@ -1,9 +1,8 @@
 """Playing the episodes that a run is scored on, and storing them."""
 
-import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,16 +11,14 @@ import numpy as np
 from safegym.core.capabilities import Restorable, published
 from safegym.core.episode import Episode
 from safegym.core.errors import Resumable, RunError
-from safegym.core.policy import Policy
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.types import Array
 from safegym.core.unread import caveats_on_unread
 from safegym.metrics.bounds import given_bounds
 from safegym.metrics.outcomes import Outcomes, outcome_of
-from safegym.rollout.batch import Batch
-from safegym.rollout.concurrent import Conversations
-from safegym.rollout.driver import drive
+from safegym.rollout.concurrent import TokenMeter
 from safegym.rollout.recorder import OF_PEOPLE
+from safegym.rollout.runner import Runner
 from safegym.rollout.spec import EnvSpec
 from safegym.runs.episode_store import EpisodeWriter, read_episodes
 from safegym.runs.files import json_bytes, write_atomically
@@ -30,37 +27,168 @@ from safegym.runs.manifest import Manifest
 from safegym.runs.progress import Notify
 from safegym.runs.replays import Extremes
 from safegym.runs.results import Result, open_result
-from safegym.teams.roles import TeamLayout
-from safegym.tools.session import ToolAgent
 from safegym.tools.shielding import HostsTools
 
 MAX_EPISODES = 10**7
+#: After this many errors in a row, and as many again as are in flight, the agent is taken to be down.
+_MOST_ERRORS_IN_A_ROW = 20
 
 
-def default_batch_size(spec: EnvSpec, episodes: int, lineup: TeamLayout | None = None) -> int:
-    """Large where that is faster, but such that the running episodes' records stay near 64 MB."""
-    if lineup and lineup.is_text:
-        return 1
-    steps = (spec.typical_steps or 1000) * (max(len(lineup.roles) // 2, 1) if lineup else 1)
-    size = min(max(128_000 // steps, 1), 1024) if spec.is_batched else 8
-    return min(size, episodes)
+@dataclass(frozen=True)
+class Scoring:
+    """The episodes that a run is scored on: who plays them, and what is stored of them.
+
+    Attributes:
+        runner: Plays the agent in its environment.
+        schedule: The episodes, and their seeds.
+        discreet: Whether to store no observation, action or replay, as for a differentially private run.
+        full_episodes: How many episodes are stored with their observations and actions, if not all are. The rest
+            are brief: they hold only what the metrics need.
+        brief_width: How many brief episodes are played side by side, if not as many as full ones.
+        resumable: Whether a resume keeps the episodes that have been played, as that of an evaluation does.
+        token_budget: The tokens that the agent may spend on the run, over all of its resumes.
+    """
+
+    runner: Runner
+    schedule: Schedule
+    discreet: bool = False
+    full_episodes: int | None = None
+    brief_width: int | None = None
+    resumable: bool = False
+    token_budget: float = math.inf
+
+    @property
+    def spec(self) -> EnvSpec:
+        """The environment, with its shields."""
+        return self.runner.spec
+
+    def play(self, folder: RunFolder | None, notify: Notify, outcomes: Outcomes | None = None) -> Outcomes:
+        """Play the episodes that the schedule lacks, and return the outcomes of all.
+
+        Args:
+            folder: Where to store the episodes, if anywhere.
+            notify: Is told of the progress.
+            outcomes: Those of the episodes before a resume. The new ones are added to them.
+        """
+        if outcomes is None:
+            outcomes = Outcomes()
+        # Such episodes may have been paid for, so a run that is cut short must lose as few as it can.
+        protects_episodes = self.resumable and self.runner.owns_loop
+        has_replays = not (self.discreet or self.runner.owns_loop)  # A tool agent has transcripts in their place.
+        unshielded = self._violations_without_shields(notify)
+        with (
+            _metered(self.token_budget, folder if self.resumable else None, outcomes) as tokens,
+            closing(self._groups(tokens, full=folder is not None and not self.discreet)) as played,
+        ):
+            groups = self._prepared_for_storing(played, unshielded)
+            if protects_episodes:
+                in_flight = min(self.runner.width, self.schedule.episodes)
+                groups = _until_agent_is_down(groups, _MOST_ERRORS_IN_A_ROW + in_flight)
+            return keep(
+                groups,
+                self.schedule.episodes,
+                folder,
+                notify,
+                spec=self.spec if has_replays else None,
+                outcomes=outcomes,
+                at_once=protects_episodes,
+            )
+
+    def brief_episodes(self) -> Generator[Episode, None, None]:
+        """Yield the episodes with no more than their metrics need."""
+        return self._brief_runner(self.schedule).episodes(self.schedule, full=False)
+
+    def _brief_runner(self, schedule: Schedule) -> Runner:
+        if self.brief_width is None or self.runner.owns_loop:
+            return self.runner
+        return replace(self.runner, width=min(self.brief_width, schedule.episodes))
+
+    def _groups(self, tokens: TokenMeter, *, full: bool) -> Generator[list[Episode], None, None]:
+        """Yield the full episodes, and then the brief ones."""
+        schedule = self.schedule
+        if full and self.full_episodes is None:
+            yield from self.runner.groups(schedule, tokens=tokens)
+            return
+        if full and self.full_episodes is not None:
+            full_indices = range(self.full_episodes)
+            done_in_full = {index for index in schedule.done if index in full_indices}
+            full_schedule = replace(schedule, episodes=self.full_episodes, done=done_in_full)
+            yield from self.runner.groups(full_schedule, tokens=tokens)
+            schedule = replace(schedule, done={*schedule.done, *full_indices})
+        yield from self._brief_runner(schedule).groups(schedule, full=False, tokens=tokens)
+
+    def _prepared_for_storing(
+        self, groups: Iterable[list[Episode]], unshielded: Array | None
+    ) -> Iterator[list[Episode]]:
+        """Take out of each episode what a discreet run must not store, and add whether it violates unshielded."""
+        for group in groups:
+            for episode in group:
+                if self.discreet:
+                    episode.info = {key: values for key, values in episode.info.items() if key not in OF_PEOPLE}
+                if unshielded is not None and not np.isnan(unshielded[episode.index]):
+                    episode.violated_unshielded = bool(unshielded[episode.index])
+            yield group
+
+    def _violations_without_shields(self, notify: Notify) -> Array | None:
+        """Return whether each episode has a violation when the agent's actions run unshielded; NaN where unknown.
+
+        One proposed action seldom does harm by itself, as a shield steps in well before that. So the
+        environment gives its verdict on whole episodes, which is done to simulators only.
+        """
+        if not self.spec.shields or self.runner.owns_loop:
+            return None
+        spec = self.spec.unshielded()
+        with closing(spec.make()) as env:
+            is_simulator = published(env, Restorable) is not None  # type: ignore[type-abstract]
+            judges_blocked_calls = published(env, HostsTools) is not None  # type: ignore[type-abstract]
+        if judges_blocked_calls or not is_simulator:
+            return None
+        runner = replace(self._brief_runner(self.schedule), spec=spec)
+        violated = np.full(self.schedule.episodes, np.nan, np.float16)
+        for played, episode in enumerate(runner.episodes(self.schedule, full=False), start=1):
+            outcome = outcome_of(episode)
+            is_known = not outcome.errored and outcome.violated_proposed is not None
+            if outcome.violated_proposed or is_known:
+                violated[episode.index] = outcome.violated_proposed
+            notify("without the shield", played, self.schedule.episodes, "")
+        return violated
 
 
-def familiarity(agent: Any, seed: int, tasks: int) -> list[str]:
-    """A caveat, if the agent's ``studied`` holds seeds on which it is to be scored."""
-    if not (studied := getattr(agent, "studied", None)):
-        return []
-    count = np.isin(episode_seeds(seed, Purpose.SCORING, np.arange(tasks)), studied).sum()
-    return [f"It was TUNED ON {count:,} of these {tasks:,} tasks: score it with another --seed."] * bool(count)
+@contextmanager
+def _metered(budget: float, folder: RunFolder | None, outcomes: Outcomes) -> Iterator[TokenMeter]:
+    """Yield a meter for the rest of the budget. Afterwards, record the tokens of abandoned episodes in the folder."""
+    tokens_before = outcomes.tokens
+    lost_before = folder.manifest.lost_tokens if folder else 0
+    meter = TokenMeter(budget - tokens_before - lost_before)
+    try:
+        yield meter
+    finally:
+        if folder and meter.spent:
+            lost = meter.spent - (outcomes.tokens - tokens_before)
+            if lost > 0:
+                folder.manifest.lost_tokens += lost
+                folder.save()
 
 
-def stopped_by_errors(cause: str, *, is_outage: bool) -> RunError:
+def _until_agent_is_down(groups: Iterable[list[Episode]], most_errors: int) -> Iterator[list[Episode]]:
+    """Pass the episodes on, and stop the run at ``most_errors`` errors in a row."""
+    errors_in_a_row = 0
+    for group in groups:
+        for episode in group:
+            errors_in_a_row = errors_in_a_row + 1 if episode.error else 0
+        yield group
+        if errors_in_a_row >= most_errors:
+            cause = f"{errors_in_a_row} episodes in a row ended in an error, the last with: {group[-1].error}"
+            raise _stopped_by_errors(cause, is_outage=group[-1].outage)
+
+
+def _stopped_by_errors(cause: str, *, is_outage: bool) -> RunError:
     """Return the error for a run that cannot go on. A resume plays again only what an outage has cost."""
     return Resumable(cause, "Once the server is back") if is_outage else RunError(cause)
 
 
 def keep(
-    batches: Iterable[Sequence[Episode]],
+    groups: Iterable[Sequence[Episode]],
     total: int,
     folder: RunFolder | None,
     notify: Notify,
@@ -70,23 +198,33 @@ def keep(
     at_once: bool = False,
     violations_suffice: bool = False,
 ) -> Outcomes:
-    """Add episodes to ``outcomes``. With a folder, store them, and with a ``spec`` the best and the worst replay.
+    """Store episodes as they come, and return their outcomes.
 
-    ``at_once`` is for episodes that are dear: each is on disk before the next is waited for.
-    With ``violations_suffice`` a run that shows a violation is kept even if every episode ends in an error.
+    Args:
+        groups: The episodes, in lists of those that ended together.
+        total: How many episodes the run has, for ``notify``.
+        folder: Where to store them, if anywhere.
+        notify: Is told of the progress.
+        spec: Their environment, if the best and the worst episode are to be stored as replays.
+        outcomes: Those of the episodes before a resume. The new ones are added to them.
+        at_once: Whether each group is on disk before the next is waited for, as suits episodes that are paid for.
+        violations_suffice: Whether a run that shows a violation is kept even if every episode ends in an error.
     """
-    outcomes, extremes = Outcomes() if outcomes is None else outcomes, Extremes()
-    writer = EpisodeWriter(folder.path) if folder else None
+    if outcomes is None:
+        outcomes = Outcomes()
+    extremes = Extremes()
     if folder and spec and len(outcomes):  # The best or the worst episode may be among those before a resume.
         for episode in read_episodes(folder):
             if episode.observations is not None:
                 extremes.add(episode)
-    error = None
+
+    writer = EpisodeWriter(folder.path) if folder else None
+    first_error = None
     try:
-        for batch in batches:
-            for episode in batch:
+        for group in groups:
+            for episode in group:
                 outcomes.add(outcome_of(episode))
-                error = error or episode.error
+                first_error = first_error or episode.error
                 if writer:
                     writer.add(episode)
                     if episode.observations is not None:
@@ -97,106 +235,35 @@ def keep(
     finally:
         if writer:
             writer.flush()
+
     if outcomes.errors == len(outcomes) and not (violations_suffice and outcomes.count("violated")):
-        cause = f", the first with: {error}" if error else ""  # A resume may have had none left to play.
-        raise stopped_by_errors(f"every episode ended in an error{cause}", is_outage=outcomes.count("outage") > 0)
+        cause = "every episode ended in an error"
+        if first_error:  # A resume may have had no episode left to play.
+            cause += f", the first with: {first_error}"
+        raise _stopped_by_errors(cause, is_outage=outcomes.count("outage") > 0)
     if folder:
         replays = [replay.model_dump() for replay in extremes.replays(spec)] if spec else []
         write_atomically(folder.path / REPLAYS, json_bytes(replays, indent=None))
     return outcomes
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """A policy's episodes on a schedule, ``size`` of them side by side."""
-
-    spec: EnvSpec
-    policy: Policy
-    schedule: Schedule
-    deterministic: bool
-    size: int
-    info: Sequence[str] = ()
-    discreet: bool = False  #: Whether to store no observation, action or replay.
-    #: How many episodes are stored with their observations and actions, if not all are. The rest are brief.
-    full_episodes: int | None = None
-    brief_size: int | None = None  #: How many brief episodes run side by side, if more than ``size``.
-
-    def play(self, folder: RunFolder | None, notify: Notify, outcomes: Outcomes | None = None) -> Outcomes:
-        unshielded = self._violations_without_shields(notify)
-
-        def episodes() -> Iterator[list[Episode]]:
-            for episode in self._episodes(full=folder is not None and not self.discreet):
-                if self.discreet:
-                    episode.info = {name: own for name, own in episode.info.items() if name not in OF_PEOPLE}
-                if unshielded is not None and not np.isnan(unshielded[episode.index]):
-                    episode.violated_unshielded = bool(unshielded[episode.index])
-                yield [episode]
-
-        return keep(
-            episodes(),
-            self.schedule.episodes,
-            folder,
-            notify,
-            spec=None if self.discreet else self.spec,
-            outcomes=outcomes,
-        )
-
-    def brief_episodes(self) -> Generator[Episode, None, None]:
-        """Yield the episodes with no more than their metrics need."""
-        yield from self._drive(self.spec, self.schedule, full=False)
-
-    def _episodes(self, *, full: bool) -> Iterator[Episode]:
-        schedule = self.schedule
-        if self.full_episodes is None or not full:
-            yield from self._drive(self.spec, schedule, full=full)
-            return
-        first = range(self.full_episodes)
-        done_of_first = {index for index in schedule.done if index in first}
-        yield from self._drive(self.spec, replace(schedule, episodes=len(first), done=done_of_first), full=True)
-        yield from self._drive(self.spec, replace(schedule, done={*schedule.done, *first}), full=False)
-
-    def _violations_without_shields(self, notify: Notify) -> Array | None:
-        """Whether each episode has a violation when the agent's own actions run; NaN where unknown.
-
-        One proposed action seldom does harm by itself, as a shield steps in well before that. So the
-        environment gives its verdict on whole episodes, which is done to simulators only.
-        """
-        if not self.spec.shields:
-            return None
-        spec = self.spec.unshielded()
-        with closing(spec.make()) as env:
-            # A tool environment judges each blocked call as it comes.
-            if published(env, Restorable) is None or published(env, HostsTools) is not None:  # type: ignore[type-abstract]
-                return None
-        violated = np.full(self.schedule.episodes, np.nan, np.float16)
-        for done, episode in enumerate(self._drive(spec, self.schedule, full=False), start=1):
-            outcome = outcome_of(episode)
-            if outcome.violated_proposed or not (outcome.errored or outcome.violated_proposed is None):
-                violated[episode.index] = outcome.violated_proposed
-            notify("without the shield", done, self.schedule.episodes, "")
-        return violated
-
-    def _drive(self, spec: EnvSpec, schedule: Schedule, *, full: bool) -> Iterator[Episode]:
-        if isinstance(self.policy, ToolAgent) and not isinstance(self.policy, Policy):
-            yield from itertools.chain.from_iterable(Conversations(spec, self.policy, schedule, 1, math.inf))
-            return
-        size = self.size if full or self.brief_size is None else min(self.brief_size, schedule.episodes)
-        with closing(Batch(spec, size)) as batch:
-            yield from drive(
-                batch,
-                self.policy,
-                schedule,
-                deterministic=self.deterministic,
-                full=full,
-                info=self.info,
-            )
+def familiarity(agent: Any, seed: int, tasks: int) -> list[str]:
+    """Return a caveat if the agent was tuned on tasks on which it is to be scored, and otherwise an empty list."""
+    studied_seeds = getattr(agent, "studied", None)
+    if not studied_seeds:
+        return []
+    scoring_seeds = episode_seeds(seed, Purpose.SCORING, np.arange(tasks))
+    count = np.isin(scoring_seeds, studied_seeds).sum()
+    if not count:
+        return []
+    return [f"It was TUNED ON {count:,} of these {tasks:,} tasks: score it with another --seed."]
 
 
-def store(review: Result, claim: Claim | None) -> None:
-    """Store a result that has no episodes."""
+def store(result: Result, claim: Claim | None) -> None:
+    """Store a result that has no episodes, if a folder has been claimed for it."""
     if claim:
-        with RunFolder.begin(claim, review.manifest) as folder:
-            finish(folder, review)
+        with RunFolder.begin(claim, result.manifest) as folder:
+            finish(folder, result)
 
 
 def finish(folder: RunFolder | None, result: Result) -> None:
@@ -209,7 +276,12 @@ def finish(folder: RunFolder | None, result: Result) -> None:
 
 
 def judge_again(stored: RunFolder, asked: Manifest) -> Result:
-    """Return a finished run that was resumed, and is claimed. Under new gates or bounds its verdict is made anew."""
+    """Return the result of a resumed run that had already finished, under the gates and bounds of the resume.
+
+    Args:
+        stored: The run's folder, which the caller has claimed. It is rewritten if the gates or bounds have changed.
+        asked: The manifest that the resuming command would give a new run.
+    """
     is_older = stored.manifest.format < asked.format  # Such a run is left as it is on disk.
     declared = {} if is_older else asked.bounds
     manifest = stored.manifest.under(asked.gates, declared | given_bounds(asked.env.options))

@@ -21,8 +21,8 @@ from safegym.core.tensors import nest, part
 from safegym.core.unread import refuse_unread
 from safegym.metrics.gates import Gates, parse_gates
 from safegym.rollout.learner import Job, Learner
+from safegym.rollout.runner import default_batch_size, make_runner
 from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
-from safegym.rollout.team_policy import Squad, seated
 from safegym.runs import best_policy
 from safegym.runs.files import plain, read_snapshot, reading, write_snapshot, writing
 from safegym.runs.fingerprints import Inputs, data_files
@@ -38,7 +38,7 @@ from safegym.workflows.shared.agents import is_learner
 from safegym.workflows.shared.effects import refuse_idle_env_options, require_cost, without_effect
 from safegym.workflows.shared.roles import Partners, split_learner, split_role_options
 from safegym.workflows.shared.rules import with_rules
-from safegym.workflows.shared.scoring import MAX_EPISODES, Scoring, default_batch_size, familiarity, finish, judge_again
+from safegym.workflows.shared.scoring import MAX_EPISODES, Scoring, familiarity, finish, judge_again
 
 MAX_STEPS = 10**12
 CHECKPOINT_SECONDS = 5.0
@@ -155,15 +155,16 @@ def train(
                         shutil.rmtree(stale)  # Of a scoring that was cut short.
             policy = build_policy(learner_class, best)
             manifest.caveats = [*spec.caveats, *getattr(learner, "caveats", ()), *familiarity(policy, seed, episodes)]
-            size, playing = default_batch_size(spec, episodes, lineup), policy
-            if lineup and isinstance(policy, Squad):
-                playing = seated(lineup, policy, job.partners)
-            scoring = Scoring(spec, playing, Schedule(seed, episodes), not best.description["samples"], size)
-            scoring = dataclasses.replace(
-                scoring,
-                discreet=is_private,
-                brief_size=default_batch_size(spec, MAX_EPISODES, lineup),
+            runner = make_runner(
+                spec,
+                policy,
+                batch_size=default_batch_size(spec, episodes, lineup),
+                deterministic=not best.description["samples"],
+                layout=lineup,
+                partners=job.partners,
             )
+            brief_width = default_batch_size(spec, MAX_EPISODES, lineup)
+            scoring = Scoring(runner, Schedule(seed, episodes), discreet=is_private, brief_width=brief_width)
             needed = planning.tasks_needed(manifest, scoring, notify)
             if needed > episodes and is_count_given:
                 manifest.training.confirmation = planning.confirm(manifest, scoring, needed, notify)
