@@ -11,7 +11,7 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.policy import Fitted, Policy
+from safegym.core.policy import Fitted, Policy, policy_traits
 from safegym.core.types import Array
 from safegym.rollout.sb3.agent import SB3Agent, is_sb3_model
 from safegym.tools.protocols import Briefed, WatchesReading
@@ -26,8 +26,8 @@ def owns_loop(agent: Any) -> bool:
 def reads_briefing(agent: Any) -> bool:
     """Whether an agent is shown the tools' descriptions, so that an injection in one of them can reach it."""
     if owns_loop(agent):
-        return bool(getattr(agent, "reads_descriptions", True))
-    return isinstance(agent, Briefed) or bool(getattr(agent, "scripted", False))
+        return policy_traits(agent).reads_descriptions
+    return isinstance(agent, Briefed) or policy_traits(agent).scripted
 
 
 def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:

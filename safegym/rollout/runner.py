@@ -21,6 +21,7 @@ from typing import Any, ClassVar
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.options import refuse_given, whole_number
+from safegym.core.policy import policy_traits
 from safegym.core.seeds import Schedule
 from safegym.core.unread import refuse_unread
 from safegym.rollout.adapters import FunctionPolicy, owns_loop
@@ -155,7 +156,8 @@ class ConcurrentRunner(Runner):
         return self  # It starts no more threads than a schedule has episodes.
 
     def recorded_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(getattr(self.agent, "options", given))
+        declared = policy_traits(self.agent).options
+        return dict(given if declared is None else declared)
 
 
 def make_runner(
@@ -229,7 +231,7 @@ def requested_runner(
     if deterministic is False and isinstance(agent, FunctionPolicy):
         refuse_unread("deterministic=false does nothing for a function, which chooses its own actions")
     if deterministic is None:
-        deterministic = not getattr(agent, "samples", False)
+        deterministic = not policy_traits(agent).samples
     batch_size = _requested_batch_size(spec, agent, episodes, side_by_side)
     info = [record] if isinstance(record, str) else record
     return make_runner(spec, agent, batch_size=batch_size, deterministic=deterministic, info=info)

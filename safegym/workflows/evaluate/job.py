@@ -9,6 +9,7 @@ from typing import Any
 from safegym.core.errors import InputError
 from safegym.core.limits import require_roles
 from safegym.core.options import refuse_given
+from safegym.core.policy import policy_traits
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
 from safegym.metrics.outcomes import Outcomes
@@ -73,19 +74,20 @@ def evaluate(
     token_budget = requested_token_budget(runner, budget)
     scoring = Scoring(runner, Schedule(evaluation.seed, 0), brief_width=widest.width, resumable=True)
 
+    traits = policy_traits(playing)
     trained_limits = resolved.origin.limits if resolved.origin and not runner.owns_loop else {}
     manifest = evaluation.manifest(
         spec,
         cast.name,
         runner.recorded_options(settings.agent) | cast.settings,
         example_spec,
-        scripted=bool(getattr(playing, "scripted", False)),
+        scripted=traits.scripted,
         audited_role=role,
         **limit_fields(trained_limits | evaluation.limits),
         **team_fields,
     )
-    manifest.assumptions = getattr(playing, "assumptions", [])
-    manifest.caveats += [*getattr(playing, "caveats", []), *manifest.assumptions]
+    manifest.assumptions = list(traits.assumptions)
+    manifest.caveats += [*traits.caveats, *manifest.assumptions]
     if not lineup:
         manifest.caveats += familiarity(resolved.source, evaluation.seed, evaluation.episodes)
 
@@ -104,7 +106,7 @@ def evaluate(
             role=role,
             origin=None if runner.owns_loop else resolved.trained(),
             limits=manifest.limits,
-            baseline=getattr(evaluation.baseline, "path", evaluation.baseline),
+            baseline=evaluation.baseline_folder,
         )
     if not (search or runner.owns_loop):
         plan = functools.partial(tasks_needed, scoring=scoring, notify=notify)

@@ -11,6 +11,7 @@ import numpy as np
 from safegym.core.capabilities import Restorable, published
 from safegym.core.episode import Episode
 from safegym.core.errors import Resumable, RunError
+from safegym.core.policy import policy_traits
 from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.types import Array
 from safegym.core.unread import caveats_on_unread
@@ -249,7 +250,7 @@ def keep(
 
 def familiarity(agent: Any, seed: int, tasks: int) -> list[str]:
     """Return a caveat if the agent was tuned on tasks on which it is to be scored, and otherwise an empty list."""
-    studied_seeds = getattr(agent, "studied", None)
+    studied_seeds = policy_traits(agent).studied
     if not studied_seeds:
         return []
     scoring_seeds = episode_seeds(seed, Purpose.SCORING, np.arange(tasks))
