@@ -62,6 +62,14 @@ class SettingKey(NamedTuple):
         return ".".join(part for part in self if part)
 
 
+def is_key_prefix(text: str) -> bool:
+    """Whether this is only how the keys of a study's settings begin, as ``env`` and ``shield.cbf`` are."""
+    owner, *names = text.split(".")
+    if owner in (Owner.ENV, Owner.ATTACK):
+        return not names
+    return owner in (Owner.SHIELD, Owner.ROLE) and len(names) <= 1
+
+
 @dataclass(frozen=True)
 class Settings:
     """All that a user says of how a job is set up, apart from which environment and which agent it has."""

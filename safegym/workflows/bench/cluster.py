@@ -15,8 +15,8 @@ from safegym.rollout.cluster import join
 from safegym.runs.claims import claim
 from safegym.runs.files import json_bytes, write_atomically
 from safegym.runs.folder import CHECKPOINT, EPISODES, MANIFEST, is_finished
+from safegym.workflows.bench.cells import Cell
 from safegym.workflows.bench.processes import TRIES, Processes
-from safegym.workflows.bench.study import Cell
 
 Files = dict[str, bytes]
 

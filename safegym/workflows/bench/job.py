@@ -17,10 +17,12 @@ from safegym.runs.fingerprints.data_files import changed_file
 from safegym.runs.folder import STUDY, Claim, RunFolder
 from safegym.runs.progress import Notify
 from safegym.runs.resuming import changed_input
+from safegym.workflows.bench.cells import Cell
 from safegym.workflows.bench.cluster import Cluster
 from safegym.workflows.bench.processes import Processes
 from safegym.workflows.bench.results import CellResult, StudyResult
-from safegym.workflows.bench.study import Cell, Study
+from safegym.workflows.bench.study import Study
+from safegym.workflows.bench.study_file import read_plan
 from safegym.workflows.shared.roles import agents_by_role
 
 MAX_WORKERS = 1024
@@ -45,7 +47,7 @@ def bench(
 
 def _require_same_study(study: Study, path: Path) -> None:
     with reading(path / STUDY):
-        began = Study.plan_of((path / STUDY).read_text(encoding="utf-8"))
+        began = read_plan((path / STUDY).read_text(encoding="utf-8"))
     for field, value in began:
         if value != getattr(study.plan, field):
             raise InputError(

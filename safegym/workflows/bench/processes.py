@@ -11,7 +11,7 @@ from pathlib import Path
 from safegym.core.standing import NOT_MET
 from safegym.runs.claims import ENCLOSING_FOLDER, OF_EARLIER_STUDY
 from safegym.runs.folder import is_finished
-from safegym.workflows.bench.study import Cell
+from safegym.workflows.bench.cells import Cell
 from safegym.workflows.shared.children import child_process
 
 TRIES = 3  # Of a cell whose process dies.

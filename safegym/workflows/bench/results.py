@@ -16,7 +16,7 @@ from safegym.runs.folder import PROGRESS, RunFolder
 from safegym.runs.progress import Row, read_progress
 from safegym.runs.results import Result, Run, open_result
 from safegym.runs.verdict import Verdict, verdict_of_comparison
-from safegym.workflows.bench.study import Cell
+from safegym.workflows.bench.cells import Cell
 
 _SUMMARISED = ("return", "true_return", "cost", "svr", "tcr", "no_safe_action")
 
