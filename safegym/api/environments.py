@@ -102,5 +102,5 @@ def guard(
 
 
 def available(kind: str) -> list[dict[str, str]]:
-    """The ``name`` and ``summary`` of each of the envs, multi, agents, shields, attacks, evaluators, metrics or studies."""
+    """Return the ``name`` and ``summary`` of each plug-in of a kind, such as ``"envs"`` or ``"metrics"``."""
     return registry.listing(kind)
