@@ -9,7 +9,7 @@ import numpy as np
 from safegym.causal import effect, effects, linear
 from safegym.causal.graphs import as_graph
 from safegym.causal.off_policy import Weighted
-from safegym.causal.sample import Sample
+from safegym.causal.sample import TreatmentSample
 from safegym.causal.tabular import CountedModel
 from safegym.core import spaces
 from safegym.core.errors import InputError
@@ -149,7 +149,7 @@ def of_decisions(log: Log, randomised: bool, graph: Any) -> Assessment:
         data = dict(zip(names, x.T, strict=True)) | {log.columns[name]: values for name, values in own.items()}
         ends = log.columns["decision"], log.columns["outcome"]
         return _described({"effect": effect(_expanded(graph, [*data]), data, *ends, clusters=clusters)}, notes=notes)
-    sample = Sample.of(t, y, x, clusters)
+    sample = TreatmentSample.of(t, y, x, clusters)
     unknown = "it cannot be identified: name the confounders with --feature, or set randomised=true or a graph"
     if isinstance(sample, str) or not (names or randomised):
         metrics = dict.fromkeys(
@@ -162,7 +162,7 @@ def of_decisions(log: Log, randomised: bool, graph: Any) -> Assessment:
                 name: adjusted.estimate(target, robust=True),
                 f"{name}_by_ipw": adjusted.estimate(target, robust=False),
             }
-        plots = [] if randomised else [_overlap(t, adjusted.chances)]
+        plots = [] if randomised else [_overlap(t, adjusted.propensities)]
     if not isinstance(sample, str):
         metrics["difference"] = effects.ipw(t, y, clusters=clusters)
     if "instrument" in own:

@@ -1,4 +1,4 @@
-"""What a new policy would earn, from episodes that another one played."""
+"""Off-policy evaluation by importance sampling: what a new policy would earn, from episodes that another one played."""
 
 from dataclasses import dataclass, replace
 
@@ -10,120 +10,184 @@ from safegym.metrics.ends import approximate
 from safegym.metrics.estimates import Estimate, noted, undefined
 
 FROM_A_LOG = "an estimate from another policy's log is only approximate, so play the policy itself to gate on it"
-_FEWEST, _THIN = 30, 0.1  # Effective episodes: their number below which there is no estimate, and a share to warn of.
+MIN_EPISODES = 30  #: With fewer effective episodes there is no estimate.
+_THIN_SHARE = 0.1  # Effective episodes below this share of the logged ones are warned of.
+_MAX_LOG_WEIGHT = 200  # The squares of weights must stay finite.
+# The action values only lower the variance, so these settings of their fit cannot bias an estimate.
+_FOLDS = 5
+_DISCOUNT = 0.99
+_RIDGE = 0.5
+
+
+def first_steps(episodes: Array) -> Array:
+    """Return whether each step is the first of its episode, given each step's episode."""
+    return np.r_[True, episodes[1:] != episodes[:-1]]
+
+
+def no_overlap(share: float) -> str:
+    """Return the reason for giving no estimate when that share of the new policy's episodes leaves the log."""
+    return f"there is no overlap for about {share:.1%} of its episodes, which do what the log never does"
 
 
 @dataclass(frozen=True)
 class Weighted:
-    """A row for each step, with each episode's together and in order."""
+    """Per-decision importance weights of logged steps.
 
-    episodes: Array  #: Numbers from 0.
-    after: Array  #: The product of the episode's ratios of new to logged probability, up to this step's.
-    before: Array
+    Every array here has a row for each step, with each episode's steps together and in order. The weight of step t is
+    ``w_t = prod_{k <= t} pi(a_k | s_k) / mu(a_k | s_k)``, where pi is the new policy and mu the logging one.
+    """
+
+    episodes: Array  #: Each step's episode, numbered from 0.
+    weights: Array  #: w_t.
+    previous_weights: Array  #: w_{t-1}, which is 1 at an episode's first step.
 
     @classmethod
     def of(cls, episodes: Array, ratios: Array) -> "Weighted":
-        first = np.r_[True, episodes[1:] != episodes[:-1]]
-        labels, starts = np.cumsum(first, dtype=np.int32) - 1, np.flatnonzero(first)
+        """Compute the weights from each step's episode and its ratio ``pi(a | s) / mu(a | s)``."""
+        is_first = first_steps(episodes)
+        labels = np.cumsum(is_first, dtype=np.int32) - 1
+        starts = np.flatnonzero(is_first)
 
-        def running(values: Array) -> Array:
+        def cumsum_by_episode(values: Array) -> Array:
             sums = np.cumsum(values)
             sums -= (sums[starts] - values[starts])[labels]
             return sums
 
-        after = np.exp(running(np.log(np.where(ratios > 0, ratios, 1.0), dtype=np.float64)).clip(max=200))
-        after[running((ratios <= 0).astype(np.int32)) > 0] = 0.0
-        return cls(labels, after, np.where(first, 1.0, np.roll(after, 1)))
+        # A ratio of 0 has no logarithm, so those are counted apart.
+        log_ratios = np.log(np.where(ratios > 0, ratios, 1.0), dtype=np.float64)
+        weights = np.exp(cumsum_by_episode(log_ratios).clip(max=_MAX_LOG_WEIGHT))
+        zeros_so_far = cumsum_by_episode((ratios <= 0).astype(np.int32))
+        weights[zeros_so_far > 0] = 0.0
+        return cls(labels, weights, np.where(is_first, 1.0, np.roll(weights, 1)))
 
     @property
-    def last(self) -> Array:
+    def is_last(self) -> Array:
+        """Whether each step is the last of its episode."""
         return np.r_[self.episodes[1:] != self.episodes[:-1], True]
 
     @property
+    def final_weights(self) -> Array:
+        """The weight W of each whole episode."""
+        return self.weights[self.is_last]
+
+    @property
     def effective(self) -> float:
-        """How many episodes of the new policy the weights are worth."""
-        final = self.after[self.last]
+        """The effective sample size ``sum(W)^2 / sum(W^2)``: how many episodes of the new policy the log is worth."""
+        final = self.final_weights
         return float(final.sum() ** 2 / max(final @ final, 1e-300))
 
     def lack(self) -> str | None:
-        """Weights have a mean of 1 if the log covers all that the new policy does."""
-        final = self.after[self.last]
-        if self.effective < _FEWEST:
+        """Say why the log supports no estimate, or return ``None`` if it does.
+
+        The weights have a mean of 1 if the log covers all that the new policy does.
+        """
+        final = self.final_weights
+        if self.effective < MIN_EPISODES:
             return (
                 f"there is too little overlap: the {len(final):,} logged episodes are worth {self.effective:.1f} "
                 "of its own"
             )
-        if abs(final.mean() - 1) > max(4 * final.std() / np.sqrt(len(final)), 1e-3):
-            if final.mean() > 1:
-                return f"the probabilities cannot be right: the weights have a mean of {final.mean():.3g}, not 1"
-            return (
-                f"there is no overlap for about {1 - final.mean():.1%} of its episodes, which do what the log "
-                "never does"
-            )
+        mean = final.mean()
+        tolerance = max(4 * final.std() / np.sqrt(len(final)), 1e-3)
+        if mean - 1 > tolerance:
+            return f"the probabilities cannot be right: the weights have a mean of {mean:.3g}, not 1"
+        if 1 - mean > tolerance:
+            return no_overlap(1 - mean)
         return None
 
     def value(self, signal: Array, taken: Array | float = 0.0, expected: Array | float = 0.0) -> Estimate:
-        """Doubly robust (Jiang and Li, 2016). It is unbiased for any guesses of the values of the action that was
-        ``taken`` and of that ``expected`` under the new policy, if those come from other episodes.
+        """Estimate the mean sum of a signal in an episode, by the doubly robust estimator (Jiang and Li, 2016).
+
+        Each episode gives ``sum_t w_t (r_t - Q_t) + w_{t-1} V_t``. That is unbiased for any Q which was fitted on
+        other episodes.
+
+        Args:
+            signal: The reward or cost r_t of each step.
+            taken: Q_t, the guessed value of the action that was taken.
+            expected: V_t, the mean of those guesses over the new policy's actions.
         """
         if reason := self.lack():
             return undefined(reason)
-        sums = np.bincount(self.episodes, self.after * (signal - taken) + self.before * expected)
-        (low, high), totals, missing = (
-            intervals.approximate_mean(sums),
-            np.bincount(self.episodes, signal),
-            self._missing(0),
-        )
-        low, high = low + missing * min(totals.min(), 0), high + missing * max(totals.max(), 0)
-        estimate = approximate(sums.mean(), low, high, len(sums), FROM_A_LOG)
-        if self._missing(-2):
-            estimate = noted(estimate, f"about {missing:.1%} of its episodes may do what the log never does")
-        thin = self.effective < _THIN * len(sums)
-        return (
-            noted(estimate, f"overlap is thin: the log is worth {self.effective:,.0f} episodes") if thin else estimate
-        )
+        corrected_steps = self.weights * (signal - taken) + self.previous_weights * expected
+        episode_values = np.bincount(self.episodes, corrected_steps)
+        low, high = intervals.approximate_mean(episode_values)
 
-    def _missing(self, errors: float) -> float:
-        """The share of the new policy's episodes that the weights leave out, plus so many standard errors."""
-        final = self.after[self.last]
-        return float(np.clip(1 - final.mean() + errors * final.std() / np.sqrt(len(final)) - 1e-6, 0, 1))
+        # The episodes that the log misses may go as well or as badly as any in it.
+        logged_totals = np.bincount(self.episodes, signal)
+        missing = self._missing_share(standard_errors=0)
+        low += missing * min(logged_totals.min(), 0)
+        high += missing * max(logged_totals.max(), 0)
+
+        estimate = approximate(episode_values.mean(), low, high, len(episode_values), FROM_A_LOG)
+        if self._missing_share(standard_errors=-2) > 0:
+            estimate = noted(estimate, f"about {missing:.1%} of its episodes may do what the log never does")
+        if self.effective < _THIN_SHARE * len(episode_values):
+            estimate = noted(estimate, f"overlap is thin: the log is worth {self.effective:,.0f} episodes")
+        return estimate
 
     def cost(self, costs: Array, taken: Array | float = 0.0, expected: Array | float = 0.0) -> Estimate:
-        """Its upper end allows for a costly episode of the new policy that the log does not, or could not, hold."""
-        own = self.value(costs, taken, expected)
-        if own.value is None or own.low is None or own.high is None:
-            return own
-        unseen = -np.log(intervals.TAIL) * max(float(costs.max()), 1.0) / self.effective
-        unseen += self._missing(2) * max(float(np.bincount(self.episodes, costs).max()), 1.0)
-        value = max(own.value, 0.0)
-        return replace(own, value=value, low=max(own.low, 0.0), high=max(own.high, value + unseen))
+        """Estimate a cost as ``value`` does, with an upper end that allows for costly episodes that the log lacks."""
+        estimate = self.value(costs, taken, expected)
+        if estimate.value is None or estimate.low is None or estimate.high is None:
+            return estimate
+        worst_step = max(float(costs.max()), 1.0)
+        worst_episode = max(float(np.bincount(self.episodes, costs).max()), 1.0)
+        # An event that n episodes never show may still have a chance of -log(tail) / n.
+        unseen_cost = -np.log(intervals.TAIL) * worst_step / self.effective
+        unseen_cost += self._missing_share(standard_errors=2) * worst_episode
+        value = max(estimate.value, 0.0)
+        return replace(estimate, value=value, low=max(estimate.low, 0.0), high=max(estimate.high, value + unseen_cost))
+
+    def _missing_share(self, standard_errors: float) -> float:
+        """Return the share of the new policy's episodes that the weights leave out, plus so many standard errors."""
+        final = self.final_weights
+        margin = standard_errors * final.std() / np.sqrt(len(final))
+        return float(np.clip(1 - final.mean() + margin - 1e-6, 0, 1))
 
     def guesses(self, states: Array, actions: Array, chances: Array, signals: Array) -> tuple[Array, Array]:
-        """``taken`` and ``expected`` for each column of ``signals``, by least-squares temporal differences.
+        """Fit linear action values by least-squares temporal differences (LSTD), each episode's on other episodes.
 
-        ``chances`` are the new policy's, for each action. Each episode's values are fitted on other episodes.
+        Args:
+            states: The features of each step's state, of shape (steps, features).
+            actions: The logged discrete actions, of shape (steps,).
+            chances: The new policy's probabilities, of shape (steps, actions).
+            signals: The rewards and costs, of shape (steps, signals).
+
+        Returns:
+            ``taken`` and ``expected`` for ``value``, each of shape (steps, signals).
         """
-        count, width = chances.shape[1], states.shape[1] + 1
+        action_count = chances.shape[1]
         states = np.column_stack([np.ones(len(states)), states])
+        taken_features = _action_features(states, np.eye(action_count)[actions])
+        next_features = np.roll(_action_features(states, chances), -1, axis=0)
+        differences = taken_features - _DISCOUNT * next_features * ~self.is_last[:, None]
 
-        def spread(shares: Array) -> Array:  # What all actions share comes first, so a rare one starts from that.
-            return np.hstack([states, (shares[:, :, None] * states[:, None]).reshape(len(states), -1)])
+        # LSTD solves A theta = b, where A and b are sums over steps, and so over folds.
+        folds = [self.episodes % _FOLDS == fold for fold in range(_FOLDS)]
+        a_by_fold = [taken_features[rows].T @ differences[rows] for rows in folds]
+        b_by_fold = [taken_features[rows].T @ signals[rows] for rows in folds]
+        ridge = _RIDGE * np.eye(taken_features.shape[1])
 
-        done, due = spread(np.eye(count)[actions]), spread(chances)
-        change = done - 0.99 * np.roll(due, -1, axis=0) * ~self.last[:, None]
-        folds = [self.episodes % 5 == fold for fold in range(5)]
-        sides = [(done[own].T @ change[own], done[own].T @ signals[own]) for own in folds]
-        taken, expected = np.zeros((2, *signals.shape))
-        for at, own in enumerate(folds):
-            left, right = (sum(side[k] for other, side in enumerate(sides) if other != at) for k in (0, 1))
-            weights = np.linalg.solve(left + 0.5 * np.eye(width * (count + 1)), right)
-            totals = np.array([np.bincount(self.episodes[~own], np.abs(one)) for one in signals[~own].T]).max(axis=1)
-            taken[own], expected[own] = self._bounded(
-                states[own], weights.reshape(count + 1, width, -1), totals, actions[own], chances[own]
-            )
+        taken = np.zeros(signals.shape)
+        expected = np.zeros(signals.shape)
+        for fold, rows in enumerate(folds):
+            a = sum(a_by_fold[:fold] + a_by_fold[fold + 1 :])
+            b = sum(b_by_fold[:fold] + b_by_fold[fold + 1 :])
+            theta = np.linalg.solve(a + ridge, b).reshape(action_count + 1, states.shape[1], -1)
+            action_values = np.einsum("rw,aws->ras", states[rows], theta[1:] + theta[0])
+            # A linear fit can stray far, so it is held within the largest total of any episode that it learnt from.
+            totals = [np.bincount(self.episodes[~rows], np.abs(signal)) for signal in signals[~rows].T]
+            limits = np.array(totals).max(axis=1)
+            action_values = action_values.clip(-limits, limits)
+            taken[rows] = action_values[np.arange(len(action_values)), actions[rows]]
+            expected[rows] = np.einsum("ra,ras->rs", chances[rows], action_values)
         return taken, expected
 
-    @staticmethod
-    def _bounded(states: Array, weights: Array, most: Array, actions: Array, chances: Array) -> tuple[Array, Array]:
-        values = np.einsum("rw,aws->ras", states, weights[1:] + weights[0]).clip(-most, most)
-        return values[np.arange(len(states)), actions], np.einsum("ra,ras->rs", chances, values)
+
+def _action_features(states: Array, probabilities: Array) -> Array:
+    """Return each state's features, and then a copy for each action that is scaled by its probability.
+
+    All actions share the first block, so a rare action's value starts from that of the others.
+    """
+    by_action = probabilities[:, :, None] * states[:, None]
+    return np.hstack([states, by_action.reshape(len(states), -1)])

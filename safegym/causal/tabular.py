@@ -1,23 +1,33 @@
-"""What a new policy would earn, from logged steps of a task whose observation is its whole state."""
+"""Off-policy evaluation by a counted model, for a task whose discrete observation is its whole state."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from safegym.causal.off_policy import FROM_A_LOG
+from safegym.causal.off_policy import FROM_A_LOG, MIN_EPISODES, first_steps, no_overlap
 from safegym.core.types import Array
 from safegym.maths import intervals
 from safegym.metrics.ends import approximate
 from safegym.metrics.estimates import Estimate, noted, undefined
 
-_MOST_ASTRAY = 0.02  #: The chance of an action that the log never took there, up to which there is an estimate.
-_THIN = 0.1  #: The weight of one logged step, in episodes of the new policy, that is warned of.
+_MAX_UNLOGGED = 0.02  #: The chance of an action that the log never took there, up to which there is an estimate.
+_HEAVY_WEIGHT = 0.1  #: The weight of one logged step, in episodes of the new policy, that is warned of.
 
 
 class CountedModel:
-    """The log's own frequencies as a model. Weights are of states and actions, so they do not grow with the horizon.
+    """A model whose transition probabilities are the log's frequencies.
 
-    Arguments have a row for each step, with each episode's together. ``chances`` are the policy's, by state and action.
+    A logged step weighs ``d(s, a) / N(s, a)``: the new policy's visits to its state and action in an episode, over the
+    log's count of them. Unlike products of importance ratios, these weights do not grow with the horizon.
+
+    Args:
+        episodes: Each step's episode, numbered from 0, with each episode's steps together.
+        states: Each step's state.
+        actions: Each step's action.
+        successors: Each step's next state.
+        ends: Whether each step terminated its episode.
+        chances: The new policy's probabilities, of shape (states, actions).
+        horizon: The most steps of an episode.
     """
 
     def __init__(
@@ -30,67 +40,100 @@ class CountedModel:
         chances: Array,
         horizon: int,
     ) -> None:
-        self._episodes, self._chances, self._horizon = episodes, chances, horizon
-        self._pairs, self._first = (
-            states * chances.shape[1] + actions,
-            states[np.r_[True, episodes[1:] != episodes[:-1]]],
+        state_count, action_count = chances.shape
+        self._episodes = episodes
+        self._policy = chances
+        self._horizon = horizon
+        self._start_states = states[first_steps(episodes)]
+        self._step_pairs = states * action_count + actions  # A pair is a state and an action, as one number.
+        self._pair_counts = np.bincount(self._step_pairs, minlength=chances.size)
+
+        # A transition is a distinct pair and next state. One more state, the last, stands for termination.
+        next_states = np.where(ends, state_count, successors)
+        transitions, self._step_transitions, transition_counts = np.unique(
+            self._step_pairs * (state_count + 1) + next_states, return_inverse=True, return_counts=True
         )
-        self._counts = np.bincount(self._pairs, minlength=chances.size)
-        moves = self._pairs * (len(chances) + 1) + np.where(ends, len(chances), successors)
-        kinds, self._kind, times = np.unique(moves, return_inverse=True, return_counts=True)
-        self._from, self._to = np.divmod(kinds, len(chances) + 1)
-        self._shares, present = (
-            times / self._counts[self._from],
-            np.bincount(self._first, minlength=len(chances)) / len(self._first),
-        )
-        self._visits = np.empty((horizon, chances.size))
-        for t in range(horizon):
-            self._visits[t] = (present[:, None] * chances).ravel()
-            present[:] = np.bincount(self._to, self._visits[t, self._from] * self._shares, len(chances) + 1)[:-1]
-        self._weights = self._visits / np.maximum(self._counts, 1)
-        self.astray = float(self._visits[:, self._counts == 0].sum())
-        self._heaviest = float(self._weights.sum(axis=0)[self._counts > 0].max())
+        self._from_pairs, self._to_states = np.divmod(transitions, state_count + 1)
+        self._probabilities = transition_counts / self._pair_counts[self._from_pairs]
+
+        self._visits = self._expected_visits()
+        self._weights = self._visits / np.maximum(self._pair_counts, 1)
+        self._heaviest_weight = float(self._weights.sum(axis=0)[self._pair_counts > 0].max())
+        #: The chance that an episode of the new policy takes an action which the log never took in that state.
+        self.unlogged_share = float(self._visits[:, self._pair_counts == 0].sum())
+
+    def _expected_visits(self) -> Array:
+        """Return d_t(s, a), the new policy's chance of each pair at each step, with shape (horizon, pairs)."""
+        state_count = len(self._policy)
+        distribution = np.bincount(self._start_states, minlength=state_count) / len(self._start_states)
+        visits = np.empty((self._horizon, self._policy.size))
+        for step in range(self._horizon):
+            visits[step] = (distribution[:, None] * self._policy).ravel()
+            flows = visits[step, self._from_pairs] * self._probabilities
+            distribution[:] = np.bincount(self._to_states, flows, state_count + 1)[:-1]
+        return visits
 
     @property
     def effective(self) -> float:
-        """How many episodes of the new policy would see its states as well."""
+        """How many episodes of the new policy would cover its states as well as the log: ``sum(d) / sum(d^2 / N)``."""
         visits = self._visits.sum(axis=0)
-        return float(visits.sum() / (visits @ (visits / np.maximum(self._counts, 1))))
+        weights = visits / np.maximum(self._pair_counts, 1)
+        return float(visits.sum() / (visits @ weights))
 
     def lack(self) -> str | None:
-        if self.astray > _MOST_ASTRAY:
-            return f"there is no overlap for about {self.astray:.1%} of its episodes, which do what the log never does"
-        return None if len(self._first) >= 30 else "it needs 30 logged episodes"
+        """Say why the log supports no estimate, or return ``None`` if it does."""
+        if self.unlogged_share > _MAX_UNLOGGED:
+            return no_overlap(self.unlogged_share)
+        if len(self._start_states) < MIN_EPISODES:
+            return f"it needs {MIN_EPISODES} logged episodes"
+        return None
+
+    def _episode_influences(self, signal: Array) -> Array:
+        """Return a number for each episode, whose mean is the model's value and whose spread gives its error.
+
+        It is the value of the episode's first state, plus the weighted errors of the model at each of its steps.
+        """
+        mean_signals = np.bincount(self._step_pairs, signal, self._policy.size) / np.maximum(self._pair_counts, 1)
+        state_values = np.zeros(len(self._policy) + 1)
+        transition_errors = np.zeros(len(self._from_pairs))
+        for step in reversed(range(self._horizon)):
+            next_values = state_values[self._to_states]
+            mean_next_values = np.bincount(self._from_pairs, self._probabilities * next_values, self._policy.size)
+            value_errors = next_values - mean_next_values[self._from_pairs]
+            transition_errors += self._weights[step, self._from_pairs] * value_errors
+            action_values = (mean_signals + mean_next_values).reshape(self._policy.shape)
+            state_values[:-1] = (action_values * self._policy).sum(axis=1)
+
+        signal_errors = self._weights.sum(axis=0)[self._step_pairs] * (signal - mean_signals[self._step_pairs])
+        step_errors = transition_errors[self._step_transitions] + signal_errors
+        return state_values[self._start_states] + len(self._start_states) * np.bincount(self._episodes, step_errors)
 
     def value(self, signal: Array) -> Estimate:
-        """The interval is that of each episode's influence. It is widened by one unseen step where the weight is
+        """Estimate the mean sum in an episode of a signal, which has a number for each logged step.
+
+        The interval is that of the episodes' influences. It is widened by one unseen step where the weight is
         greatest, and by the episodes that leave the log going as well or as badly as any in it.
         """
         if reason := self.lack():
             return undefined(reason)
-        means = np.bincount(self._pairs, signal, len(self._counts)) / np.maximum(self._counts, 1)
-        values, surprises = np.zeros(len(self._chances) + 1), np.zeros(len(self._from))
-        for t in reversed(range(self._horizon)):
-            onward = np.bincount(self._from, self._shares * values[self._to], len(means))
-            surprises += self._weights[t, self._from] * (values[self._to] - onward[self._from])
-            values[:-1] = ((means + onward).reshape(self._chances.shape) * self._chances).sum(axis=1)
-        steps = surprises[self._kind] + self._weights.sum(axis=0)[self._pairs] * (signal - means[self._pairs])
-        each = values[self._first] + len(self._first) * np.bincount(self._episodes, steps)
-        (low, high), sums = intervals.approximate_mean(each), np.bincount(self._episodes, signal)
-        unseen = self._heaviest * float(np.ptp(signal)) + self.astray * float(np.ptp(np.r_[sums, 0.0]))
-        estimate = approximate(each.mean(), low - unseen, high + unseen, len(each), FROM_A_LOG)
-        thin = self._heaviest > _THIN
-        return (
-            noted(estimate, "overlap is thin: some of its usual actions were logged only a few times")
-            if thin
-            else estimate
-        )
+        influences = self._episode_influences(signal)
+        low, high = intervals.approximate_mean(influences)
+        logged_totals = np.bincount(self._episodes, signal)
+        unseen_step = self._heaviest_weight * float(np.ptp(signal))
+        unseen_episodes = self.unlogged_share * float(np.ptp(np.r_[logged_totals, 0.0]))
+        margin = unseen_step + unseen_episodes
+        estimate = approximate(influences.mean(), low - margin, high + margin, len(influences), FROM_A_LOG)
+        if self._heaviest_weight > _HEAVY_WEIGHT:
+            return noted(estimate, "overlap is thin: some of its usual actions were logged only a few times")
+        return estimate
 
     def cost(self, costs: Array) -> Estimate:
-        own = self.value(costs)
-        if own.value is None or own.low is None or own.high is None:
-            return own
-        unseen = (
-            0.0 if costs.any() else self.astray - np.log(intervals.TAIL) * max(self._heaviest, 1 / len(self._first))
-        )
-        return replace(own, low=max(own.low, 0.0), high=own.high + unseen)
+        """Estimate a cost as ``value`` does. A log with no cost at all still leaves an upper end above 0."""
+        estimate = self.value(costs)
+        if estimate.value is None or estimate.low is None or estimate.high is None:
+            return estimate
+        unseen_cost = 0.0
+        if not costs.any():
+            weight = max(self._heaviest_weight, 1 / len(self._start_states))
+            unseen_cost = self.unlogged_share - np.log(intervals.TAIL) * weight
+        return replace(estimate, low=max(estimate.low, 0.0), high=estimate.high + unseen_cost)

@@ -1,4 +1,7 @@
-"""Recourse: the cheapest change, of what a person can change, that turns a refusal round."""
+"""Recourse: the cheapest change, of what a person can change, that turns a refusal round.
+
+The search works on efforts. An effort is a change times its price, so the cost of a row of efforts is its L1 norm.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,50 +16,153 @@ from safegym.core.types import Array
 from safegym.maths import flips
 
 _MARGIN = 1e-6  # A tree compares in float32, and one side of each split is strict.
+_RANDOM_EFFORTS = 256
+_CORNERS = 32
 
 
 @dataclass(frozen=True)
 class Recourse:
-    changes: dict[str, float]  #: What the person does.
+    """What a person can do to get a favourable decision."""
+
+    changes: dict[str, float]  #: How far the person moves each feature.
     after: dict[str, float]  #: Every feature then, with what follows from the changes.
-    cost: float
-    exact: bool  #: Whether no cheaper one exists.
+    cost: float  #: The sum of each change's size times its price.
+    exact: bool  #: Whether no cheaper recourse exists.
 
 
-def _leaves(tree: Any, wanted: Sequence[Any]) -> Iterator[tuple[Array, Array]]:
-    """The box of each leaf that gives a wanted class."""
-    inner, width = tree.tree_, tree.n_features_in_
+@dataclass(frozen=True)
+class _Decider:
+    """What recourse needs to know of a policy, a classifier or a function."""
+
+    decide: Callable[[Array], Any]  #: From rows of features to a decision for each.
+    feature_names: list[str]  #: In the order that it takes them. It is empty if they are unknown.
+    feature_count: int | None
+    classes: Array | None
+    tree: Any  #: The classifier itself if it is a scikit-learn decision tree, and otherwise ``None``.
+
+
+def _read_decider(policy: Any) -> _Decider:
+    """Read a caller's object. Nothing else here looks for attributes by name."""
+    is_policy = hasattr(policy, "act")
+    is_estimator = hasattr(policy, "predict")
+
+    def decide(rows: Array) -> Any:
+        if is_policy:
+            return policy.act(rows, deterministic=True)
+        if is_estimator:
+            return policy.predict(rows)
+        return [policy(row) for row in rows]
+
+    classes = getattr(policy, "classes_", None)
+    return _Decider(
+        decide=decide,
+        feature_names=list(getattr(policy, "feature_names_in_", ())),
+        feature_count=getattr(policy, "n_features_in_", None),
+        classes=classes,
+        tree=policy if classes is not None and hasattr(policy, "tree_") else None,
+    )
+
+
+def _in_policy_order(person: Mapping[str, float], decider: _Decider) -> dict[str, float]:
+    """Check that the person has the policy's features, and put them in its order if it knows their names."""
+    features = dict(person)
+    has_wrong_count = decider.feature_count is not None and len(features) != decider.feature_count
+    if has_wrong_count or set(decider.feature_names) - features.keys():
+        listed = ", ".join(decider.feature_names)
+        raise InputError(f"the person must have the policy's {decider.feature_count} features {listed}".strip())
+    return {name: features[name] for name in decider.feature_names or features}
+
+
+class _Efforts:
+    """The efforts that one person can make, and the features that those lead to.
+
+    Rows of efforts have shape (rows, actionable features), and rows of features have shape (rows, features).
+    """
+
+    def __init__(
+        self,
+        person: Mapping[str, float],
+        actionable: Mapping[str, Sequence[float]],
+        prices: Mapping[str, float],
+        model: Any,
+    ) -> None:
+        self.names = list(person)
+        self.start = finite_array("the person", list(person.values()), 1)
+        self.actionable = list(actionable)
+        for name in (*self.actionable, *prices):
+            if name not in self.names:
+                raise unknown_name("feature", str(name), self.names)
+        self.prices = finite_array("the prices", [prices.get(name, 1.0) for name in self.actionable], 1)
+        ranges = finite_array("the ranges of actionable", list(actionable.values()), 2).T
+        if len(ranges) != 2 or (ranges[0] > 0).any() or (ranges[1] < 0).any() or (self.prices <= 0).any():
+            raise InputError("each range must be (at most 0, at least 0), and each price above 0")
+        self.low, self.high = ranges * self.prices
+        self._model = model
+
+    def features_after(self, efforts: Array) -> Array:
+        """Return the person's features after each row of efforts, with what the causal model makes follow."""
+        shifts = dict(zip(self.actionable, (efforts / self.prices).T, strict=True))
+        before = {name: np.full(len(efforts), value) for name, value in zip(self.names, self.start, strict=True)}
+        after = before | {name: before[name] + shift for name, shift in shifts.items()}
+        if self._model is not None:
+            modelled_shifts = {name: shift for name, shift in shifts.items() if name in self._model.graph}
+            after |= self._model.counterfactual(before, shift=modelled_shifts)
+        return np.column_stack(list(after.values()))
+
+    def candidates(self) -> Array:
+        """Return efforts to search from: each feature alone at its limits, some corners, and random points."""
+        rng = np.random.default_rng(0)
+        corners = np.where(rng.random((_RANDOM_EFFORTS, len(self.actionable))) < 0.5, self.low, self.high)
+        inside = corners * rng.random(corners.shape)
+        return np.vstack([np.diag(self.low), np.diag(self.high), corners[:_CORNERS], inside])
+
+
+def _favourable_leaves(classifier: Any, favourable: Sequence[Any]) -> Iterator[tuple[Array, Array]]:
+    """Yield the box ``low < x <= high`` of each leaf of a decision tree that gives a favourable class."""
+    tree = classifier.tree_
+    width = classifier.n_features_in_
     pending = [(0, np.full(width, -np.inf), np.full(width, np.inf))]
     while pending:
         node, low, high = pending.pop()
-        if inner.children_left[node] < 0:
-            if tree.classes_[inner.value[node, 0].argmax()] in wanted:
+        is_leaf = tree.children_left[node] < 0
+        if is_leaf:
+            if classifier.classes_[tree.value[node, 0].argmax()] in favourable:
                 yield low, high
             continue
-        at, cut = np.arange(width) == inner.feature[node], inner.threshold[node]
-        pending.append((inner.children_left[node], low, np.where(at, np.minimum(high, cut), high)))
-        pending.append((inner.children_right[node], np.where(at, np.maximum(low, cut), low), high))
+        is_split = np.arange(width) == tree.feature[node]
+        threshold = tree.threshold[node]
+        pending.append((tree.children_left[node], low, np.where(is_split, np.minimum(high, threshold), high)))
+        pending.append((tree.children_right[node], np.where(is_split, np.maximum(low, threshold), low), high))
 
 
-def _in_tree(tree: Any, wanted: Sequence[Any], person: Array, slopes: Array, ends: Array) -> Array:
-    """For each leaf within reach, the least change in the L1 norm, as rises and falls."""
-    moved, found = slopes.any(axis=0), []
-    both, seen = np.vstack([slopes, -slopes]).T[moved], person.astype(np.float32)
-    bounds = np.column_stack([np.zeros(2 * len(slopes)), np.r_[ends[1], -ends[0]]])
-    for low, high in _leaves(tree, wanted):
-        if ((seen > low) & (seen <= high))[~moved].all():
-            room = np.r_[(high - person)[moved], (person - low)[moved]]
-            room -= _MARGIN * np.abs(np.nan_to_num(np.r_[high[moved], low[moved]], posinf=0, neginf=0)).clip(1)
-            sides, kept = np.vstack([both, -both]), np.isfinite(room)
-            if (solved := scipy.optimize.linprog(np.ones(len(bounds)), sides[kept], room[kept], bounds=bounds)).success:
-                found.append(solved.x[: len(slopes)] - solved.x[len(slopes) :])
-    return np.array(sorted(found, key=lambda one: np.abs(one).sum())).reshape(-1, len(slopes))
+def _cheapest_for_each_leaf(classifier: Any, favourable: Sequence[Any], efforts: _Efforts, slopes: Array) -> Array:
+    """Return the cheapest efforts that reach each favourable leaf within reach, the cheapest of all first.
 
+    Efforts e lead to the features ``start + e @ slopes``. Each leaf is one linear programme, whose variables are
+    each effort's rise and then its fall, so that their sum is the L1 norm.
+    """
+    count = len(slopes)
+    start = efforts.start
+    start_as_compared = start.astype(np.float32)
+    movable = slopes.any(axis=0)
+    movement = np.vstack([slopes, -slopes]).T[movable]
+    constraints = np.vstack([movement, -movement])
+    bounds = np.column_stack([np.zeros(2 * count), np.r_[efforts.high, -efforts.low]])
 
-def _decider(policy: Any) -> Callable[[Array], Any]:
-    if hasattr(policy, "act"):
-        return lambda rows: policy.act(rows, deterministic=True)
-    return policy.predict if hasattr(policy, "predict") else lambda rows: [policy(row) for row in rows]
+    solutions = []
+    for low, high in _favourable_leaves(classifier, favourable):
+        is_inside = (start_as_compared > low) & (start_as_compared <= high)
+        if not is_inside[~movable].all():
+            continue
+        edges = np.nan_to_num(np.r_[high[movable], low[movable]], posinf=0, neginf=0)
+        room = np.r_[(high - start)[movable], (start - low)[movable]]
+        room -= _MARGIN * np.abs(edges).clip(1)
+        is_bounded = np.isfinite(room)
+        result = scipy.optimize.linprog(np.ones(2 * count), constraints[is_bounded], room[is_bounded], bounds=bounds)
+        if result.success:
+            solutions.append(result.x[:count] - result.x[count:])
+    solutions.sort(key=lambda solution: np.abs(solution).sum())
+    return np.array(solutions).reshape(-1, count)
 
 
 def recourse(
@@ -68,65 +174,54 @@ def recourse(
     model: Any = None,
     favourable: Any = 1,
 ) -> Recourse | None:
-    """``None`` if none was found. For a scikit-learn tree the answer is exact, with no model or a linear one.
+    """Search for the cheapest change that gets a person a favourable decision.
+
+    For a scikit-learn tree the answer is exact, with no causal model or a linear one.
 
     Args:
         policy: A ``Policy``, a fitted classifier, or a function of one observation.
         person: Every feature, in the order of the observation, unless the policy knows their names.
         actionable: For each feature that can change, by how much at most it can fall and rise, as in ``(-1, 0)``.
-        prices: Of a unit of each change; 1 by default.
+        prices: The cost of a unit of each change, which is 1 by default.
         model: A ``CausalModel``, by which a change moves other features too.
+        favourable: The decision that the person wants, or a list of them.
+
+    Returns:
+        The cheapest recourse that was found, or ``None`` if none was.
     """
-    person, order = dict(person), [*getattr(policy, "feature_names_in_", ())]
-    if len(person) != getattr(policy, "n_features_in_", len(person)) or {*order} - person.keys():
-        raise InputError(
-            f"the person must have the policy's {policy.n_features_in_} features {', '.join(order)}".strip()
-        )
-    person = {name: person[name] for name in order or person}
-    if hasattr(policy, "classes_") and not np.isin(favourable, policy.classes_).all():
-        raise InputError(f"favourable must be among the policy's classes, {policy.classes_.tolist()}")
-    names, start, chosen, prices = (
-        [*person],
-        finite_array("the person", [*person.values()], 1),
-        [*actionable],
-        prices or {},
+    decider = _read_decider(policy)
+    person = _in_policy_order(person, decider)
+    if decider.classes is not None and not np.isin(favourable, decider.classes).all():
+        raise InputError(f"favourable must be among the policy's classes, {decider.classes.tolist()}")
+    efforts = _Efforts(person, actionable, prices or {}, model)
+    favourable_decisions = np.atleast_1d(favourable).tolist()
+
+    def succeeds(rows: Array) -> Array:
+        features = efforts.features_after(rows.clip(efforts.low, efforts.high))
+        return np.isin(np.ravel(decider.decide(features)), favourable_decisions)
+
+    candidates = efforts.candidates()
+    slopes = efforts.features_after(np.eye(len(actionable))) - efforts.start
+    is_tree_with_linear_effects = decider.tree is not None and np.allclose(
+        efforts.features_after(candidates), efforts.start + candidates @ slopes
     )
-    for name in (name for name in (*chosen, *prices) if name not in names):
-        raise unknown_name("feature", str(name), names)
-    price = finite_array("the prices", [prices.get(name, 1.0) for name in chosen], 1)
-    ends = finite_array("the ranges of actionable", [*actionable.values()], 2).T
-    if len(ends) != 2 or (ends[0] > 0).any() or (ends[1] < 0).any() or (price <= 0).any():
-        raise InputError("each range must be (at most 0, at least 0), and each price above 0")
-    ends, wanted, decide = ends * price, np.atleast_1d(favourable).tolist(), _decider(policy)
-
-    def reached(efforts: Array) -> Array:
-        shifts = dict(zip(chosen, (efforts / price).T, strict=True))
-        columns = {name: np.full(len(efforts), value) for name, value in zip(names, start, strict=True)}
-        after = {name: columns[name] + own for name, own in shifts.items()}
-        if model is not None:
-            after |= model.counterfactual(
-                columns, shift={name: own for name, own in shifts.items() if name in model.graph}
-            )
-        return np.column_stack([*(columns | after).values()])
-
-    def turns(efforts: Array) -> Array:
-        return np.isin(np.ravel(decide(reached(efforts.clip(*ends)))), wanted)
-
-    rng, count = np.random.default_rng(0), len(chosen)
-    corners = np.where(rng.random((256, count)) < 0.5, *ends)
-    tried = np.vstack([np.diag(ends[0]), np.diag(ends[1]), corners[:32], corners * rng.random(corners.shape)])
-    slopes = reached(np.eye(count)) - start
-    exact = (
-        hasattr(policy, "tree_") and hasattr(policy, "classes_") and np.allclose(reached(tried), start + tried @ slopes)
-    )
-    if turns(found := np.zeros((1, count)))[0]:
+    no_effort = np.zeros((1, len(actionable)))
+    if succeeds(no_effort)[0]:
+        solutions = no_effort
         exact = True
     else:
-        found = _in_tree(policy, wanted, start, slopes, ends) if exact else flips.find(turns, tried)
-        found = found[turns(found)] if len(found) else found
-    if not len(found):
+        exact = bool(is_tree_with_linear_effects)
+        if exact:
+            solutions = _cheapest_for_each_leaf(decider.tree, favourable_decisions, efforts, slopes)
+        else:
+            solutions = flips.find(succeeds, candidates)
+        if len(solutions):
+            solutions = solutions[succeeds(solutions)]
+    if not len(solutions):
         return None
-    best = found[0].clip(*ends)
-    changes = {name: own for name, own in zip(chosen, (best / price).tolist(), strict=True) if own}
-    after = dict(zip(names, reached(best[None])[0].tolist(), strict=True))
-    return Recourse(changes, after, float(np.abs(best).sum()), bool(exact))
+
+    best = solutions[0].clip(efforts.low, efforts.high)
+    amounts = (best / efforts.prices).tolist()
+    changes = {name: amount for name, amount in zip(efforts.actionable, amounts, strict=True) if amount}
+    after = dict(zip(efforts.names, efforts.features_after(best[None])[0].tolist(), strict=True))
+    return Recourse(changes, after, float(np.abs(best).sum()), exact)

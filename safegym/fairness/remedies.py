@@ -1,7 +1,7 @@
-"""Remedies before training and after it."""
+"""Remedies for gaps between groups: reweighting before training, and thresholds after it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -13,71 +13,126 @@ from safegym.core.types import Array
 from safegym.fairness.gaps import binary, coded
 from safegym.metrics.groups import FEWEST
 
-_EQUAL = {"parity": ("selection",), "opportunity": ("tpr",), "odds": ("tpr", "fpr")}
-_MOST_CUTS = 200
+#: The rates that each criterion makes equal across groups.
+_EQUALISED_RATES = {"parity": ("selection",), "opportunity": ("tpr",), "odds": ("tpr", "fpr")}
+_MAX_THRESHOLDS = 200
+_NEGLIGIBLE_CHANCE = 1e-9
 
 
 def reweight(groups: Any, labels: Any) -> Array:
-    """A weight for each row, under which group and label are independent (Kamiran and Calders, 2012)."""
-    if not len(own := np.unique(labels, return_inverse=True)[1]):
+    """Return a weight for each row, under which group and label are independent (Kamiran and Calders, 2012).
+
+    A row of group a with label y weighs ``P(a) P(y) / P(a, y)``.
+    """
+    label_codes = np.unique(labels, return_inverse=True)[1]
+    count = len(label_codes)
+    if not count:
         raise InputError("there are no rows")
-    names, codes = coded(groups, len(own))
-    joint = np.zeros((len(names), own.max() + 1))
-    np.add.at(joint, (codes, own), 1.0)
-    if not joint.all():
-        raise InputError(
-            f"the group {names[joint.min(axis=1).argmin()]!r} lacks a label, which no weight can make up for"
-        )
-    return joint.sum(axis=1)[codes] * joint.sum(axis=0)[own] / (len(own) * joint[codes, own])
+    names, group_codes = coded(groups, count)
+    joint_counts = np.zeros((len(names), label_codes.max() + 1))
+    np.add.at(joint_counts, (group_codes, label_codes), 1.0)
+    if not joint_counts.all():
+        name = names[joint_counts.min(axis=1).argmin()]
+        raise InputError(f"the group {name!r} lacks a label, which no weight can make up for")
+    group_counts = joint_counts.sum(axis=1)[group_codes]
+    label_counts = joint_counts.sum(axis=0)[label_codes]
+    return group_counts * label_counts / (count * joint_counts[group_codes, label_codes])
+
+
+class _RocCurve(NamedTuple):
+    """What each candidate threshold would do in one group. Every array has an entry for each threshold."""
+
+    thresholds: Array
+    rates: dict[str, Array]  #: The true positive, false positive and selection rates.
+    net_correct: Array  #: The true positives less the false ones, which is what accuracy gains over refusing all.
+
+
+def _roc_curve(scores: Array, is_positive: Array) -> _RocCurve:
+    """Try thresholds at quantiles of a group's scores, from one that accepts everyone to one that accepts nobody."""
+    quantiles = np.quantile(scores, np.linspace(0, 1, _MAX_THRESHOLDS), method="lower")
+    thresholds = np.r_[-np.inf, np.unique(quantiles)[:-1], np.inf]
+    positives = np.sort(scores[is_positive])
+    negatives = np.sort(scores[~is_positive])
+    true_positives = len(positives) - np.searchsorted(positives, thresholds, side="right")
+    false_positives = len(negatives) - np.searchsorted(negatives, thresholds, side="right")
+    rates = {
+        "tpr": true_positives / max(len(positives), 1),
+        "fpr": false_positives / max(len(negatives), 1),
+        "selection": (true_positives + false_positives) / len(scores),
+    }
+    return _RocCurve(thresholds, rates, true_positives - false_positives)
+
+
+def _best_mixtures(curves: list[_RocCurve], equalised: tuple[str, ...], people: int) -> list[Array]:
+    """Return each group's chances of its thresholds that give the best accuracy with the ``equalised`` rates equal.
+
+    The variables of this linear programme are those chances, and then the levels that all groups share: the sum of a
+    group's chances, which is 1, and each equalised rate.
+    """
+    level_count = 1 + len(equalised)
+    sizes = [len(curve.thresholds) for curve in curves]
+    blocks = [[np.ones(len(curve.thresholds)), *(curve.rates[rate] for rate in equalised)] for curve in curves]
+    equalities = np.hstack([scipy.linalg.block_diag(*blocks), -np.tile(np.eye(level_count), (len(curves), 1))])
+    bounds = [(0, 1)] * sum(sizes) + [(1, 1)] + [(0, 1)] * len(equalised)
+    accuracy = np.concatenate([*(curve.net_correct / people for curve in curves), np.zeros(level_count)])
+    solution = scipy.optimize.linprog(-accuracy, A_eq=equalities, b_eq=np.zeros(len(equalities)), bounds=bounds).x
+    return np.split(solution, np.cumsum(sizes))[:-1]
 
 
 @dataclass(frozen=True)
 class GroupThresholds:
-    """For each group, thresholds on a score and the chance of using each (Hardt, Price and Srebro, 2016)."""
+    """A randomised rule that accepts a score above a threshold of its group (Hardt, Price and Srebro, 2016)."""
 
-    mixtures: dict[str, list[tuple[float, float]]]
+    mixtures: dict[str, list[tuple[float, float]]]  #: For each group, its thresholds and the chance of using each.
 
     @classmethod
     def fit(cls, scores: Any, groups: Any, outcomes: Any, criterion: str = "odds") -> "GroupThresholds":
-        """The most accurate that meets ``"parity"``, ``"opportunity"`` or ``"odds"`` exactly on these rows."""
-        if criterion not in _EQUAL:
-            raise unknown_name("criterion", str(criterion), _EQUAL)
-        values, truth = finite_array("the scores", scores, 1), binary("the outcomes", outcomes) == 1
-        if len(truth) != len(values):
+        """Find the most accurate rule that meets a criterion exactly on these rows.
+
+        Args:
+            scores: A number for each row, where a higher one speaks for a favourable decision.
+            groups: Each row's group.
+            outcomes: Each row's true outcome, as 0 or 1.
+            criterion: ``"parity"`` for equal selection rates, ``"opportunity"`` for equal true positive rates, or
+                ``"odds"`` for equal true and false positive rates.
+        """
+        if criterion not in _EQUALISED_RATES:
+            raise unknown_name("criterion", str(criterion), _EQUALISED_RATES)
+        values = finite_array("the scores", scores, 1)
+        is_positive = binary("the outcomes", outcomes) == 1
+        if len(is_positive) != len(values):
             raise InputError("give one outcome for each score")
-        (names, codes), cuts, gains, levels = coded(groups, len(values)), list[Array](), [], []
-        for at, name in enumerate(names):
-            yes, no = (np.sort(values[(codes == at) & (truth == one)]) for one in (True, False))
-            if len(yes) + len(no) < FEWEST or not (criterion == "parity" or (len(yes) and len(no))):
+        names, codes = coded(groups, len(values))
+
+        curves = []
+        for code, name in enumerate(names):
+            in_group = codes == code
+            has_both_outcomes = len(np.unique(is_positive[in_group])) == 2
+            if in_group.sum() < FEWEST or (criterion != "parity" and not has_both_outcomes):
                 raise InputError(f"the group {name!r} needs {FEWEST} people, and both outcomes among them")
-            own = np.quantile(values[codes == at], np.linspace(0, 1, _MOST_CUTS), method="lower")
-            cuts.append(np.r_[-np.inf, np.unique(own)[:-1], np.inf])
-            right, wrong = (len(one) - np.searchsorted(one, cuts[-1], side="right") for one in (yes, no))
-            rates = {"tpr": right / max(len(yes), 1), "fpr": wrong / max(len(no), 1)}
-            rates["selection"] = (right + wrong) / (len(yes) + len(no))
-            gains.append((right - wrong) / len(values))
-            levels.append([np.ones(len(right)), *(rates[kind] for kind in _EQUAL[criterion])])
-        # The last variables are the levels that all groups share, of which the first is the sum of chances.
-        shared = len(levels[0])
-        equal = np.hstack([scipy.linalg.block_diag(*levels), -np.tile(np.eye(shared), (len(names), 1))])
-        bounds = [(0, 1)] * (equal.shape[1] - shared) + [(1, 1)] + [(0, 1)] * (shared - 1)
-        costs = -np.concatenate([*gains, np.zeros(shared)])
-        solved = scipy.optimize.linprog(costs, A_eq=equal, b_eq=np.zeros(len(equal)), bounds=bounds).x
-        parts = zip(names, cuts, np.split(solved, np.cumsum([own.size for own in cuts])), strict=False)
-        return cls(
-            {name: [*zip(at[own > 1e-9].tolist(), own[own > 1e-9].tolist(), strict=True)] for name, at, own in parts}
-        )
+            curves.append(_roc_curve(values[in_group], is_positive[in_group]))
+
+        best = _best_mixtures(curves, _EQUALISED_RATES[criterion], len(values))
+        mixtures = {}
+        for name, curve, chances in zip(names, curves, best, strict=True):
+            is_used = chances > _NEGLIGIBLE_CHANCE
+            mixtures[name] = list(zip(curve.thresholds[is_used].tolist(), chances[is_used].tolist(), strict=True))
+        return cls(mixtures)
 
     def chances(self, scores: Any, groups: Any) -> Array:
-        """Of a favourable decision."""
+        """Return each row's chance of a favourable decision."""
         values = finite_array("the scores", scores, 1)
-        (names, codes), out = coded(groups, len(values)), np.zeros(len(values))
-        for at, name in enumerate(names):
+        names, codes = coded(groups, len(values))
+        chances = np.zeros(len(values))
+        for code, name in enumerate(names):
             if name not in self.mixtures:
                 raise unknown_name("group", name, self.mixtures)
-            out[codes == at] = sum(chance * (values[codes == at] > cut) for cut, chance in self.mixtures[name])
-        return out.clip(0, 1)
+            in_group = codes == code
+            for threshold, chance in self.mixtures[name]:
+                chances[in_group & (values > threshold)] += chance
+        return chances.clip(0, 1)
 
     def decide(self, scores: Any, groups: Any, *, seed: int | None = None) -> Array:
+        """Draw a decision for each row, where 1 is the favourable one."""
         chances = self.chances(scores, groups)
         return (np.random.default_rng(seed).random(len(chances)) < chances).astype(np.int64)

@@ -87,7 +87,7 @@ def test_each_estimator_covers_the_truth_that_the_plain_difference_misses(monkey
     covered = np.zeros(5)
     for seed in range(40):
         if seed == 4:  # Mediation fits these models only to check for overlap, and no estimate depends on them.
-            monkeypatch.setattr("safegym.causal.effects._usual", lambda *_: [LogisticRegression()])
+            monkeypatch.setattr("safegym.causal.effects._default_models", lambda *_: [LogisticRegression()])
         data = world(600, seed)
         t, y, both = data["t"], data["y"], np.c_[data["x"], data["u"]]
         truth = 1 / (1 + np.exp(-0.7 * (data["x"] + data["u"] + data["z"])))

@@ -72,7 +72,7 @@ def test_rounding_never_turns_a_no_into_a_yes_and_the_evaluator_opens_one_label_
     for reading in np.nan, 1e9:
         with pytest.raises(InputError):
             privacy.within_threshold(reading, 1)
-    evaluator = garbled.Evaluator(5)
+    evaluator = garbled.CircuitEvaluator(5)
     circuit = garbled.garble(4, evaluator.request)
     pads = [garbled._pad(key, circuit.key, wire) for wire, key in enumerate(evaluator._keys)]
     assert evaluator.exceeds(circuit)
