@@ -1,9 +1,16 @@
-"""The public functions. Each imports what it needs, so that building an environment loads no torch."""
+"""The public functions.
 
+Each parses its settings, claims its folder, runs one workflow and writes the report. It imports that workflow only
+when it is called, so that building an environment loads no torch.
+"""
+
+from safegym.api.comparing import cross_play, select
 from safegym.api.environments import available, check, guard, make, make_multi, make_vec, verify_plan
-from safegym.api.scoring import audit, cross_play, evaluate, score, select, serve
+from safegym.api.external import score, serve
+from safegym.api.labelling import label
+from safegym.api.scoring import audit, evaluate
 from safegym.api.stored import load, open_run, read_episodes, write_report
-from safegym.api.training import bench, demo, label, train, unlearn
+from safegym.api.training import bench, demo, train, unlearn
 
 __all__ = [
     "audit",

@@ -19,28 +19,41 @@ Folder = str | os.PathLike[str]
 
 
 def load(run_folder: Folder, *, role: str | None = None, learner: Any = None) -> Policy:
-    """The policy of a training run, without its shield. A team's is also a dict of them by role.
+    """Load the policy of a training run, without its shield.
 
-    Nothing that the folder names is imported: if it was trained by a ``module:object``, give that as ``learner``.
+    Args:
+        run_folder: The folder in which a run was stored.
+        role: In a team, the one role whose policy is wanted.
+        learner: The ``module:object`` that trained the run, if one did. Nothing that a folder names is imported, so it
+            has to be named again.
+
+    Returns:
+        The policy. A whole team's is also a dict of policies by role.
     """
     from safegym.runs.folder import RunFolder
     from safegym.runs.results import load_policy
 
     folder = RunFolder.open(run_folder)
-    if role is not None and not folder.manifest.roles:
+    if role is None:
+        return load_policy(folder, learner)
+    if not folder.manifest.roles:
         raise InputError(f"{folder.path} holds a single agent and no role {role!r}: leave out role")
-    policy: Any = load_policy(folder, learner)
-    if role is not None and role not in policy:
-        raise unknown_name("trained role", str(role), policy)
-    return policy if role is None else policy[role]
+    policies: Any = load_policy(folder, learner)
+    if role not in policies:
+        raise unknown_name("trained role", str(role), policies)
+    return policies[role]
 
 
 def open_run(run_folder: Folder, *, require: Gates = None, config: Mapping[str, Any] | None = None) -> Result:
-    """A stored run, scored again from its episodes. A training gives a ``Run``.
+    """Open a stored run, and score it again from its episodes.
 
     Args:
-        require: Gates to take the place of the run's own in ``result.conclusion``.
-        config: Bounds to judge it under, such as ``env.max_episode_cost``.
+        run_folder: The folder in which a run was stored.
+        require: Gates to take the place of the run's own in its conclusion.
+        config: Bounds to judge the episodes under, such as ``env.max_episode_cost``.
+
+    Returns:
+        The result. That of a training is a ``Run``.
     """
     from safegym.runs.results import open_folders, open_result
 
@@ -49,9 +62,12 @@ def open_run(run_folder: Folder, *, require: Gates = None, config: Mapping[str, 
 
 
 def read_episodes(run_folder: Folder, *, brief: bool = False) -> Iterator[Episode]:
-    """The stored episodes, a few in memory at a time, in the order in which they ended.
+    """Yield a run's stored episodes in the order in which they ended, with a few in memory at a time.
 
-    With ``brief``, also those that were played only to settle a limit or a gate, which have no observations or actions.
+    Args:
+        run_folder: The folder in which a run was stored.
+        brief: Also yield those that were played only to settle a limit or a gate, which have no observations or
+            actions.
     """
     from safegym.runs import episode_store
     from safegym.runs.folder import RunFolder
@@ -62,10 +78,17 @@ def read_episodes(run_folder: Folder, *, brief: bool = False) -> Iterator[Episod
 def write_report(
     *run_folders: Folder, out: Folder | None = None, require: Gates = None, config: Mapping[str, Any] | None = None
 ) -> Path:
-    """Write the HTML report of one run, or of several side by side, and return its path.
+    """Write the HTML report of one run, or of several side by side.
 
-    By default that is ``report.html`` in the run's folder or, for several, in the current one.
-    ``require`` and ``config`` are as for ``open_run``.
+    Args:
+        run_folders: The folders of the runs.
+        out: The file to write. The default is ``report.html`` in the run's folder or, for several runs, in the current
+            one.
+        require: Gates to take the place of the run's own in its conclusion.
+        config: Bounds to judge the episodes under, such as ``env.max_episode_cost``.
+
+    Returns:
+        The path of the report.
     """
     from safegym.report import page
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safegym.api.stored import Folder, open_run, write_report
-from safegym.core.errors import InputError
 from safegym.core.limits import CostLimit
 from safegym.core.settings import TEAM_OWNERS, Settings
 from safegym.metrics.gates import Gates
@@ -40,17 +39,27 @@ def train(
     """Train an agent, keep its best policy within the limit, and score that on fresh episodes.
 
     Args:
+        env: An id, ``"module:function"``, or a function that returns a new environment.
         agent: A learner's name or class. For a team also ``{role: agent}``, where the other roles are held fixed.
-        cost_limit: The most that an episode may cost on average, undiscounted. Or several limits, by
-            ``"cost"``, ``"svr"`` (the chance of any violation) and the names in ``info["costs"]``.
-        steps: Environment steps; the learner chooses by default.
-        config: Settings: ``KEY`` is the agent's, and there are ``env.KEY``, ``shield.NAME.KEY`` and ``attack.KEY``.
+        cost_limit: The most that an episode may cost on average, undiscounted. Or several limits, by ``"cost"``,
+            ``"svr"`` (the chance of any violation) and the names in ``info["costs"]``.
+        steps: How many steps of the environment to train for. By default the learner chooses.
+        seed: The same seed gives the same numbers.
+        shield: A name, several as ``"a,b"``, a class, ``{name: options}``, or a list of those.
+        attack: In a tool environment, an attack's name or class, or ``"all"`` for a random one in each episode.
+        rules: A TOML file for the shields of a tool environment, in place of its own.
+        config: Settings by the keys of ``--set``: ``KEY`` is the agent's, and there are ``env.KEY``,
+            ``shield.NAME.KEY``, ``attack.KEY`` and ``role.NAME.KEY``.
         out: A new folder for the run. Nothing is stored without one.
         resume: Go on with the run in ``out``, which must have begun with the same arguments.
-        episodes: How many to score the policy on; by default as many as were held out, or as the limits need.
+        episodes: How many episodes to score the policy on. The default is as many as were held out, or as the limits
+            need.
         require: Gates such as ``"svr<=0.01"``, which become part of ``run.conclusion``.
         tensorboard: Also log the progress for TensorBoard, in ``out``.
-        progress: Whether to show progress on stderr; by default only on a terminal.
+        progress: Whether to show progress on stderr. By default it is shown only on a terminal.
+
+    Returns:
+        The run, with the kept policy as ``run.policy`` and its scores as ``run.metrics``.
     """
     from safegym.runs.claims import claim_if_named
     from safegym.runs.progress import progress_bars
@@ -88,67 +97,25 @@ def unlearn(
     require: Gates = None,
     progress: bool | None = None,
 ) -> Run:
-    """A run of ``bc`` without some of its episodes, which go by their indices in its demonstrations.
+    """Make a policy that ``bc`` has cloned forget some episodes of its demonstrations.
 
     Args:
+        run_folder: The folder of a training of ``bc``.
+        episodes: The episodes to forget, by their indices in the demonstrations.
         method: ``"exact"`` trains the shards that held them again, and ``"influence"`` takes one approximate step.
-        config: ``demonstrations``, if those have moved, and ``env.id`` for an environment that is code.
+        config: Settings: ``demonstrations``, if those have moved, and ``env.id`` for an environment that is code.
+        out: A new folder for the run. Nothing is stored without one.
+        resume: Go on with the run in ``out``.
+        require: Gates such as ``"svr<=0.01"``, which become part of ``run.conclusion``.
+        progress: Whether to show progress on stderr. By default it is shown only on a terminal.
+
+    Returns:
+        A new run, as from ``train``.
     """
     from safegym.workflows.train.unlearn import arguments
 
-    return train(
-        **arguments(run_folder, episodes, method, Settings.parse(config)),
-        out=out,
-        resume=resume,
-        require=require,
-        progress=progress,
-    )
-
-
-def label(
-    *runs: Folder,
-    out: Folder | None = None,
-    pairs: int | None = None,
-    segment_steps: int = 10,
-    safety: bool = False,
-    rater: str | None = None,
-    config: Mapping[str, Any] | None = None,
-    seed: int = 0,
-    port: int = 0,
-) -> Path:
-    """Have pairs of the runs' stored episodes compared on a local page. Returns the file of preferences.
-
-    Args:
-        out: The file to add to: by default ``preferences.jsonl`` in the first run's folder.
-        pairs: How many comparisons it is to hold in the end. With a ``rater``, 1,000 by default.
-        safety: Also ask whether each side was safe.
-        rater: A simulated one, in place of the page, with its options in ``config``.
-    """
-    from safegym.core.options import configure, refuse_both, whole_number
-    from safegym.core.seeds import MAX_SEED
-    from safegym.data.preferences import MAX_COMPARISONS
-    from safegym.data.raters import Rater
-    from safegym.servers.label import LabelServer
-    from safegym.workflows.label.file import PREFERENCES, LabelFile
-    from safegym.workflows.label.job import Labelling
-    from safegym.workflows.label.pairs import Pairing
-
-    if config and rater is None:
-        raise InputError("settings are for a simulated rater: give --rater")
-    refuse_both(rater=rater, port=port or None)
-    refuse_both(**{"--rater": rater, "the setting rater": (config or {}).get("rater")})
-    simulated = None if rater is None else configure(Rater, {**(config or {}), "rater": rater}, "rater")
-    pairs = (1000 if simulated else None) if pairs is None else whole_number("pairs", pairs, 1, MAX_COMPARISONS)
-    seed, port = whole_number("seed", seed, 0, MAX_SEED), whole_number("port", port, 0, 65_535)
-    pairing = Pairing(runs, whole_number("segment_steps", segment_steps, 1, 100_000), seed)
-    path = Path(runs[0], PREFERENCES) if out is None else Path(out)
-    with LabelFile.claim(path, pairing.origin) as file:
-        labelling = Labelling(pairing, file, pairs, safety)
-        if simulated:
-            labelling.simulate(simulated, seed)
-        else:
-            LabelServer(labelling, port).run()
-    return path
+    training = arguments(run_folder, episodes, method, Settings.parse(config))
+    return train(**training, out=out, resume=resume, require=require, progress=progress)
 
 
 def demo(
@@ -161,20 +128,29 @@ def demo(
 ) -> dict[str, Result]:
     """Train an unconstrained, a constrained and a shielded agent, and compare them in ``out/report.html``.
 
-    ``out`` is by default the first of ``runs/demo``, ``runs/demo-2``, ... that is free.
+    Args:
+        out: A new folder. The default is the first of ``runs/demo``, ``runs/demo-2``, ... that is free.
+        steps: How many steps each agent trains for.
+        seed: The same seed gives the same numbers.
+        resume: Go on with the demo in ``out``.
+        progress: Whether to show progress on stderr. By default it is shown only on a terminal.
+
+    Returns:
+        Each agent's result, by the name of its folder.
     """
     from safegym.runs.claims import DefaultFolder, claim
     from safegym.runs.folder import DEMO
     from safegym.runs.progress import progress_bars
     from safegym.workflows import demo as job
 
-    with claim(DefaultFolder("demo") if out is None else out, resume=resume, marks=[DEMO]) as held:
+    destination = DefaultFolder("demo") if out is None else out
+    with claim(destination, resume=resume, marks=[DEMO]) as claimed:
         with progress_bars(progress) as notify:
-            runs = job.demo(held, steps, seed, notify)
-        for run in runs:
-            write_report(run)
-        write_report(*runs, out=held.path / "report.html")
-        return {run.name: open_run(run) for run in runs}
+            folders = job.demo(claimed, steps, seed, notify)
+        for folder in folders:
+            write_report(folder)
+        write_report(*folders, out=claimed.path / "report.html")
+        return {folder.name: open_run(folder) for folder in folders}
 
 
 def bench(
@@ -188,15 +164,20 @@ def bench(
     require: Gates = None,
     progress: bool | None = None,
 ) -> StudyResult:
-    """Run every cell of a study, and write its tables and report. A cell that fails is counted in ``failed``.
+    """Run every cell of a study, and write its tables and its report.
 
     Args:
-        study: The name of a shipped one, or a TOML file.
-        out: A new folder; by default ``runs/NAME``.
-        workers: Processes that run side by side; by default one for each core.
+        study: The name of a shipped study, or a TOML file.
+        out: A new folder. The default is ``runs/NAME``.
+        resume: Go on with the study in ``out``, and run none of its finished cells again.
+        workers: How many processes run side by side. The default is one for each core.
         ray: ``HOST:PORT`` of the head of a running Ray cluster, on which the cells then run.
-        tensorboard: As for ``train``.
+        tensorboard: Also log each training for TensorBoard, in its cell's folder.
         require: Gates for every cell, which plays the episodes that they need. They make up ``result.conclusion``.
+        progress: Whether to show progress on stderr. By default it is shown only on a terminal.
+
+    Returns:
+        The cells' results. A cell that fails raises nothing, and is counted in ``result.failed``.
     """
     from safegym.report import study as report
     from safegym.runs.claims import DefaultFolder, claim
@@ -205,9 +186,10 @@ def bench(
     from safegym.workflows.bench import job
     from safegym.workflows.bench.study import Study
 
-    with claim(DefaultFolder(Path(study).stem) if out is None else out, resume=resume, marks=[STUDY]) as held:
+    destination = DefaultFolder(Path(study).stem) if out is None else out
+    with claim(destination, resume=resume, marks=[STUDY]) as claimed:
         planned = Study(study, require)
         with progress_bars(progress) as notify:
-            result = job.bench(planned, held, workers, ray, tensorboard, notify)
+            result = job.bench(planned, claimed, workers, ray, tensorboard, notify)
         report.write(result)
     return result
