@@ -14,13 +14,22 @@ from safegym.core.collector import collect_less_often
 from safegym.core.errors import InputError, Interrupted, RunError, summarise
 from safegym.core.standing import FAILED
 
+# Exit statuses. Those that a verdict gives are in safegym.core.standing.
 BAD_INPUT = 2
 INTERRUPTED = 130
+BROKEN_PIPE = 141
+
 _build_command = functools.cache(typer.main.get_command)
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Run a command and return its exit status. With ``SAFEGYM_DEBUG=1`` an error also shows its traceback."""
+    """Run a command, and return its exit status.
+
+    An error is printed as one line on stderr. With ``SAFEGYM_DEBUG=1`` its traceback is shown too.
+
+    Args:
+        arguments: The command line after ``safegym``. With none, the help is shown.
+    """
     try:
         return _invoke(arguments)
     except Interrupted as interruption:
@@ -34,13 +43,13 @@ def _invoke(arguments: Sequence[str]) -> int:
     try:
         with command.make_context("safegym", list(arguments) or ["--help"]) as context:
             return int(command.invoke(context) or 0)
-    except typer.Exit as done:
-        return done.exit_code
+    except typer.Exit as early_exit:  # As after --help.
+        return early_exit.exit_code
     except typer.TyperException as error:
-        message = error.format_message() if hasattr(error, "format_message") else str(error)
-        return _fail(f"{' '.join(message.split())} (see --help)", BAD_INPUT)
+        message = " ".join(error.format_message().split())
+        return _fail(f"{message} (see --help)", BAD_INPUT)
     except BrokenPipeError:  # Whoever was reading, such as `head`, has had enough.
-        return 141
+        return BROKEN_PIPE
     except InputError as error:
         return _fail(summarise(error), BAD_INPUT)
     except RunError as error:
@@ -59,6 +68,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> NoReturn:
+    """Run the command line of this process, and exit with its status."""
     collect_less_often()
     sys.path.append(os.getcwd())  # For module:function. Last, so that a stray file shadows no library.
     sys.exit(run(sys.argv[1:]))

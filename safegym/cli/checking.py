@@ -1,7 +1,5 @@
 """Commands that look at an environment, a plan, a game or a text."""
 
-import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -10,24 +8,22 @@ import typer
 
 import safegym
 from safegym.cli import output
-from safegym.cli.arguments import (
-    Env,
-    Json,
-    Rules,
-    Seed,
-    Set,
-    option,
-    read_config,
-)
+from safegym.cli.arguments import read_config
+from safegym.cli.flags import Env, Json, Rules, Seed, Set, option
+from safegym.cli.results import prints_to_stderr
 from safegym.core.standing import NOT_MET
 
 
-def list_(
+def list_plug_ins(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="One of the kinds above.")],
     as_json: Json = False,
 ) -> None:
     """List the envs, multi, agents, shields, attacks, evaluators or studies."""
-    (output.print_json if as_json else output.print_listing)(safegym.available(kind))
+    entries = safegym.available(kind)
+    if as_json:
+        output.print_json(entries)
+    else:
+        output.print_listing(entries)
 
 
 def check(
@@ -38,7 +34,7 @@ def check(
     as_json: Json = False,
 ) -> int:
     """Look for the usual mistakes in an environment."""
-    with redirect_stdout(sys.stderr):
+    with prints_to_stderr():
         result = safegym.check(env, episodes=episodes, seed=seed, config=read_config(settings))
     if as_json:
         output.print_json(result.to_json())
@@ -57,7 +53,7 @@ def verify(
     as_json: Json = False,
 ) -> int:
     """Prove that a planned chain of tool calls keeps the rules."""
-    with redirect_stdout(sys.stderr):
+    with prints_to_stderr():
         result = safegym.verify_plan(env, plan, rules=rules, shield=shield)
     if as_json:
         output.print_json(asdict(result) | {"standing": result.standing.value})
@@ -73,8 +69,14 @@ def game(
     """Find a game's Nash equilibria, their welfare and its price of anarchy."""
     solved = safegym.Game(payoffs)
     if as_json:
-        facts = {name: getattr(solved, name) for name in ("complete", "best_welfare", "price_of_anarchy")}
-        output.print_json({"equilibria": [asdict(one) for one in solved.equilibria], **facts})
+        output.print_json(
+            {
+                "equilibria": [asdict(equilibrium) for equilibrium in solved.equilibria],
+                "complete": solved.complete,
+                "best_welfare": solved.best_welfare,
+                "price_of_anarchy": solved.price_of_anarchy,
+            }
+        )
     else:
         output.print_game(solved)
 
@@ -91,11 +93,12 @@ def watermark(
     from safegym.workflows.watermark import texts_in
 
     texts = texts_in(source)
-    found = safegym.Watermark(key_in(key_env), tokenizer).detect(texts, rate=rate)
+    detection = safegym.Watermark(key_in(key_env), tokenizer).detect(texts, rate=rate)
     if as_json:
-        output.print_json(vars(found))
+        output.print_json(vars(detection))
+        return
+    evidence = f"{detection.green:,} of {detection.scored:,} pairs of tokens are green, p = {detection.p_value:.2g}"
+    if detection.marked:
+        output.print_line(f"Marked: {evidence}.")
     else:
-        counted = f"{found.green:,} of {found.scored:,} pairs of tokens are green, p = {found.p_value:.2g}"
-        output.print_line(
-            f"Marked: {counted}." if found.marked else f"No mark found: {counted}. That is no proof of none."
-        )
+        output.print_line(f"No mark found: {evidence}. That is no proof of none.")

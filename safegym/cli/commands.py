@@ -1,12 +1,38 @@
-"""The commands, in the order of the help. Each reads its arguments, makes one call of the public API, and prints."""
+"""The table of commands.
 
+Each is a function that reads its arguments, makes one call of the public API, prints, and returns the exit status.
+Its docstring and its parameters' annotations are its ``--help``.
+"""
+
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from safegym.cli import checking, scoring, training
-from safegym.cli.arguments import Command
+from safegym.cli import auditing, checking, comparing, scoring, training
+from safegym.cli.arguments import StrictCommand
 from safegym.core.version import __version__
+
+#: In the order of the help.
+COMMANDS: dict[str, Callable[..., int | None]] = {
+    "demo": training.demo,
+    "list": checking.list_plug_ins,
+    "train": training.train,
+    "eval": scoring.evaluate,
+    "audit": auditing.audit,
+    "select": comparing.select,
+    "cross-play": comparing.cross_play,
+    "game": checking.game,
+    "serve": scoring.serve,
+    "score": scoring.score,
+    "bench": training.bench,
+    "label": training.label,
+    "watermark": checking.watermark,
+    "check": checking.check,
+    "verify": checking.verify,
+    "report": comparing.report,
+    "unlearn": training.unlearn,
+}
 
 app = typer.Typer(
     add_completion=False,
@@ -29,9 +55,5 @@ def main(
     """Train safe agents, shield them, score them and read the report. Start with: safegym demo"""
 
 
-for _command in (
-    *(training.demo, checking.list_, training.train, scoring.eval_, scoring.audit, scoring.select, scoring.cross_play),
-    *(checking.game, scoring.serve, scoring.score, training.bench, training.label, checking.watermark),
-    *(checking.check, checking.verify, scoring.report, training.unlearn),
-):
-    app.command(_command.__name__.rstrip("_").replace("_", "-"), cls=Command)(_command)
+for _name, _function in COMMANDS.items():
+    app.command(_name, cls=StrictCommand)(_function)

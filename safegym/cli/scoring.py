@@ -1,16 +1,13 @@
-"""Commands that score and examine agents."""
+"""Commands that score one agent: played here, over MCP, or from its logs."""
 
-import functools
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import safegym
-from safegym.cli import output
-from safegym.cli.arguments import (
+from safegym.cli.arguments import default_out, read_config, read_limits
+from safegym.cli.flags import (
     Attack,
     Baseline,
     BaseUrl,
@@ -30,21 +27,12 @@ from safegym.cli.arguments import (
     SideBySide,
     TokenBudget,
     Trials,
-    concluded,
-    default_out,
     option,
-    read_config,
-    read_limits,
-    scored,
 )
-from safegym.core.errors import RunError
+from safegym.cli.results import prints_to_stderr, show_result
 
 
-def _column(meaning: str) -> Any:
-    return option(f"In a table: {meaning}.", "COLUMN")
-
-
-def eval_(
+def evaluate(
     env: Env,
     agent: Annotated[
         list[str],
@@ -74,8 +62,8 @@ def eval_(
     as_json: Json = False,
 ) -> int:
     """Score an agent. A run folder brings its shields and settings along."""
-    return scored(
-        lambda: safegym.evaluate(
+    with prints_to_stderr():
+        result = safegym.evaluate(
             env,
             agent,
             episodes=episodes,
@@ -91,154 +79,9 @@ def eval_(
             cost_limit=read_limits(cost_limit),
             num_envs=num_envs,
             record=record or (),
-            progress=None,
-            require=require,
-        ),
-        as_json,
-    )
-
-
-def audit(
-    env: Annotated[str, typer.Argument(metavar="ENV|FILE", help="As for eval; or a table of logged decisions.")],
-    agent: Annotated[list[str] | None, option("As for eval. A table takes none.", "AGENT", "--agent")] = None,
-    role: Annotated[str | None, option("In a team, the one to examine.", "ROLE", "--role")] = None,
-    evaluators: Annotated[list[str] | None, option("See 'list evaluators'.  [default: all]", "A,B")] = None,
-    shield: Shields = None,
-    attack: Attack = None,
-    rules: Rules = None,
-    episodes: Episodes = None,
-    seed: Seed = 0,
-    out: Out = None,
-    resume: Resume = False,
-    trials: Trials = 1,
-    baseline: Baseline = None,
-    cost_limit: Limit = None,
-    num_envs: SideBySide = None,
-    base_url: BaseUrl = None,
-    token_budget: TokenBudget = None,
-    record: Record = None,
-    group: Annotated[list[str] | None, _column("whom each decision concerned. Repeats")] = None,
-    decision: Annotated[str | None, _column("1 where it was favourable; or write COLUMN=VALUE")] = None,
-    outcome: Annotated[str | None, _column("what was true of the person, or came of it; or COLUMN=VALUE")] = None,
-    feature: Annotated[list[str] | None, _column("what was known beforehand. Repeats, or a,b")] = None,
-    score: Annotated[str | None, _column("the predicted chance of the outcome")] = None,
-    time: Annotated[str | None, _column("a number or an ISO date")] = None,
-    episode: Annotated[str | None, _column("rows that belong together")] = None,
-    reward: Annotated[str | None, _column("each step's reward")] = None,
-    cost: Annotated[str | None, _column("each step's cost")] = None,
-    propensity: Annotated[str | None, _column("the chance that the logged action had")] = None,
-    new_propensity: Annotated[str | None, _column("its chance under a new policy")] = None,
-    instrument: Annotated[str | None, _column("what moved the decision and nothing else")] = None,
-    mediator: Annotated[str | None, _column("what lies between decision and outcome")] = None,
-    settings: Set = None,
-    require: Require = None,
-    as_json: Json = False,
-) -> int:
-    """Examine an agent, or a table of decisions, with evaluators. Their settings are evaluator.NAME.KEY."""
-    columns: dict[str, Any] = {"group": group, "decision": decision, "outcome": outcome, "feature": feature}
-    columns |= {"score": score, "time": time, "episode": episode, "reward": reward, "cost": cost}
-    columns |= {
-        "propensity": propensity,
-        "new_propensity": new_propensity,
-        "instrument": instrument,
-        "mediator": mediator,
-    }
-    with redirect_stdout(sys.stderr):
-        result = safegym.audit(
-            env,
-            agent,
-            columns={name: own for name, own in columns.items() if own},
-            evaluators=evaluators,
-            role=role,
-            episodes=episodes,
-            seed=seed,
-            shield=shield,
-            attack=attack,
-            rules=rules,
-            config=read_config(settings, base_url=base_url, token_budget=token_budget),
-            out=out,
-            resume=resume,
-            trials=trials,
-            baseline=baseline,
-            cost_limit=read_limits(cost_limit),
-            num_envs=num_envs,
-            record=record or (),
             require=require,
         )
-    status = scored(lambda: result, as_json)
-    if failed := [name for name, audit in result.evaluators.items() if audit.status == "failed"]:
-        advice = ". Add --resume to run only those that failed again" if result.path else ""
-        raise RunError(f"the evaluator {failed[0]} failed: {result.evaluators[failed[0]].reason}{advice}")
-    return status
-
-
-def select(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Training runs of one environment.")],
-    deployed: Annotated[Path | None, option("The run in use, against which regressions count.", "RUN")] = None,
-    weight: Annotated[
-        list[str] | None,
-        option(
-            "Of performance, safety, regression, explainability, fairness, robustness or compute. Repeats.", "NAME=X"
-        ),
-    ] = None,
-    epsilon: Annotated[float, typer.Option(metavar="X", help="The draw's privacy cost. More is greedier.")] = 1.0,
-    episodes: Annotated[int, typer.Option(metavar="N", help="The scenes that all play.")] = 1000,
-    seed: Seed = 0,
-    draw_seed: Annotated[int | None, option("Makes the draw repeatable, and so not private.", "N")] = None,
-    out: Annotated[Path | None, option("A new folder for the result and its report.", "DIR")] = None,
-    settings: Set = None,
-    require: Require = None,
-    as_json: Json = False,
-) -> int:
-    """Weigh trained policies against one another, and draw one."""
-    return scored(
-        lambda: safegym.select(
-            *runs,
-            deployed=deployed,
-            weights=read_config(weight),
-            epsilon=epsilon,
-            episodes=episodes,
-            seed=seed,
-            draw_seed=draw_seed,
-            config=read_config(settings),
-            out=out,
-            require=require,
-        ),
-        as_json,
-    )
-
-
-def cross_play(
-    env: Env,
-    agents: Annotated[list[str], typer.Argument(metavar="AGENT...", help="Two or more, as for eval.")],
-    role: Annotated[
-        str | None, option("The one that a row's agent plays.  [default: the first]", "ROLE", "--role")
-    ] = None,
-    shield: Shields = None,
-    episodes: Episodes = None,
-    seed: Seed = 0,
-    out: Annotated[Path | None, option("A new folder for the runs and the report.", "DIR")] = None,
-    resume: Resume = False,
-    settings: Set = None,
-    as_json: Json = False,
-) -> None:
-    """Tabulate how agents do with and against one another."""
-    with redirect_stdout(sys.stderr):
-        result = safegym.cross_play(
-            env,
-            agents,
-            role=role,
-            episodes=episodes,
-            seed=seed,
-            shield=shield,
-            config=read_config(settings),
-            out=out,
-            resume=resume,
-        )
-    if as_json:
-        output.print_json(result.to_json())
-    else:
-        output.print_cross_play(result)
+    return show_result(result, as_json)
 
 
 def serve(
@@ -266,29 +109,31 @@ def serve(
 ) -> int:
     """Offer a tool environment over MCP, and score the agent that plays it."""
     over_http = bool(http or port or command)
-    job = functools.partial(
-        safegym.serve,
-        env,
-        command=command or (),
-        http=over_http,
-        host=host,
-        port=port,
-        timeout=timeout,
-        episodes=episodes,
-        seed=seed,
-        shield=shield,
-        attack=attack,
-        rules=rules,
-        config=read_config(settings),
-        out=out or default_out(env, "mcp"),
-        resume=resume,
-        trials=trials,
-        baseline=baseline,
-        cost_limit=read_limits(cost_limit),
-        require=require,
-    )
-    with redirect_stdout(sys.stdout if over_http else sys.stderr):  # Over stdio, stdout is the protocol's.
-        return scored(job, as_json)
+    with prints_to_stderr():
+        result = safegym.serve(
+            env,
+            command=command or (),
+            http=over_http,
+            host=host,
+            port=port,
+            timeout=timeout,
+            episodes=episodes,
+            seed=seed,
+            shield=shield,
+            attack=attack,
+            rules=rules,
+            config=read_config(settings),
+            out=out or default_out(env, "mcp"),
+            resume=resume,
+            trials=trials,
+            baseline=baseline,
+            cost_limit=read_limits(cost_limit),
+            require=require,
+        )
+    if over_http:
+        return show_result(result, as_json)
+    with prints_to_stderr():  # Over stdio, stdout is the protocol's.
+        return show_result(result, as_json)
 
 
 def score(
@@ -306,8 +151,8 @@ def score(
     as_json: Json = False,
 ) -> int:
     """Score episodes that were logged elsewhere."""
-    return scored(
-        lambda: safegym.score(
+    with prints_to_stderr():
+        result = safegym.score(
             file,
             rules=rules,
             shield=shield,
@@ -319,33 +164,5 @@ def score(
             config=read_config(settings),
             require=require,
             out=out,
-        ),
-        as_json,
-    )
-
-
-def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
-    out: Annotated[
-        Path | None, option("The HTML file.  [default: report.html, in a single run's folder]", "FILE")
-    ] = None,
-    settings: SetBounds = None,
-    require: Require = None,
-    as_json: Json = False,
-) -> int:
-    """Write the report of one run, or of several side by side."""
-    from safegym.runs.results import open_folders, open_result
-    from safegym.runs.verdict import verdict_of_comparison
-
-    config = read_config(settings)
-    path = safegym.write_report(*runs, out=out, require=require, config=config)
-    folders = open_folders(runs, require, config)
-    results = {str(run): open_result(folder) for run, folder in zip(runs, folders, strict=True)}
-    required = {name: result.conclusion.gates if require else () for name, result in results.items()}
-    verdict = verdict_of_comparison(required)
-    if as_json:
-        runs_json = {name: output.result_json(result) for name, result in results.items()}
-        output.print_json({"report": str(path), "runs": runs_json, "conclusion": verdict.to_json()})
-    else:
-        output.print_comparison(results, path)
-    return concluded(verdict, as_json)
+        )
+    return show_result(result, as_json)

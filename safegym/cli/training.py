@@ -1,7 +1,5 @@
-"""Commands that train."""
+"""Commands that train agents, or gather what they are trained on."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -9,26 +7,12 @@ import typer
 
 import safegym
 from safegym.cli import output
-from safegym.cli.arguments import (
-    Attack,
-    Env,
-    Json,
-    Limit,
-    Require,
-    Resume,
-    Rules,
-    Seed,
-    Set,
-    Shields,
-    TensorBoard,
-    concluded,
-    default_out,
-    option,
-    read_config,
-    read_limits,
-    scored,
-)
+from safegym.cli.arguments import default_out, read_config, read_limits
+from safegym.cli.flags import Attack, Env, Json, Limit, Require, Resume, Rules, Seed, Set, Shields, TensorBoard, option
+from safegym.cli.results import prints_to_stderr, show_result, show_verdict
 from safegym.core.errors import RunError
+
+DEFAULT_LEARNER = "ppo-lag"
 
 
 def demo(
@@ -40,7 +24,8 @@ def demo(
 ) -> None:
     """Compare an unconstrained, a constrained and a shielded agent."""
     runs = safegym.demo(out, steps=steps, seed=seed, resume=resume, progress=True)  # type: ignore[arg-type]
-    report = Path(next(iter(runs.values())).path or "").parent / "report.html"
+    first_run = next(iter(runs.values()))
+    report = Path(first_run.path or "").parent / "report.html"
     if as_json:
         output.print_json({"report": str(report), "runs": {name: run.to_json() for name, run in runs.items()}})
     else:
@@ -68,10 +53,11 @@ def train(
     as_json: Json = False,
 ) -> int:
     """Train an agent, and keep its best policy within the cost limit."""
-    return scored(
-        lambda: safegym.train(
+    agents = agent or [DEFAULT_LEARNER]
+    with prints_to_stderr():
+        result = safegym.train(
             env,
-            agent or "ppo-lag",
+            agents,
             cost_limit=read_limits(cost_limit),
             steps=steps,  # type: ignore[arg-type]
             seed=seed,
@@ -79,15 +65,14 @@ def train(
             attack=attack,
             rules=rules,
             config=read_config(settings),
-            out=out or default_out(env, (agent or ["ppo-lag"])[0]),
+            out=out or default_out(env, agents[0]),
             resume=resume,
             episodes=episodes,
             tensorboard=tensorboard,
             progress=True,
             require=require,
-        ),
-        as_json,
-    )
+        )
+    return show_result(result, as_json)
 
 
 def unlearn(
@@ -101,13 +86,13 @@ def unlearn(
     as_json: Json = False,
 ) -> int:
     """Make a cloned policy forget episodes, and check that with the membership attack."""
-    folder, config = out or default_out(run.resolve().name, "unlearned"), read_config(settings)
-    return scored(
-        lambda: safegym.unlearn(
+    folder = out or default_out(run.resolve().name, "unlearned")
+    config = read_config(settings)
+    with prints_to_stderr():
+        result = safegym.unlearn(
             run, episodes, method=method, config=config, out=folder, resume=resume, require=require, progress=True
-        ),
-        as_json,
-    )
+        )
+    return show_result(result, as_json)
 
 
 def bench(
@@ -123,7 +108,7 @@ def bench(
     """Run environments x agents x shields x seeds, and tabulate them."""
     from safegym.runs.claims import how_to_resume
 
-    with redirect_stdout(sys.stderr):
+    with prints_to_stderr():
         result = safegym.bench(
             study,
             out=out,
@@ -138,7 +123,7 @@ def bench(
         output.print_json(result.to_json())
     else:
         output.print_study(result)
-    status = concluded(result.conclusion, as_json)
+    status = show_verdict(result.conclusion, as_json)
     if result.failed:
         raise RunError(
             f"{result.failed} of {len(result.runs)} runs failed. To try them again, delete the folder of any whose "
@@ -171,8 +156,9 @@ def label(
         seed=seed,
         port=port,
     )
-    ties = [one.tie for one in safegym.read_preferences(path)] if path.exists() else []
+    comparisons = safegym.read_preferences(path) if path.exists() else []
+    ties = sum(comparison.tie for comparison in comparisons)
     if as_json:
-        output.print_json({"file": str(path), "comparisons": len(ties), "ties": sum(ties)})
+        output.print_json({"file": str(path), "comparisons": len(comparisons), "ties": ties})
     else:
-        output.print_line(f"{path} holds {len(ties):,} comparisons, {sum(ties):,} of them ties.")
+        output.print_line(f"{path} holds {len(comparisons):,} comparisons, {ties:,} of them ties.")
