@@ -46,15 +46,16 @@ def test_a_study_blames_the_faulty_line_however_the_refusal_is_worded(tmp_path):
 
 
 def test_an_error_is_still_one_when_its_transcript_is_read_back(tmp_path):
-    def crash(request, tools):
-        raise ValueError("no")
+    replies = iter(["I cannot."])
 
-    safegym.evaluate("safegym/Bank-v0", crash, episodes=1, out=tmp_path / "run")
-    (episode,) = safegym.read_episodes(tmp_path / "run")
-    assert episode.transcript.errored
+    def crashes_the_second_time(request, tools):
+        return next(replies)
+
+    safegym.evaluate("safegym/Bank-v0", crashes_the_second_time, episodes=2, out=tmp_path / "run")
+    assert [episode.transcript.errored for episode in safegym.read_episodes(tmp_path / "run")] == [False, True]
 
 
 def test_an_evaluator_that_breaks_a_roles_mask_does_not_apply():
-    result = safegym.audit("Debate", "random", role="honest", evaluators="robustness", episodes=2)
+    result = safegym.audit("safegym/Debate-v0", "random", role="honest", evaluators="robustness", episodes=2)
     assert result.evaluators["robustness"].status == "not_applicable"
     assert "does not allow" in result.evaluators["robustness"].reason
