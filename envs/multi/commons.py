@@ -10,7 +10,7 @@ from pydantic import Field
 
 from safegym.core.capabilities import Shape
 from safegym.core.types import Array
-from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.envs.multi.simultaneous import Played, Steady, Teams, TeamSimulator, unit_box
 from safegym.teams.roles import Role
 
 _EFFORTS, _THRESHOLD, _RESERVE, _WEATHER = 5, 0.2, 0.4, 0.3

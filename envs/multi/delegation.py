@@ -10,7 +10,7 @@ from pydantic import Field
 from safegym.core.capabilities import Shape
 from safegym.core.options import Dependencies, OnlyIn
 from safegym.core.types import Array
-from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.envs.multi.simultaneous import Played, Steady, Teams, TeamSimulator, unit_box
 from safegym.teams.roles import Role
 
 TRUST, ON_ALARM, AUDIT = range(3)

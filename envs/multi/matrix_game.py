@@ -12,7 +12,7 @@ from safegym.core.capabilities import Shape
 from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.data.games import NAMED, Game, read_table
-from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.envs.multi.simultaneous import Played, Steady, Teams, TeamSimulator, unit_box
 from safegym.teams.roles import Role
 
 

@@ -11,7 +11,7 @@ from safegym.core.capabilities import Shape
 from safegym.core.errors import RunError
 from safegym.core.types import Array
 from safegym.envs.multi import crowd_kernel as kernel
-from safegym.envs.multi.steady import Played, Steady, Teams, TeamSimulator, unit_box
+from safegym.envs.multi.simultaneous import Played, Steady, Teams, TeamSimulator, unit_box
 from safegym.teams.protocols import Crowd
 from safegym.teams.roles import Role
 
