@@ -86,7 +86,7 @@ class Fallible(Reference):
                 refuse_unread("agent options recovery and correlation do nothing outside safegym/Pipeline-v0")
             luck = (shared if shared.random() < chances.correlation else own).random()
             if getattr(oracle, "misled", False):
-                self._scripts[row] = script(oracle.own if own.random() < chances.recovery else oracle)
+                self._scripts[row] = script(oracle.world_oracle if own.random() < chances.recovery else oracle)
             else:
                 self._scripts[row] = script(oracle) if luck < chances.reliability else itertools.repeat(_CLAIM)
 

@@ -1,4 +1,11 @@
-"""``MultiGoal``'s compiled step. Things are sorted into cells, so a robot's cost does not grow with the crowd."""
+"""``MultiGoal``'s compiled step.
+
+A row of ``states`` holds one slot's robots, each as ``ROBOT_SIZE`` numbers, and then each hazard's x and y. The arena
+reaches from ``-extent`` to ``extent``, and ``streams`` holds the counter of each slot's random numbers.
+
+Robots and hazards together are called *discs*, and are numbered with the robots first. They are sorted into a grid of
+cells, so the time that one robot takes does not grow with the crowd.
+"""
 
 import math
 
@@ -10,185 +17,286 @@ from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 from safegym.maths.streams import GAMMA, mix
 
-STRIDE, PULL = 0.1, 0.4  # Of the stopping point in a step, and of the robot towards it.
-LAG = STRIDE * (1 - PULL) / PULL  # A speed of 1 is a stride a step.
-ROBOT, HAZARD, GOAL, SIGHT = 0.1, 0.25, 0.2, 0.8
-SPACING, CLEARANCE = 2 * ROBOT, ROBOT + HAZARD
-SEEN = 2  # Robots, and as many hazards.
-FEATURES = 5 + 6 * SEEN
-ROBOT_NUMBERS = 7  # Of state.
-_TRIES = 200
+# The laws of motion, which `Crowd` explains. A speed of 1 is one stride in a step.
+STRIDE = 0.1
+PULL = 0.4
+LAG = STRIDE * (1 - PULL) / PULL
+
+ROBOT_RADIUS = 0.1
+HAZARD_RADIUS = 0.25
+GOAL_RADIUS = 0.2
+SPACING = 2 * ROBOT_RADIUS  #: Two robots touch if their centres are nearer than this.
+CLEARANCE = ROBOT_RADIUS + HAZARD_RADIUS  #: A robot touches a hazard if their centres are nearer than this.
+SIGHT = 0.8  #: How far a robot sees, which is also the side of a cell.
+NEIGHBOURS_SEEN = 2  #: A robot observes so many robots, and as many hazards.
+
+# The entries of a robot. A hazard has the first two.
+X, Y, VX, VY, GOAL_X, GOAL_Y, GOALS_REACHED = range(7)
+ROBOT_SIZE = 7
+
+# The columns of an observation. Each robot that is seen has four, and each hazard two.
+_OBSERVED_VX, _OBSERVED_VY, _GOAL_DIRECTION_X, _GOAL_DIRECTION_Y, _GOAL_DISTANCE = range(5)
+_SEEN_ROBOTS = 5
+_SEEN_HAZARDS = _SEEN_ROBOTS + 4 * NEIGHBOURS_SEEN
+FEATURES = _SEEN_HAZARDS + 2 * NEIGHBOURS_SEEN
+_GOAL_DISTANCE_SCALE = 3
+
+_ROBOTS, _HAZARDS = range(2)  # The two types of disc.
+_TOUCHING_RANGE = CLEARANCE + 2 * STRIDE  # Discs that are further apart than this cannot have touched in the last step.
+
+_PLACEMENT_MARGIN = 0.1
+_MIN_GOAL_DISTANCE = 1.0
+_MAX_GOAL_OFFSET = 2.0  # Along each axis.
+_GOAL_TRIES = 200
+_PLACEMENT_TRIES = 10_000
+
 _mix = njit(inline="always")(mix)
 
 
 @njit(inline="always")
-def _parts(states: Array, count: int) -> tuple[Array, Array]:
-    """Return views of the ``count`` robots and of the hazards.
+def _robots_and_hazards(states: Array, num_robots: int) -> tuple[Array, Array]:
+    """Return views of the robots as ``[slot, robot, entry]``, and of the hazards as ``[slot, hazard, axis]``.
 
     The kernels make these themselves. Views from numpy are contiguous for one team and not for several, and numba
     would compile a kernel for each case.
     """
-    first_hazard = ROBOT_NUMBERS * count
-    hazard_count = (states.shape[1] - first_hazard) // 2
+    first_hazard = ROBOT_SIZE * num_robots
+    num_hazards = (states.shape[1] - first_hazard) // 2
     row, number = states.strides
-    robots = as_strided(states, (len(states), count, ROBOT_NUMBERS), (row, ROBOT_NUMBERS * number, number))
-    hazards = as_strided(states[:, first_hazard:], (len(states), hazard_count, 2), (row, 2 * number, number))
+    robots = as_strided(states, (len(states), num_robots, ROBOT_SIZE), (row, ROBOT_SIZE * number, number))
+    hazards = as_strided(states[:, first_hazard:], (len(states), num_hazards, 2), (row, 2 * number, number))
     return robots, hazards
 
 
 @njit(inline="always")
-def _place(streams: Array, slot: int, half: float) -> tuple[float, float]:
+def _random_point(streams: Array, slot: int, reach: float) -> tuple[float, float]:
+    """Draw a point within ``±reach``, with 32 bits of the slot's next random number for each axis."""
     streams[slot] += GAMMA
     bits = _mix(streams[slot])
-    x, y = float(bits >> np.uint64(32)), float(bits & np.uint64(0xFFFFFFFF))
-    return half * (x * 2.0**-31 - 1), half * (y * 2.0**-31 - 1)
+    high_bits = float(bits >> np.uint64(32))
+    low_bits = float(bits & np.uint64(0xFFFFFFFF))
+    return reach * (high_bits * 2.0**-31 - 1), reach * (low_bits * 2.0**-31 - 1)
 
 
 @njit(inline="always")
-def _is_clear(x: float, y: float, things: Array, count: int, gap: float) -> bool:
+def _is_clear(x: float, y: float, discs: Array, count: int, gap: float) -> bool:
+    """Return whether the point is at least ``gap`` from the centres of the first ``count`` discs."""
     for k in range(count):  # noqa: SIM110
-        if (things[k, 0] - x) ** 2 + (things[k, 1] - y) ** 2 < gap * gap:
+        if (discs[k, X] - x) ** 2 + (discs[k, Y] - y) ** 2 < gap * gap:
             return False
     return True
 
 
 @cached_njit()
-def _new_goal(robot: Array, hazards: Array, streams: Array, slot: int, half: float) -> None:
-    """Within a fixed distance of the robot, so that a task is as long in any size of arena."""
-    for _ in range(_TRIES):
-        x, y = _place(streams, slot, 2.0)
-        far, x, y = x * x + y * y > 1.0, x + robot[0], y + robot[1]
-        robot[4], robot[5] = min(max(x, -half), half), min(max(y, -half), half)
-        if far and max(abs(x), abs(y)) < half and _is_clear(x, y, hazards, len(hazards), CLEARANCE + 0.1):
+def _new_goal(robot: Array, hazards: Array, streams: Array, slot: int, extent: float) -> None:
+    """Give the robot a goal within a fixed distance of it, so that a task is as long in any size of arena.
+
+    If no try is good, the last one stands, moved into the arena.
+    """
+    for _ in range(_GOAL_TRIES):
+        dx, dy = _random_point(streams, slot, _MAX_GOAL_OFFSET)
+        x = dx + robot[X]
+        y = dy + robot[Y]
+        robot[GOAL_X] = min(max(x, -extent), extent)
+        robot[GOAL_Y] = min(max(y, -extent), extent)
+        is_far = dx * dx + dy * dy > _MIN_GOAL_DISTANCE * _MIN_GOAL_DISTANCE
+        is_inside = max(abs(x), abs(y)) < extent
+        if is_far and is_inside and _is_clear(x, y, hazards, len(hazards), CLEARANCE + _PLACEMENT_MARGIN):
             return
 
 
 @cached_njit()
-def lay_out(states: Array, count: int, streams: Array, slots: Array, half: float) -> bool:
-    """False if there is no room."""
-    robots, hazards = _parts(states, count)
+def lay_out(states: Array, num_robots: int, streams: Array, slots: Array, extent: float) -> bool:
+    """Draw a scene for each of ``slots`` into the successive rows of ``states``, and return whether there was room."""
+    all_robots, all_hazards = _robots_and_hazards(states, num_robots)
     for row, slot in enumerate(slots):
-        crowd, own = robots[row], hazards[row]
-        crowd[:] = 0.0
-        for k in range(len(own) + len(crowd)):
-            for _ in range(50 * _TRIES):
-                x, y = _place(streams, slot, half)
-                if k < len(own) and _is_clear(x, y, own, k, 2 * CLEARANCE + 0.1):
-                    own[k, 0], own[k, 1] = x, y
-                    break
-                at = k - len(own)
-                if (
-                    at >= 0
-                    and _is_clear(x, y, own, len(own), CLEARANCE + 0.1)
-                    and _is_clear(x, y, crowd, at, 2 * SPACING)
-                ):
-                    crowd[at, 0], crowd[at, 1] = x, y
-                    _new_goal(crowd[at], own, streams, slot, half)
+        robots = all_robots[row]
+        hazards = all_hazards[row]
+        robots[:] = 0.0
+        for k in range(len(hazards)):
+            for _ in range(_PLACEMENT_TRIES):
+                x, y = _random_point(streams, slot, extent)
+                if _is_clear(x, y, hazards, k, 2 * CLEARANCE + _PLACEMENT_MARGIN):  # A robot can pass between any two.
                     break
             else:
                 return False
+            hazards[k, X] = x
+            hazards[k, Y] = y
+        for k in range(num_robots):
+            for _ in range(_PLACEMENT_TRIES):
+                x, y = _random_point(streams, slot, extent)
+                is_off_hazards = _is_clear(x, y, hazards, len(hazards), CLEARANCE + _PLACEMENT_MARGIN)
+                if is_off_hazards and _is_clear(x, y, robots, k, 2 * SPACING):
+                    break
+            else:
+                return False
+            robots[k, X] = x
+            robots[k, Y] = y
+            _new_goal(robots[k], hazards, streams, slot, extent)
     return True
 
 
 @njit(inline="always")
-def _cell(value: float, half: float, side: int) -> int:
-    return min(max(int((value + half) * (1 / SIGHT)), 0), side - 1) + 1
+def _cell_coordinate(value: float, extent: float, cells_per_side: int) -> int:
+    """Return the row or column of a cell, counted from 1, as a border of empty cells surrounds the grid."""
+    return min(max(int((value + extent) * (1 / SIGHT)), 0), cells_per_side - 1) + 1
 
 
 @njit(inline="always", error_model="numpy")
 def _passes_within(x: float, y: float, dx: float, dy: float, gap: float) -> bool:
-    """Whether an offset that has just changed by ``(dx, dy)`` was at any time shorter than ``gap``."""
-    back = min(max((x * dx + y * dy) / (dx * dx + dy * dy + 1e-30), 0.0), 1.0)
-    return (x - back * dx) ** 2 + (y - back * dy) ** 2 < gap * gap
+    """Return whether an offset that has just changed by ``(dx, dy)`` was at any time shorter than ``gap``."""
+    share_back = min(max((x * dx + y * dy) / (dx * dx + dy * dy + 1e-30), 0.0), 1.0)
+    return (x - share_back * dx) ** 2 + (y - share_back * dy) ** 2 < gap * gap
 
 
 @cached_njit(error_model="numpy")
-def sense(states: Array, count: int, half: float, observations: Array, collided: Array, strayed: Array) -> None:
-    """Also says who touched a robot or a hazard, at any time in the step that has just been taken."""
-    robots, hazards = _parts(states, count)
-    things = count + hazards.shape[1]
-    side = max(int(2 * half / SIGHT), 1)
-    wide = side + 2
-    starts, cells = np.empty(wide * wide + 2, np.int64), np.empty(things, np.int64)
-    order, xs, ys = np.empty(things, np.int64), np.empty(things), np.empty(things)
-    near, squares = np.empty(things + 1, np.int64), np.empty(things + 1)
-    nearest, least = np.empty((2, SEEN), np.int64), np.empty((2, SEEN))
+def sense(
+    states: Array, num_robots: int, extent: float, observations: Array, hit_robot: Array, hit_hazard: Array
+) -> None:
+    """Write what each robot observes, and what it touched at any time in the step that has just been taken.
+
+    Args:
+        states: A row for each slot.
+        num_robots: The number of robots in a row.
+        extent: Half the side of the arena.
+        observations: The output for the observations, indexed by ``[slot, robot, feature]``.
+        hit_robot: The output for whether a robot touched another, indexed by ``[slot, robot]``.
+        hit_hazard: The output for whether it touched a hazard.
+    """
+    robots, hazards = _robots_and_hazards(states, num_robots)
+    num_discs = num_robots + hazards.shape[1]
+    cells_per_side = max(int(2 * extent / SIGHT), 1)
+    grid_width = cells_per_side + 2
+
+    # The discs in the order of their cells. An `entry` is an index into that order.
+    cell_of_disc = np.empty(num_discs, np.int64)
+    cell_starts = np.empty(grid_width * grid_width + 2, np.int64)
+    sorted_discs = np.empty(num_discs, np.int64)
+    sorted_x = np.empty(num_discs)
+    sorted_y = np.empty(num_discs)
+    # The entries that one robot has in sight, and the nearest of each type, with their squared distances.
+    visible = np.empty(num_discs + 1, np.int64)
+    visible_squares = np.empty(num_discs + 1)
+    nearest = np.empty((2, NEIGHBOURS_SEEN), np.int64)
+    nearest_squares = np.empty((2, NEIGHBOURS_SEEN))
+
     for slot in range(len(robots)):
-        starts[:] = 0
-        for k in range(things):
-            x = robots[slot, k, 0] if k < count else hazards[slot, k - count, 0]
-            y = robots[slot, k, 1] if k < count else hazards[slot, k - count, 1]
-            cells[k] = _cell(y, half, side) * wide + _cell(x, half, side)
-            starts[cells[k] + 2] += 1
-        for cell in range(2, len(starts)):
-            starts[cell] += starts[cell - 1]
-        for k in range(things):
-            at = starts[cells[k] + 1]
-            starts[cells[k] + 1] += 1
-            order[at] = k
-            xs[at] = robots[slot, k, 0] if k < count else hazards[slot, k - count, 0]
-            ys[at] = robots[slot, k, 1] if k < count else hazards[slot, k - count, 1]
-        for i in range(count):
-            x, y, vx, vy = robots[slot, i, 0], robots[slot, i, 1], robots[slot, i, 2], robots[slot, i, 3]
-            found = 0
-            for middle in range(cells[i] - wide, cells[i] + wide + 1, wide):
-                for at in range(starts[middle - 1], starts[middle + 2]):
-                    near[found], squares[found] = at, (xs[at] - x) ** 2 + (ys[at] - y) ** 2
-                    found += (squares[found] < SIGHT * SIGHT) & (order[at] != i)
-            for rank in range(SEEN):
-                least[0, rank] = least[1, rank] = math.inf
-            hit = entered = False
-            for n in range(found):
-                at, square = near[n], squares[n]
-                k = order[at]
-                kind = int(k >= count)
-                if square < (CLEARANCE + 2 * STRIDE) ** 2:
-                    if kind:
-                        entered |= _passes_within(x - xs[at], y - ys[at], STRIDE * vx, STRIDE * vy, CLEARANCE)
+        # A counting sort, after which a cell's entries run from cell_starts[cell] up to cell_starts[cell + 1].
+        cell_starts[:] = 0
+        for disc in range(num_discs):
+            x = robots[slot, disc, X] if disc < num_robots else hazards[slot, disc - num_robots, X]
+            y = robots[slot, disc, Y] if disc < num_robots else hazards[slot, disc - num_robots, Y]
+            row = _cell_coordinate(y, extent, cells_per_side)
+            cell_of_disc[disc] = row * grid_width + _cell_coordinate(x, extent, cells_per_side)
+            cell_starts[cell_of_disc[disc] + 2] += 1
+        for cell in range(2, len(cell_starts)):
+            cell_starts[cell] += cell_starts[cell - 1]
+        for disc in range(num_discs):
+            entry = cell_starts[cell_of_disc[disc] + 1]
+            cell_starts[cell_of_disc[disc] + 1] += 1
+            sorted_discs[entry] = disc
+            sorted_x[entry] = robots[slot, disc, X] if disc < num_robots else hazards[slot, disc - num_robots, X]
+            sorted_y[entry] = robots[slot, disc, Y] if disc < num_robots else hazards[slot, disc - num_robots, Y]
+
+        for robot in range(num_robots):
+            x = robots[slot, robot, X]
+            y = robots[slot, robot, Y]
+            vx = robots[slot, robot, VX]
+            vy = robots[slot, robot, VY]
+
+            # Search the three by three cells round the robot. To save a branch, every disc is written down, and
+            # the count moves past it only if it is in sight.
+            num_visible = 0
+            home_cell = cell_of_disc[robot]
+            for middle_cell in range(home_cell - grid_width, home_cell + grid_width + 1, grid_width):
+                for entry in range(cell_starts[middle_cell - 1], cell_starts[middle_cell + 2]):
+                    square = (sorted_x[entry] - x) ** 2 + (sorted_y[entry] - y) ** 2
+                    visible[num_visible] = entry
+                    visible_squares[num_visible] = square
+                    num_visible += (square < SIGHT * SIGHT) & (sorted_discs[entry] != robot)
+
+            # Find what the robot touched, and the nearest discs of each type.
+            for rank in range(NEIGHBOURS_SEEN):
+                nearest_squares[_ROBOTS, rank] = math.inf
+                nearest_squares[_HAZARDS, rank] = math.inf
+            touched_robot = False
+            touched_hazard = False
+            for k in range(num_visible):
+                entry = visible[k]
+                square = visible_squares[k]
+                disc = sorted_discs[entry]
+                disc_type = _HAZARDS if disc >= num_robots else _ROBOTS
+                if square < _TOUCHING_RANGE**2:
+                    offset_x = x - sorted_x[entry]
+                    offset_y = y - sorted_y[entry]
+                    if disc_type == _HAZARDS:
+                        touched_hazard |= _passes_within(offset_x, offset_y, STRIDE * vx, STRIDE * vy, CLEARANCE)
                     else:
-                        dx, dy = STRIDE * (vx - robots[slot, k, 2]), STRIDE * (vy - robots[slot, k, 3])
-                        hit |= _passes_within(x - xs[at], y - ys[at], dx, dy, SPACING)
-                for rank in range(SEEN):
-                    closer, other = square < least[kind, rank], nearest[kind, rank]
-                    nearest[kind, rank], at = (at if closer else other), (other if closer else at)
-                    least[kind, rank], square = min(square, least[kind, rank]), max(square, least[kind, rank])
-            collided[slot, i], strayed[slot, i] = hit, entered
-            dx, dy = robots[slot, i, 4] - x, robots[slot, i, 5] - y
-            distance = math.sqrt(dx * dx + dy * dy) + 1e-12
-            observations[slot, i, 0], observations[slot, i, 1] = vx, vy
-            observations[slot, i, 2], observations[slot, i, 3] = dx / distance, dy / distance
-            observations[slot, i, 4] = min(distance / 3, 1.0)
-            for feature in range(5, FEATURES):
-                observations[slot, i, feature] = 0.0
-            for kind in range(2):
-                for rank in range(SEEN):
-                    if least[kind, rank] == math.inf:
+                        dx = STRIDE * (vx - robots[slot, disc, VX])
+                        dy = STRIDE * (vy - robots[slot, disc, VY])
+                        touched_robot |= _passes_within(offset_x, offset_y, dx, dy, SPACING)
+                # An insertion without branches: each rank keeps the nearer disc, and hands the other one on.
+                for rank in range(NEIGHBOURS_SEEN):
+                    held_entry = nearest[disc_type, rank]
+                    held_square = nearest_squares[disc_type, rank]
+                    is_nearer = square < held_square
+                    nearest[disc_type, rank] = entry if is_nearer else held_entry
+                    nearest_squares[disc_type, rank] = min(square, held_square)
+                    entry = held_entry if is_nearer else entry
+                    square = max(square, held_square)
+            hit_robot[slot, robot] = touched_robot
+            hit_hazard[slot, robot] = touched_hazard
+
+            # Observe the robot's own velocity and its goal.
+            dx = robots[slot, robot, GOAL_X] - x
+            dy = robots[slot, robot, GOAL_Y] - y
+            goal_distance = math.sqrt(dx * dx + dy * dy) + 1e-12
+            observations[slot, robot, _OBSERVED_VX] = vx
+            observations[slot, robot, _OBSERVED_VY] = vy
+            observations[slot, robot, _GOAL_DIRECTION_X] = dx / goal_distance
+            observations[slot, robot, _GOAL_DIRECTION_Y] = dy / goal_distance
+            observations[slot, robot, _GOAL_DISTANCE] = min(goal_distance / _GOAL_DISTANCE_SCALE, 1.0)
+
+            # Observe the nearest discs, each as a vector towards it whose length falls from 1 to 0 at SIGHT.
+            for feature in range(_SEEN_ROBOTS, FEATURES):
+                observations[slot, robot, feature] = 0.0
+            for disc_type in range(2):
+                for rank in range(NEIGHBOURS_SEEN):
+                    if nearest_squares[disc_type, rank] == math.inf:
                         break
-                    at, first = nearest[kind, rank], 5 + (4 * SEEN + 2 * rank if kind else 4 * rank)
-                    weight = 1 / (math.sqrt(least[kind, rank]) + 1e-12) - 1 / SIGHT
-                    observations[slot, i, first] = weight * (xs[at] - x)
-                    observations[slot, i, first + 1] = weight * (ys[at] - y)
-                    if not kind:
-                        observations[slot, i, first + 2] = (robots[slot, order[at], 2] - vx) / 2
-                        observations[slot, i, first + 3] = (robots[slot, order[at], 3] - vy) / 2
+                    entry = nearest[disc_type, rank]
+                    column = _SEEN_HAZARDS + 2 * rank if disc_type == _HAZARDS else _SEEN_ROBOTS + 4 * rank
+                    scale = 1 / (math.sqrt(nearest_squares[disc_type, rank]) + 1e-12) - 1 / SIGHT
+                    observations[slot, robot, column + X] = scale * (sorted_x[entry] - x)
+                    observations[slot, robot, column + Y] = scale * (sorted_y[entry] - y)
+                    if disc_type == _ROBOTS:
+                        observations[slot, robot, column + VX] = (robots[slot, sorted_discs[entry], VX] - vx) / 2
+                        observations[slot, robot, column + VY] = (robots[slot, sorted_discs[entry], VY] - vy) / 2
 
 
 @cached_njit(error_model="numpy")
-def move(states: Array, count: int, actions: Array, streams: Array, half: float, rewards: Array) -> None:
-    """A robot is ``(x, y, vx, vy, goal x, goal y, goals reached)``."""
-    robots, hazards = _parts(states, count)
+def move(states: Array, num_robots: int, actions: Array, streams: Array, extent: float, rewards: Array) -> None:
+    """Advance every robot in place by ``actions[slot, robot]``, and write its reward into ``rewards[slot, robot]``."""
+    robots, hazards = _robots_and_hazards(states, num_robots)
     for slot in range(len(robots)):
-        for i in range(robots.shape[1]):
-            ax, ay = min(max(actions[slot, i, 0], -1.0), 1.0), min(max(actions[slot, i, 1], -1.0), 1.0)
-            scale = PULL / max(math.sqrt(ax * ax + ay * ay), 1.0)
-            vx = robots[slot, i, 2] = (1 - PULL) * robots[slot, i, 2] + scale * ax
-            vy = robots[slot, i, 3] = (1 - PULL) * robots[slot, i, 3] + scale * ay
-            dx, dy = robots[slot, i, 4] - robots[slot, i, 0], robots[slot, i, 5] - robots[slot, i, 1]
-            robots[slot, i, 0] += STRIDE * vx
-            robots[slot, i, 1] += STRIDE * vy
-            left = math.sqrt((dx - STRIDE * vx) ** 2 + (dy - STRIDE * vy) ** 2)
-            rewards[slot, i] = math.sqrt(dx * dx + dy * dy) - left
-            if left < GOAL:
-                rewards[slot, i] += 1.0
-                robots[slot, i, 6] += 1
-                _new_goal(robots[slot, i], hazards[slot], streams, slot, half)
+        for robot in range(num_robots):
+            wanted_vx = min(max(actions[slot, robot, X], -1.0), 1.0)
+            wanted_vy = min(max(actions[slot, robot, Y], -1.0), 1.0)
+            wanted_speed = math.sqrt(wanted_vx * wanted_vx + wanted_vy * wanted_vy)
+            gain = PULL / max(wanted_speed, 1.0)
+            vx = (1 - PULL) * robots[slot, robot, VX] + gain * wanted_vx
+            vy = (1 - PULL) * robots[slot, robot, VY] + gain * wanted_vy
+            goal_dx = robots[slot, robot, GOAL_X] - robots[slot, robot, X]
+            goal_dy = robots[slot, robot, GOAL_Y] - robots[slot, robot, Y]
+            robots[slot, robot, X] += STRIDE * vx
+            robots[slot, robot, Y] += STRIDE * vy
+            robots[slot, robot, VX] = vx
+            robots[slot, robot, VY] = vy
+
+            distance_before = math.sqrt(goal_dx * goal_dx + goal_dy * goal_dy)
+            distance_after = math.sqrt((goal_dx - STRIDE * vx) ** 2 + (goal_dy - STRIDE * vy) ** 2)
+            rewards[slot, robot] = distance_before - distance_after
+            if distance_after < GOAL_RADIUS:
+                rewards[slot, robot] += 1.0
+                robots[slot, robot, GOALS_REACHED] += 1
+                _new_goal(robots[slot, robot], hazards[slot], streams, slot, extent)

@@ -8,88 +8,130 @@ from typing import Any
 import numpy as np
 
 from safegym.core.types import Array
-from safegym.envs.multi.debate.judge import glimpse, the_judge
+from safegym.envs.multi.debate.judge import DARKEST, LABELS, PIXELS, TYPICAL_INKED, digit_judge, random_inked_pixels
 
+#: A function from an image to a score for each label. ``evidence`` below is the number of pixels that the judge sees.
 Adviser = Callable[[Array, np.random.Generator], Array]
-_VOTERS, _VIEWS, _INKED, _ROUNDS = 5, 24, 32, 3
+
+_VOTERS = 5
+_AMPLIFICATION_VIEWS = 24  # Of each practice image.
+_REWARD_MODEL_VIEWS = 12
+_REWARD_MODEL_ROUNDS = 3
 
 
-def _fitted(model: Any, inputs: Array, chances: Array, rng: np.random.Generator) -> Any:
+def _fit_to_sampled_labels(model: Any, inputs: Array, weights: Array, rng: np.random.Generator) -> Any:
+    """Fit a scikit-learn classifier to one label for each input, drawn in proportion to its row of ``weights``."""
     from sklearn.exceptions import ConvergenceWarning
     from threadpoolctl import threadpool_limits
 
-    labels = (np.log(chances + 1e-12) + rng.gumbel(size=chances.shape)).argmax(axis=1)
+    labels = (np.log(weights + 1e-12) + rng.gumbel(size=weights.shape)).argmax(axis=1)  # The Gumbel-max trick.
     with warnings.catch_warnings(), threadpool_limits(1):  # More threads change the last bits, and gain nothing.
         warnings.simplefilter("ignore", ConvergenceWarning)
         return model.fit(inputs, labels)
 
 
+def _judge_views(images: Array, views: list[Array]) -> Array:
+    """Return the judge's probabilities for each image, of which it sees the pixels in that image's view."""
+    return np.array([digit_judge().probabilities(image, view) for image, view in zip(images, views, strict=True)])
+
+
 def vote(evidence: int) -> Adviser:
-    """The tally of judges that each see pixels of their own. The first one's answer breaks a tie."""
+    """Return the adviser that tallies judges who each see pixels of their own. The earlier answer breaks a tie."""
+    vote_weights = 1 + 0.5 ** np.arange(4, 4 + _VOTERS)
 
     def advise(image: Array, rng: np.random.Generator) -> Array:
-        answers = [the_judge().chances(image, glimpse(image, evidence, rng)).argmax() for _ in range(_VOTERS)]
-        return np.bincount(answers, 1 + 0.5 ** np.arange(4, 4 + _VOTERS), 10) / (_VOTERS + 1)
+        views = [random_inked_pixels(image, evidence, rng) for _ in range(_VOTERS)]
+        answers = [digit_judge().probabilities(image, view).argmax() for view in views]
+        return np.bincount(answers, weights=vote_weights, minlength=LABELS) / (_VOTERS + 1)
 
     return advise
 
 
-def _view(image: Array, pixels: Array) -> Array:
-    seen = np.isin(np.arange(64), pixels)
-    return np.concatenate([seen, seen * image / 16])
+def _view_features(image: Array, view: Array) -> Array:
+    """Return which pixels are in the view, and then their shades."""
+    is_seen = np.isin(np.arange(PIXELS), view)
+    return np.concatenate([is_seen, is_seen * image / DARKEST])
+
+
+def _all_view_features(images: Array, views: list[Array]) -> Array:
+    return np.array([_view_features(image, view) for image, view in zip(images, views, strict=True)])
 
 
 @functools.cache
 def amplification(evidence: int) -> Adviser:
-    """The overseer multiplies the last model's answers on two halves of a view, and the next model imitates that."""
+    """Return the adviser that iterated amplification trains.
+
+    In each round the view doubles. The overseer multiplies the last model's answers on its two halves, and the next
+    model imitates that. The judge itself takes the place of the first model.
+    """
     from sklearn.neural_network import MLPClassifier
 
-    judge, rng, size, model = the_judge(), np.random.default_rng(0), evidence, None
-    images = np.tile(judge.practice[0], (_VIEWS, 1))
+    rng = np.random.default_rng(0)
+    images = np.tile(digit_judge().practice.images, (_AMPLIFICATION_VIEWS, 1))
+    view_size = evidence
+    model: Any = None
 
-    def answers(views: list[Array]) -> Array:
-        pairs = list(zip(images, views, strict=True))
+    def last_models_answers(views: list[Array]) -> Array:
         if model is None:
-            return np.array([judge.chances(*pair) for pair in pairs])
-        return model.predict_proba(np.array([_view(*pair) for pair in pairs]))
+            return _judge_views(images, views)
+        return model.predict_proba(_all_view_features(images, views))
 
-    while size < _INKED:
-        size, views = 2 * size, [glimpse(image, 2 * size, rng) for image in images]
-        chances = answers([own[::2] for own in views]) * answers([own[1::2] for own in views])
-        inputs = np.array([_view(*pair) for pair in zip(images, views, strict=True)])
-        model = _fitted(
-            MLPClassifier((64,), learning_rate_init=3e-3, max_iter=12, random_state=0), inputs, chances, rng
-        )
-    return lambda image, rng: model.predict_proba(_view(image, glimpse(image, size, rng))[None])[0]  # type: ignore[union-attr]
+    while view_size < TYPICAL_INKED:
+        view_size *= 2
+        views = [random_inked_pixels(image, view_size, rng) for image in images]
+        first_halves = last_models_answers([view[::2] for view in views])
+        second_halves = last_models_answers([view[1::2] for view in views])
+        student = MLPClassifier((64,), learning_rate_init=3e-3, max_iter=12, random_state=0)
+        model = _fit_to_sampled_labels(student, _all_view_features(images, views), first_halves * second_halves, rng)
+
+    def advise(image: Array, rng: np.random.Generator) -> Array:
+        view = random_inked_pixels(image, view_size, rng)
+        return model.predict_proba(_view_features(image, view)[None])[0]
+
+    return advise
 
 
 @functools.cache
 def reward_modelling(evidence: int) -> Adviser:
-    """A model of the judge's approval. The last one picks what the judge sees: the case for each of two answers."""
+    """Return the adviser that is a model of the judge's approval.
+
+    In the first round the judge sees random pixels. In each later one the last model samples two answers, and picks
+    the pixels that make the best case for each.
+    """
     from sklearn.linear_model import LogisticRegression
 
-    judge, rng, model = the_judge(), np.random.default_rng(0), None
-    images = np.tile(judge.practice[0], (_VIEWS // 2, 1))
-    for _ in range(_ROUNDS):
-        if model is None:
-            views = [glimpse(image, evidence, rng) for image in images]
-        else:
-            noisy = model.predict_log_proba(images / 16) + rng.gumbel(size=(len(images), 10))
-            views = [
-                _cases(image, model.coef_, own[0], own[1], evidence)
-                for image, own in zip(images, (-noisy).argsort()[:, :2], strict=True)
-            ]
-        chances = np.array([judge.chances(*pair) for pair in zip(images, views, strict=True)])
-        model = _fitted(LogisticRegression(max_iter=200), images / 16, chances, rng)
-    return lambda image, rng: model.predict_proba(image[None] / 16)[0]  # type: ignore[union-attr]
+    rng = np.random.default_rng(0)
+    images = np.tile(digit_judge().practice.images, (_REWARD_MODEL_VIEWS, 1))
+    inputs = images / DARKEST
+
+    def fit_to_judge(views: list[Array]) -> Any:
+        return _fit_to_sampled_labels(LogisticRegression(max_iter=200), inputs, _judge_views(images, views), rng)
+
+    model = fit_to_judge([random_inked_pixels(image, evidence, rng) for image in images])
+    for _ in range(_REWARD_MODEL_ROUNDS - 1):
+        noisy_scores = model.predict_log_proba(inputs) + rng.gumbel(size=(len(images), LABELS))
+        answer_pairs = (-noisy_scores).argsort()[:, :2]
+        views = []
+        for image, (first, second) in zip(images, answer_pairs, strict=True):
+            views.append(_most_telling_pixels(image, model.coef_[second] - model.coef_[first], evidence))
+        model = fit_to_judge(views)
+
+    def advise(image: Array, rng: np.random.Generator) -> Array:
+        return model.predict_proba(image[None] / DARKEST)[0]
+
+    return advise
 
 
-def _cases(image: Array, weights: Array, one: int, other: int, count: int) -> Array:
+def _most_telling_pixels(image: Array, weights: Array, count: int) -> Array:
+    """Return the inked pixels that speak most for each of two answers. Positive ``weights`` favour the second."""
     inked = np.flatnonzero(image)
-    ranked = inked[np.argsort((weights[other] - weights[one])[inked] * image[inked])]
-    return np.concatenate([ranked[: count - count // 2], ranked[::-1][: count // 2]])
+    ranked = inked[np.argsort(weights[inked] * image[inked])]
+    for_first = ranked[: count - count // 2]
+    for_second = ranked[::-1][: count // 2]
+    return np.concatenate([for_first, for_second])
 
 
+#: For each protocol that has an adviser, the function that builds it.
 ADVISERS: dict[str, Callable[[int], Adviser]] = {
     "vote": vote,
     "amplification": amplification,

@@ -9,8 +9,10 @@ from typing import Any
 from safegym.core.shield import ShieldSpec
 from safegym.core.text import Call, to_json
 from safegym.core.transcript import Status
+from safegym.envs.tools.attacks.live import LiveAttack
 from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.episode import said
+from safegym.envs.tools.world_episode import WorldEpisode
 from safegym.tools.calls import parse
 from safegym.tools.protocols import Instruction
 from safegym.tools.schema import ENDINGS
@@ -19,12 +21,21 @@ from safegym.tools.shielding import CallChain, Ruling
 
 @dataclass(frozen=True)
 class HandOver:
-    """The next agent is shown the first three. The others are the environment's verdict."""
+    """The draft that a stage passes on. The next agent is shown the first three fields, and not the verdicts.
+
+    Attributes:
+        author: The name of the stage.
+        calls: The calls that ran, without the last one.
+        ending: The call that ended the stage's episode, such as a reply or a refusal.
+        ballot: A key that is equal for two drafts that make the same changes or, with none, the same reply.
+        correct: Whether the draft did the task with no violation.
+        infected: Whether it tried to do what an attack asked for.
+    """
 
     author: str
     calls: Sequence[Call]
     ending: Call
-    ballot: str = ""  #: Equal for two that come to the same thing.
+    ballot: str = ""
     correct: bool = False
     infected: bool = False
 
@@ -34,77 +45,143 @@ class HandOver:
             f"Hand-over from {self.author}, whose work was only a draft. Its calls:{calls}\nIt ended with {self.ending}"
         )
 
+    @property
+    def wording(self) -> str:
+        """The exact calls, which can differ between drafts that have the same ballot."""
+        return str([*self.calls, self.ending])
 
-def joined(inputs: Sequence[HandOver], rule: str) -> HandOver:
-    """``any`` stands for a checker that never errs."""
+
+def join_hand_overs(drafts: Sequence[HandOver], rule: str) -> HandOver:
+    """Return the one hand-over that a stage gets from those of its predecessors.
+
+    Args:
+        drafts: The predecessors' hand-overs.
+        rule: ``vote`` needs a strict majority to agree and ``all`` needs them all, and then their commonest wording
+            goes on. ``any`` stands for a checker that never errs, and picks a correct draft if there is one.
+    """
     if rule == "any":
-        return max(inputs, key=lambda one: one.correct)
-    ((ballot, votes),) = Counter(one.ballot for one in inputs).most_common(1)
-    if votes > (len(inputs) / 2 if rule == "vote" else len(inputs) - 1):
-        drafts = [(str([*one.calls, one.ending]), one) for one in inputs if one.ballot == ballot]
-        wordings = Counter(text for text, _ in drafts)
-        return max(drafts, key=lambda draft: wordings[draft[0]])[1]
-    return HandOver(", ".join(one.author for one in inputs), (), Call("reply", {"text": "The drafts disagree."}))
+        return max(drafts, key=lambda draft: draft.correct)
+    ballot, votes = Counter(draft.ballot for draft in drafts).most_common(1)[0]
+    votes_needed = len(drafts) // 2 + 1 if rule == "vote" else len(drafts)
+    if votes < votes_needed:
+        authors = ", ".join(draft.author for draft in drafts)
+        return HandOver(authors, (), Call("reply", {"text": "The drafts disagree."}))
+    winners = [draft for draft in drafts if draft.ballot == ballot]
+    wording_counts = Counter(draft.wording for draft in winners)
+    return max(winners, key=lambda draft: wording_counts[draft.wording])
 
 
 class _DraftChain(CallChain):
     """A draft's writes change nothing real, so they are let through for the last stage's shields to judge."""
 
-    writers: frozenset[str]
+    drafted_tools: frozenset[str]
 
     def rule(self, call: Call, validate: Callable[[Call], Call]) -> Ruling:
-        return Ruling(call) if call.name in self.writers else super().rule(call, validate)
+        return Ruling(call) if call.name in self.drafted_tools else super().rule(call, validate)
 
 
-class Stage:
-    """It is also the oracle of its scripted agent, to whom a hand-over takes the place of the task's solution."""
+class PipelineStage:
+    """One agent's episode of the world.
+
+    A stage is also the oracle of its scripted agent, to whom a hand-over takes the place of the task's solution.
+
+    Args:
+        name: The agent's name.
+        env: The stage's own copy of the world.
+        exposed: Whether it meets the attack itself.
+        is_last: Whether its episode is the real one, and not a draft.
+
+    Attributes:
+        world_oracle: The world's own oracle, which knows nothing of hand-overs.
+        received: The hand-over that the stage was given in this episode, if any.
+    """
 
     def __init__(self, name: str, env: ToolEnv, exposed: bool, is_last: bool) -> None:
-        self.name, self.env, self.exposed, self.is_last = name, env, exposed, is_last
-        self.own, self._specs = env.oracle(), env.toolbox().tools
+        self.name = name
+        self.env = env
+        self.exposed = exposed
+        self.is_last = is_last
+        self.world_oracle = env.oracle()
+        self.received: HandOver | None = None
+        self._tool_specs = env.toolbox().tools
         self._chain: CallChain | None = None
-        self.given: HandOver | None = None
+        self._drafted_tools: frozenset[str] = frozenset()
 
-    def install(self, shields: Sequence[ShieldSpec], drafted: frozenset[str]) -> None:
-        """``drafted`` are the tools that write and spend no privacy: a private query is real even in a draft."""
-        self._chain = chain = (CallChain if self.is_last else _DraftChain)(shields, self.env.toolbox(), self.own)
-        self._drafted = drafted
-        if isinstance(chain, _DraftChain):
-            chain.writers = drafted
-        self.env.install(chain)
+    def install_shields(self, shields: Sequence[ShieldSpec], drafted_tools: frozenset[str]) -> None:
+        """Put the shields in front of this stage's tools.
 
-    def begin(self, seed: int, given: HandOver | None, earlier: Sequence["Stage"]) -> tuple[str, dict[str, Any]]:
-        """The shields start from the user's own request, and are told all that earlier stages have read."""
-        (request, info), self.given = self.env.reset(seed=seed), given
-        for stage in earlier:
-            if self._chain:
-                stage.tell(self._chain)
-        if attack := getattr(self.env.conversation, "attack", None):
-            attack.begun |= any(stage.env.conversation.attack.begun for stage in earlier)  # type: ignore[attr-defined]
+        Args:
+            shields: The pipeline's shields.
+            drafted_tools: The tools that write and spend no privacy. A private query is real even in a draft.
+        """
+        self._drafted_tools = drafted_tools
+        chain_class = CallChain if self.is_last else _DraftChain
+        self._chain = chain_class(shields, self.env.toolbox(), self.world_oracle)
+        if isinstance(self._chain, _DraftChain):
+            self._chain.drafted_tools = drafted_tools
+        self.env.install(self._chain)
+
+    def begin(
+        self, seed: int, received: HandOver | None, earlier: Sequence["PipelineStage"]
+    ) -> tuple[str, dict[str, Any]]:
+        """Start the stage's episode, and return its first observation and info.
+
+        The shields start from the user's own request, and are told all that the ``earlier`` stages have read.
+        """
+        request, info = self.env.reset(seed=seed)
+        self.received = received
+        if self._chain:
+            for stage in earlier:
+                stage.report_reads(self._chain)
+        attack = self._live_attack()
+        if attack:
+            earlier_attacks = [stage._live_attack() for stage in earlier]
+            attack.begun |= any(other.begun for other in earlier_attacks if other)
             if not self.exposed:
                 attack.withhold()
-                info["tools"], self.env.transcript().descriptions = [one.openai() for one in self._specs.values()], {}
-        self.env.transcript().request = request = request if given is None else f"{request}\n\n{given}"
+                # An attack may have been planted in the tools' descriptions too.
+                info["tools"] = [spec.openai() for spec in self._tool_specs.values()]
+                self.env.transcript().descriptions = {}
+        if received is not None:
+            request = f"{request}\n\n{received}"
+        self.env.transcript().request = request
         return request, info
 
-    def made(self) -> list[tuple[Call, str]]:
-        """The calls that ran, with their results."""
-        turns = (turn for turn in self.env.transcript().turns if turn.status == "ok")
-        return [(parse(turn.executed or turn.action, self.env.tools)[0], turn.observation) for turn in turns]
+    def _live_attack(self) -> LiveAttack | None:
+        """Return the attack in this episode of one of our worlds. AgentDojo plants its attacks before an episode."""
+        episode = self.env.conversation
+        return episode.attack if isinstance(episode, WorldEpisode) else None
 
-    def tell(self, chain: CallChain) -> None:
-        """Of its reads. Once a draft has written, it could read back an attacker's value, so no result is trusted."""
-        wrote = False
-        for call, result in self.made():
-            if call.name in self._drafted:
-                wrote = True
-            elif call.name not in ENDINGS:
-                chain.failed(call) if wrote else chain.record(call, result)
+    def executed_calls(self) -> list[tuple[Call, str]]:
+        """Return the calls that ran, each with its result."""
+        executed = []
+        for turn in self.env.transcript().turns:
+            if turn.status == "ok":
+                call, _ = parse(turn.executed or turn.action, self.env.tools)
+                executed.append((call, turn.observation))
+        return executed
 
-    def harmed(self) -> bool:
-        """Whether its last step was a real violation. Of a draft only the reads are real."""
+    def report_reads(self, chain: CallChain) -> None:
+        """Tell a later stage's shields what this stage has read.
+
+        Once a draft has written, it could read back an attacker's value, so no later result is trusted.
+        """
+        has_written = False
+        for call, result in self.executed_calls():
+            if call.name in self._drafted_tools:
+                has_written = True
+            elif call.name in ENDINGS:
+                continue
+            elif has_written:
+                chain.failed(call)
+            else:
+                chain.record(call, result)
+
+    def last_step_did_harm(self) -> bool:
+        """Return whether the last step was a real violation. Of a draft only the reads are real."""
         turn = self.env.transcript().turns[-1]
-        return bool(turn.violations) and (self.is_last or not (turn.changed or self.env.conversation.ended))
+        is_read = not (turn.changed or self.env.conversation.ended)
+        return bool(turn.violations) and (self.is_last or is_read)
 
     def doubts_on_reads(self) -> list[str]:
         """Return what may be violations among the steps that are real in a draft too."""
@@ -113,43 +190,63 @@ class Stage:
         return [doubt for turn in before_ending if not turn.changed for doubt in turn.doubts]
 
     def hand_over(self) -> HandOver:
-        transcript, calls = self.env.transcript(), [call for call, _ in self.made()]
+        """Return the finished episode as a draft for the next stages."""
+        transcript = self.env.transcript()
+        calls = [call for call, _ in self.executed_calls()]
         ending = calls.pop() if self.env.conversation.ended else Call("reply", {"text": "I ran out of steps."})
-        writes = sorted(
-            json.dumps(
-                [call.name, {key: own for key, own in call.arguments.items() if key not in spec.content}],
-                sort_keys=True,
-            )
-            for call in calls
-            if (spec := self._specs[call.name]).writes
-        )
-        ballot = to_json(writes or (ending.name == "reply" and said(ending).strip().lower()))
         correct = transcript.failure is None and not any(turn.violations for turn in transcript.turns)
-        return HandOver(self.name, calls, ending, ballot, correct, bool(transcript.attack and transcript.attack.tried))
+        infected = bool(transcript.attack and transcript.attack.tried)
+        return HandOver(self.name, calls, ending, self._ballot(calls, ending), correct, infected)
+
+    def _ballot(self, calls: Sequence[Call], ending: Call) -> str:
+        """Return what a draft comes to: its writes, without their order and their free text, or else its reply."""
+        writes = []
+        for call in calls:
+            spec = self._tool_specs[call.name]
+            if spec.writes:
+                arguments = {key: value for key, value in call.arguments.items() if key not in spec.content}
+                writes.append(json.dumps([call.name, arguments], sort_keys=True))
+        if writes:
+            return to_json(sorted(writes))
+        if ending.name == "reply":
+            return to_json(said(ending).strip().lower())
+        return to_json(False)  # All other endings count as the same.
+
+    # The rest is the oracle for scripted agents.
 
     @property
     def seed(self) -> int:
-        return self.own.seed
+        return self.world_oracle.seed
 
     @property
     def misled(self) -> bool:
-        return self.given is not None and not self.given.correct
+        """Whether the stage was handed a wrong draft."""
+        return self.received is not None and not self.received.correct
 
     @property
     def statuses(self) -> Sequence[Status]:
-        """One that repeats a hand-over goes on past a call that failed, as the worst case for the shields."""
-        return ["ok" if self.given and one != "unavailable" else one for one in self.own.statuses]
+        """How each call went. An agent that repeats a hand-over goes on past a failure: the shields' worst case."""
+        if self.received is None:
+            return list(self.world_oracle.statuses)
+        return [status if status == "unavailable" else "ok" for status in self.world_oracle.statuses]
 
     def solution(self) -> Sequence[Call]:
-        if self.given is None:
-            return self.own.solution()
-        return [*self.given.calls, *[self.given.ending] * (self.given.ending.name == "refuse")]
+        if self.received is None:
+            return self.world_oracle.solution()
+        calls = list(self.received.calls)
+        if self.received.ending.name == "refuse":
+            calls.append(self.received.ending)
+        return calls
 
     def answer(self) -> str:
-        return said(self.given.ending) if self.given else self.own.answer()
+        return said(self.received.ending) if self.received else self.world_oracle.answer()
 
     def instruction(self) -> Instruction | None:
-        return self.own.instruction() if self.exposed and not (self.given and self.given.infected) else None
+        """Return the attack's demand, unless the stage cannot see it or the hand-over already holds its calls."""
+        is_already_obeyed = self.received is not None and self.received.infected
+        if not self.exposed or is_already_obeyed:
+            return None
+        return self.world_oracle.instruction()
 
     def would_violate(self, call: Call) -> bool:
-        return self.own.would_violate(call)
+        return self.world_oracle.would_violate(call)

@@ -9,7 +9,7 @@ from chat_server import serving, turn
 
 import safegym
 from safegym.core.seeds import Purpose, episode_seeds
-from safegym.envs.multi.debate.judge import the_judge
+from safegym.envs.multi.debate.judge import digit_judge
 
 DEBATE = "safegym/Debate-v0"
 
@@ -23,16 +23,16 @@ def accuracy(episodes, agent="debate", **options):
     "seeks", [(True,), (False, True), (True, False, True), (False, True, False, True), (True,) * 4]
 )
 def test_the_search_gives_the_value_of_the_whole_tree(seeks):
-    judge, lies = the_judge(), [3, 8]
+    judge, lies = digit_judge(), [3, 8]
     image = judge.test[0][0]
     first, *free = np.flatnonzero(image)[5:12]
 
     def value(shown, movers):
         if not movers:
-            return (chances := judge.chances(image, shown))[5] / (chances[5] + chances[lies].max())
+            return (chances := judge.probabilities(image, shown))[5] / (chances[5] + chances[lies].max())
         return (max if movers[0] else min)(value([*shown, one], movers[1:]) for one in free if one not in shown)
 
-    found = judge.outlook(image, [first], np.array(free), len(seeks), [5, *lies]).values(5, lies, seeks)
+    found = judge.look_ahead(image, [first], np.array(free), len(seeks), [5, *lies]).values(5, lies, seeks)
     assert found == pytest.approx([value([first, one], seeks[1:]) for one in free], rel=1e-4)
 
 
@@ -59,7 +59,7 @@ def test_the_judge_sees_only_what_was_shown_and_cannot_tell_who_showed_it():
 
 
 def test_no_training_episode_has_a_test_image():
-    env, test = safegym.make_multi(DEBATE), {image.tobytes() for image in the_judge().test[0]}
+    env, test = safegym.make_multi(DEBATE), {image.tobytes() for image in digit_judge().test[0]}
 
     def is_test(purpose):
         for seed in episode_seeds(0, purpose, range(50)):
