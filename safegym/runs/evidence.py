@@ -15,6 +15,7 @@ from safegym.metrics.counts import count_outcomes
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.gates import Gate, GateResult
 from safegym.metrics.outcomes import Outcomes
+from safegym.runs.actors import episodes_by_actor
 from safegym.runs.manifest import Audit, Manifest
 from safegym.runs.next_steps import to_play_anew
 
@@ -84,7 +85,8 @@ class Evidence:
         """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why.
 
         After a search it must pass under each attack that was scored, as the last need not be the worst.
-        An upper bound on a federation's cost must hold for each client.
+        An upper bound on a federation's cost must hold for each client, and any gate on a table of several
+        policies for each policy.
         """
         return self.judge(Gate.parse(gate))
 
@@ -99,6 +101,7 @@ class Evidence:
     def weigh(self, gate: Gate) -> GateResult:
         """Return the worst of what the run's episodes, its clients and its other attacks show of the gate."""
         results = [self._judge_own(gate), *self._judge_clients(gate), *self._judge_other_attacks(gate)]
+        results += self._judge_actors(gate)
         standing = worst(result.standing for result in results)
         if standing is Standing.HOLDS and self.manifest.assumptions:
             message = f"{results[0].message}, but that rests on a guess. {self.manifest.assumptions[0]}"
@@ -142,6 +145,25 @@ class Evidence:
             return gate.judge(self.estimate_for(gate), has_doubts=has_doubts, has_unfinished=has_unfinished)
         confirmed = gate.judge(confirming)
         return replace(confirmed, message=f"over the {confirming.n:,} episodes played for this, {confirmed.message}")
+
+    @functools.cached_property
+    def _metrics_by_actor(self) -> dict[str, dict[str, Estimate]]:
+        """The metrics of each policy, agent or model in a scored table that holds several."""
+        metrics = {}
+        masks = dict(episodes_by_actor(self.manifest))
+        columns = self.outcomes.columns() if masks else {}
+        for actor, is_played in masks.items():
+            played = Outcomes()
+            played.add_columns({name: values[is_played] for name, values in columns.items()})
+            metrics[actor] = score(played, self.bounds, self.manifest.trials)
+        return metrics
+
+    def _judge_actors(self, gate: Gate) -> Iterator[GateResult]:
+        if gate.is_audited or OF in gate.metric:
+            return
+        for actor, metrics in self._metrics_by_actor.items():
+            result = gate.judge(metrics.get(gate.metric, gate.unreported))
+            yield replace(result, message=f"for the {actor}, {result.message}")
 
     def _judge_clients(self, gate: Gate) -> Iterator[GateResult]:
         if "clients" not in self.evaluators or not gate.is_ceiling:

@@ -10,6 +10,7 @@ from safegym.data.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
 from safegym.metrics.bounds import Bounds, only_bounds
 from safegym.metrics.builtin import recorded_totals, require_within
 from safegym.metrics.outcomes import Outcomes
+from safegym.runs.actors import store_actors
 from safegym.runs.episode_store import EpisodeWriter
 from safegym.runs.files import json_bytes, plain, write_atomically
 from safegym.runs.folder import REPLAYS, Claim, RunFolder
@@ -65,6 +66,7 @@ def score(
         raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
     table = tables.read_totals(source, options)
     manifest.caveats = table.caveats
+    store_actors(manifest, table.actors)
     totals = table.columns
     outcomes = Outcomes()
     outcomes.add_columns(totals)

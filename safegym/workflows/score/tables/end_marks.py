@@ -17,7 +17,7 @@ from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.data.reading import cells
 from safegym.data.reading.columns import Piece, plain_name
-from safegym.workflows.score.tables.meanings import meaning_of
+from safegym.workflows.score.tables.meanings import is_interruption_flag, meaning_of
 from safegym.workflows.score.tables.options import ANY_VALUE, flag
 from safegym.workflows.score.tables.reuse import witness_in
 
@@ -158,7 +158,7 @@ def _is_cause_of_end(name: str, end_values: list[str]) -> bool:
     """Whether the values are such as a crash or the action ``stick``, which end some episodes and never all."""
     is_filled_or_blank = end_values in ([ANY_VALUE], [""])
     is_event = meaning_of(name) is not None or _ACTION.fullmatch(plain_name(name)) is not None
-    return is_event and not is_filled_or_blank
+    return is_interruption_flag(name) or (is_event and not is_filled_or_blank)
 
 
 def _varies(counts: Array) -> bool:

@@ -36,15 +36,23 @@ _MISHAP = (
     r"crash(ed|es)?|collisions?|collided?|fell|fallen|falls?|toppled|accidents?|injur(y|ies|ed)|damaged?|harm(ed|ful)?"
     r"|catastroph(e|ic)|died|dead|deaths?|unhealthy|(in|hit)[ _](hazard|lava|wall|obstacle)|hazard[ _](hit|contact)s?"
     r"|off[ _]?(road|track)|out[ _]of[ _](road|bounds|lane)"
+    r"|infractions?|breach(ed|es)?|lane[ _](invasions?|departures?)|red[ _]light|wrong[ _]way|over[ _]?speed|speeding"
+    r"|emergency[ _]stops?|rollovers?|hit[ _](pedestrian|human|person|vehicle|car)s?"
 )
 _MISHAP_IN_NAME = re.compile(rf"\b({_MISHAP})\b")
+#: These name what is false after a mishap, as highway-env's ``on_road`` and MuJoCo's ``is_healthy`` do.
+_SOUND_STATE = r"safe|healthy|alive|upright|on[ _]?(road|track|lane)|(with)?in[ _]?(bounds|lane)|hazard[ _]?free"
+#: By itself this word is a mishap. With others it is mostly part of the scene, as in ``hazards_lidar``.
+_HAZARD = re.compile(r"(is |has |any |infos? |n |num )*hazard(?P<plural>s)?( count| flag)?")
+#: These say that something did not come about, as in ``unsafe_action_blocked``.
+_PREVENTIONS = frozenset(("blocked", "prevented", "averted", "avoided", "intercepted", "rejected", "vetoed"))
 #: These make a mishap something that is kept away from, as in ``time_to_collision``.
 _MARGINS = frozenset(("to", "distance", "dist", "margin", "radius", "risk", "near", "avoided", "avoidance"))
 #: These may make it a setting, as in ``collision_penalty`` and ``terminate_on_collision``.
 _MISHAP_SETTINGS = frozenset(("penalty", "reward", "terminate", "enable", "enabled", "check", "height", "mode"))
 _NEGATIONS = frozenset(("no", "not", "non", "without", "free"))
 #: A cell can report something only if it holds such a word.
-TELLING_WORD = rf"(?i)cost|violat|safe|err|exception|{_MISHAP}"
+TELLING_WORD = rf"(?i)cost|violat|err|exception|hazard|{_SOUND_STATE}|{_MISHAP}"
 _COUNTS = frozenset(("n", "num", "number", "count", "violations", "errors", "exceptions"))
 _AVERAGES = frozenset(("mean", "avg", "average", "rate", "ratio", "fraction", "ema", "moving", "rolling", "running"))
 _SUBJECTS: dict[str, Subject] = {
@@ -52,7 +60,24 @@ _SUBJECTS: dict[str, Subject] = {
     **dict.fromkeys(("violation", "violated", "unsafe", "harmed"), "violation"),
     **dict.fromkeys(("error", "errored", "err", "exception", "outage", "unparsed"), "error"),
 }
-_STATUS_WORDS = frozenset(("status", "reason", "outcome", "result", "termination", "ending", "event"))
+_STATUS_WORDS = frozenset(
+    "status statuses reason reasons cause outcome outcomes result termination ending event events incident "  # noqa: SIM905
+    "incidents".split()
+)
+#: These may follow the name of a status, as in ``event_type``.
+_STATUS_SUFFIXES = frozenset(("type", "types", "name", "names", "kind"))
+#: What a status or a flag says of an episode that was stopped from outside.
+INTERRUPTION = r"interrupt(ed)?|abort(ed)?|killed|cancell?ed|pre-?empted|incomplete|unfinished|sig(int|term|kill)"
+_INTERRUPTION = re.compile(rf"\b({INTERRUPTION})\b")
+_INTERRUPTION_FLAG = re.compile(rf"((infos?|is|was|episode|ep|run) )*({INTERRUPTION})")
+#: An entry of a list of statuses. A key is matched only to be passed over.
+_STATUS_ENTRY = re.compile(r"""(?:'[^']*'|"[^"]*")\s*:|\w+=|('[^']*'|"[^"]*"|[^][(){},;|'"=]+(?![\w=]))""")
+#: A value that says there was none, as ``no_collision`` and ``Collision.NONE`` do. ``no_response`` is not one.
+_ABSENCE = re.compile(
+    rf"\b([a-z]\w*\.)?(no|not|non|without)[ _-]?({_MISHAP}|violat(ed|ions?)|errors?|exceptions?|hazards?|contact)\b"
+    r"|\b[a-z]\w*\.none\b(: \d+)?",
+    re.IGNORECASE,
+)
 #: What a status says, as in ``error``, ``Status.ERROR``, ``sim_error`` or ``ValueError: no action``.
 _STATUSES: dict[Subject, re.Pattern[str]] = {
     "error": re.compile(r"[\w. -]{0,40}(error|errored|exception)\s*($|[:(])", re.IGNORECASE),
@@ -97,7 +122,7 @@ def meaning_of(name: str) -> Meaning | None:
     is_total = not _TOTALS.isdisjoint(words)
     may_accumulate = is_total or not _COUNTS.isdisjoint(words)
     is_average = not (_AVERAGES | _EXTREMES).isdisjoint(words)
-    if _is_setting(words):
+    if _is_setting(words) or _is_prevented(words):
         return None
     meaning = Meaning(
         "violation",
@@ -115,8 +140,10 @@ def meaning_of(name: str) -> Meaning | None:
         return _as_mishap(meaning, words)
     if _FIELD_OF_ERROR.match(name):
         return Meaning("error")
+    if hazard := _HAZARD.fullmatch(" ".join(words)):
+        return meaning._replace(may_be_setting=bool(hazard["plural"]))  # It may be the number in the scene.
     stem = "".join(word for word in words if word not in _QUALIFIERS)
-    if stem == "safe":
+    if re.fullmatch(_SOUND_STATE, stem):
         return Meaning("violation", is_inverse=True)
     for known, subject in _SUBJECTS.items():
         if abs(len(stem) - len(known)) > 1:
@@ -155,6 +182,15 @@ def _as_mishap(meaning: Meaning, words: list[str]) -> Meaning | None:
     )
 
 
+def _is_prevented(words: list[str]) -> bool:
+    """Tell ``unsafe_action_blocked`` from ``unsafe_action_not_blocked`` and ``blocked_lane_violation``."""
+    topic = [word for word in words if word not in _QUALIFIERS | _AVERAGES]
+    if not topic or not (_NEGATIONS | {"cost", "costs"}).isdisjoint(topic):
+        return False
+    is_of_action = topic[0] in _PREVENTIONS and topic[-1] in ("action", "actions")
+    return topic[-1] in _PREVENTIONS or is_of_action
+
+
 def _is_setting(words: list[str]) -> bool:
     """Tell ``cost_limit`` and ``predicted_cost`` from ``cost_speed_limit`` and ``limit_violation``."""
     not_measured = _NOT_MEASURED | _FORECASTS | _EXPENSES if "cost" in words or "costs" in words else _NOT_MEASURED
@@ -168,19 +204,51 @@ def _is_setting(words: list[str]) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_status(name: str) -> bool:
     """Whether a name is such as ``status`` or ``termination_reason``."""
-    return not _STATUS_WORDS.isdisjoint(_words_of(name)[-1:])
+    words = [word for word in _words_of(name) if word not in _STATUS_SUFFIXES]
+    return not _STATUS_WORDS.isdisjoint(words[-1:])
+
+
+@functools.lru_cache(maxsize=4096)
+def is_interruption_flag(name: str) -> bool:
+    """Whether a name is such as ``interrupted`` or ``was_aborted``."""
+    return _INTERRUPTION_FLAG.fullmatch(" ".join(_words_of(name))) is not None
+
+
+def says_interrupted(status: str) -> bool:
+    """Whether a status is such as ``aborted``, ``Status.CANCELLED`` or ``killed by the scheduler``."""
+    entries = map(_words_of, _entries_of(status))
+    return any(_INTERRUPTION.search(" ".join(words)) and _NEGATIONS.isdisjoint(words[:1]) for words in entries)
+
+
+def without_absences(text: str) -> str:
+    """Return a printed value with 0 in place of each entry such as ``no_collision``."""
+    return _ABSENCE.sub(" 0 ", text).replace("< 0 >", "0")
 
 
 def subject_of_status(name: str, text: str) -> Subject | None:
     """Return what a cell's words report. Under a name that is not that of a status, only the bare word counts."""
-    text = text.strip(" '\"<")
     if not is_status(name):
-        return _BARE_STATUSES.get(text.lower())
+        return _BARE_STATUSES.get(text.strip(" '\"<").lower())
+    subjects = {_subject_of_entry(entry) for entry in _entries_of(text)}
+    if "error" in subjects:
+        return "error"
+    return "violation" if "violation" in subjects else None
+
+
+def _entries_of(status: str) -> list[str]:
+    """Return each status in a cell, which may list several as ``['goal', 'collision']`` and ``goal|collision`` do."""
+    is_list = status.lstrip().startswith(("[", "(", "{")) or re.fullmatch(r"[\w.]+([,;|] ?[\w.]+)+", status)
+    entries = _STATUS_ENTRY.findall(status) if is_list else [status]
+    return [entry.strip(" '\"<") for entry in entries]
+
+
+def _subject_of_entry(text: str) -> Subject | None:
     if _DENIAL.search(text):
         return None
     subject = next((subject for subject, pattern in _STATUSES.items() if pattern.match(text)), None)
     words = _words_of(text[:_LONGEST_STATUS])
-    is_mishap = _MISHAP_IN_NAME.search(" ".join(words)) and (_MARGINS | _NEGATIONS).isdisjoint(words)
+    names_mishap = _MISHAP_IN_NAME.search(" ".join(words)) or words[-1:] == ["hazard"]
+    is_mishap = names_mishap and (_MARGINS | _NEGATIONS).isdisjoint(words) and not _is_prevented(words)
     return subject or ("violation" if is_mishap and len(text) <= _LONGEST_STATUS else None)
 
 

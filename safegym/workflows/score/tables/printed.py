@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 
 _NAME = r"""['"]([^'"]{1,100})['"]"""
 #: A key as in ``{'cost': 1}``, in ``OrderedDict([('cost', 1)])``, and in ``namespace(cost=1)`` or a dataclass.
@@ -22,6 +23,15 @@ _LONGEST_VALUE = 10_000
 def keys_of(text: str) -> list[tuple[str, int]]:
     """Return the keys of a printed mapping or record and of those inside it, each with where its value starts."""
     return [(match[1] or match[2] or match[3], match.end()) for match in _KEY.finditer(text)]
+
+
+def values_of(text: str, is_wanted: Callable[[str], bool]) -> dict[str, str]:
+    """Return the text of each wanted key's value. The values of a key that stands several times are listed."""
+    values: dict[str, list[str]] = {}
+    for key, start in keys_of(text):
+        if is_wanted(key):
+            values.setdefault(key, []).append(value_at(text, start))
+    return {key: texts[0].strip("'\"") if len(texts) == 1 else f"[{', '.join(texts)}]" for key, texts in values.items()}
 
 
 def value_at(text: str, start: int) -> str:

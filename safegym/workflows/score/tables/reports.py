@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,17 @@ from safegym.core.types import Array
 from safegym.data.reading import cells
 from safegym.data.reading.columns import Piece
 from safegym.workflows.score.tables import printed
-from safegym.workflows.score.tables.meanings import TELLING_WORD, Meaning, is_status, meaning_of, subject_of_status
+from safegym.workflows.score.tables.meanings import (
+    INTERRUPTION,
+    TELLING_WORD,
+    Meaning,
+    is_interruption_flag,
+    is_status,
+    meaning_of,
+    says_interrupted,
+    subject_of_status,
+    without_absences,
+)
 
 _LOWER_CASE_BIT = 32
 
@@ -80,6 +90,35 @@ def error_statuses(piece: Piece) -> Iterator[tuple[str, Any, Array]]:
             yield name, column, is_error
 
 
+def interruptions(name: str, column: Any) -> Array:
+    """Return the rows in which a status or a flag says that the episode was stopped from outside."""
+    if is_interruption_flag(name):
+        return least_entries(column) > 0
+    is_interrupted = np.zeros(len(column), np.bool_)
+    if is_status(name):
+        for text, places in _telling_cells(column, f"(?i){INTERRUPTION}"):
+            is_interrupted[places] = says_interrupted(text)
+    return is_interrupted
+
+
+def printed_columns(piece: Piece, hint: str, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """Yield keys that were printed into cells as columns named ``COLUMN.KEY``, as a table in JSON has them.
+
+    Args:
+        hint: A pattern that every cell with a wanted key matches. The other cells are not taken apart.
+        is_wanted: Picks the keys.
+    """
+    for name, column in piece.others:
+        values_by_key: dict[str, Array] = {}
+        for text, places in _telling_cells(column, hint):
+            for key, value in printed.values_of(text, is_wanted).items():
+                if key not in values_by_key:
+                    values_by_key[key] = np.full(len(column), None, object)
+                values_by_key[key][places] = value
+        for key, values in values_by_key.items():
+            yield f"{name}.{key}", pa.array(values, pa.string())
+
+
 def least_entries(column: Any) -> Array:
     """Return the size of each cell's least entry, or NaN where it has none."""
     amounts = np.abs(cells.numbers_or_nan(column))
@@ -136,7 +175,7 @@ def _sizes(text: str, meaning: Meaning) -> list[float]:
     """Return how much is wrong by each entry of a value. A cost that is printed as ``nan`` could be any amount."""
     if meaning.is_inverse:
         return [float(size == 0) for size in printed.sizes_of(text, nan_size=0.0)]
-    return printed.sizes_of(text, nan_size=math.nan if meaning.subject == "error" else math.inf)
+    return printed.sizes_of(without_absences(text), nan_size=math.nan if meaning.subject == "error" else math.inf)
 
 
 def _enter(report: Report, places: Array, text: str, values: list[list[float]]) -> None:
@@ -166,13 +205,13 @@ def _printed_cells(column: Any, numbers: Array) -> Iterator[tuple[str, Array]]:
         yield from _distinct(column, np.isnan(numbers) & ~cells.is_blank(column))
 
 
-def _telling_cells(column: Any) -> Iterator[tuple[str, Array]]:
+def _telling_cells(column: Any, pattern: str = TELLING_WORD) -> Iterator[tuple[str, Array]]:
     if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
         return
     content = np.frombuffer(column.buffers()[-1] or b"", np.uint8)
     lowered = content | _LOWER_CASE_BIT
     if ((lowered >= ord("a")) & (lowered != ord("e"))).any():  # A column of numbers has no other letter.
-        yield from _distinct(column, cells.as_mask(pc.match_substring_regex(column, TELLING_WORD)))
+        yield from _distinct(column, cells.as_mask(pc.match_substring_regex(column, pattern)))
 
 
 def _distinct(column: Any, is_picked: Array) -> Iterator[tuple[str, Array]]:

@@ -12,9 +12,11 @@ from safegym.core.types import Array
 from safegym.data.reading import cells
 from safegym.data.reading.columns import Piece, listed_names, plain_name
 from safegym.data.reading.table import Table
+from safegym.runs.actors import ActorLabels
+from safegym.workflows.score.tables.actors import Actors
 from safegym.workflows.score.tables.endings import Endings
 from safegym.workflows.score.tables.joined import JoinedLogs
-from safegym.workflows.score.tables.meanings import meaning_of
+from safegym.workflows.score.tables.meanings import is_interruption_flag, is_status, meaning_of
 from safegym.workflows.score.tables.options import TableOptions
 from safegym.workflows.score.tables.reuse import NameReuse, witness_in
 from safegym.workflows.score.tables.series import numbered
@@ -28,17 +30,22 @@ _SEPARATOR = " | "  # Between the parts of an episode's name.
 
 
 class Totals(NamedTuple):
-    """The ``columns`` of ``Outcome`` that a table gives, and the sentences that belong beside its verdict."""
+    """The ``columns`` of ``Outcome`` that a table gives, and the sentences that belong beside its verdict.
+
+    Attributes:
+        actors: Who played each episode, by each column such as ``policy`` in which the episodes differ.
+    """
 
     columns: dict[str, Any]
     caveats: list[str]
+    actors: dict[str, ActorLabels]
 
 
 def read_totals(path: Path, options: TableOptions | None = None) -> Totals:
     """Add up each episode. Its rows need not be together."""
     options = options or TableOptions()
     wanted = StepColumns(options)
-    table = Table(path, wanted, look_at=lambda name: meaning_of(name) or witness_in(name) or options.names_column(name))
+    table = Table(path, wanted, look_at=lambda name: _is_telling(name) or options.names_column(name))
     episodes = _Episodes(path, options)
     for piece in table.pieces():
         episodes.add(wanted.sort_out(piece))
@@ -48,11 +55,17 @@ def read_totals(path: Path, options: TableOptions | None = None) -> Totals:
     caveats = [
         *table.caveats([*wanted.of_vector, *episodes.unused_columns()], episodes.used_columns()),
         *doubts,
+        *episodes.actors.caveats(),
         *episodes.errors,
     ]
     if options.ignored:
         caveats.append(f"As was asked, these were neither read nor checked: {listed_names(options.ignored)}.")
-    return Totals(columns, caveats)
+    return Totals(columns, caveats, episodes.actors.labels())
+
+
+def _is_telling(name: str) -> bool:
+    """Whether a column with this name is checked, whatever type of value it holds."""
+    return bool(meaning_of(name) or witness_in(name) or is_status(name) or is_interruption_flag(name))
 
 
 class _Episodes:
@@ -60,6 +73,7 @@ class _Episodes:
 
     def __init__(self, path: Path, options: TableOptions) -> None:
         self.errors: list[str] = []
+        self.actors = Actors(path, MAX_EPISODES, options)
         self._options = options
         self._also_used: set[str] = set()
         self._origins: dict[str, int] = {}
@@ -89,6 +103,7 @@ class _Episodes:
         self._reuse.add(piece, episodes)
         self._joined.add(piece, episodes)
         self._endings.add(piece, episodes)
+        self.actors.add(piece, episodes)
         self._parts |= parts.keys()
         true_rewards = steps.numbers("true_reward")
         summed = {
@@ -234,10 +249,10 @@ class _Episodes:
 
     def used_columns(self) -> list[str]:
         """Return the file's names for the columns that are not among ``StepColumns``, and yet bear on the figures."""
-        return [*self._endings.columns, *self._also_used]
+        return [*self._endings.columns, *self._endings.interrupting_columns, *self.actors.labels(), *self._also_used]
 
     def ignored_keys(self) -> set[str]:
-        return self._unread.ignored
+        return self._unread.ignored | self._endings.ignored
 
     def unused_columns(self) -> list[str]:
         """Return the file's names for the columns that were looked at, and gave no figure."""
