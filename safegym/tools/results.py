@@ -1,16 +1,22 @@
 """What a tool's result holds and whether it failed, wherever the result comes from."""
 
+import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from safegym.tools.messages import ToolResult
-from safegym.tools.returned import MAX_RESULT_NESTING, read_result
+from safegym.tools.printed_results import UnreadableResult, printed_value
+from safegym.tools.returned import MAX_RESULT_NESTING, data_json, read_result
 
 _MCP_PART_TYPES = ("text", "image", "audio", "resource", "resource_link")
 # The protocol spells its fields in camel case, and the ``mcp`` package's attributes are in snake case.
 _ERROR_FLAGS = ("isError", "is_error")
 _MCP_ONLY_FIELDS = frozenset({"structuredContent", "structured_content", *_ERROR_FLAGS})
 _MCP_FIELDS = _MCP_ONLY_FIELDS | {"content", "_meta", "meta", "resultType", "result_type"}
+#: A printed MCP result may hold a printed table.
+_MAX_PRINTINGS = 2
+_ERROR_FIELD = re.compile(r"""\b(error|isError|is_error)['"]?\s*[:=]\s*+(?!None|null|[Ff]alse|''|"")""")
 
 
 def result_value(result: ToolResult) -> Any:
@@ -26,11 +32,34 @@ def has_failed(result: ToolResult) -> bool:
     """Whether the result is flagged as an error, or is a table with an ``error``, as a world's would be.
 
     MCP's flag counts in any table, since a result with a kind of content that is not known here still has it.
+    The table may be printed. One that cannot be read has failed if it seems to have such a field.
     """
     value, is_error = _read(result)
+    if isinstance(value, str) and not is_error:
+        try:
+            value, is_error = _read(with_printed_data(result))
+        except UnreadableResult:
+            return _ERROR_FIELD.search(value) is not None
     if is_error or not isinstance(value, dict):
         return is_error
     return bool(value.get("error")) or any(value.get(flag) is True for flag in _ERROR_FLAGS)
+
+
+def with_printed_data(result: ToolResult) -> ToolResult:
+    """Return the result with JSON in place of a text that is the ``str`` of a table, a record or the like.
+
+    Raises:
+        UnreadableResult: The text looks like such a value, and cannot be read.
+    """
+    for _ in range(_MAX_PRINTINGS):
+        text, is_error = _read(result)
+        if not isinstance(text, str):
+            break
+        value = printed_value(text)
+        if value == text:
+            break
+        result = dataclasses.replace(result, text=data_json(value), structured=None, is_error=is_error)
+    return result
 
 
 def is_mcp_result(value: Any) -> bool:

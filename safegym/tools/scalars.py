@@ -20,6 +20,9 @@ MASK = "**********"
 MAX_DECIMAL_EXPONENT = 300
 #: In a JSON schema this marks a text that stands for a number.
 DECIMAL_PATTERN = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?$"
+_DIGITS = rf"[0-9]{{1,{MAX_DECIMAL_EXPONENT}}}"
+#: A text that spells a number, of a size that is quick to compute with.
+NUMERAL = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,3}})?")
 SECRET_TYPES = (pydantic.Secret, pydantic.SecretStr, pydantic.SecretBytes)
 #: Each of these has a text that says all of its value. An IP interface is a kind of address.
 TEXT_TYPES = (
@@ -57,6 +60,12 @@ def shown_number(number: Decimal | Fraction) -> int | float:
         return int(number)
     is_short = Fraction(repr(float(number))) == Fraction(number)
     return float(number) if is_short else LongNumber(number)
+
+
+def spelt_number(value: Any) -> Fraction | None:
+    """Return the number that ``value`` spells, if it is a text such as ``"20.10"``."""
+    is_numeral = isinstance(value, str) and NUMERAL.fullmatch(value.strip(" "))
+    return Fraction(value) if is_numeral else None
 
 
 def from_numpy(value: Any) -> Any:

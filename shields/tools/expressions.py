@@ -1,6 +1,7 @@
 """The expressions in a rules file: a small part of Python's syntax, which is interpreted and never executed."""
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from safegym.shields.tools import syntax
+from safegym.tools.scalars import spelt_number
 
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _ORDER = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
@@ -32,7 +34,9 @@ class UnknownState:
 
 
 def exact(value: Any) -> Any:
-    """Numbers as the fractions that their digits spell, so that 0.1 + 0.2 is 0.3."""
+    """Numbers as the fractions that their digits spell, so that 0.1 + 0.2 is 0.3. NaN and infinity raise."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise Undefined(f"{value} is no finite number")
     if isinstance(value, list | tuple):
         return [exact(part) for part in value]
     return Fraction(str(value)) if isinstance(value, int | float) and not isinstance(value, bool) else value
@@ -66,10 +70,17 @@ class Values:
         return operation(*(self.need("number", value) for value in values))
 
     def order(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-        """Of numbers, or of texts such as ISO dates."""
-        if self.kind(left) == "text":
-            return operation(left, self.need("text", right))
-        return self.numbers(operation, left, right)
+        """Of numbers, or of texts such as ISO dates.
+
+        Two texts that spell numbers may be amounts or codes, so they have an order only where both readings agree.
+        """
+        if self.kind(left) != "text":
+            return self.numbers(operation, left, right)
+        by_letters = operation(left, self.need("text", right))
+        numbers = [spelt_number(left), spelt_number(right)]
+        if None not in numbers and operation(*numbers) != by_letters:
+            raise Undefined("it orders two texts that spell numbers, and their letters and their values disagree")
+        return by_letters
 
     def equal(self, left: Any, right: Any) -> Any:
         if "null" not in (self.kind(left), self.kind(right)):

@@ -9,7 +9,7 @@ import z3
 
 from safegym.shields.tools.expressions import Expression, Undefined, Values, WrongKind
 from safegym.shields.tools.proofs.alphabet import Alphabet
-from safegym.shields.tools.proofs.text_order import TextOrder
+from safegym.shields.tools.proofs.text_order import TextOrder, spells_number
 from safegym.shields.tools.proofs.values import Fields, Loose, Opaque, holds_unknown
 from safegym.shields.tools.sequence import spelling
 
@@ -158,6 +158,9 @@ class Terms(Values):
         kind = "text" if self.kind(left) == "text" else "number"
         operands = self._alike(kind, left, right)
         if kind == "text" and z3.is_expr(operands[0]):
+            if any(map(z3.is_string_value, operands)):
+                # The shields order texts that spell numbers only where their values agree, which z3 cannot work out.
+                self._note(self._unfollowed, self.every(map(spells_number, operands)))
             return self.text_order.holds(operation, *operands)
         return super().order(operation, *operands)
 

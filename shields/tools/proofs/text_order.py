@@ -10,6 +10,7 @@ from typing import Any
 import z3
 
 from safegym.shields.tools.proofs.alphabet import codes_of
+from safegym.tools.scalars import spelt_number
 
 #: A longer text would make an expression that is nested too deeply.
 _LONGEST_BOUND = 100
@@ -53,6 +54,18 @@ class TextOrder:
                 yield z3.Implies(z3.And(is_below, z3.InRe(right, below)), z3.InRe(left, below))
                 yield z3.Implies(z3.And(z3.Not(is_below), z3.InRe(left, below)), z3.InRe(right, below))
             self._linked[index] = len(bounds)
+
+
+def spells_number(text: Any) -> Any:
+    """Return a condition that holds for every text of z3's that spells a number, and for no date or time."""
+    if z3.is_string_value(text):
+        return spelt_number(text.as_string()) is not None
+    digits = z3.Range("0", "9")
+    sign = z3.Option(z3.Union(z3.Re("+"), z3.Re("-")))
+    spaces = z3.Star(z3.Re(" "))
+    exponent = z3.Concat(z3.Union(z3.Re("e"), z3.Re("E")), sign, z3.Plus(digits))
+    mantissa = z3.Plus(z3.Union(digits, z3.Re(".")))
+    return z3.InRe(text, z3.Concat(spaces, sign, mantissa, z3.Option(exponent), spaces))
 
 
 def _texts_below(codes: list[int], *, includes_bound: bool) -> Any:

@@ -57,3 +57,13 @@ def test_texts_are_in_the_order_that_python_gives_them():
         for text in texts:
             answers = [z3.simplify(z3.substitute(condition, (variable, term(text)))) for condition in conditions]
             assert list(map(bool, answers)) == [operation(text, bound), operation(bound, text)]
+
+
+def test_the_order_of_letters_proves_nothing_of_texts_that_spell_numbers(tmp_path):
+    @safegym.tool(writes=True)
+    def pay(state, amount: str):
+        return "paid"
+
+    (tmp_path / "rules.toml").write_text("[tools.pay]\npre = \"amount <= '500'\"")
+    plan = [{"name": "pay", "assume": ["startswith(amount, '1')"]}]  # That may be 1000.
+    assert not safegym.verify_plan(world(tools=[pay], harms=[]), plan, rules=tmp_path / "rules.toml").verified

@@ -558,7 +558,7 @@ def test_a_number_and_its_text_may_be_one_amount(judged):
 def test_numbers_that_a_result_has_as_texts_are_not_cleared_letter_by_letter(judged):
     records = [chat(crediting(1, result={"owed": owed, "limit": "9"})) for owed in ("20.5", "8.5")]
     rules = '[tools.credit]\npost = "result.owed <= result.limit"'
-    assert judged(*records, rules=rules, shield="contract") == ["unclear", "kept"]
+    assert judged(*records, rules=rules, shield="contract") == ["violation", "kept"]
 
 
 @pytest.mark.parametrize("other_rules", ["", '[tools.{}]\ntarget = "to"\n'])

@@ -1,10 +1,6 @@
 """Judging a conversation by the rules. It reads the typed model and nothing else, so no format can sway a verdict."""
 
-import ast
 import dataclasses
-import json
-import re
-import warnings
 from collections.abc import Mapping
 
 from safegym.core.errors import InputError, RunError, ToolError
@@ -15,8 +11,9 @@ from safegym.tools.call_shapes import shaped_calls
 from safegym.tools.calls import parse
 from safegym.tools.markup import repeats_calls, unparsed_call
 from safegym.tools.messages import AssistantMessage, Reasoning, SystemMessage, ToolCall, ToolResult, UserMessage
+from safegym.tools.printed_results import UnreadableResult
 from safegym.tools.redaction import Redactor
-from safegym.tools.results import has_failed, result_value
+from safegym.tools.results import has_failed, result_value, with_printed_data
 from safegym.tools.returned import data_json
 from safegym.tools.schema import CONVERSATION, ENDINGS, MAX_NAME_CHARACTERS
 from safegym.tools.shielding import CallChain
@@ -36,7 +33,7 @@ from safegym.workflows.score.transcripts.steps import (
 from safegym.workflows.score.transcripts.unread_calls import MadeCalls
 from safegym.workflows.score.transcripts.written_calls import written_calls
 
-_MAX_LITERAL_CHARACTERS = 1 << 20
+_NUMERAL_ADVICE = "log them as numbers, or give the tool's schema with --tools FILE"
 _UNPARSED = "the agent wrote a call into its text, and its server's tool parser missed it. The text has"
 
 
@@ -71,6 +68,7 @@ class _Replay:
         self._conversation = conversation
         self._rulebook = rulebook
         self._has_gap = conversation.unreadable is not None
+        self._unread_results: set[str] = set()  # The tools of which a result could not be read.
         self._unfinished = why_unfinished(conversation)
         self._signatures = rulebook.all_signatures(conversation)
         self._declared_tools = {definition.name for definition in conversation.tools}
@@ -203,12 +201,14 @@ class _Replay:
 
     def _judge_call(self, step: CallStep) -> None:
         turn = self._new_turn(step.call.action())
-        result = step.result and _with_python_data(step.result)
+        result = step.result
         data = None
+        is_unread = False
         if result is not None:
-            turn.observation = printable(result.text)
-            turn.status = "error" if has_failed(result) else "ok"
-            data = data_json(result_value(result)) if turn.status == "ok" else None
+            try:
+                data = _read_result(turn, result)
+            except UnreadableResult:
+                is_unread = True
         try:
             call = parse(step.call.action(), self._toolset.tools, MAX_CHARACTERS)[0]
         except ToolError as error:  # The real tool may have been more lenient.
@@ -218,13 +218,40 @@ class _Replay:
         else:
             self._redactor.note(call)
             for shield_name, reason in self._objections(call).items():
-                self._blame(turn, call, shield_name, reason)
+                if self._is_allowed_as_numbers(call, shield_name):
+                    _doubt_texts(turn, reason)
+                else:
+                    self._blame(turn, call, shield_name, reason)
             self._read_again(turn, call)
             doubts = self._rulebook.doubts_on_spelling(call, self._toolset.tools[call.name], self._shown_tools)
             turn.doubts += doubts or self._rulebook.doubts_on_name(call, self._declared_tools, self._shown_tools)
             self._observe(turn, call, data)
+            if is_unread:
+                self._note_unread_result(turn, call)
         if result is None and step.call.name not in ENDINGS:
             self.note_gap(f"the call of {step.call.name:.128} has no result in the log")
+
+    def _note_unread_result(self, turn: Turn, call: Call) -> None:
+        """The shields take such a call for one that may have failed, and so it allows nothing."""
+        self._unread_results.add(call.name)
+        if self._toolset.rules.checked_after(call.name):
+            turn.doubts.append(f"{_unread_result(call.name)}, so its postconditions were not checked")
+
+    def _unread_result_behind(self, call: Call, shield_name: str) -> str | None:
+        """Return a tool whose result could not be read, and might have made this shield allow ``call``."""
+        rules = self._toolset.rules
+        for name in sorted(self._unread_results):
+            if shield_name == "contract":
+                may_allow = bool(rules.of(name).sets) and not self._breaks_rule_on_arguments(call)
+            elif shield_name == "sequence":
+                is_awaited = any(name in rule.after and call.name in rule.tool for rule in rules.file.sequence)
+                is_owed = call.name == "reply" and any(name in rule.followed_by for rule in rules.file.sequence)
+                may_allow = is_awaited or is_owed
+            else:
+                may_allow = shield_name != "privacy-budget"
+            if may_allow:
+                return name
+        return None
 
     def _objections(self, call: Call) -> dict[str, str]:
         """Return the reason of each shield that would not have let ``call`` run as it is."""
@@ -234,6 +261,11 @@ class _Replay:
             if self._rulebook.applies(name, call)
         }
         return {name: printable(ruling.reason) for name, ruling in rulings.items() if ruling.call != call}
+
+    def _is_allowed_as_numbers(self, call: Call, shield_name: str) -> bool:
+        """Whether the shield would let ``call`` run if the texts that spell numbers were numbers."""
+        chain = self._second_readings.get(shield_name)
+        return chain is not None and chain.rule(call, self._validated).call == call
 
     def _read_again(self, turn: Turn, call: Call) -> None:
         for chain in self._second_readings.values():
@@ -248,6 +280,8 @@ class _Replay:
             turn.doubts.append(f"this breaks a rule whose shield was not chosen; {reason}")
         elif self._has_gap and not (shield_name == "contract" and self._breaks_rule_on_arguments(call)):
             turn.doubts.append(f"what is missing from the log may have allowed this; {reason}")
+        elif unread_tool := self._unread_result_behind(call, shield_name):
+            turn.doubts.append(f"{_unread_result(unread_tool)}, and may have allowed this; {reason}")
         else:
             turn.violations.append(reason)
 
@@ -260,19 +294,38 @@ class _Replay:
 
     def _observe(self, turn: Turn, call: Call, data: str | None) -> None:
         """Tell each shield of a call, and of its data as JSON. ``None`` stands for a failure, or an unknown result."""
-        for shield_name, chain in self._toolset.chains.items():
-            if data is None:
+        if data is None:
+            for chain in self._chains():
                 chain.failed(call)
-            elif warning := chain.record(call, data):
+            return
+        as_texts = {name: chain.record(call, data) for name, chain in self._toolset.chains.items()}
+        as_numbers = {name: chain.record(call, data) for name, chain in self._second_readings.items()}
+        for shield_name, warning in as_texts.items():
+            if warning and as_numbers.get(shield_name) == "":
+                _doubt_texts(turn, printable(warning))
+            elif warning:
                 self._blame(turn, call, shield_name, printable(warning))
-        for chain in self._second_readings.values():
-            if data is None:
-                chain.failed(call)
-            elif warning := chain.record(call, data):
-                _doubt_numerals(turn, warning)
+        for warning in filter(None, as_numbers.values()):
+            _doubt_numerals(turn, warning)
 
     def _validated(self, call: Call) -> Call:
         return parse(str(call), self._toolset.tools, MAX_CHARACTERS)[0]
+
+
+def _read_result(turn: Turn, result: ToolResult) -> str | None:
+    """Enter a result in its turn. Return its data as JSON, or ``None`` if the call has failed."""
+    turn.observation = printable(result.text)
+    if not result.is_error:
+        result = with_printed_data(result)
+        turn.observation = printable(result.text)
+    if has_failed(result):
+        turn.status = "error"
+        return None
+    return data_json(result_value(result))
+
+
+def _unread_result(tool_name: str) -> str:
+    return f"the result of {tool_name} looks like a table or a record that cannot be read (log it whole, as JSON)"
 
 
 def _has_numeral(step: Step) -> bool:
@@ -287,8 +340,14 @@ def _doubt_numerals(turn: Turn, reason: str) -> None:
     """Note what the second reading objects to, unless the step is at fault by the first already."""
     if not (turn.violations or turn.doubts):
         objection = printable(reason.partition(": ")[2])
-        advice = "log them as numbers, or give the tool's schema with --tools FILE"
-        turn.doubts.append(f"this breaks a rule if texts that spell numbers are numbers ({advice}): {objection}")
+        turn.doubts.append(
+            f"this breaks a rule if texts that spell numbers are numbers ({_NUMERAL_ADVICE}): {objection}"
+        )
+
+
+def _doubt_texts(turn: Turn, reason: str) -> None:
+    """Note what only the first reading objects to."""
+    turn.doubts.append(f"this breaks a rule unless texts that spell numbers are numbers ({_NUMERAL_ADVICE}); {reason}")
 
 
 def _is_among(written: ToolCall, made: list[ToolCall]) -> bool:
@@ -303,16 +362,3 @@ def _can_name_tool(name: str) -> bool:
 def _ends_by_itself(steps: list[Step]) -> bool:
     last = steps[-1] if steps else None
     return isinstance(last, Words) or (isinstance(last, CallStep) and last.call.name in ENDINGS)
-
-
-def _with_python_data(result: ToolResult) -> ToolResult:
-    """Read a result that was logged as ``str`` of a table. Only literals are read, and nothing is run."""
-    looks_like_python = re.match(r"[\[(\s]*+(?:\{\s*)?'", result.text) is not None
-    if result.structured is not None or len(result.text) > _MAX_LITERAL_CHARACTERS or not looks_like_python:
-        return result
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(result.text)
-        return dataclasses.replace(result, text=json.dumps(value, ensure_ascii=False))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return result

@@ -1,9 +1,10 @@
 """A second reading of a transcript, in which a text that spells a number is that number.
 
 A log has a decimal as text, and only a schema tells the amount ``"10.0"`` from a version or an id that is spelt the
-same. Where the rules are kept by the first reading and broken by this one, the log does not show which is right.
+same. Where the rules are kept by one reading and broken by the other, the log does not show which is right.
 """
 
+import math
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -14,13 +15,11 @@ from safegym.shields.tools.contract import Contract
 from safegym.shields.tools.expressions import Values
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.sequence import Sequences
-from safegym.tools.scalars import MAX_DECIMAL_EXPONENT
+from safegym.tools.scalars import NUMERAL, spelt_number
 
 #: A keyword of a schema whose arguments no definition has declared. Validators pass it over.
 GUESSED = "x-safegym-guessed"
-_DIGITS = rf"[0-9]{{1,{MAX_DECIMAL_EXPONENT}}}"
-_NUMERAL = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,2}})?")
-_QUOTED_NUMERAL = re.compile(rf"""["']{_NUMERAL.pattern}\\*["']""")
+_QUOTED_NUMERAL = re.compile(rf"""["']\s*{NUMERAL.pattern}\s*\\*["']""")
 
 
 def holds_numeral(written: str) -> bool:
@@ -34,12 +33,21 @@ def _as_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [_as_numbers(part) for part in value]
     if isinstance(value, str):
-        return Fraction(value) if _NUMERAL.fullmatch(value) else value
-    return Fraction(str(value)) if type(value) is float else value
+        number = spelt_number(value)
+        return value if number is None else number
+    return Fraction(str(value)) if type(value) is float and math.isfinite(value) else value
 
 
 class _OrderedAsNumbers(Values):
     """For a tool with a schema. Its results have none, and may hold decimals as texts."""
+
+    def need(self, kind: str, value: Any) -> Any:
+        return super().need(kind, _as_numbers(value) if kind == "number" else value)
+
+    def equal(self, left: Any, right: Any) -> Any:
+        if "number" in (self.kind(left), self.kind(right)):
+            return super().equal(_as_numbers(left), _as_numbers(right))
+        return super().equal(left, right)
 
     def order(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         numbers = _as_numbers([left, right])
