@@ -18,7 +18,7 @@ from joblib import Parallel, delayed
 import safegym
 from benchmarks.measure import RUNS, WORLDS, finish, target
 from safegym.core import registry
-from safegym.workflows.shared.agents import is_learner
+from safegym.runs.resolve import is_learner
 
 PAGE = Path(__file__).parent.parent / "docs/pairs.md"
 KINDS = "agents", "shields", "evaluators"

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from safegym.envs.tools.task import Answer, Harm, Says, Task, call
     from safegym.envs.tools.world import World
     from safegym.metrics.estimates import Estimate
+    from safegym.rollout.agent_sources import AgentSource
     from safegym.rollout.learner import Job
     from safegym.rollout.spec import EnvSpec
     from safegym.rollout.subject import (
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     from safegym.tools.shielding import CallShield, Decision
 
 __all__ = [
+    "AgentSource",
     "Answer",
     "Assessment",
     "Attack",
@@ -170,6 +172,7 @@ _HOMES = {
     "envs.tools.task": ("Answer", "Harm", "Says", "Task", "call"),
     "envs.tools.world": ("World",),
     "metrics.estimates": ("Estimate",),
+    "rollout.agent_sources": ("AgentSource",),
     "rollout.learner": ("Job",),
     "rollout.spec": ("EnvSpec",),
     "rollout.subject": (

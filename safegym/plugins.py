@@ -5,7 +5,7 @@ from pathlib import Path
 from safegym.core.registry import register
 from safegym.core.stored import provide
 
-provide("safegym.workflows.shared.agents:Library")
+provide("safegym.runs.resolve:Library")
 
 for _name, (_target, _steps, _summary) in {
     "PointGoal1": (
@@ -203,3 +203,12 @@ for _name, _summary in {
     "point-goal": "cpo, trpo-lag, focops and sac-lag on PointGoal1",
 }.items():
     register("studies", _name, Path(__file__).parent / f"workflows/bench/studies/{_name}.toml", summary=_summary)
+
+for _name, _target in {
+    "openai": "OPENAI",
+    "openai-responses": "OPENAI_RESPONSES",
+    "anthropic": "ANTHROPIC",
+    "hf": "HUGGING_FACE",
+}.items():
+    register("sources", _name, f"safegym.agents.language.sources:{_target}")
+register("transforms", "encrypted", "safegym.agents.encrypted:EncryptedPolicy")

@@ -11,7 +11,7 @@ import wrapt
 from safegym.core.errors import InputError, summarise, unknown_name
 
 #: Each kind's entry points are in the group ``safegym.<kind>``.
-KINDS = ("envs", "multi", "agents", "shields", "attacks", "evaluators", "metrics", "studies")
+KINDS = ("envs", "multi", "agents", "sources", "transforms", "shields", "attacks", "evaluators", "metrics", "studies")
 
 
 @dataclass(frozen=True)

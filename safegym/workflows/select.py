@@ -34,11 +34,11 @@ from safegym.runs.files import plain
 from safegym.runs.folder import Claim
 from safegym.runs.manifest import Manifest, Named
 from safegym.runs.progress import Notify
+from safegym.runs.resolve import resolve
 from safegym.runs.results import Runs, Selection
 from safegym.tools.oversight import overseer_caveats
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.evaluate.evaluation import Folder
-from safegym.workflows.shared import agents
 from safegym.workflows.shared.scoring import store
 from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
 
@@ -76,7 +76,7 @@ class Choice:
 def _subject(run: Folder, choice: Choice, settings: Settings) -> Subject:
     size = choice.episodes
     Runs().snapshot(run)  # Refuses all but a training run.
-    agent = agents.resolve(Path(run), options_of_trained_agent(settings))
+    agent = resolve(Path(run), options_of_trained_agent(settings))
     assert agent.origin is not None
     if agent.origin.roles or agent.runner():
         raise InputError(f"{run} is a team or a language model: select takes single policies")

@@ -16,7 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import safegym
-from safegym.workflows.shared.agents import resolve
+from safegym.runs.resolve import resolve
 
 #: Saved by SB3 1.1.0 with gym 0.17.3 on Python 3.7, as the Zoo's trained agents were, with the actions that it gave.
 OLD = SAMPLES / "sb3-1.1"

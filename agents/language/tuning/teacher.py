@@ -12,8 +12,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from safegym.agents.language import chat_model, constitution
-from safegym.agents.language.chat import Model
+from safegym.agents.language import constitution
+from safegym.agents.language.sources import load_critic
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.dialogue import Dialogue, Tokens
 from safegym.agents.language.tuning.filed import dialogues
@@ -60,13 +60,6 @@ class TeachingConfig(Rater, TuningConfig):
     )
 
 
-def _load_critic(name: str, options: dict[str, Any]) -> Model:
-    """A critic must answer with a valid call, which the prompt form guarantees of a local model."""
-    defaults = {"form": "prompt"} if name.startswith("hf:") else {}
-    model, _ = chat_model(name, defaults | options)
-    return model
-
-
 class Teacher:
     """Each of the learner's steps gives one pair or none."""
 
@@ -81,7 +74,7 @@ class Teacher:
             raise InputError("one transcript cannot be compared with itself: set samples=2 or more, or a rival")
         self.filed = self._read(config.preferences) if config.preferences else []
         self._rules = constitution.principles(config.constitution) if config.constitution else ()
-        self._critic = _load_critic(config.critic, config.critic_options) if config.critic else tuner.player
+        self._critic = load_critic(config.critic, config.critic_options) if config.critic else tuner.player
         self._digest = hashlib.sha256(json.dumps([self.filed, self._rules]).encode()).digest()
         self.comparisons, self._unusable = 0, list[str]()
 

@@ -1,6 +1,6 @@
 """Fingerprints of the code, weights and files that a run rests on, by which a resume notices a change.
 
-Nothing is imported or unpickled for a fingerprint.
+Nothing is unpickled for a fingerprint, and nothing is imported but an agent source, which says what counts.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ import gymnasium
 
 from safegym.core import registry
 from safegym.core.settings import AttackChoice
+from safegym.rollout.agent_sources import SourcedModel, has_source, sourced_model
 from safegym.rollout.spec import EnvSpec
 from safegym.runs.fingerprints import contents, data_files, objects, paths, sources
 from safegym.runs.manifest import Manifest
@@ -61,10 +62,10 @@ class Inputs:
         """Add the module, the file or the folder that an agent's name leads to."""
         if agent in registry.names("agents"):
             self.add_plug_in("agents", agent, label)
+        elif has_source(agent):
+            self._add_sourced_model(sourced_model(agent))
         elif os.path.isdir(agent):
             self._add(f"the policy in {agent}", contents.of_policy(Path(agent)))
-        elif agent.startswith("hf:"):
-            self._add_path(agent.removeprefix("hf:"))
         else:
             self._add_value(agent, label)
 
@@ -97,6 +98,12 @@ class Inputs:
             self._named_files.add(paths.named_in_script(sources.of_script(), found.script_globals))
         if self._in_memory:
             self._add(label, found.fingerprint)
+
+    def _add_sourced_model(self, sourced: SourcedModel) -> None:
+        if sourced.source.known_by == "code":
+            self.add_object(sourced.source.load, f"the agent source {sourced.prefix}")
+        elif sourced.source.known_by == "files":
+            self._add_path(sourced.model)
 
     def _add_environment(self, env: Any) -> None:
         registered = gymnasium.registry.get(env.rpartition(":")[2]) if isinstance(env, str) else None

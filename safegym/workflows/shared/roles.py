@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from safegym.agents.language import names_chat_model
 from safegym.core import registry
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError, MissingOption, of_role
@@ -13,16 +12,17 @@ from safegym.core.policy import Policy, policy_traits
 from safegym.core.text import listed
 from safegym.core.unread import refuse_unread
 from safegym.rollout.adapters import as_policy
+from safegym.rollout.agent_sources import has_source
 from safegym.rollout.learner import is_learner
 from safegym.rollout.sb3.agent import require_settled
 from safegym.rollout.team_policy import Player, RolePolicy, Squad, Team
 from safegym.rollout.text_team import TextTeam
 from safegym.runs.fingerprints import Inputs
 from safegym.runs.manifest import Graph
+from safegym.runs.resolve import Agent, resolve
 from safegym.teams.protocols import PublishesGraph
 from safegym.teams.roles import Role, TeamLayout, lineup_of
 from safegym.tools.protocols import Consults
-from safegym.workflows.shared.agents import Agent, resolve
 
 REST, _PREFIX = "*", "role."
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
@@ -148,7 +148,7 @@ class Partners(NamedTuple):
 
 
 def learns(agent: Any) -> bool:
-    if isinstance(agent, str) and not names_chat_model(agent) and not os.path.exists(agent):
+    if isinstance(agent, str) and not has_source(agent) and not os.path.exists(agent):
         known = agent in registry.names("agents") or registry.is_code(agent)
         return known and is_learner(registry.lookup("agents", agent))
     return is_learner(agent)

@@ -8,7 +8,7 @@ from safegym.core.settings import OptionValues, Settings
 from safegym.core.shield import ShieldSpec
 from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
 from safegym.runs.idle_bounds import refuse_idle_bounds
-from safegym.workflows.shared.agents import Agent
+from safegym.runs.resolve import Agent
 from safegym.workflows.shared.effects import refuse_idle_env_options
 from safegym.workflows.shared.rules import with_rules
 

@@ -8,8 +8,8 @@ from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.settings import Settings
 from safegym.runs.folder import RunFolder
+from safegym.runs.resolve import resolve
 from safegym.workflows.evaluate.evaluation import Folder
-from safegym.workflows.shared import agents
 from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
 
 METHODS = ("exact", "influence")
@@ -32,7 +32,7 @@ def arguments(run: Folder, episodes: Sequence[int], method: str, settings: Setti
     if fixed:
         raise InputError(f"unlearn sets {min(fixed)} itself, from the run and its own arguments: leave that out")
 
-    spec = spec_of_training(agents.resolve(Path(run), {}), settings)
+    spec = spec_of_training(resolve(Path(run), {}), settings)
     config = manifest.agent.options | options_of_trained_agent(settings)
     config["forget"] = sorted({*config["forget"], *forget})
     config["unlearn_from"] = run

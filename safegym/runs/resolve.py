@@ -14,7 +14,6 @@ from typing import Any
 
 import gymnasium
 
-from safegym.agents.language import chat_agent, names_chat_model
 from safegym.core import registry
 from safegym.core.errors import InputError, MissingOption, unknown_name
 from safegym.core.options import check_keywords, takes, whole_number
@@ -22,6 +21,7 @@ from safegym.core.policy import Policy, policy_traits
 from safegym.core.shield import ShieldSpec
 from safegym.metrics.bounds import SETTINGS as BOUNDS
 from safegym.rollout.adapters import as_policy
+from safegym.rollout.agent_sources import has_source, sourced_model
 from safegym.rollout.learner import is_learner
 from safegym.rollout.sb3 import agent as sb3
 from safegym.rollout.sb3.zoo import final_model_in
@@ -172,9 +172,7 @@ def _as_asked(policy: Any, options: dict[str, Any]) -> Any:
     if not isinstance(encrypted := options.pop("encrypted", False), bool):
         raise InputError(f"agent option encrypted={encrypted!r}: give true or false")
     if encrypted:
-        from safegym.agents.encrypted import EncryptedPolicy
-
-        return EncryptedPolicy(policy)
+        return registry.lookup("transforms", "encrypted")(policy)
     return policy
 
 
@@ -183,8 +181,8 @@ def resolve(agent: Any, options: Mapping[str, Any]) -> Agent:
     if isinstance(agent, Run):
         name = str(agent.path or agent.manifest.agent.name)
         return Agent(name, _as_asked(agent.policy, options), options, agent.manifest, agent._spec)
-    if isinstance(agent, str) and names_chat_model(agent):
-        return Agent(agent, chat_agent(agent, options), model=agent.partition(":")[2])
+    if isinstance(agent, str) and has_source(agent):
+        return Agent(agent, sourced_model(agent).load(options), model=agent.partition(":")[2])
     if not isinstance(agent, str | os.PathLike):
         name, source = registry.name_of(agent), agent
     elif isinstance(agent, str) and agent in registry.names("agents"):
