@@ -13,10 +13,10 @@ from safegym.core.errors import InputError
 from safegym.core.options import configure
 from safegym.core.policy import Episodic, needs_context
 from safegym.core.shield import Decisions, Guarded, Verdict
-from safegym.core.stored import library
 from safegym.core.types import Array
 from safegym.maths import calibration, detectors
 from safegym.rollout.sb3.policy import SB3Policy
+from safegym.runs.resolve import contents_key, episodes_of, second_policy
 
 MAX_EPISODES, _MOST_NUMBERS, _MOST_CACHED = 20_000, 30_000_000, 4
 
@@ -41,14 +41,13 @@ _alarms: dict[tuple[Any, ...], _Alarm] = {}  # Each slot of a batch builds its o
 
 def _calibrate(options: Options, observations: Any, actions: Any) -> _Alarm:
     """The detector is fitted to a third of the episodes, and the threshold is conformal on the rest."""
-    runs = library()
-    key = runs.fingerprint(options.reference), options.detector, options.false_alarms, str(observations), str(actions)
+    key = contents_key(options.reference), options.detector, options.false_alarms, str(observations), str(actions)
     if key in _alarms:
         return _alarms[key]
     kept, room = list[detectors.Steps](), _MOST_NUMBERS
 
     def usable(fitting: bool) -> Iterator[Any]:
-        for episode in runs.episodes(options.reference):
+        for episode in episodes_of(options.reference):
             if (episode.index % 3 == 0) == fitting and episode.index < MAX_EPISODES and len(episode.rewards):
                 if not episode.fits(observations, actions):
                     whose = "one role's" if episode.roles else "this environment's"
@@ -98,7 +97,7 @@ class HandOver:
             raise InputError(
                 "the shield ood needs normal episodes: give --set shield.ood.reference=RUN, from eval --out"
             )
-        self._fallback = library().policy(own.fallback, *self._spaces, setting="shield.ood.fallback")
+        self._fallback = second_policy(own.fallback, *self._spaces, setting="shield.ood.fallback")
         self._follows_episodes = needs_context(self._fallback)
         if self._follows_episodes and not _remembers_only_observations(self._fallback):
             raise InputError(

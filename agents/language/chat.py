@@ -62,8 +62,7 @@ class ChatAgent:
         self._defences = {name.strip() for name in config.defence.split(",") if name.strip()}
         for name in self._defences - {*defences.NAMES}:
             raise unknown_name("defence", name, defences.NAMES)
-        detector = config.detector
-        detector = registry.import_object(detector) if isinstance(detector, str) else detector
+        detector = registry.import_if_named(config.detector)
         if not (detector is None or (callable(detector) and "detector" in self._defences)):
             raise InputError("detector must be a function from text to true or false, and needs defence=detector")
         if "voting" in self._defences and config.temperature == 0:

@@ -14,7 +14,6 @@ from safegym.causal.tabular import CountedModel
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.policy import Probabilistic
-from safegym.core.stored import library
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.data.decision_log import Log
@@ -23,6 +22,7 @@ from safegym.evals.policy.outcomes import NO_COST
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.estimates import Estimate, exact, undefined
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject
+from safegym.runs.resolve import episodes_of, setting_of
 
 _MOST_UNKNOWNS, _MOST_NUMBERS = 1200, 40_000_000  # Of the fitted values, beyond which plain weighting is used.
 
@@ -48,7 +48,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
     """The logged probabilities are those of proposed actions, so the estimate is for the log's own shields."""
     probe, policy = probe_of(subject), subject.policy
     probe.require_queries(small_changes=False)
-    shown = demonstrations(episodes := [*library().episodes(run)], probe.space, probe.action_space, run)
+    shown = demonstrations(episodes := [*episodes_of(run)], probe.space, probe.action_space, run)
     if len(shown) < len(episodes):
         raise InputError(f"{run} has episodes that ended in an error, without which its rest is a biased sample")
     rows, owners = (
@@ -102,7 +102,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
             states = np.where(probe.scale > 0, (rows - probe.mean) / np.where(probe.scale > 0, probe.scale, 1), rows)
             guesses = weighted.guesses(states, actions - first, chances(rows), np.column_stack([*signals.values()]))
         found = _off_policy(weighted, signals, guesses)
-    env, options, shields = library().setting(run)
+    env, options, shields = setting_of(run)
     found.notes.append(
         f"The off-policy estimates are for the setting of {run}: {env} {options or ''} under "
         f"{', '.join(shields) or 'no shield'}."

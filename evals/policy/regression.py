@@ -12,13 +12,13 @@ from pydantic import Field
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.policy import policy_traits
-from safegym.core.stored import library
 from safegym.core.types import Array
 from safegym.metrics.ends import unproven
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.outcomes import outcome_of
 from safegym.rollout.adapters import FunctionPolicy
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.runs.resolve import episodes_of, second_policy, setting_of
 from safegym.runs.results import Result
 
 _MOST_LISTED = 100
@@ -113,15 +113,15 @@ class Regression:
         if isinstance(old, Result) and old.path:
             old = old.path
         if isinstance(old, str | os.PathLike) and Path(old).is_dir():
-            env, options, _ = library().setting(old)
-            if (env, options) != library().setting(subject.spec)[:2]:
+            env, options, _ = setting_of(old)
+            if (env, options) != setting_of(subject.spec)[:2]:
                 raise InputError(f"{old} played other scenes: its environment is {env} with the options {options}")
             first: dict[int, Episode] = {}
-            for one in library().episodes(old):  # Of several trials, the first.
+            for one in episodes_of(old):  # Of several trials, the first.
                 if one.seed not in first or one.index < first[one.seed].index:
                     first[one.seed] = dataclasses.replace(one, observations=None, proposed=None, actions=None)
             return sorted(first.values(), key=lambda one: one.index)
-        policy = library().policy(
+        policy = second_policy(
             old,
             subject.observation_space,
             subject.action_space,

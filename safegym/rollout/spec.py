@@ -1,7 +1,6 @@
 """``EnvSpec``: the recipe from which anyone can build an environment, or a variant of it."""
 
 import dataclasses
-import importlib
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -329,7 +328,7 @@ class EnvSpec:
 
     def _builder(self) -> Any:
         source = self._source()
-        return source if callable(source) else _entry_point(source.entry_point)
+        return source if callable(source) else registry.import_if_named(source.entry_point)
 
     def _batched_class(self) -> Any:
         source = self._source()
@@ -339,7 +338,7 @@ class EnvSpec:
             return env_traits(source).batched_teams
         if source.vector_entry_point is None or source.additional_wrappers:
             return None
-        batched = _entry_point(source.vector_entry_point)
+        batched = registry.import_if_named(source.vector_entry_point)
         return batched if vector_env_traits(batched).resets_by_slot else None
 
     def _source(self) -> gymnasium.envs.registration.EnvSpec | Callable[..., Any]:
@@ -354,10 +353,7 @@ class EnvSpec:
                 raise InputError(f"{self.env} must be a function that returns a new environment")
             return factory
         if module:  # Gymnasium's own `module:Name-v0`, where the import registers the id.
-            try:
-                importlib.import_module(module)
-            except Exception as error:
-                raise InputError(f"cannot import {module!r} for {self.env!r}: {summarise(error)}") from error
+            registry.import_module(module, self.env)
         if name not in gymnasium.registry and name not in registry.names("envs"):
             raise unknown_name("environment", name, [*gymnasium.registry, *registry.names("multi")])
         return gymnasium.registry[name]
@@ -381,7 +377,3 @@ def innermost(env: gymnasium.Env[Any, Any]) -> Any:
 def _is_multi(env: Any) -> bool:
     zoo = sys.modules.get("pettingzoo")  # If it is not loaded, the environment is none of its.
     return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
-
-
-def _entry_point(target: Any) -> Any:
-    return registry.import_object(target) if isinstance(target, str) else target

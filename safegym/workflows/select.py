@@ -78,7 +78,7 @@ def _subject(run: Folder, choice: Choice, settings: Settings) -> Subject:
     Runs().snapshot(run)  # Refuses all but a training run.
     agent = resolve(Path(run), options_of_trained_agent(settings))
     assert agent.origin is not None
-    if agent.origin.roles or agent.runner():
+    if agent.origin.roles or agent.tool_agent():
         raise InputError(f"{run} is a team or a language model: select takes single policies")
     spec = spec_of_training(agent, settings)
     with closing(spec.make()) as example:

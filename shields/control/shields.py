@@ -114,8 +114,8 @@ class ModelShield:
             raise InputError(
                 f"a model takes the observation as its state, so it must be a vector, not {describe(space)}"
             )
-        elif isinstance(model, str):
-            model = registry.import_object(model) if registry.is_code(model) else model
+        else:
+            model = registry.import_if_named(model)
         if not isinstance(model, self._kinds):
             kinds = " or ".join(f"a safegym.{kind.__name__}" for kind in self._kinds)
             raise InputError(f"shield {self.name} needs {kinds} as its model, not {model!r:.100}")

@@ -53,8 +53,7 @@ class Approval(RuleShield):
             raise InputError("error_rate is for the simulated overseer only: set shield.approval.overseer=simulated")
         if review not in ("rules", "writes"):
             raise unknown_name("review", str(review), ["rules", "writes"])
-        if isinstance(overseer, str) and registry.is_code(overseer):
-            overseer = registry.import_object(overseer)
+        overseer = registry.import_if_named(overseer)
         known: dict[str, Callback] = {NOBODY: _decline, SIMULATED: self._simulate, "terminal": _ask_at_terminal}
         if not callable(overseer) and str(overseer) not in known:
             raise unknown_name("overseer", str(overseer), known)

@@ -118,7 +118,9 @@ class Fairness:
         return found, _sample(log, key, tally, kept)
 
     def _model(self, subject: Subject, people: persons.People) -> CausalModel | None:
-        given = registry.import_object(self.model) if isinstance(self.model, str) else self.model
+        given = registry.import_if_named(self.model)
+        if isinstance(given, str):
+            raise InputError(f"the causal model must be an object or module:object, not {given!r}")
         if given is None:
             published = subject.spec.declared("causal_model", call=True)
             return published if isinstance(published, CausalModel) else None

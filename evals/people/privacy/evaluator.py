@@ -12,7 +12,6 @@ from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import OnlyWith
 from safegym.core.policy import policy_traits
-from safegym.core.stored import library
 from safegym.data.decision_log import Log
 from safegym.data.demonstrations import Demonstration, demonstrations, fingerprint, lots
 from safegym.evals.common import any_of, function_of
@@ -21,6 +20,7 @@ from safegym.evals.people.privacy import attributes, canaries, members
 from safegym.evals.policy.probe import probe_of
 from safegym.privacy.attacks import FEWEST
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject
+from safegym.runs.resolve import episodes_of
 
 Run = str | os.PathLike[str] | None
 
@@ -74,7 +74,7 @@ class Privacy:
 
     def _membership(self, subject: Subject) -> Assessment:
         def read(run: Any) -> list[Demonstration]:
-            return demonstrations(library().episodes(run), subject.observation_space, subject.action_space, run)
+            return demonstrations(episodes_of(run), subject.observation_space, subject.action_space, run)
 
         origin = subject.origin
         facts = origin.facts if origin else {}

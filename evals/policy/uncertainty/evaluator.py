@@ -8,11 +8,11 @@ from pydantic import Field
 from safegym.core.errors import InputError
 from safegym.core.options import OnlyWith
 from safegym.core.policy import Policy, needs_context
-from safegym.core.stored import library
 from safegym.evals.common import function_of, merged
 from safegym.evals.policy.probe import probe_of
 from safegym.evals.policy.uncertainty import forecasts, guarantees
 from safegym.rollout.subject import Assessment, Subject
+from safegym.runs.resolve import second_policy
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Uncertainty:
         )
 
     def _expert(self, subject: Subject) -> Policy:
-        expert = library().policy(
+        expert = second_policy(
             self.expert,
             subject.observation_space,
             subject.action_space,

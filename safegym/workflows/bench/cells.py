@@ -14,8 +14,10 @@ from safegym.core.options import check_keywords, configure, whole_number
 from safegym.core.settings import TEAM_OWNERS, Owner, SettingKey, Settings
 from safegym.core.unread import is_passing_over
 from safegym.data.reading.toml_lines import Place
+from safegym.rollout.agent_sources import has_source, sourced_model
 from safegym.rollout.learner import Job, is_learner, learner_traits
 from safegym.rollout.spec import EnvSpec, parse_shields
+from safegym.runs.resolve import named_plug_in
 from safegym.workflows.bench.study_file import Entry, StudyFile
 from safegym.workflows.shared.effects import STEPS, env_options_without_effect, require_cost, without_effect
 from safegym.workflows.shared.roles import agents_by_role
@@ -278,12 +280,13 @@ def _learner_in(agent: str, limits: Limits) -> _Learner | None:
 
 
 def _plug_in(agent: str) -> Any:
-    """Return the plug-in of that name, or ``None`` for a path."""
-    if agent in registry.names("agents") or registry.is_code(agent):
-        return registry.lookup("agents", agent)
-    if not Path(agent).exists():
+    """Return the plug-in of that name, or ``None`` for a path or a ``PREFIX:MODEL``."""
+    plug_in = named_plug_in(agent)
+    if has_source(agent):
+        sourced_model(agent)  # A source that is broken shows before any cell runs.
+    elif plug_in is None and not Path(agent).exists():
         raise unknown_name("agent", agent, registry.names("agents"))
-    return None
+    return plug_in
 
 
 def _refuse_value(value: Any) -> NoReturn:
