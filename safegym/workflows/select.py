@@ -28,17 +28,18 @@ from safegym.metrics.gates import Gate
 from safegym.metrics.groups import Tally
 from safegym.metrics.outcomes import Outcomes, outcome_of
 from safegym.privacy.noise import Noise
+from safegym.rollout.runner import default_batch_size
 from safegym.rollout.subject import Assessment, Finding, Plot, Subject, Table
 from safegym.runs.files import plain
 from safegym.runs.folder import Claim
 from safegym.runs.manifest import Manifest, Named
 from safegym.runs.progress import Notify
+from safegym.runs.resolve import resolve
 from safegym.runs.results import Runs, Selection
 from safegym.tools.oversight import overseer_caveats
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.evaluate.evaluation import Folder
-from safegym.workflows.shared import agents
-from safegym.workflows.shared.scoring import default_batch_size, store
+from safegym.workflows.shared.scoring import store
 from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
 
 WEIGHTS = {
@@ -75,9 +76,9 @@ class Choice:
 def _subject(run: Folder, choice: Choice, settings: Settings) -> Subject:
     size = choice.episodes
     Runs().snapshot(run)  # Refuses all but a training run.
-    agent = agents.resolve(Path(run), options_of_trained_agent(settings))
+    agent = resolve(Path(run), options_of_trained_agent(settings))
     assert agent.origin is not None
-    if agent.origin.roles or agent.runner():
+    if agent.origin.roles or agent.tool_agent():
         raise InputError(f"{run} is a team or a language model: select takes single policies")
     spec = spec_of_training(agent, settings)
     with closing(spec.make()) as example:
