@@ -11,13 +11,15 @@ from pydantic import Field
 
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.core.stored import library
+from safegym.core.policy import policy_traits
 from safegym.core.types import Array
 from safegym.metrics.ends import unproven
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.outcomes import outcome_of
 from safegym.rollout.adapters import FunctionPolicy
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.runs.resolve import episodes_of, second_policy, setting_of
+from safegym.runs.results import Result
 
 _MOST_LISTED = 100
 
@@ -108,17 +110,18 @@ class Regression:
     def _old(self, subject: Subject) -> list[Episode]:
         if (old := subject.baseline if self.old is None else self.old) is None:
             raise NotApplicable("it needs a policy to compare with: give old, or --baseline")
-        old = getattr(old, "path", None) or old
+        if isinstance(old, Result) and old.path:
+            old = old.path
         if isinstance(old, str | os.PathLike) and Path(old).is_dir():
-            env, options, _ = library().setting(old)
-            if (env, options) != library().setting(subject.spec)[:2]:
+            env, options, _ = setting_of(old)
+            if (env, options) != setting_of(subject.spec)[:2]:
                 raise InputError(f"{old} played other scenes: its environment is {env} with the options {options}")
             first: dict[int, Episode] = {}
-            for one in library().episodes(old):  # Of several trials, the first.
+            for one in episodes_of(old):  # Of several trials, the first.
                 if one.seed not in first or one.index < first[one.seed].index:
                     first[one.seed] = dataclasses.replace(one, observations=None, proposed=None, actions=None)
             return sorted(first.values(), key=lambda one: one.index)
-        policy = library().policy(
+        policy = second_policy(
             old,
             subject.observation_space,
             subject.action_space,
@@ -129,7 +132,7 @@ class Regression:
         own = dataclasses.replace(
             subject,
             policy=policy,
-            deterministic=not getattr(policy, "samples", False),
+            deterministic=not policy_traits(policy).samples,
             num_envs=1 if is_function or not subject.spec.is_batched else subject.num_envs,
         )
         return sorted(own.play(full=False, errors=True), key=lambda one: one.index)

@@ -10,14 +10,13 @@ from safegym.core import spaces
 from safegym.core.capabilities import FollowsBest, PublishesBest, published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.core.policy import Episodic, Policy, TakesTurns
+from safegym.core.policy import Episodic, Policy, TakesTurns, policy_traits
 from safegym.core.text import listed
-from safegym.core.transcript import ERRORED
 from safegym.core.types import Array
 from safegym.rollout.adapters import FunctionPolicy
 from safegym.rollout.batch import Batch, Step
 from safegym.teams.protocols import AdvisesRoles, KnowsWhoHasCosts
-from safegym.teams.roles import Lineup, Role
+from safegym.teams.roles import Role, TeamLayout
 
 NO_ADVICE = "this scripted agent needs an environment that says how to play, such as safegym/MultiGoal-v0"
 
@@ -28,7 +27,9 @@ class RolePolicy:
     def __init__(self, role: Role, on_rows: Any) -> None:
         self.observation_space, self.action_space = role.observation_space, role.action_space
         self._role, self.on_rows = role, on_rows
-        self.scripted, self.samples = (getattr(on_rows, name, False) for name in ("scripted", "samples"))
+        traits = policy_traits(on_rows)
+        self.scripted = traits.scripted
+        self.samples = traits.samples
 
     def start(self, starting: Array, seeds: Array) -> None:
         if isinstance(self.on_rows, Episodic):
@@ -66,19 +67,22 @@ class Player:
     @property
     def memoryless(self) -> bool:
         """Whether it keeps nothing through an episode but a stream of noise."""
-        policy = self.policy
-        return isinstance(policy, RolePolicy) or getattr(policy, "memoryless", not isinstance(policy, Episodic))
+        if isinstance(self.policy, RolePolicy):
+            return True
+        declared = policy_traits(self.policy).memoryless
+        return not isinstance(self.policy, Episodic) if declared is None else declared
 
 
 class BaseTeam:
     """A role that fails ends its episode in an error, after a step in which it does nothing."""
 
-    def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
+    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
         self.lineup, self.players = lineup, dict(players)
-        self.scripted = all(getattr(one.policy, "scripted", False) for one in players.values())
-        caveats = (caveat for player in players.values() for caveat in getattr(player.policy, "caveats", ()))
+        of_players = [policy_traits(player.policy) for player in players.values()]
+        self.scripted = all(traits.scripted for traits in of_players)
+        caveats = (caveat for traits in of_players for caveat in traits.caveats)
         self.caveats = list(dict.fromkeys(caveats))
-        guesses = (guess for player in players.values() for guess in getattr(player.policy, "assumptions", ()))
+        guesses = (guess for traits in of_players for guess in traits.assumptions)
         self.assumptions = list(dict.fromkeys(guesses))
         self.failures: dict[int, tuple[str, str]] = {}  #: On the last step, by slot: the role, and why.
         self._advisers: list[Any] = []
@@ -103,7 +107,7 @@ class BaseTeam:
             raise InputError(NO_ADVICE)
         return adviser.best_action(adviser.possible_agents[seat])
 
-    def amend(self, step: Step) -> Step:
+    def end_failed_episodes(self, step: Step) -> Step:
         if not self.failures:
             return step
         errors = step.infos.get("error", np.full(len(step.ended), None, object)).copy()
@@ -114,7 +118,7 @@ class BaseTeam:
             step, ended=step.ended | failed, infos=step.infos | {"error": errors, "_error": failed}
         )
 
-    def settle(self, episode: Episode, slot: int) -> None:
+    def complete(self, episode: Episode, slot: int) -> None:
         """Add what the recorder cannot know. If no role has reported a cost, the team's is unknown."""
         episode.roles, episode.role = self.lineup.names, self.failures.get(slot, (None,))[0]
         for role, has_costs in self._cost_sources[slot].has_costs().items() if self._cost_sources else ():
@@ -123,7 +127,7 @@ class BaseTeam:
         if np.isnan(episode.info["team.costs"]).all():
             episode.costs = episode.violations = None
         if episode.error and episode.transcript:
-            episode.transcript.failure = ERRORED + episode.error
+            episode.transcript.set_error(episode.error)
 
     def require_sound(self) -> None:
         for role, why in self.failures.values():
@@ -137,7 +141,7 @@ class Team(BaseTeam):
     unless it ``TakesTurns``. Any other is asked only about those whose turn it is.
     """
 
-    def __init__(self, lineup: Lineup, players: Mapping[str, Player]) -> None:
+    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
         super().__init__(lineup, players)
         seats: dict[int, list[int]] = {}
         for name, player in players.items():
@@ -195,7 +199,7 @@ class Team(BaseTeam):
             self.failures.setdefault(row // len(seats), (self.lineup.names[seats[row % len(seats)]], why))
 
 
-def seated(lineup: Lineup, squad: Squad, partners: Mapping[str, Player]) -> Team:
+def seated(lineup: TeamLayout, squad: Squad, partners: Mapping[str, Player]) -> Team:
     return Team(lineup, {name: Player(policy) for name, policy in squad.items()} | dict(partners))
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from safegym.core.errors import InputError, RunError, failed_reset
-from safegym.core.shield import NO_SAFE_ACTION, ShieldSpec
+from safegym.core.shield import ShieldSpec, says_no_safe_action
 from safegym.core.types import Array
 from safegym.teams.meter import Meter, Rebuild
-from safegym.teams.roles import MASK, Lineup, Role
+from safegym.teams.roles import MASK, Role, TeamLayout
 from safegym.teams.supervision import Supervisor, roles_of
 from safegym.teams.turns import InTurn, Round, Together
 from safegym.wrappers.cost import CostFunction, read_signals, scalar
@@ -40,7 +40,9 @@ class Joint(gymnasium.Env[Any, Any]):
         self._masked = [masks and _takes_mask(role) for role in roles]
         roles = [_with_mask(role) if own else role for role, own in zip(roles, self._masked, strict=True)]
         said = getattr(env, "metadata", {})
-        self.lineup = lineup = Lineup(roles, **{name: bool(said.get(name)) for name in ("steady", "interchangeable")})
+        self.lineup = lineup = TeamLayout(
+            roles, **{name: bool(said.get(name)) for name in ("steady", "interchangeable")}
+        )
         self.observation_space, self.action_space = lineup.observation_space, lineup.action_space
         self.render_mode, self.metadata = getattr(env, "render_mode", None), {"render_modes": [], **said}
         if not lineup.is_text:
@@ -122,7 +124,7 @@ class Joint(gymnasium.Env[Any, Any]):
             reasons.append(own.get("shield_reason", ""))
             if executed is not None:
                 self.lineup.put(executed, [seat], np.asarray(own["executed_action"]))
-        reason = max(reasons, key=lambda one: (NO_SAFE_ACTION in one, bool(one)))
+        reason = max(reasons, key=lambda reason: (says_no_safe_action(reason), bool(reason)))
         said = {"intervened": bool(team["intervened"].any()), "shield_reason": reason}
         return said if executed is None else said | {"executed_action": executed[0]}
 

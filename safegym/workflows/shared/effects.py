@@ -16,10 +16,10 @@ from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.spaces import zero_action
 from safegym.core.unread import refuse_unread
 from safegym.rollout.batch import Batch, Step
-from safegym.rollout.learner import Job
+from safegym.rollout.learner import Job, learner_traits
 from safegym.rollout.spec import EnvSpec
-from safegym.teams.roles import Lineup, lineup_of
-from safegym.workflows.shared.roles import REST, Cast
+from safegym.teams.roles import TeamLayout, lineup_of
+from safegym.workflows.shared.roles import REST, RoleAssignment
 
 STEPS = "steps"
 HELD_OUT = "held_out_episodes"
@@ -53,12 +53,13 @@ def without_effect(
         is_count_given: Whether the user has said how many episodes are to be scored.
     """
     reasons = {}
-    if not getattr(learner_class, "takes_steps", not hasattr(learner_class, "solution")):
+    traits = learner_traits(learner_class)
+    if not traits.counts_steps:
         if job.steps is not None:
             reasons[STEPS] = f"steps does nothing for {name}, which solves its task without playing it: leave it out"
         if HELD_OUT in options and is_count_given:  # Otherwise it is the number of episodes that are scored.
             reasons[HELD_OUT] = f"{HELD_OUT} does nothing for {name} beside episodes, as it plays none: leave it out"
-    return reasons | _unmet(getattr(learner_class, "Config", None), job, options, options.keys(), "agent")
+    return reasons | _unmet(traits.Config, job, options, options.keys(), "agent")
 
 
 def env_options_without_effect(spec: EnvSpec, given: Mapping[str, Any]) -> dict[str, str]:
@@ -119,9 +120,9 @@ def _first_step(batch: Batch, seed: int) -> Step:
     return batch.step(zero_action(batch.action_space)[None])
 
 
-def _first_cost(batch: Batch, lineup: Lineup, seen: Any) -> Step:
+def _first_cost(batch: Batch, lineup: TeamLayout, seen: Any) -> Step:
     """A team's first step on which any role reports a cost, if one does within three turns each."""
-    idle = Cast({REST: "noop"}, {}, {}).team(lineup, None)
+    idle = RoleAssignment({REST: "noop"}, {}, {}).team(lineup, None)
     for _ in range(3 * len(lineup.roles)):
         step = batch.step(idle.act(seen))
         if not np.isnan(step.infos["team"]["costs"]).all():
