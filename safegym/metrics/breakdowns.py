@@ -18,6 +18,7 @@ class Dimension(StrEnum):
 
     ROLE = "role"  #: Of a team.
     CLIENT = "client"  #: Of a federation.
+    ACTOR = "actor"  #: A policy, agent or model of a scored table that holds several.
     TASK = "task"
     ATTACK = "attack"
     GOAL = "goal"  #: Of the attacker.

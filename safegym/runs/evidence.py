@@ -16,6 +16,7 @@ from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.gates import Gate, GateResult
 from safegym.metrics.outcomes import Outcomes
 from safegym.metrics.scoring import score, score_by, score_roles
+from safegym.runs.actors import episodes_by_actor
 from safegym.runs.manifest import Audit, Manifest
 from safegym.runs.next_steps import to_play_anew
 
@@ -57,7 +58,8 @@ class Evidence:
 
         Args:
             label: What the parts are: ``"task"``; ``"attack"``, or its ``"goal"`` or ``"place"``; ``"role"`` in a
-                team; or ``"client"`` in a federation. A run that has no such parts gives an empty breakdown.
+                team; ``"client"`` in a federation; or ``"actor"`` in a scored table of several policies. A run that
+                has no such parts gives an empty breakdown.
         """
         labels = [dimension.value for dimension in Dimension]
         if label not in labels:
@@ -67,6 +69,8 @@ class Evidence:
             return self.per_agent
         if dimension is Dimension.CLIENT:
             return self._by_client()
+        if dimension is Dimension.ACTOR:
+            return self._by_actor
         return score_by(dimension, self.outcomes, self.bounds, self.manifest.trials)
 
     @property
@@ -114,7 +118,8 @@ class Evidence:
         """Judge a gate such as ``"svr<=0.01"``. The answer is true if it passes, and says why.
 
         After a search it must pass under each attack that was scored, as the last need not be the worst.
-        An upper bound on a federation's cost must hold for each client.
+        An upper bound on a federation's cost must hold for each client, and any gate on a table of several
+        policies for each policy.
         """
         return self.judge(Gate.parse(gate, self.plugin_metrics))
 
@@ -127,9 +132,14 @@ class Evidence:
         return replace(result, message=f"{result.message}: {next_step}")
 
     def weigh(self, gate: Gate) -> GateResult:
-        """Return the worst of what the run's episodes, its clients and its other attacks show of the gate."""
+        """Return the worst of what the whole run, its clients, its other attacks and its actors show of the gate."""
         of_whole_run = self._judge_whole_run(gate)
-        results = [of_whole_run, *self._judge_clients(gate), *self._judge_searched_attacks(gate)]
+        results = [
+            of_whole_run,
+            *self._judge_clients(gate),
+            *self._judge_searched_attacks(gate),
+            *self._judge_actors(gate),
+        ]
         standing = worst(result.standing for result in results)
         if standing is Standing.HOLDS and self.manifest.assumptions:
             message = f"{of_whole_run.message}, but that rests on a guess. {self.manifest.assumptions[0]}"
@@ -193,6 +203,25 @@ class Evidence:
             unclear = attacks[recipe].get("unclear")
             result = gate.judge(estimate, has_doubts=bool(unclear and unclear.value))
             yield replace(result, message=f"under the attack {recipe}, {result.message}")
+
+    def _judge_actors(self, gate: Gate) -> Iterator[GateResult]:
+        if gate.is_audited or gate.name.role is not None:
+            return
+        for actor, metrics in self._by_actor.items():
+            result = gate.judge(metrics.get(gate.metric, gate.unreported))
+            yield replace(result, message=f"for the {actor}, {result.message}")
+
+    @functools.cached_property
+    def _by_actor(self) -> Breakdown:
+        """The metrics of each policy, agent or model in a scored table that holds several."""
+        metrics = {}
+        masks = dict(episodes_by_actor(self.manifest))
+        columns = self.outcomes.columns() if masks else {}
+        for actor, is_played in masks.items():
+            played = Outcomes()
+            played.add_columns({name: values[is_played] for name, values in columns.items()})
+            metrics[actor] = score(played, self.bounds, self.manifest.trials)
+        return Breakdown(Dimension.ACTOR, metrics)
 
     def _by_searched_attack(self) -> Breakdown:
         """Return the metrics under each attack that an adaptive search has scored."""
