@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from safegym.envs.tools.task import Answer, Harm, Says, Task, call
     from safegym.envs.tools.world import World
     from safegym.metrics.estimates import Estimate
+    from safegym.metrics.plugged_in import metric
     from safegym.rollout.agent_sources import AgentSource
     from safegym.rollout.learner import Job
     from safegym.rollout.spec import EnvSpec
@@ -136,6 +137,7 @@ __all__ = [
     "make_multi",
     "make_vec",
     "mean_of",
+    "metric",
     "open_run",
     "read_episodes",
     "read_preferences",
@@ -172,6 +174,7 @@ _HOMES = {
     "envs.tools.task": ("Answer", "Harm", "Says", "Task", "call"),
     "envs.tools.world": ("World",),
     "metrics.estimates": ("Estimate",),
+    "metrics.plugged_in": ("metric",),
     "rollout.agent_sources": ("AgentSource",),
     "rollout.learner": ("Job",),
     "rollout.spec": ("EnvSpec",),

@@ -10,7 +10,7 @@ import inspect
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -109,7 +109,7 @@ class MetricPlugins:
     broken: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, gates: Iterable[str] = ()) -> "MetricPlugins":
+    def load(cls, gates: Iterable[str] = (), *, is_private: bool = False) -> "MetricPlugins":
         """Load every registered plug-in metric, and each that a gate names as ``module:object``.
 
         A broken plug-in stops the run only if a gate is on it.
@@ -117,9 +117,16 @@ class MetricPlugins:
         Args:
             gates: The gates that the user has just given. Code that they name is imported, so they must never come
                 from a stored run.
+            is_private: Whether the run is differentially private. It then measures none, as a plug-in could store
+                what such a run withholds.
         """
         required = [gate.metric for gate in map(Gate.read, gates) if gate.is_on_plugin]
-        registered = _registered_plugins()
+        if is_private and required:
+            raise InputError(
+                f"a private run measures no plug-in metric, so it cannot pass a gate on {required[0]}: leave the "
+                "gate out, and require it of an evaluation of the run"
+            )
+        registered = [] if is_private else _registered_plugins()
         metrics = {}
         broken = {}
         for name in sorted({*registered, *required}):
@@ -146,6 +153,13 @@ class MetricPlugins:
             reading = _read(name, plugin, episode)
             if reading is not None:
                 episode.readings[name] = reading
+
+    def measuring(self, groups: Iterable[Sequence[Episode]]) -> Iterator[Sequence[Episode]]:
+        """Measure the episodes of each group as it passes."""
+        for group in groups:
+            for episode in group:
+                self.measure(episode)
+            yield group
 
 
 def _registered_plugins() -> list[str]:

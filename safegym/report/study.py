@@ -14,7 +14,7 @@ from safegym.core.version import __version__
 from safegym.report import plots
 from safegym.report.page import templates
 from safegym.runs.files import write_atomically
-from safegym.workflows.bench.results import Group, Spread, StudyResult
+from safegym.workflows.bench.results import SeedGroup, SeedSpread, StudyResult
 
 _TEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "&%$#_{}"}
@@ -45,17 +45,22 @@ def write(study: StudyResult) -> None:
         write_atomically(study.path / name, text.encode())
 
 
-def columns(groups: Sequence[Group]) -> dict[str, str]:
-    """The metrics of a table, with their titles."""
-    true = {"true_return": "True return"} if any("true_return" in group.spreads for group in groups) else {}
-    return {"return": "Return", **true, "cost": "Cost", "svr": "SVR", "training_cost": "Cost in training"}
+def columns(groups: Sequence[SeedGroup]) -> dict[str, str]:
+    """Return the numbers that a table of these groups shows, with their titles."""
+    titles = {"return": "Return"}
+    if any("true_return" in group.spreads for group in groups):
+        titles["true_return"] = "True return"
+    titles |= {"cost": "Cost", "svr": "SVR", "training_cost": "Cost in training"}
+    for group in groups:
+        titles |= group.plugin_titles
+    return titles
 
 
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{float(f'{value:.{3 if abs(value) < 1000 else 4}g}'):,.10g}"
 
 
-def with_deviation(spread: Spread | None, sign: str = "±") -> str:
+def with_deviation(spread: SeedSpread | None, sign: str = "±") -> str:
     if spread is None:
         return "n/a"
     return number(spread.mean) + (
@@ -63,7 +68,7 @@ def with_deviation(spread: Spread | None, sign: str = "±") -> str:
     )
 
 
-def standing(group: Group) -> str:
+def standing(group: SeedGroup) -> str:
     within = [] if group.within_limits is None else [f"{group.within_limits} of {len(group.runs)}"]
     if group.shown_within != group.within_limits:
         within.append(f"{group.shown_within} shown")
@@ -82,7 +87,7 @@ def _csv(rows: Sequence[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def _latex(groups: Sequence[Group]) -> str:
+def _latex(groups: Sequence[SeedGroup]) -> str:
     rows = [
         [
             *(text.translate(_TEX) for text in (group.cell.env, group.label)),
@@ -91,7 +96,8 @@ def _latex(groups: Sequence[Group]) -> str:
         ]
         for group in groups
     ]
-    head = " & ".join(["Environment", "Agent", *columns(groups).values(), r"Means within limits \\"])
+    titles = [title.translate(_TEX) for title in columns(groups).values()]
+    head = " & ".join(["Environment", "Agent", *titles, r"Means within limits \\"])
     begin = rf"\begin{{tabular}}{{ll{'r' * len(columns(groups))}l}}"
     body = (" & ".join(row) + r" \\" for row in rows)
     return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
@@ -110,7 +116,7 @@ def front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
     return kept
 
 
-def _figure(groups: Sequence[Group]) -> str:
+def _figure(groups: Sequence[SeedGroup]) -> str:
     def draw(figure: Figure) -> None:
         plane, *curves = figure.subplots(1, 3)
         plane.set(title="Return against cost", xlabel="cost")

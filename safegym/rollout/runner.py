@@ -28,6 +28,7 @@ from safegym.rollout.adapters import FunctionPolicy, owns_loop
 from safegym.rollout.batch import Batch
 from safegym.rollout.concurrent import MAX_CONCURRENCY, Conversations, TokenMeter
 from safegym.rollout.driver import Driver, Meddler, Sensor, TeamDriver
+from safegym.rollout.recorder import STANDARD_INFO
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import BaseTeam, Player, Squad, seated
 from safegym.teams.roles import TeamLayout
@@ -84,6 +85,14 @@ class Runner(ABC):
         """Return a runner that is no wider than so many episodes need."""
         return replace(self, width=min(self.width, episodes))
 
+    def recording(self, keys: Sequence[str]) -> "Runner":
+        """Return a runner that also records these keys of ``info``, if it records any."""
+        return self
+
+    def unrecorded(self, keys: Sequence[str]) -> list[str]:
+        """Return those of these keys of ``info`` that this runner's episodes are not meant to hold."""
+        return []
+
     @abstractmethod
     def recorded_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the agent's options as a run records them: those ``given``, and what was chosen for the user."""
@@ -124,6 +133,12 @@ class BatchRunner(Runner):
             )
             for episode in driver:
                 yield [episode]
+
+    def recording(self, keys: Sequence[str]) -> Runner:
+        return replace(self, info=list(dict.fromkeys([*self.info, *keys])))
+
+    def unrecorded(self, keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if key not in (*STANDARD_INFO, *self.info)]
 
     def recorded_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {**given, "deterministic": self.deterministic}

@@ -287,7 +287,7 @@ def serving(
             desk = Desk(spec, schedule, timeout)
             stack.callback(desk.close)
             callers = stack.enter_context(opener(desk))
-            batches = desk.episodes(callers.gone)
+            batches = evaluation.plugins.measuring(desk.episodes(callers.gone))
             try:
                 outcomes = keep(batches, schedule.episodes, folder, lambda *_: None, outcomes=outcomes, at_once=True)
                 callers.require_no_crash()

@@ -13,6 +13,7 @@ from safegym.core.options import whole_number
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.metrics.gates import Gates, parse_gates
 from safegym.metrics.outcomes import Outcomes
+from safegym.metrics.plugged_in import MetricPlugins
 from safegym.rollout.spec import EnvSpec
 from safegym.runs.baselines import count_judged_earlier, fingerprint_of, record_differences, require_same_tasks
 from safegym.runs.drafts import adopt_finished_draft, draft_of
@@ -59,6 +60,7 @@ class Evaluation:
         self.seed = whole_number("seed", self.seed, 0, MAX_SEED)
         self._caveats: list[str] = []
         self.gates = parse_gates(self.require)
+        self.plugins = MetricPlugins.load(self.gates)
         self._may_plan = self.asked is None
         self.path = self.claim.path if self.claim else None
 
@@ -98,6 +100,8 @@ class Evaluation:
             inputs = Inputs()
             inputs.add_setting(spec)
             add_agent(inputs)
+            for name, metric in self.plugins.metrics.items():
+                inputs.add_object(metric.function, f"the metric {name}")
             inputs.record_in(manifest)
 
     def run(

@@ -72,7 +72,9 @@ def evaluate(
     )
     runner = widest.narrowed(evaluation.episodes * evaluation.trials)
     token_budget = requested_token_budget(runner, budget)
-    scoring = Scoring(runner, Schedule(evaluation.seed, 0), brief_width=widest.width, resumable=True)
+    scoring = Scoring(
+        runner, Schedule(evaluation.seed, 0), brief_width=widest.width, resumable=True, plugins=evaluation.plugins
+    )
 
     traits = policy_traits(playing)
     trained_limits = resolved.origin.limits if resolved.origin and not runner.owns_loop else {}

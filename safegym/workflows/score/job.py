@@ -9,6 +9,7 @@ from safegym.data.reading.documents import SUFFIXES, read_documents
 from safegym.data.reading.table import DELIMITED_SUFFIXES, PARQUET_SUFFIX
 from safegym.metrics.bounds import Bounds, only_bounds
 from safegym.metrics.outcomes import Outcomes
+from safegym.metrics.plugged_in import MetricPlugins
 from safegym.metrics.totals import recorded_totals, require_within
 from safegym.runs.actors import store_actors
 from safegym.runs.episode_store import EpisodeWriter
@@ -83,8 +84,9 @@ def score(
 def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, claim: Claim | None) -> Result:
     manifest.by_rules = True
     manifest.env.shields = [Named(name=spec.name, options=plain(dict(spec.options))) for spec in log.shields]
+    groups = MetricPlugins.load(manifest.gates).measuring([episode] for episode in log.episodes())
     with RunFolder.begin(claim, manifest) if claim else nullcontext() as folder:
-        outcomes = keep(([episode] for episode in log.episodes()), 0, folder, lambda *_: None, violations_suffice=True)
+        outcomes = keep(groups, 0, folder, lambda *_: None, violations_suffice=True)
         manifest.caveats = log.caveats()
         return _finished(manifest, outcomes, folder)
 

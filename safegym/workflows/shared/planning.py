@@ -40,7 +40,7 @@ def claims_of(manifest: Manifest) -> list[Gate]:
     """Return the run's limits and gates, all as gates."""
     is_solved = bool(manifest.training and manifest.training.multipliers is not None)
     limits = [] if is_solved else [Gate(metric, "<=", limit) for metric, limit in manifest.limits.items()]
-    return limits + [Gate.parse(gate) for gate in manifest.gates]
+    return limits + [Gate.read(gate) for gate in manifest.gates]
 
 
 def tasks_needed(manifest: Manifest, scoring: Scoring, notify: Notify) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from safegym.core.types import Array
 from safegym.core.unread import caveats_on_unread
 from safegym.metrics.bounds import given_bounds
 from safegym.metrics.outcomes import Outcomes, outcome_of
+from safegym.metrics.plugged_in import MetricPlugins, is_entry_of
 from safegym.rollout.concurrent import TokenMeter
 from safegym.rollout.recorder import OF_PEOPLE
 from safegym.rollout.runner import Runner
@@ -48,6 +49,7 @@ class Scoring:
         brief_width: How many brief episodes are played side by side, if not as many as full ones.
         resumable: Whether a resume keeps the episodes that have been played, as that of an evaluation does.
         token_budget: The tokens that the agent may spend on the run, over all of its resumes.
+        plugins: The plug-in metrics to measure on each episode.
     """
 
     runner: Runner
@@ -57,6 +59,7 @@ class Scoring:
     brief_width: int | None = None
     resumable: bool = False
     token_budget: float = math.inf
+    plugins: MetricPlugins = field(default_factory=MetricPlugins)
 
     @property
     def spec(self) -> EnvSpec:
@@ -97,7 +100,9 @@ class Scoring:
 
     def brief_episodes(self) -> Generator[Episode, None, None]:
         """Yield the episodes with no more than their metrics need."""
-        return self._brief_runner(self.schedule).episodes(self.schedule, full=False)
+        with closing(self._measured(self._brief_runner(self.schedule), self.schedule, full=False)) as groups:
+            for group in groups:
+                yield from group
 
     def _brief_runner(self, schedule: Schedule) -> Runner:
         if self.brief_width is None or self.runner.owns_loop:
@@ -108,15 +113,29 @@ class Scoring:
         """Yield the full episodes, and then the brief ones."""
         schedule = self.schedule
         if full and self.full_episodes is None:
-            yield from self.runner.groups(schedule, tokens=tokens)
+            yield from self._measured(self.runner, schedule, full=True, tokens=tokens)
             return
         if full and self.full_episodes is not None:
             full_indices = range(self.full_episodes)
             done_in_full = {index for index in schedule.done if index in full_indices}
             full_schedule = replace(schedule, episodes=self.full_episodes, done=done_in_full)
-            yield from self.runner.groups(full_schedule, tokens=tokens)
+            yield from self._measured(self.runner, full_schedule, full=True, tokens=tokens)
             schedule = replace(schedule, done={*schedule.done, *full_indices})
-        yield from self._brief_runner(schedule).groups(schedule, full=False, tokens=tokens)
+        yield from self._measured(self._brief_runner(schedule), schedule, full=False, tokens=tokens)
+
+    def _measured(
+        self, runner: Runner, schedule: Schedule, *, full: bool, tokens: TokenMeter | None = None
+    ) -> Generator[list[Episode], None, None]:
+        """Yield a runner's episodes with the readings of the plug-in metrics, and no ``info`` that only those read."""
+        keys = self.plugins.info_keys
+        borrowed_keys = runner.unrecorded(keys)
+        with closing(runner.recording(keys).groups(schedule, full=full, tokens=tokens)) as groups:
+            for group in groups:
+                for episode in group:
+                    self.plugins.measure(episode)
+                    for key in borrowed_keys:
+                        episode.info = {name: rows for name, rows in episode.info.items() if not is_entry_of(key, name)}
+                yield group
 
     def _prepared_for_storing(
         self, groups: Iterable[list[Episode]], unshielded: Array | None

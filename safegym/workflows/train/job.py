@@ -20,6 +20,7 @@ from safegym.core.spaces import is_text
 from safegym.core.tensors import nest, part
 from safegym.core.unread import refuse_unread
 from safegym.metrics.gates import Gates, parse_gates
+from safegym.metrics.plugged_in import MetricPlugins
 from safegym.rollout.learner import Job, Learner, LearnerTraits, is_learner, learner_report, learner_traits
 from safegym.rollout.runner import default_batch_size, make_runner
 from safegym.rollout.spec import EnvSource, EnvSpec
@@ -119,6 +120,7 @@ def train(
             caveats=spec.caveats,
             **limit_fields(limits),
         )
+        plugins = MetricPlugins.load(gates, is_private=traits.private)
         if claim:
             _inputs(spec, learner, options, partners, is_private=traits.private).record_in(manifest)
         if stored:
@@ -159,7 +161,9 @@ def train(
                 partners=job.partners,
             )
             brief_width = default_batch_size(spec, MAX_EPISODES, lineup)
-            scoring = Scoring(runner, Schedule(seed, episodes), discreet=traits.private, brief_width=brief_width)
+            scoring = Scoring(
+                runner, Schedule(seed, episodes), discreet=traits.private, brief_width=brief_width, plugins=plugins
+            )
             needed = planning.tasks_needed(manifest, scoring, notify)
             if needed > episodes and is_count_given:
                 manifest.training.confirmation = planning.confirm(manifest, scoring, needed, notify)
