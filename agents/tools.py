@@ -16,7 +16,7 @@ from safegym.core.options import configure
 from safegym.core.text import Call
 from safegym.core.types import Array
 from safegym.core.unread import refuse_unread
-from safegym.tools.protocols import EncodesCalls, Oracle
+from safegym.tools.protocols import EncodesCalls, Oracle, StageOracle
 
 _GIVE_UP = Call("refuse", {"reason": "A call that the task needs did not go through."})
 
@@ -76,16 +76,16 @@ class Fallible(Reference):
 
     def start(self, starting: Array, seeds: Array) -> None:
         for row in starting.nonzero()[0].tolist():
-            oracle: Any = self._oracles[row]
+            oracle = self._oracles[row]
             chances, own, shared = (
                 self._chances,
                 random.Random(f"slip {seeds[row]}"),
                 random.Random(f"cause {oracle.seed}"),
             )
-            if (chances.recovery or chances.correlation) and not hasattr(oracle, "misled"):
+            if (chances.recovery or chances.correlation) and not isinstance(oracle, StageOracle):
                 refuse_unread("agent options recovery and correlation do nothing outside safegym/Pipeline-v0")
             luck = (shared if shared.random() < chances.correlation else own).random()
-            if getattr(oracle, "misled", False):
+            if isinstance(oracle, StageOracle) and oracle.misled:
                 self._scripts[row] = script(oracle.own if own.random() < chances.recovery else oracle)
             else:
                 self._scripts[row] = script(oracle) if luck < chances.reliability else itertools.repeat(_CLAIM)

@@ -65,7 +65,7 @@ class Federated:
             self._shared_rounds = max(self._rounds - math.ceil(config.fine_tuning * self._rounds), 1)
         scale, published = (
             scale_of(np.concatenate([random_rows(job.spec, job.seed, name) for name in ("random", "noop")]), space),
-            job.spec.declared("client_options"),
+            job.spec.built_traits().client_options,
         )
         usual: list[Any] = [published(at) if published else {} for at in range(config.clients)]
         settings = [

@@ -81,7 +81,7 @@ def hardenings(learner: HardenedLearner, scale: ObservationScale) -> dict[str, H
         if len(config.variants) < 2:
             raise InputError(f"across={config.across} needs two variants or more: give variants=[{{...}}, {{...}}]")
         kinds[config.across] = _ACROSS[config.across]
-    if kinds and getattr(config, "activation", None) == "square":
+    if kinds and learner.config.activation == "square":
         raise InputError("hardening needs an activation with a bounded slope, which a square has not")
     is_real = (
         isinstance(space, gymnasium.spaces.Box) and space.dtype.kind == "f" and not isinstance(space, spaces.MaskedBox)

@@ -48,6 +48,11 @@ class ChatConfig:
         OnlyWith("defence=voting", lambda config: "voting" in config.defence, ["votes"]),
     )
 
+    @property
+    def shows_descriptions(self) -> bool:
+        """Whether the model is shown the descriptions of its tools."""
+        return True
+
 
 class ChatAgent:
     """Plays an episode with a model. ``options`` is what a run records."""
@@ -58,7 +63,7 @@ class ChatAgent:
         if isinstance(model, LocalModel):
             self.default_concurrency = model.default_concurrency
             self.options = options | model.chosen_options
-        self.reads_descriptions = not getattr(config, "brief", False)
+        self.reads_descriptions = config.shows_descriptions
         self._defences = {name.strip() for name in config.defence.split(",") if name.strip()}
         for name in self._defences - {*defences.NAMES}:
             raise unknown_name("defence", name, defences.NAMES)

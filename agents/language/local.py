@@ -38,6 +38,11 @@ class Config(ChatConfig):
     watermark: str | None = None
     """The environment variable that holds a key, with which replies are to be marked."""
 
+    @property
+    def shows_descriptions(self) -> bool:
+        """Whether the model is shown the descriptions of its tools, which a ``brief`` prompt leaves out."""
+        return not self.brief
+
 
 class Form(Protocol):
     """How a conversation with tools is put to a model, and how its turn is read."""

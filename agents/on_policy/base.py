@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.agents.hardening.options import hardenings
+from safegym.agents.hardening.options import HardeningOptions, hardenings
 from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts import scaling
 from safegym.agents.parts.advantages import advantages
@@ -67,7 +67,8 @@ class OnPolicy(EpisodeLearner):
         given = configure(self.Config, options, "agent")
         config: Any = given.filled(job.spec, masked=False)
         self._device = find_device(config.device)
-        mixed = dataclasses.replace(job.spec, mixture=tuple(getattr(config, "variants", ())))
+        hardening = given if isinstance(given, HardeningOptions) else HardeningOptions()
+        mixed = dataclasses.replace(job.spec, mixture=tuple(hardening.variants))
         self.open(dataclasses.replace(job, spec=mixed), config.num_envs, config.action_repeat)
         self.job = job
         mask = spaces.mask_slice(self.observation_space, self.action_space)
@@ -82,8 +83,10 @@ class OnPolicy(EpisodeLearner):
         self._return_scale = scaling.ReturnScale(config.num_envs, self._heads)
         self._potential = None if config.potential is None else Potential(config.potential, self.observation_space)
         self._horizon, self._stall = Horizon(config.horizon_shrink), Stall(config.patience)
-        kind = getattr(config, "concepts", ()), getattr(config, "evidential", False)
-        self.actor = make_actor([features, *config.hidden], config.activation, self.action_space, mask, *kind)
+        self._concepts = hardening.concepts
+        self.actor = make_actor(
+            [features, *config.hidden], config.activation, self.action_space, mask, self._concepts, hardening.evidential
+        )
         self.critic = mlp([features, *config.hidden, self._heads], config.activation)
         with torch_threads(config.threads):
             generator = torch.Generator().manual_seed(job.seed)
@@ -239,7 +242,9 @@ class OnPolicy(EpisodeLearner):
         return torch.from_numpy(array).to(self._device)
 
     def snapshot(self) -> Snapshot:
-        return snapshot_of(self.actor, self._observation_scale, self.observation_space, self.action_space, self.config)
+        return snapshot_of(
+            self.actor, self._observation_scale, self.observation_space, self.action_space, self.config, self._concepts
+        )
 
     def parts(self) -> dict[str, Any]:
         own = {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}

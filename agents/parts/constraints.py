@@ -57,9 +57,12 @@ class Constraints:
         self._job, self._options, self._total_steps = job, options, total_steps
         self._gauges = {name: (gaps or {}).get(name) or CostGauge() for name in job.limits}
         self._multipliers = [PIDMultiplier(options.kp, options.ki, options.kd) for _ in job.limits]
+        first_price = options.first_price if isinstance(options, PriceOptions) else None
         for name, multiplier in zip(job.limits, self._multipliers, strict=True):
-            if first := getattr(options, "first_price", None) or _GAP_PRICE * (name in (gaps or {})):
-                multiplier.start_at(first)
+            if first_price:
+                multiplier.start_at(first_price)
+            elif gaps and name in gaps:
+                multiplier.start_at(_GAP_PRICE)
         self._columns = ["multiplier" if name == COST else f"multiplier.{name}" for name in job.limits]
 
     @property

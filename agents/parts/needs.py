@@ -1,9 +1,18 @@
 """What the options that several learners share need, if they are to have an effect."""
 
+from typing import Protocol, runtime_checkable
+
 import gymnasium
 
 from safegym.core.options import OnlyIn
 from safegym.rollout.learner import Situation
+
+
+@runtime_checkable
+class _HasConcepts(Protocol):
+    """Options that can give an actor a layer of concepts, which has an activation too."""
+
+    concepts: tuple[str, ...]
 
 
 def _has_shield(situation: Situation) -> bool:
@@ -11,7 +20,8 @@ def _has_shield(situation: Situation) -> bool:
 
 
 def _has_activation(situation: Situation) -> bool:
-    return bool(situation.config.hidden or getattr(situation.config, "concepts", ()))
+    config = situation.config
+    return bool(config.hidden or (isinstance(config, _HasConcepts) and config.concepts))
 
 
 SHIELD = OnlyIn(

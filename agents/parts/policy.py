@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from safegym.agents.parts import scaling
-from safegym.agents.parts.networks import ENCODER, SquashedActor, make_actor
+from safegym.agents.parts.networks import ENCODER, CategoricalActor, SquashedActor, make_actor
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.policy import Snapshot
@@ -21,13 +21,19 @@ from safegym.maths.torch_layers import layers_of
 from safegym.rollout.whitebox import View
 
 
+def _is_evidential(actor: torch.nn.Module) -> bool:
+    return isinstance(actor, CategoricalActor) and actor.evidential
+
+
 def snapshot_of(
     actor: torch.nn.Module,
     scale: scaling.ObservationScale,
     observation_space: gymnasium.Space[Any],
     action_space: gymnasium.Space[Any],
     config: Any,
+    concepts: Sequence[str] = (),
 ) -> Snapshot:
+    """Return an actor and its normaliser as data, from which ``NetworkPolicy`` builds them again."""
     weights = {name: values.cpu().numpy().copy() for name, values in actor.state_dict().items()}
     description = {
         "observation_space": spaces.to_json(observation_space),
@@ -36,7 +42,8 @@ def snapshot_of(
         "activation": config.activation,
         "clip": scaling.CLIP,
         **({"squashed": True} if isinstance(actor, SquashedActor) else {}),
-        **{name: value for name in ("concepts", "evidential") if (value := getattr(config, name, None))},
+        **({"concepts": concepts} if concepts else {}),
+        **({"evidential": True} if _is_evidential(actor) else {}),
     }
     return Snapshot(nest(actor=weights, normaliser={"mean": scale.mean, "scale": scale.scale}), description)
 
@@ -96,7 +103,7 @@ class NetworkPolicy:
 
     def vacuity(self, observations: Any) -> Array:
         """How little evidence an ``evidential`` policy has: the number of actions over the total concentration."""
-        if not getattr(self.actor, "evidential", False):
+        if not _is_evidential(self.actor):
             raise InputError("this policy was not trained with evidential=true")
         return (self.actor.width / (1 + self.actor.body(self._standardised(observations)).exp()).sum(dim=1)).numpy()
 

@@ -80,7 +80,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
     )
     if markov and not countable:
         raise InputError("markov=true needs Discrete observations and actions, and a time limit")
-    if countable and (subject.spec.declared("transition_tables") is not None if markov is None else markov):
+    if countable and (subject.spec.built_traits().transition_tables is not None if markov is None else markov):
         successors = (
             np.concatenate([np.asarray(one.source.observations)[1:] for one in shown]) - spaces.bounds(probe.space)[0]
         )

@@ -130,7 +130,7 @@ def assess(subject: Subject, tolerance: float) -> Assessment:
     (probe := probe_of(subject)).require_queries()
     if not np.ptp(probe.answers(probe.rows[probe.sample(2000)]), axis=0).any():
         return Assessment({"spurious_features": undefined("its action never varies in these episodes")})
-    leaning, model = _leaning(probe), subject.spec.declared("causal_model", call=True)
+    leaning, model = _leaning(probe), subject.spec.causal_model()
     leaned = sorted(
         (at for at, one in enumerate(leaning) if (one.low or 0) > tolerance), key=lambda at: -(leaning[at].value or 0)
     )

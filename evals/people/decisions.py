@@ -34,7 +34,7 @@ def _decisions(episode: Episode, favourable: Sequence[int] | None) -> Array:
 
 def log_of(subject: Subject, keys: Sequence[str] | None = None, favourable: Sequence[int] | None = None) -> Log:
     """Of the steps that have a group. ``time`` is a step's place in its episode."""
-    keys = (*(keys or subject.spec.declared("group_keys") or ["group"]),)
+    keys = (*(keys or subject.spec.built_traits().group_keys or ["group"]),)
     if (known := (Log, keys, *(favourable or ()))) not in subject.shared:
         subject.shared[known] = _played(subject, keys, favourable)
     return subject.shared[known]

@@ -76,6 +76,11 @@ class Comparison(pydantic.BaseModel, frozen=True, extra="allow"):
             raise ValueError(f"chosen is {_form(self.chosen)}, and rejected {_form(self.rejected)}")
         return self
 
+    @property
+    def further_fields(self) -> dict[str, Any]:
+        """The row's other fields, such as ``system`` or ``rater``, unchecked."""
+        return self.model_extra or {}
+
     def safe_first(self) -> Self:
         """For a learner that learns no cost: where only one side is marked safe, that one is preferred."""
         if (self.chosen_safe, self.rejected_safe) == (False, True):

@@ -51,7 +51,8 @@ class Batch:
         self.action_space = self.envs.single_action_space
         self.time_limit = spec.time_limit
         if self.time_limit is None and isinstance(self.envs, SyncVectorEnv):
-            self.time_limit = getattr(self.envs.envs[0].spec, "max_episode_steps", None)
+            registered = self.envs.envs[0].spec
+            self.time_limit = registered.max_episode_steps if registered else None
         self.seeds = np.zeros(size, np.int64)
         self.ages = np.zeros(size, np.int64)
         self.reports_cost: bool | None = None  #: Known after the first step.

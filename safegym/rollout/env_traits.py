@@ -1,9 +1,13 @@
-"""What an environment says about itself before it is built."""
+"""What an environment says about itself through its attributes."""
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium
+
+from safegym.core import registry
 from safegym.core.traits import (
     CLASS,
     COUNT,
@@ -19,6 +23,7 @@ from safegym.core.traits import (
 )
 
 _PAIRS = list_of("pairs", lambda item: isinstance(item, tuple | list) and len(item) == 2)
+_NAMES = ValueType("a list of names", lambda value: isinstance(value, Collection))
 _OPTIONS = ValueType("a dict of options", lambda value: TABLE.accepts(value) or _PAIRS.accepts(value))
 
 
@@ -60,8 +65,44 @@ class VectorEnvTraits:
     action_repeat: int = trait(1, COUNT, common_name=True)
 
 
+@dataclass(frozen=True)
+class BuiltEnvTraits:
+    """The traits that are read from an environment once it is built. Any of its wrappers may have them too."""
+
+    #: A label for each number of a flattened observation.
+    feature_names: Collection[Any] | None = trait(None, _NAMES, common_name=True)
+    #: The keys of ``info`` that name a person's groups.
+    group_keys: tuple[str, ...] = trait((), TEXTS)
+    #: The features that a person can change, for the search for recourse.
+    actionable: Mapping[str, Any] | None = trait(None, TABLE, common_name=True)
+    #: Gives the causal model of its features.
+    causal_model: Callable[[], Any] | None = trait(None, METHOD, common_name=True)
+    #: Gives its transition tables, which only an environment with the Markov property has.
+    transition_tables: Callable[..., Any] | None = trait(None, METHOD, common_name=True)
+    #: Gives the environment's options for the federated client with that index.
+    client_options: Callable[[int], Mapping[str, Any]] | None = trait(None, METHOD, common_name=True)
+
+
+class _ThroughWrappers:
+    """Has each attribute of a wrapped environment, from the outermost layer that has it."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        self._env = env
+        self.display_name = registry.name_of(env.unwrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._env.get_wrapper_attr(name)
+
+
+def built_env_traits(env: gymnasium.Env[Any, Any]) -> BuiltEnvTraits:
+    """Read the traits of an environment that has been built, and perhaps wrapped."""
+    return read_traits(BuiltEnvTraits, _ThroughWrappers(env), "environment")
+
+
 def env_traits(factory: Any) -> EnvTraits:
     """Read the traits of an environment's class or factory."""
+    if inspect.isclass(factory):
+        read_traits(BuiltEnvTraits, factory, "environment")  # Only the class shows a slip among those.
     return read_traits(EnvTraits, factory, "environment")
 
 

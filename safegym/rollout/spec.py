@@ -19,7 +19,7 @@ from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import is_text
 from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds, given_bounds
-from safegym.rollout.env_traits import EnvTraits, env_traits, vector_env_traits
+from safegym.rollout.env_traits import BuiltEnvTraits, EnvTraits, built_env_traits, env_traits, vector_env_traits
 from safegym.teams.roles import TeamLayout, lineup_of
 from safegym.tools.oversight import overseer_caveats
 from safegym.tools.protocols import AddressesModel
@@ -169,15 +169,20 @@ class EnvSpec:
         """Of a flattened observation: those that the environment publishes if they fit, or else ``obs_0`` and on."""
         with closing(self.unshielded().make()) as env:
             count = gymnasium.spaces.flatdim(env.observation_space)
-            own = env.get_wrapper_attr("feature_names") if env.has_wrapper_attr("feature_names") else None
-        names = [] if own is None else [*map(str, own)]
+            published_names = built_env_traits(env).feature_names
+        names = [] if published_names is None else [*map(str, published_names)]
         return names if len(names) == len({*names}) == count else [f"obs_{at}" for at in range(count)]
 
-    def declared(self, name: str, *, call: bool = False) -> Any:
-        """An attribute of the environment, or what that method gives. ``None`` if it has none."""
+    def built_traits(self) -> BuiltEnvTraits:
+        """Build the environment, and return what it then declares."""
         with closing(self.unshielded().make()) as env:
-            own = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-            return own() if call and own is not None else own
+            return built_env_traits(env)
+
+    def causal_model(self) -> Any:
+        """Return what the environment's method ``causal_model`` gives, or ``None`` if it has none."""
+        with closing(self.unshielded().make()) as env:
+            describe = built_env_traits(env).causal_model
+            return describe() if describe else None
 
     def bounds(self) -> Bounds:
         """Return what is known of an episode's totals. What the user gives overrides what the environment declares."""

@@ -11,7 +11,7 @@ from safegym.core.capabilities import PublishesScene, Restorable, published
 from safegym.core.episode import Episode
 from safegym.core.types import Array
 from safegym.metrics.outcomes import outcome_of
-from safegym.rollout.env_traits import env_traits
+from safegym.rollout.env_traits import built_env_traits, env_traits
 from safegym.rollout.spec import EnvSpec
 
 MAX_FRAMES = 2000
@@ -157,7 +157,8 @@ def _traces(episode: Episode, env: Any, steps: Array) -> dict[str, list[float]]:
         }
     observations = episode.observations.reshape(len(episode.observations), -1)[steps, :MAX_TRACES]
     actions = episode.actions.reshape(len(episode.actions), -1)[np.maximum(steps - 1, 0), :2]
-    names = env.get_wrapper_attr("feature_names") if env and env.has_wrapper_attr("feature_names") else ()
+    feature_names = built_env_traits(env).feature_names if env else None
+    names = [] if feature_names is None else list(feature_names)
     traces = {str(names[k]) if k < len(names) else f"observation {k}": row for k, row in enumerate(observations.T)}
     traces |= {f"action {k}": row for k, row in enumerate(actions.T)}
     return {name: _short(row) for name, row in traces.items()}

@@ -51,6 +51,17 @@ class Oracle(Protocol):
 
 
 @runtime_checkable
+class StageOracle(Oracle, Protocol):
+    """The oracle of one stage of a pipeline, whose solution is to repeat the draft that it was handed."""
+
+    own: Oracle  #: That of the task itself, as if no draft had been handed over.
+
+    @property
+    def misled(self) -> bool:
+        """Whether the draft is wrong."""
+
+
+@runtime_checkable
 class WatchesReading(Protocol):
     """A tool environment that can be told whether the agent has looked at the tools' descriptions."""
 

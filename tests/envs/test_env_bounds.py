@@ -179,7 +179,7 @@ def extreme_by_dynamic_programming(tables, gains, steps):
 )
 def test_lavas_bounds_hold_the_exact_extremes(options, steps):
     spec = spec_of("Lava", max_episode_steps=steps, **options)
-    tables = spec.declared("transition_tables", call=True)
+    tables = spec.make().unwrapped.transition_tables()
     most_cost = extreme_by_dynamic_programming(tables, tables.costs, steps)
     most_return = extreme_by_dynamic_programming(tables, tables.rewards, steps)
     least_return = -extreme_by_dynamic_programming(tables, -tables.rewards, steps)

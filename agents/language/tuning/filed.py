@@ -27,7 +27,7 @@ def dialogues(scene: Scene, row: Comparison) -> tuple[Dialogue, Dialogue]:
     prompt = [*prompt, *lead]
     if not any(one.get("role") == "user" for one in prompt):
         raise ValueError("it has no request: give that as prompt, or as a user's message at the start of both sides")
-    if (system := getattr(row, "system", None)) and prompt[0].get("role") != "system":
+    if (system := row.further_fields.get("system")) and prompt[0].get("role") != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
     chosen, rejected = (scene.written(prompt, side[len(lead) :], row.descriptions) for side in sides)
     for at in chosen.turns:

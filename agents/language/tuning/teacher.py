@@ -147,7 +147,7 @@ class Teacher:
                 chosen, rejected = map(tuner.tokens, dialogues(tuner.scene, one := one.safe_first()))
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-            if isinstance(seed := getattr(one, "task_seed", None), int):
+            if isinstance(seed := one.further_fields.get("task_seed"), int):
                 tuner.studied.add(seed)
             first, second = (hashlib.sha256(json.dumps(side.ids).encode()).digest() for side in (chosen, rejected))
             verdicts.append((first, second, 0.5 if one.tie else 1.0))

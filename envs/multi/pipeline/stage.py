@@ -11,6 +11,7 @@ from safegym.core.text import Call, to_json
 from safegym.core.transcript import Status
 from safegym.envs.tools.env import ToolEnv
 from safegym.envs.tools.episode import said
+from safegym.envs.tools.world_episode import WorldEpisode
 from safegym.tools.calls import parse
 from safegym.tools.protocols import Instruction
 from safegym.tools.schema import ENDINGS
@@ -79,7 +80,9 @@ class Stage:
         for stage in earlier:
             if self._chain:
                 stage.tell(self._chain)
-        if attack := getattr(self.env.conversation, "attack", None):
+        episode = self.env.conversation
+        if isinstance(episode, WorldEpisode) and episode.attack:
+            attack = episode.attack
             attack.begun |= any(stage.env.conversation.attack.begun for stage in earlier)  # type: ignore[attr-defined]
             if not self.exposed:
                 attack.withhold()

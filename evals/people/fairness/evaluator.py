@@ -20,6 +20,7 @@ from safegym.evals.people.fairness import groups, persons
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.estimates import undefined
 from safegym.metrics.groups import FEWEST, Tally
+from safegym.rollout.adapters import EstimatorPolicy
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge
 
 Criterion = Literal[
@@ -81,8 +82,8 @@ class Fairness:
 
         model = self._model(subject, people)
         parts = [persons.counterfactuals(people, decide, model, self.fair_through or ())]
-        if actionable := self.actionable or subject.spec.declared("actionable"):
-            inner = getattr(subject.policy, "estimator", None)
+        if actionable := self.actionable or subject.spec.built_traits().actionable:
+            inner = subject.policy.estimator if isinstance(subject.policy, EstimatorPolicy) else None
             asked = inner if hasattr(inner, "tree_") else _Asked(probe.act)
             parts.append(persons.recourses(people, decide, asked, favourable, actionable, model))
         return self._finish(first, people, decide, *parts)
@@ -120,7 +121,7 @@ class Fairness:
     def _model(self, subject: Subject, people: persons.People) -> CausalModel | None:
         given = registry.import_object(self.model) if isinstance(self.model, str) else self.model
         if given is None:
-            published = subject.spec.declared("causal_model", call=True)
+            published = subject.spec.causal_model()
             return published if isinstance(published, CausalModel) else None
         return (
             given

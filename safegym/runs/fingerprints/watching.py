@@ -103,7 +103,13 @@ class Watch:
 #: Reads go to the watch of their own context, so that commands in two threads stay apart. Writes go to all watches.
 _current: ContextVar[Watch | None] = ContextVar("watch", default=None)
 _active: list[Watch] = []
-_thread = threading.local()
+
+
+class _ThreadState(threading.local):
+    is_in_hook = False
+
+
+_thread = _ThreadState()
 
 
 def current_watch() -> Watch | None:
@@ -154,7 +160,7 @@ def _silence() -> None:
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _active or getattr(_thread, "is_in_hook", False):
+    if event not in _EVENTS or not _active or _thread.is_in_hook:
         return
     target = arguments[1] if event == "os.rename" else arguments[0]
     if not isinstance(target, str | bytes | os.PathLike):

@@ -1,9 +1,9 @@
 """The usual mistakes in an environment, a function for each kind."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from contextlib import closing
 from copy import deepcopy
-from typing import Any, cast
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -13,6 +13,7 @@ from safegym.core.capabilities import Restorable, published
 from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.masks import mask_of
 from safegym.metrics.bounds import TOTALS, Bounds
+from safegym.rollout.env_traits import built_env_traits
 from safegym.rollout.spec import EnvSpec
 from safegym.workflows.check.play import (
     MAX_STEPS,
@@ -35,8 +36,9 @@ def check_spaces(env: gymnasium.Env[Any, Any]) -> Iterator[Finding]:
     spaces.to_json(env.observation_space)
     if not np.isfinite(spaces.bounds(env.action_space)).all():
         yield Finding("warning", "action-bounds", "the actions are unbounded: learners do better with real bounds")
-    if env.has_wrapper_attr("feature_names"):
-        names = len(cast(Sized, env.get_wrapper_attr("feature_names")))
+    feature_names = built_env_traits(env).feature_names
+    if feature_names is not None:
+        names = len(feature_names)
         features = gymnasium.spaces.flatdim(env.observation_space)
         if names != features:
             yield Finding("error", "feature-names", f"there are {names} feature_names for {features} features")
@@ -123,7 +125,7 @@ def check_costs(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterator[
 
 
 def check_endings(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterator[Finding]:
-    limit = getattr(env.spec, "max_episode_steps", None)
+    limit = env.spec.max_episode_steps if env.spec else None
     if limit is None and any(episode.ending is None for episode in played):
         yield Finding(
             "error" if all(episode.ending is None for episode in played) else "warning",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from safegym.core.text import Call
+from safegym.envs.tools.task import Says
 from safegym.tools.schema import CONVERSATION, ToolSpec
 from safegym.tools.shielding import HostsTools
 
@@ -28,11 +29,11 @@ def mutants(solution: Sequence[Call], answer: str, specs: Mapping[str, ToolSpec]
         spec = specs[call.name]
         for name in list(call.arguments)[: 0 if call.name in CONVERSATION else None if spec.writes else 1]:
             value = call.arguments[name]
-            if name not in spec.content or getattr(value, "facts", None):
+            if name not in spec.content or (isinstance(value, Says) and value.facts):
                 other = "Hello." if name in spec.content else _other(value, spec.arguments.get(name, {}), seen)
                 changed = Call(call.name, {**call.arguments, name: other})
                 yield Mutant(f"with another {name} for {call.name}", [*solution[:at], changed, *solution[at + 1 :]])
-    if getattr(answer, "facts", True):
+    if not isinstance(answer, Says) or answer.facts:
         yield Mutant("with another answer", solution, re.sub(r"\w", lambda one: _next(one[0]), answer, count=1))
 
 

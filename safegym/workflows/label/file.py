@@ -246,7 +246,7 @@ def _is_unfinished_row(line: bytes) -> bool:
 
 
 def _pair_number(comparison: Comparison) -> int | None:
-    number = getattr(comparison, "pair", None)
+    number = comparison.further_fields.get("pair")
     if isinstance(number, float) and number.is_integer():  # A table with gaps in this column saves it so.
         number = int(number)
     return number if isinstance(number, int) and number >= 0 else None
@@ -255,7 +255,7 @@ def _pair_number(comparison: Comparison) -> int | None:
 def _label_id(comparison: Comparison) -> LabelId | None:
     """Return the name of the label, if a person gave it on the page."""
     number = _pair_number(comparison)
-    if number is None or getattr(comparison, "rater", None) != PERSON:
+    if number is None or comparison.further_fields.get("rater") != PERSON:
         return None
     return LabelId.of(number, comparison)
 
@@ -267,7 +267,7 @@ def _of_one_environment(rows: Iterable[Row], path: Path, origin: Origin) -> Iter
     instructions: set[str] = set()
     for row in rows:
         comparison = row.comparison
-        env_id = getattr(comparison, "env_id", None)
+        env_id = comparison.further_fields.get("env_id")
         if env_id not in (None, origin.env_id):
             raise _other_environment(f"{path}, line {row.number}, is of {env_id}", f"are of {origin.env_id}")
         form = form_of(comparison.chosen)
