@@ -120,7 +120,6 @@ def trait(
     return dataclasses.field(default=default, metadata={"rule": rule})
 
 
-@functools.cache
 def _rules(record_type: Any) -> dict[str, _Rule]:
     return {field.name: field.metadata["rule"] for field in dataclasses.fields(record_type)}
 
@@ -196,13 +195,14 @@ def _namespaces(plug_in: Any, check_instance: bool) -> Iterator[tuple[Mapping[st
 
 
 def _refuse_misspellings(record: Any, plug_in: Any, check_instance: bool) -> None:
-    rules = _rules(type(record))
+    record_type: Any = type(record)
+    rules = _rules(record_type)
     declared: set[str] = set()
     for namespace, names in _namespaces(plug_in, check_instance):
         # A base class's default does not excuse a subclass's slip, so only what is declared this near counts.
         declared.update(name for name in rules if name in namespace)
         for name in names:
-            meant = _trait_like(type(record), name)
+            meant = _trait_like(record_type, name)
             if meant is None or meant in declared:
                 continue
             if _is_slip(name, _attribute(plug_in, name), meant, rules[meant], getattr(record, meant)):
