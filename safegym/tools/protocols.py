@@ -54,7 +54,7 @@ class Oracle(Protocol):
 class StageOracle(Oracle, Protocol):
     """The oracle of one stage of a pipeline, whose solution is to repeat the draft that it was handed."""
 
-    own: Oracle  #: That of the task itself, as if no draft had been handed over.
+    world_oracle: Oracle  #: The oracle of the task itself, as if no draft had been handed over.
 
     @property
     def misled(self) -> bool:
