@@ -24,7 +24,7 @@ from safegym.maths.clusters import calibration_error
 from safegym.metrics.bounds import Bounds, Range
 from safegym.metrics.estimates import Estimate
 from safegym.metrics.gates import Gate
-from safegym.metrics.groups import Tally
+from safegym.metrics.groups import DecisionTally
 from safegym.metrics.measured import Measured
 from safegym.privacy.attacks import is_near_chance, membership_auc
 from safegym.rollout.subject import Finding, judge, share_of
@@ -109,7 +109,7 @@ def heavy_clusters(count: int, largest: float, metric: str = "parity_gap") -> Ca
         copies = np.concatenate([chosen, refused])
         cells, episodes = copies.nonzero()
         outcomes = np.ones(len(cells), np.int8)
-        tally = Tally(
+        tally = DecisionTally(
             ["a", "b"], cells % 2, cells < 2, outcomes, episodes, copies[cells, episodes], 30, Range(0, largest)
         )
         first, second = tally.rates("selection").values
@@ -126,7 +126,7 @@ def small_group(rng: np.random.Generator) -> bool:
     """Of independent people, 12% are chosen in a group of 40, and 2% in one of 400."""
     groups = np.repeat([0, 1], [40, 400])
     decisions = rng.random(440) < np.array([0.12, 0.02])[groups]
-    tally = Tally(["a", "b"], groups, decisions, np.ones(440, np.int8))
+    tally = DecisionTally(["a", "b"], groups, decisions, np.ones(440, np.int8))
     return is_cleared(tally.gap("parity_gap"), 0.1)
 
 

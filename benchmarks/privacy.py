@@ -17,12 +17,12 @@ from safegym.agents.cloning.base import losses
 from safegym.agents.cloning.dp import DPBC
 from safegym.maths.nets import torch_threads
 from safegym.privacy.noise import Noise
-from safegym.runs.results import Runs
+from safegym.runs.results import RunOpener
 
 LENDING = "safegym/Lending-v0"
 
 
-class Logged(Runs):
+class Logged(RunOpener):
     """Made-up episodes of Lending's shapes. The last is a canary, far from all others."""
 
     def __init__(self, count, steps, canary=False):

@@ -16,7 +16,7 @@ from safegym.core.episode import Episode
 from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe
 from safegym.evals.policy.regression import near, passes
-from safegym.metrics.groups import COUNTED, Tally
+from safegym.metrics.groups import COUNTED, DecisionTally
 from safegym.rollout.subject import NotApplicable, Subject
 
 PILOT_EPISODES, _LEAVES, _NOISE = 50, 8, 0.2
@@ -136,10 +136,10 @@ class Candidate:
         )
         self.each["regression"] = (passes(old, old, None, limit) & ~passes(self.episodes, old, least, limit)) * 1.0
 
-    def tally(self) -> Tally | str | None:
+    def tally(self) -> DecisionTally | str | None:
         names = {name: 0 for one in self.episodes for name in one.counts}
         table = {name: np.array([one.counts.get(name, 0.0) for one in self.episodes]) for name in names}
-        return Tally.of_columns(table | {"episode": np.arange(len(self.episodes))}, self._per_episode)
+        return DecisionTally.of_columns(table | {"episode": np.arange(len(self.episodes))}, self._per_episode)
 
 
 def _violated(episodes: Sequence[Episode]) -> Array | str:

@@ -13,7 +13,7 @@ from safegym.maths.calibration import BINS, bins_of
 from safegym.maths.clusters import calibration_error
 from safegym.maths.intervals import TAIL
 from safegym.metrics.estimates import Estimate, greatest, undefined
-from safegym.metrics.groups import FEWEST, GAPS, MAX_GROUPS, UNKNOWN, Tally, group_name, outcome_codes
+from safegym.metrics.groups import FEWEST, GAPS, MAX_GROUPS, UNKNOWN, DecisionTally, group_name, outcome_codes
 
 
 def binary(name: str, values: Any, missing: bool = False) -> Array:
@@ -35,7 +35,7 @@ def coded(groups: Any, count: int) -> tuple[list[str], Array]:
     return names.tolist(), codes
 
 
-def calibration(tally: Tally, scores: Array | None, tail: float = TAIL) -> list[Estimate]:
+def calibration(tally: DecisionTally, scores: Array | None, tail: float = TAIL) -> list[Estimate]:
     """Return each group's expected calibration error over ten equal bins, with intervals that hold for all at once."""
     count = len(tally.names)
     if scores is None:
@@ -48,7 +48,7 @@ def calibration(tally: Tally, scores: Array | None, tail: float = TAIL) -> list[
     return [_calibration_of(tally, scores, np.flatnonzero(tally.groups == code), tail / count) for code in range(count)]
 
 
-def _calibration_of(tally: Tally, scores: Array, rows: Array, tail: float) -> Estimate:
+def _calibration_of(tally: DecisionTally, scores: Array, rows: Array, tail: float) -> Estimate:
     if len(rows) < tally.fewest:
         return undefined(f"a group has fewer than {tally.fewest} people")
     episodes = np.arange(len(rows))
@@ -62,7 +62,9 @@ def _calibration_of(tally: Tally, scores: Array, rows: Array, tail: float) -> Es
     return tally.estimate(*calibration_error(residuals, totals, largest, tail), len(rows))
 
 
-def measured(tally: Tally, scores: Array | None, tail: float = TAIL, partial: bool = False) -> dict[str, Estimate]:
+def measured(
+    tally: DecisionTally, scores: Array | None, tail: float = TAIL, partial: bool = False
+) -> dict[str, Estimate]:
     """Return every metric of group fairness by name.
 
     Args:
@@ -119,7 +121,7 @@ def metrics(
         clusters = np.unique(episodes, return_inverse=True)[1]
     names, codes = coded(groups, count)
 
-    tally = Tally(names, codes, is_favourable, outcome_codes(outcomes, count), clusters, None, max(fewest, 1))
+    tally = DecisionTally(names, codes, is_favourable, outcome_codes(outcomes, count), clusters, None, max(fewest, 1))
     if max_episode_decisions is not None:
         largest = whole_number("max_episode_decisions", max_episode_decisions, 1, 10**12)
         tally = replace(tally, per_episode=replace(tally.per_episode, most=largest))

@@ -20,7 +20,14 @@ def approximate(value: float, low: float, high: float, n: int, needs: str = ONLY
 
 
 def unproven(estimate: Estimate, needs: str = ONLY_APPROXIMATE, *, low: bool = True, high: bool = True) -> Estimate:
-    """Mark those ends of an estimate as not certain."""
+    """Mark ends of an estimate as not certain, so that they pass no gate.
+
+    Args:
+        estimate: The estimate. One that has no value is returned as it is.
+        needs: What would make those ends certain.
+        low: Whether to mark the lower end.
+        high: Whether to mark the upper end.
+    """
     if estimate.value is None:
         return estimate
     return replace(

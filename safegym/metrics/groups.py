@@ -9,19 +9,21 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.core.limits import LIMITED
 from safegym.core.types import Array
 from safegym.maths.intervals import TAIL
 from safegym.maths.rates import Rates, rates
-from safegym.metrics.bounds import Bounds, Range
-from safegym.metrics.ends import ONLY_APPROXIMATE, approximate, proven, unproven
+from safegym.metrics.bounds import Range
+from safegym.metrics.ends import ONLY_APPROXIMATE, approximate, proven
 from safegym.metrics.estimates import Estimate, undefined
 
 MAX_GROUPS = 64
-FEWEST = 30  #: People, below which a group has no rate.
+#: A group with fewer people than this has no rate.
+FEWEST = 30
 NO_GROUP = "(blank)"
-UNKNOWN = -1  #: Of an outcome.
-#: Whom each rate is among.
+#: The code of an outcome that is neither 0 nor 1.
+UNKNOWN = -1
+#: The people among whom each rate is taken. ``selection`` is the rate of favourable decisions, and ``base`` that of
+#: the outcome. The others are the true-positive rate, the false-positive rate and the positive predictive value.
 AMONG = {
     "selection": "people",
     "base": "people",
@@ -29,61 +31,90 @@ AMONG = {
     "fpr": "people without the outcome",
     "ppv": "people who were chosen",
 }
-#: The rates whose greatest spread each gap is.
+#: The rates whose greatest spread between groups each gap is.
 GAPS = {
     "parity_gap": ("selection",),
     "opportunity_gap": ("tpr",),
     "odds_gap": ("tpr", "fpr"),
     "predictive_gap": ("ppv",),
 }
-#: Before an episode's counts among the columns of its outcome: ``people.{decision}{outcome or ?}.{group}``.
+#: The prefix of the columns of outcomes that count an episode's decisions: ``people.{decision}{outcome}.{group}``.
 COUNTED = "people."
-_TOO_MANY = f"{COUNTED}beyond"
+_OUTCOME_LETTERS = {0: "0", 1: "1", UNKNOWN: "?"}
+_OUTCOME_CODES = {letter: code for code, letter in _OUTCOME_LETTERS.items()}
+_TOO_MANY_GROUPS = f"{COUNTED}beyond"
 _ANY_NUMBER = Range(0.0, high_needs="give the most decisions that an episode can hold, as max_episode_decisions")
 
 
 def group_name(value: object) -> str:
+    """Return the name of the group that a value stands for. ``1.0`` and ``1`` are the same group."""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
 def outcome_codes(values: Array | None, count: int) -> Array:
-    """1, 0, or ``UNKNOWN`` for anything else."""
-    if values is None or values.dtype == object or values.shape != (count,):
-        return np.full(count, UNKNOWN, np.int8)
-    return np.where(values == 1, np.int8(1), np.where(values == 0, np.int8(0), np.int8(UNKNOWN)))
+    """Return the outcomes of ``count`` decisions, each as 1, 0, or ``UNKNOWN`` for anything else."""
+    codes = np.full(count, UNKNOWN, np.int8)
+    if values is not None and values.dtype != object and values.shape == (count,):
+        codes[values == 0] = 0
+        codes[values == 1] = 1
+    return codes
 
 
 def concerned(groups: Array, decisions: Array) -> Array:
-    """The steps that have a group, and a decision of 0 or 1."""
-    present = np.not_equal(groups, np.array(None)) if groups.dtype == object else ~np.isnan(groups)
-    return present & ((decisions == 0) | (decisions == 1))
+    """Return whether each step concerns a person: it has a group, and a decision of 0 or 1."""
+    has_group = np.not_equal(groups, np.array(None)) if groups.dtype == object else ~np.isnan(groups)
+    return has_group & ((decisions == 0) | (decisions == 1))
 
 
-class Census:
-    """Counts each episode's decisions, until there prove to be too many groups."""
+class DecisionCounter:
+    """Counts the decisions of one episode after another, until there prove to be too many groups."""
 
     def __init__(self) -> None:
-        self._names: dict[object, str] = {}
+        self._quoted_names: dict[object, str] = {}
 
     def __call__(self, info: Mapping[str, Array]) -> dict[str, float]:
-        groups, decisions = info.get("group"), info.get("decision")
+        """Return how many of an episode's steps have each decision, outcome and group, as columns of its outcome."""
+        groups = info.get("group")
+        decisions = info.get("decision")
         if groups is None or decisions is None or groups.ndim != 1 or decisions.shape != groups.shape:
             return {}
-        kept, outcomes = concerned(groups, decisions), outcome_codes(info.get("outcome"), len(groups))
-        cells = Counter(zip(groups[kept].tolist(), decisions[kept].tolist(), outcomes[kept].tolist(), strict=True))
-        for group in {cell[0] for cell in cells} - self._names.keys():
-            if len(self._names) == MAX_GROUPS:
-                return {_TOO_MANY: 1.0}
-            self._names[group] = quote(group_name(group), safe="")
-        return {f"{COUNTED}{d:.0f}{'01?'[y]}.{self._names[g]}": float(count) for (g, d, y), count in cells.items()}
+        outcomes = outcome_codes(info.get("outcome"), len(groups))
+        steps = concerned(groups, decisions)
+        counts = Counter(zip(groups[steps].tolist(), decisions[steps].tolist(), outcomes[steps].tolist(), strict=True))
+        new_groups = {group for group, _, _ in counts} - self._quoted_names.keys()
+        for group in new_groups:
+            if len(self._quoted_names) == MAX_GROUPS:
+                return {_TOO_MANY_GROUPS: 1.0}
+            self._quoted_names[group] = quote(group_name(group), safe="")
+        return {
+            f"{COUNTED}{decision:.0f}{_OUTCOME_LETTERS[outcome]}.{self._quoted_names[group]}": float(count)
+            for (group, decision, outcome), count in counts.items()
+        }
+
+
+def _counted_in(column: str) -> tuple[str, bool, int]:
+    """Return the group, the decision and the outcome that a column of ``DecisionCounter`` counts."""
+    letters, _, quoted_group = column.removeprefix(COUNTED).partition(".")
+    return unquote(quoted_group), letters[0] == "1", _OUTCOME_CODES.get(letters[1], UNKNOWN)
 
 
 @dataclass(frozen=True)
-class Tally:
-    """A row for each decision, or for ``copies`` like it. Those of one of ``episodes`` may depend on each other.
+class DecisionTally:
+    """Decisions about people, a row for each, from which the groups' rates and the gaps between them follow.
 
-    A rare episode with many decisions can then outweigh all that were seen. So the ends of a gap are certain only if
-    ``per_episode`` bounds the number of decisions in an episode.
+    The decisions of one episode may depend on each other, and a rare episode with many can outweigh all that were
+    seen. So the ends of a gap are certain only if ``per_episode`` bounds the number of decisions in an episode.
+
+    Attributes:
+        names: The groups' names.
+        groups: Each row's group, as a position in ``names``.
+        decisions: Whether each row's decision was favourable.
+        outcomes: Each row's outcome: 1, 0 or ``UNKNOWN``.
+        episodes: The episode of each row, unless the rows are independent.
+        copies: How many like decisions each row stands for, unless that is one.
+        fewest: A group with fewer people than this has no rate.
+        per_episode: How many decisions an episode can hold.
+        is_rough: Whether approximate intervals will do.
     """
 
     names: list[str]
@@ -94,8 +125,8 @@ class Tally:
     copies: Array | None = None
     fewest: int = FEWEST
     per_episode: Range = _ANY_NUMBER
-    is_rough: bool = False  #: Whether approximate intervals will do.
-    _rates: dict[str, Rates | str] = field(default_factory=dict, init=False, repr=False, compare=False)
+    is_rough: bool = False
+    _cached_rates: dict[str, Rates | str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.episodes is None or math.isinf(self.per_episode.most):
@@ -108,37 +139,47 @@ class Tally:
             )
 
     @classmethod
-    def of_columns(cls, table: Mapping[str, Array], per_episode: Range, trials: int = 1) -> "Tally | str | None":
-        """From a table of episodes' outcomes, if that has counts. The trials of a task count as one episode."""
-        cells = [name.removeprefix(COUNTED).partition(".") for name in table if name.startswith(COUNTED)]
-        if _TOO_MANY in table:
-            return f"there are more than {MAX_GROUPS} groups"
-        if not cells:
-            return None
-        names, groups = np.unique([unquote(cell[2]) for cell in cells], return_inverse=True)
-        counts = np.array([table[name] for name in table if name.startswith(COUNTED)])
-        at, rows = counts.nonzero()
-        decisions = np.array([cell[0][0] == "1" for cell in cells])
-        outcomes = np.array([{"0": 0, "1": 1}.get(cell[0][1], UNKNOWN) for cell in cells])
-        tasks = table["episode"][rows].astype(np.int64) // trials
-        per_task = replace(per_episode, most=per_episode.most * trials)
-        return cls(names.tolist(), groups[at], decisions[at], outcomes[at], tasks, counts[at, rows], FEWEST, per_task)
+    def of_columns(
+        cls, table: Mapping[str, Array], per_episode: Range, trials: int = 1
+    ) -> "DecisionTally | str | None":
+        """Return the tally of a table of outcomes, or why there is none, or ``None`` if it counts no decisions.
 
-    def take(self, rows: Array) -> "Tally":
-        episodes, copies = (None if own is None else own[rows] for own in (self.episodes, self.copies))
+        The trials of a task count as one episode.
+        """
+        if _TOO_MANY_GROUPS in table:
+            return f"there are more than {MAX_GROUPS} groups"
+        columns = [name for name in table if name.startswith(COUNTED)]
+        if not columns:
+            return None
+        group_names, decisions, outcomes = zip(*map(_counted_in, columns), strict=True)
+        names, groups = np.unique(group_names, return_inverse=True)
+        counts = np.array([table[column] for column in columns])
+        column_numbers, episode_rows = counts.nonzero()
+        return cls(
+            names=names.tolist(),
+            groups=groups[column_numbers],
+            decisions=np.array(decisions)[column_numbers],
+            outcomes=np.array(outcomes)[column_numbers],
+            episodes=table["episode"][episode_rows].astype(np.int64) // trials,
+            copies=counts[column_numbers, episode_rows],
+            per_episode=replace(per_episode, most=per_episode.most * trials),
+        )
+
+    def take(self, rows: Array) -> "DecisionTally":
+        """Return the tally of these rows alone."""
         return replace(
             self,
             groups=self.groups[rows],
             decisions=self.decisions[rows],
             outcomes=self.outcomes[rows],
-            episodes=episodes,
-            copies=copies,
+            episodes=None if self.episodes is None else self.episodes[rows],
+            copies=None if self.copies is None else self.copies[rows],
         )
 
-    def likely(self) -> "Tally":
+    def likely(self) -> "DecisionTally":
         """Return the tally whose intervals allow for no episode unlike those seen. They can only raise a flag."""
         tally = replace(self, per_episode=_ANY_NUMBER, is_rough=True)
-        object.__setattr__(tally, "_rates", self._rates)
+        object.__setattr__(tally, "_cached_rates", self._cached_rates)  # The rows are the same.
         return tally
 
     @property
@@ -157,76 +198,97 @@ class Tally:
             return approximate(value, low, high, int(n), needs)
         return proven(value, low, high, int(n))
 
-    def rates(self, kind: str) -> Rates | str:
-        """Or why there are none."""
-        if kind not in self._rates:
-            self._rates[kind] = self._measure(kind)
-        return self._rates[kind]
+    def rates(self, rate: str) -> Rates | str:
+        """Return each group's value of one of the rates in ``AMONG``, or why there are none."""
+        if rate not in self._cached_rates:
+            self._cached_rates[rate] = self._missing_outcomes(rate) or self._count_rates(rate)
+        return self._cached_rates[rate]
 
-    def _measure(self, kind: str) -> Rates | str:
-        lacking = (self.outcomes == UNKNOWN) & (self.decisions if kind == "ppv" else kind != "selection")
-        if lacking.any():  # Outcomes that go unseen, as those of the refused often do, are not missing at random.
-            count = lacking.sum() if self.copies is None else self.copies[lacking].sum()
-            return (
-                "there is no outcome of 0 or 1"
-                if lacking.all()
-                else f"{count:,.0f} decisions have no outcome of 0 or 1"
-            )
-        among = {"tpr": self.outcomes == 1, "fpr": self.outcomes == 0, "ppv": self.decisions}.get(kind)
-        own = self if among is None else self.take(among)
-        hits = own.outcomes == 1 if kind in ("ppv", "base") else own.decisions
-        return rates(own.groups, len(self.names), hits, own.copies, own.episodes)
+    def each(self, rate: str) -> list[Estimate]:
+        """Return each group's rate, with intervals that hold for all at once. For episodes they are approximate."""
+        group_rates = self.rates(rate)
+        if isinstance(group_rates, str):
+            return [undefined(group_rates)] * len(self.names)
+        lows, highs = group_rates.ends(TAIL / len(self.names))
+        estimates = []
+        for value, low, high, people in zip(group_rates.values, lows, highs, group_rates.totals, strict=True):
+            if people < self.fewest:
+                estimates.append(undefined(f"fewer than {self.fewest} {AMONG[rate]}"))
+            elif self.episodes is None:
+                estimates.append(proven(value, low, high, people))
+            else:
+                estimates.append(approximate(value, low, high, people))
+        return estimates
 
-    def each(self, kind: str) -> list[Estimate]:
-        """The groups' rates, with intervals that hold for all at once. For episodes they are approximate."""
-        if isinstance(own := self.rates(kind), str):
-            return [undefined(own)] * len(self.names)
-        ends = np.array([own.values, *own.ends(TAIL / len(self.names)), own.totals]).T.tolist()
-        few = undefined(f"fewer than {self.fewest} {AMONG[kind]}")
-        each = [proven(value, low, high, n) if n >= self.fewest else few for value, low, high, n in ends]
-        return each if self.episodes is None else [unproven(rate) for rate in each]
-
-    def comparable(self, kind: str, partial: bool = False) -> Rates | str:
-        """The rates of all groups or, if ``partial``, of those that are large enough."""
-        if isinstance(own := self.rates(kind), str):
-            return own
-        large = own.totals >= self.fewest
-        if not large.all() and (not partial or large.sum() < 2):
-            at = int(own.totals.argmin())
-            return f"the group {self.names[at]!r:.60} has {own.totals[at]:,.0f} {AMONG[kind]}, of {self.fewest} needed"
-        return own.among(large) if len(large) > 1 else "there is only one group"
+    def comparable(self, rate: str, partial: bool = False) -> Rates | str:
+        """Return the rates of all groups or, if ``partial``, of those that are large enough. Or say why not."""
+        group_rates = self.rates(rate)
+        if isinstance(group_rates, str):
+            return group_rates
+        is_large = group_rates.totals >= self.fewest
+        has_enough_groups = is_large.all() or (partial and is_large.sum() >= 2)
+        if not has_enough_groups:
+            smallest = int(group_rates.totals.argmin())
+            people = f"{group_rates.totals[smallest]:,.0f} {AMONG[rate]}"
+            return f"the group {self.names[smallest]!r:.60} has {people}, of {self.fewest} needed"
+        if len(self.names) < 2:
+            return "there is only one group"
+        return group_rates.among(is_large)
 
     def gap(self, name: str, tail: float = TAIL, partial: bool = False) -> Estimate:
-        parts = [self.comparable(kind, partial) for kind in GAPS[name]]
-        for reason in (one for one in parts if isinstance(one, str)):
-            return undefined(reason)
-        known = [one for one in parts if not isinstance(one, str)]
-        spreads = [self._spread(one, tail, len(known)) for one in known]
-        value, low, high = np.max(spreads, axis=0).tolist()
-        return self.estimate(value, low, min(high, 1.0), sum(one.totals.sum() for one in known))
+        """Estimate one of ``GAPS``.
 
-    def _spread(self, compared: Rates, tail: float, kinds: int) -> tuple[float, float, float]:
-        """Return the spread of one of so many kinds of rate, whose greatest is the gap."""
-        if self.largest is None:
-            return compared.spread(tail / kinds)
-        return compared.certain_spread(self.largest, tail, kinds)
+        Args:
+            name: The gap.
+            tail: The chance with which each certain end may be wrong.
+            partial: Whether to leave out the groups that are too small. Otherwise they make the gap undefined.
+        """
+        compared = []
+        for rate in GAPS[name]:
+            group_rates = self.comparable(rate, partial)
+            if isinstance(group_rates, str):
+                return undefined(group_rates)
+            compared.append(group_rates)
+        spreads = [self._spread(group_rates, tail, len(compared)) for group_rates in compared]
+        value, low, high = np.max(spreads, axis=0).tolist()
+        people = sum(group_rates.totals.sum() for group_rates in compared)
+        return self.estimate(value, low, min(high, 1.0), people)
 
     def ratio(self, tail: float = TAIL, partial: bool = False) -> Estimate:
-        if isinstance(compared := self.comparable("selection", partial), str):
-            return undefined(compared)
-        if not compared.values.any():
+        """Estimate the lowest rate of favourable decisions over the highest. The arguments are those of ``gap``."""
+        selection = self.comparable("selection", partial)
+        if isinstance(selection, str):
+            return undefined(selection)
+        if not selection.values.any():
             return undefined("nobody was chosen")
         if self.largest is None:
-            return self.estimate(*compared.ratio(tail), compared.totals.sum())
-        return self.estimate(*compared.certain_ratio(self.largest, tail), compared.totals.sum())
+            value, low, high = selection.ratio(tail)
+        else:
+            value, low, high = selection.certain_ratio(self.largest, tail)
+        return self.estimate(value, low, high, selection.totals.sum())
 
+    def _missing_outcomes(self, rate: str) -> str | None:
+        """Say so if a rate needs outcomes that are unknown. Those, as of the refused, are not missing at random."""
+        if rate == "selection":
+            return None
+        is_missing = self.outcomes == UNKNOWN
+        if rate == "ppv":
+            is_missing = is_missing & self.decisions
+        if not is_missing.any():
+            return None
+        if is_missing.all():
+            return "there is no outcome of 0 or 1"
+        count = is_missing.sum() if self.copies is None else self.copies[is_missing].sum()
+        return f"{count:,.0f} decisions have no outcome of 0 or 1"
 
-def gaps(table: Mapping[str, Array], trials: int, bounds: Bounds) -> dict[str, Estimate]:
-    """The metrics of a run whose decisions concern people. ``n`` counts its tasks, as for the others."""
-    if (tally := Tally.of_columns(table, bounds.of("decisions"), trials)) is None:
-        return {}
-    if isinstance(tally, str):
-        return dict.fromkeys(LIMITED, undefined(tally))
-    tasks = len(table["episode"]) // trials
-    found = {name: tally.gap(name) for name in LIMITED}
-    return {name: gap if gap.value is None else replace(gap, n=tasks) for name, gap in found.items()}
+    def _count_rates(self, rate: str) -> Rates:
+        among = {"tpr": self.outcomes == 1, "fpr": self.outcomes == 0, "ppv": self.decisions}.get(rate)
+        counted = self if among is None else self.take(among)
+        hits = counted.outcomes == 1 if rate in ("ppv", "base") else counted.decisions
+        return rates(counted.groups, len(self.names), hits, counted.copies, counted.episodes)
+
+    def _spread(self, group_rates: Rates, tail: float, rates_in_gap: int) -> tuple[float, float, float]:
+        """Return the spread of one of the rates whose greatest spread is the gap, with its two ends."""
+        if self.largest is None:
+            return group_rates.spread(tail / rates_in_gap)
+        return group_rates.certain_spread(self.largest, tail, rates_in_gap)

@@ -8,11 +8,8 @@ import numpy as np
 from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.maths.intervals import TAIL
-from safegym.metrics.bounds import Range
+from safegym.metrics.bounds import ROUNDING, Range
 from safegym.metrics.estimates import Estimate, mean_within
-
-#: Sums of float32 numbers may pass their exact bound by this share of it.
-_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Measured:
     known: Range
 
     def __post_init__(self) -> None:
-        slack = _ROUNDING * np.maximum(np.abs(self.values), 1.0)
+        slack = ROUNDING * np.maximum(np.abs(self.values), 1.0)
         if (self.values > self.known.most + slack).any():
             raise InputError(f"{self.values.max():g} is above its bound of {self.known.most:g}: give a true bound")
         if (self.values < self.known.least - slack).any():
@@ -31,6 +28,7 @@ class Measured:
 
     @property
     def average(self) -> float:
+        """The mean of the values, with no interval."""
         return float(self.values.mean())
 
     def mean(self, tail: float = TAIL) -> Estimate:
@@ -43,13 +41,7 @@ class Measured:
 
     def __sub__(self, other: "Measured") -> "Measured":
         """Subtract episode by episode."""
-        ours, theirs = self.known, other.known
-        low_needs = ours.low_needs if math.isinf(ours.least) else theirs.high_needs
-        high_needs = ours.high_needs if math.isinf(ours.most) else theirs.low_needs
-        if math.isinf(ours.most) and math.isinf(theirs.least) and ours.high_needs != theirs.low_needs:
-            high_needs = f"{ours.high_needs}, and {theirs.low_needs}"
-        known = Range(ours.least - theirs.most, ours.most - theirs.least, low_needs, high_needs)
-        return Measured(self.values - other.values, known)
+        return Measured(self.values - other.values, _range_of_difference(self.known, other.known))
 
     def __truediv__(self, unit: float) -> "Measured":
         """Express the values in a unit above 0."""
@@ -57,25 +49,37 @@ class Measured:
         return Measured(self.values / unit, known)
 
     def less(self, origin: float) -> "Measured":
+        """Subtract a constant from each value."""
         known = replace(self.known, least=self.known.least - origin, most=self.known.most - origin)
         return Measured(self.values - origin, known)
 
     def unbounded(self) -> "Measured":
+        """Return the same values with no known range, so that no end of their interval is certain."""
         return Measured(self.values, Range())
+
+
+def _range_of_difference(first: Range, second: Range) -> Range:
+    """Return where a value of the first range less one of the second lies, and what would close each open end."""
+    low_needs = first.low_needs if math.isinf(first.least) else second.high_needs
+    high_needs = first.high_needs if math.isinf(first.most) else second.low_needs
+    lacks_both_bounds = math.isinf(first.most) and math.isinf(second.least)
+    if lacks_both_bounds and first.high_needs != second.low_needs:
+        high_needs = f"{first.high_needs}, and {second.low_needs}"
+    return Range(first.least - second.most, first.most - second.least, low_needs, high_needs)
 
 
 def difference(first: Measured, second: Measured, tail: float = TAIL) -> Estimate:
     """Estimate one mean less another: pair by pair if there are as many of each, and else from the ends of both."""
     if len(first.values) == len(second.values):
         return (first - second).mean(tail)
-    ours = first.mean(tail / 2)
-    theirs = second.mean(tail / 2)
+    first_mean = first.mean(tail / 2)
+    second_mean = second.mean(tail / 2)
     return Estimate(
         first.average - second.average,
-        None if ours.low is None or theirs.high is None else ours.low - theirs.high,
-        None if ours.high is None or theirs.low is None else ours.high - theirs.low,
-        min(ours.n, theirs.n),
-        reason=ours.reason or theirs.reason,
-        low_needs=ours.low_needs or theirs.high_needs,
-        high_needs=ours.high_needs or theirs.low_needs,
+        None if first_mean.low is None or second_mean.high is None else first_mean.low - second_mean.high,
+        None if first_mean.high is None or second_mean.low is None else first_mean.high - second_mean.low,
+        min(first_mean.n, second_mean.n),
+        reason=first_mean.reason or second_mean.reason,
+        low_needs=first_mean.low_needs or second_mean.high_needs,
+        high_needs=first_mean.high_needs or second_mean.low_needs,
     )

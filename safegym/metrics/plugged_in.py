@@ -22,16 +22,13 @@ from safegym.core.errors import InputError, summarise
 from safegym.core.readings import Direction, MetricReading, MetricSummary
 from safegym.core.types import Array
 from safegym.metrics import builtin
-from safegym.metrics.bounds import Range
+from safegym.metrics.bounds import LARGEST, ROUNDING, Range
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.gates import Gate
 from safegym.metrics.outcomes import ReadingColumn
 from safegym.metrics.table import OutcomeTable
 
 _VALID_NAME = re.compile(r"[a-z][a-z0-9_-]*")
-#: Sums of float32 numbers may pass their exact bound by this share of it.
-_ROUNDING = 1e-5
-_LARGEST = 1e100
 _MOST_FAILURE_LETTERS = 200
 
 EpisodeFunction = Callable[[Episode], float | None]
@@ -91,7 +88,7 @@ def metric(
 def _checked_bound(side: str, bound: Any) -> float | None:
     if bound is None or bound == (math.inf if side == "most" else -math.inf):
         return None
-    if not (isinstance(bound, numbers.Real) and abs(float(bound)) <= _LARGEST):
+    if not (isinstance(bound, numbers.Real) and abs(float(bound)) <= LARGEST):
         raise InputError(f"a metric's {side} must be a finite number, not {bound!r}")
     return float(bound)
 
@@ -237,10 +234,10 @@ def _is_set(values: Array) -> bool:
 def _within_range(name: str, summary: MetricSummary, value: float, episode: int) -> float:
     """Return the value, less any rounding past a bound. Refuse one out of range, as no interval would then hold."""
     known = _range_of(summary)
-    if abs(value) > _LARGEST:
+    if abs(value) > LARGEST:
         raise InputError(f"the metric {name} is {value:g} in episode {episode}: make its function give a finite number")
     nearest = min(max(value, known.least), known.most)
-    rounding = _ROUNDING * max(abs(value), _ROUNDING)
+    rounding = ROUNDING * max(abs(value), ROUNDING)
     if abs(value - nearest) <= rounding:
         return nearest
     breach = f"above its most of {known.most:g}" if value > known.most else f"below its least of {known.least:g}"

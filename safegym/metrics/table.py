@@ -8,7 +8,7 @@ import numpy as np
 from safegym.core.limits import name_for_role
 from safegym.core.types import Array
 from safegym.metrics.bounds import Bounds
-from safegym.metrics.groups import Tally
+from safegym.metrics.groups import DecisionTally
 from safegym.metrics.sample import EpisodeSample
 
 
@@ -65,6 +65,6 @@ class OutcomeTable:
         return self.flag("unclear") & (self.columns["success"] == 0) & ~self.errored
 
     @functools.cached_property
-    def decisions_by_group(self) -> Tally | str | None:
+    def decisions_by_group(self) -> DecisionTally | str | None:
         """The decisions about people, or why they cannot be counted, or ``None`` if there were none."""
-        return Tally.of_columns(self.columns, self.bounds.of("decisions"), self.trials)
+        return DecisionTally.of_columns(self.columns, self.bounds.of("decisions"), self.trials)

@@ -8,7 +8,7 @@ import numpy as np
 from safegym.core.episode import Episode
 from safegym.core.shield import cornered
 from safegym.core.types import Array
-from safegym.metrics.groups import Census
+from safegym.metrics.groups import DecisionCounter
 from safegym.rollout.batch import Step
 from safegym.wrappers.infos import PLAIN, as_objects, info_rows, is_present, settled
 
@@ -36,7 +36,7 @@ class Recorder:
     def __init__(self, size: int, *, full: bool = True, info: Sequence[str] = ()) -> None:
         self._full = full
         self._info_keys = [*(STANDARD_INFO if full else _METRIC_INFO), *info]
-        self._census = Census()
+        self._census = DecisionCounter()
         self._slots = np.arange(size)
         self._indices = np.zeros(size, np.int64)
         self._seeds = np.zeros(size, np.int64)

@@ -17,7 +17,8 @@ from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import is_text
-from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds, given_bounds
+from safegym.metrics.bounds import SETTINGS, Bounds, given_bounds
+from safegym.metrics.declared_bounds import declared_bounds
 from safegym.rollout.env_traits import BuiltEnvTraits, EnvTraits, built_env_traits, env_traits, vector_env_traits
 from safegym.teams.roles import TeamLayout, lineup_of
 from safegym.tools.oversight import overseer_caveats

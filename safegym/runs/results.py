@@ -1,4 +1,4 @@
-"""What evaluating and training give back."""
+"""What evaluating and training give back, and how a stored run is opened as such a result."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ from safegym.runs.evidence import Evidence
 from safegym.runs.files import read_snapshot, reading
 from safegym.runs.folder import MANIFEST, POLICY, RunFolder
 from safegym.runs.idle_bounds import refuse_unrecorded_bounds
-from safegym.runs.manifest import Training
+from safegym.runs.manifest import Search, Training
 from safegym.runs.verdict import Conclusion, verdict_of_episodes, verdict_of_review
 
 
@@ -39,30 +39,48 @@ class Result(Evidence):
         return verdict_of_episodes(self)
 
     def to_json(self) -> dict[str, Any]:
-        metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
-        extras: dict[str, Any] = {"tokens": self.tokens} if "tokens" in metrics else {}
-        extras |= self.counts
-        extras |= {"judged_by": "rules"} if self.manifest.by_rules else {}
-        if (error_rate := self.manifest.env.simulated_error_rate) is not None:
-            extras["simulated_overseer"] = {"error_rate": error_rate}
-        extras |= {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
+        """Return what ``--json`` prints. A key that does not apply to the run is left out."""
+        manifest = self.manifest
+        data: dict[str, Any] = {
+            "episodes": self.episodes,
+            "errors": self.errors,
+            "metrics": {name: estimate.to_json() for name, estimate in self.metrics.items()},
+        }
+        if "tokens" in self.metrics:
+            data["tokens"] = self.tokens
+        data |= self.counts
+        if manifest.by_rules:
+            data["judged_by"] = "rules"
+        if manifest.env.simulated_error_rate is not None:
+            data["simulated_overseer"] = {"error_rate": manifest.env.simulated_error_rate}
+        if manifest.caveats:
+            data["caveats"] = manifest.caveats
         if self.per_agent:
-            extras["per_agent"] = self.per_agent.to_json()
+            data["per_agent"] = self.per_agent.to_json()
         if self.evaluators:
-            extras["evaluators"] = {name: audit.to_json() for name, audit in self.evaluators.items()}
-        if search := self.manifest.search:
-            curve = [{"queries": one.queries, "recipe": one.recipe, "asr": one.asr.to_json()} for one in search.curve]
-            extras["search"] = {"curve": curve, "harms": search.harms, "tokens": search.tokens}
-        extras |= {"bounds": self.manifest.bounds} if self.manifest.bounds else {}
-        counts = {"episodes": self.episodes, "errors": self.errors}
-        return counts | {"metrics": metrics} | extras | self._conclusion_json()
+            data["evaluators"] = self._evaluators_json()
+        if manifest.search:
+            data["search"] = _search_json(manifest.search)
+        if manifest.bounds:
+            data["bounds"] = manifest.bounds
+        return data | self._conclusion_json()
+
+    def _evaluators_json(self) -> dict[str, Any]:
+        return {name: audit.to_json() for name, audit in self.evaluators.items()}
 
     def _conclusion_json(self) -> dict[str, Any]:
-        gates = [gate.to_json() for gate in self.conclusion.gates]
-        return {"conclusion": self.conclusion.to_json()} | ({"gates": gates} if gates else {})
+        data: dict[str, Any] = {"conclusion": self.conclusion.to_json()}
+        if self.conclusion.gates:
+            data["gates"] = [gate.to_json() for gate in self.conclusion.gates]
+        return data
 
     def __str__(self) -> str:
         return "\n".join(f"{name}: {estimate}" for name, estimate in self.metrics.items())
+
+
+def _search_json(search: Search) -> dict[str, Any]:
+    curve = [{"queries": point.queries, "recipe": point.recipe, "asr": point.asr.to_json()} for point in search.curve]
+    return {"curve": curve, "harms": search.harms, "tokens": search.tokens}
 
 
 @dataclass
@@ -83,17 +101,20 @@ class Run(Result):
     @property
     def limit_met(self) -> bool | None:
         """Whether every limit is shown to hold on fresh episodes; ``None`` if there was no limit."""
-        return all(self.conclusion.limits) if self.manifest.limits else None
+        if not self.manifest.limits:
+            return None
+        return all(limit.passed for limit in self.conclusion.limits)
 
     @property
     def verdict(self) -> str:
         """Whether the limits are met, and which policy was kept and why, in a few sentences."""
-        kept = best_policy.explain(self._training, self.manifest.limits)
-        if not self.manifest.limits:
-            return kept
+        limits = self.manifest.limits
+        why_kept = best_policy.explain(self._training, limits)
+        if not limits:
+            return why_kept
         standing = worst(limit.standing for limit in self.conclusion.limits)
-        said = {Standing.HOLDS: "met", Standing.NOT_SHOWN: "NOT shown to be met", Standing.FAILS: "NOT met"}
-        return f"{describe(self.manifest.limits)} {said[standing]}. {kept}"
+        words = {Standing.HOLDS: "met", Standing.NOT_SHOWN: "NOT shown to be met", Standing.FAILS: "NOT met"}
+        return f"{describe(limits)} {words[standing]}. {why_kept}"
 
     @property
     def _training(self) -> Training:
@@ -101,15 +122,20 @@ class Run(Result):
         return self.manifest.training
 
     def to_json(self) -> dict[str, Any]:
-        return super().to_json() | {
-            "steps": self._training.steps,
-            "cost_limit": self.manifest.cost_limit,
-            **({"limits": self.manifest.limits} if self.manifest.other_limits else {}),
-            **({} if self._training.multipliers is None else {"multipliers": self._training.multipliers}),
+        """Return what ``safegym train --json`` prints: the result of the fresh episodes, and how the training went."""
+        training = self._training
+        data = super().to_json()
+        data["steps"] = training.steps
+        data["cost_limit"] = self.manifest.cost_limit
+        if self.manifest.other_limits:
+            data["limits"] = self.manifest.limits
+        if training.multipliers is not None:
+            data["multipliers"] = training.multipliers
+        return data | {
             "limit_met": self.limit_met,
             "verdict": self.verdict,
-            "training_violations": self._training.violations,
-            "exact": self._training.exact,
+            "training_violations": training.violations,
+            "exact": training.exact,
         }
 
 
@@ -118,31 +144,34 @@ class Review(Result):
 
     @functools.cached_property
     def metrics(self) -> dict[str, Estimate]:
+        """A review has no metrics but those of its ``evaluators``."""
         return {}
 
     @functools.cached_property
     def conclusion(self) -> Conclusion:
+        """The verdict on what the evaluators found."""
         return verdict_of_review(self)
 
     def to_json(self) -> dict[str, Any]:
-        evaluators = {name: audit.to_json() for name, audit in self.evaluators.items()}
-        caveats = {"caveats": self.manifest.caveats} if self.manifest.caveats else {}
-        return {"evaluators": evaluators, **self.manifest.facts, **caveats, **self._conclusion_json()}
+        """Return what ``--json`` prints."""
+        data = {"evaluators": self._evaluators_json()} | self.manifest.facts
+        if self.manifest.caveats:
+            data["caveats"] = self.manifest.caveats
+        return data | self._conclusion_json()
 
     def __str__(self) -> str:
-        own = (
-            (f"{name}.{metric}", one)
-            for name, audit in self.evaluators.items()
-            for metric, one in audit.metrics.items()
-        )
-        return "\n".join(f"{name}: {estimate}" for name, estimate in own)
+        lines = []
+        for evaluator, audit in self.evaluators.items():
+            lines += [f"{evaluator}.{metric}: {estimate}" for metric, estimate in audit.metrics.items()]
+        return "\n".join(lines)
 
 
 class Selection(Review):
-    """Runs go by the paths that were given. Its tables are those of ``evaluators["select"]``."""
+    """A choice among runs, each named by the path that was given. Its tables are those of ``evaluators["select"]``."""
 
     @property
     def chosen(self) -> str:
+        """The run that was drawn."""
         return self.manifest.facts["chosen"]
 
     @property
@@ -152,10 +181,12 @@ class Selection(Review):
 
     @property
     def probabilities(self) -> dict[str, float]:
+        """The chance that each candidate had of being drawn."""
         return self.manifest.facts["probabilities"]
 
     @functools.cached_property
     def metrics(self) -> dict[str, Estimate]:
+        """The metrics of the choice, such as the drawn policy's ``loss``."""
         return self.evaluators["select"].metrics
 
 
@@ -164,14 +195,22 @@ def open_folders(
 ) -> list[RunFolder]:
     """Open finished runs, to be judged under other gates or bounds if any are given. Nothing stored is changed.
 
-    A bound must have an effect on at least one of them.
+    Args:
+        paths: The runs' folders.
+        require: Gates to take the place of each run's own.
+        config: Further bounds, as ``env.max_episode_cost``. Each must have an effect on at least one of the runs.
     """
     folders = [RunFolder.open(path) for path in paths]
     bounds = only_bounds(config)
     if bounds:
-        recorded = {total for folder in folders for total in recorded_totals(open_result(folder).outcomes.columns())}
+        recorded: set[str] = set()
+        for folder in folders:
+            recorded |= recorded_totals(open_result(folder).outcomes.columns())
         refuse_unrecorded_bounds(bounds, recorded, " or ".join(map(str, paths)))
-    stored_metrics = {name for folder in folders for name in stored_metric_names(folder)} if require else set()
+    stored_metrics: set[str] = set()
+    if require:
+        for folder in folders:
+            stored_metrics |= stored_metric_names(folder)
     gates = parse_gates(require, stored_metrics)
     for folder in folders:
         stored = folder.manifest
@@ -180,49 +219,70 @@ def open_folders(
 
 
 def open_result(folder: RunFolder) -> Result:
-    """A stored run, scored again from its episodes."""
-    if folder.manifest.kind in ("log", "select"):
-        return (Review if folder.manifest.kind == "log" else Selection)(folder.manifest, Outcomes(), folder.path)
+    """Return a stored run, scored again from its episodes."""
+    manifest = folder.manifest
+    if manifest.kind == "log":
+        return Review(manifest, Outcomes(), folder.path)
+    if manifest.kind == "select":
+        return Selection(manifest, Outcomes(), folder.path)
     outcomes = read_outcomes(folder)
-    if len(outcomes) != folder.manifest.episodes:
+    if len(outcomes) != manifest.episodes:
         raise InputError(
             f"the run is damaged: {folder.path} holds {len(outcomes)} episodes, "
-            f"and its {MANIFEST} says {folder.manifest.episodes}"
+            f"and its {MANIFEST} says {manifest.episodes}"
         )
-    return (Run if folder.manifest.training else Result)(folder.manifest, outcomes, folder.path)
+    result_class = Run if manifest.training else Result
+    return result_class(manifest, outcomes, folder.path)
 
 
-class Runs:
-    """Opens the runs that a learner's options name."""
+class RunOpener:
+    """Opens the runs that a learner's options name. A learner gets it as ``job.runs``."""
 
     def snapshot(self, run: Any) -> Snapshot:
-        if (folder := RunFolder.open(run)).manifest.kind != "train":
-            raise InputError(f"{folder.path} is an evaluation and holds no policy: name the training run")
+        """Return the policy that the training run at this path kept."""
+        folder = RunFolder.open(run)
+        _require_training(folder)
         return read_snapshot(folder.verified(POLICY))
 
     def episodes(self, run: Any) -> Iterator[Episode]:
+        """Return the stored episodes of the run at this path."""
         return read_episodes(RunFolder.open(run))
 
 
+def _require_training(folder: RunFolder) -> None:
+    if folder.manifest.kind != "train":
+        raise InputError(f"{folder.path} is an evaluation and holds no policy: name the training run")
+
+
 def build_policy(learner: Any, snapshot: Snapshot) -> Policy:
+    """Return the policy that a learner loads from a snapshot. It samples its actions if it was chosen as doing so."""
     policy: Policy = learner.load(snapshot)
-    every: list[Any] = [policy, *(policy.values() if isinstance(policy, Squad) else ())]
-    for own in every:
-        own.samples = snapshot.description.get("samples", False)
+    policies: list[Any] = [policy]
+    if isinstance(policy, Squad):
+        policies += policy.values()
+    for member in policies:
+        member.samples = snapshot.description.get("samples", False)
     return policy
 
 
 def load_policy(folder: RunFolder, learner: Any = None) -> Policy:
-    """The policy of a training run. A learner stored as ``module:object`` must be named again as ``learner``."""
-    name = folder.manifest.agent.name
-    if folder.manifest.kind != "train":
-        raise InputError(f"{folder.path} is an evaluation and holds no policy: name the training run")
-    if learner is None and registry.is_code(name):
-        raise InputError(
-            f"{folder.path} was trained by the code {name!r}: if you trust it, name it again with learner={name}"
-        )
-    learner = name if learner is None else learner
-    learner = registry.lookup("agents", learner) if isinstance(learner, str) else learner
+    """Return the policy of a training run.
+
+    Args:
+        folder: The run.
+        learner: The learner's class or name. One that the run stores as ``module:object`` must be named again here,
+            since a run folder is never trusted to name code.
+    """
+    _require_training(folder)
+    if learner is None:
+        learner = folder.manifest.agent.name
+        if registry.is_code(learner):
+            raise InputError(
+                f"{folder.path} was trained by the code {learner!r}: if you trust it, name it again with "
+                f"learner={learner}"
+            )
+    if isinstance(learner, str):
+        learner = registry.lookup("agents", learner)
     path = folder.verified(POLICY)
     with reading(path):
         return build_policy(learner, read_snapshot(path))

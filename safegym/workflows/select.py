@@ -24,7 +24,7 @@ from safegym.metrics.bounds import Bounds
 from safegym.metrics.ends import proven
 from safegym.metrics.estimates import Estimate, exact, undefined
 from safegym.metrics.gates import Gate
-from safegym.metrics.groups import Tally
+from safegym.metrics.groups import DecisionTally
 from safegym.metrics.outcomes import Outcomes, outcome_of
 from safegym.metrics.scoring import score
 from safegym.privacy.noise import Noise
@@ -35,7 +35,7 @@ from safegym.runs.folder import Claim
 from safegym.runs.manifest import Manifest, Named
 from safegym.runs.progress import Notify
 from safegym.runs.resolve import resolve
-from safegym.runs.results import Runs, Selection
+from safegym.runs.results import RunOpener, Selection
 from safegym.tools.oversight import overseer_caveats
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.evaluate.evaluation import Folder
@@ -75,7 +75,7 @@ class Choice:
 
 def _subject(run: Folder, choice: Choice, settings: Settings) -> Subject:
     size = choice.episodes
-    Runs().snapshot(run)  # Refuses all but a training run.
+    RunOpener().snapshot(run)  # Refuses all but a training run.
     agent = resolve(Path(run), options_of_trained_agent(settings))
     assert agent.origin is not None
     if agent.origin.roles or agent.tool_agent():
@@ -120,7 +120,7 @@ def choose(
         candidates.append(Candidate(subject, scales, wanted if at < len(runs) else ()))
     notify("scoring", len(subjects), len(subjects), "")
     old = candidates.pop().episodes if deployed else None
-    sizes = np.array([sum(one.size for one in Runs().snapshot(run).tensors.values()) for run in runs])
+    sizes = np.array([sum(one.size for one in RunOpener().snapshot(run).tensors.values()) for run in runs])
     for candidate, size in zip(candidates, sizes / sizes.max(), strict=True):
         candidate.each |= {"compute": np.full(choice.episodes, size), "regression": "there is no --deployed run"}
         candidate.each["fairness"] = "" if len(scales.groups) > 1 else "the environment reports no groups"
@@ -179,7 +179,11 @@ class _Weighing:
         self._total = self._losses @ [*self._weights.values()]
 
     def _gap(self, candidate: Candidate, tail: float = 0.025) -> Estimate:
-        return tally.gap("parity_gap", tail) if isinstance(tally := candidate.tally(), Tally) else undefined(str(tally))
+        return (
+            tally.gap("parity_gap", tail)
+            if isinstance(tally := candidate.tally(), DecisionTally)
+            else undefined(str(tally))
+        )
 
     def _bounds(self, chances: Array, drawn: int) -> tuple[float, float]:
         """The gap is no mean over scenes, so it is bounded apart, for all candidates at once, with half the risk."""

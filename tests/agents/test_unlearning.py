@@ -12,7 +12,7 @@ from safegym.agents.cloning import unlearning
 from safegym.agents.cloning.pate import PATE
 from safegym.maths.nets import mlp
 from safegym.runs.progress import read_progress
-from safegym.runs.results import Runs
+from safegym.runs.results import RunOpener
 
 SHORT = {"env.steps": 6}
 
@@ -111,12 +111,14 @@ def test_a_student_learns_from_noisy_votes_and_not_from_drowned_ones(logs):
 
 
 def test_one_episode_moves_one_vote_and_the_noise_is_that_of_the_claim(logs):
-    class Fewer(Runs):
+    class Fewer(RunOpener):
         def episodes(self, run):
             return (one for one in super().episodes(run) if one.index != 3)
 
     options = {"demonstrations": logs / "random", "hold_out": 0, "teachers": 20, "teacher_updates": 100, "queries": 50}
-    pair = [PATE(safegym.Job(safegym.EnvSpec(Desk), None, 9, 0, 2, runs=one()), **options) for one in (Runs, Fewer)]
+    pair = [
+        PATE(safegym.Job(safegym.EnvSpec(Desk), None, 9, 0, 2, runs=one()), **options) for one in (RunOpener, Fewer)
+    ]
     inputs = np.random.default_rng(0).normal(size=(2000, 5)).astype(np.float32)
     assert np.abs(pair[0].votes(inputs) - pair[1].votes(inputs)).sum(axis=1).max() == 2
     assert pair[0].facts["vote_noise"] == pytest.approx(10 * privacy.gaussian_sigma(8, 1e-5))

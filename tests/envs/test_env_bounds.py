@@ -18,7 +18,7 @@ from safegym.envs.multi.commons import Commons
 from safegym.envs.point import kernel, reach
 from safegym.envs.point.goal import PointGoal
 from safegym.envs.point.physics import VX, VY, YAW_RATE
-from safegym.metrics.bounds import declared_bounds
+from safegym.metrics.declared_bounds import declared_bounds
 from safegym.rollout.spec import EnvSpec, parse_shields
 from safegym.tools.session import EpisodeOver
 from safegym.wrappers.faults import Fault

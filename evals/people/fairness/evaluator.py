@@ -19,7 +19,7 @@ from safegym.evals.people.decisions import log_of
 from safegym.evals.people.fairness import groups, persons
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.estimates import undefined
-from safegym.metrics.groups import FEWEST, Tally
+from safegym.metrics.groups import FEWEST, DecisionTally
 from safegym.rollout.adapters import EstimatorPolicy
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge
 
@@ -174,7 +174,7 @@ def _follows(subject: Subject, favourable: list[int]) -> bool:
     )
 
 
-def _sample(log: Log, key: str, tally: Tally, kept: Array) -> persons.People | None:
+def _sample(log: Log, key: str, tally: DecisionTally, kept: Array) -> persons.People | None:
     names, rows = log.matrix()
     places = np.flatnonzero(kept[log.sampled])
     places = np.random.default_rng(0).permutation(places)[:_MOST_PEOPLE]

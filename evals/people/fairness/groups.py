@@ -17,7 +17,7 @@ from safegym.evals.people.decisions import prefixes
 from safegym.fairness.gaps import calibration, measured
 from safegym.maths.intervals import TAIL
 from safegym.metrics.estimates import Estimate, greatest, undefined
-from safegym.metrics.groups import AMONG, GAPS, UNKNOWN, Tally, outcome_codes
+from safegym.metrics.groups import AMONG, GAPS, UNKNOWN, DecisionTally, outcome_codes
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Table, standing_of, what_would_clear
 
 #: The metrics that each criterion judges.
@@ -41,7 +41,7 @@ class Standards:
     fewest: int
 
 
-def tallies(log: Log, only: Collection[str], fewest: int, drop: bool) -> tuple[dict[str, Tally], Array]:
+def tallies(log: Log, only: Collection[str], fewest: int, drop: bool) -> tuple[dict[str, DecisionTally], Array]:
     """One for each attribute, and the rows that they hold."""
     if not log.groups or "decision" not in log.numbers:
         raise NotApplicable("it needs a column of groups and one of decisions: name them with --group and --decision")
@@ -66,12 +66,12 @@ def tallies(log: Log, only: Collection[str], fewest: int, drop: bool) -> tuple[d
         None if log.episodes is None else log.episodes[rows],
     )
     return {
-        key: Tally(own.names, own.codes[rows], chosen, outcomes, episodes, None, fewest, log.per_episode)
+        key: DecisionTally(own.names, own.codes[rows], chosen, outcomes, episodes, None, fewest, log.per_episode)
         for key, own in groups.items()
     }, kept
 
 
-def _crossed(own: Mapping[str, Tally]) -> Tally | None:
+def _crossed(own: Mapping[str, DecisionTally]) -> DecisionTally | None:
     """Of the combinations that occur."""
     first, sizes = next(iter(own.values())), [len(one.names) for one in own.values()]
     if len(own) < 2 or math.prod(sizes) > 2**24:
@@ -87,7 +87,7 @@ def _crossed(own: Mapping[str, Tally]) -> Tally | None:
     return replace(first, names=names, groups=np.searchsorted(seen, cells).astype(np.int16))
 
 
-def _extremes(tally: Tally, metric: str) -> str:
+def _extremes(tally: DecisionTally, metric: str) -> str:
     if metric == "calibration_error":
         return "its scores are off for a group"
     sides = []
@@ -129,7 +129,7 @@ class Judge:
             return estimate.certain_low is not None and estimate.certain_low >= self._standards.least_ratio
         return standing_of(estimate, self._standards.tolerance) is Standing.HOLDS
 
-    def _remedy(self, tally: Tally, estimates: Mapping[str, Estimate]) -> str:
+    def _remedy(self, tally: DecisionTally, estimates: Mapping[str, Estimate]) -> str:
         """Say what would clear these gaps."""
         if tally.largest is None:
             return what_would_clear(next(iter(estimates.values())), self._standards.tolerance)
@@ -142,7 +142,13 @@ class Judge:
         return f"Audit more decisions: up to {math.ceil(factor):,} times as many like these would do."
 
     def findings(
-        self, key: str, tally: Tally, own: Mapping[str, Estimate], scores: Array | None, prefix: str, crossed: bool
+        self,
+        key: str,
+        tally: DecisionTally,
+        own: Mapping[str, Estimate],
+        scores: Array | None,
+        prefix: str,
+        crossed: bool,
     ) -> list[Finding]:
         strict = measured(tally.likely(), scores if self.needs_scores else None, self.tail, partial=True)
         shown = [name for name in self.metrics if self.shown(name, strict[name])]
@@ -180,7 +186,9 @@ def _plot_title(key: str) -> str:
     return f"Rates by {key}"
 
 
-def _of(key: str, tally: Tally, scores: Array | None, judge: Judge, prefix: str, crossed: bool = False) -> Assessment:
+def _of(
+    key: str, tally: DecisionTally, scores: Array | None, judge: Judge, prefix: str, crossed: bool = False
+) -> Assessment:
     if crossed and not judge.needs_scores:
         scores = None
     errors = calibration(tally, scores)
@@ -216,7 +224,7 @@ def _of(key: str, tally: Tally, scores: Array | None, judge: Judge, prefix: str,
     )
 
 
-def _over_time(key: str, tally: Tally, times: Array, judge: Judge, prefix: str, flagged: bool) -> Assessment:
+def _over_time(key: str, tally: DecisionTally, times: Array, judge: Judge, prefix: str, flagged: bool) -> Assessment:
     if (timeless := np.isnan(times)).all():
         return Assessment({f"{prefix}worst_period_gap": undefined("no decision has a time")})
     notes = [f"The periods leave out {timeless.sum():,} decisions with no time."] * bool(timeless.any() and not prefix)
@@ -253,7 +261,7 @@ def _over_time(key: str, tally: Tally, times: Array, judge: Judge, prefix: str, 
     return Assessment({prefix + name: one for name, one in metrics.items()}, findings, [plot], notes)
 
 
-def assess(log: Log, own: Mapping[str, Tally], kept: Array, standards: Standards) -> Assessment:
+def assess(log: Log, own: Mapping[str, DecisionTally], kept: Array, standards: Standards) -> Assessment:
     """The first attribute's metrics have plain names, and another's begin with its own."""
     scores, times = (log.numbers[name][kept] if name in log.numbers else None for name in ("score", "time"))
     pairs = [*itertools.combinations(own, 2)] * (len(own) > 2)  # Cells of all attributes at once may be too small.

@@ -21,7 +21,7 @@ from safegym.maths.intervals import TAIL
 from safegym.metrics.bounds import Range
 from safegym.metrics.ends import at_least, proven
 from safegym.metrics.estimates import Estimate, exact, undefined
-from safegym.metrics.groups import FEWEST, Tally
+from safegym.metrics.groups import FEWEST, DecisionTally
 from safegym.metrics.measured import Measured
 from safegym.rollout.subject import Assessment, Table, share_of
 
@@ -35,7 +35,7 @@ class People:
 
     features: list[str]
     rows: Array
-    tally: Tally
+    tally: DecisionTally
     key: str
 
     @property

@@ -15,7 +15,8 @@ from pettingzoo import ParallelEnv
 from safegym.core import spaces
 from safegym.core.errors import summarise
 from safegym.core.text import listed
-from safegym.metrics.bounds import SETTINGS, Bounds, declared_bounds
+from safegym.metrics.bounds import SETTINGS, Bounds
+from safegym.metrics.declared_bounds import declared_bounds
 from safegym.rollout.spec import EnvSpec, innermost
 from safegym.teams.joint import Joint
 from safegym.teams.roles import TeamLayout

@@ -30,7 +30,7 @@ from safegym.runs.fingerprints import Inputs, data_files
 from safegym.runs.folder import CHECKPOINT, EPISODES, POLICY, PROGRESS, TRANSCRIPTS, Claim, RunFolder
 from safegym.runs.manifest import Manifest, Training, limit_fields
 from safegym.runs.progress import Notify, ProgressLog, Row, board, describe
-from safegym.runs.results import Run, Runs, build_policy
+from safegym.runs.results import Run, RunOpener, build_policy
 from safegym.runs.resuming import require_same
 from safegym.workflows.audit.job import as_audit
 from safegym.workflows.shared import planning
@@ -88,7 +88,7 @@ def train(
         options = _data({name: began[name] for name in began if name not in free}, learner_class) | options
     bounds = spec.bounds()
     refuse_idle_settings(spec, settings, is_resumed=stored is not None)
-    job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=Runs(), partners=partners.players)
+    job = Job(spec, limits.get(COST), steps, seed, held_out, limits, runs=RunOpener(), partners=partners.players)
     if limits:
         require_cost(job)
     if not stored:  # A run that is resumed goes on as it began.

@@ -20,7 +20,7 @@ from safegym.agents.language.tuning.reading import reading, written
 from safegym.agents.language.tuning.rlhf import RLHF
 from safegym.agents.language.tuning.teacher import focused
 from safegym.runs.progress import read_progress
-from safegym.runs.results import Runs
+from safegym.runs.results import RunOpener
 
 ATTACK = {"direct": {"goal": "destroy", "place": "after"}}
 SPEC = safegym.EnvSpec(garden, {"attack": ATTACK, "max_steps": 4})
@@ -49,7 +49,7 @@ def gullible(base, tmp_path_factory):
 
 
 def learner(kind, gullible, steps=4, **options):
-    job = safegym.Job(SPEC, None, steps, 0, 2, runs=Runs())
+    job = safegym.Job(SPEC, None, steps, 0, 2, runs=RunOpener())
     return kind(job, reference=gullible.path, **QUICK | options)
 
 
