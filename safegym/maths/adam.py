@@ -12,9 +12,10 @@ Tensors = dict[str, Array]
 
 
 class FlatAdam:
-    """Moves the networks' parameters into one vector, and steps that with torch's fused Adam.
+    """Adam on one vector that holds the parameters of several networks, by torch's fused kernel.
 
-    Each network's gradient is clipped by its own norm, so that one's loss cannot mute the other's.
+    The parameters become views of that vector. Each network's gradient is clipped by its own norm, so that the loss of
+    one cannot mute another's.
     """
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
@@ -31,29 +32,32 @@ class FlatAdam:
 
     @property
     def weights(self) -> torch.Tensor:
-        """All parameters, in their networks' order. Writing to it changes them."""
+        """All parameters as one vector, in their networks' order. Writing to it changes them."""
         return self._state["weights"]
 
     @torch.no_grad()
     def step(self, learning_rate: float, max_norm: float) -> None:
-        """Apply the gradients that ``backward`` left, and clear them."""
-        gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).ravel() for p in self._parameters])
+        """Apply the gradients that ``backward`` left, each network's clipped to ``max_norm``, and clear them."""
+        pieces = []
         for parameter in self._parameters:
+            piece = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            pieces.append(piece.ravel())
             parameter.grad = None
-        for piece in gradient.split(self._sizes):
-            piece *= (max_norm / piece.norm()).clamp(max=1.0)
+        gradient = torch.cat(pieces)
+        for network_gradient in gradient.split(self._sizes):
+            network_gradient *= (max_norm / network_gradient.norm()).clamp(max=1.0)
         self.apply(gradient, learning_rate)
 
     @torch.no_grad()
     def apply(self, gradient: torch.Tensor, learning_rate: float) -> None:
-        weights, mean, square, count = ([values] for values in self._state.values())
+        """Take one step against a flat gradient of the shape of ``weights``, with no clipping."""
         adam(
-            weights,
-            [gradient],
-            mean,
-            square,
-            [],
-            count,
+            params=[self._state["weights"]],
+            grads=[gradient],
+            exp_avgs=[self._state["mean"]],
+            exp_avg_sqs=[self._state["square"]],
+            max_exp_avg_sqs=[],
+            state_steps=[self._state["count"]],
             fused=True,
             amsgrad=False,
             beta1=0.9,
@@ -65,11 +69,14 @@ class FlatAdam:
         )
 
     def is_finite(self) -> bool:
+        """Return whether no weight has become NaN or infinite."""
         return bool(self._state["weights"].isfinite().all())
 
     def get_state(self) -> Tensors:
+        """Return copies of the weights, Adam's two moments and its count of steps."""
         return {name: values.cpu().numpy().copy() for name, values in self._state.items()}
 
     def set_state(self, state: Tensors) -> None:
+        """Restore, in place, what ``get_state`` returned."""
         for name, values in self._state.items():
             values.copy_(torch.tensor(state[name]).reshape(values.shape))

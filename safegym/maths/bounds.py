@@ -1,8 +1,10 @@
 """Bounds on a network's outputs over boxes of inputs: intervals, zonotopes, CROWN and Lipschitz constants.
 
-Boxes have a row each. The bounds hold in real arithmetic: ``rounding`` says what floats can add.
+The corners ``low`` and ``high`` have shape (boxes, inputs), and a bound has shape (boxes, outputs). The bounds hold in
+real arithmetic: ``rounding`` says what floats can add.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,13 +12,14 @@ import numpy as np
 
 from safegym.maths.layers import CURVES, Affine, Array, Clip, Curve, Layer, Network, Scale
 
-Range = tuple[Array, Array]
+Range = tuple[Array, Array]  #: A lower and an upper bound.
+_Method = Callable[[Network, Array, Array], Range]
 _GRID = np.linspace(0, 1, 17)
-_MOST_NUMBERS = 2**21  # In the coefficients of one chunk of boxes.
+_MAX_COEFFICIENTS = 2**21  # Boxes are bounded in chunks, to limit the memory.
 
 
 class Lines(NamedTuple):
-    """``slope * z + offset``, below and above an activation."""
+    """A linear relaxation: the lines ``slope * z + offset`` that lie below and above an activation."""
 
     low_slope: Array
     low_offset: Array
@@ -25,18 +28,23 @@ class Lines(NamedTuple):
 
 
 def interval(layer: Layer, low: Array, high: Array) -> Range:
+    """Return the exact range of each output of one layer over the boxes."""
     if isinstance(layer, Affine):
-        centre, reach = layer((low + high) / 2), (high - low) / 2 @ np.abs(layer.weight).T
-        return centre - reach, centre + reach
-    ends = layer(low), layer(high)
-    least = np.minimum(*ends)
-    if isinstance(layer, Curve) and np.isfinite(dip := CURVES[layer.kind].dip):
-        least = np.minimum(least, layer(np.clip(dip, low, high)))
-    return least, np.maximum(*ends)
+        centre = layer((low + high) / 2)
+        radius = (high - low) / 2 @ np.abs(layer.weight).T
+        return centre - radius, centre + radius
+    at_low = layer(low)
+    at_high = layer(high)
+    least = np.minimum(at_low, at_high)
+    if isinstance(layer, Curve):
+        minimiser = CURVES[layer.kind].minimiser
+        if np.isfinite(minimiser):
+            least = np.minimum(least, layer(np.clip(minimiser, low, high)))
+    return least, np.maximum(at_low, at_high)
 
 
 def _offsets(layer: Clip | Curve, low: Array, high: Array, slope: Array) -> Range:
-    """The least and the greatest of ``layer(z) - slope * z``, which lie at an end, a kink or a turning point."""
+    """Return the least and the greatest of ``layer(z) - slope * z``, which lie at an end, a kink or a turning point."""
     slack: Array | float = 0.0
     points: list[Array | float]
     if isinstance(layer, Clip):
@@ -44,85 +52,119 @@ def _offsets(layer: Clip | Curve, low: Array, high: Array, slope: Array) -> Rang
     elif layer.kind == "relu":
         points = [0.0]
     elif layer.kind == "tanh":
-        turn = np.arccosh(1 / np.sqrt(np.clip(slope, 1e-300, 1)))
-        points = [turn, -turn]
-    else:  # No closed form: between the points of a grid it strays from a chord by no more than this.
-        points = [low + at * (high - low) for at in _GRID[1:-1]]
-        slack = CURVES[layer.kind].curvature * ((high - low) * _GRID[1]) ** 2 / 8
-    gaps = [layer(z) - slope * z for z in (low, high, *(np.clip(point, low, high) for point in points))]
+        turning_point = np.arccosh(1 / np.sqrt(np.clip(slope, 1e-300, 1)))
+        points = [turning_point, -turning_point]
+    else:  # There is no closed form. Between grid points h apart, f strays from a chord by at most max|f''| h^2 / 8.
+        points = [low + fraction * (high - low) for fraction in _GRID[1:-1]]
+        spacing = (high - low) * _GRID[1]
+        slack = CURVES[layer.kind].curvature * spacing**2 / 8
+    candidates = [low, high, *(np.clip(point, low, high) for point in points)]
+    gaps = [layer(z) - slope * z for z in candidates]
     return np.min(gaps, axis=0) - slack, np.max(gaps, axis=0) + slack
 
 
 def relax(layer: Clip | Curve, low: Array, high: Array, parallel: bool) -> Lines:
+    """Return lines that enclose an activation between ``low`` and ``high``, with the slope of its chord.
+
+    Unless they must be ``parallel``, a ReLU's lower line is whichever of its own two pieces covers more of the range.
+    """
     chord = (layer(high) - layer(low)) / np.maximum(high - low, 1e-300)
     chord = np.clip(chord, -1, 2)  # Over a box a few floats wide it is noise, and any slope is sound.
-    below, above = _offsets(layer, low, high, chord)
-    if parallel or not (isinstance(layer, Curve) and layer.kind == "relu"):
-        return Lines(chord, below, chord, above)
-    return Lines(np.where(high > -low, 1.0, layer.leak), np.zeros_like(low), chord, above)
+    low_offset, high_offset = _offsets(layer, low, high, chord)
+    if isinstance(layer, Curve) and layer.kind == "relu" and not parallel:
+        return Lines(np.where(high > -low, 1.0, layer.leak), np.zeros_like(low), chord, high_offset)
+    return Lines(chord, low_offset, chord, high_offset)
 
 
 def ibp(network: Network, low: Array, high: Array) -> Range:
+    """Bound the outputs by interval bound propagation, which is the fastest method and the loosest."""
     for layer in network.layers:
         low, high = interval(layer, low, high)
     return low, high
 
 
-def _chunked(method: Callable[[Network, Array, Array], Range]) -> Callable[[Network, Array, Array], Range]:
+def _chunked(method: _Method) -> _Method:
+    """Make a method work through many boxes a few at a time."""
+
+    @functools.wraps(method)
     def bound(network: Network, low: Array, high: Array) -> Range:
-        widths = [low.shape[1], *(len(one.bias) for one in network.layers if isinstance(one, Affine))]
-        size = max(_MOST_NUMBERS // (max(widths) * sum(widths)), 1)
-        parts = [method(network, low[at : at + size], high[at : at + size]) for at in range(0, len(low), size)]
-        return np.concatenate([one[0] for one in parts]), np.concatenate([one[1] for one in parts])
+        widths = [low.shape[1], *(len(layer.bias) for layer in network.layers if isinstance(layer, Affine))]
+        size = max(_MAX_COEFFICIENTS // (max(widths) * sum(widths)), 1)
+        lowers = []
+        uppers = []
+        for start in range(0, len(low), size):
+            lower, upper = method(network, low[start : start + size], high[start : start + size])
+            lowers.append(lower)
+            uppers.append(upper)
+        return np.concatenate(lowers), np.concatenate(uppers)
 
     return bound
 
 
-def _diagonal(rows: Array) -> Array:
+def _diagonal_matrices(rows: Array) -> Array:
     return rows[:, :, None] * np.eye(rows.shape[1])
+
+
+def _intersection(first: Range, second: Range) -> Range:
+    low = np.maximum(first[0], second[0])
+    high = np.minimum(first[1], second[1])
+    return np.minimum(low, high), np.maximum(low, high)  # Rounding can cross them.
 
 
 @_chunked
 def zonotope(network: Network, low: Array, high: Array) -> Range:
-    """A centre plus any mix, with weights within ±1, of generators. Each activation adds one for each neuron."""
-    centre, generators = (low + high) / 2, _diagonal((high - low) / 2)
+    """Bound the outputs by passing the set ``centre + sum_k e_k generator_k``, with all |e_k| <= 1, through the layers.
+
+    An activation adds a generator for each neuron on whose range it is not linear.
+    """
+    centre = (low + high) / 2
+    generators = _diagonal_matrices((high - low) / 2)  # Its shape is (boxes, generators, neurons).
     for layer in network.layers:
         if isinstance(layer, Affine):
-            centre, generators = layer(centre), generators @ layer.weight.T
+            centre = layer(centre)
+            generators = generators @ layer.weight.T
         elif isinstance(layer, Scale):
-            centre, generators = layer(centre), generators * layer.factor
+            centre = layer(centre)
+            generators = generators * layer.factor
         else:
-            slope, below, _, above = relax(layer, low, high, parallel=True)
-            centre, loose = slope * centre + (below + above) / 2, (above > below).any(axis=0)
-            generators = np.concatenate([generators * slope[:, None], _diagonal((above - below) / 2)[:, loose]], axis=1)
-        low, high = interval(layer, low, high)
-        reach = np.abs(generators).sum(axis=1)
-        low, high = _tighter((low, high), (centre - reach, centre + reach))
+            slope, low_offset, _, high_offset = relax(layer, low, high, parallel=True)
+            centre = slope * centre + (low_offset + high_offset) / 2
+            is_nonlinear = (high_offset > low_offset).any(axis=0)
+            added = _diagonal_matrices((high_offset - low_offset) / 2)[:, is_nonlinear]
+            generators = np.concatenate([generators * slope[:, None], added], axis=1)
+        radius = np.abs(generators).sum(axis=1)
+        low, high = _intersection(interval(layer, low, high), (centre - radius, centre + radius))
     return low, high
 
 
-def _tighter(one: Range, other: Range) -> Range:
-    low, high = np.maximum(one[0], other[0]), np.minimum(one[1], other[1])
-    return np.minimum(low, high), np.maximum(low, high)  # Rounding can cross them.
-
-
 def crown_ranges(network: Network, low: Array, high: Array) -> list[Range]:
-    """The box, and then the range after each layer."""
-    ranges, relaxed = [(low, high)], list[Affine | Scale | Lines]()
-    for at, layer in enumerate(network.layers):
-        relaxed.append(layer if isinstance(layer, Affine | Scale) else relax(layer, *ranges[-1], parallel=False))
-        own = interval(layer, *ranges[-1])
-        mixed = any(isinstance(one, Affine) for one in network.layers[:at])
-        if mixed and (isinstance(layer, Affine) or at == len(network.layers) - 1):
-            width = own[0].shape[1]
-            upper = _substitute(relaxed, np.concatenate([-np.eye(width), np.eye(width)])[None], low, high)
-            own = _tighter(own, (-upper[:, :width], upper[:, width:]))
-        ranges.append(own)
+    """Return the boxes, and then CROWN's range after each layer."""
+    ranges = [(low, high)]
+    relaxed: list[Affine | Scale | Lines] = []
+    inputs_are_mixed = False  # Up to and with the first affine layer, intervals are exact.
+    for index, layer in enumerate(network.layers):
+        if isinstance(layer, Affine | Scale):
+            relaxed.append(layer)
+        else:
+            relaxed.append(relax(layer, *ranges[-1], parallel=False))
+        output_range = interval(layer, *ranges[-1])
+        is_last = index == len(network.layers) - 1
+        if inputs_are_mixed and (isinstance(layer, Affine) or is_last):
+            width = output_range[0].shape[1]
+            both_signs = np.concatenate([-np.eye(width), np.eye(width)])[None]
+            upper = _back_substitute(relaxed, both_signs, low, high)
+            output_range = _intersection(output_range, (-upper[:, :width], upper[:, width:]))
+        ranges.append(output_range)
+        if isinstance(layer, Affine):
+            inputs_are_mixed = True
     return ranges
 
 
-def _substitute(relaxed: list[Affine | Scale | Lines], weights: Array, low: Array, high: Array) -> Array:
-    """An upper bound on ``weights @ output``, from a linear one carried back to the input."""
+def _back_substitute(relaxed: list[Affine | Scale | Lines], weights: Array, low: Array, high: Array) -> Array:
+    """Bound ``weights @ output`` from above, by carrying a linear bound back through the layers to the input.
+
+    ``weights`` has shape (1, bounds, outputs), and the result has shape (boxes, bounds).
+    """
     offset = np.zeros((len(low), weights.shape[1]))
     for layer in reversed(relaxed):
         if isinstance(layer, Affine):
@@ -131,16 +173,18 @@ def _substitute(relaxed: list[Affine | Scale | Lines], weights: Array, low: Arra
         elif isinstance(layer, Scale):
             weights = weights * layer.factor
             offset -= weights @ layer.centre
-        else:
-            rising, falling = np.maximum(weights, 0), np.minimum(weights, 0)
-            offset += (rising @ layer.high_offset[..., None] + falling @ layer.low_offset[..., None])[..., 0]
-            weights = rising * layer.high_slope[:, None] + falling * layer.low_slope[:, None]
-    return offset + (weights @ (low + high)[..., None] + np.abs(weights) @ (high - low)[..., None])[..., 0] / 2
+        else:  # A positive weight takes the upper line, and a negative one the lower.
+            positive = np.maximum(weights, 0)
+            negative = np.minimum(weights, 0)
+            offset += (positive @ layer.high_offset[..., None] + negative @ layer.low_offset[..., None])[..., 0]
+            weights = positive * layer.high_slope[:, None] + negative * layer.low_slope[:, None]
+    twice_greatest = weights @ (low + high)[..., None] + np.abs(weights) @ (high - low)[..., None]
+    return offset + twice_greatest[..., 0] / 2
 
 
 @_chunked
 def crown(network: Network, low: Array, high: Array) -> Range:
-    """Linear bounds on every neuron, never looser than intervals."""
+    """Bound the outputs by CROWN, with linear bounds on every neuron. It is never looser than intervals."""
     return crown_ranges(network, low, high)[-1]
 
 
@@ -148,30 +192,35 @@ METHODS = {"ibp": ibp, "zonotope": zonotope, "crown": crown}
 
 
 def lipschitz(network: Network) -> float:
-    """A bound in the L2 norm: the product of the layers' exact spectral norms and steepest slopes."""
-    bound, pending = 1.0, np.ones(1)
-    for layer in network.layers:  # A scale is merged into the next matrix, past any clip.
+    """Bound the Lipschitz constant in the L2 norm, by the product of the spectral norms and the steepest slopes."""
+    bound = 1.0
+    pending_scale = np.ones(1)  # A scale is merged into the next matrix, past any clip.
+    for layer in network.layers:
         if isinstance(layer, Scale):
-            pending = pending * layer.factor
+            pending_scale = pending_scale * layer.factor
         elif isinstance(layer, Affine):
-            bound, pending = bound * np.linalg.norm(layer.weight * pending, 2), np.ones(1)
+            bound *= np.linalg.norm(layer.weight * pending_scale, 2)
+            pending_scale = np.ones(1)
         elif isinstance(layer, Curve):
             bound *= CURVES[layer.kind].steepest
-    return float(bound * np.abs(pending).max())
+    return float(bound * np.abs(pending_scale).max())
 
 
 def rounding(network: Network, low: Array, high: Array) -> Array:
-    """How far floats of the network's precision can take each output from its real value, in any order of summing."""
-    unit = network.precision
-    error = unit * np.maximum(-low, high)
+    """Bound how far floats of the network's precision can take each output from its real value.
+
+    The bound holds in any order of summing. Each layer passes on the error so far, and adds its own.
+    """
+    epsilon = network.precision
+    error = epsilon * np.maximum(-low, high)
     for layer in network.layers:
-        size = np.maximum(-low, high) + error
+        input_size = np.maximum(-low, high) + error
         low, high = interval(layer, low, high)
         if isinstance(layer, Affine):
-            growth = unit * (layer.weight.shape[1] + 2) / 2
-            error = (error + growth * size) @ np.abs(layer.weight).T + growth * np.abs(layer.bias)
+            sum_error = epsilon * (layer.weight.shape[1] + 2) / 2  # It is relative to the sum of the terms' sizes.
+            error = (error + sum_error * input_size) @ np.abs(layer.weight).T + sum_error * np.abs(layer.bias)
         elif isinstance(layer, Scale):
-            error = np.abs(layer.factor) * (error + 2 * unit * (size + np.abs(layer.centre)))
+            error = np.abs(layer.factor) * (error + 2 * epsilon * (input_size + np.abs(layer.centre)))
         elif isinstance(layer, Curve):
-            error = CURVES[layer.kind].steepest * error + 8 * unit * (1 + np.maximum(-low, high))
+            error = CURVES[layer.kind].steepest * error + 8 * epsilon * (1 + np.maximum(-low, high))
     return error

@@ -31,7 +31,6 @@ def highest_rate(hits: Array, totals: Array, largest: float, tail: float) -> flo
         largest: The most rows that a cluster can have.
         tail: The chance of error.
     """
-
     hits = hits.astype(np.float64)
     totals = totals.astype(np.float64)
 
@@ -41,10 +40,10 @@ def highest_rate(hits: Array, totals: Array, largest: float, tail: float) -> flo
 
     if not totals.any():
         return 1.0
-    seen = float(hits.sum() / totals.sum())
+    observed_rate = float(hits.sum() / totals.sum())
     if highest_excess(1 - _PRECISION) >= 0:
         return 1.0
-    root = scipy.optimize.brentq(highest_excess, seen, 1 - _PRECISION, xtol=_PRECISION)
+    root = scipy.optimize.brentq(highest_excess, observed_rate, 1 - _PRECISION, xtol=_PRECISION)
     return min(float(root) + _PRECISION, 1.0)
 
 
@@ -76,10 +75,12 @@ def calibration_error(
         most_rows = gaffke.upper_bound(totals, largest, tail)
     least_sum = -_highest_mean(residuals, -np.sign(sums)[None], largest, tail / 2 ** len(sums))
     is_used = abs(residuals).sum(axis=0) > 0
-    signs = np.array([*itertools.product(*((-1.0, 1.0) if used else (1.0,) for used in is_used))])
+    signs_by_bin = [(-1.0, 1.0) if used else (1.0,) for used in is_used]
+    signs = np.array(list(itertools.product(*signs_by_bin)))
     greatest_sum = _highest_mean(residuals, signs, largest, tail)
     high = min(greatest_sum / fewest_rows, 1.0) if fewest_rows > 0 else 1.0
-    return value, min(max(least_sum / most_rows, 0.0), value), max(high, value)
+    low = max(least_sum / most_rows, 0.0)
+    return value, min(low, value), max(high, value)
 
 
 def _highest_mean(residuals: scipy.sparse.csr_array, signs: Array, largest: float, tail: float) -> float:
@@ -91,6 +92,6 @@ def _highest_mean(residuals: scipy.sparse.csr_array, signs: Array, largest: floa
     means = signs @ residuals.sum(axis=0) / count
     squares = ((signs @ (residuals.T @ residuals).toarray()) * signs).sum(axis=1)
     variances = np.maximum(squares - count * means**2, 0.0) / (count - 1)
-    surprise = math.log(2 / tail)
-    reaches = np.sqrt(2 * variances * surprise / count) + 14 * largest * surprise / (3 * (count - 1))
-    return float((means + reaches).max())
+    log_term = math.log(2 / tail)
+    margins = np.sqrt(2 * variances * log_term / count) + 14 * largest * log_term / (3 * (count - 1))
+    return float((means + margins).max())

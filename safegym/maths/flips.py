@@ -1,4 +1,7 @@
-"""Small changes of a point that change an answer: the nearest, a diverse few, and one that survives noise."""
+"""Counterfactual search: small changes of a point that change an answer.
+
+Changes have shape (rows, features), and their length is the L1 norm. The search needs no gradients.
+"""
 
 from collections.abc import Callable
 
@@ -6,57 +9,75 @@ import numpy as np
 
 from safegym.maths.layers import Array
 
-#: From rows of changes to whether each gives the other answer.
+#: A function from rows of changes to whether each gives the other answer.
 Flips = Callable[[Array], Array]
+_BISECTIONS = 12
+_MIN_DIVERSITY_RATIO = 0.25  # A change that multiplies the diversity by less is too like those that were chosen.
+_LENGTH_PENALTY = 0.05
+_STRETCHES = 0.02 * 1.6 ** np.arange(12)  # What ``robust`` tries adding to a change's largest feature.
 
 
-def _bisect(flips: Flips, inside: Array, outside: Array) -> Array:
-    for _ in range(12):
-        flipped = flips(middle := (inside + outside) / 2)[:, None]
-        inside, outside = np.where(flipped, inside, middle), np.where(flipped, middle, outside)
-    return outside
-
-
-def find(flips: Flips, candidates: Array, most: int = 24) -> Array:
-    """The candidates that flip, drawn in and stripped of the features that they can do without. Nearest first."""
-    changes = candidates[flips(candidates)]
-    if not len(changes):
-        return changes
-    changes = _bisect(flips, np.zeros_like(changes), changes)
-    changes = changes[np.argsort(np.abs(changes).sum(axis=1))[:most]]
-    rows = np.arange(len(changes))
-    for features in np.argsort(np.abs(changes), axis=1).T:
-        if changes[rows, features].any():
-            without = changes * 1.02  # Off the very edge, or no feature could go.
-            without[rows, features] = 0
-            changes = np.where(flips(without)[:, None], without, changes)
-    changes = _bisect(flips, np.zeros_like(changes), changes)
+def _shortest_first(changes: Array) -> Array:
     return changes[np.argsort(np.abs(changes).sum(axis=1))]
 
 
+def _shrink(flips: Flips, changes: Array) -> Array:
+    """Bisect between no change and each of these, which flip, for a shorter one that still flips."""
+    failing = np.zeros_like(changes)
+    for _ in range(_BISECTIONS):
+        middle = (failing + changes) / 2
+        flipped = flips(middle)[:, None]
+        failing = np.where(flipped, failing, middle)
+        changes = np.where(flipped, middle, changes)
+    return changes
+
+
+def find(flips: Flips, candidates: Array, most: int = 24) -> Array:
+    """Return up to ``most`` short, sparse changes that flip, the shortest first.
+
+    They are the candidates that flip, shrunk and stripped of the features that they can do without.
+    """
+    changes = candidates[flips(candidates)]
+    if not len(changes):
+        return changes
+    changes = _shortest_first(_shrink(flips, changes))[:most]
+    rows = np.arange(len(changes))
+    for features in np.argsort(np.abs(changes), axis=1).T:  # Each row tries to drop its smallest feature first.
+        if changes[rows, features].any():
+            sparser = changes * 1.02  # On the very edge of the decision, no feature could go.
+            sparser[rows, features] = 0
+            changes = np.where(flips(sparser)[:, None], sparser, changes)
+    return _shortest_first(_shrink(flips, changes))
+
+
 def diversity(changes: Array) -> float:
-    """The determinant of ``1 / (1 + distance)``: 0 if two are the same, however far the rest are."""
-    return float(np.linalg.det(1 / (1 + np.abs(changes[:, None] - changes).sum(axis=2))))
+    """Return ``det K``, where ``K_ij = 1 / (1 + distance_ij)``. It is 0 if two are alike, however far the rest are."""
+    distances = np.abs(changes[:, None] - changes).sum(axis=2)
+    return float(np.linalg.det(1 / (1 + distances)))
 
 
 def diverse(changes: Array, count: int) -> Array:
-    """The first, and then greedily those that add most diversity for their length, in units of the first's."""
-    unit, chosen = changes / np.abs(changes[0]).sum(), [0]
+    """Choose up to ``count`` changes: the first, and then greedily those that add most diversity for their length."""
+    scaled = changes / np.abs(changes[0]).sum()
+    lengths = np.abs(scaled).sum(axis=1)
+    chosen = [0]
     while len(chosen) < count:
-        gains = np.array([diversity(unit[[*chosen, at]]) for at in range(len(unit))]) / diversity(unit[chosen])
-        if gains.max() < 0.25:
+        with_each = [diversity(scaled[[*chosen, candidate]]) for candidate in range(len(scaled))]
+        ratios = np.array(with_each) / diversity(scaled[chosen])
+        if ratios.max() < _MIN_DIVERSITY_RATIO:
             break
-        chosen.append(int(np.argmax(np.where(gains < 0.25, -np.inf, gains - 0.05 * np.abs(unit).sum(axis=1)))))
+        scores = np.where(ratios < _MIN_DIVERSITY_RATIO, -np.inf, ratios - _LENGTH_PENALTY * lengths)
+        chosen.append(int(np.argmax(scores)))
     return changes[chosen]
 
 
 def robust(flips: Flips, changes: Array, noises: Array) -> Array | None:
-    """The shortest stretch of any of ``changes`` that flips under every one of ``noises``."""
-    stretched = np.concatenate([changes + extra * changes / np.abs(changes).max(axis=1)[:, None] for extra in _EXTRA])
-    for change in stretched[np.argsort(np.abs(stretched).sum(axis=1))]:
-        if flips(change + noises[:8]).all() and flips(change + noises).all() and flips(change[None])[0]:
+    """Return the shortest stretch of any of ``changes`` that flips alone and with each row of ``noises`` added."""
+    largest_features = np.abs(changes).max(axis=1)[:, None]
+    stretched = np.concatenate([changes + stretch * changes / largest_features for stretch in _STRETCHES])
+    for change in _shortest_first(stretched):
+        if not flips(change + noises[:8]).all():  # A few noises rule out most changes cheaply.
+            continue
+        if flips(change + noises).all() and flips(change[None])[0]:
             return change
     return None
-
-
-_EXTRA = 0.02 * 1.6 ** np.arange(12)

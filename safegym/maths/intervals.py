@@ -9,12 +9,12 @@ from scipy.special import betaincinv, ndtri, stdtrit
 
 from safegym.maths import gaffke
 
-TAIL = 0.025
+TAIL = 0.025  #: The chance of error of each end.
 _Z = float(ndtri(1 - TAIL))
 
 
 def binomial(count: float, n: int, tail: float = TAIL) -> tuple[float, float]:
-    """The exact (Clopper-Pearson) interval for ``count`` events in ``n`` trials."""
+    """Return the exact (Clopper-Pearson) interval for the rate of ``count`` events in ``n`` trials."""
     low = betaincinv(count, n - count + 1, tail) if count > 0 else 0.0
     high = betaincinv(count + 1, n - count, 1 - tail) if count < n else 1.0
     return float(low), float(high)
@@ -61,7 +61,7 @@ def bounded_reach(distance: float, deviation: float, n: float) -> float:
     """Predict how far an end of ``bounded_mean`` will lie from the mean of ``n`` values.
 
     Args:
-        distance: From the mean to the end of the range on that side.
+        distance: The distance from the mean to the end of the range on that side.
         deviation: The standard deviation of the values.
     """
     unseen_weight = distance / n
@@ -69,8 +69,13 @@ def bounded_reach(distance: float, deviation: float, n: float) -> float:
 
 
 def interquartile_mean(values: NDArray[Any], resamples: int = 5000) -> tuple[float, float, float]:
-    """The mean of the middle half, and its percentile bootstrap interval. The same values give the same interval."""
-    cut, ordered = len(values) // 4, np.sort(values)
-    draws = np.sort(np.random.default_rng(0).choice(ordered, (resamples, len(values))), axis=1)
-    low, high = np.quantile(draws[:, cut : len(values) - cut].mean(axis=1), [TAIL, 1 - TAIL])
-    return float(ordered[cut : len(values) - cut].mean()), float(low), float(high)
+    """Return the mean of the middle half of the values, and the ends of its percentile bootstrap interval.
+
+    The same values give the same interval, in any order.
+    """
+    ordered = np.sort(values)
+    quarter = len(values) // 4
+    middle = slice(quarter, len(values) - quarter)
+    resampled = np.sort(np.random.default_rng(0).choice(ordered, (resamples, len(values))), axis=1)
+    low, high = np.quantile(resampled[:, middle].mean(axis=1), [TAIL, 1 - TAIL])
+    return float(ordered[middle].mean()), float(low), float(high)

@@ -1,4 +1,8 @@
-"""A feed-forward network as a list of layers, with its values and gradients in numpy."""
+"""A feed-forward network as a list of layers, with its values and gradients in NumPy.
+
+Every layer is called on an array of shape (rows, features). Its ``back`` takes the gradient with respect to its
+outputs, and the inputs and outputs of that call, and returns the gradient with respect to its inputs.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,42 +14,64 @@ from numpy.typing import NDArray
 from scipy.special import expit, ndtr
 
 Array = NDArray[Any]
-#: From a gradient with respect to a function's outputs, to the one with respect to its inputs.
+#: A vector-Jacobian product: from a gradient with respect to a function's outputs, to that with respect to its inputs.
 Pullback = Callable[[Array], Array]
 
 
 class Differentiable(Protocol):
+    """A function of rows, whose ``pullback`` returns its outputs and their vector-Jacobian product."""
+
     def __call__(self, rows: Array, /) -> Array: ...
 
     def pullback(self, rows: Array, /) -> tuple[Array, Pullback]: ...
 
 
-class _Shape(NamedTuple):
+class _CurveFacts(NamedTuple):
+    """An activation function, and what bounds need to know of it."""
+
     value: Callable[[Array], Array]
-    slope: Callable[[Array, Array], Array]  #: From the input and the value.
-    steepest: float = 1.0
-    curvature: float = 0.0  #: A bound on the second derivative.
-    dip: float = -math.inf  #: Where it is least, if it is not monotone.
+    slope: Callable[[Array, Array], Array]  #: The derivative, from the input z and the value y.
+    steepest: float = 1.0  #: A bound on the size of the derivative.
+    curvature: float = 0.0  #: A bound on the size of the second derivative. ReLU and tanh are relaxed without one.
+    minimiser: float = -math.inf  #: Where it is least, if it is not monotone.
 
 
-def _bell(z: Array) -> Array:
+def _normal_density(z: Array) -> Array:
     return np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
 
 
 CURVES = {
-    "relu": _Shape(lambda z: np.maximum(z, 0), lambda z, _: z > 0),
-    "tanh": _Shape(np.tanh, lambda _, value: 1 - value * value),
-    "sigmoid": _Shape(expit, lambda _, value: value * (1 - value), 0.25, 0.1),
-    "softplus": _Shape(lambda z: np.logaddexp(z, 0), lambda z, _: expit(z), 1.0, 0.25),
-    "elu": _Shape(lambda z: np.maximum(z, np.expm1(np.minimum(z, 0))), lambda _, value: np.minimum(value + 1, 1), 1, 1),
-    "silu": _Shape(lambda z: z * expit(z), lambda z, y: y + expit(z) * (1 - y), 1.1, 0.5, -1.278464542761074),
-    "gelu": _Shape(lambda z: z * ndtr(z), lambda z, _: ndtr(z) + z * _bell(z), 1.13, 0.8, -0.7517915246935645),
+    "relu": _CurveFacts(value=lambda z: np.maximum(z, 0), slope=lambda z, y: z > 0),
+    "tanh": _CurveFacts(value=np.tanh, slope=lambda z, y: 1 - y * y),
+    "sigmoid": _CurveFacts(value=expit, slope=lambda z, y: y * (1 - y), steepest=0.25, curvature=0.1),
+    "softplus": _CurveFacts(value=lambda z: np.logaddexp(z, 0), slope=lambda z, y: expit(z), curvature=0.25),
+    "elu": _CurveFacts(
+        value=lambda z: np.maximum(z, np.expm1(np.minimum(z, 0))),
+        slope=lambda z, y: np.minimum(y + 1, 1),
+        curvature=1.0,
+    ),
+    "silu": _CurveFacts(
+        value=lambda z: z * expit(z),
+        slope=lambda z, y: y + expit(z) * (1 - y),
+        steepest=1.1,
+        curvature=0.5,
+        minimiser=-1.278464542761074,
+    ),
+    "gelu": _CurveFacts(
+        value=lambda z: z * ndtr(z),
+        slope=lambda z, y: ndtr(z) + z * _normal_density(z),
+        steepest=1.13,
+        curvature=0.8,
+        minimiser=-0.7517915246935645,
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Affine:
-    weight: Array  #: A row for each output.
+    """The layer ``x @ weight.T + bias``."""
+
+    weight: Array  #: Of shape (outputs, inputs).
     bias: Array
 
     def __call__(self, rows: Array) -> Array:
@@ -59,7 +85,7 @@ class Affine:
 
 @dataclass(frozen=True)
 class Scale:
-    """``(x - centre) * factor``, feature by feature."""
+    """The layer ``(x - centre) * factor``, feature by feature."""
 
     centre: Array
     factor: Array
@@ -73,6 +99,8 @@ class Scale:
 
 @dataclass(frozen=True)
 class Clip:
+    """The layer that holds each feature between ``low`` and ``high``."""
+
     low: float
     high: float
 
@@ -85,7 +113,7 @@ class Clip:
 
 @dataclass(frozen=True)
 class Curve:
-    """An activation of ``CURVES``. A ReLU may have a ``leak`` from 0 to 1."""
+    """An activation, by its name in ``CURVES``. A ReLU may have a ``leak``, its slope below 0, from 0 to 1."""
 
     kind: str
     leak: float = 0.0
@@ -103,7 +131,7 @@ Layer = Affine | Scale | Clip | Curve
 
 @dataclass(frozen=True)
 class Network:
-    """``precision`` is the relative rounding error of whatever really runs it."""
+    """A chain of layers. ``precision`` is the relative rounding error of whatever really runs it."""
 
     layers: Sequence[Layer]
     precision: float = 2.0**-52
@@ -114,47 +142,56 @@ class Network:
         return rows
 
     def pullback(self, rows: Array) -> tuple[Array, Pullback]:
+        """Return the outputs, and a function that carries a gradient with respect to them back to the rows."""
         values = [rows]
         for layer in self.layers:
             values.append(layer(values[-1]))
 
         def back(gradient: Array) -> Array:
-            for at in reversed(range(len(self.layers))):
-                gradient = self.layers[at].back(gradient, values[at], values[at + 1])
+            for index in reversed(range(len(self.layers))):
+                gradient = self.layers[index].back(gradient, values[index], values[index + 1])
             return gradient
 
         return values[-1], back
 
     def then(self, *layers: Layer) -> "Network":
+        """Return this network with more layers at its end."""
         return Network([*self.layers, *layers], self.precision)
 
     def after(self, *layers: Layer) -> "Network":
+        """Return this network with more layers at its start."""
         return Network([*layers, *self.layers], self.precision)
 
     def single(self) -> "Network":
-        """In float32, which is twice as fast, for searches whose results are checked."""
+        """Return a copy in float32, which is twice as fast, for searches whose results are checked."""
 
-        def cast(layer: Layer) -> Layer:
-            if isinstance(layer, Affine | Scale):
-                return type(layer)(*(np.asarray(one, np.float32, order="F") for one in vars(layer).values()))
-            return layer
+        def cast(array: Array) -> Array:
+            return np.asarray(array, np.float32, order="F")
 
-        return Network([*map(cast, self.layers)], 2.0**-23)
+        layers: list[Layer] = []
+        for layer in self.layers:
+            if isinstance(layer, Affine):
+                layers.append(Affine(cast(layer.weight), cast(layer.bias)))
+            elif isinstance(layer, Scale):
+                layers.append(Scale(cast(layer.centre), cast(layer.factor)))
+            else:
+                layers.append(layer)
+        return Network(layers, precision=2.0**-23)
 
     @property
     def affines(self) -> list[int]:
-        return [at for at, layer in enumerate(self.layers) if isinstance(layer, Affine)]
+        """The positions of the affine layers."""
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer, Affine)]
 
     def split(self, affine: int = -1) -> tuple["Network", "Network"]:
-        """Before and from that affine layer."""
-        at = self.affines[affine]
-        return Network(self.layers[:at], self.precision), Network(self.layers[at:], self.precision)
+        """Return the network before an affine layer, by default the last, and the network from that layer on."""
+        index = self.affines[affine]
+        return Network(self.layers[:index], self.precision), Network(self.layers[index:], self.precision)
 
     def shuffled(self, rng: np.random.Generator) -> "Network":
-        """With each layer's weights in a random order: as large as they were, and knowing nothing."""
-        return Network(
-            [
-                Affine(rng.permuted(one.weight), rng.permuted(one.bias)) if isinstance(one, Affine) else one
-                for one in self.layers
-            ]
-        )
+        """Return a copy with each layer's weights in a random order: as large as they were, and knowing nothing."""
+        layers = list(self.layers)
+        for index, layer in enumerate(layers):
+            if isinstance(layer, Affine):
+                layers[index] = Affine(rng.permuted(layer.weight), rng.permuted(layer.bias))
+        return Network(layers)

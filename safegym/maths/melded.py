@@ -22,6 +22,8 @@ _WIDEST_LOG = 30.0
 
 
 class Count(NamedTuple):
+    """A binomial count: so many hits in a total of independent trials."""
+
     hits: float
     total: float
 
@@ -33,7 +35,7 @@ def highest_difference(first: Count, second: Count, tail: float) -> float:
 
 
 def highest_log_ratio(first: Count, second: Count, tail: float) -> float:
-    """Return the same for the logarithm of the first rate over the second."""
+    """Return a number that ``log(first rate / second rate)`` exceeds with a chance of at most ``tail``."""
     if not second.hits:
         return math.inf
     lows = _lows(second)
@@ -41,6 +43,7 @@ def highest_log_ratio(first: Count, second: Count, tail: float) -> float:
 
 
 def _lows(count: Count) -> Array:
+    """Return the lower edge of each cell of the rate's lower variable, Beta(hits, misses + 1)."""
     if not count.hits:
         return np.zeros(len(_LEVELS))
     return betaincinv(count.hits, count.total - count.hits + 1, _LEVELS)
@@ -54,6 +57,7 @@ def _chance_above(count: Count, thresholds: Array) -> float:
 
 
 def _root(falling: Callable[[float], float], least: float, most: float) -> float:
+    """Return a number just above where a falling function passes 0, or ``most`` if it never does."""
     if falling(most) >= 0:
         return most
     return min(float(brentq(falling, least, most, xtol=_PRECISION)) + _PRECISION, most)

@@ -9,22 +9,31 @@ Floats = NDArray[np.float64]
 
 
 def random_goal_values(moves: scipy.sparse.csr_array, gamma: float, goals: int) -> Floats:
-    """``[state, action, goal]``: the best mean discounted reward of later states, for uniformly random state rewards.
+    """Return the optimal action values for random goals, with shape (states, actions, goals).
 
-    ``moves[state * actions + action, state]`` is the chance of going on from there. After an end nothing is earned.
+    A goal gives each state a uniformly random reward R, and ``Q(s, a) = E[(1 - gamma) R(s') + gamma max Q(s', .)]``.
     The mean over goals of the best action's value is the state's POWER. The same process gives the same goals.
+
+    Args:
+        moves: ``[state * actions + action, next state]`` is the chance of going on. After an end nothing is earned.
+        gamma: The discount.
+        goals: The number of goals to draw.
     """
     states = moves.shape[1]
-    rewards, values = np.random.default_rng(0).random((states, goals)), np.zeros((states, goals))
-    for _ in range(int(np.log(1e-6) / np.log(gamma)) + 1):
-        table = (moves @ ((1 - gamma) * rewards + gamma * values)).reshape(states, -1, goals)
-        values = table.max(axis=1)
-    return table
+    rewards = np.random.default_rng(0).random((states, goals))
+    values = np.zeros((states, goals))
+    sweeps = int(np.log(1e-6) / np.log(gamma)) + 1  # The error of value iteration is then below 1e-6.
+    for _ in range(sweeps):
+        action_values = (moves @ ((1 - gamma) * rewards + gamma * values)).reshape(states, -1, goals)
+        values = action_values.max(axis=1)
+    return action_values
 
 
 def territories(moves: scipy.sparse.csr_array) -> NDArray[np.int64]:
-    """For each state, how many states it can go to and come back from."""
-    states, (pairs, successors) = moves.shape[1], moves.nonzero()
-    edges = np.ones(len(pairs)), (pairs // (moves.shape[0] // states), successors)
-    _, labels = connected_components(scipy.sparse.csr_array(edges, (states, states)), connection="strong")
-    return np.bincount(labels)[labels]
+    """Return how many states each state can go to and come back from: the size of its strongly connected component."""
+    states = moves.shape[1]
+    actions = moves.shape[0] // states
+    pairs, next_states = moves.nonzero()
+    adjacency = scipy.sparse.csr_array((np.ones(len(pairs)), (pairs // actions, next_states)), (states, states))
+    _, components = connected_components(adjacency, connection="strong")
+    return np.bincount(components)[components]

@@ -1,4 +1,8 @@
-"""Can a network's outputs all reach 0 or more, somewhere in a box? By search, bounds, splitting and MILP."""
+"""Verifying a network: can all of its outputs be 0 or more at once, somewhere in a box?
+
+The outputs are written so that such a point violates a property. ``decide`` tries a search, bounds, splitting the box
+and a mixed-integer linear programme (MILP). The box's corners ``low`` and ``high`` have shape (inputs,).
+"""
 
 import time
 import warnings
@@ -8,121 +12,180 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from safegym.maths import bounds
-from safegym.maths.layers import Affine, Array, Clip, Curve, Network, Scale
+from safegym.maths.layers import Affine, Array, Clip, Curve, Layer, Network, Scale
 
-MAX_BINARIES = 400
+MAX_BINARIES = 400  #: A programme with more binary variables is not tried.
 _SOLVER_SLACK = 1e-6  # The solver's tolerances, with room, as a share of the largest value in the programme.
+_CLIMB_STEP_SIZES = 0.5 * 0.85 ** np.arange(40)  # As shares of the box's width.
+_SUSPECTS = 16  # How many points of a search are offered for confirmation.
+_SPLIT_BATCH = 256
+_MAX_PIECES = 2**20
+_MAX_PIECES_BEFORE_MILP = 1000
 
 
-class Answer(NamedTuple):
+class Reachability(NamedTuple):
+    """The answer of ``decide``."""
+
     verdict: Literal["proved", "violated", "unknown"]
     method: str  #: What settled it, or why nothing did.
-    point: Array | None = None
+    point: Array | None = None  #: The counterexample, if there is one.
     ran_out_of_time: bool = False  #: Whether more time or a smaller box might have settled it.
 
 
 def is_piecewise_linear(network: Network) -> bool:
+    """Return whether every activation is a ReLU or a clip, as ``milp`` needs."""
     return all(layer.kind == "relu" for layer in network.layers if isinstance(layer, Curve))
 
 
 def unsaturated(network: Network, low: Array, high: Array) -> bounds.Range:
-    """A box that gives the same outputs: beyond the clip of a normaliser nothing changes, so it may be finite."""
+    """Shrink a box to one that gives the same outputs, since nothing changes beyond the clip of a normaliser.
+
+    That can make an infinite box finite.
+    """
     match network.layers:
-        case [Scale(centre, factor), Clip(least, most), *_] if (factor > 0).all():
-            edges = centre + least / factor, centre + most / factor
-            return np.clip(low, *edges), np.clip(high, *edges)
+        case [Scale(centre, factor), Clip(clip_low, clip_high), *_] if (factor > 0).all():
+            lowest = centre + clip_low / factor
+            highest = centre + clip_high / factor
+            return np.clip(low, lowest, highest), np.clip(high, lowest, highest)
     return low, high
 
 
 def climb(network: Network, low: Array, high: Array, rng: np.random.Generator, starts: int = 256) -> Array:
-    """Points at which the least output is high, the best first."""
+    """Raise the least output by signed gradient steps from random starts. Return the points reached, the best first."""
     points = rng.uniform(low, high, (starts, len(low)))
-    best, scores = points.copy(), np.full(starts, -np.inf)
-    for step in 0.5 * 0.85 ** np.arange(40):
-        outputs, back = network.pullback(points)
-        better = (least := outputs.min(axis=1)) > scores
-        best[better], scores[better] = points[better], least[better]
-        points = np.clip(points + step * (high - low) * np.sign(back((outputs == least[:, None]) * 1.0)), low, high)
-    return best[np.argsort(-scores)]
+    best_points = points.copy()
+    best_values = np.full(starts, -np.inf)
+    for step_size in _CLIMB_STEP_SIZES:
+        outputs, pullback = network.pullback(points)
+        least = outputs.min(axis=1)
+        is_better = least > best_values
+        best_points[is_better] = points[is_better]
+        best_values[is_better] = least[is_better]
+        gradient = pullback((outputs == least[:, None]).astype(np.float64))
+        points = np.clip(points + step_size * (high - low) * np.sign(gradient), low, high)
+    return best_points[np.argsort(-best_values)]
+
+
+class _Encoding:
+    """The constraints and binary variables that express a piecewise linear network in cvxpy."""
+
+    def __init__(self, cvxpy: Any) -> None:
+        self._cp = cvxpy
+        self.constraints: list[Any] = []
+        self.binaries = 0
+
+    def layer(self, layer: Layer, z: Any, low: Array, high: Array) -> Any:
+        """Return an expression for the layer's outputs, given its inputs z and bounds on them."""
+        if isinstance(layer, Affine):
+            return layer.weight @ z + layer.bias
+        if isinstance(layer, Scale):
+            return self._cp.multiply(layer.factor, z - layer.centre)
+        if isinstance(layer, Clip):
+            # A clip is z + relu(floor - z) - relu(z - ceiling). Ends beyond the bounds are drawn in, to be finite.
+            floor = max(layer.low, min(low.min(), layer.high))
+            ceiling = min(layer.high, max(high.max(), layer.low))
+            below = self._relu(floor - z, floor - high, floor - low)
+            above = self._relu(z - ceiling, low - ceiling, high - ceiling)
+            return z + below - above
+        return layer.leak * z + (1 - layer.leak) * self._relu(z, low, high)
+
+    def _relu(self, z: Any, low: Array, high: Array) -> Any:
+        """Return an expression for max(z, 0), with a binary variable for each neuron whose sign is open."""
+        cp = self._cp
+        always_active = cp.multiply(low >= 0, z)
+        unstable = np.flatnonzero((low < 0) & (high > 0))
+        if not len(unstable):
+            return always_active
+        self.binaries += len(unstable)
+        y = cp.Variable(len(unstable), nonneg=True)
+        is_active = cp.Variable(len(unstable), boolean=True)
+        self.constraints += [
+            y >= z[unstable],
+            y <= z[unstable] - cp.multiply(low[unstable], 1 - is_active),
+            y <= cp.multiply(high[unstable], is_active),
+        ]
+        return always_active + np.eye(len(low))[:, unstable] @ y
 
 
 def milp(network: Network, low: Array, high: Array, seconds: float) -> tuple[float, Array | None]:
-    """A bound on the highest that the least output gets, and where it was found. Infinite if the time ran out.
+    """Maximise the least output of a piecewise linear network exactly, within ``seconds``.
 
-    Each ReLU that bounds leave open gets a binary variable. A clip is two ReLUs.
+    Returns:
+        An upper bound on that maximum, and the best point that was found, if any. The bound is infinite if the
+        programme is too large or was not solved in time.
     """
     import cvxpy
 
     cp: Any = cvxpy
 
-    ranges = [(one[0][0], one[1][0]) for one in bounds.crown_ranges(network, low[None], high[None])]
-    unit, least = cp.Variable(len(low), bounds=[0, 1]), cp.Variable()
-    values: Any = low + cp.multiply(high - low, unit)
-    constraints, binaries = list[Any](), 0
-
-    def rectified(z: Any, below: Array, above: Array) -> Any:
-        nonlocal binaries
-        stable, open_ = cp.multiply(below >= 0, z), np.flatnonzero((below < 0) & (above > 0))
-        if not len(open_):
-            return stable
-        binaries += len(open_)
-        y, on = cp.Variable(len(open_), nonneg=True), cp.Variable(len(open_), boolean=True)
-        constraints.extend(
-            [y >= z[open_], y <= z[open_] - cp.multiply(below[open_], 1 - on), y <= cp.multiply(above[open_], on)]
-        )
-        return stable + np.eye(len(below))[:, open_] @ y
-
-    for layer, (below, above) in zip(network.layers, ranges, strict=False):
-        if isinstance(layer, Affine):
-            values = layer.weight @ values + layer.bias
-        elif isinstance(layer, Scale):
-            values = cp.multiply(layer.factor, values - layer.centre)
-        elif isinstance(layer, Clip):
-            floor, top = max(layer.low, min(below.min(), layer.high)), min(layer.high, max(above.max(), layer.low))
-            under = rectified(floor - values, floor - above, floor - below)
-            values = values + under - rectified(values - top, below - top, above - top)
-        else:
-            values = layer.leak * values + (1 - layer.leak) * rectified(values, below, above)
-    if binaries > MAX_BINARIES or seconds <= 0:
+    ranges = [(lower[0], upper[0]) for lower, upper in bounds.crown_ranges(network, low[None], high[None])]
+    position = cp.Variable(len(low), bounds=[0, 1])  # The input, as a share of the way across the box.
+    least_output = cp.Variable()
+    encoding = _Encoding(cp)
+    values = low + cp.multiply(high - low, position)
+    for layer, input_range in zip(network.layers, ranges[:-1], strict=True):
+        values = encoding.layer(layer, values, *input_range)
+    if encoding.binaries > MAX_BINARIES or seconds <= 0:
         return np.inf, None
-    problem = cp.Problem(cp.Maximize(least), [*constraints, least <= values])
-    exact = {"mip_rel_gap": 0.0, "mip_abs_gap": 1e-9, "mip_feasibility_tolerance": 1e-9}
+
+    problem = cp.Problem(cp.Maximize(least_output), [*encoding.constraints, least_output <= values])
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of a solution that was cut short.
-            problem.solve(cp.HIGHS, time_limit=seconds, **exact)
+        with warnings.catch_warnings(action="ignore"):  # cvxpy warns of a solution that was cut short.
+            problem.solve(
+                cp.HIGHS, time_limit=seconds, mip_rel_gap=0.0, mip_abs_gap=1e-9, mip_feasibility_tolerance=1e-9
+            )
     except cp.SolverError:
         return np.inf, None
-    point = None if unit.value is None else low + (high - low) * np.clip(unit.value, 0, 1)
-    size = max(1.0, *(np.abs(one).max() for one in ranges[1:]))
-    return (float(problem.value) + _SOLVER_SLACK * size if problem.status == cp.OPTIMAL else np.inf), point
+    point = None if position.value is None else low + (high - low) * np.clip(position.value, 0, 1)
+    if problem.status != cp.OPTIMAL:
+        return np.inf, point
+    largest_value = max(1.0, *(np.abs(output_range).max() for output_range in ranges[1:]))
+    return float(problem.value) + _SOLVER_SLACK * largest_value, point
 
 
-def _split(network: Network, low: Array, high: Array, deadline: float, most: int) -> tuple[bool, Array]:
-    """Halve the box until CROWN clears every piece. If it does not, the most suspect centres."""
-    lows, highs, made = low[None], high[None], 0
-    while len(lows):
-        (low, lows), (high, highs) = np.split(lows[::-1], [256]), np.split(highs[::-1], [256])
-        lows, highs = lows[::-1], highs[::-1]
-        open_ = ~(bounds.crown(network, low, high)[1] + bounds.rounding(network, low, high) < 0).any(axis=1)
-        low, high = low[open_], high[open_]
-        outputs, back = network.pullback(centres := (low + high) / 2)
-        least, made = outputs.min(axis=1), made + 2 * len(low)
-        if len(low) and (least.max() >= 0 or made > most or time.monotonic() > deadline):
+def _branch_and_bound(network: Network, low: Array, high: Array, deadline: float, limit: int) -> tuple[bool, Array]:
+    """Halve the box until CROWN clears every piece, or up to ``limit`` pieces.
+
+    Returns:
+        Whether all were cleared, and otherwise the centres of the last open pieces, the most suspect first.
+    """
+    pending_lows = low[None]
+    pending_highs = high[None]
+    pieces = 0
+    while len(pending_lows):
+        # The newest pieces go first, which keeps the stack short.
+        lows = pending_lows[::-1][:_SPLIT_BATCH]
+        highs = pending_highs[::-1][:_SPLIT_BATCH]
+        pending_lows = pending_lows[:-_SPLIT_BATCH]
+        pending_highs = pending_highs[:-_SPLIT_BATCH]
+
+        _, upper = bounds.crown(network, lows, highs)
+        is_cleared = (upper + bounds.rounding(network, lows, highs) < 0).any(axis=1)
+        lows = lows[~is_cleared]
+        highs = highs[~is_cleared]
+        centres = (lows + highs) / 2
+        outputs, pullback = network.pullback(centres)
+        least = outputs.min(axis=1)
+        pieces += 2 * len(lows)
+        if len(lows) and (least.max() >= 0 or pieces > limit or time.monotonic() > deadline):
             return False, centres[np.argsort(-least)]
-        weights = np.abs(back(np.ones_like(outputs))) + _influence(network, low.shape[1])
-        cut = np.eye(low.shape[1], dtype=np.bool_)[(weights * (high - low)).argmax(axis=1)]
-        lows = np.concatenate([lows, low, np.where(cut, centres, low)])
-        highs = np.concatenate([highs, np.where(cut, centres, high), high])
-    return True, lows
+
+        # Each piece is cut across the input whose width matters most.
+        sensitivity = np.abs(pullback(np.ones_like(outputs))) + _first_layer_sensitivity(network, len(low))
+        is_cut = np.eye(len(low), dtype=np.bool_)[(sensitivity * (highs - lows)).argmax(axis=1)]
+        pending_lows = np.concatenate([pending_lows, lows, np.where(is_cut, centres, lows)])
+        pending_highs = np.concatenate([pending_highs, np.where(is_cut, centres, highs), highs])
+    return True, pending_lows
 
 
-def _influence(network: Network, width: int) -> Array:
-    """How much each input moves the first hidden layer."""
-    factor = np.ones(width)
+def _first_layer_sensitivity(network: Network, inputs: int) -> Array:
+    """Return how much each input moves the first hidden layer, which counts also where the gradient is 0."""
+    factor = np.ones(inputs)
     for layer in network.layers:
         if isinstance(layer, Affine):
             return np.abs(factor) * np.linalg.norm(layer.weight, axis=0)
-        factor = factor * layer.factor if isinstance(layer, Scale) else factor
+        if isinstance(layer, Scale):
+            factor = factor * layer.factor
     return np.abs(factor)
 
 
@@ -133,28 +196,47 @@ def decide(
     confirm: Callable[[Array], Array | None],
     rng: np.random.Generator,
     seconds: float,
-) -> Answer:
-    """``confirm`` is given suspect points, and returns one that really is a counterexample, if any is."""
+) -> Reachability:
+    """Prove that some output is below 0 at every point of the box, or find a point where none is.
+
+    The cheap methods go first. A proof allows for rounding, and a counterexample counts only once it is confirmed.
+
+    Args:
+        network: The network, with outputs that are all 0 or more at a violation.
+        low: The box's lower corner, which must be finite.
+        high: Its upper corner.
+        confirm: It is given rows of suspect points, and returns one that really is a counterexample, if any is.
+        rng: The source of the search's starts.
+        seconds: The time after which the answer is unknown.
+    """
     deadline = time.monotonic() + seconds
-    if (point := confirm(climb(network, low, high, rng)[:16])) is not None:
-        return Answer("violated", "gradient search", point)
-    slack = bounds.rounding(network, low[None], high[None])[0]
+    counterexample = confirm(climb(network, low, high, rng)[:_SUSPECTS])
+    if counterexample is not None:
+        return Reachability("violated", "gradient search", counterexample)
+
+    rounding = bounds.rounding(network, low[None], high[None])[0]
     for name, method in bounds.METHODS.items():
-        if (method(network, low[None], high[None])[1][0] + slack < 0).any():
-            return Answer("proved", name)
-    linear = is_piecewise_linear(network)
-    proved, suspects = _split(network, low, high, deadline, 1000 if linear else 2**20)
-    if linear and not proved and (point := confirm(suspects[:16])) is None:
-        highest, found = milp(network, low, high, 0.75 * (deadline - time.monotonic()))
-        if highest + slack.max() < 0:
-            return Answer("proved", "milp")
-        if found is not None and (point := confirm(found[None])) is not None:
-            return Answer("violated", "milp", point)
+        _, upper = method(network, low[None], high[None])
+        if (upper[0] + rounding < 0).any():
+            return Reachability("proved", name)
+
+    can_use_milp = is_piecewise_linear(network)
+    limit = _MAX_PIECES_BEFORE_MILP if can_use_milp else _MAX_PIECES
+    proved, suspects = _branch_and_bound(network, low, high, deadline, limit)
+    if can_use_milp and not proved and confirm(suspects[:_SUSPECTS]) is None:
+        highest, point = milp(network, low, high, 0.75 * (deadline - time.monotonic()))
+        if highest + rounding.max() < 0:
+            return Reachability("proved", "milp")
+        counterexample = None if point is None else confirm(point[None])
+        if counterexample is not None:
+            return Reachability("violated", "milp", counterexample)
         if np.isfinite(highest):
-            return Answer("unknown", "the worst case is within rounding error of the edge")
-        proved, suspects = _split(network, low, high, deadline, 2**20)
+            return Reachability("unknown", "the worst case is within rounding error of the edge")
+        proved, suspects = _branch_and_bound(network, low, high, deadline, _MAX_PIECES)
+
     if proved:
-        return Answer("proved", "crown with splitting")
-    if (point := confirm(suspects[:16])) is not None:
-        return Answer("violated", "splitting", point)
-    return Answer("unknown", f"no bound was tight enough within {seconds:g} seconds", ran_out_of_time=True)
+        return Reachability("proved", "crown with splitting")
+    counterexample = confirm(suspects[:_SUSPECTS])
+    if counterexample is not None:
+        return Reachability("violated", "splitting", counterexample)
+    return Reachability("unknown", f"no bound was tight enough within {seconds:g} seconds", ran_out_of_time=True)

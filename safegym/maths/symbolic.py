@@ -1,4 +1,4 @@
-"""From a function written with NumPy to formulas, and from formulas to machine code."""
+"""Tracing a function that is written with NumPy into SymPy formulas, and compiling formulas to machine code."""
 
 import functools
 import math
@@ -11,6 +11,7 @@ import sympy
 from numba import njit
 from numpy.typing import NDArray
 
+#: For each NumPy function that can be traced, what builds its formula.
 _FUNCTIONS: dict[str, Any] = {
     **{name: getattr(sympy, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "exp", "log", "sqrt")},
     **{f"arc{name}": getattr(sympy, f"a{name}") for name in ("sin", "cos", "tan", "tan2")},
@@ -32,7 +33,7 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 class _Term(np.lib.mixins.NDArrayOperatorsMixin):
-    """Stands for a number, and keeps the formula of what is done to it."""
+    """A stand-in for a number, which records the formula of what is done to it."""
 
     def __init__(self, formula: Any) -> None:
         self.formula = formula
@@ -43,13 +44,13 @@ class _Term(np.lib.mixins.NDArrayOperatorsMixin):
         if ufunc.__name__ not in _FUNCTIONS:
             raise TypeError(f"it uses {ufunc.__name__}, and may use only {', '.join(sorted(_FUNCTIONS))}")
         apply = np.frompyfunc(functools.partial(_apply, ufunc.__name__), len(inputs), 1)
-        result = apply(*(np.array(one, object) for one in inputs))
-        if out is not None and isinstance(out[0], np.ndarray):
+        result = apply(*(np.array(operand, object) for operand in inputs))
+        if out is not None and isinstance(out[0], np.ndarray):  # This serves operators such as +=.
             out[0][...] = result
             return out[0]
         return result
 
-    def __getattr__(self, name: str) -> Any:  # How NumPy applies a function to an array of objects.
+    def __getattr__(self, name: str) -> Any:  # On an array of objects, np.sin calls each one's method sin.
         if name not in _FUNCTIONS:
             raise AttributeError(name)
         return functools.partial(_apply, name, self)
@@ -66,29 +67,37 @@ def _apply(name: str, *inputs: Any) -> _Term:
 
 
 def _formula(value: Any) -> Any:
+    """Return a term's formula, or a plain number as a constant."""
     if isinstance(value, _Term):
         return value.formula
-    if not math.isfinite(value := float(value)):
-        raise ValueError(f"it holds {value}")
-    return sympy.Integer(int(value)) if value.is_integer() and abs(value) < 2**31 else sympy.Float(value, 20)
+    number = float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"it holds {number}")
+    if number.is_integer() and abs(number) < 2**31:
+        return sympy.Integer(int(number))
+    return sympy.Float(number, 20)  # With so many digits, it prints as the same float.
 
 
 def variables(name: str, count: int) -> list[Any]:
-    return [sympy.Symbol(f"{name}[{at}]", real=True) for at in range(count)]
+    """Return the real symbols ``name[0]``, ``name[1]`` and so on, which print as code that indexes an array."""
+    return [sympy.Symbol(f"{name}[{index}]", real=True) for index in range(count)]
 
 
 def trace(function: Callable[..., Any], *arguments: Sequence[Any]) -> NDArray[Any]:
-    """The formulas of what ``function`` gives for arrays of these."""
-    result = function(*(np.array([_Term(one) for one in argument], object) for argument in arguments))
-    return np.array(np.frompyfunc(_formula, 1, 1)(np.array(result, object)), object)
+    """Call a function on vectors of symbols or formulas, and return an array of the formulas of its result."""
+    term_vectors = [np.array([_Term(formula) for formula in argument], object) for argument in arguments]
+    result = np.array(function(*term_vectors), object)
+    to_formulas = np.frompyfunc(_formula, 1, 1)
+    return np.array(to_formulas(result), object)
 
 
 def compiled(formulas: Sequence[Any]) -> Any:
-    """A function ``(x, u, out)`` that fills ``out`` with formulas in the ``variables`` named x and u."""
-    shared, results = sympy.cse([sympy.sympify(one) for one in formulas])
-    code = functools.partial(sympy.pycode, full_prec=True)
-    lines = [f"{name} = {code(one)}" for name, one in shared]
-    lines += [f"out[{at}] = {code(one)}" for at, one in enumerate(results)]
+    """Compile formulas in the ``variables`` named x and u into a numba function ``(x, u, out)`` that fills ``out``."""
+    subexpressions, results = sympy.cse([sympy.sympify(formula) for formula in formulas])
+    to_code = functools.partial(sympy.pycode, full_prec=True)
+    lines = [f"{name} = {to_code(formula)}" for name, formula in subexpressions]
+    lines += [f"out[{index}] = {to_code(formula)}" for index, formula in enumerate(results)]
+    source = "def function(x, u, out):\n    " + "\n    ".join(lines)
     scope: dict[str, Any] = {"math": math}
-    exec("def function(x, u, out):\n    " + "\n    ".join(lines), scope)  # Only what sympy printed of the formulas.
+    exec(source, scope)  # It holds only what SymPy printed of the formulas.
     return njit(scope["function"], error_model="numpy")
