@@ -8,7 +8,7 @@ from safegym.cli import output
 
 if TYPE_CHECKING:
     from safegym.runs.results import Result
-    from safegym.runs.verdict import Verdict
+    from safegym.runs.verdict import Conclusion
 
 
 def prints_to_stderr() -> AbstractContextManager[object]:
@@ -25,7 +25,7 @@ def show_result(result: "Result", as_json: bool) -> int:
     return show_verdict(result.conclusion, as_json)
 
 
-def show_verdict(verdict: "Verdict", as_json: bool) -> int:
+def show_verdict(verdict: "Conclusion", as_json: bool) -> int:
     """Print how a verdict's gates stand, on stderr if stdout holds JSON, and return its exit status."""
     output.print_gates(verdict.gates, to_stderr=as_json)
     return verdict.exit_status
