@@ -50,7 +50,7 @@ class _RocCurve(NamedTuple):
 def _roc_curve(scores: Array, is_positive: Array) -> _RocCurve:
     """Try thresholds at quantiles of a group's scores, from one that accepts everyone to one that accepts nobody."""
     quantiles = np.quantile(scores, np.linspace(0, 1, _MAX_THRESHOLDS), method="lower")
-    thresholds = np.r_[-np.inf, np.unique(quantiles)[:-1], np.inf]
+    thresholds: Array = np.r_[-np.inf, np.unique(quantiles)[:-1], np.inf]
     positives = np.sort(scores[is_positive])
     negatives = np.sort(scores[~is_positive])
     true_positives = len(positives) - np.searchsorted(positives, thresholds, side="right")
