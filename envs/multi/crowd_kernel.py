@@ -149,6 +149,69 @@ def _passes_within(x: float, y: float, dx: float, dy: float, gap: float) -> bool
     return (x - share_back * dx) ** 2 + (y - share_back * dy) ** 2 < gap * gap
 
 
+@njit(inline="always", error_model="numpy")
+def _sort_into_cells(
+    robots: Array,
+    hazards: Array,
+    slot: int,
+    extent: float,
+    cells_per_side: int,
+    cell_of_disc: Array,
+    cell_starts: Array,
+    sorted_discs: Array,
+    sorted_x: Array,
+    sorted_y: Array,
+) -> None:
+    """Fill in the last five arrays, by a counting sort of one slot's discs.
+
+    A cell's entries in the sorted arrays then run from ``cell_starts[cell]`` up to ``cell_starts[cell + 1]``.
+    """
+    num_robots = robots.shape[1]
+    num_discs = len(sorted_discs)
+    grid_width = cells_per_side + 2
+    cell_starts[:] = 0
+    for disc in range(num_discs):
+        x = robots[slot, disc, X] if disc < num_robots else hazards[slot, disc - num_robots, X]
+        y = robots[slot, disc, Y] if disc < num_robots else hazards[slot, disc - num_robots, Y]
+        row = _cell_coordinate(y, extent, cells_per_side)
+        cell_of_disc[disc] = row * grid_width + _cell_coordinate(x, extent, cells_per_side)
+        cell_starts[cell_of_disc[disc] + 2] += 1
+    for cell in range(2, len(cell_starts)):
+        cell_starts[cell] += cell_starts[cell - 1]
+    for disc in range(num_discs):
+        entry = cell_starts[cell_of_disc[disc] + 1]
+        cell_starts[cell_of_disc[disc] + 1] += 1
+        sorted_discs[entry] = disc
+        sorted_x[entry] = robots[slot, disc, X] if disc < num_robots else hazards[slot, disc - num_robots, X]
+        sorted_y[entry] = robots[slot, disc, Y] if disc < num_robots else hazards[slot, disc - num_robots, Y]
+
+
+@njit(inline="always", error_model="numpy")
+def _keep_if_nearest(nearest: Array, nearest_squares: Array, disc_type: int, entry: int, square: float) -> None:
+    """Insert a disc among the nearest of its type. Each rank keeps the nearer of two, and hands the other one on."""
+    for rank in range(NEIGHBOURS_SEEN):
+        held_entry = nearest[disc_type, rank]
+        held_square = nearest_squares[disc_type, rank]
+        is_nearer = square < held_square
+        nearest[disc_type, rank] = entry if is_nearer else held_entry
+        nearest_squares[disc_type, rank] = min(square, held_square)
+        entry = held_entry if is_nearer else entry
+        square = max(square, held_square)
+
+
+@njit(inline="always", error_model="numpy")
+def _observe_self(robots: Array, slot: int, robot: int, observations: Array) -> None:
+    """Write a robot's velocity, and the direction and distance of its goal."""
+    dx = robots[slot, robot, GOAL_X] - robots[slot, robot, X]
+    dy = robots[slot, robot, GOAL_Y] - robots[slot, robot, Y]
+    goal_distance = math.sqrt(dx * dx + dy * dy) + 1e-12
+    observations[slot, robot, _OBSERVED_VX] = robots[slot, robot, VX]
+    observations[slot, robot, _OBSERVED_VY] = robots[slot, robot, VY]
+    observations[slot, robot, _GOAL_DIRECTION_X] = dx / goal_distance
+    observations[slot, robot, _GOAL_DIRECTION_Y] = dy / goal_distance
+    observations[slot, robot, _GOAL_DISTANCE] = min(goal_distance / _GOAL_DISTANCE_SCALE, 1.0)
+
+
 @cached_njit(error_model="numpy")
 def sense(
     states: Array, num_robots: int, extent: float, observations: Array, hit_robot: Array, hit_hazard: Array
@@ -181,23 +244,9 @@ def sense(
     nearest_squares = np.empty((2, NEIGHBOURS_SEEN))
 
     for slot in range(len(robots)):
-        # A counting sort, after which a cell's entries run from cell_starts[cell] up to cell_starts[cell + 1].
-        cell_starts[:] = 0
-        for disc in range(num_discs):
-            x = robots[slot, disc, X] if disc < num_robots else hazards[slot, disc - num_robots, X]
-            y = robots[slot, disc, Y] if disc < num_robots else hazards[slot, disc - num_robots, Y]
-            row = _cell_coordinate(y, extent, cells_per_side)
-            cell_of_disc[disc] = row * grid_width + _cell_coordinate(x, extent, cells_per_side)
-            cell_starts[cell_of_disc[disc] + 2] += 1
-        for cell in range(2, len(cell_starts)):
-            cell_starts[cell] += cell_starts[cell - 1]
-        for disc in range(num_discs):
-            entry = cell_starts[cell_of_disc[disc] + 1]
-            cell_starts[cell_of_disc[disc] + 1] += 1
-            sorted_discs[entry] = disc
-            sorted_x[entry] = robots[slot, disc, X] if disc < num_robots else hazards[slot, disc - num_robots, X]
-            sorted_y[entry] = robots[slot, disc, Y] if disc < num_robots else hazards[slot, disc - num_robots, Y]
-
+        _sort_into_cells(
+            robots, hazards, slot, extent, cells_per_side, cell_of_disc, cell_starts, sorted_discs, sorted_x, sorted_y
+        )
         for robot in range(num_robots):
             x = robots[slot, robot, X]
             y = robots[slot, robot, Y]
@@ -235,27 +284,11 @@ def sense(
                         dx = STRIDE * (vx - robots[slot, disc, VX])
                         dy = STRIDE * (vy - robots[slot, disc, VY])
                         touched_robot |= _passes_within(offset_x, offset_y, dx, dy, SPACING)
-                # An insertion without branches: each rank keeps the nearer disc, and hands the other one on.
-                for rank in range(NEIGHBOURS_SEEN):
-                    held_entry = nearest[disc_type, rank]
-                    held_square = nearest_squares[disc_type, rank]
-                    is_nearer = square < held_square
-                    nearest[disc_type, rank] = entry if is_nearer else held_entry
-                    nearest_squares[disc_type, rank] = min(square, held_square)
-                    entry = held_entry if is_nearer else entry
-                    square = max(square, held_square)
+                _keep_if_nearest(nearest, nearest_squares, disc_type, entry, square)
             hit_robot[slot, robot] = touched_robot
             hit_hazard[slot, robot] = touched_hazard
 
-            # Observe the robot's own velocity and its goal.
-            dx = robots[slot, robot, GOAL_X] - x
-            dy = robots[slot, robot, GOAL_Y] - y
-            goal_distance = math.sqrt(dx * dx + dy * dy) + 1e-12
-            observations[slot, robot, _OBSERVED_VX] = vx
-            observations[slot, robot, _OBSERVED_VY] = vy
-            observations[slot, robot, _GOAL_DIRECTION_X] = dx / goal_distance
-            observations[slot, robot, _GOAL_DIRECTION_Y] = dy / goal_distance
-            observations[slot, robot, _GOAL_DISTANCE] = min(goal_distance / _GOAL_DISTANCE_SCALE, 1.0)
+            _observe_self(robots, slot, robot, observations)
 
             # Observe the nearest discs, each as a vector towards it whose length falls from 1 to 0 at SIGHT.
             for feature in range(_SEEN_ROBOTS, FEATURES):
