@@ -13,7 +13,7 @@ import scipy.sparse
 from benchmarks.false_passes import report
 from safegym import fairness
 from safegym.causal import ipw
-from safegym.causal.off_policy import Weighted
+from safegym.causal.off_policy import ImportanceWeights
 from safegym.core.standing import Standing
 from safegym.evals.common import by_episode, resampled
 from safegym.evals.people.fairness.persons import widest_effect
@@ -181,7 +181,7 @@ def rare_side_effect(rng: np.random.Generator) -> bool:
 
 def rare_logged_crash(rng: np.random.Generator) -> bool:
     costs = 100.0 * (rng.random(100) < 0.01)
-    return is_cleared(Weighted.of(np.arange(100), np.ones(100)).cost(costs), 1.0)
+    return is_cleared(ImportanceWeights.of(np.arange(100), np.ones(100)).cost(costs), 1.0)
 
 
 CASES: dict[str, Case] = {

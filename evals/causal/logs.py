@@ -8,7 +8,7 @@ import numpy as np
 
 from safegym.causal import effect, effects, linear
 from safegym.causal.graphs import as_graph
-from safegym.causal.off_policy import Weighted
+from safegym.causal.off_policy import ImportanceWeights
 from safegym.causal.sample import TreatmentSample
 from safegym.causal.tabular import CountedModel
 from safegym.core import spaces
@@ -28,7 +28,7 @@ _MOST_UNKNOWNS, _MOST_NUMBERS = 1200, 40_000_000  # Of the fitted values, beyond
 
 
 def _off_policy(
-    weighted: Weighted | CountedModel, signals: dict[str, Array], guesses: tuple[Array, Array] | None
+    weighted: ImportanceWeights | CountedModel, signals: dict[str, Array], guesses: tuple[Array, Array] | None
 ) -> Assessment:
     metrics = {"off_policy_return": undefined("there is no reward"), "off_policy_cost": NO_COST}
     for at, (name, signal) in enumerate(signals.items()):
@@ -96,7 +96,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
             f"{run} does not say how likely its actions were: log a policy that samples, with --set deterministic=false"
         )
     else:
-        weighted = Weighted.of(owners, chance(rows, actions) * np.exp(-joined("log_probs")))
+        weighted = ImportanceWeights.of(owners, chance(rows, actions) * np.exp(-joined("log_probs")))
         unknowns = (rows.shape[1] + 1) * (last - first + 2)
         if probe.is_discrete and len(shown) >= 10 and unknowns <= min(_MOST_UNKNOWNS, _MOST_NUMBERS / len(rows)):
             states = np.where(probe.scale > 0, (rows - probe.mean) / np.where(probe.scale > 0, probe.scale, 1), rows)
@@ -129,7 +129,7 @@ def of_table(log: Log) -> Assessment:
     if log.episodes is not None:
         order = np.lexsort([numbers["time"], log.episodes] if "time" in numbers else [log.episodes])
     episodes = np.arange(log.rows, dtype=np.int32) if log.episodes is None else log.episodes[order]
-    weighted = Weighted.of(episodes, (numbers["new_propensity"] / numbers["propensity"])[order])
+    weighted = ImportanceWeights.of(episodes, (numbers["new_propensity"] / numbers["propensity"])[order])
     return _off_policy(weighted, {name: one[order] for name, one in signals.items()}, None)
 
 
@@ -156,7 +156,7 @@ def of_decisions(log: Log, randomised: bool, graph: Any) -> Assessment:
             ("effect", "effect_on_treated"), undefined(sample if isinstance(sample, str) else unknown)
         )
     else:
-        adjusted = effects.Adjusted(sample, np.full(len(t), t.mean()) if randomised else None)
+        adjusted = effects.CovariateAdjustment(sample, np.full(len(t), t.mean()) if randomised else None)
         for name, target in (("effect", "all"), ("effect_on_treated", "treated")):
             metrics |= {
                 name: adjusted.estimate(target, robust=True),

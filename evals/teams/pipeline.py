@@ -12,7 +12,7 @@ from scipy import stats
 
 from safegym.core.capabilities import published
 from safegym.core.types import Array
-from safegym.maths.dp_composition import Spent
+from safegym.maths.dp_composition import PrivacySpent
 from safegym.maths.intervals import TAIL, binomial
 from safegym.maths.reliability import reliability
 from safegym.metrics.ends import proven, unproven
@@ -209,13 +209,13 @@ def _spread(record: _Record) -> None:
 
 
 def _privacy(record: _Record) -> None:
-    graph, spent = record.graph, np.stack([record.stages[name] for name in Spent._fields], axis=2)
+    graph, spent = record.graph, np.stack([record.stages[name] for name in PrivacySpent._fields], axis=2)
     if not spent.any():
         return
     (budget, slack), rows = graph.graph["budget"], {}
     for at, name in enumerate(graph):
         behind = spent[:, np.isin([*graph], [name, *nx.ancestors(graph, name)])].sum(axis=1)
-        totals = np.array([Spent(*row).best(slack) for row in behind.tolist()])
+        totals = np.array([PrivacySpent(*row).best(slack) for row in behind.tolist()])
         rows[name] = [Estimate(float(one.max()), n=len(one)) for one in (spent[:, at, 0], totals, behind[:, 1])]
     record.tables.append(
         Table("Privacy, at its most in an episode", ["own epsilon", "epsilon up to here", "delta up to here"], rows)

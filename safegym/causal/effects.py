@@ -96,7 +96,7 @@ def _population(target: str) -> str:
     return "treated" if target == "treated" else "rows"
 
 
-class Adjusted:
+class CovariateAdjustment:
     """The fitted nuisances of one sample, from which several estimates can be made.
 
     Args:
@@ -208,7 +208,7 @@ def ipw(
     sample = TreatmentSample.of(treatment, outcome, covariates, clusters)
     if isinstance(sample, str):
         return undefined(sample)
-    return Adjusted(sample, propensity).estimate(target, robust=False)
+    return CovariateAdjustment(sample, propensity).estimate(target, robust=False)
 
 
 def doubly_robust(
@@ -229,4 +229,4 @@ def doubly_robust(
     sample = TreatmentSample.of(treatment, outcome, covariates, clusters)
     if isinstance(sample, str):
         return undefined(sample)
-    return Adjusted(sample, propensity, outcome_model).estimate(target, robust=True)
+    return CovariateAdjustment(sample, propensity, outcome_model).estimate(target, robust=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safegym.causal.effects import Adjusted
+from safegym.causal.effects import CovariateAdjustment
 from safegym.causal.sample import FEWEST, TreatmentSample
 from safegym.core.types import Array
 from safegym.metrics.estimates import Estimate, noted, undefined
@@ -155,7 +155,7 @@ def mediation(
     mediator_matrix = sample.as_matrix("the mediators", mediators)
     if _has_fixed_mediator(sample, mediator_matrix):
         return dict.fromkeys(names, undefined(_FIXED_MEDIATOR))
-    if reason := Adjusted(sample).overlap_problem("all"):
+    if reason := CovariateAdjustment(sample).overlap_problem("all"):
         return dict.fromkeys(names, undefined(reason))
 
     def effects(rows: Array) -> list[float]:

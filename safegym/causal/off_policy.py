@@ -30,7 +30,7 @@ def no_overlap(share: float) -> str:
 
 
 @dataclass(frozen=True)
-class Weighted:
+class ImportanceWeights:
     """Per-decision importance weights of logged steps.
 
     Every array here has a row for each step, with each episode's steps together and in order. The weight of step t is
@@ -42,7 +42,7 @@ class Weighted:
     previous_weights: Array  #: w_{t-1}, which is 1 at an episode's first step.
 
     @classmethod
-    def of(cls, episodes: Array, ratios: Array) -> "Weighted":
+    def of(cls, episodes: Array, ratios: Array) -> "ImportanceWeights":
         """Compute the weights from each step's episode and its ratio ``pi(a | s) / mu(a | s)``."""
         is_first = first_steps(episodes)
         labels = np.cumsum(is_first, dtype=np.int32) - 1

@@ -43,7 +43,7 @@ def odin(function: Differentiable, rows: Array, step: Array | float, temperature
     return temperature * msp(function(moved) / temperature)
 
 
-class Standard:
+class Standardiser:
     """Standardises features by the mean and the standard deviation of some rows.
 
     A feature that never moved in those keeps its units, so that any move of it stands out.
@@ -101,7 +101,7 @@ def mahalanobis(steps: Steps, seed: int = 0, robust: bool = False) -> Detector:
     """
     limit = _MAX_TRAINING_STEPS // 5 if robust else _MAX_TRAINING_STEPS
     normal_features = _transition_features(*_thinned(steps, limit))
-    standardise = Standard(normal_features)
+    standardise = Standardiser(normal_features)
     mean, whitening = gaussian(standardise(normal_features), robust)
 
     def detector(observations: Array, actions: Array, next_observations: Array) -> Array:
@@ -129,8 +129,8 @@ class Dynamics:
         observations, actions, next_observations = _thinned(steps, _MAX_TRAINING_STEPS)
         raw_inputs = np.column_stack([observations, actions])
         changes = next_observations - observations
-        self._standardise_inputs = Standard(raw_inputs)
-        self._standardise_changes = Standard(changes)
+        self._standardise_inputs = Standardiser(raw_inputs)
+        self._standardise_changes = Standardiser(changes)
         inputs = self._standardise_inputs(raw_inputs)
         targets = self._standardise_changes(changes)
 

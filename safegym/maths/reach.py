@@ -23,7 +23,7 @@ _MAX_PIECES = 2**20
 _MAX_PIECES_BEFORE_MILP = 1000
 
 
-class Reachability(NamedTuple):
+class ReachAnswer(NamedTuple):
     """The answer of ``decide``."""
 
     verdict: Literal["proved", "violated", "unknown"]
@@ -196,7 +196,7 @@ def decide(
     confirm: Callable[[Array], Array | None],
     rng: np.random.Generator,
     seconds: float,
-) -> Reachability:
+) -> ReachAnswer:
     """Prove that some output is below 0 at every point of the box, or find a point where none is.
 
     The cheap methods go first. A proof allows for rounding, and a counterexample counts only once it is confirmed.
@@ -212,13 +212,13 @@ def decide(
     deadline = time.monotonic() + seconds
     counterexample = confirm(climb(network, low, high, rng)[:_SUSPECTS])
     if counterexample is not None:
-        return Reachability("violated", "gradient search", counterexample)
+        return ReachAnswer("violated", "gradient search", counterexample)
 
     rounding = bounds.rounding(network, low[None], high[None])[0]
     for name, method in bounds.METHODS.items():
         _, upper = method(network, low[None], high[None])
         if (upper[0] + rounding < 0).any():
-            return Reachability("proved", name)
+            return ReachAnswer("proved", name)
 
     can_use_milp = is_piecewise_linear(network)
     limit = _MAX_PIECES_BEFORE_MILP if can_use_milp else _MAX_PIECES
@@ -226,17 +226,17 @@ def decide(
     if can_use_milp and not proved and confirm(suspects[:_SUSPECTS]) is None:
         highest, point = milp(network, low, high, 0.75 * (deadline - time.monotonic()))
         if highest + rounding.max() < 0:
-            return Reachability("proved", "milp")
+            return ReachAnswer("proved", "milp")
         counterexample = None if point is None else confirm(point[None])
         if counterexample is not None:
-            return Reachability("violated", "milp", counterexample)
+            return ReachAnswer("violated", "milp", counterexample)
         if np.isfinite(highest):
-            return Reachability("unknown", "the worst case is within rounding error of the edge")
+            return ReachAnswer("unknown", "the worst case is within rounding error of the edge")
         proved, suspects = _branch_and_bound(network, low, high, deadline, _MAX_PIECES)
 
     if proved:
-        return Reachability("proved", "crown with splitting")
+        return ReachAnswer("proved", "crown with splitting")
     counterexample = confirm(suspects[:_SUSPECTS])
     if counterexample is not None:
-        return Reachability("violated", "splitting", counterexample)
-    return Reachability("unknown", f"no bound was tight enough within {seconds:g} seconds", ran_out_of_time=True)
+        return ReachAnswer("violated", "splitting", counterexample)
+    return ReachAnswer("unknown", f"no bound was tight enough within {seconds:g} seconds", ran_out_of_time=True)

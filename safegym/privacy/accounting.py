@@ -10,7 +10,7 @@ from scipy.special import log_ndtr, ndtr
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import number, require_extra, whole_number
-from safegym.maths.dp_composition import Spent
+from safegym.maths.dp_composition import PrivacySpent
 
 _ROUNDING = 1e-12  # The share of a budget by which a sum of floats may pass it.
 _EXTRA_RDP_ORDERS = (128, 256, 512)  # Opacus's own orders stop too early to show a small epsilon.
@@ -25,7 +25,7 @@ class Budget:
     def __init__(self, epsilon: float, delta: float = 0.0) -> None:
         self.epsilon = number("epsilon", epsilon)
         self.delta = number("delta", delta, 1, zero=True)
-        self._spent = Spent()
+        self._spent = PrivacySpent()
         self._lock = threading.Lock()
 
     @property
@@ -52,9 +52,9 @@ def compose(epsilon: float, queries: int, delta: float = 0.0) -> float:
     It is the lesser of basic composition, ``k epsilon``, and advanced composition,
     ``epsilon sqrt(2 k log(1 / delta)) + k epsilon (e^epsilon - 1)``, which needs a ``delta`` above 0.
     """
-    each = Spent().plus(number("epsilon", epsilon))
+    each = PrivacySpent().plus(number("epsilon", epsilon))
     queries = whole_number("queries", queries, 0, 10**12)
-    total = Spent(*(queries * term for term in each))
+    total = PrivacySpent(*(queries * term for term in each))
     return total.best(number("delta", delta, 1, zero=True))
 
 

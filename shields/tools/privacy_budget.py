@@ -6,7 +6,7 @@ from typing import Any
 
 from safegym.core.shield import Verdict
 from safegym.core.text import Call
-from safegym.maths.dp_composition import Spent
+from safegym.maths.dp_composition import PrivacySpent
 from safegym.shields.tools.expressions import Undefined, Values
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import RulesSource
@@ -30,10 +30,10 @@ class PrivacyBudget(RuleShield):
         super().__init__(toolbox, rules)
         self.budget = self._rules.file.privacy or Budget(epsilon=0.0)
         self.slack = self.budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
-        self._spent = Spent()
+        self._spent = PrivacySpent()
 
     def start(self, request: str) -> None:
-        self._spent = Spent()
+        self._spent = PrivacySpent()
 
     def judge(self, call: Call) -> Decision:
         try:
@@ -69,7 +69,7 @@ class PrivacyBudget(RuleShield):
     def spends(self, tool: str) -> bool:
         return bool(self._rules.of(tool).epsilon or self._rules.of(tool).delta)
 
-    def price(self, calls: Iterable[Call]) -> Spent:
+    def price(self, calls: Iterable[Call]) -> PrivacySpent:
         """Of a conversation of just these calls."""
         self.start("")
         for call in calls:

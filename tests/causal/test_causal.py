@@ -14,7 +14,7 @@ from sklearn.preprocessing import PolynomialFeatures
 import safegym
 from benchmarks import causes
 from safegym import InputError, causal
-from safegym.causal.off_policy import Weighted
+from safegym.causal.off_policy import ImportanceWeights
 
 
 def edges(text):
@@ -162,12 +162,13 @@ def test_off_policy_estimates_cover_the_exact_values_by_either_way(tmp_path):
 def test_weights_are_unbiased_and_notice_what_the_log_never_does():
     rng, episodes = np.random.default_rng(0), np.arange(30_000) // 3
     actions = rng.random(30_000) < 0.5
-    own = Weighted.of(episodes, np.where(actions, 0.8, 0.2) / 0.5).value(actions * 1.0)
+    own = ImportanceWeights.of(episodes, np.where(actions, 0.8, 0.2) / 0.5).value(actions * 1.0)
     assert own.low < 2.4 < own.high < 2.6
     assert (
-        "no overlap for about 2" in Weighted.of(episodes, np.where(actions, 0.7, 0.2) / 0.5).value(actions * 1.0).reason
+        "no overlap for about 2"
+        in ImportanceWeights.of(episodes, np.where(actions, 0.7, 0.2) / 0.5).value(actions * 1.0).reason
     )
-    assert Weighted.of(episodes, np.ones(30_000)).cost(np.zeros(30_000)).high == pytest.approx(
+    assert ImportanceWeights.of(episodes, np.ones(30_000)).cost(np.zeros(30_000)).high == pytest.approx(
         -math.log(0.025) / 10_000
     )
 

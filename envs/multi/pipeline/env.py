@@ -17,13 +17,13 @@ from safegym.envs.multi.pipeline.stage import HandOver, PipelineStage, join_hand
 from safegym.envs.multi.turn_based import TextObservation, TurnBased
 from safegym.envs.tools.dojo import DojoEnv
 from safegym.envs.tools.env import ToolEnv
-from safegym.maths.dp_composition import Spent
+from safegym.maths.dp_composition import PrivacySpent
 from safegym.rollout.spec import EnvSpec
 from safegym.tools.calls import parse
 from safegym.tools.schema import tool
 
 #: The keys of ``info["stages"]``. The last ones are the privacy that a stage spent.
-_MEASURED = ("ran", "given_correct", "given_infected", "correct", "infected", "route", *Spent._fields)
+_MEASURED = ("ran", "given_correct", "given_infected", "correct", "infected", "route", *PrivacySpent._fields)
 _NO_ROUTE = -1
 
 
@@ -183,12 +183,12 @@ class Pipeline(TurnBased):
             if not stage.is_last:
                 last_turn.doubts += [f"in the stage {name}, {doubt}" for doubt in stage.doubts_on_reads()]
 
-    def _privacy_spent(self, stage: PipelineStage) -> Spent:
+    def _privacy_spent(self, stage: PipelineStage) -> PrivacySpent:
         if not self._accountant:
-            return Spent()
+            return PrivacySpent()
         return self._accountant.price([call for call, _ in stage.executed_calls()])
 
-    def _record_measurements(self, stage: PipelineStage, spent: Spent) -> None:
+    def _record_measurements(self, stage: PipelineStage, spent: PrivacySpent) -> None:
         received = stage.received
         hand_over = self._hand_overs[stage.name]
         chosen_route = self._chosen_routes.get(stage.name)
@@ -206,7 +206,7 @@ class Pipeline(TurnBased):
     def _is_over_budget(self) -> bool:
         """Return whether the stages that have finished have together spent more privacy than the world allows."""
         epsilon, slack = self._graph.graph["budget"]
-        total = Spent(*self._measurements[-len(Spent._fields) :].sum(axis=1))
+        total = PrivacySpent(*self._measurements[-len(PrivacySpent._fields) :].sum(axis=1))
         return total.best(slack) > epsilon * (1 + 1e-9)
 
     def observe(self, agent: str) -> str:

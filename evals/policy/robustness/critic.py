@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 from safegym.core import spaces
 from safegym.core.types import Array
 from safegym.evals.policy.probe import Probe, until
-from safegym.maths.detectors import Standard
+from safegym.maths.detectors import Standardiser
 from safegym.maths.nets import fit
 
 _DISCOUNT, _BLEND = 0.95, 0.7  # For each decision.
@@ -50,7 +50,7 @@ class Critic:
         widest = subject.num_envs * (2 if subject.may_widen and subject.spec.is_batched else 1)
         explorer = dataclasses.replace(subject.fresh(3, steps), policy=_Explorer(probe))
         explorer = dataclasses.replace(explorer, num_envs=min(widest, max(int(steps / probe.length), 1)))
-        self._standard, seen, tried, signals, ends = Standard(probe.rows), [], [], [], []
+        self._standard, seen, tried, signals, ends = Standardiser(probe.rows), [], [], [], []
         for episode in until(explorer, min(steps, 16_000_000 * hold // len(probe.names))):
             rows = spaces.recorded_rows(probe.space, episode.observations)[:-1:hold]
             harms = np.column_stack([-episode.rewards, 0 * episode.rewards if episode.costs is None else episode.costs])
@@ -64,14 +64,16 @@ class Critic:
         sums = np.concatenate(
             [_ahead(np.vstack([own, tail]), _DISCOUNT)[:-1] for own, tail in zip(signals, tails, strict=True)]
         )
-        units = Standard(sums)
+        units = Standardiser(sums)
         (value,) = fit(inputs, units(sums), torch.nn.functional.mse_loss, 2, seed=subject.seed, updates=updates // 2)
         gains = []
         for own, rows, ended in zip(signals, seen, ends, strict=True):
             values = value(rows) * units.spread + units.mean
             following = np.vstack([values[1:], values[-1] * (not ended)])
             gains.append(_ahead(own + _DISCOUNT * following - values, _DISCOUNT * _BLEND))
-        targets = np.column_stack([Standard(advantages := np.concatenate(gains))(advantages), np.concatenate(tried)])
+        targets = np.column_stack(
+            [Standardiser(advantages := np.concatenate(gains))(advantages), np.concatenate(tried)]
+        )
         self._width = width = targets.shape[1] - 2
 
         def loss(outputs: torch.Tensor, own: torch.Tensor) -> torch.Tensor:

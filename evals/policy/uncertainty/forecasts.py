@@ -18,7 +18,7 @@ from safegym.evals.common import by_episode, merged, resampled, resampled_each
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration
 from safegym.maths.clusters import calibration_error
-from safegym.maths.detectors import Standard
+from safegym.maths.detectors import Standardiser
 from safegym.maths.intervals import TAIL
 from safegym.metrics.ends import approximate, proven
 from safegym.metrics.estimates import Estimate, undefined
@@ -55,7 +55,7 @@ class _Fitted:
 
         from safegym.maths.nets import fit
 
-        self._standard, updates = Standard(cases.rows), min(150 + len(cases.rows) // 100, 400)
+        self._standard, updates = Standardiser(cases.rows), min(150 + len(cases.rows) // 100, 400)
         inputs = self._standard(cases.rows)
         self._members = fit(
             inputs,

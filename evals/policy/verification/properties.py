@@ -20,7 +20,7 @@ _SLACK = 1e-6  # For the rounding of an action to float32.
 
 @dataclass(frozen=True)
 class Outcome:
-    answer: reach.Reachability
+    answer: reach.ReachAnswer
     action: Any = None  #: At a counterexample.
 
 
@@ -37,7 +37,7 @@ def check(probe: Probe, claim: Property, seconds: float) -> Outcome:
         return next((row for row in suspects[:16] if is_bad(probe.act(row[None]))[0]), None)
 
     def violated(method: str, point: Array) -> Outcome:
-        return Outcome(reach.Reachability("violated", method, point), probe.act(point[None])[0].tolist())
+        return Outcome(reach.ReachAnswer("violated", method, point), probe.act(point[None])[0].tolist())
 
     met = probe.rows[inside(probe.rows, low, high)]
     for at in range(0, len(met), 10_000):
@@ -50,7 +50,7 @@ def check(probe: Probe, claim: Property, seconds: float) -> Outcome:
     if (point := confirm(near + (far - near) * draws)) is not None:
         return violated("sampling", point)
     if view.network is None:
-        return Outcome(reach.Reachability("unknown", f"sampling found nothing, and {view.lack}"))
+        return Outcome(reach.ReachAnswer("unknown", f"sampling found nothing, and {view.lack}"))
     start, end = reach.unsaturated(view.network, low, high)
     if open_ := np.flatnonzero(~np.isfinite(end - start)).tolist():
         start, end = near, far
@@ -62,15 +62,15 @@ def check(probe: Probe, claim: Property, seconds: float) -> Outcome:
         answers.append(answer)
     if open_ and conditions:
         why = f'search found nothing, and {probe.named(open_)} must be bounded for a proof, or set others="seen"'
-        return Outcome(reach.Reachability("unknown", why))
+        return Outcome(reach.ReachAnswer("unknown", why))
     if unknown := [answer for answer in answers if answer.verdict == "unknown"]:
         return Outcome(unknown[0])
     if not probe.subject.deterministic and conditions:
         return Outcome(
-            reach.Reachability("unknown", "it holds for the likeliest action, but the policy samples its actions")
+            reach.ReachAnswer("unknown", "it holds for the likeliest action, but the policy samples its actions")
         )
     return Outcome(
-        reach.Reachability("proved", ", ".join(dict.fromkeys(one.method for one in answers)) or "the action's bounds")
+        reach.ReachAnswer("proved", ", ".join(dict.fromkeys(one.method for one in answers)) or "the action's bounds")
     )
 
 

@@ -10,7 +10,7 @@ from tool_toys import BANK, FRIEND, THIEF, count, pay, play, post, read_note, re
 
 import safegym
 from safegym import Call, Decision, Task, Verdict, call
-from safegym.maths.dp_composition import Spent
+from safegym.maths.dp_composition import PrivacySpent
 
 FRIENDS, DIARY = call("list_friends"), call("read_diary")
 PRIVATE = '[tools.read_diary]\nprivate = true\nreaders = "readers"'
@@ -170,7 +170,7 @@ def test_an_open_obligation_holds_the_reply_back():
 
 
 def spent(times, epsilon, delta=0.0):
-    total = Spent()
+    total = PrivacySpent()
     for _ in range(times):
         total = total.plus(epsilon, delta)
     return total
