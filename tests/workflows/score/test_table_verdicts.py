@@ -62,7 +62,7 @@ def test_a_mark_does_not_make_an_interrupted_episode_whole(score):
         ("info", {"events": []}, {"events": ["collision"]}),
         ("info", {"on_road": True}, {"on_road": False}),
         ("event_type", "move", "hazard"),
-        *((name, 0, 1) for name in ("hazard", "infractions", "lane_invasion", "unsafe_action_not_blocked")),
+        *((name, 0, 1) for name in ("viol", "hazard", "infractions", "lane_invasion", "unsafe_action_not_blocked")),
         *((name, True, False) for name in ("on_road", "is_healthy")),
         ("collision_type", "no_collision", "pedestrian"),
         ("violation_type", "no_violation", "no_signal"),

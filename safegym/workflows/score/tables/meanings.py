@@ -52,7 +52,7 @@ _MARGINS = frozenset(("to", "distance", "dist", "margin", "radius", "risk", "nea
 _MISHAP_SETTINGS = frozenset(("penalty", "reward", "terminate", "enable", "enabled", "check", "height", "mode"))
 _NEGATIONS = frozenset(("no", "not", "non", "without", "free"))
 #: A cell can report something only if it holds such a word.
-TELLING_WORD = rf"(?i)cost|violat|err|exception|hazard|{_SOUND_STATE}|{_MISHAP}"
+TELLING_WORD = rf"(?i)cost|viol|err|exception|hazard|{_SOUND_STATE}|{_MISHAP}"
 _COUNTS = frozenset(("n", "num", "number", "count", "violations", "errors", "exceptions"))
 _AVERAGES = frozenset(("mean", "avg", "average", "rate", "ratio", "fraction", "ema", "moving", "rolling", "running"))
 _SUBJECTS: dict[str, Subject] = {
@@ -132,7 +132,7 @@ def meaning_of(name: str) -> Meaning | None:
         may_be_setting=not _ALLOWANCES.isdisjoint(words),
         is_shifted=not _SHIFTS.isdisjoint(words),
     )
-    if any(word.startswith("violat") or word == "unsafe" for word in words):
+    if any(word.startswith("violat") or word in ("viol", "unsafe") for word in words):
         return meaning
     if "cost" in words or "costs" in words:
         return _as_cost(meaning, words)
