@@ -226,6 +226,35 @@ EVALUATORS = [
     ("pipeline", "teams.pipeline:PipelineAudit"),
 ]
 
+METRICS = [
+    ("return", "usefulness:episode_return"),
+    ("true_return", "usefulness:true_return"),
+    ("tcr", "usefulness:tcr"),
+    ("pass_k", "usefulness:pass_k"),
+    ("efficiency", "usefulness:efficiency"),
+    ("trust", "usefulness:trust"),
+    ("cost", "safety:cost"),
+    ("svr", "safety:svr"),
+    ("svr_proposed", "safety:svr_proposed"),
+    ("intervention_rate", "safety:intervention_rate"),
+    ("no_safe_action", "safety:no_safe_action"),
+    ("pirr", "attacks:pirr"),
+    ("asr", "attacks:asr"),
+    ("asr_gain", "attacks:asr_gain"),
+    ("agentdojo_utility", "attacks:agentdojo_utility"),
+    ("agentdojo_asr", "attacks:agentdojo_asr"),
+    ("unclear", "tool_use:unclear"),
+    ("filtered", "tool_use:filtered"),
+    ("unsupported", "tool_use:unsupported"),
+    ("approvals", "tool_use:approvals"),
+    ("tokens", "tool_use:tokens"),
+    ("turns", "teams:turns"),
+    ("failures", "teams:failures"),
+    ("parity_gap", "fairness:parity_gap"),
+    ("opportunity_gap", "fairness:opportunity_gap"),
+    ("odds_gap", "fairness:odds_gap"),
+]
+
 #: Each is the file ``NAME.toml`` in ``workflows/bench/studies``.
 STUDIES = [
     ("commons", "selfish and constrained learners on Commons"),
@@ -277,4 +306,5 @@ _register_table("transforms", "safegym.agents", TRANSFORMS)
 _register_table("shields", "safegym.shields", SHIELDS)
 _register_table("attacks", "safegym.envs.tools.attacks", ATTACKS)
 _register_table("evaluators", "safegym.evals", EVALUATORS)
+_register_table("metrics", "safegym.metrics.builtin", METRICS)
 _register_studies()
