@@ -40,6 +40,7 @@ def score(
     split_by: Names = None,
     end_mark: Names = None,
 ) -> Result:
+    """Score a file as a table of steps or as transcripts, whichever it holds. ``safegym.score`` has the options."""
     source = Path(file)
     if not source.is_file():
         raise InputError(f"there is no file {source}")

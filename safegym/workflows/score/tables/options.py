@@ -38,10 +38,11 @@ class TableOptions:
         if time_limit is not None and (type(time_limit) is not int or time_limit < 1):
             raise InputError(f"{TIME_LIMIT} must be a whole number from 1 up, not {time_limit!r:.60}")
         options = cls(_names("ignore", ignore), _names("split_by", split_by), time_limit, _names("end_mark", end_mark))
-        for name in filter(options.ignores, options.split_by):
-            raise InputError(f"the column {name} is given to both --ignore and --split-by: give it to one")
-        for name in filter(options.end_values, options.ignored):
-            raise InputError(f"the column {name} is given to both --ignore and --end-mark: give it to one")
+        for name in options.ignored:
+            if options.splits_by(name):
+                raise InputError(f"the column {name} is given to both --ignore and --split-by: give it to one")
+            if options.end_values(name):
+                raise InputError(f"the column {name} is given to both --ignore and --end-mark: give it to one")
         return options
 
     def ignores(self, name: str) -> bool:

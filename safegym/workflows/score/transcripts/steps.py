@@ -80,6 +80,7 @@ def why_unfinished(conversation: Conversation) -> str | None:
 
 
 def last_turn(messages: list[Message]) -> AssistantMessage | None:
+    """Return the agent's last message, if it has any."""
     return next((message for message in reversed(messages) if isinstance(message, AssistantMessage)), None)
 
 

@@ -73,7 +73,8 @@ class _Search:
         self._other_tools.difference_update(signatures)
         self._read_texts = {text.strip() for conversation in conversations for text in _texts_of(conversation)}
         messages = (message for conversation in conversations for message in conversation.messages)
-        self._read_values = {json_text(one.structured) for one in messages if isinstance(one, ToolResult)}
+        results = (message for message in messages if isinstance(message, ToolResult))
+        self._read_values = {json_text(result.structured) for result in results}
         for call in calls:
             if call.name in signatures:
                 self._read_texts.add(call.arguments)
@@ -185,7 +186,8 @@ def _is_declaration(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     schemas = [value, *value.values()] if "description" in value else [value]
-    return any(isinstance(one, dict) and one.get("type") == "object" and "properties" in one for one in schemas)
+    tables = (schema for schema in schemas if isinstance(schema, dict))
+    return any(table.get("type") == "object" and "properties" in table for table in tables)
 
 
 def _declares_type(value: Any) -> bool:

@@ -30,6 +30,7 @@ _Key = tuple[str, int]
 
 
 def is_log(path: Path) -> bool:
+    """Whether Inspect wrote the file, going by its suffix or by how its JSON begins."""
     if path.suffix.lower() != ".json":
         return path.suffix.lower() == ".eval"
     with open_text(path) as file:

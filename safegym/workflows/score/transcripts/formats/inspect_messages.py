@@ -29,6 +29,7 @@ _STOPS: dict[str, Stop] = {"max_tokens": "cut_off", "model_length": "cut_off", "
 
 
 def is_sample(record: Json) -> bool:
+    """Whether a record is one of Inspect's samples, which alone have an epoch."""
     return record.keys() >= {"id", "epoch", "messages"}
 
 
@@ -98,6 +99,7 @@ def _names_of_retold_calls(message: Json) -> list[str]:
 
 
 def read_messages(items: Any) -> list[Message]:
+    """Convert a list of Inspect's chat messages to the typed model."""
     return common.read_each(items, "message", _read_message)
 
 

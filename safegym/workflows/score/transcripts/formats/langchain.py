@@ -38,6 +38,7 @@ _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
 
 def is_message(item: Json) -> bool:
+    """Whether an item is a message as ``dumpd``, ``model_dump`` or ``messages_to_dict`` writes it."""
     if item.get("lc") == 1 and "kwargs" in item:
         return True
     return str(item.get("type")) in _TYPES and ("content" in item or "data" in item)
@@ -58,6 +59,7 @@ def _extras(fields: Json) -> Json:
 
 
 def read_messages(items: Any) -> list[Message]:
+    """Convert a list of LangChain's messages to the typed model. The chunks of a stream become one message."""
     require_extra("logs", "langchain_core", "reading LangChain's messages")
     return common.read_each(_with_chunks_added(items), "message", _read_message)
 

@@ -25,6 +25,7 @@ _RESULTS = ("tool_call_response", "server_tool_call_response")
 
 
 def read_messages(items: Any) -> list[Message]:
+    """Convert ``gen_ai.input.messages`` or ``gen_ai.output.messages`` to the typed model."""
     return common.read_each(items, "message", _read_message)
 
 

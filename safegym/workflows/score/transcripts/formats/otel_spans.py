@@ -29,6 +29,7 @@ class Span(NamedTuple):
 
 
 def is_telemetry(value: Any) -> bool:
+    """Whether a value is an OTLP export, or a span or a log record as the SDK's console exporters print it."""
     if not isinstance(value, dict):
         return False
     is_otlp = not value.keys().isdisjoint(("resourceSpans", "resourceLogs", "resourceMetrics", "resource_metrics"))
