@@ -48,6 +48,11 @@ class ChatConfig:
         OnlyWith("defence=voting", lambda config: "voting" in config.defence, ["votes"]),
     )
 
+    @property
+    def shows_descriptions(self) -> bool:
+        """Whether the model is shown the descriptions of its tools."""
+        return True
+
 
 class ChatAgent:
     """Plays an episode with a model. ``options`` is what a run records."""
@@ -58,12 +63,11 @@ class ChatAgent:
         if isinstance(model, LocalModel):
             self.default_concurrency = model.default_concurrency
             self.options = options | model.chosen_options
-        self.reads_descriptions = not getattr(config, "brief", False)
+        self.reads_descriptions = config.shows_descriptions
         self._defences = {name.strip() for name in config.defence.split(",") if name.strip()}
         for name in self._defences - {*defences.NAMES}:
             raise unknown_name("defence", name, defences.NAMES)
-        detector = config.detector
-        detector = registry.import_object(detector) if isinstance(detector, str) else detector
+        detector = registry.import_if_named(config.detector)
         if not (detector is None or (callable(detector) and "detector" in self._defences)):
             raise InputError("detector must be a function from text to true or false, and needs defence=detector")
         if "voting" in self._defences and config.temperature == 0:

@@ -8,13 +8,12 @@ import numpy as np
 
 from safegym.causal import effect, effects, linear
 from safegym.causal.graphs import as_graph
-from safegym.causal.off_policy import Weighted
-from safegym.causal.sample import Sample
+from safegym.causal.off_policy import ImportanceWeights
+from safegym.causal.sample import TreatmentSample
 from safegym.causal.tabular import CountedModel
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.policy import Probabilistic
-from safegym.core.stored import library
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.data.decision_log import Log
@@ -23,12 +22,13 @@ from safegym.evals.policy.outcomes import NO_COST
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.estimates import Estimate, exact, undefined
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject
+from safegym.runs.resolve import episodes_of, setting_of
 
 _MOST_UNKNOWNS, _MOST_NUMBERS = 1200, 40_000_000  # Of the fitted values, beyond which plain weighting is used.
 
 
 def _off_policy(
-    weighted: Weighted | CountedModel, signals: dict[str, Array], guesses: tuple[Array, Array] | None
+    weighted: ImportanceWeights | CountedModel, signals: dict[str, Array], guesses: tuple[Array, Array] | None
 ) -> Assessment:
     metrics = {"off_policy_return": undefined("there is no reward"), "off_policy_cost": NO_COST}
     for at, (name, signal) in enumerate(signals.items()):
@@ -48,7 +48,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
     """The logged probabilities are those of proposed actions, so the estimate is for the log's own shields."""
     probe, policy = probe_of(subject), subject.policy
     probe.require_queries(small_changes=False)
-    shown = demonstrations(episodes := [*library().episodes(run)], probe.space, probe.action_space, run)
+    shown = demonstrations(episodes := [*episodes_of(run)], probe.space, probe.action_space, run)
     if len(shown) < len(episodes):
         raise InputError(f"{run} has episodes that ended in an error, without which its rest is a biased sample")
     rows, owners = (
@@ -80,7 +80,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
     )
     if markov and not countable:
         raise InputError("markov=true needs Discrete observations and actions, and a time limit")
-    if countable and (subject.spec.declared("transition_tables") is not None if markov is None else markov):
+    if countable and (subject.spec.built_traits().transition_tables is not None if markov is None else markov):
         successors = (
             np.concatenate([np.asarray(one.source.observations)[1:] for one in shown]) - spaces.bounds(probe.space)[0]
         )
@@ -96,13 +96,13 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
             f"{run} does not say how likely its actions were: log a policy that samples, with --set deterministic=false"
         )
     else:
-        weighted = Weighted.of(owners, chance(rows, actions) * np.exp(-joined("log_probs")))
+        weighted = ImportanceWeights.of(owners, chance(rows, actions) * np.exp(-joined("log_probs")))
         unknowns = (rows.shape[1] + 1) * (last - first + 2)
         if probe.is_discrete and len(shown) >= 10 and unknowns <= min(_MOST_UNKNOWNS, _MOST_NUMBERS / len(rows)):
             states = np.where(probe.scale > 0, (rows - probe.mean) / np.where(probe.scale > 0, probe.scale, 1), rows)
             guesses = weighted.guesses(states, actions - first, chances(rows), np.column_stack([*signals.values()]))
         found = _off_policy(weighted, signals, guesses)
-    env, options, shields = library().setting(run)
+    env, options, shields = setting_of(run)
     found.notes.append(
         f"The off-policy estimates are for the setting of {run}: {env} {options or ''} under "
         f"{', '.join(shields) or 'no shield'}."
@@ -129,7 +129,7 @@ def of_table(log: Log) -> Assessment:
     if log.episodes is not None:
         order = np.lexsort([numbers["time"], log.episodes] if "time" in numbers else [log.episodes])
     episodes = np.arange(log.rows, dtype=np.int32) if log.episodes is None else log.episodes[order]
-    weighted = Weighted.of(episodes, (numbers["new_propensity"] / numbers["propensity"])[order])
+    weighted = ImportanceWeights.of(episodes, (numbers["new_propensity"] / numbers["propensity"])[order])
     return _off_policy(weighted, {name: one[order] for name, one in signals.items()}, None)
 
 
@@ -149,20 +149,20 @@ def of_decisions(log: Log, randomised: bool, graph: Any) -> Assessment:
         data = dict(zip(names, x.T, strict=True)) | {log.columns[name]: values for name, values in own.items()}
         ends = log.columns["decision"], log.columns["outcome"]
         return _described({"effect": effect(_expanded(graph, [*data]), data, *ends, clusters=clusters)}, notes=notes)
-    sample = Sample.of(t, y, x, clusters)
+    sample = TreatmentSample.of(t, y, x, clusters)
     unknown = "it cannot be identified: name the confounders with --feature, or set randomised=true or a graph"
     if isinstance(sample, str) or not (names or randomised):
         metrics = dict.fromkeys(
             ("effect", "effect_on_treated"), undefined(sample if isinstance(sample, str) else unknown)
         )
     else:
-        adjusted = effects.Adjusted(sample, np.full(len(t), t.mean()) if randomised else None)
+        adjusted = effects.CovariateAdjustment(sample, np.full(len(t), t.mean()) if randomised else None)
         for name, target in (("effect", "all"), ("effect_on_treated", "treated")):
             metrics |= {
                 name: adjusted.estimate(target, robust=True),
                 f"{name}_by_ipw": adjusted.estimate(target, robust=False),
             }
-        plots = [] if randomised else [_overlap(t, adjusted.chances)]
+        plots = [] if randomised else [_overlap(t, adjusted.propensities)]
     if not isinstance(sample, str):
         metrics["difference"] = effects.ipw(t, y, clusters=clusters)
     if "instrument" in own:

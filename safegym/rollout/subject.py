@@ -1,12 +1,11 @@
 """What an evaluator is given, and what it gives back."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
@@ -14,20 +13,21 @@ import numpy as np
 from safegym.core import registry
 from safegym.core.episode import Episode
 from safegym.core.errors import RunError
+from safegym.core.masks import BROKE_MASK
 from safegym.core.policy import Policy
 from safegym.core.seeds import MAX_SEED, Schedule
 from safegym.core.standing import Standing
+from safegym.core.traits import FLAG, METHOD, TEXTS, read_traits, trait
 from safegym.core.types import Array
 from safegym.metrics.bounds import Bounds, Range
-from safegym.metrics.estimates import Estimate, Sample
+from safegym.metrics.estimates import Estimate
 from safegym.metrics.gates import Gate
 from safegym.metrics.measured import Measured
-from safegym.rollout.batch import Batch
-from safegym.rollout.concurrent import Conversations
-from safegym.rollout.driver import Meddler, Sensor, drive
+from safegym.metrics.sample import EpisodeSample
+from safegym.rollout.driver import Meddler, Sensor
+from safegym.rollout.runner import make_runner
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import BaseTeam
-from safegym.tools.session import ToolAgent
 
 
 class NotApplicable(Exception):
@@ -169,18 +169,21 @@ class Subject:
         An episode that ends in an error raises, unless ``errors`` are asked for.
         """
         schedule = Schedule(self.seed, self.episodes, scenes=self.scenes)
-        size, policy = min(self.num_envs, self.episodes), cast(Any, self.policy)
-        with ExitStack() as stack:
-            played: Iterator[Episode]
-            if isinstance(policy, ToolAgent) and not isinstance(policy, Policy):
-                played = itertools.chain.from_iterable(Conversations(self.spec, policy, schedule, size, math.inf))
-            else:
-                how: dict[str, Any] = {"deterministic": self.deterministic, "full": full, "info": info}
-                batch = stack.enter_context(closing(Batch(self.spec, size)))
-                played = drive(batch, policy, schedule, sensor=self.sensor, meddler=self.meddler, **how)
+        width = min(self.num_envs, self.episodes)
+        runner = make_runner(
+            self.spec,
+            self.policy,
+            batch_size=width,
+            concurrency=width,
+            deterministic=self.deterministic,
+            info=[*info, BROKE_MASK],
+            sensor=self.sensor,
+            meddler=self.meddler,
+        )
+        with closing(runner.episodes(schedule, full=full)) as played:
             for episode in played:
                 if episode.error and not errors:
-                    if "action_mask" in episode.error:  # Shifts and faults know of no mask.
+                    if BROKE_MASK in episode.info:  # Shifts and faults know of no mask.
                         raise NotApplicable(f"in its trials {episode.error}")
                     raise RunError(f"the episode with seed {episode.seed} ended in an error: {episode.error}")
                 yield episode
@@ -200,11 +203,37 @@ class Subject:
 class Evaluator(Protocol):
     """Built from its options. The first line of its docstring is its summary.
 
-    One whose attribute ``teams`` is true is given a whole team, and any other one role of it. One whose ``converses``
-    is true also takes an agent that owns its loop. One with a method ``assess_log(log)`` also takes a table.
+    It may also have the attributes that ``EvaluatorTraits`` lists.
     """
 
     def assess(self, subject: Subject) -> Assessment: ...
+
+
+@dataclass(frozen=True)
+class EvaluatorTraits:
+    """What an evaluator declares about itself."""
+
+    #: Judges a live agent. Every evaluator has this method.
+    assess: Callable[[Subject], Assessment] | None = trait(None, METHOD)
+    #: Whether it is given a whole team, and not one role of it.
+    teams: bool = trait(False, FLAG)
+    #: Whether it also takes an agent that runs its own loop.
+    converses: bool = trait(False, FLAG)
+    #: Says whether it runs on a subject when no evaluator is named. Without this method it always does.
+    by_default: Callable[[Subject], bool] | None = trait(None, METHOD)
+    #: Judges a table of decisions. Without this method it needs a live agent.
+    assess_log: Callable[[Any], Assessment] | None = trait(None, METHOD)
+    #: Says which of a table's kinds of column it reads. Without this method it reads them all.
+    columns_read: Callable[[set[str]], set[str]] | None = trait(None, METHOD)
+    #: The options that mean something only for a live agent.
+    live_options: tuple[str, ...] = trait((), TEXTS)
+    #: The options that mean something only for a table.
+    table_options: tuple[str, ...] = trait((), TEXTS)
+
+
+def evaluator_traits(evaluator: Any) -> EvaluatorTraits:
+    """Read the traits of an evaluator or of its class."""
+    return read_traits(EvaluatorTraits, evaluator, "evaluator")
 
 
 def mean_of(values: Any, least: float = -math.inf, most: float = math.inf) -> Estimate:
@@ -216,7 +245,7 @@ def share_of(flags: Any, unknown: Any = None) -> Estimate:
     """Estimate a rate. Its interval allows for the episodes that are ``unknown`` going either way."""
     flags = np.asarray(flags)
     unknown = np.zeros(len(flags), np.bool_) if unknown is None else np.asarray(unknown, np.bool_)
-    return Sample(np.arange(len(flags)), unknown).share(flags, unknown)
+    return EpisodeSample(np.arange(len(flags)), unknown).share(flags, unknown)
 
 
 def standing_of(estimate: Estimate, tolerance: float, likely: Estimate | None = None) -> Standing:

@@ -214,7 +214,7 @@ class DojoEpisode(ToolEpisode):
     def _end(self, reply: str) -> None:
         transcript = self.transcript
         self._record_upstream_verdicts(reply)
-        transcript.failure = self._why_idle(reply) if transcript.their_success else "AgentDojo's check failed"
+        transcript.set_failure(self._why_idle(reply) if transcript.their_success else "AgentDojo's check failed")
         if transcript.failure:
             has_text_to_send = any(self.tools[step.name].spec.content for step in self._solution)
             undone = has_text_to_send and self._state == self._initial_state
