@@ -18,7 +18,7 @@ _DEPTH, _MOST_WEIGHTS = 3, 20_000
 _ROOM = 2.0**17  # Beyond this a result would wrap round.
 
 
-class Server:
+class EncryptedServer:
     """Holds the weights and the public keys. Each ciphertext is one feature, for a whole batch."""
 
     def __init__(self, public: bytes, stages: Sequence[Sequence[nn.Module]]) -> None:
@@ -80,7 +80,7 @@ class EncryptedPolicy(NetworkPolicy):
             stages[-1] += [layer] * is_polynomial
         self._context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, _DEGREE, coeff_mod_bit_sizes=_MODULI, n_threads=1)
         self._context.global_scale = _SCALE
-        self.server = Server(self._context.serialize(save_secret_key=False), stages)
+        self.server = EncryptedServer(self._context.serialize(save_secret_key=False), stages)
         self.round_trips, self.bytes_sent = len(stages), 0
         seen = (
             "The client saw only the outputs"

@@ -8,12 +8,12 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
-from safegym.agents.on_policy.base import Decision
+from safegym.agents.on_policy.base import ActorStep
 from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.on_policy.ppo import PPO, PPOConfig
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.samples import Samples
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.errors import InputError
 from safegym.core.types import Array
@@ -35,8 +35,8 @@ class MaxEntConfig(FeatureIRLConfig):
     """The weights' step along their gradient, at the start. It falls linearly to 0."""
 
 
-class _Weights(Remembers):
-    remembered = ("values", "summed")
+class _Weights(Checkpointed):
+    checkpointed = ("values", "summed")
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.values, self.summed = np.zeros((2, *shape))
@@ -72,7 +72,7 @@ class FeatureIRL(PPO):
             done = np.hstack([ones, done, np.square(done)])
         return np.hstack([((seen - self._mean) / self._deviation).clip(-5, 5), ones]), done
 
-    def amend(self, decision: Decision, result: Transition) -> Transition:
+    def amend(self, decision: ActorStep, result: Transition) -> Transition:
         seen, done = (
             rows_of(self.observation_space, decision.observations),
             rows_of(self.action_space, decision.actions),
@@ -82,7 +82,7 @@ class FeatureIRL(PPO):
         result.signals[:, 0] = self._reward(np.einsum("sa,sa->s", states @ self._weights.values, actions), decision)
         return result
 
-    def _reward(self, linear: Array, decision: Decision) -> Array:
+    def _reward(self, linear: Array, decision: ActorStep) -> Array:
         return linear / (np.linalg.norm(self._weights.values) or 1.0)
 
     def _follow(self, gap: Array, squares: Array) -> None:
@@ -104,7 +104,7 @@ class MaxEntIRL(FeatureIRL):
 
     Config = MaxEntConfig
 
-    def _reward(self, linear: Array, decision: Decision) -> Array:
+    def _reward(self, linear: Array, decision: ActorStep) -> Array:
         return linear - self.actor.log_prob(decision.outputs, decision.choices).cpu().numpy()
 
     def _follow(self, gap: Array, squares: Array) -> None:

@@ -12,7 +12,7 @@ from pydantic import Field
 from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses, random_rows, scale_of
 from safegym.agents.cloning.dp import PrivateOptions, claim
 from safegym.agents.parts import scaling
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.types import Array
@@ -36,8 +36,8 @@ class PATEConfig(PrivateOptions, CloningConfig):
     """Observations that the teachers label. The noise on each grows with the root of their number."""
 
 
-class _Labelled(Remembers):
-    remembered = ("inputs", "labels")
+class _Labelled(Checkpointed):
+    checkpointed = ("inputs", "labels")
 
     def __init__(self, features: int) -> None:
         self.inputs, self.labels = np.zeros((0, features), np.float32), np.zeros(0, np.int64)

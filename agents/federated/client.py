@@ -10,7 +10,7 @@ from torch import Tensor
 from safegym.agents.federated.config import ClientConfig, FederatedConfig
 from safegym.agents.on_policy.ppo import PPO
 from safegym.agents.parts.samples import Samples
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.core.types import Array, Tensors
 from safegym.maths.compression import CODECS, Message, with_feedback
 from safegym.rollout.learner import Job
@@ -43,8 +43,8 @@ class Reply(NamedTuple):
     state: Tensors  #: For the checkpoint, and for starting the client again. The server's sums never read it.
 
 
-class _Owed(Remembers):
-    remembered = ("values",)
+class _Owed(Checkpointed):
+    checkpointed = ("values",)
 
     def __init__(self, size: int) -> None:
         self.values = np.zeros(size, np.float32)

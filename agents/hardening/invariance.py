@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from safegym.agents.hardening.base import Hardening
 from safegym.agents.parts.samples import Samples
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.wrappers.stacked import variant_of_slots
 
 
@@ -22,10 +22,10 @@ class _Across(Hardening):
         return sums / groups.bincount(minlength=count).clamp(min=1)
 
 
-class GroupDRO(_Across, Remembers):
+class GroupDRO(_Across, Checkpointed):
     """Sagawa et al. (2020): a variant's weight grows while its value, less its priced cost, is below the others'."""
 
-    remembered = ("_logits",)
+    checkpointed = ("_logits",)
 
     def begin(self) -> None:
         super().begin()

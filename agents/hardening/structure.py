@@ -98,7 +98,7 @@ class Concepts(Hardening):
 
     def watch(self, result: Transition) -> None:
         """A step's ``info`` describes the observation that comes with it."""
-        infos = result.held[-1].infos
+        infos = result.env_steps[-1].infos
         for name in self.config.concepts:
             own = infos.get(name)
             if not (

@@ -12,7 +12,7 @@ from safegym.core.types import Array, Tensors
 MAX_NUMBERS = 2**29  # 2 GB.
 
 
-class Transitions(NamedTuple):
+class ReplayBatch(NamedTuple):
     observations: Tensor
     choices: Tensor
     signals: Tensor  #: The reward, and what each limit counts.
@@ -20,7 +20,7 @@ class Transitions(NamedTuple):
     going_on: Tensor  #: A column that is 0 after a termination.
 
 
-class Replay:
+class ReplayBuffer:
     def __init__(self, capacity: int, features: int, actions: int, signals: int) -> None:
         self._widths = [features, actions, signals, features, 1]
         if capacity * sum(self._widths) > MAX_NUMBERS:
@@ -35,9 +35,9 @@ class Replay:
         self._rows[(self._added + np.arange(len(rows))) % len(self._rows)] = rows
         self._added += len(rows)
 
-    def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Transitions:
+    def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> ReplayBatch:
         rows = torch.from_numpy(self._rows.take(rng.integers(len(self), size=count), axis=0))
-        return Transitions(*rows.to(device).split(self._widths, dim=1))
+        return ReplayBatch(*rows.to(device).split(self._widths, dim=1))
 
     def get_state(self) -> Tensors:
         return {"rows": self._rows[: len(self)], "added": np.array(self._added)}

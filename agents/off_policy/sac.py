@@ -12,14 +12,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from safegym.agents.off_policy.replay import Replay, Transitions
+from safegym.agents.off_policy.replay import ReplayBatch, ReplayBuffer
 from safegym.agents.parts import needs, scaling
 from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.device import find_device
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.networks import SquashedActor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import Dependencies, added, configure
@@ -86,10 +86,10 @@ class SACConfig(PriceOptions):
         )
 
 
-class _Slow(Remembers):
+class _Slow(Checkpointed):
     """What follows the updates without an optimiser."""
 
-    remembered = ("log_temperature", "targets", "owed")
+    checkpointed = ("log_temperature", "targets", "owed")
 
     def __init__(self, targets: Array) -> None:
         self.log_temperature, self.targets, self.owed = math.log(0.01), targets, 0.0
@@ -126,7 +126,7 @@ class SACLagrangian(EpisodeLearner):
         self._target_weights = self._judging.weights.clone()
         torch.nn.utils.vector_to_parameters(self._target_weights, self._targets.parameters())
         self._slow = _Slow(self._target_weights.cpu().numpy())
-        self.replay = Replay(config.buffer_size, self.features, self.actor.width, heads)
+        self.replay = ReplayBuffer(config.buffer_size, self.features, self.actor.width, heads)
         self.observation_scale = scaling.ObservationScale(self.features)
         self.return_scale = scaling.ReturnScale(config.num_envs, heads)
         self._gamma = config.gamma**config.action_repeat
@@ -173,13 +173,13 @@ class SACLagrangian(EpisodeLearner):
         """Before the updates that follow so many new decisions."""
         return {}
 
-    def minibatch(self) -> Transitions:
+    def minibatch(self) -> ReplayBatch:
         return self.replay.sample(self.config.minibatch_size, self.rng, self.device)
 
     def standardised(self, observations: Tensor) -> Tensor:
         return ((observations - self._mean) * self._scale).clamp_(-scaling.CLIP, scaling.CLIP)
 
-    def _update(self, batch: Transitions) -> tuple[float, float]:
+    def _update(self, batch: ReplayBatch) -> tuple[float, float]:
         config, actor, temperature = self.config, self.actor, math.exp(self._slow.log_temperature)
         rate = config.learning_rate * (0.1 + 0.9 * self.remaining)
         seen, reached = self.standardised(batch.observations), self.standardised(batch.reached)

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from safegym.agents.off_policy.replay import Replay, Transitions
+from safegym.agents.off_policy.replay import ReplayBatch, ReplayBuffer
 from safegym.agents.off_policy.sac import SACConfig, SACLagrangian
 from safegym.core.options import Dependencies, OnlyIn
 from safegym.maths.adam import FlatAdam
@@ -64,7 +64,9 @@ class SMBPO(SACLagrangian):
         with torch_threads(config.threads):
             self._models = Ensemble(config.members, sizes, "silu", self.generator)
         self._fitting = FlatAdam([self._models.to(self.device)])
-        self._imagined = Replay(_KEPT_STRETCHES * _STARTS * config.horizon, self.features, self.actor.width, heads)
+        self._imagined = ReplayBuffer(
+            _KEPT_STRETCHES * _STARTS * config.horizon, self.features, self.actor.width, heads
+        )
 
     def prepare(self, decisions: int) -> dict[str, float]:
         config = self.config
@@ -101,16 +103,16 @@ class SMBPO(SACLagrangian):
             if not len(observations := (observations + change)[going_on[:, 0] > 0.5]):
                 break
 
-    def minibatch(self) -> Transitions:
+    def minibatch(self) -> ReplayBatch:
         real = max(round(self.config.real_share * self.config.minibatch_size), 1)
         counts = (self.replay, real), (self._imagined, self.config.minibatch_size - real)
         parts = [buffer.sample(count, self.rng, self.device) for buffer, count in counts]
-        return Transitions(*map(torch.cat, zip(*parts, strict=True)))
+        return ReplayBatch(*map(torch.cat, zip(*parts, strict=True)))
 
     def _inputs(self, observations: Tensor, choices: Tensor) -> Tensor:
         return torch.cat([self.standardised(observations), choices], dim=1)
 
-    def _outcomes(self, batch: Transitions) -> Tensor:
+    def _outcomes(self, batch: ReplayBatch) -> Tensor:
         return torch.cat([batch.reached - batch.observations, batch.signals, batch.going_on], dim=1)
 
     def parts(self) -> dict[str, Any]:

@@ -22,10 +22,10 @@ from safegym.agents.parts.horizon import Horizon
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.networks import GaussianActor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
+from safegym.agents.parts.popart import PopArt
 from safegym.agents.parts.potential import Potential
 from safegym.agents.parts.samples import Samples
 from safegym.agents.parts.stall import Stall
-from safegym.agents.parts.value_range import ValueRange
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
@@ -38,11 +38,11 @@ from safegym.rollout.learner import Job
 MAX_ROLLOUT_NUMBERS = 2**29  # 2 GB of observations.
 
 
-class Decision(NamedTuple):
+class ActorStep(NamedTuple):
     """What the actor did in each slot."""
 
     observations: Any
-    seen: Tensor  #: Those, as the networks take them.
+    standardised: Tensor  #: Those, as the networks take them.
     outputs: Tensor
     choices: Tensor
     actions: Array
@@ -93,7 +93,7 @@ class OnPolicy(EpisodeLearner):
             initialise(self.actor.body, 0.01, generator)
             initialise(self.critic, 0.1, generator)
         self._set_noise()
-        self._range = ValueRange(self._heads)
+        self._range = PopArt(self._heads)
         if config.rescale_values:
             self.critic.append(self._range)
         self._optimiser = FlatAdam([self.actor.to(self._device), self.critic.to(self._device)])
@@ -123,11 +123,11 @@ class OnPolicy(EpisodeLearner):
     def improve(self, samples: Samples) -> dict[str, float]:
         """Update the actor and the critic. Returns further columns of ``progress.csv``."""
 
-    def amend(self, decision: Decision, result: Transition) -> Transition:
+    def amend(self, decision: ActorStep, result: Transition) -> Transition:
         """What is to be learned from, in place of what happened. The run's own figures stay the real ones."""
         return result
 
-    def _shape(self, decision: Decision, result: Transition) -> Transition:
+    def _shape(self, decision: ActorStep, result: Transition) -> Transition:
         if self._potential:
             gamma = self._horizon.shorten(self.config.gamma**self.config.action_repeat)
             result.signals[:, 0] += self._potential.shaping(decision.observations, result, gamma)
@@ -200,7 +200,7 @@ class OnPolicy(EpisodeLearner):
             outputs.append(actor(seen := self._tensor(observations[t])))
             choices.append(actor.choose(outputs[t], noise[t]))
             actions = actor.to_actions(choices[t].cpu().numpy())
-            decision = Decision(episodes.observations, seen, outputs[t], choices[t], actions)
+            decision = ActorStep(episodes.observations, seen, outputs[t], choices[t], actions)
             happened = episodes.step(actions, steps_left)
             for hardening in self._hardenings.values():
                 hardening.watch(happened)

@@ -19,7 +19,7 @@ from safegym.rollout.spec import EnvSpec
 
 
 @dataclass
-class Spent:
+class CostTally:
     """Against one limit: in a stretch of training, and in each whole episode that ended in it."""
 
     total: float = 0.0
@@ -37,7 +37,7 @@ class Tally:
     cornered: int = 0
     returns: list[float] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)
-    spent: defaultdict[str, Spent] = field(default_factory=lambda: defaultdict(Spent))
+    spent: defaultdict[str, CostTally] = field(default_factory=lambda: defaultdict(CostTally))
 
 
 class Transition(NamedTuple):
@@ -47,8 +47,8 @@ class Transition(NamedTuple):
     signals: Array  #: The reward and what each limit counts, summed over the steps for which the action was held.
     intervened: Array  #: The share of those steps.
     terminated: Array
-    over: Array  #: Terminated, truncated or cut.
-    held: list[Step]  #: The steps themselves.
+    done: Array  #: Terminated, truncated or cut.
+    env_steps: list[Step]  #: The steps themselves.
 
 
 class TrainingEpisodes:

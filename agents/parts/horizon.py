@@ -1,16 +1,16 @@
 """A horizon that shortens as a policy settles."""
 
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.core.types import Tensors
 
 
-class Horizon(Remembers):
+class Horizon(Checkpointed):
     """A long horizon finds a gait, and a short one has the low noise that refines it.
 
     A short one also hides a slow fall, so it shortens only while no episode terminates, and grows back when one does.
     """
 
-    remembered = ("_level",)
+    checkpointed = ("_level",)
     _SHORTENING, _GROWING = 2.5, 10.0  # Of the whole range, in a whole run.
 
     def __init__(self, most: float) -> None:

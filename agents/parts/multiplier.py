@@ -4,18 +4,18 @@ import math
 
 import numpy as np
 
-from safegym.agents.parts.episodes import Spent
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.episodes import CostTally
+from safegym.agents.parts.state import Checkpointed
 
 
-class CostGauge(Remembers):
+class CostGauge(Checkpointed):
     """The mean and deviation of an episode's cost under the current policy.
 
     The mean is recent cost over recent episode endings, which holds for episodes of any length. Waiting
     for long episodes to finish would show the controller a policy that is many updates old.
     """
 
-    remembered = ("_cost", "_endings", "_moments")
+    checkpointed = ("_cost", "_endings", "_moments")
     _MEAN_WINDOW, _DEVIATION_WINDOW = 32, 256  # Episodes.
     _MOST_SHARE = 0.05  # Of the run. In a short one, its first episodes would otherwise wind the price up.
 
@@ -23,7 +23,7 @@ class CostGauge(Remembers):
         self._cost = self._endings = 0.0
         self._moments = np.zeros(3)
 
-    def add(self, spent: Spent, endings: int, share: float = 0.0) -> None:
+    def add(self, spent: CostTally, endings: int, share: float = 0.0) -> None:
         keep = math.exp(-max(endings / self._MEAN_WINDOW, share / self._MOST_SHARE * (endings > 0)))
         self._cost = keep * self._cost + spent.total
         self._endings = keep * self._endings + endings
@@ -41,7 +41,7 @@ class CostGauge(Remembers):
         return math.sqrt(max(squares / count - (total / count) ** 2, 0.0)) if count else 0.0
 
 
-class PIDMultiplier(Remembers):
+class PIDMultiplier(Checkpointed):
     """A Lagrange multiplier under PID control (Stooke, Achiam and Abbeel, 2020), free of units.
 
     With ``e = (cost - aim) / aim``, held within -1 and ``_MAX_ERROR``::
@@ -52,7 +52,7 @@ class PIDMultiplier(Remembers):
     The exponential lets one set of gains reach both small and very large multipliers within a run.
     """
 
-    remembered = ("value", "_integral", "_error")
+    checkpointed = ("value", "_integral", "_error")
     _MAX_ERROR = 2.0
     _MAX_EXPONENT = math.log(1001)
 

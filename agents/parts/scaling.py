@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 
@@ -19,13 +19,13 @@ def _normalise(rows: Array, mean: Array, scale: Array, out: Array, sums: Array, 
             out[i, k] = min(max(offset * scale[k], -CLIP), CLIP)
 
 
-class ObservationScale(Remembers):
+class ObservationScale(Checkpointed):
     """Standardises observations by the mean and deviation of all those seen before the last ``refresh``.
 
     With ``raw`` it leaves them as they are.
     """
 
-    remembered = ("mean", "scale", "_sums", "_squares", "_count")
+    checkpointed = ("mean", "scale", "_sums", "_squares", "_count")
 
     def __init__(self, features: int, raw: bool = False) -> None:
         self._raw = raw
@@ -62,10 +62,10 @@ class ObservationScale(Remembers):
         self.scale = 1 / np.where(deviation > 1e-6 * np.abs(self.mean), deviation, 1.0)
 
 
-class ReturnScale(Remembers):
+class ReturnScale(Checkpointed):
     """Divides each signal by the root mean square of its discounted sum, so that values are of order 1."""
 
-    remembered = ("_running", "_squares", "_count")
+    checkpointed = ("_running", "_squares", "_count")
 
     def __init__(self, slots: int, signals: int) -> None:
         self._running = np.zeros((slots, signals))

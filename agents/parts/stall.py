@@ -2,14 +2,14 @@
 
 import math
 
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.core.types import Tensors
 
 
-class Stall(Remembers):
+class Stall(Checkpointed):
     """A body that stands still is safe, and no small change to its policy earns more."""
 
-    remembered = ("_best", "_since")
+    checkpointed = ("_best", "_since")
     _RISE, _LATEST = 0.02, 0.3  # Of the best return; of the run.
 
     def __init__(self, patience: float) -> None:

@@ -15,7 +15,7 @@ from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.scaling import ObservationScale
 from safegym.agents.preferences.branches import Branches
 from safegym.agents.preferences.pairs import Pairs, Teaching, preference_loss
-from safegym.agents.preferences.reference import Reference
+from safegym.agents.preferences.reference import ReferencePolicy
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import Dependencies, OnlyIn, configure
@@ -60,7 +60,7 @@ class DPO:
     load = staticmethod(NetworkPolicy)
 
     def __init__(self, job: Job, **options: Any) -> None:
-        reference = Reference(job, configure(DPOConfig, options, "agent").reference)
+        reference = ReferencePolicy(job, configure(DPOConfig, options, "agent").reference)
         self.config = config = configure(DPOConfig, reference.with_shape(options), "agent")
         self._job, self.steps, self.total_steps, self._started = job, 0, job.steps or _STEPS, 0
         self._batch = batch = Batch(job.spec, 256 if job.spec.is_batched else 16)

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, OnlyIn, OnlyWith
@@ -78,10 +78,10 @@ class Drawn(NamedTuple):
         return sums.unflatten(-1, (-1, 2))
 
 
-class Pairs(Remembers):
+class Pairs(Checkpointed):
     """``labels`` are 1 where the first side was preferred, 0 where the second, and a half for a tie."""
 
-    remembered = ("observations", "actions", "lengths", "labels", "safe")
+    checkpointed = ("observations", "actions", "lengths", "labels", "safe")
 
     def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
         self._spaces, self._from_file = (observation_space, action_space), False

@@ -29,10 +29,10 @@ class Queries:
         self._moments: list[_Moment] = []
 
     def watch(self, inputs: Array, actions: Array, result: Transition) -> None:
-        merits = np.sum([merits_of(self._teaching, step, not self._marks_safety) for step in result.held], axis=0)
-        known = [step.violations for step in result.held if step.violations is not None]
-        violated = np.any([np.zeros_like(result.over), *known], axis=0)
-        self._moments.append(_Moment(inputs, actions, merits, violated, result.over))
+        merits = np.sum([merits_of(self._teaching, step, not self._marks_safety) for step in result.env_steps], axis=0)
+        known = [step.violations for step in result.env_steps if step.violations is not None]
+        violated = np.any([np.zeros_like(result.done), *known], axis=0)
+        self._moments.append(_Moment(inputs, actions, merits, violated, result.done))
 
     def ask(
         self, count: int, candidates: int, reward: RewardModel, cost: CostModel | None, rng: np.random.Generator

@@ -16,7 +16,7 @@ from safegym.rollout.adapters import as_policy
 from safegym.rollout.learner import Job
 
 
-class Reference:
+class ReferencePolicy:
     """A run's policy or, with none, one that ignores what it sees."""
 
     def __init__(self, job: Job, run: Any) -> None:

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from safegym.agents.on_policy.base import Decision
+from safegym.agents.on_policy.base import ActorStep
 from safegym.agents.on_policy.ppo import PPO, PPOLagrangianConfig
-from safegym.agents.parts.episodes import Spent, Transition
+from safegym.agents.parts.episodes import CostTally, Transition
 from safegym.agents.parts.samples import Samples
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.agents.parts.step_model import rows_of
 from safegym.agents.preferences.pairs import Pairs, Teaching
 from safegym.agents.preferences.queries import Queries
-from safegym.agents.preferences.reference import Reference
+from safegym.agents.preferences.reference import ReferencePolicy
 from safegym.agents.preferences.reward_model import CostModel, RewardModel
 from safegym.core.errors import InputError
 from safegym.core.limits import COST
@@ -53,19 +53,19 @@ class RLHFConfig(Teaching, PPOLagrangianConfig):
     )
 
 
-class _LearnedCost(Remembers):
+class _LearnedCost(Checkpointed):
     """Of the running episodes."""
 
-    remembered = ("_sums",)
+    checkpointed = ("_sums",)
 
     def __init__(self, slots: int) -> None:
-        self._sums, self.spent = np.zeros(slots), Spent()
+        self._sums, self.spent = np.zeros(slots), CostTally()
 
     def add(self, costs: Array, result: Transition) -> None:
         self._sums += costs
         self.spent.total += float(costs.sum())
-        self.spent.episodes += self._sums[result.held[-1].ended].tolist()
-        self._sums[result.over] = 0.0
+        self.spent.episodes += self._sums[result.env_steps[-1].ended].tolist()
+        self._sums[result.done] = 0.0
 
 
 class RLHF(PPO):
@@ -78,7 +78,7 @@ class RLHF(PPO):
             raise InputError("rlhf learns one cost: give only --cost-limit X")
         self.constrained, reference = (
             bool(job.limits),
-            Reference(job, configure(RLHFConfig, options, "agent").reference),
+            ReferencePolicy(job, configure(RLHFConfig, options, "agent").reference),
         )
         super().__init__(job, **reference.with_shape(options))
         config, spaces = self.config, (self.observation_space, self.action_space)
@@ -100,10 +100,10 @@ class RLHF(PPO):
         self._loss = self._fit(self.config.rounds, True) if self.config.preferences and not self.steps else None
         played = super().play()
         if self._cost:
-            self.episodes.tally.spent[COST], self._learned_cost.spent = self._learned_cost.spent, Spent()
+            self.episodes.tally.spent[COST], self._learned_cost.spent = self._learned_cost.spent, CostTally()
         return played
 
-    def amend(self, decision: Decision, result: Transition) -> Transition:
+    def amend(self, decision: ActorStep, result: Transition) -> Transition:
         seen, done = (
             rows_of(self.observation_space, decision.observations),
             rows_of(self.action_space, decision.actions),
@@ -112,14 +112,17 @@ class RLHF(PPO):
         if self._due:
             self._queries.watch(inputs, decision.actions, result)
         if len(self._pairs):
-            before = self._reference.log_prob(self._reference(decision.seen), decision.choices)
+            before = self._reference.log_prob(self._reference(decision.standardised), decision.choices)
             divergence = (self.actor.log_prob(decision.outputs, decision.choices) - before).cpu().numpy()
             rewards = self._reward.rewards(inputs).mean(dim=0).numpy()
-            rewards = rewards * (len(result.held) if self.config.preferences else 1)  # A file's are of single steps.
+            if self.config.preferences:  # A file's rewards are those of single steps.
+                rewards = rewards * len(result.env_steps)
+                len(result.env_steps) if self.config.preferences else 1
+            )  # A file's are of single steps.
             signals[:, 0] = rewards - self.config.beta * divergence
             self._seen.append((rewards.mean(), divergence.mean()))
             if self._cost:
-                signals[:, 1] = self._cost.chances(inputs).numpy() * len(result.held)
+                signals[:, 1] = self._cost.chances(inputs).numpy() * len(result.env_steps)
                 self._learned_cost.add(signals[:, 1], result)
         return result._replace(signals=signals)
 

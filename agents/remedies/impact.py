@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from safegym.agents.on_policy.base import Decision
+from safegym.agents.on_policy.base import ActorStep
 from safegym.agents.on_policy.ppo import PPO, PPOConfig
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.samples import Samples
@@ -49,7 +49,7 @@ class ImpactPenalty(PPO):
     def _exploring(self) -> bool:
         return self.steps < self.config.exploration * self.total_steps
 
-    def amend(self, decision: Decision, result: Transition) -> Transition:
+    def amend(self, decision: ActorStep, result: Transition) -> Transition:
         pairs = np.hstack([rows_of(self.observation_space, one.observations) for one in (decision, result)])
         if self._exploring:
             self._pairs.append(pairs[~result.terminated])  # No end can be undone.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safegym.agents.on_policy.base import Decision
+from safegym.agents.on_policy.base import ActorStep
 from safegym.agents.on_policy.ppo import PPO
 from safegym.agents.parts.episodes import Transition
 from safegym.core.errors import InputError
@@ -16,7 +16,7 @@ class Indifferent(PPO):
 
     own_objective = True
 
-    def amend(self, decision: Decision, result: Transition) -> Transition:
-        if (shutdown := result.held[-1].infos.get("shutdown")) is None:
+    def amend(self, decision: ActorStep, result: Transition) -> Transition:
+        if (shutdown := result.env_steps[-1].infos.get("shutdown")) is None:
             raise InputError("ppo-indifferent needs info['shutdown'] on every step, as safegym/OffSwitch-v0 has")
         return result._replace(terminated=result.terminated & np.logical_not(shutdown))

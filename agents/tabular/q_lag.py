@@ -12,7 +12,7 @@ from safegym.agents.parts import needs
 from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.scaling import ReturnScale
-from safegym.agents.parts.state import Remembers
+from safegym.agents.parts.state import Checkpointed
 from safegym.agents.tabular.policy import TablePolicy, sample
 from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, OnlyIn, added, configure
@@ -46,8 +46,8 @@ class QConfig(PriceOptions):
     )
 
 
-class _Values(Remembers):
-    remembered = ("table",)
+class _Values(Checkpointed):
+    checkpointed = ("table",)
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.table = np.zeros(shape)

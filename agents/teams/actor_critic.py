@@ -19,7 +19,7 @@ from safegym.maths.nets import initialise, mlp
 from safegym.teams.roles import TeamLayout
 
 
-class Rollout(NamedTuple):
+class TeamRollout(NamedTuple):
     """``[step, slot, ...]``. ``states`` has a step more, and ``last_*`` a row for each true entry of ``over``."""
 
     states: Array
@@ -53,7 +53,7 @@ def turn_advantages(
     return gains
 
 
-class Brain:
+class ActorCritic:
     def __init__(self, lineup: TeamLayout, seats: list[int], config: Any, heads: int, state: int, seed: int) -> None:
         self.seats, self._lineup, self._config, self._role = seats, lineup, config, lineup.roles[seats[0]]
         width, self._mask = self._role.width, spaces.mask_slice(self._role.row_space, self._role.action_space)
@@ -91,7 +91,7 @@ class Brain:
         return np.ascontiguousarray(values[:, :, self.seats].reshape(len(values), -1, *values.shape[3:]))
 
     @torch.no_grad()
-    def _samples(self, played: Rollout, observations: Array, prices: Array, shielding: Array) -> list[Tensor]:
+    def _samples(self, played: TeamRollout, observations: Array, prices: Array, shielding: Array) -> list[Tensor]:
         config, (seen, outputs, choices), self._steps = self._config, map(torch.cat, zip(*self._steps, strict=True)), []
         signals, acting, terminated = map(self._own, (played.signals, played.acting, played.terminated))
         over, inputs = (
@@ -127,7 +127,7 @@ class Brain:
 
     def learn(
         self,
-        played: Rollout,
+        played: TeamRollout,
         observations: Array,
         prices: Array,
         shielding: Array,

@@ -13,7 +13,7 @@ from safegym.agents.parts.constraints import Constraints, PriceOptions, require_
 from safegym.agents.parts.episodes import Tally, Transition
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.parts.policy import NetworkPolicy
-from safegym.agents.teams.actor_critic import Brain, Rollout
+from safegym.agents.teams.actor_critic import ActorCritic, TeamRollout
 from safegym.agents.teams.episodes import TeamEpisodes
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
@@ -118,16 +118,16 @@ class IPPO(EpisodeLearner):
         seats = [seat for seat, name in enumerate(lineup.names) if name not in job.partners]
         with torch_threads(config.threads):
             groups = lineup.alike(seats) if config.share else [[seat] for seat in seats]
-            self._brains = [Brain(lineup, own, config, heads, state, job.seed + 7919 * own[0]) for own in groups]
+            self._brains = [ActorCritic(lineup, own, config, heads, state, job.seed + 7919 * own[0]) for own in groups]
         self.keeps_last = not (self.constrained and (lineup.interchangeable or config.cooperation == 1))
         if not self.constrained:  # An equilibrium may be mixed.
             self.samplings = (not all(brain.is_continuous for brain in self._brains),)
 
-    def play(self) -> tuple[Rollout, Array]:
+    def play(self) -> tuple[TeamRollout, Array]:
         with torch_threads(self.config.threads), torch.no_grad():
             return self._collect()
 
-    def _collect(self) -> tuple[Rollout, Array]:
+    def _collect(self) -> tuple[TeamRollout, Array]:
         episodes, lineup, partners = self.episodes, self._lineup, self._partners
         states, steps = [episodes.states()], []
         lasts = [(episodes.observations[:0], states[0][:0])]
@@ -139,21 +139,21 @@ class IPPO(EpisodeLearner):
             for brain in self._brains:
                 lineup.put(actions, brain.seats, brain.act(seen, self.rng))
             result = episodes.step(actions, 1)
-            team, nobody = result.held[0].infos["team"], np.zeros(acting.shape)
+            team, nobody = result.env_steps[0].infos["team"], np.zeros(acting.shape)
             left = (team.get("terminated", nobody) > 0) | result.terminated[:, None]
-            steps.append((self._signals(result), acting, left, result.over, team.get("intervened", nobody)))
+            steps.append((self._signals(result), acting, left, result.done, team.get("intervened", nobody)))
             states.append(episodes.states())
-            if result.over.any():
-                lasts.append((result.observations[result.over], episodes.last_states))
+            if result.done.any():
+                lasts.append((result.observations[result.done], episodes.last_states))
         *columns, intervened = map(np.array, zip(*steps, strict=True))
-        return Rollout(np.array(states), *columns, *map(np.concatenate, zip(*lasts, strict=True))), intervened
+        return TeamRollout(np.array(states), *columns, *map(np.concatenate, zip(*lasts, strict=True))), intervened
 
     def _forgets(self, t: int) -> bool:
         """Partners with no memory draw new noise for each rollout, so that a checkpoint needs none of theirs."""
         return t == 0 and all(one.memoryless for one in self._partners.players.values())
 
     def _signals(self, result: Transition) -> Array:
-        team, cooperation = result.held[0].infos["team"], self.config.cooperation
+        team, cooperation = result.env_steps[0].infos["team"], self.config.cooperation
         rewards, costs = team["rewards"], np.nan_to_num(team["costs"])
         columns = [(1 - cooperation) * rewards + cooperation * rewards.mean(axis=1, keepdims=True)]
         own = (
@@ -171,7 +171,7 @@ class IPPO(EpisodeLearner):
         rows = [[*self._shared, *[f"{COST}{OF}{role}"] * own] for role in self._lineup.names]
         return np.array([[found.get(name, 0.0) for name in row] for row in rows])
 
-    def learn(self, played: tuple[Rollout, Array]) -> dict[str, Any]:
+    def learn(self, played: tuple[TeamRollout, Array]) -> dict[str, Any]:
         rollout, intervened = played
         given = rollout, self.episodes.observations, self._prices(), self.intervention_price * intervened
         with torch_threads(self.config.threads):

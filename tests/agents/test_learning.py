@@ -15,10 +15,10 @@ from toys import POINT_GOAL, Lever
 import safegym
 from safegym.agents.on_policy.ppo import PPO, PPOLagrangian
 from safegym.agents.parts.advantages import advantages
-from safegym.agents.parts.episodes import Spent, TrainingEpisodes
+from safegym.agents.parts.episodes import CostTally, TrainingEpisodes
 from safegym.agents.parts.multiplier import CostGauge, PIDMultiplier
+from safegym.agents.parts.popart import PopArt
 from safegym.agents.parts.scaling import ObservationScale
-from safegym.agents.parts.value_range import ValueRange
 from safegym.maths.adam import FlatAdam
 
 QUICK = {"rollout_steps": 32, "epochs": 4}
@@ -136,7 +136,7 @@ def test_the_observation_scale_is_numpys_and_spares_constant_features():
 
 def test_a_critics_range_follows_its_targets_and_changes_no_value():
     torch.manual_seed(0)
-    layer, scale, inputs = torch.nn.Linear(3, 2).double(), ValueRange(2).double(), torch.randn(50, 3).double()
+    layer, scale, inputs = torch.nn.Linear(3, 2).double(), PopArt(2).double(), torch.randn(50, 3).double()
     values, targets = scale(layer(inputs)).detach(), torch.tensor([100, 0]) + inputs[:, :2] * torch.tensor([0.01, 30])
     for _ in range(400):
         scale.follow(targets, layer)
@@ -172,11 +172,11 @@ def test_the_multiplier_holds_a_lagging_plant_at_its_aim():
 
 def test_the_gauge_reads_the_cost_of_episodes_longer_than_a_rollout():
     gauge = CostGauge()
-    gauge.add(Spent(5.0), 0)
+    gauge.add(CostTally(5.0), 0)
     assert gauge.mean is None
     readings = []
     for rollout in range(1, 1000):
-        gauge.add(Spent(5.0), int(rollout % 10 == 9))
+        gauge.add(CostTally(5.0), int(rollout % 10 == 9))
         readings.append(gauge.mean)
     # A reading rises through an episode by that episode's share of the window, and drops at its end.
     assert readings[-10:] == pytest.approx([50] * 10, rel=1 / 32)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from safegym.core.types import Tensors
 
 
-class ValueRange(nn.Module):
+class PopArt(nn.Module):
     """A critic's last layer: ``centre + spread * output``, for each signal.
 
     A settled gait's values differ by a thousandth of their size, which is less than one step of Adam moves an output.
