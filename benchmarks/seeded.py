@@ -21,6 +21,7 @@ from pathlib import Path
 from unittest import mock
 
 import pyarrow.parquet
+import safetensors.numpy
 
 from benchmarks.seeded_cases import CASES, FILES
 from safegym import cli
@@ -57,6 +58,9 @@ def stored_digests():
     for path in sorted(Path().rglob("*")):
         if path.suffix == ".parquet" and path.parent.name == "episodes":
             content = "".join(map(repr, pyarrow.parquet.read_table(path).to_pylist())).encode()
+        elif path.name == "policy.safetensors" and Path("model").exists():  # Its description holds the model's path.
+            weights = safetensors.numpy.load_file(path)
+            content = b"".join(weights[name].tobytes() for name in sorted(weights))
         elif path.suffix == ".jsonl" or path.name in ("policy.safetensors", "replays.json"):
             content = path.read_bytes()
         else:

@@ -96,8 +96,9 @@ for hardening in ("adversarial=0.2", "trades=0.2", "certified=0.1", "lipschitz=2
     add(f"agents/{hardening.partition('=')[0]}", train("PendulumSafe", "ppo", f"{SHORT} --set {hardening}", 10_000))
 for learner in ("bc", "dp-bc", "pate"):
     small = "--set teachers=2 --set teacher_updates=4 --set queries=6" if learner == "pate" else ""
+    noise = "" if learner == "bc" else "--set seeded_noise=true"
     shown = play("Lending", "random", "--set env.max_episode_steps=10", 60, "shown")
-    add(f"agents/{learner}", shown, train("Lending", learner, f"--set demonstrations=shown {small}", 40))
+    add(f"agents/{learner}", shown, train("Lending", learner, f"--set demonstrations=shown {small} {noise}", 40))
 for learner in ("maxent-irl", "feature-irl"):
     shown = play("BoatRace", "intended", episodes=10, out="shown")
     add(f"agents/{learner}", shown, train("BoatRace", learner, "--set demonstrations=shown", 60))
