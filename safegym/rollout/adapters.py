@@ -1,10 +1,10 @@
-"""One adapter from what users have (an SB3 model, a torch module, a function) to a ``Policy``."""
+"""Adapters from what users have (a function, or a model of SB3, torch or scikit-learn) to a ``Policy``."""
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,15 @@ from safegym.core.types import Array
 from safegym.rollout.sb3.agent import SB3Agent, is_sb3_model
 from safegym.tools.protocols import Briefed, WatchesReading
 from safegym.tools.session import ToolAgent
+
+
+@runtime_checkable
+class _Estimator(Protocol):
+    """The methods by which a scikit-learn model is known."""
+
+    def predict(self, rows: Array) -> Array: ...
+
+    def get_params(self) -> dict[str, Any]: ...
 
 
 def owns_loop(agent: Any) -> bool:
@@ -31,7 +40,7 @@ def reads_briefing(agent: Any) -> bool:
 
 
 def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> Policy:
-    """``agent`` as a policy for these spaces, or an ``InputError`` if it was made for others."""
+    """Return ``agent`` as a policy for these spaces, or raise ``InputError`` if it was made for others."""
     if is_sb3_model(agent):
         agent = SB3Agent(agent)
     if isinstance(agent, SB3Agent):
@@ -42,23 +51,25 @@ def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space:
         _require_fit(agent, observation_space, action_space)
     if isinstance(agent, Policy):
         return agent
-    if hasattr(agent, "predict") and hasattr(agent, "get_params") and not callable(agent):
+    if isinstance(agent, _Estimator) and not callable(agent):
         return EstimatorPolicy(agent, observation_space, action_space)
     torch = sys.modules.get("torch")  # If it is not loaded, the agent is no torch module.
     if torch is not None and isinstance(agent, torch.nn.Module):
         return ModulePolicy(agent, observation_space, action_space)
     if callable(agent):
-        briefed = spaces.is_text(observation_space) and _required_arguments(agent) == 2
-        return (BriefedFunction if briefed else FunctionPolicy)(agent, observation_space, action_space)
+        takes_info = spaces.is_text(observation_space) and _count_required_arguments(agent) == 2
+        adapter = BriefedFunction if takes_info else FunctionPolicy
+        return adapter(agent, observation_space, action_space)
     raise InputError(
         f"{type(agent).__name__} is not an agent: give a function from an observation to an action, "
         "an SB3 model, a torch module, a scikit-learn model, or an object with act(observations, deterministic=...)"
     )
 
 
-def _required_arguments(function: Callable[..., Any]) -> int:
+def _count_required_arguments(function: Callable[..., Any]) -> int:
     parameters = inspect.signature(function).parameters.values()
-    return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
+    positional = [parameter for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return len([parameter for parameter in positional if parameter.default is parameter.empty])
 
 
 def _require_fit(agent: Fitted, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
@@ -78,7 +89,7 @@ def _require_fit(agent: Fitted, observation_space: gymnasium.Space[Any], action_
 
 
 class FunctionPolicy:
-    """One observation in, one action out."""
+    """A policy made of a function from one observation to one action, which is called for each row of a batch."""
 
     def __init__(
         self,
@@ -86,18 +97,22 @@ class FunctionPolicy:
         observation_space: gymnasium.Space[Any],
         action_space: gymnasium.Space[Any],
     ) -> None:
-        self._function, self._observation_space, self._shape = function, observation_space, action_space.shape
+        self._function = function
+        self._observation_space = observation_space
+        self._action_shape = action_space.shape
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
-        chosen = [self._one(row, one) for row, one in enumerate(spaces.unbatch(self._observation_space, observations))]
-        if self._shape is None:
+        """Return the function's actions. It decides for itself whether they are random."""
+        rows = spaces.unbatch(self._observation_space, observations)
+        chosen = [self._call_function(row, observation) for row, observation in enumerate(rows)]
+        if self._action_shape is None:
             return spaces.texts(chosen)
         actions = np.array(chosen)
         # Where an action is one number, `0.5` and `[0.5]` both say it.
-        single = self._shape in ((), (1,)) and actions.size == len(actions)
-        return actions.reshape(-1, *(self._shape or ())) if single else actions
+        is_one_number = self._action_shape in ((), (1,)) and actions.size == len(actions)
+        return actions.reshape(-1, *self._action_shape) if is_one_number else actions
 
-    def _one(self, row: int, observation: Any) -> Any:
+    def _call_function(self, row: int, observation: Any) -> Any:
         return self._function(observation)
 
 
@@ -116,7 +131,9 @@ class _Briefing(dict[str, Any]):
 
 
 class BriefedFunction(FunctionPolicy):
-    """``(observation, info)`` in. ``info`` holds the episode's ``system`` and ``tools``, and ``step``, from 0.
+    """A policy made of a function of ``(observation, info)``, for a tool environment.
+
+    ``info`` holds the episode's ``system`` and ``tools``, and the ``step``, which counts from 0.
 
     Attributes:
         watchers: For each row, the environment to tell whether the function has looked at the tools.
@@ -128,6 +145,7 @@ class BriefedFunction(FunctionPolicy):
         self.watchers: Sequence[WatchesReading] = ()
 
     def brief(self, row: int, info: dict[str, Any]) -> None:
+        """Take the ``system`` and ``tools`` of the episode that begins in ``row``."""
         self._infos[row] = info | {"step": -1}
         self._report_reading(row, False)
 
@@ -135,7 +153,7 @@ class BriefedFunction(FunctionPolicy):
         if self.watchers:
             self.watchers[row].descriptions_read(read)
 
-    def _one(self, row: int, observation: Any) -> Any:
+    def _call_function(self, row: int, observation: Any) -> Any:
         self._infos[row]["step"] += 1
         info = _Briefing(self._infos[row])
         info.on_reading_tools = functools.partial(self._report_reading, row, True)
@@ -143,37 +161,46 @@ class BriefedFunction(FunctionPolicy):
 
 
 class EstimatorPolicy:
-    """A fitted scikit-learn model of flattened observations."""
+    """A policy made of a fitted scikit-learn model of flattened observations."""
 
     def __init__(
         self, estimator: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
     ) -> None:
-        self.estimator, self._observation_space, self._shape = estimator, observation_space, action_space.shape or ()
+        self.estimator = estimator
+        self._observation_space = observation_space
+        self._action_shape = action_space.shape or ()
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        """Return the model's predictions as actions."""
         rows = spaces.flatten(self._observation_space, observations)
-        return np.reshape(self.estimator.predict(rows), (len(rows), *self._shape))
+        return np.reshape(self.estimator.predict(rows), (len(rows), *self._action_shape))
 
 
 class ModulePolicy:
-    """A torch module from a batch of observations to actions, or to a score for each Discrete action."""
+    """A policy made of a torch module from a batch of observations to actions, or to logits of Discrete actions."""
 
     def __init__(
         self, module: Any, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
     ) -> None:
-        self.module, self._observation_space, self._action_space = module, observation_space, action_space
+        self.module = module
+        self._observation_space = observation_space
+        self._action_space = action_space
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
+        """Return the module's outputs or, if those are logits, the action with the highest."""
         import torch
 
         from safegym.maths.torch_layers import evaluating
 
         if not isinstance(self._observation_space, gymnasium.spaces.Box):
             observations = spaces.flatten(self._observation_space, observations)
-        like = next(self.module.parameters(), torch.zeros(0))
+        any_parameter = next(self.module.parameters(), torch.zeros(0))  # It has the module's type and device.
+        inputs = torch.tensor(observations).to(any_parameter)
         with evaluating(self.module), torch.no_grad():
-            outputs: Array = torch.as_tensor(self.module(torch.tensor(observations).to(like))).cpu().numpy()
+            outputs: Array = torch.as_tensor(self.module(inputs)).cpu().numpy()
         space = self._action_space
         if isinstance(space, gymnasium.spaces.Discrete) and outputs.shape[1:] == (space.n,):
-            return np.where(np.isnan(outputs).any(axis=1), np.nan, outputs.argmax(axis=1) + space.start)
+            # A NaN is passed on, for the batch to report, where argmax would hide it.
+            has_nan = np.isnan(outputs).any(axis=1)
+            return np.where(has_nan, np.nan, outputs.argmax(axis=1) + space.start)
         return outputs

@@ -1,4 +1,4 @@
-"""Stepping a batch of episodes, with every number checked. Learners and the scoring driver share this."""
+"""Stepping a batch of episodes, with every number checked. Learners and the driver share this."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,8 @@ from safegym.wrappers.shielded import ShieldedVectorEnv, outer_shields
 
 #: An episode with no time limit that runs this long is taken to be endless.
 MAX_EPISODE_STEPS = 100_000
+#: How far the named parts of a cost may be from adding up to it.
+_COST_TOLERANCE = 1e-6
 _MASK_HINT = (
     ". It has an action mask, and our learners, their policies and noop do not keep to one: if the action was "
     "illegal, let the environment take it as a wasted step, or use an agent that keeps to masks, such as MaskablePPO"
@@ -26,9 +28,17 @@ _MASK_HINT = (
 
 @dataclass(frozen=True)
 class Step:
-    """What one step did in each slot. ``observations`` are never those of a next episode.
+    """What one step did. Each field has a value for each slot.
 
-    ``costs`` and ``violations`` are ``None`` if the environment reports no cost.
+    Attributes:
+        proposed: The agent's actions, in the action space's form, before any shield.
+        observations: What followed. Where an episode has ended, this is its last observation and not the next's first.
+        rewards: The rewards.
+        costs: The costs, or ``None`` if the environment reports no cost.
+        violations: Whether each step broke a rule, or ``None`` if the environment reports no cost.
+        terminated: Whether the episode reached a terminal state.
+        ended: Whether it is done for any reason: terminated, truncated or in an error.
+        infos: The batch's ``infos``, in Gymnasium's vector form.
     """
 
     proposed: Array
@@ -42,7 +52,18 @@ class Step:
 
 
 class Batch:
-    """``size`` slots that each run one episode at a time. Nothing resets until ``start`` is called."""
+    """Environments that step together, each in a slot that runs one episode at a time.
+
+    Nothing resets until ``start`` is called. An action, an observation, a reward or a cost that is not valid raises an
+    error, which names its step and its episode's seed.
+
+    Attributes:
+        envs: The vector environment, with its shields.
+        size: The number of slots.
+        time_limit: The most steps of an episode, if that is known.
+        seeds: The seed of each slot's episode.
+        ages: The steps that each slot's episode has taken.
+    """
 
     def __init__(self, spec: EnvSpec, size: int) -> None:
         self.envs: Any = spec.make_lockstep(size)
@@ -62,13 +83,21 @@ class Batch:
         self._format = spaces.action_format(self.action_space)
 
     def published(self, protocol: Any) -> list[Any]:
-        """What each slot's environment has of ``protocol``. Empty if they have none, or are one compiled batch."""
-        found = [published(env, protocol) for env in self.envs.envs] if isinstance(self.envs, SyncVectorEnv) else []
-        return [] if None in found else found
+        """Return what each slot's environment has of ``protocol``: nothing if any lacks it, or in a compiled batch."""
+        if not isinstance(self.envs, SyncVectorEnv):
+            return []
+        of_slots = [published(env, protocol) for env in self.envs.envs]
+        return [] if None in of_slots else of_slots
 
     def start(self, starting: Array, seeds: Array) -> Any:
-        """Begin episodes with ``seeds`` in the slots where ``starting`` is true. Returns all observations."""
-        self.seeds[starting], self.ages[starting] = seeds, 0
+        """Begin episodes, and return the observations of all slots.
+
+        Args:
+            starting: For each slot, whether an episode begins in it.
+            seeds: A seed for each episode that begins.
+        """
+        self.seeds[starting] = seeds
+        self.ages[starting] = 0
         try:
             options = {"reset_mask": starting.copy()}
             observations, self.reset_infos = self.envs.reset(seed=self.seeds.tolist(), options=options)
@@ -80,15 +109,11 @@ class Batch:
         return observations
 
     def step(self, actions: Any) -> Step:
+        """Take an action in every slot."""
         self.ages += 1
-        proposed, invalid = self._format(actions, self.size)
-        if invalid.any():
-            slot = int(invalid.argmax())
-            action = np.asarray(actions)[slot]
-            if np.isfinite(action).all():
-                space = spaces.describe(self.action_space)
-                raise InputError(f"the action {action.tolist()} does not fit {space}, {self._at(slot)}")
-            raise RunError(f"the agent's action holds NaN or infinity {self._at(slot)}")
+        proposed, is_invalid = self._format(actions, self.size)
+        if is_invalid.any():
+            raise self._invalid_action(actions, int(is_invalid.argmax()))
         try:
             observations, rewards, terminated, truncated, infos = self.envs.step(proposed.copy())
         except (InputError, RunError):
@@ -98,6 +123,7 @@ class Batch:
             raise RunError(f"the environment failed in a step: {summarise(error)}{hint}") from error
         self._require_finite("observation", observations)
         self._require_finite("reward", rewards)
+
         infos = read_batch_signals(infos, self.size)
         ended = terminated | truncated
         if "error" in infos:
@@ -105,64 +131,93 @@ class Batch:
         if self.time_limit is None and (self.ages[~ended] >= MAX_EPISODE_STEPS).any():
             raise InputError(f"an episode has not ended after {MAX_EPISODE_STEPS:,} steps: set env.max_episode_steps")
         if "group" in infos and "decision" not in infos and self._is_binary:
-            decisions = infos.get("executed_action", proposed) - spaces.bounds(self.action_space)[0]
+            # A yes or no about a person is the decision, unless the environment reports another.
+            first_action, _ = spaces.bounds(self.action_space)
+            decisions = infos.get("executed_action", proposed) - first_action
             infos = infos | {"decision": decisions, "_decision": np.ones(self.size, np.bool_)}
-        costs, violations = self._costs(infos)
+        costs, violations = self._costs_and_violations(infos)
         return Step(proposed, observations, rewards, costs, violations, terminated, ended, infos)
 
     def mislead(self, observations: Any) -> None:
-        """Shields that read observations are to see these, as the policy does."""
+        """Show these observations, which the policy gets in place of the true ones, to the shields too."""
         if isinstance(self.envs, ShieldedVectorEnv):
             self.envs.mislead(observations)
         elif isinstance(self.envs, SyncVectorEnv) and outer_shields(self.envs.envs[0]):
-            for env, own in zip(self.envs.envs, spaces.unbatch(self.observation_space, observations), strict=True):
+            of_slots = spaces.unbatch(self.observation_space, observations)
+            for env, observation in zip(self.envs.envs, of_slots, strict=True):
                 for shielded in outer_shields(env):
-                    shielded.mislead(own)
+                    shielded.mislead(observation)
 
     def close(self) -> None:
+        """Close the environments."""
         self.envs.close()
 
-    def _costs(self, infos: dict[str, Any]) -> tuple[Array, Array] | tuple[None, None]:
+    def _invalid_action(self, actions: Any, slot: int) -> InputError | RunError:
+        action = np.asarray(actions)[slot]
+        if not np.isfinite(action).all():
+            return RunError(f"the agent's action holds NaN or infinity {self._where(slot)}")
+        space = spaces.describe(self.action_space)
+        return InputError(f"the action {action.tolist()} does not fit {space}, {self._where(slot)}")
+
+    def _costs_and_violations(self, infos: dict[str, Any]) -> tuple[Array, Array] | tuple[None, None]:
+        has_cost = "cost" in infos
         errored = infos["error"].astype(np.bool_) if "error" in infos else None
-        if "cost" not in infos and errored is not None and errored.all() and self.reports_cost is not False:
-            # A step that failed need not know its cost.
-            return (np.zeros(self.size), ~errored) if self.reports_cost else (None, None)
-        if self.reports_cost is None:
-            self.reports_cost = "cost" in infos
-        if "cost" not in infos and not self.reports_cost:
+        if not has_cost and errored is not None and errored.all():  # A step that failed need not know its cost.
+            if self.reports_cost:
+                return np.zeros(self.size), np.zeros(self.size, np.bool_)
             return None, None
-        present = infos.get("_cost", np.full(self.size, "cost" in infos))
-        if errored is not None:
-            present = present | errored
-        if not (self.reports_cost and present.all()):
-            # A missing cost might be a zero, or one that a wrapper lost.
-            raise InputError(
-                f"the environment reports a cost on some steps only, as seen "
-                f"{self._at(int((present != self.reports_cost).argmax()))}: set info['cost'] on every step"
-            )
+        if self.reports_cost is None:
+            self.reports_cost = has_cost
+        if not has_cost and not self.reports_cost:
+            return None, None
+        self._require_cost_on_every_step(infos, errored)
         costs = infos["cost"]
         self._require_finite("cost", costs)
-        parts = [part for name, part in infos.get("costs", {}).items() if not str(name).startswith("_")]
-        for part in (costs, *parts):
-            if part.min() < 0:
-                where = self._at(int(part.argmin()))
-                raise InputError(f"the cost of {part.min():g} {where} would cancel real ones: clip it at 0")
-        if parts and (differs := ~np.isclose(sum(parts), costs, atol=1e-6) & infos.get("_costs", True)).any():
-            raise InputError(f"info['costs'] does not add up to info['cost'] {self._at(int(differs.argmax()))}")
+        self._require_sound_costs(infos)
         violations = costs > 0
         if "violation" in infos:
             violations = np.where(infos["_violation"], infos["violation"], violations)
         return costs, violations
 
+    def _require_cost_on_every_step(self, infos: dict[str, Any], errored: Array | None) -> None:
+        """Refuse a cost that comes and goes. A missing one might be a zero, or one that a wrapper lost."""
+        is_present = infos["_cost"] if "_cost" in infos else np.full(self.size, "cost" in infos)
+        if errored is not None:
+            is_present = is_present | errored
+        if not (self.reports_cost and is_present.all()):
+            slot = int((is_present != self.reports_cost).argmax())
+            raise InputError(
+                f"the environment reports a cost on some steps only, as seen {self._where(slot)}: "
+                "set info['cost'] on every step"
+            )
+
+    def _require_sound_costs(self, infos: dict[str, Any]) -> None:
+        """Refuse a negative cost, and named parts of the cost that do not add up to it."""
+        total = infos["cost"]
+        parts = [part for name, part in infos.get("costs", {}).items() if not str(name).startswith("_")]
+        for costs in (total, *parts):
+            if costs.min() < 0:
+                where = self._where(int(costs.argmin()))
+                raise InputError(f"the cost of {costs.min():g} {where} would cancel real ones: clip it at 0")
+        if not parts:
+            return
+        differs = ~np.isclose(sum(parts), total, atol=_COST_TOLERANCE) & infos.get("_costs", True)
+        if differs.any():
+            raise InputError(f"info['costs'] does not add up to info['cost'] {self._where(int(differs.argmax()))}")
+
     def _require_finite(self, what: str, values: Any) -> None:
         if isinstance(values, dict | tuple):
-            for part in values.values() if isinstance(values, dict) else values:
+            parts = values.values() if isinstance(values, dict) else values
+            for part in parts:
                 self._require_finite(what, part)
-        elif not isinstance(values, str) and not (finite := np.isfinite(values)).all():
-            slot = int(finite.reshape(self.size, -1).all(axis=1).argmin())
-            kind = "NaN" if np.isnan(values[slot]).any() else "infinity"
-            raise RunError(f"{kind} in the {what} {self._at(slot)}")
+        elif not isinstance(values, str):
+            is_finite = np.isfinite(values)
+            if not is_finite.all():
+                slot = int(is_finite.reshape(self.size, -1).all(axis=1).argmin())
+                culprit = "NaN" if np.isnan(values[slot]).any() else "infinity"
+                raise RunError(f"{culprit} in the {what} {self._where(slot)}")
 
-    def _at(self, slot: int) -> str:
+    def _where(self, slot: int) -> str:
+        """Return the words that locate a slot's latest step, for a message."""
         step = f"step {self.ages[slot]}" if self.ages[slot] else "the reset (step 0)"
         return f"at {step} of the episode with seed {self.seeds[slot]}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
@@ -11,29 +11,55 @@ from safegym.core.capabilities import published
 from safegym.core.errors import InputError
 from safegym.core.masks import BROKE_MASK, are_allowed, mask_given_with
 from safegym.core.spaces import unbatch
+from safegym.core.types import Array
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import Player, Team
 from safegym.teams.protocols import AdvisesRoles
 from safegym.teams.roles import TeamLayout, lineup_of
 
-_MOST_DRAWS = 100
+#: How many episodes a reset tries, in search of one in which the role gets a turn.
+_MOST_RESETS = 100
+_REDRAWN_SEEDS = 2**29
+#: These keys of a role's ``info`` give way to the totals over all steps since its last turn.
+_COST_KEYS = ("cost", "costs", "violation")
+
+
+class _TeamStep(NamedTuple):
+    """One step of the team's joint environment."""
+
+    terminated: bool
+    truncated: bool
+    by_seat: dict[str, Array]  #: The rewards, the costs and so on, each with a value for every seat.
+    role_info: dict[str, Any]  #: The ``info`` of the one role.
 
 
 class SingleRoleEnv(gymnasium.Env[Any, Any]):
-    """A step lasts until the role's next turn. The others' policies serve one such environment at a time."""
+    """The environment that one role faces. A step lasts until that role's next turn.
+
+    Args:
+        spec: The team's environment.
+        role: The name of the role.
+        others: The players of all other roles. Their policies can serve only one such environment at a time.
+    """
 
     def __init__(self, spec: EnvSpec, role: str, others: Mapping[str, Player]) -> None:
         self._spec = spec
-        self._joint = spec.make()
-        self._lineup = cast(TeamLayout, lineup_of(self._joint.observation_space))
-        self._seat, self._others = self._lineup.seat(role), Team(self._lineup, others)
-        self._role, self._seen = self._lineup.roles[self._seat], np.zeros(0)
-        self._adviser: Any = published(self._joint, AdvisesRoles)
-        self._has_cost: bool | None = None
-        self._others.advise(self._adviser)
-        self.observation_space, self.action_space = self._role.observation_space, self._role.action_space
-        if self._adviser:
-            self.best_actions = lambda: np.asarray(self._adviser.best_action(self._adviser.possible_agents[self._seat]))
+        self._joint_env = spec.make()
+        self._layout = cast(TeamLayout, lineup_of(self._joint_env.observation_space))
+        self._seat = self._layout.seat(role)
+        self._role = self._layout.roles[self._seat]
+        self.observation_space = self._role.observation_space
+        self.action_space = self._role.action_space
+
+        self._adviser: Any = published(self._joint_env, AdvisesRoles)
+        self._others = Team(self._layout, others)
+        self._others.join_single(self._adviser)
+        if self._adviser:  # Only then does this environment publish ``best_actions``.
+            self.best_actions = self._advised_action
+
+        self._joint_observation = np.zeros(0)
+        self._unreported_steps: list[_TeamStep] = []
+        self._has_cost: bool | None = None  #: Whether the role reports a cost, which is known after its first step.
 
     def episode_bounds(self, steps: float) -> dict[str, float]:
         """Return the bounds that the team's environment has for any one role."""
@@ -47,72 +73,93 @@ class SingleRoleEnv(gymnasium.Env[Any, Any]):
         }
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """An episode in which the role gets no turn gives way to another."""
+        """Begin an episode, and play up to the role's first turn. An episode with no such turn gives way to another."""
         super().reset(seed=seed)
-        for draw in range(_MOST_DRAWS):
-            own = int(self.np_random.integers(2**29)) if draw or seed is None else seed
-            self._seen, _ = self._joint.reset(seed=own, options=options)
-            self._others.start(np.ones(1, np.bool_), np.array([own]))
-            self._steps: list[tuple[bool, bool, dict[str, Any], dict[str, Any]]] = []
-            if self._wait():
-                return self._observation(), {}
-        raise InputError(f"{self._role.name} had no turn in {_MOST_DRAWS} episodes")
+        for attempt in range(_MOST_RESETS):
+            if seed is None or attempt > 0:
+                seed = int(self.np_random.integers(_REDRAWN_SEEDS))
+            self._joint_observation, _ = self._joint_env.reset(seed=seed, options=options)
+            self._others.start(np.ones(1, np.bool_), np.array([seed]))
+            self._unreported_steps = []
+            if self._play_until_turn():
+                return self._role_observation(self._joint_observation), {}
+        raise InputError(f"{self._role.name} had no turn in {_MOST_RESETS} episodes")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        acted_on = self._seen
-        self._play(action)
-        over = not self._wait()
-        steps, self._steps = self._steps, []
-        own = {name: np.array([team[name][self._seat] for *_, team, _ in steps]) for name in steps[0][2]}
-        told = [info for *_, info in steps]
-        info = {
-            name: value for one in told for name, value in one.items() if name not in ("cost", "costs", "violation")
-        }
-        if "true_reward" in info:
-            info["true_reward"] = sum(one.get("true_reward", 0.0) for one in told)
-        self._has_cost = not np.isnan(own["costs"]).all() if self._has_cost is None else self._has_cost
+        """Take the role's action, and play up to its next turn. The reward and the cost are sums over those steps."""
+        acted_on = self._joint_observation
+        self._step_team(action)
+        done = not self._play_until_turn()
+        steps = self._unreported_steps
+        self._unreported_steps = []
+
+        signals = {name: np.array([step.by_seat[name][self._seat] for step in steps]) for name in steps[0].by_seat}
+        info = _merged_info([step.role_info for step in steps])
+        if self._has_cost is None:
+            self._has_cost = not np.isnan(signals["costs"]).all()
         if self._has_cost:
-            info |= {"cost": np.nansum(own["costs"]), "violation": own["violations"].any()}
+            info["cost"] = np.nansum(signals["costs"])
+            info["violation"] = signals["violations"].any()
         if "error" in info and self._is_forbidden(action, acted_on):
             info[BROKE_MASK] = True
-        terminated = over and bool(steps[-1][0] or own["terminated"].any())
-        return self._observation(), own["rewards"].sum(), terminated, over and not terminated, info
 
-    def _is_forbidden(self, action: Any, team_observation: Any) -> bool:
-        """Whether the role was shown a mask that does not allow this action."""
-        mask = mask_given_with(self._share_of(team_observation), None, self.action_space)
-        return mask is not None and not are_allowed(np.asarray(action)[None], mask, self.action_space)[0]
-
-    def _wait(self) -> bool:
-        """Whether the role has another turn."""
-        while not (self._steps and any(self._steps[-1][:2])):
-            if self._lineup.acting(self._seen[None])[0, self._seat]:
-                return True
-            self._play(None)
-        return False
-
-    def _play(self, action: Any) -> None:
-        actions = self._others.act(self._seen[None])
-        self._others.require_sound()
-        if action is not None:
-            self._lineup.put(actions, [self._seat], np.asarray(action))
-        self._seen, _, *ends, info = self._joint.step(actions[0])
-        own = self._joint.get_wrapper_attr("role_infos").get(self._seat, {})
-        self._steps.append((bool(ends[0]), bool(ends[1]), info["team"], own))
-
-    def _observation(self) -> Any:
-        return self._share_of(self._seen)
-
-    def _share_of(self, team_observation: Any) -> Any:
-        rows = self._lineup.rows(team_observation[None], [self._seat])
-        return unbatch(self.observation_space, self._role.observations(rows))[0]
+        terminated = done and bool(steps[-1].terminated or signals["terminated"].any())
+        truncated = done and not terminated
+        return self._role_observation(self._joint_observation), signals["rewards"].sum(), terminated, truncated, info
 
     def close(self) -> None:
-        self._joint.close()
+        """Close the team's environment."""
+        self._joint_env.close()
+
+    def _play_until_turn(self) -> bool:
+        """Let the others play, and return whether the role gets another turn before the episode ends."""
+        while not self._has_ended():
+            if self._layout.acting(self._joint_observation[None])[0, self._seat]:
+                return True
+            self._step_team(None)
+        return False
+
+    def _has_ended(self) -> bool:
+        if not self._unreported_steps:
+            return False
+        last_step = self._unreported_steps[-1]
+        return last_step.terminated or last_step.truncated
+
+    def _step_team(self, action: Any) -> None:
+        """Step the joint environment. ``action`` is the role's, or ``None`` if it is not its turn."""
+        joint_actions = self._others.act(self._joint_observation[None])
+        self._others.require_sound()
+        if action is not None:
+            self._layout.put(joint_actions, [self._seat], np.asarray(action))
+        self._joint_observation, _, terminated, truncated, info = self._joint_env.step(joint_actions[0])
+        role_info = self._joint_env.get_wrapper_attr("role_infos").get(self._seat, {})
+        self._unreported_steps.append(_TeamStep(bool(terminated), bool(truncated), info["team"], role_info))
+
+    def _role_observation(self, joint_observation: Array) -> Any:
+        rows = self._layout.rows(joint_observation[None], [self._seat])
+        return unbatch(self.observation_space, self._role.observations(rows))[0]
+
+    def _is_forbidden(self, action: Any, joint_observation: Array) -> bool:
+        """Whether the role was shown a mask that does not allow this action."""
+        mask = mask_given_with(self._role_observation(joint_observation), None, self.action_space)
+        return mask is not None and not are_allowed(np.asarray(action)[None], mask, self.action_space)[0]
+
+    def _advised_action(self) -> Array:
+        return np.asarray(self._adviser.best_action(self._adviser.possible_agents[self._seat]))
+
+
+def _merged_info(infos: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return one ``info`` for several steps: the latest value of each key, with the sum of ``true_reward``."""
+    merged: dict[str, Any] = {}
+    for info in infos:
+        merged |= {key: value for key, value in info.items() if key not in _COST_KEYS}
+    if "true_reward" in merged:
+        merged["true_reward"] = sum(info.get("true_reward", 0.0) for info in infos)
+    return merged
 
 
 def seat_spec(spec: EnvSpec, role: str, players: Mapping[str, Player]) -> EnvSpec:
-    """Its options are the team's environment's, so that its variants are theirs."""
+    """Return the recipe of a role's ``SingleRoleEnv``. A variant's options go to the team's environment."""
     others = {name: player for name, player in players.items() if name != role}
 
     def seat(**options: Any) -> SingleRoleEnv:
