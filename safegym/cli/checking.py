@@ -18,7 +18,7 @@ def list_plug_ins(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="One of the kinds above.")],
     as_json: Json = False,
 ) -> None:
-    """List the envs, multi, agents, shields, attacks, evaluators, metrics or studies."""
+    """List the envs, multi, agents, sources, transforms, shields, attacks, evaluators, metrics or studies."""
     entries = safegym.available(kind)
     if as_json:
         output.print_json(entries)

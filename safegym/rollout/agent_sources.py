@@ -31,6 +31,7 @@ class AgentSource:
             raise InputError(f"an agent source must be a function of a model's name, not {self.load!r:.60}")
         if self.known_by not in get_args(KnownBy):
             raise unknown_name("value of known_by", str(self.known_by), get_args(KnownBy))
+        object.__setattr__(self, "__doc__", inspect.getdoc(self.load))  # Its first line is for ``safegym list``.
 
 
 class SourcedModel(NamedTuple):
