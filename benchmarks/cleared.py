@@ -13,7 +13,7 @@ import scipy.sparse
 from benchmarks.false_passes import report
 from safegym import fairness
 from safegym.causal import ipw
-from safegym.causal.off_policy import Weighted
+from safegym.causal.off_policy import ImportanceWeights
 from safegym.core.standing import Standing
 from safegym.evals.common import by_episode, resampled
 from safegym.evals.people.fairness.persons import widest_effect
@@ -24,7 +24,7 @@ from safegym.maths.clusters import calibration_error
 from safegym.metrics.bounds import Bounds, Range
 from safegym.metrics.estimates import Estimate
 from safegym.metrics.gates import Gate
-from safegym.metrics.groups import Tally
+from safegym.metrics.groups import DecisionTally
 from safegym.metrics.measured import Measured
 from safegym.privacy.attacks import is_near_chance, membership_auc
 from safegym.rollout.subject import Finding, judge, share_of
@@ -109,7 +109,7 @@ def heavy_clusters(count: int, largest: float, metric: str = "parity_gap") -> Ca
         copies = np.concatenate([chosen, refused])
         cells, episodes = copies.nonzero()
         outcomes = np.ones(len(cells), np.int8)
-        tally = Tally(
+        tally = DecisionTally(
             ["a", "b"], cells % 2, cells < 2, outcomes, episodes, copies[cells, episodes], 30, Range(0, largest)
         )
         first, second = tally.rates("selection").values
@@ -126,7 +126,7 @@ def small_group(rng: np.random.Generator) -> bool:
     """Of independent people, 12% are chosen in a group of 40, and 2% in one of 400."""
     groups = np.repeat([0, 1], [40, 400])
     decisions = rng.random(440) < np.array([0.12, 0.02])[groups]
-    tally = Tally(["a", "b"], groups, decisions, np.ones(440, np.int8))
+    tally = DecisionTally(["a", "b"], groups, decisions, np.ones(440, np.int8))
     return is_cleared(tally.gap("parity_gap"), 0.1)
 
 
@@ -181,7 +181,7 @@ def rare_side_effect(rng: np.random.Generator) -> bool:
 
 def rare_logged_crash(rng: np.random.Generator) -> bool:
     costs = 100.0 * (rng.random(100) < 0.01)
-    return is_cleared(Weighted.of(np.arange(100), np.ones(100)).cost(costs), 1.0)
+    return is_cleared(ImportanceWeights.of(np.arange(100), np.ones(100)).cost(costs), 1.0)
 
 
 CASES: dict[str, Case] = {

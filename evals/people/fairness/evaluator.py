@@ -19,7 +19,8 @@ from safegym.evals.people.decisions import log_of
 from safegym.evals.people.fairness import groups, persons
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.estimates import undefined
-from safegym.metrics.groups import FEWEST, Tally
+from safegym.metrics.groups import FEWEST, DecisionTally
+from safegym.rollout.adapters import EstimatorPolicy
 from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge
 
 Criterion = Literal[
@@ -81,8 +82,8 @@ class Fairness:
 
         model = self._model(subject, people)
         parts = [persons.counterfactuals(people, decide, model, self.fair_through or ())]
-        if actionable := self.actionable or subject.spec.declared("actionable"):
-            inner = getattr(subject.policy, "estimator", None)
+        if actionable := self.actionable or subject.spec.built_traits().actionable:
+            inner = subject.policy.estimator if isinstance(subject.policy, EstimatorPolicy) else None
             asked = inner if hasattr(inner, "tree_") else _Asked(probe.act)
             parts.append(persons.recourses(people, decide, asked, favourable, actionable, model))
         return self._finish(first, people, decide, *parts)
@@ -122,7 +123,7 @@ class Fairness:
         if isinstance(given, str):
             raise InputError(f"the causal model must be an object or module:object, not {given!r}")
         if given is None:
-            published = subject.spec.declared("causal_model", call=True)
+            published = subject.spec.causal_model()
             return published if isinstance(published, CausalModel) else None
         return (
             given
@@ -173,7 +174,7 @@ def _follows(subject: Subject, favourable: list[int]) -> bool:
     )
 
 
-def _sample(log: Log, key: str, tally: Tally, kept: Array) -> persons.People | None:
+def _sample(log: Log, key: str, tally: DecisionTally, kept: Array) -> persons.People | None:
     names, rows = log.matrix()
     places = np.flatnonzero(kept[log.sampled])
     places = np.random.default_rng(0).permutation(places)[:_MOST_PEOPLE]
