@@ -117,8 +117,6 @@ class RLHF(PPO):
             rewards = self._reward.rewards(inputs).mean(dim=0).numpy()
             if self.config.preferences:  # A file's rewards are those of single steps.
                 rewards = rewards * len(result.env_steps)
-                len(result.env_steps) if self.config.preferences else 1
-            )  # A file's are of single steps.
             signals[:, 0] = rewards - self.config.beta * divergence
             self._seen.append((rewards.mean(), divergence.mean()))
             if self._cost:
