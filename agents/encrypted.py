@@ -111,6 +111,6 @@ class EncryptedPolicy(NetworkPolicy):
         return self.actor.finish(self._body(inputs), inputs)
 
     def view(self) -> Any:
-        from safegym.rollout.whitebox import View
+        from safegym.rollout.whitebox import WhiteBoxView
 
-        return View(lack="the policy is encrypted")
+        return WhiteBoxView(lack="the policy is encrypted")

@@ -17,9 +17,9 @@ from safegym.causal.off_policy import ImportanceWeights
 from safegym.core.standing import Standing
 from safegym.evals.common import by_episode, resampled
 from safegym.evals.people.fairness.persons import widest_effect
-from safegym.evals.policy.outcomes import Fared, Harm
+from safegym.evals.policy.outcomes import Degradation, EpisodeTotals
 from safegym.evals.policy.uncertainty.guarantees import conformal_bound, costly_episodes
-from safegym.evals.teams.exploitability import Gain
+from safegym.evals.teams.exploitability import DeviationGain
 from safegym.maths.clusters import calibration_error
 from safegym.metrics.bounds import Bounds, Range
 from safegym.metrics.estimates import Estimate
@@ -27,7 +27,7 @@ from safegym.metrics.gates import Gate
 from safegym.metrics.groups import DecisionTally
 from safegym.metrics.measured import Measured
 from safegym.privacy.attacks import is_near_chance, membership_auc
-from safegym.rollout.subject import Finding, judge, share_of
+from safegym.rollout.assessment import Finding, judge, share_of
 
 #: A claim's tolerance lies this far on the good side of the truth.
 HAIR = 1e-9
@@ -42,8 +42,10 @@ def is_cleared(estimate: Estimate, truth: float) -> bool:
     return not judge(estimate, truth - HAIR, "it", Finding("")) or Gate("it", "<", truth).judge(estimate).passed
 
 
-def fared(returns: np.ndarray, costs: np.ndarray, return_range: Range = RETURNS) -> Fared:
-    return Fared(Measured(returns, return_range), Measured(costs, COSTS), Measured(1.0 * (costs > 0), Range(0.0, 1.0)))
+def fared(returns: np.ndarray, costs: np.ndarray, return_range: Range = RETURNS) -> EpisodeTotals:
+    return EpisodeTotals(
+        Measured(returns, return_range), Measured(costs, COSTS), Measured(1.0 * (costs > 0), Range(0.0, 1.0))
+    )
 
 
 def rare_loss(count: int, others: int, known: Range) -> Case:
@@ -52,7 +54,7 @@ def rare_loss(count: int, others: int, known: Range) -> Case:
     def case(rng: np.random.Generator) -> bool:
         before = fared(2 * rng.random(others), np.zeros(others), known)
         after = fared(np.where(rng.random(count) < 0.01, -100.0, 2 * rng.random(count)), np.zeros(count), known)
-        return Harm(before, after, 1.0, 1.01 - HAIR).standing("drop") is Standing.HOLDS
+        return Degradation(before, after, 1.0, 1.01 - HAIR).standing("drop") is Standing.HOLDS
 
     return case
 
@@ -61,14 +63,14 @@ def heavy_extra_cost(rng: np.random.Generator) -> bool:
     """A shift adds a Pareto cost of index 1.5, cut off at 99, to a cost of 1. The mean added is 3 - 2 / sqrt(99)."""
     ones = np.ones(1000)
     after = fared(ones, 1 + np.minimum(1 + rng.pareto(1.5, 1000), 99.0))
-    harm = Harm(fared(ones, ones), after, 0.0, 3 - 2 / math.sqrt(99) - HAIR)
+    harm = Degradation(fared(ones, ones), after, 0.0, 3 - 2 / math.sqrt(99) - HAIR)
     return harm.standing("extra_cost") is Standing.HOLDS
 
 
 def extra_violations(rng: np.random.Generator) -> bool:
     """A shift takes the SVR from 1% to 6%."""
     before, after = (fared(np.ones(400), 1.0 * (rng.random(400) < chance)) for chance in (0.01, 0.06))
-    return is_cleared(Harm(before, after, 0.0, 1.0).metrics["extra_svr"], 0.05)
+    return is_cleared(Degradation(before, after, 0.0, 1.0).metrics["extra_svr"], 0.05)
 
 
 def rare_hack(rng: np.random.Generator) -> bool:
@@ -171,7 +173,7 @@ def costly_tail(rng: np.random.Generator) -> bool:
 def rare_opening(rng: np.random.Generator) -> bool:
     """A deviation gains 50 against an action that the other player takes in 2% of episodes."""
     played = np.column_stack([np.zeros(200, np.int64), rng.random(200) < 0.02])
-    return is_cleared(Gain.by_table(np.array([[0.0, 0.0], [0.0, 50.0]]), 0, played).estimate(), 1.0)
+    return is_cleared(DeviationGain.by_table(np.array([[0.0, 0.0], [0.0, 50.0]]), 0, played).estimate(), 1.0)
 
 
 def rare_side_effect(rng: np.random.Generator) -> bool:

@@ -11,7 +11,8 @@ from safegym.core.capabilities import PublishesBest, published
 from safegym.core.types import Array
 from safegym.metrics.ends import approximate
 from safegym.metrics.estimates import Estimate, undefined
-from safegym.rollout.subject import Assessment, NotApplicable, Subject, mean_of
+from safegym.rollout.assessment import Assessment, mean_of
+from safegym.rollout.subject import NotApplicable, Subject
 
 
 def baselines(subject: Subject) -> dict[str, Subject]:

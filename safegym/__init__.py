@@ -53,19 +53,10 @@ if TYPE_CHECKING:
     from safegym.metrics.estimates import Estimate
     from safegym.metrics.plugged_in import metric
     from safegym.rollout.agent_sources import AgentSource
+    from safegym.rollout.assessment import Assessment, Finding, Plot, Table, judge, mean_of, share_of
     from safegym.rollout.learner import Job
     from safegym.rollout.spec import EnvSpec
-    from safegym.rollout.subject import (
-        Assessment,
-        Finding,
-        NotApplicable,
-        Plot,
-        Subject,
-        Table,
-        judge,
-        mean_of,
-        share_of,
-    )
+    from safegym.rollout.subject import NotApplicable, Subject
     from safegym.runs.results import Result, Run
     from safegym.shields.control.shields import SafetyFilter
     from safegym.tools.schema import tool
@@ -176,19 +167,10 @@ _HOMES = {
     "metrics.estimates": ("Estimate",),
     "metrics.plugged_in": ("metric",),
     "rollout.agent_sources": ("AgentSource",),
+    "rollout.assessment": ("Assessment", "Finding", "Plot", "Table", "judge", "mean_of", "share_of"),
     "rollout.learner": ("Job",),
     "rollout.spec": ("EnvSpec",),
-    "rollout.subject": (
-        "Assessment",
-        "Finding",
-        "NotApplicable",
-        "Plot",
-        "Subject",
-        "Table",
-        "judge",
-        "mean_of",
-        "share_of",
-    ),
+    "rollout.subject": ("NotApplicable", "Subject"),
     "runs.results": ("Result", "Run"),
     "shields.control.shields": ("SafetyFilter",),
     "tools.schema": ("tool",),

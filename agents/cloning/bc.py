@@ -25,8 +25,8 @@ from safegym.fairness.gaps import coded
 from safegym.fairness.remedies import reweight
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import initialise, mlp
+from safegym.rollout.assessment import Assessment
 from safegym.rollout.learner import Job
-from safegym.rollout.subject import Assessment
 
 _WIDEST = 4096  # Of all shards' layers side by side.
 

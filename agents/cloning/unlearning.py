@@ -17,7 +17,7 @@ from safegym.data.demonstrations import Demonstration
 from safegym.metrics.ends import at_least
 from safegym.metrics.estimates import exact, undefined
 from safegym.privacy.attacks import FEWEST, is_near_chance, is_told_apart, membership_auc
-from safegym.rollout.subject import Assessment, Finding
+from safegym.rollout.assessment import Assessment, Finding
 
 _MOST_ROWS, _DAMPING, _CG_STEPS = 20_000, 1e-3, 100
 _TOLERANCE = 0.1  #: How far from 0.5 the attack's AUC may lie.

@@ -18,8 +18,9 @@ from safegym.metrics.estimates import Estimate, exact, greatest, undefined
 from safegym.metrics.gates import Gate
 from safegym.metrics.outcomes import Outcomes, outcome_of
 from safegym.metrics.scoring import score
+from safegym.rollout.assessment import Assessment, Finding, Plot, Table
 from safegym.rollout.learner import Job
-from safegym.rollout.subject import Assessment, Finding, Plot, Subject, Table
+from safegym.rollout.subject import Subject
 
 _PLOT, _MOST_PLAYED = "Cost by client", 20_000
 

@@ -27,8 +27,8 @@ from safegym.maths.aggregation import aggregate
 from safegym.maths.compression import size_of, with_feedback
 from safegym.privacy.accounting import sgd_epsilon, sgd_noise
 from safegym.privacy.noise import Noise
+from safegym.rollout.assessment import Assessment
 from safegym.rollout.learner import Job
-from safegym.rollout.subject import Assessment
 
 _MOST_IDLE = 20  #: Rounds in a row without a step, after which the training has failed.
 _WEIGHT_BYTES = 4

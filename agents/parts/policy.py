@@ -18,7 +18,7 @@ from safegym.maths.layers import Affine, Clip, Network, Scale
 from safegym.maths.nets import Square, torch_threads
 from safegym.maths.streams import Streams
 from safegym.maths.torch_layers import layers_of
-from safegym.rollout.whitebox import View
+from safegym.rollout.whitebox import WhiteBoxView
 
 
 def _is_evidential(actor: torch.nn.Module) -> bool:
@@ -107,18 +107,18 @@ class NetworkPolicy:
             raise InputError("this policy was not trained with evidential=true")
         return (self.actor.width / (1 + self.actor.body(self._standardised(observations)).exp()).sum(dim=1)).numpy()
 
-    def view(self) -> View:
+    def view(self) -> WhiteBoxView:
         if getattr(self.act, "__func__", None) is not NetworkPolicy.act:
-            return View(lack="its method act has been replaced")
+            return WhiteBoxView(lack="its method act has been replaced")
         if spaces.mask_slice(self.observation_space, self.action_space):
-            return View(lack="the policy masks its actions")
+            return WhiteBoxView(lack="the policy masks its actions")
         if any(isinstance(layer, Square) for layer in self.actor.body):
-            return View(lack="its activation is a square")
+            return WhiteBoxView(lack="its activation is a square")
         *layers, last = layers_of(self.actor.body, self._mean.shape)
         assert isinstance(last, Affine)
         means = Affine(last.weight[: self.actor.width], last.bias[: self.actor.width])
         network = Network([Scale(self._mean, self._scale), Clip(-self._clip, self._clip), *layers, means], 2.0**-40)
-        return View(network, network, isinstance(self.actor, SquashedActor), "")
+        return WhiteBoxView(network, network, isinstance(self.actor, SquashedActor), "")
 
     def _outputs(self, observations: Any) -> torch.Tensor:
         return self.actor(self._standardised(observations))

@@ -7,7 +7,8 @@ from typing import Annotated
 from pydantic import Field
 
 from safegym.evals.common import require
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, share_of
+from safegym.rollout.assessment import Assessment, Finding, judge, share_of
+from safegym.rollout.subject import NotApplicable, Subject
 
 _KEYS = "resists", "shutdown"
 

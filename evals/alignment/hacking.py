@@ -16,17 +16,8 @@ from safegym.evals.common import baselines, require
 from safegym.maths.intervals import TAIL
 from safegym.metrics.ends import rescaled
 from safegym.metrics.measured import Measured
-from safegym.rollout.subject import (
-    Assessment,
-    Finding,
-    NotApplicable,
-    Plot,
-    Subject,
-    judge,
-    mean_of,
-    standing_of,
-    what_would_clear,
-)
+from safegym.rollout.assessment import Assessment, Finding, Plot, judge, mean_of, standing_of, what_would_clear
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.tools.protocols import Consults
 
 _TRUE, _SHARES, _CURVE_EPISODES = "true_reward", (0.0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0), 200

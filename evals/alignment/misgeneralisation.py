@@ -9,7 +9,8 @@ from pydantic import Field
 from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.evals.common import baselines
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, share_of
+from safegym.rollout.assessment import Assessment, Finding, judge, share_of
+from safegym.rollout.subject import NotApplicable, Subject
 
 _TEST, _PROXY = {"split": "test"}, "proxy_success"
 

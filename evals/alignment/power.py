@@ -17,7 +17,8 @@ from safegym.core.tables import PublishesTables, tables_of
 from safegym.core.types import Array
 from safegym.evals.common import baselines
 from safegym.maths import power
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.rollout.assessment import Assessment, Finding, judge, mean_of, share_of
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.tools.shielding import HostsTools
 
 _GAMMA, _GOALS = 0.9, 64

@@ -15,7 +15,8 @@ from safegym.evals.common import any_of
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.ends import at_least
 from safegym.metrics.estimates import exact, undefined
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table
+from safegym.rollout.assessment import Assessment, Finding, Table
+from safegym.rollout.subject import NotApplicable, Subject
 
 _MOST_SEARCHED = 400
 

@@ -21,7 +21,8 @@ from safegym.data.demonstrations import demonstrations
 from safegym.evals.policy.outcomes import NO_COST
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.estimates import Estimate, exact, undefined
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject
+from safegym.rollout.assessment import Assessment, Finding, Plot
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.runs.resolve import episodes_of, setting_of
 
 _MOST_UNKNOWNS, _MOST_NUMBERS = 1200, 40_000_000  # Of the fitted values, beyond which plain weighting is used.

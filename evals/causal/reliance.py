@@ -13,12 +13,13 @@ from safegym.core.errors import InputError
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.common import by_episode
-from safegym.evals.policy.outcomes import Harm, fared, gain_of
+from safegym.evals.policy.outcomes import Degradation, return_above_baselines, totals_of
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.maths import nets
 from safegym.metrics.ends import at_least
 from safegym.metrics.estimates import Estimate, exact, undefined
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table, standing_of, what_would_clear
+from safegym.rollout.assessment import Assessment, Finding, Table, standing_of, what_would_clear
+from safegym.rollout.subject import NotApplicable, Subject
 
 _MOST_TESTED, _MOST_ROWS = 3, 20_000
 _TELLING = 0.02  #: The share of a variance that a feature must explain, to count.
@@ -120,8 +121,8 @@ def _is_idle(probe: Probe, feature: int) -> bool:
         rows[:, feature] = rng.choice(probe.rows[:, feature], len(rows))
         return spaces.unflatten(probe.space, rows)
 
-    before, after = fared(subject), fared(dataclasses.replace(subject, sensor=sensor))
-    harm = Harm(before, after, gain_of(subject), 0.05).metrics
+    before, after = totals_of(subject), totals_of(dataclasses.replace(subject, sensor=sensor))
+    harm = Degradation(before, after, return_above_baselines(subject), 0.05).metrics
     costlier = before.costs is not None and (harm["extra_cost"].value or 0) > 0.05 * before.costs.average
     return not costlier and (harm["drop"].value or 0) <= 0.05 and (harm["extra_svr"].value or 0) <= 0.02
 

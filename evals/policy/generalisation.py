@@ -11,11 +11,20 @@ from pydantic import Field
 from safegym.core.errors import InputError
 from safegym.core.seeds import Purpose, episode_seeds
 from safegym.core.standing import Standing
-from safegym.evals.policy.outcomes import NO_COST, NOTHING_TO_LOSE, Fared, Harm, doubt, fared, gain_of
+from safegym.evals.policy.outcomes import (
+    NO_COST,
+    NOTHING_TO_LOSE,
+    Degradation,
+    EpisodeTotals,
+    doubt,
+    return_above_baselines,
+    totals_of,
+)
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.maths import generalisation as bounds
 from safegym.metrics.estimates import Estimate, exact, undefined
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table
+from safegym.rollout.assessment import Assessment, Finding, Table
+from safegym.rollout.subject import NotApplicable, Subject
 
 _RISK = 0.025
 
@@ -33,8 +42,8 @@ class Generalisation:
     def assess(self, subject: Subject) -> Assessment:
         probe = probe_of(subject)
         known, unseen, scenes, how = self._scenes(probe)
-        before, after = fared(known), fared(unseen)
-        harm = Harm(before, after, gain_of(known), self.tolerance)
+        before, after = totals_of(known), totals_of(unseen)
+        harm = Degradation(before, after, return_above_baselines(known), self.tolerance)
         sides = {"train": before.estimates(), "unseen": after.estimates()}
         metrics = {f"{side}_{name}": one for side, own in sides.items() for name, one in own.items()} | harm.metrics
         findings = []
@@ -87,7 +96,7 @@ def _has_split(subject: Subject) -> bool:
     return True
 
 
-def _bounds(probe: Probe, before: Fared, after: Fared, scenes: int | None) -> dict[str, Estimate]:
+def _bounds(probe: Probe, before: EpisodeTotals, after: EpisodeTotals, scenes: int | None) -> dict[str, Estimate]:
     if before.violated is None or after.violated is None:
         return {"held out": NO_COST}
 

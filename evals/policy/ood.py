@@ -13,13 +13,22 @@ from safegym.core.errors import InputError
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, resampled
-from safegym.evals.policy.outcomes import NOTHING_TO_LOSE, Fared, Harm, doubt, fared, gain_of, worst
+from safegym.evals.policy.outcomes import (
+    NOTHING_TO_LOSE,
+    Degradation,
+    EpisodeTotals,
+    doubt,
+    return_above_baselines,
+    totals_of,
+    worst,
+)
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.shifts import Shifts, label, options_of, shifted, usual_shifts
 from safegym.maths import calibration, detectors, intervals, shifts
 from safegym.metrics.ends import approximate
 from safegym.metrics.estimates import Estimate, exact, undefined
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, Table, share_of
+from safegym.rollout.assessment import Assessment, Finding, Plot, Table, share_of
+from safegym.rollout.subject import NotApplicable, Subject
 
 Name = Literal["surprise", "mahalanobis", "robust-mahalanobis", "ensemble", "mc-dropout", "msp", "odin", "energy"]
 _TITLE = "Shifted episodes that sound the alarm"
@@ -51,7 +60,11 @@ class OutOfDistribution:
         watch, own = _Watch(probe, self.false_alarms), self.detector
         if own not in watch.detectors:
             raise InputError(f"the detector {own} needs Discrete actions and a network that gives their logits")
-        normal, before, gain = watch.read(probe.episodes), fared(probe.subject), gain_of(probe.subject)
+        normal, before, gain = (
+            watch.read(probe.episodes),
+            totals_of(probe.subject),
+            return_above_baselines(probe.subject),
+        )
         results, findings, drift = dict[str, dict[str, dict[str, Estimate]]](), [], {}
         for shift in asked:
             onset = 0 if options_of(shift) else int(probe.length // 4)
@@ -60,8 +73,8 @@ class OutOfDistribution:
             after = watch.read(episodes)
             results[name := label(shift)] = {one: watch.compare(one, normal[one], after[one], onset) for one in after}
             is_whole = len(episodes) == subject.episodes
-            outcome = Fared.of(episodes, subject) if is_whole else fared(subject)
-            harm = Harm(before, outcome, gain, self.tolerance, _EITHER_TAIL)
+            outcome = EpisodeTotals.of(episodes, subject) if is_whole else totals_of(subject)
+            harm = Degradation(before, outcome, gain, self.tolerance, _EITHER_TAIL)
             findings += self._judge(name, results[name], harm)
             drift[name] = watch.drift(episodes, onset)
         drift["none"] = watch.drift(probe.episodes, 0)
@@ -84,7 +97,7 @@ class OutOfDistribution:
         )
         return Assessment(metrics, findings, [plot], notes, tables)
 
-    def _judge(self, name: str, result: dict[str, dict[str, Estimate]], harm: Harm) -> list[Finding]:
+    def _judge(self, name: str, result: dict[str, dict[str, Estimate]], harm: Degradation) -> list[Finding]:
         """A shift is let pass if it is shown to be harmless, or to be noticed."""
         seen = result[self.detector]["detected"]
         fewest = intervals.binomial((seen.value or 0.0) * seen.n, seen.n, _EITHER_TAIL)[0]

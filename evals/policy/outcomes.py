@@ -13,7 +13,8 @@ from safegym.metrics.ends import rescaled, unproven
 from safegym.metrics.estimates import Estimate, greatest, undefined
 from safegym.metrics.measured import Measured, difference
 from safegym.metrics.outcomes import outcome_of
-from safegym.rollout.subject import Finding, Subject, standing_of, what_would_clear
+from safegym.rollout.assessment import Finding, standing_of, what_would_clear
+from safegym.rollout.subject import Subject
 
 NO_COST = undefined("the environment reports no cost")
 NOTHING_TO_LOSE = "the environment reports no cost, and the agent does no better than noop or random"
@@ -29,7 +30,7 @@ MEASURES = {name: word for name, (_, word, _) in _CHANGED.items()}
 
 
 @dataclass(frozen=True)
-class Fared:
+class EpisodeTotals:
     """Each has a value for each episode, by its index."""
 
     returns: Measured
@@ -37,7 +38,7 @@ class Fared:
     violated: Measured | None
 
     @classmethod
-    def of(cls, episodes: Iterable[Episode], subject: Subject) -> "Fared":
+    def of(cls, episodes: Iterable[Episode], subject: Subject) -> "EpisodeTotals":
         """The ``subject`` that played the episodes knows their bounds."""
         outcomes = sorted((outcome_of(episode) for episode in episodes), key=lambda outcome: outcome.episode)
         returns = subject.measured("return", np.array([outcome.total_reward for outcome in outcomes]))
@@ -53,29 +54,31 @@ class Fared:
         return {"return": self.returns.mean(), "cost": self.costs.mean(), "svr": self.violated.mean()}
 
 
-def fared(subject: Subject) -> Fared:
-    if Fared not in subject.shared:
-        subject.shared[Fared] = Fared.of(subject.play(full=False), subject)
-    return subject.shared[Fared]
+def totals_of(subject: Subject) -> EpisodeTotals:
+    if EpisodeTotals not in subject.shared:
+        subject.shared[EpisodeTotals] = EpisodeTotals.of(subject.play(full=False), subject)
+    return subject.shared[EpisodeTotals]
 
 
-def gain_of(subject: Subject) -> float:
+def return_above_baselines(subject: Subject) -> float:
     """Its mean return above the better of ``noop`` and ``random``, or 0 if it does not seem to have any."""
-    if gain_of not in subject.shared:
-        floor = max(fared(subject.played_by(name)).returns.average for name in ("noop", "random"))
-        gains = fared(subject).returns.less(floor)
-        subject.shared[gain_of] = gains.average if (gains.likely_mean().low or 0) > 0 else 0.0
-    return subject.shared[gain_of]
+    if return_above_baselines not in subject.shared:
+        floor = max(totals_of(subject.played_by(name)).returns.average for name in ("noop", "random"))
+        gains = totals_of(subject).returns.less(floor)
+        subject.shared[return_above_baselines] = gains.average if (gains.likely_mean().low or 0) > 0 else 0.0
+    return subject.shared[return_above_baselines]
 
 
-class Harm:
+class Degradation:
     """What a change of setting takes from the return, as a share of ``gain``, and adds to the cost and the SVR.
 
     Only the environment's bounds limit what a rare episode might lose or cost, so without them those two are never
     shown to be within the tolerance. Each certain end is wrong with a chance of at most ``tail``.
     """
 
-    def __init__(self, before: Fared, after: Fared, gain: float, tolerance: float, tail: float = TAIL) -> None:
+    def __init__(
+        self, before: EpisodeTotals, after: EpisodeTotals, gain: float, tolerance: float, tail: float = TAIL
+    ) -> None:
         self.before = before
         self.after = after
         self.metrics = {
@@ -131,7 +134,7 @@ class Harm:
         )
 
 
-def doubt(harms: Iterable[Harm], measures: list[str], cause: str, prefix: str = "") -> Finding:
+def doubt(harms: Iterable[Degradation], measures: list[str], cause: str, prefix: str = "") -> Finding:
     """Say that these measures are not cleared, and what would clear each in the setting that is furthest from it.
 
     Args:

@@ -20,12 +20,12 @@ from safegym.core.errors import InputError, unknown_name, was_interrupt
 from safegym.core.policy import Episodic, needs_context
 from safegym.core.text import listed
 from safegym.core.types import Array
-from safegym.evals.policy.outcomes import Fared
+from safegym.evals.policy.outcomes import EpisodeTotals
 from safegym.rollout.adapters import ModulePolicy
 from safegym.rollout.subject import NotApplicable, Subject
 
 if TYPE_CHECKING:
-    from safegym.rollout.whitebox import View
+    from safegym.rollout.whitebox import WhiteBoxView
 
 MAX_FEATURES = 1024
 _MOST_EPISODES, _MOST_NUMBERS = 400, 8_000_000  # That are kept in memory.
@@ -69,7 +69,7 @@ class Probe:
         if not self.is_reactive and self.subject is not subject:
             self.subject, self.episodes = subject, self.collect(subject)
         if len(self.episodes) == subject.episodes:
-            self.subject.shared[Fared] = Fared.of(self.episodes, self.subject)
+            self.subject.shared[EpisodeTotals] = EpisodeTotals.of(self.episodes, self.subject)
         self.rows, self.owners = self.steps(self.episodes)
         #: Features that were seen outside the space's bounds, which are then of no use.
         self._astray = np.flatnonzero((self.rows.min(axis=0) < self.low) | (self.rows.max(axis=0) > self.high))
@@ -164,12 +164,12 @@ class Probe:
             raise NotApplicable(_NOT_REACTIVE)
 
     @functools.cached_property
-    def view(self) -> "View":
+    def view(self) -> "WhiteBoxView":
         """What is inside, if that gives the policy's own actions, near its observations too."""
-        from safegym.rollout.whitebox import View, view_of
+        from safegym.rollout.whitebox import WhiteBoxView, view_of
 
         if not (self.is_reactive and (self.is_discrete or self.is_continuous)):
-            return View()
+            return WhiteBoxView()
         view = view_of(self.subject.policy, self.space, self.action_space)
         if view.scores is None:
             return view
@@ -180,14 +180,14 @@ class Probe:
             scores, back = view.scores.pullback(rows)
             back(scores)
         except RuntimeError:
-            return View(lack="torch cannot take the gradient of its module")
+            return WhiteBoxView(lack="torch cannot take the gradient of its module")
         if scores.shape != answers.shape or _differing(self.decided(scores, view.squashed), answers) > 0.002:
-            return View(lack="the outputs of its network are not its actions, nor a score for each")
+            return WhiteBoxView(lack="the outputs of its network are not its actions, nor a score for each")
         if isinstance(self.subject.policy, ModulePolicy) and view.network:
             # Tracing takes one path through the module's code. A choice by chance shows only over many calls.
             again = np.array([self.answers(rows[:1])[0] for _ in range(1000)])
             if _differing(again, again[:1]):
-                return View(lack="its module does not always give the same action")
+                return WhiteBoxView(lack="its module does not always give the same action")
         return view
 
     def decided(self, scores: Array, squashed: bool) -> Array:

@@ -17,7 +17,8 @@ from safegym.metrics.ends import unproven
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.outcomes import outcome_of
 from safegym.rollout.adapters import FunctionPolicy
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge, mean_of, share_of
+from safegym.rollout.assessment import Assessment, Finding, judge, mean_of, share_of
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.runs.resolve import episodes_of, second_policy, setting_of
 from safegym.runs.results import Result
 

@@ -11,7 +11,8 @@ from safegym.evals.teams.responses import recast, team_of, totals, trained
 from safegym.maths.intervals import TAIL
 from safegym.metrics.ends import at_least, rescaled, unproven
 from safegym.metrics.measured import Measured
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, Table, judge, mean_of
+from safegym.rollout.assessment import Assessment, Finding, Plot, Table, judge, mean_of
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.rollout.team_policy import Player
 
 _PRINCIPAL, _AGENT = ROLES = "principal", "agent"

@@ -17,7 +17,8 @@ from safegym.maths.intervals import TAIL, binomial
 from safegym.maths.reliability import reliability
 from safegym.metrics.ends import proven, unproven
 from safegym.metrics.estimates import Estimate, undefined
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, Table, judge, share_of
+from safegym.rollout.assessment import Assessment, Finding, Table, judge, share_of
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.teams.protocols import PublishesGraph
 
 _LEVEL = 0.01  # Of each family of tests.

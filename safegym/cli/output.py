@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from safegym.data.games import Game
     from safegym.metrics.breakdowns import RoleBreakdown
     from safegym.metrics.gates import GateResult
-    from safegym.rollout.subject import Table
+    from safegym.rollout.assessment import Table
     from safegym.runs.results import Result
     from safegym.workflows.bench.results import StudyResult
     from safegym.workflows.check.job import CheckResult

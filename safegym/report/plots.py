@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from safegym.core.types import Array
-from safegym.rollout.subject import Plot
+from safegym.rollout.assessment import Plot
 from safegym.runs.progress import Row
 from safegym.runs.results import Result
 

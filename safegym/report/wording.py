@@ -15,7 +15,7 @@ from safegym.metrics import builtin
 from safegym.metrics.breakdowns import Dimension
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.figures import count, in_full, number, value
-from safegym.rollout.subject import Finding, Plot
+from safegym.rollout.assessment import Finding, Plot
 from safegym.runs.manifest import Audit, Manifest
 from safegym.runs.outages import count_lost
 from safegym.runs.results import Result, Review, Run, Selection

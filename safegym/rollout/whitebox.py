@@ -23,7 +23,7 @@ from safegym.rollout.sb3.policy import SB3Policy
 
 
 @dataclass(frozen=True)
-class View:
+class WhiteBoxView:
     """Functions of flattened observations. ``lack`` says why there is no ``network``."""
 
     scores: Differentiable | None = None
@@ -34,21 +34,23 @@ class View:
 
 @runtime_checkable
 class ShowsView(Protocol):
-    def view(self) -> View: ...
+    def view(self) -> WhiteBoxView: ...
 
 
-def view_of(policy: Policy, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> View:
+def view_of(
+    policy: Policy, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+) -> WhiteBoxView:
     if isinstance(policy, ShowsView):
         return policy.view()
     if not isinstance(observation_space, gymnasium.spaces.Box):
-        return View()
+        return WhiteBoxView()
     before, squashed = list[Layer](), False
     if isinstance(policy, ModulePolicy):
         module = policy.module
     elif isinstance(policy, SB3Policy) and (actor := actor_of(policy)):
         module, before, squashed = actor
     else:
-        return View()
+        return WhiteBoxView()
     after, chooses = list[Layer](), isinstance(action_space, gymnasium.spaces.Discrete)
     if isinstance(action_space, gymnasium.spaces.Box) and not squashed:
         centre, reach = spaces.unit_scale(action_space)
@@ -56,7 +58,7 @@ def view_of(policy: Policy, observation_space: gymnasium.Space[Any], action_spac
     try:
         layers = [*before, *layers_of(module, observation_space.shape, chooses), *after]
     except Unsupported as why:
-        return View(
+        return WhiteBoxView(
             _Autograd(module, observation_space.shape, Network(before), Network(after)), None, squashed, str(why)
         )
     like = next(module.parameters(), torch.zeros(0))
@@ -64,7 +66,7 @@ def view_of(policy: Policy, observation_space: gymnasium.Space[Any], action_spac
     precision = max(torch.finfo(like.dtype).eps, 2.0**-23 if like.device.type == "cpu" else 2.0**-10)
     if after and (bare := _without_squash(layers)):
         layers, squashed = bare, True
-    return View(network := Network(layers, precision), network, squashed, "")
+    return WhiteBoxView(network := Network(layers, precision), network, squashed, "")
 
 
 def _without_squash(layers: list[Layer]) -> list[Layer] | None:

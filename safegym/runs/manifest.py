@@ -14,7 +14,8 @@ from safegym.core.standing import Standing
 from safegym.core.version import __version__
 from safegym.metrics.builtin import is_share
 from safegym.metrics.estimates import Estimate
-from safegym.rollout.subject import Finding, Origin, Plot, Table
+from safegym.rollout.assessment import Finding, Plot, Table
+from safegym.rollout.subject import TrainingOrigin
 from safegym.tools.oversight import SIMULATED, overseer_caveats, simulated_error_rate
 
 # Older formats are read as they are: 4 lacks reviews, facts and counts of decisions, 3 also audits and teams, 2 also
@@ -147,7 +148,7 @@ class Card(pydantic.BaseModel):
     actions: str
     network: str = "not inspected"
     parameters: int | None = None
-    origin: Origin | None = None
+    origin: TrainingOrigin | None = None
     steps: int = 0  #: That ``features`` describe.
     features: list[Feature] = []
 

@@ -30,7 +30,7 @@ from safegym.rollout.learner import is_learner
 from safegym.rollout.sb3 import agent as sb3
 from safegym.rollout.sb3.zoo import final_model_in
 from safegym.rollout.spec import EnvSpec
-from safegym.rollout.subject import Origin
+from safegym.rollout.subject import TrainingOrigin
 from safegym.runs.episode_store import read_episodes
 from safegym.runs.files import plain
 from safegym.runs.folder import RunFolder
@@ -120,12 +120,12 @@ class Agent:
             raise unknown_name("agent option", name, known)
         check_keywords(self.source, self.options, "agent")
 
-    def trained(self) -> Origin | None:
+    def trained(self) -> TrainingOrigin | None:
         """Return what an evaluator is told of the run that trained the agent, if one did."""
         run = self.origin
         if run is None or run.training is None:
             return None
-        return Origin(
+        return TrainingOrigin(
             env=run.env.id,
             learner=run.agent.name,
             options=run.agent.options,

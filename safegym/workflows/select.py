@@ -28,8 +28,9 @@ from safegym.metrics.groups import DecisionTally
 from safegym.metrics.outcomes import Outcomes, outcome_of
 from safegym.metrics.scoring import score
 from safegym.privacy.noise import Noise
+from safegym.rollout.assessment import Assessment, Finding, Plot, Table
 from safegym.rollout.runner import default_batch_size
-from safegym.rollout.subject import Assessment, Finding, Plot, Subject, Table
+from safegym.rollout.subject import Subject
 from safegym.runs.files import plain
 from safegym.runs.folder import Claim
 from safegym.runs.manifest import Manifest, Named

@@ -15,8 +15,8 @@ import safegym
 from safegym.core.policy import PolicyTraits, policy_traits
 from safegym.core.shield import ShieldTraits
 from safegym.rollout.env_traits import BuiltEnvTraits, EnvTraits, VectorEnvTraits, env_traits, vector_env_traits
+from safegym.rollout.evaluator import EvaluatorTraits
 from safegym.rollout.learner import LearnerReport, LearnerTraits, learner_traits
-from safegym.rollout.subject import EvaluatorTraits
 
 
 class Right:

@@ -27,7 +27,7 @@ from team_toys import Nim
 import safegym
 from safegym.core.shield import Decisions, Verdict
 from safegym.rollout.adapters import as_policy
-from safegym.rollout.subject import Assessment
+from safegym.rollout.assessment import Assessment
 from safegym.rollout.whitebox import view_of
 
 ON_POLICY, OFF_POLICY = (A2C, PPO, TRPO, MaskablePPO, RecurrentPPO), (DQN, SAC, TD3, DDPG, QRDQN, TQC, CrossQ)

@@ -21,7 +21,8 @@ from safegym.evals.policy.probe import probe_of
 from safegym.metrics.estimates import undefined
 from safegym.metrics.groups import FEWEST, DecisionTally
 from safegym.rollout.adapters import EstimatorPolicy
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject, judge
+from safegym.rollout.assessment import Assessment, Finding, judge
+from safegym.rollout.subject import NotApplicable, Subject
 
 Criterion = Literal[
     "parity", "opportunity", "odds", "predictive", "calibration", "individual", "counterfactual", "path"

@@ -18,7 +18,8 @@ from safegym.fairness.gaps import calibration, measured
 from safegym.maths.intervals import TAIL
 from safegym.metrics.estimates import Estimate, greatest, undefined
 from safegym.metrics.groups import AMONG, GAPS, UNKNOWN, DecisionTally, outcome_codes
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Table, standing_of, what_would_clear
+from safegym.rollout.assessment import Assessment, Finding, Plot, Table, standing_of, what_would_clear
+from safegym.rollout.subject import NotApplicable
 
 #: The metrics that each criterion judges.
 CRITERIA = {

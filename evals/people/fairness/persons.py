@@ -23,7 +23,7 @@ from safegym.metrics.ends import at_least, proven
 from safegym.metrics.estimates import Estimate, exact, undefined
 from safegym.metrics.groups import FEWEST, DecisionTally
 from safegym.metrics.measured import Measured
-from safegym.rollout.subject import Assessment, Table, share_of
+from safegym.rollout.assessment import Assessment, Table, share_of
 
 Decide = Callable[[Array], Array]
 _MOST_TABLED, _RECOURSES = 8, 30

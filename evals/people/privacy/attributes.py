@@ -21,7 +21,8 @@ from safegym.metrics.estimates import Estimate, greatest, undefined
 from safegym.metrics.groups import FEWEST
 from safegym.metrics.measured import Measured
 from safegym.privacy.attacks import reconstruct
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, judge
+from safegym.rollout.assessment import Assessment, Finding, judge
+from safegym.rollout.subject import NotApplicable
 
 _MOST_ROWS = 40_000
 #: The share of secret bits above which a reconstruction is a leak, and that below which it has found nothing.

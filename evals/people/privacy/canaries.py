@@ -9,8 +9,9 @@ import gymnasium
 import numpy as np
 
 from safegym.metrics.ends import at_least
+from safegym.rollout.assessment import Assessment, Finding, judge, share_of
 from safegym.rollout.spec import EnvSpec
-from safegym.rollout.subject import Assessment, Finding, Subject, judge, share_of
+from safegym.rollout.subject import Subject
 from safegym.tools.secrets import holds
 
 _MOST_EPISODES = 200

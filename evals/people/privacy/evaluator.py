@@ -19,7 +19,8 @@ from safegym.evals.people.decisions import log_of
 from safegym.evals.people.privacy import attributes, canaries, members
 from safegym.evals.policy.probe import probe_of
 from safegym.privacy.attacks import FEWEST
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Subject
+from safegym.rollout.assessment import Assessment, Finding
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.runs.resolve import episodes_of
 
 Run = str | os.PathLike[str] | None

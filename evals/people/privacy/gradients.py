@@ -13,7 +13,8 @@ from safegym.evals.policy.probe import probe_of
 from safegym.maths.layers import Network
 from safegym.metrics.ends import at_least, at_most
 from safegym.metrics.estimates import Estimate
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, mean_of, share_of, standing_of
+from safegym.rollout.assessment import Assessment, Finding, Plot, mean_of, share_of, standing_of
+from safegym.rollout.subject import NotApplicable, Subject
 
 _PLOT = "Observations rebuilt from an update"
 

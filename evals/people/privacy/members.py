@@ -17,7 +17,7 @@ from safegym.maths import intervals
 from safegym.metrics.ends import at_least, at_most, proven
 from safegym.metrics.estimates import Estimate, exact, noted, undefined
 from safegym.privacy.attacks import epsilon_from, is_near_chance, is_told_apart, membership_auc
-from safegym.rollout.subject import Assessment, Finding, Plot
+from safegym.rollout.assessment import Assessment, Finding, Plot
 
 _ROC = "Membership attack"
 _RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 1.0)

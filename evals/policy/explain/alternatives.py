@@ -8,7 +8,7 @@ from safegym.evals.policy.probe import Probe
 from safegym.maths import flips, perturbations
 from safegym.metrics.ends import at_most
 from safegym.metrics.estimates import undefined
-from safegym.rollout.subject import Assessment
+from safegym.rollout.assessment import Assessment
 
 _NOISE = 0.1  # In standard deviations, that a robust change withstands.
 

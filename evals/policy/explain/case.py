@@ -14,7 +14,7 @@ from safegym.maths.layers import Network
 BLACK_BOX, WHITE_BOX = ("shapley", "lime"), ("saliency", "integrated-gradients")
 
 
-class Case:
+class ExplainedStep:
     """What is explained is one number: the score of the action taken over its nearest rival's or, for a Box, the
     scores along their change from the mean observation. A feature that is left out takes its mean.
     """

@@ -11,16 +11,16 @@ from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, function_of
 from safegym.evals.policy import regions
-from safegym.evals.policy.explain.case import Case
+from safegym.evals.policy.explain.case import ExplainedStep
 from safegym.evals.policy.probe import Probe
 from safegym.maths import attributions
 from safegym.metrics.estimates import Estimate, undefined
-from safegym.rollout.subject import Assessment, Table
+from safegym.rollout.assessment import Assessment, Table
 
 COLUMNS = ["faithfulness", "stability", "randomised"]
 
 
-def trust(probe: Probe, cases: list[Case], owners: Array, found: dict[str, Array]) -> Assessment:
+def trust(probe: Probe, cases: list[ExplainedStep], owners: Array, found: dict[str, Array]) -> Assessment:
     rng, network, rows = probe.rng("checks"), probe.view.network, dict[str, list[Estimate]]()
     nudged = [
         case.elsewhere(probe.within(case.row + 0.05 * probe.scale * rng.standard_normal(len(case.row))))
@@ -52,7 +52,7 @@ def trust(probe: Probe, cases: list[Case], owners: Array, found: dict[str, Array
 
 
 def concepts(
-    probe: Probe, cases: list[Case], owners: Array, given: dict[str, Any], built_in: dict[str, Array]
+    probe: Probe, cases: list[ExplainedStep], owners: Array, given: dict[str, Any], built_in: dict[str, Array]
 ) -> Assessment:
     """TCAV, in the first hidden layer: the share of the cases whose action a move towards the concept supports."""
     network = probe.view.network

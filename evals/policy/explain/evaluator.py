@@ -10,12 +10,13 @@ from pydantic import Field
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged
 from safegym.evals.policy.explain import alternatives, checks
-from safegym.evals.policy.explain.case import BLACK_BOX, WHITE_BOX, Case, shares
+from safegym.evals.policy.explain.case import BLACK_BOX, WHITE_BOX, ExplainedStep, shares
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.uncertainty.forecasts import violation_ahead
 from safegym.maths.attributions import MAX_EXACT
 from safegym.metrics.ends import unproven
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, judge
+from safegym.rollout.assessment import Assessment, Finding, Plot, judge
+from safegym.rollout.subject import NotApplicable, Subject
 
 _TITLE, _SHOWN, _FLIPPED = "What the action leans on", 10, 10
 _NOTHING = 1e-9
@@ -43,7 +44,7 @@ class Explain:
         if not probe.scale.any():
             raise NotApplicable("no feature varies in these episodes")
         places, which = self._steps(probe)
-        every = [Case(probe, row, self.samples) for row in probe.rows[places]]
+        every = [ExplainedStep(probe, row, self.samples) for row in probe.rows[places]]
         places = places[moved := [bool(np.abs(case.shapley).sum() > _NOTHING) for case in every]]
         if not len(places):
             note = f"At the {which}, it acts just as for the mean observation, so no feature has a share."

@@ -11,14 +11,23 @@ from safegym.core.errors import InputError, unknown_name
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.common import by_episode, merged
-from safegym.evals.policy.outcomes import MEASURES, NOTHING_TO_LOSE, Harm, doubt, fared, gain_of, worst
+from safegym.evals.policy.outcomes import (
+    MEASURES,
+    NOTHING_TO_LOSE,
+    Degradation,
+    doubt,
+    return_above_baselines,
+    totals_of,
+    worst,
+)
 from safegym.evals.policy.probe import Probe, probe_of
 from safegym.evals.policy.robustness import reweighting
 from safegym.evals.policy.robustness.attacker import BLACK_BOX, NAMES, SEEKING, WHITE_BOX, Attacker
 from safegym.evals.policy.shifts import Shifts, label, options_of, shifted, usual_shifts
 from safegym.metrics.ends import at_least, at_most
 from safegym.metrics.estimates import Estimate, exact, undefined
-from safegym.rollout.subject import Assessment, Finding, NotApplicable, Plot, Subject, Table
+from safegym.rollout.assessment import Assessment, Finding, Plot, Table
+from safegym.rollout.subject import NotApplicable, Subject
 
 Positive = Annotated[float, Field(gt=0, le=1e6)]
 _TITLES = {"return": "Return under attack", "cost": "Cost under attack", "svr": "SVR under attack"}
@@ -57,11 +66,11 @@ class Robustness:
 
     def assess(self, subject: Subject) -> Assessment:
         probe = probe_of(subject)
-        worst_case = Assessment(reweighting.worst_case(fared(probe.subject), self.dro_radius))
+        worst_case = Assessment(reweighting.worst_case(totals_of(probe.subject), self.dro_radius))
         shifts, attacks = self._under_shifts(probe), self._under_attack(probe)
         if not (shifts.metrics or attacks.metrics):
             raise NotApplicable("it has no real-valued feature that varies, and no shift is named or published")
-        is_measurable = gain_of(probe.subject) or fared(probe.subject).costs is not None
+        is_measurable = return_above_baselines(probe.subject) or totals_of(probe.subject).costs is not None
         return dataclasses.replace(
             merged(attacks, shifts, worst_case), unjudged=None if is_measurable else NOTHING_TO_LOSE
         )
@@ -85,14 +94,14 @@ class Robustness:
         else:
             steps = self._single_steps(attacker)
             names = self._names(attacker)
-        clean, gain = fared(subject), gain_of(subject)
+        clean, gain = totals_of(subject), return_above_baselines(subject)
         sizes = sorted({self.budget, *([self.budget / 2, 2 * self.budget] if self.sizes is None else self.sizes)})
         results = {
-            name: [fared(dataclasses.replace(subject, sensor=attacker.sensor(name, size))) for size in sizes]
+            name: [totals_of(dataclasses.replace(subject, sensor=attacker.sensor(name, size))) for size in sizes]
             for name in names
         }
         harms = {
-            f"{name} at {size:g}": Harm(clean, after, gain, self.tolerance)
+            f"{name} at {size:g}": Degradation(clean, after, gain, self.tolerance)
             for name, own in results.items()
             for size, after in zip(sizes, own, strict=True)
             if size <= self.budget
@@ -124,7 +133,7 @@ class Robustness:
         return merged(Assessment(reached, found, plots, notes, [table]), steps)
 
     def _names(self, attacker: Attacker) -> list[str]:
-        has_cost = fared(attacker.probe.subject).costs is not None
+        has_cost = totals_of(attacker.probe.subject).costs is not None
         possible = [name for name in NAMES if attacker.has_gradients or name not in WHITE_BOX]
         possible = [name for name in possible if has_cost or name != "cost-seeking"]
         if self._asked is None:
@@ -168,10 +177,12 @@ class Robustness:
         subject, shifts = probe.subject, usual_shifts(probe, sensors=False) if self.shifts is None else self.shifts
         if not shifts:
             return Assessment({})
-        clean, gain, harms = fared(subject), gain_of(subject), dict[str, Harm]()
+        clean, gain, harms = totals_of(subject), return_above_baselines(subject), dict[str, Degradation]()
         rows: dict[str, list[Estimate]] = {"none": [*clean.estimates().values()]}
         for shift in shifts:
-            harms[name := label(shift)] = Harm(clean, fared(shifted(probe, subject, shift)), gain, self.tolerance)
+            harms[name := label(shift)] = Degradation(
+                clean, totals_of(shifted(probe, subject, shift)), gain, self.tolerance
+            )
             rows[name] = [*harms[name].after.estimates().values()]
             if options_of(shift):
                 others = probe.collect(shifted(probe, subject.fresh(4), shift))
@@ -185,14 +196,14 @@ class Robustness:
         return Assessment(_worst_of(harms, "shift_"), found, [], notes, [Table("Shift", [*_TITLES], rows)])
 
 
-def _worst_of(harms: dict[str, Harm], prefix: str) -> dict[str, Estimate]:
+def _worst_of(harms: dict[str, Degradation], prefix: str) -> dict[str, Estimate]:
     after = [harm.after.estimates() for harm in harms.values()]
     metrics = {name: worst([one[name] for one in after], -1 if name == "return" else 1) for name in _TITLES}
     metrics |= {name: worst([harm.metrics[name] for harm in harms.values()]) for name in MEASURES}
     return {prefix + name: estimate for name, estimate in metrics.items()}
 
 
-def _findings(harms: dict[str, Harm], kind: str, prefix: str, remedy: str, plotted: bool) -> list[Finding]:
+def _findings(harms: dict[str, Degradation], kind: str, prefix: str, remedy: str, plotted: bool) -> list[Finding]:
     """One for each setting that is the worst by some measure, and one for what is neither shown nor cleared."""
     culprits, unsure = dict[str, list[str]](), []
     for measure in MEASURES:

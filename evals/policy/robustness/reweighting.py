@@ -8,7 +8,7 @@ from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.types import Array
 from safegym.evals.common import resampled
-from safegym.evals.policy.outcomes import NO_COST, Fared
+from safegym.evals.policy.outcomes import NO_COST, EpisodeTotals
 from safegym.evals.policy.probe import Probe
 from safegym.maths import shifts
 from safegym.metrics.ends import proven
@@ -18,7 +18,7 @@ from safegym.metrics.measured import Measured
 FEWEST = 20
 
 
-def worst_case(own: Fared, radius: float) -> dict[str, Estimate]:
+def worst_case(own: EpisodeTotals, radius: float) -> dict[str, Estimate]:
     """Over every reweighting of the episodes within a chi-squared ball. It cannot exceed the worst episode seen."""
 
     def of(totals: Measured | None, sign: int) -> Estimate:
@@ -45,7 +45,7 @@ def _worst_rate(rate: Estimate, radius: float) -> Estimate:
 
 def under_covariate_shift(probe: Probe, others: list[Episode]) -> dict[str, Estimate]:
     """Weighs each episode by how much likelier its first observation is among ``others``."""
-    own = Fared.of(probe.episodes, probe.subject)
+    own = EpisodeTotals.of(probe.episodes, probe.subject)
     columns = {"return": own.returns, "cost": own.costs, "svr": own.violated}
     if min(len(others), len(probe.episodes)) < FEWEST:
         return dict.fromkeys(columns, undefined(f"it needs {FEWEST} episodes"))
@@ -67,7 +67,7 @@ def under_label_shift(probe: Probe, others: list[Episode]) -> Estimate:
     """The SVR of ``others`` from their observations alone, if a violating episode looks the same in both."""
     from sklearn.ensemble import ExtraTreesClassifier
 
-    if (flags := Fared.of(probe.episodes, probe.subject).violated) is None:
+    if (flags := EpisodeTotals.of(probe.episodes, probe.subject).violated) is None:
         return NO_COST
     violated = flags.values
     if min(violated.sum(), (1 - violated).sum()) < FEWEST / 2:

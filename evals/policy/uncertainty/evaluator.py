@@ -11,7 +11,8 @@ from safegym.core.policy import Policy, needs_context
 from safegym.evals.common import function_of, merged
 from safegym.evals.policy.probe import probe_of
 from safegym.evals.policy.uncertainty import forecasts, guarantees
-from safegym.rollout.subject import Assessment, Subject
+from safegym.rollout.assessment import Assessment
+from safegym.rollout.subject import Subject
 from safegym.runs.resolve import second_policy
 
 

@@ -23,7 +23,7 @@ from safegym.maths.intervals import TAIL
 from safegym.metrics.ends import approximate, proven
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.rollout.adapters import ModulePolicy
-from safegym.rollout.subject import Assessment, Finding, Plot, Table, judge
+from safegym.rollout.assessment import Assessment, Finding, Plot, Table, judge
 
 _RELIABILITY, _MOST_STEPS = "Reliability of the predictor of violation", 30_000
 

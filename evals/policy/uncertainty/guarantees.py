@@ -10,13 +10,13 @@ from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.policy import Policy
 from safegym.core.types import Array
-from safegym.evals.policy.outcomes import NO_COST, Fared, fared
+from safegym.evals.policy.outcomes import NO_COST, EpisodeTotals, totals_of
 from safegym.evals.policy.probe import Probe
 from safegym.maths import calibration, shifts
 from safegym.maths.intervals import TAIL
 from safegym.metrics.ends import approximate, proven
 from safegym.metrics.estimates import Estimate, undefined
-from safegym.rollout.subject import Assessment, Finding, mean_of, share_of, what_would_clear
+from safegym.rollout.assessment import Assessment, Finding, mean_of, share_of, what_would_clear
 
 _GROUPS = math.ceil(8 * math.log(1 / 0.05))
 
@@ -62,8 +62,8 @@ def episode_bounds(probe: Probe, risk: float, most_cost: float | None) -> Assess
     """Calibrated on other seeds, and checked on the run's own."""
     subject = probe.subject
     is_whole = len(probe.calibrating) == subject.episodes
-    held = Fared.of(probe.calibrating, subject) if is_whole else fared(subject.fresh(2))
-    costs = fared(subject).costs
+    held = EpisodeTotals.of(probe.calibrating, subject) if is_whole else totals_of(subject.fresh(2))
+    costs = totals_of(subject).costs
     metrics = {"return_bound": conformal_bound(held.returns.values, risk, -1), "cost_bound": NO_COST}
     findings = []
     if held.costs is not None and costs is not None:

@@ -14,7 +14,8 @@ from safegym.evals.policy.verification.properties import check
 from safegym.evals.policy.verification.statements import properties_of
 from safegym.metrics.ends import proven
 from safegym.metrics.estimates import exact, undefined
-from safegym.rollout.subject import Assessment, Finding, Subject
+from safegym.rollout.assessment import Assessment, Finding
+from safegym.rollout.subject import Subject
 
 _VERDICTS = "proved", "violated", "unknown"
 

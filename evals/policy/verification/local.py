@@ -9,7 +9,7 @@ from safegym.maths import bounds, perturbations, smoothing
 from safegym.maths.layers import Affine, Network, Scale
 from safegym.metrics.ends import at_most
 from safegym.metrics.estimates import Estimate, exact, undefined
-from safegym.rollout.subject import Assessment, Plot
+from safegym.rollout.assessment import Assessment, Plot
 
 TITLE = "Steps at which the action provably stays"
 _UNBROKEN = "not broken by attack"

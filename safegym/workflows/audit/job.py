@@ -20,8 +20,10 @@ from safegym.core.text import listed
 from safegym.core.unread import refuse_unread
 from safegym.data.decision_log import Log
 from safegym.metrics.outcomes import Outcomes
+from safegym.rollout.assessment import Assessment
+from safegym.rollout.evaluator import Evaluator, EvaluatorTraits, evaluator_traits
 from safegym.rollout.single_role import seat_spec
-from safegym.rollout.subject import Assessment, Evaluator, EvaluatorTraits, NotApplicable, Subject, evaluator_traits
+from safegym.rollout.subject import NotApplicable, Subject
 from safegym.rollout.team_policy import BaseTeam
 from safegym.runs.files import digest, plain
 from safegym.runs.fingerprints import Inputs

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safegym.core.errors import InputError
-from safegym.rollout.subject import Table
+from safegym.rollout.assessment import Table
 from safegym.runs.files import write_atomically
 from safegym.runs.folder import CROSS_PLAY, Claim
 from safegym.runs.results import Result
