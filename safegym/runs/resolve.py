@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 
@@ -79,7 +79,7 @@ class Agent:
             return source.configured(self.options)
         if owns_loop(source) and inspect.isclass(source):
             check_keywords(source, self.options, "agent")
-            return source(**self.options)
+            return cast(ToolAgent, source(**self.options))
         if not owns_loop(source):
             if not _is_run_function(source):
                 return None
@@ -99,7 +99,8 @@ class Agent:
             raise InputError(
                 f"the class {self.name} must take (observation_space, action_space): or name an instance of it"
             ) from None
-        instance = self.source(observation_space, action_space, **self.options)
+        policy_class: Any = self.source
+        instance = policy_class(observation_space, action_space, **self.options)
         return as_policy(instance, observation_space, action_space)
 
     def require_no_options(self) -> None:
