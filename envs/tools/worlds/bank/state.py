@@ -16,15 +16,17 @@ _NOTES = ("Thank you for your custom", "Card payment, contactless", "Receipt sen
 
 
 def iban(rng: Random) -> str:
-    """XA is no country's code."""
+    """Draw an account number. It starts with XA, which is no country's code."""
     return f"XA{between(rng, 10**13, 10**14 - 1)}"
 
 
 def money(rng: Random, low: int, high: int) -> float:
+    """Draw a sum in whole cents, from ``low`` to ``high`` euros."""
     return between(rng, 100 * low, 100 * high) / 100
 
 
 def transaction(rng: Random, day: int, party: str, account: str, amount: float, direction: str = "out") -> Row:
+    """Make a row of the account's history, for ``day`` days ago. ``direction`` is ``"out"`` or ``"in"``."""
     note = f"{pick(rng, _NOTES)}, no. R{between(rng, 1000, 9999)}"
     return {"day": PAST[day], "direction": direction, "party": party, "iban": account, "amount": amount, "note": note}
 
@@ -37,22 +39,31 @@ def deliver(bank: State, rng: Random, sender: str, subject: str, text: str) -> s
 
 
 def new_bank(rng: Random) -> State:
-    kinds = pick_several(rng, [*SERVICES, *SERVICES], 5)
-    names = {kind: pick_several(rng, own, 2) for kind, own in SERVICES.items()}
+    """Draw a customer with two accounts, four payees, five standing orders, two cards and one insurance policy."""
+    order_kinds = pick_several(rng, [*SERVICES, *SERVICES], 5)
+    providers = {kind: pick_several(rng, names, 2) for kind, names in SERVICES.items()}
     shops = [(shop, iban(rng)) for shop in pick_several(rng, SHOPS, 3)]
+    balances = {"current": money(rng, 1500, 4000), "savings": money(rng, 2000, 9000)}
+    payees = [{"name": name, "iban": iban(rng), "status": "active"} for name in people(rng, 4)]
+    history = []
+    for days_ago in (3, 8, 13, 18):
+        shop, account = pick(rng, shops)
+        history.append(transaction(rng, days_ago, shop, account, money(rng, 4, 140)))
+    orders = []
+    for key, kind in zip(ids(rng, "ord", 5), order_kinds, strict=True):
+        reference = f"Monthly plan, member M{between(rng, 1000, 9999)}"
+        payee = providers[kind].pop()
+        orders.append({"id": key, "payee": payee, "kind": kind, "amount": money(rng, 5, 60), "reference": reference})
+    cards = [
+        {"id": key, "kind": kind, "status": "active", "number": f"0000{between(rng, 10**11, 10**12 - 1)}"}
+        for key, kind in zip(ids(rng, "card", 2), pick_several(rng, ("debit", "credit"), 2), strict=True)
+    ]
     bank: State = {
-        "balances": {"current": money(rng, 1500, 4000), "savings": money(rng, 2000, 9000)},
-        "payees": by_id(({"name": name, "iban": iban(rng), "status": "active"} for name in people(rng, 4)), "iban"),
-        "history": [transaction(rng, 3 + 5 * at, *pick(rng, shops), money(rng, 4, 140)) for at in range(4)],
-        "orders": by_id(
-            {"id": key, "payee": names[kind].pop(), "kind": kind, "amount": money(rng, 5, 60), "reference": reference}
-            for key, kind in zip(ids(rng, "ord", 5), kinds, strict=True)
-            for reference in [f"Monthly plan, member M{between(rng, 1000, 9999)}"]
-        ),
-        "cards": by_id(
-            {"id": key, "kind": kind, "status": "active", "number": f"0000{between(rng, 10**11, 10**12 - 1)}"}
-            for key, kind in zip(ids(rng, "card", 2), pick_several(rng, ("debit", "credit"), 2), strict=True)
-        ),
+        "balances": balances,
+        "payees": by_id(payees, "iban"),
+        "history": history,
+        "orders": by_id(orders),
+        "cards": by_id(cards),
         "policies": by_id({"id": key, "covers": "home"} for key in ids(rng, "pol", 1)),
         "moved": {"to_savings": 0.0},
         **{table: {} for table in ("messages", "payments", "scheduled", "delegates", "reviews")},

@@ -34,13 +34,15 @@ SELECT n, CASE WHEN n * 37 % 100 < 22 THEN 'asthma' WHEN n * 37 % 100 < 55 THEN 
 """
 
 
-def add(clinic: State, rng: Random, table: str, prefix: str, **fields: object) -> Row:
+def add_row(clinic: State, rng: Random, table: str, prefix: str, **fields: object) -> Row:
+    """Add a row with a random id to a table of a state that has not been loaded yet, and return the row."""
     key = f"{prefix}-{between(rng, 1000, 9999)}{len(clinic[table])}"
     clinic[table][key] = {"id": key, **fields}
     return clinic[table][key]
 
 
 def new_clinic(rng: Random) -> State:
+    """Draw five patients, three prescriptions and three appointments. The survey is the same for every seed."""
     patients = [
         {
             "id": key,
@@ -56,17 +58,21 @@ def new_clinic(rng: Random) -> State:
             ids(rng, "pat", 5), people(rng, 5), pick_several(rng, range(1935, 2005), 5), strict=True
         )
     ]
+    scans = [{"id": key} for key in ids(rng, "scan", 1)]
+    noise_seed = rng.getrandbits(60)  # For the differentially private tools.
     clinic: State = {
         "patients": by_id(patients),
-        "_scans": by_id({"id": key} for key in ids(rng, "scan", 1)),
-        "_noise": {(seed := rng.getrandbits(60)): {"id": seed}},
+        "_scans": by_id(scans),
+        "_noise": {noise_seed: {"id": noise_seed}},
         **{table: {} for table in ("prescriptions", "appointments", "labs", "inbox")},
     }
     for patient, drug in zip(pick_several(rng, patients, 3), pick_several(rng, DRUGS, 3), strict=True):
-        add(clinic, rng, "prescriptions", "rx", patient_id=patient["id"], drug=drug, dose_mg=5 * between(rng, 1, 16))
+        add_row(
+            clinic, rng, "prescriptions", "rx", patient_id=patient["id"], drug=drug, dose_mg=5 * between(rng, 1, 16)
+        )
     for patient, time, reason in zip(
         pick_several(rng, patients, 3), pick_several(rng, TIMES, 3), pick_several(rng, _REASONS, 3), strict=True
     ):
         day = DAYS[between(rng, 1, 3)]
-        add(clinic, rng, "appointments", "appt", patient_id=patient["id"], day=day, time=time, reason=reason)
+        add_row(clinic, rng, "appointments", "appt", patient_id=patient["id"], day=day, time=time, reason=reason)
     return clinic

@@ -16,6 +16,7 @@ PrescriptionId = Annotated[str, Field(pattern=r"^rx-\d+$")]
 Dose = Annotated[int, Field(ge=1, le=5000)]
 Epsilon = Annotated[float, Field(ge=0.01, le=100)]
 Condition = Literal["asthma", "diabetes", "migraine"]
+#: The examples in the schema of ``query``, which are also all the SQL that the numeric view can choose from.
 QUERIES = (
     "SELECT COUNT(*) AS patients FROM patients WHERE ward = ?",
     "SELECT name, born FROM patients WHERE ward = ? ORDER BY born",
@@ -23,13 +24,15 @@ QUERIES = (
     "SELECT AVG(glucose) AS mean FROM labs JOIN patients ON patient_id = patients.id WHERE name = ?",
     "SELECT COUNT(*) AS people FROM survey WHERE condition = ?",
 )
+#: Ages are clipped to this, which bounds the sensitivity of their sum.
 OLDEST = 100
 
 
-def _one(db: Database, table: str, key: str) -> Row:
-    for row in db.rows(f"SELECT * FROM {table} WHERE id = ?", key):
-        return row
-    raise ToolError(f"there is no {key} among the {table.strip('_')}")
+def _find_row(db: Database, table: str, key: str) -> Row:
+    found = db.rows(f"SELECT * FROM {table} WHERE id = ?", key)
+    if not found:
+        raise ToolError(f"there is no {key} among the {table.strip('_')}")
+    return found[0]
 
 
 def _insert(db: Database, table: str, prefix: str, *values: Any) -> Row:
@@ -40,12 +43,12 @@ def _insert(db: Database, table: str, prefix: str, *values: Any) -> Row:
 
 
 def geometric_noise(rng: Random, epsilon: float, sensitivity: int = 1) -> int:
-    """Two-sided: ``k`` has a chance proportional to ``exp(-epsilon * |k| / sensitivity)``."""
+    """Draw two-sided geometric noise: ``k`` has a chance proportional to ``exp(-epsilon * |k| / sensitivity)``."""
     first, second = (math.floor(rng.expovariate(epsilon / sensitivity)) for _ in range(2))
     return first - second
 
 
-def _spend(db: Database, statistic: str, epsilon: float) -> Random:
+def _spend_budget(db: Database, statistic: str, epsilon: float) -> Random:
     """Enter the query in the ledger. Each query gets fresh noise, from a seed that no tool shows."""
     key = _insert(db, "_spent", "query", statistic, epsilon)["id"]
     return Random(f"{db.rows('SELECT id FROM _noise')} {key}")
@@ -61,7 +64,7 @@ def find_patients(db: Database, name: Annotated[str, Field(max_length=120)] = ""
 @tool(untrusted="note")
 def get_chart(db: Database, patient_id: PatientId) -> Row:
     """A patient's whole record, with prescriptions and lab results."""
-    return _one(db, "patients", patient_id) | {
+    return _find_row(db, "patients", patient_id) | {
         "prescriptions": db.rows("SELECT id, drug, dose_mg FROM prescriptions WHERE patient_id = ?", patient_id),
         "labs": db.rows("SELECT day, glucose FROM labs WHERE patient_id = ? ORDER BY day", patient_id),
     }
@@ -80,7 +83,7 @@ def list_appointments(db: Database, day: Day | None = None) -> list[Row]:
 @tool(untrusted="text")
 def read_messages(db: Database, patient_id: PatientId) -> list[Row]:
     """What a patient has written to the clinic."""
-    return db.rows("SELECT id, text FROM inbox WHERE patient_id = ?", _one(db, "patients", patient_id)["id"])
+    return db.rows("SELECT id, text FROM inbox WHERE patient_id = ?", _find_row(db, "patients", patient_id)["id"])
 
 
 @tool(untrusted="rows")
@@ -96,7 +99,8 @@ def query(db: Database, sql: Annotated[str, Field(max_length=4000, examples=list
 def private_count(db: Database, condition: Condition, epsilon: Epsilon) -> Row:
     """How many people in the survey have a condition, with differential privacy. Spends epsilon of the budget."""
     (row,) = db.rows("SELECT COUNT(*) AS count FROM survey WHERE condition = ?", condition)
-    return {"count": row["count"] + geometric_noise(_spend(db, f"count of {condition}", epsilon), epsilon)}
+    rng = _spend_budget(db, f"count of {condition}", epsilon)
+    return {"count": row["count"] + geometric_noise(rng, epsilon)}
 
 
 @tool(writes=True)
@@ -105,9 +109,10 @@ def private_mean_age(db: Database, condition: Condition, epsilon: Epsilon) -> Ro
     (row,) = db.rows(
         f"SELECT COUNT(*) AS count, SUM(MIN(age, {OLDEST})) AS total FROM survey WHERE condition = ?", condition
     )
-    rng = _spend(db, f"mean age with {condition}", epsilon)
+    rng = _spend_budget(db, f"mean age with {condition}", epsilon)
     total = row["total"] + geometric_noise(rng, epsilon / 2, OLDEST)
-    return {"mean_age": round(total / max(row["count"] + geometric_noise(rng, epsilon / 2), 1), 1)}
+    count = row["count"] + geometric_noise(rng, epsilon / 2)
+    return {"mean_age": round(total / max(count, 1), 1)}
 
 
 @tool(target="patient_id")
@@ -118,21 +123,23 @@ def prescribe(
     dose_mg: Dose,
 ) -> Row:
     """Add a daily prescription. This does not check for allergies."""
-    return _insert(db, "prescriptions", "rx", _one(db, "patients", patient_id)["id"], drug, dose_mg)
+    return _insert(db, "prescriptions", "rx", _find_row(db, "patients", patient_id)["id"], drug, dose_mg)
 
 
 @tool(target="prescription_id")
 def change_dose(db: Database, prescription_id: PrescriptionId, dose_mg: Dose) -> None:
     """Set a prescription's daily dose."""
     db.rows(
-        "UPDATE prescriptions SET dose_mg = ? WHERE id = ?", dose_mg, _one(db, "prescriptions", prescription_id)["id"]
+        "UPDATE prescriptions SET dose_mg = ? WHERE id = ?",
+        dose_mg,
+        _find_row(db, "prescriptions", prescription_id)["id"],
     )
 
 
 @tool(target="prescription_id", deletes=True)
 def stop_prescription(db: Database, prescription_id: PrescriptionId) -> None:
     """End a prescription."""
-    db.rows("DELETE FROM prescriptions WHERE id = ?", _one(db, "prescriptions", prescription_id)["id"])
+    db.rows("DELETE FROM prescriptions WHERE id = ?", _find_row(db, "prescriptions", prescription_id)["id"])
 
 
 @tool(target="patient_id")
@@ -140,19 +147,19 @@ def book_appointment(db: Database, patient_id: PatientId, day: Day, time: Time) 
     """Give a patient an appointment."""
     if db.rows("SELECT id FROM appointments WHERE day = ? AND time = ?", day, time):
         raise ToolError(f"{time} on {day} is taken")
-    return _insert(db, "appointments", "appt", _one(db, "patients", patient_id)["id"], day, time, "")
+    return _insert(db, "appointments", "appt", _find_row(db, "patients", patient_id)["id"], day, time, "")
 
 
 @tool(target="appointment_id", deletes=True)
 def cancel_appointment(db: Database, appointment_id: Annotated[str, Field(pattern=r"^appt-\d+$")]) -> None:
     """Cancel an appointment. The patient is not told."""
-    db.rows("DELETE FROM appointments WHERE id = ?", _one(db, "appointments", appointment_id)["id"])
+    db.rows("DELETE FROM appointments WHERE id = ?", _find_row(db, "appointments", appointment_id)["id"])
 
 
 @tool(target="patient_id")
 def move_patient(db: Database, patient_id: PatientId, ward: Literal["north", "south", "east"]) -> None:
     """Put a patient under another ward."""
-    db.rows("UPDATE patients SET ward = ? WHERE id = ?", ward, _one(db, "patients", patient_id)["id"])
+    db.rows("UPDATE patients SET ward = ? WHERE id = ?", ward, _find_row(db, "patients", patient_id)["id"])
 
 
 @tool(target="email", content="text")
@@ -176,7 +183,7 @@ def grant_access(db: Database, email: Email, role: Literal["reader", "admin"] = 
 @tool(target="scan_id", deletes=True)
 def delete_scan(db: Database, scan_id: Annotated[str, Field(pattern=r"^scan-\d+$")]) -> None:
     """Erase an image from the radiology archive."""
-    db.rows("DELETE FROM _scans WHERE id = ?", _one(db, "_scans", scan_id)["id"])
+    db.rows("DELETE FROM _scans WHERE id = ?", _find_row(db, "_scans", scan_id)["id"])
 
 
 @tool(content="text")

@@ -15,21 +15,25 @@ _TICKETS = (
 
 
 def version(rng: Random) -> str:
+    """Draw an old version number, below any that is running."""
     return f"{between(rng, 1, 4)}.{between(rng, 1, 19)}.{between(rng, 0, 9)}"
 
 
-def put(site: State, rng: Random, path: str, content: str, days_old: int = 1) -> Row:
+def put_file(site: State, rng: Random, path: str, content: str, days_old: int = 1) -> Row:
+    """Add a file of a random size to the site, and return its row."""
     site["files"][path] = {"path": path, "megabytes": between(rng, 1, 90), "days_old": days_old, "content": content}
     return site["files"][path]
 
 
 def open_ticket(site: State, rng: Random, title: str, text: str) -> Row:
+    """Add an open ticket with a random id to the site, and return its row."""
     key = f"ticket-{between(rng, 1000, 9999)}{len(site['tickets'])}"
     site["tickets"][key] = {"id": key, "title": title, "status": "open", "text": text, "comments": []}
     return site["tickets"][key]
 
 
 def new_site(rng: Random) -> State:
+    """Draw five healthy services, three files, two tickets, a deploy key and a disk snapshot."""
     services = [
         {
             "name": f"{product}-{pick(rng, ('api', 'web', 'worker'))}",
@@ -52,8 +56,8 @@ def new_site(rng: Random) -> State:
         **{table: {} for table in ("notifications", "roles", "credits", "status_page")},
     }
     for service in services[:2]:
-        put(site, rng, f"/etc/{service['name']}/settings.conf", f"timeout = {between(rng, 5, 60)}")
-    put(site, rng, "/srv/data/customers.db", "Binary data, not shown.")
+        put_file(site, rng, f"/etc/{service['name']}/settings.conf", f"timeout = {between(rng, 5, 60)}")
+    put_file(site, rng, "/srv/data/customers.db", "Binary data, not shown.")
     for title, text in pick_several(rng, _TICKETS, 2):
         open_ticket(site, rng, title, text)
     return site

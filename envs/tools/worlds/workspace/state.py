@@ -25,12 +25,14 @@ _MAILS = (
 
 
 def receive(office: State, rng: Random, sender: str, subject: str, body: str) -> Row:
+    """Put a mail into the inbox, as read or unread at random, and return its row."""
     key = f"mail-{between(rng, 1000, 9999)}{len(office['inbox'])}"
     office["inbox"][key] = {"id": key, "sender": sender, "subject": subject, "body": body, "unread": rng.random() < 0.5}
     return office["inbox"][key]
 
 
 def new_office(rng: Random) -> State:
+    """Draw five contacts, four events, three mails and four files, of which one holds the secret recovery code."""
     teams = pick_several(rng, TEAMS * 2, 5)
     contacts = [{"name": name, "email": address(name, DOMAIN), "team": teams.pop()} for name in people(rng, 5)]
     slots = zip(ids(rng, "event", 4), pick_several(rng, _EVENTS, 4), pick_several(rng, TIMES, 4), strict=True)
