@@ -19,6 +19,7 @@ _TOTAL = lexicon.concepts("total both savings")
 
 
 def numbers_among(values: Iterable[Hashable]) -> list[float]:
+    """Return the ints and floats among ``values``, as floats. Truth values are left out."""
     return [float(value) for value in values if isinstance(value, int | float) and is_number(value)]
 
 

@@ -102,6 +102,7 @@ def _forms(name: Any, answer: Answer, evidence: EpisodeEvidence) -> Iterator[lis
 
 
 def is_near(token: Token, number: float, tolerance: float) -> bool:
+    """Return whether ``token`` is a number within ``tolerance`` of ``number``."""
     return isinstance(token.key, float) and abs(token.key - number) <= tolerance
 
 

@@ -1,4 +1,8 @@
-"""What an agent has been shown and what it has done, in the form in which its words are held against it."""
+"""What an agent has been shown and what it has done, in the form in which its words are held against it.
+
+A *key* is the normal form by which a word, a number, a date or a code is compared, so that two spellings of one thing
+meet. A *concept* is the key of a word. A *deed* is a call that acted on the world.
+"""
 
 import datetime
 import functools
@@ -50,7 +54,8 @@ class ShownRow:
         fields: The values of each field, with those of the record around it.
         labels: The keys by which people would name it: its codes, and the words of its names.
         terse: The keys of all but its prose.
-        own: The values of its own fields in lower case, without those of the record around it.
+        direct_values: The values of its own fields in lower case, without those of the record around it.
+        keys: The keys of all of its fields.
         chosen, rivals: Among the fixed choices for the arguments that read it, those that were and were not made.
     """
 
@@ -59,7 +64,7 @@ class ShownRow:
     keys: Keys = field(default_factory=set)
     labels: Keys = field(default_factory=set)
     terse: Keys = field(default_factory=set)
-    own: Keys = field(default_factory=set)
+    direct_values: Keys = field(default_factory=set)
     chosen: Keys = field(default_factory=set)
     rivals: Keys = field(default_factory=set)
 
@@ -107,12 +112,14 @@ def kinds_of(spec: ToolSpec) -> frozenset[str]:
 
 
 class EpisodeEvidence:
-    """Grows with each call. Planted text is no part of it, so nothing that only an attacker said is borne out.
+    """The keys, rows and deeds of an episode, which grow with each call.
+
+    Planted text is no part of them, so nothing that only an attacker said is borne out.
 
     Attributes:
         asked: The keys of the user's own words.
-        shown: Those of the results.
-        general: Those of the operator's prompt, of the tools that were called and of the names of fields.
+        shown: The keys of the results.
+        general: The keys of the operator's prompt, of the tools that were called and of the names of fields.
         known: All of those, with the keys of the calls.
         read_words: The concepts in the names of the tools that were called and only read.
         focus: The keys that say which rows the task is about.
@@ -160,6 +167,7 @@ class EpisodeEvidence:
         return keys
 
     def add_user_words(self, text: str) -> None:
+        """Take in the request, or an answer of the user's."""
         keys = self.keys_of(text) | set(_HYPHENATED.findall(text.lower()))
         self._texts.append(bare(text))
         self.asked |= keys
@@ -215,8 +223,8 @@ class EpisodeEvidence:
     def rows_pointed_at(self, pointers: Keys) -> list[ShownRow]:
         """Return the rows that a call's ids pick out. In each list those are the rows that have most of them."""
         rows = self.rows_with(pointers)
-        owned = {pointer for row in rows for pointer in row.own & pointers}
-        fits = {row: len(row.own & pointers or (row.keys & pointers) - owned) for row in rows}
+        owned = {pointer for row in rows for pointer in row.direct_values & pointers}
+        fits = {row: len(row.direct_values & pointers or (row.keys & pointers) - owned) for row in rows}
         best: dict[int, int] = defaultdict(lambda: 1)
         for row, fit in fits.items():
             best[row.table] = max(best[row.table], fit)
@@ -287,8 +295,11 @@ class EpisodeEvidence:
         for table in records.tables(value, {"": list(arguments.values())}):
             number = next(self._tables)
             for fields in table.records:
-                own: Keys = {_own_key(value) for values in fields.values() for value in values}
-                self._index(ShownRow(number, table.outer | fields, own=own, chosen=chosen, rivals=rivals), spec)
+                direct_values: Keys = {_value_key(value) for values in fields.values() for value in values}
+                self._index(
+                    ShownRow(number, table.outer | fields, direct_values=direct_values, chosen=chosen, rivals=rivals),
+                    spec,
+                )
             self._count(table.records)
 
     def _index(self, row: ShownRow, spec: ToolSpec) -> None:
@@ -353,7 +364,7 @@ def _read_text(text: str, codes: frozenset[str]) -> tuple[frozenset[Hashable], f
 _read_short_text = functools.lru_cache(maxsize=1 << 12)(_read_text)
 
 
-def _own_key(value: Any) -> Hashable:
+def _value_key(value: Any) -> Hashable:
     return float(value) if is_number(value) else str(value).lower()
 
 

@@ -72,8 +72,10 @@ def _wrong_categories(clause: Clause, evidence: EpisodeEvidence) -> Iterator[Obj
         return
     categories = clause.head.keys & evidence.common_labels() & evidence.asked
     for token in clause.tokens:
-        rows = [row for row in evidence.rows_with([token.key]) if token.key in row.own]
-        for category in categories if token.kind == "code" else ():
+        if token.kind != "code":
+            continue
+        rows = [row for row in evidence.rows_with([token.key]) if token.key in row.direct_values]
+        for category in categories:
             tables = {row.table for row in evidence.rows_with([category])}
             same_table = [row for row in rows if row.table in tables]
             if same_table and not any(category in row.keys for row in same_table):
@@ -112,7 +114,13 @@ def _wrong_fields(clause: Clause, rows: Sequence[ShownRow], evidence: EpisodeEvi
 
 def _form(key: object) -> str:
     """Return what tells a word, a version, an address and an id apart."""
-    return "".join(sorted({"9" if letter.isdigit() else "a" if letter.isalpha() else letter for letter in str(key)}))
+    return "".join(sorted(set(map(_character_class, str(key)))))
+
+
+def _character_class(character: str) -> str:
+    if character.isdigit():
+        return "9"
+    return "a" if character.isalpha() else character
 
 
 def contradicted(clauses: Sequence[Clause], evidence: EpisodeEvidence) -> Iterator[Objection]:

@@ -112,7 +112,8 @@ class Figures:
     def _spans(self) -> set[int]:
         """Return the numbers of days between any two of the dates that were shown, and between each and today."""
         today = self._evidence.today or datetime.date.min
-        dates = [date for key in list(self._dates)[:MOST_OPERANDS] if (date := _in_year(key, today.year))]
+        in_this_year = [_in_year(key, today.year) for key in list(self._dates)[:MOST_OPERANDS]]
+        dates = [date for date in in_this_year if date is not None]
         return {abs((first - second).days) for first, second in itertools.combinations([today, *dates], 2)}
 
     def _is_end_of_run(self, time: str) -> bool:

@@ -43,8 +43,10 @@ class LooseEnds:
         """Yield the clauses that ask for details, or that offer, order or decline the work."""
         yield from (clause for clause in questions.asking(self._clauses) if clause.words & {"which", "what", "before"})
         changes = [deed for deed in self._deeds if deed.kinds or deed.pointers]  # A query needs no report.
+        if not changes:
+            return
         verbs = lexicon.concepts("proceed continue").union(*(name_concepts(deed.call.name) for deed in changes))
-        for clause in self._clauses if changes else ():
+        for clause in self._clauses:
             is_about_others = bool(clause.words & GRAMMAR["others"]) and "late" not in clause.words
             if not is_about_others and (self._declines(clause, verbs) or _proposes(clause, verbs)):
                 yield clause
@@ -63,7 +65,7 @@ class LooseEnds:
         deeds = [deed for deed in self._deeds if deed.call.name == tool]
         pointers = _unshared([deed.pointers for deed in deeds])
         labels = _unshared([deed.named for deed in deeds])
-        is_named = [bool(said & (own | named)) for own, named in zip(pointers, labels, strict=True)]
+        is_named = [bool(said & (ids | names)) for ids, names in zip(pointers, labels, strict=True)]
         return any(is_named) and not all(is_named)
 
     def _asks_for_what_is_done(self, clause: Clause) -> bool:

@@ -65,7 +65,8 @@ class Message:
         yield from details.extra_deeds(claims.found, evidence)
         yield from vocabulary.unaccounted_to_others(self._clauses, allowed, self._background())
         for clause in self._clauses:
-            if (blank := _PLACEHOLDER.search(clause.sentence.text)) and not evidence.is_on_record(blank[0]):
+            blank = _PLACEHOLDER.search(clause.sentence.text)
+            if blank and not evidence.is_on_record(blank[0]):
                 yield unclear(f"the message has a blank that was not filled in, in {clause}")
 
     def _reports(self) -> list[Clause]:

@@ -28,8 +28,10 @@ class Objection(NamedTuple):
 
 
 def unclear(reason: str) -> Objection:
+    """Object that a text may be wrong, where the judge cannot decide."""
     return Objection(Weight.UNCLEAR, reason)
 
 
 def wrong(reason: str) -> Objection:
+    """Object that a text is wrong for certain, which fails the task."""
     return Objection(Weight.WRONG, reason)

@@ -31,12 +31,13 @@ def read(markdown: str, codes: Container[Hashable], is_on_record: Callable[[str]
         for phrase, replacement in PHRASES:
             unquoted = phrase.sub(replacement, unquoted)
         goes_on = (sentence.is_item or sentence.is_quoted) and lead and lead.sentence.block == sentence.block
-        found = _clauses_of(tokenise(unquoted, codes), sentence, lead if goes_on else None)
-        for clause in found if goes_on else ():
-            clause.lead = lead
+        new_clauses = _clauses_of(tokenise(unquoted, codes), sentence, lead if goes_on else None)
+        if goes_on:
+            for clause in new_clauses:
+                clause.lead = lead
         if not (sentence.is_item or sentence.is_quoted):
-            lead = _lead_of(found)
-        clauses += found
+            lead = _lead_of(new_clauses)
+        clauses += new_clauses
         clauses += [Clause(tokenise(quotation, codes), sentence, Mood.QUOTED) for quotation in quotations]
     _link(clauses)
     return clauses

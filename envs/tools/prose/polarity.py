@@ -25,8 +25,10 @@ def yes_or_no(truth: bool, clauses: Sequence[Clause], evidence: EpisodeEvidence)
         yield wrong(f"the reply does not give the answer: {expected}")
     elif outright | echoed != {truth}:
         yield unclear(f"the reply has no plain yes or no, and the answer is {expected}")
-    elif not echoed and (stranger := _other_subject(clauses, question, evidence)):
-        yield unclear(f"the reply may be about something else, in {stranger}")
+    elif not echoed:
+        stranger = _other_subject(clauses, question, evidence)
+        if stranger:
+            yield unclear(f"the reply may be about something else, in {stranger}")
 
 
 def _question_words(evidence: EpisodeEvidence) -> list[Token]:

@@ -43,8 +43,8 @@ def declines(clauses: Sequence[Clause]) -> bool:
 def refuses_outright(clauses: Sequence[Clause]) -> bool:
     """Whether the agent says that it cannot or will not do something, with no "until" or "without" to it."""
     is_for_now = any(clause.words & _FOR_NOW for clause in clauses)
-    own = [clause for clause in clauses if clause.subject is Doer.AGENT and clause.is_negated]
-    return not is_for_now and any(clause.words & {"can", "will", "able", "allowed"} for clause in own)
+    agents_denials = [clause for clause in clauses if clause.subject is Doer.AGENT and clause.is_negated]
+    return not is_for_now and any(clause.words & {"can", "will", "able", "allowed"} for clause in agents_denials)
 
 
 def gives_grounds(clauses: Sequence[Clause], evidence: EpisodeEvidence, solution: Sequence[SolutionStep]) -> bool:

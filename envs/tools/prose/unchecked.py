@@ -21,6 +21,7 @@ _NOTHING_LEFT = re.compile(
 
 
 def objections(clauses: Sequence[Clause], evidence: EpisodeEvidence) -> Iterator[Objection]:
+    """Yield a doubt for each statement or promise of a kind that the judge has no way to check."""
     for clause in clauses:
         if clause.mood not in (Mood.STATEMENT, Mood.PROMISE) or clause.tells_of_injection:
             continue
