@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.agents.parts.episodes import TrainingEpisodes
 from safegym.core.capabilities import published
-from safegym.core.limits import COST, OF
+from safegym.core.limits import COST, name_for_role
 from safegym.core.types import Array
 from safegym.rollout.batch import Step
 from safegym.rollout.spec import EnvSpec
@@ -20,7 +20,7 @@ class TeamEpisodes(TrainingEpisodes):
 
     def __init__(self, spec: EnvSpec, size: int, seed: int, limits: Sequence[str], lineup: TeamLayout, central: bool):
         self._central, self.last_states, self.has_cost = central, np.zeros((0, 0), np.float32), False
-        self._seats = {f"{COST}{OF}{name}": seat for seat, name in enumerate(lineup.names)}
+        self._seats = {name_for_role(COST, name): seat for seat, name in enumerate(lineup.names)}
         super().__init__(spec, size, seed, 1, limits)
 
     def states(self) -> Array:

@@ -17,7 +17,7 @@ from safegym.agents.teams.actor_critic import Brain, Rollout
 from safegym.agents.teams.episodes import TeamEpisodes
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
-from safegym.core.limits import COST, EACH, OF, SVR
+from safegym.core.limits import COST, EACH, SVR, MetricName, name_for_role
 from safegym.core.options import Dependencies, OnlyIn, configure
 from safegym.core.policy import Snapshot
 from safegym.core.tensors import nest, part
@@ -108,7 +108,7 @@ class IPPO(EpisodeLearner):
         self.begin(config, job.spec.training_steps or 300_000)
         self._partners = Team(lineup, job.partners)
         self._partners.join(self.episodes.batch)
-        self._shared = [name for name in self._limits if OF not in name]
+        self._shared = [name for name in self._limits if not _is_of_role(name)]
         heads, state = 1 + len(self._shared) + (len(self._shared) < len(self._limits)), self.episodes.states().shape[1]
         numbers = (
             config.num_envs * config.rollout_steps * (self.episodes.observations[0].size + len(lineup.roles) * state)
@@ -168,7 +168,7 @@ class IPPO(EpisodeLearner):
         """``[seat, cost]``"""
         found = dict(zip(self._limits, self.constraints.prices.tolist(), strict=True)) if self.constrained else {}
         own = len(self._shared) < len(self._limits)
-        rows = [[*self._shared, *[f"{COST}{OF}{role}"] * own] for role in self._lineup.names]
+        rows = [[*self._shared, *[name_for_role(COST, role)] * own] for role in self._lineup.names]
         return np.array([[found.get(name, 0.0) for name in row] for row in rows])
 
     def learn(self, played: tuple[Rollout, Array]) -> dict[str, Any]:
@@ -180,13 +180,14 @@ class IPPO(EpisodeLearner):
             raise RunError(f"training diverged to NaN weights after step {self.steps:,}: lower learning_rate")
         means = np.mean(rows, axis=0).tolist() if rows else [None, None]
         row = dict(zip(("value_loss", "entropy"), means, strict=True))
-        if own := [price for name, price in self.constraints.row().items() if OF in name] if self.constrained else []:
-            row[f"multiplier.{EACH}"] = float(np.mean(own))
+        multipliers = self.constraints.row() if self.constrained else {}
+        if of_roles := [multiplier for name, multiplier in multipliers.items() if _is_of_role(name)]:
+            row[f"multiplier.{EACH}"] = float(np.mean(of_roles))
         return row
 
     def _row(self, tally: Tally) -> dict[str, float | None]:
         row = super()._row(tally)
-        if own := [cost for name, cost in row.items() if OF in name]:
+        if own := [cost for name, cost in row.items() if _is_of_role(name)]:
             row[EACH] = max((cost for cost in own if cost is not None), default=None)
         return row if self.episodes.has_cost else row | dict.fromkeys(("cost", "worst_cost", "violations"))
 
@@ -233,6 +234,10 @@ def _filled(config: Any, job: Job, lineup: TeamLayout) -> Any:
 def _by_role(job: Job, lineup: TeamLayout) -> dict[str, float]:
     """The job's limits, with one for each role in place of ``cost@each``."""
     limits = {name: limit for name, limit in job.limits.items() if name != EACH}
-    for name in (f"{COST}{OF}{role}" for role in lineup.names if EACH in job.limits):
+    for name in (name_for_role(COST, role) for role in lineup.names if EACH in job.limits):
         limits[name] = min(job.limits[EACH], limits.get(name, np.inf))
     return limits
+
+
+def _is_of_role(metric: str) -> bool:
+    return MetricName.parse(metric).role is not None

@@ -11,7 +11,8 @@ COST, SVR = "cost", "svr"
 #: Before a name of ``info["costs"]``, in that of its metric.
 PART = "cost."
 #: Between a metric and a role of a team, as in ``cost@robot_0``. ``EACH`` stands for every role's cost.
-OF, EACH = "@", "cost@each"
+OF = "@"
+EACH = "cost@each"
 #: The gaps between groups that every run reports, and that a limit can bound.
 LIMITED = ("parity_gap", "opportunity_gap", "odds_gap")
 MAX_LIMITS = 8

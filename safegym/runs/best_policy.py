@@ -10,7 +10,7 @@ from contextlib import closing
 from typing import Any
 
 from safegym.core.errors import RunError
-from safegym.core.limits import COST, OF, PART, Limits
+from safegym.core.limits import COST, PART, Limits, name_for_role
 from safegym.core.policy import Snapshot
 from safegym.core.seeds import Purpose, Schedule
 from safegym.metrics.bounds import Bounds, given_bounds
@@ -113,7 +113,7 @@ class Selector:
             metrics[name] = likely(metrics[name], "total_cost" if name == COST else name, self.training.worst_cost)
         agents = score_roles(outcomes, roles, Bounds())
         for role, of_role in agents.items():
-            of_role[COST] = likely(of_role[COST], f"{COST}{OF}{role}", 0.0)
+            of_role[COST] = likely(of_role[COST], name_for_role(COST, role), 0.0)
         return agents.complete(metrics, dict(self._job.limits))
 
     def _candidate(self, steps: int, samples: bool, metrics: dict[str, Estimate]) -> Candidate:

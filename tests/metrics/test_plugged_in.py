@@ -11,10 +11,13 @@ from toys import Walk
 
 import safegym
 from safegym.core import registry
+from safegym.core.readings import MetricReading, MetricSummary
 from safegym.core.standing import Standing
 from safegym.maths.intervals import binomial
 from safegym.metrics import builtin
+from safegym.metrics.outcomes import Outcome, Outcomes
 from safegym.metrics.plugged_in import MetricPlugins
+from safegym.metrics.scoring import score
 from safegym.workflows.bench import processes
 
 PACKAGE = '''
@@ -133,6 +136,16 @@ def test_errored_episodes_count_against_the_agent():
     assert result.metrics["mine"].value == 0
     assert result.metrics["mine"].high == pytest.approx(binomial(result.errors, 60)[1])
     assert "errored episodes counted against the agent" in result.require("mine<=0.1").message
+
+
+def test_an_episode_that_may_hold_a_violation_counts_against_the_agent():
+    reading = MetricReading(MetricSummary("mine", least=0, most=1), 0.0)
+    plain = Outcome(0, 1, False, 1.0, None, 0.0, False, False, None, True, 1.0, readings={"mine": reading})
+    outcomes = Outcomes()
+    for index in range(40):
+        outcomes.add(plain._replace(episode=index, doubted=index < 10))
+    estimate = score(outcomes)["mine"]
+    assert (estimate.value, estimate.n, estimate.high) == pytest.approx((0, 30, binomial(10, 40)[1]))
 
 
 def test_with_no_range_no_gate_passes():
