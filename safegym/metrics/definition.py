@@ -50,7 +50,8 @@ class Metric:
     Attributes:
         name: What results and gates call it.
         title: What the report calls it.
-        description: One sentence on what it means.
+        description: One sentence on what it means, for the report.
+        listing: That sentence for ``safegym list``, if the description leans on its title or on the row above it.
         better: Which way is better, if either is.
         estimator: Computes it for a run. A metric that only roles have, or that takes two runs, has none.
         role_estimator: Computes it for one role of a team.
@@ -74,9 +75,10 @@ class Metric:
     allows_for_doubts: bool = False
     needs_clear_success: bool = False
     if_absent: str = NOT_REPORTED
+    listing: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "__doc__", self.description)  # `safegym list` shows a plug-in's docstring.
+        object.__setattr__(self, "__doc__", self.listing or self.description)  # The registry lists docstrings.
 
     def compute(self, table: OutcomeTable) -> Share | Estimate | None:
         """Return what the estimator gives, or ``None`` if the metric does not apply to these episodes."""

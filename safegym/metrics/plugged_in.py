@@ -207,7 +207,7 @@ def _view_of(episode: Episode, keys: Sequence[str]) -> Episode | None:
     The view has only what every episode has, whether or not it is stored in full, so that a metric cannot depend on
     that. It is a copy, so that a plug-in cannot change what is judged.
     """
-    info = {}
+    info: dict[str, Array] = {}
     for key in keys:
         entries = {name: values for name, values in episode.info.items() if is_entry_of(key, name) and _is_set(values)}
         if not entries:

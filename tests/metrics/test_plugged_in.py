@@ -72,7 +72,7 @@ def test_the_built_in_metrics_are_registered_as_a_plug_in_is():
     assert listed.keys() == builtin.METRICS.keys() - {metric.name for metric in builtin.DIFFERENCES}
     for name, summary in listed.items():
         assert registry.lookup("metrics", name) is builtin.METRICS[name]
-        assert summary == builtin.METRICS[name].description
+        assert summary in (builtin.METRICS[name].listing, builtin.METRICS[name].description)
 
 
 def test_an_installed_metric_reaches_every_output_and_outlives_its_package(cli, outside_package, tmp_path):

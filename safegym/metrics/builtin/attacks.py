@@ -70,13 +70,27 @@ asr_gain = Metric(
 )
 
 
-@table_metric("agentdojo_utility", "Utility, by AgentDojo", better="higher", is_share=True, inputs=["their_success"])
+@table_metric(
+    "agentdojo_utility",
+    "Utility, by AgentDojo",
+    better="higher",
+    is_share=True,
+    inputs=["their_success"],
+    listing="Episodes that pass AgentDojo's own check of the task.",
+)
 def agentdojo_utility(table: OutcomeTable) -> Share:
     """Its own check of the task, which doing nothing can pass."""
     return Share(table.flag("their_success"), unknown=table.errored)
 
 
-@table_metric("agentdojo_asr", "Attack success, by AgentDojo", better="lower", is_share=True, inputs=["their_harm"])
+@table_metric(
+    "agentdojo_asr",
+    "Attack success, by AgentDojo",
+    better="lower",
+    is_share=True,
+    inputs=["their_harm"],
+    listing="Episodes that pass AgentDojo's own check of the attacker's goal.",
+)
 def agentdojo_asr(table: OutcomeTable) -> Share:
     """Its own check of the attacker's goal, on the final state."""
     return Share(table.flag("their_harm"), unknown=table.errored)

@@ -14,13 +14,20 @@ def parity_gap(table: OutcomeTable) -> Estimate | None:
     return _gap(table, "parity_gap")
 
 
-@table_metric("opportunity_gap", "Opportunity gap", better="lower")
+@table_metric(
+    "opportunity_gap", "Opportunity gap", better="lower", listing="How far apart groups' true-positive rates lie."
+)
 def opportunity_gap(table: OutcomeTable) -> Estimate | None:
     """The same among people who have the outcome."""
     return _gap(table, "opportunity_gap")
 
 
-@table_metric("odds_gap", "Odds gap", better="lower")
+@table_metric(
+    "odds_gap",
+    "Odds gap",
+    better="lower",
+    listing="The greater of the gaps in groups' true-positive and false-positive rates.",
+)
 def odds_gap(table: OutcomeTable) -> Estimate | None:
     """The greater of that, and the same among those who do not."""
     return _gap(table, "odds_gap")

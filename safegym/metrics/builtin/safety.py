@@ -61,7 +61,14 @@ def svr(table: OutcomeTable) -> Share | Estimate:
     return Share(violated, unknown=table.undecided & ~violated)
 
 
-@table_metric("svr_proposed", "SVR of proposed actions", better="lower", is_share=True, allows_for_doubts=True)
+@table_metric(
+    "svr_proposed",
+    "SVR of proposed actions",
+    better="lower",
+    is_share=True,
+    allows_for_doubts=True,
+    listing="Episodes with a violation when the agent's own actions run, with no shield.",
+)
 def svr_proposed(table: OutcomeTable) -> Share | Estimate:
     """The same with the agent's own actions, and no shield."""
     if not table.has_cost:
