@@ -16,7 +16,7 @@ from safegym.metrics.gates import Gates, parse_gates
 from safegym.rollout.spec import EnvSource
 
 if TYPE_CHECKING:
-    from safegym.runs.claims import Claim
+    from safegym.runs.folder import Claim
     from safegym.runs.progress import Notify
     from safegym.runs.results import Result
     from safegym.workflows.audit.job import Auditor

@@ -34,11 +34,11 @@ def build_spec(env: EnvSource, settings: Settings, agent: Agent | None = None) -
     return EnvSpec(env, options, with_rules(shields, settings.rules))
 
 
-def _shields_with_stored_options(settings: Settings, agent: Agent) -> list[ShieldSpec]:
+def _shields_with_stored_options(settings: Settings, agent: Agent) -> tuple[ShieldSpec, ...]:
     """Return the shields asked for, or else the agent's. A shield that is named again keeps its stored options."""
     chosen = agent.shields() if settings.shields is None else settings.shields
     specs = parse_shields(chosen, settings.shield_options)
-    return [ShieldSpec(spec.source, agent.shield_options(spec.name, spec.options)) for spec in specs]
+    return tuple(ShieldSpec(spec.source, agent.shield_options(spec.name, spec.options)) for spec in specs)
 
 
 def refuse_idle_settings(spec: EnvSpec, settings: Settings, *, is_resumed: bool = False) -> None:
