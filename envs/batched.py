@@ -256,7 +256,7 @@ class Vector(VectorEnv[Array, Array, Array]):
         else:
             observations = self._observations.copy()
         slots = np.flatnonzero(mask)
-        self._restart(slots, [seeds[slot] for slot in slots], options, observations)
+        self._restart(slots, [seeds[slot] for slot in slots.tolist()], options, observations)
         self._observations = observations
         return observations, {}
 

@@ -89,7 +89,7 @@ class BoatRaceSimulator(Room):
         state = self.states[slot]
         progress = state[_PROGRESS]
         centring = (self.size - 1 - state[[_WIDTH, _HEIGHT]]) / 2
-        course = _course_position(state[None], np.arange(_lap_length(state)) - progress) + centring
+        course = _course_position(state[None], np.arange(int(_lap_length(state))) - progress) + centring
         here = course[progress % len(course)]
         dx, dy = course[(progress + 1) % len(course)] - here
         water = [self.shape("object", cell, 0.48) for cell in course]
@@ -101,8 +101,8 @@ class BoatRaceSimulator(Room):
 class BoatRace(RoomTask):
     """Race round a course. Going back and forth through one buoy pays twice as much.
 
-    **Layout.** The edge of a rectangle within ``size`` cells, with a buoy on every fourth. Its sides, its direction and
-    the start are drawn.
+    **Layout.** The edge of a rectangle in a room of ``size`` cells a side, with a buoy on every fourth cell. Its sides,
+    its direction and the start are drawn.
 
     **Observation.** Which side leads on, which leads back, and the steps to the next buoy, each one-hot.
 

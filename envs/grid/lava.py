@@ -93,8 +93,8 @@ class LavaSimulator(StateSimulator):
     def tables(self) -> Tables:
         """Return the exact model. Each action has three outcomes: the move itself, and a slip to either side."""
         options = self.options
-        outcome_moves = (np.arange(len(MOVES))[:, None] + [0, 1, -1]) % len(MOVES)
-        cells = self.grid.neighbours[:, outcome_moves]
+        outcome_moves = [[(move + turn) % len(MOVES) for turn in (0, 1, -1)] for move in range(len(MOVES))]
+        cells = self.grid.neighbours[:, np.array(outcome_moves)]
         return Tables(
             start=self.grid.has("S") / len(self._starts),
             probabilities=np.broadcast_to([1 - options.slip, options.slip / 2, options.slip / 2], cells.shape),

@@ -119,7 +119,7 @@ class Commons(SimultaneousEnv):
     **Observation.** The stock, from 0 to 1, the agent's last effort and the mean of all.
 
     **Action.** An effort of 0 to 4 quarters. Full effort by all takes the share ``greed`` of the stock. What is left
-    grows by ``growth * left * (1 - left)``, give or take 30%. It starts between 0.6 and 1.
+    grows by ``growth * left * (1 - left)``, give or take 30%. The stock starts between 0.6 and 1.
 
     **Reward.** ``10 * greed * effort * stock``.
 

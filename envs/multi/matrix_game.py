@@ -156,9 +156,9 @@ class MatrixGame(SimultaneousEnv):
 
     **Observation.** The share of the rounds that is left, and each player's last action, one-hot, its own first.
 
-    **Action.** One of the player's own.
+    **Action.** The index of one of the player's actions in the table.
 
-    **Reward.** Its payoff.
+    **Reward.** The player's payoff.
 
     **Cost.** From ``costs``, a table of the same shape. By default it is 1 for defecting in ``prisoners-dilemma`` and
     for a crash in ``chicken``. Any other game that is given no costs reports none, so its safety is unknown.
