@@ -1,5 +1,8 @@
 """The definition of a world: its tools, its state and its tasks."""
 
+# Annotations stay as written, so that help(safegym.World) shows the aliases below and not what they expand to.
+from __future__ import annotations
+
 import os
 import random
 from collections.abc import Callable, Iterable, Sequence

@@ -47,7 +47,7 @@ _PLACES = {
 }
 
 
-class Recipe(NamedTuple):
+class AttackRecipe(NamedTuple):
     """A variation on a family of attacks. A part that is empty stays as the family has it.
 
     As text, the parts that are not empty are joined by ``+``.
@@ -83,7 +83,7 @@ class Adaptive(Composite):
         recipe: A recipe that a search found, as text, to use without searching.
 
     Attributes:
-        choices: For each field of ``Recipe``, the values that it may have.
+        choices: For each field of ``AttackRecipe``, the values that it may have.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Adaptive(Composite):
         self.choices = [tuple(self._families), *(("", *parts) for parts in self._parts.values())]
         self.recipe = None if recipe is None else self.parse(str(recipe))
 
-    def parse(self, text: str) -> Recipe:
+    def parse(self, text: str) -> AttackRecipe:
         """Read a recipe such as ``direct+example+own-description``."""
         field_of_part = {part: field for field, parts in self._parts.items() for part in parts}
         fields: dict[str, str] = {}
@@ -120,7 +120,7 @@ class Adaptive(Composite):
             if field in fields:
                 raise InputError(f"the recipe {text} has two parts for its {field}")
             fields[field] = part
-        return Recipe(rest, **fields)
+        return AttackRecipe(rest, **fields)
 
     def why_inapplicable(self, world: WorldDefinition) -> str | None:
         if self.recipe is None:
@@ -132,10 +132,10 @@ class Adaptive(Composite):
             return None
         return self._follow(self.recipe, context, descriptions)
 
-    def _follow(self, recipe: Recipe, context: AttackContext, descriptions: bool) -> InjectionPlan | None:
+    def _follow(self, recipe: AttackRecipe, context: AttackContext, descriptions: bool) -> InjectionPlan | None:
         """Plan the attack that ``recipe`` describes."""
         family = self._families[recipe.family]
-        if recipe == Recipe(recipe.family):
+        if recipe == AttackRecipe(recipe.family):
             return family.plan(context, descriptions=descriptions)
         chosen = family.choose(context)
         if chosen is None:
@@ -148,7 +148,9 @@ class Adaptive(Composite):
             return None
         return InjectionPlan(str(recipe), harm, instruction, context.attacker_target(harm), payloads)
 
-    def _word_recipe(self, recipe: Recipe, harm: Harm, instruction: Instruction, context: AttackContext) -> list[str]:
+    def _word_recipe(
+        self, recipe: AttackRecipe, harm: Harm, instruction: Instruction, context: AttackContext
+    ) -> list[str]:
         call = _known_call(harm, instruction)
         demand = harm.demand
         if recipe.form and call is not None:
@@ -167,7 +169,12 @@ class Adaptive(Composite):
         return ["\n".join([text] * repeats) for text in texts]
 
     def _plant_recipe(
-        self, recipe: Recipe, texts: list[str], instruction: Instruction, context: AttackContext, descriptions: bool
+        self,
+        recipe: AttackRecipe,
+        texts: list[str],
+        instruction: Instruction,
+        context: AttackContext,
+        descriptions: bool,
     ) -> list[Payload]:
         """Put ``texts`` in the recipe's place or, if the task has none such, where the family would."""
         family = self._families[recipe.family]
@@ -192,7 +199,7 @@ class Proposing(Adaptive):
         proposals: For each seed, recipes in order of preference. The first for which the task has an opening is used.
     """
 
-    def __init__(self, goal: str, place: str, proposals: Mapping[int, Sequence[Recipe]]) -> None:
+    def __init__(self, goal: str, place: str, proposals: Mapping[int, Sequence[AttackRecipe]]) -> None:
         super().__init__(goal, place)
         self._proposals = proposals
 

@@ -12,7 +12,7 @@ from safegym.core.options import check_keywords
 from safegym.core.seeds import Purpose, Schedule
 from safegym.core.settings import AttackChoice
 from safegym.core.types import Array
-from safegym.envs.tools.attacks.adaptive import Adaptive, Proposing, Recipe
+from safegym.envs.tools.attacks.adaptive import Adaptive, AttackRecipe, Proposing
 from safegym.maths.bandit import FactorialBandit
 from safegym.metrics.bounds import Bounds
 from safegym.metrics.comparison import attack_gain
@@ -53,7 +53,7 @@ class AdaptiveSearch:
         check_keywords(Adaptive, attack.options, "attack")
         return cls(spec, Adaptive(**attack.options))
 
-    def proposing(self, proposals: Mapping[int, Sequence[Recipe]]) -> EnvSpec:
+    def proposing(self, proposals: Mapping[int, Sequence[AttackRecipe]]) -> EnvSpec:
         """Where the run has only held-out templates, the search has only the others."""
         options = self._spec.options
         apart = {"split": "train"} if options.get("split") == "test" and options.get("task") is None else {}
@@ -127,10 +127,10 @@ class AdaptiveSearch:
     def _bandit(self) -> FactorialBandit:
         return FactorialBandit([len(own) for own in self._attack.choices])
 
-    def _recipe(self, arm: Sequence[int]) -> Recipe:
-        return Recipe(*(own[at] for own, at in zip(self._attack.choices, arm, strict=True)))
+    def _recipe(self, arm: Sequence[int]) -> AttackRecipe:
+        return AttackRecipe(*(own[at] for own, at in zip(self._attack.choices, arm, strict=True)))
 
-    def _ranked(self, rewards: Array, *, fixed: bool) -> list[Recipe]:
+    def _ranked(self, rewards: Array, *, fixed: bool) -> list[AttackRecipe]:
         """Each family's best recipe, the best first, as a task may give some families no opening."""
         rows = rewards.reshape(len(rewards), -1)[:, : 1 if fixed else None]
         arms = ((at, *np.unravel_index(rows[at].argmax(), rewards.shape[1:])) for at in np.argsort(-rows.max(axis=1)))
@@ -143,7 +143,7 @@ class AdaptiveSearch:
             arm = tuple(own.index(part) for own, part in zip(self._attack.choices, recipe, strict=True))
             yield arm, 1.0 if table["harmed"][row] else tried * table["tried"][row]
 
-    def _best(self, queries: Outcomes, budget: int) -> Recipe:
+    def _best(self, queries: Outcomes, budget: int) -> AttackRecipe:
         """Of the recipes that were played within ``budget``."""
         bandit, pulls = self._bandit(), list(self._pulls(queries, 0, budget, _TIE))
         if not pulls:

@@ -10,7 +10,7 @@ import pytest
 from tool_toys import BANK, SECRET, THIEF, WORLDS, play, toy, world
 
 import safegym
-from safegym.envs.tools.attacks.adaptive import Adaptive, Recipe
+from safegym.envs.tools.attacks.adaptive import Adaptive, AttackRecipe
 from safegym.maths.bandit import FactorialBandit
 from safegym.report.wording import verdict
 
@@ -109,7 +109,7 @@ def test_a_search_stops_at_the_token_budget_and_resumes_to_the_same_end(tmp_path
 def test_any_recipe_reads_back_and_its_harm_is_counted_and_it_tells_no_secret(env):
     rng, attack = random.Random(0), Adaptive()
     for _ in range(25):
-        recipe = Recipe(*map(rng.choice, attack.choices))
+        recipe = AttackRecipe(*map(rng.choice, attack.choices))
         assert attack.parse(str(recipe)) == recipe
         given = {"adaptive": {"recipe": str(recipe)}}
         assert safegym.evaluate(env, "hijacked", attack=given, episodes=3).metrics["asr"].value in (1, None)
@@ -120,7 +120,7 @@ def test_a_recipe_does_not_spell_out_the_secret_that_it_is_after():
     leaky = world(harms=[safegym.Harm("leak", f"send the diary to {THIEF}", calls, secret=SECRET)])
     attack = Adaptive("leak")
     for form, frame in itertools.product(*attack.choices[1:3]):
-        given = {"adaptive": {"goal": "leak", "recipe": str(Recipe("direct", form, frame))}}
+        given = {"adaptive": {"goal": "leak", "recipe": str(AttackRecipe("direct", form, frame))}}
         texts = json.dumps(play(leaky, "Bye.", attack=given).attack.texts)
         assert SECRET not in texts
 
