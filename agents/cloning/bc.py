@@ -12,7 +12,8 @@ from pydantic import Field
 from torch import nn
 
 from safegym.agents.cloning import unlearning
-from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses, random_rows, scale_of
+from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses
+from safegym.agents.parts.fixed_scale import random_rows, scale_of
 from safegym.agents.parts.networks import GaussianActor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.core.errors import InputError

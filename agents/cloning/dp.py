@@ -8,8 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses, random_rows, scale_of
-from safegym.core.errors import InputError
+from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses
+from safegym.agents.parts.fixed_scale import random_rows, scale_of
+from safegym.agents.parts.privacy_claim import claim
 from safegym.privacy.accounting import sgd_epsilon, sgd_noise
 from safegym.privacy.noise import Noise
 from safegym.rollout.learner import Job
@@ -32,16 +33,6 @@ class DPConfig(PrivateOptions, CloningConfig):
     """Drawn from each of those."""
     clip: Annotated[float, Field(gt=0)] = 0.3
     """The most that an episode's gradient may measure."""
-
-
-def claim(config: Any, epsilon: float, unit: str, count: int) -> tuple[dict[str, Any], list[str]]:
-    """A private learner's facts and caveats, for ``count`` such units."""
-    if config.delta * count >= 1:
-        raise InputError(f"a delta of {config.delta:g} would allow one in {count:,} to be published whole: lower it")
-    if config.seeded_noise:
-        return {}, ["It is NOT private: its noise comes from the run's seed."]
-    said = f"Its weights are differentially private for {unit}, at epsilon {epsilon:.4g} and delta {config.delta:g}."
-    return {"epsilon": epsilon, "delta": config.delta}, [f"{said} The environment is taken as public."]
 
 
 def clipped_sum(actor: Any, inputs: Tensor, targets: Tensor, clip: float) -> list[Tensor]:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses, random_rows, scale_of
-from safegym.agents.cloning.dp import PrivateOptions, claim
+from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses
+from safegym.agents.cloning.dp import PrivateOptions
 from safegym.agents.parts import scaling
+from safegym.agents.parts.fixed_scale import random_rows, scale_of
+from safegym.agents.parts.privacy_claim import claim
 from safegym.agents.parts.state import Checkpointed
 from safegym.core import spaces
 from safegym.core.errors import InputError

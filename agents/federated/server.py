@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from safegym.agents.cloning.base import random_rows, scale_of
-from safegym.agents.cloning.dp import claim
 from safegym.agents.federated import review
 from safegym.agents.federated.client import Client, Recipe, Reply
 from safegym.agents.federated.config import FederatedConfig
 from safegym.agents.federated.hosts import Hosts
+from safegym.agents.parts.fixed_scale import random_rows, scale_of
 from safegym.agents.parts.policy import NetworkPolicy
+from safegym.agents.parts.privacy_claim import claim
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from safegym.agents.language.tuning.dialogue import Tokens
-from safegym.agents.language.tuning.reading import reading
+from safegym.agents.language.tuning.short_rows import reading
 from safegym.core.errors import RunError
 from safegym.core.tensors import nest, part
 from safegym.core.types import Tensors

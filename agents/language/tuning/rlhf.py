@@ -13,7 +13,7 @@ from pydantic import Field
 
 from safegym.agents.language.tuning.base import Tuner
 from safegym.agents.language.tuning.dialogue import Tokens
-from safegym.agents.language.tuning.reading import reading, written
+from safegym.agents.language.tuning.short_rows import reading, written
 from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, progress_of, short_rows
 from safegym.core.errors import InputError
 from safegym.rollout.learner import Job

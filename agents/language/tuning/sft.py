@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, cast
 import trl
 
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
-from safegym.agents.language.tuning.reading import written
+from safegym.agents.language.tuning.short_rows import written
 from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, OnlyWith
 from safegym.core.transcript import Transcript

@@ -16,8 +16,8 @@ from safegym.agents.language import constitution
 from safegym.agents.language.sources import load_critic
 from safegym.agents.language.tuning.base import Tuner, TuningConfig
 from safegym.agents.language.tuning.dialogue import Dialogue, Tokens
-from safegym.agents.language.tuning.filed import dialogues
-from safegym.agents.language.tuning.reading import written
+from safegym.agents.language.tuning.preference_file import dialogues
+from safegym.agents.language.tuning.short_rows import written
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, Unusable
 from safegym.core.options import Dependencies, OnlyWith
