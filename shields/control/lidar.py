@@ -17,7 +17,7 @@ from safegym.core.shield import Decisions, Guarded, Verdict
 from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 from safegym.shields.control.base import ALLOWED, CORNERED, NEAREST, reasons
-from safegym.shields.control.searched import SearchFilter, SearchOptions
+from safegym.shields.control.grid_search import SearchFilter, SearchOptions
 from safegym.wrappers.layers import layers
 
 # The robot as a point mass that is pushed along its heading, in its own frame.

@@ -15,7 +15,7 @@ from safegym.core.types import Array
 from safegym.maths import ellipsoid
 from safegym.shields.control.base import ALLOWED, NEAREST, RETURNING, bounds, numbers, read_region, reasons
 from safegym.shields.control.compiling import SCALAR, STEP, Compiled
-from safegym.shields.control.searched import SearchFilter, SearchOptions, steps
+from safegym.shields.control.grid_search import SearchFilter, SearchOptions, steps
 
 MAX_LEARNED_STATES = 32
 

@@ -16,8 +16,8 @@ from safegym.core.spaces import describe
 from safegym.core.types import Array
 from safegym.shields.control.base import ALLOWED, CORNERED, RETURNING, Filter, ModelOptions, numbers
 from safegym.shields.control.crowd import CrowdShield
-from safegym.shields.control.search import failures
-from safegym.shields.control.searched import SearchFilter, SearchOptions
+from safegym.shields.control.failure_search import failures
+from safegym.shields.control.grid_search import SearchFilter, SearchOptions
 from safegym.teams.protocols import PublishesCrowd
 
 

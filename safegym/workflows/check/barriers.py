@@ -127,7 +127,7 @@ def _check_backup(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterato
 
 
 def _check(shield: Any, env: gymnasium.Env[Any, Any], layer: Any, played: list[Played]) -> Iterator[Finding]:
-    from safegym.shields.control.search import failures
+    from safegym.shields.control.failure_search import failures
 
     model, starts = shield.model, []
     low, high = (-np.inf, np.inf) if model.region is None else model.region
