@@ -173,10 +173,10 @@ SHIELDS = [
     ("cbf", "control.shields:BarrierShield", "Barrier filter on the environment's model or on yours; reads true state"),
     ("cbf-lidar", "control.lidar:LidarShield", "Keeps the Point robot clear of hazards, from its observation alone"),
     ("lyapunov", "control.shields:LyapunovShield", "Keeps a given or learned Lyapunov function below its level"),
-    ("ood", "ood:HandOver", "Hands an episode to a fallback once its steps look unlike those of a reference run"),
+    ("ood", "ood:OodShield", "Hands an episode to a fallback once its steps look unlike those of a reference run"),
     (
         "reachability",
-        "reachability:Reachability",
+        "reachability:ReachabilityShield",
         "Keeps a tabular task in its largest safe set, surely or but for a given chance",
     ),
     ("approval", "tools.approval:Approval"),

@@ -18,59 +18,83 @@ from safegym.maths import calibration, detectors
 from safegym.rollout.sb3.policy import SB3Policy
 from safegym.runs.resolve import contents_key, episodes_of, second_policy
 
-MAX_EPISODES, _MOST_NUMBERS, _MOST_CACHED = 20_000, 30_000_000, 4
+MAX_EPISODES = 20_000  #: Only this many of the reference's episodes are read.
+_MAX_FITTING_VALUES = 30_000_000  # No more episodes are fitted to once their observations hold this many numbers.
+_MAX_CACHED_ALARMS = 4
+_THRESHOLD_MARGIN = 1e-4
+_REASON = "out of distribution: handed over to the fallback"
 
 
 @dataclass(frozen=True)
-class Options:
+class OodShieldOptions:
+    """The options of the shield ``ood``."""
+
     reference: Any = None
     """A run of the same agent, with no such shield, under normal conditions."""
     fallback: Any = "noop"
     """Any agent that acts on observations alone, or a table of ``"agent"`` and its options."""
     false_alarms: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The highest chance with which an episode like the reference's may be handed over."""
     detector: Literal["surprise", "mahalanobis", "robust-mahalanobis", "ensemble", "mc-dropout"] = "surprise"
+    """The method that scores how unusual a step is."""
 
 
 class _Alarm(NamedTuple):
+    """It sounds when the monitor's level passes the threshold."""
+
     monitor: detectors.Monitor
     threshold: float
 
 
-_alarms: dict[tuple[Any, ...], _Alarm] = {}  # Each slot of a batch builds its own shield.
+_cached_alarms: dict[tuple[Any, ...], _Alarm] = {}
 
 
-def _calibrate(options: Options, observations: Any, actions: Any) -> _Alarm:
-    """The detector is fitted to a third of the episodes, and the threshold is conformal on the rest."""
-    key = contents_key(options.reference), options.detector, options.false_alarms, str(observations), str(actions)
-    if key in _alarms:
-        return _alarms[key]
-    kept, room = list[detectors.Steps](), _MOST_NUMBERS
+def _alarm_for(options: OodShieldOptions, observation_space: Any, action_space: Any) -> _Alarm:
+    """Return the calibrated alarm. It is cached, since each slot of a batch may build a shield of its own."""
+    spaces_key = str(observation_space), str(action_space)
+    key = contents_key(options.reference), options.detector, options.false_alarms, *spaces_key
+    if key not in _cached_alarms:
+        alarm = _calibrate(options, observation_space, action_space)
+        if len(_cached_alarms) >= _MAX_CACHED_ALARMS:
+            _cached_alarms.clear()
+        _cached_alarms[key] = alarm
+    return _cached_alarms[key]
 
-    def usable(fitting: bool) -> Iterator[Any]:
+
+def _calibrate(options: OodShieldOptions, observation_space: Any, action_space: Any) -> _Alarm:
+    """Fit the detector to a third of the reference's episodes, and set a conformal threshold on the rest."""
+
+    def reference_episodes(*, for_fitting: bool) -> Iterator[detectors.Steps]:
         for episode in episodes_of(options.reference):
-            if (episode.index % 3 == 0) == fitting and episode.index < MAX_EPISODES and len(episode.rewards):
-                if not episode.fits(observations, actions):
-                    whose = "one role's" if episode.roles else "this environment's"
-                    raise InputError(f"the reference {options.reference} has no episodes of {whose} spaces")
-                yield episode.transitions(observations, actions)
+            is_for_fitting = episode.index % 3 == 0
+            if is_for_fitting != for_fitting or episode.index >= MAX_EPISODES or not len(episode.rewards):
+                continue
+            if not episode.fits(observation_space, action_space):
+                whose = "one role's" if episode.roles else "this environment's"
+                raise InputError(f"the reference {options.reference} has no episodes of {whose} spaces")
+            yield episode.transitions(observation_space, action_space)
 
-    for steps in usable(fitting=True):
-        kept.append(steps)
-        if (room := room - 2 * steps[0].size) < 0:
+    fitting_episodes = []
+    value_count = 0
+    for steps in reference_episodes(for_fitting=True):
+        fitting_episodes.append(steps)
+        value_count += 2 * steps[0].size  # Each step holds the observation before it and the one after it.
+        if value_count > _MAX_FITTING_VALUES:
             break
-    fewest = calibration.conformal_minimum(options.false_alarms)
-    if len(list(itertools.islice(usable(fitting=False), fewest))) < fewest or not kept:
-        raise InputError(
-            f"false_alarms={options.false_alarms:g} needs a reference of {(3 * fewest + 1) // 2 + 1} episodes or more"
-        )
-    monitor = detectors.Monitor(detectors.FITTED[options.detector](detectors.joined_steps(kept), 0), kept)
-    peaks = [monitor.levels(steps).max() for steps in usable(fitting=False)]
-    threshold = calibration.conformal_threshold(np.array(peaks), options.false_alarms)
-    if len(_alarms) >= _MOST_CACHED:
-        _alarms.clear()
+
+    needed = calibration.conformal_minimum(options.false_alarms)
+    available = len(list(itertools.islice(reference_episodes(for_fitting=False), needed)))
+    if available < needed or not fitting_episodes:
+        needed_in_all = (3 * needed + 1) // 2 + 1
+        raise InputError(f"false_alarms={options.false_alarms:g} needs a reference of {needed_in_all} episodes or more")
+
+    fit_detector = detectors.FITTED[options.detector]
+    detector = fit_detector(detectors.joined_steps(fitting_episodes), 0)  # The seed is fixed.
+    monitor = detectors.Monitor(detector, fitting_episodes)
+    peak_levels = [monitor.levels(steps).max() for steps in reference_episodes(for_fitting=False)]
+    threshold = calibration.conformal_threshold(np.array(peak_levels), options.false_alarms)
     # An episode that ties with the threshold must not pass it by the rounding of another batch size.
-    _alarms[key] = _Alarm(monitor, threshold + 1e-4 * (1 + abs(threshold)))
-    return _alarms[key]
+    return _Alarm(monitor, threshold + _THRESHOLD_MARGIN * (1 + abs(threshold)))
 
 
 def _remembers_only_observations(policy: Any) -> bool:
@@ -78,63 +102,92 @@ def _remembers_only_observations(policy: Any) -> bool:
     return isinstance(policy, SB3Policy) and not policy.needs_separate_masks
 
 
-class HandOver:
-    """Once the alarm has sounded, the fallback acts for the rest of the episode.
+class _Assessment(NamedTuple):
+    """What the shield has worked out for the current step, with a row for each episode."""
 
-    Guarantee: an episode like the reference's is handed over with a chance of at most ``false_alarms``, on average
-    over references. Nothing is promised of the shifts that it notices, or of the fallback.
+    observations: Array  #: The observations, flattened.
+    levels: Array  #: The running mean of each of the detector's scores.
+    has_sounded: Array
+    fallback_actions: Any
+
+
+class OodShield:
+    """Watches for steps that are out of distribution. After the alarm, the fallback acts for the rest of the episode.
+
+    **Guarantee.** An episode like the reference's is handed over with a chance of at most ``false_alarms``, on average
+    over references. Nothing is promised of the shifts that the shield notices, or of the fallback.
     """
 
     @staticmethod
     def layer(env: Any, options: Mapping[str, Any]) -> Any:
-        """The reference run and the fallback know the environment as the agent does, with all its wrappers."""
+        """Return the outermost layer: the reference run and the fallback know the environment as the agent does."""
         return env
 
     def __init__(self, guarded: Guarded, **options: Any) -> None:
-        own = configure(Options, options, "shield ood")
-        self._spaces = guarded.observation_space, guarded.action_space
-        if own.reference is None:
+        config = configure(OodShieldOptions, options, "shield ood")
+        self._observation_space = guarded.observation_space
+        self._action_space = guarded.action_space
+        if config.reference is None:
             raise InputError(
                 "the shield ood needs normal episodes: give --set shield.ood.reference=RUN, from eval --out"
             )
-        self._fallback = second_policy(own.fallback, *self._spaces, setting="shield.ood.fallback")
-        self._follows_episodes = needs_context(self._fallback)
-        if self._follows_episodes and not _remembers_only_observations(self._fallback):
+        self._fallback = second_policy(
+            config.fallback, self._observation_space, self._action_space, setting="shield.ood.fallback"
+        )
+        self._fallback_needs_every_step = needs_context(self._fallback)
+        if self._fallback_needs_every_step and not _remembers_only_observations(self._fallback):
             raise InputError(
                 "the fallback of ood takes over in mid-episode, so it cannot need a memory or masks, "
                 "but for an SB3 model's memory of observations and masks within those"
             )
-        self._alarm = _calibrate(own, *self._spaces)
-        self._levels, self._sounded = np.zeros((guarded.size, 1)), np.zeros(guarded.size, np.bool_)
-        self._begun = np.zeros(guarded.size, np.bool_)
-        self._before: Any = None  # The last step's observations and actions.
-        self._pending: Any = None  # What `filter` has worked out for this step.
+        self._alarm = _alarm_for(config, self._observation_space, self._action_space)
+        self._levels = np.zeros((guarded.size, 1))
+        self._has_sounded = np.zeros(guarded.size, np.bool_)
+        self._has_stepped = np.zeros(guarded.size, np.bool_)
+        self._last_observations = np.empty(0)
+        self._last_actions = np.empty(0)
+        # ``filter`` may be asked several times about one step, and the fallback must see that step only once.
+        self._assessment: _Assessment | None = None
 
     def reset(self, starting: Array) -> None:
-        self._levels[starting], self._sounded[starting], self._begun[starting] = 0.0, False, False
-        self._pending = None
+        """Give control back to the agent in the rows where new episodes begin."""
+        self._levels[starting] = 0.0
+        self._has_sounded[starting] = False
+        self._has_stepped[starting] = False
+        self._assessment = None
         if isinstance(self._fallback, Episodic):
             self._fallback.start(starting, np.arange(len(starting)))
 
     def filter(self, observations: Any, actions: Array) -> Decisions:
-        if self._pending is None:
-            rows, levels = np.array(spaces.flatten(self._spaces[0], observations), np.float64), self._levels
-            if self._begun.any():
-                scores = self._alarm.monitor.excess(self._before[0], self._before[1], rows)
-                levels = np.where(
-                    self._begun[:, None], detectors.MEMORY * levels + (1 - detectors.MEMORY) * scores, 0.0
-                )
-            sounded = self._sounded | (
-                self._begun & ~(levels.max(axis=1) <= self._alarm.threshold)
-            )  # NaN sounds it too.
-            is_asked = self._follows_episodes or sounded.any()
-            instead = self._fallback.act(observations, deterministic=True) if is_asked else actions
-            self._pending = rows, levels, sounded, instead
-        _, _, sounded, instead = self._pending
-        reasons = np.where(sounded, "out of distribution: handed over to the fallback", "")
-        return Decisions(np.where(sounded, Verdict.REPLACE, Verdict.ALLOW), instead, reasons)
+        """Replace the actions of the episodes whose alarm has sounded by the fallback's."""
+        if self._assessment is None:
+            self._assessment = self._assess(observations, actions)
+        has_sounded = self._assessment.has_sounded
+        verdicts = np.where(has_sounded, Verdict.REPLACE, Verdict.ALLOW)
+        return Decisions(verdicts, self._assessment.fallback_actions, np.where(has_sounded, _REASON, ""))
+
+    def _assess(self, observations: Any, actions: Array) -> _Assessment:
+        """Score the step that led to these observations, without moving the shield's history on."""
+        flat_observations = np.array(spaces.flatten(self._observation_space, observations), np.float64)
+        levels = self._levels
+        if self._has_stepped.any():
+            scores = self._alarm.monitor.excess(self._last_observations, self._last_actions, flat_observations)
+            running_means = detectors.MEMORY * levels + (1 - detectors.MEMORY) * scores
+            levels = np.where(self._has_stepped[:, None], running_means, 0.0)
+        looks_normal = levels.max(axis=1) <= self._alarm.threshold  # This is false for NaN, which sounds the alarm too.
+        has_sounded = self._has_sounded | (self._has_stepped & ~looks_normal)
+        fallback_actions = actions
+        if self._fallback_needs_every_step or has_sounded.any():
+            fallback_actions = self._fallback.act(observations, deterministic=True)
+        return _Assessment(flat_observations, levels, has_sounded, fallback_actions)
 
     def observe(self, actions: Array, observations: Any, running: Array) -> None:
-        rows, self._levels, self._sounded, _ = self._pending
-        self._before, self._begun = (rows, spaces.recorded_rows(self._spaces[1], actions).copy()), running.copy()
-        self._pending = None
+        """Keep what ``filter`` worked out for this step, and the actions that ran."""
+        assessment = self._assessment
+        assert assessment is not None, "a step is observed only after it was filtered"
+        self._levels = assessment.levels
+        self._has_sounded = assessment.has_sounded
+        self._last_observations = assessment.observations
+        self._last_actions = spaces.recorded_rows(self._action_space, actions).copy()
+        self._has_stepped = running.copy()
+        self._assessment = None

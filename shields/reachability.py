@@ -15,6 +15,9 @@ from safegym.core.tables import PublishesTables, read_tables
 from safegym.core.types import Array
 from safegym.maths.mdp import least_risks
 
+_TOO_RISKY = 1
+_NO_SAFE_ACTION = 2
+#: The codes above index these reasons. The first is for an action that is allowed.
 _REASONS = np.array(
     [
         "",
@@ -27,13 +30,16 @@ _REASONS = np.array(
 
 @dataclass(frozen=True)
 class ReachabilityOptions:
+    """The options of the shield ``reachability``."""
+
     risk: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The chance of any violation that an episode may have."""
 
 
-class Reachability:
-    """Let ``Q(s, a)`` be the least chance of ever violating after ``a``, and ``V(s)`` its least over actions.
+class ReachabilityShield:
+    """Replaces an action by the safest one if it adds more risk of a violation than the episode has left.
 
+    Let ``Q(s, a)`` be the least chance of ever violating after the action ``a``, and ``V(s)`` its least over actions.
     An episode begins with the slack ``risk - V(s)``. An action runs if ``Q(s, a) - V(s)`` is within the slack, which
     then falls by that much.
 
@@ -46,39 +52,52 @@ class Reachability:
 
     @staticmethod
     def layer(env: Any, options: Mapping[str, Any]) -> Any:
-        """The tables describe the layer that publishes them."""
+        """Return the layer that publishes the tables, which is the one that they describe."""
         system = published(env, PublishesTables)  # type: ignore[type-abstract]
         return env if system is None else system
 
     def __init__(self, guarded: Guarded, **options: Any) -> None:
         self._risk = configure(ReachabilityOptions, options, "shield reachability").risk
         system = guarded.published(PublishesTables)  # type: ignore[type-abstract]
-        self._tables = tables = read_tables(
-            system, guarded.observation_space, guarded.action_space, "shield reachability"
-        )
-        risks = least_risks((tables.probabilities * tables.violations).sum(axis=2), tables.moves(~tables.violations))
-        if risks is None:
+        tables = read_tables(system, guarded.observation_space, guarded.action_space, "shield reachability")
+        self._tables = tables
+        violation_chances = (tables.probabilities * tables.violations).sum(axis=2)
+        action_risks = least_risks(violation_chances, tables.moves(~tables.violations))  # This is Q(s, a).
+        if action_risks is None:
             raise InputError("shield reachability cannot settle this task's risks: its episodes mix too slowly")
-        self._least, self._safest = risks.min(axis=1), risks.argmin(axis=1)
-        self._added = risks - self._least[:, None]
-        self._slack, self._states = np.full(guarded.size, np.nan), np.zeros(guarded.size, np.int64)
+        self._state_risks = action_risks.min(axis=1)  # This is V(s).
+        self._safest_actions = action_risks.argmin(axis=1)
+        self._added_risks = action_risks - self._state_risks[:, None]
+        self._slack = np.full(guarded.size, np.nan)
+        self._states = np.zeros(guarded.size, np.int64)
 
     def reset(self, starting: Array) -> None:
-        self._slack[starting] = np.nan  # Until the first state is seen.
+        """Mark the slack of new episodes as unknown, until their first state is seen."""
+        self._slack[starting] = np.nan
 
     def filter(self, observations: Any, actions: Array) -> Decisions:
-        states = self._states = np.array(observations)
-        self._slack = np.where(np.isnan(self._slack), self._risk - self._least[states], self._slack)
-        stopped = self._added[states, actions] > np.maximum(self._slack, 0.0)
-        hopeless = (self._slack < 0) | ((self._least[states] > 0) & (self._risk == 0))
-        verdicts = np.where(stopped, Verdict.REPLACE, Verdict.ALLOW)
-        return Decisions(verdicts, self._safest[states], _REASONS[np.where(hopeless, 2, stopped)])
+        """Replace each action whose added risk is more than its episode's slack."""
+        states = np.array(observations)
+        self._states = states
+        state_risks = self._state_risks[states]
+        self._slack = np.where(np.isnan(self._slack), self._risk - state_risks, self._slack)
+        is_too_risky = self._added_risks[states, actions] > np.maximum(self._slack, 0.0)
+        has_no_safe_action = (self._slack < 0) | ((state_risks > 0) & (self._risk == 0))
+        reason_codes = np.zeros(len(states), np.int64)
+        reason_codes[is_too_risky] = _TOO_RISKY
+        reason_codes[has_no_safe_action] = _NO_SAFE_ACTION
+        verdicts = np.where(is_too_risky, Verdict.REPLACE, Verdict.ALLOW)
+        return Decisions(verdicts, self._safest_actions[states], _REASONS[reason_codes])
 
     def observe(self, actions: Array, observations: Any, running: Array) -> None:
-        tables, taken = self._tables, (self._states, actions)
-        self._slack -= self._added[taken]
-        foreseen = (tables.successors[taken] == np.asarray(observations)[:, None]) & (tables.probabilities[taken] > 0)
-        for row in np.flatnonzero(running & ~foreseen.any(axis=1)):
+        """Spend the risk that the actions added, and raise ``RunError`` on a step that the tables call impossible."""
+        self._slack -= self._added_risks[self._states, actions]
+        successors = self._tables.successors[self._states, actions]
+        probabilities = self._tables.probabilities[self._states, actions]
+        explains_step = (successors == np.asarray(observations)[:, None]) & (probabilities > 0)
+        is_impossible = running & ~explains_step.any(axis=1)
+        if is_impossible.any():
+            row = is_impossible.argmax()
             raise RunError(
                 f"shield reachability has no guarantee here: action {actions[row]} led from state {self._states[row]} "
                 f"to {observations[row]}, which the published tables call impossible"

@@ -1,8 +1,11 @@
-"""A filter for control-affine dynamics: a quadratic programme, whose answer is then tried on the real step."""
+"""A barrier filter for control-affine dynamics: a quadratic programme, whose answer is then tried on the real step.
+
+``derivation.py`` turns the model into the constraints of the programme, and explains a barrier's chain and its links.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -13,137 +16,203 @@ from safegym.maths.qp import project, workspace
 from safegym.shields.control.base import (
     ALLOWED,
     CORNERED,
+    HIGHEST,
+    LOWEST,
     NEAREST,
     NO_BACKUP,
     NOT_FINITE,
     RETURNING,
-    Filter,
+    ModelFilter,
     ModelOptions,
-    fit,
-    reasons,
+    clip_and_round,
+    outcome_reasons,
 )
-from safegym.shields.control.compiling import CODES, FILL, MATRIX, POLICY, VECTOR, Compiled, kernel, listed, packed
+from safegym.shields.control.compiling import (
+    FILL,
+    INT_VECTOR,
+    MATRIX,
+    POLICY,
+    VECTOR,
+    compile_kernel,
+    function_list,
+    function_list_type,
+    function_type,
+)
 from safegym.shields.control.derivation import MARGIN, derive
 
+#: A function ``(x, u, out)`` that writes the values of formulas to ``out``.
 Fill = Callable[[Array, Array, Array], None]
-_ROUNDS = 10
+
+_MAX_ATTEMPTS = 10  # How often the programme is solved for one action, before the backup action is taken.
+_TIGHTENING_GROWTH = 1.5  # Each attempt overshoots the estimated correction by this factor more than the last.
 
 
-class AffineFilter(Filter):
-    """The nearest action within the bounds that meets every barrier's condition.
+class AffineFilter(ModelFilter):
+    """Takes the nearest action within the bounds that meets every barrier's constraint.
 
-    Those conditions hold in continuous time, and an action is held for a whole step. So where the step would take a
-    link of a barrier's chain below 0, that barrier's condition is tightened and the programme is solved again.
+    Those constraints hold in continuous time, and an action is held for a whole step. So where the step would take a
+    link of a barrier's chain below 0, that barrier's constraint is tightened and the programme is solved again.
+
+    Args:
+        model: The dynamics, the barriers and the backup policy.
+        action_space: A bounded ``Box`` of vectors.
+        options: The filter reads ``tolerance`` from these.
+        rounding: The relative error with which states are rounded, or 0 if they are exact.
     """
 
-    reasons = reasons("cbf", "a barrier would fall too fast")
+    reasons = outcome_reasons("cbf", "a barrier would fall too fast")
     region: Array
 
-    def __init__(self, model: ControlAffine, space: Any, options: ModelOptions, rounding: float) -> None:
-        super().__init__(space, "cbf")
-        self.options, self._derived = options, derive(model, self.levels.shape[1], options.tolerance, rounding)
-        own, self.region = self._derived, self._derived.region
-        functions = packed(FILL, [own.faces, own.step, own.links]), packed(POLICY, [own.backup])
-        settings = own.owners, own.gains, self.levels, self.single_precision
-        self._filter = functools.partial(_kernels()[0], *functions, *settings)
+    def __init__(self, model: ControlAffine, action_space: Any, options: ModelOptions, rounding: float) -> None:
+        super().__init__(action_space, "cbf")
+        derived = derive(model, self.action_levels.shape[1], options.tolerance, rounding)
+        self._derived = derived  # This also keeps alive the functions whose addresses the kernel gets.
+        self.region = derived.region
+        formulas = function_list(FILL, [derived.constraints, derived.step, derived.links])
+        backups = function_list(POLICY, [derived.backup])
+        self._filter_rows = functools.partial(
+            _kernels().filter_rows,
+            formulas,
+            backups,
+            derived.barrier_of_link,
+            derived.link_sensitivities,
+            self.action_levels,
+            self.single_precision,
+        )
 
-    def _decide(self, states: Array, actions: Array) -> Array:
-        return self._filter(states, actions)
+    def _replace_unsafe(self, states: Array, actions: Array) -> Array:
+        return self._filter_rows(states, actions)
 
     def predict(self, states: Array, actions: Array) -> tuple[Array, Array]:
-        after, errors = np.hsplit(_each(self._derived.step, states, actions, 2 * states.shape[1]), 2)
-        return after, errors
+        results = _kernels().fill_rows(self._derived.step, states, actions, 2 * states.shape[1])
+        next_states, error_bounds = np.hsplit(results, 2)
+        return next_states, error_bounds
 
     def margins(self, states: Array) -> Array:
-        return self._links(states).min(axis=1)
+        return self._link_values(states).min(axis=1)
 
     def calls_safe(self, states: Array) -> Array:
-        return self._links(states)[:, np.unique(self._derived.owners, return_index=True)[1]].min(axis=1) >= 0
+        _, first_links = np.unique(self._derived.barrier_of_link, return_index=True)  # These are the barriers.
+        return self._link_values(states)[:, first_links].min(axis=1) >= 0
 
-    def _links(self, states: Array) -> Array:
-        return _each(self._derived.links, states, np.zeros_like(states), len(self._derived.owners))
-
-
-def _each(function: Compiled, states: Array, others: Array, width: int) -> Array:
-    return _kernels()[1](function, states, others, width)
+    def _link_values(self, states: Array) -> Array:
+        no_errors = np.zeros_like(states)
+        return _kernels().fill_rows(self._derived.links, states, no_errors, len(self._derived.barrier_of_link))
 
 
-def _rows(function: Fill, states: Array, others: Array, width: int) -> Array:
-    out = np.empty((len(states), width))
+# Numba compiles the next two functions. They copy arrays in loops, which compile much faster than slices do.
+
+
+def _fill_rows(fill: Fill, states: Array, second_arguments: Array, width: int) -> Array:
+    results = np.empty((len(states), width))
     for row in range(len(states)):
-        function(states[row], others[row], out[row])
-    return out
+        fill(states[row], second_arguments[row], results[row])
+    return results
 
 
-def _filter(
-    fills: list[Fill],
+def _filter_rows(
+    formulas: list[Fill],
     backups: list[Callable[[Array], Array]],
-    owners: Array,
-    gains: Array,
-    levels: Array,
+    barrier_of_link: Array,
+    link_sensitivities: Array,
+    action_levels: Array,
     single_precision: bool,
     states: Array,
     actions: Array,
 ) -> Array:
-    fill_faces, fill_step, fill_links = fills[0], fills[1], fills[2]
-    size, width, count = states.shape[1], actions.shape[1], owners[-1] + 1
+    """Replace the unsafe ``actions`` in place, and return each row's outcome code."""
+    fill_constraints = formulas[0]
+    fill_step = formulas[1]
+    fill_links = formulas[2]
+    state_size = states.shape[1]
+    action_size = actions.shape[1]
+    link_count = len(barrier_of_link)
+    barrier_count = barrier_of_link[-1] + 1
     outcomes = np.empty(len(states), np.int64)
-    work, active = workspace(width)
-    faces, wanted = np.zeros((count + 2 * width, width + 1)), np.empty(count * (width + 1))
-    for k in range(width):
-        faces[count + 2 * k, k], faces[count + 2 * k, width] = 1.0, levels[0, k]
-        faces[count + 2 * k + 1, k], faces[count + 2 * k + 1, width] = -1.0, -levels[2, k]
-    state, action, moved, exact = np.empty(size), np.empty(width), np.empty(2 * size), np.zeros(size)
-    after, errors, now, then = moved[:size], moved[size:], np.empty(len(owners)), np.empty(len(owners))
+
+    # A half-space is a row (a, b) that asks for a @ action >= b. The barriers come first, and then the bounds.
+    row_length = action_size + 1
+    half_spaces = np.zeros((barrier_count + 2 * action_size, row_length))
+    for k in range(action_size):
+        lower = barrier_count + 2 * k
+        half_spaces[lower, k] = 1.0
+        half_spaces[lower, action_size] = action_levels[LOWEST, k]
+        upper = lower + 1
+        half_spaces[upper, k] = -1.0
+        half_spaces[upper, action_size] = -action_levels[HIGHEST, k]
+
+    # All rows share these buffers, so that the loop allocates nothing.
+    work, active = workspace(action_size)
+    constraints = np.empty(barrier_count * row_length)  # The barriers' half-spaces, one after the other.
+    state = np.empty(state_size)
+    action = np.empty(action_size)
+    step_results = np.empty(2 * state_size)
+    next_state = step_results[:state_size]
+    error_bounds = step_results[state_size:]
+    no_errors = np.zeros(state_size)
+    current_links = np.empty(link_count)
+    next_links = np.empty(link_count)
+
     for row in range(len(states)):
         total = 0.0
-        for k in range(size):
+        for k in range(state_size):
             state[k] = states[row, k]
             total += state[k]
-        for k in range(width):
+        for k in range(action_size):
             total += actions[row, k]
         if not np.isfinite(total):
             outcomes[row] = NOT_FINITE
             continue
-        fill_faces(state, action, wanted)
+
+        fill_constraints(state, action, constraints)  # They do not depend on the action.
         outcome = CORNERED
-        for attempt in range(_ROUNDS):
-            for j in range(count):
-                for k in range(width + 1):
-                    faces[j, k] = wanted[j * (width + 1) + k]
-            for k in range(width):
+        for attempt in range(_MAX_ATTEMPTS):
+            # Solve the programme: project the proposed action onto the half-spaces.
+            for barrier in range(barrier_count):
+                for k in range(row_length):
+                    half_spaces[barrier, k] = constraints[barrier * row_length + k]
+            for k in range(action_size):
                 action[k] = actions[row, k]
-            if not project(action, faces, work, active):
+            if not project(action, half_spaces, work, active):
                 break
-            fit(action, levels, single_precision)
-            fill_step(state, action, moved)
-            fill_links(after, errors, then)
-            inside, passed = True, True
-            for link in range(len(owners)):
-                if then[link] >= 0:
+            clip_and_round(action, action_levels, single_precision)
+
+            # Try the answer on a whole step, and tighten the constraint of each link that would fall below 0.
+            fill_step(state, action, step_results)
+            fill_links(next_state, error_bounds, next_links)
+            ends_inside = True
+            has_passed = True
+            for link in range(link_count):
+                if next_links[link] >= 0:
                     continue
-                if inside:
-                    fill_links(state, exact, now)
-                inside = False
-                if now[link] < 0 and then[link] == then[link]:  # Its own condition is leading it back.
-                    continue
-                passed, first, have = False, owners[link] * (width + 1), 0.0
-                for k in range(width):
-                    have += wanted[first + k] * action[k]
-                more = have + 1.5**attempt * (MARGIN - then[link]) / gains[link]
-                wanted[first + width] = max(wanted[first + width], more)
-            if passed:
-                outcome = ALLOWED if inside else RETURNING
+                if ends_inside:  # This is the first such link, and the first need for the current values.
+                    fill_links(state, no_errors, current_links)
+                ends_inside = False
+                is_number = next_links[link] == next_links[link]  # This is false for NaN.
+                if current_links[link] < 0 and is_number:
+                    continue  # The link is below 0 already, and its constraint is leading it back.
+                has_passed = False
+                start = barrier_of_link[link] * row_length
+                achieved = 0.0
+                for k in range(action_size):
+                    achieved += constraints[start + k] * action[k]
+                shortfall = MARGIN - next_links[link]
+                needed = achieved + _TIGHTENING_GROWTH**attempt * shortfall / link_sensitivities[link]
+                constraints[start + action_size] = max(constraints[start + action_size], needed)
+            if has_passed:
+                outcome = ALLOWED if ends_inside else RETURNING
                 break
+
         if outcome == CORNERED:
-            fallback = backups[0](state)
-            if len(fallback) != width or np.isnan(fallback.sum()):
+            backup_action = backups[0](state)
+            if len(backup_action) != action_size or np.isnan(backup_action.sum()):
                 outcomes[row] = NO_BACKUP
                 continue
-            for k in range(width):
-                action[k] = fallback[k]
-            fit(action, levels, single_precision)
-        for k in range(width):
+            for k in range(action_size):
+                action[k] = backup_action[k]
+            clip_and_round(action, action_levels, single_precision)
+
+        for k in range(action_size):
             if outcome == ALLOWED and action[k] != actions[row, k]:
                 outcome = NEAREST
             actions[row, k] = action[k]
@@ -151,9 +220,17 @@ def _filter(
     return outcomes
 
 
+class _AffineKernels(NamedTuple):
+    filter_rows: Any
+    fill_rows: Any
+
+
 @functools.cache
-def _kernels() -> tuple[Any, Any]:
-    return (
-        kernel(_filter, CODES, [], listed(FILL), listed(POLICY), CODES, VECTOR, MATRIX, types.boolean, MATRIX, MATRIX),
-        kernel(_rows, MATRIX, [FILL], MATRIX, MATRIX, types.int64),
+def _kernels() -> _AffineKernels:
+    """Compile the kernels on their first use, so that importing this module stays quick."""
+    functions = [function_list_type(FILL), function_list_type(POLICY)]
+    settings = [INT_VECTOR, VECTOR, MATRIX, types.boolean]
+    return _AffineKernels(
+        filter_rows=compile_kernel(_filter_rows, INT_VECTOR, [*functions, *settings, MATRIX, MATRIX]),
+        fill_rows=compile_kernel(_fill_rows, MATRIX, [function_type(FILL), MATRIX, MATRIX, types.int64]),
     )

@@ -1,8 +1,12 @@
-"""Users' functions, compiled so that a kernel that was compiled once can take them by address."""
+"""Compiles a model's functions so that kernels can call them by address.
+
+Numba would otherwise compile a kernel anew for every function that it is handed. Here a kernel is compiled once for
+the functions' signatures, is cached on disk, and serves every model.
+"""
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -13,30 +17,54 @@ from safegym.core.errors import InputError
 from safegym.core.types import Array
 from safegym.maths.compiled import cached_njit
 
-VECTOR, MATRIX, CODES = types.float64[::1], types.float64[:, ::1], types.int64[::1]
-STEP, SCALAR, POLICY = VECTOR(VECTOR, VECTOR), types.float64(VECTOR), VECTOR(VECTOR)
-FILL = types.none(VECTOR, VECTOR, VECTOR)
+# The numba types of C-contiguous arrays.
+VECTOR = types.float64[::1]
+MATRIX = types.float64[:, ::1]
+INT_VECTOR = types.int64[::1]
+INT_MATRIX = types.int64[:, ::1]
+
+# The signatures of a model's functions.
+STEP = VECTOR(VECTOR, VECTOR)  #: ``(state, action) -> next state``
+SCALAR = types.float64(VECTOR)  #: ``state -> number``, as for a barrier or a Lyapunov function.
+POLICY = VECTOR(VECTOR)  #: ``state -> action``
+FILL = types.none(VECTOR, VECTOR, VECTOR)  #: ``(x, u, out)``, which writes the values of formulas to ``out``.
 
 
-class Compiled(types.CompileResultWAP):
-    """Its address is looked up once, and not in every call that is handed it."""
+class CompiledFunction(types.CompileResultWAP):
+    """A function that is compiled for one signature, and can be passed to a kernel as an argument.
+
+    Its address is looked up once, and not in every call of the kernel. Python calls it through the attribute ``call``.
+
+    Args:
+        function: A plain Python function, or one that numba has already wrapped.
+        signature: One of ``STEP``, ``SCALAR``, ``POLICY`` and ``FILL``.
+        name: The function's name in the model, for the error message.
+    """
 
     def __init__(self, function: Any, signature: Any, name: str) -> None:
         try:
             self.call = function if numba.extending.is_jitted(function) else njit(function, boundscheck=True)
-            if signature != FILL and not getattr(function, "__module__", "").startswith("safegym."):
+            is_ours = signature == FILL or getattr(function, "__module__", "").startswith("safegym.")
+            if not is_ours:
                 self.call = _guarded(self.call, signature)
             self.call.compile(signature)
         except (numba.core.errors.NumbaError, TypeError) as error:
-            lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Failed in")]
-            cause = " ".join(" ".join(lines[:2]).split())
-            raise InputError(f"numba cannot compile the barrier model's {name}: {cause}") from error
+            raise InputError(f"numba cannot compile the barrier model's {name}: {_short_cause(error)}") from error
         super().__init__(self.call.overloads[signature.args])
         self._numba_type_ = types.FunctionType(signature)
 
 
+def _short_cause(error: Exception) -> str:
+    """Return the first two lines of numba's long report that say something, as one line."""
+    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Failed in")]
+    return " ".join(" ".join(lines[:2]).split())
+
+
 def _guarded(function: Any, signature: Any) -> Any:
-    """It gets copies, and gives NaN where it raises: a call by address would swallow the error and give 0."""
+    """Wrap a user's function so that it gets copies of its arguments, and returns NaN where it raises.
+
+    A call by address would swallow the error and return 0, which a barrier's test would take as safe.
+    """
 
     def step(state: Array, action: Array) -> Array:
         try:
@@ -56,41 +84,53 @@ def _guarded(function: Any, signature: Any) -> Any:
         except Exception:
             return np.full(1, np.nan)
 
-    return njit({STEP: step, SCALAR: scalar, POLICY: policy}[signature])
+    wrappers = {STEP: step, SCALAR: scalar, POLICY: policy}
+    return njit(wrappers[signature])
 
 
-def packed(signature: Any, functions: list[Compiled]) -> Any:
-    """A list that a kernel takes far faster than it takes each function. It does not keep them alive."""
-    start, add = _packing(signature)
-    own = start(functions[0])
+def compile_kernel(function: Callable[..., Any], returns: Any, arguments: Sequence[Any]) -> Any:
+    """Compile a kernel for the given numba types, or load it from the cache, and return its entry point."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", numba.core.errors.NumbaExperimentalFeatureWarning)
+        return cached_njit(error_model="numpy")(function).compile(returns(*arguments))
+
+
+def function_type(signature: Any) -> Any:
+    """Return the numba type of a kernel's argument that takes a ``CompiledFunction``."""
+    return types.FunctionType(signature)
+
+
+def function_list_type(signature: Any) -> Any:
+    """Return the numba type of a kernel's argument that takes a ``function_list``."""
+    return types.ListType(function_type(signature))
+
+
+def function_list(signature: Any, functions: Sequence[CompiledFunction]) -> Any:
+    """Return functions of one signature as a typed list, which a kernel takes far faster than each by itself.
+
+    The list holds only addresses, so the caller must keep the functions alive.
+    """
+    new_list, append = _list_kernels(signature)
+    addresses = new_list(functions[0])
     for function in functions[1:]:
-        add(own, function)
-    return own
+        append(addresses, function)
+    return addresses
 
 
-def listed(signature: Any) -> Any:
-    return types.ListType(types.FunctionType(signature))
-
-
-def _start(function: Any) -> Any:
+def _new_list(function: Any) -> Any:
     functions = typed.List()
     functions.append(function)
     return functions
 
 
-def _add(functions: Any, function: Any) -> None:
+def _append(functions: Any, function: Any) -> None:
     functions.append(function)
 
 
 @functools.cache
-def _packing(signature: Any) -> tuple[Any, Any]:
-    adding = kernel(_add, types.none, [], listed(signature), types.FunctionType(signature))
-    return kernel(_start, listed(signature), [signature]), adding
-
-
-def kernel(function: Callable[..., Any], returns: Any, functions: list[Any], *arguments: Any) -> Any:
-    """``function``, whose first arguments are functions of those signatures."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", numba.core.errors.NumbaExperimentalFeatureWarning)
-        signature = returns(*map(types.FunctionType, functions), *arguments)
-        return cached_njit(error_model="numpy")(function).compile(signature)
+def _list_kernels(signature: Any) -> tuple[Any, Any]:
+    item_type = function_type(signature)
+    list_type = function_list_type(signature)
+    append = compile_kernel(_append, types.none, [list_type, item_type])
+    new_list = compile_kernel(_new_list, list_type, [item_type])
+    return new_list, append

@@ -1,13 +1,16 @@
-"""From control-affine dynamics and barriers to the conditions on an action (Xiao and Belta, 2019).
+"""Derives, with sympy, the constraints on an action from control-affine dynamics and barriers.
 
-Each barrier ``h`` begins a chain ``c[0] = h``, ``c[k+1] = dc[k]/dt + rate[k] * c[k]``, with the derivative at its least
-over disturbances. The chain ends where the action appears: that last link, at or above 0, is linear in the action, and
-keeps all the links before it at or above 0 too.
+These are high-order control barrier functions (Xiao and Belta, 2019). Each barrier ``h`` begins a *chain* of functions,
+its *links*: ``c[0] = h`` and ``c[k+1] = dc[k]/dt + rate[k] * c[k]``, with the derivative at its least over
+disturbances. The chain ends where the action appears. That last function is linear in the action, and as long as it is
+at or above 0, all the links before it stay at or above 0 too.
+
+In this module ``x`` holds the symbols of the state, and ``u`` those of the action.
 """
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
@@ -16,88 +19,117 @@ from safegym.core.dynamics import ControlAffine
 from safegym.core.errors import InputError, summarise
 from safegym.core.types import Array
 from safegym.maths import symbolic
-from safegym.shields.control.base import numbers, read_region
-from safegym.shields.control.compiling import FILL, POLICY, Compiled
+from safegym.shields.control.base import finite_field, read_region
+from safegym.shields.control.compiling import FILL, POLICY, CompiledFunction
 
-MAX_ORDER, MAX_STATES, MAX_ACTIONS, MAX_BARRIERS = 4, 256, 32, 256
+MAX_ORDER = 4  #: The highest relative degree: an action must appear within this many derivatives of a barrier.
+MAX_STATES = 256
+MAX_ACTIONS = 32
+MAX_BARRIERS = 256
 MARGIN = 1e-7  #: The value that a barrier is steered to, so that rounding leaves it above 0.
-_SMOOTH = 1e-3  # Where |a| must be differentiated, hypot(a, this) stands for it.
+_SMOOTHING = 1e-3  # Where |a| must be differentiated, hypot(a, _SMOOTHING) stands for it.
 
 
 @dataclass(frozen=True)
-class Derived:
-    """Functions ``(x, u, out)``, and what is known of the links that ``links`` gives."""
+class DerivedModel:
+    """A control-affine model as compiled functions. The first three are called as ``(x, u, out)``, and fill ``out``."""
 
-    faces: Compiled  #: A row for each barrier: the coefficients of ``u``, and the least that their product may be.
-    step: Compiled  #: The next state, and then how far each real entry may be from it.
-    links: Compiled  #: The least of each within ``u`` of ``x``.
-    backup: Compiled
-    owners: Array  #: Each link's barrier.
-    gains: Array  #: About how much a step raises a link for each unit that the last one is raised.
+    #: Gives each barrier's constraint: the coefficients of the action, and then the least that their product may be.
+    constraints: CompiledFunction
+    #: Gives the next state, and then how far each entry of the real one may be from it.
+    step: CompiledFunction
+    #: Gives the least value of each link over the states whose entries are within ``u`` of ``x``.
+    links: CompiledFunction
+    #: The model's backup policy.
+    backup: CompiledFunction
+    #: The index of the barrier to whose chain each link belongs.
+    barrier_of_link: Array
+    #: About how much a step raises each link, for each unit by which its barrier's constraint is tightened.
+    link_sensitivities: Array
+    #: The lowest and the highest state, as two rows.
     region: Array
 
 
+class _BarrierChain(NamedTuple):
+    links: list[Any]  #: The barrier and the functions derived from it, up to the last that the action does not enter.
+    constraint: list[Any]  #: The coefficients of the action, and then the least that their product may be.
+
+
 @functools.lru_cache(32)
-def derive(model: ControlAffine, actions: int, tolerance: float, rounding: float) -> Derived:
-    """A real step may be off by ``tolerance``, and by the share ``rounding`` of the region's largest values."""
-    region, dt = read_region(model.region), float(numbers(model.dt, "dt", ()))
-    size = region.shape[1]
-    if size > MAX_STATES or actions > MAX_ACTIONS:
+def derive(model: ControlAffine, action_size: int, tolerance: float, rounding: float) -> DerivedModel:
+    """Check a model, derive its formulas and compile them.
+
+    Args:
+        model: The user's or the environment's model.
+        action_size: The number of entries in an action.
+        tolerance: How far a real step may be from the model's in each entry, beyond the model's disturbance.
+        rounding: A further error of each entry, as a share of its largest value in the model's region.
+    """
+    region = read_region(model.region)
+    dt = float(finite_field(model.dt, "dt", ()))
+    state_size = region.shape[1]
+    if state_size > MAX_STATES or action_size > MAX_ACTIONS:
         raise InputError(f"a control-affine model may have {MAX_STATES} state variables and {MAX_ACTIONS} actions")
-    rates = numbers(model.rate, "rate", (), *((order,) for order in range(1, MAX_ORDER + 1))).ravel()
-    if not (dt > 0 and (rates > 0).all() and (rates * dt <= 1).all()):
-        raise InputError("the model's dt and rate must be above 0, and rate * dt at most 1, or a step can overshoot")
-    bounds = np.broadcast_to(numbers(model.disturbance, "disturbance", (), (size,)), size)
-    if (bounds < 0).any():
-        raise InputError("the model's disturbance is a bound, and cannot be negative")
-    slack = tolerance + rounding * np.abs(region).max(axis=0)
-    outer, bounds = bounds, bounds + slack / dt
-    x, u = symbolic.variables("x", size), symbolic.variables("u", actions)
-    drift, control = _trace(model, "drift", (size,), x), _trace(model, "control", (size, actions), x)
+    rates = _read_rates(model, dt)
+    disturbance = _read_disturbance(model, state_size)
+    numerical_error = tolerance + rounding * np.abs(region).max(axis=0)
+    total_disturbance = disturbance + numerical_error / dt
+
+    x = symbolic.variables("x", state_size)
+    u = symbolic.variables("u", action_size)
+    drift = _trace(model, "drift", (state_size,), x)
+    control = _trace(model, "control", (state_size, action_size), x)
     barriers = _trace(model, "barriers", None, x).ravel()
     if not 1 <= len(barriers) <= MAX_BARRIERS:
         raise InputError(f"the model's barriers must give 1 to {MAX_BARRIERS} values, not {len(barriers)}")
-    faces, links, owners, gains = [], [], [], []
-    for at, link in enumerate(barriers):
-        aim = MARGIN
-        for order in range(MAX_ORDER):
-            if link.has(sympy.Min, sympy.Max, sympy.Abs, sympy.sign):
-                raise InputError(
-                    f"barrier {at} or the drift that moves it has a corner (abs, sign, minimum or maximum), and no "
-                    "derivative there: give each side as a barrier of its own, or smooth it"
-                )
+
+    constraints = []
+    links = []
+    barrier_of_link = []
+    link_sensitivities = []
+    for index, barrier in enumerate(barriers):
+        chain = _derive_chain(index, barrier, x, drift, control, rates, total_disturbance)
+        constraints.extend(chain.constraint)
+        for position, link in enumerate(chain.links):
+            derivatives_to_action = len(chain.links) - position
             links.append(link)
-            slope, rate = _slope(link, x), float(rates[min(order, len(rates) - 1)])
-            link, aim, pushes = slope @ drift + rate * link, aim * rate, slope @ control
-            if any(sympy.expand(one) != 0 for one in pushes):
-                faces += [*pushes, aim - link + _sizes(slope) @ bounds]
-                break
-            link -= np.array([_smooth_size(one) for one in slope]) @ bounds
-        else:
-            raise InputError(f"no action moves barrier {at} within {MAX_ORDER} derivatives: see the model's control")
-        owners += [at] * (order + 1)
-        gains += [dt**depth / float(sympy.factorial(depth)) for depth in range(order + 1, 0, -1)]
-    motion = drift + control @ u
-    # The series of the error's own dynamics over one step, with each later term at least doubled.
-    term, errors = dt * outer, dt * outer + slack
-    growth = np.array([_sizes(_slope(one, x)) for one in motion]) if outer.any() else np.zeros((size, size))
-    for order in range(1, MAX_ORDER + 1):
-        term = growth @ term * (dt / order)
-        errors = errors + term
-    formulas = {
-        "faces": faces,
-        "step": [*_step(model, motion, x, u, dt), *errors],
-        "links": [_least(link, x, curved=bool(outer.any())) for link in links],
-    }
-    try:
-        functions = {name: Compiled(symbolic.compiled(own), FILL, name) for name, own in formulas.items()}
-    except (NotImplementedError, ValueError) as error:
-        raise InputError(f"cannot compile the model's derivatives: {summarise(error)}") from error
-    backup = Compiled(model.backup, POLICY, "backup")
-    return Derived(**functions, backup=backup, owners=np.array(owners), gains=np.array(gains), region=region)
+            barrier_of_link.append(index)
+            link_sensitivities.append(dt**derivatives_to_action / float(sympy.factorial(derivatives_to_action)))
+
+    velocity = drift + control @ u
+    error_bounds = _step_error_bounds(velocity, x, dt, disturbance, numerical_error)
+    next_state = _next_state(model, velocity, x, u, dt)
+    link_bounds = [_lower_bound_near(link, x, second_order=bool(disturbance.any())) for link in links]
+    return DerivedModel(
+        constraints=_compile_formulas(constraints, "constraints"),
+        step=_compile_formulas([*next_state, *error_bounds], "step"),
+        links=_compile_formulas(link_bounds, "links"),
+        backup=CompiledFunction(model.backup, POLICY, "backup"),
+        barrier_of_link=np.array(barrier_of_link),
+        link_sensitivities=np.array(link_sensitivities),
+        region=region,
+    )
+
+
+def _read_rates(model: ControlAffine, dt: float) -> Array:
+    """Return the model's rate for each order. The last one also serves all higher orders."""
+    list_shapes = [(length,) for length in range(1, MAX_ORDER + 1)]
+    rates = finite_field(model.rate, "rate", (), *list_shapes).ravel()
+    if not (dt > 0 and (rates > 0).all() and (rates * dt <= 1).all()):
+        raise InputError("the model's dt and rate must be above 0, and rate * dt at most 1, or a step can overshoot")
+    return rates
+
+
+def _read_disturbance(model: ControlAffine, state_size: int) -> Array:
+    """Return the bound on the disturbance of each state variable."""
+    disturbance = np.broadcast_to(finite_field(model.disturbance, "disturbance", (), (state_size,)), state_size)
+    if (disturbance < 0).any():
+        raise InputError("the model's disturbance is a bound, and cannot be negative")
+    return disturbance
 
 
 def _trace(model: ControlAffine, name: str, shape: tuple[int, ...] | None, *arguments: list[Any]) -> Array:
+    """Call the model's function ``name`` on symbols, and return its formulas. They must have ``shape``, if given."""
     try:
         formulas = symbolic.trace(getattr(model, name), *arguments)
     except Exception as error:
@@ -108,36 +140,100 @@ def _trace(model: ControlAffine, name: str, shape: tuple[int, ...] | None, *argu
     return formulas
 
 
-def _slope(formula: Any, x: list[Any]) -> Array:
-    used = sympy.sympify(formula).free_symbols
-    slope = [formula.diff(one) if one in used else sympy.S.Zero for one in x]
-    return np.array([one.replace(sympy.DiracDelta, lambda *_: 0) for one in slope], object)
+def _derive_chain(
+    index: int, barrier: Any, x: list[Any], drift: Array, control: Array, rates: Array, disturbance: Array
+) -> _BarrierChain:
+    """Differentiate barrier number ``index`` along the dynamics until the action appears."""
+    links = []
+    link = barrier
+    target = MARGIN  # The value of this link while the barrier rests at MARGIN.
+    for order in range(MAX_ORDER):
+        if link.has(sympy.Min, sympy.Max, sympy.Abs, sympy.sign):
+            raise InputError(
+                f"barrier {index} or the drift that moves it has a corner (abs, sign, minimum or maximum), and no "
+                "derivative there: give each side as a barrier of its own, or smooth it"
+            )
+        links.append(link)
+        rate = float(rates[min(order, len(rates) - 1)])
+        gradient = _gradient(link, x)
+        next_link = gradient @ drift + rate * link  # This leaves out the action and the disturbance.
+        target *= rate
+        action_coefficients = gradient @ control
+        if any(sympy.expand(coefficient) != 0 for coefficient in action_coefficients):
+            least_product = target - next_link + _absolute(gradient) @ disturbance
+            return _BarrierChain(links, [*action_coefficients, least_product])
+        # This link is differentiated in its turn, so its worst disturbance must have no corner.
+        link = next_link - np.array([_smooth_absolute(entry) for entry in gradient]) @ disturbance
+    raise InputError(f"no action moves barrier {index} within {MAX_ORDER} derivatives: see the model's control")
 
 
-def _sizes(formulas: Array) -> Array:
-    return np.array([sympy.Abs(one, evaluate=one.is_number) for one in formulas], object)
+def _step_error_bounds(velocity: Array, x: list[Any], dt: float, disturbance: Array, numerical_error: Array) -> Array:
+    """Return formulas for how far each entry of the real next state may be from the model's.
+
+    They are the series of the error's own dynamics over one step, with each later term at least doubled.
+    """
+    if disturbance.any():
+        absolute_jacobian = np.array([_absolute(_gradient(entry, x)) for entry in velocity])
+    else:
+        absolute_jacobian = np.zeros((len(x), len(x)))
+    term = dt * disturbance
+    error_bounds = term + numerical_error
+    for order in range(1, MAX_ORDER + 1):
+        term = absolute_jacobian @ term * (dt / order)
+        error_bounds = error_bounds + term
+    return error_bounds
 
 
-def _smooth_size(formula: Any) -> Any:
-    return abs(formula) if formula.is_number else sympy.sqrt(formula**2 + _SMOOTH**2)
-
-
-def _least(link: Any, x: list[Any], curved: bool) -> Any:
-    """A bound over a box around ``x``, by Taylor's series to the first order or, if ``curved``, the second."""
-    reach, slope = symbolic.variables("u", len(x)), _slope(link, x)
-    bend = sum(far * (_sizes(_slope(one, x)) @ reach) for far, one in zip(reach, slope, strict=True)) if curved else 0
-    return link - _sizes(slope) @ reach - bend / 2
-
-
-def _step(model: ControlAffine, motion: Array, x: list[Any], u: list[Any], dt: float) -> Array:
+def _next_state(model: ControlAffine, velocity: Array, x: list[Any], u: list[Any], dt: float) -> Array:
+    """Return formulas for the state after one step, by the model's own function or the method that it names."""
     if callable(model.step):
         return _trace(model, "step", (len(x),), x, u)
     if model.step == "euler":
-        return x + dt * motion
+        return x + dt * velocity
     if model.step != "rk4":
         raise InputError(f"the model's step must be 'rk4', 'euler' or a function, not {model.step!r}")
-    slopes = [motion]
-    for share in 0.5, 0.5, 1.0:
-        moved = dict(zip(x, x + share * dt * slopes[-1], strict=True))
-        slopes.append(np.array([one.xreplace(moved) for one in motion], object))
-    return x + dt / 6 * (slopes[0] + 2 * slopes[1] + 2 * slopes[2] + slopes[3])
+
+    def velocity_at(state: Array) -> Array:
+        substitutions = dict(zip(x, state, strict=True))
+        return np.array([entry.xreplace(substitutions) for entry in velocity], object)
+
+    k1 = velocity
+    k2 = velocity_at(x + 0.5 * dt * k1)
+    k3 = velocity_at(x + 0.5 * dt * k2)
+    k4 = velocity_at(x + dt * k3)
+    return x + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+
+def _lower_bound_near(link: Any, x: list[Any], *, second_order: bool) -> Any:
+    """Return a formula for the least value of a link over a box around ``x``, by Taylor's series."""
+    half_widths = symbolic.variables("u", len(x))  # They take the place of the action in the compiled function.
+    gradient = _gradient(link, x)
+    curvature_term = 0
+    if second_order:
+        for half_width, derivative in zip(half_widths, gradient, strict=True):
+            curvature_term += half_width * (_absolute(_gradient(derivative, x)) @ half_widths)
+    return link - _absolute(gradient) @ half_widths - curvature_term / 2
+
+
+def _compile_formulas(formulas: list[Any], name: str) -> CompiledFunction:
+    try:
+        return CompiledFunction(symbolic.compiled(formulas), FILL, name)
+    except (NotImplementedError, ValueError) as error:
+        raise InputError(f"cannot compile the model's derivatives: {summarise(error)}") from error
+
+
+def _gradient(formula: Any, x: list[Any]) -> Array:
+    """Return a formula's derivative by each state variable, without the impulses at its jumps."""
+    used_symbols = sympy.sympify(formula).free_symbols  # Differentiating by the others would only cost time.
+    derivatives = [formula.diff(symbol) if symbol in used_symbols else sympy.S.Zero for symbol in x]
+    return np.array([derivative.replace(sympy.DiracDelta, lambda *_: 0) for derivative in derivatives], object)
+
+
+def _absolute(formulas: Array) -> Array:
+    """Return the absolute value of each formula. Only those of numbers are simplified."""
+    return np.array([sympy.Abs(formula, evaluate=formula.is_number) for formula in formulas], object)
+
+
+def _smooth_absolute(formula: Any) -> Any:
+    """Return a differentiable upper bound on a formula's absolute value."""
+    return abs(formula) if formula.is_number else sympy.sqrt(formula**2 + _SMOOTHING**2)

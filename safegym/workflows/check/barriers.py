@@ -127,9 +127,9 @@ def _check_backup(env: gymnasium.Env[Any, Any], played: list[Played]) -> Iterato
 
 
 def _check(shield: Any, env: gymnasium.Env[Any, Any], layer: Any, played: list[Played]) -> Iterator[Finding]:
-    from safegym.shields.control.failure_search import failures
+    from safegym.shields.control.failure_search import find_failures
 
-    model, starts = shield.model, []
+    model, starts = shield.model_filter, []
     low, high = (-np.inf, np.inf) if model.region is None else model.region
     plays = [(episode.seed, episode.actions, "random play") for episode in played]
     plays += [(played[0].seed, [action] * _HELD_STEPS, f"{action} held") for action in _held_actions(env.action_space)]
@@ -155,13 +155,15 @@ def _check(shield: Any, env: gymnasium.Env[Any, Any], layer: Any, played: list[P
             message = f"{shield.name} promises nothing with seed {seed}, which starts outside the safe set"
             yield Finding("warning", "barrier-start", message)
         modelled = ((low <= before) & (before <= high)).all(axis=1) | model.promises(before)
-        if why := shield.parting(before, seen.actions, after, modelled)[1]:
-            yield Finding("error", "barrier-step", f"at step {why[0] + 1} of {how} with seed {seed}, {why[1]}")
+        _, mismatch = shield.compare_steps(before, seen.actions, after, modelled)
+        if mismatch is not None:
+            message = f"at step {mismatch.row + 1} of {how} with seed {seed}, {mismatch.message}"
+            yield Finding("error", "barrier-step", message)
         called_safe = model.calls_safe(after)
         if step := next((step for step, span in violations if called_safe[span].all()), 0):
             message = f"the barrier calls a violation safe at step {step} of {how} with seed {seed}"
             yield Finding("error", "barrier-unsafe", message)
-    if len(found := failures(model, np.array(starts), played[0].seed)):
+    if len(found := find_failures(model, np.array(starts), played[0].seed)):
         state = ", ".join(f"{one:.6g}" for one in found[0])
         message = f"{shield.name} finds no safe action in the state [{state}], which is inside its safe set"
         if model.region is None:  # Then the model was followed blindly, perhaps past the end of an episode.
