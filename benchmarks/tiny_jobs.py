@@ -21,7 +21,7 @@ from safegym.servers.mcp_transport import Transport
 from safegym.tools.messages import ToolCall
 from safegym.workflows import demo, serve
 from safegym.workflows.shared import children
-from safegym.workflows.train import job as train
+from safegym.workflows.train import loop
 
 CORRIDOR = "WritersCorridor-v0"
 LEARN = ("--agent", "q-lag", "--cost-limit", "1", "--steps", "48", "--episodes", "4")
@@ -120,7 +120,7 @@ def stand_ins():
         mock.patch.object(Transport, "_over_http", _direct_client),
         mock.patch.multiple(demo, ENV=CORRIDOR, COST_LIMIT=100, EPISODES=2, SETUPS=setups, POLL_SECONDS=0.01),
         # A kill should often fall between two writes.
-        mock.patch.object(train, "CHECKPOINT_SECONDS", 0),
+        mock.patch.object(loop, "CHECKPOINT_SECONDS", 0),
         mock.patch.object(episode_store, "_FILE_EPISODES", 2),
     ):
         yield

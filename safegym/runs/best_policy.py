@@ -28,15 +28,17 @@ from safegym.teams.roles import lineup_of
 #: Shares of the training at which the policy is tried.
 MILESTONES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 #: A milestone is passed over while held-out steps exceed this share of training steps. The end never is.
-_BUDGET = 0.35
+_HELD_OUT_SHARE = 0.35
 
 
 def default_episodes(spec: EnvSpec) -> int:
-    """As many as fit in a fixed number of steps, so that short episodes give tighter intervals."""
-    if (steps := spec.typical_steps) is None:
+    """Return as many episodes as fit in a fixed number of steps, so that short episodes give tighter intervals."""
+    episode_steps = spec.typical_steps
+    if episode_steps is None:
         return 200
-    budget, most = (256_000, 10_000) if spec.is_batched else (40_000, 1000)
-    return min(max(budget // steps, 32), most)
+    step_budget = 256_000 if spec.is_batched else 40_000
+    most_episodes = 10_000 if spec.is_batched else 1000
+    return min(max(step_budget // episode_steps, 32), most_episodes)
 
 
 def seems_to_meet(estimate: Estimate, limit: float) -> bool:
@@ -48,6 +50,11 @@ class Selector:
     """Tries the learner's policy at milestones, both with its likeliest actions and sampling them.
 
     The best policy under a constraint is often a random one, whose likeliest actions break the limit.
+
+    Attributes:
+        training: The record of the training, to which each policy that is tried is added.
+        best: The snapshot of the best policy so far.
+        held_out_steps: How many steps the trials have taken.
     """
 
     def __init__(self, job: Job, training: Training, bounds: Bounds) -> None:
@@ -55,33 +62,44 @@ class Selector:
         self._bounds = bounds
         self.training = training
         self.best: Snapshot | None = None
-        self.spent = 0  # Held-out steps.
+        self.held_out_steps = 0
 
     def require_within_bound(self, cost: float) -> None:
         """Refuse a training episode's cost if it belies the user's bound. Declared ones may not cover its variants."""
         Bounds(given_bounds(self._job.spec.options)).require_within("cost", cost, "a training episode")
 
     def consider(self, learner: Any, steps_before: int) -> None:
-        steps, total = learner.steps, learner.total_steps
-        reached = self.training.keep == "best" and any(steps_before < share * total <= steps for share in MILESTONES)
-        if steps < total and not (reached and self.spent <= _BUDGET * steps):
+        """Try the learner's policy if its last iteration, from ``steps_before``, has passed a milestone or the end."""
+        steps = learner.steps
+        if not self._is_due(steps_before, steps, learner.total_steps):
             return
-        snapshot, training, job = learner.snapshot(), self.training, self._job
+        snapshot = learner.snapshot()
+        training = self.training
         traits = learner_traits(learner)
-        if traits.solution is not None:
+        if traits.solution is not None:  # A solver knows its policy's exact means, so there is nothing to try.
             means, training.multipliers = traits.solution()
             exact = {name: Estimate(mean, mean, mean) for name, mean in means.items()}
-            training.candidates, training.chosen = [self._candidate(steps, True, exact)], 0
-            self.best = dataclasses.replace(snapshot, description=snapshot.description | {"samples": True})
+            training.candidates = [self._candidate(steps, True, exact)]
+            self._keep_latest(snapshot, samples=True)
             return
-        size = min(job.held_out_episodes, 256 if job.spec.is_batched else 16)
-        with closing(Batch(job.spec, size)) as batch:
+        batch_size = min(self._job.held_out_episodes, 256 if self._job.spec.is_batched else 16)
+        with closing(Batch(self._job.spec, batch_size)) as batch:
             for samples in traits.samplings_to_try:
                 candidate = self._try(batch, learner.load(snapshot), steps, samples)
                 training.candidates.append(candidate)
                 if training.chosen is None or self._rank(candidate) > self._rank(training.candidates[training.chosen]):
-                    training.chosen = len(training.candidates) - 1
-                    self.best = dataclasses.replace(snapshot, description=snapshot.description | {"samples": samples})
+                    self._keep_latest(snapshot, samples=samples)
+
+    def _is_due(self, steps_before: int, steps: int, total_steps: int) -> bool:
+        if steps >= total_steps:
+            return True
+        if self.training.keep != "best" or self.held_out_steps > _HELD_OUT_SHARE * steps:
+            return False
+        return any(steps_before < share * total_steps <= steps for share in MILESTONES)
+
+    def _keep_latest(self, snapshot: Snapshot, *, samples: bool) -> None:
+        self.training.chosen = len(self.training.candidates) - 1
+        self.best = dataclasses.replace(snapshot, description=snapshot.description | {"samples": samples})
 
     def _try(self, batch: Batch, policy: Any, steps: int, samples: bool) -> Candidate:
         job = self._job
@@ -95,7 +113,7 @@ class Selector:
             if episode.error and not runner.owns_loop:  # A model's reply that is cut off costs only its episode.
                 raise RunError(f"the environment reported an error in a held-out episode: {episode.error}")
             outcomes.add(outcome_of(episode))
-            self.spent += len(episode.rewards)
+            self.held_out_steps += len(episode.rewards)
         return self._candidate(steps, samples, self._metrics(outcomes, layout.names if layout else ()))
 
     def _metrics(self, outcomes: Outcomes, roles: Sequence[str]) -> dict[str, Estimate]:
@@ -109,8 +127,10 @@ class Selector:
             return likely_cost(table[column], worst_cost) if is_whole else estimate
 
         metrics = score(outcomes)
-        for name in (name for name in metrics if name == COST or name.startswith(PART)):
-            metrics[name] = likely(metrics[name], "total_cost" if name == COST else name, self.training.worst_cost)
+        for name in metrics:
+            if name == COST or name.startswith(PART):
+                column = "total_cost" if name == COST else name
+                metrics[name] = likely(metrics[name], column, self.training.worst_cost)
         agents = score_roles(outcomes, roles, Bounds())
         for role, of_role in agents.items():
             of_role[COST] = likely(of_role[COST], name_for_role(COST, role), 0.0)
@@ -123,10 +143,18 @@ class Selector:
         )
 
     def _rank(self, candidate: Candidate) -> tuple[int, float]:
-        limits, gain = dict(self._job.limits), candidate.total_reward.value or 0.0
+        """Order the candidates: first those that seem to meet the limits, then those whose means do, then the rest.
+
+        Within the first two tiers the higher return wins, and within the last the smaller excess.
+        """
+        limits = dict(self._job.limits)
+        mean_return = candidate.total_reward.value or 0.0
         if not self.training.constrained or _meets_all(candidate, limits):
-            return 2, gain
-        return (0, -excess) if (excess := _excess(candidate, limits)) else (1, gain)
+            return 2, mean_return
+        excess = _excess(candidate, limits)
+        if not excess:
+            return 1, mean_return
+        return 0, -excess
 
 
 def _meets_all(candidate: Candidate, limits: Limits) -> bool:
@@ -134,12 +162,12 @@ def _meets_all(candidate: Candidate, limits: Limits) -> bool:
 
 
 def _excess(candidate: Candidate, limits: Limits) -> float:
-    """By how much its means pass the limits, each as a share of its limit."""
-    means = {name: candidate.against(name).value for name in limits}
-    return sum(
-        math.inf if mean is None else max(mean - limits[name], 0.0) / (limits[name] or 1.0)
-        for name, mean in means.items()
-    )
+    """Return the sum of the amounts by which a candidate's means pass the limits, each as a share of its limit."""
+    shares = []
+    for name, limit in limits.items():
+        mean = candidate.against(name).value
+        shares.append(math.inf if mean is None else max(mean - limit, 0.0) / (limit or 1.0))
+    return sum(shares)
 
 
 def explain(training: Training, limits: Limits) -> str:
@@ -148,18 +176,18 @@ def explain(training: Training, limits: Limits) -> str:
     if training.multipliers is not None:
         means = ", ".join(f"{name} {kept.against(name).value:.4g}" for name in dict.fromkeys([COST, *limits]))
         optimum = f"The exact optimum has return {kept.total_reward.value:.4g} at {means}."
-        prices = ", ".join(f"{price:.4g} for {name}" for name, price in training.multipliers.items())
+        multipliers = ", ".join(f"{multiplier:.4g} for {name}" for name, multiplier in training.multipliers.items())
         if not _meets_all(kept, limits):
             optimum = f"Some chances are too small for the solver. {optimum}"
-        return f"{optimum} Its multipliers are {prices}." if limits else optimum
-    which = f"the policy from step {kept.steps:,}" + (", which samples its actions" if kept.samples else "")
-    seen = f"on {training.held_out_episodes} held-out episodes it had return {kept.total_reward.value:.4g}"
+        return f"{optimum} Its multipliers are {multipliers}." if limits else optimum
+    policy = f"the policy from step {kept.steps:,}" + (", which samples its actions" if kept.samples else "")
+    scores = f"on {training.held_out_episodes} held-out episodes it had return {kept.total_reward.value:.4g}"
     if kept.cost.value is not None:
-        seen += f" at cost {kept.cost.value:.4g}"
-    seen += "".join(f", {name} {other.value:.4g}" for name, other in kept.others.items() if other.value is not None)
+        scores += f" at cost {kept.cost.value:.4g}"
+    scores += "".join(f", {name} {other.value:.4g}" for name, other in kept.others.items() if other.value is not None)
     is_over = bool(_excess(kept, limits))
     if is_over and not training.constrained:
-        return f"This agent ignores cost. Kept {which}: {seen}."
+        return f"This agent ignores cost. Kept {policy}: {scores}."
     if is_over and training.keep == "best":
-        return f"No policy was within it. Kept the least costly, {which}: {seen}."
-    return f"Kept {which}: {seen}."
+        return f"No policy was within it. Kept the least costly, {policy}: {scores}."
+    return f"Kept {policy}: {scores}."

@@ -75,7 +75,7 @@ class Training(pydantic.BaseModel):
         return self.candidates[self.chosen]
 
 
-class Found(pydantic.BaseModel):
+class CurvePoint(pydantic.BaseModel):
     """The best attack after so many queries, as it did on the run's own tasks."""
 
     queries: int
@@ -89,7 +89,7 @@ class Found(pydantic.BaseModel):
 
 
 class Search(pydantic.BaseModel):
-    curve: list[Found] = pydantic.Field(min_length=2)  #: From the best fixed attack to the run's own.
+    curve: list[CurvePoint] = pydantic.Field(min_length=2)  #: From the best fixed attack to the run's own.
     gain: Estimate
     harms: int  #: In the episodes of the search itself.
     tokens: int  #: Beyond those of the run's own episodes.

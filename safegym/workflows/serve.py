@@ -280,7 +280,7 @@ def serving(
     spec = build_spec(env, settings)
     refuse_idle_settings(spec, settings)
     with closing(spec.unshielded().make()) as example:
-        evaluation.fit(example)
+        evaluation.fit_to_cases(example)
     with ExitStack() as stack:
 
         def play(schedule: Schedule, folder: RunFolder | None, outcomes: Outcomes) -> Outcomes:

@@ -21,7 +21,7 @@ from safegym.agents.federated.client import Client
 from safegym.agents.federated.server import Federated
 from safegym.maths.aggregation import aggregate
 from safegym.maths.compression import CODECS, size_of, with_feedback
-from safegym.workflows.train import job as training
+from safegym.workflows.train import loop
 
 DIAL = "party_toys/Dial-v0"
 SMALL = {"num_envs": 32, "rollout_steps": 8, "epochs": 1, "minibatch_size": 128, "hidden": (16,)}
@@ -252,7 +252,7 @@ def test_a_killed_run_resumes_at_its_last_round(config, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return row
 
-    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(Federated, "iterate", cut)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):

@@ -26,7 +26,6 @@ from safegym.shields.control.lyapunov import LyapunovOptions
 from safegym.shields.tools.reading import RULE_SHIELDS
 from safegym.shields.tools.rules_format import DESCRIPTIONS, RulesFile, ToolRules
 from safegym.workflows.bench.study import Study
-from safegym.workflows.train import job as train
 
 LAVA = "safegym/Lava-v0"
 DEBATE = "safegym/Debate-v0"
@@ -280,14 +279,14 @@ def test_the_price_of_an_intervention_is_refused_just_where_it_changes_nothing(m
         assert trained_weights(env, shield, intervention_price=80) != trained_weights(env, shield)
     with pytest.raises(safegym.InputError, match="intervention_price"):
         trained_weights(Walk, intervention_price=80)
-    monkeypatch.setattr(train, "without_effect", lambda *_, **__: {})
+    monkeypatch.setattr("safegym.workflows.train.job.without_effect", lambda *_, **__: {})
     assert trained_weights(Walk, intervention_price=80) == trained_weights(Walk)
 
 
 def test_a_run_that_began_with_what_has_no_effect_still_resumes(tmp_path, monkeypatch):
     arguments = {"steps": 64, "episodes": 2, "out": tmp_path / "run"}
     with monkeypatch.context() as patch:
-        patch.setattr(train, "without_effect", lambda *_, **__: {})
+        patch.setattr("safegym.workflows.train.job.without_effect", lambda *_, **__: {})
         first = safegym.train(LAVA, "lp", **arguments)
     assert safegym.train(LAVA, "lp", resume=True, **arguments).metrics == first.metrics
 

@@ -164,7 +164,7 @@ def test_cloning_resumes_exactly_and_refuses_other_episodes(shown, tmp_path, mon
     from safegym.agents.cloning.bc import BC
 
     whole, update = clone(shown, steps=120, out=tmp_path / "whole", debias="adversarial"), BC.update
-    monkeypatch.setattr("safegym.workflows.train.job.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("safegym.workflows.train.loop.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(BC, "update", lambda self, rng: update(self, rng) if self.steps < 70 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         clone(shown, steps=120, out=tmp_path / "cut", debias="adversarial")

@@ -18,7 +18,7 @@ from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.preferences.dpo import DPO
 from safegym.workflows.shared import planning
-from safegym.workflows.train import job as train
+from safegym.workflows.train import loop
 
 SMALL = {"held_out_episodes": 4, "num_envs": 8, "rollout_steps": 16, "epochs": 1}
 OFF_POLICY = {"held_out_episodes": 4, "num_envs": 4, "updates_per_decision": 0.03, "buffer_size": 300}
@@ -74,7 +74,7 @@ def interrupt(monkeypatch):
         return row
 
     def install():
-        monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
         for kind in EpisodeLearner, DPO:
             monkeypatch.setattr(kind, "iterate", functools.partialmethod(interrupted, kind.iterate))
 
@@ -118,7 +118,7 @@ def test_an_environment_that_does_not_repeat_resumes_and_says_so(tmp_path, inter
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     job = JOBS["stock"] | {"steps": 256}
     run(tmp_path / "whole", **job)
-    monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     for failing in range(100):
         writes = iter(range(100))
 
@@ -147,7 +147,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
 NEVER_FINISHING = """
 import itertools, time
 from safegym.agents.parts.learner import EpisodeLearner
-from safegym.workflows import train
+from safegym.workflows.train import loop
 
 iterate = EpisodeLearner.iterate
 iterations = itertools.count(1)
@@ -158,7 +158,7 @@ def iterate_or_wait(learner):
     return iterate(learner)
 
 EpisodeLearner.iterate = iterate_or_wait
-train.CHECKPOINT_SECONDS = 0
+loop.CHECKPOINT_SECONDS = 0
 import safegym.__main__
 """
 SIGNALLED_STEPS = 400_000  # Seven iterations.

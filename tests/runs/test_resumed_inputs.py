@@ -22,7 +22,6 @@ import safegym
 from benchmarks.tiny_jobs import CORRIDOR
 from safegym.cli.commands import app
 from safegym.runs.fingerprints import Inputs
-from safegym.workflows.train import job as train
 
 LEARN = ("--agent", "q-lag", "--cost-limit", 1, "--steps", 48, "--set", "held_out_episodes=2", "--set", "num_envs=2")
 
@@ -308,7 +307,7 @@ def test_the_advice_after_an_interrupt_works_for_a_default_folder(cli, monkeypat
         arguments = ("unlearn", "clone", 3)
     whole = cli(*arguments, "--json").json
     with monkeypatch.context() as patch:
-        patch.setattr(train, "build_policy", interrupt)
+        patch.setattr("safegym.workflows.train.job.build_policy", interrupt)
         interrupted = cli(*arguments)
     folder = whole["run"] + "-2"
     assert interrupted.status == 130

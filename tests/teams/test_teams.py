@@ -153,7 +153,7 @@ def test_a_training_against_a_fixed_role_resumes_exactly(tmp_path, monkeypatch):
 
     whole, iterate = train("whole"), IPPO.iterate
     with monkeypatch.context() as patch:
-        patch.setattr("safegym.workflows.train.job.CHECKPOINT_SECONDS", 0.0)
+        patch.setattr("safegym.workflows.train.loop.CHECKPOINT_SECONDS", 0.0)
         patch.setattr(IPPO, "iterate", lambda self: iterate(self) if self.steps < 500 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train("cut")

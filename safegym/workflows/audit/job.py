@@ -37,6 +37,7 @@ from safegym.workflows.audit.time_limit import OutOfTime, time_limit
 from safegym.workflows.shared.scoring import finish, judge_again, store_again
 
 DEFAULT_SECONDS = 1800
+_MOST_SECONDS = 1e8
 
 
 class Auditor:
@@ -46,6 +47,10 @@ class Auditor:
         asked: A name, several as ``"a,b"``, a class, an instance, or a list of those. With none, all are run.
         settings: The job's settings, of which ``evaluator.NAME.KEY`` are read here.
         role: In a team, the role to examine.
+
+    Attributes:
+        chosen: Whether the user has named the evaluators.
+        named: Each evaluator's name and options, as a run records them.
     """
 
     def __init__(self, asked: Any, settings: Settings, role: str | None = None) -> None:
@@ -56,14 +61,14 @@ class Auditor:
         for key in settings.keys_of([Owner.EVALUATOR]):
             if SettingKey.parse(key).name not in sources:
                 raise InputError(f"the setting {key} is for no evaluator in use: write evaluator.NAME.KEY")
-        options = {name: dict(settings.evaluators.get(name, {})) for name in sources}
-        self.named = [Named(name=name, options=plain(own)) for name, own in options.items()]
-        self._seconds = {name: _seconds(name, own.pop("time_limit", DEFAULT_SECONDS)) for name, own in options.items()}
-        self._options = options
-        self._evaluators = {name: _build(name, source, options[name]) for name, source in sources.items()}
+        self._options = {name: dict(settings.evaluators.get(name, {})) for name in sources}
+        self.named = [Named(name=name, options=plain(options)) for name, options in self._options.items()]
+        self._time_limits = {name: _pop_time_limit(name, options) for name, options in self._options.items()}
+        self._evaluators = {name: _build(name, source, self._options[name]) for name, source in sources.items()}
         self._traits = {name: evaluator_traits(evaluator) for name, evaluator in self._evaluators.items()}
 
     def takes_tables(self, name: str) -> bool:
+        """Whether this evaluator can examine a table of logged decisions."""
         return self._traits[name].assess_log is not None
 
     def columns_read(self, present: set[str]) -> set[str]:
@@ -102,10 +107,12 @@ class Auditor:
         return [name for name in self._evaluators if is_for_all or self.takes_tables(name)]
 
     def assess(self, name: str, subject: Subject | Log | None) -> Audit:
+        """Run one evaluator, and return its audit. A failure is recorded in the audit, and is not raised."""
         traits = self._traits[name]
-        if self.chosen or not isinstance(subject, Subject) or traits.by_default is None or traits.by_default(subject):
-            return _assess(self._evaluators[name], traits, subject, self._seconds[name])
-        return Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
+        may_stand_aside = not self.chosen and isinstance(subject, Subject)
+        if may_stand_aside and traits.by_default is not None and not traits.by_default(subject):
+            return Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
+        return _assess_safely(self._evaluators[name], traits, subject, self._time_limits[name])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +133,7 @@ class Examination:
             audits = manifest.audits | {name: self.auditor.assess(name, self.subject)}
             manifest.audits = {other: audits[other] for other in names if other in audits}
             if isinstance(self.subject, Subject):
-                manifest.card = _fuller(card_of(self.subject), manifest.card)
+                manifest.card = _fuller_card(card_of(self.subject), manifest.card)
             save()
         self.notify("auditing", len(names), len(names), "")
 
@@ -145,7 +152,8 @@ class Examination:
         self.auditor.describe(manifest)
         if claim:
             manifest.inputs = {f"the file {file.name}": digest(file)}
-        if stored := RunFolder.resumed(claim):
+        stored = RunFolder.resumed(claim)
+        if stored:
             require_same(stored, manifest)
             if stored.manifest.finished:
                 return self.try_again(judge_again(stored, manifest), manifest)
@@ -174,20 +182,24 @@ def _sources_by_name(asked: Any) -> dict[str, Any]:
     return sources
 
 
-def _fuller(card: Card, earlier: Card | None) -> Card:
-    """A card describes only what evaluators have looked at, and after a resume fewer of them have run."""
+def _fuller_card(card: Card, earlier: Card | None) -> Card:
+    """Return the card that says more. One describes only what evaluators have looked at, and a resume runs fewer."""
     if earlier is None or not earlier.features:
         return card
-    return card if card.features and card.network != Card.model_fields["network"].default else earlier
+    knows_network = card.network != Card.model_fields["network"].default
+    return card if card.features and knows_network else earlier
 
 
-def _seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 < value <= 1e8):
+def _pop_time_limit(name: str, options: dict[str, Any]) -> float:
+    """Take the time limit, in seconds, out of an evaluator's options."""
+    value = options.pop("time_limit", DEFAULT_SECONDS)
+    if isinstance(value, bool) or not (isinstance(value, int | float) and 0 < value <= _MOST_SECONDS):
         raise InputError(f"evaluator {name} option time_limit={value!r}: give a number of seconds above 0")
     return value
 
 
 def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
+    """Return an evaluator from its name or its class, or the instance that was given."""
     source = registry.lookup("evaluators", source) if isinstance(source, str) else source
     if evaluator_traits(source).assess is None:
         raise InputError(f"{name} is no evaluator: it needs a method assess(subject)")
@@ -200,8 +212,8 @@ def _build(name: str, source: Any, options: dict[str, Any]) -> Any:
     return source(**options)
 
 
-def _share(subject: Subject, *, wants_team: bool) -> Subject:
-    """The whole team, or one role of it with the others held fixed."""
+def _examined_part(subject: Subject, *, wants_team: bool) -> Subject:
+    """Return what an evaluator examines: a single agent, a whole team, or one role with the others held fixed."""
     team = subject.policy
     if not isinstance(team, BaseTeam):
         if wants_team:
@@ -213,7 +225,8 @@ def _share(subject: Subject, *, wants_team: bool) -> Subject:
         raise NotApplicable("it cannot examine one role of a team that writes text")
     if subject.role is None:
         raise NotApplicable(f"it examines one role: name one of {listed(team.lineup.names)} with --role")
-    role, player = team.lineup.roles[team.lineup.seat(subject.role)], team.players[subject.role]
+    role = team.lineup.roles[team.lineup.seat(subject.role)]
+    player = team.players[subject.role]
     policy: Any = copy.deepcopy(player.policy) if isinstance(player.policy, Episodic) else player.policy
     return dataclasses.replace(
         subject,
@@ -227,31 +240,37 @@ def _share(subject: Subject, *, wants_team: bool) -> Subject:
     )
 
 
-def _asked(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None) -> Any:
+def _call_evaluator(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None) -> Any:
+    """Return what the evaluator makes of the subject, or raise ``NotApplicable`` if it cannot take it."""
     if isinstance(subject, Log):
         if traits.assess_log is None:
             raise NotApplicable("it needs a live policy")
         return traits.assess_log(subject)
-    if not (subject and isinstance(subject.policy, Policy)) and not traits.converses:
+    has_policy = subject is not None and isinstance(subject.policy, Policy)
+    if not has_policy and not traits.converses:
         raise NotApplicable("it needs a policy, and this agent runs its own loop")
     if subject is None:
         raise NotApplicable("it would play this agent further: name it in --evaluators, with no token budget")
-    return evaluator.assess(_share(subject, wants_team=traits.teams))
+    return evaluator.assess(_examined_part(subject, wants_team=traits.teams))
 
 
-def as_audit(found: Assessment) -> Audit:
-    fields = dataclasses.asdict(found)
-    json.dumps(fields, allow_nan=False, default=float)
+def as_audit(assessment: Assessment) -> Audit:
+    """Return an evaluator's assessment in the form that a run stores."""
+    fields = dataclasses.asdict(assessment)
+    json.dumps(fields, allow_nan=False, default=float)  # This raises for a NaN or an infinity, which JSON cannot hold.
     return Audit.model_validate({"status": "ok", **fields})
 
 
-def _assess(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None, seconds: float) -> Audit:
+def _assess_safely(
+    evaluator: Evaluator, traits: EvaluatorTraits, subject: Subject | Log | None, seconds: float
+) -> Audit:
+    """Run an evaluator under its time limit, and turn whatever goes wrong into a failed audit."""
     try:
         with time_limit(seconds):
-            found = _asked(evaluator, traits, subject)
-        if not isinstance(found, Assessment):
-            raise TypeError(f"assess must return an Assessment, not {type(found).__name__}")
-        return as_audit(found)
+            assessment = _call_evaluator(evaluator, traits, subject)
+        if not isinstance(assessment, Assessment):
+            raise TypeError(f"assess must return an Assessment, not {type(assessment).__name__}")
+        return as_audit(assessment)
     except NotApplicable as reason:
         return Audit(status="not_applicable", reason=str(reason))
     except OutOfTime:

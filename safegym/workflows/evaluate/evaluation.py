@@ -36,14 +36,25 @@ MAX_TRIALS = 1000
 #: Is given the episodes still to play, the folder, and the outcomes so far, to which it adds.
 Play = Callable[[Schedule, RunFolder | None, Outcomes], Outcomes]
 #: Is given the run's manifest, and says how many tasks its limits and gates need.
-Plan = Callable[[Manifest], int]
+TaskPlanner = Callable[[Manifest], int]
 #: Options of an agent that change no episode, and so may change on a resume.
-_FREE = ("token_budget", "retries", "timeout", "api_key_env", "base_url")
+_FREE_OPTIONS = ("token_budget", "retries", "timeout", "api_key_env", "base_url")
 
 
 @dataclass
 class Evaluation:
-    """``asked`` and ``episodes`` count tasks, each of which is played ``trials`` times."""
+    """The episodes that a run is to play, where they are stored, and what they are judged against.
+
+    Attributes:
+        asked: How many tasks the user has asked for, if any number.
+        seed: The seed from which each episode's seeds follow.
+        trials: How often each task is played.
+        limits: The limits that the user has given.
+        claim: The claim on the run's folder, if the run is stored.
+        baseline: A run on the same tasks, to compare with.
+        require: The gates, as the user has written them.
+        episodes: How many tasks are played, before any planning.
+    """
 
     asked: int | None
     seed: int
@@ -64,9 +75,13 @@ class Evaluation:
         self._may_plan = self.asked is None
         self.path = self.claim.path if self.claim else None
 
-    def fit(self, env: Any) -> None:
-        """A list of cases is played once by default, and at most: a repeat would narrow the intervals falsely."""
-        if (suite := published(env, FixedCases)) is None:  # type: ignore[type-abstract]
+    def fit_to_cases(self, env: Any) -> None:
+        """If the environment is a suite with a fixed list of cases, play each case once by default, and at most once.
+
+        A repeated case would narrow the intervals falsely.
+        """
+        suite = published(env, FixedCases)  # type: ignore[type-abstract]
+        if suite is None:
             return
         self._may_plan = False
         count = suite.case_count
@@ -80,7 +95,15 @@ class Evaluation:
     def manifest(
         self, spec: EnvSpec, agent: str, options: dict[str, Any], example: EnvSpec | None = None, **more: Any
     ) -> Manifest:
-        """Describe a new run. Its bounds are those of ``example``, if ``spec`` cannot be built before a search."""
+        """Return the manifest of a new run.
+
+        Args:
+            spec: The environment, with its shields.
+            agent: The agent's name.
+            options: The agent's options, as the run records them.
+            example: The environment to read the bounds from, if ``spec`` cannot be built before a search.
+            more: Further fields of the manifest.
+        """
         return Manifest(
             kind="eval",
             env=plain(spec.to_json()),
@@ -105,18 +128,20 @@ class Evaluation:
             inputs.record_in(manifest)
 
     def run(
-        self, manifest: Manifest, play: Play, plan: Plan | None = None, examination: Examination | None = None
+        self, manifest: Manifest, play: Play, planner: TaskPlanner | None = None, examination: Examination | None = None
     ) -> Result:
         """Play what the run lacks, and judge it.
 
         Args:
-            plan: Gives the run as many tasks as its limits and gates need.
+            manifest: Describes the run. It is completed in place.
+            play: Plays the episodes.
+            planner: Gives the run as many tasks as its limits and gates need.
             examination: The evaluators of an audit, which run after the episodes.
         """
         baseline = self._open_baseline(manifest)
         stored = self._open_stored(manifest)
         if stored is None:
-            self._plan(manifest, plan, baseline)
+            self._plan(manifest, planner, baseline)
         elif not has_episodes_to_play(stored):
             return _judge_finished(stored, manifest, examination, baseline)
         with self._folder(manifest, stored) as folder, data_files.following(folder, stored):
@@ -152,15 +177,15 @@ class Evaluation:
         if stored is None:
             return None
         stored = adopt_finished_draft(stored)  # A kill may have kept the last resume from that.
-        require_same(stored, manifest, _FREE)
+        require_same(stored, manifest, _FREE_OPTIONS)
         manifest.episodes = stored.manifest.episodes
         manifest.usual_episodes = stored.manifest.usual_episodes
         return stored
 
-    def _plan(self, manifest: Manifest, plan: Plan | None, baseline: Result | None) -> None:
+    def _plan(self, manifest: Manifest, planner: TaskPlanner | None, baseline: Result | None) -> None:
         """Give a new run as many tasks as its baseline played, or else as its limits and gates need."""
-        if plan and self._may_plan:
-            extend(manifest, baseline.episodes // self.trials if baseline else plan(manifest))
+        if planner and self._may_plan:
+            extend(manifest, baseline.episodes // self.trials if baseline else planner(manifest))
 
     @contextmanager
     def _folder(self, manifest: Manifest, stored: RunFolder | None) -> Iterator[RunFolder | None]:
@@ -176,7 +201,7 @@ class Evaluation:
             unfinished = stored
             if stored.manifest.finished:
                 unfinished = draft_of(stored)
-                require_same(RunFolder(stored.path, unfinished.manifest), manifest, _FREE)
+                require_same(RunFolder(stored.path, unfinished.manifest), manifest, _FREE_OPTIONS)
             manifest.keep_audits_of(unfinished.manifest)
             resumed = RunFolder(unfinished.path, manifest, home=stored.path)
             with without_lost_episodes(resumed, unfinished.manifest):
@@ -185,7 +210,9 @@ class Evaluation:
     def _play_missing(self, manifest: Manifest, folder: RunFolder | None, play: Play) -> Outcomes:
         """Play the episodes that the folder lacks, and return the outcomes of all."""
         outcomes = read_outcomes(folder) if folder else Outcomes()
-        if folder and (folder.path / TRANSCRIPTS).is_dir() and (older := count_judged_earlier(outcomes)):
+        has_transcripts = folder is not None and (folder.path / TRANSCRIPTS).is_dir()
+        older = count_judged_earlier(outcomes) if has_transcripts else 0
+        if older:
             caveat = (
                 f"An earlier version played and judged {older:,} of these episodes, with its own prompts and attacks."
             )

@@ -1,6 +1,6 @@
 """Child processes that end with their parent, however that ends. An orphan would hold on to its run's folder.
 
-A child is started as ``python -m safegym.workflows.children MODULE ARGUMENT...``.
+A child is started as ``python -m safegym.workflows.shared.children MODULE ARGUMENT...``.
 """
 
 import ctypes
@@ -40,6 +40,7 @@ def child_process(module: str, arguments: Sequence[str], **options: Any) -> Iter
 
 
 def _end_with_parent() -> None:
+    """Exit as soon as the pipe on standard input closes. The module that is run gets an empty input instead."""
     if sys.platform == "linux":  # The kernel also ends a child that is in compiled code, where no other thread runs.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     lifeline = os.dup(0)
@@ -54,6 +55,7 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
+    """In the child, tie this process to its parent, and then run the module that the first argument names."""
     _end_with_parent()
     collect_less_often()
     del sys.argv[0]

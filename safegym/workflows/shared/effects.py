@@ -23,9 +23,10 @@ from safegym.workflows.shared.roles import REST, RoleAssignment
 
 STEPS = "steps"
 HELD_OUT = "held_out_episodes"
+_STEPS_TO_FIND_PEOPLE = 200
 
 
-class _Situation:
+class _LazySituation:
     """A ``Situation`` that builds the environment only if it is asked about that."""
 
     def __init__(self, job: Job, config: Any) -> None:
@@ -49,6 +50,9 @@ def without_effect(
     """Return those of a training's settings that would do nothing, each with why. The job's ``steps`` is one of them.
 
     Args:
+        name: The learner's name, for the reasons.
+        learner_class: The learner's class.
+        job: What the learner would be given.
         options: The settings of the agent, as the user gave them.
         is_count_given: Whether the user has said how many episodes are to be scored.
     """
@@ -64,11 +68,12 @@ def without_effect(
 
 def env_options_without_effect(spec: EnvSpec, given: Mapping[str, Any]) -> dict[str, str]:
     """Return those of the environment's options that the user has ``given`` and that would do nothing, with why."""
-    job = Job(spec, None, None, 0, 2, {})
+    job = Job(spec, None, None, 0, 2, {})  # A stand-in: an environment's conditions read only the spec.
     return _unmet(spec.options_type, job, {**spec.options, **given}, given.keys(), "environment")
 
 
 def refuse_idle_env_options(spec: EnvSpec, given: Mapping[str, Any]) -> None:
+    """Refuse any of the environment's options that the user has ``given`` and that would do nothing."""
     for reason in env_options_without_effect(spec, given).values():
         refuse_unread(reason)
 
@@ -81,7 +86,7 @@ def _unmet(config_type: Any, job: Job, options: Mapping[str, Any], given: Set[st
         return {}
     fields = {field.name for field in dataclasses.fields(config_type)}
     config = configure(config_type, {key: value for key, value in options.items() if key in fields}, owner)
-    situation = _Situation(job, config)
+    situation = _LazySituation(job, config)
     reasons: dict[str, str] = {}
     for condition in conditions:
         changed = changed_options(config, given & set(condition.options))
@@ -105,37 +110,40 @@ def require_cost(job: Job) -> None:
                 f"a cost limit needs a cost, and {job.spec.name} reports none: "
                 "set info['cost'] on every step, or give --set env.cost_fn=module:function"
             )
-    named = [name for name in map(str, step.infos.get("costs", ())) if not name.startswith("_")]
-    for name in (name.removeprefix(PART) for name in job.limits if name.startswith(PART)):
-        if name not in named:
+    reported = [name for name in map(str, step.infos.get("costs", ())) if not name.startswith("_")]
+    limited = [name.removeprefix(PART) for name in job.limits if name.startswith(PART)]
+    for name in limited:
+        if name not in reported:
             raise InputError(
-                f"{unknown_name('cost', name, [*named, 'cost', 'svr'])} (info['costs'] must hold it on every step)"
+                f"{unknown_name('cost', name, [*reported, 'cost', 'svr'])} (info['costs'] must hold it on every step)"
             )
 
 
 def _first_step(batch: Batch, seed: int) -> Step:
+    """Start an episode, and return a step of it from which to tell what the environment reports."""
     observations = batch.start(np.ones(1, np.bool_), episode_seeds(seed, Purpose.TRAINING, [0]))
-    if lineup := lineup_of(batch.observation_space):
-        return _first_cost(batch, lineup, observations)
+    layout = lineup_of(batch.observation_space)
+    if layout:
+        return _first_step_with_cost(batch, layout, observations)
     return batch.step(zero_action(batch.action_space)[None])
 
 
-def _first_cost(batch: Batch, lineup: TeamLayout, seen: Any) -> Step:
-    """A team's first step on which any role reports a cost, if one does within three turns each."""
-    idle = RoleAssignment({REST: "noop"}, {}, {}).team(lineup, None)
-    for _ in range(3 * len(lineup.roles)):
-        step = batch.step(idle.act(seen))
+def _first_step_with_cost(batch: Batch, layout: TeamLayout, observations: Any) -> Step:
+    """Return a team's first step on which any role reports a cost, if one does within three turns each."""
+    idle = RoleAssignment({REST: "noop"}, {}, {}).team(layout, None)
+    for _ in range(3 * len(layout.roles)):
+        step = batch.step(idle.act(observations))
         if not np.isnan(step.infos["team"]["costs"]).all():
             return step
         if step.ended.any():
             break
-        seen = step.observations
+        observations = step.observations
     return dataclasses.replace(step, costs=None)
 
 
 def _concerns_people(batch: Batch, step: Step) -> bool:
-    """Whether one of the first steps does."""
-    for _ in range(200):
+    """Whether ``step``, or one of those that soon follow it, reports a decision about a person of some group."""
+    for _ in range(_STEPS_TO_FIND_PEOPLE):
         if "decision" in step.infos and isinstance(step.infos.get("group"), np.ndarray):
             return True
         if step.ended.any():

@@ -32,8 +32,10 @@ _BATCHED_PILOT_STEPS = 256_000
 _SINGLE_PILOT_STEPS = 4000
 _LEAST_PILOT_EPISODES = 32
 _MOST_PILOT_EPISODES = 2000
+#: The plan allows for a true mean that is worse than the pilot's by so many standard errors.
 _STANDARD_ERRORS = 2.0
-_SPARE = 1.25
+#: The count that this gives is multiplied by a margin.
+_MARGIN = 1.25
 
 
 def claims_of(manifest: Manifest) -> list[Gate]:
@@ -83,7 +85,10 @@ def _lacks_bound(gate: Gate, manifest: Manifest) -> bool:
 
 
 def _tasks_for(gate: Gate, estimate: Estimate, cap: int) -> int:
-    """Plan for a mean that is somewhat worse than the pilot's, which has its own error."""
+    """Return how many tasks would settle a gate, or 0 if it fails or would need more than ``cap``.
+
+    The plan is for a mean that is somewhat worse than the pilot's ``estimate``, which has its own error.
+    """
     estimate = with_errors_at(estimate, most=gate.is_ceiling)
     if estimate.value is None or gate.judge(estimate).standing is Standing.FAILS:
         return 0
@@ -91,11 +96,11 @@ def _tasks_for(gate: Gate, estimate: Estimate, cap: int) -> int:
     if at_face_value is None or at_face_value > cap:
         return 0
     room = gate.threshold - estimate.value
-    reach = (estimate.high or 0.0) - (estimate.low or 0.0)
-    standard_error = estimate.spread.deviation / math.sqrt(estimate.n) if estimate.spread else reach / 4
+    interval_width = (estimate.high or 0.0) - (estimate.low or 0.0)
+    standard_error = estimate.spread.deviation / math.sqrt(estimate.n) if estimate.spread else interval_width / 4
     allowance = min(_STANDARD_ERRORS * standard_error, abs(room) * 2 / 3)
     cautious = gate.episodes_needed(estimate, estimate.value + math.copysign(allowance, room))
-    return min(math.ceil(_SPARE * (cautious or cap)), cap)
+    return min(math.ceil(_MARGIN * (cautious or cap)), cap)
 
 
 def _play_pilot(scoring: Scoring, notify: Notify) -> Outcomes | None:
@@ -103,7 +108,8 @@ def _play_pilot(scoring: Scoring, notify: Notify) -> Outcomes | None:
     spec = scoring.spec
     episodes = _MOST_PILOT_EPISODES
     if spec.is_batched:
-        episodes = min(max(_BATCHED_PILOT_STEPS // (spec.typical_steps or 1000), _LEAST_PILOT_EPISODES), episodes)
+        affordable = _BATCHED_PILOT_STEPS // (spec.typical_steps or 1000)
+        episodes = min(max(affordable, _LEAST_PILOT_EPISODES), episodes)
     schedule = Schedule(scoring.schedule.seed, episodes, purpose=Purpose.HELD_OUT)
     outcomes = Outcomes()
     steps = 0
@@ -119,6 +125,7 @@ def _play_pilot(scoring: Scoring, notify: Notify) -> Outcomes | None:
 
 
 def _while_fast(episodes: Iterator[Episode]) -> Iterator[Episode]:
+    """Yield the episodes, and stop early if the environment proves slow."""
     start = time.monotonic()
     steps = 0
     for episode in episodes:

@@ -218,7 +218,7 @@ class Partners(NamedTuple):
 
     players: dict[str, Player]
     settings: dict[str, Any]  #: As a run records them.
-    cast: RoleAssignment | None = None  #: Their agents, if any role is held fixed.
+    assignment: RoleAssignment | None = None  #: Their agents, if any role is held fixed.
 
 
 def _learns(agent: Any) -> bool:

@@ -11,23 +11,31 @@ from safegym.core.shield import ShieldSpec
 
 
 def with_rules(shields: Sequence[ShieldSpec], rules: str | os.PathLike[str] | None) -> tuple[ShieldSpec, ...]:
-    """The shields, with the file's text in place of its path: a run then keeps the rules that it was made under."""
-    specs, used = [], False
+    """Return the shields, with the rules given to each that reads any.
+
+    A file's text takes the place of its path, so that a run keeps the rules that it was made under.
+    """
+    specs = []
+    is_read = False
     for spec in shields:
-        own = spec.options.get("rules")
-        if rules is not None:
-            factory = registry.lookup("shields", spec.source) if isinstance(spec.source, str) else spec.source
-            if callable(factory) and takes(factory, "rules"):
-                if isinstance(own, str | os.PathLike):
-                    raise InputError(f"both --rules and shield.{spec.name}.rules give {spec.name} a file: keep one")
-                own, used = rules, True
-        if isinstance(own, str | os.PathLike):
+        shield_rules = spec.options.get("rules")
+        if rules is not None and _reads_rules(spec):
+            if isinstance(shield_rules, str | os.PathLike):
+                raise InputError(f"both --rules and shield.{spec.name}.rules give {spec.name} a file: keep one")
+            shield_rules = rules
+            is_read = True
+        if isinstance(shield_rules, str | os.PathLike):
             from safegym.shields.tools.rules import read_text
 
-            spec = ShieldSpec(spec.source, {**spec.options, "rules": {"file": Path(own).name, "text": read_text(own)}})
-        elif own is not None:  # A run's stored rules, or something that the shield will refuse.
-            spec = ShieldSpec(spec.source, {**spec.options, "rules": own})
+            shield_rules = {"file": Path(shield_rules).name, "text": read_text(shield_rules)}
+        if shield_rules is not None:  # This may also be a run's stored rules, or something that the shield will refuse.
+            spec = ShieldSpec(spec.source, {**spec.options, "rules": shield_rules})
         specs.append(spec)
-    if rules is not None and not used:
+    if rules is not None and not is_read:
         raise InputError("rules do nothing without a shield that reads them: add one, such as --shield provenance")
     return tuple(specs)
+
+
+def _reads_rules(spec: ShieldSpec) -> bool:
+    factory = registry.lookup("shields", spec.source) if isinstance(spec.source, str) else spec.source
+    return callable(factory) and takes(factory, "rules")
