@@ -1,4 +1,7 @@
-"""Workers: on a Ray cluster that is running (none is ever started, or looked for), or in processes here."""
+"""Helpers for parallel workers, which run on a Ray cluster or in local processes.
+
+safegym only joins a cluster whose address it is given. It never starts one or searches for one.
+"""
 
 import ipaddress
 import logging
@@ -14,9 +17,17 @@ from typing import Any
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import require_extra
 
+_HOST_AND_PORT = re.compile(r"\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d{1,5})")
+_HIGHEST_PORT = 65535
+_CONNECT_SECONDS = 5
+
 
 def join(address: str) -> tuple[Any, bool]:
-    """Return the module ``ray``, and whether this call joined, and so is to leave."""
+    """Connect to the Ray cluster whose head is at ``address``, given as ``HOST:PORT``.
+
+    Returns:
+        The module ``ray``, and whether this call made the connection. If it did, the caller must shut Ray down.
+    """
     require_extra("ray", "ray", "a Ray cluster")
     local_address = _local_address_towards(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -36,11 +47,11 @@ def join(address: str) -> tuple[Any, bool]:
 
 def _local_address_towards(head: str) -> str:
     """Return the address from which this machine reaches the head. Ray would wait minutes for one that is absent."""
-    parts = re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", head)
-    if not parts or int(parts[2]) > 65535:
+    address = _HOST_AND_PORT.fullmatch(head)
+    if not address or int(address["port"]) > _HIGHEST_PORT:
         raise InputError(f"give the Ray cluster's head as HOST:PORT, such as 127.0.0.1:6379, not {head!r}")
     try:
-        with socket.create_connection((parts[1], int(parts[2])), timeout=5) as probe:
+        with socket.create_connection((address["host"], int(address["port"])), timeout=_CONNECT_SECONDS) as probe:
             return str(probe.getsockname()[0])
     except OSError as error:
         raise InputError(f"no Ray cluster answers at {head}: {error.strerror or error}") from None
@@ -64,7 +75,7 @@ def _on_loopback() -> Iterator[None]:
 
 
 def die_with(parent: int) -> None:
-    """For a worker process, which would otherwise outlive a parent that is killed."""
+    """End this worker process once the process with the id ``parent`` has gone, so that it is not left orphaned."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -21,27 +21,36 @@ _SAMPLINGS = list_of("True or False", FLAG.accepts)
 class StoredRuns(Protocol):
     """Opens the runs that a learner's options name."""
 
-    def snapshot(self, run: Any) -> Snapshot: ...
+    def snapshot(self, run: Any) -> Snapshot:
+        """Return the policy that the run kept."""
 
-    def episodes(self, run: Any) -> Iterator["Episode"]: ...
+    def episodes(self, run: Any) -> Iterator[Episode]:
+        """Yield the episodes that the run stored."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a learner is asked to do. ``steps`` is ``None`` where the choice is left to it.
+    """What a learner is asked to do.
 
-    ``limits`` holds ``cost_limit`` as ``"cost"``, and the others by their metrics: ``"svr"`` and ``"cost.NAME"``.
+    Attributes:
+        spec: The environment to train in, with its shields.
+        cost_limit: The limit on an episode's mean cost, or ``None`` if there is none.
+        steps: The number of environment steps to train for, or ``None`` to leave that to the learner.
+        seed: The seed of the run.
+        held_out_episodes: The number of episodes on which each candidate policy is tried.
+        limits: Every limit by the name of its metric: ``cost_limit`` as ``"cost"``, then ``"svr"`` and ``"cost.NAME"``.
+        runs: Opens earlier runs, for a learner that starts from a stored policy or stored episodes.
+        partners: In a team, the players of the roles that are not learned.
     """
 
-    spec: "EnvSpec"
+    spec: EnvSpec
     cost_limit: float | None
     steps: int | None
     seed: int
     held_out_episodes: int
     limits: Mapping[str, float] = field(default_factory=dict)
     runs: StoredRuns | None = field(default=None, kw_only=True, repr=False, compare=False)
-    #: In a team, who plays the roles that are not learned.
-    partners: Mapping[str, "Player"] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
+    partners: Mapping[str, Player] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.cost_limit is not None:
@@ -59,29 +68,31 @@ class Learner(Protocol):
 
     config: Any  #: A dataclass of the options in force.
     steps: int  #: Environment steps taken so far.
-    total_steps: int
+    total_steps: int  #: Training ends once ``steps`` reaches this.
 
     def iterate(self) -> Mapping[str, float | None]:
         """Do a short piece of the training and return a row for ``progress.csv``."""
 
     def snapshot(self) -> Snapshot:
-        """The current policy."""
+        """Return the current policy as data."""
 
     @staticmethod
-    def load(snapshot: Snapshot) -> Policy: ...
+    def load(snapshot: Snapshot) -> Policy:
+        """Rebuild a policy from what ``snapshot`` returned."""
 
     def get_state(self) -> Tensors:
-        """All that is needed to go on from here."""
+        """Return everything that a checkpoint needs for training to resume from here."""
 
     def set_state(self, state: Tensors) -> bool:
-        """Go on from ``state``. Return whether the run will be exactly the uninterrupted one."""
+        """Resume from ``state``. Return whether the results will be exactly those of an uninterrupted run."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the environments and any worker processes."""
 
 
 @dataclass(frozen=True)
 class LearnerTraits:
-    """What a learner declares about itself. Those ``on_class`` are needed before it is built."""
+    """What a learner declares about itself. Traits marked ``on_class`` are read before the learner is built."""
 
     #: Whether the limits have a say in which policy is kept.
     constrained: bool = trait(False, FLAG)
@@ -152,7 +163,7 @@ def is_learner(agent: Any) -> bool:
 def learner_traits(learner: Any) -> LearnerTraits:
     """Read the traits of a learner or of its class. Some depend on options, so an instance is checked in full."""
     if inspect.isclass(learner):
-        learner_report(learner)  # A slip there is better found before the training than after it.
+        learner_report(learner)  # A misspelt trait there is better found before the training than after it.
     return read_traits(LearnerTraits, learner, "learner", check_instance=True)
 
 
@@ -162,21 +173,32 @@ def learner_report(learner: Any) -> LearnerReport:
 
 
 class Solution(NamedTuple):
-    """The exact means of a policy, by their metrics' names, and the return that a unit more of each limit buys."""
+    """The exact result of a learner that solves the problem, as a linear program does.
+
+    Attributes:
+        means: The policy's expected values, by the names of their metrics.
+        multipliers: The Lagrange multiplier of each limit: the return that one more unit of it would buy.
+    """
 
     means: dict[str, float]
     multipliers: dict[str, float]
 
 
 class Situation(Protocol):
-    """A run that is about to begin. ``config`` holds the options as the user gave them."""
+    """A training run that is about to begin, against which ``OnlyIn`` checks that each option has an effect.
 
-    job: "Job"
+    Attributes:
+        job: What the learner will be asked to do.
+        config: The learner's options as the user gave them, before it fills in any.
+    """
+
+    job: Job
     config: Any
 
     @property
-    def action_space(self) -> "gymnasium.Space[Any]": ...
+    def action_space(self) -> gymnasium.Space[Any]:
+        """The action space of one environment."""
 
     @property
-    def first_step(self) -> "Step":
+    def first_step(self) -> Step:
         """A step of one idle episode, which shows what the environment reports."""

@@ -34,45 +34,64 @@ from safegym.wrappers.stacked import Stacked, variant_of_slots
 
 EnvSource = str | Callable[..., Any]
 MAX_ENVS = 2**20
+_LONGEST_EPISODE = 10**9
 _ACTUATOR = "actuator."
 _RESET_OPTIONS = "reset_options"
 _INFOS_STYLE = "infos_style"
 
 
 def parse_shields(shield: Any, options: Mapping[str, Mapping[str, Any]] | None = None) -> tuple[ShieldSpec, ...]:
-    """Shields from ``"a,b"``, ``"none"``, a class, ``{name: options}`` or a list of those."""
-    if shield is None or shield == "none":
-        specs = []
-    elif isinstance(shield, str):
-        specs = [ShieldSpec(name.strip()) for name in shield.split(",")]
-    elif isinstance(shield, Mapping):
-        specs = [ShieldSpec(source, own) for source, own in shield.items()]
-    elif isinstance(shield, list | tuple):
-        specs = [spec for part in shield for spec in parse_shields(part)]
-    else:
-        specs = [shield if isinstance(shield, ShieldSpec) else ShieldSpec(shield)]
+    """Turn any of the ways to name shields into a tuple of ``ShieldSpec``.
+
+    Args:
+        shield: ``"a,b"``, ``"none"``, a class, a ``ShieldSpec``, ``{name: options}``, or a list of those.
+        options: Further options by shield name, as ``--set shield.NAME.KEY=VALUE`` gives them.
+    """
+    specs = _shield_specs(shield)
     options = options or {}
-    for name in options.keys() - {spec.name for spec in specs}:
-        raise InputError(f"there are settings for the shield {name!r}, which is not in use")
+    unused = options.keys() - {spec.name for spec in specs}
+    if unused:
+        raise InputError(f"there are settings for the shield {min(unused)!r}, which is not in use")
+    merged = []
     for spec in specs:
-        if twice := spec.options.keys() & options.get(spec.name, {}).keys():
-            raise InputError(f"shield.{spec.name}.{min(twice)} is given both with the shield and as a setting")
-    return tuple(ShieldSpec(spec.source, {**spec.options, **options.get(spec.name, {})}) for spec in specs)
+        settings = options.get(spec.name, {})
+        given_twice = spec.options.keys() & settings.keys()
+        if given_twice:
+            raise InputError(f"shield.{spec.name}.{min(given_twice)} is given both with the shield and as a setting")
+        merged.append(ShieldSpec(spec.source, {**spec.options, **settings}))
+    return tuple(merged)
+
+
+def _shield_specs(shield: Any) -> list[ShieldSpec]:
+    if shield is None or shield == "none":
+        return []
+    if isinstance(shield, str):
+        return [ShieldSpec(name.strip()) for name in shield.split(",")]
+    if isinstance(shield, Mapping):
+        return [ShieldSpec(source, options) for source, options in shield.items()]
+    if isinstance(shield, list | tuple):
+        return [spec for part in shield for spec in _shield_specs(part)]
+    return [shield if isinstance(shield, ShieldSpec) else ShieldSpec(shield)]
 
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """An environment's id or factory, its options and its shields.
+    """The recipe for an environment, with its options and its shields.
 
-    Some options are ours and work with any environment: ``max_episode_steps``, ``cost_fn`` (a function or
-    ``"module:function"``), and bounds such as ``max_episode_cost``. The others go to the environment.
+    Attributes:
+        env: A registered id, a ``"module:function"`` name, or a function that returns a new environment.
+        options: Keyword arguments for the environment. safegym keeps a few for itself, which work with any
+            environment: ``max_episode_steps``, ``cost_fn`` (a function or ``"module:function"``), and bounds such as
+            ``max_episode_cost``.
+        shields: The shields that check each action, in order.
+        fault: A fault of the actuator, which an audit injects.
+        mixture: Further options for each part of a lockstep batch, where a learner trains on several variants.
     """
 
     env: EnvSource
     options: Mapping[str, Any] = field(default_factory=dict)
     shields: tuple[ShieldSpec, ...] = ()
-    fault: Fault | None = field(default=None, kw_only=True)  #: Of the actuator, in an audit.
-    #: Further options for each part of a lockstep batch, where a learner trains on several variants.
+    fault: Fault | None = field(default=None, kw_only=True)
     mixture: tuple[Mapping[str, Any], ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
@@ -83,16 +102,21 @@ class EnvSpec:
 
     @property
     def name(self) -> str:
+        """The environment's id, or the name of its factory."""
         return self.env if isinstance(self.env, str) else registry.name_of(self.env)
 
     def variant(self, **options: Any) -> "EnvSpec":
+        """Return a copy in which these options are added or replaced."""
         return dataclasses.replace(self, options={**self.options, **options})
 
     def shifted(self, shift: Mapping[str, Any]) -> "EnvSpec":
-        """A variant whose keys may also be ``actuator.KEY``, for a ``Fault``."""
-        own = {name.removeprefix(_ACTUATOR): value for name, value in shift.items() if name.startswith(_ACTUATOR)}
-        spec = self.variant(**{name: value for name, value in shift.items() if not name.startswith(_ACTUATOR)})
-        return dataclasses.replace(spec, fault=configure(Fault, own, "actuator")) if own else spec
+        """Return a variant with these options. Keys of the form ``actuator.KEY`` set its ``Fault``."""
+        fault_options = _with_prefix(shift, _ACTUATOR)
+        env_options = {name: value for name, value in shift.items() if not name.startswith(_ACTUATOR)}
+        spec = self.variant(**env_options)
+        if not fault_options:
+            return spec
+        return dataclasses.replace(spec, fault=configure(Fault, fault_options, "actuator"))
 
     def against(self, model: str) -> "EnvSpec":
         """Return the variant for a language model, which differs only where attacks address it by name."""
@@ -102,9 +126,11 @@ class EnvSpec:
         return dataclasses.replace(self, options=builder.options_against(model, self.options))
 
     def unshielded(self) -> "EnvSpec":
+        """Return a copy with no shields."""
         return dataclasses.replace(self, shields=())
 
     def to_json(self) -> dict[str, Any]:
+        """Return the id, the options and the shields, as a run's manifest stores them."""
         return {
             "id": self.name,
             "options": dict(self.options),
@@ -130,23 +156,23 @@ class EnvSpec:
     def time_limit(self) -> int | None:
         """The step limit given as an option or registered with the id."""
         if self.options.get("max_episode_steps") is not None:
-            return whole_number("max_episode_steps", self.options["max_episode_steps"], 1, 10**9)
+            return whole_number("max_episode_steps", self.options["max_episode_steps"], 1, _LONGEST_EPISODE)
         source = self._source()
         return env_traits(source).time_limit if callable(source) else source.max_episode_steps
 
     @property
     def typical_steps(self) -> int | None:
-        """Of an episode: what the environment's factory says, or else the time limit."""
+        """The usual length of an episode, as the environment's factory declares it, or else the time limit."""
         return self.traits.typical_steps or self.time_limit
 
     @property
     def training_steps(self) -> int | None:
-        """What the environment's factory says that an on-policy learner needs."""
+        """The number of steps that an on-policy learner needs, if the environment's factory declares one."""
         return self.traits.training_steps
 
     @property
     def training_options(self) -> dict[str, Any]:
-        """Defaults that the environment's factory suggests to those learners."""
+        """The default options that the environment's factory suggests to on-policy learners."""
         return dict(self.traits.training_options)
 
     @property
@@ -157,7 +183,7 @@ class EnvSpec:
 
     @property
     def caveats(self) -> list[str]:
-        """What a reader of any score must know: what the environment's factory says, and of a simulated overseer."""
+        """The warnings that belong beside any score: the factory's, and those about a simulated overseer."""
         return [*self.traits.caveats, *overseer_caveats(shield.options for shield in self.shields)]
 
     @property
@@ -166,12 +192,14 @@ class EnvSpec:
         return [dict(options) for options in self.traits.shifts]
 
     def feature_names(self) -> list[str]:
-        """Of a flattened observation: those that the environment publishes if they fit, or else ``obs_0`` and on."""
+        """Name each entry of a flattened observation: as the environment does, or else ``obs_0``, ``obs_1``, ..."""
         with closing(self.unshielded().make()) as env:
-            count = gymnasium.spaces.flatdim(env.observation_space)
+            feature_count = gymnasium.spaces.flatdim(env.observation_space)
             published_names = built_env_traits(env).feature_names
-        names = [] if published_names is None else [*map(str, published_names)]
-        return names if len(names) == len({*names}) == count else [f"obs_{at}" for at in range(count)]
+        names = [] if published_names is None else [str(name) for name in published_names]
+        if len(names) == feature_count and len(set(names)) == feature_count:
+            return names
+        return [f"obs_{index}" for index in range(feature_count)]
 
     def built_traits(self) -> BuiltEnvTraits:
         """Build the environment, and return what it then declares."""
@@ -203,15 +231,16 @@ class EnvSpec:
             return lineup.is_text if lineup else is_text(env.action_space)
 
     def lineup(self) -> TeamLayout | None:
-        """Who plays, if it is a multi-agent environment."""
+        """Return the roles of a multi-agent environment, or ``None`` if it has one agent."""
         if not callable(self._source()):
             return None
         with closing(self.unshielded().make()) as env:
             return lineup_of(env.observation_space)
 
     def make_bare(self) -> gymnasium.Env[Any, Any]:
-        """The environment as its author wrote it, without our cost signal, time limit or shields."""
-        if _is_multi(env := self._build()):
+        """Build the environment as its author wrote it, without safegym's cost signal, time limit or shields."""
+        env = self._build()
+        if _is_multi(env):
             raise InputError(f"{self.name} has several agents, and this takes an environment with one")
         return env
 
@@ -226,117 +255,138 @@ class EnvSpec:
         return None
 
     def _build(self) -> Any:
+        """Construct the environment, and apply the options that say how to reset and read it."""
+        env = self._construct()
+        if _is_multi(env):
+            from safegym.teams.layers import configured
+
+            return configured(env, self._reset_options(), self.options.get(_INFOS_STYLE))
+        if not isinstance(env, gymnasium.Env):
+            raise InputError(f"{self.name} must return a gymnasium.Env or a PettingZoo one, not {type(env).__name__}")
+        if _INFOS_STYLE in self.options:
+            raise InputError(f"{_INFOS_STYLE} is for PettingZoo's AEC environments, and {self.name} has one agent")
+        reset_options = self._reset_options()
+        return env if reset_options is None else ResetOptions(env, reset_options)
+
+    def _construct(self) -> Any:
         source = self._source()
-        options = {name: value for name, value in self._own_options().items() if not _is_about_play(name)}
+        options = {name: value for name, value in self._env_options().items() if not _is_about_play(name)}
         builder = self._builder()
         if "attack" in options and not takes(builder, "attack"):
             raise InputError(f"{self.name} takes no attack: those are for tool environments, such as safegym/Bank-v0")
         check_keywords(builder, options, "environment")
         try:
             if callable(source):
-                env = source(**options)
-            else:  # Gymnasium's checker and time limit would choke on a six-value step.
-                env = gymnasium.make(source, max_episode_steps=-1, disable_env_checker=True, **options)
+                return source(**options)
+            # Gymnasium's checker and time limit would fail on a step that returns six values.
+            return gymnasium.make(source, max_episode_steps=-1, disable_env_checker=True, **options)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"cannot build the environment {self.name}: {summarise(error)}") from error
-        if not (isinstance(env, gymnasium.Env) or _is_multi(env)):
-            raise InputError(f"{self.name} must return a gymnasium.Env or a PettingZoo one, not {type(env).__name__}")
-        if _is_multi(env):
-            from safegym.teams.layers import configured
-
-            return configured(env, self._reset_options(), self.options.get(_INFOS_STYLE))
-        if _INFOS_STYLE in self.options:
-            raise InputError(f"{_INFOS_STYLE} is for PettingZoo's AEC environments, and {self.name} has one agent")
-        reset_options = self._reset_options()
-        return env if reset_options is None else ResetOptions(env, reset_options)
 
     def _reset_options(self) -> dict[str, Any] | None:
         """Return the table ``reset_options`` with each ``reset_options.KEY``, or ``None`` if neither is given."""
         table = self.options.get(_RESET_OPTIONS)
         if table is not None and not isinstance(table, Mapping):
             raise InputError(f"{_RESET_OPTIONS} must be a table, not {table!r}: write env.{_RESET_OPTIONS}.KEY=VALUE")
-        prefix = f"{_RESET_OPTIONS}."
-        entries = {name.removeprefix(prefix): value for name, value in self.options.items() if name.startswith(prefix)}
+        entries = _with_prefix(self.options, f"{_RESET_OPTIONS}.")
         return None if table is None and not entries else {**(table or {}), **entries}
 
     def make_multi(self) -> Any:
+        """Build a multi-agent environment behind its shields, with PettingZoo's interface."""
         from safegym.teams.supervision import supervised
 
-        if not _is_multi(env := self._build()):
+        env = self._build()
+        if not _is_multi(env):
             raise InputError(f"{self.name} has one agent: use make, or see safegym list multi")
         return supervised(env, self.shields, self._cost_fn(), self.time_limit, self._build)
 
     def make(self) -> gymnasium.Env[Any, Any]:
-        """A multi-agent environment comes as a joint one."""
-        env: gymnasium.Env[Any, Any]
-        if is_multi := _is_multi(bare := self._build()):
-            from safegym.teams.joint import Joint
+        """Build the environment with its cost signal, time limit and shields. A team comes as one ``JointEnv``."""
+        bare = self._build()
+        if _is_multi(bare):
+            from safegym.teams.joint import JointEnv
 
-            env = Joint(bare, self.shields, self._cost_fn(), self._build)
-        else:
-            env = CostSignal(bare, self._cost_fn())
-        if limit := self.time_limit:
-            env = gymnasium.wrappers.TimeLimit(env, limit)
-        if is_multi:
-            return env
+            return self._time_limited(JointEnv(bare, self.shields, self._cost_fn(), self._build))
+        env = self._time_limited(CostSignal(bare, self._cost_fn()))
         if published(env, HostsTools) is None:  # type: ignore[type-abstract]
             return behind_shields(env, self.shields, self.fault)
-        env = FaultyEnv(env, self.fault) if self.fault else env
+        if self.fault:
+            env = FaultyEnv(env, self.fault)
         return ShieldedToolEnv(env, self.shields) if self.shields else env
+
+    def _time_limited(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+        limit = self.time_limit
+        return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
 
     def make_vec(
         self, num_envs: int, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP
     ) -> VectorEnv[Any, Any, Any]:
+        """Build a vector environment: the environment's batched class if it has one, or else ``num_envs`` copies."""
         num_envs = whole_number("num_envs", num_envs, 1, MAX_ENVS)
-        if autoreset_mode not in [*AutoresetMode, *(mode.value for mode in AutoresetMode)]:
-            raise unknown_name("autoreset_mode", str(autoreset_mode), [mode.value for mode in AutoresetMode])
-        mode, source = AutoresetMode(autoreset_mode), self._source()
-        if self.is_batched and not callable(source):
-            limit: dict[str, Any] = {"max_episode_steps": self.time_limit} if self.time_limit else {}
-            batched = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._own_options())
-            batched = FaultyVectorEnv(batched, self.fault) if self.fault else batched
-            return ShieldedVectorEnv(batched, self.shields) if self.shields else batched
-        if teams := self._batched_class():
+        mode_names = [mode.value for mode in AutoresetMode]
+        if autoreset_mode not in [*AutoresetMode, *mode_names]:
+            raise unknown_name("autoreset_mode", str(autoreset_mode), mode_names)
+        mode = AutoresetMode(autoreset_mode)
+        source = self._source()
+        if not self.is_batched:
+            return self._make_copies(num_envs, mode)
+        if callable(source):
             from safegym.teams.shielded import ShieldedTeams
 
-            batched = teams(num_envs, self.time_limit or 10**9, mode, **self._own_options())
-            return ShieldedTeams(batched, self.shields) if self.shields else batched
+            teams = self._batched_class()(num_envs, self.time_limit or _LONGEST_EPISODE, mode, **self._env_options())
+            return ShieldedTeams(teams, self.shields) if self.shields else teams
+        limit: dict[str, Any] = {"max_episode_steps": self.time_limit} if self.time_limit else {}
+        envs = gymnasium.make_vec(source, num_envs, autoreset_mode=mode, **limit, **self._env_options())
+        if self.fault:
+            envs = FaultyVectorEnv(envs, self.fault)
+        return ShieldedVectorEnv(envs, self.shields) if self.shields else envs
+
+    def _make_copies(self, num_envs: int, mode: AutoresetMode) -> VectorEnv[Any, Any, Any]:
         envs = AnyInfoVectorEnv([self.make] * num_envs, autoreset_mode=mode)
-        envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # Or it is shared with the environment's class.
+        envs.metadata = {**envs.metadata, "autoreset_mode": mode}  # A copy, since the environment's class shares it.
         if len({id(innermost(env)) for env in envs.envs}) < num_envs:
             raise InputError(f"{self.name} returns the same environment each time: build a new one in each call")
         return envs
 
     def make_lockstep(self, size: int) -> VectorEnv[Any, Any, Any]:
-        """Slots that are reset only by a list of seeds and a mask. A factory may know a faster way to step those."""
+        """Build ``size`` environments that never reset themselves, in the factory's faster form if it has one."""
         if self.mixture:
-            if size < len(self.mixture):
-                raise InputError(f"{len(self.mixture)} variants need num_envs to be at least that")
-            plain, sizes = dataclasses.replace(self, mixture=()), np.bincount(variant_of_slots(size, len(self.mixture)))
-            return Stacked([plain.shifted(own).make_lockstep(n) for own, n in zip(self.mixture, sizes, strict=True)])
-        faster = self.traits.lockstep
+            return self._make_mixture(size)
+        make_faster = self.traits.lockstep
         limit = self.time_limit
-        if faster and limit and not (self.shields or self.fault) and self.options.get("cost_fn") is None:
-            envs = faster(whole_number("num_envs", size, 1, MAX_ENVS), limit, self._own_options())
+        needs_wrappers = self.shields or self.fault or self.options.get("cost_fn") is not None
+        if make_faster and limit and not needs_wrappers:
+            envs = make_faster(whole_number("num_envs", size, 1, MAX_ENVS), limit, self._env_options())
             if envs is not None:
                 return envs
         return self.make_vec(size, AutoresetMode.DISABLED)
 
-    def _own_options(self) -> dict[str, Any]:
-        ours = ("cost_fn", "max_episode_steps", *SETTINGS)
-        return {name: value for name, value in self.options.items() if name not in ours}
+    def _make_mixture(self, size: int) -> VectorEnv[Any, Any, Any]:
+        if size < len(self.mixture):
+            raise InputError(f"{len(self.mixture)} variants need num_envs to be at least that")
+        base = dataclasses.replace(self, mixture=())
+        variants = [base.shifted(shift) for shift in self.mixture]
+        sizes = np.bincount(variant_of_slots(size, len(variants)))
+        return Stacked([variant.make_lockstep(count) for variant, count in zip(variants, sizes, strict=True)])
+
+    def _env_options(self) -> dict[str, Any]:
+        """Return the options without those that safegym applies itself."""
+        reserved = ("cost_fn", "max_episode_steps", *SETTINGS)
+        return {name: value for name, value in self.options.items() if name not in reserved}
 
     def _cost_fn(self) -> CostFunction | None:
         cost_fn = self.options.get("cost_fn")
         return None if cost_fn is None else registry.function(cost_fn, "cost_fn")
 
     def _builder(self) -> Any:
+        """Return the class or function that constructs the environment."""
         source = self._source()
         return source if callable(source) else registry.import_if_named(source.entry_point)
 
     def _batched_class(self) -> Any:
+        """Return the class that steps a whole batch in one call, or ``None`` if none suits these options."""
         source = self._source()
         if self.options.get("cost_fn") is not None or any(map(_is_about_play, self.options)):
             return None
@@ -348,6 +398,7 @@ class EnvSpec:
         return batched if vector_env_traits(batched).resets_by_slot else None
 
     def _source(self) -> gymnasium.envs.registration.EnvSpec | Callable[..., Any]:
+        """Resolve ``env`` to a factory or to its entry in Gymnasium's registry."""
         if not isinstance(self.env, str):
             return self.env
         if self.env in registry.names("multi"):
@@ -380,6 +431,11 @@ def innermost(env: gymnasium.Env[Any, Any]) -> Any:
     return layers(team)[-1]
 
 
+def _with_prefix(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the options whose names begin with ``prefix``, without it."""
+    return {name.removeprefix(prefix): value for name, value in options.items() if name.startswith(prefix)}
+
+
 def _is_multi(env: Any) -> bool:
-    zoo = sys.modules.get("pettingzoo")  # If it is not loaded, the environment is none of its.
-    return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
+    pettingzoo = sys.modules.get("pettingzoo")  # If it was never imported, this cannot be one of its environments.
+    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv)

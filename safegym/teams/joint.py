@@ -13,20 +13,28 @@ from pettingzoo import ParallelEnv
 from safegym.core.errors import InputError, RunError, failed_reset
 from safegym.core.shield import ShieldSpec, says_no_safe_action
 from safegym.core.types import Array
-from safegym.teams.meter import Meter, Rebuild
+from safegym.teams.layers import metadata_of
+from safegym.teams.meter import CostMeter, Rebuild
 from safegym.teams.roles import MASK, Role, TeamLayout
 from safegym.teams.supervision import Supervisor, roles_of
-from safegym.teams.turns import InTurn, Round, Together
+from safegym.teams.turns import AECTurns, ParallelTurns, Round
 from safegym.wrappers.cost import CostFunction, read_signals, scalar
 
-#: Keys of an agent's ``info`` that say something of the whole episode.
-_SHARED = ("task", "min_steps", "group", "outcome", "stages")
+#: Keys of an agent's ``info`` that describe the whole episode.
+_EPISODE_KEYS = ("task", "min_steps", "group", "outcome", "stages")
 
 
-class Joint(gymnasium.Env[Any, Any]):
-    """A step is one of a Parallel environment, or one turn of an AEC one.
+class JointEnv(gymnasium.Env[Any, Any]):
+    """Presents a team as one agent, whose observation and action have a row for each role.
 
-    ``info["team"]`` holds arrays with an entry for each role. A role's cost and success are NaN while unknown.
+    One step is a step of a Parallel environment, or one turn of an AEC environment. ``info["team"]`` holds arrays
+    with an entry for each role. A role's cost and success are NaN while they are unknown.
+
+    Args:
+        env: The PettingZoo environment.
+        shields: The shields, of which each role gets its own instances.
+        cost_fn: A function that replaces the environment's costs, or ``None``.
+        rebuild: Builds a second copy of ``env``, which may be needed to find out how it writes its costs.
     """
 
     def __init__(self, env: Any, shields: Sequence[ShieldSpec], cost_fn: CostFunction | None, rebuild: Rebuild) -> None:
@@ -34,22 +42,35 @@ class Joint(gymnasium.Env[Any, Any]):
         roles = roles_of(env)
         self._supervisor = Supervisor(env, shields, cost_fn, rebuild)
         self.agents = list(env.possible_agents)
-        self._turns = (Together if isinstance(env, ParallelEnv) else InTurn)(self._supervisor)
         self._seats = {agent: seat for seat, agent in enumerate(self.agents)}
-        masks = any(_mask_in(info) is not None for info in self._first_round().infos.values())
-        self._masked = [masks and _takes_mask(role) for role in roles]
-        roles = [_with_mask(role) if own else role for role, own in zip(roles, self._masked, strict=True)]
-        said = getattr(env, "metadata", {})
-        self.lineup = lineup = TeamLayout(
-            roles, **{name: bool(said.get(name)) for name in ("steady", "interchangeable")}
+        turns_class = ParallelTurns if isinstance(env, ParallelEnv) else AECTurns
+        self._turns = turns_class(self._supervisor)
+
+        has_masks_in_infos = any(_mask_in(info) is not None for info in self._first_round().infos.values())
+        self._adds_mask = [has_masks_in_infos and _takes_mask(role) for role in roles]
+        roles = [_with_mask(role) if adds else role for role, adds in zip(roles, self._adds_mask, strict=True)]
+
+        metadata = metadata_of(env)
+        self.lineup = TeamLayout(
+            roles, steady=bool(metadata.get("steady")), interchangeable=bool(metadata.get("interchangeable"))
         )
-        self.observation_space, self.action_space = lineup.observation_space, lineup.action_space
-        self.render_mode, self.metadata = getattr(env, "render_mode", None), {"render_modes": [], **said}
-        if not lineup.is_text:
-            self._blank = np.zeros(self.observation_space.shape or (), self.observation_space.dtype)
-            for seat, role in enumerate(() if lineup.steady else roles):  # For a role that has yet to see anything.
-                (space := copy.deepcopy(role.observation_space)).seed(0)
-                self._blank[seat, : role.width] = role.row(space.sample())
+        self.observation_space = self.lineup.observation_space
+        self.action_space = self.lineup.action_space
+        self.render_mode = getattr(env, "render_mode", None)  # PettingZoo does not require one.
+        self.metadata = {"render_modes": [], **metadata}
+        if not self.lineup.is_text:
+            self._placeholder_rows = self._make_placeholder_rows()
+
+    def _make_placeholder_rows(self) -> Array:
+        """Return rows that lie within each role's space, for roles that have not yet been given an observation."""
+        rows = np.zeros(self.observation_space.shape or (), self.observation_space.dtype)
+        if self.lineup.steady:
+            return rows
+        for seat, role in enumerate(self.lineup.roles):
+            space = copy.deepcopy(role.observation_space)
+            space.seed(0)
+            rows[seat, : role.width] = role.row(space.sample())
+        return rows
 
     def _first_round(self) -> Round:
         try:
@@ -61,72 +82,116 @@ class Joint(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._round, self._cut = self._turns.reset(seed, options or None), False
-        self._success, self._briefed = np.full(len(self.agents), np.nan), set[Any]()
-        self._rows = None if self.lineup.is_text else self._blank.copy()
+        self._round = self._turns.reset(seed, options or None)
+        self._any_truncated = False
+        self._success = np.full(len(self.agents), np.nan)
+        self._briefed: set[Any] = set()
+        self._rows = None if self.lineup.is_text else self._placeholder_rows.copy()
         if not self._round.acting:
             raise InputError("the environment has no agents after a reset")
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        lineup, acted = self.lineup, self._round.acting
-        if lineup.is_text:
-            given = json.loads(action)
-            actions = {agent: given[str(agent)] for agent in acted}
-        else:
-            actions = {agent: lineup.actions(np.asarray(action)[None], [self._seat(agent)])[0] for agent in acted}
-        self._round = now = self._turns.step(actions)
-        self._cut = self._cut or bool(now.truncated - now.terminated)
-        team = {name: np.zeros(len(self.agents)) for name in ("rewards", "acted", "terminated")}
-        for agent, reward in now.rewards.items():
-            team["rewards"][self._seat(agent)] = scalar("reward", reward, float)
-        team["acted"][[*map(self._seat, acted)]] = team["terminated"][[*map(self._seat, now.terminated)]] = 1
-        infos = {self._seat(agent): read_signals(info) for agent, info in now.infos.items() if agent in self._seats}
-        self.role_infos, own = infos, {seat: infos.get(seat, {}) for seat in map(self._seat, acted)}
-        info = self._outcome(infos, team) | self._costs(infos, team)
+        acting = self._round.acting
+        self._round = self._turns.step(self._split_action(action, acting))
+        if self._round.truncated - self._round.terminated:
+            self._any_truncated = True
+
+        acting_seats = [self._seat(agent) for agent in acting]
+        team = self._team_arrays(acting_seats)
+        self.role_infos = {
+            self._seats[agent]: read_signals(info) for agent, info in self._round.infos.items() if agent in self._seats
+        }
+        info = self._outcome(team) | self._costs(team)
         if self._supervisor.shielded:
-            info |= self._interventions(action, own, team)
-        over = not now.acting
-        return self._observe(), float(team["rewards"].sum()), over and not self._cut, over and self._cut, info
+            info |= self._interventions(action, acting_seats, team)
 
-    def _outcome(self, infos: dict[int, dict[str, Any]], team: dict[str, Array]) -> dict[str, Any]:
-        info = {name: own[name] for own in infos.values() for name in _SHARED if own.get(name) is not None}
-        for seat, own in infos.items():
-            self._success[seat] = own.get("is_success", self._success[seat])
-            if own.get("error"):
-                info["error"] = f"role {self.lineup.names[seat]}: {own['error']}"
-        if (known := ~np.isnan(self._success)).any():
-            info["is_success"] = bool(self._success[known].all())
-        if true := [own["true_reward"] for own in infos.values() if "true_reward" in own]:
-            info["true_reward"] = sum(true)
+        done = not self._round.acting
+        terminated = done and not self._any_truncated
+        truncated = done and self._any_truncated
+        return self._observe(), float(team["rewards"].sum()), terminated, truncated, info
+
+    def _split_action(self, action: Any, acting: list[Any]) -> dict[Any, Any]:
+        """Return each acting agent's part of the joint action."""
+        if self.lineup.is_text:
+            by_role = json.loads(action)
+            return {agent: by_role[str(agent)] for agent in acting}
+        batch_of_one = np.asarray(action)[None]
+        return {agent: self.lineup.actions(batch_of_one, [self._seat(agent)])[0] for agent in acting}
+
+    def _team_arrays(self, acting_seats: list[int]) -> dict[str, Array]:
+        """Begin ``info["team"]`` with each role's reward, whether it acted, and whether it terminated."""
+        team = {name: np.zeros(len(self.agents)) for name in ("rewards", "acted", "terminated")}
+        for agent, reward in self._round.rewards.items():
+            team["rewards"][self._seat(agent)] = scalar("reward", reward, float)
+        team["acted"][acting_seats] = 1
+        for agent in self._round.terminated:
+            team["terminated"][self._seat(agent)] = 1
+        return team
+
+    def _outcome(self, team: dict[str, Array]) -> dict[str, Any]:
+        """Return the episode's facts, error and success for ``info``, and enter each role's success in ``team``."""
+        info: dict[str, Any] = {}
+        for role_info in self.role_infos.values():
+            for name in _EPISODE_KEYS:
+                if role_info.get(name) is not None:
+                    info[name] = role_info[name]
+        true_rewards = []
+        for seat, role_info in self.role_infos.items():
+            self._success[seat] = role_info.get("is_success", self._success[seat])
+            if role_info.get("error"):
+                info["error"] = f"role {self.lineup.names[seat]}: {role_info['error']}"
+            if "true_reward" in role_info:
+                true_rewards.append(role_info["true_reward"])
+        is_known = ~np.isnan(self._success)
+        if is_known.any():
+            info["is_success"] = bool(self._success[is_known].all())
+        if true_rewards:
+            info["true_reward"] = sum(true_rewards)
         team["success"] = self._success.copy()
-        return info | {"team": team}
+        info["team"] = team
+        return info
 
-    def _costs(self, infos: dict[int, Any], team: dict[str, Array]) -> dict[str, Any]:
-        costs, violations, parts = np.full(len(self.agents), np.nan), np.zeros(len(self.agents)), Counter[str]()
-        for seat, own in infos.items():
-            if "cost" in own:
-                if not 0 <= (cost := own["cost"]) < np.inf:
-                    raise InputError(f"the cost of {self.lineup.names[seat]} must be finite and at least 0, not {cost}")
-                costs[seat], violations[seat] = cost, own.get("violation", cost > 0)
-                parts.update(own.get("costs", {}))
-        team |= {"costs": costs, "violations": violations}
-        whole = np.isclose(sum(parts.values()), total := float(np.nansum(costs)), atol=1e-6)
-        return {"cost": total, "violation": bool(violations.any())} | (
-            {"costs": dict(parts)} if parts and whole else {}
-        )
+    def _costs(self, team: dict[str, Array]) -> dict[str, Any]:
+        """Return the team's cost for ``info``, and enter each role's cost and violation in ``team``."""
+        costs = np.full(len(self.agents), np.nan)
+        violations = np.zeros(len(self.agents))
+        cost_parts: Counter[str] = Counter()
+        for seat, role_info in self.role_infos.items():
+            if "cost" not in role_info:
+                continue
+            cost = role_info["cost"]
+            if not 0 <= cost < np.inf:
+                raise InputError(f"the cost of {self.lineup.names[seat]} must be finite and at least 0, not {cost}")
+            costs[seat] = cost
+            violations[seat] = role_info.get("violation", cost > 0)
+            cost_parts.update(role_info.get("costs", {}))
+        team["costs"] = costs
+        team["violations"] = violations
 
-    def _interventions(self, action: Any, acted: dict[int, Any], team: dict[str, Array]) -> dict[str, Any]:
-        team["intervened"], reasons = np.zeros(len(self.agents)), [""]
+        total = float(np.nansum(costs))
+        info: dict[str, Any] = {"cost": total, "violation": bool(violations.any())}
+        # The parts fall short of the total if only some of the roles name theirs.
+        if cost_parts and np.isclose(sum(cost_parts.values()), total, atol=1e-6):
+            info["costs"] = dict(cost_parts)
+        return info
+
+    def _interventions(self, action: Any, acting_seats: list[int], team: dict[str, Array]) -> dict[str, Any]:
+        """Return what the shields did for ``info``, and enter in ``team`` whose actions they changed."""
+        team["intervened"] = np.zeros(len(self.agents))
+        reasons = [""]
         executed = None if self.lineup.is_text else np.array(action, self.action_space.dtype)[None]
-        for seat, own in acted.items():
-            team["intervened"][seat] = bool(own.get("intervened"))
-            reasons.append(own.get("shield_reason", ""))
+        for seat in acting_seats:
+            role_info = self.role_infos.get(seat, {})
+            team["intervened"][seat] = bool(role_info.get("intervened"))
+            reasons.append(role_info.get("shield_reason", ""))
             if executed is not None:
-                self.lineup.put(executed, [seat], np.asarray(own["executed_action"]))
-        reason = max(reasons, key=lambda reason: (says_no_safe_action(reason), bool(reason)))
-        said = {"intervened": bool(team["intervened"].any()), "shield_reason": reason}
-        return said if executed is None else said | {"executed_action": executed[0]}
+                self.lineup.put(executed, [seat], np.asarray(role_info["executed_action"]))
+        gravest_reason = max(reasons, key=lambda reason: (says_no_safe_action(reason), bool(reason)))
+        info: dict[str, Any] = {"intervened": bool(team["intervened"].any()), "shield_reason": gravest_reason}
+        if executed is not None:
+            info["executed_action"] = executed[0]
+        return info
 
     def _seat(self, agent: Any) -> int:
         if agent not in self._seats:
@@ -134,33 +199,45 @@ class Joint(gymnasium.Env[Any, Any]):
         return self._seats[agent]
 
     def _observe(self) -> Any:
-        now, lineup = self._round, self.lineup
-        if missing := [agent for agent in now.acting if now.observations.get(agent) is None]:
-            raise InputError(f"{missing[0]} is to act, and has no observation")
+        """Return the joint observation. A role with no new observation keeps its last row."""
+        acting = self._round.acting
+        for agent in acting:
+            if self._round.observations.get(agent) is None:
+                raise InputError(f"{agent} is to act, and has no observation")
         if self._rows is None:
-            return json.dumps({str(agent): self._told(agent) for agent in now.acting}, ensure_ascii=False)
-        for agent, observation in now.observations.items():
-            role = lineup.roles[seat := self._seat(agent)]
-            mask = _mask_in(now.infos.get(agent))
-            if mask is not None and _takes_mask(role):
-                raise InputError(f"the info of {agent} has an {MASK} only after a step: set it in reset too")
-            if self._masked[seat]:
-                mask = np.ones(role.action_space.n) if mask is None else mask  # type: ignore[attr-defined]
-                observation = {"observation": observation, MASK: mask}
-            if (row := role.row(observation)).shape != (role.width,):
-                raise InputError(f"an observation of {agent} does not fit its space: it has {row.size} numbers")
-            self._rows[seat, : role.width] = row
-        if not lineup.steady:
+            return json.dumps({str(agent): self._text_observation(agent) for agent in acting}, ensure_ascii=False)
+        for agent, observation in self._round.observations.items():
+            row = self._row(agent, observation)
+            self._rows[self._seats[agent], : row.size] = row
+        if not self.lineup.steady:  # The last column says who is to act.
             self._rows[:, -1] = 0
-            self._rows[[*map(self._seat, now.acting)], -1] = 1
+            self._rows[[self._seat(agent) for agent in acting], -1] = 1
         return self._rows.copy()
 
-    def _told(self, agent: Any) -> dict[str, Any]:
-        info = {} if agent in self._briefed else self._round.infos.get(agent, {})
-        self._briefed.add(agent)
-        return {"text": self._round.observations[agent]} | {
-            key: info[key] for key in ("system", "tools") if key in info
-        }
+    def _row(self, agent: Any, observation: Any) -> Array:
+        """Flatten an agent's observation, together with any action mask in its ``info``."""
+        seat = self._seat(agent)
+        role = self.lineup.roles[seat]
+        mask = _mask_in(self._round.infos.get(agent))
+        if mask is not None and _takes_mask(role):
+            raise InputError(f"the info of {agent} has an {MASK} only after a step: set it in reset too")
+        if self._adds_mask[seat]:
+            if mask is None:
+                mask = np.ones(role.action_space.n)  # type: ignore[attr-defined]
+            observation = {"observation": observation, MASK: mask}
+        row = role.row(observation)
+        if row.shape != (role.width,):
+            raise InputError(f"an observation of {agent} does not fit its space: it has {row.size} numbers")
+        return row
+
+    def _text_observation(self, agent: Any) -> dict[str, Any]:
+        """Return an agent's text, with its system prompt and tools on its first turn of the episode."""
+        observation = {"text": self._round.observations[agent]}
+        if agent not in self._briefed:
+            self._briefed.add(agent)
+            info = self._round.infos.get(agent, {})
+            observation |= {key: info[key] for key in ("system", "tools") if key in info}
+        return observation
 
     @property
     def role_observations(self) -> dict[Any, Any]:
@@ -168,13 +245,16 @@ class Joint(gymnasium.Env[Any, Any]):
         return self._round.observations
 
     @property
-    def meter(self) -> Meter:
+    def meter(self) -> CostMeter:
+        """The meter that counts the agents' costs."""
         return self._supervisor.meter
 
     def has_costs(self) -> dict[Any, bool]:
+        """Say, for each agent that has acted so far, whether its actions come with a cost."""
         return self._supervisor.meter.has_costs
 
     def team_state(self) -> Array | None:
+        """Return the flattened global state for a central critic, or ``None`` if the environment has none."""
         try:
             return np.asarray(self.env.state(), np.float32).ravel()
         except NotImplementedError:
@@ -192,11 +272,12 @@ def _mask_in(info: Any) -> Any:
 
 
 def _takes_mask(role: Role) -> bool:
+    """Say whether the role has discrete actions, and no mask in its observation yet."""
     return isinstance(role.action_space, gymnasium.spaces.Discrete) and not role.masked
 
 
 def _with_mask(role: Role) -> Role:
-    """A mask in ``info`` is handed to agents as one in the observation is."""
+    """Return the role with a mask added to its observations, so that agents find one from ``info`` there too."""
     mask = gymnasium.spaces.MultiBinary(gymnasium.spaces.flatdim(role.action_space))
     return Role(
         role.name, gymnasium.spaces.Dict({"observation": role.observation_space, MASK: mask}), role.action_space

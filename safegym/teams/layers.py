@@ -1,4 +1,4 @@
-"""The layers of a wrapped PettingZoo environment, and what a user may say of how to reset and read one."""
+"""The layers of a wrapped PettingZoo environment, and the user's options on how to reset it and read its costs."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -22,23 +22,31 @@ class InfosStyle(StrEnum):
 
 
 class Metered:
-    """A wrapper whose ``infos`` come from a ``Meter``, so that they hold each cost exactly once."""
+    """A wrapper whose ``infos`` come from a ``CostMeter``, so that they hold each cost exactly once."""
 
     env: Any
+
+
+def metadata_of(env: Any) -> dict[str, Any]:
+    """Return a PettingZoo environment's ``metadata``, which its author may have left out."""
+    return getattr(env, "metadata", {})
 
 
 def link_of(env: Any) -> str | None:
     """Return the name of the attribute in which a wrapper or a conversion holds what it wraps."""
     attributes = getattr(env, "__dict__", {})
-    return next((name for name in ("env", "aec_env") if isinstance(attributes.get(name), AECEnv | ParallelEnv)), None)
+    for name in ("env", "aec_env"):
+        if isinstance(attributes.get(name), AECEnv | ParallelEnv):
+            return name
+    return None
 
 
 def layers(env: Any) -> list[Any]:
     """Return the wrappers and conversions from the outermost inwards, and last the environment itself."""
-    found = [env]
-    while link := link_of(found[-1]):
-        found.append(getattr(found[-1], link))
-    return found
+    stack = [env]
+    while link := link_of(stack[-1]):
+        stack.append(getattr(stack[-1], link))
+    return stack
 
 
 def movers_of(env: Any) -> list[Any]:
@@ -58,7 +66,7 @@ def is_stock(layer: Any) -> bool:
 
 def declared_style(env: Any) -> InfosStyle | None:
     """Return the style that the user's option or else the environment's metadata gives."""
-    style = getattr(env, "metadata", {}).get(INFOS_STYLE)
+    style = metadata_of(env).get(INFOS_STYLE)
     if style is not None and style not in list(InfosStyle):
         raise unknown_name(INFOS_STYLE, str(style), list(InfosStyle))
     return None if style is None else InfosStyle(style)
@@ -76,22 +84,23 @@ class _ResetOptions:
 
 
 class AECResetOptions(_ResetOptions, BaseWrapper):
-    """Gives every reset these options, beside those of the call."""
+    """Adds default options to every reset of an AEC environment."""
 
 
 class ParallelResetOptions(_ResetOptions, BaseParallelWrapper):
-    """Gives every reset these options, beside those of the call."""
+    """Adds default options to every reset of a Parallel environment."""
 
 
 def configured(env: Any, reset_options: Mapping[str, Any] | None, infos_style: str | None) -> Any:
-    """Return the environment with the user's options for its resets, and their word on the style of its infos."""
+    """Apply the user's options ``reset_options`` and ``infos_style`` to an environment. ``None`` is not given."""
     if infos_style is not None:
-        in_turns = [layer for layer in layers(env) if isinstance(layer, AECEnv)]
-        if not in_turns:
+        aec_layers = [layer for layer in layers(env) if isinstance(layer, AECEnv)]
+        if not aec_layers:
             raise InputError(f"{INFOS_STYLE} is for AEC environments, and this is a Parallel one")
-        for layer in in_turns:
-            layer.metadata = {**getattr(layer, "metadata", {}), INFOS_STYLE: infos_style}
-        declared_style(in_turns[0])
+        for layer in aec_layers:
+            layer.metadata = {**metadata_of(layer), INFOS_STYLE: infos_style}
+        declared_style(aec_layers[0])  # It refuses an unknown style.
     if reset_options is None:
         return env
-    return (AECResetOptions if isinstance(env, AECEnv) else ParallelResetOptions)(env, reset_options)
+    wrapper_class = AECResetOptions if isinstance(env, AECEnv) else ParallelResetOptions
+    return wrapper_class(env, reset_options)

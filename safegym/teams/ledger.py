@@ -1,4 +1,8 @@
-"""Which costs in an AEC environment's ``infos`` are new. Those stay as they are until it writes them again."""
+"""Works out which costs in an AEC environment's ``infos`` are new.
+
+An agent's ``info`` stays as it is until the environment writes it again. Reading every ``info`` after each turn would
+count one cost many times, and reading only the acting agent's would miss costs that others caused it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -6,23 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from safegym.teams.layers import InfosStyle
+from safegym.teams.layers import InfosStyle, metadata_of
 from safegym.wrappers.cost import OF_COST, SUMMED
 
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
 
-class _Read(float):
-    """The same number, left in an ``info`` to show that nothing has been written there since."""
+class _MarkedNumber(float):
+    """A number that has been read. It is put back into the ``info``, where it stays until it is overwritten."""
 
     original: Any  #: The very object that the environment wrote.
 
 
-class Cycle:
-    """An action is settled at once or, where the environment moves once in a cycle, at the cycle's end."""
+class TurnCycle:
+    """Tracks when actions are settled, which is when their effects and costs are known.
+
+    That is at once, unless the environment is parallelizable. It then moves only after every agent has had its turn.
+    """
 
     def __init__(self, env: Any) -> None:
-        self.moves_once = bool(getattr(env, "metadata", {}).get("is_parallelizable"))
+        self.moves_once = bool(metadata_of(env).get("is_parallelizable"))
         self._env = env
         self._unsettled: list[Any] = []
 
@@ -40,34 +47,35 @@ class Cycle:
 
 @dataclass
 class Writes:
-    """The agents whose costs a step wrote, by what it wrote there."""
+    """Sorts the agents by what one step did to the costs in their ``info``."""
 
-    changed: set[Any] = field(default_factory=set)
+    changed: set[Any] = field(default_factory=set)  #: Those that got a different value.
     cleared: set[Any] = field(default_factory=set)  #: Those of ``changed`` that had a cost, and now have none.
-    repeated: set[Any] = field(default_factory=set)  #: The same values again.
+    repeated: set[Any] = field(default_factory=set)  #: Those that got the same values again.
     copied: set[Any] = field(default_factory=set)  #: Those of ``repeated`` that got the very same objects.
     untouched: set[Any] = field(default_factory=set)  #: Those whose cost was left to stand.
     nonzero: set[Any] = field(default_factory=set)  #: Those that now have a value other than 0.
 
 
-class Marks:
+class WriteTracker:
     """Tells what each step wrote, by marking the numbers that have been read."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        self._numbers: dict[Any, dict[Any, _Read]] = {}
+        self._numbers: dict[Any, dict[Any, _MarkedNumber]] = {}
         self.read()
 
     def read(self) -> Writes:
+        """Return what has been written since the last call, and mark it as read."""
         writes = Writes()
-        found = {agent: _numbers_in(info) for agent, info in self._env.infos.items()}
-        for agent, numbers in found.items():
-            self._classify(agent, self._numbers.get(agent, {}), numbers, writes)
+        for agent, info in self._env.infos.items():
+            self._classify(agent, self._numbers.get(agent, {}), _numbers_in(info), writes)
+        # Marking comes second, since several agents may share one dict.
         for agent, info in self._env.infos.items():
             self._numbers[agent] = {place: _mark(holder, key) for place, holder, key in _places(info)}
         return writes
 
-    def _classify(self, agent: Any, before: dict[Any, _Read], now: dict[Any, Any], writes: Writes) -> None:
+    def _classify(self, agent: Any, before: dict[Any, _MarkedNumber], now: dict[Any, Any], writes: Writes) -> None:
         if any(now.values()):
             writes.nonzero.add(agent)
         if now.keys() != before.keys() or any(float(now[place]) != before[place] for place in now):
@@ -77,7 +85,8 @@ class Marks:
             return
         rewritten = [place for place in now if now[place] is not before[place]]
         if not rewritten:
-            writes.untouched.update([agent] if now else [])
+            if now:
+                writes.untouched.add(agent)
             return
         writes.repeated.add(agent)
         if all(now[place] is before[place].original for place in rewritten):
@@ -87,9 +96,12 @@ class Marks:
 def _places(info: dict[str, Any]) -> Iterator[tuple[Any, dict[Any, Any], Any]]:
     """Yield a name for each number that is summed over steps, the dict that holds it, and its key there."""
     for key in SUMMED:
-        if isinstance(parts := info.get(key), dict):
-            yield from (((key, name), parts, name) for name in parts if _is_number(parts[name]))
-        elif _is_number(info.get(key)):
+        value = info.get(key)
+        if isinstance(value, dict):
+            for name in value:
+                if _is_number(value[name]):
+                    yield (key, name), value, name
+        elif _is_number(value):
             yield key, info, key
 
 
@@ -106,47 +118,55 @@ def _plain(number: Any) -> Any:
     return number.item() if isinstance(number, np.ndarray) else number
 
 
-def _mark(holder: dict[Any, Any], key: Any) -> _Read:
-    """An array is left as it is, since the environment may write into it. It reads as written on every step."""
+def _mark(holder: dict[Any, Any], key: Any) -> _MarkedNumber:
+    """Replace ``holder[key]`` with its mark, and return the mark.
+
+    An array is left in place, since the environment may write into it. It then reads as written on every step.
+    """
     number = holder[key]
-    if isinstance(number, _Read):
+    if isinstance(number, _MarkedNumber):
         return number
-    mark = _Read(_plain(number))
+    mark = _MarkedNumber(_plain(number))
     mark.original = number
     if not isinstance(number, np.ndarray):
         holder[key] = mark
     return mark
 
 
-class Ledger:
-    """A cost counts when it is written. One that stands counts once more for each of its agent's actions.
+class CostLedger:
+    """Decides after each turn of an AEC environment whose costs to count.
 
-    The same cost written again on another agent's turn is either new or a copy, and only then is ``style`` asked.
+    A cost counts when it is written. If it is left unchanged, it counts once more for each of its agent's actions.
+
+    Args:
+        env: The AEC environment, just after a reset.
+        style: Given an agent, says whether the same cost, written again on another agent's turn, is new or a copy.
+            It is called only when that happens.
     """
 
     def __init__(self, env: Any, style: Callable[[Any], InfosStyle]) -> None:
-        self._cycle = Cycle(env)
-        self._marks = Marks(env)
+        self._cycle = TurnCycle(env)
+        self._tracker = WriteTracker(env)
         self._style = style
-        self._owing: set[Any] = set()
+        self._awaiting_cost: set[Any] = set()  # Agents that have acted, and whose cost is not counted yet.
 
     def enter(self, agent: Any) -> tuple[set[Any], list[Any]]:
         """Return, after that agent's step, whose costs are new and whose actions are now settled."""
-        writes = self._marks.read()
+        writes = self._tracker.read()
         settled = self._cycle.enter(agent)
-        self._owing.add(agent)
-        due = set(self._owing) if settled else set()
+        self._awaiting_cost.add(agent)
+        due = set(self._awaiting_cost) if settled else set()
         new = writes.changed | due
-        doubtful = (writes.repeated & writes.nonzero) - due
-        if doubtful and self._style(min(doubtful, key=str)) is InfosStyle.REPLACED:
-            new |= doubtful
+        ambiguous = (writes.repeated & writes.nonzero) - due
+        if ambiguous and self._style(min(ambiguous, key=str)) is InfosStyle.REPLACED:
+            new |= ambiguous
         # A cost of 0 that is written again adds nothing, and it settles no action.
-        self._owing -= new
+        self._awaiting_cost -= new
         return new | (writes.repeated - writes.nonzero), settled
 
     def changes(self) -> set[Any]:
         """Return whose costs have changed with no action taken, as when an agent that is done leaves."""
-        return self._marks.read().changed
+        return self._tracker.read().changed
 
 
 def summed_part(info: dict[str, Any]) -> dict[str, Any]:
@@ -157,12 +177,14 @@ def summed_part(info: dict[str, Any]) -> dict[str, Any]:
 def _unmarked(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _unmarked(part) for name, part in value.items()}
-    return float(value) if isinstance(value, _Read) else value
+    return float(value) if isinstance(value, _MarkedNumber) else value
 
 
 def lasting(info: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of an ``info`` that describe a state, without those that are summed over steps."""
     return {name: value for name, value in info.items() if name not in SUMMED}
 
 
 def says_unknown(info: dict[str, Any]) -> bool:
+    """Say whether an ``info`` marks its cost as unknown, by setting it to ``None``."""
     return any(key in info and info[key] is None for key in OF_COST)

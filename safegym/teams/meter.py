@@ -1,6 +1,8 @@
 """Counts each agent's costs where they are written, beneath the wrappers that would drop or repeat them.
 
-PettingZoo's wrappers and conversions add up rewards, but hand on only the latest ``infos``.
+PettingZoo's wrappers and conversions add up rewards, but hand on only the latest ``infos``. So ``CostMeter`` inserts a
+tap, which is a transparent wrapper, directly above each layer that might write costs. Each tap enters what it sees in
+an account. The outermost account gives the costs, and the inner ones show whether any were lost on the way out.
 """
 
 import functools
@@ -15,7 +17,7 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
 from safegym.core.errors import InputError
 from safegym.teams.layers import INFOS_STYLE, InfosStyle, Metered, declared_style, is_stock, layers, link_of
-from safegym.teams.ledger import Ledger, says_unknown, summed_part
+from safegym.teams.ledger import CostLedger, says_unknown, summed_part
 from safegym.teams.style import observed_style
 from safegym.wrappers.cost import OF_COST, added_up, read_signals
 
@@ -24,10 +26,14 @@ Rebuild = Callable[[], Any]
 _TOLERANCE = 1e-6
 
 
-class _Account:
+class _LayerAccount:
     """The signals that one layer has written and nobody has read yet.
 
-    An inner account only bounds the cost from below, so it refuses nothing: a wrapper may put its signals right.
+    Args:
+        reads_costs: Whether costs are taken from ``infos``. They are not if a ``cost_fn`` replaces them.
+        is_inner: Whether another account lies above this one. An inner account only bounds the cost from below, so
+            it refuses nothing: a wrapper may put its signals right.
+        checks_gaps: Whether to refuse an agent that has a cost on some of its steps only.
     """
 
     def __init__(self, *, reads_costs: bool, is_inner: bool, checks_gaps: bool) -> None:
@@ -41,6 +47,7 @@ class _Account:
         self.has_costs: dict[Any, bool] = {}
 
     def begin(self) -> None:
+        """Start a new episode."""
         self.moves = 0
         self.cost = 0.0
         self._unread.clear()
@@ -62,17 +69,19 @@ class _Account:
         return "cost" in signals
 
     def note_action(self, agent: Any, *, has_cost: bool) -> None:
+        """Record whether an agent's action came with a cost, and refuse it if its earlier actions differed in that."""
         if self._checks_gaps and self.has_costs.setdefault(agent, has_cost) != has_cost:
             raise InputError(f"{agent} has a cost on some steps only: set its info['cost'] on every step")
 
     def drain(self) -> dict[Any, dict[str, Any]]:
+        """Return the sum of each agent's unread signals, and forget them."""
         totals = {agent: infos[0] if len(infos) == 1 else added_up(infos) for agent, infos in self._unread.items()}
         self._unread.clear()
         return totals
 
 
-class _Tap:
-    """A layer beneath a wrapper, which still gets and sets the attributes of what it wrapped."""
+class _LayerTap:
+    """The base of the taps. The wrapper above a tap still gets and sets the attributes of what it first wrapped."""
 
     env: Any
 
@@ -91,8 +100,11 @@ class _Tap:
 def _entries_under(key: Any, info: Any) -> dict[str, Any]:
     """Return the cost and the error in an entry of ``infos``, whose key may itself be that of a signal."""
     names = (*OF_COST, "error")
-    entries = {key: info} if key in names else info if isinstance(info, dict) else {}
-    return {name: entries[name] for name in names if name in entries}
+    if key in names:
+        return {key: info}
+    if not isinstance(info, dict):
+        return {}
+    return {name: info[name] for name in names if name in info}
 
 
 def _cost_under(key: Any, info: Any) -> float:
@@ -115,9 +127,11 @@ class _LeftOver:
         self._infos = infos
         self._harms = {key: _harm_under(key, info) for key, info in infos.items()}
 
-    def require_no_new_harm(self, infos: dict[Any, Any], account: _Account) -> None:
+    def require_no_new_harm(self, infos: dict[Any, Any], account: _LayerAccount) -> None:
         """Refuse a cost or an error that a reset has written, since the first step may overwrite it unread."""
-        for key, info in () if account.is_inner else infos.items():
+        if account.is_inner:
+            return
+        for key, info in infos.items():
             cost, error = _harm_under(key, info)
             if info is self._infos.get(key) and (cost, error) == self._harms.get(key):
                 continue
@@ -127,8 +141,10 @@ class _LeftOver:
                 raise InputError(f"reset has an error in infos[{key!r}], which no step counts: give it on the first")
 
 
-class _ParallelTap(_Tap, BaseParallelWrapper):
-    def __init__(self, env: Any, account: _Account) -> None:
+class _ParallelTap(_LayerTap, BaseParallelWrapper):
+    """Enters the signals of a Parallel environment's steps in an account."""
+
+    def __init__(self, env: Any, account: _LayerAccount) -> None:
         super().__init__(env)
         self._infos: dict[Any, Any] = {}
         self.account = account
@@ -147,7 +163,8 @@ class _ParallelTap(_Tap, BaseParallelWrapper):
         """Refuse an error, or a cost other than the sum of the agents' own, under a key that is no agent's."""
         others = {key: info for key, info in infos.items() if key not in self.env.possible_agents}
         for key, info in others.items():
-            if self.account.reads_costs and (shared := _cost_under(key, info)):
+            shared = _cost_under(key, info) if self.account.reads_costs else 0.0
+            if shared:
                 counted = sum(_cost_under(agent, infos[agent]) for agent in infos if agent not in others)
                 if not abs(shared - counted) <= _TOLERANCE * counted:
                     raise InputError(f"infos[{key!r}] has a cost, and is no agent's: put it in that of an agent")
@@ -182,15 +199,18 @@ class _ParallelTap(_Tap, BaseParallelWrapper):
         return result
 
 
-class _AECTap(_Tap, BaseWrapper):
-    """An agent's action has a cost if one is written for it before its next action, or before it leaves."""
+class _AECTap(_LayerTap, BaseWrapper):
+    """Enters the signals of an AEC environment's turns in an account, each cost once.
 
-    def __init__(self, env: Any, account: _Account, find_style: Callable[[], InfosStyle | None]) -> None:
+    An agent's action has a cost if one is written for it before its next action, or before it leaves.
+    """
+
+    def __init__(self, env: Any, account: _LayerAccount, find_style: Callable[[], InfosStyle | None]) -> None:
         super().__init__(env)
         self._find_style = find_style
-        is_in_doubt = account.reads_costs and not isinstance(env, Metered)
-        self._style = declared_style(env) if is_in_doubt else InfosStyle.REPLACED
-        self._awaited: dict[Any, bool] = {}
+        style_matters = account.reads_costs and not isinstance(env, Metered)
+        self._style = declared_style(env) if style_matters else InfosStyle.REPLACED
+        self._awaited: dict[Any, bool] = {}  # For each agent that has acted: whether a cost has been written since.
         self._ledger: Any = None
         self._infos: dict[Any, Any] = {}
         self.account = account
@@ -202,7 +222,7 @@ class _AECTap(_Tap, BaseWrapper):
         self._infos = {}
         self.env.reset(seed=seed, options=options)
         left_over.require_no_new_harm(self.env.infos, self.account)
-        self._ledger = Ledger(self.env, self._settle_style)
+        self._ledger = CostLedger(self.env, self._settle_style)
         self._awaited = {}
 
     def step(self, action: Any) -> None:
@@ -216,7 +236,8 @@ class _AECTap(_Tap, BaseWrapper):
         env.step(action)
         self._infos.update(env.infos)
         if is_done:
-            new, settled = self._ledger.changes(), []
+            new = self._ledger.changes()
+            settled = []
         else:
             self.account.moves += 1
             new, settled = self._ledger.enter(agent)
@@ -231,7 +252,11 @@ class _AECTap(_Tap, BaseWrapper):
                 self.account.note_action(other, has_cost=False)
 
     def _settle_style(self, agent: Any) -> InfosStyle:
-        self._style = self._style or self._find_style() or (InfosStyle.KEPT if self.account.is_inner else None)
+        """Return the style of ``infos``, now that a repeated cost of this agent makes it matter."""
+        if self._style is None:
+            self._style = self._find_style()
+        if self._style is None and self.account.is_inner:
+            self._style = InfosStyle.KEPT  # It counts less, and an inner account is only a lower bound.
         if self._style is None:
             raise InputError(
                 f"the cost of {agent} is written again on another agent's turn, which may be a new cost or a copy: "
@@ -245,11 +270,16 @@ def _has_failed(info: dict[str, Any]) -> bool:
     return "error" in info and "error" in read_signals({"error": info["error"]})
 
 
-class Meter:
-    """Reads costs from the outermost layer that might write them. Play ``env`` in place of the given environment.
+class CostMeter:
+    """Reads costs from the outermost layer that might write them. Step its ``env`` in place of the given environment.
 
     A user's wrapper may write costs, so it is read. So are the layers beneath it, and an environment in which
     several steps become one and lose some of their cost on the way is refused.
+
+    Args:
+        env: The PettingZoo environment, into whose stack of wrappers the taps are inserted.
+        rebuild: Builds a second copy of ``env``, on which to find out the style of its ``infos``.
+        reads_costs: Whether costs are taken from ``infos``. They are not if a ``cost_fn`` replaces them.
     """
 
     def __init__(self, env: Any, rebuild: Rebuild, *, reads_costs: bool) -> None:
@@ -258,10 +288,12 @@ class Meter:
         self._reset_options: dict[str, Any] | None = None
         stack = _without_taps(env)
         depths = [depth for depth, layer in enumerate(stack) if not is_stock(layer)]
-        depths = depths if reads_costs else depths[:1]
+        if not reads_costs:
+            depths = depths[:1]
         checks_gaps = not isinstance(stack[depths[0]], Metered)
         self._accounts = [
-            _Account(reads_costs=reads_costs, is_inner=depth > depths[0], checks_gaps=checks_gaps) for depth in depths
+            _LayerAccount(reads_costs=reads_costs, is_inner=depth > depths[0], checks_gaps=checks_gaps)
+            for depth in depths
         ]
         for depth, account in zip(depths, self._accounts, strict=True):
             self._insert_tap(stack, depth, account)
@@ -271,7 +303,7 @@ class Meter:
 
     @property
     def resets(self) -> int:
-        """How often the environment has been reset, by us or by a wrapper."""
+        """How often the environment has been reset, by safegym or by a wrapper."""
         return self._accounts[0].resets
 
     @property
@@ -285,6 +317,7 @@ class Meter:
         return [account.cost for account in self._accounts]
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        """Start each account afresh, reset the environment, and return what that returns."""
         for account in self._accounts:
             account.begin()
         self._reset_options = options
@@ -305,7 +338,7 @@ class Meter:
                 )
         return outer.drain()
 
-    def _insert_tap(self, stack: list[Any], depth: int, account: _Account) -> None:
+    def _insert_tap(self, stack: list[Any], depth: int, account: _LayerAccount) -> None:
         source = stack[depth]
         if isinstance(source, AECEnv):
             tap: Any = _AECTap(source, account, functools.partial(self._find_style, depth))
@@ -317,10 +350,11 @@ class Meter:
             self.env = tap
 
     def _find_style(self, depth: int) -> InfosStyle | None:
+        """Find the style of the layer at this depth by playing a copy of the environment at random."""
         copy = self._rebuild()
         if layers(copy)[-1] is layers(self.env)[-1]:
             return None  # The factory has only this environment, whose episode must go on undisturbed.
-        with closing(copy), suppress(Exception):  # It may not bear random actions, and then shows no style.
+        with closing(copy), suppress(Exception):  # It may fail on random actions, and then shows no style.
             source = _without_taps(copy)[depth]
             return observed_style(source, lambda seed: copy.reset(seed=seed, options=self._reset_options))
         return None
@@ -329,9 +363,12 @@ class Meter:
 def _without_taps(env: Any) -> list[Any]:
     """Return the layers down to the first that is ``Metered``, once any taps of an earlier build are out of them."""
     stack = [env]
-    while (link := link_of(stack[-1])) and not isinstance(stack[-1], Metered):
+    while not isinstance(stack[-1], Metered):
+        link = link_of(stack[-1])
+        if link is None:
+            break
         inner = getattr(stack[-1], link)
-        if isinstance(inner, _Tap):
+        if isinstance(inner, _LayerTap):
             inner = inner.env
             setattr(stack[-1], link, inner)
         stack.append(inner)

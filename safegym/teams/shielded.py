@@ -1,4 +1,4 @@
-"""A batch of steady teams behind shields, which judge each role's action apart."""
+"""A batch of steady teams behind shields, which judge each role's action separately."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,17 +16,19 @@ from safegym.wrappers.shielded import ShieldedVectorEnv
 
 
 class _Chains:
-    """What a ``Chain`` does, with a row for each slot."""
+    """Offers the methods of a ``Chain`` for joint actions, with one chain for each group of alike roles."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any], shields: Sequence[ShieldSpec]) -> None:
         lineup: TeamLayout = env.single_observation_space.lineup  # type: ignore[attr-defined]
-        self._lineup, self.intervened = lineup, np.zeros((env.num_envs, len(lineup.roles)), np.bool_)
-        self._groups = [
-            (seats, Chain(shields, GuardedRoles(env, lineup.roles[seats[0]], seats, env.num_envs)))
-            for seats in lineup.alike(range(len(lineup.roles)))
-        ]
+        self._lineup = lineup
+        #: Whose actions the last ``filter`` changed, by ``[slot, seat]``.
+        self.intervened = np.zeros((env.num_envs, len(lineup.roles)), np.bool_)
+        self._groups = []
+        for seats in lineup.alike(range(len(lineup.roles))):
+            guarded = GuardedRoles(env, lineup.roles[seats[0]], seats, env.num_envs)
+            self._groups.append((seats, Chain(shields, guarded)))
 
-    def _seen(self, observations: Array, seats: list[int]) -> Any:
+    def _observations_of(self, observations: Array, seats: list[int]) -> Any:
         return self._lineup.roles[seats[0]].observations(self._lineup.rows(observations, seats))
 
     def reset(self, starting: Array) -> None:
@@ -34,26 +36,34 @@ class _Chains:
             chain.reset(starting.repeat(len(seats)))
 
     def filter(self, observations: Array, proposed: Any, read_masks: Callable[[list[int]], Array | None]) -> Decisions:
-        lineup, shape = self._lineup, self.intervened.shape
-        executed, verdicts, reasons = lineup.blank_actions(shape[0]), np.zeros(shape, np.int64), np.empty(shape, object)
+        shape = self.intervened.shape
+        slots = shape[0]
+        executed = self._lineup.blank_actions(slots)
+        verdicts = np.zeros(shape, np.int64)
+        reasons = np.empty(shape, object)
         for seats, chain in self._groups:
-            actions = lineup.actions(np.asarray(proposed), seats)
-            decisions = chain.filter(self._seen(observations, seats), actions, functools.partial(read_masks, seats))
-            lineup.put(executed, seats, decisions.actions)
-            verdicts[:, seats] = decisions.verdicts.reshape(shape[0], -1)
-            reasons[:, seats] = np.reshape(decisions.reasons, (shape[0], -1))
+            actions = self._lineup.actions(np.asarray(proposed), seats)
+            role_observations = self._observations_of(observations, seats)
+            decisions = chain.filter(role_observations, actions, functools.partial(read_masks, seats))
+            self._lineup.put(executed, seats, decisions.actions)
+            verdicts[:, seats] = decisions.verdicts.reshape(slots, -1)
+            reasons[:, seats] = np.reshape(decisions.reasons, (slots, -1))
         self.intervened = verdicts != Verdict.ALLOW
-        gravest = (verdicts + len(Verdict) * cornered(reasons.ravel()).reshape(shape)).argmax(axis=1)
-        return Decisions(verdicts.max(axis=1), executed, reasons[np.arange(shape[0]), gravest])
+
+        # Each slot reports one reason: that of a role with no safe action, or else that of the gravest verdict.
+        has_no_safe_action = cornered(reasons.ravel()).reshape(shape)
+        gravest_seats = (verdicts + len(Verdict) * has_no_safe_action).argmax(axis=1)
+        return Decisions(verdicts.max(axis=1), executed, reasons[np.arange(slots), gravest_seats])
 
     def observe(self, actions: Array, observations: Array, running: Array) -> None:
         for seats, chain in self._groups:
-            chain.observe(
-                self._lineup.actions(actions, seats), self._seen(observations, seats), running.repeat(len(seats))
-            )
+            role_actions = self._lineup.actions(actions, seats)
+            chain.observe(role_actions, self._observations_of(observations, seats), running.repeat(len(seats)))
 
 
 class ShieldedTeams(ShieldedVectorEnv):
+    """Shields a vector environment of teams, and says in ``infos["team"]`` whose actions were changed."""
+
     def chain(self, shields: Sequence[ShieldSpec]) -> Any:
         return _Chains(self.env, shields)
 

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from safegym.teams.layers import InfosStyle
-from safegym.teams.ledger import Cycle, Marks, Writes
+from safegym.teams.ledger import TurnCycle, Writes, WriteTracker
 from safegym.teams.roles import MASK
 
 _TURNS = 1000
@@ -26,10 +26,10 @@ def observed_style(env: Any, reset: Callable[[int], Any]) -> InfosStyle | None:
     for writes, acting in _random_turns(env, reset):
         if (writes.cleared | writes.untouched) - acting:
             return InfosStyle.REPLACED
-        worked_out = writes.repeated - writes.copied
-        if ((writes.changed | worked_out) & writes.nonzero) - acting:
+        recomputed = writes.repeated - writes.copied
+        if ((writes.changed | recomputed) & writes.nonzero) - acting:
             only_copies = False
-        if worked_out & acting:
+        if recomputed & acting:
             makes_new_objects = True
     return InfosStyle.KEPT if only_copies and makes_new_objects else None
 
@@ -42,15 +42,15 @@ def _random_turns(env: Any, reset: Callable[[int], Any]) -> Iterator[tuple[Write
     for turn in range(_TURNS):
         if turn == 0 or not env.agents:
             reset(turn)
-            marks = Marks(env)
-            cycle = Cycle(env)
+            tracker = WriteTracker(env)
+            cycle = TurnCycle(env)
             is_first = True  # The objects that a reset writes say nothing of how a step makes them.
         agent = env.agent_selection
         if env.terminations[agent] or env.truncations[agent]:
             env.step(None)
             continue
         env.step(_legal_action(env, agent, spaces[agent]))
-        writes = marks.read()
+        writes = tracker.read()
         if is_first:
             writes.copied |= writes.repeated
         is_first = False
@@ -58,7 +58,7 @@ def _random_turns(env: Any, reset: Callable[[int], Any]) -> Iterator[tuple[Write
 
 
 def _legal_action(env: Any, agent: Any, space: Any) -> Any:
-    for holder in env.observe(agent), env.infos[agent]:
+    for holder in (env.observe(agent), env.infos[agent]):
         if isinstance(space, Discrete) and isinstance(holder, Mapping) and holder.get(MASK) is not None:
             return space.sample(np.asarray(holder[MASK], np.int8))
     return space.sample()

@@ -12,7 +12,7 @@ import numpy as np
 
 from safegym.core import spaces
 from safegym.core.types import Array
-from safegym.teams.joint import Joint
+from safegym.teams.joint import JointEnv
 from safegym.workflows.check.play import MAX_STEPS, Finding, Played, at, misfit, random_actions
 
 
@@ -47,7 +47,7 @@ class RandomTeam:
 
     def __init__(self, env: gymnasium.Env[Any, Any], *, has_batched_twin: bool) -> None:
         self._env = env
-        self._joint = cast(Joint, env.unwrapped)
+        self._joint = cast(JointEnv, env.unwrapped)
         self._lineup = self._joint.lineup
         self._has_batched_twin = has_batched_twin
         self.findings: dict[str, Finding] = {}

@@ -18,7 +18,7 @@ from safegym.core.text import listed
 from safegym.metrics.bounds import SETTINGS, Bounds
 from safegym.metrics.declared_bounds import declared_bounds
 from safegym.rollout.spec import EnvSpec, innermost
-from safegym.teams.joint import Joint
+from safegym.teams.joint import JointEnv
 from safegym.teams.roles import TeamLayout
 from safegym.workflows.check import batched, mistakes
 from safegym.workflows.check.play import STEP_BUDGET, TOLERANCE, Finding, Played, at, same, same_episode
@@ -46,7 +46,7 @@ def check_api(env: Any, seed: int) -> Iterator[Finding]:
 def check_team(spec: EnvSpec, seeds: Sequence[int], played: list[PlayedTeam]) -> Iterator[Finding]:
     """Play as ``eval`` does, and put the episodes into ``played``. What ``eval`` would refuse is raised."""
     with closing(spec.make()) as env:
-        lineup = cast(Joint, env.unwrapped).lineup
+        lineup = cast(JointEnv, env.unwrapped).lineup
         team = RandomTeam(env, has_batched_twin=spec.is_batched)
         yield from _check_action_bounds(lineup)
         try:
@@ -123,7 +123,7 @@ def _check_bounds(
     yield from mistakes.check_bounds(bounds, [*played])
     for episode in played:
         yield from _check_role_bounds(bounds, lineup, episode)
-    is_wrapped = cast(Joint, env.unwrapped).env is not innermost(env)
+    is_wrapped = cast(JointEnv, env.unwrapped).env is not innermost(env)
     if spec.options.get("cost_fn") is not None or not is_wrapped:
         return
     declared = declared_bounds(innermost(env), spec.time_limit)
