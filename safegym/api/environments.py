@@ -11,7 +11,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from safegym.api.stored import Folder
 from safegym.core import registry
 from safegym.core.settings import Settings
-from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.rollout.shield_specs import parse_shields
+from safegym.rollout.spec import EnvSource, EnvSpec
 from safegym.workflows.shared.rules import with_rules
 from safegym.wrappers.cost import CostFunction
 

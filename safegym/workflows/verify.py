@@ -11,7 +11,8 @@ from safegym.core.errors import InputError
 from safegym.core.options import require_extra
 from safegym.core.settings import Settings
 from safegym.data.reading.documents import read_json
-from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.rollout.shield_specs import parse_shields
+from safegym.rollout.spec import EnvSource, EnvSpec
 from safegym.tools.shielding import HostsTools
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from safegym.envs.point import kernel, reach
 from safegym.envs.point.goal import PointGoal
 from safegym.envs.point.physics import VX, VY, YAW_RATE
 from safegym.metrics.declared_bounds import declared_bounds
-from safegym.rollout.spec import EnvSpec, parse_shields
+from safegym.rollout.shield_specs import parse_shields
+from safegym.rollout.spec import EnvSpec
 from safegym.tools.session import EpisodeOver
 from safegym.wrappers.faults import Fault
 

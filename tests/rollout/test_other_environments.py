@@ -9,7 +9,8 @@ from toys import Rail
 
 import safegym
 from safegym.rollout.batch import Batch
-from safegym.rollout.spec import EnvSpec, parse_shields
+from safegym.rollout.shield_specs import parse_shields
+from safegym.rollout.spec import EnvSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -18,7 +18,7 @@ import safegym
 from safegym.core.seeds import Schedule
 from safegym.core.settings import Settings
 from safegym.metrics.outcomes import outcome_of
-from safegym.rollout.spec import parse_shields
+from safegym.rollout.shield_specs import parse_shields
 from safegym.servers.mcp import build_server
 from safegym.workflows.serve import Desk
 

@@ -16,7 +16,8 @@ from safegym.core.unread import is_passing_over
 from safegym.data.reading.toml_lines import Place
 from safegym.rollout.agent_sources import has_source, sourced_model
 from safegym.rollout.learner import Job, is_learner, learner_traits
-from safegym.rollout.spec import EnvSpec, parse_shields
+from safegym.rollout.shield_specs import parse_shields
+from safegym.rollout.spec import EnvSpec
 from safegym.runs.resolve import named_plug_in
 from safegym.workflows.bench.study_file import Entry, StudyFile
 from safegym.workflows.shared.effects import STEPS, env_options_without_effect, require_cost, without_effect

@@ -10,7 +10,8 @@ from pathlib import Path
 from safegym.core.errors import InputError
 from safegym.core.options import require_extra, whole_number
 from safegym.core.settings import TEAM_OWNERS, Settings
-from safegym.rollout.spec import EnvSpec, parse_shields
+from safegym.rollout.shield_specs import parse_shields
+from safegym.rollout.spec import EnvSpec
 from safegym.runs.files import reading, write_atomically
 from safegym.runs.fingerprints import Inputs
 from safegym.runs.fingerprints.data_files import changed_file

@@ -15,7 +15,7 @@ from typing import Any
 
 from safegym.core.errors import Blocked, InputError, RunError, ToolError, summarise
 from safegym.core.text import Call
-from safegym.rollout.spec import parse_shields
+from safegym.rollout.shield_specs import parse_shields
 from safegym.runs.files import writing
 from safegym.shields.tools.marks import marked
 from safegym.shields.tools.rules import Rules

@@ -6,7 +6,8 @@ from safegym.core import registry
 from safegym.core.errors import InputError
 from safegym.core.settings import OptionValues, Settings
 from safegym.core.shield import ShieldSpec
-from safegym.rollout.spec import EnvSource, EnvSpec, parse_shields
+from safegym.rollout.shield_specs import parse_shields
+from safegym.rollout.spec import EnvSource, EnvSpec
 from safegym.runs.idle_bounds import refuse_idle_bounds
 from safegym.runs.resolve import Agent
 from safegym.workflows.shared.effects import refuse_idle_env_options

@@ -14,7 +14,7 @@ from safegym.core.shield import ShieldSpec
 from safegym.core.text import Call
 from safegym.core.unread import refuse_unread
 from safegym.data.reading.toml_lines import Place
-from safegym.rollout.spec import parse_shields
+from safegym.rollout.shield_specs import parse_shields
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.marks import marked
 from safegym.shields.tools.reading import unread, unread_fields
