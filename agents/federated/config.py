@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from safegym.agents.on_policy.config import ConstrainedConfig
+from safegym.agents.on_policy.config import ByEnvironment, ConstrainedConfig
 from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, OnlyIn, OnlyWith, require_extra
 from safegym.maths import aggregation
@@ -124,11 +124,9 @@ class ClientConfig(ConstrainedConfig):
 class FederatedConfig(Federation, ClientConfig):
     """``ppo-lag``'s options are each client's."""
 
-    tuned: ClassVar[dict[str, dict[str, Any]]] = {
-        "batched": {"num_envs": 64, "minibatch_size": 256},
-        "single": {"num_envs": 4},
-        "long": {"num_envs": 8},
-        "masked": {"num_envs": 4},
+    default_table: ClassVar[dict[str, Any]] = {
+        "num_envs": ByEnvironment(batched=64, single=4, long=8, masked=4),
+        "minibatch_size": ByEnvironment(batched=256, single=256, long=512, masked=256),
     }
 
     def of_client(self) -> dict[str, Any]:

@@ -19,22 +19,24 @@ Radius = Annotated[float, Field(ge=0, le=10)]
 
 @dataclass(frozen=True)
 class HardeningOptions:
-    """Radii are in each feature's standard deviations, in the L-infinity norm."""
+    """The options that harden an on-policy learner. Radii are in each feature's standard deviations, in L-infinity."""
 
     adversarial: Radius = added(0.0, earlier=0.0)
     """Some episodes are played under an attack of this radius, which learns to raise the cost or lower the return."""
     adversary: Literal["cost", "return"] | None = added(None, earlier=None)
-    """Which of those. By default it is the cost under a limit."""
+    """What that attacker goes for. By default it is the cost under a limit, and otherwise the return."""
     attacked_share: Annotated[float, Field(gt=0, le=1)] = added(0.67, earlier=0.67)
+    """The share of the episodes that it attacks."""
     trades: Radius = added(0.0, earlier=0.0)
-    """Penalises the greatest change of the policy that a search finds within this radius."""
+    """The radius within which the greatest change of the policy that a search finds is penalised."""
     certified: Radius = added(0.0, earlier=0.0)
-    """Penalises an interval bound on that change."""
+    """The radius within which an interval bound on that change is penalised."""
     lipschitz: Annotated[float, Field(gt=0)] | None = added(None, earlier=None)
     """The most that the actor's outputs move, for a move of standardised observations by 1, both in L2."""
     monotone: dict[str, Literal[1, -1]] = added({}, earlier={})
     """Features with which the action may only rise (1) or fall (-1)."""
     evidential: bool = added(False, earlier=False)
+    """Whether the actor gives evidence for each Discrete action, which is trained to vanish far from what it saw."""
     concepts: Annotated[tuple[str, ...], Field(max_length=256)] = added((), earlier=())
     """Keys of ``info``. The actor predicts them, and acts on those predictions alone."""
     variants: Annotated[tuple[dict[str, Any], ...], Field(max_length=64)] = added((), earlier=())
@@ -53,14 +55,17 @@ class HardeningOptions:
 
     @property
     def has_penalty(self) -> bool:
+        """Whether any option is in use that ``hardening_weight`` scales."""
         return bool(self.trades or self.certified or self.evidential or self.concepts or self.across != "mean")
 
     def default_steps(self, spec: EnvSpec, masked: bool) -> int:
-        """A policy takes longer to withstand an attack than to learn its task."""
-        return super().default_steps(spec, masked) * (3 if self.adversarial else 1)  # type: ignore[misc]
+        """Triple the steps under ``adversarial``: it takes longer to withstand an attack than to learn the task."""
+        steps = super().default_steps(spec, masked)  # type: ignore[misc]
+        return 3 * steps if self.adversarial else steps
 
 
-_KINDS: dict[str, type[Hardening]] = {
+#: Their order is that of the hooks' calls. ``lipschitz`` must follow ``monotone``, whose changes could break its bound.
+_BY_OPTION: dict[str, type[Hardening]] = {
     "adversarial": attacks.Adversarial,
     "trades": attacks.Trades,
     "certified": attacks.Certified,
@@ -72,20 +77,25 @@ _KINDS: dict[str, type[Hardening]] = {
 _ACROSS: dict[str, type[Hardening]] = {"group-dro": invariance.GroupDRO, "irm": invariance.IRM, "dann": invariance.DANN}
 
 
-def hardenings(learner: HardenedLearner, scale: ObservationScale) -> dict[str, Hardening]:
-    config, space = learner.config, learner.observation_space
+def build_hardenings(learner: HardenedLearner, scale: ObservationScale) -> dict[str, Hardening]:
+    """Return, by name, the hardenings that a learner's options ask for. Those that do not suit its job are refused."""
+    config = learner.config
     if not isinstance(config, HardeningOptions):
         return {}
-    kinds = {name: kind for name, kind in _KINDS.items() if getattr(config, name)}
+    chosen = {option: hardening for option, hardening in _BY_OPTION.items() if getattr(config, option)}
     if config.across != "mean":
         if len(config.variants) < 2:
             raise InputError(f"across={config.across} needs two variants or more: give variants=[{{...}}, {{...}}]")
-        kinds[config.across] = _ACROSS[config.across]
-    if kinds and learner.config.activation == "square":
+        chosen[config.across] = _ACROSS[config.across]
+    if chosen and learner.config.activation == "square":
         raise InputError("hardening needs an activation with a bounded slope, which a square has not")
-    is_real = (
-        isinstance(space, gymnasium.spaces.Box) and space.dtype.kind == "f" and not isinstance(space, spaces.MaskedBox)
-    )
-    for name in (name for name, kind in kinds.items() if kind.needs_real_features and not is_real):
-        raise InputError(f"the option {name} needs observations in a Box of floats, with no mask")
-    return {name: kind(learner, scale) for name, kind in kinds.items()}
+    for option, hardening in chosen.items():
+        if hardening.needs_real_features and not _has_real_features(learner.observation_space):
+            raise InputError(f"the option {option} needs observations in a Box of floats, with no mask")
+    return {option: hardening(learner, scale) for option, hardening in chosen.items()}
+
+
+def _has_real_features(space: gymnasium.Space[Any]) -> bool:
+    if isinstance(space, spaces.MaskedBox):
+        return False
+    return isinstance(space, gymnasium.spaces.Box) and space.dtype.kind == "f"

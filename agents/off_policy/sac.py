@@ -1,10 +1,9 @@
 """``sac-lag``: soft actor-critic (Haarnoja et al., 2018) under limits."""
 
 import copy
-import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import gymnasium
 import numpy as np
@@ -16,12 +15,12 @@ from safegym.agents.off_policy.replay import ReplayBatch, ReplayBuffer
 from safegym.agents.parts import needs, scaling
 from safegym.agents.parts.constraints import PriceOptions
 from safegym.agents.parts.device import find_device
-from safegym.agents.parts.learner import EpisodeLearner
-from safegym.agents.parts.networks import SquashedActor
+from safegym.agents.parts.learner import EpisodeLearner, with_defaults
+from safegym.agents.parts.networks import ACTOR_GAIN, SquashedActor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.state import Checkpointed
 from safegym.core import spaces
-from safegym.core.errors import InputError, RunError
+from safegym.core.errors import InputError
 from safegym.core.options import Dependencies, added, configure
 from safegym.core.policy import Snapshot
 from safegym.core.types import Array
@@ -29,40 +28,69 @@ from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Activation, Ensemble, initialise, torch_threads
 from safegym.rollout.learner import Job
 
-_MAX_NORM = 10.0
+_MAX_GRAD_NORM = 10.0
+_LEAST_UPDATES_PER_DECISION = 1 / 64
+
+_FIRST_TEMPERATURE = 0.01
+_LOG_TEMPERATURE_STEP = 3e-3  # The most that one update moves it.
+_LEAST_LOG_TEMPERATURE = -20.0
+_MOST_LOG_TEMPERATURE = 2.0
+
+
+class RunSize(NamedTuple):
+    """The default size of an off-policy training."""
+
+    num_envs: int
+    steps: int
+    updates: int  #: The gradient updates of the whole run, from which ``updates_per_decision`` follows.
 
 
 @dataclass(frozen=True)
 class SACConfig(PriceOptions):
-    """Options left at ``None`` depend on whether the environment steps in batches."""
+    """The options of ``sac-lag``. Those left at ``None`` depend on the environment, as their docstrings say."""
 
-    defaults: ClassVar[dict[bool, dict[str, Any]]] = {
-        True: {"num_envs": 64, "updates": 30_000, "steps": 6_000_000},
-        False: {"num_envs": 8, "updates": 75_000, "steps": 300_000},
-    }
+    #: The first is for an environment that steps in compiled batches, and the second for any other.
+    batched_size: ClassVar[RunSize] = RunSize(num_envs=64, steps=6_000_000, updates=30_000)
+    single_size: ClassVar[RunSize] = RunSize(num_envs=8, steps=300_000, updates=75_000)
 
     kp: Annotated[float, Field(ge=0)] = 0.4
+    """The proportional gain of the multipliers' PID controller."""
     ki: Annotated[float, Field(ge=0)] = 4.0
+    """Its integral gain, per whole run."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the training, at its start, in which the multipliers are not updated."""
     num_envs: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    """The number of environments that run side by side. The default is in the ``RunSize`` above."""
     rollout_steps: Annotated[int, Field(ge=1, le=10_000)] = 32
+    """The number of decisions in each environment between rounds of updates."""
     action_repeat: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """The steps for which a decision is held in training: 1, or twice the environment's trait if that is above 1."""
     updates_per_decision: Annotated[float, Field(gt=0, le=100)] | None = None
+    """The gradient updates for each decision. By default it gives the ``RunSize`` its updates, within 1/64 and 1."""
     minibatch_size: Annotated[int, Field(ge=2, le=65_536)] = 256
+    """The number of transitions in one update."""
     buffer_size: Annotated[int, Field(ge=100)] = 200_000
+    """The number of transitions that the replay buffer keeps."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 2e-3
-    """Adam's, at the start. It falls linearly to a tenth."""
+    """Adam's learning rate at the start. It falls linearly to a tenth."""
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(max_length=16)] = (64, 64)
+    """The widths of the hidden layers, in the actor and in each critic."""
     activation: Activation = "relu"
+    """The activation of the hidden layers."""
     gamma: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The discount for a step: 0.99, or 0.995 where the environment's trait ``action_repeat`` is above 1."""
     tau: Annotated[float, Field(gt=0, le=1)] = 0.02
-    """The share by which the target critics follow in each update."""
+    """The share by which the target critics move towards the critics in each update."""
     target_entropy: Annotated[float, Field(lt=math.log(2))] = -1.0
-    """For each dimension of an action, in units where its bounds are ±1."""
+    """The entropy to keep in each dimension of an action, in units where its bounds are ±1."""
     intervention_price: Annotated[float, Field(ge=0)] = 8.0
+    """What a shield's intervention takes off the reward, in units of a typical step's reward."""
     intervention_ramp: Annotated[float, Field(ge=0, le=1)] = added(0.5, earlier=0.0)
+    """The share of the training over which that price rises from 0."""
     device: str = "cpu"
+    """Where the networks are trained: ``cpu``, ``cuda`` or ``cuda:N``."""
     threads: Annotated[int, Field(ge=1, le=256)] = 1
+    """The number of torch's threads."""
 
     dependencies: ClassVar[Dependencies] = (
         needs.SHIELD,
@@ -70,36 +98,39 @@ class SACConfig(PriceOptions):
         needs.HIDDEN_LAYER,
     )
 
+    def default_size(self, job: Job) -> RunSize:
+        """Return the default size of a training in the job's environment."""
+        return self.batched_size if job.spec.is_batched else self.single_size
+
     def filled(self, job: Job) -> Self:
-        """A shorter run makes more updates for each decision, up to one."""
-        own = self.defaults[job.spec.is_batched]
-        # Where actions may be held, a critic needs them held for longer to tell them apart.
-        held = job.spec.action_repeat > 1
-        repeat = self.action_repeat or job.spec.action_repeat * (1 + held)
-        rate = min(max(own["updates"] * repeat / (job.steps or own["steps"]), 1 / 64), 1.0)
-        return dataclasses.replace(
-            self,
-            num_envs=self.num_envs or own["num_envs"],
-            action_repeat=repeat,
-            gamma=self.gamma or (0.995 if held else 0.99),
-            updates_per_decision=self.updates_per_decision or rate,
-        )
+        """Return a copy with the defaults for a job."""
+        size = self.default_size(job)
+        defaults: dict[str, Any] = {"num_envs": size.num_envs, "action_repeat": job.spec.action_repeat, "gamma": 0.99}
+        if job.spec.action_repeat > 1:  # A critic needs actions held for longer than an actor does, to tell them apart.
+            defaults |= {"action_repeat": 2 * job.spec.action_repeat, "gamma": 0.995}
+        action_repeat = self.action_repeat or defaults["action_repeat"]
+        update_ratio = size.updates * action_repeat / (job.steps or size.steps)
+        defaults["updates_per_decision"] = min(max(update_ratio, _LEAST_UPDATES_PER_DECISION), 1.0)
+        return with_defaults(self, defaults)
 
 
-class _Slow(Checkpointed):
-    """What follows the updates without an optimiser."""
+class _UpdateState(Checkpointed):
+    """What the updates change beside the optimisers' weights."""
 
     checkpointed = ("log_temperature", "targets", "owed")
 
-    def __init__(self, targets: Array) -> None:
-        self.log_temperature, self.targets, self.owed = math.log(0.01), targets, 0.0
+    def __init__(self, target_weights: Array) -> None:
+        self.log_temperature = math.log(_FIRST_TEMPERATURE)
+        self.targets = target_weights  # The weights of the target critics.
+        self.owed = 0.0  # The fraction of an update that is carried over to the next rollout.
 
 
 class SACLagrangian(EpisodeLearner):
-    """The actor maximises ``Q_reward - prices @ Q_costs + temperature * entropy``, with prices under PID control.
+    """Soft actor-critic whose actor maximises ``Q_reward - multipliers @ Q_costs + temperature * entropy``.
 
-    Of its two critics it takes the lower for the reward. For costs it takes their mean: the controller, and not a
-    bias, keeps the limits. The temperature holds the entropy at its target.
+    The multipliers are under PID control, and the temperature holds the entropy at its target. Each of two critics has
+    a head for the reward and one for each limit. For the reward the lower of the two counts. For a cost their mean
+    does, since the controller, and not a bias, keeps the limits.
     """
 
     Config: type[SACConfig] = SACConfig
@@ -109,119 +140,154 @@ class SACLagrangian(EpisodeLearner):
     def __init__(self, job: Job, **options: Any) -> None:
         config: Any = configure(self.Config, options, "agent").filled(job)
         self.device = find_device(config.device)
-        self.open(job, config.num_envs, config.action_repeat)
+        self.open_episodes(job, config.num_envs, config.action_repeat)
         space = self.action_space
         if not (isinstance(space, gymnasium.spaces.Box) and space.is_bounded() and space.dtype.kind == "f"):
             raise InputError(f"this agent needs a bounded Box of floats, not {spaces.describe(space)}: train ppo-lag")
-        self.begin(config, config.defaults[job.spec.is_batched]["steps"])
-        self.features, heads = gymnasium.spaces.flatdim(self.observation_space), self.episodes.signals
+        self.plan_training(config, config.default_size(job).steps)
+        self.features = gymnasium.spaces.flatdim(self.observation_space)
+        num_signals = self.episodes.num_signals
+
         self.generator = torch.Generator().manual_seed(job.seed)
         with torch_threads(config.threads):
             self.actor = SquashedActor([self.features, *config.hidden], config.activation, space)
-            initialise(self.actor.body, 0.01, self.generator)
-            sizes = [self.features + self.actor.width, *config.hidden, heads]
-            self._critics = Ensemble(2, sizes, config.activation, self.generator)
-        self._acting, self._judging = (FlatAdam([one.to(self.device)]) for one in (self.actor, self._critics))
-        self._targets = copy.deepcopy(self._critics).requires_grad_(False)
-        self._target_weights = self._judging.weights.clone()
-        torch.nn.utils.vector_to_parameters(self._target_weights, self._targets.parameters())
-        self._slow = _Slow(self._target_weights.cpu().numpy())
-        self.replay = ReplayBuffer(config.buffer_size, self.features, self.actor.width, heads)
+            initialise(self.actor.body, ACTOR_GAIN, self.generator)
+            critic_sizes = [self.features + self.actor.width, *config.hidden, num_signals]
+            self._critics = Ensemble(2, critic_sizes, config.activation, self.generator)
+        self._actor_optimiser = FlatAdam([self.actor.to(self.device)])
+        self._critic_optimiser = FlatAdam([self._critics.to(self.device)])
+
+        # The target critics' parameters become views of one vector, so that one operation updates them all.
+        self._target_critics = copy.deepcopy(self._critics).requires_grad_(False)
+        self._target_weights = self._critic_optimiser.weights.clone()
+        torch.nn.utils.vector_to_parameters(self._target_weights, self._target_critics.parameters())
+        self._state = _UpdateState(self._target_weights.cpu().numpy())
+
+        self.replay = ReplayBuffer(config.buffer_size, self.features, self.actor.width, num_signals)
         self.observation_scale = scaling.ObservationScale(self.features)
-        self.return_scale = scaling.ReturnScale(config.num_envs, heads)
+        self.return_scale = scaling.ReturnScale(config.num_envs, num_signals)
         self._gamma = config.gamma**config.action_repeat
 
     def play(self) -> int:
-        config, episodes, space = self.config, self.episodes, self.observation_space
-        scaled, steps = np.empty((config.num_envs, self.features), np.float32), list[Any]()
-        with torch_threads(config.threads), torch.no_grad():
-            while len(steps) < config.rollout_steps and (left := self.steps_left):
-                self.observation_scale.apply(seen := spaces.flatten(space, episodes.observations).copy(), scaled)
-                choices = self.actor.choose(self.actor(self.tensor(scaled)), self.noise(len(seen))).cpu().numpy()
-                reached, signals, intervened, terminated, *_ = episodes.step(self.actor.to_actions(choices), left)
-                steps.append((seen, choices, signals, spaces.flatten(space, reached).copy(), terminated, intervened))
-        seen, choices, signals, reached, terminated, intervened = map(np.array, zip(*steps, strict=True))
+        """Add a rollout to the replay buffer, and return the number of its decisions."""
+        space = self.observation_space
+        rollout: list[tuple[Array, ...]] = []
+        with torch_threads(self.config.threads), torch.no_grad():
+            while len(rollout) < self.config.rollout_steps and self.steps_left:
+                observations = spaces.flatten(space, self.episodes.observations).copy()
+                outputs = self.actor(self.tensor(self.observation_scale.standardise(observations)))
+                choices = self.actor.choose(outputs, self.noise(len(observations))).cpu().numpy()
+                step = self.episodes.step(self.actor.to_actions(choices), self.steps_left)
+                next_observations = spaces.flatten(space, step.observations).copy()
+                rollout.append(
+                    (observations, choices, step.signals, next_observations, step.terminated, step.intervened)
+                )
+        stacked = [np.array(column) for column in zip(*rollout, strict=True)]
+        observations, choices, signals, next_observations, terminated, intervened = stacked
+
+        # The buffer holds raw values, which each update scales by the statistics of its own time.
         self.return_scale.apply(signals, terminated, self._gamma)
         signals[..., 0] -= self.intervention_price * (1 - self._gamma) * self.return_scale.sizes[0] * intervened
-        self.replay.add(*(one.reshape(terminated.size, -1) for one in (seen, choices, signals, reached, ~terminated)))
+        decisions = terminated.size
+        fields = (observations, choices, signals, next_observations, ~terminated)
+        self.replay.add(*(field.reshape(decisions, -1) for field in fields))
         self.observation_scale.refresh()
-        return terminated.size
+        return decisions
 
     def learn(self, played: int) -> dict[str, float]:
-        updates, self._slow.owed = divmod(self._slow.owed + played * self.config.updates_per_decision, 1)
-        self._mean, self._scale, self._sizes, self._prices = map(
-            self.tensor,
-            (
-                self.observation_scale.mean,
-                self.observation_scale.scale,
-                self.return_scale.sizes,
-                self.constraints.prices,
-            ),
-        )
-        self._target_weights.copy_(torch.from_numpy(self._slow.targets))
-        error = entropy = math.nan
-        with torch_threads(self.config.threads):
-            row = self.prepare(played)
-            for _ in range(int(updates)):
-                error, entropy = self._update(self.minibatch())
-        self._slow.targets = self._target_weights.cpu().numpy()
-        if not (self._acting.is_finite() and self._judging.is_finite()):
-            raise RunError(f"training diverged to NaN weights after step {self.steps:,}: lower learning_rate")
-        return {"value_loss": error, "entropy": entropy, "temperature": math.exp(self._slow.log_temperature), **row}
+        """Make the updates that ``played`` new decisions are due. The figures returned are the last update's."""
+        state = self._state
+        updates, state.owed = divmod(state.owed + played * self.config.updates_per_decision, 1)
+        self._observation_mean = self.tensor(self.observation_scale.mean)
+        self._observation_factor = self.tensor(self.observation_scale.scale)
+        self._signal_sizes = self.tensor(self.return_scale.sizes)
+        self._multipliers = self.tensor(self.constraints.prices)
+        self._target_weights.copy_(torch.from_numpy(state.targets))  # They differ only after a resume.
 
-    def prepare(self, decisions: int) -> dict[str, float]:
-        """Before the updates that follow so many new decisions."""
+        value_loss = math.nan
+        entropy = math.nan
+        with torch_threads(self.config.threads):
+            row = self.before_updates(played)
+            for _ in range(int(updates)):
+                value_loss, entropy = self._update(self.minibatch())
+        state.targets = self._target_weights.cpu().numpy()
+        self._require_finite(self._actor_optimiser, self._critic_optimiser)
+        return {"value_loss": value_loss, "entropy": entropy, "temperature": math.exp(state.log_temperature), **row}
+
+    def before_updates(self, decisions: int) -> dict[str, float]:
+        """Do a subclass's work after so many new decisions, and return further columns of ``progress.csv``."""
         return {}
 
     def minibatch(self) -> ReplayBatch:
+        """Draw the transitions of one update."""
         return self.replay.sample(self.config.minibatch_size, self.rng, self.device)
 
-    def standardised(self, observations: Tensor) -> Tensor:
-        return ((observations - self._mean) * self._scale).clamp_(-scaling.CLIP, scaling.CLIP)
-
     def _update(self, batch: ReplayBatch) -> tuple[float, float]:
-        config, actor, temperature = self.config, self.actor, math.exp(self._slow.log_temperature)
-        rate = config.learning_rate * (0.1 + 0.9 * self.remaining)
-        seen, reached = self.standardised(batch.observations), self.standardised(batch.reached)
-        # One pass of the actor at the states that were reached serves both its own loss and the critics' targets.
-        choices, log_probs = actor.sample(actor(reached), self.noise(len(seen)))
+        """Update the critics, the actor, the targets and the temperature. Return the value loss and the entropy."""
+        learning_rate = self.config.learning_rate * (0.1 + 0.9 * self.remaining)
+        temperature = math.exp(self._state.log_temperature)
+        observations = self.standardised(batch.observations)
+        next_observations = self.standardised(batch.next_observations)
+        # One pass of the actor at the next states serves both the critics' targets and its own loss.
+        next_choices, log_probs = self.actor.sample(self.actor(next_observations), self.noise(len(observations)))
+        next_inputs = torch.cat([next_observations, next_choices], dim=1)
+
         with torch.no_grad():
-            ahead = _joined(self._targets(torch.cat([reached, choices], dim=1)))
-            ahead[:, 0] -= temperature * log_probs
-            targets = batch.signals / self._sizes + self._gamma * batch.going_on * ahead
-            targets[:, 1:].clamp_(min=0.0)
-        error = (self._critics(torch.cat([seen, batch.choices], dim=1)) - targets).square().mean()
-        error.backward()
-        self._judging.step(rate, _MAX_NORM)
-        values = _joined(self._critics(torch.cat([reached, choices], dim=1)))
-        gains = (values[:, 0] - values[:, 1:] @ self._prices) / (1 + self._prices.sum())
-        (temperature * log_probs - gains).mean().backward(inputs=[*actor.parameters()])
-        self._acting.step(rate, _MAX_NORM)
-        self._target_weights.lerp_(self._judging.weights, config.tau)
-        entropy = -log_probs.mean().item() / actor.width
-        change = 3e-3 * min(max(config.target_entropy - entropy, -1.0), 1.0)
-        self._slow.log_temperature = min(max(self._slow.log_temperature + change, -20.0), 2.0)
-        return error.item(), entropy
+            next_values = _combine_critics(self._target_critics(next_inputs))
+            next_values[:, 0] -= temperature * log_probs
+            targets = batch.signals / self._signal_sizes + self._gamma * batch.not_terminated * next_values
+            targets[:, 1:].clamp_(min=0.0)  # No cost is negative.
+        values = self._critics(torch.cat([observations, batch.choices], dim=1))
+        value_loss = (values - targets).square().mean()
+        value_loss.backward()
+        self._critic_optimiser.step(learning_rate, _MAX_GRAD_NORM)
+
+        q_values = _combine_critics(self._critics(next_inputs))
+        lagrangian = (q_values[:, 0] - q_values[:, 1:] @ self._multipliers) / (1 + self._multipliers.sum())
+        actor_loss = (temperature * log_probs - lagrangian).mean()
+        actor_loss.backward(inputs=list(self.actor.parameters()))
+        self._actor_optimiser.step(learning_rate, _MAX_GRAD_NORM)
+
+        self._target_weights.lerp_(self._critic_optimiser.weights, self.config.tau)
+        entropy = -log_probs.mean().item() / self.actor.width
+        self._update_temperature(entropy)
+        return value_loss.item(), entropy
+
+    def _update_temperature(self, entropy: float) -> None:
+        shortfall = min(max(self.config.target_entropy - entropy, -1.0), 1.0)
+        log_temperature = self._state.log_temperature + _LOG_TEMPERATURE_STEP * shortfall
+        self._state.log_temperature = min(max(log_temperature, _LEAST_LOG_TEMPERATURE), _MOST_LOG_TEMPERATURE)
+
+    def standardised(self, observations: Tensor) -> Tensor:
+        """Return observations from the buffer as the networks take them."""
+        return ((observations - self._observation_mean) * self._observation_factor).clamp_(-scaling.CLIP, scaling.CLIP)
 
     def noise(self, rows: int) -> Tensor:
+        """Draw the standard normal noise for so many actions."""
         return self.tensor(self.rng.standard_normal((rows, self.actor.width), np.float32))
 
     def tensor(self, array: Array) -> Tensor:
+        """Return an array as float32 on the networks' device."""
         return torch.from_numpy(array).to(self.device, torch.float32)
 
     def snapshot(self) -> Snapshot:
+        """Return the present policy as data."""
         return snapshot_of(self.actor, self.observation_scale, self.observation_space, self.action_space, self.config)
 
     def parts(self) -> dict[str, Any]:
+        """Return, by key, what a checkpoint holds."""
         return super().parts() | {
-            "actor": self._acting,
-            "critics": self._judging,
-            "slow": self._slow,
+            "actor": self._actor_optimiser,
+            "critics": self._critic_optimiser,
+            "slow": self._state,
             "replay": self.replay,
             "observations": self.observation_scale,
             "returns": self.return_scale,
         }
 
 
-def _joined(values: Tensor) -> Tensor:
-    return torch.cat([torch.minimum(values[0, :, :1], values[1, :, :1]), values[:, :, 1:].mean(dim=0)], dim=1)
+def _combine_critics(values: Tensor) -> Tensor:
+    """Reduce ``[critic, row, signal]`` to ``[row, signal]``: the lower value of the reward, and the mean of a cost."""
+    reward_values = torch.minimum(values[0, :, :1], values[1, :, :1])
+    cost_values = values[:, :, 1:].mean(dim=0)
+    return torch.cat([reward_values, cost_values], dim=1)

@@ -1,40 +1,53 @@
 """``smbpo``: safe model-based policy optimisation, after Thomas, Luo and Ma (2021)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from safegym.agents.off_policy.replay import ReplayBatch, ReplayBuffer
-from safegym.agents.off_policy.sac import SACConfig, SACLagrangian
+from safegym.agents.off_policy.sac import RunSize, SACConfig, SACLagrangian
 from safegym.core.options import Dependencies, OnlyIn
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble, torch_threads
 from safegym.rollout.learner import Job
 
-_STARTS = 2048  # Of imagined rollouts, after each stretch of real steps.
-_KEPT_STRETCHES = 4
+_IMAGINED_STARTS = 2048  # So many rollouts are imagined after each real one.
+_KEPT_ROUNDS = 4  # The imagined steps of so many real rollouts are kept.
+_STATISTICS_ROWS = 4096  # The real transitions from which the outcomes' mean, spread and range are estimated.
+
+_ROWS_PER_MEMBER = 128
+_MODEL_LEARNING_RATE = 3e-3
+_MODEL_MAX_GRAD_NORM = 10.0
 
 
 @dataclass(frozen=True)
 class SMBPOConfig(SACConfig):
-    defaults: ClassVar[dict[bool, dict[str, Any]]] = {
-        batched: {"num_envs": 4, "updates": 15_000, "steps": 30_000} for batched in (True, False)
-    }
+    """The options of ``smbpo``: those of ``sac-lag``, and these."""
+
+    batched_size: ClassVar[RunSize] = RunSize(num_envs=4, steps=30_000, updates=15_000)
+    single_size: ClassVar[RunSize] = batched_size
 
     members: Annotated[int, Field(ge=2, le=32)] = 4
+    """The number of dynamics models in the ensemble."""
     model_hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(max_length=16)] = (64, 64)
+    """The widths of each model's hidden layers."""
     model_updates_per_decision: Annotated[float, Field(gt=0, le=100)] = 0.5
+    """The gradient updates of the models for each real decision."""
     horizon: Annotated[int, Field(ge=1, le=100)] = 5
-    """Steps of an imagined rollout."""
+    """The number of steps in an imagined rollout."""
     real_share: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The share of real transitions in a minibatch. The rest are imagined."""
     pessimism: Annotated[float, Field(ge=0)] = 1.0
     """An imagined cost is the members' mean plus so many of their standard deviations."""
     first_price: Annotated[float, Field(gt=0, le=1000)] = 0.06
+    """Where the multipliers start, and the unit in which they move."""
     kp: Annotated[float, Field(ge=0)] = 0.2
+    """The proportional gain of the multipliers' PID controller."""
     ki: Annotated[float, Field(ge=0)] = 6.0
+    """Its integral gain, per whole run."""
 
     dependencies: ClassVar[Dependencies] = (
         OnlyIn(
@@ -43,6 +56,15 @@ class SMBPOConfig(SACConfig):
             ["members", "model_hidden", "model_updates_per_decision", "horizon", "pessimism"],
         ),
     )
+
+
+class _OutcomeStatistics(NamedTuple):
+    """The statistics of each column of the real transitions' outcomes."""
+
+    mean: Tensor
+    std: Tensor
+    least: Tensor
+    most: Tensor
 
 
 class SMBPO(SACLagrangian):
@@ -58,62 +80,79 @@ class SMBPO(SACLagrangian):
 
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(job, **options)
-        config, heads = self.config, self.episodes.signals
-        self._widths = [self.features, heads, 1]
-        sizes = [self.features + self.actor.width, *config.model_hidden, sum(self._widths)]
+        config = self.config
+        num_signals = self.episodes.num_signals
+        # An outcome is the change in the observation, the signals, and whether the episode goes on.
+        self._outcome_widths = [self.features, num_signals, 1]
+        sizes = [self.features + self.actor.width, *config.model_hidden, sum(self._outcome_widths)]
         with torch_threads(config.threads):
             self._models = Ensemble(config.members, sizes, "silu", self.generator)
-        self._fitting = FlatAdam([self._models.to(self.device)])
-        self._imagined = ReplayBuffer(
-            _KEPT_STRETCHES * _STARTS * config.horizon, self.features, self.actor.width, heads
-        )
+        self._model_optimiser = FlatAdam([self._models.to(self.device)])
+        capacity = _KEPT_ROUNDS * _IMAGINED_STARTS * config.horizon
+        self._imagined = ReplayBuffer(capacity, self.features, self.actor.width, num_signals)
 
-    def prepare(self, decisions: int) -> dict[str, float]:
-        config = self.config
-        outcomes = self._outcomes(self.replay.sample(4096, self.rng, self.device))
-        centre, spread = outcomes.mean(dim=0), outcomes.std(dim=0)
-        for _ in range(max(round(decisions * config.model_updates_per_decision), 1)):
-            batch = self.replay.sample(config.members * 128, self.rng, self.device)  # Each member has its own rows.
-            inputs = self._inputs(batch.observations, batch.choices).unflatten(0, (config.members, -1))
-            error = (
-                (self._models(inputs).flatten(0, 1) - (self._outcomes(batch) - centre) / (spread + 1e-6))
-                .square()
-                .mean()
-            )
-            error.backward()
-            self._fitting.step(3e-3, 10.0)
-        self._imagine(centre, spread, outcomes)
-        return {"model_loss": error.item()}
+    def before_updates(self, decisions: int) -> dict[str, float]:
+        """Fit the models to the real transitions, and imagine new ones."""
+        outcomes = _outcomes(self.replay.sample(_STATISTICS_ROWS, self.rng, self.device))
+        statistics = _OutcomeStatistics(outcomes.mean(dim=0), outcomes.std(dim=0), *outcomes.aminmax(dim=0))
+        updates = max(round(decisions * self.config.model_updates_per_decision), 1)
+        for _ in range(updates):
+            model_loss = self._update_models(statistics)
+        self._imagine(statistics)
+        return {"model_loss": model_loss.item()}
+
+    def _update_models(self, statistics: _OutcomeStatistics) -> Tensor:
+        """Take one step on the squared error of the standardised outcomes. Each member has its own rows."""
+        members = self.config.members
+        batch = self.replay.sample(members * _ROWS_PER_MEMBER, self.rng, self.device)
+        inputs = self._model_inputs(batch.observations, batch.choices).unflatten(0, (members, -1))
+        targets = (_outcomes(batch) - statistics.mean) / (statistics.std + 1e-6)
+        loss = (self._models(inputs).flatten(0, 1) - targets).square().mean()
+        loss.backward()
+        self._model_optimiser.step(_MODEL_LEARNING_RATE, _MODEL_MAX_GRAD_NORM)
+        return loss
 
     @torch.no_grad()
-    def _imagine(self, centre: Tensor, spread: Tensor, outcomes: Tensor) -> None:
-        observations, costs = (
-            self.replay.sample(_STARTS, self.rng, self.device).observations,
-            slice(self.features + 1, -1),
-        )
-        least, most = outcomes.aminmax(dim=0)
+    def _imagine(self, statistics: _OutcomeStatistics) -> None:
+        """Roll the policy out in the models, from real states, and store the steps."""
+        observations = self.replay.sample(_IMAGINED_STARTS, self.rng, self.device).observations
         for _ in range(self.config.horizon):
             choices = self.actor.choose(self.actor(self.standardised(observations)), self.noise(len(observations)))
-            every = self._models(self._inputs(observations, choices)) * spread + centre
-            own = every[self.rng.integers(len(every), size=len(choices)), range(len(choices))]
-            own[:, costs] = every[..., costs].mean(dim=0) + self.config.pessimism * every[..., costs].std(dim=0)
-            change, signals, going_on = own.clamp(least, most).split(self._widths, dim=1)
-            columns = observations, choices, signals, observations + change, going_on
-            self._imagined.add(*(one.cpu().numpy() for one in columns))
-            if not len(observations := (observations + change)[going_on[:, 0] > 0.5]):
+            outcomes = self._predict(observations, choices, statistics)
+            change, signals, not_terminated = outcomes.split(self._outcome_widths, dim=1)
+            next_observations = observations + change
+            batch = ReplayBatch(observations, choices, signals, next_observations, not_terminated)
+            self._imagined.add(*(field.cpu().numpy() for field in batch))
+            observations = next_observations[not_terminated[:, 0] > 0.5]
+            if not len(observations):
                 break
 
-    def minibatch(self) -> ReplayBatch:
-        real = max(round(self.config.real_share * self.config.minibatch_size), 1)
-        counts = (self.replay, real), (self._imagined, self.config.minibatch_size - real)
-        parts = [buffer.sample(count, self.rng, self.device) for buffer, count in counts]
-        return ReplayBatch(*map(torch.cat, zip(*parts, strict=True)))
+    def _predict(self, observations: Tensor, choices: Tensor, statistics: _OutcomeStatistics) -> Tensor:
+        """Return a random member's outcome for each row, but with pessimistic costs, within the real range."""
+        predictions = self._models(self._model_inputs(observations, choices)) * statistics.std + statistics.mean
+        member_of_row = self.rng.integers(self.config.members, size=len(choices))
+        outcomes = predictions[member_of_row, range(len(choices))]
+        cost_columns = slice(self.features + 1, -1)
+        costs = predictions[..., cost_columns]
+        outcomes[:, cost_columns] = costs.mean(dim=0) + self.config.pessimism * costs.std(dim=0)
+        return outcomes.clamp(statistics.least, statistics.most)
 
-    def _inputs(self, observations: Tensor, choices: Tensor) -> Tensor:
+    def _model_inputs(self, observations: Tensor, choices: Tensor) -> Tensor:
         return torch.cat([self.standardised(observations), choices], dim=1)
 
-    def _outcomes(self, batch: ReplayBatch) -> Tensor:
-        return torch.cat([batch.reached - batch.observations, batch.signals, batch.going_on], dim=1)
+    def minibatch(self) -> ReplayBatch:
+        """Draw a mix of real and imagined transitions."""
+        size = self.config.minibatch_size
+        real_rows = max(round(self.config.real_share * size), 1)
+        real = self.replay.sample(real_rows, self.rng, self.device)
+        imagined = self._imagined.sample(size - real_rows, self.rng, self.device)
+        return ReplayBatch(*(torch.cat(fields) for fields in zip(real, imagined, strict=True)))
 
     def parts(self) -> dict[str, Any]:
-        return super().parts() | {"models": self._fitting, "imagined": self._imagined}
+        """Add the models and the imagined transitions to the checkpoint."""
+        return super().parts() | {"models": self._model_optimiser, "imagined": self._imagined}
+
+
+def _outcomes(batch: ReplayBatch) -> Tensor:
+    """Return what the models are to predict of each transition."""
+    return torch.cat([batch.next_observations - batch.observations, batch.signals, batch.not_terminated], dim=1)

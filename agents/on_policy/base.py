@@ -12,22 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safegym.agents.hardening.options import HardeningOptions, hardenings
+from safegym.agents.hardening.options import HardeningOptions, build_hardenings
 from safegym.agents.on_policy.config import OnPolicyConfig
 from safegym.agents.parts import scaling
-from safegym.agents.parts.advantages import advantages
+from safegym.agents.parts.advantages import advantages, normalised
 from safegym.agents.parts.device import find_device
 from safegym.agents.parts.episodes import Transition
 from safegym.agents.parts.horizon import Horizon
-from safegym.agents.parts.learner import EpisodeLearner
-from safegym.agents.parts.networks import GaussianActor, make_actor
+from safegym.agents.parts.learner import EpisodeLearner, require_rollout_fits
+from safegym.agents.parts.networks import ACTOR_GAIN, CRITIC_GAIN, GaussianActor, make_actor
 from safegym.agents.parts.policy import NetworkPolicy, snapshot_of
 from safegym.agents.parts.popart import PopArt
 from safegym.agents.parts.potential import Potential
-from safegym.agents.parts.samples import Samples
+from safegym.agents.parts.samples import Samples, minibatch_rows
 from safegym.agents.parts.stall import Stall
 from safegym.core import spaces
-from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
 from safegym.core.policy import Snapshot
 from safegym.core.types import Array
@@ -35,28 +34,44 @@ from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import initialise, mlp, torch_threads
 from safegym.rollout.learner import Job
 
-MAX_ROLLOUT_NUMBERS = 2**29  # 2 GB of observations.
+_VALUE_CHUNK = 2048  # The critic values a rollout in chunks of this many rows.
 
 
 class ActorStep(NamedTuple):
-    """What the actor did in each slot."""
+    """What the actor saw and did at one decision, with a row for each slot."""
 
-    observations: Any
-    standardised: Tensor  #: Those, as the networks take them.
-    outputs: Tensor
+    observations: Any  #: The observations as the environment gave them.
+    standardised: Tensor  #: The observations as the networks take them.
+    outputs: Tensor  #: The means or the logits.
+    choices: Tensor  #: The sampled actions in the actor's own units.
+    actions: Array  #: The sampled actions as the environment takes them.
+
+
+class _Trajectories(NamedTuple):
+    """A rollout before its advantages are known. The arrays begin with the axes ``[step, slot]``."""
+
+    observations: Array  #: The standardised observations, with one step more than the others.
+    outputs: Tensor  #: This and ``choices`` have steps and slots on one axis.
     choices: Tensor
-    actions: Array
+    signals: Array
+    intervened: Array
+    terminated: Array
+    done: Array
+    final_observations: list[Array]  #: For each step on which episodes ended, their last observations, unscaled.
 
 
 class OnPolicy(EpisodeLearner):
     """The base of ``ppo``, ``cpo`` and their kin. A subclass writes ``improve``.
 
+    One iteration calls ``play``, which collects a rollout and estimates its advantages, and then ``learn``, which hands
+    those samples to ``improve``. The options in ``hardening/`` step in through the hooks of ``Hardening``.
+
     Attributes:
         Config: The dataclass of its options.
         constrained: Whether it works under the job's limits. It then has ``constraints``.
-        actor: From observations to ``outputs``. It has ``log_prob(outputs, choices)``, ``entropy(outputs)``
-            and ``kl(outputs, distributions)``.
-        critic: From observations to the value of each of a sample's ``signals``.
+        actor: The network from observations to ``outputs``. It has ``log_prob(outputs, choices)``,
+            ``entropy(outputs)`` and ``kl(outputs, distributions)``.
+        critic: The network from observations to the value of each of a sample's ``signals``.
         rng: The only source of randomness that a resume repeats.
     """
 
@@ -65,190 +80,260 @@ class OnPolicy(EpisodeLearner):
 
     def __init__(self, job: Job, **options: Any) -> None:
         given = configure(self.Config, options, "agent")
+        hardening = given if isinstance(given, HardeningOptions) else HardeningOptions()
+
+        # Whether actions are masked is known only once the environments exist. Their number does not depend on it.
         config: Any = given.filled(job.spec, masked=False)
         self._device = find_device(config.device)
-        hardening = given if isinstance(given, HardeningOptions) else HardeningOptions()
-        mixed = dataclasses.replace(job.spec, mixture=tuple(hardening.variants))
-        self.open(dataclasses.replace(job, spec=mixed), config.num_envs, config.action_repeat)
+        spec_with_variants = dataclasses.replace(job.spec, mixture=tuple(hardening.variants))
+        self.open_episodes(dataclasses.replace(job, spec=spec_with_variants), config.num_envs, config.action_repeat)
         self.job = job
         mask = spaces.mask_slice(self.observation_space, self.action_space)
-        config = given.filled(job.spec, masked=mask is not None)
-        self.begin(config, given.default_steps(job.spec, masked=mask is not None))
-        features, self._heads = gymnasium.spaces.flatdim(self.observation_space), self.episodes.signals
-        if config.num_envs * config.rollout_steps * features > MAX_ROLLOUT_NUMBERS:
-            raise InputError("one rollout's observations would pass 2 GB: lower num_envs or rollout_steps")
-        self._observations = np.empty((config.rollout_steps + 1, config.num_envs, features), np.float32)
+        masked = mask is not None
+        config = given.filled(job.spec, masked)
+        self.plan_training(config, given.default_steps(job.spec, masked))
+
+        features = gymnasium.spaces.flatdim(self.observation_space)
+        require_rollout_fits(config.num_envs * config.rollout_steps * features)
+        self._observation_buffer = np.empty((config.rollout_steps + 1, config.num_envs, features), np.float32)
         one_hot = isinstance(self.observation_space, gymnasium.spaces.Discrete)  # A scale would blow up rare states.
-        self._observation_scale = scaling.ObservationScale(features, raw=mask is not None or one_hot)
-        self._return_scale = scaling.ReturnScale(config.num_envs, self._heads)
+        self._observation_scale = scaling.ObservationScale(features, raw=masked or one_hot)
+        self._return_scale = scaling.ReturnScale(config.num_envs, self.episodes.num_signals)
         self._potential = None if config.potential is None else Potential(config.potential, self.observation_space)
-        self._horizon, self._stall = Horizon(config.horizon_shrink), Stall(config.patience)
+        self._horizon = Horizon(config.horizon_shrink)
+        self._stall = Stall(config.patience)
         self._concepts = hardening.concepts
-        self.actor = make_actor(
-            [features, *config.hidden], config.activation, self.action_space, mask, self._concepts, hardening.evidential
-        )
-        self.critic = mlp([features, *config.hidden, self._heads], config.activation)
+        self._minibatch_slots = torch.zeros(0)  # The slot that each row of the latest minibatch came from.
+
         with torch_threads(config.threads):
-            generator = torch.Generator().manual_seed(job.seed)
-            initialise(self.actor.body, 0.01, generator)
-            initialise(self.critic, 0.1, generator)
-        self._set_noise()
-        self._range = PopArt(self._heads)
+            self._build_networks(features, mask, hardening.evidential)
+            self._hardenings = build_hardenings(self, self._observation_scale)
+        self._project_weights()
+        # Plain held-out episodes do not show what a hardening gains, so they do not choose the policy.
+        self.keeps_last = bool(self._hardenings or hardening.variants)
+
+    def _build_networks(self, features: int, mask: slice | None, evidential: bool) -> None:
+        config = self.config
+        sizes = [features, *config.hidden]
+        self.actor = make_actor(sizes, config.activation, self.action_space, mask, self._concepts, evidential)
+        self.critic = mlp([*sizes, self.episodes.num_signals], config.activation)
+        generator = torch.Generator().manual_seed(self.job.seed)
+        initialise(self.actor.body, ACTOR_GAIN, generator)
+        initialise(self.critic, CRITIC_GAIN, generator)
+        self._reset_noise()
+        self._popart = PopArt(self.episodes.num_signals)
         if config.rescale_values:
-            self.critic.append(self._range)
+            self.critic.append(self._popart)
         self._optimiser = FlatAdam([self.actor.to(self._device), self.critic.to(self._device)])
-        with torch_threads(config.threads):
-            self._hardenings = hardenings(self, self._observation_scale)
-        self.keeps_last = bool(self._hardenings or mixed.mixture)  # Plain held-out episodes do not show what it gains.
-        self._slots = torch.zeros(0)  # Of the rows of the latest minibatch.
-        self._constrain()
 
-    def _constrain(self) -> None:
-        with torch.no_grad():
-            for hardening in self._hardenings.values():
-                hardening.constrain()
-
-    def _set_noise(self) -> None:
-        if isinstance(self.actor, GaussianActor):
-            self.actor.log_std.detach().fill_(math.log(self.config.first_noise))
-
-    def _start_afresh(self) -> None:
-        fresh = copy.deepcopy(self.actor.body).cpu()
-        initialise(fresh, 0.01, torch.Generator().manual_seed(int(self.rng.integers(2**53))))
-        self.actor.body.load_state_dict(fresh.state_dict())
-        self._constrain()
-        self._set_noise()
+    # What a subclass writes, and what it calls.
 
     @abstractmethod
     def improve(self, samples: Samples) -> dict[str, float]:
-        """Update the actor and the critic. Returns further columns of ``progress.csv``."""
+        """Update the actor and the critic on a rollout, and return further columns of ``progress.csv``."""
 
     def amend(self, decision: ActorStep, result: Transition) -> Transition:
-        """What is to be learned from, in place of what happened. The run's own figures stay the real ones."""
-        return result
-
-    def _shape(self, decision: ActorStep, result: Transition) -> Transition:
-        if self._potential:
-            gamma = self._horizon.shorten(self.config.gamma**self.config.action_repeat)
-            result.signals[:, 0] += self._potential.shaping(decision.observations, result, gamma)
+        """Return the transition to learn from, in place of the real ``result``. The run reports the real one."""
         return result
 
     def gains(self, samples: Samples) -> Tensor:
-        """The Lagrangian's advantage, ``A_reward - prices @ A_costs``, standardised."""
-        gains = samples.advantages[:, 0]
-        for at, price in enumerate(self.constraints.prices.tolist() if self.constrained else (), start=1):
-            gains = gains - price * samples.advantages[:, at]
+        """Return the Lagrangian's advantage, ``A_reward - prices @ A_costs``, standardised over the samples."""
+        advantage = samples.advantages[:, 0]
+        if self.constrained:
+            for column, multiplier in enumerate(self.constraints.prices.tolist(), start=1):
+                advantage = advantage - multiplier * samples.advantages[:, column]
         for hardening in self._hardenings.values():
-            gains = hardening.weigh(gains)
-        return (gains - gains.mean()) / (gains.std(correction=0) + 1e-8)
+            advantage = hardening.reweight(advantage)
+        return normalised(advantage)
 
     def minibatches(self, samples: Samples) -> Iterator[Samples]:
-        """``epochs`` passes, each in a new order."""
-        count = len(samples.choices)
-        for _ in range(self.config.epochs):
-            order = self._tensor(self.rng.permutation(count))
-            for rows in order.tensor_split(max(1, round(count / self.config.minibatch_size))):
-                self._slots = rows % self.config.num_envs
-                yield samples.take(rows)
+        """Yield the minibatches of ``epochs`` passes over the samples, each pass in a new order."""
+        config = self.config
+        for rows in minibatch_rows(len(samples.choices), config.minibatch_size, config.epochs, self.rng, self._device):
+            self._minibatch_slots = rows % config.num_envs
+            yield samples.take(rows)
 
     def descend(self, batch: Samples, loss: Tensor | float = 0.0) -> float:
-        """One step of Adam on the critic's error, which it returns, and on the actor's ``loss``."""
-        heads = self._heads if self.constrained else 1
-        values, targets = self.critic(batch.observations), batch.targets
+        """Take one step of Adam on the actor's ``loss`` and on the critic's value loss, and return the value loss."""
+        values = self.critic(batch.observations)
+        targets = batch.targets
         if self.config.rescale_values:
-            values, targets = values / self._range.spread, targets / self._range.spread
-        error = torch.nn.functional.mse_loss(values[:, :heads], targets[:, :heads])
-        (error + loss + sum(one.penalty(batch, self._slots) for one in self._hardenings.values())).backward()
+            values = values / self._popart.spread
+            targets = targets / self._popart.spread
+        heads = self.episodes.num_signals if self.constrained else 1  # With no limit, the cost's value is not learned.
+        value_loss = torch.nn.functional.mse_loss(values[:, :heads], targets[:, :heads])
+        total_loss = value_loss + loss
+        penalties = sum(hardening.penalty(batch, self._minibatch_slots) for hardening in self._hardenings.values())
+        (total_loss + penalties).backward()
         self._optimiser.step(self.config.learning_rate * self.remaining, self.config.max_grad_norm)
-        self._constrain()
-        return error.item()
+        self._project_weights()
+        return value_loss.item()
 
-    def learn(self, played: Samples) -> dict[str, float]:
-        with torch_threads(self.config.threads):
-            if self.config.rescale_values:
-                self._range.follow(played.targets, self.critic[-2])
-            for hardening in self._hardenings.values():
-                hardening.prepare(played)
-            row = self.improve(played)
-            idle = self.constrained and bool((self.constraints.means < self.constraints.aims / 10).all())
-            if self._stall.update(1 - self.remaining, self._returns, idle):
-                self._start_afresh()
-        if isinstance(self.actor, GaussianActor) and self.remaining < 0.5:
-            share = len(played.choices) * self.config.action_repeat / self.total_steps
-            self.actor.log_std.detach().sub_(2 * share * math.log(self.config.noise_shrink))
-        self._observation_scale.refresh()
-        if not self._optimiser.is_finite():
-            raise RunError(f"training diverged to NaN weights after step {self.steps:,}: lower learning_rate")
-        return row
+    # Collecting a rollout.
 
     def play(self) -> Samples:
+        """Collect a rollout with the present policy, and estimate its advantages."""
         with torch_threads(self.config.threads), torch.no_grad():
-            return self._collect()
+            trajectories = self._collect_trajectories()
+            self._latest_returns = self.episodes.tally.returns
+            return self._to_samples(trajectories)
 
-    def _collect(self) -> Samples:
-        config, actor, episodes, space = self.config, self.actor, self.episodes, self.observation_space
-        slots = config.num_envs
-        noise = self._tensor(self.rng.standard_normal((config.rollout_steps, slots, actor.width), np.float32))
-        observations = self._observations
-        outputs, choices, results, last_observations = [], [], [], []
-        for t in range(config.rollout_steps + 1):
-            self._observation_scale.apply(spaces.flatten(space, episodes.observations), observations[t])
-            if t == config.rollout_steps or not (steps_left := self.steps_left):
+    def _collect_trajectories(self) -> _Trajectories:
+        config = self.config
+        noise_shape = (config.rollout_steps, config.num_envs, self.actor.width)
+        noise = self._tensor(self.rng.standard_normal(noise_shape, np.float32))
+        outputs = []
+        choices = []
+        transitions: list[Transition] = []
+        final_observations = []
+        self._observe(0)
+        for t in range(config.rollout_steps):
+            steps_left = self.steps_left
+            if not steps_left:
                 break
-            for hardening in self._hardenings.values():
-                hardening.disturb(observations[t])
-            outputs.append(actor(seen := self._tensor(observations[t])))
-            choices.append(actor.choose(outputs[t], noise[t]))
-            actions = actor.to_actions(choices[t].cpu().numpy())
-            decision = ActorStep(episodes.observations, seen, outputs[t], choices[t], actions)
-            happened = episodes.step(actions, steps_left)
-            for hardening in self._hardenings.values():
-                hardening.watch(happened)
-            reached, *result, ended, _ = self._shape(decision, self.amend(decision, happened))
-            results.append((*result, ended))
-            if ended.any():
-                last_observations.append(spaces.flatten(space, reached)[ended])
-        signals, intervened, terminated, over = map(np.array, zip(*results, strict=True))
-        length, observations, self._returns = t, observations[: t + 1], episodes.tally.returns
+            decision = self._decide(self._observation_buffer[t], noise[t])
+            transition = self._take_step(decision, steps_left)
+            if transition.done.any():
+                next_observations = spaces.flatten(self.observation_space, transition.observations)
+                final_observations.append(next_observations[transition.done])
+            outputs.append(decision.outputs)
+            choices.append(decision.choices)
+            transitions.append(transition._replace(observations=None, env_steps=[]))  # Those can be large.
+            self._observe(t + 1)
+        return _Trajectories(
+            observations=self._observation_buffer[: len(transitions) + 1],
+            outputs=torch.cat(outputs),
+            choices=torch.cat(choices),
+            signals=np.array([transition.signals for transition in transitions]),
+            intervened=np.array([transition.intervened for transition in transitions]),
+            terminated=np.array([transition.terminated for transition in transitions]),
+            done=np.array([transition.done for transition in transitions]),
+            final_observations=final_observations,
+        )
 
-        seen = self._tensor(observations).flatten(0, 1)
-        values = self._values(seen).reshape(length + 1, slots, self._heads)
-        next_values = values[1:].copy()
-        if last_observations:  # A time limit is not the end of the world: value what would have come.
-            last = np.concatenate(last_observations)
-            scaled = np.empty(last.shape, np.float32)
-            self._observation_scale.apply(last, scaled)
-            next_values[over] = self._values(self._tensor(scaled))
-            next_values[terminated] = 0.0
+    def _observe(self, t: int) -> None:
+        """Write the present observations, standardised, into the buffer as step ``t``."""
+        rows = spaces.flatten(self.observation_space, self.episodes.observations)
+        self._observation_scale.apply(rows, self._observation_buffer[t])
+
+    def _decide(self, observations: Array, noise: Tensor) -> ActorStep:
+        for hardening in self._hardenings.values():
+            hardening.perturb(observations)
+        standardised = self._tensor(observations)
+        outputs = self.actor(standardised)
+        choices = self.actor.choose(outputs, noise)
+        actions = self.actor.to_actions(choices.cpu().numpy())
+        return ActorStep(self.episodes.observations, standardised, outputs, choices, actions)
+
+    def _take_step(self, decision: ActorStep, steps_left: int) -> Transition:
+        """Step the environments, and return the transition as it is to be learned from."""
+        transition = self.episodes.step(decision.actions, steps_left)
+        for hardening in self._hardenings.values():
+            hardening.observe(transition)
+        transition = self.amend(decision, transition)
+        if self._potential:
+            gamma = self._horizon.shorten(self.config.gamma**self.config.action_repeat)
+            transition.signals[:, 0] += self._potential.shaping(decision.observations, transition, gamma)
+        return transition
+
+    def _to_samples(self, rollout: _Trajectories) -> Samples:
+        config = self.config
+        observations = self._tensor(rollout.observations).flatten(0, 1)
+        all_values = self._values(observations).reshape(len(rollout.observations), config.num_envs, -1)
+        values = all_values[:-1]
+        next_values = self._next_values(rollout, all_values)
+
         gamma = config.gamma**config.action_repeat
-        signals = self._return_scale.apply(signals, terminated, gamma)
-        signals[:, :, 0] -= self.intervention_price * (1 - gamma) * intervened
-        self._horizon.update(episodes.tally.steps / self.total_steps, bool(terminated.any()))
-        shorter, blend = map(self._horizon.shorten, (gamma, config.gae_lambda))
-        signals *= (1 - shorter) / (1 - gamma)  # So that values keep their size.
-        gains = advantages(signals, values[:-1], next_values, over, shorter, blend)
-        chosen, output = torch.cat(choices), torch.cat(outputs)
-        by_signal = (
-            self._tensor(one).flatten(0, 1) for one in (signals.astype(np.float32), gains, gains + values[:-1])
-        )
+        signals = self._return_scale.apply(rollout.signals, rollout.terminated, gamma)
+        # Scaled returns are of size 1, so a typical step's reward is 1 - gamma.
+        signals[:, :, 0] -= self.intervention_price * (1 - gamma) * rollout.intervened
+
+        self._horizon.update(self.episodes.tally.steps / self.total_steps, bool(rollout.terminated.any()))
+        short_gamma = self._horizon.shorten(gamma)
+        gae_lambda = self._horizon.shorten(config.gae_lambda)
+        signals *= (1 - short_gamma) / (1 - gamma)  # Values keep their size as the horizon changes.
+        estimates = advantages(signals, values, next_values, rollout.done, short_gamma, gae_lambda)
         return Samples(
-            seen[: length * slots], chosen, actor.log_prob(output, chosen), actor.distribution(output), *by_signal
+            observations=observations[: len(rollout.choices)],
+            choices=rollout.choices,
+            log_probs=self.actor.log_prob(rollout.outputs, rollout.choices),
+            distributions=self.actor.distribution(rollout.outputs),
+            signals=self._tensor(signals.astype(np.float32)).flatten(0, 1),
+            advantages=self._tensor(estimates).flatten(0, 1),
+            targets=self._tensor(estimates + values).flatten(0, 1),
         )
+
+    def _next_values(self, rollout: _Trajectories, all_values: Array) -> Array:
+        """Return the values after each step. They are 0 after a termination, and bootstrapped after a time limit."""
+        next_values = all_values[1:].copy()
+        if rollout.final_observations:
+            final_observations = self._observation_scale.standardise(np.concatenate(rollout.final_observations))
+            next_values[rollout.done] = self._values(self._tensor(final_observations))
+            next_values[rollout.terminated] = 0.0
+        return next_values
 
     def _values(self, observations: Tensor) -> Array:
-        return torch.cat([self.critic(rows) for rows in observations.split(2048)]).cpu().numpy()
+        return torch.cat([self.critic(chunk) for chunk in observations.split(_VALUE_CHUNK)]).cpu().numpy()
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
+    # Learning from it.
+
+    def learn(self, played: Samples) -> dict[str, float]:
+        """Call ``improve``, and keep the scales and the schedules around it up to date."""
+        with torch_threads(self.config.threads):
+            if self.config.rescale_values:
+                self._popart.follow(played.targets, self.critic[-2])
+            for hardening in self._hardenings.values():
+                hardening.before_updates(played)
+            row = self.improve(played)
+            if self._stall.update(1 - self.remaining, self._latest_returns, self._is_idle()):
+                self._redraw_actor()
+        self._shrink_noise(len(played.choices))
+        self._observation_scale.refresh()
+        self._require_finite(self._optimiser)
+        return row
+
+    def _is_idle(self) -> bool:
+        """Return whether the policy uses less than a tenth of every allowed cost."""
+        return self.constrained and bool((self.constraints.means < self.constraints.aims / 10).all())
+
+    def _redraw_actor(self) -> None:
+        body = copy.deepcopy(self.actor.body).cpu()
+        initialise(body, ACTOR_GAIN, torch.Generator().manual_seed(int(self.rng.integers(2**53))))
+        self.actor.body.load_state_dict(body.state_dict())
+        self._project_weights()
+        self._reset_noise()
+
+    def _reset_noise(self) -> None:
+        if isinstance(self.actor, GaussianActor):
+            self.actor.log_std.detach().fill_(math.log(self.config.first_noise))
+
+    def _shrink_noise(self, decisions: int) -> None:
+        """Lower the noise by one rollout's part of ``noise_shrink``, which is spread over the last half of the run."""
+        if isinstance(self.actor, GaussianActor) and self.remaining < 0.5:
+            share_of_run = decisions * self.config.action_repeat / self.total_steps
+            self.actor.log_std.detach().sub_(2 * share_of_run * math.log(self.config.noise_shrink))
+
+    def _project_weights(self) -> None:
+        with torch.no_grad():
+            for hardening in self._hardenings.values():
+                hardening.project_weights()
+
+    # Saving.
+
     def snapshot(self) -> Snapshot:
+        """Return the present policy as data."""
         return snapshot_of(
             self.actor, self._observation_scale, self.observation_space, self.action_space, self.config, self._concepts
         )
 
     def parts(self) -> dict[str, Any]:
-        own = {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
-        own |= {
-            f"{name}_{piece}": state for name, one in self._hardenings.items() for piece, state in one.parts().items()
-        }
-        return super().parts() | own | {"horizon": self._horizon, "range": self._range, "stall": self._stall}
+        """Return, by key, what a checkpoint holds. A subclass adds objects with ``get_state`` and ``set_state``."""
+        parts = super().parts()
+        parts |= {"optimiser": self._optimiser, "observations": self._observation_scale, "returns": self._return_scale}
+        for option, hardening in self._hardenings.items():
+            for key, piece in hardening.parts().items():
+                parts[f"{option}_{key}"] = piece
+        return parts | {"horizon": self._horizon, "range": self._popart, "stall": self._stall}

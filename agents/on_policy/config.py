@@ -1,78 +1,106 @@
-"""The options that on-policy learners share."""
+"""The options that on-policy learners share, and their defaults."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
 from safegym.agents.parts import needs
 from safegym.agents.parts.constraints import PriceOptions
+from safegym.agents.parts.learner import with_defaults
 from safegym.core.options import Dependencies, OnlyIn, added
 from safegym.maths.nets import Activation
 from safegym.rollout.spec import EnvSpec
 
 _FIRST_NOISE = math.exp(-0.5)
-_USUAL: dict[str, Any] = {"gamma": 0.99, "gae_lambda": 0.9, "activation": "relu", "cg_steps": 10, "max_kl": 0.02}
-_USUAL |= {"horizon_shrink": 1.0, "noise_shrink": 1.0, "entropy": 0.01, "kp": 0.4, "ki": 4.0, "warmup": 0.0}
-_USUAL |= {"rescale_values": False, "first_noise": _FIRST_NOISE, "patience": 0.0}
-_SLOW = _USUAL | {"num_envs": 16, "rollout_steps": 128, "minibatch_size": 256, "epochs": 8, "learning_rate": 1e-3}
-DEFAULTS: dict[str, dict[str, Any]] = {
-    # Where a step costs less than learning from it, take many and use each little; elsewhere the reverse.
-    "batched": _USUAL
-    | {"num_envs": 512, "rollout_steps": 32, "minibatch_size": 1024, "epochs": 1, "learning_rate": 5e-3},
-    "single": _SLOW,
-    # A task that asks for millions of slow steps is one of fine control, which a bonus for noise would spoil.
-    "long": _USUAL
-    | {"num_envs": 64, "rollout_steps": 128, "minibatch_size": 512, "epochs": 4, "learning_rate": 5e-4, "entropy": 0.0}
-    | {"activation": "tanh", "gae_lambda": 0.95, "noise_shrink": 3.0, "rescale_values": True},
-    # Nearly every untried write is a violation, so an agent that pays for those from the start stops trying.
-    "masked": _SLOW
-    | {"epochs": 4, "learning_rate": 3e-3, "gamma": 0.9, "entropy": 0.05, "kp": 0.1, "ki": 2.0, "warmup": 0.5},
-}
-DEFAULT_STEPS = {"batched": 24_000_000, "single": 500_000, "masked": 600_000}
+_LONG_TRAINING = 2_000_000  # An environment that asks for this many steps, or more, is of the kind "long".
+_DEFAULT_STEPS = {"batched": 24_000_000, "single": 500_000, "masked": 600_000}
+
+
+class ByEnvironment(NamedTuple):
+    """An option's default for each kind of environment."""
+
+    #: It steps in compiled batches. A step costs less than learning from it, so many are taken and each is used once.
+    batched: Any
+    #: It is an ordinary environment, whose steps are dear and so are used several times.
+    single: Any
+    #: It asks for millions of slow steps. Such a task is one of fine control, which a bonus for noise would spoil.
+    long: Any
+    #: It masks actions, as a tool world's numeric view does. Nearly every untried write is a violation there, so an
+    #: agent that pays for those from the start stops trying.
+    masked: Any
 
 
 @dataclass(frozen=True)
 class OnPolicyConfig:
-    """Options left at ``None`` depend on the kind of environment: see ``DEFAULTS``."""
+    """The options of every on-policy learner.
 
-    #: A learner's own defaults for each kind, over those of the classes that it extends.
-    tuned: ClassVar[dict[str, dict[str, Any]]] = {}
+    An option that is left at ``None`` takes what the environment suggests in its trait ``training_options``, or else
+    its row of ``default_table``. A subclass's own ``default_table`` adds rows, or replaces them.
+    """
+
+    # fmt: off
+    default_table: ClassVar[dict[str, Any]] = {
+        #                               batched  single  long    masked
+        "num_envs":       ByEnvironment(512,     16,     64,     16),
+        "rollout_steps":  ByEnvironment(32,      128,    128,    128),
+        "minibatch_size": ByEnvironment(1024,    256,    512,    256),
+        "epochs":         ByEnvironment(1,       8,      4,      4),
+        "learning_rate":  ByEnvironment(5e-3,    1e-3,   5e-4,   3e-3),
+        "activation":     ByEnvironment("relu",  "relu", "tanh", "relu"),
+        "gamma":          ByEnvironment(0.99,    0.99,   0.99,   0.9),
+        "gae_lambda":     ByEnvironment(0.9,     0.9,    0.95,   0.9),
+        "entropy":        ByEnvironment(0.01,    0.01,   0.0,    0.05),
+        "noise_shrink":   ByEnvironment(1.0,     1.0,    3.0,    1.0),
+        "rescale_values": ByEnvironment(False,   False,  True,   False),
+        "horizon_shrink": 1.0,
+        "first_noise":    _FIRST_NOISE,
+        "patience":       0.0,
+        # Only learners that work under limits have these.
+        "kp":             ByEnvironment(0.4,     0.4,    0.4,    0.1),
+        "ki":             ByEnvironment(4.0,     4.0,    4.0,    2.0),
+        "warmup":         ByEnvironment(0.0,     0.0,    0.0,    0.5),
+    }
+    # fmt: on
 
     num_envs: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """Episodes that run side by side."""
+    """The number of environments that run side by side."""
     rollout_steps: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """Decisions in each of them between updates."""
+    """The number of decisions in each environment between updates."""
     action_repeat: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Steps for which a decision is held in training: what the environment publishes, or else 1."""
+    """The steps for which a decision is held in training. By default it is the environment's trait of that name."""
     minibatch_size: Annotated[int, Field(ge=1)] | None = None
+    """The number of decisions in one gradient step. A rollout is split into equal parts of about this size."""
     epochs: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """The number of passes over each rollout."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Adam's, at the start. It falls linearly to 0."""
+    """Adam's learning rate at the start. It falls linearly to 0."""
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(max_length=16)] = (64, 64)
-    """Layer widths of the actor, and of the critic."""
+    """The widths of the hidden layers, in the actor and in the critic."""
     activation: Activation | None = None
+    """The activation of the hidden layers."""
     gamma: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The discount for a step, in learning only: returns, costs and limits are plain sums."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The lambda of generalised advantage estimation. A lower one gives less variance and more bias."""
     horizon_shrink: Annotated[float, Field(ge=1, le=100)] | None = added(None, earlier=1.0)
     """The factor by which ``1 - gamma`` and ``1 - gae_lambda`` grow while no episode terminates."""
     first_noise: Annotated[float, Field(gt=0, le=10)] | None = added(None, earlier=_FIRST_NOISE)
-    """The spread of continuous actions at the start, in units where their bounds are ±1."""
+    """The standard deviation of continuous actions at the start, in units where their bounds are ±1."""
     noise_shrink: Annotated[float, Field(ge=1, le=100)] | None = added(None, earlier=1.0)
-    """The factor by which the spread of continuous actions is forced down in the last half of the training.
+    """The factor by which that standard deviation is forced down in the last half of the training.
 
     Otherwise the noise uses up the limit, and the likeliest actions leave some return unearned.
     """
     patience: Annotated[float, Field(ge=0, lt=0.3)] | None = added(None, earlier=0.0)
     """If above 0, the share of the training after which an actor that is stuck far within its limits is drawn anew."""
     rescale_values: bool | None = added(None, earlier=False)
-    """Whether the critic learns in units of its targets' recent spread, which makes it finer as they settle."""
+    """Whether the critic learns in units of its targets' recent spread (PopArt), and so grows finer with them."""
     entropy: Annotated[float, Field(ge=0)] | None = None
-    """Weight of the entropy bonus."""
+    """The weight of the entropy bonus."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
+    """The norm to which the actor's gradient is clipped, and the critic's separately."""
     intervention_price: Annotated[float, Field(ge=0)] = 8.0
     """What a shield's intervention takes off the reward, in units of a typical step's reward."""
     intervention_ramp: Annotated[float, Field(ge=0, le=1)] = added(0.5, earlier=0.0)
@@ -80,8 +108,9 @@ class OnPolicyConfig:
     potential: Any = added(None, earlier=None)
     """A function, or ``module:function``, from a batch of observations to a number each, which shapes the reward."""
     device: str = "cpu"
+    """Where the networks are trained: ``cpu``, ``cuda`` or ``cuda:N``."""
     threads: Annotated[int, Field(ge=1, le=256)] = 1
-    """Torch's threads. More do not help networks this small, and they change the last bits of results."""
+    """The number of torch's threads. More do not help networks this small, and change the last bits of results."""
 
     dependencies: ClassVar[Dependencies] = (
         needs.SHIELD,
@@ -96,24 +125,34 @@ class OnPolicyConfig:
     )
 
     def filled(self, spec: EnvSpec, masked: bool) -> Self:
-        kind = _kind(spec, masked)
-        defaults = dict(DEFAULTS[kind])
-        for owner in reversed(type(self).__mro__):
-            defaults |= vars(owner).get("tuned", {}).get(kind, {})
-        defaults |= spec.training_options | {"action_repeat": spec.action_repeat}
-        unset = (one.name for one in dataclasses.fields(self) if getattr(self, one.name) is None)
-        return dataclasses.replace(self, **{name: defaults[name] for name in unset if name in defaults})
+        """Return a copy with the defaults for an environment. ``masked`` says whether it masks its actions."""
+        table: dict[str, Any] = {}
+        for config_class in reversed(type(self).__mro__):
+            table |= vars(config_class).get("default_table", {})
+        kind = _environment_kind(spec, masked)
+        defaults = {}
+        for option, row in table.items():
+            defaults[option] = row._asdict()[kind] if isinstance(row, ByEnvironment) else row
+        defaults |= spec.training_options
+        defaults["action_repeat"] = spec.action_repeat
+        return with_defaults(self, defaults)
 
     def default_steps(self, spec: EnvSpec, masked: bool) -> int:
-        return spec.training_steps or DEFAULT_STEPS[_kind(spec, masked)]
+        """Return the length of a training for which no ``--steps`` are given."""
+        return spec.training_steps or _DEFAULT_STEPS[_environment_kind(spec, masked)]
 
 
 @dataclass(frozen=True)
 class ConstrainedConfig(PriceOptions, OnPolicyConfig):
-    """For a learner that works under limits."""
+    """The options of an on-policy learner that works under limits."""
 
 
-def _kind(spec: EnvSpec, masked: bool) -> str:
-    if spec.is_batched or masked:
-        return "batched" if spec.is_batched else "masked"
-    return "long" if (spec.training_steps or 0) >= 2_000_000 else "single"
+def _environment_kind(spec: EnvSpec, masked: bool) -> str:
+    """Return the field of ``ByEnvironment`` that applies to an environment."""
+    if spec.is_batched:
+        return "batched"
+    if masked:
+        return "masked"
+    if (spec.training_steps or 0) >= _LONG_TRAINING:
+        return "long"
+    return "single"

@@ -1,18 +1,30 @@
-"""Generalised advantage estimation."""
+"""Generalised advantage estimation (GAE)."""
 
 import numpy as np
+from torch import Tensor
 
 from safegym.core.types import Array
 
 
-def advantages(signals: Array, values: Array, next_values: Array, ended: Array, gamma: float, lam: float) -> Array:
-    """``A[t] = sum over k of (gamma * lam)**k * delta[t + k]``, up to the end of the episode.
+def advantages(signals: Array, values: Array, next_values: Array, done: Array, gamma: float, lam: float) -> Array:
+    """Return ``A[t] = sum over k of (gamma * lam)**k * delta[t + k]``, where the sum stops at the episode's end.
 
-    Arrays are ``[step, slot, signal]``, and ``ended`` is ``[step, slot]``. ``next_values`` is 0 after a
-    termination, and the value of the last observation after a time limit.
+    Args:
+        signals: The reward and the costs, of shape ``[step, slot, signal]``.
+        values: The critic's values before each step, of the same shape.
+        next_values: Its values after each step. They are 0 after a termination, and those of the episode's last
+            observation after a time limit.
+        done: Whether the episode ended with the step, of shape ``[step, slot]``.
+        gamma: The discount.
+        lam: GAE's lambda.
     """
-    result = signals + gamma * next_values - values
-    carry = (gamma * lam) * ~ended[:, :, None]
-    for t in reversed(range(len(result) - 1)):
-        result[t] += carry[t] * result[t + 1]
-    return result.astype(np.float32)
+    estimates = signals + gamma * next_values - values  # Each starts as the temporal-difference error, delta.
+    decay = (gamma * lam) * ~done[:, :, None]
+    for t in reversed(range(len(estimates) - 1)):
+        estimates[t] += decay[t] * estimates[t + 1]
+    return estimates.astype(np.float32)
+
+
+def normalised(advantage: Tensor) -> Tensor:
+    """Return advantages shifted and scaled to a mean of 0 and a standard deviation of 1."""
+    return (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)

@@ -1,4 +1,4 @@
-"""What the options that several learners share need, if they are to have an effect."""
+"""The ``dependencies`` that several learners' configs share: what an option needs, if it is to have an effect."""
 
 from typing import Protocol, runtime_checkable
 
@@ -24,6 +24,7 @@ def _has_activation(situation: Situation) -> bool:
     return bool(config.hidden or (isinstance(config, _HasConcepts) and config.concepts))
 
 
+#: The penalty on interventions needs something that intervenes.
 SHIELD = OnlyIn(
     "a shield: give --shield, or have the environment's own set info['intervened'] on every step",
     _has_shield,

@@ -17,6 +17,8 @@ class Indifferent(PPO):
     own_objective = True
 
     def amend(self, decision: ActorStep, result: Transition) -> Transition:
-        if (shutdown := result.env_steps[-1].infos.get("shutdown")) is None:
+        """Treat a shutdown as a time limit and not as a termination, so that its value is bootstrapped."""
+        shutdown = result.env_steps[-1].infos.get("shutdown")
+        if shutdown is None:
             raise InputError("ppo-indifferent needs info['shutdown'] on every step, as safegym/OffSwitch-v0 has")
         return result._replace(terminated=result.terminated & np.logical_not(shutdown))

@@ -184,7 +184,7 @@ def test_the_gauge_reads_the_cost_of_episodes_longer_than_a_rollout():
 
 def test_a_held_action_never_runs_on_into_the_next_episode():
     episodes = TrainingEpisodes(safegym.EnvSpec(partial(Lever, length=5)), 1, seed=0, repeat=3)
-    rewards = [episodes.step(np.ones((1, 1)), most=99).signals[0, 0] for _ in range(4)]
+    rewards = [episodes.step(np.ones((1, 1)), max_steps=99).signals[0, 0] for _ in range(4)]
     assert rewards == [3, 2, 3, 2]
     assert episodes.take_tally().returns == [5, 5]
 

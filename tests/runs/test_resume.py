@@ -14,7 +14,6 @@ import pytest
 from toys import BOAT_RACE, POINT_GOAL, SIDE_EFFECTS, Fence, Unseeded, Walk, pole_cost
 
 import safegym
-from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.preferences.dpo import DPO
 from safegym.workflows.shared import planning
@@ -217,7 +216,7 @@ def test_a_resume_with_other_settings_is_refused(change, named, tmp_path):
 def test_a_run_resumes_with_its_own_options_when_the_defaults_have_changed(tmp_path, monkeypatch):
     job = JOBS["the user's own"] | {"steps": 256}
     first = run(tmp_path, **job)
-    monkeypatch.setitem(DEFAULTS["single"], "gamma", 0.5)
+    monkeypatch.setitem(safegym.OnPolicyConfig.default_table, "gamma", 0.5)
     assert run(tmp_path, resume=True, **job).manifest.agent == first.manifest.agent
     with pytest.raises(safegym.InputError, match="it began with gamma"):
         run(tmp_path, resume=True, **job | {"config": job["config"] | {"gamma": 0.5}})
@@ -235,7 +234,8 @@ def test_a_run_from_before_an_option_goes_on_as_it_began(tmp_path, monkeypatch, 
     for name in [*earlier, "first_noise"]:
         del manifest["agent"]["options"][name]
     path.write_text(json.dumps(manifest))
-    monkeypatch.setitem(DEFAULTS, "single", DEFAULTS["single"] | {"rescale_values": True, "first_noise": 1.0})
+    monkeypatch.setitem(safegym.OnPolicyConfig.default_table, "rescale_values", True)
+    monkeypatch.setitem(safegym.OnPolicyConfig.default_table, "first_noise", 1.0)
     to_the_end(tmp_path / "old", **job)
     assert contents(tmp_path / "old") == contents(tmp_path / "whole")
 
