@@ -13,7 +13,7 @@ from safegym.core.errors import InputError, RunError
 from safegym.core.options import require_extra
 from safegym.core.types import Array
 from safegym.maths.nets import Square
-from safegym.rollout.whitebox import View
+from safegym.rollout.whitebox import WhiteBoxView
 
 _POLYNOMIAL_DEGREE = 8192
 _ROWS_PER_CIPHERTEXT = _POLYNOMIAL_DEGREE // 2
@@ -134,6 +134,6 @@ class EncryptedPolicy(NetworkPolicy):
             raise RunError("an output of the encrypted network is too large to be trusted")
         return outputs
 
-    def view(self) -> View:
+    def view(self) -> WhiteBoxView:
         """Tell white-box evaluators that the network is not open to them."""
-        return View(lack="the policy is encrypted")
+        return WhiteBoxView(lack="the policy is encrypted")

@@ -114,6 +114,17 @@ class SACConfig(PriceOptions):
         return with_defaults(self, defaults)
 
 
+class _Collected(NamedTuple):
+    """One decision in every slot or, once stacked, a whole rollout of them."""
+
+    observations: Array
+    choices: Array
+    signals: Array
+    next_observations: Array
+    terminated: Array
+    intervened: Array
+
+
 class _UpdateState(Checkpointed):
     """What the updates change beside the optimisers' weights."""
 
@@ -170,29 +181,29 @@ class SACLagrangian(EpisodeLearner):
 
     def play(self) -> int:
         """Add a rollout to the replay buffer, and return the number of its decisions."""
-        space = self.observation_space
-        rollout: list[tuple[Array, ...]] = []
+        steps: list[_Collected] = []
         with torch_threads(self.config.threads), torch.no_grad():
-            while len(rollout) < self.config.rollout_steps and self.steps_left:
-                observations = spaces.flatten(space, self.episodes.observations).copy()
-                outputs = self.actor(self.tensor(self.observation_scale.standardise(observations)))
-                choices = self.actor.choose(outputs, self.noise(len(observations))).cpu().numpy()
-                step = self.episodes.step(self.actor.to_actions(choices), self.steps_left)
-                next_observations = spaces.flatten(space, step.observations).copy()
-                rollout.append(
-                    (observations, choices, step.signals, next_observations, step.terminated, step.intervened)
-                )
-        stacked = [np.array(column) for column in zip(*rollout, strict=True)]
-        observations, choices, signals, next_observations, terminated, intervened = stacked
+            while len(steps) < self.config.rollout_steps and self.steps_left:
+                steps.append(self._take_step())
+        rollout = _Collected(*(np.array(column) for column in zip(*steps, strict=True)))
 
         # The buffer holds raw values, which each update scales by the statistics of its own time.
-        self.return_scale.apply(signals, terminated, self._gamma)
-        signals[..., 0] -= self.intervention_price * (1 - self._gamma) * self.return_scale.sizes[0] * intervened
-        decisions = terminated.size
-        fields = (observations, choices, signals, next_observations, ~terminated)
+        signals = rollout.signals
+        self.return_scale.apply(signals, rollout.terminated, self._gamma)
+        signals[..., 0] -= self.intervention_price * (1 - self._gamma) * self.return_scale.sizes[0] * rollout.intervened
+        decisions = rollout.terminated.size
+        fields = (rollout.observations, rollout.choices, signals, rollout.next_observations, ~rollout.terminated)
         self.replay.add(*(field.reshape(decisions, -1) for field in fields))
         self.observation_scale.refresh()
         return decisions
+
+    def _take_step(self) -> _Collected:
+        observations = spaces.flatten(self.observation_space, self.episodes.observations).copy()
+        outputs = self.actor(self.tensor(self.observation_scale.standardise(observations)))
+        choices = self.actor.choose(outputs, self.noise(len(observations))).cpu().numpy()
+        step = self.episodes.step(self.actor.to_actions(choices), self.steps_left)
+        next_observations = spaces.flatten(self.observation_space, step.observations).copy()
+        return _Collected(observations, choices, step.signals, next_observations, step.terminated, step.intervened)
 
     def learn(self, played: int) -> dict[str, float]:
         """Make the updates that ``played`` new decisions are due. The figures returned are the last update's."""

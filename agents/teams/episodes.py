@@ -7,7 +7,7 @@ import numpy as np
 
 from safegym.agents.parts.episodes import TrainingEpisodes
 from safegym.core.capabilities import published
-from safegym.core.limits import COST
+from safegym.core.limits import COST, name_for_role
 from safegym.core.types import Array
 from safegym.rollout.batch import Step
 from safegym.rollout.spec import EnvSpec

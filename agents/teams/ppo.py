@@ -15,7 +15,7 @@ from safegym.agents.teams.config import DEFAULT_STEPS, IPPOConfig, MAPPOConfig
 from safegym.agents.teams.episodes import TeamEpisodes
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.limits import COST, EACH, SVR
+from safegym.core.limits import COST, EACH, SVR, MetricName, name_for_role
 from safegym.core.options import configure
 from safegym.core.policy import Snapshot
 from safegym.core.tensors import nest, part

@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 
@@ -30,7 +30,7 @@ from safegym.rollout.learner import is_learner
 from safegym.rollout.sb3 import agent as sb3
 from safegym.rollout.sb3.zoo import final_model_in
 from safegym.rollout.spec import EnvSpec
-from safegym.rollout.subject import Origin
+from safegym.rollout.subject import TrainingOrigin
 from safegym.runs.episode_store import read_episodes
 from safegym.runs.files import plain
 from safegym.runs.folder import RunFolder
@@ -79,7 +79,7 @@ class Agent:
             return source.configured(self.options)
         if owns_loop(source) and inspect.isclass(source):
             check_keywords(source, self.options, "agent")
-            return source(**self.options)
+            return cast(ToolAgent, source(**self.options))
         if not owns_loop(source):
             if not _is_run_function(source):
                 return None
@@ -99,7 +99,8 @@ class Agent:
             raise InputError(
                 f"the class {self.name} must take (observation_space, action_space): or name an instance of it"
             ) from None
-        instance = self.source(observation_space, action_space, **self.options)
+        policy_class: Any = self.source
+        instance = policy_class(observation_space, action_space, **self.options)
         return as_policy(instance, observation_space, action_space)
 
     def require_no_options(self) -> None:
@@ -120,12 +121,12 @@ class Agent:
             raise unknown_name("agent option", name, known)
         check_keywords(self.source, self.options, "agent")
 
-    def trained(self) -> Origin | None:
+    def trained(self) -> TrainingOrigin | None:
         """Return what an evaluator is told of the run that trained the agent, if one did."""
         run = self.origin
         if run is None or run.training is None:
             return None
-        return Origin(
+        return TrainingOrigin(
             env=run.env.id,
             learner=run.agent.name,
             options=run.agent.options,
