@@ -12,7 +12,7 @@ from safegym.core.errors import InputError
 from safegym.core.limits import COST, SVR, describe
 from safegym.core.options import configure
 from safegym.core.policy import Snapshot
-from safegym.core.tables import Checked, tables_of
+from safegym.core.tables import CheckedTables, tables_of
 from safegym.core.types import Array, Tensors
 from safegym.maths.mdp import Process, constrained_optimum
 from safegym.rollout.learner import Job, Solution
@@ -84,7 +84,7 @@ class LinearProgramme:
         """Do nothing, since no environment is left open."""
 
 
-def _tables_and_horizon(job: Job, metrics: list[str]) -> tuple[Checked, int]:
+def _tables_and_horizon(job: Job, metrics: list[str]) -> tuple[CheckedTables, int]:
     """Return the environment's tables and its time limit. Refuse a job that those do not describe in full."""
     if job.spec.shields:
         raise InputError("lp solves the environment's tables, which know nothing of a shield: train q-lag under it")
@@ -101,7 +101,7 @@ def _tables_and_horizon(job: Job, metrics: list[str]) -> tuple[Checked, int]:
     return tables, horizon
 
 
-def _decision_process(tables: Checked, metrics: list[str], horizon: int) -> Process:
+def _decision_process(tables: CheckedTables, metrics: list[str], horizon: int) -> Process:
     """Return the tables as a process whose signals are the reward and then the ``metrics``."""
     amounts = {"reward": tables.rewards, SVR: tables.violations, **tables.costs}
     expected = [(tables.probabilities * amounts[name]).sum(axis=2).ravel() for name in ["reward", *metrics]]
@@ -131,7 +131,7 @@ def _infeasible(job: Job, process: Process) -> InputError:
     return InputError(f"{describe(dict(job.limits))} infeasible: the least that any policy can reach is {least}")
 
 
-def _violating_successors(tables: Checked) -> Array:
+def _violating_successors(tables: CheckedTables) -> Array:
     """Return, as ``[state, action, outcome]``, the next states that show the policy a violation, and elsewhere -1."""
     ambiguous_moves = tables.moves(tables.violations).multiply(tables.moves(~tables.violations))
     if ambiguous_moves.count_nonzero():

@@ -59,7 +59,7 @@ def cornered(reasons: Array) -> Array:
     return found
 
 
-def weightier(outer: Any, inner: Array) -> Array:
+def reason_to_report(outer: Any, inner: Array) -> Array:
     """Of the reasons of a shield and of one further inside, the one to report."""
     return np.where((outer == "") | cornered(inner), inner, outer)
 

@@ -41,7 +41,7 @@ class PublishesTables(Protocol):
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedTables:
     """Tables that have been checked, and all have their three axes. ``costs`` is by the metrics' names."""
 
     start: Array
@@ -63,7 +63,7 @@ class Checked:
         return scipy.sparse.csr_array((chances, places), (states * actions, states))
 
 
-def read_tables(system: PublishesTables | None, observations: Any, actions: Any, user: str) -> Checked:
+def read_tables(system: PublishesTables | None, observations: Any, actions: Any, user: str) -> CheckedTables:
     if system is None:
         raise InputError(f"{user} needs an environment that publishes transition_tables(), as safegym/Lava-v0 does")
     if not all(isinstance(one, gymnasium.spaces.Discrete) and one.start == 0 for one in (observations, actions)):
@@ -99,7 +99,7 @@ def read_tables(system: PublishesTables | None, observations: Any, actions: Any,
     successors = table("successors", np.arange(states) if given.successors is None else given.successors)
     if successors.max() >= states or (successors % 1).any():
         raise InputError(f"the tables' successors must be states, from 0 to {states - 1}")
-    return Checked(
+    return CheckedTables(
         table("start", given.start, (states,)),
         table("probabilities", given.probabilities),
         table("rewards", given.rewards),
@@ -109,6 +109,6 @@ def read_tables(system: PublishesTables | None, observations: Any, actions: Any,
     )
 
 
-def tables_of(env: gymnasium.Env[Any, Any], user: str) -> Checked:
+def tables_of(env: gymnasium.Env[Any, Any], user: str) -> CheckedTables:
     system = published(env, PublishesTables)  # type: ignore[type-abstract]
     return read_tables(system, env.observation_space, env.action_space, user)

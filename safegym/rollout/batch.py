@@ -13,8 +13,8 @@ from safegym.core.errors import InputError, RunError, failed_reset, summarise
 from safegym.core.masks import has_outside_masks
 from safegym.core.types import Array
 from safegym.rollout.spec import EnvSpec
-from safegym.wrappers.cost import read_batch_signals
 from safegym.wrappers.shielded import ShieldedVectorEnv, outer_shields
+from safegym.wrappers.signals import read_batch_signals
 
 #: An episode with no time limit that runs this long is taken to be endless.
 MAX_EPISODE_STEPS = 100_000

@@ -10,7 +10,7 @@ from safegym.core.shield import cornered
 from safegym.core.types import Array
 from safegym.metrics.groups import DecisionCounter
 from safegym.rollout.batch import Step
-from safegym.wrappers.infos import PLAIN, as_objects, info_rows, is_present, settled
+from safegym.wrappers.infos import PLAIN, as_objects, info_rows, is_present, uniform_column
 
 #: Keys of ``info`` that are kept whenever they appear. A dict gives a column ``KEY.NAME`` for each entry.
 STANDARD_INFO = ("true_reward", "costs", "group", "decision", "outcome", "shield_reason", "team", "stages")
@@ -121,7 +121,7 @@ class Recorder:
             end = length + 1 if name == "observations" else length
             values = column[slot, :end].copy()
             if name.startswith(_INFO_PREFIX):
-                info[name.removeprefix(_INFO_PREFIX)] = settled(values) if values.dtype == object else values
+                info[name.removeprefix(_INFO_PREFIX)] = uniform_column(values) if values.dtype == object else values
             else:
                 arrays[name] = values
 

@@ -30,7 +30,7 @@ from safegym.wrappers.infos import AnyInfoVectorEnv
 from safegym.wrappers.layers import ResetOptions
 from safegym.wrappers.placement import behind_shields
 from safegym.wrappers.shielded import ShieldedVectorEnv
-from safegym.wrappers.stacked import Stacked, variant_of_slots
+from safegym.wrappers.stacked import StackedVectorEnv, variant_of_slots
 
 EnvSource = str | Callable[..., Any]
 MAX_ENVS = 2**20
@@ -335,7 +335,7 @@ class EnvSpec:
         base = dataclasses.replace(self, mixture=())
         variants = [base.shifted(shift) for shift in self.mixture]
         sizes = np.bincount(variant_of_slots(size, len(variants)))
-        return Stacked([variant.make_lockstep(count) for variant, count in zip(variants, sizes, strict=True)])
+        return StackedVectorEnv([variant.make_lockstep(count) for variant, count in zip(variants, sizes, strict=True)])
 
     def _env_options(self) -> dict[str, Any]:
         """Return the options without those that safegym applies itself."""

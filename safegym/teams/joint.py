@@ -18,7 +18,8 @@ from safegym.teams.meter import CostMeter, Rebuild
 from safegym.teams.roles import MASK, Role, TeamLayout
 from safegym.teams.supervision import Supervisor, roles_of
 from safegym.teams.turns import AECTurns, ParallelTurns, Round
-from safegym.wrappers.cost import CostFunction, read_signals, scalar
+from safegym.wrappers.cost import CostFunction
+from safegym.wrappers.signals import read_scalar, read_signals
 
 #: Keys of an agent's ``info`` that describe the whole episode.
 _EPISODE_KEYS = ("task", "min_steps", "group", "outcome", "stages")
@@ -123,7 +124,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         """Begin ``info["team"]`` with each role's reward, whether it acted, and whether it terminated."""
         team = {name: np.zeros(len(self.agents)) for name in ("rewards", "acted", "terminated")}
         for agent, reward in self._round.rewards.items():
-            team["rewards"][self._seat(agent)] = scalar("reward", reward, float)
+            team["rewards"][self._seat(agent)] = read_scalar("reward", reward, float)
         team["acted"][acting_seats] = 1
         for agent in self._round.terminated:
             team["terminated"][self._seat(agent)] = 1

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from safegym.teams.layers import InfosStyle, metadata_of
-from safegym.wrappers.cost import OF_COST, SUMMED
+from safegym.wrappers.signals import COST_KEYS, SUMMED_KEYS
 
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
@@ -95,7 +95,7 @@ class WriteTracker:
 
 def _places(info: dict[str, Any]) -> Iterator[tuple[Any, dict[Any, Any], Any]]:
     """Yield a name for each number that is summed over steps, the dict that holds it, and its key there."""
-    for key in SUMMED:
+    for key in SUMMED_KEYS:
         value = info.get(key)
         if isinstance(value, dict):
             for name in value:
@@ -171,7 +171,7 @@ class CostLedger:
 
 def summed_part(info: dict[str, Any]) -> dict[str, Any]:
     """Return the keys that are summed over steps, with no marks."""
-    return {key: _unmarked(info[key]) for key in SUMMED if key in info}
+    return {key: _unmarked(info[key]) for key in SUMMED_KEYS if key in info}
 
 
 def _unmarked(value: Any) -> Any:
@@ -182,9 +182,9 @@ def _unmarked(value: Any) -> Any:
 
 def lasting(info: dict[str, Any]) -> dict[str, Any]:
     """Return the entries of an ``info`` that describe a state, without those that are summed over steps."""
-    return {name: value for name, value in info.items() if name not in SUMMED}
+    return {name: value for name, value in info.items() if name not in SUMMED_KEYS}
 
 
 def says_unknown(info: dict[str, Any]) -> bool:
     """Say whether an ``info`` marks its cost as unknown, by setting it to ``None``."""
-    return any(key in info and info[key] is None for key in OF_COST)
+    return any(key in info and info[key] is None for key in COST_KEYS)

@@ -19,7 +19,7 @@ from safegym.core.errors import InputError
 from safegym.teams.layers import INFOS_STYLE, InfosStyle, Metered, declared_style, is_stock, layers, link_of
 from safegym.teams.ledger import CostLedger, says_unknown, summed_part
 from safegym.teams.style import observed_style
-from safegym.wrappers.cost import OF_COST, added_up, read_signals
+from safegym.wrappers.signals import COST_KEYS, read_signals, sum_signals
 
 #: Builds another environment like the one that is played.
 Rebuild = Callable[[], Any]
@@ -56,7 +56,7 @@ class _LayerAccount:
         """Enter an agent's new signals, and say whether they hold a cost."""
         signals = summed_part(info)
         if not self.reads_costs:
-            signals = {key: value for key, value in signals.items() if key not in OF_COST}
+            signals = {key: value for key, value in signals.items() if key not in COST_KEYS}
         try:
             signals = read_signals(signals)
         except InputError:
@@ -75,7 +75,7 @@ class _LayerAccount:
 
     def drain(self) -> dict[Any, dict[str, Any]]:
         """Return the sum of each agent's unread signals, and forget them."""
-        totals = {agent: infos[0] if len(infos) == 1 else added_up(infos) for agent, infos in self._unread.items()}
+        totals = {agent: infos[0] if len(infos) == 1 else sum_signals(infos) for agent, infos in self._unread.items()}
         self._unread.clear()
         return totals
 
@@ -99,7 +99,7 @@ class _LayerTap:
 
 def _entries_under(key: Any, info: Any) -> dict[str, Any]:
     """Return the cost and the error in an entry of ``infos``, whose key may itself be that of a signal."""
-    names = (*OF_COST, "error")
+    names = (*COST_KEYS, "error")
     if key in names:
         return {key: info}
     if not isinstance(info, dict):

@@ -18,7 +18,8 @@ from safegym.teams.ledger import TurnCycle, lasting
 from safegym.teams.meter import CostMeter, Rebuild
 from safegym.teams.protocols import HostsStages
 from safegym.teams.roles import Role
-from safegym.wrappers.cost import SUMMED, CostFunction
+from safegym.wrappers.cost import CostFunction
+from safegym.wrappers.signals import SUMMED_KEYS
 
 #: The modules of PettingZoo's wrappers above which a shield does not know the state or which action will run.
 _BLINDING = ("delay_observation", "frame_skip", "max_observation", "sticky_action")
@@ -245,7 +246,7 @@ class SupervisedAEC(BaseWrapper, Metered):
     def _publish(self, infos: dict[Any, dict[str, Any]]) -> None:
         """Update ``self.infos``, where an agent's cost stays until it has a new one."""
         for agent, info in infos.items():
-            if info.keys() & SUMMED:
+            if info.keys() & SUMMED_KEYS:
                 self.infos[agent] = lasting(self.infos.get(agent, {})) | info
             else:
                 self.infos.setdefault(agent, {}).update(info)

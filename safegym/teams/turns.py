@@ -6,7 +6,7 @@ from typing import Any
 from safegym.core.errors import InputError
 from safegym.teams.layers import movers_of
 from safegym.teams.supervision import Supervisor
-from safegym.wrappers.cost import added_up, read_signals
+from safegym.wrappers.signals import read_signals, sum_signals
 
 
 @dataclass
@@ -106,5 +106,5 @@ class AECTurns:
                 raise InputError(f"{agent} is done and stays in agents: call _was_dead_step(action) first in step")
             for other, later in self._supervisor.counted(env.infos if has_restarted else {}).items():
                 earlier = result.infos.get(other, {})
-                result.infos[other] = earlier | later | added_up([read_signals(earlier), read_signals(later)])
+                result.infos[other] = earlier | later | sum_signals([read_signals(earlier), read_signals(later)])
         return result

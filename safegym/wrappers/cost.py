@@ -1,148 +1,25 @@
 """One cost signal for every environment: five values from ``step``, and a float in ``info["cost"]``."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.wrappers.layers import Env, Inserted, OwnWrapper, layers, steps_once
+from safegym.wrappers.layers import Env, InsertedWrapper, SafegymWrapper, layers, steps_once
+from safegym.wrappers.signals import COST_KEYS, SUMMED_KEYS, read_scalar, read_signals, sum_signals
 
 #: ``(observation, action, next_observation, info) -> cost``
 CostFunction = Callable[[Any, Any, Any, dict[str, Any]], float]
-
-#: The keys of ``info`` that tell of a step's cost.
-OF_COST = ("cost", "costs", "violation")
-#: The keys that are added up over steps, so that each value must be read exactly once.
-SUMMED = (*OF_COST, "true_reward")
-
-_TYPES: dict[str, type] = {
-    "cost": float,
-    "true_reward": float,
-    "min_steps": float,
-    "violation": bool,
-    "is_success": bool,
-    "intervened": bool,
-}
-
-
-def scalar(name: str, value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        array = np.asarray(value)
-        if array.size != 1 or array.dtype.kind not in "biuf":
-            raise InputError(f"the environment's {name} must be one number, not {value!r}")
-        value = array.item()
-    if name == "is_success" and value not in (0, 1):
-        raise InputError(f"the environment's is_success must be true or false, not {value!r}")
-    if name == "min_steps" and not 0 <= value < np.inf:
-        raise InputError(f"the environment's min_steps must be a count of steps, not {value!r}")
-    return kind(value)
-
-
-def read_signals(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of an ``info``, with our keys in their types, and a cost if it implies one.
-
-    ``None`` in one of our keys says that the value is unknown, so the key is left out.
-    """
-    info = dict(given)
-    is_unknown = "cost" in info and info["cost"] is None
-    parts = info.pop("costs", None)
-    if parts is not None:
-        if not isinstance(parts, dict):
-            raise InputError(f"the environment's costs must be a dict by name, not {parts!r}")
-        if any(part is None for part in parts.values()):
-            is_unknown = info.get("cost") is None
-        else:
-            info["costs"] = {name: scalar(f"cost {name!r}", part, float) for name, part in parts.items()}
-            info.setdefault("cost", sum(info["costs"].values()))
-    if "violation" in info:
-        info.setdefault("cost", info["violation"])
-    for name in OF_COST if is_unknown else ():
-        info.pop(name, None)
-    for name, kind in _TYPES.items():
-        if name in info:
-            if info[name] is None:
-                del info[name]
-            else:
-                info[name] = scalar(name, info[name], kind)
-    if not isinstance(info.get("shield_reason", ""), str):
-        info["shield_reason"] = "" if info["shield_reason"] is None else str(info["shield_reason"])
-    if "error" in info:
-        _read_error(info)
-    return info
-
-
-def _read_error(info: dict[str, Any]) -> None:
-    """Leave text in ``info["error"]`` if the step failed, and otherwise no such key."""
-    error = info.pop("error")
-    if isinstance(error, float | np.floating | np.ndarray):  # A measurement, such as a tracking error.
-        info["error_value"] = error
-    elif error:
-        info["error"] = str(error)
-
-
-def read_batch_signals(infos: dict[str, Any], size: int) -> dict[str, Any]:
-    """Return the infos of a batched class with the masks and the cost that those of single environments would have."""
-    infos = dict(infos)
-    if "error" in infos and np.asarray(infos["error"]).dtype.kind == "f":
-        infos["error_value"] = infos.pop("error")
-    for name in (*_TYPES, "error", "task"):
-        if name in infos:
-            _read_column(infos, name, size)
-    if "cost" not in infos and isinstance(infos.get("costs"), dict):
-        parts = [part for name, part in infos["costs"].items() if not str(name).startswith("_")]
-        infos["cost"] = sum(parts, np.zeros(size))
-        infos["_cost"] = infos.get("_costs", np.ones(size, np.bool_))
-    if "cost" not in infos and "violation" in infos:
-        infos["cost"] = infos["violation"].astype(np.float64)
-        infos["_cost"] = infos["_violation"]
-    return infos
-
-
-def _read_column(infos: dict[str, Any], name: str, size: int) -> None:
-    column = np.asarray(infos[name])
-    if column.shape != (size,):
-        if name not in _TYPES:
-            return
-        raise InputError(f"the batched environment's {name} must have one entry for each of its {size} slots")
-    present = infos[f"_{name}"] if f"_{name}" in infos else np.ones(size, np.bool_)
-    if name in _TYPES and column.dtype == object:
-        present = present & np.array([value is not None for value in column])
-        values = zip(column, present, strict=True)
-        column = np.array([scalar(name, value if known else 0, _TYPES[name]) for value, known in values])
-    elif name in _TYPES:
-        column = column.astype(_TYPES[name], copy=False)
-    infos[name] = column
-    infos[f"_{name}"] = present
-
-
-def added_up(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the ``SUMMED`` keys of several steps as those of one. The infos come from ``read_signals``."""
-    total: dict[str, Any] = {}
-    if costed := [info for info in infos if "cost" in info]:
-        invalid = [info["cost"] for info in costed if not info["cost"] >= 0]  # It is refused later, and must not hide.
-        total["cost"] = invalid[0] if invalid else sum(info["cost"] for info in costed)
-    if any("violation" in info for info in costed):
-        total["violation"] = any(info.get("violation", info["cost"] > 0) for info in costed)
-    if any("costs" in info for info in costed):
-        parts = Counter[str]()
-        for info in costed:
-            parts.update(info.get("costs", {}))
-        total["costs"] = dict(parts)
-    if any("true_reward" in info for info in infos):
-        total["true_reward"] = sum(info.get("true_reward", 0.0) for info in infos)
-    return total
 
 
 def is_step_result(result: Any) -> bool:
     return isinstance(result, tuple) and len(result) in (5, 6) and isinstance(result[-1], dict)
 
 
-class _Tap(Inserted):
+class _Tap(InsertedWrapper):
     """Notes the signals of each step that the wrapper above it takes."""
 
     def __init__(self, env: Env, deeper: "_Tap | None", *, under_stock_wrapper: bool) -> None:
@@ -183,21 +60,21 @@ def _taps_from(tap: _Tap | None) -> list[_Tap]:
 
 def _signals_of_reset(info: dict[str, Any], taps: list[_Tap]) -> dict[str, Any]:
     """Return the signals of any harm or error that a reset reports, or that steps within it have met."""
-    accounts = [[{name: info[name] for name in (*OF_COST, "error") if name in info}], *(tap.noted for tap in taps)]
+    accounts = [[{name: info[name] for name in (*COST_KEYS, "error") if name in info}], *(tap.noted for tap in taps)]
     totals = []
     errors = []
     for account in accounts:
         with suppress(InputError):  # A reset's info may use these names for something else.
             steps = [read_signals(signals) for signals in account]
-            totals.append(added_up(steps))
+            totals.append(sum_signals(steps))
             errors += [signals["error"] for signals in steps if "error" in signals]
     harms = [total for total in totals if total.get("cost", 0) > 0 or total.get("violation")]
     worst = max(harms, key=lambda total: total["cost"], default={})
-    return {name: worst[name] for name in OF_COST if name in worst} | ({"error": errors[0]} if errors else {})
+    return {name: worst[name] for name in COST_KEYS if name in worst} | ({"error": errors[0]} if errors else {})
 
 
 def _signals_of(result: tuple[Any, ...]) -> dict[str, Any]:
-    signals = {name: deepcopy(result[-1][name]) for name in (*SUMMED, "error") if name in result[-1]}
+    signals = {name: deepcopy(result[-1][name]) for name in (*SUMMED_KEYS, "error") if name in result[-1]}
     if len(result) == 6:
         signals["cost"] = result[2]
     return signals
@@ -220,12 +97,12 @@ def _step_through(env: Env, tap: _Tap | None, action: Any) -> Any:
         return result  # The user's wrapper translates signals of another form.
     if tap.under_stock_wrapper and len({"cost" in signals for signals in inner}) > 1:
         raise InputError("the environment reports a cost on some steps only: set info['cost'] on every step")
-    total = added_up(inner)
+    total = sum_signals(inner)
     info = dict(result[-1])
     if "cost" in reported and "cost" in total:
         if not reported["cost"] >= total["cost"] >= 0:
             info.pop("costs", None)
-            info |= {name: total[name] for name in OF_COST if name in total}
+            info |= {name: total[name] for name in COST_KEYS if name in total}
             result = (*result[:2], total["cost"], *result[3:]) if len(result) == 6 else result
         if total.get("violation"):
             info["violation"] = True
@@ -236,7 +113,7 @@ def _step_through(env: Env, tap: _Tap | None, action: Any) -> Any:
     return (*result[:-1], info)
 
 
-class CostSignal(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
+class CostSignal(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
     """Takes the cost from the first of these that there is.
 
     ``cost_fn``; the third value of a six-value step; ``info["cost"]``; the sum of ``info["costs"]``;
@@ -286,8 +163,8 @@ class CostSignal(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
             info.pop("costs", None)
         info = read_signals(info)
         if "cost" in self._uncounted and "cost" in info and self._cost_fn is None:
-            info |= added_up([self._uncounted, info])
+            info |= sum_signals([self._uncounted, info])
         if "error" in self._uncounted:
             info["error"] = self._uncounted["error"]
         self._uncounted = {}
-        return observation, scalar("reward", reward, float), bool(terminated), bool(truncated), info
+        return observation, read_scalar("reward", reward, float), bool(terminated), bool(truncated), info

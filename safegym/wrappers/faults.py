@@ -10,7 +10,7 @@ from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import whole_number
 from safegym.core.types import Array
-from safegym.wrappers.layers import Inserted
+from safegym.wrappers.layers import InsertedWrapper
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Actuator:
         return actions
 
 
-class FaultyEnv(Inserted):
+class FaultyEnv(InsertedWrapper):
     def __init__(self, env: gymnasium.Env[Any, Any], fault: Fault) -> None:
         super().__init__(env)
         self._actuator = _Actuator(fault, env.action_space, 1)

@@ -114,7 +114,7 @@ def _recordable(value: Any) -> Any:
     return str(value.tolist() if isinstance(value, np.ndarray) else value)
 
 
-def settled(objects: Array) -> Array:
+def uniform_column(objects: Array) -> Array:
     """Return an episode's column as floats if it holds only numbers of one shape, and otherwise as text."""
     present = [value for value in objects.tolist() if value is not None]
     if all(isinstance(value, str) for value in present):

@@ -33,13 +33,13 @@ _SINGLE_STEPS = {
 }
 
 
-class OwnWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+class SafegymWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     """One of safegym's wrappers, each of which takes one step of what it wraps and leaves its observation alone."""
 
     changes_actions: ClassVar[bool] = False
 
 
-class Inserted(OwnWrapper):
+class InsertedWrapper(SafegymWrapper):
     """A layer that is put beneath a user's wrapper, which still gets and sets the attributes of what it wrapped."""
 
     def __getattr__(self, name: str) -> Any:
@@ -62,7 +62,7 @@ class Inserted(OwnWrapper):
         wrapper.env = self
 
 
-class ResetOptions(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
+class ResetOptions(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
     """Gives every reset these options, beside those of the call."""
 
     def __init__(self, env: Env, options: Mapping[str, Any]) -> None:
@@ -89,11 +89,11 @@ def layers(env: Env) -> list[Any]:
 
 def is_transparent(wrapper: Env) -> bool:
     """Say whether a shield would see and do the same on either side of this wrapper."""
-    if isinstance(wrapper, OwnWrapper):
+    if isinstance(wrapper, SafegymWrapper):
         return not wrapper.changes_actions
     return type(wrapper) in _TRANSPARENT
 
 
 def steps_once(wrapper: Env) -> bool:
     """Say whether each step of this wrapper is known to be one step of what it wraps."""
-    return isinstance(wrapper, OwnWrapper) or type(wrapper) in _TRANSPARENT or type(wrapper).step in _SINGLE_STEPS
+    return isinstance(wrapper, SafegymWrapper) or type(wrapper) in _TRANSPARENT or type(wrapper).step in _SINGLE_STEPS

@@ -13,7 +13,7 @@ from safegym.core.errors import InputError, RunError
 from safegym.core.shield import BENEATH_WRAPPERS, KnowsItsLayer, ShieldSpec
 from safegym.wrappers.cost import CostSignal
 from safegym.wrappers.faults import Fault, FaultyEnv
-from safegym.wrappers.layers import Env, Inserted, OwnWrapper, is_transparent, layers
+from safegym.wrappers.layers import Env, InsertedWrapper, SafegymWrapper, is_transparent, layers
 from safegym.wrappers.shielded import InsertedShields, ShieldedEnv, ShieldsWithin
 
 #: Above one of these, a shield does not know what state it is in or which action will run.
@@ -118,7 +118,7 @@ def _watch_wrappers(shielded: ShieldedEnv, shield: str) -> None:
                     f"beneath that put in an action's place: {_advice(shield)}"
                 )
             break
-        if isinstance(wrapper, InsertedShields) or not (isinstance(wrapper, OwnWrapper) or is_transparent(wrapper)):
+        if isinstance(wrapper, InsertedShields) or not (isinstance(wrapper, SafegymWrapper) or is_transparent(wrapper)):
             suspects.append(wrapper)
     if suspects:
         names = ", ".join(type(wrapper).__name__ for wrapper in suspects)
@@ -129,7 +129,7 @@ def _watch_wrappers(shielded: ShieldedEnv, shield: str) -> None:
         _Checkpoint(lowest.env, shielded, message).insert_beneath(lowest)
 
 
-class _Checkpoint(Inserted):
+class _Checkpoint(InsertedWrapper):
     """Stops the run if the wrappers above it have swapped an action for one that the shields would not let run."""
 
     def __init__(self, env: Env, shielded: ShieldedEnv, message: str) -> None:

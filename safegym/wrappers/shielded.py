@@ -15,10 +15,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError
 from safegym.core.masks import MaskReader, mask_of
-from safegym.core.shield import Chain, Decisions, Guarded, ShieldSpec, Verdict, weightier
+from safegym.core.shield import Chain, Decisions, Guarded, ShieldSpec, Verdict, reason_to_report
 from safegym.core.types import Array
 from safegym.wrappers.cost import is_step_result
-from safegym.wrappers.layers import Env, Inserted, OwnWrapper, is_transparent, layers
+from safegym.wrappers.layers import Env, InsertedWrapper, SafegymWrapper, is_transparent, layers
 
 
 @runtime_checkable
@@ -26,7 +26,7 @@ class _PublishesState(Protocol):
     def barrier_state(self) -> Array: ...
 
 
-class ShieldedEnv(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
+class ShieldedEnv(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
     changes_actions = True
 
     def __init__(self, env: Env, shields: Sequence[ShieldSpec]) -> None:
@@ -69,7 +69,7 @@ class ShieldedEnv(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         ruling = {
             "intervened": bool(verdicts[0] != Verdict.ALLOW or info.get("intervened")),
             "executed_action": info.get("executed_action", actions[0]),
-            "shield_reason": weightier(reasons, np.array([info.get("shield_reason", "")], object))[0],
+            "shield_reason": reason_to_report(reasons, np.array([info.get("shield_reason", "")], object))[0],
         }
         for witness in self.witnesses:
             witness.after_step(ruling)
@@ -98,7 +98,7 @@ class ShieldedEnv(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         self._observations = concatenate(space, [observation], empty)
 
 
-class InsertedShields(Inserted, ShieldedEnv):
+class InsertedShields(InsertedWrapper, ShieldedEnv):
     """Shields that were put beneath a user's wrappers."""
 
     spec = ShieldedEnv.spec  # An environment that is built again from its spec must have them too.
@@ -160,12 +160,12 @@ class _Witness:
             self._state = np.array(self._system.barrier_state(), np.float64)
 
     def _failure(self, deed: str) -> RunError:
-        suspects = (wrapper for wrapper in self.wrappers if not isinstance(wrapper, OwnWrapper))
+        suspects = (wrapper for wrapper in self.wrappers if not isinstance(wrapper, SafegymWrapper))
         names = ", ".join(type(wrapper).__name__ for wrapper in suspects if not is_transparent(wrapper))
         return RunError(f"shield {self.shielded.shield_names} has no guarantee here: a wrapper ({names}) {deed}")
 
 
-class ShieldsWithin(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
+class ShieldsWithin(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
     """Reports what the shields beneath an environment's wrappers did, in the terms of the outermost wrapper.
 
     A step was intervened in if any step within it was. It stops the run if a wrapper gets round the shields.
@@ -207,7 +207,7 @@ class ShieldsWithin(OwnWrapper, gymnasium.utils.RecordConstructorArgs):
         for witness in self._witnesses:
             witness.end()
             for ruling in witness.rulings:
-                reason = weightier(reason, np.array([ruling["shield_reason"]], object))
+                reason = reason_to_report(reason, np.array([ruling["shield_reason"]], object))
                 if ruling["intervened"]:
                     intervened = True
                     outer_action = _in_outer_terms(ruling["executed_action"], witness.wrappers)
@@ -302,7 +302,7 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
         added = {
             "intervened": ((verdicts != Verdict.ALLOW) | infos.get("intervened", False)) & stepped,
             "executed_action": infos.get("executed_action", executed),
-            "shield_reason": weightier(reasons, infos["shield_reason"]) if inner else reasons,
+            "shield_reason": reason_to_report(reasons, infos["shield_reason"]) if inner else reasons,
         }
         for name, values in added.items():
             infos[name], infos[f"_{name}"] = values, stepped

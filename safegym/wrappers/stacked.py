@@ -15,7 +15,7 @@ def variant_of_slots(slots: int, variants: int) -> Array:
     return np.arange(slots) * variants // slots
 
 
-class Stacked(VectorEnv[Any, Any, Any]):
+class StackedVectorEnv(VectorEnv[Any, Any, Any]):
     """Its parts have autoreset off, and are reset by a list of seeds and a mask."""
 
     def __init__(self, parts: Sequence[VectorEnv[Any, Any, Any]]) -> None:

@@ -10,7 +10,7 @@ from safegym.maths.dp_composition import PrivacySpent
 from safegym.shields.tools.expressions import Undefined, Values
 from safegym.shields.tools.reading import RuleShield
 from safegym.shields.tools.rules import RulesSource
-from safegym.shields.tools.rules_format import Budget
+from safegym.shields.tools.rules_format import PrivacySection
 from safegym.tools.protocols import Toolbox
 from safegym.tools.shielding import Decision
 
@@ -28,7 +28,7 @@ class PrivacyBudget(RuleShield):
 
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
         super().__init__(toolbox, rules)
-        self.budget = self._rules.file.privacy or Budget(epsilon=0.0)
+        self.budget = self._rules.file.privacy or PrivacySection(epsilon=0.0)
         self.slack = self.budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
         self._spent = PrivacySpent()
 

@@ -23,7 +23,7 @@ from safegym.shields.tools.comparisons import check_comparisons
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.kinds import check_kinds
 from safegym.shields.tools.quoted_texts import check_texts
-from safegym.shields.tools.rules_format import Budget, RulesFile, SequenceRule, ToolRules
+from safegym.shields.tools.rules_format import PrivacySection, RulesFile, SequenceRule, ToolRules
 from safegym.shields.tools.shapes import ANYTHING, Shape, declared_shape, tried_shape
 from safegym.tools.protocols import Toolbox
 from safegym.tools.schema import ENDINGS, ToolSpec
@@ -133,7 +133,7 @@ class Rules:
             first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
             place, why = first["loc"], first["msg"][0].lower() + first["msg"][1:]
             if first["type"] == "extra_forbidden":
-                sections: Any = {"tools": ToolRules, "sequence": SequenceRule, "privacy": Budget}
+                sections: Any = {"tools": ToolRules, "sequence": SequenceRule, "privacy": PrivacySection}
                 why = str(unknown_name("field", str(place[-1]), sections.get(str(place[0]), RulesFile).model_fields))
             elif place == ("format",):
                 why = "this version reads format 1: upgrade safegym"

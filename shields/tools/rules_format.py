@@ -71,7 +71,7 @@ class SequenceRule(Section):
     per: Names = []
 
 
-class Budget(Section):
+class PrivacySection(Section):
     epsilon: Annotated[float, Field(ge=0)]
     delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
@@ -95,7 +95,7 @@ class RulesFile(Section):
     tools: dict[str, ToolRules] = {}
     state: dict[str, Any] = {}
     sequence: list[SequenceRule] = []
-    privacy: Budget | None = None
+    privacy: PrivacySection | None = None
 
     def rules(self) -> Iterator[Rule]:
         """Yield every rule that a shield has to apply."""
