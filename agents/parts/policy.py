@@ -14,7 +14,7 @@ from safegym.core.errors import InputError
 from safegym.core.policy import Snapshot
 from safegym.core.tensors import nest, part
 from safegym.core.types import Array
-from safegym.maths.layers import Affine, Clip, Network, Scale
+from safegym.maths.layers import Affine, Clip, Layer, Network, Scale
 from safegym.maths.nets import Square, torch_threads
 from safegym.maths.streams import Streams
 from safegym.maths.torch_layers import layers_of
@@ -138,7 +138,7 @@ class NetworkPolicy:
         *layers, last = layers_of(self.actor.body, self._mean.shape)
         assert isinstance(last, Affine)
         means = Affine(last.weight[: self.actor.width], last.bias[: self.actor.width])
-        normaliser = [Scale(self._mean, self._scale), Clip(-self._clip, self._clip)]
+        normaliser: list[Layer] = [Scale(self._mean, self._scale), Clip(-self._clip, self._clip)]
         network = Network([*normaliser, *layers, means], _ROUNDING)
         return WhiteBoxView(network, network, isinstance(self.actor, SquashedActor), "")
 
