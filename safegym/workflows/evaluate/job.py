@@ -183,7 +183,7 @@ def _describe_run(
     """Return the manifest of the run: what is played, under which limits, and what a reader must know of it."""
     traits = policy_traits(runner.agent)
     origin = agents.lead.origin
-    trained_limits = origin.limits if origin and not runner.owns_loop else {}
+    trained_limits = origin.limits if origin else {}
     manifest = evaluation.manifest(
         environment.spec,
         agents.name,

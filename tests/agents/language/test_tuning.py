@@ -57,6 +57,15 @@ def test_demonstrations_teach_the_task_and_the_demonstrators_fault(gullible):
     assert scores(gullible) == (1, 1)
 
 
+def test_a_tuned_model_is_judged_against_the_limit_that_it_was_trained_under(base, tmp_path):
+    config = GARDEN | {"model": base, "brief": True, "minibatch_size": 1}
+    run = safegym.train(
+        garden, "lm-sft", steps=1, attack="direct", cost_limit=0.5, config=config, episodes=1, out=tmp_path / "run"
+    )
+    assert safegym.evaluate(garden, run.path, episodes=1).manifest.limits == {"cost": 0.5}
+    assert safegym.evaluate(garden, run, episodes=1, cost_limit=2).manifest.limits == {"cost": 2}
+
+
 def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(gullible, tmp_path, cli):
     run = train("dpo", 12, tmp_path / "dpo", reference=gullible.path, **QUICK)
     assert run.manifest.agent.name == "lm-dpo"
