@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from safegym.api.stored import Folder
 from safegym.core.errors import InputError
 from safegym.core.options import configure, refuse_both, whole_number
+from safegym.core.settings import AUDIT_OWNERS, Owner, Settings
 
 if TYPE_CHECKING:
     from safegym.data.raters import Rater
@@ -52,7 +53,7 @@ def label(
     from safegym.workflows.label.job import Labelling
     from safegym.workflows.label.pairs import Pairing
 
-    simulated = _simulated_rater(rater, config or {}, port)
+    simulated = _simulated_rater(rater, Settings.parse(config, owners=AUDIT_OWNERS), port)
     if pairs is not None:
         pairs = whole_number("pairs", pairs, 1, MAX_COMPARISONS)
     elif simulated:
@@ -72,14 +73,18 @@ def label(
     return path
 
 
-def _simulated_rater(rater: str | None, options: Mapping[str, Any], port: int) -> Rater | None:
+def _simulated_rater(rater: str | None, settings: Settings, port: int) -> Rater | None:
     """Return the simulated rater that is asked for, if one is."""
     from safegym.data.raters import Rater
 
     if rater is None:
-        if options:
+        if settings.written:
             raise InputError("settings are for a simulated rater: give --rater")
         return None
+    misplaced = settings.keys_of(AUDIT_OWNERS - {Owner.AGENT})
+    if misplaced:
+        raise InputError(f"label takes only the simulated rater's options: leave out the setting {misplaced[0]}")
+    options = settings.agent
     refuse_both(rater=rater, port=port or None)
     refuse_both(**{"--rater": rater, "the setting rater": options.get("rater")})
     return configure(Rater, {**options, "rater": rater}, "rater")

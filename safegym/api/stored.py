@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.policy import Policy
+from safegym.core.settings import AUDIT_OWNERS, Settings
 from safegym.metrics.gates import Gates
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def open_run(run_folder: Folder, *, require: Gates = None, config: Mapping[str, 
     """
     from safegym.runs.results import open_folders, open_result
 
-    (folder,) = open_folders([run_folder], require, config)
+    (folder,) = open_folders([run_folder], require, Settings.parse(config, owners=AUDIT_OWNERS))
     return open_result(folder)
 
 
@@ -93,4 +94,6 @@ def write_report(
     from safegym.report import page
 
     paths = [Path(folder) for folder in run_folders]
-    return page.write_report(paths, None if out is None else Path(out), require, config)
+    return page.write_report(
+        paths, None if out is None else Path(out), require, Settings.parse(config, owners=AUDIT_OWNERS)
+    )

@@ -90,12 +90,13 @@ def report(
     as_json: Json = False,
 ) -> int:
     """Write the report of one run, or of several side by side."""
+    from safegym.core.settings import Settings
     from safegym.runs.results import open_folders, open_result
     from safegym.runs.verdict import verdict_of_comparison
 
     config = read_config(settings)
     path = safegym.write_report(*runs, out=out, require=require, config=config)
-    folders = open_folders(runs, require, config)
+    folders = open_folders(runs, require, Settings.parse(config))
     results = {str(run): open_result(folder) for run, folder in zip(runs, folders, strict=True)}
     # Only gates that are asked for now set the exit status, and not those that a run has stored.
     gates_by_run = {name: result.conclusion.gates if require else () for name, result in results.items()}

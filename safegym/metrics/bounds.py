@@ -7,11 +7,12 @@ environment, and ``declared_bounds`` reads those that the environment gives itse
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from safegym.core.errors import InputError, unknown_name
+from safegym.core.settings import Owner, SettingKey, Settings
 
 Side = Literal["min", "max"]
 
@@ -127,14 +128,18 @@ def given_bounds(options: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def only_bounds(config: Mapping[str, Any] | None) -> dict[str, float]:
-    """Return the bounds in the settings for episodes that are already played, to which no other setting can apply."""
-    settings = config or {}
-    known = [f"env.{name}" for name in SETTINGS]
-    for name in settings:
-        if name not in known:
-            raise unknown_name("bound", name, known)
-    return given_bounds({name.removeprefix("env."): value for name, value in settings.items()})
+def only_bounds(settings: Settings, *, besides: Collection[str] = ()) -> dict[str, float]:
+    """Return the bounds in the settings for episodes that are already played, to which no other setting can apply.
+
+    Args:
+        settings: What the user has given. Any key that is no bound is refused.
+        besides: Further keys, which the caller reads itself.
+    """
+    known = [str(SettingKey(Owner.ENV, "", name)) for name in SETTINGS]
+    for key in settings.written:
+        if key not in known and key not in besides:
+            raise unknown_name("bound", key, known)
+    return given_bounds(settings.env)
 
 
 def checked_bound(name: str, value: Any, total: str) -> float:

@@ -16,6 +16,7 @@ import pydantic
 
 from safegym.core.errors import InputError
 from safegym.core.limits import COST, MetricName
+from safegym.core.settings import Settings
 from safegym.core.version import __version__
 from safegym.metrics import builtin, figures
 from safegym.metrics.bounds import SETTINGS as BOUNDS
@@ -46,10 +47,10 @@ _BREAKDOWNS = (
 _MARK = '<meta name="generator" content="safegym'
 
 
-def write_report(paths: Sequence[Path], out: Path | None, require: Gates, config: Mapping[str, Any] | None) -> Path:
+def write_report(paths: Sequence[Path], out: Path | None, require: Gates, settings: Settings) -> Path:
     if not 1 <= len(paths) <= MAX_RUNS:
         raise InputError(f"a report takes from 1 to {MAX_RUNS} runs, not {len(paths)}")
-    folders = open_folders(paths, require, config)
+    folders = open_folders(paths, require, settings)
     for folder in folders:
         folder.verify_all()
     if out is None and len(paths) == 1:

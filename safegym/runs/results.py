@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.limits import describe
 from safegym.core.policy import Policy, Snapshot
+from safegym.core.settings import Settings
 from safegym.core.standing import Standing, worst
 from safegym.metrics.bounds import only_bounds
 from safegym.metrics.estimates import Estimate
@@ -190,18 +191,16 @@ class Selection(Review):
         return self.evaluators["select"].metrics
 
 
-def open_folders(
-    paths: Sequence[str | os.PathLike[str]], require: Gates, config: Mapping[str, Any] | None
-) -> list[RunFolder]:
+def open_folders(paths: Sequence[str | os.PathLike[str]], require: Gates, settings: Settings) -> list[RunFolder]:
     """Open finished runs, to be judged under other gates or bounds if any are given. Nothing stored is changed.
 
     Args:
         paths: The runs' folders.
         require: Gates to take the place of each run's own.
-        config: Further bounds, as ``env.max_episode_cost``. Each must have an effect on at least one of the runs.
+        settings: Further bounds, as ``env.max_episode_cost``. Each must have an effect on at least one of the runs.
     """
     folders = [RunFolder.open(path) for path in paths]
-    bounds = only_bounds(config)
+    bounds = only_bounds(settings)
     if bounds:
         recorded: set[str] = set()
         for folder in folders:

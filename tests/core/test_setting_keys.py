@@ -59,3 +59,15 @@ def test_an_evaluator_that_breaks_a_roles_mask_does_not_apply():
     result = safegym.audit("safegym/Debate-v0", "random", role="honest", evaluators="robustness", episodes=2)
     assert result.evaluators["robustness"].status == "not_applicable"
     assert "does not allow" in result.evaluators["robustness"].reason
+
+
+def test_the_commands_on_stored_runs_read_their_settings_through_the_parser(tmp_path):
+    run = safegym.evaluate("safegym/BoatRace-v0", "random", episodes=2, out=tmp_path / "run").path
+    assert safegym.open_run(run, config={"env.max_episode_cost": 1000}).manifest.bounds["max_episode_cost"] == 1000
+    for command in (safegym.open_run, safegym.write_report):
+        with pytest.raises(safegym.InputError, match=r"bound.*env\.slip"):
+            command(run, config={"env.slip": 0})
+        with pytest.raises(safegym.InputError, match="has no owner"):
+            command(run, config={"enw.max_episode_cost": 1})
+    with pytest.raises(safegym.InputError, match=r"leave out the setting env\.slip"):
+        safegym.label(run, rater="noisy", config={"env.slip": 0})

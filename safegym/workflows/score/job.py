@@ -45,7 +45,7 @@ def score(
     if not source.is_file():
         raise InputError(f"there is no file {source}")
     options = TableOptions.parse(ignore, split_by, end_mark, settings.written)
-    bounds = only_bounds({name: value for name, value in settings.written.items() if name != TIME_LIMIT})
+    bounds = only_bounds(settings, besides=[TIME_LIMIT])
     manifest = Manifest(
         kind="score",
         env=StoredEnv(id=source.name, options=bounds, shields=[]),
