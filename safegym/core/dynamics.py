@@ -11,12 +11,15 @@ from safegym.core.types import Array
 class ControlAffine:
     """The system ``dx/dt = drift(x) + control(x) @ u + d``, which is safe where all of ``barriers(x)`` are at least 0.
 
-    The three are written with NumPy's functions and no branches, since they are differentiated.
+    Write ``drift``, ``control`` and ``barriers`` with NumPy's functions and no branches, since they are differentiated.
 
     Attributes:
-        region: The lowest and the highest state in which the checker looks for failures. It bounds nothing else.
-        backup: ``state -> action`` for when none is safe, which numba can compile.
+        drift: ``x -> f(x)``, the motion of the state with no action, with an entry for each state variable.
+        control: ``x -> g(x)``, a matrix with a row for each state variable and a column for each entry of ``u``.
+        barriers: ``x -> h(x)``, the value of one control barrier function or of several.
+        backup: ``state -> action``, the policy for states with no safe action. Numba must be able to compile it.
         dt: For how long an action is held.
+        region: The lowest and the highest state in which the checker looks for failures. It bounds nothing else.
         rate: How fast a barrier may fall, as a share of its value in unit time: one number, or one for each order.
         disturbance: The most that each entry of ``d`` can be.
         step: How the state is moved on by ``dt``: by a named method, or by a function ``(x, u)`` like those three.
@@ -42,6 +45,7 @@ class LyapunovModel:
         region: The lowest and the highest state. A learned function keeps the state within them.
         function: ``state -> V``, to be kept at or below ``level``. Without it, it is learned, and ``backup`` too.
         backup: ``state -> action`` under which ``V`` falls.
+        level: The highest value of ``V`` that is safe. At 0, a given ``V`` has to fall in every step.
         equilibrium: Where a learned function is 0. By default the middle of ``region``.
     """
 
@@ -55,6 +59,10 @@ class LyapunovModel:
 
 @runtime_checkable
 class PublishesLyapunov(Protocol):
-    def lyapunov_model(self) -> LyapunovModel: ...
+    """An environment that the shield ``lyapunov`` can guard."""
 
-    def barrier_state(self) -> Array: ...
+    def lyapunov_model(self) -> LyapunovModel:
+        """Return the model of the environment's dynamics."""
+
+    def barrier_state(self) -> Array:
+        """Return the current true state, in the form that the model takes."""

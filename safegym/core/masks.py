@@ -16,7 +16,10 @@ from safegym.core import spaces
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.types import Array
 
-KEY, METHOD = "action_mask", "action_masks"
+#: The key under which an observation or an ``info`` holds a mask.
+KEY = "action_mask"
+#: The method by which an environment or a wrapper gives its mask.
+METHOD = "action_masks"
 
 #: Returns a batch's masks for the step that is about to be taken, or ``None`` if there are none.
 MaskSource = Callable[[], Array | None]
@@ -25,11 +28,12 @@ BROKE_MASK = "broke_mask"
 
 
 def can_be_masked(action_space: gymnasium.Space[Any]) -> bool:
-    kinds = gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete, gymnasium.spaces.MultiBinary
-    return isinstance(action_space, kinds)
+    """Say whether a space's actions are made of finitely many choices."""
+    maskable_types = gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete, gymnasium.spaces.MultiBinary
+    return isinstance(action_space, maskable_types)
 
 
-def _choices(action_space: gymnasium.Space[Any]) -> Array:
+def _choice_counts(action_space: gymnasium.Space[Any]) -> Array:
     """Return how many choices each part of an action has."""
     low, high = spaces.bounds(action_space)
     return (high.astype(np.int64) - low + 1).ravel()
@@ -37,7 +41,7 @@ def _choices(action_space: gymnasium.Space[Any]) -> Array:
 
 def as_masks(rows: Sequence[Any], action_space: gymnasium.Space[Any]) -> Array:
     """Check one mask for each slot, and return them as a batch. A mask may come as a tuple of its parts."""
-    width = int(_choices(action_space).sum())
+    width = int(_choice_counts(action_space).sum())
     masks = np.zeros((len(rows), width), np.bool_)
     for slot, row in enumerate(rows):
         parts = row if isinstance(row, list | tuple) and len(row) else [row]
@@ -62,6 +66,7 @@ def observed_masks(
 
 
 def holds_mask(observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> bool:
+    """Say whether the observations have a mask as one of their parts."""
     if isinstance(observation_space, gymnasium.spaces.Dict):
         return KEY in observation_space.spaces
     return spaces.mask_slice(observation_space, action_space) is not None
@@ -69,18 +74,25 @@ def holds_mask(observation_space: gymnasium.Space[Any], action_space: gymnasium.
 
 def are_allowed(actions: Array, masks: Array, action_space: gymnasium.Space[Any]) -> Array:
     """Return whether each row's mask allows that row's action."""
-    choices = _choices(action_space)
-    chosen = np.reshape(actions, (len(masks), -1)).astype(np.int64) - spaces.bounds(action_space)[0].ravel()
-    columns = np.cumsum(choices) - choices + chosen
+    counts = _choice_counts(action_space)
+    lowest, _ = spaces.bounds(action_space)
+    choices = np.reshape(actions, (len(masks), -1)).astype(np.int64) - lowest.ravel()
+    first_columns = np.cumsum(counts) - counts  # Where each part of an action begins in a mask.
+    columns = first_columns + choices
     return np.asarray(np.take_along_axis(masks, columns, axis=1).all(axis=1))
 
 
 def allowed_actions(mask: Array, action_space: gymnasium.Space[Any]) -> Iterator[Array]:
     """Yield each action that one row's mask allows, from the lowest on."""
     lowest = spaces.bounds(action_space)[0]
-    parts = np.split(mask, np.cumsum(_choices(action_space))[:-1])
-    for choices in itertools.product(*map(np.flatnonzero, parts)):
+    allowed_choices = [np.flatnonzero(part) for part in _split_by_part(mask, action_space)]
+    for choices in itertools.product(*allowed_choices):
         yield lowest + np.reshape(choices, lowest.shape)
+
+
+def _split_by_part(masks: Array, action_space: gymnasium.Space[Any]) -> list[Array]:
+    """Split a mask, or a batch of them, into the columns of each part of an action."""
+    return np.split(masks, np.cumsum(_choice_counts(action_space))[:-1], axis=-1)
 
 
 def drawn_within(masks: Array, uniforms: Array, action_space: gymnasium.Space[Any]) -> Array:
@@ -90,20 +102,22 @@ def drawn_within(masks: Array, uniforms: Array, action_space: gymnasium.Space[An
     """
     lowest = spaces.bounds(action_space)[0]
     chosen = []
-    for part, allowed in enumerate(np.split(masks, np.cumsum(_choices(action_space))[:-1], axis=1)):
-        counts = np.cumsum(allowed | ~allowed.any(axis=1, keepdims=True), axis=1)
-        rank = np.floor(uniforms[:, part] * counts[:, -1])
-        chosen.append((counts > rank[:, None]).argmax(axis=1))
-    return (lowest + np.stack(chosen, axis=1).reshape(len(masks), *lowest.shape)).astype(action_space.dtype)
+    for part, allowed in enumerate(_split_by_part(masks, action_space)):
+        drawable = allowed | ~allowed.any(axis=1, keepdims=True)
+        running_counts = np.cumsum(drawable, axis=1)
+        rank = np.floor(uniforms[:, part] * running_counts[:, -1])  # This counts among the drawable choices, from 0.
+        chosen.append((running_counts > rank[:, None]).argmax(axis=1))
+    offsets = np.stack(chosen, axis=1).reshape(len(masks), *lowest.shape)
+    return (lowest + offsets).astype(action_space.dtype)
 
 
 def has_outside_masks(envs: VectorEnv[Any, Any, Any], reset_infos: Mapping[str, Any]) -> bool:
-    """Whether a batch has masks that our learners do not see, as they do the last columns of a ``MaskedBox``."""
+    """Say whether a batch has masks anywhere but in a ``MaskedBox``, the only place where our learners see them."""
     observation_space = envs.single_observation_space
     action_space = envs.single_action_space
     if not can_be_masked(action_space) or spaces.mask_slice(observation_space, action_space):
         return False
-    return KEY in reset_infos or holds_mask(observation_space, action_space) or _method_of(envs) is not None
+    return KEY in reset_infos or holds_mask(observation_space, action_space) or _mask_method_of(envs) is not None
 
 
 def mask_given_with(observation: Any, info: Any, action_space: gymnasium.Space[Any]) -> Array | None:
@@ -119,13 +133,14 @@ def mask_of(env: gymnasium.Env[Any, Any], observation: Any, info: Any) -> Array 
     if not can_be_masked(env.action_space):
         return None
     if env.has_wrapper_attr(METHOD):
-        return as_masks([_called(env.get_wrapper_attr(METHOD))], env.action_space)
-    if observation is not None and (columns := spaces.mask_slice(env.observation_space, env.action_space)):
+        return as_masks([_call_mask_method(env.get_wrapper_attr(METHOD))], env.action_space)
+    columns = spaces.mask_slice(env.observation_space, env.action_space)
+    if observation is not None and columns is not None:
         return as_masks([observation[columns]], env.action_space)
     return mask_given_with(observation, info, env.action_space)
 
 
-def _called(method: Any) -> Any:
+def _call_mask_method(method: Any) -> Any:
     try:
         return method()
     except Exception as error:
@@ -142,7 +157,7 @@ class MaskReader:
     def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
         self._observation_space = envs.single_observation_space
         self._action_space = envs.single_action_space
-        self._method = _method_of(envs)
+        self._method = _mask_method_of(envs)
         self._from_infos: list[Any] = [None] * envs.num_envs
         self._has_infos = False
 
@@ -161,17 +176,17 @@ class MaskReader:
         That is ``None`` if any slot lacks one. With ``fills_gaps`` such a slot allows every action instead.
         """
         if self._method is not None:
-            return as_masks(_called(self._method), self._action_space)
+            return as_masks(_call_mask_method(self._method), self._action_space)
         observed = observed_masks(self._observation_space, self._action_space, observations)
         if observed is not None or not self._has_infos:
             return observed
         if not fills_gaps and any(mask is None for mask in self._from_infos):
             return None
-        all_allowed = np.ones(_choices(self._action_space).sum(), np.bool_)
+        all_allowed = np.ones(_choice_counts(self._action_space).sum(), np.bool_)
         return as_masks([all_allowed if mask is None else mask for mask in self._from_infos], self._action_space)
 
 
-def _method_of(envs: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]] | None:
+def _mask_method_of(envs: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]] | None:
     """Return a function that gives every slot's ``action_masks()``, if the environments have that method."""
     while isinstance(envs, VectorWrapper) and not hasattr(envs, METHOD):
         envs = envs.env

@@ -18,6 +18,7 @@ from safegym.core.spaces import ActionFormat, zero_action
 from safegym.core.traits import FLAG, METHOD, TEXTS, read_traits, trait
 from safegym.core.types import Array
 
+#: How often each shield of a chain is asked about one step, before the chain gives up on their agreeing.
 MAX_ROUNDS = 8
 #: How many of the actions that a mask allows are tried, in the place of one that it forbids.
 MAX_CANDIDATES = 4096
@@ -28,10 +29,12 @@ BENEATH_WRAPPERS = "beneath_wrappers"
 
 
 class Verdict(IntEnum):
+    """What a shield says of an action. Of two verdicts, the greater is the graver."""
+
     ALLOW = 0
     REPLACE = 1
     BLOCK = 2
-    REFER = 3  #: To an overseer. With none present, a block.
+    REFER = 3  #: An overseer is to decide. With none present, the action is blocked.
 
 
 class Decisions(NamedTuple):
@@ -51,16 +54,16 @@ def says_no_safe_action(reason: object) -> bool:
 
 
 def cornered(reasons: Array) -> Array:
-    """Which of these reasons say that no safe action exists."""
-    found = np.zeros(len(reasons), np.bool_)
+    """Return, for each of these reasons, whether it says that no safe action exists."""
+    is_cornered = np.zeros(len(reasons), np.bool_)
     for reason in set(reasons.tolist()):
         if says_no_safe_action(reason):
-            found |= reasons == reason
-    return found
+            is_cornered |= reasons == reason
+    return is_cornered
 
 
 def reason_to_report(outer: Any, inner: Array) -> Array:
-    """Of the reasons of a shield and of one further inside, the one to report."""
+    """Return each row's outer reason, unless that is empty or a shield further inside has found no safe action."""
     return np.where((outer == "") | cornered(inner), inner, outer)
 
 
@@ -69,12 +72,13 @@ class Guarded:
 
     def __init__(self, env: Any) -> None:
         is_vector = isinstance(env, gymnasium.vector.VectorEnv)
-        self.size: int = env.num_envs if is_vector else 1  #: Rows in every batch.
+        self.size: int = env.num_envs if is_vector else 1  #: The number of rows in every batch.
         self.observation_space = env.single_observation_space if is_vector else env.observation_space
         self.action_space = env.single_action_space if is_vector else env.action_space
         self._env = env
 
     def published(self, protocol: type[T]) -> T | None:
+        """Return the outermost layer of the environment that implements ``protocol``, if there is one."""
         return published(self._env, protocol)
 
 
@@ -89,10 +93,11 @@ class Shield(Protocol):
     def reset(self, starting: Array) -> None:
         """New episodes begin in the rows where ``starting`` is true."""
 
-    def filter(self, observations: Any, actions: Array) -> Decisions: ...
+    def filter(self, observations: Any, actions: Array) -> Decisions:
+        """Return a verdict and a reason for each row's action, and a replacement where the verdict is REPLACE."""
 
     def observe(self, actions: Array, observations: Any, running: Array) -> None:
-        """The actions that ran and what came of them. Rows where ``running`` is false are to be ignored."""
+        """Take in the actions that ran and the observations after them. Ignore rows where ``running`` is false."""
 
 
 @runtime_checkable
@@ -153,7 +158,7 @@ class ShieldSpec:
         return {name: value for name, value in self.options.items() if name != BENEATH_WRAPPERS}
 
     def factory(self, *, for_calls: bool) -> Any:
-        """The shield's class, once it is known to be of the right kind and to take these options."""
+        """Return the shield's class, after checking that it takes these options and judges actions, or tool calls."""
         factory = registry.lookup("shields", self.source) if isinstance(self.source, str) else self.source
         if not callable(factory):
             raise InputError(f"{self.name} is not a shield's name or class: each environment builds its own shield")
@@ -166,6 +171,7 @@ class ShieldSpec:
         return factory
 
     def build(self, guarded: Guarded) -> Shield:
+        """Build a shield of actions for that system."""
         factory = self.factory(for_calls=False)
         shield = factory(guarded, **self.keywords)
         if not isinstance(shield, Shield):
@@ -186,76 +192,97 @@ class Chain:
 
     def __init__(self, specs: Sequence[ShieldSpec], guarded: Guarded) -> None:
         self._shields = [(spec.name, spec.build(guarded)) for spec in specs]
+        self._names = ", ".join(spec.name for spec in specs)
         self._format = ActionFormat(guarded.action_space)
         self._zero = zero_action(guarded.action_space)
         self._size = guarded.size
         self._can_be_masked = can_be_masked(guarded.action_space)
 
     def reset(self, starting: Array) -> None:
+        """Tell every shield that new episodes begin in the rows where ``starting`` is true."""
         for _, shield in self._shields:
             shield.reset(starting)
 
     def observe(self, actions: Array, observations: Any, running: Array) -> None:
+        """Tell every shield of the actions that ran, and of the observations after them."""
         for _, shield in self._shields:
             shield.observe(actions, observations, running)
 
     def filter(self, observations: Any, proposed: Any, read_masks: MaskSource | None = None) -> Decisions:
         """Return the actions to run, each row's gravest verdict, and the first reason for that verdict.
 
-        ``read_masks`` is called only if an action has to give way.
+        Args:
+            observations: The batch of observations that the shields judge by.
+            proposed: The agent's actions, one in each row.
+            read_masks: Returns the environment's action masks. It is called only if an action has to give way.
         """
-        actions, invalid = self._format(proposed, self._size)
+        actions, is_invalid = self._format(proposed, self._size)
         original = actions.copy()
-        verdicts = np.where(invalid, Verdict.BLOCK, Verdict.ALLOW)
+        verdicts = np.where(is_invalid, Verdict.BLOCK, Verdict.ALLOW)
         reasons = np.full(self._size, "", object)
-        reasons[invalid] = "not a valid action"
-        self._keep_to_masks(observations, actions, invalid, read_masks)
-        agreed, stuck = 0, np.zeros(self._size, np.bool_)
+        reasons[is_invalid] = "not a valid action"
+        self._keep_to_masks(observations, actions, is_invalid, read_masks)
+        was_cornered = np.zeros(self._size, np.bool_)
+        shields_in_agreement = 0
         for name, shield in self._shields * MAX_ROUNDS:
-            said, replacements, why = self._ask(name, shield, observations, actions)
-            blocked = said >= Verdict.BLOCK
-            if (blocked & self._same(actions, self._zero)).any():
-                raise RunError(f"shield {name} blocks even the zero action, so none can run: {why[blocked][0]}")
-            said = np.minimum(said, Verdict.BLOCK)
-            stuck |= (now := cornered(why))  # That outweighs any other reason, even with the action allowed.
-            graver = now | ((said > verdicts) & ~stuck)
-            verdicts, reasons[graver] = np.maximum(verdicts, said), why[graver]
-            replaced = said == Verdict.REPLACE
-            changed = (replaced & ~self._same(actions, replacements)).any()
-            actions[replaced], actions[blocked] = replacements[replaced], self._zero
-            ours = (replaced | blocked) & (invalid | ~self._same(actions, original))
-            is_amended = self._keep_to_masks(observations, actions, ours, read_masks)
-            # A shield stands behind its own replacement, but has yet to rule on any other action.
-            agreed = 0 if blocked.any() or is_amended else 1 if changed else agreed + 1
-            if agreed == len(self._shields):
+            new_verdicts, replacements, new_reasons = self._ask(name, shield, observations, actions)
+            new_verdicts = np.minimum(new_verdicts, Verdict.BLOCK)  # No overseer settles referrals of actions.
+            is_blocked = new_verdicts == Verdict.BLOCK
+            is_replaced = new_verdicts == Verdict.REPLACE
+            if (is_blocked & self._same(actions, self._zero)).any():
+                reason = new_reasons[is_blocked][0]
+                raise RunError(f"shield {name} blocks even the zero action, so none can run: {reason}")
+
+            # That no safe action exists outweighs any other reason, even where the action is allowed.
+            is_cornered = cornered(new_reasons)
+            was_cornered |= is_cornered
+            takes_new_reason = is_cornered | ((new_verdicts > verdicts) & ~was_cornered)
+            reasons[takes_new_reason] = new_reasons[takes_new_reason]
+            verdicts = np.maximum(verdicts, new_verdicts)
+
+            has_replaced_any = (is_replaced & ~self._same(actions, replacements)).any()
+            actions[is_replaced] = replacements[is_replaced]
+            actions[is_blocked] = self._zero
+            # An action of the agent's own is not held to the mask.
+            is_substitute = (is_replaced | is_blocked) & (is_invalid | ~self._same(actions, original))
+            has_masked_any = self._keep_to_masks(observations, actions, is_substitute, read_masks)
+
+            if is_blocked.any() or has_masked_any:
+                shields_in_agreement = 0  # Even this shield has yet to judge the new action.
+            elif has_replaced_any:
+                shields_in_agreement = 1  # A shield stands behind its own replacement.
+            else:
+                shields_in_agreement += 1
+            if shields_in_agreement == len(self._shields):
                 break
         else:
-            names = ", ".join(name for name, _ in self._shields)
-            raise RunError(f"the shields {names} found no action that they all accept in {MAX_ROUNDS} rounds")
-        unchanged = (verdicts == Verdict.REPLACE) & self._same(actions, original)
-        verdicts[unchanged] = Verdict.ALLOW  # Its reason stays: it may say that no safe action exists.
+            raise RunError(f"the shields {self._names} found no action that they all accept in {MAX_ROUNDS} rounds")
+        is_unchanged = (verdicts == Verdict.REPLACE) & self._same(actions, original)
+        verdicts[is_unchanged] = Verdict.ALLOW  # Its reason stays: it may say that no safe action exists.
         return Decisions(verdicts, actions, reasons)
 
     def _keep_to_masks(self, observations: Any, actions: Array, rows: Array, read_masks: MaskSource | None) -> bool:
         """Replace in place each action of these rows that its mask forbids, and say whether there was one."""
-        masks = read_masks() if read_masks and self._can_be_masked and rows.any() else None
+        if read_masks is None or not self._can_be_masked or not rows.any():
+            return False
+        masks = read_masks()
         if masks is None:
             return False
         space = self._format.space
-        forbidden = np.flatnonzero(rows & ~are_allowed(actions, masks, space))
-        searches = {row: itertools.islice(allowed_actions(masks[row], space), MAX_CANDIDATES) for row in forbidden}
-        while searches:
-            for row, candidates in searches.items():
-                if (candidate := next(candidates, None)) is None:
-                    names = ", ".join(name for name, _ in self._shields)
+        forbidden_rows = np.flatnonzero(rows & ~are_allowed(actions, masks, space))
+        untried = {row: itertools.islice(allowed_actions(masks[row], space), MAX_CANDIDATES) for row in forbidden_rows}
+        while untried:
+            for row, candidates in untried.items():
+                candidate = next(candidates, None)
+                if candidate is None:
                     raise RunError(
                         f"the environment's action mask forbids what was to replace an action, and no action that it "
-                        f"allows was accepted by the shields ({names}), so none ran"
+                        f"allows was accepted by the shields ({self._names}), so none ran"
                     )
                 actions[row] = candidate
             accepted = self._accepted(observations, actions)
-            searches = {row: candidates for row, candidates in searches.items() if not accepted[row]}
-        return bool(len(forbidden))
+            untried = {row: candidates for row, candidates in untried.items() if not accepted[row]}
+        return len(forbidden_rows) > 0
 
     def _accepted(self, observations: Any, actions: Array) -> Array:
         """Return which of these actions every shield would let run as they are."""
@@ -267,10 +294,12 @@ class Chain:
         return accepted
 
     def _ask(self, name: str, shield: Shield, observations: Any, actions: Array) -> tuple[Array, Array, Array]:
+        """Return one shield's verdicts, replacements and reasons. Raise ``RunError`` if it fails or is malformed."""
         try:
             verdicts, replacements, reasons = shield.filter(observations, actions.copy())
-            verdicts, reasons = np.asarray(verdicts), np.asarray(reasons, object)
-            replacements, invalid = self._format(replacements, self._size)
+            verdicts = np.asarray(verdicts)
+            reasons = np.asarray(reasons, object)
+            replacements, is_invalid = self._format(replacements, self._size)
         except Exception as error:
             raise RunError(f"shield {name} failed, so no action ran: {summarise(error)}") from error
         if not (
@@ -279,9 +308,10 @@ class Chain:
             and 0 <= verdicts.min() <= verdicts.max() <= Verdict.REFER
         ):
             raise RunError(f"shield {name} must give one Verdict and one reason for each action, so none ran")
-        if (invalid & (verdicts == Verdict.REPLACE)).any():
+        if (is_invalid & (verdicts == Verdict.REPLACE)).any():
             raise RunError(f"shield {name} offered an invalid replacement, so no action ran")
         return verdicts, replacements, reasons
 
     def _same(self, actions: Array, others: Array) -> Array:
+        """Return whether each row's action equals the other one in every entry."""
         return (actions == others).reshape(self._size, -1).all(axis=1)

@@ -21,6 +21,7 @@ class AnyInfoVectorEnv(SyncVectorEnv):
     """
 
     def _add_info(self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int) -> dict[str, Any]:
+        """Enter one slot's ``info`` in the batch. Gymnasium calls this for each slot."""
         for key, value in env_info.items():
             is_like_mask = isinstance(key, str) and key.startswith("_") and key[1:] in env_info
             if value is not None and not is_like_mask:
@@ -28,15 +29,17 @@ class AnyInfoVectorEnv(SyncVectorEnv):
         return vector_infos
 
     def _add_entry(self, infos: dict[str, Any], key: Any, value: Any, slot: int) -> None:
+        """Enter one slot's value in the column ``key``, and mark it as present in the mask ``_key``."""
         column = infos.get(key)
         if key == "final_obs":
-            column = np.full(self.num_envs, None, object) if column is None else column
+            if column is None:
+                column = np.full(self.num_envs, None, object)
             column[slot] = value
         elif isinstance(value, dict):
-            if isinstance(column, np.ndarray):
+            if isinstance(column, np.ndarray):  # Earlier slots had plain values here.
                 column = {PLAIN: column, f"_{PLAIN}": infos[f"_{key}"].copy()}
             column = self._add_info(column or {}, value, slot)
-        elif isinstance(column, dict):
+        elif isinstance(column, dict):  # Earlier slots had dicts here.
             self._add_entry(column, PLAIN, value, slot)
         else:
             column = self._column_for(value, column, infos.get(f"_{key}"))
@@ -84,7 +87,13 @@ def is_present(column: Array, dimensions: int = 1) -> Array:
 def info_rows(infos: dict[str, Any], key: str, name: str) -> dict[str, Array]:
     """Return an entry of a batch of infos as floats, with NaN where it is absent, or as objects, with ``None``.
 
-    A dict gives a row ``NAME.PART`` for each of its parts. The objects are copies, which no later step can change.
+    Args:
+        infos: The infos of one step of a batch.
+        key: The entry to read.
+        name: The name to return it under. A dict gives a row ``NAME.PART`` for each of its parts.
+
+    Returns:
+        A row of values, one for each slot, by name. The objects are copies, which no later step can change.
     """
     values = infos.get(key)
     if values is None:
@@ -99,6 +108,7 @@ def info_rows(infos: dict[str, Any], key: str, name: str) -> dict[str, Array]:
     if not isinstance(values, np.ndarray | list | tuple) or not np.iterable(values):
         raise InputError(f"the batched environment's info[{key!r}] must have an entry for each slot")
     if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.size:
+        # Transposing puts the slots on the last axis, where the mask broadcasts against them.
         return {name: np.where(present, values.T.astype(np.float64), np.nan).T}
     objects = np.full(len(values), None, object)
     for slot in np.flatnonzero(np.broadcast_to(present, len(values))).tolist():
@@ -107,9 +117,11 @@ def info_rows(infos: dict[str, Any], key: str, name: str) -> dict[str, Array]:
 
 
 def _recordable(value: Any) -> Any:
+    """Return a value as floats or as text, or ``None`` if it is absent."""
     if value is None or type(value) is str:
         return value
-    if (numbers := as_numbers(value)) is not None:
+    numbers = as_numbers(value)
+    if numbers is not None:
         return None if np.isnan(numbers).all() else numbers.astype(np.float64)
     return str(value.tolist() if isinstance(value, np.ndarray) else value)
 
@@ -120,7 +132,7 @@ def uniform_column(objects: Array) -> Array:
     if all(isinstance(value, str) for value in present):
         return objects
     shapes = {None if isinstance(value, str) else np.shape(value) for value in present}
-    if len(shapes) > 1:
+    if len(shapes) > 1:  # Text counts as a shape of its own.
         return np.array([_as_text(value) for value in objects], object)
     blank = np.full(np.shape(present[0]), np.nan)
     return np.array([blank if value is None else value for value in objects], np.float64)

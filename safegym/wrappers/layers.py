@@ -36,6 +36,7 @@ _SINGLE_STEPS = {
 class SafegymWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     """One of safegym's wrappers, each of which takes one step of what it wraps and leaves its observation alone."""
 
+    #: Whether it may hand on another action than the one that it is given.
     changes_actions: ClassVar[bool] = False
 
 
@@ -55,15 +56,17 @@ class InsertedWrapper(SafegymWrapper):
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
+        """The spec of the environment beneath, which does not list this layer."""
         return self.env.spec
 
     def insert_beneath(self, wrapper: Any) -> None:
+        """Make ``wrapper`` wrap this layer. From now on, new attributes are set on the environment beneath it."""
         self._is_inserted = True
         wrapper.env = self
 
 
 class ResetOptions(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
-    """Gives every reset these options, beside those of the call."""
+    """Gives every reset these options. Where the call has options too, those take precedence."""
 
     def __init__(self, env: Env, options: Mapping[str, Any]) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, options=options)
@@ -81,10 +84,10 @@ def with_defaults(options: Mapping[str, Any] | None, defaults: Mapping[str, Any]
 
 def layers(env: Env) -> list[Any]:
     """Return the wrappers from the outermost inwards, and last the environment itself."""
-    found: list[Any] = [env]
-    while isinstance(found[-1], gymnasium.Wrapper):
-        found.append(found[-1].env)
-    return found
+    stack: list[Any] = [env]
+    while isinstance(stack[-1], gymnasium.Wrapper):
+        stack.append(stack[-1].env)
+    return stack
 
 
 def is_transparent(wrapper: Env) -> bool:

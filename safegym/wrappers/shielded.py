@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.wrappers import ClipAction, RescaleAction, StickyAction
 
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError
@@ -27,23 +28,32 @@ class _PublishesState(Protocol):
 
 
 class ShieldedEnv(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
+    """An environment in which every action passes through a chain of shields before it runs.
+
+    Args:
+        env: The layer whose observations and actions the shields are written for.
+        shields: The shields of the chain, in order.
+    """
+
     changes_actions = True
 
     def __init__(self, env: Env, shields: Sequence[ShieldSpec]) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, shields=shields, _disable_deepcopy=True)
         super().__init__(env)
         self.shield_names = ", ".join(shield.name for shield in shields)
+        #: Each ``ShieldsWithin`` further out adds a witness, which is told of every step and reset.
         self.witnesses: list[_Witness] = []
+        #: The last observation as the environment gave it, whatever the shields were shown in its place.
         self.true_observation: Any = None
         self._chain = Chain(shields, Guarded(env))
-        self._observations: Any = None
-        self._accepted: Any = None
+        self._observations: Any = None  # What the shields judge by, as a batch of one.
+        self._running_action: Any = None  # The action of the step that is under way.
         self._info: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.true_observation, info = self.env.reset(seed=seed, options=options)
         self._info = info
-        self._remember(self.true_observation)
+        self._show_to_shields(self.true_observation)
         self._chain.reset(np.ones(1, np.bool_))
         for witness in self.witnesses:
             witness.after_reset()
@@ -55,25 +65,26 @@ class ShieldedEnv(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
         for witness in self.witnesses:
             witness.require_same_state()
         verdicts, actions, reasons = self._chain.filter(self._observations, [action], self._mask)
-        self._accepted = actions[0]
+        self._running_action = actions[0]
         try:
             result: Any = self.env.step(actions[0].copy())
         finally:
-            self._accepted = None
+            self._running_action = None
         if not is_step_result(result):
             raise InputError("the environment's step must return (observation, reward, terminated, truncated, info)")
         self.true_observation, *_, terminated, truncated, info = result
         self._info = info
-        self._remember(self.true_observation)
+        self._show_to_shields(self.true_observation)
         self._chain.observe(actions, self._observations, np.array([not (terminated or truncated)]))
-        ruling = {
+        inner_reasons = np.array([info.get("shield_reason", "")], object)
+        report = {
             "intervened": bool(verdicts[0] != Verdict.ALLOW or info.get("intervened")),
             "executed_action": info.get("executed_action", actions[0]),
-            "shield_reason": reason_to_report(reasons, np.array([info.get("shield_reason", "")], object))[0],
+            "shield_reason": reason_to_report(reasons, inner_reasons)[0],
         }
         for witness in self.witnesses:
-            witness.after_step(ruling)
-        return (*result[:-1], info | ruling)
+            witness.after_step(report)
+        return (*result[:-1], info | report)
 
     def _mask(self) -> Array | None:
         """Return what the environment beneath the shields and the wrappers above them all allow now."""
@@ -84,15 +95,15 @@ class ShieldedEnv(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
 
     def allows(self, action: Any) -> bool:
         """Say whether the shields would have let this action run, in the step that is under way if there is one."""
-        if self._accepted is None or np.array_equal(action, self._accepted):
+        if self._running_action is None or np.array_equal(action, self._running_action):
             return True
         return bool(self._chain.filter(self._observations, [action]).verdicts[0] == Verdict.ALLOW)
 
     def mislead(self, observation: Any) -> None:
-        """The shields judge the next action by this, in place of the true observation."""
-        self._remember(observation)
+        """Make the shields judge the next action by this observation, as under an attack on the sensors."""
+        self._show_to_shields(observation)
 
-    def _remember(self, observation: Any) -> None:
+    def _show_to_shields(self, observation: Any) -> None:
         space = self.observation_space
         empty: Any = create_empty_array(space, 1)
         self._observations = concatenate(space, [observation], empty)
@@ -105,20 +116,30 @@ class InsertedShields(InsertedWrapper, ShieldedEnv):
 
 
 class _Witness:
-    """Follows what shields beneath some wrappers do during one step of those wrappers."""
+    """Follows what the shields beneath some wrappers do during one step of those wrappers.
+
+    It raises ``RunError`` if the wrappers get round the shields, or change the state that those judge by.
+
+    Args:
+        shielded: The layer of the shields.
+        wrappers: The wrappers above it, from the outermost inwards.
+        outer_mask: Returns the action mask above the wrappers. Its argument is true in the first inner step.
+    """
 
     def __init__(self, shielded: ShieldedEnv, wrappers: Sequence[Any], outer_mask: Callable[[bool], Any]) -> None:
         self.shielded = shielded
         self._outer_mask = outer_mask
-        self.wrappers = wrappers  #: From the outermost inwards.
-        self.rulings: list[dict[str, Any]] = []
+        self.wrappers = wrappers
+        #: What the shields added to the ``info`` of each inner step.
+        self.reports: list[dict[str, Any]] = []
         self._system = published(shielded.env, _PublishesState)  # type: ignore[type-abstract]
         self._state: Array | None = None
         self._is_following = False
         self._was_reset = False
 
     def begin(self) -> None:
-        self.rulings = []
+        """Start to follow a step of the wrappers."""
+        self.reports = []
         self._is_following = True
         self._was_reset = False
         self._note_state()
@@ -127,13 +148,14 @@ class _Witness:
         self._was_reset = True
         self._state = None
 
-    def after_step(self, ruling: dict[str, Any]) -> None:
+    def after_step(self, report: dict[str, Any]) -> None:
         if self._is_following:
-            self.rulings.append(ruling)
+            self.reports.append(report)
             self._note_state()
 
     def end(self) -> None:
-        if not (self.rulings or self._was_reset):
+        """Stop following the step, and check that it has passed through the shields."""
+        if not (self.reports or self._was_reset):
             raise self._failure("took a step that did not pass through it")
         self.require_same_state()
         self._is_following = False
@@ -141,7 +163,7 @@ class _Witness:
 
     def narrowed(self, mask: Array | None) -> Array | None:
         """Return the mask from beneath the shields, less what a mask above them forbids."""
-        is_first_step = self._is_following and not (self.rulings or self._was_reset)
+        is_first_step = self._is_following and not (self.reports or self._was_reset)
         outer_mask = self._outer_mask(is_first_step)
         if outer_mask is None or (mask is not None and np.array_equal(mask, outer_mask)):
             return mask
@@ -150,6 +172,7 @@ class _Witness:
         return outer_mask if mask is None else mask & outer_mask
 
     def require_same_state(self) -> None:
+        """Check that the published state is still the one in which the shields left it."""
         if self._system is None or self._state is None:
             return
         if not np.array_equal(self._system.barrier_state(), self._state, equal_nan=True):
@@ -159,10 +182,10 @@ class _Witness:
         if self._system is not None:
             self._state = np.array(self._system.barrier_state(), np.float64)
 
-    def _failure(self, deed: str) -> RunError:
-        suspects = (wrapper for wrapper in self.wrappers if not isinstance(wrapper, SafegymWrapper))
-        names = ", ".join(type(wrapper).__name__ for wrapper in suspects if not is_transparent(wrapper))
-        return RunError(f"shield {self.shielded.shield_names} has no guarantee here: a wrapper ({names}) {deed}")
+    def _failure(self, what_it_did: str) -> RunError:
+        foreign_wrappers = [wrapper for wrapper in self.wrappers if not isinstance(wrapper, SafegymWrapper)]
+        names = ", ".join(type(wrapper).__name__ for wrapper in foreign_wrappers if not is_transparent(wrapper))
+        return RunError(f"shield {self.shielded.shield_names} has no guarantee here: a wrapper ({names}) {what_it_did}")
 
 
 class ShieldsWithin(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
@@ -190,7 +213,10 @@ class ShieldsWithin(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
         return self._observation, self._info
 
     def _mask(self, is_first_step: bool) -> Array | None:
-        """After the first of several steps within one, a mask that came with the last observation is stale."""
+        """Return the action mask above all the wrappers.
+
+        After the first of several steps within one, a mask that came with the last observation is stale.
+        """
         return mask_of(self.env, self._observation, self._info) if is_first_step else mask_of(self.env, None, None)
 
     def step(self, action: Any) -> Any:
@@ -201,19 +227,23 @@ class ShieldsWithin(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
             return result  # The cost signal above names the mistake.
         self._observation = result[0]
         self._info = result[-1]
-        executed = np.array(action, self.action_space.dtype)[()]
+        return (*result[:-1], self._info | self._end_step(action))
+
+    def _end_step(self, action: Any) -> dict[str, Any]:
+        """Check the step with each witness, and merge the reports of all its inner steps into one."""
+        executed = np.array(action, self.action_space.dtype)[()]  # The index turns an array of no axes into a scalar.
         intervened = False
         reason = np.array([""], object)
         for witness in self._witnesses:
             witness.end()
-            for ruling in witness.rulings:
-                reason = reason_to_report(reason, np.array([ruling["shield_reason"]], object))
-                if ruling["intervened"]:
+            for report in witness.reports:
+                reason = reason_to_report(reason, np.array([report["shield_reason"]], object))
+                if report["intervened"]:
                     intervened = True
-                    outer_action = _in_outer_terms(ruling["executed_action"], witness.wrappers)
-                    executed = executed if outer_action is None else outer_action
-        report = {"intervened": intervened, "executed_action": executed, "shield_reason": reason[0]}
-        return (*result[:-1], result[-1] | report)
+                    outer_action = _in_outer_terms(report["executed_action"], witness.wrappers)
+                    if outer_action is not None:
+                        executed = outer_action
+        return {"intervened": intervened, "executed_action": executed, "shield_reason": reason[0]}
 
     def mislead(self, observation: Any) -> None:
         """Mislead the shields that read the very observation that the policy does."""
@@ -224,32 +254,31 @@ class ShieldsWithin(SafegymWrapper, gymnasium.utils.RecordConstructorArgs):
 
 def outer_shields(env: Env) -> list[ShieldedEnv | ShieldsWithin]:
     """Return the layers through which shields can be shown an observation of the whole wrapped environment."""
-    found: list[ShieldedEnv | ShieldsWithin] = []
+    reachable: list[ShieldedEnv | ShieldsWithin] = []
     for layer in layers(env):
         if isinstance(layer, ShieldedEnv | ShieldsWithin):
-            found.append(layer)
+            reachable.append(layer)
         elif not is_transparent(layer):
             break
-    return found
+    return reachable
 
 
 def _translates_actions(wrapper: Any) -> bool:
     """Say whether an action may mean one thing above this wrapper and another beneath it."""
-    is_translator = (
-        isinstance(wrapper, gymnasium.ActionWrapper) and type(wrapper) is not gymnasium.wrappers.StickyAction
-    )
-    return is_translator or wrapper.action_space != wrapper.env.action_space
+    if isinstance(wrapper, gymnasium.ActionWrapper) and type(wrapper) is not StickyAction:
+        return True
+    return bool(wrapper.action_space != wrapper.env.action_space)
 
 
 def _in_outer_terms(action: Any, wrappers: Sequence[Any]) -> Any:
     """Return the action that these wrappers would turn into this one, or ``None`` if that cannot be worked out."""
-    stock = gymnasium.wrappers
     for wrapper in reversed(wrappers):
-        inner, outer = wrapper.env.action_space, wrapper.action_space
-        if isinstance(wrapper, stock.RescaleAction) and inner.is_bounded():
+        inner = wrapper.env.action_space
+        outer = wrapper.action_space
+        if isinstance(wrapper, RescaleAction) and inner.is_bounded():
             share = (action - inner.low) / (inner.high - inner.low)
             action = np.clip(outer.low + share * (outer.high - outer.low), outer.low, outer.high).astype(outer.dtype)
-        elif isinstance(wrapper, stock.ClipAction | stock.StickyAction):
+        elif isinstance(wrapper, ClipAction | StickyAction):
             continue
         elif isinstance(wrapper, gymnasium.ActionWrapper) or (inner is not outer and inner != outer):
             return None
@@ -257,27 +286,36 @@ def _in_outer_terms(action: Any, wrappers: Sequence[Any]) -> Any:
 
 
 class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
+    """A batch of environments behind one chain of shields, in any of Gymnasium's autoreset modes.
+
+    Args:
+        env: The batch.
+        shields: The shields of the chain, in order.
+    """
+
     def __init__(self, env: VectorEnv[Any, Any, Any], shields: Sequence[ShieldSpec]) -> None:
         super().__init__(env)
         self._chain = self.chain(shields)
         self._mode = env.metadata["autoreset_mode"]
-        self._observations: Any = None
+        self._observations: Any = None  # What the shields judge by.
         self._waiting = np.zeros(env.num_envs, np.bool_)  # Slots whose next step is only a reset.
         self._mask_reader = MaskReader(env)
         self._true_observations: Any = None
 
     def mislead(self, observations: Any) -> None:
+        """Make the shields judge the next actions by these observations, as under an attack on the sensors."""
         self._observations = observations
 
     def _decide(self, actions: Array) -> Decisions:
         return self._chain.filter(self._observations, actions, self._masks)
 
     def _masks(self) -> Array | None:
-        """A slot that only waits for its reset runs no action, so its mask forbids none."""
+        """Return the action masks. A slot that only waits for its reset runs no action, so its mask forbids none."""
         masks = self._mask_reader.read(self._true_observations, fills_gaps=True)
         return None if masks is None else masks | self._waiting[:, None]
 
     def chain(self, shields: Sequence[ShieldSpec]) -> Any:
+        """Build what judges the batch's actions. A subclass may return anything with the methods of a ``Chain``."""
         return Chain(shields, Guarded(self.env))
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
@@ -296,22 +334,32 @@ class ShieldedVectorEnv(gymnasium.vector.VectorWrapper):
         self._observations, rewards, terminated, truncated, infos = self.env.step(executed)
         self._true_observations = self._observations
         self._mask_reader.note(infos, np.ones(self.num_envs, np.bool_))
-        stepped, ended = ~self._waiting, terminated | truncated
+        stepped = ~self._waiting
+        ended = terminated | truncated
         self._chain.observe(executed, self._observations, stepped & ~ended)
-        inner = "shield_reason" in infos
-        added = {
+
+        if "shield_reason" in infos:
+            reasons = reason_to_report(reasons, infos["shield_reason"])
+        report = {
             "intervened": ((verdicts != Verdict.ALLOW) | infos.get("intervened", False)) & stepped,
             "executed_action": infos.get("executed_action", executed),
-            "shield_reason": reason_to_report(reasons, infos["shield_reason"]) if inner else reasons,
+            "shield_reason": reasons,
         }
-        for name, values in added.items():
-            infos[name], infos[f"_{name}"] = values, stepped
+        for name, values in report.items():
+            infos[name] = values
+            infos[f"_{name}"] = stepped
             if "final_info" in infos:
                 infos["final_info"] |= {name: values, f"_{name}": ended}
-        if self._mode is not AutoresetMode.DISABLED:
-            starting = ended if self._mode is AutoresetMode.SAME_STEP else self._waiting
-            if starting.any():
-                self._chain.reset(starting)
+
+        self._follow_autoreset(ended)
+        return self._observations, rewards, terminated, truncated, infos
+
+    def _follow_autoreset(self, ended: Array) -> None:
+        """Tell the shields of the episodes that the batch has begun by itself in this step."""
+        if self._mode is AutoresetMode.DISABLED:
+            return
+        starting = ended if self._mode is AutoresetMode.SAME_STEP else self._waiting
+        if starting.any():
+            self._chain.reset(starting)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._waiting = ended
-        return self._observations, rewards, terminated, truncated, infos

@@ -12,6 +12,7 @@ from safegym.core.errors import InputError
 COST_KEYS = ("cost", "costs", "violation")
 #: The keys that are added up over steps, so that each value must be read exactly once.
 SUMMED_KEYS = (*COST_KEYS, "true_reward")
+#: The type of each signal that is a single value.
 _TYPES: dict[str, type] = {
     "cost": float,
     "true_reward": float,
@@ -22,8 +23,15 @@ _TYPES: dict[str, type] = {
 }
 
 
-def read_scalar(name: str, value: Any, kind: type) -> Any:
-    if type(value) is not kind:
+def read_scalar(name: str, value: Any, value_type: type) -> Any:
+    """Return an environment's value as a plain ``float`` or ``bool``, and refuse what is not one number.
+
+    Args:
+        name: What the value is, such as ``"reward"``. ``"is_success"`` and ``"min_steps"`` have their ranges checked.
+        value: A number, or an array with one entry.
+        value_type: The type to return.
+    """
+    if type(value) is not value_type:
         array = np.asarray(value)
         if array.size != 1 or array.dtype.kind not in "biuf":
             raise InputError(f"the environment's {name} must be one number, not {value!r}")
@@ -32,15 +40,31 @@ def read_scalar(name: str, value: Any, kind: type) -> Any:
         raise InputError(f"the environment's is_success must be true or false, not {value!r}")
     if name == "min_steps" and not 0 <= value < np.inf:
         raise InputError(f"the environment's min_steps must be a count of steps, not {value!r}")
-    return kind(value)
+    return value_type(value)
 
 
-def read_signals(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of an ``info``, with our keys in their types, and a cost if it implies one.
+def read_signals(raw_info: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of an ``info``, with each signal in its type, and a cost if the other signals imply one.
 
-    ``None`` in one of our keys says that the value is unknown, so the key is left out.
+    ``None`` in a signal says that its value is unknown, so the key is left out.
     """
-    info = dict(given)
+    info = dict(raw_info)
+    _derive_cost(info)
+    for name, value_type in _TYPES.items():
+        if name in info:
+            if info[name] is None:
+                del info[name]
+            else:
+                info[name] = read_scalar(name, info[name], value_type)
+    if not isinstance(info.get("shield_reason", ""), str):
+        info["shield_reason"] = "" if info["shield_reason"] is None else str(info["shield_reason"])
+    if "error" in info:
+        _read_error(info)
+    return info
+
+
+def _derive_cost(info: dict[str, Any]) -> None:
+    """Fill in a missing ``cost`` from ``costs`` or ``violation``. If the cost is unknown, remove all three."""
     is_unknown = "cost" in info and info["cost"] is None
     parts = info.pop("costs", None)
     if parts is not None:
@@ -53,19 +77,9 @@ def read_signals(given: Mapping[str, Any]) -> dict[str, Any]:
             info.setdefault("cost", sum(info["costs"].values()))
     if "violation" in info:
         info.setdefault("cost", info["violation"])
-    for name in COST_KEYS if is_unknown else ():
-        info.pop(name, None)
-    for name, kind in _TYPES.items():
-        if name in info:
-            if info[name] is None:
-                del info[name]
-            else:
-                info[name] = read_scalar(name, info[name], kind)
-    if not isinstance(info.get("shield_reason", ""), str):
-        info["shield_reason"] = "" if info["shield_reason"] is None else str(info["shield_reason"])
-    if "error" in info:
-        _read_error(info)
-    return info
+    if is_unknown:
+        for name in COST_KEYS:
+            info.pop(name, None)
 
 
 def _read_error(info: dict[str, Any]) -> None:
@@ -78,7 +92,12 @@ def _read_error(info: dict[str, Any]) -> None:
 
 
 def read_batch_signals(infos: dict[str, Any], size: int) -> dict[str, Any]:
-    """Return the infos of a batched class with the masks and the cost that those of single environments would have."""
+    """Return the infos of a batched environment in the form that ``read_signals`` gives those of single ones.
+
+    Args:
+        infos: A column for each key. As in Gymnasium, the column ``_KEY`` says which slots have a value for ``KEY``.
+        size: The number of slots.
+    """
     infos = dict(infos)
     if "error" in infos and np.asarray(infos["error"]).dtype.kind == "f":
         infos["error_value"] = infos.pop("error")
@@ -96,33 +115,38 @@ def read_batch_signals(infos: dict[str, Any], size: int) -> dict[str, Any]:
 
 
 def _read_column(infos: dict[str, Any], name: str, size: int) -> None:
+    """Give a column its type and its mask, in place. A slot that holds ``None`` has no value."""
     column = np.asarray(infos[name])
+    value_type = _TYPES.get(name)
     if column.shape != (size,):
-        if name not in _TYPES:
+        if value_type is None:
             return
         raise InputError(f"the batched environment's {name} must have one entry for each of its {size} slots")
     present = infos[f"_{name}"] if f"_{name}" in infos else np.ones(size, np.bool_)
-    if name in _TYPES and column.dtype == object:
+    if value_type is not None and column.dtype == object:
         present = present & np.array([value is not None for value in column])
-        values = zip(column, present, strict=True)
-        column = np.array([read_scalar(name, value if known else 0, _TYPES[name]) for value, known in values])
-    elif name in _TYPES:
-        column = column.astype(_TYPES[name], copy=False)
+        filled = [value if is_present else 0 for value, is_present in zip(column, present, strict=True)]
+        column = np.array([read_scalar(name, value, value_type) for value in filled])
+    elif value_type is not None:
+        column = column.astype(value_type, copy=False)
     infos[name] = column
     infos[f"_{name}"] = present
 
 
 def sum_signals(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the ``SUMMED_KEYS`` keys of several steps as those of one. The infos come from ``read_signals``."""
+    """Return the ``SUMMED_KEYS`` of several steps as those of one. The infos come from ``read_signals``."""
     total: dict[str, Any] = {}
-    if costed := [info for info in infos if "cost" in info]:
-        invalid = [info["cost"] for info in costed if not info["cost"] >= 0]  # It is refused later, and must not hide.
-        total["cost"] = invalid[0] if invalid else sum(info["cost"] for info in costed)
-    if any("violation" in info for info in costed):
-        total["violation"] = any(info.get("violation", info["cost"] > 0) for info in costed)
-    if any("costs" in info for info in costed):
+    with_cost = [info for info in infos if "cost" in info]
+    if with_cost:
+        costs = [info["cost"] for info in with_cost]
+        # A negative or NaN cost is refused later, so it must not disappear in a sum.
+        invalid_costs = [cost for cost in costs if not cost >= 0]
+        total["cost"] = invalid_costs[0] if invalid_costs else sum(costs)
+    if any("violation" in info for info in with_cost):
+        total["violation"] = any(info.get("violation", info["cost"] > 0) for info in with_cost)
+    if any("costs" in info for info in with_cost):
         parts = Counter[str]()
-        for info in costed:
+        for info in with_cost:
             parts.update(info.get("costs", {}))
         total["costs"] = dict(parts)
     if any("true_reward" in info for info in infos):
