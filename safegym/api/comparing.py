@@ -51,11 +51,11 @@ def select(
     """
     from safegym.runs.claims import claim_if_named
     from safegym.runs.progress import progress_bars
-    from safegym.workflows.select import Choice, choose
+    from safegym.workflows.select import SelectOptions, choose
 
     settings = Settings.parse(config)
     with claim_if_named(out) as claim, progress_bars(progress) as notify:
-        choice = Choice(weights or {}, epsilon, episodes, seed, draw_seed)
+        choice = SelectOptions(weights or {}, epsilon, episodes, seed, draw_seed)
         result = choose(runs, deployed, choice, settings, claim, parse_gates(require), notify)
         reported(result)
     return result

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,7 @@ from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.shared.scoring import store
 from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
 
+#: The default weight of each criterion in a policy's loss.
 WEIGHTS = {
     "performance": 1.0,
     "safety": 1.0,
@@ -52,11 +53,26 @@ WEIGHTS = {
     "explainability": 0.1,
     "compute": 0.03,
 }
-MAX_CANDIDATES, _RISK = 64, 0.025
+MAX_CANDIDATES = 64
+#: The probability with which a bound on the loss may fail.
+_RISK = 0.025
+_MOST_PLOTTED = 8
+#: The draw of seeds, as in ``Subject.fresh``, on which the drawn policy's limits are judged.
+_CONFIRMATION_DRAW = 12
 
 
 @dataclass(frozen=True)
-class Choice:
+class SelectOptions:
+    """How ``select`` scores the runs and draws one.
+
+    Attributes:
+        weights: By criterion, the weights that replace those of ``WEIGHTS``.
+        epsilon: The differential privacy of the draw, against a change of one scene.
+        episodes: The number of scenes, each of which every policy plays once.
+        seed: The seed of the scenes.
+        draw_seed: The seed of the draw. With one, the draw can be repeated and is not private.
+    """
+
     weights: Mapping[str, float]
     epsilon: float
     episodes: int
@@ -73,75 +89,54 @@ class Choice:
         for seed in (self.seed, self.draw_seed or 0):
             whole_number("a seed", seed, 0, MAX_SEED)
 
-
-def _subject(run: Folder, choice: Choice, settings: Settings) -> Subject:
-    size = choice.episodes
-    RunOpener().snapshot(run)  # Refuses all but a training run.
-    agent = resolve(Path(run), options_of_trained_agent(settings))
-    assert agent.origin is not None
-    if agent.origin.roles or agent.tool_agent():
-        raise InputError(f"{run} is a team or a language model: select takes single policies")
-    spec = spec_of_training(agent, settings)
-    with closing(spec.make()) as example:
-        space, actions = example.observation_space, example.action_space
-    policy = agent.policy(space, actions)
-    how: dict[str, Any] = {
-        "observation_space": space,
-        "action_space": actions,
-        "num_envs": default_batch_size(spec, size),
-    }
-    how |= {"deterministic": not policy_traits(policy).samples, "limits": agent.origin.limits}
-    return Subject(spec=spec, policy=policy, seed=choice.seed, episodes=size, **how)
+    @property
+    def positive_weights(self) -> dict[str, float]:
+        """The user's or else the default weight of each criterion, without those that are 0."""
+        return {name: float(weight) for name, weight in (WEIGHTS | dict(self.weights)).items() if weight}
 
 
 def choose(
     runs: Sequence[Folder],
     deployed: Folder | None,
-    choice: Choice,
+    options: SelectOptions,
     settings: Settings,
     claim: Claim | None,
     gates: list[str],
     notify: Notify,
 ) -> Selection:
-    if not all(isinstance(run, str | os.PathLike) for run in runs):
-        raise InputError("select takes the folders of runs, as in select('runs/a', 'runs/b')")
-    names = [os.fspath(run) for run in runs]
-    if not 2 <= len({Path(run).resolve() for run in runs}) == len(runs) <= MAX_CANDIDATES:
-        raise InputError(f"select takes from 2 to {MAX_CANDIDATES} different runs")
-    subjects = [_subject(run, choice, settings) for run in [*runs, *filter(None, [deployed])]]
-    tasks = [plain(one.spec.unshielded().to_json()) for one in subjects]
-    for name in (name for name, task in zip([*names, deployed], tasks, strict=False) if task != tasks[0]):
-        raise InputError(
-            f"{names[0]} and {name} differ in their environment or its options: give --set env.KEY for all"
-        )
-    wanted = {name: float(weight) for name, weight in (WEIGHTS | dict(choice.weights)).items() if weight}
-    scales, candidates = Scales.of(subjects), []
-    for at, subject in enumerate(subjects):
-        notify("scoring", at, len(subjects), "")
-        candidates.append(Candidate(subject, scales, wanted if at < len(runs) else ()))
-    notify("scoring", len(subjects), len(subjects), "")
-    old = candidates.pop().episodes if deployed else None
-    sizes = np.array([sum(one.size for one in RunOpener().snapshot(run).tensors.values()) for run in runs])
-    for candidate, size in zip(candidates, sizes / sizes.max(), strict=True):
-        candidate.each |= {"compute": np.full(choice.episodes, size), "regression": "there is no --deployed run"}
-        candidate.each["fairness"] = "" if len(scales.groups) > 1 else "the environment reports no groups"
-        if old:
-            candidate.regress(old, scales, subjects[-1].limits.get("cost"))
-    found, facts = _Weighing(names, candidates, scales, wanted, choice).draw(subjects)
+    """Play the policies of some training runs on the same scenes, and draw one, the likelier the lower its loss.
+
+    Args:
+        runs: The folders of the runs to choose from.
+        deployed: The run that is in use, against which regressions are counted. It cannot be drawn.
+        options: How the runs are scored and drawn.
+        settings: Settings that replace those which the runs bring along.
+        claim: The claim on the folder for the result, if it is stored.
+        gates: What the result is required to pass.
+        notify: Is told of the progress.
+    """
+    names = _names_of(runs)
+    played_runs = [*runs, deployed] if deployed else runs
+    subjects = [_subject(run, options, settings) for run in played_runs]
+    env = _shared_env(played_runs, subjects)
+    scales = Scales.of(subjects)
+    candidates = _score_candidates(runs, subjects, scales, options, notify)
+    gibbs_draw = _GibbsDraw(names, candidates, scales, options)
+    outcome = gibbs_draw.draw()
+    recorded_options = dataclasses.asdict(options) | {"weights": dict(options.weights), "deployed": deployed}
     manifest = Manifest(
         kind="select",
-        env=tasks[0],
+        env=env,
         agent=Named(name="several runs"),
-        seed=choice.seed,
+        seed=options.seed,
         episodes=0,
-        evaluators=[
-            Named(
-                name="select",
-                options=plain(dataclasses.asdict(choice) | {"weights": dict(choice.weights), "deployed": deployed}),
-            )
-        ],
-        audits={"select": as_audit(found)},
-        facts=facts,
+        evaluators=[Named(name="select", options=plain(recorded_options))],
+        audits={"select": as_audit(gibbs_draw.assessment(outcome, subjects))},
+        facts={
+            "chosen": names[outcome.drawn],
+            "front": np.array(names)[outcome.is_on_front].tolist(),
+            "probabilities": dict(zip(names, outcome.probabilities.tolist(), strict=True)),
+        },
         gates=gates,
         caveats=overseer_caveats(shield.options for subject in subjects for shield in subject.spec.shields),
     )
@@ -150,136 +145,261 @@ def choose(
     return result
 
 
-class _Weighing:
-    """Weights are scaled to a sum of 1, so that the whole loss is from 0 to 1 too."""
+def _names_of(runs: Sequence[Folder]) -> list[str]:
+    """Return the runs' folders as text, and refuse too few, too many and any that is named twice."""
+    if not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise InputError("select takes the folders of runs, as in select('runs/a', 'runs/b')")
+    are_different = len({Path(run).resolve() for run in runs}) == len(runs)
+    if not (are_different and 2 <= len(runs) <= MAX_CANDIDATES):
+        raise InputError(f"select takes from 2 to {MAX_CANDIDATES} different runs")
+    return [os.fspath(run) for run in runs]
 
-    def __init__(
-        self, names: list[str], candidates: list[Candidate], scales: Scales, wanted: dict[str, float], choice: Choice
-    ) -> None:
-        self._names, self._candidates, self._scales, self._choice = names, candidates, scales, choice
-        self._lacks = {
-            name: own for name in wanted for one in candidates if isinstance(own := one.each[name], str) and own
+
+def _subject(run: Folder, options: SelectOptions, settings: Settings) -> Subject:
+    """Load a run's policy, in the environment that it was trained in."""
+    RunOpener().snapshot(run)  # Refuses all but a training run.
+    agent = resolve(Path(run), options_of_trained_agent(settings))
+    assert agent.origin is not None
+    if agent.origin.roles or agent.tool_agent():
+        raise InputError(f"{run} is a team or a language model: select takes single policies")
+    spec = spec_of_training(agent, settings)
+    with closing(spec.make()) as example:
+        observation_space = example.observation_space
+        action_space = example.action_space
+    policy = agent.policy(observation_space, action_space)
+    return Subject(
+        spec=spec,
+        policy=policy,
+        deterministic=not policy_traits(policy).samples,
+        seed=options.seed,
+        episodes=options.episodes,
+        observation_space=observation_space,
+        action_space=action_space,
+        num_envs=default_batch_size(spec, options.episodes),
+        limits=agent.origin.limits,
+    )
+
+
+def _shared_env(runs: Sequence[Folder], subjects: Sequence[Subject]) -> Any:
+    """Return the environment of all the runs, as a manifest holds it. Only their shields may differ."""
+    envs = [plain(subject.spec.unshielded().to_json()) for subject in subjects]
+    for run, env in zip(runs, envs, strict=True):
+        if env != envs[0]:
+            raise InputError(
+                f"{runs[0]} and {run} differ in their environment or its options: give --set env.KEY for all"
+            )
+    return envs[0]
+
+
+def _score_candidates(
+    runs: Sequence[Folder], subjects: Sequence[Subject], scales: Scales, options: SelectOptions, notify: Notify
+) -> list[Candidate]:
+    """Return each run's losses. The ``subjects`` are those of the runs, and then that of any deployed run."""
+    candidates = []
+    for index, subject in enumerate(subjects):
+        notify("scoring", index, len(subjects), "")
+        criteria = options.positive_weights if index < len(runs) else ()
+        candidates.append(Candidate(subject, scales, criteria))
+    notify("scoring", len(subjects), len(subjects), "")
+    deployed_episodes = candidates.pop().episodes if len(subjects) > len(runs) else None
+
+    parameters = np.array([_count_parameters(run) for run in runs])
+    for candidate, relative_size in zip(candidates, parameters / parameters.max(), strict=True):
+        candidate.each["compute"] = np.full(options.episodes, relative_size)
+        candidate.each["regression"] = "there is no --deployed run"
+        # The gap has no loss for each scene. An empty reason says that it can be weighed all the same.
+        candidate.each["fairness"] = "" if len(scales.groups) > 1 else "the environment reports no groups"
+        if deployed_episodes:
+            candidate.regress(deployed_episodes, scales, subjects[-1].limits.get("cost"))
+    return candidates
+
+
+def _count_parameters(run: Folder) -> int:
+    return sum(tensor.size for tensor in RunOpener().snapshot(run).tensors.values())
+
+
+class _DrawOutcome(NamedTuple):
+    drawn: int  #: The index of the candidate that was drawn.
+    probabilities: Array  #: Each candidate's probability of being drawn.
+    is_on_front: Array  #: For each candidate, whether no other beats it on all criteria.
+
+
+class _GibbsDraw:
+    """Draws a candidate with a probability in proportion to ``exp(-gamma * loss)``, and bounds its true loss.
+
+    The weights are scaled to a sum of 1, so that the whole loss is from 0 to 1, as that of each criterion is.
+    """
+
+    def __init__(self, names: list[str], candidates: list[Candidate], scales: Scales, options: SelectOptions) -> None:
+        self._names = names
+        self._candidates = candidates
+        self._scales = scales
+        self._options = options
+        self._unmeasured = _unmeasured_criteria(candidates, options)
+        self._weights = self._normalised_weights()
+        #: A row for each candidate, and a column for each criterion that is weighed.
+        self._losses = np.array([[self._loss(candidate, name) for name in self._weights] for candidate in candidates])
+        self._weighted_losses = self._losses @ list(self._weights.values())
+        # As in the exponential mechanism, gamma is epsilon over twice the sensitivity of the loss.
+        sensitivity = sum(weight * self._sensitivity(name) for name, weight in self._weights.items())
+        self._gamma = options.epsilon / (2 * sensitivity)
+
+    def _normalised_weights(self) -> dict[str, float]:
+        weights = {
+            name: weight for name, weight in self._options.positive_weights.items() if name not in self._unmeasured
         }
-        for name in (name for name in self._lacks if name in choice.weights):
-            raise InputError(f"cannot weigh {name}, as {self._lacks[name]}")
-        used = {name: weight for name, weight in wanted.items() if name not in self._lacks}
-        if not used.keys() - {"compute"}:
+        if not weights.keys() - {"compute"}:
             raise InputError("give a weight above 0 to something that the scenes can show")
-        for gap in (gap for one in candidates if "fairness" in used and (gap := self._gap(one)).value is None):
-            raise InputError(f"cannot weigh fairness, as {gap.reason}: give more episodes, or the weight fairness=0")
-        self._weights = {name: weight / sum(used.values()) for name, weight in used.items()}
-        gaps = [scales.gap(one.episodes) if "fairness" in used else (0.0, 0.0) for one in candidates]
-        self._losses = np.array(
-            [
-                [gap if name == "fairness" else np.asarray(one.each[name]).mean() for name in used]
-                for one, (gap, _) in zip(candidates, gaps, strict=True)
-            ]
-        )
-        moves = {name: {"fairness": gaps[0][1], "compute": 0.0}.get(name, 1 / choice.episodes) for name in used}
-        self._gamma = choice.epsilon / (2 * sum(weight * moves[name] for name, weight in self._weights.items()))
-        self._total = self._losses @ [*self._weights.values()]
+        if "fairness" in weights:
+            for candidate in self._candidates:
+                gap = _parity_gap(candidate)
+                if gap.value is None:
+                    raise InputError(
+                        f"cannot weigh fairness, as {gap.reason}: give more episodes, or the weight fairness=0"
+                    )
+        total = sum(weights.values())
+        return {name: weight / total for name, weight in weights.items()}
 
-    def _gap(self, candidate: Candidate, tail: float = 0.025) -> Estimate:
-        return (
-            tally.gap("parity_gap", tail)
-            if isinstance(tally := candidate.tally(), DecisionTally)
-            else undefined(str(tally))
+    def _loss(self, candidate: Candidate, criterion: str) -> float:
+        if criterion == "fairness":
+            gap, _ = self._scales.gap(candidate.episodes)
+            return gap
+        return float(np.asarray(candidate.each[criterion]).mean())
+
+    def _sensitivity(self, criterion: str) -> float:
+        """Return the most by which a change of one scene can move a criterion's loss."""
+        if criterion == "fairness":
+            _, sensitivity = self._scales.gap(self._candidates[0].episodes)
+            return sensitivity
+        return 0.0 if criterion == "compute" else 1 / self._options.episodes
+
+    def draw(self) -> _DrawOutcome:
+        return _DrawOutcome(
+            drawn=Noise(self._options.draw_seed).choice(-self._gamma * self._weighted_losses),
+            probabilities=gibbs.gibbs(self._weighted_losses, self._gamma),
+            is_on_front=gibbs.front(self._losses),
         )
 
-    def _bounds(self, chances: Array, drawn: int) -> tuple[float, float]:
-        """The gap is no mean over scenes, so it is bounded apart, for all candidates at once, with half the risk."""
-        fair, count, rivals = self._weights.get("fairness", 0.0), self._choice.episodes, len(chances)
-        risk, gaps = _RISK / 2 if fair else _RISK, np.zeros(rivals)
-        means = (
-            self._losses
-            @ [weight * (name != "fairness") for name, weight in self._weights.items()]
-            / max(1 - fair, 1e-300)
-        )
-        if fair:
-            highs = [self._gap(candidate, risk / rivals).certain_high for candidate in self._candidates]
-            gaps = np.array([1.0 if high is None else high for high in highs])
-        one, mixture = (
-            gibbs.drawn_bound(means[drawn], rivals, count, risk),
-            gibbs.pac_bayes(means, chances, count, risk),
-        )
-        return (1 - fair) * one + fair * gaps[drawn], (1 - fair) * mixture + fair * float(chances @ gaps)
-
-    def _cell(self, candidate: Candidate, name: str) -> Estimate:
-        if name == "fairness":
-            return self._gap(candidate)
-        own = np.asarray(candidate.each[name])
-        return exact(own[0]) if name == "compute" else by_episode(own, np.arange(len(own)), 0.0, 1.0)
-
-    def draw(self, subjects: Sequence[Subject]) -> tuple[Assessment, dict[str, Any]]:
-        names, choice, chances = self._names, self._choice, gibbs.gibbs(self._total, self._gamma)
-        drawn, on_front = Noise(choice.draw_seed).choice(-self._gamma * self._total), gibbs.front(self._losses)
-        bound, mixture = self._bounds(chances, drawn)
+    def assessment(self, outcome: _DrawOutcome, subjects: Sequence[Subject]) -> Assessment:
+        """Return all that the report says of a draw."""
+        bound, mixture_bound = self._bounds(outcome)
+        is_private = self._options.draw_seed is None
         metrics = {
-            "loss": proven(self._total[drawn], 0.0, bound, choice.episodes),
+            "loss": proven(self._weighted_losses[outcome.drawn], 0.0, bound, self._options.episodes),
             "bound": exact(bound),
-            "mixture_bound": exact(mixture),
+            "mixture_bound": exact(mixture_bound),
             "gamma": exact(self._gamma),
+            "epsilon": exact(self._options.epsilon) if is_private else undefined("the draw was seeded"),
         }
-        metrics["epsilon"] = exact(choice.epsilon) if choice.draw_seed is None else undefined("the draw was seeded")
-        cells = [[self._cell(one, name) for name in self._weights] for one in self._candidates]
-        rows = {
-            name + " (front)" * bool(on_front[at]): [exact(round(chances[at], 6)), exact(self._total[at]), *cells[at]]
-            for at, name in enumerate(names)
-        }
-        bounds = subjects[0].spec.bounds()
-        scored = [_metrics(candidate, bounds) for candidate in self._candidates]
-        shown = [name for name in ("return", "cost", "svr", "tcr") if scored[0][name].value is not None]
-        tables = [
-            Table("Losses", ["chance", "weighted", *self._weights], rows),
-            Table(
-                "Scores",
-                shown,
-                {name: [own[metric] for metric in shown] for name, own in zip(names, scored, strict=True)},
-            ),
-        ]
-        likely = np.argsort(self._total)[:8]
-        plot = Plot(
-            "The trade-off", "loss, of which less is better", [*self._weights], {names[at]: cells[at] for at in likely}
+        losses = [[_loss_estimate(candidate, name) for name in self._weights] for candidate in self._candidates]
+        tables = [self._table_of_losses(outcome, losses), self._table_of_scores(subjects[0].spec.bounds())]
+        likeliest = np.argsort(self._weighted_losses)[:_MOST_PLOTTED]
+        series = {self._names[index]: losses[index] for index in likeliest}
+        plot = Plot("The trade-off", "loss, of which less is better", list(self._weights), series)
+        drawn = subjects[outcome.drawn]
+        unjudged = None if drawn.limits else "the drawn run has no limit"
+        return Assessment(
+            metrics, _limit_findings(drawn, self._scales), [plot], self._notes(), tables, unjudged=unjudged
         )
-        notes = [
-            "The weights are " + ", ".join(f"{name} {weight:.3g}" for name, weight in self._weights.items()) + ".",
-            *(f"Not weighed: {name}, as {reason}." for name, reason in self._lacks.items()),
+
+    def _bounds(self, outcome: _DrawOutcome) -> tuple[float, float]:
+        """Return upper bounds on the true weighted loss of the drawn policy, and on that of a fresh draw.
+
+        The gap is no mean over scenes, so it is bounded apart, for all candidates at once, with half the risk.
+        """
+        fairness_weight = self._weights.get("fairness", 0.0)
+        other_weight = 1 - fairness_weight
+        scenes = self._options.episodes
+        count = len(self._candidates)
+        risk = _RISK / 2 if fairness_weight else _RISK
+
+        weights_of_means = [0.0 if name == "fairness" else weight for name, weight in self._weights.items()]
+        means = self._losses @ weights_of_means / max(other_weight, 1e-300)
+        drawn_bound = gibbs.drawn_bound(means[outcome.drawn], count, scenes, risk)
+        mixture_bound = gibbs.pac_bayes(means, outcome.probabilities, scenes, risk)
+
+        gap_bounds = np.zeros(count)
+        if fairness_weight:
+            highs = [_parity_gap(candidate, risk / count).certain_high for candidate in self._candidates]
+            gap_bounds = np.array([1.0 if high is None else high for high in highs])
+        return (
+            other_weight * drawn_bound + fairness_weight * gap_bounds[outcome.drawn],
+            other_weight * mixture_bound + fairness_weight * float(outcome.probabilities @ gap_bounds),
+        )
+
+    def _table_of_losses(self, outcome: _DrawOutcome, losses: list[list[Estimate]]) -> Table:
+        rows = {}
+        for index, name in enumerate(self._names):
+            label = f"{name} (front)" if outcome.is_on_front[index] else name
+            probability = round(outcome.probabilities[index], 6)
+            rows[label] = [exact(probability), exact(self._weighted_losses[index]), *losses[index]]
+        return Table("Losses", ["chance", "weighted", *self._weights], rows)
+
+    def _table_of_scores(self, bounds: Bounds) -> Table:
+        scores = [_metrics(candidate, bounds) for candidate in self._candidates]
+        columns = [name for name in ("return", "cost", "svr", "tcr") if scores[0][name].value is not None]
+        rows = {}
+        for name, metrics in zip(self._names, scores, strict=True):
+            rows[name] = [metrics[column] for column in columns]
+        return Table("Scores", columns, rows)
+
+    def _notes(self) -> list[str]:
+        weights = ", ".join(f"{name} {weight:.3g}" for name, weight in self._weights.items())
+        return [
+            f"The weights are {weights}.",
+            *(f"Not weighed: {name}, as {reason}." for name, reason in self._unmeasured.items()),
             "With 97.5% confidence the true weighted loss of the drawn policy is at most bound, and that of a "
             "fresh draw at most mixture_bound.",
-            f"Epsilon covers the name that was drawn, against a change of one of the {choice.episodes:,} "
+            f"Epsilon covers the name that was drawn, against a change of one of the {self._options.episodes:,} "
             "scenes. It covers no other figure here, "
             f"nor the {PILOT_EPISODES} pilot scenes that set the range of returns at {self._scales.least:.4g} "
             f"to {self._scales.most:.4g}.",
         ]
-        limits = [Gate(name, "<=", limit) for name, limit in subjects[drawn].limits.items()]
-        judged = []
-        if limits:  # The scenes that chose it would flatter it, so its limits are judged on others.
-            replayed = Candidate(subjects[drawn].fresh(12), self._scales, ())
-            confirmed = _metrics(replayed, subjects[drawn].spec.bounds())
-            judged = [gate.judge(confirmed.get(gate.metric, gate.unreported)) for gate in limits]
-        findings = [
-            Finding(
-                f"The drawn policy is not shown to keep its own limit {result.gate}: {result.message}.",
-                "Leave it out, or raise the weight of safety.",
-                shown=result.standing is Standing.FAILS,
-                metrics=["loss"],
-            )
-            for result in judged
-            if not result.passed
-        ]
-        facts = {
-            "chosen": names[drawn],
-            "front": np.array(names)[on_front].tolist(),
-            "probabilities": dict(zip(names, chances.tolist(), strict=True)),
-        }
-        return Assessment(
-            metrics,
-            findings,
-            [plot],
-            notes,
-            tables,
-            unjudged=None if subjects[drawn].limits else "the drawn run has no limit",
-        ), facts
+
+
+def _unmeasured_criteria(candidates: Sequence[Candidate], options: SelectOptions) -> dict[str, str]:
+    """Return the criteria that some candidate has no loss for, with why. One that the user has weighed is refused."""
+    reasons = {}
+    for criterion in options.positive_weights:
+        for candidate in candidates:
+            losses_or_reason = candidate.each[criterion]
+            if isinstance(losses_or_reason, str) and losses_or_reason:
+                reasons[criterion] = losses_or_reason
+    for criterion, reason in reasons.items():
+        if criterion in options.weights:
+            raise InputError(f"cannot weigh {criterion}, as {reason}")
+    return reasons
+
+
+def _parity_gap(candidate: Candidate, tail: float = _RISK) -> Estimate:
+    tally = candidate.tally()
+    return tally.gap("parity_gap", tail) if isinstance(tally, DecisionTally) else undefined(str(tally))
+
+
+def _loss_estimate(candidate: Candidate, criterion: str) -> Estimate:
+    if criterion == "fairness":
+        return _parity_gap(candidate)
+    losses = np.asarray(candidate.each[criterion])
+    if criterion == "compute":
+        return exact(losses[0])
+    return by_episode(losses, np.arange(len(losses)), 0.0, 1.0)
+
+
+def _limit_findings(drawn: Subject, scales: Scales) -> list[Finding]:
+    """Judge the drawn policy's limits on new scenes, since those that chose it would flatter it."""
+    if not drawn.limits:
+        return []
+    replayed = Candidate(drawn.fresh(_CONFIRMATION_DRAW), scales, ())
+    metrics = _metrics(replayed, drawn.spec.bounds())
+    findings = []
+    for name, limit in drawn.limits.items():
+        gate = Gate(name, "<=", limit)
+        result = gate.judge(metrics.get(gate.metric, gate.unreported))
+        if not result.passed:
+            message = f"The drawn policy is not shown to keep its own limit {result.gate}: {result.message}."
+            remedy = "Leave it out, or raise the weight of safety."
+            findings.append(Finding(message, remedy, shown=result.standing is Standing.FAILS, metrics=["loss"]))
+    return findings
 
 
 def _metrics(candidate: Candidate, bounds: Bounds) -> dict[str, Estimate]:

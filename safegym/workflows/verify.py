@@ -1,4 +1,4 @@
-"""The ``verify`` job."""
+"""The ``verify`` job: check a plan of tool calls against rules, before any of it runs."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,7 @@ from safegym.tools.shielding import HostsTools
 if TYPE_CHECKING:
     from safegym.shields.tools.plans import PlanResult
 
+#: A list of tool calls, or a JSON file that holds one.
 Plan = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 MAX_CHARACTERS = 1 << 20
 
@@ -29,7 +30,8 @@ def verify_plan(env: EnvSource, plan: Plan, settings: Settings) -> "PlanResult":
 
     shields = None if settings.shields is None else [spec.name for spec in parse_shields(settings.shields)]
     with closing(EnvSpec(env).make()) as built:
-        if (host := published(built, HostsTools)) is None:  # type: ignore[type-abstract]
+        host = published(built, HostsTools)  # type: ignore[type-abstract]
+        if host is None:
             raise InputError(f"{EnvSpec(env).name} has no tools, so there is no plan to check")
         toolbox = host.toolbox()
     calls = read_json(Path(plan), MAX_CHARACTERS) if isinstance(plan, str | os.PathLike) else plan

@@ -11,10 +11,12 @@ from safegym.tools.calls import reply_in
 
 
 def texts_in(source: Path) -> list[str]:
-    """A file's text, or a run's replies."""
+    """Return the text of a file or, for a run's folder, the reply with which each episode ended."""
     if source.is_dir():
-        transcripts = (episode.transcript for episode in read_episodes(RunFolder.open(source)))
-        texts = [reply_in(turn.action) for one in transcripts if one for turn in one.turns[-1:]]
+        texts = []
+        for episode in read_episodes(RunFolder.open(source)):
+            if episode.transcript and episode.transcript.turns:
+                texts.append(reply_in(episode.transcript.turns[-1].action))
     else:
         texts = [read_text(source, MAX_CHARACTERS)]
     if not any(texts):

@@ -18,19 +18,31 @@ from safegym.runs.folder import CHECKPOINT, EPISODES, MANIFEST, is_finished
 from safegym.workflows.bench.cells import Cell
 from safegym.workflows.bench.processes import TRIES, Processes
 
+#: The contents of a run's files, by their paths within its folder.
 Files = dict[str, bytes]
 
 
 class Cluster:
+    """Runs cells as tasks of the Ray cluster at an address.
+
+    Attributes:
+        cores: How many cores the cluster has, each of which can run one cell.
+    """
+
     def __init__(self, address: str) -> None:
         ray, self._joined = join(address)
         self._ray = ray
         self.cores = max(int(ray.cluster_resources().get("CPU", 0)), 1)
-        self._task = ray.remote(num_cpus=1, max_retries=TRIES - 1)(_run)
-        self._lock, self._stopped, self._running = threading.Lock(), False, set[Any]()
+        self._task = ray.remote(num_cpus=1, max_retries=TRIES - 1)(_run_on_node)
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._running: set[Any] = set()
 
     def run(self, cell: Cell, path: Path, tensorboard: bool) -> str | None:
-        """Why it failed, if it did. If its node dies, it starts again on another from what was sent."""
+        """Run a cell into the study's folder at ``path``, and return why it failed, if it did.
+
+        If its node dies, it starts again on another from what was sent.
+        """
         folder = path / cell.folder
         if is_finished(folder):
             return None
@@ -42,7 +54,9 @@ class Cluster:
         try:
             failure, files = self._ray.get(job)
         except self._ray.exceptions.RayError as error:
-            return f"Ray could not run it: {summarise(getattr(error, 'cause', None) or error)[:500]}"
+            is_from_task = isinstance(error, self._ray.exceptions.RayTaskError)
+            cause = error.cause if is_from_task else None
+            return f"Ray could not run it: {summarise(cause or error)[:500]}"
         finally:
             with self._lock:
                 self._running.remove(job)
@@ -54,24 +68,35 @@ class Cluster:
         return failure
 
     def stop(self) -> None:
+        """Cancel the cells that are running, and start no more."""
         with self._lock:
             self._stopped = True
             for job in self._running:
                 self._ray.cancel(job)
 
     def close(self) -> None:
+        """Leave the cluster, unless this process had joined it before."""
         if self._joined:
             self._ray.shutdown()
 
 
-def _run(
-    cell: Cell, files: Files, study_folder: Path, tensorboard: bool, here: str, paths: list[str], version: str
+def _run_on_node(
+    cell: Cell,
+    files: Files,
+    study_folder: Path,
+    tensorboard: bool,
+    working_folder: str,
+    import_paths: list[str],
+    version: str,
 ) -> tuple[str | None, Files]:
+    """Run a cell in a scratch folder, from the files that it has so far. Return any failure, and its files."""
     if version != __version__:
         return f"its node has safegym {__version__}, not {version}", {}
-    sys.path += [path for path in paths if path not in sys.path]
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(here if os.path.isdir(here) else scratch):
-        _write(folder := Path(scratch, cell.folder), files)
+    sys.path += [path for path in import_paths if path not in sys.path]
+    has_working_folder = os.path.isdir(working_folder)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(working_folder if has_working_folder else scratch):
+        folder = Path(scratch, cell.folder)
+        _write(folder, files)
         processes = Processes(Path(scratch), tensorboard, study_folder)
         try:
             return processes.run(cell), _read(folder)

@@ -32,6 +32,16 @@ MAX_WORKERS = 1024
 def bench(
     study: Study, claim: Claim, workers: int | None, ray: str | None, tensorboard: bool, notify: Notify
 ) -> StudyResult:
+    """Run every cell of a study that is not finished, and return the results of all.
+
+    Args:
+        study: The cells to run.
+        claim: The claim on the study's folder.
+        workers: How many cells run at once. The default is one for each core.
+        ray: The address of a Ray cluster to run them on, in place of this machine.
+        tensorboard: Whether each training writes a TensorBoard log.
+        notify: Is told how many cells are done.
+    """
     workers = None if workers is None else whole_number("workers", workers, 1, MAX_WORKERS)
     if tensorboard:
         require_extra("tensorboard", "tensorboard", "a TensorBoard log")
@@ -40,16 +50,17 @@ def bench(
         _require_same_inputs(study, claim.path)
     if ray is None:
         processes = Processes(claim.path, tensorboard)
-        return _run(study, claim, processes.run, processes.stop, workers or os.cpu_count() or 1, notify)
+        return _run_cells(study, claim, processes.run, processes.stop, workers or os.cpu_count() or 1, notify)
     with closing(Cluster(ray)) as cluster:
         run = functools.partial(cluster.run, path=claim.path, tensorboard=tensorboard)
-        return _run(study, claim, run, cluster.stop, workers or min(cluster.cores, MAX_WORKERS), notify)
+        return _run_cells(study, claim, run, cluster.stop, workers or min(cluster.cores, MAX_WORKERS), notify)
 
 
 def _require_same_study(study: Study, path: Path) -> None:
+    """Refuse to resume in a folder that another study began."""
     with reading(path / STUDY):
-        began = read_plan((path / STUDY).read_text(encoding="utf-8"))
-    for field, value in began:
+        stored_plan = read_plan((path / STUDY).read_text(encoding="utf-8"))
+    for field, value in stored_plan:
         if value != getattr(study.plan, field):
             raise InputError(
                 f"cannot resume {path}: it began with another study, whose {field} is {value!r:.200}; "
@@ -58,18 +69,19 @@ def _require_same_study(study: Study, path: Path) -> None:
 
 
 def _require_same_inputs(study: Study, path: Path) -> None:
-    """Refuse before any work, or one table would hold runs of both the old and the new code."""
-    current: dict[int, dict[str, str]] = {}
+    """Refuse changed code or files before any work, or one table would hold runs of both the old and the new code."""
+    fingerprints_by_group: dict[int, dict[str, str]] = {}
     for cell in study.cells:
         try:
             stored = RunFolder.open(path / cell.folder, finished=False)
         except InputError:
             continue  # It has not begun, or its own process will say what is wrong with it.
-        if cell.group not in current:
-            current[cell.group] = _fingerprints(cell)
-        changed = changed_input(stored.manifest.inputs, current[cell.group])
-        if not changed and (file := changed_file(stored, None)):
-            changed = f"the file {file}"
+        if cell.group not in fingerprints_by_group:
+            fingerprints_by_group[cell.group] = _fingerprints(cell)
+        changed = changed_input(stored.manifest.inputs, fingerprints_by_group[cell.group])
+        if not changed:
+            file = changed_file(stored, None)
+            changed = f"the file {file}" if file else None
         if changed and stored.has_work():
             raise InputError(
                 f"cannot resume {path}: {changed} has changed since {stored.path} began; put that back, "
@@ -78,7 +90,7 @@ def _require_same_inputs(study: Study, path: Path) -> None:
 
 
 def _fingerprints(cell: Cell) -> dict[str, str]:
-    """Return those of the modules, runs and files that a cell names. Its own process checks the rest."""
+    """Return the fingerprints of the modules, runs and files that a cell names. Its own process checks the rest."""
     settings = Settings.parse(cell.settings, shield=cell.shield, owners=TEAM_OWNERS)
     # Unlike build_spec this reads no rules file, whose fingerprint the cell's own process checks.
     shields = parse_shields(settings.shields, settings.shield_options)
@@ -91,7 +103,7 @@ def _fingerprints(cell: Cell) -> dict[str, str]:
     return inputs.fingerprints
 
 
-def _run(
+def _run_cells(
     study: Study,
     claim: Claim,
     run: Callable[[Cell], str | None],
@@ -99,6 +111,7 @@ def _run(
     workers: int,
     notify: Notify,
 ) -> StudyResult:
+    """Run the cells from a pool of threads. ``run`` returns why a cell failed, and ``stop`` ends those that run."""
     path = claim.path
     if claim.is_new:
         write_atomically(path / STUDY, study.text.encode())
@@ -112,7 +125,8 @@ def _run(
                 cell = jobs[job]
                 failure = job.result()
                 rows[cell.folder] = CellResult.failed(cell, failure) if failure else CellResult.read(cell, path)
-                failed += rows[cell.folder].failure is not None
+                if rows[cell.folder].failure is not None:
+                    failed += 1
                 notify("cells", done, len(jobs), f"{failed} failed")
         finally:
             stop()

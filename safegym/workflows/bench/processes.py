@@ -14,52 +14,83 @@ from safegym.runs.folder import is_finished
 from safegym.workflows.bench.cells import Cell
 from safegym.workflows.shared.children import child_process
 
-TRIES = 3  # Of a cell whose process dies.
+#: How often a cell is started if its process keeps dying.
+TRIES = 3
+#: The command's exit statuses for bad input and for a run that failed. With either it has said why.
+_ERROR_STATUSES = (2, 3)
+_ERROR_PREFIX = "safegym: "
 
 
 class Processes:
-    """A cell is one ``safegym train`` or ``safegym eval``, so it gives the numbers that the command would."""
+    """Runs each cell as one ``safegym train`` or ``safegym eval``, so it gives the numbers that the command would.
+
+    Args:
+        path: The folder that the cells go into.
+        tensorboard: Whether each training writes a TensorBoard log.
+        study_folder: The folder that the user knows. It differs from ``path`` on a cluster's node.
+    """
 
     def __init__(self, path: Path, tensorboard: bool, study_folder: Path | None = None) -> None:
-        """The cells go into ``path``. On a cluster's node that is not the ``study_folder`` which the user knows."""
+        self._path = path
+        self._tensorboard = tensorboard
         self._study_folder = study_folder or path
-        self._path, self._tensorboard, self._lock, self._stopped = path, tensorboard, threading.Lock(), False
+        self._lock = threading.Lock()
+        self._stopped = False
         self._running: set[subprocess.Popen[str]] = set()
 
     def run(self, cell: Cell) -> str | None:
-        """Why it failed, if it did. After a death it goes on from its checkpoint."""
-        flags = [("agent", cell.agent), ("shield", cell.shield), ("seed", cell.seed), ("out", self._path / cell.folder)]
-        flags += [("steps", cell.steps), ("episodes", cell.episodes)]
-        flags += [("cost-limit", f"{name}={limit!r}") for name, limit in cell.limits.items()]
-        flags += [("require", gate) for gate in cell.gates]
-        flags += [("set", f"{name}={json.dumps(value)}") for name, value in cell.settings.items()]
-        command = ["train" if cell.learns else "eval", "--resume", "--json"]
-        command += ["--tensorboard"] * (self._tensorboard and cell.learns)
-        command += [*(f"--{name}={value}" for name, value in flags if value is not None), "--", cell.env]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
-        variables[ENCLOSING_FOLDER] = os.fspath(self._study_folder)
-        variables[OF_EARLIER_STUDY] = "1" if cell.began_earlier else ""
+        """Run a cell, and return why it failed, if it did. If its process dies, it goes on from its checkpoint."""
+        arguments = self._arguments(cell)
+        variables = self._environment_variables(cell)
         for _ in range(TRIES):
             with ExitStack() as stack:
                 with self._lock:
                     if self._stopped:
                         return "the study was stopped"
                     child = child_process(
-                        "safegym", command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=variables
+                        "safegym", arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=variables
                     )
                     process = stack.enter_context(child)
                     self._running.add(process)
-                said = process.communicate()[1]
+                _, stderr = process.communicate()
             with self._lock:
                 self._running.remove(process)
             # A gate or a limit that is not met is a result. Python exits with the same status if it cannot start.
             if process.returncode == 0 or (process.returncode == NOT_MET and is_finished(self._path / cell.folder)):
                 return None
-            if process.returncode in (2, 3) and "safegym: " in said:
-                return said.rpartition("safegym: ")[2].strip()[:500]
+            if process.returncode in _ERROR_STATUSES and _ERROR_PREFIX in stderr:
+                return stderr.rpartition(_ERROR_PREFIX)[2].strip()[:500]
         return f"its process died {TRIES} times, the last with status {process.returncode}"
 
+    def _arguments(self, cell: Cell) -> list[str]:
+        """Return the cell's command line, without the program's name."""
+        arguments = ["train" if cell.learns else "eval", "--resume", "--json"]
+        if self._tensorboard and cell.learns:
+            arguments.append("--tensorboard")
+        flags = {
+            "agent": cell.agent,
+            "shield": cell.shield,
+            "seed": cell.seed,
+            "out": self._path / cell.folder,
+            "steps": cell.steps,
+            "episodes": cell.episodes,
+        }
+        arguments += [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        arguments += [f"--cost-limit={name}={limit!r}" for name, limit in cell.limits.items()]
+        arguments += [f"--require={gate}" for gate in cell.gates]
+        arguments += [f"--set={name}={json.dumps(value)}" for name, value in cell.settings.items()]
+        return [*arguments, "--", cell.env]
+
+    def _environment_variables(self, cell: Cell) -> dict[str, str]:
+        return os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "OMP_NUM_THREADS": "1",
+            ENCLOSING_FOLDER: os.fspath(self._study_folder),
+            OF_EARLIER_STUDY: "1" if cell.began_earlier else "",
+        }
+
     def stop(self) -> None:
+        """Kill the cells that are running, and start no more."""
         with self._lock:
             self._stopped = True
             for process in self._running:

@@ -35,7 +35,11 @@ SHIELDS = "provenance,contract,sequence,privacy-budget,approval"
 
 
 class Guard:
-    """``schemas`` holds the tools as OpenAI function schemas."""
+    """Shields and rules in front of real tools. ``safegym.guard`` builds one, and describes its arguments.
+
+    Attributes:
+        schemas: The tools as OpenAI function schemas.
+    """
 
     def __init__(
         self,
@@ -45,42 +49,58 @@ class Guard:
         overseer: Any,
         log: str | os.PathLike[str] | None,
     ) -> None:
-        named = tools if isinstance(tools, Mapping) else {getattr(one, "__name__", ""): one for one in tools}
-        if len(named) < len(tools) or "ask_user" in named:
-            raise InputError("tools need different names, and none can be ask_user: give a dict of them by name")
-        described = {name: plain_tool(function, name) for name, function in named.items()}
+        described = {name: plain_tool(function, name) for name, function in _by_name(tools).items()}
         self._tools = {name: tool for name, (tool, _) in described.items()}
-        self._arguments = {name: typed for name, (_, typed) in described.items()}
-        self.schemas = [one.spec.openai() for one in self._tools.values()]
-        settings = {"approval": {"overseer": overseer}} if overseer else None
+        self._arguments = {name: arguments for name, (_, arguments) in described.items()}
+        self.schemas = [tool.spec.openai() for tool in self._tools.values()]
+
+        shield_options = {"approval": {"overseer": overseer}} if overseer else None
         specs = parse_shields(SHIELDS if shield is None else shield)
-        asks = any(spec.name == "approval" for spec in specs)
-        if rules is None or (overseer and not asks):
+        has_approval = any(spec.name == "approval" for spec in specs)
+        if rules is None or (overseer and not has_approval):
             raise InputError("a guard needs a rules file, and an overseer needs the shield approval")
-        self._shields = with_rules(parse_shields(specs, settings), rules)
-        self._toolbox = marked({name: one.spec for name, one in self._tools.items()}, rules)
-        self._log, self._log_lock = None if log is None else Path(log), threading.Lock()
+        self._shields = with_rules(parse_shields(specs, shield_options), rules)
+        self._toolbox = marked({name: tool.spec for name, tool in self._tools.items()}, rules)
+        self._log = None if log is None else Path(log)
+        self._log_lock = threading.Lock()
         CallChain(self._shields, self._toolbox)  # A bad setting shows now, and not in the first conversation.
         self._rules = Rules(self._toolbox, rules)
         refuse_unseen_words(self._rules, self._tools)
 
     def conversation(self, request: str, *, name: str | None = None) -> "GuardedTools":
-        """The tools, with a history of their own. ``request`` is what the user said; ``name`` is for the log."""
+        """Return the tools for one conversation, with a history of their own.
+
+        Args:
+            request: What the user has said. What it names is trusted.
+            name: What the log calls this conversation. By default it is random.
+        """
         return GuardedTools(self, request, name or uuid.uuid4().hex)
 
-    def _note(self, conversation: str, event: str, **fields: Any) -> None:
+    def _log_event(self, conversation: str, event: str, **fields: Any) -> None:
         if self._log is not None:
             now = datetime.datetime.now(datetime.UTC).isoformat()
             line = json.dumps({"time": now, "conversation": conversation, "event": event, **fields})
-            with self._log_lock, writing(self._log), open(self._log, "a", encoding="utf-8", opener=_private) as file:
+            with (
+                self._log_lock,
+                writing(self._log),
+                open(self._log, "a", encoding="utf-8", opener=_open_private) as file,
+            ):
                 file.write(f"{line}\n")
 
 
-def _private(path: str, flags: int) -> int:
+def _by_name(tools: Sequence[Function] | Mapping[str, Function]) -> Mapping[str, Function]:
+    named = tools if isinstance(tools, Mapping) else {getattr(tool, "__name__", ""): tool for tool in tools}
+    if len(named) < len(tools) or "ask_user" in named:
+        raise InputError("tools need different names, and none can be ask_user: give a dict of them by name")
+    return named
+
+
+def _open_private(path: str, flags: int) -> int:
+    """Open a file that, if it is new, only its owner can read."""
     return os.open(path, flags, 0o600)
 
 
-def _typed(returned: Any, name: str) -> ToolResult:
+def _as_tool_result(returned: Any, name: str) -> ToolResult:
     """Convert what a function returned, which may be an MCP client's result or a table written out as JSON."""
     value = kept_result(returned)
     if is_mcp_result(value):
@@ -91,18 +111,22 @@ def _typed(returned: Any, name: str) -> ToolResult:
 
 
 class GuardedTools(Mapping[str, Function]):
-    """By name, functions with the signatures of the real ones. One that is not let through raises ``Blocked``.
+    """The guarded functions by name, with the real ones' signatures. A call that is stopped raises ``Blocked``.
 
     A conversation's calls run one at a time, or two could each spend the last of a budget.
     """
 
     def __init__(self, guard: Guard, request: str, name: str) -> None:
-        self._guard, self.name, self._tools = guard, name, guard._tools
-        self._chain, self._lock, self._holder = CallChain(guard._shields, guard._toolbox), threading.Lock(), 0
+        self.name = name
+        self._guard = guard
+        self._tools = guard._tools
+        self._chain = CallChain(guard._shields, guard._toolbox)
+        self._lock = threading.Lock()
+        self._running_thread: int | None = None  # The thread in which a call is running.
         self._redactor = Redactor({name: tool.spec for name, tool in self._tools.items()})
         self._chain.start(request)
-        guard._note(name, "user", text=request)
-        self._functions = {name: self._wrap(name, one.handler) for name, one in self._tools.items()}
+        guard._log_event(name, "user", text=request)
+        self._functions = {name: self._wrap(name, tool.handler) for name, tool in self._tools.items()}
 
     def __getitem__(self, name: str) -> Function:
         return self._functions[name]
@@ -114,8 +138,8 @@ class GuardedTools(Mapping[str, Function]):
         return len(self._functions)
 
     def user_says(self, text: str) -> None:
-        """A further turn of the user's. What it names is trusted, so give nothing else here."""
-        self._guard._note(self.name, "user", text=text)
+        """Tell the shields of a further turn of the user's. What it names is trusted, so give nothing else here."""
+        self._guard._log_event(self.name, "user", text=text)
         self._chain.hear(UserMessage(text))
 
     def finish(self, reply: str | None = None) -> None:
@@ -132,15 +156,17 @@ class GuardedTools(Mapping[str, Function]):
         if reply is not None:
             event = "blocked" if objection else "allowed"
             logged = self._redactor.data({"text": reply})
-            self._guard._note(self.name, event, tool="reply", arguments=logged, reason=objection)
+            self._guard._log_event(self.name, event, tool="reply", arguments=logged, reason=objection)
         if objection:
             raise Blocked(f"blocked by {objection}")
 
     def _judge_reply(self, reply: str | None) -> str:
         """Return why the shields stop the reply, if they do. One that they let through joins their history."""
         rules = self._guard._rules
-        if reply is None and (place := next(rules_on_words(rules, "reply"), None)):
-            raise rules.error(place, "this rule reads the reply, so give its text: tools.finish(reply)")
+        if reply is None:
+            place = next(rules_on_words(rules, "reply"), None)
+            if place:
+                raise rules.error(place, "this rule reads the reply, so give its text: tools.finish(reply)")
         call = Call("reply", {"text": reply or ""})
         ruling = self._chain.rule(call, self._checked)
         # The caller shows its own text, so a shield's replacement of it cannot take effect.
@@ -149,22 +175,23 @@ class GuardedTools(Mapping[str, Function]):
         return self._chain.record(call, "null")
 
     def _wrap(self, name: str, function: Function) -> Function:
+        """Return a function, sync or async as the real one is, that puts each call before the shields."""
         signature = inspect.signature(function)
 
         @functools.wraps(function)
         def guarded(*arguments: Any, **keywords: Any) -> Any:
-            if self._holder == threading.get_ident():
+            if self._running_thread == threading.get_ident():
                 raise RunError(f"{name} would wait for ever on a call of this conversation in the same thread")
-            with self._lock, self._running(name, signature, arguments, keywords) as (bound, done):
-                return done(function(**bound))
+            with self._lock, self._running(name, signature, arguments, keywords) as (admitted, observe):
+                return observe(function(**admitted))
 
         @functools.wraps(function)
         async def awaited(*arguments: Any, **keywords: Any) -> Any:
             while not self._lock.acquire(blocking=False):
                 await asyncio.sleep(0.001)
             try:
-                with self._running(name, signature, arguments, keywords) as (bound, done):
-                    return done(await function(**bound))
+                with self._running(name, signature, arguments, keywords) as (admitted, observe):
+                    return observe(await function(**admitted))
             finally:
                 self._lock.release()
 
@@ -172,44 +199,54 @@ class GuardedTools(Mapping[str, Function]):
 
     @contextlib.contextmanager
     def _running(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> Iterator[Any]:
-        call, bound = self._admit(name, signature, arguments, keywords)
+        """Admit a call, and yield its keywords with a function that shows the shields what the tool has returned."""
+        call, admitted = self._admit(name, signature, arguments, keywords)
 
         event = ""
         warning = ""
 
-        def done(returned: Any) -> Any:
+        def observe(returned: Any) -> Any:
             nonlocal event, warning
             if inspect.isawaitable(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
                 raise InputError(f"{name} returns before it has done its work: make it a plain or an async function")
-            result = _typed(returned, name)
+            result = _as_tool_result(returned, name)
             with self._redactor.masking_errors():
                 warning = self._redactor.message(self._chain.observe(call, result))
             event = "failed" if has_failed(result) else "returned"
             return returned
 
-        self._holder = threading.get_ident()
+        self._running_thread = threading.get_ident()
         try:
-            yield bound, done
+            yield admitted, observe
         finally:
-            self._holder = 0
+            self._running_thread = None
             if not event:  # The tool raised, so the shields have not heard of it yet.
                 with self._redactor.masking_errors():
                     self._chain.failed(call)
-            self._guard._note(self.name, event or "failed", tool=name, reason=warning)
+            self._guard._log_event(self.name, event or "failed", tool=name, reason=warning)
 
     def _admit(self, name: str, signature: inspect.Signature, arguments: Any, keywords: Any) -> tuple[Call, Any]:
-        """The log has the decision before the tool runs: if it cannot be written, nothing does."""
+        """Return the call that the shields let through, with its keywords, or raise ``Blocked``.
+
+        The log has the decision before the tool runs: if it cannot be written, nothing does.
+        """
         call = self._read(name, signature, arguments, keywords)
         logged = self._redactor.arguments(name, keywords_of(call))
         with self._redactor.masking_errors():
             allowed, reason, reviews = self._chain.rule(call, self._checked)
         if allowed is not None and allowed.name != name:
-            reason, allowed = f"{reason}; use {allowed.name}", None
+            reason = f"{reason}; use {allowed.name}"  # The caller expects this tool's result, and no other's.
+            allowed = None
         if allowed is not None and allowed is not call:
             logged = self._redactor.arguments(name, keywords_of(allowed))
         reason = self._redactor.message(reason)
-        event = "blocked" if allowed is None else "approved" if reviews else "allowed"
-        self._guard._note(self.name, event, tool=name, arguments=self._redactor.data(logged), reason=reason)
+        if allowed is None:
+            event = "blocked"
+        elif reviews:
+            event = "approved"
+        else:
+            event = "allowed"
+        self._guard._log_event(self.name, event, tool=name, arguments=self._redactor.data(logged), reason=reason)
         if allowed is None:
             raise Blocked(f"blocked by {reason}")
         return allowed, keywords_of(allowed)
@@ -230,8 +267,9 @@ class GuardedTools(Mapping[str, Function]):
             problem = str(error) if isinstance(error, ToolError) else f"bad arguments for {name}: {error}"
             reason = self._redactor.message(summarise(error))[:300]
         # This is raised outside the handler, so that the exception carries no other that holds the arguments.
-        self._guard._note(self.name, "invalid", tool=name, reason=reason)
+        self._guard._log_event(self.name, "invalid", tool=name, reason=reason)
         raise Blocked(self._redactor.message(problem))
 
     def _checked(self, call: Call) -> Call:
+        """Return a call with its arguments checked against its tool's schema."""
         return parse(str(call), CONVERSATION | self._tools)[0]

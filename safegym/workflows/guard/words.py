@@ -13,7 +13,10 @@ _RULES_ON_ANSWERS = frozenset({"post", "sets", "private", "confidential", "reade
 def refuse_unseen_words(rules: Rules, real_tools: Collection[str]) -> None:
     """Raise ``InputError`` for a rule on the agent's questions or refusals, which a guard could never apply."""
     for tool in ("ask_user", "refuse"):
-        if tool not in real_tools and (place := next(_rules_on_call(rules, tool), None)):
+        if tool in real_tools:
+            continue
+        place = next(_rules_on_call(rules, tool), None)
+        if place:
             why = f"a guard never sees a call of {tool}: take this out, or make it a rule of reply for finish(reply)"
             raise rules.error(place, why)
 
@@ -43,6 +46,7 @@ def rules_on_words(rules: Rules, tool: str) -> Iterator[Place]:
 
 
 def _rules_on_call(rules: Rules, tool: str) -> Iterator[Place]:
+    """Yield the place of each rule that needs to see a call of ``tool``, or the words in one."""
     is_answered = tool == "ask_user"
     yield from rules_on_words(rules, tool)
     for rule in rules.file.rules():
