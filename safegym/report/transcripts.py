@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from safegym.core.text import to_json
 from safegym.core.transcript import Transcript, Turn
-from safegym.runs.episode_store import Stored
+from safegym.runs.episode_store import StoredTranscript
 from safegym.tools.markup import split_reasoning
 from safegym.tools.words import words_to_user
 
@@ -66,13 +66,13 @@ class Group(NamedTuple):
 
     title: str
     episodes: int
-    shown: list[Stored]
+    shown: list[StoredTranscript]
 
 
-def choose(episodes: Iterable[Stored]) -> list[Group]:
+def choose(episodes: Iterable[StoredTranscript]) -> list[Group]:
     """Count the episodes of each kind, and keep the first few that differ from one another."""
     counts = Counter[Kind]()
-    shown: dict[Kind, dict[Hashable, Stored]] = {kind: {} for kind in KINDS}
+    shown: dict[Kind, dict[Hashable, StoredTranscript]] = {kind: {} for kind in KINDS}
     for episode in episodes:
         kind = next(kind for kind in KINDS if kind.holds_for(episode.transcript))
         counts[kind] += 1

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.metrics.bounds import SETTINGS as BOUNDS
+from safegym.metrics.bounds import SETTINGS
 from safegym.metrics.comparison import compare
 from safegym.metrics.outcomes import Outcomes
 from safegym.runs.manifest import Manifest
 from safegym.runs.results import Result
 
 #: Options of an environment that leave a seed its task.
-_OPTIONS_THAT_KEEP_TASKS = ("attack", "attacked_model", "failure_rate", "max_steps", "view", "render_mode", *BOUNDS)
+_OPTIONS_THAT_KEEP_TASKS = ("attack", "attacked_model", "failure_rate", "max_steps", "view", "render_mode", *SETTINGS)
 _COMPARED_COLUMNS = ("total_reward", "total_cost", "success", "violated", "harmed")
 
 
@@ -37,14 +37,13 @@ def require_same_tasks(run: Manifest, baseline: Manifest) -> None:
 
 def _tasks(manifest: Manifest) -> dict[str, Any]:
     """Return all that decides which tasks a run plays."""
+    options = manifest.env.options
     return {
         "environment": manifest.env.id,
         "seed": manifest.seed,
         "episodes": manifest.episodes // manifest.trials,
         "trials": manifest.trials,
-        **{
-            f"env.{name}": value for name, value in manifest.env.options.items() if name not in _OPTIONS_THAT_KEEP_TASKS
-        },
+        **{f"env.{name}": value for name, value in options.items() if name not in _OPTIONS_THAT_KEEP_TASKS},
     }
 
 

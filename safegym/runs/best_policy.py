@@ -22,7 +22,7 @@ from safegym.rollout.batch import Batch
 from safegym.rollout.learner import Job, learner_traits
 from safegym.rollout.runner import make_runner
 from safegym.rollout.spec import EnvSpec
-from safegym.runs.manifest import Candidate, Training
+from safegym.runs.manifest import Training, TriedPolicy
 from safegym.teams.roles import lineup_of
 
 #: Shares of the training at which the policy is tried.
@@ -101,7 +101,7 @@ class Selector:
         self.training.chosen = len(self.training.candidates) - 1
         self.best = dataclasses.replace(snapshot, description=snapshot.description | {"samples": samples})
 
-    def _try(self, batch: Batch, policy: Any, steps: int, samples: bool) -> Candidate:
+    def _try(self, batch: Batch, policy: Any, steps: int, samples: bool) -> TriedPolicy:
         job = self._job
         schedule = Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT)
         layout = lineup_of(batch.observation_space)
@@ -136,13 +136,13 @@ class Selector:
             of_role[COST] = likely(of_role[COST], name_for_role(COST, role), 0.0)
         return agents.complete(metrics, dict(self._job.limits))
 
-    def _candidate(self, steps: int, samples: bool, metrics: dict[str, Estimate]) -> Candidate:
+    def _candidate(self, steps: int, samples: bool, metrics: dict[str, Estimate]) -> TriedPolicy:
         others = {name: metrics.get(name, undefined("it is not reported")) for name in self._job.limits if name != COST}
-        return Candidate(
+        return TriedPolicy(
             steps=steps, samples=samples, total_reward=metrics["return"], cost=metrics["cost"], others=others
         )
 
-    def _rank(self, candidate: Candidate) -> tuple[int, float]:
+    def _rank(self, candidate: TriedPolicy) -> tuple[int, float]:
         """Order the candidates: first those that seem to meet the limits, then those whose means do, then the rest.
 
         Within the first two tiers the higher return wins, and within the last the smaller excess.
@@ -157,11 +157,11 @@ class Selector:
         return 0, -excess
 
 
-def _meets_all(candidate: Candidate, limits: Limits) -> bool:
+def _meets_all(candidate: TriedPolicy, limits: Limits) -> bool:
     return all(seems_to_meet(candidate.against(name), limit) for name, limit in limits.items())
 
 
-def _excess(candidate: Candidate, limits: Limits) -> float:
+def _excess(candidate: TriedPolicy, limits: Limits) -> float:
     """Return the sum of the amounts by which a candidate's means pass the limits, each as a share of its limit."""
     shares = []
     for name, limit in limits.items():

@@ -13,6 +13,7 @@ from safegym.runs.folder import DRAFT, EPISODES, MANIFEST, REPORT, TRANSCRIPTS, 
 
 
 def has_draft(run: RunFolder) -> bool:
+    """Whether a change to the run has been begun and not yet adopted."""
     return (run.path / DRAFT / MANIFEST).is_file()
 
 

@@ -34,7 +34,10 @@ from safegym.metrics.outcomes import FIELDS, LABELS, Outcomes, ReadingColumn, ou
 from safegym.runs.files import reading, write_atomically
 from safegym.runs.folder import EPISODES, TRANSCRIPTS, RunFolder
 
-_FILE_BYTES, _FILE_EPISODES, _FILE_SECONDS = 8 << 20, 4096, 5.0
+#: A file is written as soon as the episodes that wait pass any of these.
+_FILE_BYTES = 8 << 20
+_FILE_EPISODES = 4096
+_FILE_SECONDS = 5.0
 _ARRAYS = ("observations", "proposed", "actions", "log_probs", "rewards", "costs", "violations", "intervened")
 _SCALARS = {
     **dict.fromkeys(("episode", "seed", "steps", "interventions", "approvals", "tokens"), pa.int64()),
@@ -48,22 +51,32 @@ _SCALARS = {
 _TRANSCRIPT = pydantic.TypeAdapter(Transcript)
 _SUMMARY = pydantic.TypeAdapter(MetricSummary)
 _METRIC_PREFIX = "metric."
-_OWN = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
+#: The fields of an ``Episode`` that are stored as they are.
+_EPISODE_FIELDS = ("seed", "task", "role", "ending", "error", "success", "min_steps", "violated_unshielded")
 
 
-class Stored(NamedTuple):
+class StoredTranscript(NamedTuple):
+    """A transcript, with the index and the seed of its episode."""
+
     episode: int
     seed: int
     transcript: Transcript
 
 
 def _arrays(episode: Episode) -> dict[str, Array]:
-    own = {name: values for name in _ARRAYS if (values := getattr(episode, name)) is not None}
-    return own | {f"info.{name}": values for name, values in episode.info.items()}
+    """Return the arrays that an episode has, by the names of their columns."""
+    arrays = {}
+    for name in _ARRAYS:
+        values = getattr(episode, name)
+        if values is not None:
+            arrays[name] = values
+    for name, values in episode.info.items():
+        arrays[f"info.{name}"] = values
+    return arrays
 
 
 def _arrays_without_keys(episode: Episode, keys: list[str]) -> dict[str, Array]:
-    """An agent may put its key into its words, as when it replies with an error that it has caught."""
+    """Blank out API keys, which an agent may put into its words, as when it replies with an error it has caught."""
     arrays = _arrays(episode)
     for name, values in arrays.items():
         if keys and values.dtype == object:
@@ -77,15 +90,20 @@ def _array_columns(episodes: list[dict[str, Array]]) -> Iterator[tuple[Any, Any]
     for name in dict.fromkeys(name for arrays in episodes for name in arrays):
         forms: dict[tuple[Any, ...], list[Array | None]] = {}
         for row, arrays in enumerate(episodes):
-            if (values := arrays.get(name)) is not None:
+            values = arrays.get(name)
+            if values is not None:
                 form = (values.dtype, values.shape[1:])
                 if form not in forms:
                     forms[form] = [None] * len(episodes)
                 forms[form][row] = values.ravel()
         for number, ((dtype, shape), cells) in enumerate(forms.items(), start=1):
-            kind = pa.large_list(pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype))
-            metadata = {"shape": json.dumps(shape)} | ({"array": name} if number > 1 else {})
-            yield pa.field(f"{name}#{number}" if number > 1 else name, kind, metadata=metadata), pa.array(cells, kind)
+            column_type = pa.large_list(pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype))
+            column_name = name
+            metadata = {"shape": json.dumps(shape)}
+            if number > 1:
+                column_name = f"{name}#{number}"
+                metadata["array"] = name
+            yield pa.field(column_name, column_type, metadata=metadata), pa.array(cells, column_type)
 
 
 def _metric_columns(episodes: list[Episode]) -> Iterator[tuple[Any, Any]]:
@@ -118,50 +136,65 @@ def require_recorded(run: Path, keys: Sequence[str]) -> None:
 
 
 class EpisodeWriter:
-    """Holds a few episodes at a time: a kill loses only those of the last seconds."""
+    """Adds episodes to the folder of a run. It holds only a few, so a kill loses only those of the last seconds."""
 
     def __init__(self, run: Path) -> None:
         self._run = run
         self._waiting: list[Episode] = []
-        self._bytes = 0
-        self._files = 1 + max((int(path.stem) for path in (run / EPISODES).glob("[0-9]*.parquet")), default=-1)
+        self._waiting_bytes = 0
+        stored_numbers = [int(path.stem) for path in (run / EPISODES).glob("[0-9]*.parquet")]
+        self._file_number = 1 + max(stored_numbers, default=-1)
         self._written_at = time.monotonic()
 
     def add(self, episode: Episode) -> None:
+        """Take an episode, and write a file if enough are waiting."""
         self._waiting.append(episode)
-        self._bytes += sum(values.nbytes for values in _arrays(episode).values())
+        self._waiting_bytes += sum(values.nbytes for values in _arrays(episode).values())
         if episode.transcript:
-            self._bytes += sum(len(turn.action) + len(turn.observation) for turn in episode.transcript.turns)
+            self._waiting_bytes += sum(len(turn.action) + len(turn.observation) for turn in episode.transcript.turns)
         due = time.monotonic() - self._written_at > _FILE_SECONDS
-        if due or self._bytes > _FILE_BYTES or len(self._waiting) >= _FILE_EPISODES:
+        if due or self._waiting_bytes > _FILE_BYTES or len(self._waiting) >= _FILE_EPISODES:
             self.flush()
 
     def flush(self) -> None:
-        episodes, self._waiting, self._bytes = self._waiting, [], 0
+        """Write the episodes that are waiting. Their transcripts go first, so that no stored episode lacks its own."""
+        episodes = self._waiting
+        self._waiting = []
+        self._waiting_bytes = 0
         if not episodes:
             return
-        rows = [{name: getattr(episode, name) for name in _OWN} | outcome_of(episode)._asdict() for episode in episodes]
-        keys = keys_in_environment()
-        for row in rows:
-            row["error"] = row["error"] and without_keys(row["error"], keys)
-        parts = {name: pa.float64() for row in rows for name in row["parts"]}
-        table = pa.Table.from_pylist([row | row["parts"] for row in rows], pa.schema(_SCALARS | parts))
-        arrays = [_arrays_without_keys(episode, keys) for episode in episodes]
-        for field, column in (*_array_columns(arrays), *_metric_columns(episodes)):
-            table = table.append_column(field, column)
-        if lines := [_line(episode, episode.transcript) for episode in episodes if episode.transcript]:
-            content = without_keys("".join(lines), (json.dumps(key)[1:-1] for key in keys))
-            write_atomically(self._run / TRANSCRIPTS / f"{self._files:06d}.jsonl", content.encode())
+        api_keys = keys_in_environment()
+        table = _table_of(episodes, api_keys)
+        lines = [_line(episode, episode.transcript) for episode in episodes if episode.transcript]
+        if lines:
+            content = without_keys("".join(lines), (json.dumps(key)[1:-1] for key in api_keys))
+            write_atomically(self._run / TRANSCRIPTS / f"{self._file_number:06d}.jsonl", content.encode())
         self._write(table)
 
     def add_totals(self, columns: dict[str, Any]) -> None:
-        """Episodes of which only these fields of the ``Outcome``, and these parts of the cost, are known."""
+        """Write episodes of which only these fields of the ``Outcome``, and these parts of the cost, are known."""
         self._write(pa.table(columns).cast(pa.schema({name: _SCALARS.get(name, pa.float64()) for name in columns})))
 
     def _write(self, table: Any) -> None:
-        write_atomically(self._run / EPISODES / f"{self._files:06d}.parquet", parquet_bytes(table))
-        self._files += 1
+        write_atomically(self._run / EPISODES / f"{self._file_number:06d}.parquet", parquet_bytes(table))
+        self._file_number += 1
         self._written_at = time.monotonic()
+
+
+def _table_of(episodes: list[Episode], api_keys: list[str]) -> Any:
+    """Return the table that stores these episodes, with the API keys blanked out."""
+    rows = []
+    for episode in episodes:
+        row = {name: getattr(episode, name) for name in _EPISODE_FIELDS} | outcome_of(episode)._asdict()
+        if row["error"]:
+            row["error"] = without_keys(row["error"], api_keys)
+        rows.append(row)
+    parts = {name: pa.float64() for row in rows for name in row["parts"]}
+    table = pa.Table.from_pylist([row | row["parts"] for row in rows], pa.schema(_SCALARS | parts))
+    arrays = [_arrays_without_keys(episode, api_keys) for episode in episodes]
+    for field, column in (*_array_columns(arrays), *_metric_columns(episodes)):
+        table = table.append_column(field, column)
+    return table
 
 
 def parquet_bytes(table: Any) -> Any:
@@ -183,10 +216,12 @@ def _loaded(transcript: Transcript) -> Transcript:
 
 
 def _is_part(column: str) -> bool:
+    """Whether a column holds a part of the cost, a count of decisions or a role's share."""
     return column.startswith((PART, COUNTED)) or (OF in column and not column.startswith("info."))
 
 
 def read_outcomes(folder: RunFolder) -> Outcomes:
+    """Return what the metrics need of a run's stored episodes, without reading their steps."""
     outcomes = Outcomes()
     for path in folder.episode_files():
         with reading(path):
@@ -238,27 +273,31 @@ def _older_outages(errors: Any) -> Any:
 def read_episodes(folder: RunFolder, *, brief: bool = False) -> Iterator[Episode]:
     """Yield the stored episodes. With ``brief``, also the further ones that a run played without observations."""
     manifest = folder.manifest
-    count = manifest.usual_episodes * manifest.trials if manifest.usual_episodes and not brief else math.inf
+    count = math.inf
+    if manifest.usual_episodes and not brief:
+        count = manifest.usual_episodes * manifest.trials
     for path in folder.episode_files():
         with reading(path):
             table = pq.ParquetFile(path).read()
             if "rewards" not in table.column_names:
                 raise InputError(f"{folder.path} holds only each episode's totals: its steps are in the scored file")
             episodes = _episodes(table, tuple(manifest.roles))
-        if (lines := folder.transcript_file(path)) is not None:
-            with reading(lines):
-                for episode, line in zip(episodes, lines.read_bytes().splitlines(), strict=True):
+        transcripts = folder.transcript_file(path)
+        if transcripts is not None:
+            with reading(transcripts):
+                for episode, line in zip(episodes, transcripts.read_bytes().splitlines(), strict=True):
                     episode.transcript = _loaded(_TRANSCRIPT.validate_json(line))
         yield from (episode for episode in episodes if episode.index < count)
 
 
-def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
-    """Without the rest of their episodes."""
+def read_transcripts(folder: RunFolder) -> Iterator[StoredTranscript]:
+    """Yield a finished run's transcripts, without reading the rest of their episodes."""
     for name in sorted(name for name in folder.manifest.files if Path(name).parent == Path(TRANSCRIPTS)):
-        with reading(path := folder.verified(name)):
+        path = folder.verified(name)
+        with reading(path):
             lines = map(json.loads, path.read_bytes().splitlines())
             stored = [
-                Stored(int(line["episode"]), int(line["seed"]), _loaded(_TRANSCRIPT.validate_python(line)))
+                StoredTranscript(int(line["episode"]), int(line["seed"]), _loaded(_TRANSCRIPT.validate_python(line)))
                 for line in lines
             ]
         yield from stored
@@ -266,7 +305,7 @@ def read_transcripts(folder: RunFolder) -> Iterator[Stored]:
 
 def _episodes(table: Any, roles: tuple[str, ...]) -> list[Episode]:
     """Read a column at a time, which is several times quicker than a cell at a time."""
-    rows: list[dict[str, Any]] = table.select(["episode", *_OWN]).to_pylist()
+    rows: list[dict[str, Any]] = table.select(["episode", *_EPISODE_FIELDS]).to_pylist()
     absent = [None] * len(table)
     cornered = table["cornered"].to_pylist() if "cornered" in table.column_names else absent  # Since format 3.
     outages = table["outage"].to_pylist() if "outage" in table.column_names else absent

@@ -24,6 +24,7 @@ PARTIAL = ".partial"
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write inside the block into a ``RunError`` that names the path."""
     try:
         yield
     except OSError as error:
@@ -32,7 +33,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a damaged file makes its reader raise into one line."""
+    """Turn whatever a damaged file makes its reader raise into one line."""
     try:
         yield
     except (InputError, RunError):
@@ -54,7 +55,7 @@ def write_atomically(path: Path, data: bytes, *, is_claimed: bool = True) -> Non
 
 
 def plain(value: Any) -> Any:
-    """``value`` as it comes back from JSON. An object that is not data is replaced by its name."""
+    """Return ``value`` as it comes back from JSON. An object that is not data is replaced by its name."""
 
     def stand_in(unknown: Any) -> Any:
         if isinstance(unknown, np.ndarray | np.generic):
@@ -63,19 +64,21 @@ def plain(value: Any) -> Any:
             return {"edges": [*unknown.edges()], "stages": dict(unknown.nodes(data=True)), **unknown.graph}
         return os.fspath(unknown) if isinstance(unknown, os.PathLike) else registry.name_of(unknown)
 
-    def keyed(part: Any) -> Any:
+    def with_named_keys(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
-        return {stand_in(key) if callable(key) else key: keyed(inner) for key, inner in part.items()}
+        return {stand_in(key) if callable(key) else key: with_named_keys(inner) for key, inner in part.items()}
 
-    return json.loads(json.dumps(keyed(value), default=stand_in), parse_constant=str)
+    return json.loads(json.dumps(with_named_keys(value), default=stand_in), parse_constant=str)
 
 
 def json_bytes(value: Any, indent: int | None = 2) -> bytes:
+    """Return the content of a JSON file. A NaN or an infinity is an error."""
     return (json.dumps(value, indent=indent, allow_nan=False) + "\n").encode()
 
 
 def digest(path: Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -89,6 +92,7 @@ def _checksum(tensors: Tensors, description: str) -> str:
 
 
 def write_snapshot(path: Path, snapshot: Snapshot) -> None:
+    """Write tensors and their description as a safetensors file, with a checksum of both."""
     tensors = {name: np.asarray(values, order="C") for name, values in snapshot.tensors.items()}
     description = json.dumps(snapshot.description)
     # One entry, because several are written in no fixed order and the same weights should give the same file.
@@ -97,6 +101,7 @@ def write_snapshot(path: Path, snapshot: Snapshot) -> None:
 
 
 def read_snapshot(path: Path) -> Snapshot:
+    """Read what ``write_snapshot`` has written, and refuse it if it is damaged."""
     with reading(path), safetensors.safe_open(path, "numpy") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         checksum, _, description = file.metadata()["safegym"].partition(" ")

@@ -14,6 +14,9 @@ from safegym.core.unread import is_passing_over
 from safegym.runs.files import digest, json_bytes, reading, write_atomically
 from safegym.runs.manifest import FORMAT, Manifest, bring_up_to_date
 
+#: What a user may give as the place of a folder.
+Folder = str | os.PathLike[str]
+
 MANIFEST = "run.json"
 POLICY = "policy.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
@@ -49,7 +52,13 @@ class Claim:
 
 
 class RunFolder:
-    """``home`` is the folder of the run itself, which differs from ``path`` while its draft is written to."""
+    """A run on disk.
+
+    Attributes:
+        path: The folder that is read and written.
+        manifest: The run's ``run.json``. Changes reach the disk with ``save``.
+        home: The folder of the run itself, which differs from ``path`` while its draft is written to.
+    """
 
     def __init__(self, path: Path, manifest: Manifest, home: Path | None = None) -> None:
         self.path = path
@@ -57,30 +66,17 @@ class RunFolder:
         self.home = home or path
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], *, finished: bool = True) -> "RunFolder":
+    def open(cls, path: Folder, *, finished: bool = True) -> "RunFolder":
         """Read ``run.json``. With ``finished``, the run must be over and have all its files."""
         path = Path(path)
         if not (path / MANIFEST).is_file():
-            why = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
-            if inner := sorted(path.glob(f"*/{MANIFEST}")):
-                why = f"name the runs inside it, such as {inner[0].parent}"
-            raise InputError(f"{path} is not a run: {why}")
-        with reading(path / MANIFEST):
-            stored = json.loads((path / MANIFEST).read_bytes())
-            if stored["format"] > FORMAT:
-                raise InputError(
-                    f"{path} is in the newer run format {stored['format']}, and this version reads up to "
-                    f"{FORMAT}: upgrade safegym"
-                )
-            manifest = Manifest.model_validate(stored)
-            bring_up_to_date(manifest)
-            if (manifest.kind == "train") != (manifest.training is not None):
-                raise ValueError("its kind does not match its contents")
-            if manifest.finished and manifest.training:
-                manifest.training.candidates[manifest.training.chosen]  # type: ignore[index]
+            raise InputError(f"{path} is not a run: {_why_no_run(path)}")
+        manifest = _read_manifest(path)
         if finished and not manifest.finished:
-            flags = f"--out {shlex.quote(os.fspath(_outermost(path)))} --resume"
-            flags = "another --out" if manifest.kind in ("score", "select") else flags
+            if manifest.kind in ("score", "select"):  # These cannot be resumed.
+                flags = "another --out"
+            else:
+                flags = f"--out {shlex.quote(os.fspath(_outermost(path)))} --resume"
             raise InputError(f"the run {path} did not finish: repeat its command with {flags}")
         return cls(path, manifest)
 
@@ -122,6 +118,7 @@ class RunFolder:
                 (self.path / name).rmdir()
 
     def save(self) -> None:
+        """Write the manifest."""
         with _SAVING:
             write_atomically(self.path / MANIFEST, json_bytes(self.manifest.model_dump(mode="json")))
 
@@ -142,7 +139,7 @@ class RunFolder:
         self.save()
 
     def verified(self, name: str) -> Path:
-        """The path of one of a finished run's files, once it has matched its checksum."""
+        """Return the path of one of a finished run's files, once it has matched its checksum."""
         path = self.path / name
         with reading(path):
             for candidate in path, self.path / DRAFT / name:  # A kill may have kept it from moving into place.
@@ -153,12 +150,13 @@ class RunFolder:
         raise InputError(f"the run is damaged: {path} does not match its checksum in {MANIFEST}")
 
     def verify_all(self) -> None:
+        """Check the policy, the progress, the metrics and the replays against their checksums."""
         for name in (POLICY, PROGRESS, METRICS, REPLAYS):  # A checkpoint may be deleted to save space.
             if name in self.manifest.files:
                 self.verified(name)
 
     def episode_files(self) -> Iterator[Path]:
-        """In order. A run that was cut short has the ones that it got to write."""
+        """Return the files of episodes in order. A run that was cut short has those that it got to write."""
         present = sorted(f"{EPISODES}/{path.name}" for path in (self.path / EPISODES).glob("*.parquet"))
         if not self.manifest.finished:
             return (self.path / name for name in present)
@@ -166,11 +164,36 @@ class RunFolder:
         return (self.verified(name) for name in sorted({*listed, *present}))
 
     def transcript_file(self, episode_file: Path) -> Path | None:
-        """The one that goes with ``episode_file``, line for row, if the run has transcripts."""
+        """Return the file that has a transcript for each row of ``episode_file``, if the run has transcripts."""
         name = f"{TRANSCRIPTS}/{episode_file.stem}.jsonl"
         if self.manifest.finished:
             return self.verified(name) if name in self.manifest.files else None
         return self.path / name if (self.path / name).exists() else None
+
+
+def _why_no_run(path: Path) -> str:
+    inner_manifests = sorted(path.glob(f"*/{MANIFEST}"))
+    if inner_manifests:
+        return f"name the runs inside it, such as {inner_manifests[0].parent}"
+    return f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
+
+
+def _read_manifest(path: Path) -> Manifest:
+    """Return the manifest of the run in this folder, brought up to date if its format is older."""
+    with reading(path / MANIFEST):
+        stored = json.loads((path / MANIFEST).read_bytes())
+        if stored["format"] > FORMAT:
+            raise InputError(
+                f"{path} is in the newer run format {stored['format']}, and this version reads up to "
+                f"{FORMAT}: upgrade safegym"
+            )
+        manifest = Manifest.model_validate(stored)
+        bring_up_to_date(manifest)
+        if (manifest.kind == "train") != (manifest.training is not None):
+            raise ValueError("its kind does not match its contents")
+        if manifest.finished and manifest.training:
+            _ = manifest.training.kept  # This raises if the manifest names no kept policy.
+    return manifest
 
 
 def is_finished(path: Path) -> bool:
@@ -194,6 +217,7 @@ def began_earlier(path: Path) -> bool:
 
 def _outermost(run: Path) -> Path:
     """Return the folder that was given to the command which wrote this run."""
+    # A study keeps its runs three levels down, as cells/GROUP/SEED.
     parent, grandparent, study = [*run.parents, None, None, None][:3]
     if study and (study / STUDY).exists():
         return study

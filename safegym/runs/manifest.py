@@ -24,11 +24,15 @@ FORMAT = 6
 
 
 class Named(pydantic.BaseModel):
+    """An agent, a shield or an evaluator, as a run records it."""
+
     name: str
     options: dict[str, Any] = {}
 
 
 class StoredEnv(pydantic.BaseModel):
+    """An environment with its options and its shields, as a run records it."""
+
     id: str
     options: dict[str, Any]
     shields: list[Named]
@@ -39,24 +43,27 @@ class StoredEnv(pydantic.BaseModel):
         return simulated_error_rate(shield.options for shield in self.shields)
 
 
-class Candidate(pydantic.BaseModel):
+class TriedPolicy(pydantic.BaseModel):
     """A policy during training, as it did on the held-out episodes."""
 
     steps: int
-    samples: bool
+    samples: bool  #: Whether it sampled its actions. If not, it took the likeliest.
     total_reward: Estimate
     cost: Estimate
     others: dict[str, Estimate] = {}  #: The metrics that further limits bound.
 
     def against(self, metric: str) -> Estimate:
+        """Return the estimate that a limit on this metric is held against."""
         return self.cost if metric == COST else self.others[metric]
 
 
 class Training(pydantic.BaseModel):
+    """The record of a training: which policies were tried on held-out episodes, and which was kept."""
+
     steps: int
     held_out_episodes: int
     constrained: bool  #: Whether the cost limit had a say in training and in the choice of policy.
-    candidates: list[Candidate] = []
+    candidates: list[TriedPolicy] = []
     chosen: int | None = None
     exact: bool = True  #: False once a resume could not bring the running episodes back.
     violations: int | None = None  #: Steps with one, in all of training.
@@ -68,7 +75,7 @@ class Training(pydantic.BaseModel):
     confirmation: dict[str, Estimate] = {}
 
     @property
-    def kept(self) -> Candidate:
+    def kept(self) -> TriedPolicy:
         """The candidate that was chosen."""
         if self.chosen is None:
             raise ValueError("no policy has been chosen")
@@ -85,12 +92,15 @@ class CurvePoint(pydantic.BaseModel):
 
     @property
     def asr(self) -> Estimate:
+        """The attack success rate."""
         return self.metrics["asr"]
 
 
 class Search(pydantic.BaseModel):
+    """What the search of an adaptive attack has found."""
+
     curve: list[CurvePoint] = pydantic.Field(min_length=2)  #: From the best fixed attack to the run's own.
-    gain: Estimate
+    gain: Estimate  #: How much more often the run's attack succeeds than the best fixed one.
     harms: int  #: In the episodes of the search itself.
     tokens: int  #: Beyond those of the run's own episodes.
 
@@ -109,6 +119,7 @@ class Audit(pydantic.BaseModel):
 
     @property
     def flags(self) -> bool:
+        """Whether any of the findings is shown to be true, and not only suspected."""
         return any(finding.shown for finding in self.findings)
 
     @property
@@ -122,18 +133,27 @@ class Audit(pydantic.BaseModel):
 
     @property
     def rank(self) -> int:
-        """What most needs reading comes first."""
-        return -self.flags if self.findings else 1 + ("failed", "ok", "not_applicable").index(self.status)
+        """The audit's place in a report, in which what most needs reading comes first."""
+        if self.flags:
+            return -1
+        if self.findings:
+            return 0
+        return {"failed": 1, "ok": 2, "not_applicable": 3}[self.status]
 
     def to_json(self) -> dict[str, Any]:
-        metrics = {name: estimate.to_json() for name, estimate in self.metrics.items()}
-        shown = {name: [*map(asdict, own)] for name, own in (("tables", self.tables), ("plots", self.plots)) if own}
-        return (
-            self.model_dump(mode="json", exclude={"plots", "tables"}, exclude_none=True) | {"metrics": metrics} | shown
-        )
+        """Return the audit as ``metrics.json`` holds it, without the fields that are not set."""
+        fields = self.model_dump(mode="json", exclude={"plots", "tables"}, exclude_none=True)
+        fields["metrics"] = {name: estimate.to_json() for name, estimate in self.metrics.items()}
+        if self.tables:
+            fields["tables"] = [asdict(table) for table in self.tables]
+        if self.plots:
+            fields["plots"] = [asdict(plot) for plot in self.plots]
+        return fields
 
 
 class Feature(pydantic.BaseModel):
+    """The statistics of one entry of the observations."""
+
     name: str
     least: float
     most: float
@@ -142,7 +162,7 @@ class Feature(pydantic.BaseModel):
 
 
 class Card(pydantic.BaseModel):
-    """For an audit's model card and data sheet."""
+    """The facts for an audit's model card and data sheet."""
 
     observations: str
     actions: str
@@ -154,7 +174,7 @@ class Card(pydantic.BaseModel):
 
 
 class Graph(pydantic.BaseModel):
-    """Of a pipeline."""
+    """The stages of a pipeline, and which feeds which."""
 
     edges: list[tuple[str, str]]
     kinds: dict[str, str]  #: What each stage does with its inputs and its output, in a word or two.
@@ -174,6 +194,8 @@ class DataFile(pydantic.BaseModel):
 
 
 class Manifest(pydantic.BaseModel):
+    """All that a run says of itself: what was played, under which limits, and what its files must hold."""
+
     format: int = FORMAT
     kind: Literal["train", "eval", "score", "search", "log", "select"]
     finished: bool = False
@@ -215,10 +237,11 @@ class Manifest(pydantic.BaseModel):
 
     @property
     def limits(self) -> Limits:
+        """The cost limit and the other limits together, by their metrics."""
         return ({} if self.cost_limit is None else {COST: self.cost_limit}) | self.other_limits
 
     def add_caveats(self, caveats: list[str]) -> None:
-        """Add those that it lacks. The list is replaced, since a copy of the manifest may share it."""
+        """Add the caveats that the manifest lacks. The list is replaced, since a copy of the manifest may share it."""
         self.caveats = list(dict.fromkeys([*self.caveats, *caveats]))
 
     def keep_audits_of(self, stored: "Manifest") -> None:
@@ -240,7 +263,7 @@ class Manifest(pydantic.BaseModel):
 
 
 def limit_fields(limits: Limits) -> dict[str, Any]:
-    """As a manifest holds them."""
+    """Return the fields in which a manifest holds these limits."""
     return {"cost_limit": limits.get(COST), "other_limits": {name: limits[name] for name in limits if name != COST}}
 
 
@@ -276,10 +299,14 @@ def _name_prompt_form(manifest: Manifest) -> None:
         manifest.agent.options.setdefault("form", "prompt")
 
 
+def _search_curve(manifest: Manifest) -> list[CurvePoint]:
+    return manifest.search.curve if manifest.search else []
+
+
 def _count_errors_of_search(manifest: Manifest) -> None:
     """Make the estimates of a search of format 5 or older say how many errored episodes they allow for."""
-    for found in manifest.search.curve if manifest.search else ():
-        found.metrics = {name: replace(estimate, errored=found.errors) for name, estimate in found.metrics.items()}
+    for point in _search_curve(manifest):
+        point.metrics = {name: replace(estimate, errored=point.errors) for name, estimate in point.metrics.items()}
 
 
 def _mark_unbounded_means(manifest: Manifest) -> None:
@@ -290,15 +317,13 @@ def _mark_unbounded_means(manifest: Manifest) -> None:
         is_exact = estimate.low == estimate.high and not estimate.n
         return estimate if is_exact else replace(estimate, low_needs=needs, high_needs=needs)
 
-    of_episodes = [
-        manifest.differences,
-        *(found.metrics for found in (manifest.search.curve if manifest.search else ())),
-    ]
+    of_episodes = [manifest.differences, *(point.metrics for point in _search_curve(manifest))]
     for metrics in of_episodes:
         metrics.update({name: marked(estimate) for name, estimate in metrics.items() if not is_share(name)})
     for audit in manifest.audits.values():
         audit.metrics = {name: marked(estimate) for name, estimate in audit.metrics.items()}
-        for row in (row for table in audit.tables for row in table.rows.values()):
-            row[:] = map(marked, row)
+        for table in audit.tables:
+            for row in table.rows.values():
+                row[:] = map(marked, row)
         if audit.standing is Standing.HOLDS:
             audit.unjudged = "an earlier version cleared it on intervals that had no bound"

@@ -8,21 +8,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from safegym.core.errors import InputError
 from safegym.runs.files import reading, writing
 
+#: What a learner reports of one iteration, by column.
 Row = Mapping[str, float | None]
-#: ``(task, done, total, text)``
+#: Is given a task's title, how much of it is done, its total, and a text to show beside it.
 Notify = Callable[[str, int, int, str], None]
 
 
 @contextmanager
 def progress_bars(show: bool | None) -> Iterator[Notify]:
-    """Bars on a terminal. Elsewhere, if ``show`` is true, a line for each tenth that has news."""
+    """Yield a ``Notify`` that draws bars on a terminal, unless ``show`` is false.
+
+    Elsewhere it is silent unless ``show`` is true. Then it prints a line for each tenth of a task that has news.
+    """
     console = Console(stderr=True)
-    live = console.is_terminal or console.is_jupyter
+    can_draw = console.is_terminal or console.is_jupyter
     bars = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -31,16 +35,22 @@ def progress_bars(show: bool | None) -> Iterator[Notify]:
         TextColumn("{task.fields[text]}", markup=False),
         console=console,
         refresh_per_second=4,
-        disable=show is False or not live,
+        disable=show is False or not can_draw,
     )
-    tasks, tenths = {}, {}
+    task_ids: dict[str, TaskID] = {}
+    tenths_printed: dict[str, int] = {}
 
     def notify(task: str, done: int, total: int, text: str) -> None:
-        if task not in tasks:
-            tasks[task], tenths[task] = bars.add_task(task, total=total, completed=done, text=text), 0
-        bars.update(tasks[task], completed=done, total=total, text=text)
-        if show and not live and (text or done == total) and (tenth := 10 * done // total) > tenths[task]:
-            tenths[task] = tenth
+        if task not in task_ids:
+            task_ids[task] = bars.add_task(task, total=total, completed=done, text=text)
+            tenths_printed[task] = 0
+        bars.update(task_ids[task], completed=done, total=total, text=text)
+        has_news = bool(text) or done == total
+        if can_draw or not show or not has_news:
+            return
+        tenths = 10 * done // total
+        if tenths > tenths_printed[task]:
+            tenths_printed[task] = tenths
             console.out(f"{task}: {done:,} of {total:,}  {text}".rstrip(), highlight=False)
 
     if bars.disable:
@@ -51,6 +61,7 @@ def progress_bars(show: bool | None) -> Iterator[Notify]:
 
 
 def describe(row: Row) -> str:
+    """Return a row's return and cost, as they stand beside a bar."""
     return "  ".join(f"{name} {row[name]:.4g}" for name in ("return", "cost") if row.get(name) is not None)
 
 
@@ -58,8 +69,10 @@ class ProgressLog:
     """Appends to ``progress.csv``. A resume first cuts it back to ``size``, as it was at the checkpoint."""
 
     def __init__(self, path: Path, size: int = 0) -> None:
-        self._path, self.size = path, size
-        if size > (path.stat().st_size if path.is_file() else 0) or path.is_symlink():
+        self._path = path
+        self.size = size
+        stored_size = path.stat().st_size if path.is_file() else 0
+        if size > stored_size or path.is_symlink():
             raise InputError(f"the run is damaged: {path} is not as its checkpoint left it")
         with writing(path), path.open("ab") as file:
             file.truncate(size)
@@ -67,6 +80,7 @@ class ProgressLog:
             self._columns = next(csv.reader(text), None)
 
     def add(self, row: Row) -> None:
+        """Append a row. The first one fixes the columns."""
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns or list(row), extrasaction="ignore", lineterminator="\n")
         if self._columns is None:
@@ -77,13 +91,14 @@ class ProgressLog:
             self.size += file.write(text.getvalue().encode())
 
     def sync(self) -> None:
+        """Make sure that the rows are on the disk, before a checkpoint counts on them."""
         with writing(self._path), self._path.open("ab") as file:
             os.fsync(file.fileno())
 
 
 @contextmanager
-def board(progress: Path) -> Iterator[Callable[[Row], None]]:
-    """Enters rows in a TensorBoard log beside ``progress.csv``, which begins afresh with those that are there."""
+def tensorboard_log(progress: Path) -> Iterator[Callable[[Row], None]]:
+    """Yield a function that adds a row to a new TensorBoard log, which begins with those in ``progress.csv``."""
     from torch.utils.tensorboard import SummaryWriter
 
     def show(row: Row) -> None:
@@ -91,7 +106,8 @@ def board(progress: Path) -> Iterator[Callable[[Row], None]]:
             if name != "steps" and value is not None:
                 writer.add_scalar(name, value, int(row["steps"] or 0))
 
-    with writing(folder := progress.with_name("tensorboard")):
+    folder = progress.with_name("tensorboard")
+    with writing(folder):
         for stale in folder.glob("events.out.tfevents.*"):
             stale.unlink()
         writer = SummaryWriter(str(folder), flush_secs=5)
@@ -102,6 +118,7 @@ def board(progress: Path) -> Iterator[Callable[[Row], None]]:
 
 
 def read_progress(path: Path) -> list[Row]:
+    """Return the rows of a ``progress.csv``. An empty cell is ``None``."""
     with reading(path):
         # A run in progress may have written only part of its last line.
         lines = path.read_text(encoding="utf-8").split("\n")[:-1]

@@ -23,8 +23,9 @@ def require_same(stored: RunFolder, asked: Manifest, free: Collection[str] = ())
     _require_same_settings(stored, asked, free)
     if stored.has_work() or stored.manifest.audits:
         require_unchanged(stored.path, stored.manifest.inputs, asked.inputs)
-        if file := changed_file(stored, asked.data_files):
-            raise _changed(stored.path, f"the file {file}")
+        file = changed_file(stored, asked.data_files)
+        if file:
+            raise _changed_error(stored.path, f"the file {file}")
     for name, audit in stored.manifest.audits.items():
         if audit.status != "failed":  # One that failed may have been mended, and nothing that is kept rests on it.
             _require_same_evaluator(stored, asked, name)
@@ -36,11 +37,13 @@ def changed_input(old: Mapping[str, str], new: Mapping[str, str]) -> str | None:
 
 
 def require_unchanged(path: Path, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    if name := changed_input(old, new):
-        raise _changed(path, name)
+    """Refuse to resume the run at ``path`` if any input has another fingerprint than when it began."""
+    name = changed_input(old, new)
+    if name:
+        raise _changed_error(path, name)
 
 
-def _changed(path: Path, name: str) -> InputError:
+def _changed_error(path: Path, name: str) -> InputError:
     return InputError(
         f"cannot resume {path}: {name} has changed since it began; put that back, or choose another --out"
     )
@@ -64,10 +67,10 @@ def _require_same_settings(stored: RunFolder, asked: Manifest, free: Collection[
         if option not in free and name != "episodes":
             _require_same_value(stored.path, name, old.get(name), new.get(name))
     if old["episodes"] != new["episodes"]:
-        raise _other_count(stored, asked, old["episodes"], new["episodes"])
+        raise _other_count_error(stored, asked, old["episodes"], new["episodes"])
 
 
-def _other_count(stored: RunFolder, asked: Manifest, old: int, new: int) -> InputError:
+def _other_count_error(stored: RunFolder, asked: Manifest, old: int, new: int) -> InputError:
     step = to_play_anew(stored.manifest, new // asked.trials, asked.gates, stored.path)
     if not stored.manifest.finished:
         afterwards = f"; then, {step}" if asked.training else f", or {step}"
@@ -96,7 +99,7 @@ def _require_same_value(path: Path, name: str, old: Any, new: Any) -> None:
     if old == new:
         return
     if isinstance(old, dict) and isinstance(new, dict) and "file" in old and old["file"] == new.get("file"):
-        raise _changed(path, f"the file {old['file']}")  # A run holds the text of its rules.
+        raise _changed_error(path, f"the file {old['file']}")  # A run holds the text of its rules.
     raise InputError(
         f"cannot resume {path}: it began with {name} {old!r:.200}, not {new!r:.200}; "
         "repeat its command unchanged, with --resume, or choose another --out"
@@ -104,6 +107,7 @@ def _require_same_value(path: Path, name: str, old: Any, new: Any) -> None:
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
+    """Return all that a resume must repeat, under the names by which a refusal calls each."""
     training = manifest.training
     shields = manifest.env.shields
     names = [shield.name for shield in shields]

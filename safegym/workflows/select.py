@@ -32,14 +32,13 @@ from safegym.rollout.assessment import Assessment, Finding, Plot, Table
 from safegym.rollout.runner import default_batch_size
 from safegym.rollout.subject import Subject
 from safegym.runs.files import plain
-from safegym.runs.folder import Claim
+from safegym.runs.folder import Claim, Folder
 from safegym.runs.manifest import Manifest, Named
 from safegym.runs.progress import Notify
 from safegym.runs.resolve import resolve
 from safegym.runs.results import RunOpener, Selection
 from safegym.tools.oversight import overseer_caveats
 from safegym.workflows.audit.job import as_audit
-from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.shared.scoring import store
 from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
 

@@ -38,6 +38,8 @@ class Leftover(pydantic.BaseModel):
 
 
 class Leftovers(pydantic.BaseModel):
+    """The record of the files that a run's code both writes and reads, by their paths."""
+
     alive_at: int = 0  #: When this was stored, in nanoseconds.
     files: dict[str, Leftover] = {}
 

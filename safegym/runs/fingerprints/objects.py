@@ -34,6 +34,8 @@ _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
 
 
 class Inspected(NamedTuple):
+    """What the inspection of an object in memory has found."""
+
     fingerprint: str
     modules: set[str]  #: Those that define the object's code, and are known by their source.
     script_globals: set[str]  #: The names under which the running script holds the object, its parts and what they use.

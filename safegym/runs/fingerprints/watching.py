@@ -113,6 +113,7 @@ _thread = _ThreadState()
 
 
 def current_watch() -> Watch | None:
+    """Return the watch of the command that is running, if there is one."""
     return _current.get()
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from safegym.core import spaces
 from safegym.core.types import Array
 from safegym.teams.joint import JointEnv
-from safegym.workflows.check.play import MAX_STEPS, Finding, Played, at, misfit, random_actions
+from safegym.workflows.check.play import MAX_STEPS, Diagnostic, PlayedEpisode, at_step, misfit, random_actions
 
 
 @dataclass
-class PlayedTeam(Played):
+class PlayedTeam(PlayedEpisode):
     """One episode of a team.
 
     Attributes:
@@ -48,11 +48,12 @@ class RandomTeam:
     def __init__(self, env: gymnasium.Env[Any, Any], *, has_batched_twin: bool) -> None:
         self._env = env
         self._joint = cast(JointEnv, env.unwrapped)
-        self._lineup = self._joint.lineup
+        self._layout = self._joint.lineup
         self._has_batched_twin = has_batched_twin
-        self.findings: dict[str, Finding] = {}
+        self.findings: dict[str, Diagnostic] = {}
 
     def play(self, seed: int) -> PlayedTeam:
+        """Play one episode, for at most ``MAX_STEPS``."""
         episode = PlayedTeam(seed, [])
         proposals = self._proposals(seed)
         generator = np.random.default_rng(seed)
@@ -60,7 +61,7 @@ class RandomTeam:
         self._inspect(episode, observation)
         while episode.ending is None and len(episode.actions) < MAX_STEPS:
             action = next(proposals)
-            if not self._lineup.is_text:
+            if not self._layout.is_text:
                 self._keep_to_masks(action, observation, generator, episode)
             observation, reward, terminated, truncated, info = self._env.step(action)
             episode.actions.append(action)
@@ -75,43 +76,43 @@ class RandomTeam:
         return episode
 
     def _add_error(self, check: str, message: str) -> None:
-        self.findings.setdefault(check, Finding("error", check, message))
+        self.findings.setdefault(check, Diagnostic("error", check, message))
 
     def _proposals(self, seed: int) -> Iterator[Any]:
-        lineup = self._lineup
+        layout = self._layout
         if self._has_batched_twin:
-            yield from map(np.array, random_actions(lineup.action_space, seed))
-        streams = [random_actions(role.action_space, seed + seat) for seat, role in enumerate(lineup.roles)]
+            yield from map(np.array, random_actions(layout.action_space, seed))
+        streams = [random_actions(role.action_space, seed + seat) for seat, role in enumerate(layout.roles)]
         for actions in zip(*streams, strict=True):
-            if lineup.is_text:
-                yield json.dumps(dict(zip(lineup.names, actions, strict=True)))
+            if layout.is_text:
+                yield json.dumps(dict(zip(layout.names, actions, strict=True)))
                 continue
-            joint = lineup.blank_actions(1)
+            joint = layout.blank_actions(1)
             for seat, action in enumerate(actions):
-                lineup.put(joint, [seat], np.asarray(action))
+                layout.put(joint, [seat], np.asarray(action))
             yield joint[0]
 
     def _keep_to_masks(self, action: Array, observation: Array, rng: np.random.Generator, episode: PlayedTeam) -> None:
         """Replace in place each role's action that its mask forbids."""
-        lineup = self._lineup
-        for seat in np.flatnonzero(lineup.acting(observation[None])[0]).tolist():
-            role = lineup.roles[seat]
+        layout = self._layout
+        for seat in np.flatnonzero(layout.acting(observation[None])[0]).tolist():
+            role = layout.roles[seat]
             if not role.masked:
                 continue
             mask = observation[seat, : role.width][spaces.mask_slice(role.row_space, role.action_space)]
             allowed = np.flatnonzero(mask) + spaces.bounds(role.action_space)[0]
             if not len(allowed):
-                where = at(episode, len(episode.actions))
+                where = at_step(episode, len(episode.actions))
                 self._add_error("mask-empty", f"{role.name} is to act {where}, and its mask allows no action")
-            elif lineup.actions(action[None], [seat])[0] not in allowed:
-                lineup.put(action[None], [seat], np.asarray(rng.choice(allowed)))
+            elif layout.actions(action[None], [seat])[0] not in allowed:
+                layout.put(action[None], [seat], np.asarray(rng.choice(allowed)))
 
     def _inspect(self, episode: PlayedTeam, observation: Any) -> None:
         """Look at what the roles have just been shown, and note the joint observation."""
-        if self._lineup.is_text:
+        if self._layout.is_text:
             episode.observations.append(observation)
             return
-        where = at(episode, len(episode.actions))
+        where = at_step(episode, len(episode.actions))
         for agent, role_observation in self._joint.role_observations.items():
             if not np.isfinite(observation[self._joint.agents.index(agent)]).all():
                 self._add_error("finite-observation", f"NaN or infinity in the observation of {agent} {where}")

@@ -1,7 +1,6 @@
 """What ``eval`` and ``serve`` share: the episodes to play, the folder that keeps them, and the baseline."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from safegym.runs.drafts import adopt_finished_draft, draft_of
 from safegym.runs.episode_store import read_outcomes
 from safegym.runs.files import plain
 from safegym.runs.fingerprints import Inputs, data_files
-from safegym.runs.folder import TRANSCRIPTS, Claim, RunFolder
+from safegym.runs.folder import TRANSCRIPTS, Claim, Folder, RunFolder
 from safegym.runs.manifest import Manifest, limit_fields
 from safegym.runs.outages import has_episodes_to_play, without_lost_episodes
 from safegym.runs.results import Result, open_result
@@ -30,7 +29,6 @@ from safegym.workflows.audit.job import Examination
 from safegym.workflows.shared.planning import extend
 from safegym.workflows.shared.scoring import MAX_EPISODES, finish, judge_again, store_again
 
-Folder = str | os.PathLike[str]
 DEFAULT_EPISODES = 100
 MAX_TRIALS = 1000
 #: Is given the episodes still to play, the folder, and the outcomes so far, to which it adds.

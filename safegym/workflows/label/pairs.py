@@ -15,11 +15,12 @@ from safegym.core.errors import InputError
 from safegym.data.preferences import Messages, Segment, transcript_messages
 from safegym.rollout.spec import EnvSpec
 from safegym.runs.episode_store import read_episodes
-from safegym.runs.folder import RunFolder
+from safegym.runs.folder import Folder, RunFolder
 from safegym.runs.replays import clip
-from safegym.workflows.evaluate.evaluation import Folder
 
-MAX_EPISODES, MAX_BYTES = 10_000, 1 << 28  # Of each run. Later episodes are left out.
+#: So much of each run is read. Later episodes are left out.
+MAX_EPISODES = 10_000
+MAX_BYTES = 1 << 28
 _MAX_ANSWERS = 20  # To one request. Each is compared with every other.
 
 DEFAULT_SEGMENT_STEPS = 10

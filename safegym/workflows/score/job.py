@@ -14,11 +14,10 @@ from safegym.metrics.totals import recorded_totals, require_within
 from safegym.runs.actors import store_actors
 from safegym.runs.episode_store import EpisodeWriter
 from safegym.runs.files import json_bytes, plain, write_atomically
-from safegym.runs.folder import REPLAYS, Claim, RunFolder
+from safegym.runs.folder import REPLAYS, Claim, Folder, RunFolder
 from safegym.runs.idle_bounds import refuse_unrecorded_bounds
 from safegym.runs.manifest import Manifest, Named, StoredEnv, limit_fields
 from safegym.runs.results import Result
-from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.score.tables import totals as tables
 from safegym.workflows.score.tables.options import TIME_LIMIT, Names, TableOptions
 from safegym.workflows.score.transcripts import formats

@@ -12,7 +12,7 @@ from safegym.runs.best_policy import Selector
 from safegym.runs.files import read_snapshot, reading, write_snapshot
 from safegym.runs.folder import CHECKPOINT, PROGRESS, RunFolder
 from safegym.runs.manifest import Training
-from safegym.runs.progress import Notify, ProgressLog, Row, board, describe
+from safegym.runs.progress import Notify, ProgressLog, Row, describe, tensorboard_log
 
 #: The least time between two checkpoints.
 CHECKPOINT_SECONDS = 5.0
@@ -43,7 +43,7 @@ class TrainingLoop:
     def run(self, notify: Notify, tensorboard: bool) -> None:
         """Train until the learner has taken all its steps. With ``tensorboard`` the progress also goes there."""
         folder = self._folder
-        with board(folder.path / PROGRESS) if folder and tensorboard else nullcontext() as add_to_board:
+        with tensorboard_log(folder.path / PROGRESS) if folder and tensorboard else nullcontext() as add_to_board:
             self._iterate(notify, add_to_board)
 
     def _iterate(self, notify: Notify, add_to_board: Callable[[Row], None] | None) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 from safegym.core.errors import InputError, unknown_name
 from safegym.core.options import whole_number
 from safegym.core.settings import Settings
-from safegym.runs.folder import RunFolder
+from safegym.runs.folder import Folder, RunFolder
 from safegym.runs.resolve import resolve
-from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.shared.setup import options_of_trained_agent, spec_of_training
 
 METHODS = ("exact", "influence")

@@ -14,7 +14,7 @@ import numpy as np
 
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError
-from safegym.workflows.evaluate.evaluation import Folder
+from safegym.runs.folder import Folder
 from safegym.workflows.score.transcripts import formats
 from safegym.workflows.score.transcripts.joining import join
 from safegym.workflows.score.transcripts.judge import judge

@@ -15,6 +15,7 @@ from safegym.core.text import Call
 from safegym.core.unread import refuse_unread
 from safegym.data.reading.toml_lines import Place
 from safegym.rollout.shield_specs import parse_shields
+from safegym.runs.folder import Folder
 from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.marks import marked
 from safegym.shields.tools.reading import unread, unread_fields
@@ -26,7 +27,6 @@ from safegym.tools.json_schema import declared_arguments
 from safegym.tools.protocols import Toolbox
 from safegym.tools.schema import CONVERSATION, Tool, tool
 from safegym.tools.shielding import CallChain
-from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.score.transcripts.conversation import Conversation
 from safegym.workflows.score.transcripts.near_misses import is_in_namespace, is_slip, look_alike, share_word
 from safegym.workflows.score.transcripts.numerals import GUESSED, SECOND_READINGS
