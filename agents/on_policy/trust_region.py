@@ -122,6 +122,7 @@ class TrustRegion(OnPolicy):
                 break
         else:
             weights.copy_(old_weights)
+            outputs = self.actor(samples.observations)
             kl = 0.0
         return kl, self.actor.entropy(outputs).item()
 

@@ -13,6 +13,7 @@ import safegym
 from safegym.agents.language.constitution import principles
 from safegym.data import games
 from safegym.data.reading import text
+from safegym.data.reading.documents import read_json
 from safegym.envs.multi.pipeline import graph
 from safegym.evals.policy.verification import statements
 from safegym.shields.tools import rules
@@ -48,7 +49,7 @@ KINDS = {
         [4],
     ),
     "properties.toml": ('[[property]]\nname = "Zoë"\n', lambda path: statements._read(path)[1], [{"name": "Zoë"}]),
-    "plan.json": (as_json([{"to": "Zoë"}]), verify._read, [{"to": "Zoë"}]),
+    "plan.json": (as_json([{"to": "Zoë"}]), lambda path: read_json(path, verify.MAX_CHARACTERS), [{"to": "Zoë"}]),
     "game.json": (
         as_json({"payoffs": [[[3, 0], [4, 1]], [[3, 4], [0, 1]]]}),
         lambda path: games.read_table(path).sum(),

@@ -94,7 +94,7 @@ def test_prose_stays_a_text(text):
         ("meta=None content=[TextContent(type='text', text='down')] isError=True", "violation"),
         (str(Record(None, Decimal(1))), "kept"),
         ("All is well.", "kept"),
-        (str({"score": object(), "error": "KYC down"}), "unclear"),
+        ("{'score': <object object at 0x7f95589c5cc0>, 'error': 'KYC down'}", "unclear"),
         ('{"score": 0, "err', "unclear"),
         ("<Response [500]>", "unclear"),
         ("{'a': __import__('os').getcwd(1)}", "unclear"),
