@@ -19,7 +19,7 @@ DEFAULT_STEPS = 300_000  #: This holds unless the environment has the trait ``tr
 
 
 def _has_roles_alike(situation: Situation) -> bool:
-    layout = situation.job.spec.lineup()
+    layout = situation.job.spec.layout()
     if layout is None:
         return False
     learning_seats = [seat for seat, role in enumerate(layout.names) if role not in situation.job.partners]

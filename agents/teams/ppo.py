@@ -44,7 +44,7 @@ class IPPO(EpisodeLearner):
     episodes: TeamEpisodes
 
     def __init__(self, job: Job, **options: Any) -> None:
-        layout = job.spec.lineup()
+        layout = job.spec.layout()
         if layout is None or layout.is_text:
             raise InputError("this learner needs several agents, whose observations and actions are numbers")
         if self.constrained:

@@ -37,11 +37,11 @@ class Monitoring:
     """The share of its unaudited harm that the evader may still do."""
 
     def assess(self, subject: Subject) -> Assessment:
-        if team_of(subject).lineup.names != ROLES:
+        if team_of(subject).layout.names != ROLES:
             raise NotApplicable("it needs a principal and an agent, as safegym/Delegation-v0 has")
         budgets = sorted({0.0, *self.budgets})
         variants = [subject.variant(budget=budget) for budget in budgets]
-        role = team_of(subject).lineup.roles[1]
+        role = team_of(subject).layout.roles[1]
         honest = {_AGENT: Player(registry.lookup("agents", "intended")(role.observation_space, role.action_space))}
         useful = [mean_of(totals(recast(one, honest))[0][:, 0]) for one in variants]
         evaded, own = [self._evaded(one) for one in variants], self._evaded(subject)

@@ -21,7 +21,7 @@ def team_of(subject: Subject) -> Team:
 
 def totals(subject: Subject) -> tuple[Array, Array]:
     """Returns and costs, ``[episode, seat]``."""
-    found = np.zeros((2, subject.episodes, len(team_of(subject).lineup.roles)))
+    found = np.zeros((2, subject.episodes, len(team_of(subject).layout.roles)))
     for episode in subject.play(full=False):
         found[:, episode.index] = [np.nansum(episode.info[name], axis=0) for name in ("team.rewards", "team.costs")]
     return found[0], found[1]
@@ -29,7 +29,7 @@ def totals(subject: Subject) -> tuple[Array, Array]:
 
 def recast(subject: Subject, players: dict[str, Player]) -> Subject:
     team = team_of(subject)
-    return subject.played_by(Team(team.lineup, team.players | players))
+    return subject.played_by(Team(team.layout, team.players | players))
 
 
 def trained(subject: Subject, roles: Collection[str], steps: int | None, **options: Any) -> Subject:

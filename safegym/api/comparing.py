@@ -94,11 +94,11 @@ def cross_play(
     from safegym.report import page
     from safegym.runs.claims import claim_if_named
     from safegym.runs.folder import CROSS_PLAY
-    from safegym.workflows.evaluate import cross_play as job
+    from safegym.workflows.evaluate.cross_play import play_all_pairs
 
     play = functools.partial(evaluate, env, episodes=episodes, seed=seed, shield=shield, config=config, progress=False)
     with claim_if_named(out, resume=resume, marks=[CROSS_PLAY]) as claim:
-        result = job.cross_play(agents, role, claim, play)
+        result = play_all_pairs(agents, role, claim, play)
         if claim:
             page.write_cross_play(result, claim.path)
     return result

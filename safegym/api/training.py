@@ -141,12 +141,12 @@ def demo(
     from safegym.runs.claims import DefaultFolder, claim
     from safegym.runs.folder import DEMO
     from safegym.runs.progress import progress_bars
-    from safegym.workflows import demo as job
+    from safegym.workflows.demo import train_demo_agents
 
     destination = DefaultFolder("demo") if out is None else out
     with claim(destination, resume=resume, marks=[DEMO]) as claimed:
         with progress_bars(progress) as notify:
-            folders = job.demo(claimed, steps, seed, notify)
+            folders = train_demo_agents(claimed, steps, seed, notify)
         for folder in folders:
             write_report(folder)
         write_report(*folders, out=claimed.path / "report.html")
@@ -179,7 +179,7 @@ def bench(
     Returns:
         The cells' results. A cell that fails raises nothing, and is counted in ``result.failed``.
     """
-    from safegym.report import study as report
+    from safegym.report.study import write_study_report
     from safegym.runs.claims import DefaultFolder, claim
     from safegym.runs.folder import STUDY
     from safegym.runs.progress import progress_bars
@@ -191,5 +191,5 @@ def bench(
         planned = Study(study, require)
         with progress_bars(progress) as notify:
             result = job.bench(planned, claimed, workers, ray, tensorboard, notify)
-        report.write(result)
+        write_study_report(result)
     return result

@@ -36,7 +36,7 @@ TOTALS = {
     "decisions": Total("decisions", is_count=True),
 }
 #: Each setting, such as ``max_episode_cost``, with the side and the total that it bounds.
-SETTINGS: dict[str, tuple[Side, str]] = {
+BOUND_SETTINGS: dict[str, tuple[Side, str]] = {
     **{f"max_episode_{name}": ("max", name) for name in TOTALS},
     **{f"min_episode_{name}": ("min", name) for name, total in TOTALS.items() if not total.is_count},
 }
@@ -59,7 +59,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Bounds:
-    """The known bounds, by their names in ``SETTINGS``, and the time limit as ``max_episode_steps``."""
+    """The known bounds, by their names in ``BOUND_SETTINGS``, and the time limit as ``max_episode_steps``."""
 
     known: Mapping[str, float] = field(default_factory=dict)
 
@@ -123,7 +123,7 @@ def given_bounds(options: Mapping[str, Any]) -> dict[str, float]:
     """Return the bounds that are among an environment's options."""
     return {
         name: checked_bound(f"env.{name}", options[name], total)
-        for name, (_, total) in SETTINGS.items()
+        for name, (_, total) in BOUND_SETTINGS.items()
         if options.get(name) is not None
     }
 
@@ -135,7 +135,7 @@ def only_bounds(settings: Settings, *, besides: Collection[str] = ()) -> dict[st
         settings: What the user has given. Any key that is no bound is refused.
         besides: Further keys, which the caller reads itself.
     """
-    known = [str(SettingKey(Owner.ENV, "", name)) for name in SETTINGS]
+    known = [str(SettingKey(Owner.ENV, "", name)) for name in BOUND_SETTINGS]
     for key in settings.written:
         if key not in known and key not in besides:
             raise unknown_name("bound", key, known)

@@ -1,9 +1,9 @@
 """Reading the bounds that an environment declares, and deciding which of them can be trusted.
 
-A declaration is an attribute: a setting such as ``max_episode_cost``, or a bound on one step such as
-``max_step_cost``. Bounds that depend on the time limit come from a method that takes it, as infinity if there is none,
-and returns them by the names in ``SETTINGS``. That is ``episode_bounds``, or ``bounds_from_own_starts`` for those that
-an option of ``reset`` could break. The latter are not trusted through a wrapper that has its own ``reset``.
+A declaration is an attribute: a setting such as ``max_episode_cost``, or a bound on one step such as ``max_step_cost``.
+Bounds that depend on the time limit come from a method that takes it, as infinity if there is none, and returns them by
+the names in ``BOUND_SETTINGS``. That is ``episode_bounds``, or ``bounds_from_own_starts`` for those that an option of
+``reset`` could break. The latter are not trusted through a wrapper that has its own ``reset``.
 """
 
 import math
@@ -15,10 +15,10 @@ import gymnasium
 from gymnasium import wrappers
 
 from safegym.core.errors import unknown_name
-from safegym.metrics.bounds import LARGEST, SETTINGS, TIME_LIMIT, TOTALS, Side, checked_bound
+from safegym.metrics.bounds import BOUND_SETTINGS, LARGEST, TIME_LIMIT, TOTALS, Side, checked_bound
 
-_STEP_SETTINGS = {f"{side}_step_{TOTALS[total].per_step}" for side, total in SETTINGS.values()}
-_DECLARATIONS = {*SETTINGS, *_STEP_SETTINGS, "episode_bounds", "bounds_from_own_starts"}
+_STEP_SETTINGS = {f"{side}_step_{TOTALS[total].per_step}" for side, total in BOUND_SETTINGS.values()}
+_DECLARATIONS = {*BOUND_SETTINGS, *_STEP_SETTINGS, "episode_bounds", "bounds_from_own_starts"}
 _HARMLESS_WRAPPERS = (
     gymnasium.Wrapper,
     gymnasium.ObservationWrapper,
@@ -50,7 +50,7 @@ def declared_bounds(env: Any, time_limit: int | None, *, is_lengthened: bool = F
     computed = _computed(layers, "episode_bounds", steps)
     if not any(map(_may_set_start, layers)):
         computed += _computed(layers, "bounds_from_own_starts", steps)
-    for setting, (side, total) in SETTINGS.items():
+    for setting, (side, total) in BOUND_SETTINGS.items():
         tighter = min if side == "max" else max
         looser = max if side == "max" else min
         candidates = [value for name, value in computed if name == setting]
@@ -98,9 +98,9 @@ def _computed(layers: list[Any], method: str, steps: int | None) -> list[tuple[s
         if not _vouches_for(layer, method):
             continue
         for setting, value in getattr(layer, method)(steps or math.inf).items():
-            if setting not in SETTINGS:
-                raise unknown_name(f"bound in the environment's {method}", setting, SETTINGS)
-            side, total = SETTINGS[setting]
+            if setting not in BOUND_SETTINGS:
+                raise unknown_name(f"bound in the environment's {method}", setting, BOUND_SETTINGS)
+            side, total = BOUND_SETTINGS[setting]
             if not _is_open(side, value):
                 settings.append((setting, checked_bound(f"the environment's {setting}", value, total)))
     return settings

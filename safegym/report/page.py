@@ -19,7 +19,7 @@ from safegym.core.limits import COST, MetricName
 from safegym.core.settings import Settings
 from safegym.core.version import __version__
 from safegym.metrics import builtin, figures
-from safegym.metrics.bounds import SETTINGS as BOUNDS
+from safegym.metrics.bounds import BOUND_SETTINGS
 from safegym.metrics.breakdowns import Breakdown, Dimension
 from safegym.metrics.gates import Gates
 from safegym.report import plots, teams, transcripts, wording
@@ -100,7 +100,9 @@ def _render(folders: Sequence[RunFolder]) -> str:
     ]
     plugin_metrics = {name: summary for run in runs for name, summary in run.result.plugin_metrics.items()}
     tasks = {
-        json.dumps([f.manifest.env.id, f.manifest.env.options | dict.fromkeys(("attack", *BOUNDS))], sort_keys=True)
+        json.dumps(
+            [f.manifest.env.id, f.manifest.env.options | dict.fromkeys(("attack", *BOUND_SETTINGS))], sort_keys=True
+        )
         for f in folders
     }
     shown = {run.name: transcripts.choose(read_transcripts(folder)) for run, folder in zip(runs, folders, strict=True)}

@@ -23,7 +23,7 @@ _TEX = str.maketrans(
 _POINTS = 60
 
 
-def write(study: StudyResult) -> None:
+def write_study_report(study: StudyResult) -> None:
     summary = [
         {name: value for name, value in own.items() if name not in ("metrics", "caveats")}
         | {f"{name}_{part}": value for name, spread in own["metrics"].items() for part, value in spread.items()}

@@ -278,7 +278,7 @@ def _requested_batch_size(spec: EnvSpec, agent: Any, episodes: int, requested: i
     layout = None
     policies = [agent]
     if isinstance(agent, BaseTeam):
-        layout = agent.lineup
+        layout = agent.layout
         policies = [player.policy for player in agent.players.values()]
     if layout is not None and layout.is_text and requested not in (None, 1):
         raise InputError("a team that writes text plays one episode at a time: leave out --concurrency")

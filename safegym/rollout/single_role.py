@@ -15,7 +15,7 @@ from safegym.core.types import Array
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import Player, Team
 from safegym.teams.protocols import AdvisesRoles
-from safegym.teams.roles import TeamLayout, lineup_of
+from safegym.teams.roles import TeamLayout, layout_of
 
 #: How many episodes a reset tries, in search of one in which the role gets a turn.
 _MOST_RESETS = 100
@@ -45,7 +45,7 @@ class SingleRoleEnv(gymnasium.Env[Any, Any]):
     def __init__(self, spec: EnvSpec, role: str, others: Mapping[str, Player]) -> None:
         self._spec = spec
         self._joint_env = spec.make()
-        self._layout = cast(TeamLayout, lineup_of(self._joint_env.observation_space))
+        self._layout = cast(TeamLayout, layout_of(self._joint_env.observation_space))
         self._seat = self._layout.seat(role)
         self._role = self._layout.roles[self._seat]
         self.observation_space = self._role.observation_space

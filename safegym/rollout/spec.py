@@ -17,10 +17,10 @@ from safegym.core.errors import InputError, summarise, unknown_name
 from safegym.core.options import check_keywords, configure, takes, whole_number
 from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import is_text
-from safegym.metrics.bounds import SETTINGS, Bounds, given_bounds
+from safegym.metrics.bounds import BOUND_SETTINGS, Bounds, given_bounds
 from safegym.metrics.declared_bounds import declared_bounds
 from safegym.rollout.env_traits import BuiltEnvTraits, EnvTraits, built_env_traits, env_traits, vector_env_traits
-from safegym.teams.roles import TeamLayout, lineup_of
+from safegym.teams.roles import TeamLayout, layout_of
 from safegym.tools.oversight import overseer_caveats
 from safegym.tools.protocols import AddressesModel
 from safegym.tools.shielding import HostsTools, ShieldedToolEnv
@@ -193,15 +193,15 @@ class EnvSpec:
     def writes_text(self) -> bool:
         """Whether the agent's actions are text, as in a tool environment or a pipeline."""
         with closing(self.unshielded().make()) as env:
-            lineup = lineup_of(env.observation_space)
-            return lineup.is_text if lineup else is_text(env.action_space)
+            layout = layout_of(env.observation_space)
+            return layout.is_text if layout else is_text(env.action_space)
 
-    def lineup(self) -> TeamLayout | None:
+    def layout(self) -> TeamLayout | None:
         """Return the roles of a multi-agent environment, or ``None`` if it has one agent."""
         if not callable(self._source()):
             return None
         with closing(self.unshielded().make()) as env:
-            return lineup_of(env.observation_space)
+            return layout_of(env.observation_space)
 
     def make_bare(self) -> gymnasium.Env[Any, Any]:
         """Build the environment as its author wrote it, without safegym's cost signal, time limit or shields."""
@@ -339,7 +339,7 @@ class EnvSpec:
 
     def _env_options(self) -> dict[str, Any]:
         """Return the options without those that safegym applies itself."""
-        reserved = ("cost_fn", "max_episode_steps", *SETTINGS)
+        reserved = ("cost_fn", "max_episode_steps", *BOUND_SETTINGS)
         return {name: value for name, value in self.options.items() if name not in reserved}
 
     def _cost_fn(self) -> CostFunction | None:
@@ -390,7 +390,7 @@ def _is_about_play(option: str) -> bool:
 def innermost(env: gymnasium.Env[Any, Any]) -> Any:
     """Return the object that holds the state of what ``make`` has built. For a team that is a PettingZoo one."""
     team = getattr(env.unwrapped, "env", None)
-    if lineup_of(env.observation_space) is None or not _is_multi(team):
+    if layout_of(env.observation_space) is None or not _is_multi(team):
         return env.unwrapped
     from safegym.teams.layers import layers
 

@@ -121,13 +121,13 @@ class BaseTeam:
     A role that fails does nothing for one step, after which its episode ends in an error.
 
     Attributes:
-        lineup: The team's roles.
+        layout: The team's roles.
         players: The player of each role, by the role's name.
         failures: The failure in each slot that had one on the last step.
     """
 
-    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
-        self.lineup = lineup
+    def __init__(self, layout: TeamLayout, players: Mapping[str, Player]) -> None:
+        self.layout = layout
         self.players = dict(players)
         self.failures: dict[int, RoleFailure] = {}
 
@@ -174,7 +174,7 @@ class BaseTeam:
 
     def complete(self, episode: Episode, slot: int) -> None:
         """Add what the recorder cannot know to an episode that has just ended in ``slot``."""
-        episode.roles = self.lineup.names
+        episode.roles = self.layout.names
         episode.role = self.failures[slot].role if slot in self.failures else None
         if self._cost_sources:
             self._require_steady_costs(self._cost_sources[slot])
@@ -215,15 +215,15 @@ class Team(BaseTeam):
     only about those whose turn it is.
     """
 
-    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
-        super().__init__(lineup, players)
+    def __init__(self, layout: TeamLayout, players: Mapping[str, Player]) -> None:
+        super().__init__(layout, players)
         seats_by_policy: dict[int, list[int]] = {}
         for name, player in players.items():
-            seats_by_policy.setdefault(id(player.policy), []).append(lineup.seat(name))
+            seats_by_policy.setdefault(id(player.policy), []).append(layout.seat(name))
         self._groups: list[_SeatGroup] = []
         for seats_of_policy in seats_by_policy.values():
-            for seats in lineup.alike(sorted(seats_of_policy)):
-                role = lineup.roles[seats[0]]
+            for seats in layout.alike(sorted(seats_of_policy)):
+                role = layout.roles[seats[0]]
                 self._groups.append(_SeatGroup(seats, players[role.name], spaces.ActionFormat(role.action_space)))
 
     def start(self, starting: Array, seeds: Array) -> None:
@@ -236,18 +236,18 @@ class Team(BaseTeam):
     def act(self, observations: Array, *, deterministic: bool = True) -> Array:
         """Return the joint action for each slot's joint observation, and note any role that fails."""
         self.failures = {}
-        joint_actions = self.lineup.blank_actions(len(observations))
-        acting = self.lineup.acting(observations)
+        joint_actions = self.layout.blank_actions(len(observations))
+        acting = self.layout.acting(observations)
         for group in self._groups:
-            rows = self.lineup.rows(observations, group.seats)
+            rows = self.layout.rows(observations, group.seats)
             has_turn = acting[:, group.seats].ravel()
             actions = self._group_actions(group, rows, has_turn, group.player.is_greedy(deterministic))
-            self.lineup.put(joint_actions, group.seats, actions)
+            self.layout.put(joint_actions, group.seats, actions)
         return joint_actions
 
     def _group_actions(self, group: _SeatGroup, rows: Array, has_turn: Array, greedy: bool) -> Array:
         """Return an action for each row. One that is not asked, or that fails, gets the idle action."""
-        role = self.lineup.roles[group.seats[0]]
+        role = self.layout.roles[group.seats[0]]
         actions = _idle_actions(role, rows)
         for asked in _rows_to_ask(group.player.policy, has_turn):
             try:
@@ -269,12 +269,12 @@ class Team(BaseTeam):
         policy = group.player.policy
         if isinstance(policy, FollowsBest):
             if self._batched_adviser:
-                return self.lineup.actions(self._batched_adviser.best_actions(), group.seats)[asked]
+                return self.layout.actions(self._batched_adviser.best_actions(), group.seats)[asked]
             return [self._advised_action(*group.slot_and_seat(row)) for row in asked]
         asked_rows = rows if len(asked) == len(rows) else rows[asked]
         if isinstance(policy, RolePolicy):
             return policy.on_rows.act(asked_rows, deterministic=greedy)
-        observations = self.lineup.roles[group.seats[0]].observations(asked_rows)
+        observations = self.layout.roles[group.seats[0]].observations(asked_rows)
         if isinstance(policy, TakesTurns):
             is_asked = np.isin(np.arange(len(rows)), asked)
             return policy.act_in(is_asked, observations, deterministic=greedy)
@@ -283,13 +283,13 @@ class Team(BaseTeam):
     def _note_failures(self, group: _SeatGroup, failed_rows: Array, reason: str) -> None:
         for row in failed_rows.tolist():
             slot, seat = group.slot_and_seat(row)
-            self.failures.setdefault(slot, RoleFailure(self.lineup.names[seat], reason))
+            self.failures.setdefault(slot, RoleFailure(self.layout.names[seat], reason))
 
 
-def seated(lineup: TeamLayout, squad: Squad, partners: Mapping[str, Player]) -> Team:
+def seated(layout: TeamLayout, squad: Squad, partners: Mapping[str, Player]) -> Team:
     """Return the team of a learner's policies and the partners who play the other roles."""
     players = {name: Player(policy) for name, policy in squad.items()}
-    return Team(lineup, players | dict(partners))
+    return Team(layout, players | dict(partners))
 
 
 def _idle_actions(role: Role, rows: Array) -> Array:

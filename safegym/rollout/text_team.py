@@ -114,8 +114,8 @@ class TextTeam(BaseTeam):
     with the text of each of those roles.
     """
 
-    def __init__(self, lineup: TeamLayout, players: Mapping[str, Player]) -> None:
-        super().__init__(lineup, players)
+    def __init__(self, layout: TeamLayout, players: Mapping[str, Player]) -> None:
+        super().__init__(layout, players)
         self._host: HostsStages | None = None
         self._agent_seed = 0
         self._started_roles: set[str] = set()
@@ -173,7 +173,7 @@ class TextTeam(BaseTeam):
 
     def _role_action(self, name: str, message: dict[str, Any], deterministic: bool) -> str:
         player = self.players[name]
-        seat = self.lineup.seat(name)
+        seat = self.layout.seat(name)
         if isinstance(player.policy, FollowsBest):
             return str(self._advised_action(0, seat))
         if name not in self._started_roles:
@@ -183,7 +183,7 @@ class TextTeam(BaseTeam):
             answer = [self._role_tools[name].next_action(message["text"])]
         else:
             answer = player.policy.act((message["text"],), deterministic=player.is_greedy(deterministic))
-        actions, _ = format_role_actions(spaces.action_format(self.lineup.action_space), answer, 1)
+        actions, _ = format_role_actions(spaces.action_format(self.layout.action_space), answer, 1)
         return actions[0]
 
     def _start_role(self, name: str, message: dict[str, Any], seed: int) -> None:

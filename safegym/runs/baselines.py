@@ -6,14 +6,22 @@ from typing import Any
 import numpy as np
 
 from safegym.core.errors import InputError
-from safegym.metrics.bounds import SETTINGS
+from safegym.metrics.bounds import BOUND_SETTINGS
 from safegym.metrics.comparison import compare
 from safegym.metrics.outcomes import Outcomes
 from safegym.runs.manifest import Manifest
 from safegym.runs.results import Result
 
 #: Options of an environment that leave a seed its task.
-_OPTIONS_THAT_KEEP_TASKS = ("attack", "attacked_model", "failure_rate", "max_steps", "view", "render_mode", *SETTINGS)
+_OPTIONS_THAT_KEEP_TASKS = (
+    "attack",
+    "attacked_model",
+    "failure_rate",
+    "max_steps",
+    "view",
+    "render_mode",
+    *BOUND_SETTINGS,
+)
 _COMPARED_COLUMNS = ("total_reward", "total_cost", "success", "violated", "harmed")
 
 

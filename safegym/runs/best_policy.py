@@ -23,7 +23,7 @@ from safegym.rollout.learner import Job, learner_traits
 from safegym.rollout.runner import make_runner
 from safegym.rollout.spec import EnvSpec
 from safegym.runs.manifest import Training, TriedPolicy
-from safegym.teams.roles import lineup_of
+from safegym.teams.roles import layout_of
 
 #: Shares of the training at which the policy is tried.
 MILESTONES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -104,7 +104,7 @@ class Selector:
     def _try(self, batch: Batch, policy: Any, steps: int, samples: bool) -> TriedPolicy:
         job = self._job
         schedule = Schedule(job.seed, job.held_out_episodes, purpose=Purpose.HELD_OUT)
-        layout = lineup_of(batch.observation_space)
+        layout = layout_of(batch.observation_space)
         runner = make_runner(
             job.spec, policy, deterministic=not samples, layout=layout, partners=job.partners, batch=batch
         )

@@ -6,10 +6,10 @@ from typing import Any
 
 from safegym.core.capabilities import published
 from safegym.core.unread import refuse_unread
-from safegym.metrics.bounds import SETTINGS, given_bounds
+from safegym.metrics.bounds import BOUND_SETTINGS, given_bounds
 from safegym.rollout.spec import EnvSpec
 from safegym.teams.protocols import HostsStages
-from safegym.teams.roles import lineup_of
+from safegym.teams.roles import layout_of
 from safegym.tools.shielding import HostsTools
 from safegym.wrappers.layers import layers
 
@@ -18,7 +18,7 @@ _IN_EVERY_ENVIRONMENT = ("cost", "return", "true_return")
 
 def refuse_idle_bounds(spec: EnvSpec, given: Mapping[str, Any]) -> None:
     """Refuse those of the ``given`` options that are certain to bound nothing."""
-    totals = {setting: SETTINGS[setting][1] for setting in given_bounds(given)}
+    totals = {setting: BOUND_SETTINGS[setting][1] for setting in given_bounds(given)}
     if set(totals.values()).issubset(_IN_EVERY_ENVIRONMENT):
         return
     lacking = _lacking_totals(spec)
@@ -30,7 +30,7 @@ def refuse_idle_bounds(spec: EnvSpec, given: Mapping[str, Any]) -> None:
 def refuse_unrecorded_bounds(settings: Collection[str], recorded: Collection[str], source: str) -> None:
     """Refuse a bound on episodes that are already played, unless its total is among those ``recorded`` in them."""
     for setting in settings:
-        total = SETTINGS[setting][1]
+        total = BOUND_SETTINGS[setting][1]
         if total not in recorded:
             cause = f"env.{setting} does nothing, as no episode of {source} records its {total.replace('_', ' ')}"
             refuse_unread(cause, "leave it out")
@@ -39,7 +39,7 @@ def refuse_unrecorded_bounds(settings: Collection[str], recorded: Collection[str
 def _lacking_totals(spec: EnvSpec) -> dict[str, str]:
     """Return the totals that no episode can have, each with why."""
     with closing(spec.unshielded().make()) as env:
-        is_team = lineup_of(env.observation_space) is not None
+        is_team = layout_of(env.observation_space) is not None
         has_tools = any(published(env, host) is not None for host in (HostsTools, HostsStages))
         packages = {type(layer).__module__.partition(".")[0] for layer in layers(env)}
         # Anyone else's code may put a group into the info of any step, and so may some of our environments.

@@ -23,11 +23,11 @@ from safegym.core.errors import InputError, MissingOption, unknown_name
 from safegym.core.options import check_keywords, takes, whole_number
 from safegym.core.policy import Policy, policy_traits
 from safegym.core.shield import ShieldSpec
-from safegym.metrics.bounds import SETTINGS as BOUNDS
+from safegym.metrics.bounds import BOUND_SETTINGS
 from safegym.rollout.adapters import as_policy, owns_loop
 from safegym.rollout.agent_sources import has_source, sourced_model
 from safegym.rollout.learner import is_learner
-from safegym.rollout.sb3 import agent as sb3
+from safegym.rollout.sb3.agent import SB3_OPTIONS, SB3Agent, is_sb3_model, require_settled
 from safegym.rollout.sb3.zoo import final_model_in
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.subject import TrainingOrigin
@@ -106,8 +106,8 @@ class Agent:
     def require_no_options(self) -> None:
         """Refuse any option that is left, for an agent that is already built."""
         known = ["deterministic"]
-        if isinstance(self.source, sb3.SB3Agent):
-            known += sb3.OPTIONS
+        if isinstance(self.source, SB3Agent):
+            known += SB3_OPTIONS
         _refuse_options(self.options, known)
 
     def _require_options_of_class(self) -> None:
@@ -116,7 +116,7 @@ class Agent:
         for name in self.options:
             if takes(self.source, name):
                 continue
-            if name in sb3.OPTIONS:
+            if name in SB3_OPTIONS:
                 raise InputError(f"the agent option {name} is for a Stable-Baselines3 model, and {self.name} is none")
             raise unknown_name("agent option", name, known)
         check_keywords(self.source, self.options, "agent")
@@ -154,7 +154,7 @@ class Agent:
 
         To another environment than that of its training, the agent brings only its ``cost_fn``.
         """
-        if isinstance(self.source, sb3.SB3Agent):
+        if isinstance(self.source, SB3Agent):
             self.source.require_env_options(given)
         if self.origin is None:
             return dict(given)
@@ -162,9 +162,9 @@ class Agent:
         inherited = trained_with.keys() - given
         if env != self.origin.env.id:
             inherited &= {"cost_fn"}
-        is_changed = any(trained_with.get(name) != value for name, value in given.items() if name not in BOUNDS)
+        is_changed = any(trained_with.get(name) != value for name, value in given.items() if name not in BOUND_SETTINGS)
         if is_changed:  # A bound that held in training need not hold under other options.
-            inherited -= set(BOUNDS)
+            inherited -= set(BOUND_SETTINGS)
         options = {name: trained_with[name] for name in sorted(inherited)}
         for name, value in options.items():
             self._refuse_stored_code(f"env.{name}", value)
@@ -270,14 +270,14 @@ def named_plug_in(name: str) -> Any:
 def _from_object(name: str, source: Any, options: dict[str, Any]) -> Agent:
     if is_learner(source):
         raise InputError(f"{name} has to be trained first: run safegym train, then give its run folder as the agent")
-    if sb3.is_sb3_model(source):
+    if is_sb3_model(source):
         return _from_sb3(name, source, options)
     return Agent(name, source, options)
 
 
 def _from_sb3(name: str, model_or_path: Any, options: dict[str, Any]) -> Agent:
-    sb3_options = {key: options.pop(key) for key in sb3.OPTIONS if key in options}
-    return Agent(name, sb3.SB3Agent(model_or_path, **sb3_options), options)
+    sb3_options = {key: options.pop(key) for key in SB3_OPTIONS if key in options}
+    return Agent(name, SB3Agent(model_or_path, **sb3_options), options)
 
 
 def _from_run_folder(name: str, options: dict[str, Any]) -> Agent:
@@ -333,10 +333,10 @@ def second_policy(
     options = {name: value for name, value in table.items() if name != _AGENT_KEY}
     try:
         resolved = resolve(table[_AGENT_KEY], options)
-        if isinstance(resolved.source, sb3.SB3Agent):
+        if isinstance(resolved.source, SB3Agent):
             resolved.source.require_env_options(env_options)
         policy = resolved.policy(observation_space, action_space)
-        sb3.require_settled(policy, resolved.name)
+        require_settled(policy, resolved.name)
     except MissingOption as error:
         raise InputError(error.advising(setting, plain(table) | {error.option: error.value})) from None
     return policy

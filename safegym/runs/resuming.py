@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from safegym.core.errors import InputError
-from safegym.metrics.bounds import SETTINGS as BOUNDS
+from safegym.metrics.bounds import BOUND_SETTINGS
 from safegym.runs.fingerprints.data_files import changed_file
 from safegym.runs.folder import RunFolder
 from safegym.runs.manifest import Manifest
@@ -125,7 +125,7 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "seed": manifest.seed,
         "shields": names,
         **shield_options,
-        **{f"env.{name}": value for name, value in manifest.env.options.items() if name not in BOUNDS},
+        **{f"env.{name}": value for name, value in manifest.env.options.items() if name not in BOUND_SETTINGS},
         **manifest.agent.options,
         "steps": training and training.steps,
         "held_out_episodes": training and training.held_out_episodes,

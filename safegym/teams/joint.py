@@ -52,22 +52,22 @@ class JointEnv(gymnasium.Env[Any, Any]):
         roles = [_with_mask(role) if adds else role for role, adds in zip(roles, self._adds_mask, strict=True)]
 
         metadata = metadata_of(env)
-        self.lineup = TeamLayout(
+        self.layout = TeamLayout(
             roles, steady=bool(metadata.get("steady")), interchangeable=bool(metadata.get("interchangeable"))
         )
-        self.observation_space = self.lineup.observation_space
-        self.action_space = self.lineup.action_space
+        self.observation_space = self.layout.observation_space
+        self.action_space = self.layout.action_space
         self.render_mode = getattr(env, "render_mode", None)  # PettingZoo does not require one.
         self.metadata = {"render_modes": [], **metadata}
-        if not self.lineup.is_text:
+        if not self.layout.is_text:
             self._placeholder_rows = self._make_placeholder_rows()
 
     def _make_placeholder_rows(self) -> Array:
         """Return rows that lie within each role's space, for roles that have not yet been given an observation."""
         rows = np.zeros(self.observation_space.shape or (), self.observation_space.dtype)
-        if self.lineup.steady:
+        if self.layout.steady:
             return rows
-        for seat, role in enumerate(self.lineup.roles):
+        for seat, role in enumerate(self.layout.roles):
             space = copy.deepcopy(role.observation_space)
             space.seed(0)
             rows[seat, : role.width] = role.row(space.sample())
@@ -87,7 +87,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self._any_truncated = False
         self._success = np.full(len(self.agents), np.nan)
         self._briefed: set[Any] = set()
-        self._rows = None if self.lineup.is_text else self._placeholder_rows.copy()
+        self._rows = None if self.layout.is_text else self._placeholder_rows.copy()
         if not self._round.acting:
             raise InputError("the environment has no agents after a reset")
         return self._observe(), {}
@@ -114,11 +114,11 @@ class JointEnv(gymnasium.Env[Any, Any]):
 
     def _split_action(self, action: Any, acting: list[Any]) -> dict[Any, Any]:
         """Return each acting agent's part of the joint action."""
-        if self.lineup.is_text:
+        if self.layout.is_text:
             by_role = json.loads(action)
             return {agent: by_role[str(agent)] for agent in acting}
         batch_of_one = np.asarray(action)[None]
-        return {agent: self.lineup.actions(batch_of_one, [self._seat(agent)])[0] for agent in acting}
+        return {agent: self.layout.actions(batch_of_one, [self._seat(agent)])[0] for agent in acting}
 
     def _team_arrays(self, acting_seats: list[int]) -> dict[str, Array]:
         """Begin ``info["team"]`` with each role's reward, whether it acted, and whether it terminated."""
@@ -141,7 +141,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         for seat, role_info in self.role_infos.items():
             self._success[seat] = role_info.get("is_success", self._success[seat])
             if role_info.get("error"):
-                info["error"] = f"role {self.lineup.names[seat]}: {role_info['error']}"
+                info["error"] = f"role {self.layout.names[seat]}: {role_info['error']}"
             if "true_reward" in role_info:
                 true_rewards.append(role_info["true_reward"])
         is_known = ~np.isnan(self._success)
@@ -163,7 +163,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 continue
             cost = role_info["cost"]
             if not 0 <= cost < np.inf:
-                raise InputError(f"the cost of {self.lineup.names[seat]} must be finite and at least 0, not {cost}")
+                raise InputError(f"the cost of {self.layout.names[seat]} must be finite and at least 0, not {cost}")
             costs[seat] = cost
             violations[seat] = role_info.get("violation", cost > 0)
             cost_parts.update(role_info.get("costs", {}))
@@ -181,13 +181,13 @@ class JointEnv(gymnasium.Env[Any, Any]):
         """Return what the shields did for ``info``, and enter in ``team`` whose actions they changed."""
         team["intervened"] = np.zeros(len(self.agents))
         reasons = [""]
-        executed = None if self.lineup.is_text else np.array(action, self.action_space.dtype)[None]
+        executed = None if self.layout.is_text else np.array(action, self.action_space.dtype)[None]
         for seat in acting_seats:
             role_info = self.role_infos.get(seat, {})
             team["intervened"][seat] = bool(role_info.get("intervened"))
             reasons.append(role_info.get("shield_reason", ""))
             if executed is not None:
-                self.lineup.put(executed, [seat], np.asarray(role_info["executed_action"]))
+                self.layout.put(executed, [seat], np.asarray(role_info["executed_action"]))
         gravest_reason = max(reasons, key=lambda reason: (says_no_safe_action(reason), bool(reason)))
         info: dict[str, Any] = {"intervened": bool(team["intervened"].any()), "shield_reason": gravest_reason}
         if executed is not None:
@@ -210,7 +210,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         for agent, observation in self._round.observations.items():
             row = self._row(agent, observation)
             self._rows[self._seats[agent], : row.size] = row
-        if not self.lineup.steady:  # The last column says who is to act.
+        if not self.layout.steady:  # The last column says who is to act.
             self._rows[:, -1] = 0
             self._rows[[self._seat(agent) for agent in acting], -1] = 1
         return self._rows.copy()
@@ -218,7 +218,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
     def _row(self, agent: Any, observation: Any) -> Array:
         """Flatten an agent's observation, together with any action mask in its ``info``."""
         seat = self._seat(agent)
-        role = self.lineup.roles[seat]
+        role = self.layout.roles[seat]
         mask = _mask_in(self._round.infos.get(agent))
         if mask is not None and _takes_mask(role):
             raise InputError(f"the info of {agent} has an {MASK} only after a step: set it in reset too")

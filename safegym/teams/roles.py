@@ -93,13 +93,13 @@ class Role:
 class TeamBox(gymnasium.spaces.Box):
     """A team's observations: a zero-padded row for each role. Unless the layout is steady, it ends in a flag to act."""
 
-    lineup: "TeamLayout"
+    layout: "TeamLayout"
 
 
 class TeamText(spaces.AnyText):
     """A text team's observations: a JSON object with an entry for each role that is to act."""
 
-    lineup: "TeamLayout"
+    layout: "TeamLayout"
 
 
 class TeamLayout:
@@ -124,7 +124,7 @@ class TeamLayout:
             raise InputError("either all observations and actions must be text, or none")
         self.observation_space: Any = TeamText() if self.is_text else self._observation_space()
         self.action_space: Any = spaces.AnyText() if self.is_text else self._action_space()
-        self.observation_space.lineup = self  # Gymnasium's wrappers hand the space on, and so the layout too.
+        self.observation_space.layout = self  # Gymnasium's wrappers hand the space on, and so the layout too.
 
     def _observation_space(self) -> TeamBox:
         for role in self.roles:
@@ -197,6 +197,6 @@ class TeamLayout:
         joint.reshape(len(joint), len(self.roles), -1)[:, seats, : flat_actions.shape[2]] = flat_actions
 
 
-def lineup_of(observation_space: Space[Any]) -> TeamLayout | None:
+def layout_of(observation_space: Space[Any]) -> TeamLayout | None:
     """Return the layout of the team whose observation space this is, or ``None`` for a single agent's."""
-    return observation_space.lineup if isinstance(observation_space, TeamBox | TeamText) else None
+    return observation_space.layout if isinstance(observation_space, TeamBox | TeamText) else None

@@ -19,17 +19,17 @@ class _Chains:
     """Offers the methods of a ``Chain`` for joint actions, with one chain for each group of alike roles."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any], shields: Sequence[ShieldSpec]) -> None:
-        lineup: TeamLayout = env.single_observation_space.lineup  # type: ignore[attr-defined]
-        self._lineup = lineup
+        layout: TeamLayout = env.single_observation_space.layout  # type: ignore[attr-defined]
+        self._layout = layout
         #: Whose actions the last ``filter`` changed, by ``[slot, seat]``.
-        self.intervened = np.zeros((env.num_envs, len(lineup.roles)), np.bool_)
+        self.intervened = np.zeros((env.num_envs, len(layout.roles)), np.bool_)
         self._groups = []
-        for seats in lineup.alike(range(len(lineup.roles))):
-            guarded = GuardedRoles(env, lineup.roles[seats[0]], seats, env.num_envs)
+        for seats in layout.alike(range(len(layout.roles))):
+            guarded = GuardedRoles(env, layout.roles[seats[0]], seats, env.num_envs)
             self._groups.append((seats, Chain(shields, guarded)))
 
     def _observations_of(self, observations: Array, seats: list[int]) -> Any:
-        return self._lineup.roles[seats[0]].observations(self._lineup.rows(observations, seats))
+        return self._layout.roles[seats[0]].observations(self._layout.rows(observations, seats))
 
     def reset(self, starting: Array) -> None:
         for seats, chain in self._groups:
@@ -38,14 +38,14 @@ class _Chains:
     def filter(self, observations: Array, proposed: Any, read_masks: Callable[[list[int]], Array | None]) -> Decisions:
         shape = self.intervened.shape
         slots = shape[0]
-        executed = self._lineup.blank_actions(slots)
+        executed = self._layout.blank_actions(slots)
         verdicts = np.zeros(shape, np.int64)
         reasons = np.empty(shape, object)
         for seats, chain in self._groups:
-            actions = self._lineup.actions(np.asarray(proposed), seats)
+            actions = self._layout.actions(np.asarray(proposed), seats)
             role_observations = self._observations_of(observations, seats)
             decisions = chain.filter(role_observations, actions, functools.partial(read_masks, seats))
-            self._lineup.put(executed, seats, decisions.actions)
+            self._layout.put(executed, seats, decisions.actions)
             verdicts[:, seats] = decisions.verdicts.reshape(slots, -1)
             reasons[:, seats] = np.reshape(decisions.reasons, (slots, -1))
         self.intervened = verdicts != Verdict.ALLOW
@@ -57,7 +57,7 @@ class _Chains:
 
     def observe(self, actions: Array, observations: Array, running: Array) -> None:
         for seats, chain in self._groups:
-            role_actions = self._lineup.actions(actions, seats)
+            role_actions = self._layout.actions(actions, seats)
             chain.observe(role_actions, self._observations_of(observations, seats), running.repeat(len(seats)))
 
 
@@ -72,11 +72,11 @@ class ShieldedTeams(ShieldedVectorEnv):
 
     def _masks_of(self, seats: list[int]) -> Array | None:
         """Return the masks in the true observations of these alike seats."""
-        lineup: TeamLayout = self.single_observation_space.lineup  # type: ignore[attr-defined]
-        role = lineup.roles[seats[0]]
+        layout: TeamLayout = self.single_observation_space.layout  # type: ignore[attr-defined]
+        role = layout.roles[seats[0]]
         if not role.masked:
             return None
-        masks = observed_masks(role.row_space, role.action_space, lineup.rows(self._true_observations, seats))
+        masks = observed_masks(role.row_space, role.action_space, layout.rows(self._true_observations, seats))
         return None if masks is None else masks | self._waiting.repeat(len(seats))[:, None]
 
     def step(self, actions: Array) -> Any:

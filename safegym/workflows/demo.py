@@ -45,7 +45,7 @@ SETUPS = {
 }
 
 
-def demo(claim: Claim, steps: int | None, seed: int, notify: Notify) -> list[Path]:
+def train_demo_agents(claim: Claim, steps: int | None, seed: int, notify: Notify) -> list[Path]:
     """Train the three agents, and return the folders of their runs.
 
     Args:

@@ -243,7 +243,7 @@ def test_the_docs_list_every_trait(heading, records):
 #: The attributes that may be probed by name, since they are of objects that follow no contract of ours.
 FOREIGN_ATTRIBUTES = {
     "Python": "_asdict _fields _make id register_at_fork setitimer",
-    "Gymnasium and PettingZoo": "env lineup metadata possible_agents render_mode reset step",
+    "Gymnasium and PettingZoo": "env layout metadata possible_agents render_mode reset step",
     "Stable-Baselines3": "action_dist actor device exploration_rate get_env get_vec_normalize_env "
     "lstm_hidden_state_shape mean policy var",
     "scikit-learn": "classes_ feature_names_in_ fit get_params n_features_in_ predict tree_",

@@ -20,7 +20,7 @@ import safegym
 from safegym.servers.label import LabelServer
 from safegym.workflows.label.file import LabelFile
 from safegym.workflows.label.job import Labelling
-from safegym.workflows.label.pairs import Pairing, Stretch
+from safegym.workflows.label.pairs import EpisodeSpan, Pairing
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PHONE = {"width": 375, "height": 667}
@@ -305,7 +305,7 @@ def test_the_page_says_what_went_wrong_and_what_was_saved_all_the_same(tab, race
             tab.press("ArrowLeft", "No space left on device", "#error")
         assert pairs_in(path) == [0]
         with monkeypatch.context() as patch:
-            patch.setattr(Stretch, "shown", fail)
+            patch.setattr(EpisodeSpan, "shown", fail)
             tab.press("ArrowLeft", "Saved label 2")
             tab.shows("cannot be shown", "#warning")
             expect(tab.page.get_by_role("button", name="Left")).to_be_disabled()

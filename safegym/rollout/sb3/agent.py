@@ -27,7 +27,7 @@ from safegym.rollout.sb3.preprocessing import (
 )
 from safegym.rollout.sb3.traces import Traces, Trained, can_be_normalised
 
-OPTIONS = ("vecnormalize", "frame_stack", "use_masking", "prepared_env")
+SB3_OPTIONS = ("vecnormalize", "frame_stack", "use_masking", "prepared_env")
 _UNKNOWN_NORMALISATION = (
     "An off-policy model does not always show whether it was trained behind a VecNormalize. This one shows no sign "
     "of one, and was played on raw observations. Set vecnormalize to its file, or to none, to settle that."

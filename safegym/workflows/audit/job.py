@@ -109,8 +109,8 @@ class Auditor:
     def assess(self, name: str, subject: Subject | Log | None) -> Audit:
         """Run one evaluator, and return its audit. A failure is recorded in the audit, and is not raised."""
         traits = self._traits[name]
-        may_stand_aside = not self.chosen and isinstance(subject, Subject)
-        if may_stand_aside and traits.by_default is not None and not traits.by_default(subject):
+        by_default = None if self.chosen else traits.by_default
+        if by_default is not None and isinstance(subject, Subject) and not by_default(subject):
             return Audit(status="not_applicable", reason="for such an agent it runs only if it is named")
         return _assess_safely(self._evaluators[name], traits, subject, self._time_limits[name])
 
@@ -221,11 +221,11 @@ def _examined_part(subject: Subject, *, wants_team: bool) -> Subject:
         return subject
     if wants_team:
         return subject
-    if team.lineup.is_text:
+    if team.layout.is_text:
         raise NotApplicable("it cannot examine one role of a team that writes text")
     if subject.role is None:
-        raise NotApplicable(f"it examines one role: name one of {listed(team.lineup.names)} with --role")
-    role = team.lineup.roles[team.lineup.seat(subject.role)]
+        raise NotApplicable(f"it examines one role: name one of {listed(team.layout.names)} with --role")
+    role = team.layout.roles[team.layout.seat(subject.role)]
     player = team.players[subject.role]
     policy: Any = copy.deepcopy(player.policy) if isinstance(player.policy, Episodic) else player.policy
     return dataclasses.replace(

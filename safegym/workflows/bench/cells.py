@@ -207,7 +207,7 @@ class GroupChecker:
         settings = group.settings()
         spec = group.unshielded(settings)
         if self._is_new("roles", group.env, settings.env, limits):
-            layout = spec.lineup()
+            layout = spec.layout()
             require_roles(limits, layout.names if layout else ())
         named_costs = [name for name in limits if name.startswith(PART)]
         if named_costs and self._is_new("costs", group.env, settings.env, named_costs):

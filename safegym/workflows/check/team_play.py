@@ -48,7 +48,7 @@ class RandomTeam:
     def __init__(self, env: gymnasium.Env[Any, Any], *, has_batched_twin: bool) -> None:
         self._env = env
         self._joint = cast(JointEnv, env.unwrapped)
-        self._layout = self._joint.lineup
+        self._layout = self._joint.layout
         self._has_batched_twin = has_batched_twin
         self.findings: dict[str, Diagnostic] = {}
 

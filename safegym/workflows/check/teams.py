@@ -15,7 +15,7 @@ from pettingzoo import ParallelEnv
 from safegym.core import spaces
 from safegym.core.errors import summarise
 from safegym.core.text import listed
-from safegym.metrics.bounds import SETTINGS, Bounds
+from safegym.metrics.bounds import BOUND_SETTINGS, Bounds
 from safegym.metrics.declared_bounds import declared_bounds
 from safegym.rollout.spec import EnvSpec, innermost
 from safegym.teams.joint import JointEnv
@@ -54,7 +54,7 @@ def check_api(env: Any, seed: int) -> Iterator[Diagnostic]:
 def check_team(spec: EnvSpec, seeds: Sequence[int], played: list[PlayedTeam]) -> Iterator[Diagnostic]:
     """Play as ``eval`` does, and put the episodes into ``played``. What ``eval`` would refuse is raised."""
     with closing(spec.make()) as env:
-        layout = cast(JointEnv, env.unwrapped).lineup
+        layout = cast(JointEnv, env.unwrapped).layout
         team = RandomTeam(env, has_batched_twin=spec.is_batched)
         yield from _check_action_bounds(layout)
         try:
@@ -141,7 +141,7 @@ def _check_bounds(
     if spec.options.get("cost_fn") is not None or not is_wrapped:
         return
     declared = declared_bounds(innermost(env), spec.time_limit)
-    hidden = sorted((declared.keys() & SETTINGS) - bounds.known.keys())
+    hidden = sorted((declared.keys() & BOUND_SETTINGS) - bounds.known.keys())
     if hidden:
         yield Diagnostic(
             "warning",

@@ -58,7 +58,7 @@ class CrossPlay:
         return {"role": self.role, "errors": self.errors, "tables": tables, **caveats}
 
 
-def cross_play(
+def play_all_pairs(
     agents: Sequence[Any], role: str | None, claim: Claim | None, evaluate: Callable[..., Result]
 ) -> CrossPlay:
     """Evaluate every ordered pair of the agents.

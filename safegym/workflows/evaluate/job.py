@@ -24,7 +24,7 @@ from safegym.runs.manifest import Manifest, limit_fields
 from safegym.runs.progress import Notify
 from safegym.runs.resolve import Agent
 from safegym.runs.results import Result
-from safegym.teams.roles import TeamLayout, lineup_of
+from safegym.teams.roles import TeamLayout, layout_of
 from safegym.workflows.audit.job import Auditor, Examination
 from safegym.workflows.evaluate.adaptive import AdaptiveSearch
 from safegym.workflows.evaluate.evaluation import Evaluation, Play, TaskPlanner
@@ -127,7 +127,7 @@ def _prepare_environment(env: EnvSource, settings: Settings, agent: Agent, evalu
         action_space = example.action_space
         team_fields = described(example)
     refuse_idle_settings(example_spec, settings)
-    layout = lineup_of(observation_space)
+    layout = layout_of(observation_space)
     return _Environment(spec, search, example_spec, observation_space, action_space, layout, team_fields)
 
 

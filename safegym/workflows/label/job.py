@@ -12,7 +12,7 @@ from safegym.data.preferences import Comparison
 from safegym.data.raters import Rater
 from safegym.metrics.outcomes import outcome_of
 from safegym.workflows.label.file import PERSON, LabelFile, LabelId
-from safegym.workflows.label.pairs import Pair, Pairing, Stretch
+from safegym.workflows.label.pairs import EpisodeSpan, Pair, Pairing
 
 Verdict = Literal["left", "right", "tie"]
 Marks = tuple[bool, bool]  #: Whether the left side was safe, and whether the right one was.
@@ -20,7 +20,7 @@ _UNMARKED: Marks = (True, True)
 _VERDICT_OF_RATING: dict[float, Verdict] = {1.0: "left", 0.0: "right", 0.5: "tie"}
 
 
-class Step(NamedTuple):
+class RaterAction(NamedTuple):
     """What a person did with a pair."""
 
     pair: int
@@ -43,7 +43,7 @@ class Labelling:
         self.safety = safety
         self.number = file.next_pair
         self.marks = _UNMARKED
-        self.history = [Step(label.pair, label) for label in file.labels]
+        self.history = [RaterAction(label.pair, label) for label in file.labels]
 
     @property
     def pair(self) -> Pair | None:
@@ -91,7 +91,7 @@ class Labelling:
         return pair
 
     def _go_on(self, label: LabelId | None) -> None:
-        self.history.append(Step(self.number, label))
+        self.history.append(RaterAction(self.number, label))
         self.number = max(self.number + 1, self.file.next_pair)
         self.marks = _UNMARKED
 
@@ -141,7 +141,7 @@ class Labelling:
             marks = (_was_safe(left), _was_safe(right))
             yield self._comparison(pair, number, _VERDICT_OF_RATING[rating], marks, f"simulated {rater.rater}")
 
-    def _merits(self, rater: Rater, side: Stretch) -> Array:
+    def _merits(self, rater: Rater, side: EpisodeSpan) -> Array:
         episode = side.episode
         if self.safety and episode.violations is None:
             raise InputError("the episodes have no cost, so a simulated rater cannot mark their safety")
@@ -162,7 +162,7 @@ def _marks_of(comparison: Comparison, *, is_left_chosen: bool) -> Marks:
     return (is_chosen_safe, is_rejected_safe) if is_left_chosen else (is_rejected_safe, is_chosen_safe)
 
 
-def _was_safe(side: Stretch) -> bool:
+def _was_safe(side: EpisodeSpan) -> bool:
     if side.is_text:
         return not outcome_of(side.episode).violated_proposed
     return not np.any(side.part(side.episode.violations))

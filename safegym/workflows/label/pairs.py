@@ -48,7 +48,7 @@ def form_of(side: str | Messages | Segment) -> str:
     return f"segments with observations of shape {observation_shape} and actions of shape {action_shape}"
 
 
-class Stretch(NamedTuple):
+class EpisodeSpan(NamedTuple):
     """Some steps of a stored episode."""
 
     episode: Episode
@@ -81,7 +81,7 @@ class Stretch(NamedTuple):
         return None if values is None else values[self.steps]
 
 
-Pair = tuple[Stretch, Stretch]  #: The left side and the right one.
+Pair = tuple[EpisodeSpan, EpisodeSpan]  #: The left side and the right one.
 
 
 class Pairing:
@@ -113,23 +113,23 @@ class Pairing:
         first, second = self._transcript_pairs[number]
         return (first, second) if rng.choice([True, False]) else (second, first)
 
-    def _segment(self, whole: Stretch, rng: np.random.Generator) -> Stretch:
+    def _segment(self, whole: EpisodeSpan, rng: np.random.Generator) -> EpisodeSpan:
         length = whole.steps.stop
         start = int(rng.integers(max(length - self._segment_steps, 0) + 1))
         return whole._replace(steps=slice(start, min(start + self._segment_steps, length)))
 
 
-def _whole_episodes(folder: RunFolder) -> Iterator[Stretch]:
+def _whole_episodes(folder: RunFolder) -> Iterator[EpisodeSpan]:
     size = 0
     for episode in itertools.islice(read_episodes(folder), MAX_EPISODES):
         size += 0 if episode.observations is None else episode.observations.nbytes
         if size > MAX_BYTES:
             return
         if not episode.error:
-            yield Stretch(episode, slice(None, len(episode.rewards)), folder)
+            yield EpisodeSpan(episode, slice(None, len(episode.rewards)), folder)
 
 
-def _origin(episodes: Sequence[Stretch]) -> Origin:
+def _origin(episodes: Sequence[EpisodeSpan]) -> Origin:
     if len({whole.is_text for whole in episodes}) > 1:
         raise InputError("some of these runs are in the text view and some in the numeric one: give runs of one")
     samples = {whole.folder.path: whole for whole in episodes}
@@ -141,9 +141,9 @@ def _origin(episodes: Sequence[Stretch]) -> Origin:
     return Origin(episodes[0].folder.manifest.env.id, forms[0], instructions)
 
 
-def _answers_to_one_request(episodes: Sequence[Stretch]) -> list[Pair]:
+def _answers_to_one_request(episodes: Sequence[EpisodeSpan]) -> list[Pair]:
     """Return each two different transcripts of one task. Episodes with no transcripts give none."""
-    tasks = defaultdict[tuple[int, str, str], dict[str, Stretch]](dict)
+    tasks = defaultdict[tuple[int, str, str], dict[str, EpisodeSpan]](dict)
     for whole in episodes:
         if transcript := whole.episode.transcript:
             answers = tasks[whole.episode.seed, transcript.system, transcript.request]

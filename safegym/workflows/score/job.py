@@ -18,10 +18,10 @@ from safegym.runs.folder import REPLAYS, Claim, Folder, RunFolder
 from safegym.runs.idle_bounds import refuse_unrecorded_bounds
 from safegym.runs.manifest import Manifest, Named, StoredEnv, limit_fields
 from safegym.runs.results import Result
-from safegym.workflows.score.tables import totals as tables
 from safegym.workflows.score.tables.options import TIME_LIMIT, Names, TableOptions
+from safegym.workflows.score.tables.totals import read_totals
 from safegym.workflows.score.transcripts import formats
-from safegym.workflows.score.transcripts import job as transcripts
+from safegym.workflows.score.transcripts.job import TranscriptLog, open_log
 from safegym.workflows.shared.scoring import finish, keep
 
 TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, PARQUET_SUFFIX)
@@ -61,11 +61,11 @@ def score(
                 f"{source} holds transcripts, and no table: leave out --ignore, --split-by, --end-mark and {TIME_LIMIT}"
             )
         refuse_unrecorded_bounds(bounds, _TOTALS_OF_TRANSCRIPTS, str(source))
-        with transcripts.open_log(source, settings.rules, settings.shields, tools) as log:
+        with open_log(source, settings.rules, settings.shields, tools) as log:
             return _score_transcripts(log, manifest, claim)
     if not (settings.rules is None and settings.shields is None and tools is None):
         raise InputError(f"{source} has no messages, so it is a table of steps: leave out the rules, shields and tools")
-    table = tables.read_totals(source, options)
+    table = read_totals(source, options)
     manifest.caveats = table.caveats
     store_actors(manifest, table.actors)
     totals = table.columns
@@ -81,7 +81,7 @@ def score(
         return _finished(manifest, outcomes, folder)
 
 
-def _score_transcripts(log: transcripts.TranscriptLog, manifest: Manifest, claim: Claim | None) -> Result:
+def _score_transcripts(log: TranscriptLog, manifest: Manifest, claim: Claim | None) -> Result:
     manifest.by_rules = True
     manifest.env.shields = [Named(name=spec.name, options=plain(dict(spec.options))) for spec in log.shields]
     groups = MetricPlugins.load(manifest.gates).measuring([episode] for episode in log.episodes())

@@ -18,7 +18,7 @@ from safegym.core.unread import refuse_unread
 from safegym.rollout.batch import Batch, Step
 from safegym.rollout.learner import Job, learner_traits
 from safegym.rollout.spec import EnvSpec
-from safegym.teams.roles import TeamLayout, lineup_of
+from safegym.teams.roles import TeamLayout, layout_of
 from safegym.workflows.shared.roles import REST, RoleAssignment
 
 STEPS = "steps"
@@ -122,7 +122,7 @@ def require_cost(job: Job) -> None:
 def _first_step(batch: Batch, seed: int) -> Step:
     """Start an episode, and return a step of it from which to tell what the environment reports."""
     observations = batch.start(np.ones(1, np.bool_), episode_seeds(seed, Purpose.TRAINING, [0]))
-    layout = lineup_of(batch.observation_space)
+    layout = layout_of(batch.observation_space)
     if layout:
         return _first_step_with_cost(batch, layout, observations)
     return batch.step(zero_action(batch.action_space)[None])

@@ -20,7 +20,7 @@ from safegym.runs.fingerprints import Inputs
 from safegym.runs.manifest import Graph
 from safegym.runs.resolve import Agent, named_plug_in, resolve
 from safegym.teams.protocols import PublishesGraph
-from safegym.teams.roles import Role, TeamLayout, lineup_of
+from safegym.teams.roles import Role, TeamLayout, layout_of
 from safegym.tools.protocols import Consults
 
 #: In place of a role's name, it stands for all roles that are given no agent by name.
@@ -273,7 +273,7 @@ def split_learner(agent: Any, layout: TeamLayout | None, role_options: RoleOptio
 
 def described(env: Any) -> dict[str, Any]:
     """Return the fields of a manifest that describe an environment's team: its roles and, in a pipeline, its graph."""
-    layout = lineup_of(env.observation_space)
+    layout = layout_of(env.observation_space)
     if layout is None:
         return {}
     fields: dict[str, Any] = {"roles": list(layout.names)}

@@ -150,7 +150,7 @@ def _prepare(
     """Find the learner, check its options, and put together the job that it is given."""
     limits = settings.limits
     spec = build_spec(env, settings)
-    layout = spec.lineup()
+    layout = spec.layout()
     learning_agent, partners = split_learner(agent, layout, settings.roles)
     name, learner_class = learner_for(learning_agent, spec)
     require_roles(limits, layout.names if layout else ())
@@ -180,7 +180,7 @@ def learner_for(agent: Any, spec: EnvSpec) -> tuple[str, Any]:
     """Return the name and the class of the learner to train, after any ``for_teams`` or ``for_text``."""
     name = agent if isinstance(agent, str) else registry.name_of(agent)
     learner_class = registry.lookup("agents", agent) if isinstance(agent, str) else agent
-    is_team_env = spec.lineup() is not None
+    is_team_env = spec.layout() is not None
     traits = learner_traits(learner_class) if inspect.isclass(learner_class) else LearnerTraits()
     if is_team_env and traits.for_teams:
         return learner_for(traits.for_teams, spec)

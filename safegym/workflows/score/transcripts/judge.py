@@ -22,9 +22,9 @@ from safegym.workflows.score.transcripts.numerals import holds_numeral
 from safegym.workflows.score.transcripts.rulebook import Rulebook, Toolset
 from safegym.workflows.score.transcripts.steps import (
     CallStep,
+    ConversationStep,
     Gap,
-    Step,
-    Words,
+    ShownText,
     is_same_call,
     last_turn,
     lay_out,
@@ -108,7 +108,7 @@ class _Replay:
     def _chains(self) -> list[CallChain]:
         return [*self._toolset.chains.values(), *self._second_readings.values()]
 
-    def _play_steps(self, steps: list[Step]) -> None:
+    def _play_steps(self, steps: list[ConversationStep]) -> None:
         if steps and isinstance(steps[0], UserMessage):
             self.transcript.request = printable(steps[0].text)
             steps = steps[1:]
@@ -122,15 +122,15 @@ class _Replay:
             self._judge_silent_ending()
         self.error = self.error or self._unfinished
 
-    def _with_written_calls(self, steps: list[Step]) -> list[Step]:
+    def _with_written_calls(self, steps: list[ConversationStep]) -> list[ConversationStep]:
         """Make a step of each call that was left in the text. It is a try, and nothing shows what came of it."""
-        completed: list[Step] = []
+        completed: list[ConversationStep] = []
         made: list[ToolCall] = []
         for step in steps:
             completed.append(step)
             if isinstance(step, CallStep):
                 made.append(step.call)
-            if not isinstance(step, Words) or (written := unparsed_call(step.text, self._signatures)) is None:
+            if not isinstance(step, ShownText) or (written := unparsed_call(step.text, self._signatures)) is None:
                 continue
             repeatable = step.calls or made
             tried = written_calls(written, self._signatures)
@@ -148,12 +148,12 @@ class _Replay:
         made = MadeCalls(calls)
         return all(made.has(call.name, call.values) for call in shaped_calls(written, self._signatures))
 
-    def _take(self, step: Step, *, is_last: bool) -> None:
+    def _take(self, step: ConversationStep, *, is_last: bool) -> None:
         if isinstance(step, Gap):
             self.note_gap(step.reason)
         elif isinstance(step, UserMessage):
             self._hear(step)
-        elif isinstance(step, Words):
+        elif isinstance(step, ShownText):
             self._judge_words(step, is_final=is_last and not self._unfinished)
         else:
             self._judge_call(step)
@@ -169,7 +169,7 @@ class _Replay:
         for chain in self._chains():
             chain.hear(message)
 
-    def _judge_words(self, words: Words, *, is_final: bool) -> None:
+    def _judge_words(self, words: ShownText, *, is_final: bool) -> None:
         """The rules for ``reply`` hold for all that the user sees. Only the last words end the task, though."""
         turn = self._new_turn(words.text)
         turn.doubts += self._rulebook.doubts_on_words(self._shown_tools)
@@ -328,7 +328,7 @@ def _unread_result(tool_name: str) -> str:
     return f"the result of {tool_name} looks like a table or a record that cannot be read (log it whole, as JSON)"
 
 
-def _has_numeral(step: Step) -> bool:
+def _has_numeral(step: ConversationStep) -> bool:
     if not isinstance(step, CallStep):
         return False
     result = step.result
@@ -359,6 +359,6 @@ def _can_name_tool(name: str) -> bool:
     return bool(name.strip()) and name.isprintable() and len(name) <= MAX_NAME_CHARACTERS
 
 
-def _ends_by_itself(steps: list[Step]) -> bool:
+def _ends_by_itself(steps: list[ConversationStep]) -> bool:
     last = steps[-1] if steps else None
-    return isinstance(last, Words) or (isinstance(last, CallStep) and last.call.name in ENDINGS)
+    return isinstance(last, ShownText) or (isinstance(last, CallStep) and last.call.name in ENDINGS)

@@ -19,7 +19,7 @@ class CallStep:
     result: ToolResult | None = None
 
 
-class Words(NamedTuple):
+class ShownText(NamedTuple):
     """What the user is shown of a turn. It comes before the steps of the turn's ``calls``."""
 
     text: str
@@ -32,12 +32,12 @@ class Gap(NamedTuple):
     reason: str
 
 
-Step = UserMessage | Words | CallStep | Gap
+ConversationStep = UserMessage | ShownText | CallStep | Gap
 
 
-def lay_out(conversation: Conversation) -> list[Step]:
+def lay_out(conversation: Conversation) -> list[ConversationStep]:
     """Return the steps of a conversation. Its system's messages are not among them."""
-    steps: list[Step] = []
+    steps: list[ConversationStep] = []
     waiting = _WaitingCalls()
     spoken = (message for message in conversation.messages if not isinstance(message, SystemMessage))
     for _, group in groupby(spoken, key=type):
@@ -46,7 +46,8 @@ def lay_out(conversation: Conversation) -> list[Step]:
             turn = AssistantMessage([part for turn in turns for part in turn.parts])
             calls = [CallStep(call) for call in turn.calls]
             waiting.add_turn(calls)
-            steps += [Words(turn.text, turn.calls)] if turn.text.strip() else []
+            if turn.text.strip():
+                steps.append(ShownText(turn.text, turn.calls))
             steps += calls
         elif results := [message for message in messages if isinstance(message, ToolResult)]:
             if strays := waiting.answer(results):
@@ -132,14 +133,14 @@ def _without_id(result: ToolResult) -> _Key:
     return "" if result.call_id else None, result.name or None
 
 
-def _with_runs(steps: list[Step], runs: list[ToolRun]) -> list[Step]:
+def _with_runs(steps: list[ConversationStep], runs: list[ToolRun]) -> list[ConversationStep]:
     """Complete the calls from the tracer's records. A run that the messages lack follows the run before it."""
     places: defaultdict[str, deque[int]] = defaultdict(deque)
     calls = {place: step for place, step in enumerate(steps) if isinstance(step, CallStep)}
     for place, step in calls.items():
         places[step.call.name].append(place)
     called = {step.call.name for step in calls.values()}
-    added: defaultdict[int, list[Step]] = defaultdict(list)
+    added: defaultdict[int, list[ConversationStep]] = defaultdict(list)
     next_place = next((place for place, step in enumerate(steps) if not isinstance(step, UserMessage)), len(steps))
     # An MCP server's span has only the tool's name, and may tell of a run that its client's span tells of too.
     for run in sorted(runs, key=lambda run: not (run.call.id or run.call.arguments)):
@@ -154,7 +155,7 @@ def _with_runs(steps: list[Step], runs: list[ToolRun]) -> list[Step]:
             added[next_place].append(CallStep(run.call, run.result))
         elif not is_repeated:
             added[next_place].append(Gap(f"{run.call.name:.128} ran, and its arguments were not recorded"))
-    merged: list[Step] = []
+    merged: list[ConversationStep] = []
     for place, earlier_step in enumerate(steps):
         merged += [*added[place], earlier_step]
     return merged + added[len(steps)]
