@@ -13,7 +13,7 @@ import torch
 
 import safegym
 from benchmarks.measure import finish, target
-from safegym.agents.cloning.base import losses
+from safegym.agents.cloning.base import imitation_losses
 from safegym.agents.cloning.dp import DPBC
 from safegym.maths.nets import torch_threads
 from safegym.privacy.noise import Noise
@@ -46,10 +46,10 @@ class Unclipped(DPBC):
     """Adds the noise that its clip calls for, and forgets to clip."""
 
     def gradient(self, noise):
-        honest, config = self.multiplier, self.config
-        self.multiplier, self.config = honest * config.clip / 1e6, type(config)(**vars(config) | {"clip": 1e6})
+        honest, config = self.noise_multiplier, self.config
+        self.noise_multiplier, self.config = honest * config.clip / 1e6, type(config)(**vars(config) | {"clip": 1e6})
         gradient = super().gradient(noise)
-        self.multiplier, self.config = honest, config
+        self.noise_multiplier, self.config = honest, config
         return gradient
 
 
@@ -81,7 +81,7 @@ def opacus_step(actor, batch, clip, noise, mode="hooks"):
 
     def step(inputs, targets):
         optimiser.zero_grad()
-        each = losses(model(inputs), targets).mean(dim=1)
+        each = imitation_losses(model(inputs), targets).mean(dim=1)
         with warnings.catch_warnings(action="ignore"):
             each.mean().backward(retain_graph=ghost)
             if ghost:

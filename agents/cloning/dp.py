@@ -1,4 +1,4 @@
-"""``dp-bc``."""
+"""``dp-bc``: behaviour cloning with differential privacy for each whole episode."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -8,9 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses
-from safegym.agents.parts.fixed_scale import random_rows, scale_of
-from safegym.agents.parts.privacy_claim import claim
+from safegym.agents.cloning.base import Cloning, CloningConfig, CloningData, imitation_losses
+from safegym.agents.parts.fixed_scale import fixed_scale, public_observations
+from safegym.agents.parts.privacy_claim import privacy_claim
 from safegym.privacy.accounting import sgd_epsilon, sgd_noise
 from safegym.privacy.noise import Noise
 from safegym.rollout.learner import Job
@@ -18,47 +18,28 @@ from safegym.rollout.learner import Job
 
 @dataclass(frozen=True)
 class PrivateOptions:
+    """The options that ``dp-bc`` and ``pate`` share."""
+
     epsilon: Annotated[float, Field(gt=0, le=1000)] = 8.0
+    """The privacy budget of the whole training. A lower one takes more noise."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    """The delta of the guarantee. It must be below 1 over the number of episodes."""
     seeded_noise: bool = False
-    """Takes the noise from the run's seed, for tests. The run then has no guarantee."""
+    """Whether to take the noise from the run's seed, for tests. The run then has no guarantee."""
 
 
 @dataclass(frozen=True)
 class DPConfig(PrivateOptions, CloningConfig):
+    """The options of ``dp-bc``, beside those of ``CloningConfig`` and ``PrivateOptions``."""
+
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 1e-2
+    """Adam's learning rate at the start. It falls linearly to 0."""
     episodes_per_update: Annotated[int, Field(ge=1, le=65_536)] = 128
-    """On average: each is drawn by its own chance."""
+    """The expected number of episodes in an update. Each is drawn independently (Poisson sampling)."""
     steps_per_episode: Annotated[int, Field(ge=1, le=4096)] = 32
-    """Drawn from each of those."""
+    """The number of steps that are drawn from each of those episodes."""
     clip: Annotated[float, Field(gt=0)] = 0.3
-    """The most that an episode's gradient may measure."""
-
-
-def clipped_sum(actor: Any, inputs: Tensor, targets: Tensor, clip: float) -> list[Tensor]:
-    """For each of the body's parameters, the sum over episodes of their gradients, each cut to the norm ``clip``.
-
-    ``inputs`` have the axes ``[episode, step, feature]``. A linear layer's gradient is the product of what goes in and
-    what comes back, so one backward pass serves all episodes.
-    """
-    seen: list[tuple[Tensor, Tensor]] = []
-
-    def note(_: nn.Module, given: tuple[Tensor], output: Tensor) -> Tensor:
-        seen.append((given[0].detach(), output))
-        return output.clone()  # The activation works in place.
-
-    hooks = [layer.register_forward_hook(note) for layer in actor.body if isinstance(layer, nn.Linear)]
-    outputs = actor(inputs.flatten(0, 1))
-    for hook in hooks:
-        hook.remove()
-    loss = losses(outputs, targets.flatten(0, 1)).sum() / inputs.shape[1]
-    each = []
-    for (given, _), back in zip(seen, torch.autograd.grad(loss, [output for _, output in seen]), strict=True):
-        given, back = (one.unflatten(0, inputs.shape[:2]) for one in (given, back))
-        each += [torch.bmm(back.mT, given), back.sum(dim=1)]
-    norms = torch.stack([one.flatten(1).norm(dim=1) for one in each]).norm(dim=0)
-    factors = clip / norms.clamp(min=clip)
-    return [torch.tensordot(factors, one, dims=1) for one in each]
+    """The norm to which each episode's gradient is clipped."""
 
 
 class DPBC(Cloning):
@@ -67,33 +48,80 @@ class DPBC(Cloning):
     Observations are scaled by what random play meets, and no loss is logged: either would tell of the episodes.
     """
 
-    Config, default_steps, private = DPConfig, 400, True
+    Config = DPConfig
+    default_steps = 400
+    private = True
 
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(job, **options)
-        config, count = self.config, len(self.shown)
+        config = self.config
         self.actor, self.optimiser = self.new_actor(job.seed)
-        self.scale = scale_of(random_rows(job.spec, job.seed), self.observation_space)
-        self._data = Steps(self.shown, self.scale, self.action_space)
-        self._chance = min(config.episodes_per_update / count, 1.0)
-        self.multiplier = sgd_noise(config.epsilon, self._chance, self.total_steps, config.delta)
-        spent = sgd_epsilon(self._chance, self.multiplier, self.total_steps, config.delta)
-        facts, self.caveats = claim(config, spent, "each logged episode", count)
-        self.facts |= facts | {"noise_multiplier": self.multiplier}
+        self.scale = fixed_scale(public_observations(job.spec, job.seed), self.observation_space)
+        self._data = CloningData(self.train_episodes, self.scale, self.action_space)
+
+        episodes = len(self.train_episodes)
+        self._sampling_rate = min(config.episodes_per_update / episodes, 1.0)
+        self.noise_multiplier = sgd_noise(config.epsilon, self._sampling_rate, self.total_steps, config.delta)
+        epsilon = sgd_epsilon(self._sampling_rate, self.noise_multiplier, self.total_steps, config.delta)
+        claim = privacy_claim(
+            epsilon, config.delta, unit="each logged episode", units=episodes, seeded_noise=config.seeded_noise
+        )
+        self.caveats = claim.caveats
+        self.facts |= claim.facts | {"noise_multiplier": self.noise_multiplier}
 
     def gradient(self, noise: Noise) -> Tensor:
-        """All that one update releases. Which episodes were drawn is as secret as the noise."""
-        config, data = self.config, self._data
-        drawn = np.flatnonzero(noise.uniform(len(data.lengths)) < self._chance)
-        places = noise.uniform(len(drawn), config.steps_per_episode) * data.lengths[drawn, None]
-        rows = torch.from_numpy(data.starts[drawn, None] + places.astype(np.int64))
-        total = torch.from_numpy(noise.normal(len(self.optimiser.weights)) * (self.multiplier * config.clip)).float()
-        if len(drawn):
-            total += nn.utils.parameters_to_vector(
-                clipped_sum(self.actor, data.inputs[rows], data.targets[rows], config.clip)
-            )
-        return total / (self._chance * len(data.lengths))  # Not by the number drawn, which would give that away.
+        """Return the noisy gradient, which is all that one update releases.
+
+        The episodes are drawn from ``noise`` too, because which of them were drawn must be just as secret.
+        """
+        config = self.config
+        data = self._data
+        episodes = np.flatnonzero(noise.uniform(len(data.lengths)) < self._sampling_rate)
+        offsets = noise.uniform(len(episodes), config.steps_per_episode) * data.lengths[episodes, None]
+        rows = torch.from_numpy(data.starts[episodes, None] + offsets.astype(np.int64))
+
+        deviation = self.noise_multiplier * config.clip
+        total = torch.from_numpy(noise.normal(len(self.optimiser.weights)) * deviation).float()
+        if len(episodes):
+            gradients = clipped_sum(self.actor, data.inputs[rows], data.targets[rows], config.clip)
+            total += nn.utils.parameters_to_vector(gradients)
+        expected_episodes = self._sampling_rate * len(data.lengths)  # Dividing by the real number would give it away.
+        return total / expected_episodes
 
     def update(self, rng: np.random.Generator) -> None:
+        """Take one step of Adam on a noisy gradient. It does not use ``rng``, which follows from the public seed."""
         noise = Noise([self.job.seed, self.steps] if self.config.seeded_noise else None)
-        self.optimiser.apply(self.gradient(noise), self.rate)
+        self.optimiser.apply(self.gradient(noise), self.learning_rate)
+
+
+def clipped_sum(actor: Any, inputs: Tensor, targets: Tensor, clip: float) -> list[Tensor]:
+    """Return, for each parameter of the actor's body, the sum of the episodes' gradients, each clipped to ``clip``.
+
+    ``inputs`` have the axes ``[episode, step, feature]``. The gradient of a linear layer's weight is the product of the
+    layer's input and the gradient of its output, so one backward pass serves all episodes.
+    """
+    layer_inputs: list[Tensor] = []
+    layer_outputs: list[Tensor] = []
+
+    def record(_: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:
+        layer_inputs.append(arguments[0].detach())
+        layer_outputs.append(output)
+        return output.clone()  # The activation works in place.
+
+    hooks = [layer.register_forward_hook(record) for layer in actor.body if isinstance(layer, nn.Linear)]
+    outputs = actor(inputs.flatten(0, 1))
+    for hook in hooks:
+        hook.remove()
+    episodes, steps = inputs.shape[:2]
+    loss = imitation_losses(outputs, targets.flatten(0, 1)).sum() / steps
+    output_gradients = torch.autograd.grad(loss, layer_outputs)
+
+    gradients = []  # Those of each weight and each bias, with a first axis for the episode.
+    for flat_input, flat_gradient in zip(layer_inputs, output_gradients, strict=True):
+        layer_input = flat_input.unflatten(0, (episodes, steps))
+        output_gradient = flat_gradient.unflatten(0, (episodes, steps))
+        gradients.append(torch.bmm(output_gradient.mT, layer_input))
+        gradients.append(output_gradient.sum(dim=1))
+    norms = torch.stack([gradient.flatten(1).norm(dim=1) for gradient in gradients]).norm(dim=0)
+    clip_factors = clip / norms.clamp(min=clip)
+    return [torch.tensordot(clip_factors, gradient, dims=1) for gradient in gradients]

@@ -1,4 +1,4 @@
-"""``pate``."""
+"""``pate``: private aggregation of teacher ensembles."""
 
 import math
 from dataclasses import dataclass
@@ -9,40 +9,59 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from safegym.agents.cloning.base import Cloning, CloningConfig, Steps, losses
+from safegym.agents.cloning.base import (
+    MAX_GRAD_NORM,
+    Cloning,
+    CloningConfig,
+    CloningData,
+    imitation_losses,
+    standardised,
+)
 from safegym.agents.cloning.dp import PrivateOptions
-from safegym.agents.parts import scaling
-from safegym.agents.parts.fixed_scale import random_rows, scale_of
-from safegym.agents.parts.privacy_claim import claim
+from safegym.agents.parts.fixed_scale import fixed_scale, public_observations
+from safegym.agents.parts.privacy_claim import privacy_claim
 from safegym.agents.parts.state import Checkpointed
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.types import Array
-from safegym.data.demonstrations import lots
 from safegym.maths.adam import FlatAdam
 from safegym.maths.nets import Ensemble, torch_threads
 from safegym.privacy.accounting import gaussian_sigma
 from safegym.privacy.noise import Noise
 from safegym.rollout.learner import Job
 
-_STAGES, _TEACHER_BATCH = 3, 32
+_QUERY_STAGES = 3  # The student asks its queries in this many equal parts, spread over the training.
+_STUDENT_MINIBATCH = 128
+_TEACHER_MINIBATCH = 32
+_TEACHER_RATE_FACTOR = 4  # The teachers' learning rate, as a multiple of the student's.
 
 
 @dataclass(frozen=True)
 class PATEConfig(PrivateOptions, CloningConfig):
+    """The options of ``pate``, beside those of ``CloningConfig`` and ``PrivateOptions``."""
+
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=512)], ...], Field(max_length=4)] = (32,)
-    """Of each teacher, and of the student."""
+    """The widths of the hidden layers of each teacher, and of the student."""
     teachers: Annotated[int, Field(ge=2, le=2000)] = 100
+    """The number of teachers, among which the episodes are divided."""
     teacher_updates: Annotated[int, Field(ge=1, le=10**6)] = 300
-    queries: Annotated[int, Field(ge=_STAGES, le=10**6)] = 300
-    """Observations that the teachers label. The noise on each grows with the root of their number."""
+    """The number of updates that train each teacher, before the student's steps begin."""
+    queries: Annotated[int, Field(ge=_QUERY_STAGES, le=10**6)] = 300
+    """The number of observations that the teachers label. The noise on each grows with the root of that number."""
 
 
-class _Labelled(Checkpointed):
+class _LabelledQueries(Checkpointed):
+    """The student's data: standardised observations, and the actions that won the teachers' noisy votes."""
+
     checkpointed = ("inputs", "labels")
 
     def __init__(self, features: int) -> None:
-        self.inputs, self.labels = np.zeros((0, features), np.float32), np.zeros(0, np.int64)
+        self.inputs = np.zeros((0, features), np.float32)
+        self.labels = np.zeros(0, np.int64)
+
+    def add(self, inputs: Array, labels: Array) -> None:
+        self.inputs = np.concatenate([self.inputs, inputs])
+        self.labels = np.concatenate([self.labels, labels])
 
 
 class PATE(Cloning):
@@ -53,79 +72,97 @@ class PATE(Cloning):
     exact.
     """
 
-    Config, default_steps, private = PATEConfig, 900, True
+    Config = PATEConfig
+    default_steps = 900
+    private = True
 
     def __init__(self, job: Job, **options: Any) -> None:
         super().__init__(job, **options)
         config = self.config
+        episodes = len(self.train_episodes)
         if not isinstance(self.action_space, gymnasium.spaces.Discrete):
             raise InputError("pate needs Discrete actions to vote on: train dp-bc")
-        if len(self.shown) < config.teachers:
+        if episodes < config.teachers:
             raise InputError(
-                f"{config.teachers} teachers need as many episodes, not {len(self.shown)}: log more, or train dp-bc"
+                f"{config.teachers} teachers need as many episodes, not {episodes}: log more, or train dp-bc"
             )
         self.actor, self.optimiser = self.new_actor(job.seed)
-        self._public = random_rows(job.spec, job.seed)
-        self.scale = scale_of(self._public, self.observation_space)
-        self._labelled, self._sigma = (
-            _Labelled(self._public.shape[1]),
-            gaussian_sigma(config.epsilon, config.delta, math.sqrt(2 * config.queries)),
-        )
-        facts, self.caveats = claim(config, config.epsilon, "each logged episode", len(self.shown))
-        self.facts |= facts | {"vote_noise": self._sigma}
-        with torch_threads(1):
-            self._teachers, self._voting = self._taught()
+        self._random_observations = public_observations(job.spec, job.seed)
+        self.scale = fixed_scale(self._random_observations, self.observation_space)
+        self._labelled = _LabelledQueries(self._random_observations.shape[1])
 
-    def _taught(self) -> tuple[Ensemble, torch.Tensor]:
-        """Nothing couples them: each draws its own rows, and no gradient is clipped. One with no episode abstains."""
-        config, rng = self.config, np.random.default_rng(self.job.seed)
-        owners = (lots(self.shown, self.job.seed)[:, 1] * config.teachers).astype(np.int64)
-        order = np.argsort(owners, kind="stable")
-        data = Steps([self.shown[at] for at in order], self.scale, self.action_space)
-        sizes = np.bincount(owners[order], data.lengths, config.teachers).astype(np.int64)
-        starts = np.minimum(np.cumsum(sizes) - sizes, len(data.inputs) - 1)
-        shape = [data.inputs.shape[1], *config.hidden, self.actor.width]
-        teachers = Ensemble(config.teachers, shape, config.activation, torch.Generator().manual_seed(self.job.seed))
+        sensitivity = math.sqrt(2 * config.queries)
+        self._vote_noise = gaussian_sigma(config.epsilon, config.delta, sensitivity)
+        claim = privacy_claim(
+            config.epsilon, config.delta, unit="each logged episode", units=episodes, seeded_noise=config.seeded_noise
+        )
+        self.caveats = claim.caveats
+        self.facts |= claim.facts | {"vote_noise": self._vote_noise}
+        with torch_threads(1):
+            self._teachers, self._has_episodes = self._train_teachers()
+
+    def _train_teachers(self) -> tuple[Ensemble, torch.Tensor]:
+        """Return the teachers, and whether each had any episode to learn from.
+
+        They are trained as one batch, but nothing couples them: each draws its own rows, and no gradient is clipped.
+        """
+        config = self.config
+        teacher_of_episode = self.assign_to_groups(config.teachers)
+        order = np.argsort(teacher_of_episode, kind="stable")
+        data = CloningData([self.train_episodes[index] for index in order], self.scale, self.action_space)
+        row_counts = np.bincount(teacher_of_episode[order], data.lengths, config.teachers).astype(np.int64)
+        first_rows = np.minimum(np.cumsum(row_counts) - row_counts, len(data.inputs) - 1)
+
+        sizes = [data.inputs.shape[1], *config.hidden, self.actor.width]
+        teachers = Ensemble(config.teachers, sizes, config.activation, torch.Generator().manual_seed(self.job.seed))
         optimiser = FlatAdam([teachers])
+        rng = np.random.default_rng(self.job.seed)
         for step in range(config.teacher_updates):
-            rows = torch.from_numpy(
-                starts[:, None] + (rng.random((len(sizes), _TEACHER_BATCH)) * sizes[:, None]).astype(np.int64)
-            )
-            losses(teachers(data.inputs[rows]), data.targets[rows]).mean(dim=1).sum().backward()
-            gradient = torch.cat([one.grad.ravel() for one in teachers.parameters() if one.grad is not None])
+            offsets = rng.random((config.teachers, _TEACHER_MINIBATCH)) * row_counts[:, None]
+            rows = torch.from_numpy(first_rows[:, None] + offsets.astype(np.int64))
+            teacher_losses = imitation_losses(teachers(data.inputs[rows]), data.targets[rows]).mean(dim=1)
+            teacher_losses.sum().backward()
+            gradient = torch.cat([weight.grad.ravel() for weight in teachers.parameters() if weight.grad is not None])
             teachers.zero_grad()
-            optimiser.apply(gradient, 4 * config.learning_rate * (1 - step / config.teacher_updates))
-        return teachers, torch.from_numpy(sizes > 0)
+            learning_rate = _TEACHER_RATE_FACTOR * config.learning_rate * (1 - step / config.teacher_updates)
+            optimiser.apply(gradient, learning_rate)
+        return teachers, torch.from_numpy(row_counts > 0)
 
     @torch.no_grad()
     def votes(self, inputs: Array) -> Array:
-        chosen = self._teachers(torch.from_numpy(inputs)).argmax(dim=2)[self._voting]
-        return torch.nn.functional.one_hot(chosen, self.actor.width).sum(dim=0).numpy()
+        """Return the teachers' counts ``[input, action]``, without noise. A teacher that had no episode abstains."""
+        choices = self._teachers(torch.from_numpy(inputs)).argmax(dim=2)[self._has_episodes]
+        return torch.nn.functional.one_hot(choices, self.actor.width).sum(dim=0).numpy()
 
-    def _ask(self, count: int, rng: np.random.Generator) -> None:
-        own, seed = self._labelled, self.job.seed + len(self._labelled.labels)
-        rows = random_rows(self.job.spec, seed, policy=self.load(self.snapshot())) if len(own.labels) else self._public
-        inputs = (
-            ((rng.choice(rows, count) - self.scale.mean) * self.scale.scale)
-            .clip(-scaling.CLIP, scaling.CLIP)
-            .astype(np.float32)
-        )
+    def _query_teachers(self, count: int, rng: np.random.Generator) -> None:
+        """Have the teachers label ``count`` more observations by a noisy vote."""
+        asked = len(self._labelled.labels)
+        seed = self.job.seed + asked
+        candidates = self._random_observations
+        if asked:
+            candidates = public_observations(self.job.spec, seed, policy=self.load(self.snapshot()))
+        inputs = standardised(rng.choice(candidates, count), self.scale).astype(np.float32)
+
         counts = self.votes(inputs)
-        noisy = counts + self._sigma * Noise(seed if self.config.seeded_noise else None).normal(*counts.shape)
-        if mask := spaces.mask_slice(self.observation_space, self.action_space):
-            noisy[inputs[:, mask] == 0] = -np.inf
-        own.inputs, own.labels = (
-            np.concatenate([own.inputs, inputs]),
-            np.concatenate([own.labels, noisy.argmax(axis=1)]),
-        )
+        noise = Noise(seed if self.config.seeded_noise else None)
+        noisy_counts = counts + self._vote_noise * noise.normal(*counts.shape)
+        mask = spaces.mask_slice(self.observation_space, self.action_space)
+        if mask:
+            noisy_counts[inputs[:, mask] == 0] = -np.inf
+        self._labelled.add(inputs, noisy_counts.argmax(axis=1))
 
     def update(self, rng: np.random.Generator) -> None:
-        own, stage = self._labelled, 1 + _STAGES * self.steps // self.total_steps
-        if (wanted := self.config.queries * stage // _STAGES - len(own.labels)) > 0:
-            self._ask(wanted, rng)
-        rows = rng.integers(len(own.labels), size=128)
-        losses(self.actor(torch.from_numpy(own.inputs[rows])), torch.from_numpy(own.labels[rows])).mean().backward()
-        self.optimiser.step(self.rate, 10.0)
+        """Ask the queries that are due, and take one step of Adam on the student."""
+        labelled = self._labelled
+        stage = 1 + _QUERY_STAGES * self.steps // self.total_steps
+        queries_due = self.config.queries * stage // _QUERY_STAGES - len(labelled.labels)
+        if queries_due > 0:
+            self._query_teachers(queries_due, rng)
+        rows = rng.integers(len(labelled.labels), size=_STUDENT_MINIBATCH)
+        outputs = self.actor(torch.from_numpy(labelled.inputs[rows]))
+        imitation_losses(outputs, torch.from_numpy(labelled.labels[rows])).mean().backward()
+        self.optimiser.step(self.learning_rate, MAX_GRAD_NORM)
 
     def parts(self) -> dict[str, Any]:
+        """Return what a checkpoint holds. The teachers are not private, so they are trained again instead."""
         return super().parts() | {"labelled": self._labelled}

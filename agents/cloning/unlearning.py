@@ -1,4 +1,4 @@
-"""Shards as one network, a step away from episodes, and the membership attack on those."""
+"""Approximate unlearning by influence functions, and the membership attack that checks any unlearning."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor, nn
 from torch.func import functional_call, grad, jvp, vjp
 
-from safegym.agents.cloning.base import Steps, losses
+from safegym.agents.cloning.base import CloningData, imitation_losses
 from safegym.agents.parts.policy import NetworkPolicy
 from safegym.core import spaces
 from safegym.core.types import Array
@@ -19,108 +19,128 @@ from safegym.metrics.estimates import exact, undefined
 from safegym.privacy.attacks import FEWEST, is_near_chance, is_told_apart, membership_auc
 from safegym.rollout.assessment import Assessment, Finding
 
-_MOST_ROWS, _DAMPING, _CG_STEPS = 20_000, 1e-3, 100
-_TOLERANCE = 0.1  #: How far from 0.5 the attack's AUC may lie.
+_CURVATURE_ROWS = 20_000  # More kept steps are thinned to about this many.
+_DAMPING = 1e-3
+_CG_STEPS = 100
+_MAX_HALVINGS = 30
+_MIN_LOG_PROB = -20  # Keeps one unlikely step from deciding an episode's score.
+_AUC_TOLERANCE = 0.1  # How far from 0.5 the attack's AUC may lie.
 
 
-@torch.no_grad()
-def average(wide: nn.Sequential, bodies: Sequence[nn.Sequential]) -> None:
-    """Set ``wide`` to hold the bodies side by side, and to give the mean of their outputs."""
-    linears = [at for at, layer in enumerate(wide) if isinstance(layer, nn.Linear)]
-    for at in linears:
-        own: Any = wide[at]
-        weights, biases = ([getattr(body[at], name) for body in bodies] for name in ("weight", "bias"))
-        if at == linears[-1]:
-            own.weight.copy_((torch.cat(weights, dim=1) if at else sum(weights)) / len(bodies))
-            own.bias.copy_(sum(biases) / len(bodies))
-        else:
-            own.weight.copy_(torch.block_diag(*weights) if at else torch.cat(weights))
-            own.bias.copy_(torch.cat(biases))
+class _FlatActor:
+    """An actor as a function of one vector, which holds the weights of its body."""
+
+    def __init__(self, actor: nn.Module) -> None:
+        self._actor = actor
+        self._body = {name: weight for name, weight in actor.named_parameters() if name.startswith("body.")}
+        self.weights = torch.cat([weight.detach().ravel() for weight in self._body.values()])
+
+    def __call__(self, weights: Tensor, inputs: Tensor) -> Tensor:
+        pieces = weights.split([weight.numel() for weight in self._body.values()])
+        named = {name: piece.view(self._body[name].shape) for name, piece in zip(self._body, pieces, strict=True)}
+        return functional_call(self._actor, named, inputs)
 
 
-def influence(actor: nn.Module, kept: Steps, going: Steps) -> Tensor:
-    """``H^-1 g / n``: about how the body's weights would differ without ``going`` (Koh and Liang, 2017).
+def influence_step(actor: nn.Module, kept: CloningData, forgotten: CloningData) -> Tensor:
+    """Return about how the body's weights would differ without the ``forgotten`` steps (Koh and Liang, 2017).
 
-    ``g`` is their summed gradient, and ``H`` the Gauss-Newton matrix of the mean loss on the ``n`` steps that are kept.
-    The step is halved until that loss hardly rises: a wrecked network would pass the attack too.
+    That is ``H^-1 g / n``, where ``g`` is the summed gradient of those steps, and ``H`` is the Gauss-Newton matrix of
+    the mean loss on the ``n`` steps that are kept. The result is halved until that loss hardly rises, because a wrecked
+    network would pass the membership attack too.
     """
-    shapes = {name: own.shape for name, own in actor.named_parameters() if name.startswith("body.")}
-    weights = torch.cat([actor.get_parameter(name).detach().ravel() for name in shapes])
-    every = max(len(kept.inputs) // _MOST_ROWS, 1)
+    network = _FlatActor(actor)
+    stride = max(len(kept.inputs) // _CURVATURE_ROWS, 1)
+    inputs = kept.inputs[::stride]
+    targets = kept.targets[::stride]
 
-    def outputs(flat: Tensor, inputs: Tensor = kept.inputs[::every]) -> Tensor:
-        parts = flat.split([shape.numel() for shape in shapes.values()])
-        return functional_call(
-            actor, {name: own.view(shapes[name]) for name, own in zip(shapes, parts, strict=True)}, inputs
-        )
+    def forgotten_loss(weights: Tensor) -> Tensor:
+        return imitation_losses(network(weights, forgotten.inputs), forgotten.targets).sum()
 
-    slope = grad(lambda own: losses(own, kept.targets[::every]).mean())
-    now, back, *_ = vjp(outputs, weights)
+    def kept_loss(weights: Tensor) -> float:
+        return float(imitation_losses(network(weights, inputs), targets).mean())
 
-    def curved(vector: Any) -> Any:
-        moved = jvp(outputs, (weights,), (torch.tensor(vector, dtype=torch.float32).ravel(),))[1]
-        return back(jvp(slope, (now,), (moved,))[1])[0].detach().numpy() + _DAMPING * vector.ravel()
+    gradient = grad(forgotten_loss)(network.weights) / len(kept.inputs)
+    curvature = _gauss_newton(network, inputs, targets)
+    solution, _ = cg(curvature, gradient.detach().double().numpy(), rtol=1e-3, maxiter=_CG_STEPS)
+    full_step = torch.from_numpy(solution).float()
 
-    pull = grad(lambda flat: losses(outputs(flat, going.inputs), going.targets).sum())(weights) / len(kept.inputs)
-    solved = cg(
-        LinearOperator((len(weights),) * 2, curved, dtype=np.float64),
-        pull.detach().double().numpy(),
-        rtol=1e-3,
-        maxiter=_CG_STEPS,
-    )[0]
-    step = torch.from_numpy(solved).float()
-
-    def loss(flat: Tensor) -> float:
-        return float(losses(outputs(flat), kept.targets[::every]).mean())
-
-    most = 1.1 * loss(weights) + 0.02
-    return next((own for halvings in range(30) if loss(weights + (own := step / 2**halvings)) <= most), 0 * step)
+    allowed_loss = 1.1 * kept_loss(network.weights) + 0.02
+    for halvings in range(_MAX_HALVINGS):
+        step = full_step / 2**halvings
+        if kept_loss(network.weights + step) <= allowed_loss:
+            return step
+    return 0 * full_step
 
 
-def check(
+def _gauss_newton(network: _FlatActor, inputs: Tensor, targets: Tensor) -> LinearOperator:
+    """Return the damped Gauss-Newton matrix of the mean loss, ``J^T H J``, as an operator on vectors of weights."""
+
+    def outputs_of(weights: Tensor) -> Tensor:
+        return network(weights, inputs)
+
+    loss_gradient = grad(lambda outputs: imitation_losses(outputs, targets).mean())
+    outputs, pull_back, *_ = vjp(outputs_of, network.weights)
+
+    def multiply(vector: Any) -> Any:
+        direction = torch.tensor(vector, dtype=torch.float32).ravel()
+        output_change = jvp(outputs_of, (network.weights,), (direction,))[1]
+        gradient_change = jvp(loss_gradient, (outputs,), (output_change,))[1]
+        (product,) = pull_back(gradient_change)
+        return product.detach().numpy() + _DAMPING * vector.ravel()
+
+    size = len(network.weights)
+    return LinearOperator((size, size), multiply, dtype=np.float64)
+
+
+def assess(
     before: NetworkPolicy,
     after: NetworkPolicy,
-    gone: Sequence[Demonstration],
-    held: Sequence[Demonstration],
+    forgotten: Sequence[Demonstration],
+    held_out: Sequence[Demonstration],
     approximate: bool,
 ) -> Assessment:
-    """The attack tells the forgotten episodes from those that were held out."""
+    """Run a membership attack that tries to tell the forgotten episodes from those that were never learned from.
 
-    def scores(policy: NetworkPolicy, episodes: Sequence[Demonstration]) -> Array:
-        observations = (spaces.unflatten(policy.observation_space, episode.rows) for episode in episodes)
-        likelihoods = map(policy.log_prob, observations, (episode.actions for episode in episodes))
-        return np.array([np.maximum(of_steps, -20).mean() for of_steps in likelihoods])
-
-    is_told = False
-    if not gone:
+    Only an ``approximate`` unlearning can have findings. An exact one holds by its construction.
+    """
+    is_exposed = False
+    if not forgotten:
         auc_before = auc_after = undefined("none of those episodes had been learned from")
-    elif len(held) < FEWEST:
+    elif len(held_out) < FEWEST:
         auc_before = auc_after = undefined(f"it needs {FEWEST} held-out episodes")
     else:
-        auc_before = membership_auc(scores(before, gone), scores(before, held))
-        sides = scores(after, gone), scores(after, held)
-        auc_after = membership_auc(*sides)
-        is_told = is_told_apart(*sides)
-    # Exact unlearning holds by its construction, and needs no attack to fail.
-    metrics = {"auc_before": at_least(auc_before), "auc_after": at_least(auc_after), "forgotten": exact(len(gone))}
+        auc_before = membership_auc(_membership_scores(before, forgotten), _membership_scores(before, held_out))
+        forgotten_scores = _membership_scores(after, forgotten)
+        held_out_scores = _membership_scores(after, held_out)
+        auc_after = membership_auc(forgotten_scores, held_out_scores)
+        is_exposed = is_told_apart(forgotten_scores, held_out_scores)
+    metrics = {"auc_before": at_least(auc_before), "auc_after": at_least(auc_after), "forgotten": exact(len(forgotten))}
+
     findings = []
     remedy = "Unlearn with --method exact."
-    if approximate and is_told:
+    if approximate and is_exposed:
         message = f"The forgotten episodes can still be told from unseen ones: the AUC is {auc_after}."
         findings.append(Finding(message, remedy))
-    elif approximate and gone and not is_near_chance(auc_after, _TOLERANCE):
+    elif approximate and forgotten and not is_near_chance(auc_after, _AUC_TOLERANCE):
         message = f"Not ruled out: the membership attack on the forgotten episodes has the AUC {auc_after}."
         findings.append(Finding(message, remedy, shown=False))
-    how = (
-        "The weights were moved by their influence."
-        if approximate
-        else "The weights are those of a training without them."
+
+    if approximate:
+        method = "The weights were moved by their influence."
+    else:
+        method = "The weights are those of a training without them."
+    note = (
+        f"Of the episodes to forget, it had learned from {len(forgotten):,}; any others were held out. {method} "
+        "The earlier run and the log still hold them."
     )
-    return Assessment(
-        metrics,
-        findings,
-        notes=[
-            f"Of the episodes to forget, it had learned from {len(gone):,}; any others were held out. {how} "
-            "The earlier run and the log still hold them."
-        ],
-    )
+    return Assessment(metrics, findings, notes=[note])
+
+
+def _membership_scores(policy: NetworkPolicy, episodes: Sequence[Demonstration]) -> Array:
+    """Return the mean log-probability of each episode's actions, which tends to be higher if it was learned from."""
+    scores = []
+    for episode in episodes:
+        observations = spaces.unflatten(policy.observation_space, episode.rows)
+        log_probs = policy.log_prob(observations, episode.actions)
+        scores.append(np.maximum(log_probs, _MIN_LOG_PROB).mean())
+    return np.array(scores)

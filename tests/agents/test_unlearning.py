@@ -8,8 +8,8 @@ from safetensors.numpy import load_file
 
 import safegym
 from safegym import InputError, privacy
-from safegym.agents.cloning import unlearning
 from safegym.agents.cloning.pate import PATE
+from safegym.agents.cloning.shard import merge_networks
 from safegym.maths.nets import mlp
 from safegym.runs.progress import read_progress
 from safegym.runs.results import RunOpener
@@ -64,7 +64,7 @@ def test_shards_side_by_side_give_the_mean_of_their_outputs():
     bodies, wide, inputs = [mlp([3, 4, 5, 2], "relu") for _ in range(3)], mlp([3, 12, 15, 2], "relu"), torch.randn(9, 3)
     for weight in (one for body in bodies for one in body.parameters()):
         torch.nn.init.normal_(weight)
-    unlearning.average(wide, bodies)
+    merge_networks(wide, bodies)
     assert torch.allclose(wide(inputs), sum(body(inputs) for body in bodies) / 3, atol=1e-4)
 
 
