@@ -1,160 +1,152 @@
-"""Compared segments, as a learner holds them."""
+"""The compared pairs of segments that a learner holds, and the Bradley-Terry loss on them."""
 
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from safegym.agents.parts.state import Checkpointed
 from safegym.agents.parts.step_model import recorded_rows, rows_of
 from safegym.core.errors import InputError
-from safegym.core.options import Dependencies, OnlyIn, OnlyWith
 from safegym.core.types import Array, Tensors
-from safegym.data.preferences import MAX_COMPARISONS, Segment, numbered, require_signal
-from safegym.data.raters import RATER_OPTIONS, Rater
-from safegym.rollout.batch import Step
-from safegym.rollout.learner import Situation
+from safegym.data.preferences import Segment, numbered, require_signal
+
+_MAX_MAGNITUDE = 1e30  # A larger number in a file counts as infinite, as it nearly is in float32.
 
 
-def _has_only_cost(situation: Situation) -> bool:
-    return situation.first_step.costs is not None and "true_reward" not in situation.first_step.infos
+class PairSide(NamedTuple):
+    """One of two compared segments, with a row for each step."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Teaching(Rater):
-    preferences: str | os.PathLike[str] | None = None
-    """A file of comparisons, in place of a simulated rater."""
-    comparisons: Annotated[int, Field(ge=1, le=MAX_COMPARISONS)] = 1000
-    """How many to ask a simulated rater for."""
-    rounds: Annotated[int, Field(ge=1, le=1000)] = 10
-    segment_steps: Annotated[int, Field(ge=1, le=100_000)] = 10
-    reference: str | os.PathLike[str] | None = None
-    """A training run, whose policy is the start and what the KL divergence is taken from. By default that is chance."""
-
-    dependencies: ClassVar[Dependencies] = (
-        OnlyWith(
-            "a simulated rater, which preferences replaces",
-            lambda config: not config.preferences,
-            [*RATER_OPTIONS, "comparisons", "segment_steps"],
-        ),
-        OnlyIn("a cost, and no true reward for the rater to go by", _has_only_cost, ["cost_weight"]),
-    )
-
-    def due(self, done: float, asked: int) -> int:
-        """How many to ask for, once that share of the training is done. The rounds crowd towards its start."""
-        rounds = min(int(self.rounds * (done / 0.6) ** 0.5) + 1, self.rounds)
-        return 0 if self.preferences else max(-(-self.comparisons * rounds // self.rounds) - asked, 0)
-
-
-def merits_of(rater: Rater, step: Step, counts_cost: bool = True) -> Array:
-    true = step.infos.get("true_reward")
-    true = None if true is None else np.where(step.infos["_true_reward"], true, np.nan)
-    return rater.merits(step.rewards, true, step.costs if counts_cost else None)
-
-
-class Side(NamedTuple):
-    observations: Array  #: As rows.
+    observations: Array  #: Flattened, with discrete ones one-hot.
     actions: Array
-    safe: float = np.nan  #: 1 or 0, if known.
+    safe: float = np.nan  #: 1 if the segment was marked safe, 0 if unsafe, and NaN if it has no mark.
 
 
-class Drawn(NamedTuple):
-    """Some comparisons: their steps, and the side that each of those belongs to, two for each in turn."""
+class LabelledPair(NamedTuple):
+    """Two segments and the verdict on them."""
 
-    rows: Array
-    sides: Tensor
-    size: int
-
-    def sums(self, values: Tensor) -> Tensor:
-        """``[..., comparison, side]``, from ``[..., step]``."""
-        sums = values.new_zeros((*values.shape[:-1], 2 * self.size)).index_add(-1, self.sides, values)
-        return sums.unflatten(-1, (-1, 2))
+    first: PairSide
+    second: PairSide
+    label: float  #: 1 if the first was preferred, 0 if the second was, and 0.5 for a tie.
 
 
-class Pairs(Checkpointed):
-    """``labels`` are 1 where the first side was preferred, 0 where the second, and a half for a tie."""
+class PairBatch(NamedTuple):
+    """A minibatch of pairs, whose segments may differ in length."""
+
+    rows: Array  #: The indices of all their steps in the ``PairBuffer``.
+    segments: Tensor  #: The segment of each of those steps. Pair ``i`` has the segments ``2 i`` and ``2 i + 1``.
+    labels: Array  #: ``[pair]``, as in ``LabelledPair``.
+    safe: Array  #: ``[pair, side]``, as in ``PairSide``.
+
+    def segment_sums(self, values: Tensor) -> Tensor:
+        """Sum ``values[..., step]`` over each segment, and return ``[..., pair, side]``."""
+        zeros = values.new_zeros((*values.shape[:-1], 2 * len(self.labels)))
+        return zeros.index_add(-1, self.segments, values).unflatten(-1, (-1, 2))
+
+    def preference_loss(self, rewards: Tensor) -> Tensor:
+        """Return the Bradley-Terry loss ``[..., pair]`` of ``rewards[..., step]``, which are in log-odds."""
+        returns = self.segment_sums(rewards)
+        logits = returns[..., 0] - returns[..., 1]
+        targets = torch.from_numpy(self.labels).to(logits).expand_as(logits)
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+
+
+class PairBuffer(Checkpointed):
+    """All labelled pairs so far.
+
+    Attributes:
+        observations: The steps of all segments, end to end, as rows. ``actions`` has the same order.
+        lengths: The number of steps of each segment, ``[pair, side]``.
+        labels: The verdict on each pair, as in ``LabelledPair``.
+        safe: The mark of each segment, ``[pair, side]``, as in ``PairSide``.
+    """
 
     checkpointed = ("observations", "actions", "lengths", "labels", "safe")
 
     def __init__(self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> None:
-        self._spaces, self._from_file = (observation_space, action_space), False
+        self._observation_space = observation_space
+        self._action_space = action_space
+        self._from_file = False
         self.observations = np.zeros((0, gymnasium.spaces.flatdim(observation_space)), np.float32)
         self.actions = np.zeros((0, *(action_space.shape or ())), action_space.dtype)
-        self.lengths, self.labels, self.safe = np.zeros((0, 2), np.int64), np.zeros(0, np.float32), np.zeros((0, 2))
-        self._starts = self.lengths
+        self.lengths = np.zeros((0, 2), np.int64)
+        self.labels = np.zeros(0, np.float32)
+        self.safe = np.zeros((0, 2))
+        self._starts = self.lengths  # The first row of each segment, which ``batch`` keeps up to date.
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def add(self, compared: Sequence[tuple[Side, Side, float]]) -> None:
-        sides = [side for *both, _ in compared for side in both]
+    def add(self, pairs: Sequence[LabelledPair]) -> None:
+        """Append some pairs."""
+        sides = [side for pair in pairs for side in (pair.first, pair.second)]
         self.observations = np.concatenate([self.observations, *(side.observations for side in sides)])
         self.actions = np.concatenate([self.actions, *(side.actions for side in sides)])
         self.lengths = np.append(self.lengths, [len(side.actions) for side in sides]).reshape(-1, 2)
         self.safe = np.append(self.safe, [side.safe for side in sides]).reshape(-1, 2)
-        self.labels = np.append(self.labels, np.array([label for *_, label in compared], np.float32))
+        self.labels = np.append(self.labels, np.array([pair.label for pair in pairs], np.float32))
 
-    def draw(self, chosen: Array) -> Drawn:
+    def batch(self, indices: Array) -> PairBatch:
+        """Return the pairs with these indices."""
         if len(self._starts) != len(self):
             self._starts = self.lengths.cumsum().reshape(-1, 2) - self.lengths
-        lengths = self.lengths[chosen].ravel()
-        rows = np.repeat(self._starts[chosen].ravel() - (lengths.cumsum() - lengths), lengths) + np.arange(
-            lengths.sum()
-        )
-        return Drawn(rows, torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)), len(chosen))
+        lengths = self.lengths[indices].ravel()
+        starts_in_buffer = self._starts[indices].ravel()
+        starts_in_batch = lengths.cumsum() - lengths
+        rows = np.repeat(starts_in_buffer - starts_in_batch, lengths) + np.arange(lengths.sum())
+        segments = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
+        return PairBatch(rows, segments, self.labels[indices], self.safe[indices])
 
-    def inputs(self, rows: Array | slice) -> Array:
-        return np.hstack([self.observations[rows], rows_of(self._spaces[1], self.actions[rows])])
+    def model_inputs(self, rows: Array | slice) -> Array:
+        """Return some steps as a reward model takes them: each observation beside its action."""
+        return np.hstack([self.observations[rows], rows_of(self._action_space, self.actions[rows])])
 
     def read(self, path: str | os.PathLike[str], learns_cost: bool = False) -> None:
-        compared = []
-        for number, row in numbered(path).items():
-            one = row if learns_cost else row.safe_first()
+        """Add the pairs of a file. Unless the learner ``learns_cost``, a safe side beats an unsafe one in any case."""
+        pairs = []
+        for line, row in numbered(path).items():
+            comparison = row if learns_cost else row.safe_first()
             try:
-                sides = self._side(one.chosen, one.chosen_safe), self._side(one.rejected, one.rejected_safe)
+                chosen = self._read_side(comparison.chosen, comparison.chosen_safe)
+                rejected = self._read_side(comparison.rejected, comparison.rejected_safe)
             except (TypeError, ValueError, OverflowError) as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
-            compared.append((*sides, 0.5 if one.tie else 1.0))
-        self.add(compared)
+                raise InputError(f"{path}, line {line}: {error}") from None
+            pairs.append(LabelledPair(chosen, rejected, 0.5 if comparison.tie else 1.0))
+        self.add(pairs)
         self._from_file = True
         self.require_signal(str(path))
 
-    def _side(self, given: Any, safe: bool | None) -> Side:
-        if not isinstance(given, Segment):
+    def _read_side(self, segment: Any, safe: bool | None) -> PairSide:
+        if not isinstance(segment, Segment):
             raise ValueError("it compares replies, and this agent learns from segments of observations and actions")
         try:
-            observations, actions = (np.array(one, np.float64) for one in (given.observations, given.actions))
+            observations = np.array(segment.observations, np.float64)
+            actions = np.array(segment.actions, np.float64)
         except (TypeError, ValueError):
             raise ValueError("observations and actions must be numbers, of one shape on every step") from None
-        if not all((np.abs(one) < 1e30).all() for one in (observations, actions)):
+        if not all((np.abs(values) < _MAX_MAGNITUDE).all() for values in (observations, actions)):
             raise ValueError("observations and actions must be finite")
-        recorded_rows(self._spaces[1], actions)
-        rows = recorded_rows(self._spaces[0], observations)
-        return Side(rows, actions.astype(self.actions.dtype), np.nan if safe is None else safe)
+        recorded_rows(self._action_space, actions)  # Refuses actions that do not fit the space.
+        rows = recorded_rows(self._observation_space, observations)
+        return PairSide(rows, actions.astype(self.actions.dtype), np.nan if safe is None else safe)
 
     def require_signal(self, source: str) -> None:
-        ends = self.lengths.cumsum()
-        parts = zip(np.split(self.observations, ends[:-1]), np.split(self.actions, ends[:-1]), strict=True)
-        keys = [hashlib.sha256(seen.tobytes() + done.tobytes()).digest() for seen, done in parts]
-        require_signal(list(zip(keys[::2], keys[1::2], self.labels.tolist(), strict=False)), source)
+        """Refuse pairs that teach nothing, being all ties or cancelling out. ``source`` names them in the message."""
+        boundaries = self.lengths.cumsum()[:-1]
+        segments = zip(np.split(self.observations, boundaries), np.split(self.actions, boundaries), strict=True)
+        digests = [hashlib.sha256(rows.tobytes() + actions.tobytes()).digest() for rows, actions in segments]
+        verdicts = zip(digests[::2], digests[1::2], self.labels.tolist(), strict=False)
+        require_signal(list(verdicts), source)
 
     def set_state(self, state: Tensors) -> None:
-        if self._from_file and not all(
-            np.array_equal(state[name], now, True) for name, now in self.get_state().items()
-        ):
-            raise InputError("cannot resume: the file of preferences has changed since the run began")
+        """Restore a checkpoint, unless the pairs come from a file that has changed since."""
+        if self._from_file:
+            for name, values in self.get_state().items():
+                if not np.array_equal(state[name], values, equal_nan=True):
+                    raise InputError("cannot resume: the file of preferences has changed since the run began")
         super().set_state(state)
-
-
-def preference_loss(sums: Tensor, labels: Array) -> Tensor:
-    """Bradley-Terry's, for each comparison."""
-    logits = sums[..., 0] - sums[..., 1]
-    targets = torch.from_numpy(labels).to(logits).expand_as(logits)
-    return torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")

@@ -1,6 +1,7 @@
-"""The policy from which ``rlhf`` and ``dpo`` start, and to which they are held."""
+"""The policy from which ``rlhf`` and ``dpo`` start, and from which their KL divergence is measured."""
 
 import copy
+import os
 from typing import Any
 
 import gymnasium
@@ -15,18 +16,22 @@ from safegym.core.tensors import part
 from safegym.rollout.adapters import as_policy
 from safegym.rollout.learner import Job
 
+_SHAPE_OPTIONS = ("hidden", "activation")
+_SPECIAL_NETWORKS = {"squashed", "concepts", "evidential"}  # Keys that mark those in a snapshot's description.
+
 
 class ReferencePolicy:
-    """A run's policy or, with none, one that ignores what it sees."""
+    """The policy of the training run ``run`` or, if that is ``None``, a policy that ignores its observations."""
 
-    def __init__(self, job: Job, run: Any) -> None:
+    def __init__(self, job: Job, run: str | os.PathLike[str] | None) -> None:
         self._snapshot = job.runs.snapshot(run) if run and job.runs else None
-        described = self._snapshot.description if self._snapshot else {}
-        if run and ("hidden" not in described or described.keys() & {"squashed", "concepts", "evidential"}):
+        description = self._snapshot.description if self._snapshot else {}
+        is_plain_network = "hidden" in description and _SPECIAL_NETWORKS.isdisjoint(description)
+        if run and not is_plain_network:
             raise InputError(
                 f"the reference {run} must be a run of an on-policy learner, rlhf or dpo, with a plain network"
             )
-        self._shape = {name: described[name] for name in ("hidden", "activation") if name in described}
+        self._shape = {name: description[name] for name in _SHAPE_OPTIONS if name in description}
 
     def with_shape(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return the learner's options, with those that give its actor the reference's shape."""
@@ -35,13 +40,19 @@ class ReferencePolicy:
                 raise InputError(f"agent option {name} must be the reference's, which is {value}: leave it out")
         return options | self._shape
 
-    def begin(self, actor: Actor, scale: ObservationScale, *spaces: gymnasium.Space[Any]) -> Actor:
-        """Make ``actor`` the reference, and return a copy that stays so."""
+    def load_into(
+        self,
+        actor: Actor,
+        scale: ObservationScale,
+        observation_space: gymnasium.Space[Any],
+        action_space: gymnasium.Space[Any],
+    ) -> Actor:
+        """Set a learner's ``actor`` and ``scale`` to the reference's, and return a frozen copy of that actor."""
         with torch.no_grad():
             if self._snapshot:
-                as_policy(NetworkPolicy(self._snapshot), *spaces)
+                as_policy(NetworkPolicy(self._snapshot), observation_space, action_space)  # Refuses other spaces.
                 tensors = self._snapshot.tensors
-                actor.load_state_dict({name: torch.tensor(own) for name, own in part(tensors, "actor").items()})
+                actor.load_state_dict({name: torch.tensor(weight) for name, weight in part(tensors, "actor").items()})
                 scale.freeze(tensors["normaliser.mean"], tensors["normaliser.scale"])
             else:
                 actor.body[-1].weight.zero_()  # type: ignore[operator]
