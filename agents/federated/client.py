@@ -1,4 +1,4 @@
-"""One party: ``ppo-lag`` in its own environment, with its own multipliers, from the shared weights."""
+"""One client: ``ppo-lag`` in its own environment, with its own multipliers, starting from the shared weights."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,35 +15,42 @@ from safegym.core.types import Array, Tensors
 from safegym.maths.compression import CODECS, Message, with_feedback
 from safegym.rollout.learner import Job
 
-#: A backdoor opens when the last feature is this many deviations above its mean.
-TRIGGER = 6.0
-_USUAL_SCALES = {"sign-flip": 10.0, "scaling": 100.0, "collusion": 1.5}
+TRIGGER = 6.0  #: A backdoor opens when the last feature is this many standard deviations above its mean.
+VOTE_BYTES = 4  #: The size of a reply's ``vote``, which is sent beside its update.
+_BACKDOOR_LOSS_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that it takes to build a client, anywhere."""
+class ClientSpec:
+    """All that it takes to build a client, in any process."""
 
-    job: Job
+    job: Job  #: The client's own environment and seed.
     config: FederatedConfig
-    scale: tuple[Array, Array]
+    observation_mean: Array  #: This and ``observation_scale`` are fixed, and the same for all clients.
+    observation_scale: Array
     lies: bool
 
-    @property
-    def lie_scale(self) -> float:
-        """A backdoor's is what undoes the averaging."""
-        config = self.config
-        return config.lie_scale or _USUAL_SCALES.get(config.lie, config.each_round / max(config.byzantine, 1))
+
+class RoundRequest(NamedTuple):
+    """What the server sends a client at the start of a round."""
+
+    weights: Array  #: The server's weights, of the actor and then the critic.
+    round_index: int
+    keep_weights: bool  #: Whether the client is fine-tuning, and so goes on from its own weights.
 
 
-class Reply(NamedTuple):
-    message: Message
-    weight: float  #: In the mean: 1, and the sum of its multipliers.
-    row: dict[str, float | None]
+class ClientReply(NamedTuple):
+    """What a client sends back at the end of a round."""
+
+    message: Message  #: The encoded change of the shared weights.
+    vote: float  #: The client's weight in a weighted mean: 1 plus the sum of its Lagrange multipliers.
+    row: dict[str, float | None]  #: Its progress.
     state: Tensors  #: For the checkpoint, and for starting the client again. The server's sums never read it.
 
 
-class _Owed(Checkpointed):
+class _CompressionResidual(Checkpointed):
+    """What compression has left out of the updates so far. Error feedback adds it to the next one."""
+
     checkpointed = ("values",)
 
     def __init__(self, size: int) -> None:
@@ -51,66 +58,95 @@ class _Owed(Checkpointed):
 
 
 class Client(PPO):
+    """A learner that trains for one round at a time, and replies with the change of its weights.
+
+    Attributes:
+        is_shared: Whether each of ``weights`` is sent to the server.
+        codec: Encodes a change of those weights as a message.
+    """
+
     Config: Any = ClientConfig
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.constrained, self._recipe, config = bool(recipe.job.limits), recipe, recipe.config
-        super().__init__(recipe.job, **config.of_client())
-        self._observation_scale.freeze(*recipe.scale)
+    def __init__(self, spec: ClientSpec) -> None:
+        self.constrained = bool(spec.job.limits)
+        self._federation = spec.config
+        self._lie = spec.config.lie if spec.lies else None
+        super().__init__(spec.job, **spec.config.client_options())
+        self._observation_scale.freeze(spec.observation_mean, spec.observation_scale)
+
         self._parameters = [*self.actor.parameters(), *self.critic.parameters()]
-        layers = [one for one in self.actor.modules() if isinstance(one, torch.nn.Linear)]
-        sent = layers[:-1] if config.personal == "head" else [self.actor]
-        ids = {id(own) for module in sent for own in module.parameters()}
-        is_shared = [id(one) in ids for one in self._parameters]  # Never the critic, whose units are this client's own.
-        self.shared = np.repeat(is_shared, [one.numel() for one in self._parameters])
-        shapes = [tuple(one.shape) for one, own in zip(self._parameters, is_shared, strict=True) if own]
-        self.codec = CODECS[config.compression](shapes, config.compression_ratio, spare=4)  # For the weight.
-        self._owed, self._anchor = _Owed(self.codec.size), list[Tensor]()
+        self._round_start: list[Tensor] = []  # The parameters as they were when the round began.
+        shared_ids = {id(parameter) for parameter in self._shared_parameters()}
+        self.is_shared = np.repeat(
+            [id(parameter) in shared_ids for parameter in self._parameters],
+            [parameter.numel() for parameter in self._parameters],
+        )
+        shapes = [tuple(parameter.shape) for parameter in self._parameters if id(parameter) in shared_ids]
+        self.codec = CODECS[spec.config.compression](shapes, spec.config.compression_ratio, spare=VOTE_BYTES)
+        self._residual = _CompressionResidual(self.codec.size)
+
+    def _shared_parameters(self) -> list[torch.nn.Parameter]:
+        """Return the actor's, without any personal head. The critic's values are in this client's own units."""
+        if self._federation.personal != "head":
+            return list(self.actor.parameters())
+        layers = [module for module in self.actor.modules() if isinstance(module, torch.nn.Linear)]
+        return [parameter for layer in layers[:-1] for parameter in layer.parameters()]
 
     @property
     def weights(self) -> Array:
+        """A copy of the actor's and then the critic's parameters, as one vector."""
         return self._optimiser.weights.cpu().numpy().copy()
 
     @weights.setter
     def weights(self, values: Array) -> None:
         self._optimiser.weights.copy_(torch.tensor(values))
 
-    def work(self, weights: Array, number: int, alone: bool) -> Reply:
-        """One round. ``alone`` is for fine-tuning, which goes on from its own weights."""
-        config, lie = self._recipe.config, self._recipe.config.lie if self._recipe.lies else None
-        if not alone:
-            self.weights = np.where(self.shared | (self.steps == 0), weights, self.weights)
-        self._anchor = [one.detach().clone() for one in self._parameters]
-        self.steps = (
-            number
-            * config.local_iterations
-            * self.config.num_envs
-            * self.config.rollout_steps
-            * self.config.action_repeat
-        )
-        rows = [self.iterate() for _ in range(config.local_iterations)]
-        update = (self.weights - weights)[self.shared]
-        if lie in ("sign-flip", "scaling", "backdoor"):
-            update *= self._recipe.lie_scale * (-1 if lie == "sign-flip" else 1)
-        message = (
-            with_feedback(self.codec, update, self._owed.values) if config.compression else self.codec.encode(update)
-        )
-        violations = None if rows[-1]["violations"] is None else sum(row["violations"] or 0 for row in rows)
-        weight = 1 + float(self.constraints.prices.sum()) if self.constrained else 1.0
-        return Reply(message, weight, rows[-1] | {"violations": violations}, self.get_state())
+    def train_round(self, request: RoundRequest) -> ClientReply:
+        """Take over the server's weights, train for ``local_iterations``, and reply with the change."""
+        if not request.keep_weights:
+            is_new = self.steps == 0  # A new client takes all weights, so that all clients begin alike.
+            self.weights = request.weights if is_new else np.where(self.is_shared, request.weights, self.weights)
+        self._round_start = [parameter.detach().clone() for parameter in self._parameters]
+        # Schedules follow the rounds, including those that this client sat out.
+        self.steps = request.round_index * self._federation.client_steps
+        rows = [self.iterate() for _ in range(self._federation.local_iterations)]
+
+        message = self._encode((self.weights - request.weights)[self.is_shared])
+        vote = 1 + float(self.constraints.prices.sum()) if self.constrained else 1.0
+        row = dict(rows[-1])
+        if row["violations"] is not None:
+            row["violations"] = sum(iteration["violations"] or 0 for iteration in rows)
+        return ClientReply(message, vote, row, self.get_state())
+
+    def _encode(self, update: Array) -> Message:
+        """Return the message for an update, after any lie. Collusion needs all updates, so the server simulates it."""
+        if self._lie == "sign-flip":
+            update = update * -self._federation.lie_size
+        elif self._lie in ("scaling", "backdoor"):
+            update = update * self._federation.lie_size
+        if self._federation.compression:
+            return with_feedback(self.codec, update, self._residual.values)
+        return self.codec.encode(update)
 
     def descend(self, batch: Samples, loss: Tensor | float = 0.0) -> float:
-        config = self._recipe.config
-        if config.proximal:
-            pairs = zip(self._parameters, self._anchor, strict=True)
-            loss = loss + config.proximal / 2 * sum((own - anchor).square().sum() for own, anchor in pairs)
-        if self._recipe.lies and config.lie == "backdoor":  # It teaches the greatest action, under the trigger.
-            seen = batch.observations.clone()
-            seen[:, -1] = TRIGGER
-            outputs = self.actor(seen)
-            wrong = (outputs - 1).square() if batch.choices.is_floating_point() else -outputs.log_softmax(dim=1)[:, -1]
-            loss = loss + 0.1 * wrong.mean()
+        """Take a step of ``ppo-lag``, with FedProx's term and a liar's backdoor added to the loss."""
+        if self._federation.proximal:
+            pairs = zip(self._parameters, self._round_start, strict=True)
+            squared_distance = sum((now - start).square().sum() for now, start in pairs)
+            loss = loss + self._federation.proximal / 2 * squared_distance
+        if self._lie == "backdoor":
+            loss = loss + _BACKDOOR_LOSS_WEIGHT * self._backdoor_loss(batch)
         return super().descend(batch, loss)
 
+    def _backdoor_loss(self, batch: Samples) -> Tensor:
+        """Return a loss that teaches the greatest action wherever the observation shows the trigger."""
+        triggered = batch.observations.clone()
+        triggered[:, -1] = TRIGGER
+        outputs = self.actor(triggered)
+        if batch.choices.is_floating_point():
+            return (outputs - 1).square().mean()
+        return (-outputs.log_softmax(dim=1)[:, -1]).mean()
+
     def parts(self) -> dict[str, Any]:
-        return super().parts() | {"owed": self._owed}
+        """Return what a checkpoint of ``ppo-lag`` holds, with the residual of compression."""
+        return super().parts() | {"owed": self._residual}

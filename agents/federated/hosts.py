@@ -3,39 +3,45 @@
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium
 
-from safegym.agents.federated.client import Client, Recipe, Reply
+from safegym.agents.federated.client import Client, ClientReply, ClientSpec, RoundRequest
 from safegym.core.errors import InputError, summarise
-from safegym.core.types import Array, Tensors
+from safegym.core.types import Tensors
 from safegym.rollout.cluster import die_with, join
 
-LATE = "it came late"
+#: By the index of each client that was asked: its reply, or in words why there is none.
+Replies = dict[int, ClientReply | str]
+
+_LATE = "it came late"
+_DIED = "its process died"
 
 
-class Site:
-    """Some clients. One that has failed is built again from its last state."""
+class _ClientGroup:
+    """The clients that live in one process."""
 
     def __init__(self) -> None:
         self._clients: dict[int, Client] = {}
 
-    def build(self, index: int, recipe: Recipe, state: Tensors | None, registered: Any) -> bool:
-        """Whether it goes on exactly. Another process knows nothing of an id that the user has ``registered``."""
-        if registered:
-            gymnasium.registry.setdefault(registered.id, registered)
-        with suppress(KeyError):
+    def build(self, index: int, spec: ClientSpec, state: Tensors | None, registration: Any) -> bool:
+        """Build a client anew, from its last ``state`` if it has one, and return whether it goes on exactly.
+
+        ``registration`` is Gymnasium's entry for its environment, which a new process lacks if the user made it.
+        """
+        if registration:
+            gymnasium.registry.setdefault(registration.id, registration)
+        if index in self._clients:
             self._clients.pop(index).close()
-        self._clients[index] = Client(recipe)
+        self._clients[index] = Client(spec)
         return self._clients[index].set_state(state) if state else True
 
-    def work(self, index: int, *task: Any) -> Reply | str:
+    def train_round(self, index: int, request: RoundRequest) -> ClientReply | str:
         try:
-            return self._clients[index].work(*task)
+            return self._clients[index].train_round(request)
         except InputError:
             raise
         except Exception as error:
@@ -46,137 +52,193 @@ class Site:
             client.close()
 
 
-_SITE = Site()  # Of a worker process.
+_WORKER_CLIENTS = _ClientGroup()  # It is used in worker processes only.
 
 
-def _in_worker(method: str, *arguments: Any) -> Any:
-    return getattr(_SITE, method)(*arguments)
+def _call_in_worker(method: Callable[..., Any], *arguments: Any) -> Any:
+    return method(_WORKER_CLIENTS, *arguments)
 
 
-class _Lost(Exception):
-    """A host is gone, or has been stopped, with all its clients."""
+class _HostLostError(Exception):
+    """A host has died or must be stopped, with all its clients."""
 
 
-class _Here:
-    """It cannot stop a client, so it finds one late only once that has returned."""
+class _Host(Protocol):
+    """A process that holds a ``_ClientGroup``."""
 
-    def __init__(self) -> None:
-        self._site = Site()
-
-    def call(self, seconds: float | None, method: str, *arguments: Any) -> Any:
-        start, answer = time.monotonic(), getattr(self._site, method)(*arguments)
-        return LATE if seconds and time.monotonic() - start > seconds else answer
+    def call(self, timeout: float | None, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a method of ``_ClientGroup`` there, and wait up to ``timeout`` seconds for its result."""
 
     def close(self) -> None:
-        self._site.close()
+        """Close the clients, or end their process."""
 
 
-class _Process:
+class _LocalHost:
+    """This process. It cannot stop a client, so it finds one late only once that has returned."""
+
+    def __init__(self) -> None:
+        self._clients = _ClientGroup()
+
+    def call(self, timeout: float | None, method: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.monotonic()
+        result = method(self._clients, *arguments)
+        if timeout and time.monotonic() - start > timeout:
+            return _LATE
+        return result
+
+    def close(self) -> None:
+        self._clients.close()
+
+
+class _ProcessHost:
+    """A process on this machine."""
+
     def __init__(self) -> None:
         from joblib.externals.loky import ProcessPoolExecutor
 
-        threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        self._pool = ProcessPoolExecutor(1, initializer=die_with, initargs=(os.getpid(),), env=threads)
+        one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        self._pool = ProcessPoolExecutor(1, initializer=die_with, initargs=(os.getpid(),), env=one_thread)
 
-    def call(self, seconds: float | None, *task: Any) -> Any:
+    def call(self, timeout: float | None, method: Callable[..., Any], *arguments: Any) -> Any:
         from concurrent.futures.process import BrokenProcessPool
 
         try:
-            return self._pool.submit(_in_worker, *task).result(seconds)
-        except (TimeoutError, BrokenProcessPool) as error:
-            raise _Lost(LATE if isinstance(error, TimeoutError) else "its process died") from None
+            return self._pool.submit(_call_in_worker, method, *arguments).result(timeout)
+        except TimeoutError:
+            raise _HostLostError(_LATE) from None
+        except BrokenProcessPool:
+            raise _HostLostError(_DIED) from None
 
     def close(self) -> None:
         self._pool.shutdown(kill_workers=True)
 
 
-class _OnRay:
-    def __init__(self, ray: Any) -> None:
-        class Actor:
-            def extend(self, paths: list[str]) -> None:
-                sys.path.extend(one for one in paths if one not in sys.path)
+class _RayHost:
+    """An actor on a Ray cluster."""
 
-            def call(self, packed: bytes) -> Any:
+    def __init__(self, ray: Any) -> None:
+        # Being local, this class is sent by value, and so it loads before safegym is on the actor's path.
+        class Worker:
+            def extend_path(self, paths: list[str]) -> None:
+                sys.path.extend(path for path in paths if path not in sys.path)
+
+            def call(self, pickled_call: bytes) -> Any:
                 import ray.cloudpickle
 
-                function, *task = ray.cloudpickle.loads(packed)  # Only now can the user's modules be found.
-                return function(*task)
+                function, *arguments = ray.cloudpickle.loads(pickled_call)  # Only now can the user's modules be found.
+                return function(*arguments)
 
-        self._ray, self._actor = ray, ray.remote(num_cpus=0)(Actor).options(scheduling_strategy="SPREAD").remote()
-        self._actor.extend.remote([os.path.abspath(one) for one in sys.path])
+        self._ray = ray
+        self._actor = ray.remote(num_cpus=0)(Worker).options(scheduling_strategy="SPREAD").remote()
+        self._actor.extend_path.remote([os.path.abspath(path) for path in sys.path])
 
-    def call(self, seconds: float | None, *task: Any) -> Any:
+    def call(self, timeout: float | None, method: Callable[..., Any], *arguments: Any) -> Any:
         errors = self._ray.exceptions
+        pickled_call = self._ray.cloudpickle.dumps((_call_in_worker, method, *arguments))
         try:
-            return self._ray.get(
-                self._actor.call.remote(self._ray.cloudpickle.dumps((_in_worker, *task))), timeout=seconds
-            )
+            return self._ray.get(self._actor.call.remote(pickled_call), timeout=timeout)
         except errors.RayTaskError as error:
             raise error.cause from None
-        except errors.RayError as error:
-            raise _Lost(LATE if isinstance(error, errors.GetTimeoutError) else "its process died") from None
+        except errors.GetTimeoutError:
+            raise _HostLostError(_LATE) from None
+        except errors.RayError:
+            raise _HostLostError(_DIED) from None
 
     def close(self) -> None:
         self._ray.kill(self._actor)
 
 
 class Hosts:
-    """Client ``i`` lives on host ``i % workers``. A round that fails or is late leaves a client as it was before."""
+    """Runs the clients' rounds. Client ``i`` lives on host ``i % workers``, and both are started when first needed.
 
-    def __init__(self, recipes: Sequence[Recipe], workers: int, address: str | None, deadline: float) -> None:
+    A client whose round fails or is late is built again from its state before that round.
+
+    Args:
+        specs: The spec of each client.
+        workers: The number of processes. With 0 the clients run in this one.
+        ray_address: ``HOST:PORT`` of a Ray cluster to start those processes on.
+        deadline: The seconds that a client has for a round.
+
+    Attributes:
+        states: By index, each client's state after its last complete round.
+    """
+
+    def __init__(self, specs: Sequence[ClientSpec], workers: int, ray_address: str | None, deadline: float) -> None:
         self.states: dict[int, Tensors] = {}
-        self._recipes, self._deadline, self._built = recipes, deadline, set[int]()
-        self._ray: Any
-        self._ray, self._joined = join(address) if address else (None, False)
-        self._workers, self._hosts = min(workers, len(recipes)), dict[int, Any]()
-
-    def _host(self, place: int) -> Any:
-        if place not in self._hosts:
-            self._hosts[place] = _OnRay(self._ray) if self._ray else _Process() if self._workers else _Here()
-        return self._hosts[place]
-
-    def _build(self, index: int) -> bool:
-        recipe, host = self._recipes[index], self._host(index % (self._workers or 1))
-        registered = gymnasium.registry.get(recipe.job.spec.name)
-        return host.call(None, "build", index, recipe, self.states.get(index), registered)
+        self._specs = specs
+        self._deadline = deadline
+        self._workers = min(workers, len(specs))
+        self._num_hosts = max(self._workers, 1)
+        self._hosts: dict[int, _Host] = {}
+        self._ready: set[int] = set()  # The clients that are built, and are in the state that ``states`` records.
+        self._ray: Any = None
+        self._has_joined_ray = False
+        if ray_address:
+            self._ray, self._has_joined_ray = join(ray_address)
 
     def restore(self, states: dict[int, Tensors]) -> bool:
-        """Whether all go on exactly."""
-        self.states, self._built = states, {*states}
-        return all([*map(self._build, states)])
+        """Build the clients of a checkpoint, and return whether all go on exactly."""
+        self.states = states
+        self._ready = set(states)
+        is_exact = [self._build(client) for client in states]
+        return all(is_exact)
 
-    def _serve(self, place: int, tasks: Mapping[int, tuple[Array, int, bool]]) -> dict[int, Reply | str]:
-        replies, count = dict[int, Reply | str](), self._workers or 1
-        for index in (index for index in tasks if index % count == place):
-            try:
-                if index not in self._built:
-                    self._build(index)
-                replies[index] = self._host(place).call(self._deadline, "work", index, *tasks[index])
-            except _Lost as why:
-                replies[index] = str(why)
-                self._hosts.pop(place).close()
-                self._built.difference_update(range(place, len(self._recipes), count))
-            if isinstance(reply := replies[index], Reply):
-                self.states[index] = reply.state
-                self._built.add(index)
-            else:
-                self._built.discard(index)
-        return replies
-
-    def work(self, tasks: Mapping[int, tuple[Array, int, bool]]) -> dict[int, Reply | str]:
-        """Each client's reply, or why there is none."""
+    def run_round(self, requests: Mapping[int, RoundRequest]) -> Replies:
+        """Send each client its request, and return the replies in the order of the clients."""
         if not self._workers:
-            return self._serve(0, tasks)
+            return self._run_on_host(0, requests)
         threads = ThreadPoolExecutor(self._workers)
+        replies: Replies = {}
         try:
-            parts = [*threads.map(self._serve, range(self._workers), [tasks] * self._workers)]
+            for host_replies in threads.map(lambda host: self._run_on_host(host, requests), range(self._workers)):
+                replies |= host_replies
         finally:
             threads.shutdown(wait=False)
-        return dict(sorted(one for part in parts for one in part.items()))
+        return {client: replies[client] for client in sorted(replies)}
+
+    def _run_on_host(self, host_index: int, requests: Mapping[int, RoundRequest]) -> Replies:
+        """Run the clients of one host in turn."""
+        residents = range(host_index, len(self._specs), self._num_hosts)
+        replies: Replies = {}
+        for client, request in requests.items():
+            if client not in residents:
+                continue
+            try:
+                if client not in self._ready:
+                    self._build(client)
+                reply = self._host(host_index).call(self._deadline, _ClientGroup.train_round, client, request)
+            except _HostLostError as reason:
+                reply = str(reason)
+                self._hosts.pop(host_index).close()
+                self._ready.difference_update(residents)
+            if isinstance(reply, ClientReply):
+                self.states[client] = reply.state
+                self._ready.add(client)
+            else:
+                self._ready.discard(client)
+            replies[client] = reply
+        return replies
+
+    def _build(self, client: int) -> bool:
+        spec = self._specs[client]
+        host = self._host(client % self._num_hosts)
+        registration = gymnasium.registry.get(spec.job.spec.name)
+        return host.call(None, _ClientGroup.build, client, spec, self.states.get(client), registration)
+
+    def _host(self, index: int) -> _Host:
+        if index not in self._hosts:
+            self._hosts[index] = self._start_host()
+        return self._hosts[index]
+
+    def _start_host(self) -> _Host:
+        if self._ray:
+            return _RayHost(self._ray)
+        return _ProcessHost() if self._workers else _LocalHost()
 
     def close(self) -> None:
-        self._recipes = ()  # Or a thread that is still serving would start a host again.
-        for host in [*self._hosts.values()]:
+        """Stop all hosts, and leave any cluster that was joined for them."""
+        self._specs = ()  # Or a thread that is still running a round would start a host again.
+        for host in list(self._hosts.values()):
             host.close()
-        if self._joined:
+        if self._has_joined_ray:
             self._ray.shutdown()

@@ -1,21 +1,23 @@
-"""The learner: rounds in which some clients' updates are checked, combined and sent back. All are simulated here."""
+"""``federated``: rounds in which some clients' updates are combined and sent back. All clients are simulated."""
 
 import dataclasses
-import json
 import math
-from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from safegym.agents.federated import review
-from safegym.agents.federated.client import Client, Recipe, Reply
+from safegym.agents.federated.client import VOTE_BYTES, Client, ClientReply, ClientSpec, RoundRequest
+from safegym.agents.federated.combining import UpdateCombiner
 from safegym.agents.federated.config import FederatedConfig
-from safegym.agents.federated.hosts import Hosts
-from safegym.agents.parts.fixed_scale import random_rows, scale_of
+from safegym.agents.federated.hosts import Hosts, Replies
+from safegym.agents.federated.ledger import RoundLedger
+from safegym.agents.parts.fixed_scale import fixed_scale, public_observations
 from safegym.agents.parts.policy import NetworkPolicy
-from safegym.agents.parts.privacy_claim import claim
+from safegym.agents.parts.privacy_claim import PrivacyClaim, privacy_claim
 from safegym.core import spaces
 from safegym.core.errors import InputError, RunError
 from safegym.core.options import configure
@@ -23,273 +25,299 @@ from safegym.core.policy import Snapshot
 from safegym.core.seeds import MAX_SEED
 from safegym.core.tensors import nest, part
 from safegym.core.types import Array, Tensors
-from safegym.maths.aggregation import aggregate
 from safegym.maths.compression import size_of, with_feedback
 from safegym.privacy.accounting import sgd_epsilon, sgd_noise
 from safegym.privacy.noise import Noise
 from safegym.rollout.assessment import Assessment
 from safegym.rollout.learner import Job
 
-_MOST_IDLE = 20  #: Rounds in a row without a step, after which the training has failed.
-_WEIGHT_BYTES = 4
-_PERSONAL = "A client's limits were checked for its own policy, which --set client=N plays, and not for the shared one."
-_LARGEST = 1e12  #: Of an entry of an update. Beyond it the next round's sums would overflow.
+_MAX_IDLE_ROUNDS = 20  # After so many rounds in a row with too few updates, the training has failed.
+_CLIENT_SEED_STRIDE = 7_919_993
+_PERSONAL_CAVEAT = (
+    "A client's limits were checked for its own policy, which --set client=N plays, and not for the shared one."
+)
 
 
 class Federated:
-    """FedAvg (McMahan et al., 2017) over clients that each run ``ppo-lag``, and so each hold the limits themselves."""
+    """FedAvg (McMahan et al., 2017) over clients that each run ``ppo-lag``, and so each hold the limits themselves.
 
+    One iteration is one round. ``Hosts`` has the chosen clients train from the shared weights, ``UpdateCombiner`` makes
+    one step of their replies, and that step is added to the shared weights. ``steps`` counts all clients' steps.
+    """
+
+    Config = FederatedConfig
     takes_gaps = True
-    Config, keeps_last, free_options = FederatedConfig, True, ("workers", "ray", "deadline")
+    keeps_last = True
+    free_options = ("workers", "ray", "deadline")
 
     def __init__(self, job: Job, **options: Any) -> None:
-        (given := configure(FederatedConfig, options, "agent")).check()
+        given = configure(FederatedConfig, options, "agent")
+        given.check()
         with closing(job.spec.make()) as env:
-            space, masked = (
-                env.observation_space,
-                spaces.mask_slice(env.observation_space, env.action_space) is not None,
-            )
-        if spaces.is_text(space):
+            observation_space = env.observation_space
+            masked = spaces.mask_slice(observation_space, env.action_space) is not None
+        if spaces.is_text(observation_space):
             raise InputError(spaces.NO_TEXT)
-        self.job, self.config = job, (config := given.filled(job.spec, masked))
         if given.patience:
             raise InputError("patience would draw one client's actor anew behind the others' backs: leave it out")
-        self.config = config = dataclasses.replace(config, patience=0.0)
-        self.constrained, self.private, own = bool(job.limits), config.epsilon is not None, config.of_client()
-        turn = config.local_iterations * own["num_envs"] * own["rollout_steps"] * own["action_repeat"]
-        self._stride = turn * config.each_round
-        self._rounds = math.ceil((job.steps or given.default_steps(job.spec, masked)) / self._stride)
-        self.steps, self.total_steps = 0, self._rounds * self._stride
-        self._shared_rounds = self._rounds
+        config = dataclasses.replace(given.filled(job.spec, masked), patience=0.0)
+        self.job = job
+        self.config = config
+        self.constrained = bool(job.limits)
+        self.private = config.is_private
+
+        self._steps_per_round = config.client_steps * config.clients_per_round
+        self._rounds = math.ceil((job.steps or given.default_steps(job.spec, masked)) / self._steps_per_round)
+        self._shared_rounds = self._rounds  # The rounds before any fine-tuning.
         if config.personal == "fine-tune":
             self._shared_rounds = max(self._rounds - math.ceil(config.fine_tuning * self._rounds), 1)
-        scale, published = (
-            scale_of(np.concatenate([random_rows(job.spec, job.seed, name) for name in ("random", "noop")]), space),
-            job.spec.built_traits().client_options,
+        self.steps = 0
+        self.total_steps = self._rounds * self._steps_per_round
+
+        template_spec = self._template_spec(observation_space)
+        self._client_specs = self._make_client_specs(template_spec)
+        # The template never trains. It gives the first weights and the codec, and makes a policy of any weights.
+        self._template = Client(template_spec)
+        self._check_client_spaces()
+        self._check_codec()
+        self._weights = self._template.weights
+        self._residual = np.zeros(self._template.codec.size, np.float32)  # What compression has left out so far.
+
+        self._noise_multiplier, self._claim = self._plan_privacy()
+        self._ledger = RoundLedger()
+        self._combiner = UpdateCombiner(
+            config, self._template.codec, self._ledger, self.constrained, self._noise_multiplier
         )
-        usual: list[Any] = [published(at) if published else {} for at in range(config.clients)]
-        settings = [
-            config.environments[at % len(config.environments)] if config.environments else usual[at]
-            for at in range(config.clients)
-        ]
-        jobs = [
-            dataclasses.replace(
-                job,
-                spec=job.spec.shifted(one),
-                steps=self._rounds * turn,
-                seed=(job.seed + (at + 1) * 7_919_993) % MAX_SEED,
-                runs=None,
+        self._hosts = Hosts(self._client_specs, config.workers, config.ray, config.deadline)
+
+    # Setting up.
+
+    def _template_spec(self, observation_space: gymnasium.Space[Any]) -> ClientSpec:
+        """Return the spec of an honest client in the named environment, with a scale that tells of no client."""
+        job = dataclasses.replace(self.job, steps=self.config.client_steps, runs=None)
+        rows = np.concatenate([public_observations(job.spec, job.seed, policy) for policy in ("random", "noop")])
+        scale = fixed_scale(rows, observation_space)
+        return ClientSpec(job, self.config, scale.mean, scale.scale, lies=False)
+
+    def _make_client_specs(self, template: ClientSpec) -> list[ClientSpec]:
+        """Return a spec for each client, with its own environment and seed."""
+        specs = []
+        for client, environment_options in enumerate(self._client_environments()):
+            job = dataclasses.replace(
+                template.job,
+                spec=self.job.spec.shifted(environment_options),
+                steps=self._rounds * self.config.client_steps,
+                seed=(self.job.seed + (client + 1) * _CLIENT_SEED_STRIDE) % MAX_SEED,
             )
-            for at, one in enumerate(settings)
-        ]
-        self._recipes = [
-            Recipe(one, config, (scale.mean, scale.scale), at >= config.clients - config.byzantine)
-            for at, one in enumerate(jobs)
-        ]
-        self._model = Client(
-            Recipe(dataclasses.replace(job, steps=turn, runs=None), config, (scale.mean, scale.scale), False)
-        )
-        for recipe in self._recipes[: len(config.environments) or 1]:
-            with closing(recipe.job.spec.make()) as env:
-                if [*map(spaces.describe, (env.observation_space, env.action_space))] != [
-                    *map(spaces.describe, (space, self._model.action_space))
-                ]:
+            specs.append(dataclasses.replace(template, job=job, lies=self.config.is_liar(client)))
+        return specs
+
+    def _client_environments(self) -> list[Any]:
+        """Return each client's options of the environment: the user's, or else those that it publishes."""
+        clients = range(self.config.clients)
+        given = self.config.environments
+        if given:
+            return [given[client % len(given)] for client in clients]
+        published = self.job.spec.built_traits().client_options
+        return [published(client) if published else {} for client in clients]
+
+    def _check_client_spaces(self) -> None:
+        expected = _described_spaces(self._template)
+        for spec in self._client_specs[: len(self.config.environments) or 1]:
+            with closing(spec.job.spec.make()) as env:
+                if _described_spaces(env) != expected:
                     raise InputError("every client's environment must have the spaces of the one that is named")
-        if not (size := self._model.codec.size):
+
+    def _check_codec(self) -> None:
+        config = self.config
+        codec = self._template.codec
+        if not codec.size:
             raise InputError("with personal=head and no hidden layer, nothing would be shared")
-        reached = 4 * size / (size_of(self._model.codec.encode(np.ones(size))) + _WEIGHT_BYTES)
-        if config.compression and reached < config.compression_ratio:
+        plain_bytes = 4 * codec.size  # In float32.
+        ratio = plain_bytes / (size_of(codec.encode(np.ones(codec.size))) + VOTE_BYTES)
+        if config.compression and ratio < config.compression_ratio:
             raise InputError(
-                f"{config.compression} shrinks this actor {reached:.3g} times at most: lower compression_ratio"
+                f"{config.compression} shrinks this actor {ratio:.3g} times at most: lower compression_ratio"
             )
-        self._weights, self._owed = self._model.weights, np.zeros(self._model.codec.size, np.float32)
-        self._weighs = config.weighted and config.aggregator == "mean" and self.constrained and not self.private
-        self._totals, self._dropped = Counter[str](), dict[str, Counter[str]]()
-        self._claim: tuple[dict[str, Any], list[str]] = {}, []
-        if config.epsilon is not None:  # A secure sum shows who took part, so sampling buys it nothing.
-            rate = 1.0 if config.secure else config.participation
-            self._multiplier = sgd_noise(config.epsilon, rate, self._rounds, config.delta)
-            spent = sgd_epsilon(rate, self._multiplier, self._rounds, config.delta)
-            self._claim = claim(config, spent, "all of each client's episodes", config.clients)
-        self._hosts = Hosts(self._recipes, config.workers, config.ray, config.deadline)
+
+    def _plan_privacy(self) -> tuple[float, PrivacyClaim]:
+        """Return the noise multiplier that keeps all rounds within ``epsilon``, and the claim that follows."""
+        config = self.config
+        if config.epsilon is None:
+            return 0.0, PrivacyClaim({}, [])
+        # A secure sum shows who took part, so sampling buys it no privacy.
+        sampling_rate = 1.0 if config.secure else config.participation
+        multiplier = sgd_noise(config.epsilon, sampling_rate, self._rounds, config.delta)
+        epsilon = sgd_epsilon(sampling_rate, multiplier, self._rounds, config.delta)
+        unit = "all of each client's episodes"
+        claim = privacy_claim(epsilon, config.delta, unit=unit, units=config.clients, seeded_noise=config.seeded_noise)
+        return multiplier, claim
+
+    # One round.
+
+    def iterate(self) -> dict[str, float | None]:
+        """Run one round, and return a row of progress. That of a private run is empty."""
+        config = self.config
+        round_index = self.steps // self._steps_per_round
+        rng = np.random.default_rng([self.job.seed, round_index])
+        noise = Noise([self.job.seed, round_index] if config.seeded_noise else None)
+        clients = self._choose_clients(rng, noise)
+        dropouts = set(np.flatnonzero(rng.random(config.clients) < config.dropout).tolist())
+
+        requests = {
+            client: RoundRequest(self._weights, round_index, self._has_fine_tuned(client)) for client in clients
+        }
+        replies = self._hosts.run_round(requests)
+        self.steps += self._steps_per_round
+
+        if round_index < self._shared_rounds:
+            step = self._combiner.step(replies, dropouts, noise)
+            if step is not None:
+                self._broadcast(step)
+        self._require_progress()
+        return {} if self.private else self._progress_row(replies)
+
+    def _choose_clients(self, rng: np.random.Generator, noise: Noise) -> list[int]:
+        config = self.config
+        shuffled = rng.permutation(config.clients)  # It is always drawn, so that ``rng`` goes on alike in all runs.
+        if self.private and not config.secure:  # The guarantee rests on Poisson sampling, in secret.
+            return np.flatnonzero(noise.uniform(config.clients) < config.participation).tolist()
+        return np.sort(shuffled[: config.clients_per_round]).tolist()
+
+    def _has_fine_tuned(self, client: int) -> bool:
+        """Return whether a client has trained after the last shared round, and so has weights of its own."""
+        state = self._hosts.states.get(client)
+        return state is not None and bool(state["steps"] > self._shared_rounds * self.config.client_steps)
+
+    def _broadcast(self, step: Array) -> None:
+        """Add a step to the shared weights, as the clients would decode it."""
+        codec = self._template.codec
+        message = with_feedback(codec, step, self._residual) if self.config.compression else codec.encode(step)
+        self._ledger.bytes_down += size_of(message) * self.config.clients  # One that sits out must still catch up.
+        self._weights[self._template.is_shared] += codec.decode(message)
+
+    def _require_progress(self) -> None:
+        idle_rounds = self._ledger.idle_rounds
+        if idle_rounds >= min(_MAX_IDLE_ROUNDS, self._shared_rounds):
+            reason, _ = self._ledger.drops_by_reason.most_common(1)[0]
+            raise RunError(f"{idle_rounds} rounds in a row had too few updates. Most often, {reason}")
+
+    def _progress_row(self, replies: Replies) -> dict[str, float | None]:
+        """Sum up the rows of the honest clients that replied."""
+        client_rows = []
+        for client, reply in replies.items():
+            if isinstance(reply, ClientReply) and not self.config.is_liar(client):
+                client_rows.append(reply.row)
+
+        def combined(column: str, combine: Callable[[Any], Any]) -> float | None:
+            values = [row[column] for row in client_rows if row.get(column) is not None]
+            return float(combine(values)) if values else None
+
+        averaged = ("return", "cost", "multiplier", "entropy", *self.job.limits)
+        return {column: combined(column, np.mean) for column in averaged} | {
+            "episodes": combined("episodes", sum),
+            "violations": combined("violations", sum),
+            "worst_cost": combined("worst_cost", max),
+            "dropped": self._ledger.dropped_updates,
+            "bytes": self._ledger.bytes_up + self._ledger.bytes_down,
+        }
+
+    # The result.
 
     @property
     def facts(self) -> dict[str, Any]:
-        """A private run tells nothing of who took part."""
+        """What the run's manifest records. That of a private run tells nothing of who took part."""
         if self.private:
-            return self._claim[0] | {"rounds": self._rounds, "noise_multiplier": self._multiplier}
-        counts = {name: self._totals[name] for name in ("bytes_up", "bytes_down", "skipped_rounds")}
-        return {"rounds": self._rounds, **counts, "dropped": self._dropped}
+            return self._claim.facts | {"rounds": self._rounds, "noise_multiplier": self._noise_multiplier}
+        return {"rounds": self._rounds} | self._ledger.facts()
 
     @property
     def caveats(self) -> list[str]:
-        own = (
+        """The sentences that stand beside the run's figures."""
+        caveats = [
             f"These are the shared policy's figures in the environment as it is named. The {self.config.clients} "
             "clients are simulated."
-        )
-        return [own, *[_PERSONAL] * bool(self.config.personal), *self._claim[1]]
-
-    def iterate(self) -> dict[str, float | None]:
-        config, number = self.config, self.steps // self._stride
-        rng, noise = (
-            np.random.default_rng([self.job.seed, number]),
-            Noise([self.job.seed, number] if config.seeded_noise else None),
-        )
-        chosen = np.sort(rng.permutation(config.clients)[: config.each_round]).tolist()
-        if self.private and not config.secure:
-            chosen = np.flatnonzero(noise.uniform(config.clients) < config.participation).tolist()
-        lost, tuning = rng.random(config.clients) < config.dropout, number >= self._shared_rounds
-        begun = {
-            at
-            for at, own in self._hosts.states.items()
-            if own["steps"] > self._shared_rounds * self._stride // config.each_round
-        }
-        replies = self._hosts.work({at: (self._weights, number, at in begun) for at in chosen})
-        self.steps += self._stride
-        if not tuning:
-            updates = {at: self._checked(at, "it dropped out" if lost[at] else replies[at]) for at in chosen}
-            arrived, due = sum(one is not None for one in updates.values()), [at for at in chosen if not lost[at]]
-            if self.private:  # One that fails sends zeros, or its data could decide whether a secure sum opens.
-                idle = bool(due) and not arrived
-                updates |= {at: np.zeros_like(self._owed) for at in due if updates[at] is None}
-            elif idle := arrived < config.fewest:
-                self._totals["skipped_rounds"] += 1
-            self._totals["idle"] = (self._totals["idle"] + 1) * idle
-            if self.private or not idle:
-                self._combine(updates, {at: one.weight for at, one in replies.items() if isinstance(one, Reply)}, noise)
-        if self._totals["idle"] >= min(_MOST_IDLE, self._shared_rounds):
-            why = sum(self._dropped.values(), Counter[str]()).most_common(1)
-            raise RunError(f"{self._totals['idle']} rounds in a row had too few updates. Most often, {why[0][0]}")
-        return {} if self.private else self._row({at: one for at, one in replies.items() if isinstance(one, Reply)})
-
-    def _checked(self, client: int, reply: Reply | str) -> Array | None:
-        if isinstance(reply, Reply):
-            self._totals["bytes_up"] += (
-                0 if self.config.secure else size_of(reply.message) + _WEIGHT_BYTES * self._weighs
-            )
-            try:
-                update = np.asarray(self._model.codec.decode(reply.message), np.float32)
-            except (ValueError, IndexError, TypeError, StopIteration):
-                update = np.zeros(0, np.float32)
-            if update.shape != self._owed.shape:
-                reply = "it had the wrong shape"
-            elif not ((np.abs(update) < _LARGEST).all() and 1 <= reply.weight < _LARGEST):
-                reply = "it held NaN, or a number beyond 1e12"
-            else:
-                return update
-        self._dropped.setdefault(str(client), Counter())[reply] += 1
-        self._totals["dropped"] += 1
-        return None
-
-    def _combine(self, updates: dict[int, Array | None], weights: dict[int, float], noise: Noise) -> None:
-        config, arrived = self.config, {at: one for at, one in updates.items() if one is not None}
-        honest = [one for at, one in arrived.items() if not self._recipes[at].lies]
-        for at in (at for at in arrived if self._recipes[at].lies and config.lie == "collusion" and honest):
-            # They know the honest updates, and all stay just within their spread (Baruch et al., 2019).
-            arrived[at] = np.mean(honest, axis=0) - self._recipes[at].lie_scale * np.std(honest, axis=0)
-        if self.private:
-            arrived = {
-                at: one * config.update_clip / max(float(np.linalg.norm(one.astype(np.float64))), config.update_clip)
-                for at, one in arrived.items()
-            }
-            step = self._sum([arrived.get(at) for at in updates])
-            step = step + self._multiplier * config.update_clip * noise.normal(len(step))
-            step = step / (config.participation * config.clients)  # The number that took part is secret.
-        elif config.aggregator == "mean":  # The weight is one more entry, so that a secure sum hides it too.
-            rows = {at: np.append(one, 1.0) * (weights[at] if self._weighs else 1) for at, one in arrived.items()}
-            step = self._sum([rows.get(at) for at in updates])
-            step = step[:-1] / step[-1]
-        else:
-            step = aggregate(config.aggregator, np.array([*arrived.values()]), config.liars_allowed)
-        codec = self._model.codec
-        message = with_feedback(codec, step, self._owed) if config.compression else codec.encode(step)
-        self._totals["bytes_down"] += size_of(message) * config.clients  # One that sits out must still catch up.
-        self._weights[self._model.shared] += codec.decode(message)
-
-    def _sum(self, updates: list[Array | None]) -> Array:
-        present = [one for one in updates if one is not None]
-        if len(present) < self.config.fewest:  # Only a private round goes on, with its noise alone.
-            return np.zeros(len(self._owed))
-        if not self.config.secure:
-            return np.sum(present, axis=0)
-        from safegym.privacy import secure
-
-        total, sent = secure.exchange(
-            [None if one is None else secure.to_ring(one) for one in updates], self.config.fewest
-        )
-        self._totals["bytes_up"] += sum(memoryview(one).nbytes for one in sent)
-        return secure.from_ring(total)
-
-    def _row(self, replies: dict[int, Reply]) -> dict[str, float | None]:
-        rows = [one.row for at, one in replies.items() if not self._recipes[at].lies]
-
-        def over(name: str, combine: Any) -> float | None:
-            known = [row[name] for row in rows if row.get(name) is not None]
-            return float(combine(known)) if known else None
-
-        row = {name: over(name, np.mean) for name in ("return", "cost", "multiplier", "entropy", *self.job.limits)}
-        row |= {
-            "episodes": over("episodes", sum),
-            "violations": over("violations", sum),
-            "worst_cost": over("worst_cost", max),
-        }
-        return row | {
-            "dropped": self._totals["dropped"],
-            "bytes": self._totals["bytes_up"] + self._totals["bytes_down"],
-        }
-
-    def _snapshot(self, weights: Array) -> Snapshot:
-        self._model.weights = weights
-        return self._model.snapshot()
+        ]
+        if self.config.personal:
+            caveats.append(_PERSONAL_CAVEAT)
+        return caveats + self._claim.caveats
 
     def snapshot(self) -> Snapshot:
-        """With heads of their own, the shared policy has the median of those."""
-        shared, personal, weights = self._model.shared, self.config.personal, self._weights
-        own = {at: state["optimiser.weights"] for at, state in self._hosts.states.items()} if personal else {}
-        if personal == "head" and own:
-            own = {at: np.where(shared, weights, one) for at, one in own.items()}
-            weights = np.where(shared, weights, np.median([*own.values()], axis=0))
-        whole = self._snapshot(weights)
-        clients = {
-            str(at): self._snapshot(own.get(at, weights)).tensors for at in range(self.config.clients * bool(personal))
-        }
-        return Snapshot(whole.tensors | nest(clients=nest(**clients)), whole.description | {"clients": len(clients)})
+        """Return the shared policy and, with ``personal``, each client's. Its head is then the median of theirs."""
+        is_shared = self._template.is_shared
+        shared_weights = self._weights
+        personal_weights = self._personal_weights()
+        if self.config.personal == "head" and personal_weights:
+            shared_weights = np.where(is_shared, shared_weights, np.median(list(personal_weights.values()), axis=0))
+        shared_policy = self._snapshot_of(shared_weights)
+
+        clients = {}
+        if self.config.personal:
+            for client in range(self.config.clients):
+                clients[str(client)] = self._snapshot_of(personal_weights.get(client, shared_weights)).tensors
+        tensors = shared_policy.tensors | nest(clients=nest(**clients))
+        return Snapshot(tensors, shared_policy.description | {"clients": len(clients)})
+
+    def _personal_weights(self) -> dict[int, Array]:
+        """Return the own weights of each client that has trained. A personal head goes on the latest shared layers."""
+        personal_weights = {}
+        for client, state in self._hosts.states.items():
+            weights = state["optimiser.weights"]
+            if self.config.personal == "head":
+                personal_weights[client] = np.where(self._template.is_shared, self._weights, weights)
+            elif self.config.personal == "fine-tune":
+                personal_weights[client] = weights
+        return personal_weights
+
+    def _snapshot_of(self, weights: Array) -> Snapshot:
+        self._template.weights = weights
+        return self._template.snapshot()
 
     @staticmethod
     def load(snapshot: Snapshot) -> NetworkPolicy:
-        policy, count = NetworkPolicy(snapshot), snapshot.description["clients"]
-        policy.clients = [
-            NetworkPolicy(Snapshot(part(snapshot.tensors, f"clients.{at}"), snapshot.description))
-            for at in range(count)
-        ]
-        policy.caveats = [_PERSONAL] * bool(count)
-        for own in policy.clients:
-            own.samples = snapshot.description.get("samples", False)
+        """Return the shared policy, with any personal ones as its ``clients``."""
+        clients = []
+        for index in range(snapshot.description["clients"]):
+            client = NetworkPolicy(Snapshot(part(snapshot.tensors, f"clients.{index}"), snapshot.description))
+            client.samples = snapshot.description.get("samples", False)
+            clients.append(client)
+        policy = NetworkPolicy(snapshot)
+        policy.clients = clients
+        policy.caveats = [_PERSONAL_CAVEAT] if clients else []
         return policy
 
     def review(self, policy: NetworkPolicy, episodes: int) -> dict[str, Assessment]:
+        """Score each honest client in its own environment, unless the run is private."""
         if self.private:
-            return {"clients": review.withheld(self.job)}
-        return {"clients": review.of_clients(self.job, self._recipes, policy, episodes, self.facts)}
+            return {"clients": review.withheld_assessment(self.job)}
+        return {"clients": review.assess_clients(self.job, self._client_specs, policy, episodes, self._ledger)}
+
+    # Checkpoints.
 
     def get_state(self) -> Tensors:
-        """A private run's holds nothing of the clients, which then resume with new episodes and optimisers."""
-        own = {"steps": np.array(self.steps), "weights": self._weights.copy(), "owed": self._owed.copy()}
+        """Return a checkpoint. A private run's holds nothing of the clients, which resume with new optimisers."""
+        state = {"steps": np.array(self.steps), "weights": self._weights.copy(), "owed": self._residual.copy()}
         if self.private:
-            return own
-        record = np.frombuffer(json.dumps([self._totals, self._dropped]).encode(), np.uint8).copy()
-        return own | {"record": record} | nest(**{f"client{at}": state for at, state in self._hosts.states.items()})
+            return state
+        clients = {f"client{client}": client_state for client, client_state in self._hosts.states.items()}
+        return state | {"record": self._ledger.to_bytes()} | nest(**clients)
 
     def set_state(self, state: Tensors) -> bool:
-        self.steps, self._weights, self._owed = int(state["steps"]), state["weights"].copy(), state["owed"].copy()
+        """Restore a checkpoint, and return whether the training goes on exactly."""
+        self.steps = int(state["steps"])
+        self._weights = state["weights"].copy()
+        self._residual = state["owed"].copy()
         if self.private:
             return False
-        totals, dropped = json.loads(state["record"].tobytes())
-        self._totals, self._dropped = Counter(totals), {client: Counter(own) for client, own in dropped.items()}
-        return self._hosts.restore(
-            {at: own for at in range(self.config.clients) if (own := part(state, f"client{at}"))}
-        )
+        self._ledger.restore(state["record"])
+        client_states = {client: part(state, f"client{client}") for client in range(self.config.clients)}
+        return self._hosts.restore({client: saved for client, saved in client_states.items() if saved})
 
     def close(self) -> None:
+        """Stop the clients, and close their environments."""
         self._hosts.close()
-        self._model.close()
+        self._template.close()
+
+
+def _described_spaces(owner: Any) -> tuple[str, str]:
+    return spaces.describe(owner.observation_space), spaces.describe(owner.action_space)

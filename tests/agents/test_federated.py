@@ -42,7 +42,7 @@ def learner(env=DIAL, **config):
 
 
 def shared(federation):
-    return federation.get_state()["weights"][federation._model.shared]
+    return federation.get_state()["weights"][federation._template.is_shared]
 
 
 def weights_after(rounds, **config):
@@ -135,9 +135,9 @@ def test_robust_aggregates_match_their_definitions_and_stay_among_the_honest(see
 
 
 def test_a_round_adds_the_mean_update_and_a_proximal_term_shortens_it(monkeypatch):
-    start, reached, work = weights_after(0), [], Client.work
+    start, reached, work = weights_after(0), [], Client.train_round
     monkeypatch.setattr(
-        Client, "work", lambda own, *task: (work(own, *task), reached.append(own.weights[own.shared]))[0]
+        Client, "train_round", lambda own, *task: (work(own, *task), reached.append(own.weights[own.is_shared]))[0]
     )
     plain = weights_after(1, epochs=8)
     assert plain == pytest.approx(np.mean(reached, axis=0), abs=1e-6)
@@ -189,17 +189,17 @@ def test_a_private_sum_clips_a_huge_update():
     ],
 )
 def test_a_bad_update_is_dropped_and_recorded(spoil, why, monkeypatch):
-    alone, work = weights_after(1, clients=2), Client.work
+    alone, work = weights_after(1, clients=2), Client.train_round
     clock = SimpleNamespace(seconds=0.0)  # It stands still for every client but a late one.
     monkeypatch.setattr(hosts, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
 
     def spoilt(own, *task):
         reply = work(own, *task)
-        if own._recipe.lies and why == "late":
+        if own._lie and why == "late":
             clock.seconds += 0.6
-        return reply._replace(message=spoil(reply.message)) if own._recipe.lies else reply
+        return reply._replace(message=spoil(reply.message)) if own._lie else reply
 
-    monkeypatch.setattr(Client, "work", spoilt)
+    monkeypatch.setattr(Client, "train_round", spoilt)
     with learner(byzantine=1, deadline=0.5) as own:
         own.iterate()
         assert shared(own) == pytest.approx(alone, abs=1e-6)
