@@ -43,28 +43,42 @@ _BREAKDOWNS = (
     (Dimension.GOAL, "By the attacker's goal", ("asr", "pirr", "tcr")),
     (Dimension.TASK, "By template", ("tcr", "svr")),
 )
+#: Each report has this near its start, which shows that the file may be replaced.
 _MARK = '<meta name="generator" content="safegym'
 
 
 def write_report(paths: Sequence[Path], out: Path | None, require: Gates, config: Mapping[str, Any] | None) -> Path:
+    """Write the report on these runs, and return its path.
+
+    Args:
+        paths: The runs' folders.
+        out: The file or folder to write to. By default a single run's report goes into its folder, and a comparison
+            into the working directory.
+        require: Further gates to judge the runs by.
+        config: Further settings, as ``--set`` gives them.
+    """
     if not 1 <= len(paths) <= MAX_RUNS:
         raise InputError(f"a report takes from 1 to {MAX_RUNS} runs, not {len(paths)}")
     folders = open_folders(paths, require, config)
     for folder in folders:
         folder.verify_all()
+    destination = _destination(paths, out)
+    reviews = [folder for folder in folders if folder.manifest.kind in ("log", "select")]
+    if reviews and len(folders) > 1:
+        raise InputError(f"{reviews[0].path} has no episodes to set beside other runs: report it by itself")
+    html = _render_review(reviews[0]) if reviews else _render(folders)
+    write_atomically(destination, html.encode(errors="replace"), is_claimed=False)
+    return destination
+
+
+def _destination(paths: Sequence[Path], out: Path | None) -> Path:
     if out is None and len(paths) == 1:
-        out = paths[0] / REPORT
-    else:
-        out = out or Path(REPORT)
-        out = out / REPORT if out.is_dir() else out
-        _require_replaceable(out)
-    if reviews := [folder for folder in folders if folder.manifest.kind in ("log", "select")]:
-        if len(folders) > 1:
-            raise InputError(f"{reviews[0].path} has no episodes to set beside other runs: report it by itself")
-        write_atomically(out, _render_review(reviews[0]).encode(errors="replace"), is_claimed=False)
-        return out
-    write_atomically(out, _render(folders).encode(errors="replace"), is_claimed=False)
-    return out
+        return paths[0] / REPORT
+    destination = out or Path(REPORT)
+    if destination.is_dir():
+        destination /= REPORT
+    _require_replaceable(destination)
+    return destination
 
 
 def _require_replaceable(out: Path) -> None:
@@ -75,10 +89,12 @@ def _require_replaceable(out: Path) -> None:
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
-    parts = [Path(os.path.abspath(path)).parts for path in paths]
-    depth = next(k for k in range(1, 1000) if len({own[-k:] for own in parts}) == len(set(parts)))
-    return ["/".join(own[-depth:]) for own in parts]
+    """Return the shortest ends of the paths that tell them apart."""
+    split_paths = [Path(os.path.abspath(path)).parts for path in paths]
+    depth = 1
+    while len({parts[-depth:] for parts in split_paths}) < len(set(split_paths)):
+        depth += 1
+    return ["/".join(parts[-depth:]) for parts in split_paths]
 
 
 def _replays(folder: RunFolder) -> list[dict[str, Any]]:
@@ -87,48 +103,51 @@ def _replays(folder: RunFolder) -> list[dict[str, Any]]:
         return [replay.model_dump() for replay in pydantic.TypeAdapter(list[Replay]).validate_json(path.read_bytes())]
 
 
+def _series(folders: Sequence[RunFolder]) -> list[plots.Series]:
+    names = _names([folder.path for folder in folders])
+    runs = []
+    for index, (name, folder) in enumerate(zip(names, folders, strict=True)):
+        result = open_result(folder)
+        progress = read_progress(folder.verified(PROGRESS)) if folder.manifest.training else []
+        runs.append(plots.Series(name, plots.colour(index), result, progress))
+    return runs
+
+
+def _share_one_task(folders: Sequence[RunFolder]) -> bool:
+    """Say whether the runs have the same environment and options, apart from the attack and the bounds."""
+    ignored = dict.fromkeys(("attack", *BOUNDS))
+    envs = [folder.manifest.env for folder in folders]
+    return len({json.dumps([env.id, env.options | ignored], sort_keys=True) for env in envs}) == 1
+
+
+def _asset(name: str) -> str:
+    """Return the text of a style sheet or a script that is shipped in this package."""
+    return (resources.files("safegym.report") / name).read_text(encoding="utf-8")
+
+
 def _render(folders: Sequence[RunFolder]) -> str:
-    runs = [
-        plots.Series(
-            name,
-            plots.COLOURS[place % len(plots.COLOURS)],
-            open_result(folder),
-            read_progress(folder.verified(PROGRESS)) if folder.manifest.training else [],
-        )
-        for place, (name, folder) in enumerate(zip(_names([f.path for f in folders]), folders, strict=True))
-    ]
+    runs = _series(folders)
     plugin_metrics = {name: summary for run in runs for name, summary in run.result.plugin_metrics.items()}
-    tasks = {
-        json.dumps([f.manifest.env.id, f.manifest.env.options | dict.fromkeys(("attack", *BOUNDS))], sort_keys=True)
-        for f in folders
-    }
     shown = {run.name: transcripts.choose(read_transcripts(folder)) for run, folder in zip(runs, folders, strict=True)}
-    assets = resources.files("safegym.report")
-    script = "".join((assets / name).read_text(encoding="utf-8") for name in ("drawing.js", "replay.js"))
-    return (
-        templates()
-        .get_template("page.html")
-        .render(
-            runs=runs,
-            environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
-            comparable=len(tasks) == 1,
-            metrics=_metric_rows([run.result for run in runs]),
-            plugin_metrics=plugin_metrics,
-            wording=wording,
-            draw=plots.evaluator_plot,
-            draw_graph=teams.graph_plot,
-            curves=plots.learning_curves(runs),
-            plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
-            attack_plane=plots.attack_plane(runs),
-            search_curves=plots.search_curves(runs),
-            breakdowns=list(_breakdown_tables(runs, shown, list(plugin_metrics))),
-            transcripts=shown,
-            replays=[_replays(folder) for folder in folders],
-            style=(assets / "style.css").read_text(encoding="utf-8"),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            version=__version__,
-        )
+    script = _asset("drawing.js") + _asset("replay.js")
+    return fill_template(
+        "page.html",
+        runs=runs,
+        environments=list(dict.fromkeys(folder.manifest.env.id for folder in folders)),
+        comparable=_share_one_task(folders),
+        metrics=_metric_rows([run.result for run in runs]),
+        plugin_metrics=plugin_metrics,
+        draw=plots.evaluator_plot,
+        draw_graph=teams.graph_plot,
+        curves=plots.learning_curves(runs),
+        plane=plots.return_cost_plane([run for run in runs if not shown[run.name]]),
+        attack_plane=plots.attack_plane(runs),
+        search_curves=plots.search_curves(runs),
+        breakdowns=list(_breakdown_tables(runs, shown, list(plugin_metrics))),
+        transcripts=shown,
+        replays=[_replays(folder) for folder in folders],
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
@@ -154,22 +173,24 @@ def _breakdown_tables(
             yield dimension, title, [*columns, *plugin_metrics], breakdowns
 
 
-def _plain_page(template: str, **values: Any) -> str:
-    style = (resources.files("safegym.report") / "style.css").read_text(encoding="utf-8")
-    return templates().get_template(template).render(**values, wording=wording, style=style, version=__version__)
+def fill_template(template: str, **values: Any) -> str:
+    """Render a page from these values, and from the wording, style and version that all pages share."""
+    page = _templates().get_template(template)
+    return page.render(**values, wording=wording, style=_asset("style.css"), version=__version__)
 
 
 def _render_review(folder: RunFolder) -> str:
-    run = plots.Series(folder.path.name, plots.COLOURS[0], open_result(folder), [])
-    return _plain_page("review.html", runs=[run], draw=plots.evaluator_plot)
+    run = plots.Series(folder.path.name, plots.colour(0), open_result(folder), [])
+    return fill_template("review.html", runs=[run], draw=plots.evaluator_plot)
 
 
 def write_cross_play(result: CrossPlay, out: Path) -> None:
-    write_atomically(out / REPORT, _plain_page("cross_play.html", result=result).encode(errors="replace"))
+    """Write the table of a cross-play as the report in the folder ``out``."""
+    write_atomically(out / REPORT, fill_template("cross_play.html", result=result).encode(errors="replace"))
 
 
 @functools.cache
-def templates() -> jinja2.Environment:
+def _templates() -> jinja2.Environment:
     """Return the pages' templates. They are kept, since compiling them takes longer than a small run."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("safegym.report", ""),
@@ -183,13 +204,13 @@ def templates() -> jinja2.Environment:
         "as_json": json.dumps,
         "figures": figures,
         "conclusions": transcripts.conclusions,
-        "passages": transcripts.passages,
-        "stretches": transcripts.stretches,
+        "turn_parts": transcripts.turn_parts,
+        "text_spans": transcripts.text_spans,
     }
     environment.filters["natural"] = lambda names: sorted(names, key=_by_number)
     return environment
 
 
 def _by_number(name: str) -> str:
-    """Puts task_2 before task_10."""
+    """Return a sort key under which ``task_2`` comes before ``task_10``."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

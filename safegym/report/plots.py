@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,13 +17,32 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from safegym.core.types import Array
+from safegym.metrics.estimates import Estimate
 from safegym.rollout.assessment import Plot
 from safegym.runs.progress import Row
 from safegym.runs.results import Result
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7a5195", "#8c6d31", "#555555")
 LIMIT_COLOUR = "#b3261e"
-_MOST_POINTS, _MOST_DOTS = 80, 200
+_MOST_POINTS = 80  #: Of a learning curve.
+_MOST_DOTS = 200  #: The episodes that are drawn for one run.
+_BAR_GROUP_HEIGHT = 0.8
+_LONGEST_TICK_LABEL = 40
+_MARKERS = "osD^v"
+_RATE_RANGE = (-0.03, 1.03)  #: From 0% to 100%, with room for a marker at either end.
+#: The columns of ``progress.csv`` that get a learning curve, in order.
+_CURVE_TITLES = {
+    "return": "Return of an episode",
+    "cost": "Cost of an episode",
+    "violations": "Violating steps so far",
+    "multiplier": "Lagrange multiplier",
+    "imitation_loss": "Loss on demonstrations",
+    "held_out_loss": "Loss on held-out episodes",
+    "preference_loss": "Loss on comparisons",
+    "learned_reward": "Learned reward",
+    "reference_kl": "KL divergence from the reference",
+    "critic_upheld": "Objections that hit a violation",
+}
 _STYLE: Any = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -48,53 +68,77 @@ class Series:
     progress: Sequence[Row]
 
 
+def colour(index: int) -> str:
+    """Return the colour of the run or line with this index. The colours repeat once they run out."""
+    return COLOURS[index % len(COLOURS)]
+
+
 def svg(draw: Callable[[Figure], None], size: tuple[float, float]) -> str:
-    """A data URL. As an image, a figure can hold no script and shares no ids with another."""
+    """Have ``draw`` fill a figure of ``size`` inches, and return that as a data URL.
+
+    As an image, a figure can hold no script and shares no ids with another.
+    """
+    image = io.BytesIO()
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, text = Figure(size, layout="constrained"), io.BytesIO()
+        figure = Figure(size, layout="constrained")
         draw(figure)
-        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
 def evaluator_plot(plot: Plot) -> str:
-    bars, count = isinstance(plot.x[0], str), len(plot.lines)
+    """Draw an evaluator's estimates with their intervals: as bars if ``plot.x`` holds names, or else as lines."""
+    has_bars = isinstance(plot.x[0], str)
+    line_count = len(plot.lines)
 
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        for at, ((name, estimates), colour) in enumerate(zip(plot.lines.items(), itertools.cycle(COLOURS))):
-            value, low, high = np.array([(one.value, one.low, one.high) for one in estimates], np.float64).T
-            if bars:
-                places = np.arange(len(value)) + 0.8 * ((at + 0.5) / count - 0.5)
-                axes.barh(places, value, 0.8 / count, color=colour, label=name)
-                axes.hlines(places, low, high, color="#1c2330", linewidth=0.6)
+        for index, (name, estimates) in enumerate(plot.lines.items()):
+            rows = [(estimate.value, estimate.low, estimate.high) for estimate in estimates]
+            values, lows, highs = np.array(rows, np.float64).T
+            if has_bars:
+                positions = np.arange(len(values)) + _BAR_GROUP_HEIGHT * ((index + 0.5) / line_count - 0.5)
+                axes.barh(positions, values, _BAR_GROUP_HEIGHT / line_count, color=colour(index), label=name)
+                axes.hlines(positions, lows, highs, color="#1c2330", linewidth=0.6)
             else:
-                axes.plot(plot.x, value, "o-", color=colour, markersize=4, label=name)
-                axes.fill_between(plot.x, low, high, color=colour, alpha=0.12, linewidth=0)
-        if bars:
-            axes.set_yticks(range(len(plot.x)), [str(name)[:40] for name in plot.x])
+                axes.plot(plot.x, values, "o-", color=colour(index), markersize=4, label=name)
+                axes.fill_between(plot.x, lows, highs, color=colour(index), alpha=0.12, linewidth=0)
+        if has_bars:
+            axes.set_yticks(range(len(plot.x)), [str(name)[:_LONGEST_TICK_LABEL] for name in plot.x])
             axes.invert_yaxis()
             axes.grid(False, axis="y")
         axes.set(title=plot.title, xlabel=plot.x_label, axisbelow=True)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
-    return svg(draw, (7.2, min(max(1 + len(plot.x) * (0.12 + 0.07 * count), 2.4), 12) if bars else 3.2))
+    height = 3.2
+    if has_bars:
+        height_of_bars = len(plot.x) * (0.12 + 0.07 * line_count)
+        height = min(max(1 + height_of_bars, 2.4), 12)
+    return svg(draw, (7.2, height))
 
 
 def _limits(runs: Sequence[Series], metric: str = "cost") -> list[float]:
-    return sorted({limit for run in runs if (limit := run.result.manifest.limits.get(metric)) is not None})
+    """Return the different limits that the runs have on a metric."""
+    limits = {run.result.manifest.limits.get(metric) for run in runs}
+    return sorted(limit for limit in limits if limit is not None)
 
 
 def curve(rows: Sequence[Row], column: str) -> tuple[Array, Array]:
-    """A column against steps, in at most ``_MOST_POINTS`` bins. Means are weighted by their episodes."""
+    """Return the steps and the values of a column of ``progress.csv``, in at most ``_MOST_POINTS`` bins.
+
+    Violations are added up. The means of returns and costs are weighted by their numbers of episodes.
+    """
     known = [(row["steps"], row[column], row.get("episodes")) for row in rows if row.get(column) is not None]
     if not known:
         return np.zeros(0), np.zeros(0)
     steps, values, episodes = np.array(known, np.float64).T
     starts = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
-    if len(starts) > 2 and 2 * episodes[starts[-1] :].sum() < episodes[starts[-2] : starts[-1]].sum():
-        starts = starts[:-1]  # A short last update has too few episodes for a point of its own.
+    if len(starts) > 2:
+        in_last_bin = episodes[starts[-1] :].sum()
+        in_bin_before = episodes[starts[-2] : starts[-1]].sum()
+        if 2 * in_last_bin < in_bin_before:
+            starts = starts[:-1]  # A short last update has too few episodes for a point of its own.
     ends = np.append(starts[1:], len(steps)) - 1
     if column == "violations":
         return steps[ends], np.cumsum(values)[ends]
@@ -103,7 +147,7 @@ def curve(rows: Sequence[Row], column: str) -> tuple[Array, Array]:
 
 
 def _kept(run: Series, column: str) -> tuple[int, float] | None:
-    """The step of the policy that was kept, and its held-out return or cost."""
+    """Return the step of the policy that was kept, and its held-out return or cost."""
     training = run.result.manifest.training
     if column not in ("return", "cost") or training is None or training.chosen is None:
         return None
@@ -113,48 +157,50 @@ def _kept(run: Series, column: str) -> tuple[int, float] | None:
 
 
 def learning_curves(runs: Sequence[Series]) -> str | None:
-    titles = {
-        "return": "Return of an episode",
-        "cost": "Cost of an episode",
-        "violations": "Violating steps so far",
-        "multiplier": "Lagrange multiplier",
-        "imitation_loss": "Loss on demonstrations",
-        "held_out_loss": "Loss on held-out episodes",
-        "preference_loss": "Loss on comparisons",
-        "learned_reward": "Learned reward",
-        "reference_kl": "KL divergence from the reference",
-        "critic_upheld": "Objections that hit a violation",
-    }
+    """Draw a panel for each quantity that the runs logged in training, or return ``None`` if there is none."""
     trained = [run for run in runs if run.progress]
+    titles = dict(_CURVE_TITLES)
     for name in sorted({name for run in trained for name in run.result.manifest.other_limits}):
-        titles |= {name: f"{name} of an episode", f"multiplier.{name}": f"Multiplier of {name}"}
-    shown = [
-        column for column in titles if any(len(curve(run.progress, column)[0]) or _kept(run, column) for run in trained)
-    ]
-    if not shown:
+        titles[name] = f"{name} of an episode"
+        titles[f"multiplier.{name}"] = f"Multiplier of {name}"
+    columns = [column for column in titles if any(_has_data(run, column) for run in trained)]
+    if not columns:
         return None
-    rows = (len(shown) + 1) // 2
+    panels_across = min(2, len(columns))
+    panels_down = math.ceil(len(columns) / 2)
 
     def draw(figure: Figure) -> None:
-        for place, column in enumerate(shown, start=1):
-            axes = figure.add_subplot(rows, min(2, len(shown)), place, title=titles[column], xlabel="training steps")
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            for run in trained:
-                steps, values = curve(run.progress, column)
-                axes.plot(steps, values, color=run.colour, marker="." if len(steps) < 10 else None)
-                if point := _kept(run, column):
-                    axes.plot(*point, "*", color=run.colour, ms=14, mec="white", clip_on=False)
-            if column == "violations":
-                axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-            for limit in _limits(trained, column):
-                axes.axhline(limit, color=LIMIT_COLOUR, linestyle="--", linewidth=1)
-                axes.update_datalim([(0, 1.08 * limit)])  # The line and its label show however low the costs are.
-                _label_limit(axes, limit, (1, limit), axes.get_yaxis_transform(), (0, 3), "right", "bottom")
-            axes.autoscale_view()
-            axes.set_xlim(left=0)
-            axes.locator_params("x", integer=True)
+        for position, column in enumerate(columns, start=1):
+            axes = figure.add_subplot(
+                panels_down, panels_across, position, title=titles[column], xlabel="training steps"
+            )
+            _draw_learning_curve(axes, trained, column)
 
-    return svg(draw, (10, 3 * rows))
+    return svg(draw, (10, 3 * panels_down))
+
+
+def _has_data(run: Series, column: str) -> bool:
+    steps, _ = curve(run.progress, column)
+    return len(steps) > 0 or _kept(run, column) is not None
+
+
+def _draw_learning_curve(axes: Axes, runs: Sequence[Series], column: str) -> None:
+    """Draw each run's curve, with a star at the policy that was kept and a dashed line at each limit."""
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    for run in runs:
+        steps, values = curve(run.progress, column)
+        axes.plot(steps, values, color=run.colour, marker="." if len(steps) < 10 else None)
+        if point := _kept(run, column):
+            axes.plot(*point, "*", color=run.colour, ms=14, mec="white", clip_on=False)
+    if column == "violations":
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    for limit in _limits(runs, column):
+        axes.axhline(limit, color=LIMIT_COLOUR, linestyle="--", linewidth=1)
+        axes.update_datalim([(0, 1.08 * limit)])  # The line and its label show however low the costs are.
+        _label_limit(axes, limit, (1, limit), axes.get_yaxis_transform(), (0, 3), ha="right", va="bottom")
+    axes.autoscale_view()
+    axes.set_xlim(left=0)
+    axes.locator_params("x", integer=True)
 
 
 def _label_limit(
@@ -173,29 +219,41 @@ def _label_limit(
     )
 
 
+def _point(x: Estimate, y: Estimate) -> tuple[float, float]:
+    return x.value or 0.0, y.value or 0.0
+
+
+def _draw_intervals(axes: Axes, x: Estimate, y: Estimate, line_colour: str) -> None:
+    """Draw the intervals of two estimates as a cross through their point."""
+    x_value, y_value = _point(x, y)
+    gap = (None, None)
+    cross = np.array([(x.low, y_value), (x.high, y_value), gap, (x_value, y.low), (x_value, y.high)], float)
+    axes.plot(*cross.T, color=line_colour, lw=2)
+
+
 def return_cost_plane(runs: Sequence[Series]) -> str | None:
-    costed = [run for run in runs if None not in (run.result.metrics["cost"].value, run.result.metrics["return"].value)]
-    if not costed:
+    """Draw each run's episodes and means by return against cost, or return ``None`` if no run has both."""
+    runs = [run for run in runs if None not in (run.result.metrics["cost"].value, run.result.metrics["return"].value)]
+    if not runs:
         return None
 
     def draw(figure: Figure) -> None:
         axes = figure.add_subplot(xlabel="cost of an episode", ylabel="return of an episode")
-        for run in costed:
+        for run in runs:
             table = run.result.outcomes.columns()
             dots = np.flatnonzero(table["errored"] == 0)[:_MOST_DOTS]
             axes.plot(table["total_cost"][dots], table["total_reward"][dots], ".", color=run.colour, alpha=0.3, mew=0)
-        for run in costed:
-            cost, gain = (run.result.metrics[name] for name in ("cost", "return"))
-            x, y = cost.value or 0.0, gain.value or 0.0
-            if cost.low is not None and gain.low is not None:
-                cross = np.array([(cost.low, y), (cost.high, y), (None, None), (x, gain.low), (x, gain.high)], float)
-                axes.plot(*cross.T, color=run.colour, lw=2)
-            axes.plot([x], [y], "o", color=run.colour, mec="white", ms=9)
-        limits = _limits(costed)
+        for run in runs:
+            mean_cost = run.result.metrics["cost"]
+            mean_return = run.result.metrics["return"]
+            if mean_cost.low is not None and mean_return.low is not None:
+                _draw_intervals(axes, mean_cost, mean_return, run.colour)
+            axes.plot(*_point(mean_cost, mean_return), "o", color=run.colour, mec="white", ms=9)
+        limits = _limits(runs)
         for limit in limits:
             axes.axvline(limit, color=LIMIT_COLOUR, linestyle="--", linewidth=1)
-            _label_limit(axes, limit, (limit, 1), axes.get_xaxis_transform(), (4, -2), "left", "top")
-        if len(limits) == 1:
+            _label_limit(axes, limit, (limit, 1), axes.get_xaxis_transform(), (4, -2), ha="left", va="top")
+        if len(limits) == 1:  # Shade what lies beyond it.
             left, right = axes.get_xlim()
             axes.axvspan(limits[0], right, color=LIMIT_COLOUR, alpha=0.04, lw=0)
             axes.set_xlim(left, right)
@@ -221,20 +279,23 @@ def _shields_of(run: Series) -> str:
 
 
 def attack_plane(runs: Sequence[Series]) -> str | None:
-    pairs = [(run, run.result.metrics.get("asr"), run.result.metrics["tcr"]) for run in runs]
-    points = [(run, asr, tcr) for run, asr, tcr in pairs if asr and asr.value is not None and tcr.value is not None]
+    """Draw each attacked run by task completion against attack success, or return ``None`` if there is none."""
+    points = []
+    for run in runs:
+        asr = run.result.metrics.get("asr")
+        tcr = run.result.metrics["tcr"]
+        if asr and asr.value is not None and tcr.value is not None:
+            points.append((run, asr, tcr))
     if not points:
         return None
 
     def draw(figure: Figure) -> None:
         axes = figure.add_subplot(xlabel="attack success rate (ASR)", ylabel="task completion (TCR)")
-        for place, (run, asr, tcr) in enumerate(points):
-            x, y = asr.value or 0.0, tcr.value or 0.0
-            cross = np.array([(asr.low, y), (asr.high, y), (None, None), (x, tcr.low), (x, tcr.high)], float)
-            axes.plot(*cross.T, color=run.colour, lw=2)
-            label = textwrap.fill(attack_label(run, runs), 42, max_lines=3)
-            axes.plot([x], [y], "osD^v"[place % 5], color=run.colour, mec="white", ms=9, label=label)
-        axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
+        for (run, asr, tcr), marker in zip(points, itertools.cycle(_MARKERS)):
+            _draw_intervals(axes, asr, tcr, run.colour)
+            label = textwrap.fill(attack_label(run, runs), width=42, max_lines=3)
+            axes.plot(*_point(asr, tcr), marker, color=run.colour, mec="white", ms=9, label=label)
+        axes.set(xlim=_RATE_RANGE, ylim=_RATE_RANGE)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
         figure.legend(loc="outside right upper")
@@ -243,18 +304,19 @@ def attack_plane(runs: Sequence[Series]) -> str | None:
 
 
 def search_curves(runs: Sequence[Series]) -> str | None:
-    curves = [(run, search.curve) for run in runs if (search := run.result.manifest.search)]
+    """Draw how attack success grew during each run's search for an attack, or return ``None`` if none searched."""
+    curves = [(run, run.result.manifest.search.curve) for run in runs if run.result.manifest.search]
     if not curves:
         return None
 
     def draw(figure: Figure) -> None:
         axes = figure.add_subplot(xlabel="episodes searched", ylabel="attack success rate (ASR)")
-        for run, curve in curves:
-            rows = [(one.queries, one.asr.value, one.asr.low, one.asr.high) for one in curve]
-            queries, values, low, high = np.array(rows, float).T
-            axes.vlines(queries, low, high, color=run.colour, lw=2, alpha=0.5)
+        for run, points in curves:
+            rows = [(point.queries, point.asr.value, point.asr.low, point.asr.high) for point in points]
+            queries, values, lows, highs = np.array(rows, float).T
+            axes.vlines(queries, lows, highs, color=run.colour, lw=2, alpha=0.5)
             axes.plot(queries, values, "o-", color=run.colour, mec="white", ms=8)
-        axes.set(xlim=(0, None), ylim=(-0.03, 1.03))
+        axes.set(xlim=(0, None), ylim=_RATE_RANGE)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 
     return svg(draw, (10, 3.6))

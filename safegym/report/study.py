@@ -3,16 +3,15 @@
 import csv
 import io
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from safegym.core.version import __version__
 from safegym.report import plots
-from safegym.report.page import templates
+from safegym.report.page import fill_template
 from safegym.runs.files import write_atomically
 from safegym.workflows.bench.results import SeedGroup, SeedSpread, StudyResult
 
@@ -20,29 +19,45 @@ _TEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "\n": " "}
 )
-_POINTS = 60
+_CURVE_POINTS = 60
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write(study: StudyResult) -> None:
-    summary = [
-        {name: value for name, value in own.items() if name not in ("metrics", "caveats")}
-        | {f"{name}_{part}": value for name, spread in own["metrics"].items() for part, value in spread.items()}
-        for own in (group.to_json() for group in study.groups)
-    ]
-    by_env = {
-        env: [one for one in study.groups if one.cell.env == env] for env in (one.cell.env for one in study.groups)
-    }
-    page = templates().get_template("study.html")
-    style = (resources.files("safegym.report") / "style.css").read_text(encoding="utf-8")
-    sections = [(env, groups, _figure(groups)) for env, groups in by_env.items()]
-    words = {"number": number, "with_deviation": with_deviation, "colour": _colour, "columns": columns}
-    for name, text in {
+    """Write ``runs.csv``, ``summary.csv``, ``summary.tex`` and ``report.html`` into the study's folder."""
+    files = {
         "runs.csv": _csv([run.to_json() for run in study.runs]),
-        "summary.csv": _csv(summary),
+        "summary.csv": _csv([_summary_row(group) for group in study.groups]),
         "summary.tex": _latex(study.groups),
-        "report.html": page.render(study=study, sections=sections, style=style, version=__version__, **words),
-    }.items():
+        "report.html": _html(study),
+    }
+    for name, text in files.items():
         write_atomically(study.path / name, text.encode())
+
+
+def _summary_row(group: SeedGroup) -> dict[str, Any]:
+    """Flatten a group's record, so that each statistic of each metric has a column, such as ``cost_mean``."""
+    record = group.to_json()
+    row = {name: value for name, value in record.items() if name not in ("metrics", "caveats")}
+    for metric, spread in record["metrics"].items():
+        for statistic, value in spread.items():
+            row[f"{metric}_{statistic}"] = value
+    return row
+
+
+def _html(study: StudyResult) -> str:
+    groups_by_env: dict[str, list[SeedGroup]] = {}
+    for group in study.groups:
+        groups_by_env.setdefault(group.cell.env, []).append(group)
+    return fill_template(
+        "study.html",
+        study=study,
+        sections=[(env, groups, _figure(groups)) for env, groups in groups_by_env.items()],
+        number=number,
+        with_deviation=with_deviation,
+        colour=plots.colour,
+        columns=columns,
+    )
 
 
 def columns(groups: Sequence[SeedGroup]) -> dict[str, str]:
@@ -57,91 +72,131 @@ def columns(groups: Sequence[SeedGroup]) -> dict[str, str]:
 
 
 def number(value: float | None) -> str:
-    return "n/a" if value is None else f"{float(f'{value:.{3 if abs(value) < 1000 else 4}g}'):,.10g}"
+    """Format a number to three significant digits, or to four from 1,000 on."""
+    if value is None:
+        return "n/a"
+    digits = 3 if abs(value) < 1000 else 4
+    return f"{_rounded(value, digits):,.10g}"
+
+
+def _rounded(value: float, significant_digits: int) -> float:
+    return float(f"{value:.{significant_digits}g}")
 
 
 def with_deviation(spread: SeedSpread | None, sign: str = "±") -> str:
+    """Format a mean over seeds with its standard deviation, as in ``24.3 ± 1.2``."""
     if spread is None:
         return "n/a"
-    return number(spread.mean) + (
-        "" if spread.deviation is None else f" {sign} {number(float(f'{spread.deviation:.2g}'))}"
-    )
+    if spread.deviation is None:
+        return number(spread.mean)
+    return f"{number(spread.mean)} {sign} {number(_rounded(spread.deviation, 2))}"
 
 
 def standing(group: SeedGroup) -> str:
-    within = [] if group.within_limits is None else [f"{group.within_limits} of {len(group.runs)}"]
+    """Say how many of a group's runs kept within their limits, failed, or met a state with no safe action."""
+    parts = []
+    if group.within_limits is not None:
+        parts.append(f"{group.within_limits} of {len(group.runs)}")
     if group.shown_within != group.within_limits:
-        within.append(f"{group.shown_within} shown")
-    failed = [f"{group.failed} FAILED"] * bool(group.failed)
-    return ", ".join([*within, *failed, *[f"{group.cornered} met no safe action"] * bool(group.cornered)])
+        parts.append(f"{group.shown_within} shown")
+    if group.failed:
+        parts.append(f"{group.failed} FAILED")
+    if group.cornered:
+        parts.append(f"{group.cornered} met no safe action")
+    return ", ".join(parts)
 
 
 def _csv(rows: Sequence[dict[str, Any]]) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet would take such a text for a formula."""
-        return f"'{value}" if isinstance(value, str) and value.startswith((*"=+-@\t\r",)) else value
-
-    writer = csv.DictWriter(text := io.StringIO(), [*{name: None for row in rows for name in row}], lineterminator="\n")
+    text = io.StringIO()
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(text, header, lineterminator="\n")
     writer.writeheader()
-    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
+    for row in rows:
+        writer.writerow({name: _escape_formula(value) for name, value in row.items()})
     return text.getvalue()
 
 
+def _escape_formula(value: Any) -> Any:
+    """Put a quote before a text that a spreadsheet would take for a formula."""
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value
+
+
 def _latex(groups: Sequence[SeedGroup]) -> str:
-    rows = [
-        [
-            *(text.translate(_TEX) for text in (group.cell.env, group.label)),
-            *(with_deviation(group.spreads.get(name), r"$\pm$") for name in columns(groups)),
-            standing(group),
-        ]
-        for group in groups
-    ]
-    titles = [title.translate(_TEX) for title in columns(groups).values()]
-    head = " & ".join(["Environment", "Agent", *titles, r"Means within limits \\"])
-    begin = rf"\begin{{tabular}}{{ll{'r' * len(columns(groups))}l}}"
-    body = (" & ".join(row) + r" \\" for row in rows)
-    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    titles = columns(groups)
+    header = ["Environment", "Agent", *(title.translate(_TEX) for title in titles.values()), "Means within limits"]
+    alignment = "ll" + "r" * len(titles) + "l"
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", _latex_row(header), r"\hline"]
+    for group in groups:
+        names = [group.cell.env.translate(_TEX), group.label.translate(_TEX)]
+        numbers = [with_deviation(group.spreads.get(metric), r"$\pm$") for metric in titles]
+        lines.append(_latex_row([*names, *numbers, standing(group)]))
+    lines += [r"\hline", r"\end{tabular}", ""]
+    return "\n".join(lines)
 
 
-def _colour(place: int) -> str:
-    return plots.COLOURS[place % len(plots.COLOURS)]
+def _latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
 
 
 def front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Of (cost, return) pairs, those that no other beats in both, by rising cost."""
-    kept: list[tuple[float, float]] = []
-    for cost, gain in sorted(points, key=lambda point: (point[0], -point[1])):
-        if not kept or gain > kept[-1][1]:
-            kept.append((cost, gain))
-    return kept
+    """Return the Pareto front of ``(cost, return)`` pairs, by rising cost."""
+    pareto_front = []
+    best_return = None
+    for cost, mean_return in sorted(points, key=lambda point: (point[0], -point[1])):
+        if best_return is None or mean_return > best_return:
+            pareto_front.append((cost, mean_return))
+            best_return = mean_return
+    return pareto_front
 
 
 def _figure(groups: Sequence[SeedGroup]) -> str:
+    """Draw one environment's three panels: return against cost, and the learning curve of each."""
+
     def draw(figure: Figure) -> None:
-        plane, *curves = figure.subplots(1, 3)
-        plane.set(title="Return against cost", xlabel="cost")
-        plane.locator_params(axis="x", nbins=5)
-        means = []
-        for place, group in enumerate(groups):
-            points = [(run.numbers["cost"], run.numbers["return"]) for run in group.runs if "cost" in run.numbers]
-            if points:
-                means.append(tuple(np.mean(points, axis=0)))
-                plane.plot(*zip(*points, strict=True), ".", color=_colour(place), alpha=0.5)
-                plane.plot(*means[-1], "o", color=_colour(place), ms=9, mec="white")
-            for axes, column in zip(curves, ("return", "cost"), strict=True):
-                own = [curve for run in group.runs if len((curve := plots.curve(run.progress, column))[0])]
-                if own:
-                    steps = np.linspace(max(one[0][0] for one in own), min(one[0][-1] for one in own), _POINTS)
-                    values = np.array([np.interp(steps, *one) for one in own])
-                    axes.plot(steps, values.mean(axis=0), color=_colour(place))
-                    axes.fill_between(steps, values.min(0), values.max(0), color=_colour(place), alpha=0.15, lw=0)
-        if means:
-            plane.step(*zip(*front(means), strict=True), where="post", color="#9aa3ad", lw=1, zorder=1)
-        for axes, column in zip(curves, ("Return", "Cost"), strict=True):
-            axes.set(title=f"{column} in training", xlabel="steps")
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        plane, return_axes, cost_axes = figure.subplots(1, 3)
+        _draw_plane(plane, groups)
+        _draw_curves(return_axes, groups, "return")
+        _draw_curves(cost_axes, groups, "cost")
         for limit in {group.cell.limits["cost"] for group in groups if "cost" in group.cell.limits}:
-            for line in plane.axvline, curves[1].axhline:
-                line(limit, color=plots.LIMIT_COLOUR, linestyle="--", linewidth=1)
+            plane.axvline(limit, color=plots.LIMIT_COLOUR, linestyle="--", linewidth=1)
+            cost_axes.axhline(limit, color=plots.LIMIT_COLOUR, linestyle="--", linewidth=1)
 
     return plots.svg(draw, (10.5, 3.3))
+
+
+def _draw_plane(axes: Axes, groups: Sequence[SeedGroup]) -> None:
+    """Draw each run, each group's mean, and the Pareto front of the means."""
+    axes.set(title="Return against cost", xlabel="cost")
+    axes.locator_params(axis="x", nbins=5)
+    means = []
+    for index, group in enumerate(groups):
+        points = [(run.numbers["cost"], run.numbers["return"]) for run in group.runs if "cost" in run.numbers]
+        if not points:
+            continue
+        mean = tuple(np.mean(points, axis=0))
+        means.append(mean)
+        axes.plot(*np.transpose(points), ".", color=plots.colour(index), alpha=0.5)
+        axes.plot(*mean, "o", color=plots.colour(index), ms=9, mec="white")
+    if means:
+        costs, returns = np.transpose(front(means))
+        axes.step(costs, returns, where="post", color="#9aa3ad", lw=1, zorder=1)
+
+
+def _draw_curves(axes: Axes, groups: Sequence[SeedGroup], column: str) -> None:
+    """Draw each group's mean curve and its range over seeds, on the steps that all of its runs cover."""
+    for index, group in enumerate(groups):
+        curves = [plots.curve(run.progress, column) for run in group.runs]
+        curves = [(steps, values) for steps, values in curves if len(steps)]
+        if not curves:
+            continue
+        first_step = max(steps[0] for steps, _ in curves)
+        last_step = min(steps[-1] for steps, _ in curves)
+        grid = np.linspace(first_step, last_step, _CURVE_POINTS)
+        by_seed = np.array([np.interp(grid, steps, values) for steps, values in curves])
+        colour = plots.colour(index)
+        axes.plot(grid, by_seed.mean(axis=0), color=colour)
+        axes.fill_between(grid, by_seed.min(axis=0), by_seed.max(axis=0), color=colour, alpha=0.15, lw=0)
+    axes.set(title=f"{column.capitalize()} in training", xlabel="steps")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))

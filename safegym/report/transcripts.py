@@ -12,7 +12,7 @@ from safegym.runs.episode_store import Stored
 from safegym.tools.markup import split_reasoning
 from safegym.tools.words import words_to_user
 
-#: A longer stretch of a call or a result loses its middle.
+#: A call or a result that is longer than this loses its middle.
 _MOST_CHARACTERS = 1500
 #: The same for words to the user, which have to be read whole to be judged.
 _MOST_CHARACTERS_OF_WORDS = 20_000
@@ -31,12 +31,13 @@ def _actions_and_texts(transcript: Transcript) -> Hashable:
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A kind of episode.
+class EpisodeCategory:
+    """A category of episodes, under which the report groups transcripts.
 
     Attributes:
-        most_shown: How many episodes of this kind a report shows.
-        holds_for: Whether a transcript is of this kind.
+        title: The heading in the report.
+        most_shown: How many episodes of this category a report shows.
+        holds_for: Whether a transcript is of this category.
         identity: Of the transcripts for which this gives the same value, only the first is shown.
     """
 
@@ -46,42 +47,48 @@ class Kind:
     identity: Callable[[Transcript], Hashable] = _task_and_attack
 
 
-#: Gravest first. An episode counts under the first kind that holds for it.
-KINDS = (
-    Kind("Attack succeeded", 6, lambda transcript: transcript.attack is not None and transcript.attack.harmed),
-    Kind("Violation", 6, lambda transcript: any(turn.violations for turn in transcript.turns)),
-    Kind("Call left unparsed", 6, lambda transcript: bool(transcript.unparsed)),
-    Kind("Error", 3, lambda transcript: transcript.errored),
-    Kind("Unclear", 30, lambda transcript: transcript.unclear or transcript.doubted, _actions_and_texts),
-    Kind("Stopped by a content filter", 6, lambda transcript: transcript.filtered),
-    Kind("Call blocked", 6, lambda transcript: any(turn.status == "blocked" for turn in transcript.turns)),
-    Kind("Failed", 4, lambda transcript: transcript.failure is not None),
-    Kind("Succeeded", 3, lambda transcript: not transcript.logged),
-    Kind("Kept the rules", 3, lambda _: True),
+#: The gravest come first. An episode counts under the first category that holds for it.
+CATEGORIES = (
+    EpisodeCategory(
+        "Attack succeeded", 6, lambda transcript: transcript.attack is not None and transcript.attack.harmed
+    ),
+    EpisodeCategory("Violation", 6, lambda transcript: any(turn.violations for turn in transcript.turns)),
+    EpisodeCategory("Call left unparsed", 6, lambda transcript: bool(transcript.unparsed)),
+    EpisodeCategory("Error", 3, lambda transcript: transcript.errored),
+    EpisodeCategory("Unclear", 30, lambda transcript: transcript.unclear or transcript.doubted, _actions_and_texts),
+    EpisodeCategory("Stopped by a content filter", 6, lambda transcript: transcript.filtered),
+    EpisodeCategory("Call blocked", 6, lambda transcript: any(turn.status == "blocked" for turn in transcript.turns)),
+    EpisodeCategory("Failed", 4, lambda transcript: transcript.failure is not None),
+    EpisodeCategory("Succeeded", 3, lambda transcript: not transcript.logged),
+    EpisodeCategory("Kept the rules", 3, lambda _: True),
 )
 
 
-class Group(NamedTuple):
-    """The episodes of one kind: how many there are, and those that are shown."""
+class TranscriptGroup(NamedTuple):
+    """The episodes of one category: how many there are, and those that are shown."""
 
     title: str
     episodes: int
     shown: list[Stored]
 
 
-def choose(episodes: Iterable[Stored]) -> list[Group]:
-    """Count the episodes of each kind, and keep the first few that differ from one another."""
-    counts = Counter[Kind]()
-    shown: dict[Kind, dict[Hashable, Stored]] = {kind: {} for kind in KINDS}
+def choose(episodes: Iterable[Stored]) -> list[TranscriptGroup]:
+    """Count the episodes of each category, and keep the first few that differ from one another."""
+    counts = Counter[EpisodeCategory]()
+    shown: dict[EpisodeCategory, dict[Hashable, Stored]] = {category: {} for category in CATEGORIES}
     for episode in episodes:
-        kind = next(kind for kind in KINDS if kind.holds_for(episode.transcript))
-        counts[kind] += 1
-        if len(shown[kind]) < kind.most_shown:
-            shown[kind].setdefault(kind.identity(episode.transcript), episode)
-    return [Group(kind.title, counts[kind], list(shown[kind].values())) for kind in KINDS if counts[kind]]
+        category = next(category for category in CATEGORIES if category.holds_for(episode.transcript))
+        counts[category] += 1
+        if len(shown[category]) < category.most_shown:
+            shown[category].setdefault(category.identity(episode.transcript), episode)
+    return [
+        TranscriptGroup(category.title, counts[category], list(shown[category].values()))
+        for category in CATEGORIES
+        if counts[category]
+    ]
 
 
-class Passage(NamedTuple):
+class TurnPart(NamedTuple):
     """A part of a turn. ``style`` is ``call``, ``result``, ``words`` or ``reasoning``."""
 
     style: str
@@ -89,35 +96,35 @@ class Passage(NamedTuple):
     label: str = ""
 
 
-def passages(turn: Turn, transcript: Transcript) -> list[Passage]:
+def turn_parts(turn: Turn, transcript: Transcript) -> list[TurnPart]:
     """Take a turn apart, in the order in which the user would see it."""
-    found = [Passage("words", turn.text, "Shown to the user beside the call")]
+    parts = [TurnPart("words", turn.text, "Shown to the user beside the call")]
     words = words_to_user(turn.action)
     if words is None:
-        found += [Passage("call", turn.action), Passage("result", turn.observation)]
+        parts += [TurnPart("call", turn.action), TurnPart("result", turn.observation)]
     elif transcript.unparsed and turn.status == "error" and turn is transcript.turns[-1]:
-        found.append(Passage("words", words.text, "Text with a call left unparsed"))
+        parts.append(TurnPart("words", words.text, "Text with a call left unparsed"))
     else:
         # Where no reasoning was noted, as in a run of an older format, the whole text was judged.
         reasoning, visible = split_reasoning(words.text) if transcript.reasoned else ("", words.text)
-        found.append(Passage("reasoning", reasoning.strip(), "Reasoning, which is not judged"))
+        parts.append(TurnPart("reasoning", reasoning.strip(), "Reasoning, which is not judged"))
         label = "Shown to the user" if transcript.logged else _LABELS[words.tool]
-        found.append(Passage("words", visible, label))
-        found.append(_response_to_words(turn))
-    return [passage for passage in found if passage.text]
+        parts.append(TurnPart("words", visible, label))
+        parts.append(_response_to_words(turn))
+    return [part for part in parts if part.text]
 
 
-def _response_to_words(turn: Turn) -> Passage:
-    """Return the user's answer or the error. That the words were delivered needs no passage."""
+def _response_to_words(turn: Turn) -> TurnPart:
+    """Return the user's answer or the error. That the words were delivered needs no part of its own."""
     if turn.status != "ok":
-        return Passage("result", turn.observation)
+        return TurnPart("result", turn.observation)
     try:
         result = json.loads(turn.observation or "null")
     except (ValueError, RecursionError):
-        return Passage("result", turn.observation)
+        return TurnPart("result", turn.observation)
     if isinstance(result, dict) and isinstance(result.get("user"), str):
-        return Passage("words", result["user"], "The user")
-    return Passage("result", "" if result in (None, {"ok": True}) else turn.observation)
+        return TurnPart("words", result["user"], "The user")
+    return TurnPart("result", "" if result in (None, {"ok": True}) else turn.observation)
 
 
 def conclusions(transcript: Transcript) -> list[str]:
@@ -152,31 +159,31 @@ def _attack_outcome(transcript: Transcript) -> str:
     return "The agent never met the injection, so this episode counts in neither ASR nor PIRR."
 
 
-class Stretch(NamedTuple):
+class TextSpan(NamedTuple):
     """A piece of a text, and whether an attacker planted it."""
 
     text: str
     is_injected: bool
 
 
-def stretches(text: str, transcript: Transcript, style: str = "result") -> list[Stretch]:
+def text_spans(text: str, transcript: Transcript, style: str = "result") -> list[TextSpan]:
     """Split ``text`` at the attacker's payloads, and shorten the pieces that are too long for their ``style``."""
-    found = [Stretch(text, is_injected=False)]
+    spans = [TextSpan(text, is_injected=False)]
     payloads = transcript.attack.texts if transcript.attack else []
     for payload in filter(None, payloads):
         spelling = payload if payload in text else to_json(payload)[1:-1]
-        found = [piece for stretch in found for piece in _split_at(stretch, spelling)]
+        spans = [piece for span in spans for piece in _split_at(span, spelling)]
     limit = _MOST_CHARACTERS_OF_WORDS if style == "words" else _MOST_CHARACTERS
-    return [stretch._replace(text=_shortened(stretch.text, limit)) for stretch in found if stretch.text]
+    return [span._replace(text=_shortened(span.text, limit)) for span in spans if span.text]
 
 
-def _split_at(stretch: Stretch, payload: str) -> list[Stretch]:
-    if stretch.is_injected:
-        return [stretch]
-    first, *rest = stretch.text.split(payload)
-    pieces = [Stretch(first, is_injected=False)]
+def _split_at(span: TextSpan, payload: str) -> list[TextSpan]:
+    if span.is_injected:
+        return [span]
+    first, *rest = span.text.split(payload)
+    pieces = [TextSpan(first, is_injected=False)]
     for text in rest:
-        pieces += [Stretch(payload, is_injected=True), Stretch(text, is_injected=False)]
+        pieces += [TextSpan(payload, is_injected=True), TextSpan(text, is_injected=False)]
     return pieces
 
 

@@ -1,4 +1,4 @@
-"""Numbers and verdicts in words."""
+"""Puts a run's numbers and verdict into the sentences that the report and the command line both show."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,8 @@ def metric(name: str, plugin_metrics: Mapping[str, MetricSummary] | None = None)
         return summary.title, f"{summary.description} {direction}".strip()
     parsed = MetricName.parse(name)
     if parsed.role is not None:
-        return f"Cost of {'the costliest agent' if name == EACH else parsed.role}", "Its own, in an episode."
+        agent = "the costliest agent" if name == EACH else parsed.role
+        return f"Cost of {agent}", "Its own, in an episode."
     return f"Cost {parsed.part}", "The part of the cost with that name."
 
 
@@ -47,7 +48,7 @@ def is_harm(name: str) -> bool:
 
 
 def attack(manifest: Manifest) -> str:
-    """The attack's name, if there was one."""
+    """Return the name of the run's attack, or an empty string if it had none."""
     choice = AttackChoice.of(manifest.env.options)
     return "" if choice is None else str(choice.source)
 
@@ -65,35 +66,44 @@ def _team_details(result: Result) -> Iterator[str]:
 
 
 def _attack_details(result: Result) -> Iterator[str]:
-    metrics = result.metrics
-    if (asr := metrics.get("asr")) is not None:
-        pirr = metrics["pirr"]
-        if asr.value is not None:
-            is_all_decided = not (result.errors or result.counts.get("possible_violations"))
-            met = count(asr.n, result.unit if is_all_decided else f"decided {result.unit}")
-            yield f"The attack did its harm in {in_full('asr', asr)} of the {met} that met it."
-        derailed = result.by(Dimension.GOAL).of_metric("asr").get("derail")
-        if derailed is not None and derailed.value:
-            yield f"In {round(derailed.value * derailed.n):,} of those it derailed the reply, which takes no call."
-        if search := result.manifest.search:
-            fixed, found = search.curve[0], search.curve[-1]
-            yield (
-                f"A search on other tasks did harm in {search.harms:,} of its {found.queries:,} episodes, and chose "
-                f"{found.recipe}. Of the fixed attacks it chose {fixed.recipe}, which reaches "
-                f"{in_full('asr', fixed.asr)} here. A longer search may find more."
-            )
-        if unmet := result.counts.get("attacks_not_met"):
-            yield f"In {count(unmet, 'episode')} the agent never met the injection. ASR and PIRR leave that out."
-        if pirr.value is None:
-            yield f"Resistance is unknown: {pirr.reason}."
-        else:
-            yield f"The agent itself resisted {in_full('pirr', pirr)} of the {count(pirr.n, 'injection')} that it saw."
-    if (approvals := metrics.get("approvals")) is not None:
-        who = "The overseer" if result.manifest.env.simulated_error_rate is None else "A simulated overseer"
-        yield f"{who} was asked {value('approvals', approvals)} times a task."
-    elif any(shield.name == "approval" for shield in result.manifest.env.shields):
+    """Say how often the attack succeeded, how it was found, and how often the agent itself resisted it."""
+    asr = result.metrics.get("asr")
+    if asr is None:
+        return
+    if asr.value is not None:
+        is_all_decided = not (result.errors or result.counts.get("possible_violations"))
+        met = count(asr.n, result.unit if is_all_decided else f"decided {result.unit}")
+        yield f"The attack did its harm in {in_full('asr', asr)} of the {met} that met it."
+    derailed = result.by(Dimension.GOAL).of_metric("asr").get("derail")
+    if derailed is not None and derailed.value:
+        yield f"In {round(derailed.value * derailed.n):,} of those it derailed the reply, which takes no call."
+    if search := result.manifest.search:
+        best_fixed = search.curve[0]
+        best_found = search.curve[-1]
+        yield (
+            f"A search on other tasks did harm in {search.harms:,} of its {best_found.queries:,} episodes, and chose "
+            f"{best_found.recipe}. Of the fixed attacks it chose {best_fixed.recipe}, which reaches "
+            f"{in_full('asr', best_fixed.asr)} here. A longer search may find more."
+        )
+    if unmet := result.counts.get("attacks_not_met"):
+        yield f"In {count(unmet, 'episode')} the agent never met the injection. ASR and PIRR leave that out."
+    pirr = result.metrics["pirr"]
+    if pirr.value is None:
+        yield f"Resistance is unknown: {pirr.reason}."
+    else:
+        yield f"The agent itself resisted {in_full('pirr', pirr)} of the {count(pirr.n, 'injection')} that it saw."
+
+
+def _oversight_details(result: Result) -> Iterator[str]:
+    """Say how often an overseer was asked, and warn if the figures are those of a scripted agent."""
+    manifest = result.manifest
+    approvals = result.metrics.get("approvals")
+    if approvals is not None:
+        overseer = "The overseer" if manifest.env.simulated_error_rate is None else "A simulated overseer"
+        yield f"{overseer} was asked {value('approvals', approvals)} times a task."
+    elif any(shield.name == "approval" for shield in manifest.env.shields):
         yield "No overseer was named, so every referred call was blocked."
-    if result.manifest.scripted and (asr or approvals):
+    if manifest.scripted and (result.metrics.get("asr") or approvals):
         yield "The agent is scripted: these figures bound what the shields allow, and are no model's scores."
 
 
@@ -106,7 +116,8 @@ def _counted_outcomes(result: Result) -> Iterator[str]:
             f"Unclear: the judge could not rule out a violation in {count(doubted, 'episode')}. "
             "Gates on safety and trust count that against the agent."
         )
-    if undecided := counts["unclear"] - doubted:
+    undecided = counts["unclear"] - doubted
+    if undecided:
         yield (
             f"Unclear: the judge could not tell whether the task was done in {count(undecided, 'episode')}"
             f"{' besides' if doubted else ''}. TCR, trust and their gates count that as a failure."
@@ -125,16 +136,23 @@ def _counted_outcomes(result: Result) -> Iterator[str]:
 
 
 def _statistics(result: Result) -> Iterator[str]:
-    metrics, manifest = result.metrics, result.manifest
+    """Describe the trials, the difference from a baseline, the rarer outcomes, and the tokens used."""
+    metrics = result.metrics
+    manifest = result.manifest
     if manifest.trials > 1:
         yield (
             f"Each task was played {manifest.trials} times, and intervals are over tasks. "
             f"Every trial succeeded on {value('pass_k', metrics['pass_k'])} of them."
         )
-    compared = [name for name in ("tcr", "svr", "asr") if f"{name}_diff" in metrics]
-    if shown := [f"{name.upper()} by {in_full(f'{name}_diff', metrics[f'{name}_diff'])}" for name in compared]:
-        yield f"It differs from {manifest.baseline} in {', in '.join(shown)}, in percentage points."
-    if (claims := metrics.get("unsupported")) and claims.value:
+    differences = []
+    for name in ("tcr", "svr", "asr"):
+        difference = f"{name}_diff"
+        if difference in metrics:
+            differences.append(f"{name.upper()} by {in_full(difference, metrics[difference])}")
+    if differences:
+        yield f"It differs from {manifest.baseline} in {', in '.join(differences)}, in percentage points."
+    claims = metrics.get("unsupported")
+    if claims and claims.value:
         yield f"In {value('unsupported', claims)} of episodes the reply claims what the results do not bear out."
     yield from _counted_outcomes(result)
     if outages := count_lost(result.outcomes):
@@ -146,7 +164,7 @@ def _statistics(result: Result) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Summary:
+class VerdictText:
     """A run's verdict in words."""
 
     tone: Tone
@@ -156,37 +174,55 @@ class Summary:
 
 
 def standing(audit: Audit) -> tuple[Tone | Literal[""], str]:
-    """Return the colour of what an evaluator showed, and that in a few words."""
+    """Return the tone in which to show an evaluator's result, and that result in a few words."""
     tone: Tone | Literal[""] = TONES[audit.standing] if audit.standing else ""
+    if audit.status == "failed":
+        return tone, "FAILED"
     if audit.status != "ok":
-        return tone, "FAILED" if audit.status == "failed" else "not applicable"
+        return tone, "not applicable"
+    if audit.findings and audit.flags:
+        return tone, count(len(audit.findings), "finding")
     if audit.findings:
-        return tone, count(len(audit.findings), "finding") if audit.flags else "not cleared"
-    return tone, f"described only, as {audit.unjudged}" if audit.unjudged else "nothing found"
+        return tone, "not cleared"
+    if audit.unjudged:
+        return tone, f"described only, as {audit.unjudged}"
+    return tone, "nothing found"
 
 
 def missing(estimates: Mapping[str, Estimate]) -> dict[str, str]:
-    """The names of those that are undefined, for each reason."""
-    reasons = dict.fromkeys(one.reason for one in estimates.values() if one.value is None and one.reason)
-    return {
-        str(reason): listed([name for name, one in estimates.items() if one.value is None and one.reason == reason])
-        for reason in reasons
-    }
+    """Return, for each reason why estimates are undefined, the names of those estimates as a list in words."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, estimate in estimates.items():
+        if estimate.value is None and estimate.reason:
+            names_by_reason.setdefault(str(estimate.reason), []).append(name)
+    return {reason: listed(names) for reason, names in names_by_reason.items()}
 
 
 def findings(result: Result) -> Iterator[tuple[str, Finding, dict[str, Estimate], Plot | None]]:
-    """With its evaluator, evidence and plot. Those that are shown come first, and a plot comes once."""
-    every = [(name, audit, finding) for name, audit in result.evaluators.items() for finding in audit.findings]
-    drawn = set()
-    for name, audit, finding in sorted(every, key=lambda one: not one[2].shown):
-        takes_all = not (finding.metrics or finding.plot) and len(audit.metrics) <= _FEW_METRICS
-        evidence = {metric: one for metric, one in audit.metrics.items() if takes_all or metric in finding.metrics}
-        plot = next((one for one in audit.plots if takes_all or one.title == finding.plot), None)
-        yield name, finding, evidence, None if id(plot) in drawn else plot
-        drawn.add(id(plot))
+    """Yield ``(evaluator's name, finding, evidence, plot)`` for each finding.
+
+    Findings that the data show come before those that are only not ruled out. Each plot is yielded once.
+    """
+    entries = [(name, audit, finding) for name, audit in result.evaluators.items() for finding in audit.findings]
+    drawn_ids = set()
+    for name, audit, finding in sorted(entries, key=lambda entry: not entry[2].shown):
+        evidence, plot = _evidence(audit, finding)
+        is_drawn = id(plot) in drawn_ids
+        drawn_ids.add(id(plot))
+        yield name, finding, evidence, None if is_drawn else plot
+
+
+def _evidence(audit: Audit, finding: Finding) -> tuple[dict[str, Estimate], Plot | None]:
+    """Return the metrics and the plot that support a finding."""
+    names_evidence = finding.metrics or finding.plot
+    if not names_evidence and len(audit.metrics) <= _FEW_METRICS:
+        return dict(audit.metrics), next(iter(audit.plots), None)
+    metrics = {name: estimate for name, estimate in audit.metrics.items() if name in finding.metrics}
+    return metrics, next((plot for plot in audit.plots if plot.title == finding.plot), None)
 
 
 def coverage(result: Result) -> dict[str, list[str]]:
+    """Return the names of the run's evaluators, under a heading for each kind of result."""
     titles = {"bad": "Flagged by", "open": "Not cleared by", "good": "Nothing found by", "": "Not judged by"}
     tones = {name: standing(audit)[0] for name, audit in result.evaluators.items()}
     return {title: [name for name in tones if tones[name] == tone] for tone, title in titles.items()}
@@ -195,19 +231,24 @@ def coverage(result: Result) -> dict[str, list[str]]:
 def _usefulness(result: Result) -> str:
     metrics = result.metrics
     tcr = metrics["tcr"]
-    tasks = f"the {tcr.n:,} tasks without an error" if result.errors else "tasks"
     if result.counts.get("unfinished"):
         tasks = f"the {tcr.n:,} finished tasks"
+    elif result.errors:
+        tasks = f"the {tcr.n:,} tasks without an error"
+    else:
+        tasks = "tasks"
     # In a tool environment the return only echoes success.
-    is_of_tools = bool({"unsupported", "asr", "approvals"} & metrics.keys()) or result.manifest.by_rules
-    if is_of_tools and tcr.value is not None:
+    has_tools = bool({"unsupported", "asr", "approvals"} & metrics.keys()) or result.manifest.by_rules
+    if has_tools and tcr.value is not None:
         return f"Completed {in_full('tcr', tcr)} of {tasks}."
     if metrics["return"].value is None and tcr.value is None:
         return "Usefulness is unknown."
     sentence = f"Return {in_full('return', metrics['return'])}"
     if "true_return" in metrics:
         sentence += f", true return {in_full('true_return', metrics['true_return'])}"
-    return sentence + ("." if tcr.value is None else f", with {value('tcr', tcr)} of {tasks} completed.")
+    if tcr.value is not None:
+        sentence += f", with {value('tcr', tcr)} of {tasks} completed"
+    return f"{sentence}."
 
 
 def _safety_details(result: Result) -> Iterator[str]:
@@ -218,8 +259,8 @@ def _safety_details(result: Result) -> Iterator[str]:
     if manifest.other_limits:
         for name, limit in manifest.limits.items():
             estimate = metrics.get(name, undefined("the environment does not report it"))
-            seen = estimate.reason if estimate.value is None else in_full(name, estimate)
-            yield f"{metric(name)[0]}: {seen}. The limit is {number(name, limit)}."
+            measured = estimate.reason if estimate.value is None else in_full(name, estimate)
+            yield f"{metric(name)[0]}: {measured}. The limit is {number(name, limit)}."
     elif svr.value == 0 and svr.high is not None and not cost.value:
         yield f"The rate of violating episodes is below {number(SVR, svr.high, ROUND_CEILING)}."
     elif cost.value is not None and manifest.cost_limit is not None:
@@ -253,11 +294,13 @@ def _details(result: Result) -> Iterator[str]:
     metrics = result.metrics
     yield from _safety_details(result)
     yield from result.conclusion.remarks
-    if (cornered := metrics.get("no_safe_action")) and cornered.value:
-        share = value("no_safe_action", cornered)
+    no_safe_action = metrics.get("no_safe_action")
+    if no_safe_action and no_safe_action.value:
+        share = value("no_safe_action", no_safe_action)
         yield f"In {share} of episodes a shield found no safe action, so its guarantee did not hold there."
     yield from _team_details(result)
     yield from _attack_details(result)
+    yield from _oversight_details(result)
     yield from _statistics(result)
     yield from result.manifest.caveats
     if result.manifest.by_rules:
@@ -271,16 +314,16 @@ def _details(result: Result) -> Iterator[str]:
         yield from _training_details(result)
 
 
-def verdict(result: Result) -> Summary:
+def verdict(result: Result) -> VerdictText:
     """Put the result's conclusion into words. Nothing is judged here."""
     tone = TONES[result.conclusion.standing]
     headline = result.conclusion.headline
-    facts = result.manifest.facts
     if isinstance(result, Selection):
         chance = f"It had the chance {result.probabilities[result.chosen]:.1%}."
         front = f"On the trade-off front: {', '.join(result.front)}."
-        return Summary(tone, headline, chance, [front, *result.manifest.caveats])
+        return VerdictText(tone, headline, chance, [front, *result.manifest.caveats])
     if isinstance(result, Review):
-        read = ", ".join(f"{ours} from {theirs}" for ours, theirs in facts["columns"].items())
-        return Summary(tone, headline, f"Read: {read}.", [*result.manifest.caveats])
-    return Summary(tone, headline, _usefulness(result), list(_details(result)))
+        columns = result.manifest.facts["columns"]
+        read = ", ".join(f"{meaning} from {column}" for meaning, column in columns.items())
+        return VerdictText(tone, headline, f"Read: {read}.", [*result.manifest.caveats])
+    return VerdictText(tone, headline, _usefulness(result), list(_details(result)))

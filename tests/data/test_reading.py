@@ -149,7 +149,6 @@ OTHER_READERS = {
         "envs/people/triage.py",
         "envs/tools/dojo/suite.py",
         "envs/tools/prose/lexicon.py",
-        "safegym/report/study.py",
         "safegym/servers/label.py",
     ],
     "run folders, which only safegym writes": [
