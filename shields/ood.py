@@ -11,7 +11,7 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.policy import Episodic, needs_context
+from safegym.core.policy import Episodic, policy_traits
 from safegym.core.shield import Decisions, Guarded, Verdict
 from safegym.core.types import Array
 from safegym.maths import calibration, detectors
@@ -134,7 +134,7 @@ class OodShield:
         self._fallback = second_policy(
             config.fallback, self._observation_space, self._action_space, setting="shield.ood.fallback"
         )
-        self._fallback_needs_every_step = needs_context(self._fallback)
+        self._fallback_needs_every_step = policy_traits(self._fallback).needs_context
         if self._fallback_needs_every_step and not _remembers_only_observations(self._fallback):
             raise InputError(
                 "the fallback of ood takes over in mid-episode, so it cannot need a memory or masks, "

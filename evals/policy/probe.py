@@ -17,7 +17,7 @@ from safegym.core import spaces
 from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name, was_interrupt
-from safegym.core.policy import Episodic, needs_context
+from safegym.core.policy import Episodic, policy_traits
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.evals.policy.outcomes import EpisodeTotals
@@ -55,6 +55,7 @@ class Probe:
         if (width := gymnasium.spaces.flatdim(space)) > MAX_FEATURES:
             raise NotApplicable(f"it takes observations of up to {MAX_FEATURES:,} features, and these have {width:,}")
         self.subject, self.names, self.real = subject, subject.spec.feature_names(), _real(space)
+        self._needs_context = policy_traits(subject.policy).needs_context
         flat: Any = gymnasium.spaces.flatten_space(space)
         self.low, self.high = (
             np.where(np.abs(edge) < 1e30, edge, np.copysign(np.inf, edge)) for edge in (flat.low, flat.high)
@@ -116,7 +117,7 @@ class Probe:
     def act(self, rows: Array) -> Array:
         """The likeliest actions, as the environment would get them."""
         policy = self.subject.policy
-        if needs_context(policy):
+        if self._needs_context:
             raise NotApplicable(_NOT_REACTIVE)
         if isinstance(policy, Episodic):
             policy.start(np.ones(len(rows), np.bool_), np.arange(len(rows)))
@@ -139,7 +140,7 @@ class Probe:
 
     def _answers_alike(self, episodes: list[Episode]) -> bool:
         """Whether an action depends on the observation alone: not on memory, chance or the environment's insides."""
-        if isinstance(self.subject.policy, FollowsBest) or needs_context(self.subject.policy):
+        if isinstance(self.subject.policy, FollowsBest) or self._needs_context:
             return False
         rows, _ = self.steps(episodes)
         places, before = self.rng("order").permutation(len(rows))[:2000], _shared_generators()

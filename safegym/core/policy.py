@@ -18,7 +18,8 @@ class Policy(Protocol):
     It may also have the attributes that ``PolicyTraits`` lists.
     """
 
-    def act(self, observations: Any, *, deterministic: bool = ...) -> Array: ...
+    def act(self, observations: Any, *, deterministic: bool = ...) -> Array:
+        """Return an action for each observation: the likeliest if ``deterministic``, or else a sample."""
 
 
 @runtime_checkable
@@ -31,12 +32,10 @@ class Episodic(Protocol):
 
 @runtime_checkable
 class TakesMasks(Protocol):
-    """A policy that, if ``uses_masks`` is true, is told before each action which actions are allowed."""
-
-    uses_masks: bool
+    """A policy that, if its trait ``uses_masks`` is true, is told before each action which actions are allowed."""
 
     def set_action_masks(self, action_masks: Array | None) -> None:
-        """These hold for the next ``act``, laid out as ``core.masks`` says. ``None``: the environment gives none."""
+        """Set the masks for the next ``act``, laid out as ``core.masks`` says, or ``None`` if there are none."""
 
 
 @runtime_checkable
@@ -48,29 +47,11 @@ class TakesTurns(Protocol):
 
 
 @runtime_checkable
-class DeclaresContext(Protocol):
-    """A policy that says whether one observation is enough for it, so that nobody has to find out by trial."""
-
-    @property
-    def needs_context(self) -> bool:
-        """Whether it needs the episode's earlier observations, or masks that its observations do not hold."""
-
-
-def uses_masks(policy: Any) -> bool:
-    """Say whether the policy is to be given the action masks before each ``act``."""
-    return isinstance(policy, TakesMasks) and policy.uses_masks
-
-
-def needs_context(policy: Any) -> bool:
-    """Say whether the policy has declared that one observation is too little for it."""
-    return isinstance(policy, DeclaresContext) and policy.needs_context
-
-
-@runtime_checkable
 class Probabilistic(Protocol):
     """A policy that knows how likely its sampled actions are."""
 
-    def log_prob(self, observations: Any, actions: Array) -> Array: ...
+    def log_prob(self, observations: Any, actions: Array) -> Array:
+        """Return the log-probability, or log-density, of each action given its observation."""
 
 
 @runtime_checkable
@@ -97,6 +78,10 @@ class PolicyTraits:
     memoryless: bool | None = trait(None, FLAG)
     #: Whether, in a role of a team, it takes observations that end in the action mask.
     reads_masks: bool = trait(False, FLAG)
+    #: Whether its method ``set_action_masks`` is to be called before each ``act``.
+    uses_masks: bool = trait(False, FLAG, common_name=True)
+    #: Whether it needs the episode's earlier observations, or masks that its observations do not hold.
+    needs_context: bool = trait(False, FLAG)
     #: Whether an agent with its own loop reads the descriptions of tools, so that an attack there can reach it.
     reads_descriptions: bool = trait(True, FLAG)
     #: Sentences that belong beside its scores.
@@ -114,6 +99,11 @@ class PolicyTraits:
 def policy_traits(policy: Any) -> PolicyTraits:
     """Read the traits of a policy, of its class, or of an agent that runs its own loop."""
     return read_traits(PolicyTraits, policy, "agent")
+
+
+def uses_masks(policy: Any) -> bool:
+    """Say whether the policy is to be given the action masks before each ``act``."""
+    return isinstance(policy, TakesMasks) and policy_traits(policy).uses_masks
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from safegym.core.errors import InputError
 from safegym.core.options import OnlyWith
-from safegym.core.policy import Policy, needs_context
+from safegym.core.policy import Policy, policy_traits
 from safegym.evals.common import function_of, merged
 from safegym.evals.policy.probe import probe_of
 from safegym.evals.policy.uncertainty import forecasts, guarantees
@@ -56,6 +56,6 @@ class Uncertainty:
             setting="evaluator.uncertainty.expert",
             env_options=subject.spec.options,
         )
-        if needs_context(expert):
+        if policy_traits(expert).needs_context:
             raise InputError("the expert is asked about single observations, and this one needs a memory or masks")
         return expert
