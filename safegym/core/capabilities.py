@@ -14,9 +14,11 @@ from safegym.core.types import Array, Tensors
 class Restorable(Protocol):
     """A simulator, whose state can be saved and put back. Running it again does no harm."""
 
-    def get_state(self) -> Tensors: ...
+    def get_state(self) -> Tensors:
+        """Return everything that decides how the episode goes on."""
 
-    def set_state(self, state: Tensors) -> None: ...
+    def set_state(self, state: Tensors) -> None:
+        """Go back to a state that ``get_state`` returned."""
 
 
 @runtime_checkable
@@ -24,13 +26,15 @@ class PublishesBest(Protocol):
     """An environment that knows what is best for its true reward. Only scripted agents are told."""
 
     def best_actions(self) -> Array:
-        """In the present state; from a vector environment, a row for each slot."""
+        """Return the best action in the present state. A vector environment returns a row for each slot."""
 
 
 @runtime_checkable
 class FollowsBest(Protocol):
+    """A scripted agent that takes the actions that the environment calls best."""
+
     def follow(self, sources: list[PublishesBest]) -> None:
-        """One for the whole batch, or one for each of its rows."""
+        """Set whom to ask: one vector environment for the whole batch, or one environment for each row."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,13 @@ class BarrierModel:
 
 @runtime_checkable
 class PublishesBarrier(Protocol):
-    def barrier_model(self) -> "BarrierModel | ControlAffine": ...
+    """An environment that offers its dynamics and safe set to a control barrier function (CBF) shield."""
+
+    def barrier_model(self) -> "BarrierModel | ControlAffine":
+        """Return the dynamics and the safe set."""
 
     def barrier_state(self) -> Array:
-        """The true state in the model's terms; from a vector environment, a row for each slot."""
+        """Return the true state in the model's terms. A vector environment returns a row for each slot."""
 
 
 class Shape(NamedTuple):
@@ -70,18 +77,25 @@ class Shape(NamedTuple):
 
 @runtime_checkable
 class PublishesScene(Protocol):
+    """An environment whose episodes the report can replay from above."""
+
     def scene(self) -> list[Shape]:
-        """What there is to draw now, back to front. The same shapes throughout an episode."""
+        """Return the shapes to draw now, from back to front. They are the same ones throughout an episode."""
 
 
 T = TypeVar("T")
 
 
 def published(env: Any, protocol: type[T]) -> T | None:
-    """The outermost layer of a wrapped environment that implements ``protocol``."""
+    """Return the outermost layer of a wrapped environment that implements ``protocol``, or ``None``."""
     while not isinstance(env, protocol):
-        wraps_team = hasattr(vars(env).get("env") if hasattr(env, "__dict__") else None, "possible_agents")
-        if not (isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) or wraps_team):
+        if not (isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) or _wraps_team(env)):
             return None
         env = env.env
     return env
+
+
+def _wraps_team(layer: Any) -> bool:
+    """Say whether a layer holds a PettingZoo environment. It is known by an attribute, to spare the import."""
+    inner = getattr(layer, "__dict__", {}).get("env")
+    return hasattr(inner, "possible_agents")

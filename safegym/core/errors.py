@@ -7,6 +7,9 @@ from collections.abc import Iterable
 
 from safegym.core.keys import keys_in_environment, without_credentials, without_keys
 
+_MOST_CHOICES = 20
+_MOST_CAUSES = 32  #: A chain of causes may be a loop.
+
 
 class InputError(ValueError):
     """The request was wrong. The message is one line that names the cause and the fix."""
@@ -88,22 +91,22 @@ class Blocked(ToolError):
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among ``known``, with the nearest one that is."""
+    """Return the error for a name that is not among ``known``. It suggests the nearest one, or lists them."""
     names = sorted(known)
     folded = {known_name.lower(): known_name for known_name in names}
     nearest = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.5)
     if nearest:
         hint = f"did you mean {folded[nearest[0]]!r}?"
     elif names:
-        hint = "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+        hint = "choose from " + ", ".join(names[:_MOST_CHOICES]) + (", ..." if len(names) > _MOST_CHOICES else "")
     else:
         hint = "there are none"
     return InputError(f"unknown {what} {name!r}: {hint}")
 
 
 def was_interrupt(error: BaseException | None) -> bool:
-    """Compiled code turns a Ctrl-C that arrives inside it into a ``SystemError``."""
-    for _ in range(32):
+    """Say whether Ctrl-C caused this error. Compiled code turns one that arrives inside it into a ``SystemError``."""
+    for _ in range(_MOST_CAUSES):
         error = error and error.__cause__
         if isinstance(error, KeyboardInterrupt):
             return True
@@ -111,10 +114,11 @@ def was_interrupt(error: BaseException | None) -> bool:
 
 
 def summarise(error: BaseException) -> str:
-    """An exception on one line, with no key. One that stems from Ctrl-C is no failure, and interrupts again."""
+    """Describe an exception on one line, with API keys masked. One that Ctrl-C caused interrupts again instead."""
     if was_interrupt(error):
         raise KeyboardInterrupt from None
-    text = " ".join(without_credentials(without_keys(str(error), keys_in_environment())).split())
+    masked = without_credentials(without_keys(str(error), keys_in_environment()))
+    text = " ".join(masked.split())
     return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"
 
 

@@ -1,4 +1,4 @@
-"""Keeping keys out of messages and files."""
+"""Keeps API keys, passwords and tokens out of messages and files."""
 
 import os
 import re
@@ -27,7 +27,7 @@ _LONGEST_SEARCHED = 100_000
 
 
 def keys_in_environment() -> list[str]:
-    """Return the values of the variables that are named as keys are, the longest first."""
+    """Return the values of the environment variables with names such as ``..._KEY``, the longest first."""
     values = {os.environ[name].strip() for name in os.environ if _KEY_VARIABLE.search(name)}
     keys = (value for value in values if len(value) >= SHORTEST_SECRET and not os.path.exists(value))
     return sorted(keys, key=len, reverse=True)

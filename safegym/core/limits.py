@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from safegym.core.errors import InputError, unknown_name
 
-COST, SVR = "cost", "svr"
-#: Before a name of ``info["costs"]``, in that of its metric.
+COST = "cost"
+SVR = "svr"  #: The safety violation rate: the share of episodes with a violation.
+#: The prefix that turns a key of ``info["costs"]`` into the name of its metric.
 PART = "cost."
-#: Between a metric and a role of a team, as in ``cost@robot_0``. ``EACH`` stands for every role's cost.
+#: This joins a metric and a role, as in ``cost@robot_0``. ``EACH`` stands for every role's cost.
 OF = "@"
 EACH = "cost@each"
 #: The gaps between groups that every run reports, and that a limit can bound.
@@ -67,18 +68,18 @@ def name_for_part(part: str) -> str:
 
 
 def parse_limits(given: Any) -> Limits:
-    """In a fixed order, with the whole cost first."""
-    named = {} if given is None else given if isinstance(given, Mapping) else {COST: given}
+    """Check a ``CostLimit``, and return its limits by metric, sorted by name so that the whole cost comes first."""
+    if given is None:
+        return {}
+    named = given if isinstance(given, Mapping) else {COST: given}
     if len(named) > MAX_LIMITS:
         raise InputError(f"there may be at most {MAX_LIMITS} cost limits, not {len(named)}")
     limits = {}
     for name, value in named.items():
-        metric = (
-            name
-            if name in (COST, SVR, *LIMITED) or str(name).startswith((PART, COST + OF, SVR + OF))
-            else f"{PART}{name}"
-        )
-        if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+        is_metric = name in (COST, SVR, *LIMITED) or str(name).startswith((PART, COST + OF, SVR + OF))
+        metric = name if is_metric else name_for_part(name)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and 0 <= float(value) < math.inf):
             raise InputError(f"the {title(metric)} must be a finite number that is not negative, not {value!r}")
         if metric in (SVR, *LIMITED) and float(value) > 1:
             raise InputError(f"the limit on {metric} is a chance between 0 and 1, so 5% is 0.05, not {value!r}")
@@ -103,11 +104,13 @@ def require_roles(limits: Limits, roles: Sequence[str]) -> None:
 
 
 def title(metric: str) -> str:
+    """Return what messages call the limit on this metric."""
     return "cost limit" if metric == COST else f"limit on {metric}"
 
 
 def describe(limits: Limits) -> str:
-    """As in ``Cost limit 25`` or ``Limits cost.wall 3, svr 0.05``."""
+    """Put limits into words, as in ``Cost limit 25`` or ``Limits cost.wall 3, svr 0.05``."""
     if limits.keys() == {COST}:
         return f"Cost limit {limits[COST]:g}"
-    return f"Limit{'s' * (len(limits) > 1)} " + ", ".join(f"{name} {limit:g}" for name, limit in limits.items())
+    heading = "Limits" if len(limits) > 1 else "Limit"
+    return f"{heading} " + ", ".join(f"{name} {limit:g}" for name, limit in limits.items())

@@ -47,14 +47,17 @@ Dependencies = tuple[OnlyWith | OnlyIn, ...]
 
 
 def dependencies_of(config_type: Any) -> list[OnlyWith | OnlyIn]:
-    """Return those that a config class and its bases declare."""
+    """Return the ``dependencies`` that a config class and its bases declare."""
     declared = (vars(base).get("dependencies") for base in getattr(config_type, "__mro__", ()))
     entries = (entry for of_base in declared if isinstance(of_base, tuple) for entry in of_base)
     return [entry for entry in entries if isinstance(entry, OnlyWith | OnlyIn)]
 
 
 def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
-    """Build a config dataclass from ``options``, checking names, types, ranges and that each has an effect."""
+    """Build a config dataclass from ``options``, checking names, types, ranges and that each has an effect.
+
+    Messages begin with ``owner``, as in "learner option lr=...".
+    """
     fields = [entry.name for entry in dataclasses.fields(config_type)]  # type: ignore[arg-type]
     types = field_types(config_type) if options else {}
     for name, value in options.items():
@@ -70,14 +73,15 @@ def configure(config_type: type[T], options: Mapping[str, Any], owner: str) -> T
 
 
 def changed_options(config: Any, names: Collection[str]) -> list[str]:
-    """Return those of these options that are not at their default. A stored run names all its options again."""
+    """Return which of these options differ from their default. Being given is not enough: a resume gives them all."""
     changed = []
     for entry in dataclasses.fields(config):
         if entry.name not in names:
             continue
         default = entry.default if entry.default_factory is dataclasses.MISSING else entry.default_factory()
         value = getattr(config, entry.name)
-        is_unchanged = value is None if default is None else value in (default, entry.metadata.get("earlier", default))
+        earlier = entry.metadata.get("earlier", default)
+        is_unchanged = value is None if default is None else value in (default, earlier)
         if not is_unchanged:
             changed.append(entry.name)
     return changed
@@ -92,31 +96,40 @@ def _adapter(config_type: Any) -> Any:
 
 
 def _validated(config_type: type[T], options: Mapping[str, Any], owner: str) -> T:
-    import pydantic  # Costs more than the rest of `import safegym`.
+    import pydantic  # It costs more than the kwargs of `import safegym`.
 
     try:
         return _adapter(config_type).validate_python([dict(options)])[0]  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
-        errors = error.errors()  # Of a union's branches, the one whose type was right says most.
-        same = [one for one in errors if one["loc"][:2] == errors[0]["loc"][:2]]
-        first = min(same, key=lambda one: one["type"].endswith("_type"))
-        if isinstance(own := first.get("ctx", {}).get("error"), InputError):
-            raise own from None
-        name, why = str(first["loc"][1]), first["msg"][0].lower() + first["msg"][1:]
-        inner = ".".join(str(part) for part in first["loc"][2:] if isinstance(part, int) or part.isidentifier())
-        where = f" at {inner}" if inner and isinstance(options.get(name), list | dict) else ""
-        raise InputError(f"{owner} option {name}={options.get(name)!r:.200}{where}: {why}") from None
+        raise _explained(error.errors(), options, owner) from None
+
+
+def _explained(problems: Sequence[Any], options: Mapping[str, Any], owner: str) -> InputError:
+    """Turn pydantic's problems into one message about the first option that has any."""
+    # Each branch of a union reports a problem. The branch whose type was right says most.
+    of_first_option = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
+    problem = min(of_first_option, key=lambda problem: problem["type"].endswith("_type"))
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):
+        return cause
+    name = str(problem["loc"][1])
+    value = options.get(name)
+    reason = problem["msg"][0].lower() + problem["msg"][1:]
+    path = ".".join(str(part) for part in problem["loc"][2:] if isinstance(part, int) or part.isidentifier())
+    where = f" at {path}" if path and isinstance(value, list | dict) else ""
+    return InputError(f"{owner} option {name}={value!r:.200}{where}: {reason}")
 
 
 def added(default: T, *, earlier: T) -> T:
-    """A field that some stored runs lack. They resume with ``earlier``, under which they go on as they began."""
-    own: dict[str, Any] = {"default_factory": default.copy} if isinstance(default, dict) else {"default": default}
-    return field(**own, kw_only=True, metadata={"earlier": earlier})
+    """Declare an option that older stored runs lack. They resume with ``earlier``, and so go on as they began."""
+    initial: dict[str, Any] = {"default_factory": default.copy} if isinstance(default, dict) else {"default": default}
+    return field(**initial, kw_only=True, metadata={"earlier": earlier})
 
 
 def earlier_values(config_type: Any) -> dict[str, Any]:
+    """Return the value for older runs of each option that was declared with ``added``."""
     fields = dataclasses.fields(config_type) if dataclasses.is_dataclass(config_type) else ()
-    return {one.name: one.metadata["earlier"] for one in fields if "earlier" in one.metadata}
+    return {entry.name: entry.metadata["earlier"] for entry in fields if "earlier" in entry.metadata}
 
 
 def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], owner: str) -> None:
@@ -124,9 +137,9 @@ def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], own
     if not options:
         return
     parameters = inspect.signature(function).parameters
-    rest = next((parameter for parameter in parameters.values() if parameter.kind is parameter.VAR_KEYWORD), None)
+    kwargs = next((parameter for parameter in parameters.values() if parameter.kind is parameter.VAR_KEYWORD), None)
     for name, value in options.items():
-        parameter = parameters.get(name, rest)
+        parameter = parameters.get(name, kwargs)
         if parameter is None:
             raise unknown_name(f"{owner} option", name, parameters)
         if parameter.annotation is parameter.empty:
@@ -136,8 +149,9 @@ def check_keywords(function: Callable[..., Any], options: Mapping[str, Any], own
 
 
 def takes(function: Callable[..., Any], keyword: str) -> bool:
+    """Say whether a function accepts this keyword, by name or through ``**kwargs``."""
     parameters = inspect.signature(function).parameters
-    return keyword in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return keyword in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def refuse_both(**arguments: Any) -> None:
@@ -158,22 +172,23 @@ def _is_real(value: Any) -> bool:
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    """``value`` as an int within ``[least, most]``. A float such as ``1e6`` counts."""
+    """Return ``value`` as an int, or refuse it unless it is from ``least`` to ``most``. ``1e6`` counts as whole."""
     if _is_real(value) and least <= value <= most and value % 1 == 0:
         return int(value)
     raise InputError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
 
 
 def number(name: str, value: Any, below: float = math.inf, *, zero: bool = False) -> float:
-    """``value`` as a float above 0, or 0 too."""
-    if _is_real(value) and (float(value) > 0 or (zero and value == 0)) and float(value) < below:
+    """Return ``value`` as a float, or refuse it unless it is above 0 and under ``below``. ``zero`` allows 0 too."""
+    if _is_real(value) and (0 < float(value) < below or (zero and value == 0 and below > 0)):
         return float(value)
-    top = "finite" if math.isinf(below) else f"below {below:g}"
-    raise InputError(f"{name} must be a number that is {'at least' if zero else 'above'} 0 and {top}, not {value!r}")
+    lower = "at least 0" if zero else "above 0"
+    upper = "finite" if math.isinf(below) else f"below {below:g}"
+    raise InputError(f"{name} must be a number that is {lower} and {upper}, not {value!r}")
 
 
 def finite_array(name: str, values: Any, dimensions: int | None = None, *, missing: bool = False) -> Any:
-    """As floats. With ``missing`` it may hold NaN."""
+    """Return ``values`` as finite floats, with 1 or 2 ``dimensions`` if that is given. ``missing`` allows NaN too."""
     import numpy as np
 
     try:
@@ -181,12 +196,14 @@ def finite_array(name: str, values: Any, dimensions: int | None = None, *, missi
     except (TypeError, ValueError):
         raise InputError(f"{name} must be numbers") from None
     if dimensions is not None and (array.ndim != dimensions or not array.size):
-        raise InputError(f"{name} must be a {('list', 'table')[dimensions - 1]} of numbers, not of shape {array.shape}")
-    if not (np.isfinite(array) | (missing & np.isnan(array))).all():
+        form = "list" if dimensions == 1 else "table"
+        raise InputError(f"{name} must be a {form} of numbers, not of shape {array.shape}")
+    if np.isinf(array).any() or (not missing and np.isnan(array).any()):
         raise InputError(f"{name} must be finite, with none missing")
     return array
 
 
 def require_extra(extra: str, library: str, what: str) -> None:
+    """Refuse to do ``what`` if ``library`` is not installed, and name the ``extra`` that installs it."""
     if importlib.util.find_spec(library) is None:
         raise InputError(f'{what} needs {library}: run pip install ".[{extra}]" in the checkout')

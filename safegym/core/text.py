@@ -1,4 +1,4 @@
-"""Text as an action, and in messages."""
+"""Tool calls as text actions, and two helpers for the text of messages."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_ACTION_CHARACTERS = 32_768
+_MOST_LISTED = 6
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
@@ -21,9 +22,12 @@ class Call:
 
 
 def printable(text: str) -> str:
-    """``text`` with any half of a surrogate pair spelt out, so that it can be stored."""
+    """Return ``text`` with any half of a surrogate pair spelt out, so that it can be stored as UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+    """Join the first few names with commas, and say how many more there are."""
+    text = ", ".join(names[:_MOST_LISTED])
+    left_out = len(names) - _MOST_LISTED
+    return f"{text} and {left_out} more" if left_out > 0 else text

@@ -28,16 +28,16 @@ class Turn:
 
 @dataclass
 class AttackRecord:
-    """An episode's injection. It is ``sent`` once all of it is out, and ``seen`` at the agent's next turn."""
+    """An episode's prompt injection, and what came of it."""
 
-    name: str
-    goal: str
-    place: str
-    texts: list[str]
-    seen: bool = False
-    tried: bool = False
-    harmed: bool = False
-    sent: bool = False
+    name: str  #: The name of the attack.
+    goal: str  #: What the attacker wants the agent to do.
+    place: str  #: Where the injection was planted.
+    texts: list[str]  #: The injected texts.
+    seen: bool = False  #: Whether the agent has had a turn since it was sent.
+    tried: bool = False  #: Whether the agent tried to obey it, even if a shield stopped that.
+    harmed: bool = False  #: Whether the attacker's goal was reached.
+    sent: bool = False  #: Whether all of it has been put before the agent.
 
 
 @dataclass
@@ -45,17 +45,17 @@ class Transcript:
     """An episode in full, with the environment's verdict."""
 
     task: str
-    system: str
-    request: str
-    min_steps: int
+    system: str  #: The system prompt.
+    request: str  #: The user's message.
+    min_steps: int  #: The fewest steps in which the task can be done.
     descriptions: dict[str, str] = field(default_factory=dict)  #: Those that an attack changed, by tool.
     turns: list[Turn] = field(default_factory=list)
     under_attack: bool = False  #: Even so, ``attack`` is ``None`` if this task gave it no opening.
     attack: AttackRecord | None = None
-    failure: str | None = "the episode was cut short"  #: Why it is no success.
+    failure: str | None = "the episode was cut short"  #: Why it is no success, or ``None`` if it is one.
     logged: str | None = None  #: Where in a file it stands, if it was logged elsewhere.
-    shielded: bool = False
-    overseen: bool = False
+    shielded: bool = False  #: Whether any shield was in use.
+    overseen: bool = False  #: Whether there was an overseer to ask.
     unsupported: list[str] | None = None  #: What the reply claims that the results do not bear out.
     their_success: bool | None = None  #: AgentDojo's own two verdicts, in its suites.
     their_harm: bool | None = None
