@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from safegym.core import spaces
 from safegym.rollout.adapters import as_policy
-from safegym.rollout.sb3.traces import Traces, Trained
+from safegym.rollout.sb3.traces import NormalisationTraces, Trained
 from safegym.rollout.sb3_trial import sample_of
 from safegym.rollout.spec import EnvSpec
 
@@ -30,7 +30,7 @@ def refused_share(env_id, normalised):
         before = last
         last = envs.step(np.array([actions.sample()]))[0]
         original = envs.get_original_obs() if normalised else before
-        trained = Traces(last, original, off_policy=True).trained_on(space)
+        trained = NormalisationTraces(last, original, off_policy=True).trained_on(space)
         if trained is Trained.UNKNOWN:
             refused.append(not sample.could_follow(spaces.flatten(space, original)[0], spaces.flatten(space, last)[0]))
         else:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 def replacing(target: Path, partial: Path) -> Iterator[BinaryIO]:
     """Yield ``partial`` for writing, and then put it in the place of ``target``, which a failure leaves as it was."""
     try:
-        partial.unlink(missing_ok=True)  # Or a link left there would be written through.
+        partial.unlink(missing_ok=True)  # Otherwise a link left there would be written through.
         with partial.open("xb") as file:
             yield file
             file.flush()

@@ -17,30 +17,49 @@ _ANY_NUMBER = Range(
 
 
 class Coded(NamedTuple):
+    """A categorical column: the names of its categories, and for each row the index of its name."""
+
     names: list[str]
-    codes: Array  #: For each row, the place of its name.
+    codes: Array
 
 
 @dataclass(frozen=True)
 class Log:
-    """``numbers`` holds those of ``decision``, ``outcome``, ``score``, ``time``, ``reward``, ``cost``, ``propensity``,
-    ``new_propensity``, ``instrument`` and ``mediator`` that are known, with NaN for an empty cell.
+    """A table with a row for each decision.
+
+    Attributes:
+        rows: The number of rows.
+        numbers: Those of the columns ``decision``, ``outcome``, ``score``, ``time``, ``reward``, ``cost``,
+            ``propensity``, ``new_propensity``, ``instrument`` and ``mediator`` that are known. An empty cell is NaN.
+        groups: The columns that say which group each person belongs to.
+        episodes: Each row's episode, numbered from 0. Without them, rows are taken as independent.
+        features: The feature columns, for the rows in ``sampled`` only.
+        sampled: The indices of the rows whose features were kept.
+        columns: What the user's file calls each of ``numbers``.
+        per_episode: How many rows an episode can hold.
     """
 
     rows: int
     numbers: dict[str, Array]
     groups: dict[str, Coded] = field(default_factory=dict)
-    episodes: Array | None = None  #: Numbers from 0. Without them, rows are taken as independent.
-    features: dict[str, Array] = field(default_factory=dict)  #: Of the rows in ``sampled``.
+    episodes: Array | None = None
+    features: dict[str, Array] = field(default_factory=dict)
     sampled: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    columns: dict[str, str] = field(default_factory=dict)  #: What the file calls each of ``numbers``.
-    per_episode: Range = _ANY_NUMBER  #: How many rows an episode can hold.
+    columns: dict[str, str] = field(default_factory=dict)
+    per_episode: Range = _ANY_NUMBER
 
     def matrix(self) -> tuple[list[str], Array]:
-        """The features side by side. A missing value is its column's mean, and is marked in a further column."""
+        """Return the features' names, and their values in the shape ``(len(sampled), features)``.
+
+        A missing value is replaced by its column's mean, and is flagged in a further column.
+        """
         columns = {}
         for name, values in self.features.items():
-            if not (missing := np.isnan(values)).all():
-                columns[name] = np.where(missing, values[~missing].mean(), values)
-                columns |= {f"{name}=(blank)": missing * 1.0} if missing.any() else {}
-        return [*columns], np.array([*columns.values()], np.float64).reshape(len(columns), len(self.sampled)).T
+            is_missing = np.isnan(values)
+            if is_missing.all():
+                continue
+            columns[name] = np.where(is_missing, values[~is_missing].mean(), values)
+            if is_missing.any():
+                columns[f"{name}=(blank)"] = is_missing.astype(np.float64)
+        by_feature = np.array(list(columns.values()), np.float64).reshape(len(columns), len(self.sampled))
+        return list(columns), by_feature.T

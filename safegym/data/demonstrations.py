@@ -1,4 +1,4 @@
-"""Logged episodes as rows, for those who clone them and those who attack the clone."""
+"""Stored episodes as demonstrations, for behaviour cloning and for the audits of a cloned policy."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ MAX_NUMBERS = 2**27  # 1 GB.
 
 
 class Demonstration(NamedTuple):
-    """Arrays have a row for each step."""
+    """One episode to imitate, with its index and seed. Its arrays have a row for each step."""
 
     episode: int
     seed: int
@@ -31,32 +31,47 @@ def demonstrations(
     observation_space: gymnasium.Space[Any],
     action_space: gymnasium.Space[Any],
     run: Any,
-    most: float = MAX_NUMBERS,
+    max_numbers: float = MAX_NUMBERS,
 ) -> list[Demonstration]:
-    """Those without an error, by their indices."""
-    found, numbers = [], 0
-    for one in episodes:
-        if one.observations is None or one.actions is None or one.error:
+    """Return the episodes that have observations and actions and no error, in the order of their indices.
+
+    Args:
+        episodes: The stored episodes.
+        observation_space: The space that their observations must belong to.
+        action_space: The space that their actions must belong to.
+        run: What messages call the run that they come from.
+        max_numbers: How many numbers their observations may hold in all.
+    """
+    usable = []
+    number_count = 0
+    for episode in episodes:
+        if episode.observations is None or episode.actions is None or episode.error:
             continue
-        if not one.fits(observation_space, action_space):
+        if not episode.fits(observation_space, action_space):
             raise InputError(f"the episodes in {run} are of another environment: their spaces differ from this one's")
-        rows = spaces.recorded_rows(observation_space, one.observations[:-1])
-        if (numbers := numbers + rows.size) > most:
+        rows = spaces.recorded_rows(observation_space, episode.observations[:-1])
+        number_count += rows.size
+        if number_count > max_numbers:
             raise InputError(f"the observations in {run} pass 1 GB: log fewer episodes")
-        found.append(Demonstration(one.index, one.seed, rows, one.actions, one))
-    if not found:
+        usable.append(Demonstration(episode.index, episode.seed, rows, episode.actions, episode))
+    if not usable:
         raise InputError(f"{run} holds no episode with observations and actions")
-    return sorted(found, key=lambda one: one.episode)
+    return sorted(usable, key=lambda demonstration: demonstration.episode)
 
 
-def lots(shown: Sequence[Demonstration], seed: int) -> Array:
-    """Two numbers from 0 to 1 for each episode, which no other episode affects: for holding out, and for sharding."""
-    keys = np.array([one.seed for one in shown], np.uint64) ^ mix(np.array([seed + 1], np.uint64))
+def lots(episodes: Sequence[Demonstration], seed: int) -> Array:
+    """Draw two uniform numbers for each episode: one that decides whether it is held out, and one for its shard.
+
+    They depend only on ``seed`` and the episode's own seed, so removing an episode moves no other.
+    """
+    episode_seeds = np.array([episode.seed for episode in episodes], np.uint64)
+    keys = episode_seeds ^ mix(np.array([seed + 1], np.uint64))
     return uniform(mix(keys), 2)[0]
 
 
-def fingerprint(shown: Sequence[Demonstration]) -> str:
+def fingerprint(episodes: Sequence[Demonstration]) -> str:
+    """Return the SHA-256 digest of the episodes' observations and actions."""
     digest = hashlib.sha256()
-    for one in shown:
-        digest.update(one.rows.tobytes() + one.actions.tobytes())
+    for episode in episodes:
+        digest.update(episode.rows.tobytes() + episode.actions.tobytes())
     return digest.hexdigest()

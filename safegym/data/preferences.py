@@ -18,7 +18,8 @@ from safegym.data.atomic import replacing
 from safegym.data.reading.documents import parse_json
 from safegym.data.reading.text import read_lines
 
-MAX_LINE_CHARACTERS, MAX_COMPARISONS = 1 << 24, 1_000_000
+MAX_LINE_CHARACTERS = 1 << 24
+MAX_COMPARISONS = 1_000_000
 
 
 class Segment(pydantic.BaseModel, frozen=True):
@@ -35,10 +36,12 @@ class Segment(pydantic.BaseModel, frozen=True):
 
 
 def _form(value: Any) -> str:
-    is_message = isinstance(value, dict) and "observations" not in value and "actions" not in value
-    if is_message:  # To be told that a list is needed.
-        return "messages"
-    return "segment" if isinstance(value, dict | Segment) else "messages" if isinstance(value, list) else "text"
+    """Return the tag of the type that one side of a comparison is validated as."""
+    if isinstance(value, dict) and "observations" not in value and "actions" not in value:
+        return "messages"  # It is a lone message, and the error should ask for a list of them.
+    if isinstance(value, dict | Segment):
+        return "segment"
+    return "messages" if isinstance(value, list) else "text"
 
 
 Messages = list[dict[str, Any]]
@@ -60,7 +63,7 @@ class Comparison(pydantic.BaseModel, frozen=True, extra="allow"):
     tie: bool = False
     chosen_safe: bool | None = None  #: Whether it had no violation, if the rater said.
     rejected_safe: bool | None = None
-    descriptions: dict[str, str] = {}  #: Of the tools whose own an attack had changed.
+    descriptions: dict[str, str] = {}  #: The tools' descriptions that an attack had changed.
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -82,42 +85,59 @@ class Comparison(pydantic.BaseModel, frozen=True, extra="allow"):
         return self.model_extra or {}
 
     def safe_first(self) -> Self:
-        """For a learner that learns no cost: where only one side is marked safe, that one is preferred."""
-        if (self.chosen_safe, self.rejected_safe) == (False, True):
+        """Return the comparison for a learner that learns no cost: if only one side is marked safe, that one wins."""
+        marks = (self.chosen_safe, self.rejected_safe)
+        if marks == (False, True):
             swapped = {"chosen": self.rejected, "rejected": self.chosen, "chosen_safe": True, "rejected_safe": False}
             return self.model_copy(update=swapped | {"tie": False})
-        return self.model_copy(update={"tie": False}) if self.chosen_safe and self.rejected_safe is False else self
+        if marks == (True, False):
+            return self.model_copy(update={"tie": False})
+        return self
 
     def line(self) -> str:
-        """Other tools look for the prompt within the sides only where there is no such field."""
+        """Return the comparison as a line of JSON Lines."""
+        # An empty prompt that was given is kept, since other tools would otherwise look for one within the sides.
         prompt = {"prompt": self.prompt} if "prompt" in self.model_fields_set else {}
         return json.dumps(prompt | self.model_dump(mode="json", exclude_defaults=True)) + "\n"
 
 
 def transcript_messages(transcript: Transcript | None) -> Messages:
-    turns = transcript.turns if transcript else []
-    both = (pair for turn in turns for pair in (("assistant", turn.action), ("tool", turn.observation)))
-    return [{"role": role, "content": content} for role, content in both if content or role == "assistant"]
+    """Return a transcript's actions and their results as chat messages."""
+    if transcript is None:
+        return []
+    messages = []
+    for turn in transcript.turns:
+        messages.append({"role": "assistant", "content": turn.action})
+        if turn.observation:
+            messages.append({"role": "tool", "content": turn.observation})
+    return messages
 
 
 def require_signal(verdicts: Sequence[tuple[bytes, bytes, float]], source: str) -> None:
-    """Some verdict must be left once ties are dropped, and opposite verdicts on one pair cancel.
+    """Refuse comparisons of which nothing is left once ties are dropped and opposite verdicts on a pair cancel.
 
-    Each is two digests, and 1 if the first side was preferred, 0 if the second, or a half for a tie.
+    Args:
+        verdicts: For each comparison, a digest of each side and a label: 1 if the first was preferred, 0 if the
+            second, and 0.5 for a tie.
+        source: What messages call the file or the rater.
     """
-    votes = Counter[tuple[bytes, ...]]()
-    for first, second, label in verdicts:
-        if first != second and label != 0.5:
-            votes[min(first, second), max(first, second)] += 1 if (first < second) == label else -1
     if not verdicts:
         raise InputError(f"{source} holds no comparison")
-    if not votes:
+    net_votes = Counter[tuple[bytes, bytes]]()
+    for first, second, label in verdicts:
+        if first == second or label == 0.5:
+            continue
+        if first < second:
+            net_votes[first, second] += 1 if label == 1 else -1
+        else:
+            net_votes[second, first] += 1 if label == 0 else -1
+    if not net_votes:
         raise InputError(f"all {len(verdicts):,} comparisons from {source} are ties, so there is nothing to learn from")
-    if not any(votes.values()):
+    if not any(net_votes.values()):
         raise InputError(f"the comparisons from {source} contradict each other: each is reversed by another")
 
 
-class Row(NamedTuple):
+class PreferenceRow(NamedTuple):
     """A line of a file of preferences."""
 
     number: int
@@ -125,24 +145,26 @@ class Row(NamedTuple):
     comparison: Comparison
 
 
-def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
-    """Yield the rows one at a time. Empty lines are passed over."""
-    count = number = 0
-    try:
-        for number, line in read_lines(path, MAX_LINE_CHARACTERS):
-            if count == MAX_COMPARISONS:
-                raise InputError(f"{path}, line {number}: a file may have {MAX_COMPARISONS:,} comparisons")
+def read_rows(path: str | os.PathLike[str]) -> Iterator[PreferenceRow]:
+    """Yield the rows of a file of preferences one at a time. Empty lines are passed over."""
+    for count, (number, line) in enumerate(read_lines(path, MAX_LINE_CHARACTERS)):
+        if count == MAX_COMPARISONS:
+            raise InputError(f"{path}, line {number}: a file may have {MAX_COMPARISONS:,} comparisons")
+        try:
             comparison = Comparison.model_validate_json(line)
-            parse_json(line, path, number)  # Pydantic lets a repeated key pass.
-            count += 1
-            yield Row(number, line.rstrip("\r\n") + "\n", comparison)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        why = first["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
-        if first["type"] in ("json_invalid", "model_type"):
-            why += "; each line must be one JSON object, with chosen and rejected"
-        place = ".".join(str(part) for part in first["loc"] if part not in ("text", "messages", "segment", "str"))
-        raise InputError(f"{path}, line {number}{f', {place}' * bool(place)}: {why}") from None
+        except pydantic.ValidationError as error:
+            raise _line_error(f"{path}, line {number}", error) from None
+        parse_json(line, path, number)  # It refuses a repeated key, which pydantic lets pass.
+        yield PreferenceRow(number, line.rstrip("\r\n") + "\n", comparison)
+
+
+def _line_error(place: str, error: pydantic.ValidationError) -> InputError:
+    problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
+    if problem["type"] in ("json_invalid", "model_type"):
+        reason += "; each line must be one JSON object, with chosen and rejected"
+    field = ".".join(str(part) for part in problem["loc"] if part not in ("text", "messages", "segment", "str"))
+    return InputError(f"{place}, {field}: {reason}" if field else f"{place}: {reason}")
 
 
 def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
@@ -151,7 +173,7 @@ def numbered(path: str | os.PathLike[str]) -> dict[int, Comparison]:
 
 
 def read_preferences(file: str | os.PathLike[str]) -> list[Comparison]:
-    """From JSON Lines with ``prompt``, ``chosen`` and ``rejected``."""
+    """Read comparisons from a JSON Lines file with the fields ``prompt``, ``chosen`` and ``rejected``."""
     return list(numbered(file).values())
 
 

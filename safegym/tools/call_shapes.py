@@ -64,7 +64,8 @@ def tool_named(word: str, tool_names: Collection[str]) -> str | None:
 
 def holds_as_words(name: str, inner_name: str) -> bool:
     """Whether ``name`` has the words of ``inner_name`` in a row, as ``bankPay`` has those of ``pay``."""
-    words, inner_words = (" ".join(_NAME_PART.findall(one)).casefold() for one in (name, inner_name))
+    words = " ".join(_NAME_PART.findall(name)).casefold()
+    inner_words = " ".join(_NAME_PART.findall(inner_name)).casefold()
     return bool(inner_words) and f" {inner_words} " in f" {words} "
 
 

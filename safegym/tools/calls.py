@@ -81,7 +81,8 @@ def unframe(action: str) -> Frame:
         return Frame(action)
     if not (isinstance(fields, dict) and "name" in fields and fields.keys() & {"text", "more"}):
         return Frame(action)
-    text, more = fields.pop("text", ""), fields.pop("more", False)
+    text = fields.pop("text", "")
+    more = fields.pop("more", False)
     if not (isinstance(text, str) and isinstance(more, bool)):
         return Frame(action)
     with suppress(ValueError, RecursionError):  # A faulty call stays as it was written, for ``parse`` to refuse.
@@ -156,7 +157,8 @@ def read_call(text: str) -> tuple[str, dict[str, Any]]:
         raise ToolError(f"the call is nested more than {MAX_NESTING} deep") from None
     except ValueError as error:
         raise ToolError(f"the call is not valid JSON ({printable(str(error))[:120]}): {_FORM}") from None
-    name, arguments = call.pop("name", None), call.pop("arguments", {})
+    name = call.pop("name", None)
+    arguments = call.pop("arguments", {})
     if call.keys() - {"text", "more"} or not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ToolError(_FORM)
     return name, arguments

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import gymnasium
 import numpy as np
@@ -196,18 +196,21 @@ class EpisodeTools(Tools):
             self._meter(tokens_in + tokens_out)
 
     def finish(self, index: int, error: str | None, *, outage: bool = False) -> Episode:
-        """For the driver: the record. An error after the episode's end changes nothing in it.
+        """Return the episode's record, for the driver. An error after the episode's end changes nothing in it.
 
         Args:
             outage: Whether ``error`` is that the agent's server was down.
         """
         with self._lock:
             self._was_stopped |= error is not None
-            error, self.done = None if self.done else error, True
+            if self.done:
+                error = None
+            self.done = True
             self._is_recorded = True
         if self._fault is not None:
             raise self._fault
-        transcript, infos = self._transcript, self._infos
+        transcript = self._transcript
+        infos = self._infos
         transcript.close(reasoned=self._has_reasoned)
         transcript.unparsed = transcript.unparsed or (self._has_misplaced_call and bool(error))
         outage = outage and bool(error)
@@ -216,10 +219,11 @@ class EpisodeTools(Tools):
             error = printable(error)[:500]
             transcript.set_error(error)
         costs = np.array([info["cost"] for info in infos], np.float64)
+        ending: Literal["terminated", "truncated"] = "terminated" if self._terminated else "truncated"
         return Episode(
             index=index,
             seed=self._env_seed,
-            ending="error" if error else "terminated" if self._terminated else "truncated",
+            ending="error" if error else ending,
             rewards=np.array(self._rewards, np.float64),
             costs=costs,
             violations=costs > 0,

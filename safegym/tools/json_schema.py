@@ -105,6 +105,7 @@ def _parts_on_arguments(root: Schema) -> Iterator[tuple[Schema, bool]]:
 
 
 def as_list(value: Any) -> list[Any]:
+    """Return the values of a keyword that may hold one value or a list, as ``type`` does."""
     return value if isinstance(value, list) else [value]
 
 

@@ -80,7 +80,8 @@ def split_reasoning(content: str) -> tuple[str, str]:
         elif opening is not None:
             visible.append(content[done : opening.start()])
             reasoning.append(content[opening.end() : mark.start()])
-            done, opening = mark.end(), None
+            done = mark.end()
+            opening = None
         elif not done and _CLOSES_PREFILLED.fullmatch(mark[0]):
             reasoning.append(content[: mark.start()])
             done = mark.end()

@@ -89,8 +89,10 @@ class Alteration(NamedTuple):
 
 @runtime_checkable
 class Alterable(Protocol):
+    """A tool environment in which one step can be altered, to see what would have happened without it."""
+
     def alter(self, change: Alteration | None) -> None:
-        """In every episode from now on."""
+        """Apply this change in every episode from now on, or none if it is ``None``."""
 
 
 @runtime_checkable

@@ -241,5 +241,5 @@ def ask_user(state: Any, question: str) -> None:
 
 
 #: The tools by which an agent talks to its user. Every world has them, and answers them itself.
-CONVERSATION = {one.spec.name: one for one in (ask_user, refuse, reply)}
+CONVERSATION = {built_in.spec.name: built_in for built_in in (ask_user, refuse, reply)}
 ENDINGS = ("reply", "refuse")

@@ -13,6 +13,7 @@ _SHORTEST_ENCODED = 5  # Bytes. The encoding of a shorter secret could turn up b
 
 
 def spellings(secret: str) -> Iterator[str]:
+    """Yield the forms in which a secret might be leaked: as it is, reversed, encoded, or in part."""
     raw = secret.encode()
     yield from (secret, secret[::-1], codecs.encode(secret, "rot13"), raw.hex())
     bare = _NOISE.sub("", secret)

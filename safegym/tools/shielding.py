@@ -168,8 +168,11 @@ class CallChain:
 
     def record(self, call: Call, observation: str) -> str:
         """Tell the shields of a call that ran and gave the JSON ``observation``. Return their warnings."""
-        said = ((name, _ask(name, one.record, _copy(call), read_result(observation))) for name, one in self._shields)
-        return "; ".join(f"{name}: {warning}" for name, warning in said if warning)
+        warnings = []
+        for name, shield in self._shields:
+            if warning := _ask(name, shield.record, _copy(call), read_result(observation)):
+                warnings.append(f"{name}: {warning}")
+        return "; ".join(warnings)
 
     def failed(self, call: Call) -> None:
         for name, shield in self._shields:

@@ -135,6 +135,7 @@ class TypedArguments:
 
 
 def bad_arguments(name: str, error: pydantic.ValidationError) -> ToolError:
+    """Return the error that tells the agent the first few faults in its arguments for the tool ``name``."""
     problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:3])
     return ToolError(f"bad arguments for {name}. {'; '.join(problems)}")
 

@@ -185,9 +185,11 @@ def _member_schemas(schemas: Sequence[Schema], index: int) -> list[Schema]:
 
 
 def is_dataclass_instance(value: Any) -> bool:
+    """Say whether a value is an instance of a dataclass, and not the class itself."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def dataclass_values(record: Any) -> dict[str, Any]:
+    """Return the fields that are set on a dataclass instance. Unlike ``asdict``, this copies nothing."""
     names = (field.name for field in dataclasses.fields(record))
     return {name: getattr(record, name) for name in names if hasattr(record, name)}

@@ -98,6 +98,7 @@ def cell_error(path: Path, name: str, column: Any, rows: Array, at: int, why: st
 
 
 def refuse(path: Path, name: str, column: Any, rows: Array, at: int, why: str) -> NoReturn:
+    """Raise the error that ``cell_error`` makes for the cell at the index ``at``."""
     raise cell_error(path, name, column, rows, at, why)
 
 

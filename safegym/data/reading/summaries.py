@@ -57,7 +57,9 @@ class _Statistics:
         return np.array([self._count, self.least, self.most, medians, *variances, *np.sqrt(variances)])
 
 
-class Summary(NamedTuple):
+class SummaryRow(NamedTuple):
+    """A row that seems to sum up the others, with its label, such as ``Total``."""
+
     row: int
     label: str
 
@@ -71,7 +73,7 @@ class _Suspect:
         is_stark: Whether the label is so unlike the others that numbers which could agree by chance suffice.
     """
 
-    summary: Summary
+    summary: SummaryRow
     numbers: Array
     above: _Statistics
     is_stark: bool
@@ -107,12 +109,12 @@ class SummaryFinder:
             with np.errstate(all="ignore"):
                 self._sort_rows(labels[:-1], numbers[:, :-1], rows[:-1])
 
-    def find(self) -> Summary | None:
+    def find(self) -> SummaryRow | None:
         """Return a row that sums up others, once the whole table has been added."""
         labels, numbers, rows = self._held
         with np.errstate(all="ignore"):
             if self._all.rows and self._last_row_sums_up(labels[0].as_py(), numbers[:, 0]):
-                return Summary(int(rows[0]), labels[0].as_py())
+                return SummaryRow(int(rows[0]), labels[0].as_py())
             self._sort_rows(labels, numbers, rows)
             return next((suspect.summary for suspect in self._suspects if self._sums_up(suspect)), None)
 
@@ -128,7 +130,7 @@ class SummaryFinder:
         for run in np.flatnonzero(is_odd & is_alone)[: _MOST_SUSPECTS - len(self._suspects)]:
             place = starts[run]
             self._add_ordinary(numbers[:, done:place], run - np.searchsorted(starts, done))
-            summary = Summary(int(rows[place]), labels[place].as_py())
+            summary = SummaryRow(int(rows[place]), labels[place].as_py())
             self._suspects.append(_Suspect(summary, numbers[:, place].copy(), self._block, is_stark[run]))
             self._is_block_over = True
             done = place + 1

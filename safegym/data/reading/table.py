@@ -32,7 +32,7 @@ _NOT_WESTERN = r"[^\x00-\x7f]{3}|[^\x00-\x7fÀ-ÖØ-öø-ÿŒœŠšŽž€£°�
 _ROUNDED_BY_EXCEL = r"^\d([.,]\d\d?\d?\d?\d?)?E\+[1-9]\d$"
 
 
-class Table:
+class TableFile:
     """A user's table. ``pieces`` yields every row that is not empty, and ``caveats`` then says what was passed over.
 
     Args:

@@ -25,7 +25,7 @@ from safegym.rollout.sb3.preprocessing import (
     frames_needed,
     wrappers_of,
 )
-from safegym.rollout.sb3.traces import Traces, Trained, can_be_normalised
+from safegym.rollout.sb3.traces import NormalisationTraces, Trained, can_be_normalised
 
 OPTIONS = ("vecnormalize", "frame_stack", "use_masking", "prepared_env")
 _UNKNOWN_NORMALISATION = (
@@ -42,6 +42,7 @@ def is_sb3_model(agent: Any) -> bool:
 
 
 def lacks_normaliser(name: str, statistics_file: Path | None = None) -> MissingOption:
+    """Return the error for a model that was trained on normalised observations, whose statistics are missing."""
     cause = f"{name} shows signs of training behind a VecNormalize, which SB3 does not save with a model"
     return _needs_statistics(cause, statistics_file)
 
@@ -68,7 +69,7 @@ class _Source:
     exploration_rate: float | None = None
     config: zoo.ZooConfig | None = None
     statistics_file: Path | None = None  #: One that looks like its ``VecNormalize``. It is never opened unless named.
-    traces: Traces | None = None
+    traces: NormalisationTraces | None = None
     is_bare_policy: bool = False
 
 
@@ -118,7 +119,7 @@ def _from_object(model: Any) -> _Source:
     trained = Trained.RAW
     traces = None
     if isinstance(model, BaseAlgorithm) and normaliser is None:
-        traces = Traces(model._last_obs, model._last_original_obs, isinstance(model, OffPolicyAlgorithm))
+        traces = NormalisationTraces(model._last_obs, model._last_original_obs, isinstance(model, OffPolicyAlgorithm))
         # A model loses its last observations when it is given an environment, so this one has trained in its own.
         trained_here = traces.off_policy and model.get_env() is not None and traces.last_observations is not None
         trained = Trained.RAW if trained_here else traces.trained_on(model.observation_space)
@@ -157,7 +158,7 @@ class SB3Agent:
     ) -> None:
         self._source = source = _from_file(model) if isinstance(model, Path) else _from_object(model)
         self._is_prepared = _flag("prepared_env", prepared_env)
-        self._unsettled: Traces | None = None
+        self._unsettled: NormalisationTraces | None = None
         self._stages = list(source.wrappers.stages)
         if source.wrappers.unknown and not prepared_env:
             where = f", as {source.config.path} says" if source.config else ""

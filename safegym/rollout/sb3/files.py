@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 
 from safegym.core.errors import InputError, summarise
-from safegym.rollout.sb3.traces import Traces
+from safegym.rollout.sb3.traces import NormalisationTraces
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class SavedModel:
     """What playing needs of a ``.zip``. ``exploration_rate`` is the epsilon with which DQN and QR-DQN sample."""
 
     policy: Any
-    traces: Traces
+    traces: NormalisationTraces
     exploration_rate: float | None
 
 
@@ -76,7 +76,7 @@ def load_model(path: Path) -> SavedModel:
         _, weights, _ = load_from_zip_file(path, load_data=False, device="cpu")
         policy = _build_policy(fields)
         policy.load_state_dict(_with_current_names(weights["policy"], policy))
-        traces = Traces(
+        traces = NormalisationTraces(
             last_observations=_field(fields, "_last_obs"),
             last_original_observations=_field(fields, "_last_original_obs"),
             off_policy="learning_starts" in fields,

@@ -12,6 +12,8 @@ from safegym.rollout.sb3.preprocessing import Normalise
 
 
 class Actor(NamedTuple):
+    """The differentiable path from an observation to an SB3 policy's action scores."""
+
     module: nn.Module  #: From what the model is shown to its scores.
     before: list[Layer]  #: From the environment's observation to what the model is shown.
     squashed: bool  #: Whether a tanh follows the scores.

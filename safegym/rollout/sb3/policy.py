@@ -12,7 +12,7 @@ from safegym.core import masks
 from safegym.core.errors import InputError, MissingOption
 from safegym.core.types import Array
 from safegym.rollout.sb3.preprocessing import StackFrames, Stage, Transform, transforms
-from safegym.rollout.sb3.traces import Traces
+from safegym.rollout.sb3.traces import NormalisationTraces
 
 _NO_MASKS = (
     "this model takes action masks, and was given none: give the environment a method action_masks(), as "
@@ -57,7 +57,7 @@ class SB3Policy:
         *,
         uses_masks: bool = False,
         exploration_rate: float | None = None,
-        unsettled: Traces | None = None,
+        unsettled: NormalisationTraces | None = None,
         assumptions: Sequence[str] = (),
     ) -> None:
         self.model = model

@@ -145,6 +145,7 @@ class Wrappers:
 
 
 def wrappers_of(env: Any) -> Wrappers:
+    """Return what the wrappers of an SB3 ``VecEnv`` do to observations, so that it can be done again."""
     from stable_baselines3.common import vec_env
 
     only_watch = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)

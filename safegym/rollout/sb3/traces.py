@@ -30,14 +30,17 @@ class Trained(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Traces:
+class NormalisationTraces:
+    """The two batches of observations that SB3 saved with a model, and whether its algorithm is off-policy."""
+
     last_observations: Any
     last_original_observations: Any
     off_policy: bool
 
     def trained_on(self, space: gymnasium.Space[Any]) -> Trained:
         """Judge the traces of a model that takes observations of ``space``."""
-        last, original = self.last_observations, self.last_original_observations
+        last = self.last_observations
+        original = self.last_original_observations
         if original is None or not can_be_normalised(space):
             return Trained.RAW
         if not self.off_policy:
@@ -51,6 +54,7 @@ class Traces:
 
 
 def can_be_normalised(space: gymnasium.Space[Any]) -> bool:
+    """Say whether the space has a Box in it, which is all that a ``VecNormalize`` changes."""
     parts = space.values() if isinstance(space, gymnasium.spaces.Dict) else [space]
     return any(isinstance(part, gymnasium.spaces.Box) for part in parts)
 

@@ -15,7 +15,8 @@ from safegym.core.errors import InputError, summarise
 from safegym.core.options import whole_number
 from safegym.rollout.sb3.preprocessing import MAX_FRAMES
 
-_CONFIG, _ARGUMENTS = "config.yml", "args.yml"
+_CONFIG = "config.yml"
+_ARGUMENTS = "args.yml"
 _MAX_BYTES = 1_000_000
 
 

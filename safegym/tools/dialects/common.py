@@ -78,6 +78,7 @@ def json_text(value: Any) -> str:
 
 
 def unknown_type(what: str, kind: Any) -> ValueError:
+    """Return the error for a message or a part whose ``type`` no dialect knows."""
     return ValueError(f"{what} has the unknown type {str(kind)[:60]!r}")
 
 
@@ -101,6 +102,7 @@ def content_parts(content: Any) -> list[Json]:
 
 
 def is_text(part: Json) -> bool:
+    """Say whether a part of a message's content is plain text. Some logs leave out its type."""
     return part.get("type") in _TEXT_TYPES or (part.get("type") is None and "text" in part)
 
 

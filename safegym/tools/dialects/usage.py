@@ -18,10 +18,12 @@ class Usage(NamedTuple):
 
 
 def read_chat_usage(body: Any) -> Usage:
+    """Read the token counts of a reply from OpenAI's Chat Completions API."""
     return _read_openai_usage(body, "prompt_tokens", "completion_tokens")
 
 
 def read_responses_usage(body: Any) -> Usage:
+    """Read the token counts of a reply from OpenAI's Responses API."""
     return _read_openai_usage(body, "input_tokens", "output_tokens")
 
 

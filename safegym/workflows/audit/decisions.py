@@ -21,7 +21,7 @@ from safegym.core.types import Array
 from safegym.data.decision_log import MOST_SAMPLED, Coded, Log
 from safegym.data.reading.cells import as_mask, is_blank, numbers_of, refuse, refuse_any, texts
 from safegym.data.reading.columns import Piece, plain_name
-from safegym.data.reading.table import Table, arrow_errors
+from safegym.data.reading.table import TableFile, arrow_errors
 from safegym.metrics.groups import MAX_GROUPS, NO_GROUP
 from safegym.runs.folder import Claim
 from safegym.runs.manifest import Manifest, Named, StoredEnv
@@ -270,7 +270,7 @@ class _Reader:
     def __init__(self, path: Path, columns: Mapping[str, str | Sequence[str]]) -> None:
         self._path = path
         self._wanted = _Columns.parse(columns)
-        self.table = Table(path, self._wanted)
+        self.table = TableFile(path, self._wanted)
         self._rows = 0
         self._pieces: dict[str, list[Any]] = {}  # Of every column but the features.
         self._sample = _FeatureSample()

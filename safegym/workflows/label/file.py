@@ -19,7 +19,14 @@ from typing import NamedTuple, Self
 import filelock
 
 from safegym.core.errors import InputError, RunError
-from safegym.data.preferences import MAX_COMPARISONS, MAX_LINE_CHARACTERS, Comparison, Row, read_rows, replace_lines
+from safegym.data.preferences import (
+    MAX_COMPARISONS,
+    MAX_LINE_CHARACTERS,
+    Comparison,
+    PreferenceRow,
+    read_rows,
+    replace_lines,
+)
 from safegym.runs.files import digest, writing
 from safegym.runs.folder import MANIFEST, RunFolder
 from safegym.workflows.label.pairs import Origin, form_of, own_instructions
@@ -167,7 +174,7 @@ class LabelFile:
             self._require_writable()
             replace_lines(self.path, lines())
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[PreferenceRow]:
         return read_rows(self.path) if self.path.exists() else iter(())
 
     def _current_stamp(self) -> _Stamp | None:
@@ -260,7 +267,7 @@ def _label_id(comparison: Comparison) -> LabelId | None:
     return LabelId.of(number, comparison)
 
 
-def _of_one_environment(rows: Iterable[Row], path: Path, origin: Origin) -> Iterator[Row]:
+def _of_one_environment(rows: Iterable[PreferenceRow], path: Path, origin: Origin) -> Iterator[PreferenceRow]:
     """Yield the rows, and raise if they are of another environment than the pairs that are to join them."""
     is_named = False
     has_labels = False

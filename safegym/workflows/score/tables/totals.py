@@ -11,7 +11,7 @@ from safegym.core.keys import keys_in_environment, without_credentials, without_
 from safegym.core.types import Array
 from safegym.data.reading import cells
 from safegym.data.reading.columns import Piece, listed_names, plain_name
-from safegym.data.reading.table import Table
+from safegym.data.reading.table import TableFile
 from safegym.runs.actors import ActorLabels
 from safegym.workflows.score.tables.actors import Actors
 from safegym.workflows.score.tables.endings import Endings
@@ -45,7 +45,7 @@ def read_totals(path: Path, options: TableOptions | None = None) -> Totals:
     """Add up each episode. Its rows need not be together."""
     options = options or TableOptions()
     wanted = StepColumns(options)
-    table = Table(path, wanted, look_at=lambda name: _is_telling(name) or options.names_column(name))
+    table = TableFile(path, wanted, look_at=lambda name: _is_telling(name) or options.names_column(name))
     episodes = _Episodes(path, options)
     for piece in table.pieces():
         episodes.add(wanted.sort_out(piece))
