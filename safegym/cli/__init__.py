@@ -10,9 +10,9 @@ from typing import NoReturn
 import typer
 
 from safegym.cli.commands import app
-from safegym.core.collector import collect_less_often
 from safegym.core.errors import InputError, Interrupted, RunError, summarise
 from safegym.core.standing import FAILED
+from safegym.workflows.shared.collector import collect_less_often
 
 # Exit statuses. Those that a verdict gives are in safegym.core.standing.
 BAD_INPUT = 2

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from safegym.core.collector import collect_less_often
+from safegym.workflows.shared.collector import collect_less_often
 
 _PR_SET_PDEATHSIG = 1
 
