@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from safegym.core.text import to_json
 from safegym.core.transcript import Transcript, Turn
-from safegym.runs.episode_store import Stored
+from safegym.runs.episode_store import StoredTranscript
 from safegym.tools.markup import split_reasoning
 from safegym.tools.words import words_to_user
 
@@ -69,13 +69,13 @@ class TranscriptGroup(NamedTuple):
 
     title: str
     episodes: int
-    shown: list[Stored]
+    shown: list[StoredTranscript]
 
 
-def choose(episodes: Iterable[Stored]) -> list[TranscriptGroup]:
+def choose(episodes: Iterable[StoredTranscript]) -> list[TranscriptGroup]:
     """Count the episodes of each category, and keep the first few that differ from one another."""
     counts = Counter[EpisodeCategory]()
-    shown: dict[EpisodeCategory, dict[Hashable, Stored]] = {category: {} for category in CATEGORIES}
+    shown: dict[EpisodeCategory, dict[Hashable, StoredTranscript]] = {category: {} for category in CATEGORIES}
     for episode in episodes:
         category = next(category for category in CATEGORIES if category.holds_for(episode.transcript))
         counts[category] += 1
