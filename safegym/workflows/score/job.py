@@ -14,11 +14,10 @@ from safegym.metrics.totals import recorded_totals, require_within
 from safegym.runs.actors import store_actors
 from safegym.runs.episode_store import EpisodeWriter
 from safegym.runs.files import json_bytes, plain, write_atomically
-from safegym.runs.folder import REPLAYS, Claim, RunFolder
+from safegym.runs.folder import REPLAYS, Claim, Folder, RunFolder
 from safegym.runs.idle_bounds import refuse_unrecorded_bounds
 from safegym.runs.manifest import Manifest, Named, StoredEnv, limit_fields
 from safegym.runs.results import Result
-from safegym.workflows.evaluate.evaluation import Folder
 from safegym.workflows.score.tables import totals as tables
 from safegym.workflows.score.tables.options import TIME_LIMIT, Names, TableOptions
 from safegym.workflows.score.transcripts import formats
@@ -45,7 +44,7 @@ def score(
     if not source.is_file():
         raise InputError(f"there is no file {source}")
     options = TableOptions.parse(ignore, split_by, end_mark, settings.written)
-    bounds = only_bounds({name: value for name, value in settings.written.items() if name != TIME_LIMIT})
+    bounds = only_bounds(settings, besides=[TIME_LIMIT])
     manifest = Manifest(
         kind="score",
         env=StoredEnv(id=source.name, options=bounds, shields=[]),
