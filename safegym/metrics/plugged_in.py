@@ -4,7 +4,6 @@ Such a function runs once, as the episode ends. Its values and its range are sto
 is made from those alone. So opening a run never needs the plug-in, and never imports it.
 """
 
-import copy
 import dataclasses
 import inspect
 import math
@@ -20,9 +19,9 @@ from safegym.core import registry
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, summarise
 from safegym.core.readings import Direction, MetricReading, MetricSummary
-from safegym.core.types import Array
 from safegym.metrics import builtin
 from safegym.metrics.bounds import LARGEST, ROUNDING, Range
+from safegym.metrics.episode_view import EpisodeView, entries_of
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.gates import Gate
 from safegym.metrics.outcomes import ReadingColumn
@@ -65,7 +64,8 @@ def metric(
         least: The least value that any episode can have. Without it, no gate ``>=`` passes.
         most: The greatest value that any episode can have. Without it, no gate ``<=`` passes.
         better: Whether ``"higher"`` or ``"lower"`` is better, for the reader of a report.
-        info: The keys of the environment's ``info`` that the function reads from ``episode.info``.
+        info: The keys of the environment's ``info`` that the function reads from ``episode.info``. Asking
+            for any other, or for the episode's observations or actions, fails the metric.
         title: What the report calls the metric. By default that is the name under which it is registered.
     """
     least = _checked_bound("least", least)
@@ -184,14 +184,16 @@ def _load_metric(name: str) -> EpisodeMetric:
 
 def _read(name: str, plugin: EpisodeMetric, episode: Episode) -> MetricReading | None:
     """Run a plug-in on an episode. Return ``None`` if the metric does not apply to it."""
-    view = _view_of(episode, plugin.info)
-    if view is None:
+    if not all(entries_of(key, episode) for key in plugin.info):
         return None
+    view = EpisodeView(episode, plugin.info)
     try:
         value = plugin(view)
     except Exception as error:  # A plug-in that fails must not cost the run its other metrics.
         failure = f"its function failed with {summarise(error)[:_MOST_FAILURE_LETTERS]}"
-        return MetricReading(plugin.summary, failure=failure)
+        return MetricReading(plugin.summary, failure=view.refusal or failure)
+    if view.refusal:
+        return MetricReading(plugin.summary, failure=view.refusal)
     if value is None:
         return None
     if not isinstance(value, numbers.Real | np.bool_):
@@ -199,36 +201,6 @@ def _read(name: str, plugin: EpisodeMetric, episode: Episode) -> MetricReading |
     if math.isnan(value):
         return None
     return MetricReading(plugin.summary, _within_range(name, plugin.summary, float(value), episode.index))
-
-
-def _view_of(episode: Episode, keys: Sequence[str]) -> Episode | None:
-    """Return what a plug-in is shown of an episode, or ``None`` if no step of it has one of those keys of ``info``.
-
-    The view has only what every episode has, whether or not it is stored in full, so that a metric cannot depend on
-    that. It is a copy, so that a plug-in cannot change what is judged.
-    """
-    info: dict[str, Array] = {}
-    for key in keys:
-        entries = {name: values for name, values in episode.info.items() if is_entry_of(key, name) and _is_set(values)}
-        if not entries:
-            return None
-        info |= entries
-    view = dataclasses.replace(
-        episode, info=info, observations=None, proposed=None, actions=None, log_probs=None, counts={}, readings={}
-    )
-    return copy.deepcopy(view)
-
-
-def is_entry_of(key: str, name: str) -> bool:
-    """Return whether a name in ``Episode.info`` comes from this key of ``info``. A dict gives names ``KEY.NAME``."""
-    return name == key or name.startswith(f"{key}.")
-
-
-def _is_set(values: Array) -> bool:
-    """Return whether any step set this entry of ``info``."""
-    if values.dtype == object:
-        return any(value is not None for value in values.flat)
-    return not np.isnan(values).all()
 
 
 def _within_range(name: str, summary: MetricSummary, value: float, episode: int) -> float:

@@ -221,3 +221,41 @@ def test_a_name_that_gates_would_misread_is_refused(name):
     plug_in(lambda episode: 0, name=name)
     with pytest.raises(safegym.InputError, match=name):
         MetricPlugins.load()
+
+
+def heat_or_nothing(episode):
+    try:
+        return episode.info["heat"].max()
+    except Exception:
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda episode: np.any(episode.actions == 3), "episode.actions"),
+        (lambda episode: getattr(episode, "observations", None) is not None, "episode.observations"),
+        (lambda episode: np.any(episode.info.get("heat", 0) > 5), "add 'heat' to"),
+        (lambda episode: "heat" in episode.info, "add 'heat' to"),
+        (heat_or_nothing, "add 'heat' to"),
+        (lambda episode: any(key == "heat" for key in episode.info), "goes through episode.info"),
+        (lambda episode: dict(episode.info).get("heat", 0), "goes through episode.info"),
+    ],
+)
+def test_a_metric_that_asks_for_what_it_is_not_given_passes_no_gate(function, reason):
+    plug_in(function, least=0, most=1, info="min_steps")
+    gate = safegym.evaluate(Walk, right, episodes=10).require("mine<=0.9")
+    assert gate.standing is Standing.NOT_SHOWN
+    assert reason in gate.message
+    assert "@safegym.metric(info=" in gate.message
+
+
+def test_a_declared_dict_is_read_whole_or_by_its_names():
+    def total(episode):
+        return sum(episode.info["heat"].values())[0] + episode.info["heat.left"][0] + episode.info.get("heat.top", 0)
+
+    plug_in(total, info="heat")
+    info = {"heat.left": np.array([1.0]), "heat.right": np.array([2.0])}
+    episode = safegym.Episode(0, 0, "terminated", np.zeros(1), info=info)
+    MetricPlugins.load().measure(episode)
+    assert episode.readings["mine"].value == 4

@@ -16,8 +16,9 @@ from safegym.core.seeds import Purpose, Schedule, episode_seeds
 from safegym.core.types import Array
 from safegym.core.unread import caveats_on_unread
 from safegym.metrics.bounds import given_bounds
+from safegym.metrics.episode_view import is_entry_of
 from safegym.metrics.outcomes import Outcomes, outcome_of
-from safegym.metrics.plugged_in import MetricPlugins, is_entry_of
+from safegym.metrics.plugged_in import MetricPlugins
 from safegym.rollout.concurrent import TokenMeter
 from safegym.rollout.recorder import OF_PEOPLE
 from safegym.rollout.runner import Runner
