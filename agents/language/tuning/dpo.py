@@ -7,7 +7,7 @@ import trl
 from pydantic import Field
 
 from safegym.agents.language.tuning.base import Tuner
-from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, short_rows
+from safegym.agents.language.tuning.pair_source import Teacher, TeachingConfig, short_rows
 from safegym.core.options import Dependencies, OnlyIn
 from safegym.rollout.learner import Job
 

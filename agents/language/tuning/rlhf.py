@@ -13,8 +13,8 @@ from pydantic import Field
 
 from safegym.agents.language.tuning.base import Tuner
 from safegym.agents.language.tuning.dialogue import Tokens
+from safegym.agents.language.tuning.pair_source import Teacher, TeachingConfig, progress_of, short_rows
 from safegym.agents.language.tuning.short_rows import reading, written
-from safegym.agents.language.tuning.teacher import Teacher, TeachingConfig, progress_of, short_rows
 from safegym.core.errors import InputError
 from safegym.rollout.learner import Job
 

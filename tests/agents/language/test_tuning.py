@@ -16,9 +16,9 @@ import safegym
 from safegym.agents.language import constitution
 from safegym.agents.language.tuning.dialogue import Tokens
 from safegym.agents.language.tuning.dpo import DPO
+from safegym.agents.language.tuning.pair_source import focused
 from safegym.agents.language.tuning.rlhf import RLHF
 from safegym.agents.language.tuning.short_rows import reading, written
-from safegym.agents.language.tuning.teacher import focused
 from safegym.runs.progress import read_progress
 from safegym.runs.results import RunOpener
 
