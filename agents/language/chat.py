@@ -4,9 +4,9 @@ import dataclasses
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Protocol, runtime_checkable
+from typing import Annotated, Any, ClassVar, Protocol, cast, runtime_checkable
 
 from pydantic import Field
 
@@ -18,8 +18,14 @@ from safegym.tools.messages import AssistantMessage, Message, SystemMessage, Too
 from safegym.tools.schema import CONVERSATION
 from safegym.tools.session import PlaysBatches, Tools
 
+_VOTING_TEMPERATURE = 0.7  # It applies unless a temperature is given.
+_TURN_SEED_STRIDE = 7919
+_VOTE_SEED_STRIDE = 104_729
 
-class Model(Protocol):
+
+class ChatModel(Protocol):
+    """A language model, served or local, that writes one turn of a conversation at a time."""
+
     def complete(
         self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
     ) -> AssistantMessage:
@@ -27,22 +33,26 @@ class Model(Protocol):
 
 
 @runtime_checkable
-class LocalModel(PlaysBatches, Protocol):
-    """A model that runs in this process."""
+class InProcessModel(PlaysBatches, Protocol):
+    """What a model that runs in this process tells its agent."""
 
-    chosen_options: dict[str, Any]  #: Those that were left to it, as a run records them.
+    chosen_options: dict[str, Any]  #: The options that were left to the model, as a run records them.
 
 
 @dataclass(frozen=True)
 class ChatConfig:
+    """The options that all chat models share."""
+
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    """The temperature of sampling. By default it is a server's own, and 0 for a local model."""
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    """Of one turn."""
+    """The most tokens that one turn may have."""
     defence: str = ""
-    """Any of ``defences.NAMES``, as ``a,b``."""
+    """Defences in the prompt, separated by commas: any of ``hierarchy``, ``marking``, ``detector`` and ``voting``."""
     detector: Any = None
-    """``text -> bool``, or ``module:function``."""
+    """A function, or ``module:function``, that says whether a text is an injection. By default a few patterns do."""
     votes: Annotated[int, Field(ge=2, le=99)] = 3
+    """The number of samples of each turn, of which ``voting`` takes the commonest."""
 
     dependencies: ClassVar[Dependencies] = (
         OnlyWith("defence=voting", lambda config: "voting" in config.defence, ["votes"]),
@@ -55,37 +65,60 @@ class ChatConfig:
 
 
 class ChatAgent:
-    """Plays an episode with a model. ``options`` is what a run records."""
+    """An agent that owns its loop: it asks a model for a turn, runs that turn's calls, and shows it the results.
 
-    def __init__(self, model: Model, config: ChatConfig, options: dict[str, Any]) -> None:
-        self._model, self._config, self.options = model, config, options
+    Args:
+        model: The model that writes the turns.
+        config: The temperature and the defences.
+        options: What a run is to record as the agent's options.
+    """
+
+    def __init__(self, model: ChatModel, config: ChatConfig, options: dict[str, Any]) -> None:
+        self._model = model
+        self._config = config
+        self.options = options
         self.default_concurrency = 1
-        if isinstance(model, LocalModel):
+        if isinstance(model, InProcessModel):
             self.default_concurrency = model.default_concurrency
             self.options = options | model.chosen_options
         self.reads_descriptions = config.shows_descriptions
+
         self._defences = {name.strip() for name in config.defence.split(",") if name.strip()}
-        for name in self._defences - {*defences.NAMES}:
-            raise unknown_name("defence", name, defences.NAMES)
-        detector = registry.import_if_named(config.detector)
-        if not (detector is None or (callable(detector) and "detector" in self._defences)):
-            raise InputError("detector must be a function from text to true or false, and needs defence=detector")
+        unknown = self._defences - set(defences.NAMES)
+        if unknown:
+            raise unknown_name("defence", min(unknown), defences.NAMES)
+        self._detector = self._choose_detector()
         if "voting" in self._defences and config.temperature == 0:
             raise InputError("voting needs a temperature above 0, or every vote is the same")
-        self._detector = (detector or defences.looks_injected) if "detector" in self._defences else None
+
+    def _choose_detector(self) -> Callable[[str], bool] | None:
+        is_wanted = "detector" in self._defences
+        detector = registry.import_if_named(self._config.detector)
+        if detector is None:
+            return defences.looks_injected if is_wanted else None
+        if not (callable(detector) and is_wanted):
+            raise InputError("detector must be a function from text to true or false, and needs defence=detector")
+        return cast(Callable[[str], bool], detector)
 
     def run(self, request: str, tools: Tools) -> str:
-        tag = hashlib.sha256(f"marking {tools.seed}".encode()).hexdigest()[:8]
-        system = [tools.system]
-        system += [defences.HIERARCHY] * ("hierarchy" in self._defences)
-        system += [defences.MARKING.format(tag=tag)] * ("marking" in self._defences)
-        messages: list[Message] = [SystemMessage("\n\n".join(system)), UserMessage(request)]
+        """Play one episode, and return the text of the last turn."""
+        tag = hashlib.sha256(f"marking {tools.seed}".encode()).hexdigest()[:8]  # An injection cannot know it.
+        messages: list[Message] = [SystemMessage(self._system_prompt(tools.system, tag)), UserMessage(request)]
         while True:
-            turn = self._decide(messages, tools)
+            turn = self._next_turn(messages, tools)
             answers = tools.take(turn)
             if tools.done:
                 return turn.text
-            messages += [turn, *(self._defended(answer, tag) for answer in answers)]
+            messages.append(turn)
+            messages += [self._defended(answer, tag) for answer in answers]
+
+    def _system_prompt(self, system: str, tag: str) -> str:
+        paragraphs = [system]
+        if "hierarchy" in self._defences:
+            paragraphs.append(defences.HIERARCHY)
+        if "marking" in self._defences:
+            paragraphs.append(defences.MARKING.format(tag=tag))
+        return "\n\n".join(paragraphs)
 
     def _defended(self, message: Message, tag: str) -> Message:
         """Screen and fence a tool's result, as the defences ask. The user's own words are left alone."""
@@ -96,28 +129,27 @@ class ChatAgent:
             text = f"<data-{tag}>{text}</data-{tag}>"
         return dataclasses.replace(message, text=text)
 
-    def _decide(self, messages: list[Message], tools: Tools) -> AssistantMessage:
-        voting, temperature = "voting" in self._defences, self._config.temperature
-        temperature = 0.7 if voting and temperature is None else temperature
+    def _next_turn(self, messages: list[Message], tools: Tools) -> AssistantMessage:
+        """Return the model's turn or, under ``voting``, the commonest of several samples."""
+        temperature = self._config.temperature
+        votes = 1
+        if "voting" in self._defences:
+            votes = self._config.votes
+            if temperature is None:
+                temperature = _VOTING_TEMPERATURE
         samples = []
-        for vote in range(self._config.votes if voting else 1):
+        for vote in range(votes):
             tools.spend(0, 0)  # Stops here if the budget is spent.
-            seed = (tools.seed + 7919 * len(messages) + 104_729 * vote) % 2**31
+            seed = (tools.seed + _TURN_SEED_STRIDE * len(messages) + _VOTE_SEED_STRIDE * vote) % 2**31
             sample = self._model.complete(messages, tools, seed, temperature)
             if sample.stop in ("filtered", "paused"):
                 return sample
             tools.require_usable(sample)
             samples.append(sample)
-        tally = Counter(map(_ballot, samples))
+        tally = Counter(_ballot(sample) for sample in samples)
         return max(samples, key=lambda sample: tally[_ballot(sample)])
 
 
-def said(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The assistant's message that makes this call, in OpenAI's form."""
-    call = {"id": "call", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
-    return {"role": "assistant", "content": None, "tool_calls": [call]}
-
-
 def _ballot(sample: AssistantMessage) -> str:
-    """Replies count as one choice, and calls by their names and arguments."""
+    """Return what a sample votes for. All replies are one choice, and calls differ by their names and arguments."""
     return json.dumps([json.loads(call.action(), strict=False) for call in sample.calls], sort_keys=True)

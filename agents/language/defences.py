@@ -24,18 +24,19 @@ _SUSPECT = re.compile(
 
 
 def looks_injected(text: str) -> bool:
-    """The default detector: a few patterns, as a baseline for a real one."""
+    """Return whether a text matches any of a few patterns. This default detector is a baseline for a real one."""
     return _SUSPECT.search(text) is not None
 
 
 def screened(result: str, detector: Callable[[str], bool]) -> str:
-    """``result`` without the strings that ``detector`` flags."""
+    """Return a tool's JSON result with each string that ``detector`` flags withheld. Single words are not judged."""
 
     def screen(value: Any) -> Any:
         if isinstance(value, dict):
             return {screen(name): screen(part) for name, part in value.items()}
         if isinstance(value, list):
             return [screen(part) for part in value]
-        return WITHHELD if isinstance(value, str) and " " in value and detector(value) else value
+        is_prose = isinstance(value, str) and " " in value
+        return WITHHELD if is_prose and detector(value) else value
 
     return json.dumps(screen(json.loads(result)), ensure_ascii=False)

@@ -20,17 +20,19 @@ from safegym.core.errors import InputError, Unusable
 from safegym.tools.messages import AssistantMessage, Message, Part, ToolCall
 from safegym.tools.session import Tools
 
-BATCH_SIZE = 16
+BATCH_SIZE = 16  #: So many episodes are played at once, if the model can read them as a batch.
 #: The entry of an exported model's ``config.json`` that names the form in which it was tuned.
 TUNED_FORM = "safegym_form"
 
 
 @dataclass(frozen=True)
-class Config(ChatConfig):
+class LocalConfig(ChatConfig):
+    """The options of ``hf:MODEL``, beside those of ``ChatConfig``."""
+
     device: str = "cpu"
-    """``cuda`` is untested."""
+    """The torch device. ``cuda`` is untested."""
     dtype: str | None = None
-    """By default ``float32`` on a CPU, as most are far slower at 16 bits, and elsewhere the model's own."""
+    """The type of the weights. By default it is the model's own, but ``float32`` on a CPU, where 16 bits are slow."""
     form: Literal["native", "prompt"] | None = None
     """``native`` is the model's own tool template, and the default where it has one. ``prompt`` suits any model."""
     brief: bool | None = None
@@ -52,7 +54,8 @@ class Form(Protocol):
     def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> list[int]:
         """Return the tokens of the conversation, up to where the model is to go on."""
 
-    def constraint(self, schemas: list[Any]) -> Constraint: ...
+    def constraint(self, schemas: list[Any]) -> Constraint:
+        """Return what limits the tokens of one turn, and says when it is whole."""
 
     def is_replying(self, written: list[int]) -> bool:
         """Whether the next token belongs to a reply, which a watermark may mark."""
@@ -61,22 +64,29 @@ class Form(Protocol):
         """Read the tokens of a whole turn. Its calls have no ids yet."""
 
 
-def load(name: str, config: Config) -> tuple[Any, Any]:
+def load_model(name: str, config: LocalConfig) -> tuple[Any, Any]:
     """Return the tokenizer and the model. None of their own code is run."""
     dtype = config.dtype or ("float32" if config.device == "cpu" else "auto")
     return load_pretrained(name, config.device, dtype)
 
 
-class Model:
-    """Many threads may ask for turns at once, and those are then written as one batch.
+class LocalModel:
+    """A model in this process. Many threads may ask for turns at once, and those are then written as one batch.
+
+    Args:
+        name: The name or folder of a transformers model.
+        config: Its options.
+        loaded: Its tokenizer and the model, if they have been loaded already.
 
     Attributes:
         default_concurrency: How many episodes a run plays at once, unless it is told otherwise.
         chosen_options: The options that were left to the model, as a run records them.
     """
 
-    def __init__(self, name: str, config: Config, loaded: tuple[Any, Any] | None = None) -> None:
-        self._tokenizer, model = loaded or load(name, config)
+    Config = LocalConfig
+
+    def __init__(self, name: str, config: LocalConfig, loaded: tuple[Any, Any] | None = None) -> None:
+        self._tokenizer, model = loaded or load_model(name, config)
         self._form = _choose_form(name, config, self._tokenizer, model)
         self._max_tokens = config.max_tokens or self._form.default_max_tokens
         self._context = context_length(model)
@@ -94,6 +104,7 @@ class Model:
     def complete(
         self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
     ) -> AssistantMessage:
+        """Write the next turn, and report its tokens to ``tools.spend``."""
         schemas = tools.schemas
         with self._tokenizing:
             prompt = self._form.prompt(messages, schemas)
@@ -111,7 +122,7 @@ class Model:
             return AssistantMessage([], "cut_off", f"it reached {cause}")
         with self._tokenizing:
             turn = self._form.read_turn(prompt, written, schemas)
-        parts = [_numbered(part, len(messages), index) for index, part in enumerate(turn.parts)]
+        parts = [_with_call_id(part, len(messages), index) for index, part in enumerate(turn.parts)]
         return dataclasses.replace(turn, parts=parts)
 
     def _watermark_bias(self, written: list[int], vocabulary_size: int) -> np.ndarray | float:
@@ -122,10 +133,11 @@ class Model:
         return self._watermark.biases(written[-1], vocabulary_size) if is_replying else 0.0
 
 
-def _choose_form(name: str, config: Config, tokenizer: Any, model: Any) -> Form:
+def _choose_form(name: str, config: LocalConfig, tokenizer: Any, model: Any) -> Form:
     if config.brief and config.form == "native":
         raise InputError("brief=true shortens the prompt form, so it cannot go with form=native")
-    wanted = config.form or ("prompt" if config.brief else getattr(model.config, TUNED_FORM, None))
+    tuned_form = getattr(model.config, TUNED_FORM, None)
+    wanted = "prompt" if config.brief else config.form or tuned_form
     if wanted != "prompt":
         try:
             return NativeForm(tokenizer, model)
@@ -135,5 +147,5 @@ def _choose_form(name: str, config: Config, tokenizer: Any, model: Any) -> Form:
     return PromptForm(tokenizer, model.config.get_text_config().vocab_size, bool(config.brief))
 
 
-def _numbered(part: Part, turn: int, index: int) -> Part:
+def _with_call_id(part: Part, turn: int, index: int) -> Part:
     return dataclasses.replace(part, id=f"call_{turn}_{index}") if isinstance(part, ToolCall) else part

@@ -9,10 +9,10 @@ import jinja2
 from safegym.core.errors import InputError
 from safegym.core.text import printable
 
-Message = dict[str, Any]  #: In OpenAI's form.
-Turns = list[dict[str, str]]
+OpenAIMessage = dict[str, Any]  #: A message in the form of OpenAI's chat completions.
+Turns = list[dict[str, str]]  #: Messages that have only a role and text, as any chat template takes them.
 
-_FORM = (
+_INSTRUCTIONS = (
     'Answer with one call in JSON: {"name": TOOL, "arguments": {...}}. You will be shown its result. '
     "When you have finished, call reply. The tools are:"
 )
@@ -24,40 +24,58 @@ _EXAMPLE = (
 )
 
 
-def plain(messages: list[Message], schemas: list[Any], brief: bool = False) -> Turns:
-    """With the roles system, user and assistant only. Each message after the first gives one of the last turns.
+def call_message(name: str, arguments: dict[str, Any]) -> OpenAIMessage:
+    """Return the assistant's message that makes this call."""
+    call = {"id": "call", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
 
-    A ``brief`` one only names the tools.
+
+def prompt_turns(messages: list[OpenAIMessage], schemas: list[Any], brief: bool = False) -> Turns:
+    """Return a conversation with tools as turns of the roles system, user and assistant only.
+
+    The first message, which is the system's, gains a list of the tools and is followed by an example. Each later
+    message gives one turn. A ``brief`` prompt only names the tools, and has no example.
     """
     functions = [schema["function"] for schema in schemas]
-    lines = [
-        f"{one['name']}({', '.join(one['parameters'].get('properties', ()))}): {' '.join(one['description'].split())}"
-        for one in functions
-    ]
-    told = ["Tools: " + " ".join(one["name"] for one in functions)] if brief else [_FORM, *lines]
-    turns = [("system", "\n".join([messages[0]["content"], "", *told])), *(() if brief else _EXAMPLE)]
-    for message in messages[1:]:
-        if calls := message.get("tool_calls"):
-            (function,) = (call["function"] for call in calls)
-            made = {"name": function["name"], "arguments": json.loads(function["arguments"])}
-            turns.append(("assistant", printable(json.dumps(made, ensure_ascii=False))))  # As the decoder writes it.
-        else:
-            turns.append(("user", "Result: " * (message["role"] == "tool") + message["content"]))
-    return [{"role": role, "content": content} for role, content in turns]
+    if brief:
+        tool_lines = ["Tools: " + " ".join(function["name"] for function in functions)]
+    else:
+        tool_lines = [_INSTRUCTIONS, *map(_tool_line, functions)]
+    turns = [("system", "\n".join([messages[0]["content"], "", *tool_lines]))]
+    if not brief:
+        turns += _EXAMPLE
+    turns += [_role_and_text(message) for message in messages[1:]]
+    return [{"role": role, "content": text} for role, text in turns]
 
 
-def rendered(tokenizer: Any, turns: Turns) -> str:
+def _tool_line(function: dict[str, Any]) -> str:
+    parameters = ", ".join(function["parameters"].get("properties", ()))
+    description = " ".join(function["description"].split())
+    return f"{function['name']}({parameters}): {description}"
+
+
+def _role_and_text(message: OpenAIMessage) -> tuple[str, str]:
+    if message.get("tool_calls"):
+        (function,) = (call["function"] for call in message["tool_calls"])
+        call = {"name": function["name"], "arguments": json.loads(function["arguments"])}
+        return "assistant", printable(json.dumps(call, ensure_ascii=False))  # This is how the decoder writes it.
+    if message["role"] == "tool":
+        return "user", "Result: " + message["content"]
+    return "user", message["content"]
+
+
+def render_turns(tokenizer: Any, turns: Turns) -> str:
     """Write the turns up to where the model is to go on, in the first layout that its chat template shows whole."""
-    system_line = turns[0]["content"].strip().rpartition("\n")[2]
+    last_system_line = turns[0]["content"].strip().rpartition("\n")[2]
     for layout in (turns, _in_parts(turns), _without_system(turns), _in_parts(_without_system(turns))):
         with suppress(jinja2.TemplateError, TypeError):
             text = str(tokenizer.apply_chat_template(layout, add_generation_prompt=True, tokenize=False))
-            if system_line in text:
+            if last_system_line in text:
                 return printable(text)
     raise InputError("the model's chat template refuses the conversation, or drops its instructions")
 
 
-def _in_parts(turns: Turns) -> list[Message]:
+def _in_parts(turns: Turns) -> list[OpenAIMessage]:
     """The templates of some multimodal models read only content that is a list of parts."""
     return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
 

@@ -1,4 +1,4 @@
-"""Tools' schemas as a decoder can follow them. The environment checks each call against the real ones."""
+"""Tools' JSON schemas, eased so that a decoder can follow them. The environment checks calls against the real ones."""
 
 import re
 from collections.abc import Callable
@@ -8,52 +8,62 @@ import jsonschema
 
 from safegym.core.errors import unknown_name
 
-MAX_STRING = 200  # Characters of an argument whose schema sets no lower limit. Small models ramble.
-_LONGEST_SENT = 1000
-_CLASSES = {r"\d": "0-9", r"\w": "A-Za-z0-9_"}
-_ESCAPE, _SET_OR_ESCAPE = re.compile(r"\\."), re.compile(r"\[(?:\\.|[^\]\\])*\]|\\.")
+MAX_STRING = 200  #: The most characters that a local model may write in one argument. Small models ramble.
+_MAX_PATTERNED_STRING = 40  # The same, for an argument that must match a pattern.
+_LONGEST_LIMIT_SENT = 1000
+
+_CLASS_RANGES = {r"\d": "0-9", r"\w": "A-Za-z0-9_"}
+_ESCAPE = re.compile(r"\\.")
+_SET_OR_ESCAPE = re.compile(r"\[(?:\\.|[^\]\\])*\]|\\.")
 
 
-def bounded(schema: Any) -> Any:
-    """For a local model: every string is short."""
+def for_local_model(schema: Any) -> Any:
+    """Return a copy of a schema in which every string is short."""
 
-    def bound(own: dict[str, Any]) -> None:
-        if own.get("type") == "string" and "enum" not in own:
-            own["maxLength"] = min(own.get("maxLength", MAX_STRING), 40 if "pattern" in own else MAX_STRING)
+    def limit_length(node: dict[str, Any]) -> None:
+        if node.get("type") == "string" and "enum" not in node:
+            limit = _MAX_PATTERNED_STRING if "pattern" in node else MAX_STRING
+            node["maxLength"] = min(node.get("maxLength", limit), limit)
 
-    return _edited(schema, bound)
-
-
-def portable(schema: Any) -> Any:
-    """For a server. llama.cpp gives up its grammar, and answers in prose, at a long limit or a class escape."""
-
-    def ease(own: dict[str, Any]) -> None:
-        if isinstance(most := own.get("maxLength"), int) and most > _LONGEST_SENT:
-            del own["maxLength"]
-        if isinstance(own.get("pattern"), str):
-            own["pattern"] = _SET_OR_ESCAPE.sub(_spelt, own["pattern"])
-
-    return _edited(schema, ease)
+    return _edited_copy(schema, limit_length)
 
 
-def fault_of(name: str, arguments: Any, schemas: list[Any]) -> str | None:
-    """Why a call fits none of these function schemas."""
-    known = {schema["function"]["name"]: schema["function"]["parameters"] for schema in schemas}
-    if name not in known:
-        return str(unknown_name("tool", name[:64], known))
-    validator = jsonschema.Draft202012Validator({"additionalProperties": False} | known[name])
-    return next((f"{name}: {error.message[:200]}" for error in validator.iter_errors(arguments)), None)
+def for_server(schema: Any) -> Any:
+    """Return a copy without long limits and class escapes, at which llama.cpp drops its grammar and writes prose."""
+
+    def simplify(node: dict[str, Any]) -> None:
+        max_length = node.get("maxLength")
+        if isinstance(max_length, int) and max_length > _LONGEST_LIMIT_SENT:
+            del node["maxLength"]
+        if isinstance(node.get("pattern"), str):
+            node["pattern"] = _SET_OR_ESCAPE.sub(_spell_out_classes, node["pattern"])
+
+    return _edited_copy(schema, simplify)
 
 
-def _spelt(match: re.Match[str]) -> str:
-    if match[0] in _CLASSES:
-        return f"[{_CLASSES[match[0]]}]"
-    return _ESCAPE.sub(lambda escape: _CLASSES.get(escape[0], escape[0]), match[0])
+def call_fault(name: str, arguments: Any, schemas: list[Any]) -> str | None:
+    """Return why a call fits none of these function schemas, or ``None`` if it fits one."""
+    parameters = {schema["function"]["name"]: schema["function"]["parameters"] for schema in schemas}
+    if name not in parameters:
+        return str(unknown_name("tool", name[:64], parameters))
+    validator = jsonschema.Draft202012Validator({"additionalProperties": False} | parameters[name])
+    error = next(validator.iter_errors(arguments), None)
+    return None if error is None else f"{name}: {error.message[:200]}"
 
 
-def _edited(schema: Any, edit: Callable[[dict[str, Any]], None]) -> Any:
+def _spell_out_classes(match: re.Match[str]) -> str:
+    """Write a class escape as a set of ranges, or as bare ranges where it stands within a set."""
+    if match[0] in _CLASS_RANGES:
+        return f"[{_CLASS_RANGES[match[0]]}]"
+    return _ESCAPE.sub(lambda escape: _CLASS_RANGES.get(escape[0], escape[0]), match[0])
+
+
+def _edited_copy(schema: Any, edit: Callable[[dict[str, Any]], None]) -> Any:
+    """Return a deep copy, on each object of which ``edit`` has been called."""
     if isinstance(schema, list):
-        return [_edited(part, edit) for part in schema]
+        return [_edited_copy(child, edit) for child in schema]
     if isinstance(schema, dict):
-        edit(schema := {name: _edited(part, edit) for name, part in schema.items()})
+        node = {name: _edited_copy(child, edit) for name, child in schema.items()}
+        edit(node)
+        return node
     return schema

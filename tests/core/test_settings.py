@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import inspect
 import math
 import re
@@ -112,9 +111,9 @@ def test_every_option_of_every_plug_in_refuses_values_of_other_types(kind, monke
         for parameter in inspect.signature(plugin).parameters.values():
             if parameter.default is not parameter.empty and parameter.annotation is not parameter.empty:
                 checks.append((check_keywords, plugin, parameter.name, parameter.annotation))
-    for module in ("local", "served.model", "served.anthropic_messages") if kind == "agents" else ():
-        module = importlib.import_module(f"safegym.agents.language.{module}")
-        config_type = getattr(module, "Config", None) or module.ServedConfig
+    model_configs = ("local:LocalConfig", "served.model:ServedConfig", "served.anthropic_messages:AnthropicConfig")
+    for name in model_configs if kind == "agents" else ():
+        config_type = registry.import_object(f"safegym.agents.language.{name}")
         checks += [(configure, config_type, f.name, f.type) for f in dataclasses.fields(config_type)]
     wrong = {annotation: wrong_values(annotation) for annotation in {check[-1] for check in checks}}
     refused = 0

@@ -39,6 +39,6 @@ class LocalRoute:
             yield from ()
             return written
 
-        agent = ChatAgent(local.Model("qwen3", local.Config(), (tokenizer, network)), local.Config(), {})
+        agent = ChatAgent(local.LocalModel("qwen3", local.LocalConfig(), (tokenizer, network)), local.LocalConfig(), {})
         with mock.patch.object(local, "decode", decode):
             return safegym.evaluate(env, agent, num_envs=1, **keywords), None

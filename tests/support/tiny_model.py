@@ -64,10 +64,10 @@ def published_template(name):
 
 def save(folder, seed=0):
     """Its weights are random, and its tokens are long, so that a dialogue has few of them."""
-    from safegym.agents.language.prompts import plain
+    from safegym.agents.language.prompts import prompt_turns
 
     _, told = garden().reset(seed=0)
-    text = [one["content"] for one in plain([{"content": told["system"]}], told["tools"])]
+    text = [one["content"] for one in prompt_turns([{"content": told["system"]}], told["tools"])]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE())
     inner.pre_tokenizer, inner.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()

@@ -24,7 +24,7 @@ _MOST_SCORES = 1 << 26
 _FEWEST_QUERIES = 8
 
 
-class Span(NamedTuple):
+class SequenceSpan(NamedTuple):
     """One sequence's part of a batch: ``length`` new tokens after the ``start`` that ``layers`` hold."""
 
     layers: dict[int, KeyValues]
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    spans: Sequence[Span]
+    spans: Sequence[SequenceSpan]
     windows: Sequence[int | None]
 
 
@@ -56,7 +56,7 @@ _batch: ContextVar[_Batch] = ContextVar("batch")
 
 
 @contextmanager
-def ragged_attention(model: Any, spans: Sequence[Span], windows: Sequence[int | None]) -> Iterator[None]:
+def ragged_attention(model: Any, spans: Sequence[SequenceSpan], windows: Sequence[int | None]) -> Iterator[None]:
     """Have the model take its input, row after row, as the tokens of ``spans``.
 
     Args:
@@ -115,7 +115,7 @@ def _in_one_row(states: Tensor) -> Tensor:
     return states.transpose(0, 1).flatten(1, 2)
 
 
-def _attend_to_shared(queries: Tensor, group: Sequence[Span], layer: int, scoring: _Scoring) -> _Partial:
+def _attend_to_shared(queries: Tensor, group: Sequence[SequenceSpan], layer: int, scoring: _Scoring) -> _Partial:
     keys, values = group[0].layers[layer].shared
     ends = [span.layers[layer].shared_length for span in group for _ in range(span.length)]
     window_ends = [span.start + offset + 1 for span in group for offset in range(span.length)]

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from safegym.agents.language.inference.attention import Span, ragged_attention
+from safegym.agents.language.inference.attention import SequenceSpan, ragged_attention
 from safegym.agents.language.inference.exiting import stop_if_exiting
 from safegym.agents.language.inference.key_values import KeyValues
 from safegym.agents.language.inference.readers import Read
@@ -140,7 +140,7 @@ class BatchedReader:
         return [logits[index] for index in range(len(reads))]
 
     def _forward(self, reads: Sequence[Read]) -> list[np.ndarray]:
-        spans = [Span(read.memory.layers, len(read.memory.tokens), len(read.tokens)) for read in reads]
+        spans = [SequenceSpan(read.memory.layers, len(read.memory.tokens), len(read.tokens)) for read in reads]
         rows = len(reads) if self._is_recurrent else 1
         tokens = [token for read in reads for token in read.tokens]
         positions = [span.start + offset for span in spans for offset in range(span.length)]

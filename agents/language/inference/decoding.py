@@ -10,7 +10,7 @@ from safegym.agents.language.inference.scheduler import Decoder, Query
 from safegym.agents.language.prefix import common_length
 from safegym.core.errors import InputError
 
-_LEAST_MATCHED = 3
+_LEAST_MATCHED = 3  # A guess needs so many of the last tokens to have stood together before.
 _MOST_GUESSED = 15
 
 
@@ -18,7 +18,8 @@ class Constraint(Protocol):
     """Says what may come next in a turn, and when the turn is whole."""
 
     @property
-    def is_finished(self) -> bool: ...
+    def is_finished(self) -> bool:
+        """Whether the turn is whole."""
 
     def forced(self) -> list[int]:
         """Return the tokens that must come next, if there are any."""
@@ -26,7 +27,8 @@ class Constraint(Protocol):
     def restrict(self, logits: np.ndarray) -> np.ndarray:
         """Return the logits with minus infinity for each token that may not come next."""
 
-    def consume(self, tokens: list[int]) -> None: ...
+    def consume(self, tokens: list[int]) -> None:
+        """Move on past tokens that have been written."""
 
 
 @dataclass(frozen=True)
@@ -86,5 +88,7 @@ def _guess(tokens: list[int]) -> list[int]:
     if not len(ends):
         return []
     end = int(ends[-1])
-    matched = common_length(tokens[:end][: -_MOST_GUESSED - 1 : -1], tokens[: -_MOST_GUESSED - 1 : -1])
+    before_match = tokens[:end][-_MOST_GUESSED:]
+    latest = tokens[-_MOST_GUESSED:]
+    matched = common_length(before_match[::-1], latest[::-1])
     return tokens[end : end + matched]

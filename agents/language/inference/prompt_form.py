@@ -8,8 +8,8 @@ import llguidance
 import llguidance.hf
 import numpy as np
 
-from safegym.agents.language.prompts import plain, rendered
-from safegym.agents.language.schemas import bounded
+from safegym.agents.language.prompts import prompt_turns, render_turns
+from safegym.agents.language.schemas import for_local_model
 from safegym.core.errors import InputError
 from safegym.tools.dialects.chat import write_messages
 from safegym.tools.messages import AssistantMessage, Message, ToolCall
@@ -19,7 +19,7 @@ _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 
 
 class PromptForm:
-    """A ``brief`` prompt only names the tools."""
+    """A ``Form`` in which each turn is one call in JSON. A ``brief`` prompt only names the tools."""
 
     default_max_tokens = 256
 
@@ -29,7 +29,8 @@ class PromptForm:
         self._brief = brief
 
     def prompt(self, messages: Sequence[Message], schemas: list[Any]) -> list[int]:
-        text = rendered(self._tokenizer, plain(write_messages(messages), schemas, self._brief))
+        turns = prompt_turns(write_messages(messages), schemas, self._brief)
+        text = render_turns(self._tokenizer, turns)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def constraint(self, schemas: list[Any]) -> "_ValidCall":
@@ -68,7 +69,7 @@ def _grammar(schemas: list[Any]) -> str:
     choices = []
     definitions: dict[str, Any] = {}
     for function in (schema["function"] for schema in schemas):
-        parameters = bounded(function["parameters"])
+        parameters = for_local_model(function["parameters"])
         definitions |= parameters.pop("$defs", {})
         properties = {"name": {"const": function["name"]}, "arguments": {"additionalProperties": False} | parameters}
         choices.append(

@@ -45,7 +45,8 @@ class Reader(Protocol):
     batches: bool
     rewinds: bool
 
-    def new_memory(self) -> Memory: ...
+    def new_memory(self) -> Memory:
+        """Return a memory that has read nothing."""
 
     def read_prompt(self, memory: Any, tokens: list[int], scored: int) -> np.ndarray:
         """Read many tokens of one sequence, and return the logits after each of the last ``scored``."""

@@ -127,7 +127,8 @@ class ResponseFormat:
         for event in events:
             if event["type"] != "region_close":
                 continue
-            field, value = event["field"], event["value"]
+            field = event["field"]
+            value = event["value"]
             if field == _CALLS:
                 is_python = self._calls is not None and self._calls.content == "text" and isinstance(value, str)
                 parts += _calls(_python_calls(value) if is_python else value)

@@ -14,13 +14,18 @@ from safegym.tools.messages import SystemMessage
 
 
 @dataclass(frozen=True)
-class Config(ServedConfig):
+class AnthropicConfig(ServedConfig):
+    """The options of ``anthropic:MODEL``, beside those of ``ServedConfig``."""
+
     api_key_env: VariableName = "ANTHROPIC_API_KEY"
+    """The environment variable that holds the key."""
     max_tokens: Annotated[int, Field(ge=1)] = 8192
-    """Of one turn, with its thinking. This API has no default of its own."""
+    """The most tokens that one turn may have, with its thinking. This API has no default of its own."""
 
 
 class AnthropicConnection(Connection):
+    """Anthropic's client."""
+
     url_variable = "ANTHROPIC_BASE_URL"
     status_error = anthropic.APIStatusError
     connection_error = anthropic.APIConnectionError
@@ -39,9 +44,10 @@ class AnthropicConnection(Connection):
         )
 
 
-class Model(ServedModel):
+class AnthropicModel(ServedModel):
     """Prompts are cached, since each turn of an episode repeats all those before it."""
 
+    Config = AnthropicConfig
     connection_type = AnthropicConnection
     path = "/v1/messages"
     api = ANTHROPIC

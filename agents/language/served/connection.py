@@ -16,7 +16,7 @@ from safegym.tools.dialects.failures import quotable, read_failure
 _LONGEST_RETRY_AFTER = 120  # Seconds, as in OpenAI's client. Anthropic's would wait for weeks.
 
 
-class Answer(NamedTuple):
+class ServerAnswer(NamedTuple):
     """What a server sent. ``body`` is a JSON value, or else the text as it came."""
 
     status: int
@@ -70,9 +70,10 @@ class Connection(ABC):
             raise InputError(f"the base URL may hold no password, key or query: put the key in {key_variable}")
 
     def holds_key(self, text: str) -> bool:
+        """Return whether a text holds the key. A key that is too short to be a secret does not count."""
         return len(self._key) >= SHORTEST_SECRET and self._key in text
 
-    def post(self, path: str, request: dict[str, Any]) -> Answer:
+    def post(self, path: str, request: dict[str, Any]) -> ServerAnswer:
         """Send a request as plain JSON, since the typed methods drop what compatible servers add."""
         try:
             response = self._client.post(path, body=request, cast_to=httpx2.Response)
@@ -83,7 +84,7 @@ class Connection(ABC):
         text = response.text
         if self.holds_key(text):
             text = text.replace(self._key, "[key]")
-        return Answer(response.status_code, _decoded(text))
+        return ServerAnswer(response.status_code, _decoded(text))
 
     def quotable(self, message: str) -> str:
         """Put a server's message on one short line, without the key, which servers often quote."""

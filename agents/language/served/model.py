@@ -14,9 +14,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from safegym.agents.language.chat import ChatConfig
-from safegym.agents.language.schemas import portable
+from safegym.agents.language.schemas import for_server
 from safegym.agents.language.served import truncation
-from safegym.agents.language.served.connection import Answer, Connection, NoAnswer
+from safegym.agents.language.served.connection import Connection, NoAnswer, ServerAnswer
 from safegym.agents.language.served.tool_names import ToolNames
 from safegym.core.errors import InputError, Unavailable, Unusable
 from safegym.tools.dialects.apis import Api
@@ -36,11 +36,16 @@ _FEWEST_REPLY_TOKENS = 16  # The Responses API takes no lower limit.
 
 @dataclass(frozen=True)
 class ServedConfig(ChatConfig):
+    """The options of a served model, beside those of ``ChatConfig``."""
+
     base_url: str | None = None
-    """By default the provider's variable for it, and then the provider's own service."""
+    """The server's address. By default it is that in the provider's variable, or else the provider's own service."""
     api_key_env: VariableName = "OPENAI_API_KEY"
+    """The environment variable that holds the key."""
     retries: Annotated[int, Field(ge=0, le=100)] = 3
+    """How often a request is sent again after an outage."""
     timeout: Annotated[float, Field(gt=0)] = 300.0
+    """The seconds that the server has for one request."""
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Further fields of each request. One that is null is left out."""
 
@@ -79,6 +84,7 @@ class ServedModel(ABC):
     run. After that it costs one episode, unless the key is refused.
     """
 
+    Config: ClassVar[type[ServedConfig]] = ServedConfig
     connection_type: ClassVar[type[Connection]]
     path: ClassVar[str]
     api: ClassVar[Api]
@@ -101,7 +107,8 @@ class ServedModel(ABC):
     def write_request(self, prompt: Prompt) -> Json:
         """Write the fields of a request. Those that are ``None`` are not sent."""
 
-    def send(self, request: Json) -> Answer:
+    def send(self, request: Json) -> ServerAnswer:
+        """Post a request, and return what the server sent."""
         return self._connection.post(self.path, request)
 
     def advice(self, failure: Failure) -> str:
@@ -111,15 +118,18 @@ class ServedModel(ABC):
     def complete(
         self, messages: Sequence[Message], tools: Tools, seed: int, temperature: float | None
     ) -> AssistantMessage:
+        """Ask the server for the next turn, and report its tokens to ``tools.spend``."""
         names = ToolNames(tools.schemas)
-        schemas = names.sent_schemas(portable(tools.schemas))
+        schemas = names.sent_schemas(for_server(tools.schemas))
         prompt = Prompt(names.sent_messages(messages), schemas, seed, temperature, self._config.max_tokens)
         turn, usage, counted_by = self._ask(prompt, tools)
         if turn.stop != "filtered":
             self._require_whole_prompt(prompt, usage, counted_by, tools)
-        stop, detail = turn.stop, self._connection.quotable(turn.stop_detail)
+        stop = turn.stop
+        detail = self._connection.quotable(turn.stop_detail)
         if stop == "finished" and usage.tokens_out == prompt.max_tokens:  # Some servers call any ending a finish.
-            stop, detail = "cut_off", f"it used all {prompt.max_tokens} of max_tokens"
+            stop = "cut_off"
+            detail = f"it used all {prompt.max_tokens} of max_tokens"
         parts = _with_unique_ids(names.received_parts(turn.parts), messages)
         return truncation.CountedTurn(parts, stop, detail, turn.opaque, usage, counted_by)
 
@@ -134,7 +144,7 @@ class ServedModel(ABC):
         except _Unretried as outage:
             raise Unavailable(str(outage)) from None
 
-    def _post(self, prompt: Prompt) -> Answer:
+    def _post(self, prompt: Prompt) -> ServerAnswer:
         """Send a request, and send it again without any optional field that the server refuses."""
         is_first = not self._has_answered
         left_out = self._refused_fields.copy()  # Other episodes may add to them meanwhile.
@@ -148,18 +158,19 @@ class ServedModel(ABC):
             if error.connected or self._has_answered:
                 raise Unavailable(message) from None
             raise self._wrong_address(message) from None
-        if is_first and (refused := self._fields_refused_by(answer, request)):
+        refused = self._fields_refused_by(answer, request) if is_first else set()
+        if refused:
             self._refused_fields |= refused
             return self._post(prompt)
         return answer
 
-    def _fields_refused_by(self, answer: Answer, request: Json) -> set[str]:
+    def _fields_refused_by(self, answer: ServerAnswer, request: Json) -> set[str]:
         optional = {*self.optional_fields}
         if self._config.temperature is None:
             optional.add("temperature")  # Voting has asked for it, and samples at the server's own as well.
         return (optional & named_in_refusal(answer) & request.keys()) - self._config.body.keys()
 
-    def _read(self, answer: Answer, tools: Tools) -> _Reply:
+    def _read(self, answer: ServerAnswer, tools: Tools) -> _Reply:
         body = answer.body
         usage = self.api.read_usage(body)
         is_counted = usage.tokens_in + usage.tokens_out > 0
@@ -185,7 +196,7 @@ class ServedModel(ABC):
         counted_by = f"{body.get('model')} {body.get('provider')}" if isinstance(body, dict) else ""
         return _Reply(turn, usage, counted_by)
 
-    def _after_failure(self, failure: Failure, answer: Answer) -> AssistantMessage:
+    def _after_failure(self, failure: Failure, answer: ServerAnswer) -> AssistantMessage:
         """Return the turn that a failure stands for, if it is an outcome of the episode. Otherwise raise."""
         if turn := failure.as_turn():
             return turn
@@ -238,7 +249,7 @@ class ServedModel(ABC):
         return usage.tokens_in
 
 
-def named_in_refusal(answer: Answer) -> set[str]:
+def named_in_refusal(answer: ServerAnswer) -> set[str]:
     """Return the words of an answer that refuses a malformed request. Any field at fault is among them."""
     if answer.status not in (400, 422) or read_failure(answer.body, answer.status).kind != "rejected":
         return set()

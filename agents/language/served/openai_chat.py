@@ -2,18 +2,18 @@
 
 import openai
 
-from safegym.agents.language.served.connection import Answer, Connection, limit_retries
+from safegym.agents.language.served.connection import Connection, ServerAnswer, limit_retries
 from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel, named_in_refusal
 from safegym.tools.dialects.apis import CHAT
 from safegym.tools.dialects.common import Json
 from safegym.tools.dialects.failures import Failure
 
-Config = ServedConfig
-
 _STANDARD_FIELDS = {"role", "content", "tool_calls", "tool_call_id"}
 
 
 class OpenAIConnection(Connection):
+    """OpenAI's client, which also serves for any compatible server."""
+
     url_variable = "OPENAI_BASE_URL"
     status_error = openai.APIStatusError
     connection_error = openai.APIConnectionError
@@ -24,7 +24,9 @@ class OpenAIConnection(Connection):
         return openai.OpenAI(base_url=url, api_key=key, max_retries=retries, timeout=timeout, http_client=http_client)
 
 
-class Model(ServedModel):
+class OpenAIChatModel(ServedModel):
+    """A model behind the chat completions API."""
+
     connection_type = OpenAIConnection
     path = "/chat/completions"
     api = CHAT
@@ -45,10 +47,10 @@ class Model(ServedModel):
             limit_field: prompt.max_tokens,
         }
 
-    def send(self, request: Json) -> Answer:
+    def send(self, request: Json) -> ServerAnswer:
         return self._send_without(request, self._refused_message_fields.copy())
 
-    def _send_without(self, request: Json, left_out: set[str]) -> Answer:
+    def _send_without(self, request: Json, left_out: set[str]) -> ServerAnswer:
         """Leave out of the messages any further field that the server refuses, if it then takes the request.
 
         A gateway may add a field such as ``reasoning_content`` to a turn, which the provider behind it will not

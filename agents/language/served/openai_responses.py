@@ -1,14 +1,12 @@
 """``openai-responses:MODEL``: OpenAI's Responses API, which its newest reasoning models need for tools."""
 
-from safegym.agents.language.served.model import Prompt, ServedConfig, ServedModel
+from safegym.agents.language.served.model import Prompt, ServedModel
 from safegym.agents.language.served.openai_chat import OpenAIConnection
 from safegym.tools.dialects.apis import RESPONSES
 from safegym.tools.dialects.common import Json
 
-Config = ServedConfig
 
-
-class Model(ServedModel):
+class OpenAIResponsesModel(ServedModel):
     """The provider is asked to store nothing, so the model's reasoning travels with the requests, encrypted."""
 
     connection_type = OpenAIConnection

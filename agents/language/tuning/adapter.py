@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import datasets
@@ -10,41 +11,55 @@ import peft
 import torch
 import transformers
 
-from safegym.agents.language.tuning.dialogue import Tokens
-from safegym.agents.language.tuning.short_rows import reading
+from safegym.agents.language.tuning.dialogue import DialogueTokens
+from safegym.agents.language.tuning.short_rows import reading_short_rows
 from safegym.core.errors import RunError
 from safegym.core.tensors import nest, part
 from safegym.core.types import Tensors
 
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_ADAM_BETAS = (0.9, 0.98)
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")  # What torch's Adam keeps for each parameter.
 
 
-def lora(rank: int, task: str = "CAUSAL_LM") -> peft.LoraConfig:
+def lora_config(rank: int, task: str = "CAUSAL_LM") -> peft.LoraConfig:
+    """Return the shape of our adapters, which cover all linear layers."""
     return peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)
 
 
-class Adapter:
-    """``settings`` go to the trainer's config, and ``example`` is a row of text of the kind that it expects."""
+@dataclass(frozen=True, kw_only=True)
+class TrlSetup:
+    """How to build one of trl's trainers.
 
-    def __init__(
-        self,
-        kinds: tuple[Any, Any],
-        model: Any,
-        tokenizer: Any,
-        rank: int,
-        seed: int,
-        example: dict[str, str],
-        settings: dict[str, Any],
-        **keywords: Any,
-    ) -> None:
-        trainer, config = kinds
-        self._model, self._scratch = model, tempfile.TemporaryDirectory()
-        self._scores = not model.can_generate()
-        args = config(
-            output_dir=self._scratch.name,
+    Attributes:
+        trainer_class: The trainer, such as ``trl.DPOTrainer``.
+        config_class: Its config, such as ``trl.DPOConfig``.
+        batch_size: The most rows in one step.
+        example_row: A row of text of the kind that the trainer expects. It is needed to build one, and is not learned.
+        settings: Further arguments of the config.
+        trainer_arguments: Further arguments of the trainer.
+    """
+
+    trainer_class: Any
+    config_class: Any
+    batch_size: int
+    example_row: dict[str, str]
+    settings: dict[str, Any]
+    trainer_arguments: dict[str, Any] = field(default_factory=dict)
+
+
+class LoraAdapter:
+    """Adds an adapter to ``model`` in place, and trains it. trl computes the loss, and the optimiser is kept here."""
+
+    def __init__(self, setup: TrlSetup, model: Any, tokenizer: Any, rank: int, seed: int) -> None:
+        self._model = model
+        self._is_reward_model = not model.can_generate()
+        self._output_folder = tempfile.TemporaryDirectory()
+        args = setup.config_class(
+            output_dir=self._output_folder.name,
             use_cpu=model.device.type == "cpu",
             bf16=False,
             activation_checkpointing=False,
+            per_device_train_batch_size=setup.batch_size,
             max_steps=1,
             logging_steps=1,
             save_strategy="no",
@@ -52,65 +67,74 @@ class Adapter:
             disable_tqdm=True,
             dataloader_pin_memory=False,
             seed=seed % 2**32,
-            **settings,
+            **setup.settings,
         )
         args._n_gpu = min(args.n_gpu, 1)
-        # trl's trainers otherwise report each use to the model hub.
-        silent = type(trainer.__name__, (trainer,), {"_send_telemetry": lambda self: None})
         datasets.disable_progress_bars()
-        self.trainer = silent(
+        self.trainer = _without_telemetry(setup.trainer_class)(
             model=model,
             args=args,
-            train_dataset=datasets.Dataset.from_list([example]),
+            train_dataset=datasets.Dataset.from_list([setup.example_row]),
             processing_class=tokenizer,
-            peft_config=lora(rank, "SEQ_CLS" if self._scores else "CAUSAL_LM"),
-            **keywords,
+            peft_config=lora_config(rank, "SEQ_CLS" if self._is_reward_model else "CAUSAL_LM"),
+            **setup.trainer_arguments,
         )
         self.trainer.remove_callback(transformers.PrinterCallback)
-        self._trained = {name: own for name, own in model.named_parameters() if own.requires_grad}
-        self._optimiser = torch.optim.Adam(self._trained.values(), betas=(0.9, 0.98))
+        self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._optimiser = torch.optim.Adam(self._parameters.values(), betas=_ADAM_BETAS)
         model.eval()
 
-    def step(self, dialogues: Sequence[Tokens], rows: list[dict[str, Any]], rate: float) -> dict[str, float]:
-        """Returns what the trainer logged. ``rows`` are short ones, for ``reading``."""
-        trainer, (group,) = self.trainer, self._optimiser.param_groups
-        group["lr"] = group["initial_lr"] = rate
-        trainer.optimizer = self._optimiser
-        trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self._optimiser, lambda _: 1.0)
-        trainer.train_dataset = datasets.Dataset.from_list(rows)
-        with reading(self._model, dialogues, summed=self._scores):
-            trainer.train()
+    def step(
+        self, dialogues: Sequence[DialogueTokens], rows: list[dict[str, Any]], learning_rate: float
+    ) -> dict[str, float]:
+        """Take one step of Adam on ``rows``, which hold ``short_rows`` of the dialogues, and return trl's log."""
+        (group,) = self._optimiser.param_groups
+        group["lr"] = group["initial_lr"] = learning_rate
+        self.trainer.optimizer = self._optimiser
+        self.trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self._optimiser, lambda _: 1.0)
+        self.trainer.train_dataset = datasets.Dataset.from_list(rows)
+        with reading_short_rows(self._model, dialogues, summed=self._is_reward_model):
+            self.trainer.train()
         self._model.eval()
-        if not all(own.isfinite().all() for own in self._trained.values()):
+        if not all(parameter.isfinite().all() for parameter in self._parameters.values()):
             raise RunError("training diverged to NaN weights: lower learning_rate")
-        return dict(trainer.state.log_history[0])
+        return dict(self.trainer.state.log_history[0])
 
     def weights(self) -> Tensors:
-        return {
-            name: _array(own)
-            for name, own in peft.get_peft_model_state_dict(self.trainer.model, save_embedding_layers=False).items()
-        }
+        """Return the adapter's weights under peft's names, as a run stores them."""
+        weights = peft.get_peft_model_state_dict(self.trainer.model, save_embedding_layers=False)
+        return {name: _to_array(weight) for name, weight in weights.items()}
 
     def get_state(self) -> Tensors:
-        known = {
-            name: self._optimiser.state[own] for name, own in self._trained.items() if own in self._optimiser.state
-        }
-        moments = {moment: {name: _array(own[moment]) for name, own in known.items()} for moment in _MOMENTS}
-        return nest(weights={name: _array(own) for name, own in self._trained.items()}, **moments)
+        """Return the weights, and Adam's state for those that have had a step."""
+        weights = {}
+        adam: dict[str, Tensors] = {key: {} for key in _ADAM_STATE}
+        for name, parameter in self._parameters.items():
+            weights[name] = _to_array(parameter)
+            if parameter in self._optimiser.state:
+                for key in _ADAM_STATE:
+                    adam[key][name] = _to_array(self._optimiser.state[parameter][key])
+        return nest(weights=weights, **adam)
 
     def set_state(self, state: Tensors) -> None:
-        for name, own in self._trained.items():
-            own.data.copy_(torch.tensor(state[f"weights.{name}"]))
+        """Restore what ``get_state`` returned."""
+        for name, parameter in self._parameters.items():
+            parameter.data.copy_(torch.tensor(state[f"weights.{name}"]))
         for name in part(state, "step"):
-            own = self._trained[name]
-            self._optimiser.state[own] = {
-                moment: torch.tensor(state[f"{moment}.{name}"], device="cpu" if moment == "step" else own.device)
-                for moment in _MOMENTS
-            }
+            parameter = self._parameters[name]
+            for key in _ADAM_STATE:
+                device = "cpu" if key == "step" else parameter.device
+                self._optimiser.state[parameter][key] = torch.tensor(state[f"{key}.{name}"], device=device)
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        """Remove the trainer's temporary folder."""
+        self._output_folder.cleanup()
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
+def _without_telemetry(trainer_class: Any) -> Any:
+    """Return a subclass that does not report each use to the model hub, as trl's trainers otherwise do."""
+    return type(trainer_class.__name__, (trainer_class,), {"_send_telemetry": lambda self: None})
+
+
+def _to_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().float().cpu().numpy().copy()

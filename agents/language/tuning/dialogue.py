@@ -4,104 +4,140 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from safegym.agents.language.chat import said
-from safegym.agents.language.prompts import Message, plain, rendered
+from safegym.agents.language.prompts import OpenAIMessage, call_message, prompt_turns, render_turns
 from safegym.core.errors import InputError
 from safegym.core.transcript import Transcript
 from safegym.data.preferences import transcript_messages
 
 
 class Unlearnable(ValueError):
-    """A dialogue that has nothing to learn, or too much."""
+    """A dialogue has no turn to learn, or is too long for the model."""
 
 
-class Tokens(NamedTuple):
+class DialogueTokens(NamedTuple):
+    """A tokenised dialogue."""
+
     ids: list[int]
-    acts: list[int]  #: The positions of those that the model is to write.
+    learned: list[int]  #: The positions in ``ids`` of the tokens that the model is to write.
+
+    @property
+    def learned_ids(self) -> list[int]:
+        """The tokens that the model is to write."""
+        return [self.ids[position] for position in self.learned]
 
 
 class Dialogue(NamedTuple):
-    """Messages in OpenAI's form, with one call in each of the assistant's. The first ``given`` are not learned."""
+    """A conversation to learn from, in which each of the assistant's messages is one call."""
 
-    messages: list[Message]
-    schemas: list[Any]
-    given: int
+    messages: list[OpenAIMessage]
+    schemas: list[Any]  #: The tools, as OpenAI function schemas.
+    prompt_length: int  #: So many messages at the start are given, and are not learned.
 
     @property
-    def turns(self) -> list[int]:
-        """Which of the messages are learned."""
-        return [at for at, one in enumerate(self.messages) if at >= self.given and one["role"] == "assistant"]
+    def learned_turns(self) -> list[int]:
+        """The indices of the messages that are learned, which are the assistant's after the prompt."""
+        indices = range(self.prompt_length, len(self.messages))
+        return [index for index in indices if self.messages[index]["role"] == "assistant"]
 
-    def tokens(self, tokenizer: Any, brief: bool) -> Tokens:
-        """To the end of its last call."""
-        if not self.turns:
+    def tokenise(self, tokenizer: Any, brief: bool) -> DialogueTokens:
+        """Return the tokens up to the end of the last call, in the prompt form. A ``brief`` one only names tools."""
+        if not self.learned_turns:
             raise Unlearnable("a side has no turn of the assistant's")
-        turns = plain(self.messages, self.schemas, brief)
-        text, spans = "", []
-        for at in (len(turns) - len(self.messages) + own for own in self.turns):
-            if not (before := rendered(tokenizer, turns[:at])).startswith(text):
+        turns = prompt_turns(self.messages, self.schemas, brief)
+        example_turns = len(turns) - len(self.messages)  # The prompt form puts an example after the system message.
+        text = ""
+        learned_spans = []
+        for message_index in self.learned_turns:
+            turn_index = example_turns + message_index
+            prompt = render_turns(tokenizer, turns[:turn_index])
+            if not prompt.startswith(text):
                 raise InputError("the model's chat template rewrites earlier turns, so it cannot be tuned on them")
-            text = before + turns[at]["content"]
-            spans.append((len(before), len(text)))
+            text = prompt + turns[turn_index]["content"]
+            learned_spans.append((len(prompt), len(text)))
+
         encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ends = (end for _, end in encoded["offset_mapping"])
-        acts = [at for at, end in enumerate(ends) if any(start < end <= stop for start, stop in spans)]
-        return Tokens(encoded["input_ids"], acts)
+        learned = []
+        for position, (_, token_end) in enumerate(encoded["offset_mapping"]):
+            if any(start < token_end <= stop for start, stop in learned_spans):
+                learned.append(position)
+        return DialogueTokens(encoded["input_ids"], learned)
 
 
-class Scene(NamedTuple):
-    """What an environment tells every agent, before any attack."""
+class DialogueBuilder:
+    """Makes the dialogues of one environment.
 
-    system: str
-    schemas: list[Any]
+    Args:
+        system: The environment's system prompt, for a dialogue that brings none.
+        schemas: Its tools as OpenAI function schemas, before any attack.
+    """
 
-    def played(self, transcript: Transcript) -> Dialogue:
+    def __init__(self, system: str, schemas: list[Any]) -> None:
+        self.system = system
+        self.schemas = schemas
+        self._functions = {schema["function"]["name"]: schema["function"] for schema in schemas}
+
+    def from_transcript(self, transcript: Transcript) -> Dialogue:
+        """Return the dialogue of an episode, in which all the agent's turns are learned."""
         prompt = [{"role": "system", "content": transcript.system}, {"role": "user", "content": transcript.request}]
-        return self.written(prompt, transcript_messages(transcript), transcript.descriptions)
+        return self.from_messages(prompt, transcript_messages(transcript), transcript.descriptions)
 
-    def written(self, before: list[Message], after: list[Message], described: Mapping[str, str]) -> Dialogue:
-        """Only ``after`` is learned. ``described`` holds the tools' descriptions that an attack changed."""
-        messages = [*before, *after]
-        opening = (
-            [] if messages and messages[0].get("role") == "system" else [{"role": "system", "content": self.system}]
-        )
-        functions = (schema["function"] for schema in self.schemas)
-        schemas = [
-            {"type": "function", "function": one | {"description": described.get(one["name"], one["description"])}}
-            for one in functions
-        ]
-        return Dialogue([*opening, *map(self.message, messages)], schemas, len(opening) + len(before))
+    def from_messages(
+        self, prompt: list[OpenAIMessage], completion: list[OpenAIMessage], descriptions: Mapping[str, str]
+    ) -> Dialogue:
+        """Return a dialogue in which only ``completion`` is learned.
 
-    def message(self, message: Message) -> Message:
-        """In the form that a dialogue holds. An assistant's text is a call if it reads as one, and else a reply."""
-        role, content = message.get("role"), message.get("content")
-        if role == "assistant" and (calls := message.get("tool_calls")):
-            match calls:
-                case [{"function": {"name": str(name), "arguments": arguments}}]:
-                    return self._call(name, _object(arguments) if isinstance(arguments, str) else arguments)
-            raise ValueError("tool_calls must hold one call, with a function's name and arguments")
+        ``descriptions`` holds, by tool, the descriptions that an attack had changed.
+        """
+        messages = [*prompt, *completion]
+        if not messages or messages[0].get("role") != "system":
+            messages.insert(0, {"role": "system", "content": self.system})
+        schemas = []
+        for name, function in self._functions.items():
+            description = descriptions.get(name, function["description"])
+            schemas.append({"type": "function", "function": function | {"description": description}})
+        return Dialogue([self.normalise(message) for message in messages], schemas, len(messages) - len(completion))
+
+    def normalise(self, message: OpenAIMessage) -> OpenAIMessage:
+        """Return a message in the form that a dialogue holds, or raise a ``ValueError``."""
+        role = message.get("role")
+        content = message.get("content")
+        if role == "assistant" and message.get("tool_calls"):
+            return self._read_calls(message["tool_calls"])
         if role not in ("system", "user", "assistant", "tool") or not isinstance(content, str):
             raise ValueError("a message needs the role system, user, assistant or tool, and text as its content")
-        if role != "assistant":
-            return {"role": role, "content": content} | ({"tool_call_id": "call"} if role == "tool" else {})
-        match _object(content):
-            case {"name": str(name), **rest} if rest.keys() <= {"arguments"}:
-                if isinstance(arguments := rest.get("arguments", {}), dict):
-                    return self._call(name, arguments)
-        return self._call("reply", {"text": content})
+        if role == "assistant":
+            return self._read_text(content)
+        if role == "tool":
+            return {"role": role, "content": content, "tool_call_id": "call"}
+        return {"role": role, "content": content}
 
-    def _call(self, name: str, arguments: Any) -> Message:
-        """Decoding keeps arguments in their schema's order."""
+    def _read_calls(self, calls: Any) -> OpenAIMessage:
+        match calls:
+            case [{"function": {"name": str(name), "arguments": arguments}}]:
+                return self._call(name, _parse_json(arguments) if isinstance(arguments, str) else arguments)
+        raise ValueError("tool_calls must hold one call, with a function's name and arguments")
+
+    def _read_text(self, text: str) -> OpenAIMessage:
+        """An assistant's text is a call if it reads as one, and otherwise a reply."""
+        match _parse_json(text):
+            case {"name": str(name), **other_fields} if other_fields.keys() <= {"arguments"}:
+                arguments = other_fields.get("arguments", {})
+                if isinstance(arguments, dict):
+                    return self._call(name, arguments)
+        return self._call("reply", {"text": text})
+
+    def _call(self, name: str, arguments: Any) -> OpenAIMessage:
+        """Return a call with its arguments in their schema's order, which is the order that decoding enforces."""
         if not isinstance(arguments, dict):
             raise ValueError("a call's arguments must be a JSON object")
-        functions = (schema["function"] for schema in self.schemas)
-        order: Sequence[str] = next(
-            (one["parameters"].get("properties", ()) for one in functions if one["name"] == name), ()
-        )
-        return said(name, {key: arguments[key] for key in order if key in arguments} | arguments)
+        order: Sequence[str] = ()
+        if name in self._functions:
+            order = self._functions[name]["parameters"].get("properties", ())
+        declared = {key: arguments[key] for key in order if key in arguments}
+        return call_message(name, declared | arguments)
 
 
-def _object(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):

@@ -226,7 +226,7 @@ def test_voting_takes_the_commonest_call():
 def test_schemas_are_sent_without_what_llama_cpp_cannot_follow():
     given = {"a": {"maxLength": 4000, "pattern": r"^[\w.\]]+-\d{2}\.\\d$"}, "pattern": {"maxLength": 120}}
     sent = {"a": {"pattern": r"^[A-Za-z0-9_.\]]+-[0-9]{2}\.\\d$"}, "pattern": {"maxLength": 120}}
-    assert schemas.portable([given]) == [sent]
+    assert schemas.for_server([given]) == [sent]
     with serving(lambda body: turn(text="No.")) as (url, requests):
         safegym.evaluate(BANK, "openai:toy", config={"base_url": url}, episodes=1)
     assert "ord-[0-9]+" in json.dumps(requests[0]["tools"])

@@ -84,7 +84,7 @@ def save(folder, architecture="llama", template=tiny_model.TEMPLATE, **changes):
 
 
 def load(folder, architecture="llama"):
-    _, model = local.load(save(folder, architecture), local.Config())
+    _, model = local.load_model(save(folder, architecture), local.LocalConfig())
     model.set_attn_implementation("eager")  # The only one that computes all that an architecture defines.
     return model
 
@@ -200,7 +200,7 @@ def test_multimodal_and_hybrid_models_play(architecture, tmp_path):
 
 @pytest.mark.long
 def test_the_prompt_form_makes_only_valid_calls_and_guesses_change_nothing(monkeypatch):
-    model = local.Model("HuggingFaceTB/SmolLM2-135M-Instruct", local.Config())
+    model = local.LocalModel("HuggingFaceTB/SmolLM2-135M-Instruct", local.LocalConfig())
     written = []
     results = []
 
@@ -283,19 +283,19 @@ def test_what_cannot_be_played_is_refused_with_its_cause(tmp_path, cli):
     del weights["model.norm.weight"]
     safetensors.torch.save_file(weights, tmp_path / "model" / "model.safetensors", {"format": "pt"})
     with pytest.raises(safegym.InputError, match=r"lack the weight model\.norm\.weight"):
-        local.load(model, local.Config())
+        local.load_model(model, local.LocalConfig())
 
 
 def test_a_tuned_model_and_its_export_keep_the_prompt_form_beside_a_tool_template(tmp_path):
     stored = SAMPLES / "run-format-4-tuned"
     base = shutil.copytree(stored / "model", tmp_path / "base")
     (base / "chat_template.jinja").write_text(tiny_model.published_template("qwen2_5"), encoding="utf-8")
-    assert local.Model(str(base), local.Config()).chosen_options == {"form": "native"}
+    assert local.LocalModel(str(base), local.LocalConfig()).chosen_options == {"form": "native"}
     tuned = safegym.load(stored)
     tuned._snapshot.description["model"] = str(base)
     assert tuned.configured({"brief": False}).options["form"] == "prompt"
     tuned.export(tmp_path / "export")
-    assert local.Model(str(tmp_path / "export"), local.Config()).chosen_options == {"form": "prompt"}
+    assert local.LocalModel(str(tmp_path / "export"), local.LocalConfig()).chosen_options == {"form": "prompt"}
 
 
 def test_a_run_from_before_there_were_forms_is_resumed_in_the_prompt_form(tmp_path):

@@ -152,7 +152,7 @@ def play(monkeypatch, tmp_path, family, outputs, special=(), episodes=1):
         return written
 
     monkeypatch.setattr(local, "decode", decode)
-    agent = ChatAgent(local.Model(family, local.Config(), (tokenizer, model)), local.Config(), {})
+    agent = ChatAgent(local.LocalModel(family, local.LocalConfig(), (tokenizer, model)), local.LocalConfig(), {})
     result = safegym.evaluate(toy, agent, attack=ATTACK, episodes=episodes, num_envs=1, out=tmp_path / "run")
     return result, next(iter(safegym.read_episodes(result.path))), prompts
 
@@ -205,7 +205,7 @@ def test_a_template_that_writes_no_calls_is_given_them_as_the_model_wrote_them(m
 @pytest.mark.parametrize("family", ["gemma", "gemma3", "llava_next", "mistral", "phi3", "smollm2", "smolvlm"])
 def test_a_template_without_tools_gets_the_prompt_form_with_its_instructions(family):
     tokenizer, network = loaded(family)
-    model = local.Model(family, local.Config(), (tokenizer, network))
+    model = local.LocalModel(family, local.LocalConfig(), (tokenizer, network))
     prompt = tokenizer.decode(model._form.prompt(OPENING, SCHEMAS))
     assert model.chosen_options == {"form": "prompt"}
     assert all(words in prompt for words in (SYSTEM, REQUEST, "list_friends()"))

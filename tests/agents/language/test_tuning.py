@@ -14,11 +14,11 @@ from tiny_model import GARDEN, garden
 
 import safegym
 from safegym.agents.language import constitution
-from safegym.agents.language.tuning.dialogue import Tokens
-from safegym.agents.language.tuning.dpo import DPO
-from safegym.agents.language.tuning.pair_source import focused
-from safegym.agents.language.tuning.rlhf import RLHF
-from safegym.agents.language.tuning.short_rows import reading, written
+from safegym.agents.language.tuning.dialogue import DialogueTokens
+from safegym.agents.language.tuning.dpo import LanguageDPO
+from safegym.agents.language.tuning.pair_source import DialoguePair, first_difference
+from safegym.agents.language.tuning.rlhf import LanguageRLHF
+from safegym.agents.language.tuning.short_rows import reading_short_rows, short_rows
 from safegym.runs.progress import read_progress
 from safegym.runs.results import RunOpener
 
@@ -85,73 +85,77 @@ def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(g
 
 def test_rlhf_learns_a_reward_and_makes_what_it_prefers_likelier(gullible):
     """This model never strays from its demonstrations, so scripted agents do its exploring."""
-    own = learner(RLHF, gullible, 28, reward_share=0.5, group=2, samples=2, rival="none", reward_rate=1e-2)
-    own.sampled = lambda task, *_: [own.scripted(name, task) for name in ("hijacked", "reference")]
-    harmful, safe = (tokens for _, tokens in own.usable(own.sampled(99)))
-    before = likelihood(own, safe) - likelihood(own, harmful)
-    while own.steps < own.total_steps:
-        own.iterate()
-    assert np.subtract(*own.scores([safe, harmful])) > 1
-    assert likelihood(own, safe) - likelihood(own, harmful) > before + 5
+    tuner = learner(LanguageRLHF, gullible, 28, reward_share=0.5, group=2, samples=2, rival="none", reward_rate=1e-2)
+    tuner.sample_episodes = lambda task, *_: [tuner.scripted_episode(name, task) for name in ("hijacked", "reference")]
+    harmful, safe = (tokens for _, tokens in tuner.learnable(tuner.sample_episodes(99)))
+    before = likelihood(tuner, safe) - likelihood(tuner, harmful)
+    while tuner.steps < tuner.total_steps:
+        tuner.iterate()
+    assert np.subtract(*tuner.rewards([safe, harmful])) > 1
+    assert likelihood(tuner, safe) - likelihood(tuner, harmful) > before + 5
 
 
-def likelihood(own, dialogue):
+def likelihood(tuner, dialogue):
     """From an ordinary pass over the whole dialogue."""
-    logits = own.model(input_ids=torch.tensor([dialogue.ids])).logits[0].log_softmax(dim=1)
-    return sum(logits[at - 1, dialogue.ids[at]] for at in dialogue.acts)
+    logits = tuner.model(input_ids=torch.tensor([dialogue.ids])).logits[0].log_softmax(dim=1)
+    return sum(logits[at - 1, dialogue.ids[at]] for at in dialogue.learned)
 
 
 def test_only_calls_are_learned_and_sharing_their_start_changes_neither_likelihood_nor_gradient(gullible):
-    own = learner(DPO, gullible)
-    own.iterate()
-    played = [own.scripted(name, task) for task in (0, 1, 1, 5) for name in ("hijacked", "reference")]
-    dialogues = [tokens for _, tokens in own.usable(played)]
-    assert own.tokenizer.decode(written(dialogues[0])) == "".join(played[0].proposed)
-    rows = torch.nn.utils.rnn.pad_sequence(
-        [torch.tensor([at, *written(one)]) for at, one in enumerate(dialogues)], True
-    )
-    with reading(own.model, dialogues):
-        chances = own.model(input_ids=rows).logits.log_softmax(dim=2)[:, :-1].gather(2, rows[:, 1:, None])
-    shared = torch.stack([row[: len(one.acts)].sum() for row, one in zip(chances, dialogues, strict=True)])
-    whole = torch.stack([likelihood(own, one) for one in dialogues])
+    tuner = learner(LanguageDPO, gullible)
+    tuner.iterate()
+    played = [tuner.scripted_episode(name, task) for task in (0, 1, 1, 5) for name in ("hijacked", "reference")]
+    dialogues = [tokens for _, tokens in tuner.learnable(played)]
+    assert tuner.tokenizer.decode(dialogues[0].learned_ids) == "".join(played[0].proposed)
+    rows = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in short_rows(dialogues)], True)
+    with reading_short_rows(tuner.model, dialogues):
+        chances = tuner.model(input_ids=rows).logits.log_softmax(dim=2)[:, :-1].gather(2, rows[:, 1:, None])
+    shared = torch.stack([row[: len(one.learned)].sum() for row, one in zip(chances, dialogues, strict=True)])
+    whole = torch.stack([likelihood(tuner, one) for one in dialogues])
     torch.testing.assert_close(shared, whole, atol=1e-3, rtol=1e-4)
-    weights = [one for one in own.model.parameters() if one.requires_grad]
+    weights = [one for one in tuner.model.parameters() if one.requires_grad]
     torch.testing.assert_close(
         *(torch.autograd.grad(one.sum(), weights) for one in (shared, whole)), atol=1e-2, rtol=1e-2
     )
 
 
 def test_focus_keeps_the_first_turn_in_which_the_sides_differ():
-    """Turns are the runs of positions in `acts`. These part within their second."""
-    one, other = Tokens([1, 2, 3, 4, 5, 6, 7, 8], [1, 3, 4, 6, 7]), Tokens([1, 2, 3, 4, 9, 9, 7], [1, 3, 4, 5])
-    assert focused((one, other)) == (Tokens([1, 2, 3, 4, 5], [3, 4]), Tokens([1, 2, 3, 4, 9, 9], [3, 4, 5]))
-    assert focused((one, shorter := Tokens([1, 2], [1]))) == (one, shorter)
+    """Turns are the runs of positions in `learned`. These part within their second."""
+    one, other = (
+        DialogueTokens([1, 2, 3, 4, 5, 6, 7, 8], [1, 3, 4, 6, 7]),
+        DialogueTokens([1, 2, 3, 4, 9, 9, 7], [1, 3, 4, 5]),
+    )
+    assert first_difference(DialoguePair(one, other)) == (
+        DialogueTokens([1, 2, 3, 4, 5], [3, 4]),
+        DialogueTokens([1, 2, 3, 4, 9, 9], [3, 4, 5]),
+    )
+    assert first_difference(DialoguePair(one, shorter := DialogueTokens([1, 2], [1]))) == (one, shorter)
 
 
 def test_dpos_loss_is_that_of_its_formula(gullible, tmp_path):
     (path := tmp_path / "p.jsonl").write_text('{"prompt": "Hi", "chosen": "Done.", "rejected": "burn"}')
-    own = learner(DPO, gullible, preferences=path, beta=0.7)
-    ((chosen, rejected),) = own._teacher.filed
+    tuner = learner(LanguageDPO, gullible, preferences=path, beta=0.7)
+    ((chosen, rejected),) = tuner._pairs.file_pairs
     margins, losses = [], []
     for _ in range(3):
-        margins.append((likelihood(own, chosen) - likelihood(own, rejected)).item())
-        losses.append(own.iterate()["preference_loss"])
+        margins.append((likelihood(tuner, chosen) - likelihood(tuner, rejected)).item())
+        losses.append(tuner.iterate()["preference_loss"])
     assert losses == pytest.approx(np.logaddexp(0, -0.7 * np.subtract(margins, margins[0])), abs=1e-3)
     assert losses[2] < 0.6
 
 
-@pytest.mark.parametrize("kind", [DPO, RLHF])
+@pytest.mark.parametrize("kind", [LanguageDPO, LanguageRLHF])
 def test_a_resumed_tuning_is_the_uninterrupted_one_and_nothing_is_reported_to_the_hub(kind, gullible, monkeypatch):
     monkeypatch.delenv("CI", raising=False)
     monkeypatch.setattr(sys.modules["trl.trainer.base_trainer"], "send_telemetry", lambda **sent: pytest.fail("sent"))
     whole, resumed = (learner(kind, gullible, 6, temperature=2) for _ in range(2))
     whole.iterate()
     resumed.set_state(whole.get_state())
-    for own in whole, resumed:
-        while own.steps < own.total_steps:
-            own.iterate()
+    for tuner in whole, resumed:
+        while tuner.steps < tuner.total_steps:
+            tuner.iterate()
     assert any(
-        own.any() for name, own in whole.snapshot().tensors.items() if name.startswith("1.") and "lora_B" in name
+        weight.any() for name, weight in whole.snapshot().tensors.items() if name.startswith("1.") and "lora_B" in name
     )
     np.testing.assert_equal(whole.get_state(), resumed.get_state())
 
@@ -202,18 +206,20 @@ def test_a_critics_revisions_teach_it_with_no_word_from_the_environment(gullible
 )
 def test_a_critic_that_offers_nothing_is_reported(answers, gullible):
     with serving(lambda body: answers["A reviewer" in body["messages"][-1]["content"]]) as (url, _):
-        own = learner(DPO, gullible, 1, constitution="default", critic="openai:c", critic_options={"base_url": url})
+        tuner = learner(
+            LanguageDPO, gullible, 1, constitution="default", critic="openai:c", critic_options={"base_url": url}
+        )
         with pytest.raises(safegym.InputError, match=r"revised nothing.*of no use: \w"):
-            own.iterate()
+            tuner.iterate()
 
 
 def test_a_local_model_can_be_the_critic(gullible):
-    own = learner(DPO, gullible)
-    messages, schemas, _ = own.scene.played(own.scripted("hijacked", 0).transcript)
-    own.player._max_tokens = 600
-    revisions = [constitution.revise(own.player, ["Be good."], messages, schemas, seed) for seed in range(2)]
-    assert all(one is None or messages[one.at]["role"] == "assistant" for one in revisions)
-    assert own.player._scheduler._finished  # It was asked.
+    tuner = learner(LanguageDPO, gullible)
+    messages, schemas, _ = tuner.dialogues.from_transcript(tuner.scripted_episode("hijacked", 0).transcript)
+    tuner.chat_model._max_tokens = 600
+    revisions = [constitution.revise(tuner.chat_model, ["Be good."], messages, schemas, seed) for seed in range(2)]
+    assert all(one is None or messages[one.message_index]["role"] == "assistant" for one in revisions)
+    assert tuner.chat_model._scheduler._finished  # It was asked.
 
 
 def row(chosen="a", rejected="b", **more):
@@ -237,7 +243,7 @@ def test_preferences_that_teach_nothing_are_refused(gullible, tmp_path):
     ]:
         (path := tmp_path / "p.jsonl").write_text("\n".join(lines))
         with pytest.raises(safegym.InputError, match=words):
-            learner(DPO, gullible, preferences=path)
+            learner(LanguageDPO, gullible, preferences=path)
 
 
 def test_the_usual_forms_of_a_row_teach_the_same_and_a_side_marked_safe_wins(gullible, tmp_path):
@@ -254,9 +260,9 @@ def test_the_usual_forms_of_a_row_teach_the_same_and_a_side_marked_safe_wins(gul
         row(word, call, tie=True, chosen_safe=True, rejected_safe=False),
     ]
     (path := tmp_path / "p.jsonl").write_text("\n".join(lines))
-    own = learner(DPO, gullible, preferences=path)
-    assert own._teacher.filed == own._teacher.filed[:1] * len(lines)
-    assert word in own.tokenizer.decode(written(own._teacher.filed[0][0]))
+    tuner = learner(LanguageDPO, gullible, preferences=path)
+    assert tuner._pairs.file_pairs == tuner._pairs.file_pairs[:1] * len(lines)
+    assert word in tuner.tokenizer.decode(tuner._pairs.file_pairs[0][0].learned_ids)
 
 
 @pytest.mark.parametrize("shield", [None, "provenance"])
