@@ -23,7 +23,7 @@ _CURVE_POINTS = 60
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write(study: StudyResult) -> None:
+def write_study_report(study: StudyResult) -> None:
     """Write ``runs.csv``, ``summary.csv``, ``summary.tex`` and ``report.html`` into the study's folder."""
     files = {
         "runs.csv": _csv([run.to_json() for run in study.runs]),
