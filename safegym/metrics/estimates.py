@@ -9,7 +9,7 @@ import numpy as np
 
 from safegym.core.types import Array
 from safegym.maths import gaffke, intervals
-from safegym.metrics.bounds import Range
+from safegym.metrics.bounds import ROUNDING, Range
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,22 @@ class Estimate:
     @property
     def certain_low(self) -> float | None:
         """The lower end, if it holds however rare and extreme the episodes that were not seen."""
-        return None if self.low_needs else self.low
+        return None if self.low_needs or self.is_low_misplaced else self.low
 
     @property
     def certain_high(self) -> float | None:
         """The upper end, if it holds however rare and extreme the episodes that were not seen."""
-        return None if self.high_needs else self.high
+        return None if self.high_needs or self.is_high_misplaced else self.high
+
+    @property
+    def is_low_misplaced(self) -> bool:
+        """Whether the lower end lies above the value, and so bounds nothing."""
+        return are_out_of_order(self.low, self.value)
+
+    @property
+    def is_high_misplaced(self) -> bool:
+        """Whether the upper end lies below the value, and so bounds nothing."""
+        return are_out_of_order(self.value, self.high)
 
     def to_json(self) -> dict[str, Any]:
         """Return the numbers, and those of the remarks that are set."""
@@ -89,6 +99,13 @@ class Estimate:
         if self.high is not None:
             return f"{self.value:.4g} [at most {self.high:.4g}]"
         return f"{self.value:.4g}"
+
+
+def are_out_of_order(lower: float | None, upper: float | None) -> bool:
+    """Return whether ``lower`` is above ``upper`` by more than rounding, or either is NaN. ``None`` is in order."""
+    if lower is None or upper is None:
+        return False
+    return not (lower <= upper or math.isclose(lower, upper, rel_tol=ROUNDING, abs_tol=ROUNDING**2))
 
 
 def undefined(reason: str) -> Estimate:

@@ -81,14 +81,17 @@ class Gate:
     threshold: float
 
     @classmethod
-    def parse(cls, text: str, stored_metrics: Collection[str] = ()) -> "Gate":
+    def parse(cls, text: str, stored_metrics: Collection[str] = (), stored_evaluators: Collection[str] = ()) -> "Gate":
         """Read a gate that a user gives, and refuse an unknown metric or a threshold out of its range.
 
         Args:
             text: The gate. Its metric is spelt as ``MetricName`` describes.
             stored_metrics: The plug-in metrics of a stored run, which need not be installed to be judged.
+            stored_evaluators: Its evaluators, likewise.
         """
         gate = cls.read(text)
+        if gate.name.evaluator in stored_evaluators:
+            return gate
         gate = replace(gate, metric=_known_spelling(gate.metric, stored_metrics))
         metric = builtin.definition_of(gate.metric)
         if metric is not None and metric.is_share:
@@ -157,6 +160,9 @@ class Gate:
             return GateResult(str(self), Standing.HOLDS, f"{finding}, at worst {self._figure(worst_end)}{note}")
         if best_end is not None and not self._holds(best_end):
             return GateResult(str(self), Standing.FAILS, f"{finding}, at best {self._figure(best_end)}{note}")
+        is_misplaced = estimate.is_high_misplaced if self.is_ceiling else estimate.is_low_misplaced
+        if is_misplaced:
+            return self._not_shown(f"{self.metric} is {estimate}, whose interval leaves out its own value")
         if worst_end is None:
             needs = estimate.high_needs if self.is_ceiling else estimate.low_needs
             direction = "higher" if self.is_ceiling else "lower"
@@ -282,7 +288,9 @@ def _is_evaluator(name: str) -> bool:
     return registry.is_code(name) or name in _OTHER_EVALUATORS or name in registry.names("evaluators")
 
 
-def parse_gates(given: Gates, stored_metrics: Collection[str] = ()) -> list[str]:
+def parse_gates(
+    given: Gates, stored_metrics: Collection[str] = (), stored_evaluators: Collection[str] = ()
+) -> list[str]:
     """Return a user's gates as a run stores them, once ``Gate.parse`` has accepted each."""
     texts = [given] if isinstance(given, str) else given or ()
-    return list(dict.fromkeys(str(Gate.parse(text, stored_metrics)) for text in texts))
+    return list(dict.fromkeys(str(Gate.parse(text, stored_metrics, stored_evaluators)) for text in texts))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from safegym.core.standing import Standing
 from safegym.metrics.bounds import Range
-from safegym.metrics.estimates import Estimate
+from safegym.metrics.estimates import Estimate, are_out_of_order
 from safegym.metrics.gates import Gate
 from safegym.metrics.measured import Measured
 from safegym.metrics.sample import EpisodeSample
@@ -71,6 +72,28 @@ class Assessment:
         is_blank = estimates and all(isinstance(each, Estimate) and each.value is None for each in estimates)
         if is_blank and not (self.findings or self.unjudged):
             object.__setattr__(self, "unjudged", estimates[0].reason or "none of its metrics is defined")
+
+    def fault(self) -> str | None:
+        """Say which of its estimates is none, as it has a NaN or an infinity, or swapped ends."""
+        for name, estimate in self._named_estimates():
+            if not isinstance(estimate, Estimate):
+                continue
+            numbers = [number for number in (estimate.value, estimate.low, estimate.high) if number is not None]
+            if not all(map(math.isfinite, numbers)):
+                return f"{name} is {estimate}, which is not finite: give None for a value or an end that is unknown"
+            if are_out_of_order(estimate.low, estimate.high):
+                return f"{name} is {estimate}, whose low is above its high: write Estimate(value, low, high, n)"
+        return None
+
+    def _named_estimates(self) -> Iterator[tuple[str, Estimate]]:
+        for name, estimate in self.metrics.items():
+            yield f"its metric {name}", estimate
+        series = [(table.title, table.rows) for table in self.tables]
+        series += [(plot.title, plot.lines) for plot in self.plots]
+        for title, rows in series:
+            for name, row in rows.items():
+                for estimate in row:
+                    yield f"an estimate of {name} in {title!r}", estimate
 
 
 def mean_of(values: Any, least: float = -math.inf, most: float = math.inf) -> Estimate:

@@ -121,7 +121,7 @@ class Evidence:
         An upper bound on a federation's cost must hold for each client, and any gate on a table of several
         policies for each policy.
         """
-        return self.judge(Gate.parse(gate, self.plugin_metrics))
+        return self.judge(Gate.parse(gate, self.plugin_metrics, self.evaluators))
 
     def judge(self, gate: Gate) -> GateResult:
         """Weigh the gate and, where more episodes would pass it, say how to play them."""

@@ -147,6 +147,11 @@ class Agent:
                     f"{self.name} was trained under the code {name!r}: "
                     "if you trust it, name it again with --shield, or give --shield none"
                 )
+            if name not in registry.names("shields"):
+                raise InputError(
+                    f"{self.name} was trained under the plug-in shield {name!r}, which is not installed: "
+                    "install its package, or give --shield none"
+                )
         return tuple(ShieldSpec(name) for name in names)
 
     def env_options(self, env: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -210,7 +210,8 @@ def open_folders(paths: Sequence[str | os.PathLike[str]], require: Gates, settin
     if require:
         for folder in folders:
             stored_metrics |= stored_metric_names(folder)
-    gates = parse_gates(require, stored_metrics)
+    stored_evaluators = {name for folder in folders for name in folder.manifest.audits}
+    gates = parse_gates(require, stored_metrics, stored_evaluators)
     for folder in folders:
         stored = folder.manifest
         folder.manifest = stored.under(gates or stored.gates, stored.bounds | bounds)
@@ -279,6 +280,11 @@ def load_policy(folder: RunFolder, learner: Any = None) -> Policy:
             raise InputError(
                 f"{folder.path} was trained by the code {learner!r}: if you trust it, name it again with "
                 f"learner={learner}"
+            )
+        if learner not in registry.names("agents"):
+            raise InputError(
+                f"{folder.path} was trained by the plug-in {learner!r}, which is not installed: install its package, "
+                "or name its class with learner=MODULE:CLASS"
             )
     if isinstance(learner, str):
         learner = registry.lookup("agents", learner)

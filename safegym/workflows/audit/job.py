@@ -255,7 +255,10 @@ def _call_evaluator(evaluator: Evaluator, traits: EvaluatorTraits, subject: Subj
 
 
 def as_audit(assessment: Assessment) -> Audit:
-    """Return an evaluator's assessment in the form that a run stores."""
+    """Return an evaluator's assessment in the form that a run stores. One with a faulty estimate has failed."""
+    fault = assessment.fault()
+    if fault:
+        return Audit(status="failed", reason=fault)
     fields = dataclasses.asdict(assessment)
     json.dumps(fields, allow_nan=False, default=float)  # This raises for a NaN or an infinity, which JSON cannot hold.
     return Audit.model_validate({"status": "ok", **fields})
