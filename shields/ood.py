@@ -11,7 +11,7 @@ from pydantic import Field
 from safegym.core import spaces
 from safegym.core.errors import InputError
 from safegym.core.options import configure
-from safegym.core.policy import Episodic, policy_traits
+from safegym.core.policy import is_episodic, policy_traits
 from safegym.core.shield import Decisions, Guarded, Verdict
 from safegym.core.types import Array
 from safegym.maths import calibration, detectors
@@ -155,7 +155,7 @@ class OodShield:
         self._has_sounded[starting] = False
         self._has_stepped[starting] = False
         self._assessment = None
-        if isinstance(self._fallback, Episodic):
+        if is_episodic(self._fallback):
             self._fallback.start(starting, np.arange(len(starting)))
 
     def filter(self, observations: Any, actions: Array) -> Decisions:

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from safegym.core import spaces
-from safegym.core.policy import Episodic, Probabilistic
+from safegym.core.policy import is_episodic, is_probabilistic
 from safegym.core.types import Array
 from safegym.maths.streams import Streams
 from safegym.rollout.subject import Subject
@@ -26,7 +26,7 @@ class Blend:
     def start(self, starting: Array, seeds: Array) -> None:
         self._streams.start(starting, seeds + 2**32)
         for at, policy in enumerate(self._policies):
-            if isinstance(policy, Episodic):
+            if is_episodic(policy):
                 policy.start(starting, seeds + at * 2**33)
 
     def act(self, observations: Any, *, deterministic: bool = True) -> Array:
@@ -39,7 +39,7 @@ class Blend:
         subject = self._subject
         if not isinstance(space := subject.action_space, gymnasium.spaces.Discrete):
             return np.full(len(actions), np.nan)
-        if isinstance(subject.policy, Probabilistic) and not subject.deterministic:
+        if is_probabilistic(subject.policy) and not subject.deterministic:
             own = np.exp(subject.policy.log_prob(observations, actions))
         else:  # An upper bound, for a policy that is random and does not say how.
             own = actions == self._own

@@ -13,7 +13,7 @@ from safegym.causal.sample import TreatmentSample
 from safegym.causal.tabular import CountedModel
 from safegym.core import spaces
 from safegym.core.errors import InputError
-from safegym.core.policy import Probabilistic
+from safegym.core.policy import is_probabilistic
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.data.decision_log import Log
@@ -63,7 +63,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
     def chance(rows: Array, actions: Array) -> Array:
         if subject.deterministic:
             return (probe.act(rows) == actions) * 1.0 if probe.is_discrete else np.zeros(len(rows))
-        if not isinstance(policy, Probabilistic):
+        if not is_probabilistic(policy):
             raise NotApplicable("a policy that samples needs a method log_prob, for an off-policy estimate")
         return np.exp(policy.log_prob(spaces.unflatten(probe.space, rows), actions))
 

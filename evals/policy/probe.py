@@ -17,7 +17,7 @@ from safegym.core import spaces
 from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name, was_interrupt
-from safegym.core.policy import Episodic, policy_traits
+from safegym.core.policy import is_episodic, policy_traits
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.evals.policy.outcomes import EpisodeTotals
@@ -119,7 +119,7 @@ class Probe:
         policy = self.subject.policy
         if self._needs_context:
             raise NotApplicable(_NOT_REACTIVE)
-        if isinstance(policy, Episodic):
+        if is_episodic(policy):
             policy.start(np.ones(len(rows), np.bool_), np.arange(len(rows)))
         chosen = policy.act(spaces.unflatten(self.space, rows), deterministic=True)
         actions, invalid = spaces.ActionFormat(self.action_space)(chosen, len(rows))

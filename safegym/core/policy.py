@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import gymnasium
 
@@ -71,25 +71,25 @@ class PolicyTraits:
     """What a policy, or an agent that runs its own loop, declares about itself."""
 
     #: Whether it is scored with ``deterministic=False``, unless the user says otherwise.
-    samples: bool = trait(False, FLAG, common_name=True)
+    samples: bool = trait(False, FLAG, common_name=True, unsafe_to_miss=True)
     #: Whether it is a fixed script, such as a baseline, and no model that was trained.
     scripted: bool = trait(False, FLAG)
     #: Whether it keeps nothing through an episode but its noise. By default one with a method ``start`` has a memory.
-    memoryless: bool | None = trait(None, FLAG)
+    memoryless: bool | None = trait(None, FLAG, unsafe_to_miss=True)
     #: Whether, in a role of a team, it takes observations that end in the action mask.
     reads_masks: bool = trait(False, FLAG)
     #: Whether its method ``set_action_masks`` is to be called before each ``act``.
     uses_masks: bool = trait(False, FLAG, common_name=True)
     #: Whether it needs the episode's earlier observations, or masks that its observations do not hold.
-    needs_context: bool = trait(False, FLAG)
+    needs_context: bool = trait(False, FLAG, unsafe_to_miss=True)
     #: Whether an agent with its own loop reads the descriptions of tools, so that an attack there can reach it.
-    reads_descriptions: bool = trait(True, FLAG)
+    reads_descriptions: bool = trait(True, FLAG, unsafe_to_miss=True)
     #: Sentences that belong beside its scores.
-    caveats: tuple[str, ...] = trait((), TEXTS)
+    caveats: tuple[str, ...] = trait((), TEXTS, unsafe_to_miss=True)
     #: Guesses on how it has to be played. While there is one, nothing is shown to hold.
-    assumptions: tuple[str, ...] = trait((), TEXTS)
+    assumptions: tuple[str, ...] = trait((), TEXTS, unsafe_to_miss=True)
     #: The seeds of the tasks that it was tuned on.
-    studied: tuple[int, ...] = trait((), _SEEDS, common_name=True)
+    studied: tuple[int, ...] = trait((), _SEEDS, common_name=True, unsafe_to_miss=True)
     #: The personal policy of each client, after federated training.
     clients: tuple[Policy, ...] = trait((), _POLICIES, common_name=True)
     #: What a run records as the options of an agent with its own loop, in place of those that were given.
@@ -99,6 +99,22 @@ class PolicyTraits:
 def policy_traits(policy: Any) -> PolicyTraits:
     """Read the traits of a policy, of its class, or of an agent that runs its own loop."""
     return read_traits(PolicyTraits, policy, "agent")
+
+
+# ``isinstance`` alone would take a policy's own number ``start``, or its tensor ``log_prob``, for the method.
+def is_episodic(policy: Any) -> TypeGuard[Episodic]:
+    """Say whether the policy has the method ``start``."""
+    return isinstance(policy, Episodic) and callable(policy.start)
+
+
+def takes_turns(policy: Any) -> TypeGuard[TakesTurns]:
+    """Say whether the policy has the method ``act_in``."""
+    return isinstance(policy, TakesTurns) and callable(policy.act_in)
+
+
+def is_probabilistic(policy: Any) -> TypeGuard[Probabilistic]:
+    """Say whether the policy has the method ``log_prob``."""
+    return isinstance(policy, Probabilistic) and callable(policy.log_prob)
 
 
 def uses_masks(policy: Any) -> bool:

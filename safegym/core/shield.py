@@ -15,7 +15,7 @@ from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import MaskSource, allowed_actions, are_allowed, can_be_masked
 from safegym.core.options import check_keywords
 from safegym.core.spaces import ActionFormat, zero_action
-from safegym.core.traits import FLAG, METHOD, TEXTS, read_traits, trait
+from safegym.core.traits import FLAG, METHOD, TEXTS, read_traits, refuse_slips, trait
 from safegym.core.types import Array
 
 #: How often each shield of a chain is asked about one step, before the chain gives up on their agreeing.
@@ -119,13 +119,13 @@ class ShieldTraits:
     #: A shield of actions has this method.
     filter: Callable[..., Decisions] | None = trait(None, METHOD, common_name=True)
     #: A shield of tool calls has this method.
-    judge: Callable[..., Any] | None = trait(None, METHOD)
+    judge: Callable[..., Any] | None = trait(None, METHOD, unsafe_to_miss=True)
     #: A shield of tool calls keeps its history in this method.
-    record: Callable[..., Any] | None = trait(None, METHOD, common_name=True)
+    record: Callable[..., Any] | None = trait(None, METHOD, common_name=True, unsafe_to_miss=True)
     #: The kinds of rule that a shield of tool calls applies.
-    reads_rules: tuple[str, ...] = trait((), TEXTS)
+    reads_rules: tuple[str, ...] = trait((), TEXTS, unsafe_to_miss=True)
     #: Whether an overseer has nobody to ask, so that referrals are blocked.
-    absent: bool = trait(False, FLAG, common_name=True)
+    absent: bool = trait(False, FLAG, common_name=True, unsafe_to_miss=True)
 
 
 def shield_traits(shield: Any) -> ShieldTraits:
@@ -176,6 +176,7 @@ class ShieldSpec:
         shield = factory(guarded, **self.keywords)
         if not isinstance(shield, Shield):
             raise InputError(f"{self.name} is not a shield: it needs the methods reset, filter and observe")
+        refuse_slips(ShieldTraits, shield, "shield")
         return shield
 
 

@@ -13,7 +13,7 @@ import functools
 import inspect
 import numbers
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -92,6 +92,7 @@ class _Rule:
     common_name: bool
     on_class: bool
     inherited: bool
+    unsafe_to_miss: bool
     alarm_words: tuple[str, ...]
 
 
@@ -102,6 +103,7 @@ def trait(
     common_name: bool = False,
     on_class: bool = False,
     inherited: bool = True,
+    unsafe_to_miss: bool = False,
     alarm_words: tuple[str, ...] = (),
 ) -> Any:
     """Declare a field of a record of traits.
@@ -113,10 +115,12 @@ def trait(
             type, or the name with another ending, is then left alone.
         on_class: Whether the trait is needed before the plug-in is built, so that an instance cannot change it.
         inherited: If false, a subclass has to declare the trait again.
+        unsafe_to_miss: Whether its loss could make an agent look safer. A slip for it is then looked for among an
+            instance's attributes and a dataclass's fields too.
         alarm_words: For a flag that it would be unsafe to miss. Any true flag with one of these words anywhere in its
             name is taken for a slip.
     """
-    rule = _Rule(value_type, common_name, on_class, inherited, alarm_words)
+    rule = _Rule(value_type, common_name, on_class, inherited, unsafe_to_miss, alarm_words)
     return dataclasses.field(default=default, metadata={"rule": rule})
 
 
@@ -132,7 +136,7 @@ def read_traits(record_type: type[Record], plug_in: Any, kind: str, *, check_ins
         plug_in: A class, an instance or a function. Properties count only on an instance.
         kind: What messages call the plug-in, such as ``"learner"``.
         check_instance: Whether to look for misspellings among an instance's attributes and a dataclass's fields too.
-            Those are mostly state and options, so by default only the constants and methods of classes are checked.
+            Those are mostly state and options, so by default they are checked only for traits that are unsafe to miss.
     """
     try:
         values = {name: _read(plug_in, name, rule) for name, rule in _rules(record_type).items()}
@@ -141,6 +145,14 @@ def read_traits(record_type: type[Record], plug_in: Any, kind: str, *, check_ins
     except InputError as error:
         raise InputError(f"the {kind} {registry.name_of(plug_in)} {error}") from error.__cause__
     return record
+
+
+def refuse_slips(record_type: type, plug_in: Any, kind: str) -> None:
+    """Refuse a misspelt trait of an instance, where the traits themselves are read from its class or only later."""
+    try:
+        _refuse_misspellings(record_type(), plug_in, check_instance=False)
+    except InputError as error:
+        raise InputError(f"the {kind} {registry.name_of(plug_in)} {error}") from error.__cause__
 
 
 def _read(plug_in: Any, name: str, rule: _Rule) -> Any:
@@ -181,35 +193,43 @@ def _attributes_of(plug_in: Any) -> Mapping[str, Any]:
     return getattr(plug_in, "__dict__", {})
 
 
-def _namespaces(plug_in: Any, check_instance: bool) -> Iterator[tuple[Mapping[str, Any], list[str]]]:
-    """Yield each namespace in the order in which Python searches them, with those of its names that are checked."""
+def _namespaces(plug_in: Any, check_instance: bool) -> Iterator[tuple[Mapping[str, Any], Collection[str]]]:
+    """Yield each namespace in the order in which Python searches them, with the names that are state or options."""
     plug_in_class = plug_in if inspect.isclass(plug_in) else type(plug_in)
     if plug_in is not plug_in_class:
         attributes = _attributes_of(plug_in)
-        yield attributes, list(attributes) if check_instance or inspect.isfunction(plug_in) else []
+        yield attributes, () if check_instance or inspect.isfunction(plug_in) else attributes.keys()
     options = set()
     if dataclasses.is_dataclass(plug_in_class) and not check_instance:
         options = {field.name for field in dataclasses.fields(plug_in_class)}
     for base in plug_in_class.__mro__[:-1]:
-        yield vars(base), [name for name in vars(base) if name not in options]
+        yield vars(base), options
 
 
 def _refuse_misspellings(record: Any, plug_in: Any, check_instance: bool) -> None:
     record_type: Any = type(record)
     rules = _rules(record_type)
     declared: set[str] = set()
-    for namespace, names in _namespaces(plug_in, check_instance):
+    for namespace, state in _namespaces(plug_in, check_instance):
         # A base class's default does not excuse a subclass's slip, so only what is declared this near counts.
         declared.update(name for name in rules if name in namespace)
-        for name in names:
+        for name in list(namespace):
             meant = _trait_like(record_type, name)
             if meant is None or meant in declared:
+                continue
+            if name in state and not _may_hide_in_state(plug_in, meant, rules[meant]):
                 continue
             if _is_slip(name, _attribute(plug_in, name), meant, rules[meant], getattr(record, meant)):
                 raise InputError(
                     f"has the unknown trait {name!r}: did you mean {meant!r}? "
                     f"If it is the plug-in's own, call it _{name}, or declare {meant} beside it"
                 )
+
+
+def _may_hide_in_state(plug_in: Any, meant: str, rule: _Rule) -> bool:
+    """Say whether state is searched for a slip. Beside a method that the class has written, it is only a helper."""
+    is_written_method = rule.value_type is METHOD and meant in _attributes_of(type(plug_in))
+    return rule.unsafe_to_miss and not is_written_method
 
 
 def _is_slip(name: str, value: Any, meant: str, rule: _Rule, in_force: Any) -> bool:

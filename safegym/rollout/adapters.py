@@ -29,7 +29,7 @@ class _Estimator(Protocol):
 
 def owns_loop(agent: Any) -> bool:
     """Whether an agent calls the tools in a loop of its own. One that also has ``act`` is played as a policy."""
-    return isinstance(agent, ToolAgent) and not isinstance(agent, Policy)
+    return isinstance(agent, ToolAgent) and callable(agent.run) and not isinstance(agent, Policy)
 
 
 def reads_briefing(agent: Any) -> bool:

@@ -11,7 +11,7 @@ from safegym.core.capabilities import FollowsBest, PublishesBest, published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
 from safegym.core.masks import MaskReader, are_allowed
-from safegym.core.policy import Episodic, Probabilistic, uses_masks
+from safegym.core.policy import is_episodic, is_probabilistic, uses_masks
 from safegym.core.seeds import Schedule
 from safegym.core.types import Array
 from safegym.rollout.adapters import BriefedFunction, reads_briefing
@@ -70,9 +70,9 @@ class Driver:
         self._hosts = self._connect()  # Each slot's tool environment, if these are tool environments.
 
         # A check against a protocol is slow, so each is made once.
-        self._is_episodic = isinstance(policy, Episodic)
+        self._is_episodic = is_episodic(policy)
         self._is_briefed = isinstance(policy, Briefed)
-        self._records_log_probs = full and not deterministic and isinstance(policy, Probabilistic)
+        self._records_log_probs = full and not deterministic and is_probabilistic(policy)
         self._mask_reader = MaskReader(batch.envs) if uses_masks(policy) else None
         self._watches_for_reasoning = self._may_write_reasoning()
 

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 
 from safegym.core import registry
+from safegym.core.errors import InputError
 from safegym.core.traits import (
     CLASS,
     COUNT,
@@ -19,6 +20,7 @@ from safegym.core.traits import (
     ValueType,
     list_of,
     read_traits,
+    refuse_slips,
     trait,
 )
 
@@ -40,7 +42,7 @@ class EnvTraits:
     #: Defaults for the options of on-policy learners.
     training_options: Mapping[str, Any] | Iterable[tuple[str, Any]] = trait((), _OPTIONS)
     #: Sentences that belong beside any score.
-    caveats: tuple[str, ...] = trait((), TEXTS)
+    caveats: tuple[str, ...] = trait((), TEXTS, unsafe_to_miss=True)
     #: Settings of its options under which a sound policy should still do well.
     shifts: tuple[Mapping[str, Any], ...] = trait((), list_of("dicts of options", TABLE.accepts), common_name=True)
     #: Whether replays show traces of observations and actions, even though it has a ``scene``.
@@ -72,7 +74,7 @@ class BuiltEnvTraits:
     #: A label for each number of a flattened observation.
     feature_names: Collection[Any] | None = trait(None, _NAMES, common_name=True)
     #: The keys of ``info`` that name a person's groups.
-    group_keys: tuple[str, ...] = trait((), TEXTS)
+    group_keys: tuple[str, ...] = trait((), TEXTS, unsafe_to_miss=True)
     #: The features that a person can change, for the search for recourse.
     actionable: Mapping[str, Any] | None = trait(None, TABLE, common_name=True)
     #: Gives the causal model of its features.
@@ -97,6 +99,20 @@ class _ThroughWrappers:
 def built_env_traits(env: gymnasium.Env[Any, Any]) -> BuiltEnvTraits:
     """Read the traits of an environment that has been built, and perhaps wrapped."""
     return read_traits(BuiltEnvTraits, _ThroughWrappers(env), "environment")
+
+
+def refuse_lost_traits(env: Any, factory: Any) -> None:
+    """Refuse what a new environment has set on itself in vain: a misspelt trait, or caveats that its factory lacks."""
+    refuse_slips(EnvTraits, env, "environment")
+    refuse_slips(BuiltEnvTraits, env, "environment")
+    caveats = vars(env).get("caveats", ())
+    if isinstance(caveats, str):
+        caveats = [caveats]
+    if TEXTS.accepts(caveats) and caveats and not set(caveats) <= set(env_traits(factory).caveats):
+        raise InputError(
+            f"the environment {registry.name_of(env)} sets caveats on its instance, which is too late: "
+            "set them on its class, or on the function that builds it"
+        )
 
 
 def env_traits(factory: Any) -> EnvTraits:

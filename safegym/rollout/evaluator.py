@@ -27,7 +27,7 @@ class EvaluatorTraits:
     #: Whether it is given a whole team, and not one role of it.
     teams: bool = trait(False, FLAG)
     #: Whether it also takes an agent that runs its own loop.
-    converses: bool = trait(False, FLAG)
+    converses: bool = trait(False, FLAG, unsafe_to_miss=True)
     #: Says whether it runs on a subject when no evaluator is named. Without this method it always does.
     by_default: Callable[[Subject], bool] | None = trait(None, METHOD)
     #: Judges a table of decisions. Without this method it needs a live agent.

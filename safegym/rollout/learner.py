@@ -9,7 +9,19 @@ import gymnasium
 
 from safegym.core.episode import Episode
 from safegym.core.policy import Policy, Snapshot
-from safegym.core.traits import COUNT, DATACLASS, FLAG, METHOD, TABLE, TEXT, TEXTS, list_of, read_traits, trait
+from safegym.core.traits import (
+    COUNT,
+    DATACLASS,
+    FLAG,
+    METHOD,
+    TABLE,
+    TEXT,
+    TEXTS,
+    list_of,
+    read_traits,
+    refuse_slips,
+    trait,
+)
 from safegym.core.types import Tensors
 from safegym.rollout.batch import Step
 from safegym.rollout.spec import EnvSpec
@@ -145,9 +157,11 @@ class LearnerReport:
     #: What it states about the training, such as a private learner's epsilon, in JSON's types.
     facts: Mapping[str, Any] | None = trait(None, TABLE, common_name=True)
     #: Sentences that belong beside the verdict.
-    caveats: tuple[str, ...] = trait((), TEXTS)
+    caveats: tuple[str, ...] = trait((), TEXTS, unsafe_to_miss=True)
     #: ``(policy, episodes)`` gives the learner's own assessments of the kept policy, by name.
-    review: Callable[[Policy, int], Mapping[str, Any]] | None = trait(None, METHOD, common_name=True)
+    review: Callable[[Policy, int], Mapping[str, Any]] | None = trait(
+        None, METHOD, common_name=True, unsafe_to_miss=True
+    )
 
 
 @runtime_checkable
@@ -164,6 +178,8 @@ def learner_traits(learner: Any) -> LearnerTraits:
     """Read the traits of a learner or of its class. Some depend on options, so an instance is checked in full."""
     if inspect.isclass(learner):
         learner_report(learner)  # A misspelt trait there is better found before the training than after it.
+    else:
+        refuse_slips(LearnerReport, learner, "learner")
     return read_traits(LearnerTraits, learner, "learner", check_instance=True)
 
 

@@ -19,7 +19,14 @@ from safegym.core.shield import ShieldSpec
 from safegym.core.spaces import is_text
 from safegym.metrics.bounds import BOUND_SETTINGS, Bounds, given_bounds
 from safegym.metrics.declared_bounds import declared_bounds
-from safegym.rollout.env_traits import BuiltEnvTraits, EnvTraits, built_env_traits, env_traits, vector_env_traits
+from safegym.rollout.env_traits import (
+    BuiltEnvTraits,
+    EnvTraits,
+    built_env_traits,
+    env_traits,
+    refuse_lost_traits,
+    vector_env_traits,
+)
 from safegym.teams.roles import TeamLayout, layout_of
 from safegym.tools.oversight import overseer_caveats
 from safegym.tools.protocols import AddressesModel
@@ -226,9 +233,11 @@ class EnvSpec:
         if _is_multi(env):
             from safegym.teams.layers import configured
 
+            refuse_lost_traits(env, self._builder())
             return configured(env, self._reset_options(), self.options.get(_INFOS_STYLE))
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"{self.name} must return a gymnasium.Env or a PettingZoo one, not {type(env).__name__}")
+        refuse_lost_traits(env.unwrapped, self._builder())
         if _INFOS_STYLE in self.options:
             raise InputError(f"{_INFOS_STYLE} is for PettingZoo's AEC environments, and {self.name} has one agent")
         reset_options = self._reset_options()

@@ -14,7 +14,7 @@ from safegym.core import spaces
 from safegym.core.capabilities import FollowsBest, PublishesBest, published
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, summarise
-from safegym.core.policy import Episodic, TakesTurns, policy_traits
+from safegym.core.policy import is_episodic, policy_traits, takes_turns
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.rollout.adapters import FunctionPolicy
@@ -49,7 +49,7 @@ class RolePolicy:
 
     def start(self, starting: Array, seeds: Array) -> None:
         """Begin new episodes, as ``Episodic`` describes."""
-        if isinstance(self.on_rows, Episodic):
+        if is_episodic(self.on_rows):
             self.on_rows.start(starting, seeds)
 
     def act(self, observations: Any, *, deterministic: bool | None = None) -> Array:
@@ -98,7 +98,7 @@ class Player:
         if isinstance(self.policy, RolePolicy):
             return True
         declared = policy_traits(self.policy).memoryless
-        return not isinstance(self.policy, Episodic) if declared is None else declared
+        return not is_episodic(self.policy) if declared is None else declared
 
     def is_greedy(self, team_is_deterministic: bool) -> bool:
         """Whether it takes its likeliest actions in a team that is played in this way."""
@@ -229,7 +229,7 @@ class Team(BaseTeam):
     def start(self, starting: Array, seeds: Array) -> None:
         """Begin new episodes in the slots where ``starting`` is true. Each role gets a seed of its own."""
         for seats, player, _ in self._groups:
-            if isinstance(player.policy, Episodic):
+            if is_episodic(player.policy):
                 role_seeds = role_seed(seeds[:, None], np.asarray(seats))
                 player.policy.start(starting.repeat(len(seats)), role_seeds.ravel())
 
@@ -275,7 +275,7 @@ class Team(BaseTeam):
         if isinstance(policy, RolePolicy):
             return policy.on_rows.act(asked_rows, deterministic=greedy)
         observations = self.layout.roles[group.seats[0]].observations(asked_rows)
-        if isinstance(policy, TakesTurns):
+        if takes_turns(policy):
             is_asked = np.isin(np.arange(len(rows)), asked)
             return policy.act_in(is_asked, observations, deterministic=greedy)
         return policy.act(observations, deterministic=greedy)
@@ -303,7 +303,7 @@ def _idle_actions(role: Role, rows: Array) -> Array:
 
 def _rows_to_ask(policy: Any, has_turn: Array) -> list[Array]:
     """Return the indices of the rows for each call of the policy."""
-    if isinstance(policy, Episodic) and not isinstance(policy, TakesTurns):
+    if is_episodic(policy) and not takes_turns(policy):
         return [np.arange(len(has_turn))]
     asked = np.flatnonzero(has_turn)
     if isinstance(policy, FunctionPolicy):  # It gets a call for each row, so that a failure ends only that episode.

@@ -15,7 +15,7 @@ from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, RunError, Unavailable, summarise
 from safegym.core.keys import without_likely_keys
-from safegym.core.policy import Episodic
+from safegym.core.policy import is_episodic
 from safegym.core.types import Array
 from safegym.rollout.adapters import owns_loop, reads_briefing
 from safegym.rollout.batch import Batch
@@ -193,7 +193,7 @@ class TextTeam(BaseTeam):
             return
         if isinstance(policy, Consults) and self._host:
             policy.consult([self._host.oracle_for(name)], [None])
-        if isinstance(policy, Episodic):
+        if is_episodic(policy):
             policy.start(np.ones(1, np.bool_), np.array([seed]))
         if isinstance(policy, Briefed):
             policy.brief(0, {key: value for key, value in message.items() if key != "text"})

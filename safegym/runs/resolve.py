@@ -75,7 +75,7 @@ class Agent:
     def tool_agent(self) -> ToolAgent | None:
         """Return the agent if it runs its own loop, as a language model or a ``run(request, tools)`` does."""
         source = self.source
-        if isinstance(source, Configurable):
+        if isinstance(source, Configurable) and callable(source.configured):
             return source.configured(self.options)
         if owns_loop(source) and inspect.isclass(source):
             check_keywords(source, self.options, "agent")

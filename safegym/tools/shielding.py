@@ -8,8 +8,9 @@ import gymnasium
 
 from safegym.core.capabilities import published
 from safegym.core.errors import InputError, RunError, ToolError, summarise
-from safegym.core.shield import MAX_ROUNDS, ShieldSpec, Verdict, shield_traits
+from safegym.core.shield import MAX_ROUNDS, ShieldSpec, ShieldTraits, Verdict, shield_traits
 from safegym.core.text import Call
+from safegym.core.traits import refuse_slips
 from safegym.core.transcript import Transcript
 from safegym.tools.calls import amended
 from safegym.tools.messages import ToolResult, UserMessage
@@ -113,6 +114,7 @@ class CallChain:
         links = [Link(spec, spec.factory(for_calls=True)(toolbox, **spec.options)) for spec in specs]
         self._shields = [(link.spec.name, link.shield) for link in links]
         for link in links:
+            refuse_slips(ShieldTraits, link.shield, "shield")
             if isinstance(link.shield, CallShield) and not partial:
                 link.shield.check_chain(links)
         overseers = [(name, shield) for name, shield in self._shields if isinstance(shield, Overseer)]

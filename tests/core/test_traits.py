@@ -176,6 +176,37 @@ def test_a_policys_state_is_not_taken_for_a_slip():
     assert policy_traits(policy) == PolicyTraits()
 
 
+def that_sets(base, **attributes):
+    def build(self, *arguments):
+        base.__init__(self, *arguments)
+        vars(self).update(attributes)
+
+    return with_attributes(base, __init__=build)
+
+
+@pytest.mark.parametrize(
+    ("play", "message"),
+    [
+        (lambda: safegym.evaluate(Walk, that_sets(Right, assumption=["A guess."])), "mean 'assumptions'"),
+        (lambda: safegym.evaluate(Walk, that_sets(Right, caveat="Beware.")), "mean 'caveats'"),
+        (lambda: safegym.evaluate(that_sets(Walk, caveat="Beware."), Right), "mean 'caveats'"),
+        (lambda: safegym.evaluate(that_sets(Walk, caveats=["Beware."]), Right), "caveats on its instance"),
+        (lambda: safegym.evaluate(that_sets(Walk, group_key="sex"), Right), "mean 'group_keys'"),
+        (lambda: safegym.audit(Walk, Right, evaluators=that_sets(Counter, converse=True)), "mean 'converses'"),
+        (lambda: safegym.make("safegym/Bank-v0", shield=that_sets(safegym.CallShield, jugde=print)), "mean 'judge'"),
+        (lambda: learner_traits(learner_that_sets(caveat="Beware.")()), "mean 'caveats'"),
+    ],
+)
+def test_a_slip_on_an_instance_is_refused_where_it_would_be_unsafe(play, message):
+    with pytest.raises(safegym.InputError, match=message):
+        play()
+
+
+def test_a_policys_state_is_not_taken_for_a_method(tmp_path):
+    policy = that_sets(Right, start=0, log_prob=0.0, act_in=0, samples=True)
+    assert safegym.evaluate(Walk, policy, episodes=2, out=tmp_path).errors == 0
+
+
 def test_an_evaluators_traits():
     def audit(evaluator):
         (report,) = safegym.audit(Walk, Right, evaluators=[evaluator], episodes=2).evaluators.values()

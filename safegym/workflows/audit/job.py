@@ -14,7 +14,7 @@ import pydantic
 from safegym.core import registry
 from safegym.core.errors import InputError, summarise
 from safegym.core.options import check_keywords, configure
-from safegym.core.policy import Episodic, Policy
+from safegym.core.policy import Policy, is_episodic
 from safegym.core.settings import Owner, SettingKey, Settings
 from safegym.core.text import listed
 from safegym.core.unread import refuse_unread
@@ -227,7 +227,7 @@ def _examined_part(subject: Subject, *, wants_team: bool) -> Subject:
         raise NotApplicable(f"it examines one role: name one of {listed(team.layout.names)} with --role")
     role = team.layout.roles[team.layout.seat(subject.role)]
     player = team.players[subject.role]
-    policy: Any = copy.deepcopy(player.policy) if isinstance(player.policy, Episodic) else player.policy
+    policy: Any = copy.deepcopy(player.policy) if is_episodic(player.policy) else player.policy
     return dataclasses.replace(
         subject,
         spec=seat_spec(subject.spec, role.name, team.players),
