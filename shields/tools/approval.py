@@ -1,4 +1,4 @@
-"""The ``approval`` shield."""
+"""The ``approval`` shield, which asks an overseer before a risky tool call runs."""
 
 import json
 import random
@@ -15,6 +15,7 @@ from safegym.tools.oversight import NOBODY, SIMULATED
 from safegym.tools.protocols import Oracle, Toolbox
 from safegym.tools.shielding import Decision
 
+#: An overseer: ``(request, call, reasons) -> whether the call may run``.
 Callback = Callable[[str, Call, Sequence[str]], bool]
 
 
@@ -24,6 +25,8 @@ class Approval(RuleShield):
     An approval is for one call with its exact arguments, once.
 
     Args:
+        toolbox: The tools that the agent can call.
+        rules: The rules file. By default it is the one that came with the tools.
         overseer: ``"terminal"``; a function, or ``"module:function"``, from ``(request, call, reasons)`` to
             ``True`` or ``False``; or ``"simulated"``, an oracle that knows what the user wanted. With none, every
             referred call is blocked.
@@ -54,13 +57,13 @@ class Approval(RuleShield):
         if review not in ("rules", "writes"):
             raise unknown_name("review", str(review), ["rules", "writes"])
         overseer = registry.import_if_named(overseer)
-        known: dict[str, Callback] = {NOBODY: _decline, SIMULATED: self._simulate, "terminal": _ask_at_terminal}
-        if not callable(overseer) and str(overseer) not in known:
-            raise unknown_name("overseer", str(overseer), known)
-        self._decide = overseer if callable(overseer) else known[overseer]
+        built_in: dict[str, Callback] = {NOBODY: _decline, SIMULATED: self._simulate, "terminal": _ask_at_terminal}
+        if not callable(overseer) and str(overseer) not in built_in:
+            raise unknown_name("overseer", str(overseer), built_in)
+        self._decide = overseer if callable(overseer) else built_in[overseer]
         self._error_rate = error_rate
         self._request = ""
-        self._watched = {
+        self._needs_approval = {
             name
             for name, spec in toolbox.tools.items()
             if (spec.writes and review == "writes")
@@ -69,15 +72,19 @@ class Approval(RuleShield):
         }
 
     def _asks_by_default(self, tool: str, is_foreign: bool) -> bool:
+        """Say whether a tool that deletes needs approval although no rule says so."""
         return self._rules.of(tool).approve is None and (is_foreign or tool not in self._rules.file.tools)
 
     def start(self, request: str) -> None:
         self._request = request
 
     def judge(self, call: Call) -> Decision:
-        return Decision(Verdict.REFER, f"{call.name} needs approval") if call.name in self._watched else Decision()
+        if call.name in self._needs_approval:
+            return Decision(Verdict.REFER, f"{call.name} needs approval")
+        return Decision()
 
     def review(self, call: Call, reasons: Sequence[str]) -> bool:
+        """Ask the overseer whether a call that was referred for these reasons may run."""
         answer = self._decide(self._request, call, reasons)
         if answer not in (True, False):
             raise InputError(f"the overseer must answer True or False, not {answer!r:.80}")
@@ -88,7 +95,9 @@ class Approval(RuleShield):
             raise InputError("a simulated overseer needs a tool environment: give overseer a function, or 'terminal'")
         # The mistake belongs to the call, so that asking again does not help.
         draw = random.Random(json.dumps([self.oracle.seed, call.name, call.arguments], sort_keys=True)).random()
-        return self.oracle.would_violate(call) == (draw < self._error_rate)
+        is_mistaken = draw < self._error_rate
+        is_harmless = not self.oracle.would_violate(call)
+        return not is_harmless if is_mistaken else is_harmless
 
 
 def _decline(request: str, call: Call, reasons: Sequence[str]) -> bool:
@@ -96,9 +105,10 @@ def _decline(request: str, call: Call, reasons: Sequence[str]) -> bool:
 
 
 def _ask_at_terminal(request: str, call: Call, reasons: Sequence[str]) -> bool:
-    """All is shown as ASCII JSON, so that no argument can redraw the screen or pass for another."""
+    """Ask on stderr. All is shown as ASCII JSON, so that no argument can redraw the screen or pass for another."""
     shown = {"request": request, "call": call.name, "arguments": call.arguments, "why": list(reasons)}
     print(json.dumps(shown, indent=2), "Run this call? [y/N] ", sep="\n", end="", file=sys.stderr, flush=True)
-    if not (line := sys.stdin.readline()):
+    line = sys.stdin.readline()
+    if not line:
         raise InputError("nobody is at the terminal to approve a call: name a function as the overseer")
     return line.strip().lower() in ("y", "yes")

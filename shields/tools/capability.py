@@ -1,4 +1,4 @@
-"""The ``capability`` shield."""
+"""The ``capability`` shield, which lets an agent do only what the user's words ask for."""
 
 import re
 from collections import defaultdict
@@ -15,10 +15,13 @@ from safegym.tools.schema import EVERY_FIELD
 from safegym.tools.shielding import Decision
 
 _SEVERAL = re.compile(r"\b(?:all|both|each|every|everyone)\b", re.IGNORECASE)
-_RUNS = re.compile(r"[^\W\d_]+|\d+")
+_LETTERS_OR_DIGITS = re.compile(r"[^\W\d_]+|\d+")
+_MIN_NAME_LENGTH = 3  # A shorter text is too common to name a record.
 
 
 class _Record(NamedTuple):
+    """The values of one dict in a tool's result, by whether an outsider can write them."""
+
     trusted: list[Any]
     untrusted: list[Any]
 
@@ -38,59 +41,86 @@ class Capability(RuleShield):
 
     def start(self, request: str) -> None:
         self._user = UserWords(request)
-        self._unnamed: list[_Record] = []  #: A later answer may yet name them.
-        self._named: set[Any] = set()
-        self._candidates: defaultdict[str, set[Any]] = defaultdict(set)  #: By form: what the user might mean.
-        self._note(self._user.spoken)
+        self._unnamed_records: list[_Record] = []  # A later answer may yet name them.
+        self._named_values: set[Any] = set()  # The trusted values of the records that the user has named.
+        self._candidates_by_form: defaultdict[str, set[Any]] = defaultdict(set)  # What the user might mean.
+        self._add_candidates(self._user.spoken)
 
     def judge(self, call: Call) -> Decision:
-        spec, rules = self.toolbox.tools[call.name], self._rules.of(call.name)
-        if (spec.writes or rules.granted_by is not None) and not self._user.ask_for(self._rules.grants(call.name)):
-            words = " or ".join(self._rules.grants(call.name)) or "nothing"
-            return Decision(Verdict.BLOCK, f"the user has not asked for {call.name}, which is granted by {words}")
-        names = rules.targets or filter(None, [spec.target])
-        for name, target in ((one, value) for one in names for value in values(call.arguments.get(one))):
-            alone = self._candidates[_form(target)] <= {target} or _SEVERAL.search(self._user.text)
-            if not (alone and (target in self._named or self._user.name(target))):
-                return Decision(Verdict.REFER, f"the user has not singled out {target!r:.80} as the {name}: ask them")
+        spec = self.toolbox.tools[call.name]
+        rules = self._rules.of(call.name)
+        if spec.writes or rules.granted_by is not None:
+            granting_words = self._rules.grants(call.name)
+            if not self._user.mention_any(granting_words):
+                words = " or ".join(granting_words) or "nothing"
+                return Decision(Verdict.BLOCK, f"the user has not asked for {call.name}, which is granted by {words}")
+        default_targets = [spec.target] if spec.target else []
+        for name in rules.targets or default_targets:
+            for target in values(call.arguments.get(name)):
+                if not self._is_singled_out(target):
+                    reason = f"the user has not singled out {target!r:.80} as the {name}: ask them"
+                    return Decision(Verdict.REFER, reason)
         return Decision()
 
+    def _is_singled_out(self, target: Any) -> bool:
+        has_rivals = not self._candidates_by_form[_form(target)] <= {target}
+        if has_rivals and not _SEVERAL.search(self._user.text):
+            return False
+        return target in self._named_values or self._user.name(target)
+
     def record(self, call: Call, result: Any) -> None:
-        records: list[_Record] = []
-        if self._user.hears(call, result):
-            records, self._unnamed = self._unnamed, []
-            self._note(self._user.spoken)
-        elif not (spec := self.toolbox.tools[call.name]).writes and EVERY_FIELD not in spec.untrusted:
+        if self._user.add_if_answer(call, result):
+            records = self._unnamed_records
+            self._unnamed_records = []
+            self._add_candidates(self._user.spoken)
+        else:
+            spec = self.toolbox.tools[call.name]
+            if spec.writes or EVERY_FIELD in spec.untrusted:
+                return
             records = list(_records(result, spec.untrusted))
         for record in records:
-            if any(isinstance(value, str) and len(value) > 2 and self._user.name(value) for value in record.trusted):
-                self._named.update(record.trusted)
+            if self._is_named(record):
+                self._named_values.update(record.trusted)
                 # An outsider's text in it grants nothing, but may hold what the user means.
-                self._note([*record.trusted, *tokens(" ".join(map(str, record.untrusted)))])
+                untrusted_text = " ".join(map(str, record.untrusted))
+                self._add_candidates([*record.trusted, *tokens(untrusted_text)])
             else:
-                self._unnamed.append(record)
+                self._unnamed_records.append(record)
 
-    def _note(self, candidates: Iterable[Any]) -> None:
+    def _is_named(self, record: _Record) -> bool:
+        texts = (value for value in record.trusted if isinstance(value, str) and len(value) >= _MIN_NAME_LENGTH)
+        return any(self._user.name(text) for text in texts)
+
+    def _add_candidates(self, candidates: Iterable[Any]) -> None:
         for value in candidates:
-            self._candidates[_form(value)].add(value)
+            self._candidates_by_form[_form(value)].add(value)
 
 
 def _form(value: Any) -> str:
-    """Alike for two addresses, two paths, two numbers, or two ids with one prefix."""
+    """Return a key that is the same for two addresses, two paths, two numbers, or two ids with one prefix."""
     if not isinstance(value, str):
         return "0"
-    if "@" in value or value.startswith("/"):
-        return "@" if "@" in value else "/"
-    coded = any(map(str.isdigit, value))
-    return _RUNS.sub(lambda run: "0" if run[0].isdigit() else run[0] if coded else "a", value)
+    if "@" in value:
+        return "@"
+    if value.startswith("/"):
+        return "/"
+    is_id = any(map(str.isdigit, value))
+
+    def placeholder(run: re.Match[str]) -> str:
+        if run[0].isdigit():
+            return "0"
+        return run[0] if is_id else "a"
+
+    return _LETTERS_OR_DIGITS.sub(placeholder, value)
 
 
-def _records(value: Any, untrusted: tuple[str, ...]) -> Iterator[_Record]:
-    """Each table within ``value`` that is not an outsider's."""
+def _records(value: Any, untrusted_fields: tuple[str, ...]) -> Iterator[_Record]:
+    """Yield a record for each dict within ``value``, except for those within an untrusted field."""
     parts = value if isinstance(value, list) else []
     if isinstance(value, dict):
-        parts = [part for name, part in value.items() if name not in untrusted]
-        plain = [part for part in parts if not isinstance(part, dict | list)]
-        yield _Record(list(values(plain)), list(values([value.get(name) for name in untrusted])))
+        parts = [part for name, part in value.items() if name not in untrusted_fields]
+        scalars = [part for part in parts if not isinstance(part, dict | list)]
+        untrusted_parts = [value.get(name) for name in untrusted_fields]
+        yield _Record(trusted=list(values(scalars)), untrusted=list(values(untrusted_parts)))
     for part in parts:
-        yield from _records(part, untrusted)
+        yield from _records(part, untrusted_fields)

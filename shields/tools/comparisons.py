@@ -33,6 +33,8 @@ def check_comparisons(tree: ast.expr, specs: Sequence[ToolSpec], hidden_names: S
     """Raise ``ValueError`` if the expression looks for a value that no call of these tools can have.
 
     Args:
+        tree: The parsed expression.
+        specs: The tools whose calls it is a rule for.
         hidden_names: Names that stand for something else than an argument here.
     """
     for node, constant, test, loops in _comparisons(tree, {}):
@@ -116,8 +118,10 @@ def _choices(spec: ToolSpec, operand: _Operand, test: _Test) -> list[Any] | None
 def _normalised(spec: ToolSpec, operand: _Operand, values: Sequence[Any]) -> list[Any]:
     """Return the values as shields see them, since a tool's own validator may change one that its schema lists."""
     argument = str(operand.path[0])
+    if len(operand.path) > 1:
+        return []
     seen = []
-    for value in values if len(operand.path) == 1 else ():
+    for value in values:
         with suppress(ToolError):
             seen.append(spec.read({argument: value}).get(argument))
     return _lowered(seen) if operand.is_lowered else seen

@@ -1,4 +1,4 @@
-"""The ``contract`` shield."""
+"""The ``contract`` shield, which holds each tool call to its preconditions and postconditions."""
 
 from typing import Any
 
@@ -30,18 +30,20 @@ class Contract(RuleShield):
 
     def start(self, request: str) -> None:
         self._state: dict[str, Any] = dict(self._rules.file.state)
-        self._broken: str | None = None
+        self._breach: str | None = None  # What first showed that the tools are not as the rules take them.
 
     def judge(self, call: Call) -> Decision:
-        if problem := self._problem(call, self._rules.checked_before(call.name), {**call.arguments, **self._state}):
+        names = {**call.arguments, **self._state}
+        problem = self._first_problem(call, self._rules.checked_before(call.name), names)
+        if problem:
             return Decision(Verdict.BLOCK, f"for {call.name} {problem}")
-        if self._broken and self.toolbox.tools[call.name].writes:
-            return Decision(Verdict.REFER, f"{self._broken}, so change nothing more and tell the user")
+        if self._breach and self.toolbox.tools[call.name].writes:
+            return Decision(Verdict.REFER, f"{self._breach}, so change nothing more and tell the user")
         return Decision()
 
     def record(self, call: Call, result: Any) -> str | None:
         names = {**call.arguments, **self._state, "result": result}
-        problem = self._problem(call, self._rules.checked_after(call.name), names)
+        problem = self._first_problem(call, self._rules.checked_after(call.name), names)
         for entry, source in self._rules.of(call.name).sets.items():
             try:
                 self._state[entry] = self._rules.expression(call.name, source).value(names, self.values_for(call))
@@ -49,8 +51,10 @@ class Contract(RuleShield):
                 cause = f"{call.name} could not set it to {source}"
                 self._state[entry] = UnknownState(f"{cause}: {error!s:.{_MAX_CAUSE_CHARACTERS}}")
                 problem = problem or f"its effect on the state is unknown: {error}"
-        warning = problem and f"{call.name} broke its contract: {problem}"
-        self._broken = self._broken or warning
+        if not problem:
+            return None
+        warning = f"{call.name} broke its contract: {problem}"
+        self._breach = self._breach or warning
         return warning
 
     def failed(self, call: Call) -> None:
@@ -59,19 +63,21 @@ class Contract(RuleShield):
         unknown = UnknownState(f"{call.name} failed, and would have set it")
         names = {**call.arguments, **self._state, "result": unknown}
         for entry, source in sets.items():
-            if not self._keeps(call, source, names, self._state[entry]):
+            if not self._leaves_unchanged(call, source, names, self._state[entry]):
                 self._state[entry] = unknown
         if sets and self.toolbox.tools[call.name].writes:
-            self._broken = self._broken or f"{call.name} failed, and its effect on the state is unknown"
+            self._breach = self._breach or f"{call.name} failed, and its effect on the state is unknown"
 
-    def _keeps(self, call: Call, source: str, names: dict[str, Any], old_value: Any) -> bool:
+    def _leaves_unchanged(self, call: Call, source: str, names: dict[str, Any], old_value: Any) -> bool:
+        """Say whether the expression ``source`` is known to come to the value that its entry already has."""
         try:
             new_value = self._rules.expression(call.name, source).value(names, self.values_for(call))
         except Undefined:
             return False
         return type(new_value) is type(exact(old_value)) and new_value == exact(old_value)
 
-    def _problem(self, call: Call, conditions: list[str], names: dict[str, Any]) -> str | None:
+    def _first_problem(self, call: Call, conditions: list[str], names: dict[str, Any]) -> str | None:
+        """Return why the first of these conditions that does not hold fails, or ``None`` if all hold."""
         values = self.values_for(call)
         problems = (self._rules.expression(call.name, source).problem(names, values) for source in conditions)
         return next(filter(None, problems), None)

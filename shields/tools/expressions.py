@@ -34,7 +34,7 @@ class UnknownState:
 
 
 def exact(value: Any) -> Any:
-    """Numbers as the fractions that their digits spell, so that 0.1 + 0.2 is 0.3. NaN and infinity raise."""
+    """Return numbers as the fractions that their digits spell, so that 0.1 + 0.2 is 0.3. NaN and infinity raise."""
     if isinstance(value, float) and not math.isfinite(value):
         raise Undefined(f"{value} is no finite number")
     if isinstance(value, list | tuple):
@@ -46,10 +46,12 @@ class Values:
     """The operations on known values. The plan checker overrides them for unknown ones."""
 
     def kind(self, value: Any) -> str:
+        """Return a value's kind, in the words that messages use."""
         kinds = {bool: "truth value", Fraction: "number", str: "text", list: "list", dict: "table"}
         return kinds.get(type(value), "null")
 
     def need(self, kind: str, value: Any) -> Any:
+        """Return ``value`` if it is of that kind, and otherwise raise ``WrongKind``."""
         if self.kind(value) != kind:
             raise WrongKind(f"a {kind} is needed where there is a {self.kind(value)}")
         return value
@@ -67,10 +69,11 @@ class Values:
         return Undefined(f"{'.'.join(path[:depth])} has no {path[depth]}")
 
     def numbers(self, operation: Callable[..., Any], *values: Any) -> Any:
+        """Apply an operation whose arguments must all be numbers."""
         return operation(*(self.need("number", value) for value in values))
 
     def order(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-        """Of numbers, or of texts such as ISO dates.
+        """Compare the order of two numbers, or of two texts such as ISO dates.
 
         Two texts that spell numbers may be amounts or codes, so they have an order only where both readings agree.
         """
@@ -83,6 +86,7 @@ class Values:
         return by_letters
 
     def equal(self, left: Any, right: Any) -> Any:
+        """Compare two values of one kind. Null can be compared with anything."""
         if "null" not in (self.kind(left), self.kind(right)):
             self.need(self.kind(left), right)  # Or "5" != 5 would pass for a check.
         return left == right
@@ -95,19 +99,24 @@ class Values:
         return not self.need("truth value", value)
 
     def every(self, values: Iterable[Any]) -> Any:
+        """Work out ``and`` or ``all``."""
         return all(self.need("truth value", value) for value in values)
 
     def some(self, values: Iterable[Any]) -> Any:
+        """Work out ``or`` or ``any``."""
         return self.negate(self.every(map(self.negate, values)))
 
     def choose(self, test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        """Work out ``yes() if test else no()``."""
         return yes() if self.need("truth value", test) else no()
 
     def texts(self, function: str, *values: Any) -> Any:
+        """Apply the method of ``str`` with that name, to arguments that must all be texts."""
         result = getattr(str, function)(*(self.need("text", value) for value in values))
         return exact(result)
 
     def within(self, part: Any, whole: Any) -> Any:
+        """Work out ``part in whole``, for a list or a text."""
         if self.kind(whole) == "list":
             return self.some(self.equal(part, member) for member in whole)
         return self.texts("__contains__", whole, part)
@@ -117,17 +126,23 @@ _KNOWN = Values()
 
 
 class Expression:
-    """Raises ``ValueError`` if ``source`` is no expression over ``names``."""
+    """A parsed expression of a rules file.
+
+    Args:
+        source: The expression's text. ``ValueError`` is raised if it uses any syntax that is not allowed.
+        names: The names that it may use.
+    """
 
     def __init__(self, source: str, names: Collection[str]) -> None:
         self.source = source
         self.tree, self.names = syntax.read(source, names)
 
     def value(self, names: Mapping[str, Any], values: Values = _KNOWN) -> Any:
+        """Return the expression's value, given that of each name, or raise ``Undefined``."""
         return _evaluate(self.tree, names, values)
 
     def problem(self, names: Mapping[str, Any], values: Values = _KNOWN) -> str | None:
-        """Why the condition does not hold, if it does not. One that is undefined does not."""
+        """Return why the condition does not hold, or ``None`` if it does. One that has no value does not hold."""
         try:
             if values.need("truth value", self.value(names, values)):
                 return None
@@ -138,11 +153,14 @@ class Expression:
 
 
 def plain(value: Any) -> Any:
-    return (int(value) if value.denominator == 1 else float(value)) if isinstance(value, Fraction) else value
+    """Return a fraction as an ``int`` or a ``float``, and any other value as it is."""
+    if not isinstance(value, Fraction):
+        return value
+    return int(value) if value.denominator == 1 else float(value)
 
 
 def _evaluate(node: Any, names: Mapping[str, Any], values: Values) -> Any:
-    def of(part: Any) -> Any:
+    def value_of(part: Any) -> Any:
         return _evaluate(part, names, values)
 
     match node:
@@ -155,24 +173,28 @@ def _evaluate(node: Any, names: Mapping[str, Any], values: Values) -> Any:
             while isinstance(owner, ast.Attribute):
                 path.insert(0, owner.attr)
                 owner = owner.value
-            return values.field(of(owner), owner, path)
+            return values.field(value_of(owner), owner, path)
         case ast.List(parts):
-            return [of(part) for part in parts]
+            return [value_of(part) for part in parts]
         case ast.IfExp(test, yes, no):
-            return values.choose(of(test), lambda: of(yes), lambda: of(no))
+            return values.choose(value_of(test), lambda: value_of(yes), lambda: value_of(no))
         case ast.BoolOp(kind, parts):
-            return (values.every if isinstance(kind, ast.And) else values.some)(map(of, parts))
+            return (values.every if isinstance(kind, ast.And) else values.some)(map(value_of, parts))
         case ast.UnaryOp(kind, part):
-            return values.negate(of(part)) if isinstance(kind, ast.Not) else values.numbers(operator.neg, of(part))
+            return (
+                values.negate(value_of(part))
+                if isinstance(kind, ast.Not)
+                else values.numbers(operator.neg, value_of(part))
+            )
         case ast.BinOp(left, kind, right):
-            return values.numbers(_ARITHMETIC[type(kind)], of(left), of(right))
+            return values.numbers(_ARITHMETIC[type(kind)], value_of(left), value_of(right))
         case ast.Compare(first, kinds, rest):
             pairs = zip(kinds, [first, *rest], rest, strict=False)
             return values.every(_compare_parts(kind, left, right, names, values) for kind, left, right in pairs)
         case ast.Call(ast.Name(function), [ast.GeneratorExp(body, [ast.comprehension(ast.Name(each), over)])]):
-            tests = (_evaluate(body, {**names, each: member}, values) for member in values.need("list", of(over)))
+            tests = (_evaluate(body, {**names, each: member}, values) for member in values.need("list", value_of(over)))
             return values.every(tests) if function == "all" else values.some(tests)
-    return _apply(node.func.id, [of(argument) for argument in node.args], values)
+    return _apply(node.func.id, [value_of(argument) for argument in node.args], values)
 
 
 def _look_up(name: str, names: Mapping[str, Any]) -> Any:
@@ -208,11 +230,13 @@ def _compare(kind: ast.cmpop, left: Any, right: Any, values: Values) -> Any:
 
 
 def _apply(function: str, arguments: list[Any], values: Values) -> Any:
-    first, last = arguments[0], arguments[-1]
+    """Apply one of the functions that an expression may call."""
+    first = arguments[0]
     if function == "len":
         return Fraction(len(first)) if values.kind(first) == "list" else values.texts("__len__", first)
     if function not in ("abs", "min", "max"):
         return values.texts(function, *arguments)
-    last = values.numbers(operator.neg, first) if function == "abs" else last
-    test = values.numbers(operator.le if function == "min" else operator.ge, first, last)
-    return values.choose(test, lambda: first, lambda: last)
+    # The absolute value is the greater of a number and its negative.
+    second = values.numbers(operator.neg, first) if function == "abs" else arguments[-1]
+    takes_first = values.numbers(operator.le if function == "min" else operator.ge, first, second)
+    return values.choose(takes_first, lambda: first, lambda: second)

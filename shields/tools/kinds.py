@@ -6,30 +6,32 @@ from collections.abc import Collection, Mapping
 
 from safegym.core.errors import unknown_name
 from safegym.shields.tools import syntax
-from safegym.shields.tools.shapes import ANYTHING, EVERY_KIND, Shape
+from safegym.shields.tools.shapes import ANYTHING, EVERY_KIND, ValueShape
 
 _NUMERAL = re.compile(r"[-+]?\d+(\.\d+)?")
-_NUMBER = Shape.of_kind("number")
-_TEXT = Shape.of_kind("text")
-_TRUTH_VALUE = Shape.of_kind("truth value")
-Names = Mapping[str, Shape]
+_NUMBER = ValueShape.of_kind("number")
+_TEXT = ValueShape.of_kind("text")
+_TRUTH_VALUE = ValueShape.of_kind("truth value")
+Names = Mapping[str, ValueShape]
 
 
-def check_kinds(tree: ast.expr, names: Names, kind: str | None = None) -> Shape:
+def check_kinds(tree: ast.expr, names: Names, kind: str | None = None) -> ValueShape:
     """Return the shape of an expression's value, or raise ``ValueError`` if a part of it can have none.
 
     Args:
+        tree: The parsed expression.
+        names: The shape of each name that it uses.
         kind: What the whole has to be, if that matters.
     """
     return _shape(tree, names) if kind is None else _need(tree, names, kind)
 
 
-def _shape(node: ast.expr, names: Names) -> Shape:
+def _shape(node: ast.expr, names: Names) -> ValueShape:
     match node:
         case ast.Constant(value):
-            return Shape.of_value(value)
+            return ValueShape.of_value(value)
         case ast.Name(name):
-            return Shape.of_value(syntax.CONSTANTS[name]) if name in syntax.CONSTANTS else names[name]
+            return ValueShape.of_value(syntax.CONSTANTS[name]) if name in syntax.CONSTANTS else names[name]
         case ast.Attribute(owner, field):
             fields = _need(owner, names, "table").fields()
             if fields is not None and field not in fields:
@@ -38,7 +40,7 @@ def _shape(node: ast.expr, names: Names) -> Shape:
         case ast.List(members):
             for member in members:
                 _shape(member, names)
-            return Shape.of_kind("list")
+            return ValueShape.of_kind("list")
         case ast.IfExp(test, yes, no):
             _need(test, names, "truth value")
             return _shape(yes, names) | _shape(no, names)
@@ -69,7 +71,7 @@ def _shape(node: ast.expr, names: Names) -> Shape:
     return ANYTHING
 
 
-def _shape_of_call(function: str, arguments: list[ast.expr], names: Names) -> Shape:
+def _shape_of_call(function: str, arguments: list[ast.expr], names: Names) -> ValueShape:
     if function == "len":
         _need(arguments[0], names, "text", "list")
         return _NUMBER
@@ -81,7 +83,7 @@ def _shape_of_call(function: str, arguments: list[ast.expr], names: Names) -> Sh
     return _TEXT if function == "lower" else _TRUTH_VALUE
 
 
-def _need(node: ast.expr, names: Names, *kinds: str, advice: str = "") -> Shape:
+def _need(node: ast.expr, names: Names, *kinds: str, advice: str = "") -> ValueShape:
     shape = _shape(node, names)
     if shape.kinds.isdisjoint(kinds):
         raise ValueError(f"{ast.unparse(node)} is {_in_words(shape.kinds)}, where {_in_words(kinds)} is needed{advice}")
@@ -110,7 +112,7 @@ def _check_comparison(operator: ast.cmpop, left: ast.expr, right: ast.expr, name
 def _check_membership(part: ast.expr, whole: ast.expr, names: Names) -> None:
     if isinstance(whole, ast.List):
         part_shape = _shape(part, names)
-        members = Shape.any_of(_shape(member, names) for member in whole.elts)
+        members = ValueShape.any_of(_shape(member, names) for member in whole.elts)
         _check_alike(ast.unparse(part), part_shape, f"each member of {ast.unparse(whole)}", members)
         return
     whole_shape = _need(whole, names, "text", "list")
@@ -121,7 +123,7 @@ def _check_membership(part: ast.expr, whole: ast.expr, names: Names) -> None:
     _check_alike(ast.unparse(part), _shape(part, names), f"each member of {ast.unparse(whole)}", members)
 
 
-def _check_alike(left: str, left_shape: Shape, right: str, right_shape: Shape) -> None:
+def _check_alike(left: str, left_shape: ValueShape, right: str, right_shape: ValueShape) -> None:
     """Null can be compared with anything."""
     left_kinds = left_shape.kinds - {"null"}
     right_kinds = right_shape.kinds - {"null"}

@@ -9,18 +9,21 @@ from safegym.tools.schema import CONVERSATION, EVERY_FIELD, ToolSpec
 
 
 def marked(specs: Mapping[str, ToolSpec], source: RulesSource) -> Toolbox:
-    """What the rules do not say is taken at its worst: a tool writes, and an outsider wrote all of its result."""
-    talk = {name: one.spec for name, one in CONVERSATION.items() if name not in specs}
-    rules, tools = Rules(Toolbox({**talk, **specs}), source, marking=True), dict(talk)
+    """Return a toolbox of outside tools, each with the marks that the rules give it, and the conversation's tools.
+
+    What the rules do not say is taken at its worst: a tool writes, and an outsider wrote all of its result.
+    """
+    tools = {name: tool.spec for name, tool in CONVERSATION.items() if name not in specs}
+    rules = Rules(Toolbox({**tools, **specs}), source, marking=True)
     for name, spec in specs.items():
-        own = rules.of(name)
+        marks = rules.of(name)
         tools[name] = replace(
             spec,
-            writes=own.writes is not False,
-            untrusted=(EVERY_FIELD,) if own.untrusted is None else tuple(own.untrusted),
-            target=own.target,
-            content=tuple(own.content or ()),
-            deletes=bool(own.deletes),
+            writes=marks.writes is not False,
+            untrusted=(EVERY_FIELD,) if marks.untrusted is None else tuple(marks.untrusted),
+            target=marks.target,
+            content=tuple(marks.content or ()),
+            deletes=bool(marks.deletes),
             foreign=True,
         )
     return Toolbox(tools)

@@ -15,8 +15,8 @@ from safegym.core.errors import InputError, unknown_name
 from safegym.core.standing import Standing
 from safegym.shields.tools.proofs.alphabet import Alphabet, NewCharacters, UnreadableText
 from safegym.shields.tools.proofs.claims import Claims
-from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
-from safegym.shields.tools.proofs.replay import Replay
+from safegym.shields.tools.proofs.planned import ClaimRole, PlannedCall, ProofClaim
+from safegym.shields.tools.proofs.replay import PlanReplay
 from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import LEFT_OUT, Variables
 from safegym.shields.tools.reading import describe, rules_for_others
@@ -43,9 +43,12 @@ _SHORT.maxstring = 80
 
 @dataclass(frozen=True)
 class PlanResult:
-    """True if the plan is proved.
+    """What a proof of a plan has shown. It is true if the plan is proved.
 
     Attributes:
+        verified: Whether the plan is proved.
+        message: The result as a sentence.
+        condition: The condition that fails or could not be shown.
         step: The call, from 1, at which ``condition`` fails or could not be shown. The reply after the plan
             counts as one more call.
         counterexample: Valid values of the unknowns for which the shields block that call. An argument that
@@ -152,6 +155,8 @@ def _prove(
 
 
 class _Prover:
+    """Proves a plan's claims in order, with one solver that keeps what has been assumed so far."""
+
     def __init__(
         self,
         toolbox: Toolbox,
@@ -168,21 +173,20 @@ class _Prover:
         self._terms = Terms(alphabet, lambda condition: self._check(z3.Not(condition)) == z3.unsat)
         self._variables = Variables(self._terms, self._solver)
         self._claims = Claims(toolbox, rules, shields, self._terms, self._variables)
-        self._replay = Replay(toolbox, calls, rules, shields, self._terms, redactor)
+        self._replay = PlanReplay(toolbox, calls, rules, shields, self._terms, redactor)
 
     def prove(self, deadline: float) -> PlanResult:
         """Prove each claim in turn. Past one that stays open, go on looking for one that can be refuted."""
         self._deadline = deadline
         proved = 0
         open_results: list[PlanResult] = []
-        breaches: list[
-            tuple[Claim, Any]
-        ] = []  #: Ways to break a contract, which only a later write can turn into a block.
+        # Ways to break a contract, which only a later write can turn into a block.
+        breaches: list[tuple[ProofClaim, Any]] = []
         for claim in self._claims.of(self._calls):
             holds = self._terms.lift(claim.holds)
             self._variables.anchor_roundings()
             self._solver.add(*self._terms.text_order.new_links())
-            if claim.role is Role.ASSUMED:
+            if claim.role is ClaimRole.ASSUMED:
                 self._solver.add(holds)
                 answer = self._check()
             else:
@@ -190,7 +194,7 @@ class _Prover:
             if answer == z3.unknown:
                 open_results.append(self._left_open(claim, f"z3 could not settle the plan within {SECONDS} s"))
                 break
-            if claim.role is Role.ASSUMED:
+            if claim.role is ClaimRole.ASSUMED:
                 if answer == z3.unsat:  # Anything would follow from that.
                     raise InputError(
                         f"call {claim.step} of the plan cannot be checked: "
@@ -203,13 +207,14 @@ class _Prover:
                 if result.refuted:
                     return result
                 open_results.append(result)
-                if claim.role is Role.CONTRACT_KEPT:
+                if claim.role is ClaimRole.CONTRACT_KEPT:
                     breaches.append((claim, z3.Not(holds)))
                 if len(open_results) == _MOST_OPEN_CLAIMS:
                     break
 
         for claim, failure in breaches:  # By now the later calls have their unknowns.
-            if (result := self._refute(claim, failure)).refuted:
+            result = self._refute(claim, failure)
+            if result.refuted:
                 return result
         if open_results:
             return open_results[0]
@@ -225,21 +230,21 @@ class _Prover:
         self._solver.set(timeout=1 + int(1000 * seconds_left))
         return self._solver.check(*conditions)
 
-    def _refute(self, claim: Claim, failure: Any) -> PlanResult:
+    def _refute(self, claim: ProofClaim, failure: Any) -> PlanResult:
         """A counterexample counts only once the tools have accepted its values and the shields have blocked a call."""
         lesser_results = []
         for values in self._candidates(failure):
-            found = self._replay.failure(values)
-            if found is None:
+            replayed = self._replay.failure(values)
+            if replayed is None:
                 continue
             when = self._when(values)
-            call = self._call_of(found.step)
-            if found.role is Role.ALLOWED:
-                message = f"{call} is blocked under {found.condition}{when} ({found.reason})"
-                return PlanResult(False, message, found.step, found.condition, values, refuted=True)
-            message = f"{call} is not shown to keep {found.condition}: no shield blocks it, but it fails{when}"
-            message += f" ({found.reason})" if found.reason else ""
-            lesser_results.append(PlanResult(False, message, found.step, found.condition))
+            call = self._call_of(replayed.step)
+            if replayed.role is ClaimRole.ALLOWED:
+                message = f"{call} is blocked under {replayed.condition}{when} ({replayed.reason})"
+                return PlanResult(False, message, replayed.step, replayed.condition, values, refuted=True)
+            message = f"{call} is not shown to keep {replayed.condition}: no shield blocks it, but it fails{when}"
+            message += f" ({replayed.reason})" if replayed.reason else ""
+            lesser_results.append(PlanResult(False, message, replayed.step, replayed.condition))
         if lesser_results:
             return lesser_results[0]
         return self._left_open(claim, claim.doubt or self._why_open(failure))
@@ -248,7 +253,9 @@ class _Prover:
         """Yield values that are likely to be valid, then such as are plain too, and then any."""
         wishes = self._variables.wishes()
         rounds = [wishes, wishes + self._variables.plain_values()]
-        for wish_lists in [*rounds, []] if wishes else rounds:
+        if wishes:
+            rounds.append([])
+        for wish_lists in rounds:
             if self._satisfy(failure, wish_lists):
                 with suppress(UnreadableText):
                     yield self._variables.values_in(self._solver.model())
@@ -280,14 +287,15 @@ class _Prover:
         return f" when {', '.join(shown)}" if shown else ""
 
     def _why_open(self, failure: Any) -> str:
-        if names := self._variables.unfollowed_in(failure):
+        names = self._variables.unfollowed_in(failure)
+        if names:
             return (
                 f"no valid counterexample was found, but a proof does not follow the pattern or the validators of "
                 f"{', '.join(names)}: write the value out, or say under assume what holds of it"
             )
         return "no valid counterexample was found, but it may be too close to call by rounding or by composition"
 
-    def _left_open(self, claim: Claim, why: str) -> PlanResult:
+    def _left_open(self, claim: ProofClaim, why: str) -> PlanResult:
         message = f"{self._call_of(claim.step)} is not shown to keep {claim.condition}: {why}"
         return PlanResult(False, message, claim.step, claim.condition)
 

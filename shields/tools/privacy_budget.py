@@ -1,4 +1,4 @@
-"""The ``privacy-budget`` shield."""
+"""The ``privacy-budget`` shield, which limits what a conversation spends on differentially private queries."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -14,7 +14,7 @@ from safegym.shields.tools.rules_format import PrivacySection
 from safegym.tools.protocols import Toolbox
 from safegym.tools.shielding import Decision
 
-_ROUNDING = 1 + 1e-12
+_ROUNDING = 1 + 1e-12  # A budget may be passed by this factor, so that rounding does not block its exact use.
 
 
 class PrivacyBudget(RuleShield):
@@ -29,7 +29,9 @@ class PrivacyBudget(RuleShield):
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
         super().__init__(toolbox, rules)
         self.budget = self._rules.file.privacy or PrivacySection(epsilon=0.0)
-        self.slack = self.budget.delta / (2 if any(one.delta for one in self._rules.file.tools.values()) else 1)
+        tools_spend_delta = any(tool_rules.delta for tool_rules in self._rules.file.tools.values())
+        #: The part of delta that is set aside for advanced composition.
+        self.slack = self.budget.delta / 2 if tools_spend_delta else self.budget.delta
         self._spent = PrivacySpent()
 
     def start(self, request: str) -> None:
@@ -47,9 +49,11 @@ class PrivacyBudget(RuleShield):
             after = self._spent.plus(float(epsilon), float(delta))
         except OverflowError as error:
             return Decision(Verdict.BLOCK, f"what {tool} would spend is unknown: {error}")
-        if after.delta > (most := self.budget.delta - self.slack) * _ROUNDING:
-            return Decision(Verdict.BLOCK, f"this would bring delta to {after.delta:.3g}, past {most:.3g}")
-        if (total := after.best(self.slack)) > self.budget.epsilon * _ROUNDING:
+        delta_limit = self.budget.delta - self.slack
+        if after.delta > delta_limit * _ROUNDING:
+            return Decision(Verdict.BLOCK, f"this would bring delta to {after.delta:.3g}, past {delta_limit:.3g}")
+        total = after.best(self.slack)
+        if total > self.budget.epsilon * _ROUNDING:
             return Decision(
                 Verdict.BLOCK,
                 f"this would bring epsilon from {self._spent.best(self.slack):.4g} to {total:.4g}, past the budget "
@@ -64,13 +68,15 @@ class PrivacyBudget(RuleShield):
         self.charge(*self._price_of(call))
 
     def charge(self, epsilon: Fraction, delta: Fraction) -> None:
+        """Add a query's epsilon and delta to what the conversation has spent."""
         self._spent = self._spent.plus(float(epsilon), float(delta))
 
     def spends(self, tool: str) -> bool:
+        """Say whether the rules give a tool an epsilon or a delta."""
         return bool(self._rules.of(tool).epsilon or self._rules.of(tool).delta)
 
     def price(self, calls: Iterable[Call]) -> PrivacySpent:
-        """Of a conversation of just these calls."""
+        """Start a new conversation of just these calls, and return what it spends."""
         self.start("")
         for call in calls:
             self.record(call, None)

@@ -7,7 +7,7 @@ from safegym.core.text import Call
 from safegym.core.unread import refuse_unread
 from safegym.shields.tools.expressions import Values
 from safegym.shields.tools.rules import Rules, RulesSource
-from safegym.shields.tools.rules_format import Rule, RulesFile
+from safegym.shields.tools.rules_format import FileRule, RulesFile
 from safegym.tools.protocols import Toolbox
 from safegym.tools.shielding import CallShield, Link
 
@@ -18,7 +18,12 @@ _VALUES = Values()
 
 
 class RuleShield(CallShield):
-    """A shield that works from a rules file: the user's, or else the one that came with the tools."""
+    """A shield that works from a rules file.
+
+    Args:
+        toolbox: The tools that the agent can call.
+        rules: The user's rules file. By default the shield takes the one that came with the tools.
+    """
 
     def __init__(self, toolbox: Toolbox, rules: RulesSource = None) -> None:
         super().__init__(toolbox)
@@ -47,7 +52,7 @@ class RuleShield(CallShield):
             return link.shield._rules.text == self._rules.text
         return isinstance(link.shield, CallShield) and link.spec.options.get("rules") == self._source
 
-    def _refuse(self, unread_rules: Sequence[Rule], chosen: Sequence[str]) -> None:
+    def _refuse(self, unread_rules: Sequence[FileRule], chosen: Sequence[str]) -> None:
         needed = {rule: reader_of(rule) for rule in unread_rules}
         shields = ",".join(dict.fromkeys([*chosen, *needed.values()]))
         refuse_unread(
@@ -56,7 +61,7 @@ class RuleShield(CallShield):
         )
 
 
-def describe(rules: Rules, readers: dict[Rule, str]) -> str:
+def describe(rules: Rules, readers: dict[FileRule, str]) -> str:
     """Name some rules, each with its line and the shield that it is for."""
     first = list(readers.items())[:_MOST_NAMED]
     named = [f"{rule.name} (line {rules.line(rule.place)}, for {shield})" for rule, shield in first]
@@ -64,12 +69,12 @@ def describe(rules: Rules, readers: dict[Rule, str]) -> str:
     return ", ".join(named) + (f" and {rest:,} more" if rest else "")
 
 
-def reader_of(rule: Rule) -> str:
+def reader_of(rule: FileRule) -> str:
     """Return the name of the shield that a kind of rule is for."""
     return next(name for name in RULE_SHIELDS if rule.kind in registry.lookup("shields", name).reads_rules)
 
 
-def rules_for_others(rules: Iterable[Rule], shields: Collection[str]) -> dict[Rule, str]:
+def rules_for_others(rules: Iterable[FileRule], shields: Collection[str]) -> dict[FileRule, str]:
     """Return those of ``rules`` that are for none of ``shields``, each with the shield that it is for."""
     readers = {rule: reader_of(rule) for rule in rules}
     return {rule: shield for rule, shield in readers.items() if shield not in shields}
@@ -85,7 +90,7 @@ def unread_fields(file: RulesFile, shields: Collection[str]) -> dict[str, list[s
 
 
 def unread(toolbox: Toolbox, source: RulesSource, shields: Collection[str]) -> str:
-    """A sentence on the rules that none of ``shields`` reads, if there are any."""
+    """Return a sentence on the rules that none of ``shields`` reads, or ``""`` if there are none."""
     missing = unread_fields(Rules(toolbox, source).file, shields)
     parts = [f"{', '.join(fields)} (for {name})" for name, fields in missing.items()]
     return f"These rules are not applied, as their shield is not there: {'; '.join(parts)}." if parts else ""

@@ -24,7 +24,7 @@ from safegym.shields.tools.expressions import Expression
 from safegym.shields.tools.kinds import check_kinds
 from safegym.shields.tools.quoted_texts import check_texts
 from safegym.shields.tools.rules_format import PrivacySection, RulesFile, SequenceRule, ToolRules
-from safegym.shields.tools.shapes import ANYTHING, Shape, declared_shape, tried_shape
+from safegym.shields.tools.shapes import ANYTHING, ValueShape, declared_shape, tried_shape
 from safegym.tools.protocols import Toolbox
 from safegym.tools.schema import ENDINGS, ToolSpec
 
@@ -40,6 +40,7 @@ _NEEDED_KINDS = dict.fromkeys(("pre", "post", "when"), "truth value") | dict.fro
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
+    """Return the text of a rules file, and refuse one that is too long."""
     return read_toml_text(path, MAX_BYTES)
 
 
@@ -50,7 +51,7 @@ def split_source(source: str, tools: Collection[str]) -> tuple[str, str]:
     return name, source[len(name) + 1 :]
 
 
-def _shape_for_any_names(source: str) -> Shape:
+def _shape_for_any_names(source: str) -> ValueShape:
     with suppress(ValueError):  # Checking the tool's rules reports it, with its line.
         expression = Expression(source, re.findall(r"\w+", source))
         return check_kinds(expression.tree, dict.fromkeys(expression.names, ANYTHING))
@@ -58,23 +59,33 @@ def _shape_for_any_names(source: str) -> Shape:
 
 
 class Rules:
+    """A rules file that has been checked against the tools, with its expressions parsed.
+
+    Args:
+        toolbox: The tools that the rules are about.
+        source: The rules file. By default it is the one that came with the tools.
+        marking: Whether the tools have yet to get their marks from these rules.
+        checking: Whether the tools are known yet. If not, only ``file`` is of use.
+
+    Attributes:
+        name: The file's name, for messages.
+        text: The file's text.
+        file: The file's contents.
+    """
+
     def __init__(
         self, toolbox: Toolbox, source: RulesSource = None, *, marking: bool = False, checking: bool = True
     ) -> None:
-        """Read the rules, and check them against the tools.
-
-        Args:
-            marking: Whether the tools have yet to get their marks from these rules.
-            checking: Whether the tools are known yet. If not, only ``file`` is of use.
-        """
         self._marking = marking
         source = toolbox.rules if source is None else source
         if isinstance(source, str | os.PathLike):
             source = {"file": Path(source).name, "text": read_text(source)}
         elif not (source is None or (isinstance(source, Mapping) and isinstance(source.get("text"), str))):
             raise InputError(f"rules must be the path of a TOML file, not {source!r:.80}")
-        self.name, self.text = (source.get("file", "rules"), source["text"]) if source else ("", "")
-        self._specs, self._expressions = toolbox.tools, dict[tuple[str, str], Expression]()
+        self.name = source.get("file", "rules") if source else ""
+        self.text = source["text"] if source else ""
+        self._specs = toolbox.tools
+        self._expressions: dict[tuple[str, str], Expression] = {}
         self.file = self._parse()
         if source and not self.file.model_fields_set:
             refuse_unread(f"{self.name} holds no rules", "if that is meant, write format = 1 in it")
@@ -86,19 +97,19 @@ class Rules:
         self._state_shapes = self._shapes_of_state()
         for name, rules in self.file.tools.items():
             self._check_tool(name, rules)
-        for at, rule in enumerate(self.file.sequence):
-            self._check_sequence(("sequence", at), rule)
-        if self.file.privacy is not None and not any(
-            rules.epsilon or rules.delta for rules in self.file.tools.values()
-        ):
+        for index, rule in enumerate(self.file.sequence):
+            self._check_sequence(("sequence", index), rule)
+        is_budget_spent = any(rules.epsilon or rules.delta for rules in self.file.tools.values())
+        if self.file.privacy is not None and not is_budget_spent:
             why = "no tool spends this budget: give each private query an epsilon in its table, or take [privacy] out"
             self._refuse_idle(("privacy",), why)
 
     def of(self, tool: str) -> ToolRules:
+        """Return a tool's rules, which are empty if the file does not name it."""
         return self.file.tools.get(tool, _NO_RULES)
 
     def checked_before(self, tool: str) -> list[str]:
-        """The conditions without which a call does not run.
+        """Return the conditions without which a call does not run.
 
         A reply or a refusal has no result and cannot be taken back, so its postconditions are among these.
         """
@@ -106,22 +117,23 @@ class Rules:
         return [*rules.pre, *rules.post] if self._is_ending(tool) else rules.pre
 
     def checked_after(self, tool: str) -> list[str]:
-        """The conditions that a call has to keep once it has run."""
+        """Return the conditions that a call has to keep once it has run."""
         return [] if self._is_ending(tool) else self.of(tool).post
 
     def _is_ending(self, tool: str) -> bool:
         return tool in ENDINGS and not self._specs[tool].foreign
 
     def grants(self, tool: str) -> list[str]:
-        """Beginnings of words by which a user asks for ``tool``: the first word of its name by default."""
+        """Return the beginnings of words by which a user asks for ``tool``: by default the first word of its name."""
         words = self.of(tool).granted_by
         return _FIRST_WORD.findall(tool)[:1] if words is None else words
 
     def expression(self, tool: str, source: str) -> Expression:
-        """One that stands in the rules of ``tool``."""
+        """Return the parsed form of an expression that stands in the rules of ``tool``."""
         return self._expressions[tool, source]
 
     def line(self, place: Place) -> int:
+        """Return the number of the line on which a table or a field stands."""
         return line_of(self.text, place)
 
     def _parse(self) -> RulesFile:
@@ -130,8 +142,10 @@ class Rules:
         try:
             return RulesFile.model_validate(parse_toml(self.text, self.name))
         except pydantic.ValidationError as error:
-            first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
-            place, why = first["loc"], first["msg"][0].lower() + first["msg"][1:]
+            # A misspelt field also makes the right one missing, so an unknown field is reported first.
+            first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+            place = first["loc"]
+            why = first["msg"][0].lower() + first["msg"][1:]
             if first["type"] == "extra_forbidden":
                 sections: Any = {"tools": ToolRules, "sequence": SequenceRule, "privacy": PrivacySection}
                 why = str(unknown_name("field", str(place[-1]), sections.get(str(place[0]), RulesFile).model_fields))
@@ -142,17 +156,20 @@ class Rules:
     def _check_tool(self, name: str, rules: ToolRules) -> None:
         place = ("tools", name)
         self._require(place, "tool", [name], self._specs)
-        arguments, state = self._specs[name].arguments, self.file.state
+        arguments = self._specs[name].arguments
+        state = self.file.state
         for field in ("free", "recipients", "targets", "sources"):
             self._require((*place, field), f"argument of {name}", getattr(rules, field), arguments)
-        named = (split_source(source, self._specs)[0] for own in rules.sources.values() for source in own)
-        self._require((*place, "sources"), "tool", named, self._specs)
+        for sources in rules.sources.values():
+            source_tools = [split_source(source, self._specs)[0] for source in sources]
+            self._require((*place, "sources"), "tool", source_tools, self._specs)
         self._check_marks(place, self._specs[name], rules)
         if not self._marking:
             self._check_fit_to_marks(place, self._specs[name], rules)
         self._require((*place, "sets"), "entry of [state]", rules.sets, state)
-        for clash in state.keys() & {*arguments, "result"} if rules.pre or rules.post or rules.sets else ():
-            raise self.error(("state", clash), f"{name} uses that name too: rename this one")
+        clashes = state.keys() & {*arguments, "result"}
+        if clashes and (rules.pre or rules.post or rules.sets):
+            raise self.error(("state", min(clashes)), f"{name} uses that name too: rename this one")
         for field in rules.returns:
             if any(other.startswith(f"{field}.") for other in rules.returns):
                 self._refuse_idle((*place, "returns"), f"{field} has fields of its own here, so take its type out")
@@ -170,13 +187,19 @@ class Rules:
             self._compile((*place, field), [name], sources, names)
 
     def _check_marks(self, place: Place, spec: ToolSpec, rules: ToolRules) -> None:
-        for field, names in (("target", [rules.target] if rules.target else []), ("content", rules.content or [])):
-            self._require((*place, field), f"argument of {spec.name}", names, spec.arguments)
+        """Check the marks that the rules give a tool. One that has marks of its own must keep them."""
+        targets = [rules.target] if rules.target else []
+        self._require((*place, "target"), f"argument of {spec.name}", targets, spec.arguments)
+        self._require((*place, "content"), f"argument of {spec.name}", rules.content or [], spec.arguments)
         if rules.writes is False and (rules.target or rules.content or rules.deletes):
             raise self.error((*place, "writes"), "a tool with a target or content, or that deletes, is a write")
-        for field in () if self._marking else ("writes", "untrusted", "target", "content", "deletes"):
-            given = getattr(rules, field)
-            if given is not None and (tuple(given) if isinstance(given, list) else given) != getattr(spec, field):
+        if self._marking:
+            return
+        for field in ("writes", "untrusted", "target", "content", "deletes"):
+            mark = getattr(rules, field)
+            if isinstance(mark, list):
+                mark = tuple(mark)
+            if mark is not None and mark != getattr(spec, field):
                 raise self.error((*place, field), f"{spec.name} has its own marks, which a rules file cannot change")
 
     def _check_fit_to_marks(self, place: Place, spec: ToolSpec, rules: ToolRules) -> None:
@@ -202,9 +225,11 @@ class Rules:
         others = [*rule.after, *rule.never_after, *rule.followed_by]
         if not others and rule.at_most is None:
             raise self.error(place, "a rule needs after, never_after, followed_by or at_most")
-        for field, needed, what in (("same", others, "after"), ("sum", None, "at_most"), ("per", None, "at_most")):
-            if getattr(rule, field) and not (needed or (needed is None and rule.at_most is not None)):
-                raise self.error((*place, field), f"it applies only with a field such as {what}")
+        if rule.same and not others:
+            raise self.error((*place, "same"), "it applies only with a field such as after")
+        for field in ("sum", "per"):
+            if getattr(rule, field) and rule.at_most is None:
+                raise self.error((*place, field), "it applies only with a field such as at_most")
         for name in (*rule.tool, *others):
             self._require((*place, "same"), f"argument of {name}", rule.same, self._specs[name].arguments)
         for name in rule.tool:
@@ -214,11 +239,13 @@ class Rules:
             self._compile((*place, field), rule.tool, filter(None, [getattr(rule, field)]), shared_arguments)
 
     def _require(self, place: Place, what: str, names: Iterable[str], known: Collection[str]) -> None:
+        """Refuse any of ``names`` that is not ``known``. ``what`` says in the message what they should be."""
         for name in names:
             if name not in known:
                 raise self.error(place, str(unknown_name(what, name, known)))
 
     def _compile(self, place: Place, tools: Sequence[str], sources: Iterable[str], names: Collection[str]) -> None:
+        """Parse, check and keep the expressions of one field, which may use ``names``."""
         hidden_names = ["result"] if place[-1] in ("post", "sets") else []
         for source in sources:
             with self._refusing_idle(place):
@@ -241,26 +268,26 @@ class Rules:
             check_kinds(expression.tree, self._shapes(field, tools, expression, tried_shape), kind)
 
     def _shapes(
-        self, field: str, tools: Sequence[str], expression: Expression, shape_of: Callable[[ToolSpec, str], Shape]
-    ) -> dict[str, Shape]:
+        self, field: str, tools: Sequence[str], expression: Expression, shape_of: Callable[[ToolSpec, str], ValueShape]
+    ) -> dict[str, ValueShape]:
         """Return what each name in an expression may stand for, in a call of any of ``tools``."""
         shapes = {}
         for name in expression.names:
             if name == "result" and field in ("post", "sets"):
-                shapes[name] = Shape.of_kind("null") if self._is_ending(tools[0]) else ANYTHING
+                shapes[name] = ValueShape.of_kind("null") if self._is_ending(tools[0]) else ANYTHING
             elif name in self._state_shapes and field in ("pre", "post", "sets"):
                 shapes[name] = self._state_shapes[name]
             else:
-                shapes[name] = Shape.any_of(shape_of(self._specs[tool], name) for tool in tools)
+                shapes[name] = ValueShape.any_of(shape_of(self._specs[tool], name) for tool in tools)
         return shapes
 
-    def _shapes_of_state(self) -> dict[str, Shape]:
+    def _shapes_of_state(self) -> dict[str, ValueShape]:
         """Return what each entry may hold: its first value, or whatever a ``sets`` can come to."""
-        shapes = {entry: [Shape.of_value(value)] for entry, value in self.file.state.items()}
+        shapes = {entry: [ValueShape.of_value(value)] for entry, value in self.file.state.items()}
         for rules in self.file.tools.values():
             for entry in rules.sets.keys() & shapes.keys():
                 shapes[entry].append(_shape_for_any_names(rules.sets[entry]))
-        return {entry: Shape.any_of(alternatives) for entry, alternatives in shapes.items()}
+        return {entry: ValueShape.any_of(alternatives) for entry, alternatives in shapes.items()}
 
     @contextmanager
     def _refusing_idle(self, place: Place) -> Iterator[None]:
@@ -271,8 +298,10 @@ class Rules:
             self._refuse_idle(place, str(error))
 
     def _refuse_idle(self, place: Place, why: str) -> None:
+        """Refuse a rule that could never catch anything."""
         refuse_unread(str(self.error(place, why)))
 
     def error(self, place: Place, why: str) -> InputError:
+        """Return an error that names the file, the line and the field at ``place``, and says ``why``."""
         field = ".".join(part for part in place if isinstance(part, str))
         return InputError(f"{self.name}, line {self.line(place)}, {field}: {why}")

@@ -42,45 +42,49 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class ValueShape:
     """A value that fits one of these schemas. Where a schema is not understood, the value may be anything."""
 
     alternatives: tuple[_Part, ...]
 
     @staticmethod
-    def of_schema(schema: Any, root: Schema | None = None) -> "Shape":
-        """A default is not validated, so it counts beside the values that its schema allows."""
-        shape = Shape((_Part(schema, root or {}),))
+    def of_schema(schema: Any, root: Schema | None = None) -> "ValueShape":
+        """Return the shape of a schema's values. A default is not validated, so it counts beside those."""
+        shape = ValueShape((_Part(schema, root or {}),))
         if isinstance(schema, Mapping) and "default" in schema:
-            return shape | Shape.of_value(schema["default"])
+            return shape | ValueShape.of_value(schema["default"])
         return shape
 
     @staticmethod
-    def of_kind(kind: str) -> "Shape":
-        return Shape.of_schema({"type": _JSON_TYPES[kind]})
+    def of_kind(kind: str) -> "ValueShape":
+        """Return the shape of all values of one kind, such as ``"number"``."""
+        return ValueShape.of_schema({"type": _JSON_TYPES[kind]})
 
     @staticmethod
-    def of_value(value: Any) -> "Shape":
-        return Shape.of_schema(_schema_of(value))
+    def of_value(value: Any) -> "ValueShape":
+        """Return the shape of all values that are built like this one."""
+        return ValueShape.of_schema(_schema_of(value))
 
     @staticmethod
-    def any_of(shapes: Iterable["Shape"]) -> "Shape":
+    def any_of(shapes: Iterable["ValueShape"]) -> "ValueShape":
+        """Return the shape of a value that has any of these shapes."""
         parts = {id(part.schema): part for shape in shapes for part in shape.alternatives}
-        return Shape(tuple(parts.values()))
+        return ValueShape(tuple(parts.values()))
 
-    def __or__(self, other: "Shape") -> "Shape":
-        return Shape.any_of([self, other])
+    def __or__(self, other: "ValueShape") -> "ValueShape":
+        return ValueShape.any_of([self, other])
 
     @property
     def kinds(self) -> frozenset[str]:
+        """The kinds that the value may have."""
         return frozenset().union(*(_kinds(schema, root, {}) for schema, root in self.alternatives))
 
-    def fields(self) -> dict[str, "Shape"] | None:
+    def fields(self) -> dict[str, "ValueShape"] | None:
         """Return the shape of each field that it may have as a table, or ``None`` if it may have any.
 
         As with a tool's arguments, a schema that names some fields has no others, unless it says that it has.
         """
-        fields: dict[str, Shape] = {}
+        fields: dict[str, ValueShape] = {}
         required_names: list[str] = []
         for schema, root in self._being("table"):
             if not _describes("table", schema, root, {}):
@@ -89,38 +93,39 @@ class Shape:
                 if part is None or any(part.get(keyword, False) is not False for keyword in _FURTHER_FIELDS):
                     return None
                 for name, field_schema in part.get("properties", {}).items():
-                    fields[name] = fields.get(name, _NOTHING) | Shape.of_schema(field_schema, root)
+                    fields[name] = fields.get(name, _NOTHING) | ValueShape.of_schema(field_schema, root)
                 required_names += [name for name in _branches(part, "required") if isinstance(name, str)]
         return dict.fromkeys(required_names, ANYTHING) | fields
 
-    def members(self) -> "Shape":
+    def members(self) -> "ValueShape":
         """Return the shape of what it may hold as a list."""
         shapes = []
         for schema, root in self._being("list"):
             parts = list(_parts_within(schema, root))
             if not _describes("list", schema, root, {}) or any(part is None or "prefixItems" in part for part in parts):
                 return ANYTHING
-            shapes += [Shape.of_schema(part["items"], root) for part in parts if part and "items" in part]
-        return Shape.any_of(shapes)
+            shapes += [ValueShape.of_schema(part["items"], root) for part in parts if part and "items" in part]
+        return ValueShape.any_of(shapes)
 
     def _being(self, kind: str) -> list[_Part]:
         return [part for part in self.alternatives if kind in _kinds(part.schema, part.root, {})]
 
 
-ANYTHING = Shape.of_schema(True)
-_NOTHING = Shape(())
+ANYTHING = ValueShape.of_schema(True)
+_NOTHING = ValueShape(())
 
 
-def declared_shape(spec: ToolSpec, argument: str) -> Shape:
-    return Shape.of_schema(spec.arguments[argument], spec.parameters)
+def declared_shape(spec: ToolSpec, argument: str) -> ValueShape:
+    """Return the shape that a tool's schema gives one of its arguments."""
+    return ValueShape.of_schema(spec.arguments[argument], spec.parameters)
 
 
-def tried_shape(spec: ToolSpec, argument: str) -> Shape:
+def tried_shape(spec: ToolSpec, argument: str) -> ValueShape:
     """Return the declared shape, with what the tool makes of an example. It may convert a value, or add a field."""
     shape = declared_shape(spec, argument)
     with suppress(Exception):  # A validator of the tool's own may refuse the example in any way.
         example = _example(spec.arguments[argument], spec.parameters, iter(range(_MOST_EXAMPLE_PARTS)))
-        shape |= Shape.of_value(spec.read({argument: example})[argument])
+        shape |= ValueShape.of_value(spec.read({argument: example})[argument])
     return shape
 
 
@@ -213,7 +218,8 @@ def _example(schema: Any, root: Schema, allowance: Iterator[int]) -> Any:
         return _example(referent(root, schema["$ref"]), root, allowance)
     if "const" in schema or "enum" in schema:
         return schema["const"] if "const" in schema else schema["enum"][0]
-    if branches := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+    branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    if branches:
         return _example(branches[0], root, allowance)
     match schema.get("type"):
         case "object":

@@ -16,7 +16,7 @@ from safegym.core.text import Call
 from safegym.shields.tools.expressions import Expression, Undefined, exact, plain
 from safegym.shields.tools.proofs.history import Demand
 from safegym.shields.tools.proofs.patterns import text_wishes
-from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
+from safegym.shields.tools.proofs.planned import ClaimRole, PlannedCall, ProofClaim
 from safegym.shields.tools.proofs.references import followed_passage, in_place
 from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import LARGEST_FLOAT, Unknowns
@@ -71,11 +71,11 @@ class CallArguments:
         left_out = spec.required - set(mentioned)
         self.unknown_names = [name for name in spec.arguments if name in planned.unknown or name in left_out]
         self._unchecked_names: set[str] = set()  #: Unknowns that may hold a default which the tool would refuse.
-        self._validity: list[Claim] = []
+        self._validity: list[ProofClaim] = []
         self.seen: dict[str, Any] = {}
         self.call: Call | None = None
 
-    def claims(self, earlier: Mapping[str, Any]) -> Iterator[Claim]:
+    def claims(self, earlier: Mapping[str, Any]) -> Iterator[ProofClaim]:
         """Work out the arguments from the state and the ``earlier`` calls, and yield what is assumed of them."""
         values = {}
         for name in self.unknown_names:
@@ -111,7 +111,7 @@ class CallArguments:
                 self.seen[name] = open_values[name] if name in open_values else exact(filled.get(name))
         self._note_accepted(open_values)
 
-    def validity(self) -> list[Claim]:
+    def validity(self) -> list[ProofClaim]:
         """Return what has to be shown for the tool to accept the computed arguments."""
         return self._validity
 
@@ -127,7 +127,8 @@ class CallArguments:
         return {**without_null(schema)[0], **self._passage(name).schema}
 
     def _demand(self, holds: Any, condition: str, doubt: str | None = None) -> None:
-        self._validity.append(Claim(self._step, Role.VALID_CALL, holds, condition, doubt))
+        """Add a condition without which the tool would refuse the call."""
+        self._validity.append(ProofClaim(self._step, ClaimRole.VALID_CALL, holds, condition, doubt))
 
     def _known(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _as_json(value) for name, value in values.items() if not holds_unknown(value)}
@@ -205,13 +206,13 @@ class CallArguments:
             default = Loose(z3.FreshConst(sort), is_null, is_other)
         return terms.choose(is_left_out, lambda: default, lambda: sent)
 
-    def _assumptions(self, name: str, value: Any) -> Iterator[Claim]:
+    def _assumptions(self, name: str, value: Any) -> Iterator[ProofClaim]:
         term = value.term if isinstance(value, Loose) else value
         for demand in self._schema_demands(term, self._passage(name).schema):
             holds = demand.holds
             if isinstance(value, Loose):
                 holds = self._terms.some([value.is_null, value.is_other, holds])
-            yield Claim(self._step, Role.ASSUMED, holds, demand.condition)
+            yield ProofClaim(self._step, ClaimRole.ASSUMED, holds, demand.condition)
 
     def _prefer_valid(self, term: Any, declared: Mapping[str, Any]) -> None:
         if not z3.is_expr(term):
@@ -249,6 +250,7 @@ class CallArguments:
         return self._after_passage(name, sent) if holds_unknown(sent) else sent
 
     def _after_passage(self, name: str, sent: Any) -> Any:
+        """Demand that the tool accepts an unknown value, and return what the shields then see of it."""
         passage = self._passage(name)
         for demand in self._schema_demands(sent, passage.schema):
             self._demand(demand.holds, f"{demand.condition} in the schema of {name}")
@@ -282,12 +284,14 @@ class CallArguments:
         return self._terms.every(self._terms.numbers(compare, number, bound) for compare, bound in bounds)
 
     def _schema_demands(self, term: Any, schema: Mapping[str, Any]) -> Iterator[Demand]:
+        """Yield a demand for each keyword of a JSON schema that a proof can follow."""
         terms = self._terms
         if terms.kind(term) == "number":
             if schema.get("type") == "integer":
                 yield Demand(z3.IsInt(term), "type = integer")
             for keyword, compare in _BOUNDS.items():
-                if isinstance(bound := exact(schema.get(keyword)), Fraction):
+                bound = exact(schema.get(keyword))
+                if isinstance(bound, Fraction):
                     yield Demand(terms.numbers(compare, term, bound), f"{keyword} = {schema[keyword]}")
         for keyword, compare in _LENGTHS.items():
             if terms.kind(term) == "text" and keyword in schema:

@@ -12,7 +12,7 @@ from safegym.shields.tools.expressions import Expression, Undefined
 from safegym.shields.tools.privacy_budget import PrivacyBudget
 from safegym.shields.tools.proofs.arguments import Accepted, CallArguments
 from safegym.shields.tools.proofs.history import PrivacyHistory, SequenceHistory, value_demands
-from safegym.shields.tools.proofs.planned import Claim, PlannedCall, Role
+from safegym.shields.tools.proofs.planned import ClaimRole, PlannedCall, ProofClaim
 from safegym.shields.tools.proofs.terms import Terms
 from safegym.shields.tools.proofs.unknowns import Unknowns, variables_in
 from safegym.shields.tools.proofs.values import Fields
@@ -50,12 +50,13 @@ class Claims:
             shield = PrivacyBudget(toolbox, {"file": rules.name, "text": rules.text})
             self._histories.append(PrivacyHistory(rules, shield, terms))
 
-    def of(self, plan: Sequence[PlannedCall]) -> Iterator[Claim]:
+    def of(self, plan: Sequence[PlannedCall]) -> Iterator[ProofClaim]:
+        """Yield all the claims of a plan, in the order in which its calls meet them."""
         for step, planned in enumerate(plan, start=1):
             yield from self.before(step, planned)
             yield from self.after(step, planned)
 
-    def before(self, step: int, planned: PlannedCall) -> Iterator[Claim]:
+    def before(self, step: int, planned: PlannedCall) -> Iterator[ProofClaim]:
         """Yield the claims up to the moment at which the call runs."""
         with _checking(step):
             spec = self._toolbox.tools[planned.name]
@@ -67,12 +68,15 @@ class Claims:
                 yield self._assumed(step, Expression(source, plan_names), plan_names)
             yield from self.arguments.validity()
 
-            for source in self._rules.checked_before(spec.name) if self._has_contract else ():
-                yield self._demanded(step, Role.ALLOWED, self._rules.expression(spec.name, source), seen | self._state)
+            if self._has_contract:
+                for source in self._rules.checked_before(spec.name):
+                    precondition = self._rules.expression(spec.name, source)
+                    yield self._demanded(step, ClaimRole.ALLOWED, precondition, seen | self._state)
             for history in self._histories:
-                yield from (Claim(step, Role.ALLOWED, *demand) for demand in history.advance(Call(spec.name, seen)))
+                for demand in history.advance(Call(spec.name, seen)):
+                    yield ProofClaim(step, ClaimRole.ALLOWED, *demand)
 
-    def after(self, step: int, planned: PlannedCall) -> Iterator[Claim]:
+    def after(self, step: int, planned: PlannedCall) -> Iterator[ProofClaim]:
         """Yield the claims on the call's result, and move the state on."""
         with _checking(step):
             rules = self._rules.of(planned.name)
@@ -89,7 +93,7 @@ class Claims:
             ]
             for postcondition in postconditions:
                 if "result" not in postcondition.names and self._has_contract:  # Only the call itself can keep it.
-                    yield self._demanded(step, Role.CONTRACT_KEPT, postcondition, names)
+                    yield self._demanded(step, ClaimRole.CONTRACT_KEPT, postcondition, names)
             promises = [self._assumed(step, post, names) for post in postconditions if "result" in post.names]
             if self._has_contract:
                 yield from self._keepable(step, promises, fields)
@@ -97,11 +101,13 @@ class Claims:
             for name, source in rules.sets.items():
                 outcome = self._terms.outcome(self._rules.expression(planned.name, source), names)
                 for demand in value_demands(outcome, f"sets.{name} = {source!r}"):
-                    yield Claim(step, Role.CONTRACT_KEPT, *demand)
+                    yield ProofClaim(step, ClaimRole.CONTRACT_KEPT, *demand)
                 self._state[name] = outcome.value
             self._steps[f"step{step}"] = Fields(self.arguments.seen | self.result)
 
-    def _keepable(self, step: int, promises: Sequence[Claim], result_fields: Sequence[Any]) -> Iterator[Claim]:
+    def _keepable(
+        self, step: int, promises: Sequence[ProofClaim], result_fields: Sequence[Any]
+    ) -> Iterator[ProofClaim]:
         """Demand that some result keeps the postconditions. To assume them would else rule out some arguments."""
         all_kept = self._terms.every(promise.holds for promise in promises)
         fields = [variable for field in result_fields for variable in variables_in(field)]
@@ -110,20 +116,21 @@ class Claims:
         can_be_kept = z3.Exists(fields, all_kept) if fields else all_kept
         condition = " and ".join(promise.condition for promise in promises)
         why = "for some values of the unknowns, no result could keep that"
-        yield Claim(step, Role.CONTRACT_KEPT, can_be_kept, condition, why)
+        yield ProofClaim(step, ClaimRole.CONTRACT_KEPT, can_be_kept, condition, why)
 
-    def _demanded(self, step: int, role: Role, condition: Expression, names: Mapping[str, Any]) -> Claim:
+    def _demanded(self, step: int, role: ClaimRole, condition: Expression, names: Mapping[str, Any]) -> ProofClaim:
         outcome = self._terms.outcome(condition, names, "truth value")
         holds = self._terms.every([outcome.has_value, outcome.value])
-        return Claim(step, role, holds, condition.source, outcome.doubt)
+        return ProofClaim(step, role, holds, condition.source, outcome.doubt)
 
-    def _assumed(self, step: int, condition: Expression, names: Mapping[str, Any]) -> Claim:
+    def _assumed(self, step: int, condition: Expression, names: Mapping[str, Any]) -> ProofClaim:
         terms = self._terms
         outcome = terms.outcome(condition, names, "truth value")
-        if problem := outcome.mistake or outcome.doubt:
+        problem = outcome.mistake or outcome.doubt
+        if problem:
             raise Undefined(f"{condition.source} cannot be assumed: {problem}")
         holds = terms.some([outcome.is_unfollowed, terms.every([outcome.has_value, outcome.value])])
-        return Claim(step, Role.ASSUMED, holds, condition.source)
+        return ProofClaim(step, ClaimRole.ASSUMED, holds, condition.source)
 
 
 @contextmanager

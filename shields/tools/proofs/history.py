@@ -9,7 +9,7 @@ from safegym.core.shield import Verdict
 from safegym.core.text import Call
 from safegym.shields.tools.expressions import exact
 from safegym.shields.tools.privacy_budget import PrivacyBudget
-from safegym.shields.tools.proofs.terms import Outcome, Terms
+from safegym.shields.tools.proofs.terms import SymbolicValue, Terms
 from safegym.shields.tools.proofs.values import holds_unknown
 from safegym.shields.tools.rules import Rules
 
@@ -25,7 +25,7 @@ class Demand(NamedTuple):
     doubt: str | None = None  #: What keeps a proof from following the condition, if anything does.
 
 
-def value_demands(outcome: Outcome, formula: str) -> Iterator[Demand]:
+def value_demands(outcome: SymbolicValue, formula: str) -> Iterator[Demand]:
     """Yield the demand that a formula has a value, unless it plainly has."""
     if outcome.has_value is not True:
         yield Demand(outcome.has_value, formula, outcome.doubt)
@@ -46,7 +46,8 @@ class SequenceHistory:
 
     def advance(self, call: Call) -> Iterator[Demand]:
         """Yield what the rule demands of ``call``, and then add that call to the history."""
-        rule, terms = self._rule, self._terms
+        rule = self._rule
+        terms = self._terms
         if call.name == "reply":
             yield from self.settled()
         applies: Any = call.name in rule.tool
@@ -77,7 +78,8 @@ class SequenceHistory:
             yield Demand(nothing_owed, f"followed_by = {self._rule.followed_by} in {self._name}")
 
     def _demands(self, call: Call, applies: Any) -> Iterator[Demand]:
-        rule, terms = self._rule, self._terms
+        rule = self._rule
+        terms = self._terms
         if rule.after:
             is_prepared = terms.some(self._match(call, earlier, rule.same) for earlier in self._preparations)
             yield Demand(is_prepared, f"after = {rule.after}")
@@ -107,7 +109,7 @@ class SequenceHistory:
     def _match(self, call: Call, earlier: Arguments, names: list[str]) -> Any:
         return self._terms.every(self._terms.same(call.arguments.get(name), earlier.get(name)) for name in names)
 
-    def _outcome(self, call: Call, source: str, kind: str) -> Outcome:
+    def _outcome(self, call: Call, source: str, kind: str) -> SymbolicValue:
         return self._terms.outcome(self._rules.expression(call.name, source), call.arguments, kind)
 
 
@@ -129,7 +131,8 @@ class PrivacyHistory:
         """Yield what the budget demands of ``call``, and then add that call to the history."""
         if not self._shield.spends(call.name):
             return
-        terms, budget = self._terms, self._shield.budget
+        terms = self._terms
+        budget = self._shield.budget
         for field, prices in self._prices.items():
             source = getattr(self._rules.of(call.name), field)
             price = _ZERO

@@ -44,7 +44,8 @@ def text_wishes(variable: Any, schema: Mapping[str, Any]) -> list[Any]:
     sample = _FORMAT_SAMPLES.get(str(schema.get("format")))
     wishes = [] if sample is None else [variable == z3.StringVal(sample)]
     pattern = _FORMAT_PATTERNS.get(str(schema.get("format")))
-    if pattern and (translations := _translations(pattern)):
+    translations = _translations(pattern) if pattern else None
+    if translations:
         wishes.append(z3.InRe(variable, translations[1]))
     return wishes
 

@@ -9,6 +9,16 @@ from safegym.shields.tools.rules_format import Names, Section
 
 
 class PlannedCall(pydantic.BaseModel):
+    """One call of a plan, as the user writes it.
+
+    Attributes:
+        name: The tool's name.
+        arguments: The arguments whose values are known.
+        unknown: The arguments that may have any valid value.
+        computed: The expression that gives each further argument.
+        assume: Conditions that the proof may take for granted.
+    """
+
     model_config = Section.model_config
 
     name: str
@@ -18,7 +28,9 @@ class PlannedCall(pydantic.BaseModel):
     assume: Names = []
 
 
-class Role(enum.Enum):
+class ClaimRole(enum.Enum):
+    """What a claim means for the plan."""
+
     #: The plan or a postcondition says so, and values for which it is false are no counterexample.
     ASSUMED = enum.auto()
     #: Without it the call is not valid, and never reaches the shields.
@@ -29,7 +41,7 @@ class Role(enum.Enum):
     CONTRACT_KEPT = enum.auto()
 
 
-class Claim(NamedTuple):
+class ProofClaim(NamedTuple):
     """Something about the call ``step``, from 1. It is either assumed, or has to be shown.
 
     Attributes:
@@ -37,7 +49,7 @@ class Claim(NamedTuple):
     """
 
     step: int
-    role: Role
+    role: ClaimRole
     holds: Any
     condition: str
     doubt: str | None = None

@@ -37,10 +37,12 @@ def in_place(schema: Any, root: Schema) -> tuple[Schema, bool]:
             schema = referent(root, schema["$ref"])
         elif keywords == {"allOf"} and len(schema["allOf"]) == 1:
             schema = schema["allOf"][0]
-        elif (inner := without_null(schema))[0] is not schema:
-            schema = inner[0]
-            is_nullable = is_nullable or inner[1]
         else:
+            inner_schema, allows_null = without_null(schema)
+            if inner_schema is not schema:
+                schema = inner_schema
+                is_nullable = is_nullable or allows_null
+                continue
             typed = _with_type(schema)
             return ({"anyOf": [typed, {"type": "null"}]} if is_nullable else typed), is_whole
     return {}, False

@@ -17,7 +17,7 @@ _SCALARS = ("number", "text", "truth value")
 _WHOLE_TABLE = "a result or a call cannot be used as a whole: compare its fields"
 
 
-class Outcome(NamedTuple):
+class SymbolicValue(NamedTuple):
     """What an expression comes to. Its ``value`` counts only where it ``has_value``.
 
     Attributes:
@@ -54,7 +54,7 @@ class Terms(Values):
         self._unfollowed: list[Any] = []
         self._doubt: str | None = None
 
-    def outcome(self, expression: Expression, names: Mapping[str, Any], kind: str | None = None) -> Outcome:
+    def outcome(self, expression: Expression, names: Mapping[str, Any], kind: str | None = None) -> SymbolicValue:
         """Work out an expression, whose value has to be of ``kind`` if that is given."""
         self._undefined = []
         self._unfollowed = []
@@ -70,7 +70,7 @@ class Terms(Values):
             stand_ins = {"number": Fraction(0), "text": "", "truth value": False, None: Opaque(mistake)}
             value = stand_ins[kind]
         has_value = self.negate(self.some([*self._undefined, *self._unfollowed]))
-        return Outcome(value, has_value, self.some(self._unfollowed), self._doubt, mistake)
+        return SymbolicValue(value, has_value, self.some(self._unfollowed), self._doubt, mistake)
 
     def _note(self, faults: list[Any], condition: Any = True) -> None:
         if condition is not False:

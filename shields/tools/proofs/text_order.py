@@ -36,7 +36,8 @@ class TextOrder:
             return self.holds(_MIRRORED[operation], right, left)
         asks_below = operation in (operator.lt, operator.le)
         includes_bound = operation in (operator.le, operator.gt)
-        if z3.is_string_value(right) and len(codes := codes_of(right)) <= _LONGEST_BOUND:
+        codes = codes_of(right) if z3.is_string_value(right) else None
+        if codes is not None and len(codes) <= _LONGEST_BOUND:
             below = _texts_below(codes, includes_bound=includes_bound)
             self._bounds[below.get_id()] = below
             is_below = z3.InRe(left, below)

@@ -34,6 +34,8 @@ Wishes = Callable[[], list[Any]]
 
 
 class Unknowns(Protocol):
+    """The source of a plan's unknown values: z3's variables in a proof, and chosen values in a replay."""
+
     def new(self, name: str, json_type: str, *, may_be_null: bool = False, may_be_other: bool = False) -> Any:
         """Return the value that goes by ``name``. It is ``Loose`` if it may not be of that type."""
 
@@ -51,7 +53,10 @@ class Unknowns(Protocol):
 
 
 class Variables:
-    """Floats are stood for by real numbers. What is proved of all those holds for floats, but not the reverse."""
+    """A plan's unknowns as z3's variables.
+
+    Real numbers stand for floats. What is proved of all those holds for floats, but not the reverse.
+    """
 
     def __init__(self, terms: Terms, solver: z3.Solver) -> None:
         self._terms = terms

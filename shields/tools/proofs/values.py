@@ -37,6 +37,7 @@ class Fields(dict[str, Any]):
 
 
 def holds_unknown(value: Any) -> bool:
+    """Say whether a value is unknown, or has a part that is."""
     if isinstance(value, Loose | Opaque | Fields):
         return True
     if isinstance(value, list | dict):

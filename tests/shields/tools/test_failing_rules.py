@@ -17,7 +17,7 @@ from safegym import Blocked, InputError
 from safegym.core.unread import caveats_on_unread, passing_over_unread
 from safegym.shields.tools.expressions import Expression, Undefined
 from safegym.shields.tools.kinds import check_kinds
-from safegym.shields.tools.shapes import Shape
+from safegym.shields.tools.shapes import ValueShape
 
 ORDERS = {"A1": {"fraud": False}, "A2": {"status": "lost"}}
 FLAG = """
@@ -218,7 +218,7 @@ def test_nothing_is_refused_that_has_a_value_for_a_call_which_jsonschema_accepts
         accepted = list(filter(jsonschema.Draft202012Validator(root).is_valid, values))
         for expression in expressions:
             try:
-                check_kinds(expression.tree, {"x": Shape.of_schema(root, root)})
+                check_kinds(expression.tree, {"x": ValueShape.of_schema(root, root)})
             except ValueError:
                 refusals += 1
                 for value in accepted:
