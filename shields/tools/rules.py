@@ -160,8 +160,8 @@ class Rules:
         state = self.file.state
         for field in ("free", "recipients", "targets", "sources"):
             self._require((*place, field), f"argument of {name}", getattr(rules, field), arguments)
-        for sources in rules.sources.values():
-            source_tools = [split_source(source, self._specs)[0] for source in sources]
+        for source_names in rules.sources.values():
+            source_tools = [split_source(source, self._specs)[0] for source in source_names]
             self._require((*place, "sources"), "tool", source_tools, self._specs)
         self._check_marks(place, self._specs[name], rules)
         if not self._marking:
