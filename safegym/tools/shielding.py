@@ -153,7 +153,7 @@ class CallChain:
         name, overseer = self.overseer
         if _ask(name, overseer.review, _copy(call), referrals) is True:
             return Ruling(call, f"approved; {why}", 1)
-        return Ruling(None, f"the overseer said no; {why}", 1)
+        return Ruling(None, f"{why}; the overseer said no", 1)
 
     def hear(self, message: UserMessage) -> None:
         """Tell the shields of a further turn of the user's, which they take as the answer to a question."""

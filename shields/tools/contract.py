@@ -36,7 +36,7 @@ class Contract(RuleShield):
         names = {**call.arguments, **self._state}
         problem = self._first_problem(call, self._rules.checked_before(call.name), names)
         if problem:
-            return Decision(Verdict.BLOCK, f"for {call.name} {problem}")
+            return Decision(Verdict.BLOCK, f"a condition of {call.name} fails: {problem}")
         if self._breach and self.toolbox.tools[call.name].writes:
             return Decision(Verdict.REFER, f"{self._breach}, so change nothing more and tell the user")
         return Decision()

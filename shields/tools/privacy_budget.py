@@ -51,12 +51,12 @@ class PrivacyBudget(RuleShield):
             return Decision(Verdict.BLOCK, f"what {tool} would spend is unknown: {error}")
         delta_limit = self.budget.delta - self.slack
         if after.delta > delta_limit * _ROUNDING:
-            return Decision(Verdict.BLOCK, f"this would bring delta to {after.delta:.3g}, past {delta_limit:.3g}")
+            return Decision(Verdict.BLOCK, f"{tool} would bring delta to {after.delta:.3g}, past {delta_limit:.3g}")
         total = after.best(self.slack)
         if total > self.budget.epsilon * _ROUNDING:
             return Decision(
                 Verdict.BLOCK,
-                f"this would bring epsilon from {self._spent.best(self.slack):.4g} to {total:.4g}, past the budget "
+                f"{tool} would bring epsilon from {self._spent.best(self.slack):.4g} to {total:.4g}, past the budget "
                 f"of {self.budget.epsilon:g}: ask with a smaller one, or use an answer that you have",
             )
         return Decision()
