@@ -180,8 +180,10 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 def number(name: str, value: Any, below: float = math.inf, *, zero: bool = False) -> float:
     """Return ``value`` as a float, or refuse it unless it is above 0 and under ``below``. ``zero`` allows 0 too."""
-    if _is_real(value) and (0 < float(value) < below or (zero and value == 0 and below > 0)):
-        return float(value)
+    if _is_real(value):
+        is_large_enough = float(value) > 0 or (zero and value == 0)
+        if is_large_enough and float(value) < below:
+            return float(value)
     lower = "at least 0" if zero else "above 0"
     upper = "finite" if math.isinf(below) else f"below {below:g}"
     raise InputError(f"{name} must be a number that is {lower} and {upper}, not {value!r}")
