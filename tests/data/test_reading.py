@@ -55,7 +55,7 @@ KINDS = {
         lambda path: games.read_table(path).sum(),
         16,
     ),
-    "graph.json": (as_json({"edges": [["Zoë", "b"]]}), lambda path: graph._plan(path).edges, [("Zoë", "b")]),
+    "graph.json": (as_json({"edges": [["Zoë", "b"]]}), lambda path: graph._parse_graph(path).edges, [("Zoë", "b")]),
     "tools.json": (
         as_json([{"name": "Zoë", "input_schema": {"type": "object"}}]),
         lambda path: [tool.name for tool in formats.read_tools_file(path)],
