@@ -35,6 +35,7 @@ def passing_over_unread() -> Iterator[None]:
 
 
 def is_passing_over() -> bool:
+    """Say whether a setting with no effect is only noted just now, and not refused."""
     return _passed_over.get() is not None
 
 
