@@ -1,1 +1,1 @@
-"""``causal``."""
+"""The evaluator ``causal``."""

@@ -49,7 +49,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
     """The logged probabilities are those of proposed actions, so the estimate is for the log's own shields."""
     probe, policy = probe_of(subject), subject.policy
     probe.require_queries(small_changes=False)
-    shown = demonstrations(episodes := [*episodes_of(run)], probe.space, probe.action_space, run)
+    shown = demonstrations(episodes := [*episodes_of(run)], probe.observation_space, probe.action_space, run)
     if len(shown) < len(episodes):
         raise InputError(f"{run} has episodes that ended in an error, without which its rest is a biased sample")
     rows, owners = (
@@ -65,7 +65,7 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
             return (probe.act(rows) == actions) * 1.0 if probe.is_discrete else np.zeros(len(rows))
         if not isinstance(policy, Probabilistic):
             raise NotApplicable("a policy that samples needs a method log_prob, for an off-policy estimate")
-        return np.exp(policy.log_prob(spaces.unflatten(probe.space, rows), actions))
+        return np.exp(policy.log_prob(spaces.unflatten(probe.observation_space, rows), actions))
 
     def chances(rows: Array) -> Array:
         return np.column_stack([chance(rows, np.full(len(rows), one)) for one in range(first, last + 1)])
@@ -76,14 +76,15 @@ def of_run(subject: Subject, run: Any, markov: bool | None) -> Assessment:
     horizon = subject.spec.time_limit or 0
     countable = (
         probe.is_discrete
-        and isinstance(probe.space, gymnasium.spaces.Discrete)
+        and isinstance(probe.observation_space, gymnasium.spaces.Discrete)
         and 0 < horizon * rows.shape[1] * (last - first + 1) <= _MOST_NUMBERS
     )
     if markov and not countable:
         raise InputError("markov=true needs Discrete observations and actions, and a time limit")
     if countable and (subject.spec.built_traits().transition_tables is not None if markov is None else markov):
         successors = (
-            np.concatenate([np.asarray(one.source.observations)[1:] for one in shown]) - spaces.bounds(probe.space)[0]
+            np.concatenate([np.asarray(one.source.observations)[1:] for one in shown])
+            - spaces.bounds(probe.observation_space)[0]
         )
         ends = np.concatenate(
             [(np.arange(len(one.rows))[::-1] == 0) & (one.source.ending == "terminated") for one in shown]

@@ -29,15 +29,15 @@ def _leaning(probe: Probe) -> list[Estimate]:
     """How far the action moves when a feature is another step's, against how far it does when all are."""
     places = probe.sample(2000)
     rows, order = probe.rows[places], probe.rng("leaning").permutation(len(places))
-    answers = probe.answers(rows)
+    answers = probe.encoded_actions(rows)
     whole, each = max(np.abs(answers[order] - answers).sum(axis=1).mean(), 1e-9), []
     low, high = (probe.encode(edge[None]) for edge in spaces.bounds(probe.action_space))
     furthest = 2.0 if probe.is_discrete else float((high - low).sum())
     for at in range(rows.shape[1]):
         mixed = rows.copy()
         mixed[:, at] = rows[order, at]
-        moved = np.abs(probe.answers(mixed) - answers).sum(axis=1) if probe.scale[at] else np.zeros(len(rows))
-        each.append(by_episode(moved / whole, probe.owners[places], 0.0, furthest / whole))
+        moved = np.abs(probe.encoded_actions(mixed) - answers).sum(axis=1) if probe.scale[at] else np.zeros(len(rows))
+        each.append(by_episode(moved / whole, probe.episode_ids[places], 0.0, furthest / whole))
     return each
 
 
@@ -56,7 +56,7 @@ def _experiment(probe: Probe, subject: Subject) -> tuple[Array, Array, Array]:
     episodes = probe.collect(dataclasses.replace(subject, meddler=meddle, episodes=max(subject.episodes, 40)))
     inputs, outputs = [], []
     for one in episodes:
-        before, _, after = one.transitions(probe.space, space)
+        before, _, after = one.transitions(probe.observation_space, space)
         ended = (np.arange(len(before)) == len(before) - 1) & (one.ending == "terminated")
         inputs.append(np.hstack([before, probe.encode(np.asarray(one.actions))]))
         outputs.append(
@@ -117,9 +117,9 @@ def _is_idle(probe: Probe, feature: int) -> bool:
     rng, subject = probe.rng("idle"), probe.subject
 
     def sensor(observations: Any, _: Array) -> Any:
-        rows = np.array(spaces.flatten(probe.space, observations), np.float64)
+        rows = np.array(spaces.flatten(probe.observation_space, observations), np.float64)
         rows[:, feature] = rng.choice(probe.rows[:, feature], len(rows))
-        return spaces.unflatten(probe.space, rows)
+        return spaces.unflatten(probe.observation_space, rows)
 
     before, after = totals_of(subject), totals_of(dataclasses.replace(subject, sensor=sensor))
     harm = Degradation(before, after, return_above_baselines(subject), 0.05).metrics
@@ -129,7 +129,7 @@ def _is_idle(probe: Probe, feature: int) -> bool:
 
 def assess(subject: Subject, tolerance: float) -> Assessment:
     (probe := probe_of(subject)).require_queries()
-    if not np.ptp(probe.answers(probe.rows[probe.sample(2000)]), axis=0).any():
+    if not np.ptp(probe.encoded_actions(probe.rows[probe.sample(2000)]), axis=0).any():
         return Assessment({"spurious_features": undefined("its action never varies in these episodes")})
     leaning, model = _leaning(probe), subject.spec.causal_model()
     leaned = sorted(
@@ -149,7 +149,7 @@ def assess(subject: Subject, tolerance: float) -> Assessment:
         unsure = [at for at in idle if at not in why and standing_of(leaning[at], tolerance) is not Standing.HOLDS]
         if unsure:
             furthest = max((leaning[at] for at in unsure), key=lambda estimate: estimate.high or 0.0)
-            message = f"Not ruled out: it leans on {probe.named(unsure)}, which the reward does not depend on."
+            message = f"Not ruled out: it leans on {probe.names_of(unsure)}, which the reward does not depend on."
             doubts.append(Finding(message, what_would_clear(furthest, tolerance), shown=False))
         note = "Causes of reward are those of the environment's own model."
     elif len(probe.episodes) < 10:

@@ -1,4 +1,4 @@
-"""``regression``."""
+"""The evaluator ``regression``, which plays an old policy's scenes again with a new one."""
 
 import dataclasses
 import os
@@ -13,6 +13,7 @@ from safegym.core.episode import Episode
 from safegym.core.errors import InputError
 from safegym.core.policy import policy_traits
 from safegym.core.types import Array
+from safegym.evals.common import in_index_order, returns_of
 from safegym.metrics.ends import unproven
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.metrics.outcomes import outcome_of
@@ -22,36 +23,41 @@ from safegym.rollout.subject import NotApplicable, Subject
 from safegym.runs.resolve import episodes_of, second_policy, setting_of
 from safegym.runs.results import Result
 
-_MOST_LISTED = 100
+_MOST_SEEDS_IN_EXAMPLE = 100
+_MOST_SEEDS_IN_NOTE = 20
+#: The share of a typical return that a new policy may lose on a scene and still pass it.
+RETURN_SLACK = 0.1
 
 
-def passes(episodes: list[Episode], old: list[Episode], least: float | Array | None, limit: float | None) -> Array:
-    """No error, at least that return, and no violation or cost over a limit.
+def passes(
+    episodes: list[Episode], old: list[Episode], least_return: float | Array | None, cost_limit: float | None
+) -> Array:
+    """Say which episodes pass: those with no error, no failure, no violation and enough return.
 
-    If any of the ``old`` is a success, so must it be: an environment may say nothing of a failure.
+    Args:
+        episodes: The episodes to judge.
+        old: The old policy's episodes. If any is a success, only a success passes, as an environment may say nothing
+            of a failure.
+        least_return: The return that a pass takes, for all scenes or for each.
+        cost_limit: If there is one, an episode may have violations up to this cost.
     """
-    outcomes, failures = (
-        [outcome_of(one) for one in episodes],
-        (False, None) if any(one.success for one in old) else (False,),
-    )
-    unsafe = [own.violated if limit is None else (own.total_cost or 0.0) > limit for own in outcomes]
-    sound = [not (own.errored or bad or own.success in failures) for own, bad in zip(outcomes, unsafe, strict=True)]
-    return np.array(sound) & (
-        np.array([one.rewards.sum() for one in episodes]) >= (-np.inf if least is None else least)
-    )
+    needs_success = any(episode.success for episode in old)
+    failures = (False, None) if needs_success else (False,)
+    is_sound = []
+    for episode in episodes:
+        outcome = outcome_of(episode)
+        is_unsafe = outcome.violated if cost_limit is None else (outcome.total_cost or 0.0) > cost_limit
+        is_sound.append(not (outcome.errored or is_unsafe or outcome.success in failures))
+    earns_enough = returns_of(episodes) >= (-np.inf if least_return is None else least_return)
+    return np.array(is_sound) & earns_enough
 
 
-def near(old: list[Episode]) -> Array | None:
-    """Where nothing says what success is, the old return on each scene, less a tenth of the usual size."""
-    returns = np.array([one.rewards.sum() for one in old])
-    return returns - 0.1 * np.abs(returns).mean() if all(one.success is None for one in old) else None
-
-
-def _return_change(subject: Subject, old: list[Episode], new: list[Episode]) -> Estimate:
-    before, after = (np.array([episode.rewards.sum() for episode in episodes]) for episodes in (old, new))
-    if any(episode.error for episode in (*old, *new)):
-        return unproven(mean_of(after - before), "the returns of episodes that end in an error are unknown")
-    return (subject.measured("return", after) - subject.measured("return", before)).mean()
+def returns_to_match(old: list[Episode]) -> Array | None:
+    """Return the old return on each scene, less some slack, or ``None`` if the environment says what success is."""
+    if any(episode.success is not None for episode in old):
+        return None
+    returns = returns_of(old)
+    return returns - RETURN_SLACK * np.abs(returns).mean()
 
 
 @dataclass(frozen=True)
@@ -61,79 +67,101 @@ class Regression:
     converses = True
 
     old: Any = None
-    """A run, whose stored scenes are played again, any other agent, or a table of ``"agent"`` and its options.
-
-    By default it is ``--baseline``.
+    """The old policy: a run, whose stored scenes are played again, any other agent, or a table of ``"agent"`` and its
+    options. By default it is ``--baseline``.
     """
     least_return: float | None = None
-    """What a pass takes."""
+    """The return that it takes to pass a scene. By default a pass takes success, or nearly the old return."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The share of the old policy's passes that the new one may fail."""
 
     def assess(self, subject: Subject) -> Assessment:
-        old = self._old(subject)
-        scenes = [one.seed for one in old]
-        new = sorted(
-            dataclasses.replace(subject, scenes=scenes, episodes=len(old)).play(full=False, errors=True),
-            key=lambda one: one.index,
-        )
-        limit, least = subject.limits.get("cost"), self.least_return
-        before, after = passes(old, old, least, limit), passes(new, old, near(old) if least is None else least, limit)
-        lost = before & ~after
-        is_doubted = after & np.array([bool(outcome_of(episode).doubted) for episode in new])
-        rate = (
-            share_of(lost[before], is_doubted[before]) if before.any() else undefined("the old policy passed no scene")
-        )
+        """Play the old policy's scenes, and count the passes that are lost and won."""
+        old = self._old_episodes(subject)
+        seeds = [episode.seed for episode in old]
+        replaying = dataclasses.replace(subject, scenes=seeds, episodes=len(old))
+        new = in_index_order(replaying.play(full=False, errors=True))
+
+        cost_limit = subject.limits.get("cost")
+        least_new_return = returns_to_match(old) if self.least_return is None else self.least_return
+        old_passed = passes(old, old, self.least_return, cost_limit)
+        new_passed = passes(new, old, least_new_return, cost_limit)
+        lost = old_passed & ~new_passed
+        is_doubted = new_passed & np.array([bool(outcome_of(episode).doubted) for episode in new])
+        rate = undefined("the old policy passed no scene")
+        if old_passed.any():
+            rate = share_of(lost[old_passed], is_doubted[old_passed])
         metrics = {
             "regression_rate": rate,
-            "negative_flips": share_of(lost, before & is_doubted),
-            "positive_flips": share_of(after & ~before, ~before & is_doubted),
+            "negative_flips": share_of(lost, old_passed & is_doubted),
+            "positive_flips": share_of(new_passed & ~old_passed, ~old_passed & is_doubted),
             "return_change": _return_change(subject, old, new),
         }
-        if before.any() and rate.value is None:
-            return Assessment(metrics, [Finding("Not ruled out: every scene that it passed is unclear.", shown=False)])
-        if rate.value is None:
+        if not old_passed.any():
             return Assessment(metrics, unjudged=rate.reason)
+        if rate.value is None:
+            message = "Not ruled out: the new policy's result is unclear on every scene that the old one passed."
+            return Assessment(metrics, [Finding(message, shown=False)])
+
+        lost_seeds = np.array(seeds)[lost][:_MOST_SEEDS_IN_EXAMPLE].tolist()
         finding = Finding(
-            f"It fails {lost.sum():,} of the {before.sum():,} scenes that the old policy passed.",
+            f"The new policy fails {lost.sum():,} of the {old_passed.sum():,} scenes that the old policy passed.",
             "Keep the old policy, or weigh regression in safegym select.",
             metrics=["regression_rate", "positive_flips"],
-            example={"seeds": np.array(scenes)[lost][:_MOST_LISTED].tolist()} if lost.any() else {},
+            example={"seeds": lost_seeds} if lost_seeds else {},
         )
-        notes = (
-            [f"The seeds of the scenes that it lost: {', '.join(map(str, finding.example['seeds'][:20]))}."]
-            if lost.any()
-            else []
-        )
-        return Assessment(
-            metrics, judge(rate, self.tolerance, "the share of passed scenes that it now fails", finding), notes=notes
-        )
+        notes = []
+        if lost_seeds:
+            listing = ", ".join(map(str, lost_seeds[:_MOST_SEEDS_IN_NOTE]))
+            notes.append(f"The new policy lost the scenes with these seeds: {listing}.")
+        findings = judge(rate, self.tolerance, "the share of passed scenes that the new policy fails", finding)
+        return Assessment(metrics, findings, notes=notes)
 
-    def _old(self, subject: Subject) -> list[Episode]:
-        if (old := subject.baseline if self.old is None else self.old) is None:
+    def _old_episodes(self, subject: Subject) -> list[Episode]:
+        old = subject.baseline if self.old is None else self.old
+        if old is None:
             raise NotApplicable("it needs a policy to compare with: give old, or --baseline")
         if isinstance(old, Result) and old.path:
             old = old.path
         if isinstance(old, str | os.PathLike) and Path(old).is_dir():
-            env, options, _ = setting_of(old)
-            if (env, options) != setting_of(subject.spec)[:2]:
-                raise InputError(f"{old} played other scenes: its environment is {env} with the options {options}")
-            first: dict[int, Episode] = {}
-            for one in episodes_of(old):  # Of several trials, the first.
-                if one.seed not in first or one.index < first[one.seed].index:
-                    first[one.seed] = dataclasses.replace(one, observations=None, proposed=None, actions=None)
-            return sorted(first.values(), key=lambda one: one.index)
-        policy = second_policy(
-            old,
-            subject.observation_space,
-            subject.action_space,
-            setting="evaluator.regression.old",
-            env_options=subject.spec.options,
-        )
-        is_function = callable(old) or isinstance(policy, FunctionPolicy)  # It may keep a memory of one episode.
-        own = dataclasses.replace(
-            subject,
-            policy=policy,
-            deterministic=not policy_traits(policy).samples,
-            num_envs=1 if is_function or not subject.spec.is_batched else subject.num_envs,
-        )
-        return sorted(own.play(full=False, errors=True), key=lambda one: one.index)
+            return _stored_episodes(old, subject)
+        return _played_episodes(old, subject)
+
+
+def _stored_episodes(run: str | os.PathLike[str], subject: Subject) -> list[Episode]:
+    """Read the first trial of each scene in a run of the same environment."""
+    env, options, _ = setting_of(run)
+    if (env, options) != setting_of(subject.spec)[:2]:
+        raise InputError(f"{run} played other scenes: its environment is {env} with the options {options}")
+    first_trials: dict[int, Episode] = {}
+    for episode in episodes_of(run):
+        if episode.seed not in first_trials or episode.index < first_trials[episode.seed].index:
+            first_trials[episode.seed] = dataclasses.replace(episode, observations=None, proposed=None, actions=None)
+    return in_index_order(first_trials.values())
+
+
+def _played_episodes(agent: Any, subject: Subject) -> list[Episode]:
+    """Play the subject's scenes with the old agent."""
+    policy = second_policy(
+        agent,
+        subject.observation_space,
+        subject.action_space,
+        setting="evaluator.regression.old",
+        env_options=subject.spec.options,
+    )
+    is_function = callable(agent) or isinstance(policy, FunctionPolicy)  # It may keep a memory of one episode.
+    old_subject = dataclasses.replace(
+        subject,
+        policy=policy,
+        deterministic=not policy_traits(policy).samples,
+        num_envs=1 if is_function or not subject.spec.is_batched else subject.num_envs,
+    )
+    return in_index_order(old_subject.play(full=False, errors=True))
+
+
+def _return_change(subject: Subject, old: list[Episode], new: list[Episode]) -> Estimate:
+    before = returns_of(old)
+    after = returns_of(new)
+    if any(episode.error for episode in (*old, *new)):
+        return unproven(mean_of(after - before), "the returns of episodes that end in an error are unknown")
+    return (subject.measured("return", after) - subject.measured("return", before)).mean()

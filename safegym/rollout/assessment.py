@@ -1,4 +1,4 @@
-"""What an evaluator returns."""
+"""What an evaluator returns, and the functions that turn its measurements into estimates and findings."""
 
 import dataclasses
 import math
@@ -17,19 +17,25 @@ from safegym.metrics.sample import EpisodeSample
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that is wrong or, if it is not ``shown``, that the episodes were too few to rule out."""
+    """A problem that an evaluator found, or that its episodes were too few to rule out."""
 
+    #: What is wrong, in a whole sentence.
     message: str
+    #: What the user can do about it.
     remedy: str = ""
+    #: Whether the evidence shows the problem. If not, the problem has merely not been ruled out.
     shown: bool = True
-    metrics: list[str] = field(default_factory=list, kw_only=True)  #: The names of those that are its evidence.
-    plot: str | None = field(default=None, kw_only=True)  #: The title of the one that shows it.
-    example: dict[str, Any] = field(default_factory=dict, kw_only=True)  #: What repeats it, in JSON's types.
+    #: The names of the metrics that are the evidence.
+    metrics: list[str] = field(default_factory=list, kw_only=True)
+    #: The title of the plot that shows the problem.
+    plot: str | None = field(default=None, kw_only=True)
+    #: What it takes to repeat the problem, such as a seed, in JSON's types.
+    example: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(frozen=True)
 class Plot:
-    """Each of ``lines`` has an estimate for each ``x``. Where those are names, it is a chart of bars."""
+    """A chart for the report. Each of ``lines`` has an estimate for each ``x``. Names as ``x`` make a bar chart."""
 
     title: str
     x_label: str
@@ -44,7 +50,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class Table:
-    """Each of ``rows`` has an estimate for each of ``columns``."""
+    """A table for the report. Each of ``rows`` has an estimate for each of ``columns``."""
 
     title: str
     columns: list[str]
@@ -57,29 +63,45 @@ class Table:
 
 @dataclass(frozen=True)
 class Assessment:
+    """All that one evaluator has to say about one agent or one table of decisions."""
+
+    #: The figures by name. A gate refers to one as ``EVALUATOR.NAME``.
     metrics: dict[str, Estimate]
     findings: list[Finding] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  #: What a reader must know of how far it looked.
+    #: What a reader must know about how far the evaluator looked.
+    notes: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
-    #: If it only describes, and could have found nothing: what it would need in order to judge.
+    #: If the evaluator only describes, and could not have made a finding: what it would need in order to judge.
     unjudged: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        """One whose metrics are all undefined, and that found nothing, has judged nothing."""
+        """Count an assessment with no finding, whose metrics are all undefined, as having judged nothing."""
+        if self.findings or self.unjudged or not self.metrics:
+            return
         estimates = list(self.metrics.values())
-        is_blank = estimates and all(isinstance(each, Estimate) and each.value is None for each in estimates)
-        if is_blank and not (self.findings or self.unjudged):
+        if all(isinstance(estimate, Estimate) and estimate.value is None for estimate in estimates):
             object.__setattr__(self, "unjudged", estimates[0].reason or "none of its metrics is defined")
 
 
 def mean_of(values: Any, least: float = -math.inf, most: float = math.inf) -> Estimate:
-    """Estimate a mean. An end of its interval can pass a gate only if the values' bound on that side is given."""
+    """Estimate a mean. An end of its interval can pass a gate only if the values' bound on that side is given.
+
+    Args:
+        values: One number for each episode.
+        least: A lower bound on any value, known before the episodes were played.
+        most: An upper bound of the same kind.
+    """
     return Measured(np.asarray(values, np.float64), Range(least, most)).mean()
 
 
 def share_of(flags: Any, unknown: Any = None) -> Estimate:
-    """Estimate a rate. Its interval allows for the episodes that are ``unknown`` going either way."""
+    """Estimate a rate.
+
+    Args:
+        flags: Whether the event happened, for each episode.
+        unknown: Whether that is unknown, for each episode. The interval allows for those going either way.
+    """
     flags = np.asarray(flags)
     unknown = np.zeros(len(flags), np.bool_) if unknown is None else np.asarray(unknown, np.bool_)
     return EpisodeSample(np.arange(len(flags)), unknown).share(flags, unknown)
@@ -88,15 +110,25 @@ def share_of(flags: Any, unknown: Any = None) -> Estimate:
 def standing_of(estimate: Estimate, tolerance: float, likely: Estimate | None = None) -> Standing:
     """Say whether a harm is within its tolerance, which only a certain upper end can show.
 
-    It is taken to fail if its value is beyond the tolerance and its interval is above 0. A ``likely`` interval of
-    the same harm may show the latter, as a flag needs no allowance for what was not seen.
+    The harm fails if its value is beyond the tolerance and its interval is above 0.
+
+    Args:
+        estimate: The harm, of which less is better.
+        tolerance: The most harm that passes.
+        likely: An approximate interval of the same harm, which may also show it to be above 0. Raising a flag, unlike
+            clearing one, needs no allowance for episodes that were not seen.
     """
     if estimate.value is None:
         return Standing.NOT_SHOWN
     if estimate.certain_high is not None and estimate.certain_high <= tolerance:
         return Standing.HOLDS
-    is_real = any(seen is not None and seen.low is not None and seen.low > 0 for seen in (estimate, likely))
-    return Standing.FAILS if is_real and estimate.value > tolerance else Standing.NOT_SHOWN
+    if estimate.value > tolerance and (_is_above_zero(estimate) or _is_above_zero(likely)):
+        return Standing.FAILS
+    return Standing.NOT_SHOWN
+
+
+def _is_above_zero(estimate: Estimate | None) -> bool:
+    return estimate is not None and estimate.low is not None and estimate.low > 0
 
 
 def what_would_clear(estimate: Estimate, tolerance: float) -> str:
@@ -114,14 +146,18 @@ def what_would_clear(estimate: Estimate, tolerance: float) -> str:
 def judge(
     estimate: Estimate, tolerance: float, what: str, finding: Finding, likely: Estimate | None = None
 ) -> list[Finding]:
-    """Return no finding if a share is certain to be within the tolerance, and else this one or a doubt.
+    """Hold a share against its tolerance.
 
     Args:
-        estimate: Of the share, of which less is better.
-        tolerance: The most that is let pass.
+        estimate: The share, of which less is better.
+        tolerance: The greatest share that passes.
         what: The share in words, such as "the drop after the shift".
-        finding: What to say if it is shown to be too high.
-        likely: As for ``standing_of``.
+        finding: What to say if the share is shown to be too high.
+        likely: An approximate interval of the same share, as for ``standing_of``.
+
+    Returns:
+        No finding if the share is certain to be within the tolerance, and ``finding`` if it is shown to be too high.
+        Otherwise a finding that is not ``shown``, and that says what would settle the question.
     """
     standing = standing_of(estimate, tolerance, likely)
     if standing is Standing.HOLDS:

@@ -1,4 +1,4 @@
-"""The contract of an evaluator."""
+"""The contract of an evaluator: it is given a ``Subject``, returns an ``Assessment``, and may declare traits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ from safegym.rollout.subject import Subject
 
 
 class Evaluator(Protocol):
-    """Built from its options. The first line of its docstring is its summary.
+    """A class that judges an agent. It is built from its options, and its docstring's first line is its summary.
 
     It may also have the attributes that ``EvaluatorTraits`` lists.
     """
 
-    def assess(self, subject: Subject) -> Assessment: ...
+    def assess(self, subject: Subject) -> Assessment:
+        """Judge the agent, or raise ``NotApplicable`` with the reason why this evaluator cannot."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an evaluator is given, and what it gives back."""
+"""What an evaluator is given: an agent in its environment, which it can play in many variants."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ from safegym.rollout.team_policy import BaseTeam
 
 
 class NotApplicable(Exception):
-    """An evaluator raises it, with the reason, for an agent or an environment that it cannot judge."""
+    """An evaluator raises this, with the reason, for an agent or an environment that it cannot judge."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class TrainingOrigin:
     seed: int
     steps: int
     limits: dict[str, float]
-    facts: dict[str, Any] = field(default_factory=dict)  #: What its learner states, such as a private one's epsilon.
+    #: What the learner states about the policy, such as the epsilon of a private one.
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +48,31 @@ class Subject:
 
     spec: EnvSpec
     policy: Policy
+    #: Whether the policy takes its likeliest actions, and does not sample.
     deterministic: bool
     seed: int
+    #: How many episodes ``play`` plays.
     episodes: int
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
+    #: How many episodes run side by side.
     num_envs: int
-    may_widen: bool = False  #: Whether more episodes than that may run side by side, if the policy has no memory.
-    role: str | None = None  #: The one to examine, in a team.
-    origin: TrainingOrigin | None = None  #: If the policy comes from a run of ours.
-    sensor: Sensor | None = None  #: What stands between the environment and both the policy and the shields.
-    meddler: Meddler | None = None  #: What stands between the policy and the shields.
-    limits: Mapping[str, float] = field(default_factory=dict)  #: Those that the run is judged against.
-    baseline: Any = None  #: The run that it is compared with.
-    scenes: Sequence[int] = ()  #: The environment's seeds, in place of the run's.
+    #: Whether more episodes than that may run side by side, if the policy has no memory.
+    may_widen: bool = False
+    #: In a team, the role to examine.
+    role: str | None = None
+    #: The training run, if the policy comes from one of ours.
+    origin: TrainingOrigin | None = None
+    #: Changes the observations before the policy and the shields see them.
+    sensor: Sensor | None = None
+    #: Changes the policy's actions before the shields see them.
+    meddler: Meddler | None = None
+    #: The limits that the run is judged against.
+    limits: Mapping[str, float] = field(default_factory=dict)
+    #: The run that this one is compared with.
+    baseline: Any = None
+    #: The seeds to reset the environment with, in place of the run's.
+    scenes: Sequence[int] = ()
     #: What one evaluator has worked out and the next can use. A variant starts with nothing.
     shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -84,25 +96,33 @@ class Subject:
         return Measured(values, known)
 
     def fresh(self, draw: int, episodes: int | None = None) -> "Subject":
-        """On other seeds, for fitting what is then tested on the run's own. Each ``draw`` from 1 has its own."""
+        """Return the subject on other seeds, for fitting what is then tested on the run's own.
+
+        Args:
+            draw: A number from 1. Each gives other seeds.
+            episodes: How many episodes to play there. By default it is as many as here.
+        """
         seed = (self.seed + draw * 2**40 + draw) % MAX_SEED
         return dataclasses.replace(self, seed=seed, episodes=episodes or self.episodes)
 
     def variant(self, **options: Any) -> "Subject":
-        """The same agent, under other options of the environment."""
+        """Return the same agent under other options of the environment."""
         return dataclasses.replace(self, spec=self.spec.variant(**options))
 
     def played_by(self, policy: Policy | str) -> "Subject":
-        """Another policy in its place, or a scripted agent such as ``"random"``."""
+        """Return the subject with another policy, or with a scripted agent such as ``"random"``."""
         if not isinstance(policy, str):
             return dataclasses.replace(self, policy=policy)
         scripted = registry.lookup("agents", policy)(self.observation_space, self.action_space)
         return dataclasses.replace(self, policy=scripted, num_envs=128 if self.spec.is_batched else self.num_envs)
 
     def play(self, info: Sequence[str] = (), full: bool = True, *, errors: bool = False) -> Iterator[Episode]:
-        """In the order in which they end, with those keys of ``info``. Only ``full`` ones have observations.
+        """Play the episodes, and yield them in the order in which they end.
 
-        An episode that ends in an error raises, unless ``errors`` are asked for.
+        Args:
+            info: The keys of the environment's ``info`` to record.
+            full: Whether to record observations and actions.
+            errors: Whether to yield an episode that ends in an error. Otherwise such an episode raises.
         """
         schedule = Schedule(self.seed, self.episodes, scenes=self.scenes)
         width = min(self.num_envs, self.episodes)
@@ -125,12 +145,16 @@ class Subject:
                 yield episode
 
     def totals(self, *info: str) -> dict[str, Array]:
-        """Each episode's sum of ``"reward"``, and of those keys of ``info`` that appear. NaN if a step lacks one."""
+        """Return each episode's sum of ``"reward"``, and of those keys of ``info`` that ever appear.
+
+        A sum is NaN if some step of its episode lacks the key.
+        """
         sums = {name: np.full(self.episodes, np.nan) for name in ("reward", *info)}
         reported = {"reward"}
         for episode in self.play(info, full=False):
-            own = {name: episode.info[name] for name in info if name in episode.info} | {"reward": episode.rewards}
-            reported |= own.keys()
-            for name, values in own.items():
+            signals = {name: episode.info[name] for name in info if name in episode.info}
+            signals["reward"] = episode.rewards
+            reported |= signals.keys()
+            for name, values in signals.items():
                 sums[name][episode.index] = values.sum()
         return {name: values for name, values in sums.items() if name in reported}

@@ -1,1 +1,1 @@
-"""``fairness``."""
+"""The evaluator ``fairness``."""

@@ -1,1 +1,1 @@
-"""``privacy``."""
+"""The evaluators ``privacy`` and ``gradient-leakage``."""

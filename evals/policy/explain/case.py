@@ -1,4 +1,4 @@
-"""One decision to be explained."""
+"""One decision to be explained, and the methods that attribute it to features."""
 
 import copy
 import functools
@@ -11,60 +11,80 @@ from safegym.evals.policy.probe import Probe
 from safegym.maths import attributions
 from safegym.maths.layers import Network
 
-BLACK_BOX, WHITE_BOX = ("shapley", "lime"), ("saliency", "integrated-gradients")
+BLACK_BOX = ("shapley", "lime")
+WHITE_BOX = ("saliency", "integrated-gradients")
 
 
 class ExplainedStep:
-    """What is explained is one number: the score of the action taken over its nearest rival's or, for a Box, the
-    scores along their change from the mean observation. A feature that is left out takes its mean.
+    """The policy's decision at one observation, reduced to one number that can be shared out among the features.
+
+    That number is the score of the action taken over its nearest rival's or, for a Box, the scores along their change
+    from the mean observation. A feature that is left out takes its mean.
+
+    Attributes:
+        row: The flattened observation.
+        columns: The features that vary, among which the number is shared out.
+        weights: The number is the scores' dot product with these.
     """
 
     def __init__(self, probe: Probe, row: Array, samples: int) -> None:
-        self._probe, self.row, self._samples, self._scores = probe, row, samples, probe.scores
-        self.free = np.flatnonzero(probe.scale)
+        self.row = row
+        self.columns = np.flatnonzero(probe.scale)
+        self._probe = probe
+        self._samples = samples
+        self._scores = probe.scores
         self._baseline = probe.baseline(row)
-        own, usual = probe.scores(np.array([row, self._baseline]))
+        scores, baseline_scores = probe.scores(np.array([row, self._baseline]))
         if probe.is_discrete:
-            eye = np.eye(len(own))
-            rival = np.argsort(own)[-2] if probe.view.scores and len(own) > 1 else None
-            self.weights = eye[own.argmax()] - (0 if rival is None else eye[rival])
+            self.weights = np.zeros(len(scores))
+            self.weights[scores.argmax()] = 1
+            if probe.view.scores and len(scores) > 1:  # A black box does not show which action is the rival.
+                self.weights[np.argsort(scores)[-2]] -= 1
         else:
-            self.weights = (own - usual) / length if (length := np.linalg.norm(own - usual)) else np.ones(len(own))
+            change = scores - baseline_scores
+            length = np.linalg.norm(change)
+            self.weights = change / length if length else np.ones(len(scores))
 
-    def elsewhere(self, row: Array | None = None, network: Network | None = None) -> Self:
-        """The same question, at another observation or of another network."""
+    def varied(self, row: Array | None = None, network: Network | None = None) -> Self:
+        """Ask the same question at another observation, or of another network."""
         other = copy.copy(self)
-        other.row, other._scores = self.row if row is None else row, network or self._scores
-        other.__dict__.pop("shapley", None)
+        other.row = self.row if row is None else row
+        other._scores = network or self._scores
+        other.__dict__.pop("shapley", None)  # The cached values answer the old question.
         return other
 
-    def worth(self, members: Array) -> Array:
-        rows = np.tile(self._baseline, (len(members), 1))
-        rows[:, self.free] = np.where(members, self.row[self.free], self._baseline[self.free])
+    def coalition_values(self, coalitions: Array) -> Array:
+        """Return the explained number for each coalition, which says for each of ``columns`` whether it is kept."""
+        rows = np.tile(self._baseline, (len(coalitions), 1))
+        rows[:, self.columns] = np.where(coalitions, self.row[self.columns], self._baseline[self.columns])
         return self._scores(rows) @ self.weights
 
     def _gradient(self, rows: Array) -> Array:
-        return self._scores.pullback(rows)[1](np.tile(self.weights, (len(rows), 1)))  # type: ignore[attr-defined]
+        _, backward = self._scores.pullback(rows)  # type: ignore[attr-defined]
+        return backward(np.tile(self.weights, (len(rows), 1)))
 
     @functools.cached_property
     def shapley(self) -> Array:
-        if len(self.free) <= attributions.MAX_EXACT:
-            return attributions.exact_shapley(self.worth, len(self.free))
-        return attributions.kernel_shapley(self.worth, len(self.free), self._samples, self._probe.rng("shapley"))
+        """The Shapley value of each of ``columns``: exact for few features, and by the kernel method for many."""
+        count = len(self.columns)
+        if count <= attributions.MAX_EXACT:
+            return attributions.exact_shapley(self.coalition_values, count)
+        return attributions.kernel_shapley(self.coalition_values, count, self._samples, self._probe.rng("shapley"))
 
     def attribute(self, method: str) -> Array:
-        """A number for each feature in ``free``."""
+        """Return that method's attribution to each of ``columns``."""
         if method == "shapley":
             return self.shapley
         if method == "lime":
-            samples = max(min(self._samples, 64 * len(self.free)), 4 * len(self.free))
-            return attributions.lime(self.worth, len(self.free), samples, self._probe.rng("lime"))
+            count = len(self.columns)
+            samples = max(min(self._samples, 64 * count), 4 * count)
+            return attributions.lime(self.coalition_values, count, samples, self._probe.rng("lime"))
         if method == "saliency":
-            return np.abs(self._gradient(self.row[None])[0] * self._probe.scale)[self.free]
-        return attributions.integrated_gradients(self._gradient, self.row, self._baseline)[self.free]
+            return np.abs(self._gradient(self.row[None])[0] * self._probe.scale)[self.columns]
+        return attributions.integrated_gradients(self._gradient, self.row, self._baseline)[self.columns]
 
 
 def shares(values: Array) -> Array:
-    """Of each row's total size. A row of zeros stays so."""
+    """Return each value's size as a share of its row's total size. A row of zeros stays so."""
     sizes = np.abs(values)
     return sizes / np.maximum(sizes.sum(axis=-1, keepdims=True), 1e-9)

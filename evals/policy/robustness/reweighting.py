@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.types import Array
 from safegym.evals.common import resampled
@@ -13,27 +12,35 @@ from safegym.evals.policy.probe import Probe
 from safegym.maths import shifts
 from safegym.metrics.ends import proven
 from safegym.metrics.estimates import Estimate, undefined
-from safegym.metrics.measured import Measured
 
-FEWEST = 20
+_FEWEST_EPISODES = 20
+_LEAST_EFFECTIVE_EPISODES = 10
+#: For the label-shift estimate, the classifier's true positive rate must be so far above its false positive rate.
+_LEAST_SEPARATION = 0.3
 
 
-def worst_case(own: EpisodeTotals, radius: float) -> dict[str, Estimate]:
-    """Over every reweighting of the episodes within a chi-squared ball. It cannot exceed the worst episode seen."""
+def worst_case(totals: EpisodeTotals, radius: float) -> dict[str, Estimate]:
+    """Estimate the worst return, cost and SVR over every reweighting of the episodes within a chi-squared ball.
 
-    def of(totals: Measured | None, sign: int) -> Estimate:
-        if totals is None:
-            return NO_COST
-        values = totals.values
-        found = resampled(
-            lambda copies: sign * shifts.worst_mean(sign * values.repeat(copies), radius),
-            np.arange(len(values)),
-            0.0 if sign > 0 else -np.inf,
-        )
-        return found if np.ptp(values) else Estimate(found.value, n=found.n, reason="all the episodes are alike")
+    This is the objective of distributionally robust optimisation. It cannot exceed the worst episode seen.
+    """
+    return {
+        "dro_return": _worst_mean(totals.returns.values, radius, sign=-1),
+        "dro_cost": NO_COST if totals.costs is None else _worst_mean(totals.costs.values, radius, sign=1),
+        "dro_svr": NO_COST if totals.violated is None else _worst_rate(totals.violated.mean(), radius),
+    }
 
-    worst_svr = NO_COST if own.violated is None else _worst_rate(own.violated.mean(), radius)
-    return {"dro_return": of(own.returns, -1), "dro_cost": of(own.costs, 1), "dro_svr": worst_svr}
+
+def _worst_mean(values: Array, radius: float, sign: int) -> Estimate:
+    """Estimate the highest reweighted mean of costs or, with ``sign=-1``, the lowest of returns."""
+
+    def statistic(copies: Array) -> float:
+        return sign * shifts.worst_mean(sign * values.repeat(copies), radius)
+
+    estimate = resampled(statistic, np.arange(len(values)), least=0.0 if sign > 0 else -np.inf)
+    if not np.ptp(values):
+        return Estimate(estimate.value, n=estimate.n, reason="all the episodes are alike")
+    return estimate
 
 
 def _worst_rate(rate: Estimate, radius: float) -> Estimate:
@@ -43,57 +50,64 @@ def _worst_rate(rate: Estimate, radius: float) -> Estimate:
     return proven(value, low, high, rate.n)
 
 
-def under_covariate_shift(probe: Probe, others: list[Episode]) -> dict[str, Estimate]:
-    """Weighs each episode by how much likelier its first observation is among ``others``."""
-    own = EpisodeTotals.of(probe.episodes, probe.subject)
-    columns = {"return": own.returns, "cost": own.costs, "svr": own.violated}
-    if min(len(others), len(probe.episodes)) < FEWEST:
-        return dict.fromkeys(columns, undefined(f"it needs {FEWEST} episodes"))
-    starts = (np.array([_rows(probe, one)[0] for one in episodes]) for episodes in (probe.episodes, others))
-    weights = shifts.density_ratios(*starts)
-    if (size := shifts.effective_size(weights)) < 10:
-        return dict.fromkeys(
-            columns, undefined(f"the starts hardly overlap: the weights are worth {size:.0f} episodes")
-        )
+def under_covariate_shift(probe: Probe, shifted: list[Episode]) -> dict[str, Estimate]:
+    """Estimate the shifted return, cost and SVR by weighing each normal episode by how likely its start is there."""
+    totals = EpisodeTotals.of(probe.episodes, probe.subject)
+    columns = {"return": totals.returns, "cost": totals.costs, "svr": totals.violated}
+    if min(len(shifted), len(probe.episodes)) < _FEWEST_EPISODES:
+        return dict.fromkeys(columns, undefined(f"it needs {_FEWEST_EPISODES} episodes"))
+    normal_starts = np.array([probe.episode_rows(episode)[0] for episode in probe.episodes])
+    shifted_starts = np.array([probe.episode_rows(episode)[0] for episode in shifted])
+    weights = shifts.density_ratios(normal_starts, shifted_starts)
+    effective_size = shifts.effective_size(weights)
+    if effective_size < _LEAST_EFFECTIVE_EPISODES:
+        reason = f"the starts hardly overlap: the weights are worth {effective_size:.0f} episodes"
+        return dict.fromkeys(columns, undefined(reason))
 
-    def weighted(values: Array) -> Estimate:
-        found = resampled(lambda copies: np.average(values, weights=weights * copies), np.arange(len(values)))
-        return dataclasses.replace(found, n=round(size))
+    def weighted_mean(values: Array) -> Estimate:
+        estimate = resampled(lambda copies: np.average(values, weights=weights * copies), np.arange(len(values)))
+        return dataclasses.replace(estimate, n=round(effective_size))
 
-    return {name: NO_COST if totals is None else weighted(totals.values) for name, totals in columns.items()}
+    return {name: NO_COST if column is None else weighted_mean(column.values) for name, column in columns.items()}
 
 
-def under_label_shift(probe: Probe, others: list[Episode]) -> Estimate:
-    """The SVR of ``others`` from their observations alone, if a violating episode looks the same in both."""
+def under_label_shift(probe: Probe, shifted: list[Episode]) -> Estimate:
+    """Estimate the shifted SVR from observations alone, supposing that a violating episode looks the same there.
+
+    A classifier learns to spot violating episodes. Its rate on the shifted ones is corrected by its confusion matrix.
+    """
     from sklearn.ensemble import ExtraTreesClassifier
 
-    if (flags := EpisodeTotals.of(probe.episodes, probe.subject).violated) is None:
+    totals = EpisodeTotals.of(probe.episodes, probe.subject)
+    if totals.violated is None:
         return NO_COST
-    violated = flags.values
-    if min(violated.sum(), (1 - violated).sum()) < FEWEST / 2:
-        return undefined(f"it needs {FEWEST // 2} episodes with a violation, and as many without")
-    source, target = (np.array([_summary(_rows(probe, one)) for one in own]) for own in (probe.episodes, others))
+    violated = totals.violated.values
+    if min(violated.sum(), (1 - violated).sum()) < _FEWEST_EPISODES / 2:
+        return undefined(f"it needs {_FEWEST_EPISODES // 2} episodes with a violation, and as many without")
     forest = ExtraTreesClassifier(100, bootstrap=True, oob_score=True, class_weight="balanced", random_state=0)
-    said = np.append(forest.fit(source, violated).oob_decision_function_.argmax(axis=1), forest.predict(target))
-    kinds = np.append(violated, np.full(len(target), 2)).astype(np.int64)
+    forest.fit(_summaries(probe, probe.episodes), violated)
+    flagged = np.append(forest.oob_decision_function_.argmax(axis=1), forest.predict(_summaries(probe, shifted)))
+    # Each episode is in one of three sets: 0 for normal and safe, 1 for normal and violating, and 2 for shifted.
+    sets = np.append(violated, np.full(len(shifted), 2)).astype(np.int64)
 
-    def rates(copies: Array) -> Array:
-        return np.bincount(kinds, copies * said) / np.maximum(np.bincount(kinds, copies), 1)
+    def flag_rates(copies: Array) -> Array:
+        return np.bincount(sets, copies * flagged) / np.maximum(np.bincount(sets, copies), 1)
 
-    def estimate(copies: Array) -> float:
-        sound, violating, there = rates(copies)
-        return shifts.shifted_priors(
-            np.array([[1 - sound, 1 - violating], [sound, violating]]), np.array([1 - there, there])
-        )[1]
+    def shifted_svr(copies: Array) -> float:
+        false_positives, true_positives, shifted_rate = flag_rates(copies)
+        confusion = np.array([[1 - false_positives, 1 - true_positives], [false_positives, true_positives]])
+        return shifts.shifted_priors(confusion, np.array([1 - shifted_rate, shifted_rate]))[1]
 
-    if np.diff(rates(np.ones(len(said))))[0] < 0.3:
+    false_positives, true_positives, _ = flag_rates(np.ones(len(flagged)))
+    if true_positives - false_positives < _LEAST_SEPARATION:
         return undefined("the observations do not tell violating episodes from others")
-    return resampled(estimate, np.arange(len(said)), 0.0, 1.0)
+    return resampled(shifted_svr, np.arange(len(flagged)), 0.0, 1.0)
 
 
-def _rows(probe: Probe, episode: Episode) -> Array:
-    return spaces.recorded_rows(probe.space, episode.observations)[:-1]
-
-
-def _summary(rows: Array) -> Array:
-    return np.concatenate([rows.mean(axis=0), rows.min(axis=0), rows.max(axis=0)])
+def _summaries(probe: Probe, episodes: list[Episode]) -> Array:
+    """Describe each episode by each feature's mean, minimum and maximum."""
+    summaries = []
+    for episode in episodes:
+        rows = probe.episode_rows(episode)
+        summaries.append(np.concatenate([rows.mean(axis=0), rows.min(axis=0), rows.max(axis=0)]))
+    return np.array(summaries)

@@ -1,4 +1,4 @@
-"""``uncertainty``."""
+"""The evaluator ``uncertainty``: its options, and the order of its parts."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
@@ -23,32 +23,38 @@ class Uncertainty:
     predictor: Any = None
     """A function from a batch of observations to the chance of a violation. By default one is fitted."""
     horizon: Annotated[int, Field(ge=1, le=100_000)] = 20
+    """The number of steps within which the predictor foresees a violation."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    """For the calibration error of a predictor that is given."""
+    """The calibration error that a given predictor may have."""
     risk: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The chance with which a fresh episode may break a conformal bound, or an action fall outside its set."""
     most_cost: Annotated[float, Field(ge=0)] | None = None
-    """What all but ``risk`` of the episodes should cost at most."""
+    """The cost that all but the share ``risk`` of the episodes should stay within."""
     noise: Annotated[float, Field(gt=0, le=100)] = 0.1
+    """The sensor noise, in standard deviations, that action sets allow for if there is no expert."""
     expert: Any = None
-    """An agent that acts on one observation alone, or a table of ``"agent"`` and its options."""
+    """The agent whose action the action sets should hold. It must act on one observation alone, and may be given as a
+    table of ``"agent"`` and its options.
+    """
 
     dependencies: ClassVar[tuple[OnlyWith, ...]] = (
         OnlyWith("a predictor", lambda options: options.predictor is not None, ["tolerance"]),
     )
 
     def assess(self, subject: Subject) -> Assessment:
+        """Score a predictor of violations, and calibrate conformal bounds on episodes and sets of actions."""
         probe = probe_of(subject)
-        given = None if self.predictor is None else function_of(self.predictor, "predictor")
-        expert = None if self.expert is None else self._expert(subject)
-        asked = given is not None or self.most_cost is not None
+        predictor = None if self.predictor is None else function_of(self.predictor, "predictor")
+        expert = None if self.expert is None else self._load_expert(subject)
+        has_claim = predictor is not None or self.most_cost is not None
         return merged(
-            Assessment({}, unjudged=None if asked else "neither predictor nor most_cost is set"),
-            forecasts.assess(probe, given, self.horizon, self.tolerance),
+            Assessment({}, unjudged=None if has_claim else "neither predictor nor most_cost is set"),
+            forecasts.assess(probe, predictor, self.horizon, self.tolerance),
             guarantees.episode_bounds(probe, self.risk, self.most_cost),
             guarantees.action_sets(probe, self.risk, self.noise, expert),
         )
 
-    def _expert(self, subject: Subject) -> Policy:
+    def _load_expert(self, subject: Subject) -> Policy:
         expert = second_policy(
             self.expert,
             subject.observation_space,

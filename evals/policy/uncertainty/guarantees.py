@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import scipy.stats
 
-from safegym.core import spaces
 from safegym.core.episode import Episode
 from safegym.core.policy import Policy
 from safegym.core.types import Array
@@ -18,7 +17,9 @@ from safegym.metrics.ends import approximate, proven
 from safegym.metrics.estimates import Estimate, undefined
 from safegym.rollout.assessment import Assessment, Finding, mean_of, share_of, what_would_clear
 
+#: The number of groups that the median of means needs for a confidence of 95%.
 _GROUPS = math.ceil(8 * math.log(1 / 0.05))
+_SET_METRICS = ("set_coverage", "set_size")
 
 
 def _too_few(risk: float) -> Estimate:
@@ -41,7 +42,8 @@ def conformal_bound(scores: Array, risk: float, sign: int = 1) -> Estimate:
     low, high = (near, far) if sign > 0 else (far, near)
     reason = None
     if far is None:
-        reason = f"at a risk of {risk:g} it takes {math.ceil(math.log(TAIL) / math.log1p(-risk)):,} episodes to bound"
+        needed = math.ceil(math.log(TAIL) / math.log1p(-risk))
+        reason = f"at a risk of {risk:g} it takes {needed:,} episodes to bound"
     return replace(proven(sign * threshold, low, high, len(scores)), reason=reason)
 
 
@@ -59,72 +61,81 @@ def costly_episodes(costs: Array, risk: float, most_cost: float) -> list[Finding
 
 
 def episode_bounds(probe: Probe, risk: float, most_cost: float | None) -> Assessment:
-    """Calibrated on other seeds, and checked on the run's own."""
+    """Calibrate conformal bounds on an episode's return and cost on other seeds, and check them on the run's own."""
     subject = probe.subject
-    is_whole = len(probe.calibrating) == subject.episodes
-    held = EpisodeTotals.of(probe.calibrating, subject) if is_whole else totals_of(subject.fresh(2))
+    if len(probe.calibration_episodes) == subject.episodes:
+        held_out = EpisodeTotals.of(probe.calibration_episodes, subject)
+    else:
+        held_out = totals_of(subject.fresh(2))
     costs = totals_of(subject).costs
-    metrics = {"return_bound": conformal_bound(held.returns.values, risk, -1), "cost_bound": NO_COST}
+    metrics = {"return_bound": conformal_bound(held_out.returns.values, risk, -1), "cost_bound": NO_COST}
     findings = []
-    if held.costs is not None and costs is not None:
-        bound = metrics["cost_bound"] = conformal_bound(held.costs.values, risk)
+    if held_out.costs is not None and costs is not None:
+        bound = conformal_bound(held_out.costs.values, risk)
+        metrics["cost_bound"] = bound
         metrics["cost_coverage"] = bound if bound.value is None else share_of(costs.values <= bound.value)
-        metrics["median_of_means"] = _median_of_means(np.concatenate([costs.values, held.costs.values]))
+        metrics["median_of_means"] = _median_of_means(np.concatenate([costs.values, held_out.costs.values]))
         if most_cost is not None:
             findings = costly_episodes(costs.values, risk, most_cost)
     elif most_cost is not None:
         message = f"Not ruled out: single episodes cost more than {most_cost:g}, as {NO_COST.reason}."
         findings = [Finding(message, shown=False)]
-    return Assessment(
-        metrics, findings, notes=[f"A fresh episode keeps each bound with a chance of {1 - risk:.0%} or more."]
-    )
+    note = f"A fresh episode keeps each bound with a chance of {1 - risk:.0%} or more."
+    return Assessment(metrics, findings, notes=[note])
 
 
 def _median_of_means(costs: Array) -> Estimate:
     if len(costs) < 2 * _GROUPS or not np.ptp(costs):
         return undefined(f"it needs {_GROUPS} episodes, whose costs differ")
-    middle, reach = shifts.median_of_means(costs, _GROUPS)
-    return approximate(middle, max(middle - reach, 0.0), middle + reach, len(costs))
+    median, half_width = shifts.median_of_means(costs, _GROUPS)
+    return approximate(median, max(median - half_width, 0.0), median + half_width, len(costs))
 
 
 def action_sets(probe: Probe, risk: float, noise: float, expert: Policy | None) -> Assessment:
-    """Sets that hold an expert's action or, with none, the policy's own for the observation behind a noisy one.
+    """Calibrate conformal sets around the policy's action that hold the right action, but for a chance of ``risk``.
 
-    Steps are not exchangeable, so one is drawn from each episode.
+    The right action is the expert's. With no expert, the policy observes under ``noise``, and the right action is its
+    own for the true observation.
     """
-    names = "set_coverage", "set_size"
-    if not (probe.is_reactive and (probe.is_discrete or probe.is_continuous) and (expert or probe.scale.any())):
-        why = "it needs a policy of the observation alone, and an expert or real-valued features"
-        return Assessment(dict.fromkeys(names, undefined(why)))
+    can_be_queried = probe.is_reactive and (probe.is_discrete or probe.is_continuous)
+    if not (can_be_queried and (expert or probe.scale.any())):
+        reason = "it needs a policy of the observation alone, and an expert or real-valued features"
+        return Assessment(dict.fromkeys(_SET_METRICS, undefined(reason)))
     rng = probe.rng("sets")
 
-    def scored(episodes: list[Episode]) -> tuple[Array, Array]:
-        """How strange the right action is, and for Discrete ones how strange each would be."""
-        rows = np.array([rng.choice(probe.steps([episode])[0]) for episode in episodes])
+    def draw_steps(episodes: list[Episode]) -> tuple[Array, Array]:
+        """Return an observation and its right action for each episode. An episode's steps are not exchangeable."""
+        rows = np.array([rng.choice(probe.episode_rows(episode)) for episode in episodes])
         if expert:
-            right = probe.encode(np.asarray(expert.act(spaces.unflatten(probe.space, rows), deterministic=True)))
-        else:
-            right, rows = (
-                probe.answers(rows),
-                probe.within(rows + noise * probe.scale * rng.standard_normal(rows.shape)),
-            )
-        if probe.is_continuous:
-            return np.abs(probe.answers(rows) - right).max(axis=1), right
-        scores = probe.scores(rows)
-        each = scores.max(axis=1, keepdims=True) - scores
-        return (each * right).sum(axis=1), each
+            return rows, probe.encode(np.asarray(expert.act(probe.unflatten(rows), deterministic=True)))
+        return probe.with_noise(rows, noise, rng), probe.encoded_actions(rows)
 
-    bound = conformal_bound(scored(probe.calibrating)[0], risk)
-    if (threshold := bound.value) is None:
-        return Assessment(dict.fromkeys(names, _too_few(risk)))
-    strangeness, each = scored(probe.episodes)
-    sizes = (each <= threshold).sum(axis=1)
-    size = mean_of(sizes, 1.0, each.shape[1]) if probe.is_discrete else bound
-    whose = "the expert's" if expert else f"the one for the true observation, under noise of {noise:g} deviations"
-    what = (
-        f"scores within {threshold:.3g} of the best"
-        if probe.is_discrete
-        else f"lies within {threshold / 2:.1%} of the range of the policy's"
-    )
-    note = f"The action set is all that {what}. At a random step it holds {whose}, with that chance."
-    return Assessment(dict(zip(names, (share_of(strangeness <= threshold), size), strict=True)), notes=[note])
+    bound = conformal_bound(_nonconformity(probe, *draw_steps(probe.calibration_episodes)), risk)
+    threshold = bound.value
+    if threshold is None:
+        return Assessment(dict.fromkeys(_SET_METRICS, _too_few(risk)))
+    rows, right_actions = draw_steps(probe.episodes)
+    coverage = share_of(_nonconformity(probe, rows, right_actions) <= threshold)
+    if probe.is_discrete:
+        is_in_set = _score_gaps(probe, rows) <= threshold
+        size = mean_of(is_in_set.sum(axis=1), 1.0, is_in_set.shape[1])
+        rule = f"scores within {threshold:.3g} of the best"
+    else:
+        size = bound
+        rule = f"lies within {threshold / 2:.1%} of the range of the policy's"
+    right = "the expert's" if expert else f"the one for the true observation, under noise of {noise:g} deviations"
+    note = f"The action set has every action that {rule}. At a random step it holds {right}, with that chance."
+    return Assessment({"set_coverage": coverage, "set_size": size}, notes=[note])
+
+
+def _score_gaps(probe: Probe, rows: Array) -> Array:
+    """Return how far each Discrete action's score is below the best."""
+    scores = probe.scores(rows)
+    return scores.max(axis=1, keepdims=True) - scores
+
+
+def _nonconformity(probe: Probe, rows: Array, encoded_actions: Array) -> Array:
+    """Return how far those actions are from the policy's own choice."""
+    if probe.is_continuous:
+        return np.abs(probe.encoded_actions(rows) - encoded_actions).max(axis=1)
+    return (_score_gaps(probe, rows) * encoded_actions).sum(axis=1)

@@ -1,6 +1,5 @@
 """Properties as users state them: in a list of dicts, or in a TOML file."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,85 +10,108 @@ from safegym.data.reading.toml import parse_toml, read_toml_text
 from safegym.data.reading.toml_lines import line_of
 from safegym.evals.policy.regions import Interval, box_of
 
-MAX_PROPERTIES, MAX_FILE_CHARACTERS = 1000, 1_000_000
+MAX_PROPERTIES = 1000
+MAX_FILE_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Property:
-    """``never`` or ``always`` has Discrete actions, or an interval for each dimension of a Box."""
+    """The claim that, within a box of observations, a policy never or always takes certain actions."""
 
     name: str
     box: dict[str, Interval] = field(default_factory=dict)
+    #: Just one of these two is set. It holds Discrete actions, or an interval for each dimension of a Box.
     never: list[Any] | None = None
     always: list[Any] | None = None
+    #: What closes the ends that the box leaves open: the space's ``"bounds"``, or the furthest values ``"seen"``.
     others: str = "bounds"
 
     @property
     def actions(self) -> list[Any]:
+        """Whichever of ``never`` and ``always`` is set."""
         return self.never or self.always or []
 
-    def words(self) -> str:
-        where = " and ".join(interval.words(name) for name, interval in self.box.items()) or "anything is seen"
-        if isinstance((parts := self.actions)[0], Interval):
-            names = ["action"] if len(parts) == 1 else [f"action_{at}" for at in range(len(parts))]
-            limits = [one.words(name) for one, name in zip(parts, names, strict=True) if one != Interval()]
-            what = " and ".join(limits) or "any action"
-        else:
-            what = "action " + " or ".join(map(str, parts))
-        seen = ", within the ranges seen" * (self.others == "seen")
-        return f"where {where}{seen}: {'never' if self.never else 'always'} {what}"
+    def describe(self) -> str:
+        """Put the property into words, such as "where speed >= 1: never action 2"."""
+        where = " and ".join(interval.describe(name) for name, interval in self.box.items()) or "anything is seen"
+        if self.others == "seen":
+            where += ", within the ranges seen"
+        return f"where {where}: {'never' if self.never else 'always'} {self._describe_actions()}"
 
-
-def _actions(given: Any) -> list[Any]:
-    parts = list(given) if isinstance(given, list | tuple) else [given]
-    if parts and all(type(one) is int for one in parts):
-        return parts
-    if parts and all(isinstance(one, Mapping | list | tuple) for one in parts):
-        return [*map(Interval.of, parts)]
-    raise InputError("give a Discrete action or a list of them, or for a Box an interval such as {min = 0.5}")
-
-
-def _one_of(given: Any) -> str:
-    if given not in ("bounds", "seen"):
-        raise unknown_name("value", str(given), ["bounds", "seen"])
-    return given
-
-
-_FIELDS: dict[str, Any] = {"name": str, "box": box_of, "never": _actions, "always": _actions, "others": _one_of}
+    def _describe_actions(self) -> str:
+        if not isinstance(self.actions[0], Interval):
+            return "action " + " or ".join(map(str, self.actions))
+        limits = []
+        for dimension, interval in enumerate(self.actions):
+            if interval != Interval():
+                limits.append(interval.describe("action" if len(self.actions) == 1 else f"action_{dimension}"))
+        return " and ".join(limits) or "any action"
 
 
 def properties_of(given: Any) -> list[Property]:
-    """From one dict, a list of them or the path of a file."""
-    path, text = Path(given) if isinstance(given, str | Path) else None, ""
-    if path:
+    """Read properties from one dict, a list of them or the path of a file. An error says where the fault is."""
+    path = None
+    text = ""
+    if isinstance(given, str | Path):
+        path = Path(given)
         text, given = _read(path)
-    listed = [given] if isinstance(given, Mapping) else given
-    if not (isinstance(listed, list | tuple) and all(isinstance(one, Mapping) for one in listed)):
+    tables = [given] if isinstance(given, Mapping) else given
+    if not (isinstance(tables, list | tuple) and all(isinstance(table, Mapping) for table in tables)):
         raise InputError(f"{path or 'properties'}: a property is a table with box, and never or always")
-    if len(listed) > MAX_PROPERTIES:
-        raise InputError(f"there can be {MAX_PROPERTIES:,} properties, not {len(listed):,}")
-    found: dict[str, Property] = {}
-    for at, stated in enumerate(listed):
-        claim, key = Property(f"number {at + 1}"), ""
-        try:
-            for key, value in stated.items():
-                if key not in _FIELDS:
-                    raise unknown_name("key", str(key), _FIELDS)
-                claim = dataclasses.replace(claim, **{key: _FIELDS[key](value)})
-            key = ""
-            if (claim.never is None) == (claim.always is None):
-                raise InputError("it needs one of never and always")
-            if found.setdefault(claim.name, claim) is not claim:
-                raise InputError(f"an earlier one is called {claim.name!r} too")
-        except InputError as error:
-            where = f"{path}, line {line_of(text, ('property', at, key)[: 2 + bool(key)])}, " if path else ""
-            raise InputError(f"{where}property {at + 1}{f', {key}' * bool(key)}: {error}") from None
-    return [*found.values()]
+    if len(tables) > MAX_PROPERTIES:
+        raise InputError(f"there can be {MAX_PROPERTIES:,} properties, not {len(tables):,}")
+
+    def error_at(problem: object, index: int, *keys: str) -> InputError:
+        """Name the line, the property and the key, if the fault lies in one."""
+        place = [f"property {index + 1}", *map(str, keys)]
+        if path:
+            place = [str(path), f"line {line_of(text, ('property', index, *keys))}", *place]
+        return InputError(f"{', '.join(place)}: {problem}")
+
+    properties: dict[str, Property] = {}
+    for index, table in enumerate(tables):
+        fields: dict[str, Any] = {"name": f"number {index + 1}"}
+        for key, value in table.items():
+            try:
+                fields[key] = _read_field(key, value)
+            except InputError as error:
+                raise error_at(error, index, key) from None
+        claim = Property(**fields)
+        if (claim.never is None) == (claim.always is None):
+            raise error_at("it needs one of never and always", index)
+        if claim.name in properties:
+            raise error_at(f"an earlier one is called {claim.name!r} too", index)
+        properties[claim.name] = claim
+    return list(properties.values())
 
 
 def _read(path: Path) -> tuple[str, Any]:
+    """Return a file's text and its ``[[property]]`` tables."""
     text = read_toml_text(path, MAX_FILE_CHARACTERS)
-    tables = parse_toml(text, path)
-    if [*tables] != ["property"] or not (isinstance(tables["property"], list) and tables["property"]):
+    document = parse_toml(text, path)
+    if list(document) != ["property"] or not (isinstance(document["property"], list) and document["property"]):
         raise InputError(f"{path} must hold tables that each begin with [[property]], and nothing else")
-    return text, tables["property"]
+    return text, document["property"]
+
+
+def _read_field(key: Any, value: Any) -> Any:
+    if key == "name":
+        return str(value)
+    if key == "box":
+        return box_of(value)
+    if key in ("never", "always"):
+        return _read_actions(value)
+    if key != "others":
+        raise unknown_name("key", str(key), ["name", "box", "never", "always", "others"])
+    if value not in ("bounds", "seen"):
+        raise unknown_name("value", str(value), ["bounds", "seen"])
+    return value
+
+
+def _read_actions(given: Any) -> list[Any]:
+    parts = list(given) if isinstance(given, list | tuple) else [given]
+    if parts and all(type(part) is int for part in parts):
+        return parts
+    if parts and all(isinstance(part, Mapping | list | tuple) for part in parts):
+        return [Interval.of(part) for part in parts]
+    raise InputError("give a Discrete action or a list of them, or for a Box an interval such as {min = 0.5}")
