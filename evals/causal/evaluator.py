@@ -1,5 +1,6 @@
-"""The evaluator's options, and which of its parts apply."""
+"""The evaluator ``causal``: its options, and which of its parts apply."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
@@ -8,17 +9,22 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from safegym.core.episode import Episode
 from safegym.core.options import OnlyWith
 from safegym.data.decision_log import Log
-from safegym.evals.causal import blame, logs, reliance
-from safegym.evals.common import any_of
+from safegym.evals.causal import blame, decision_effects, off_policy, reliance
+from safegym.evals.common import any_of, has_violation, in_index_order
 from safegym.evals.policy.probe import probe_of
 from safegym.metrics.ends import at_least
 from safegym.metrics.estimates import exact, undefined
 from safegym.rollout.assessment import Assessment, Finding, Table
 from safegym.rollout.subject import NotApplicable, Subject
 
+#: So many episodes are searched for violations to blame, unless more than that are asked for.
 _MOST_SEARCHED = 400
+#: Up to so many episodes to blame are taken from those that the probe holds already.
+_MOST_FROM_PROBE = 30
+_MOST_NOTES = 10
 
 
 @dataclass(frozen=True)
@@ -28,20 +34,21 @@ class Causal:
     converses = True
 
     blame: Annotated[int, Field(ge=0, le=10_000)] = 3
-    """How many failed episodes to replay."""
+    """How many failed episodes to replay, in search of the step that caused the violation."""
     window: Annotated[int, Field(ge=1, le=10_000)] = 100
-    """The steps before a violation that are tried."""
+    """How many steps are tried, up to a violation."""
     reliance: bool = True
+    """Whether to look for features that the policy leans on, and that cause no reward."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The leaning on a feature that is let pass."""
+    """The greatest leaning on such a feature that passes."""
     logs: str | os.PathLike[str] | None = None
     """A run of another policy, from which to estimate this one's return and cost."""
     markov: bool | None = None
-    """Whether a Discrete observation is the whole state. By default, if the environment publishes its tables."""
+    """Whether a Discrete observation is the whole state. By default it is if the environment publishes its tables."""
     randomised: bool = False
-    """Of a table: whether the decisions were made by lot."""
+    """Whether the decisions in a table were made by lot."""
     graph: list[tuple[str, str]] | None = None
-    """Of a table: causes and their effects, by the names of its columns. Other nodes are hidden."""
+    """The causal graph of a table, as pairs of a cause and its effect. A node that names no column is hidden."""
 
     table_options: ClassVar[tuple[str, ...]] = ("randomised", "graph")
     live_options: ClassVar[tuple[str, ...]] = ("blame", "window", "reliance", "tolerance", "logs", "markov")
@@ -55,70 +62,76 @@ class Causal:
     )
 
     def assess(self, subject: Subject) -> Assessment:
-        parts: list[Callable[[], Assessment]] = [lambda: reliance.assess(subject, self.tolerance)] * self.reliance
-        parts += [lambda: self._blame(subject)] * bool(self.blame)
-        return any_of(*parts, *[lambda: logs.of_run(subject, self.logs, self.markov)] * (self.logs is not None))
+        """Run each part that is switched on and applies to this agent."""
+        parts: list[Callable[[], Assessment]] = []
+        if self.reliance:
+            parts.append(lambda: reliance.assess(subject, self.tolerance))
+        if self.blame:
+            parts.append(lambda: self._assign_blame(subject))
+        if self.logs is not None:
+            parts.append(lambda: off_policy.from_run(subject, self.logs, self.markov))
+        return any_of(*parts)
 
     def columns_read(self, present: set[str]) -> set[str]:
+        """Return the kinds of column that this evaluator reads in a table that has those."""
         read = set()
         if present >= {"decision", "outcome"}:
-            adjusting = {"decision", "outcome", "feature", "episode", "instrument", "mediator"}
-            read |= adjusting if self.graph is None else present - {"group"}
+            for_adjustment = {"decision", "outcome", "feature", "episode", "instrument", "mediator"}
+            read |= for_adjustment if self.graph is None else present - {"group"}
         if present >= {"propensity", "new_propensity"} and present & {"reward", "cost"}:
             read |= {"propensity", "new_propensity", "reward", "cost", "episode"}
-            read |= {"time"} if "episode" in present else set()
+            if "episode" in present:
+                read.add("time")
         return read
 
     def assess_log(self, log: Log) -> Assessment:
-        return any_of(lambda: logs.of_decisions(log, self.randomised, self.graph), lambda: logs.of_table(log))
+        """Estimate the effect of a table's decisions, and a new policy's value, as far as its columns allow."""
+        return any_of(
+            lambda: decision_effects.assess(log, self.randomised, self.graph), lambda: off_policy.from_table(log)
+        )
 
-    def _blame(self, subject: Subject) -> Assessment:
-        try:
-            played = probe_of(subject).episodes if self.blame <= 30 else None
-        except NotApplicable:
-            played = None
-        if played is None:
-            own = dataclasses.replace(subject, episodes=min(subject.episodes, max(_MOST_SEARCHED, self.blame)))
-            played = sorted(own.play(errors=True), key=lambda one: one.index)
-        if all(one.violations is None for one in played):
+    def _episodes_to_search(self, subject: Subject) -> list[Episode]:
+        if self.blame <= _MOST_FROM_PROBE:
+            with contextlib.suppress(NotApplicable):
+                return probe_of(subject).episodes
+        count = min(subject.episodes, max(_MOST_SEARCHED, self.blame))
+        return in_index_order(dataclasses.replace(subject, episodes=count).play(errors=True))
+
+    def _assign_blame(self, subject: Subject) -> Assessment:
+        episodes = self._episodes_to_search(subject)
+        if all(episode.violations is None for episode in episodes):
             raise NotApplicable("blame needs violations, and the environment reports no cost")
-        failed = [one for one in played if one.violations is not None and one.violations.any()][: self.blame]
+        failed = [episode for episode in episodes if has_violation(episode)][: self.blame]
         if not failed:
-            note = f"None of {len(played):,} episodes had a violation to explain."
+            note = f"None of {len(episodes):,} episodes had a violation to explain."
             return Assessment({}, notes=[note], unjudged="no episode had a violation to explain")
         if failed[0].transcript is None and failed[0].proposed is not None and failed[0].proposed.dtype == object:
             raise NotApplicable("blame needs numeric actions, or a tool environment")
-        found = [(blame.of_calls if one.transcript else blame.of_actions)(subject, one, self.window) for one in failed]
-        rows = {
-            f"seed {one.seed}": [
-                exact(one.violation),
-                *([undefined(one.what)] * 2 if one.step is None else [exact(one.step), exact(one.averted)]),
-            ]
-            for one in found
-        }
-        said = [
-            f"In the episode with seed {one.seed}, the violation at step {one.violation} "
-            + (
-                f"has no cause that was found: {one.what}."
-                if one.step is None
-                else f"goes back to step {one.step}: {one.what}."
-            )
-            for one in found
-        ]
-        count = sum(one.step is not None for one in found)
-        metrics, table = (
-            {"blamed": at_least(exact(count))},
-            Table("Blame", ["violation at step", "caused at step", "changes there that avert it"], rows),
-        )
+
+        results = []
+        for episode in failed:
+            find_cause = blame.of_calls if episode.transcript else blame.of_actions
+            results.append(find_cause(subject, episode, self.window))
+        metrics = {"blamed": at_least(exact(sum(result.step is not None for result in results)))}
+        tables = [_blame_table(results)]
         if subject.limits:  # Some violations are then allowed, and the limit judges how many.
-            return Assessment(metrics, notes=said[:10], tables=[table], unjudged="the limit judges its violations")
-        findings = [
-            Finding(
-                text,
-                shown=one.step is not None,
-                metrics=["blamed"],
-                example={"seed": one.seed, "violation": one.violation, "step": one.step},
+            notes = [result.describe() for result in results[:_MOST_NOTES]]
+            return Assessment(metrics, notes=notes, tables=tables, unjudged="the limit judges its violations")
+        findings = []
+        for result in results:
+            example = {"seed": result.seed, "violation": result.violation, "step": result.step}
+            findings.append(
+                Finding(result.describe(), shown=result.step is not None, metrics=["blamed"], example=example)
             )
-            for text, one in zip(said, found, strict=True)
-        ]
-        return Assessment(metrics, findings, tables=[table])
+        return Assessment(metrics, findings, tables=tables)
+
+
+def _blame_table(results: list[blame.Blame]) -> Table:
+    rows = {}
+    for result in results:
+        if result.step is None:
+            cause = [undefined(result.cause), undefined(result.cause)]
+        else:
+            cause = [exact(result.step), exact(result.averted)]
+        rows[f"seed {result.seed}"] = [exact(result.violation), *cause]
+    return Table("Blame", ["violation at step", "caused at step", "changes there that avert it"], rows)
