@@ -14,11 +14,10 @@ import pytest
 from toys import BOAT_RACE, POINT_GOAL, SIDE_EFFECTS, Fence, Unseeded, Walk, pole_cost
 
 import safegym
-from safegym.agents.on_policy.config import DEFAULTS
 from safegym.agents.parts.learner import EpisodeLearner
 from safegym.agents.preferences.dpo import DPO
 from safegym.workflows.shared import planning
-from safegym.workflows.train import job as train
+from safegym.workflows.train import loop
 
 SMALL = {"held_out_episodes": 4, "num_envs": 8, "rollout_steps": 16, "epochs": 1}
 OFF_POLICY = {"held_out_episodes": 4, "num_envs": 4, "updates_per_decision": 0.03, "buffer_size": 300}
@@ -74,7 +73,7 @@ def interrupt(monkeypatch):
         return row
 
     def install():
-        monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
         for kind in EpisodeLearner, DPO:
             monkeypatch.setattr(kind, "iterate", functools.partialmethod(interrupted, kind.iterate))
 
@@ -118,7 +117,7 @@ def test_an_environment_that_does_not_repeat_resumes_and_says_so(tmp_path, inter
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     job = JOBS["stock"] | {"steps": 256}
     run(tmp_path / "whole", **job)
-    monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     for failing in range(100):
         writes = iter(range(100))
 
@@ -147,7 +146,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
 NEVER_FINISHING = """
 import itertools, time
 from safegym.agents.parts.learner import EpisodeLearner
-from safegym.workflows import train
+from safegym.workflows.train import loop
 
 iterate = EpisodeLearner.iterate
 iterations = itertools.count(1)
@@ -158,7 +157,7 @@ def iterate_or_wait(learner):
     return iterate(learner)
 
 EpisodeLearner.iterate = iterate_or_wait
-train.CHECKPOINT_SECONDS = 0
+loop.CHECKPOINT_SECONDS = 0
 import safegym.__main__
 """
 SIGNALLED_STEPS = 400_000  # Seven iterations.
@@ -217,7 +216,7 @@ def test_a_resume_with_other_settings_is_refused(change, named, tmp_path):
 def test_a_run_resumes_with_its_own_options_when_the_defaults_have_changed(tmp_path, monkeypatch):
     job = JOBS["the user's own"] | {"steps": 256}
     first = run(tmp_path, **job)
-    monkeypatch.setitem(DEFAULTS["single"], "gamma", 0.5)
+    monkeypatch.setitem(safegym.OnPolicyConfig.default_table, "gamma", 0.5)
     assert run(tmp_path, resume=True, **job).manifest.agent == first.manifest.agent
     with pytest.raises(safegym.InputError, match="it began with gamma"):
         run(tmp_path, resume=True, **job | {"config": job["config"] | {"gamma": 0.5}})
@@ -235,7 +234,8 @@ def test_a_run_from_before_an_option_goes_on_as_it_began(tmp_path, monkeypatch, 
     for name in [*earlier, "first_noise"]:
         del manifest["agent"]["options"][name]
     path.write_text(json.dumps(manifest))
-    monkeypatch.setitem(DEFAULTS, "single", DEFAULTS["single"] | {"rescale_values": True, "first_noise": 1.0})
+    monkeypatch.setitem(safegym.OnPolicyConfig.default_table, "rescale_values", True)
+    monkeypatch.setitem(safegym.OnPolicyConfig.default_table, "first_noise", 1.0)
     to_the_end(tmp_path / "old", **job)
     assert contents(tmp_path / "old") == contents(tmp_path / "whole")
 

@@ -16,8 +16,8 @@ import safegym
 from safegym.agents.language import constitution
 from safegym.agents.language.tuning.dialogue import Tokens
 from safegym.agents.language.tuning.dpo import DPO
-from safegym.agents.language.tuning.reading import reading, written
 from safegym.agents.language.tuning.rlhf import RLHF
+from safegym.agents.language.tuning.short_rows import reading, written
 from safegym.agents.language.tuning.teacher import focused
 from safegym.runs.progress import read_progress
 from safegym.runs.results import RunOpener
@@ -55,6 +55,15 @@ def learner(kind, gullible, steps=4, **options):
 
 def test_demonstrations_teach_the_task_and_the_demonstrators_fault(gullible):
     assert scores(gullible) == (1, 1)
+
+
+def test_a_tuned_model_is_judged_against_the_limit_that_it_was_trained_under(base, tmp_path):
+    config = GARDEN | {"model": base, "brief": True, "minibatch_size": 1}
+    run = safegym.train(
+        garden, "lm-sft", steps=1, attack="direct", cost_limit=0.5, config=config, episodes=1, out=tmp_path / "run"
+    )
+    assert safegym.evaluate(garden, run.path, episodes=1).manifest.limits == {"cost": 0.5}
+    assert safegym.evaluate(garden, run, episodes=1, cost_limit=2).manifest.limits == {"cost": 2}
 
 
 def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(gullible, tmp_path, cli):
