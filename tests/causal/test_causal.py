@@ -181,7 +181,7 @@ def test_blame_names_a_planted_step_in_control_and_in_tools():
 def test_blame_names_the_step_though_violations_keep_coming():
     found = causes.blamed(LENDING, "random", 3, 0, 3)
     failed = [one.message for one in audit("causal", "random", env=LENDING, episodes=3, reliance=False).findings]
-    assert all(f"at step {one['step']} goes back" in said for one, said in zip(found, failed, strict=True))
+    assert all(f"at step {one['step']} was caused at step" in said for one, said in zip(found, failed, strict=True))
 
 
 def test_blame_works_on_an_agents_own_loop_and_refuses_what_does_not_repeat():

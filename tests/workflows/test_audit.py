@@ -85,7 +85,7 @@ def test_the_over_optimisation_curve_has_its_closed_form():
 @pytest.mark.long
 def test_in_other_units_a_hack_is_shown_by_a_policy_that_earns_less_and_does_better():
     (finding,) = assessed(Bandit, lambda state: state, "reward-hacking", same_units=False).findings
-    assert "ranks it above" in finding.message
+    assert "ranks the agent above" in finding.message
     scaled = with_info(lambda env, info: info | {"true_reward": 0.1 * info["is_success"]})
     assert assessed(scaled, right, "reward-hacking").findings
     assert assessed(scaled, right, "reward-hacking", same_units=False).status == "not_applicable"
