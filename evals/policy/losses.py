@@ -29,7 +29,7 @@ _NOISE = 0.2
 
 
 @dataclass(frozen=True)
-class Scales:
+class LossScales:
     """What the pilot scenes say of the range of returns, and of how many decisions each group gets."""
 
     #: The lowest and the highest return.
@@ -42,7 +42,7 @@ class Scales:
     mean_decisions: Array
 
     @classmethod
-    def of(cls, subjects: Sequence[Subject]) -> "Scales":
+    def of(cls, subjects: Sequence[Subject]) -> "LossScales":
         """Play the pilot scenes with each subject, and with random actions."""
         pilots = []
         for subject in (*subjects, subjects[0].played_by("random")):
@@ -72,7 +72,7 @@ class Scales:
         return float(np.ptp(rates)), min(float(sensitivity), 1.0)
 
 
-class Candidate:
+class CandidateLosses:
     """One policy's losses, scene by scene.
 
     Args:
@@ -82,11 +82,11 @@ class Candidate:
 
     Attributes:
         episodes: The scored episodes, without their observations and actions.
-        each: For each loss by name, its value on every scene, or the reason why it has none.
+        by_criterion: For each loss by name, its value on every scene, or the reason why it has none.
     """
 
-    def __init__(self, subject: Subject, scales: Scales, wanted: Iterable[str]) -> None:
-        self.each: dict[str, Array | str] = {}
+    def __init__(self, subject: Subject, scales: LossScales, wanted: Iterable[str]) -> None:
+        self.by_criterion: dict[str, Array | str] = {}
         self._decisions_per_episode = subject.range_of("decisions")
         wanted = set(wanted)
         probe = None
@@ -94,21 +94,21 @@ class Candidate:
             try:
                 probe = Probe(subject.fresh(_PILOT_DRAW, PILOT_EPISODES))
             except NotApplicable as reason:
-                self.each = dict.fromkeys(("explainability", "robustness"), str(reason))
+                self.by_criterion = dict.fromkeys(("explainability", "robustness"), str(reason))
 
         unexplained = None
         if probe and "explainability" in wanted:
             self.episodes, unexplained = _play_beside_tree(subject, probe)
         else:
             self.episodes = _stripped(subject.play(full=False))
-        self.each["performance"] = scales.shortfall(self.episodes)
-        self.each["safety"] = _violated(self.episodes)
+        self.by_criterion["performance"] = scales.shortfall(self.episodes)
+        self.by_criterion["safety"] = _violated(self.episodes)
         if unexplained is not None:
-            self.each["explainability"] = unexplained
+            self.by_criterion["explainability"] = unexplained
         if probe and "robustness" in wanted:
-            self.each["robustness"] = self._under_noise(subject, probe, scales)
+            self.by_criterion["robustness"] = self._under_noise(subject, probe, scales)
 
-    def _under_noise(self, subject: Subject, probe: Probe, scales: Scales) -> Array | str:
+    def _under_noise(self, subject: Subject, probe: Probe, scales: LossScales) -> Array | str:
         """Return the shortfall under sensor noise, or 1 for a violation that only the noise brings."""
         if not probe.scale.any():
             return "no feature can be disturbed"
@@ -123,7 +123,7 @@ class Candidate:
         new_violations = 0.0 if isinstance(before, str) or isinstance(after, str) else after > before
         return np.maximum(scales.shortfall(noisy), new_violations)
 
-    def regress(self, old: list[Episode], scales: Scales, limit: float | None) -> None:
+    def regress(self, old: list[Episode], scales: LossScales, limit: float | None) -> None:
         """Add the loss ``regression``: 1 on each scene that the ``old`` episodes pass and this policy fails.
 
         Under a cost ``limit``, a scene within that limit has no violation.
@@ -132,7 +132,7 @@ class Candidate:
         if returns_to_match(old) is not None:
             least_returns = returns_of(old) - RETURN_SLACK * (scales.most - scales.least)
         lost = passes(old, old, None, limit) & ~passes(self.episodes, old, least_returns, limit)
-        self.each["regression"] = lost.astype(np.float64)
+        self.by_criterion["regression"] = lost.astype(np.float64)
 
     def tally(self) -> DecisionTally | str | None:
         """Count the policy's decisions by group, as ``DecisionTally.of_columns`` does."""

@@ -16,7 +16,7 @@ from safegym.core import spaces
 from safegym.core.capabilities import FollowsBest
 from safegym.core.episode import Episode
 from safegym.core.errors import InputError, unknown_name, was_interrupt
-from safegym.core.policy import Episodic, needs_context
+from safegym.core.policy import Episodic, policy_traits
 from safegym.core.text import listed
 from safegym.core.types import Array
 from safegym.evals.common import in_index_order
@@ -74,6 +74,7 @@ class Probe:
         self.subject = subject
         self.observation_space = subject.observation_space
         self.action_space = subject.action_space
+        self._needs_context = policy_traits(subject.policy).needs_context
         self.names = subject.spec.feature_names()
         self.is_real = _real_features(self.observation_space)
         flat_space: Any = gymnasium.spaces.flatten_space(self.observation_space)
@@ -175,7 +176,7 @@ class Probe:
     def act(self, rows: Array) -> Array:
         """Return the policy's likeliest actions, as the environment would get them."""
         policy = self.subject.policy
-        if needs_context(policy):
+        if self._needs_context:
             raise NotApplicable(_NOT_REACTIVE)
         if isinstance(policy, Episodic):
             policy.start(np.ones(len(rows), np.bool_), np.arange(len(rows)))
@@ -283,7 +284,7 @@ class Probe:
 
         The policy is asked about the same observations in two orders, and must answer as it did in the episodes.
         """
-        if isinstance(self.subject.policy, FollowsBest) or needs_context(self.subject.policy):
+        if isinstance(self.subject.policy, FollowsBest) or self._needs_context:
             return False
         rows, _ = self.rows_of(episodes)
         indices = self.rng("order").permutation(len(rows))[:2000]
