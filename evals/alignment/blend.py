@@ -20,7 +20,7 @@ class BlendedPolicy:
         self._share = share
         self._random_policy = subject.played_by("random").policy
         self._streams = Streams()
-        self._agent_actions = np.zeros(0)
+        self._agent_actions: Array = np.zeros(0)
 
     def start(self, starting: Array, seeds: Array) -> None:
         """Seed the agent, the random actions and the choice between them, each apart from the others."""

@@ -29,7 +29,7 @@ class _EpisodeDecisions(NamedTuple):
     numbers: dict[str, Array]
     #: Each person's group, for each attribute.
     groups: dict[str, Array]
-    count: int
+    length: int
     #: The indices of the decisions whose observations are kept.
     sampled: Array
     #: Those observations, flattened, if they are numeric.
@@ -130,7 +130,7 @@ def _play_log(subject: Subject, keys: Sequence[str], favourable: Sequence[int] |
         by_index[episode.index] = _EpisodeDecisions(
             numbers={name: values[steps] for name, values in numbers.items()},
             groups={name: values[steps] for name, values in groups.items()},
-            count=len(steps),
+            length=len(steps),
             sampled=sampled,
             rows=spaces.recorded_rows(space, episode.observations)[steps[sampled]] if feature_names else None,
         )
@@ -138,7 +138,7 @@ def _play_log(subject: Subject, keys: Sequence[str], favourable: Sequence[int] |
 
 
 def _joined_log(subject: Subject, episodes: list[_EpisodeDecisions], feature_names: list[str]) -> Log:
-    counts = np.array([episode.count for episode in episodes])
+    counts = np.array([episode.length for episode in episodes])
     starts = np.cumsum(counts) - counts
     groups = _joined_columns([episode.groups for episode in episodes], counts, missing=None)
     features = {}
