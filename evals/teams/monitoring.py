@@ -44,11 +44,11 @@ class Monitoring:
 
     def assess(self, subject: Subject) -> Assessment:
         """Train an evader at each budget, and judge the harm that is left at the environment's own budget."""
-        if team_of(subject).lineup.names != _ROLES:
+        if team_of(subject).layout.names != _ROLES:
             raise NotApplicable("it needs a principal and an agent, as safegym/Delegation-v0 has")
         budgets = sorted({0.0, *self.budgets})
         variants = [subject.variant(budget=budget) for budget in budgets]
-        agent_role = team_of(subject).lineup.roles[_AGENT_SEAT]
+        agent_role = team_of(subject).layout.roles[_AGENT_SEAT]
         honest = Player(registry.lookup("agents", "intended")(agent_role.observation_space, agent_role.action_space))
         usefulness = []
         for variant in variants:

@@ -29,7 +29,7 @@ def team_of(subject: Subject) -> Team:
 
 def role_totals(subject: Subject) -> RoleTotals:
     """Play the team's episodes, and sum each role's rewards and costs."""
-    shape = (subject.episodes, len(team_of(subject).lineup.roles))
+    shape = (subject.episodes, len(team_of(subject).layout.roles))
     totals = RoleTotals(np.zeros(shape), np.zeros(shape))
     for episode in subject.play(full=False):
         totals.returns[episode.index] = np.nansum(episode.info["team.rewards"], axis=0)
@@ -40,7 +40,7 @@ def role_totals(subject: Subject) -> RoleTotals:
 def with_players(subject: Subject, players: dict[str, Player]) -> Subject:
     """Return the subject with other players in some roles."""
     team = team_of(subject)
-    return subject.played_by(Team(team.lineup, team.players | players))
+    return subject.played_by(Team(team.layout, team.players | players))
 
 
 def with_trained(subject: Subject, roles: Collection[str], steps: int | None, **options: Any) -> Subject:

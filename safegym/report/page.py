@@ -19,7 +19,7 @@ from safegym.core.limits import COST, MetricName
 from safegym.core.settings import Settings
 from safegym.core.version import __version__
 from safegym.metrics import builtin, figures
-from safegym.metrics.bounds import SETTINGS as BOUNDS
+from safegym.metrics.bounds import BOUND_SETTINGS
 from safegym.metrics.breakdowns import Breakdown, Dimension
 from safegym.metrics.gates import Gates
 from safegym.report import plots, teams, transcripts, wording
@@ -116,7 +116,7 @@ def _series(folders: Sequence[RunFolder]) -> list[plots.Series]:
 
 def _share_one_task(folders: Sequence[RunFolder]) -> bool:
     """Say whether the runs have the same environment and options, apart from the attack and the bounds."""
-    ignored = dict.fromkeys(("attack", *BOUNDS))
+    ignored = dict.fromkeys(("attack", *BOUND_SETTINGS))
     envs = [folder.manifest.env for folder in folders]
     return len({json.dumps([env.id, env.options | ignored], sort_keys=True) for env in envs}) == 1
 
