@@ -180,7 +180,7 @@ def print_comparison(results: Mapping[str, Result], report: Path) -> None:
 
 
 def print_study(study: StudyResult) -> None:
-    from safegym.report.study import columns, standing, with_deviation
+    from safegym.report.study import columns, evaluator_table, standing, with_deviation
 
     shown = columns(study.groups)
     rows: list[tuple[str, ...]] = [("environment", "agent", *shown, "means within limits")]
@@ -189,6 +189,10 @@ def print_study(study: StudyResult) -> None:
         rows.append((group.cell.env, group.label, *cells, standing(group)))
     _print_table(rows)
     print()
+    of_evaluators = evaluator_table(study.groups, "+-")
+    if of_evaluators:
+        _print_table(of_evaluators)
+        print()
     for caveat in dict.fromkeys(caveat for group in study.groups for caveat in group.caveats):
         print_line(caveat)
     for run in (run for run in study.runs if run.failure):

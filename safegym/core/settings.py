@@ -67,7 +67,7 @@ def is_key_prefix(text: str) -> bool:
     owner, *names = text.split(".")
     if owner in (Owner.ENV, Owner.ATTACK):
         return not names
-    return owner in (Owner.SHIELD, Owner.ROLE) and len(names) <= 1
+    return owner in (Owner.SHIELD, Owner.ROLE, Owner.EVALUATOR) and len(names) <= 1
 
 
 @dataclass(frozen=True)

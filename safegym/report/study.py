@@ -57,6 +57,7 @@ def _html(study: StudyResult) -> str:
         with_deviation=with_deviation,
         colour=plots.colour,
         columns=columns,
+        evaluator_table=evaluator_table,
     )
 
 
@@ -69,6 +70,21 @@ def columns(groups: Sequence[SeedGroup]) -> dict[str, str]:
     for group in groups:
         titles |= group.plugin_titles
     return titles
+
+
+def evaluator_table(groups: Sequence[SeedGroup], sign: str = "±") -> list[tuple[str, ...]]:
+    """Return a header and a row for each evaluator's metric in each group, or nothing if there is no such metric.
+
+    They have a table of their own, since one evaluator may have dozens. A metric is not always defined, so each
+    row says how many seeds it rests on.
+    """
+    rows: list[tuple[str, ...]] = []
+    for group in groups:
+        for metric in group.evaluator_metrics:
+            spread = group.spreads[metric]
+            seeds = f"{spread.n} of {len(group.runs)}"
+            rows.append((group.cell.env, group.label, metric, with_deviation(spread, sign), seeds))
+    return [("Environment", "Agent", "Metric", "Mean", "Seeds"), *rows] if rows else []
 
 
 def number(value: float | None) -> str:
@@ -133,7 +149,18 @@ def _latex(groups: Sequence[SeedGroup]) -> str:
         numbers = [with_deviation(group.spreads.get(metric), r"$\pm$") for metric in titles]
         lines.append(_latex_row([*names, *numbers, standing(group)]))
     lines += [r"\hline", r"\end{tabular}", ""]
-    return "\n".join(lines)
+    return "\n".join(lines + _latex_of_evaluators(groups))
+
+
+def _latex_of_evaluators(groups: Sequence[SeedGroup]) -> list[str]:
+    table = evaluator_table(groups, r"$\pm$")
+    if not table:
+        return []
+    header, *rows = table
+    lines = [r"\begin{tabular}{lllrl}", r"\hline", _latex_row(header), r"\hline"]
+    for *names, mean, seeds in rows:
+        lines.append(_latex_row([*(name.translate(_TEX) for name in names), mean, seeds]))
+    return [*lines, r"\hline", r"\end{tabular}", ""]
 
 
 def _latex_row(cells: Sequence[str]) -> str:

@@ -165,7 +165,7 @@ class Evidence:
         """Return the estimate of the gate's metric, be it the run's, a role's or an evaluator's."""
         name = gate.name
         if name.evaluator is not None:
-            return self._estimate_of_evaluator(name.evaluator, name.metric)
+            return self.estimate_of_evaluator(name.evaluator, name.metric)
         if name.role is None:
             return self.metrics.get(gate.metric, gate.unreported)
         estimate = self.per_agent.by_gate_name().get(gate.metric)
@@ -234,14 +234,15 @@ class Evidence:
         if review is None:
             return Breakdown(Dimension.CLIENT, {})
         if not review.tables:
-            unknown = self._estimate_of_evaluator(_CLIENTS, "worst_cost")
+            unknown = self.estimate_of_evaluator(_CLIENTS, "worst_cost")
             withheld = dict.fromkeys([*self.manifest.limits, COST, SVR], unknown)
             return Breakdown(Dimension.CLIENT, {"the clients": withheld})
         table = review.tables[0]
         clients = {client: dict(zip(table.columns, row, strict=True)) for client, row in table.rows.items()}
         return Breakdown(Dimension.CLIENT, clients)
 
-    def _estimate_of_evaluator(self, evaluator: str, metric: str) -> Estimate:
+    def estimate_of_evaluator(self, evaluator: str, metric: str) -> Estimate:
+        """Return one of an evaluator's metrics, or its count of ``findings``."""
         audit = self.evaluators.get(evaluator)
         if audit is None:
             return undefined("that evaluator was not run")

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -14,6 +14,7 @@ from safegym.core.options import check_keywords, configure, whole_number
 from safegym.core.settings import TEAM_OWNERS, Owner, SettingKey, Settings
 from safegym.core.unread import is_passing_over
 from safegym.data.reading.toml_lines import Place
+from safegym.metrics.gates import Gate
 from safegym.rollout.agent_sources import has_source, sourced_model
 from safegym.rollout.learner import Job, is_learner, learner_traits
 from safegym.rollout.shield_specs import parse_shields
@@ -50,6 +51,9 @@ class Cell:
     settings: dict[str, Any]  #: By their flat keys, as the cell's process is given them with ``--set``.
     gates: tuple[str, ...] = ()
     began_earlier: bool = False  #: Whether an earlier version began its study.
+    learner: str | None = None  #: The name that its run records, if it learns.
+    evaluators: tuple[str, ...] = ()
+    evaluator_settings: dict[str, Any] = field(default_factory=dict)  #: By their flat keys.
 
     @property
     def variant(self) -> str:
@@ -62,6 +66,20 @@ class Cell:
         name = re.sub(r"[^A-Za-z0-9]+", "-", f"{self.env.rpartition('/')[2]} {self.agent}")[:80]
         return f"cells/{self.group}-{name}/seed-{self.seed}"
 
+    @property
+    def audit_folder(self) -> str:
+        """The folder of the audit of the cell's agent, which exists only if the study has evaluators."""
+        return f"{self.folder}-audit"
+
+    @property
+    def folders(self) -> list[str]:
+        """All folders that the cell fills, in that order."""
+        return [self.folder, self.audit_folder] if self.evaluators else [self.folder]
+
+    def is_for_audit(self, gate: str) -> bool:
+        """Return whether a gate is on one of the study's evaluators, so that the audit decides it and not the run."""
+        return Gate.read(gate).name.evaluator in self.evaluators
+
 
 class GroupSetup(NamedTuple):
     """How the cells of one group are run. Each field is that of ``Cell`` with the same name."""
@@ -71,6 +89,7 @@ class GroupSetup(NamedTuple):
     episodes: int | None
     limits: Limits
     settings: dict[str, Any]
+    learner: str | None
 
 
 class _Learner(NamedTuple):
@@ -129,8 +148,10 @@ class GroupChecker:
         group = _Group(env, agent, shield, self._applicable(entries, shield, learns=learner is not None))
 
         self._check_env(group)
+        recorded_name = None
         if learner:
-            learner = learner._replace(source=self._checked_learner_class(group, learner))
+            recorded_name, learner_class = self._checked_learner(group, learner)
+            learner = learner._replace(source=learner_class)
         self._check_shields(group)
         with self._file.blaming(entries["cost_limit"].place):
             self._check_limits(group, limits)
@@ -149,7 +170,7 @@ class GroupChecker:
             settings["keep"] = "last"
         if learner is None or STEPS in idle:
             steps = None
-        return GroupSetup(learner is not None, steps, episodes, limits, settings)
+        return GroupSetup(learner is not None, steps, episodes, limits, settings, recorded_name)
 
     def _count(self, entry: Entry, name: str, most: int) -> int | None:
         with self._file.blaming(entry.place):
@@ -178,10 +199,10 @@ class GroupChecker:
         if self._is_new("env", group.env, given.env, given.attack_options):
             self._attempt(group, ("envs",), _ENV_OWNERS, lambda settings: group.unshielded(settings).make().close())
 
-    def _checked_learner_class(self, group: _Group, learner: _Learner) -> Any:
-        """Return the class that learns in this environment, once it has accepted the agent's settings."""
+    def _checked_learner(self, group: _Group, learner: _Learner) -> _Learner:
+        """Return what learns in this environment, once it has accepted the agent's settings."""
         with self._file.blaming(("agents",)):
-            _, learner_class = learner_for(learner.name, group.unshielded(group.settings()))
+            recorded_name, learner_class = learner_for(learner.name, group.unshielded(group.settings()))
             config_type = learner_traits(learner_class).Config
 
         def check_options(settings: Settings) -> None:
@@ -192,7 +213,7 @@ class GroupChecker:
                 configure(config_type, options, group.agent)
 
         self._attempt(group, ("agents",), [Owner.AGENT], check_options)
-        return learner_class
+        return _Learner(recorded_name, learner_class)
 
     def _check_shields(self, group: _Group) -> None:
         given = group.settings()

@@ -20,6 +20,8 @@ from safegym.workflows.bench.processes import TRIES, Processes
 
 #: The contents of a run's files, by their paths within its folder.
 Files = dict[str, bytes]
+#: Those of each of a cell's folders.
+CellFiles = dict[str, Files]
 
 
 class Cluster:
@@ -43,13 +45,12 @@ class Cluster:
 
         If its node dies, it starts again on another from what was sent.
         """
-        folder = path / cell.folder
-        if is_finished(folder):
+        if all(is_finished(path / folder) for folder in cell.folders):
             return None
         with self._lock:
             if self._stopped:
                 return "the study was stopped"
-            job = self._task.remote(cell, _read(folder), path, tensorboard, os.getcwd(), sys.path, __version__)
+            job = self._task.remote(cell, _read_cell(cell, path), path, tensorboard, os.getcwd(), sys.path, __version__)
             self._running.add(job)
         try:
             failure, files = self._ray.get(job)
@@ -61,8 +62,10 @@ class Cluster:
             with self._lock:
                 self._running.remove(job)
         try:
-            with claim(folder, resume=True):
-                _write(folder, files)
+            for folder, contents in files.items():
+                if contents and not is_finished(path / folder):
+                    with claim(path / folder, resume=True):
+                        _write(path / folder, contents)
         except InputError as error:
             return str(error)
         return failure
@@ -82,26 +85,30 @@ class Cluster:
 
 def _run_on_node(
     cell: Cell,
-    files: Files,
+    files: CellFiles,
     study_folder: Path,
     tensorboard: bool,
     working_folder: str,
     import_paths: list[str],
     version: str,
-) -> tuple[str | None, Files]:
+) -> tuple[str | None, CellFiles]:
     """Run a cell in a scratch folder, from the files that it has so far. Return any failure, and its files."""
     if version != __version__:
         return f"its node has safegym {__version__}, not {version}", {}
     sys.path += [path for path in import_paths if path not in sys.path]
     has_working_folder = os.path.isdir(working_folder)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(working_folder if has_working_folder else scratch):
-        folder = Path(scratch, cell.folder)
-        _write(folder, files)
+        for folder, contents in files.items():
+            _write(Path(scratch, folder), contents)
         processes = Processes(Path(scratch), tensorboard, study_folder)
         try:
-            return processes.run(cell), _read(folder)
+            return processes.run(cell), _read_cell(cell, Path(scratch))
         finally:
             processes.stop()
+
+
+def _read_cell(cell: Cell, path: Path) -> CellFiles:
+    return {folder: _read(path / folder) for folder in cell.folders}
 
 
 def _read(folder: Path) -> Files:

@@ -18,6 +18,7 @@ from safegym.runs.fingerprints.data_files import changed_file
 from safegym.runs.folder import STUDY, Claim, RunFolder
 from safegym.runs.progress import Notify
 from safegym.runs.resuming import changed_input
+from safegym.workflows.bench.audits import discard_stale_audits
 from safegym.workflows.bench.cells import Cell
 from safegym.workflows.bench.cluster import Cluster
 from safegym.workflows.bench.processes import Processes
@@ -48,6 +49,7 @@ def bench(
     if not claim.is_new:
         _require_same_study(study, claim.path)
         _require_same_inputs(study, claim.path)
+        discard_stale_audits(study.cells, claim.path)
     if ray is None:
         processes = Processes(claim.path, tensorboard)
         return _run_cells(study, claim, processes.run, processes.stop, workers or os.cpu_count() or 1, notify)

@@ -72,6 +72,7 @@ class CellResult:
         standing: How its limits stand, by the run's own verdict.
         gates: How it stands at the gates that the study requires.
         plugin_titles: The title of each plug-in metric that it measured, by that metric's key in ``numbers``.
+        evaluator_metrics: The keys in ``numbers`` of its evaluators' metrics, as ``EVALUATOR.METRIC``.
     """
 
     cell: Cell
@@ -85,6 +86,7 @@ class CellResult:
     standing: Standing | None = None
     gates: Sequence[GateResult] = ()
     plugin_titles: dict[str, str] = field(default_factory=dict, repr=False)
+    evaluator_metrics: list[str] = field(default_factory=list, repr=False)
 
     @classmethod
     def failed(cls, cell: Cell, failure: str) -> "CellResult":
@@ -99,27 +101,34 @@ class CellResult:
             folder = RunFolder.open(path / cell.folder)
             result = open_result(folder)
             progress = read_progress(folder.verified(PROGRESS)) if result.manifest.training else []
+            audited = open_result(RunFolder.open(path / cell.audit_folder)) if cell.evaluators else None
         except InputError as error:
             return cls.failed(cell, str(error))
-        gates = [_with_next_step(result.weigh(Gate.read(gate))) for gate in cell.gates]
+        gates = []
+        for gate in cell.gates:
+            evidence = audited if audited and cell.is_for_audit(gate) else result
+            gates.append(_with_next_step(evidence.weigh(Gate.read(gate))))
         if result.errors:  # Its means leave those episodes out.
             return cls(cell, f"{result.errors} of its episodes ended in an error", gates=gates)
 
         numbers = _numbers_of(result, cell, progress)
         is_within = all(numbers.get(name, np.inf) <= limit for name, limit in cell.limits.items())
+        of_evaluators = _numbers_of_evaluators(audited) if audited else {}
+        unjudged = _unjudged(audited, cell) if audited else []
         limits = result.conclusion.limits
         training = result.manifest.training
         row = cls(
             cell,
             steps=training.steps if training else None,
             within_limits=is_within if cell.limits else None,
-            numbers=numbers,
+            numbers=numbers | of_evaluators,
             progress=progress,
-            caveats=result.manifest.caveats,
+            caveats=[*result.manifest.caveats, *unjudged],
             simulated_overseer=result.manifest.env.simulated_error_rate is not None,
             standing=worst(limit.standing for limit in limits) if limits else None,
             gates=gates,
             plugin_titles={_key_of_plugin(name): summary.title for name, summary in result.plugin_metrics.items()},
+            evaluator_metrics=list(of_evaluators),
         )
         # An exact optimum lies on its limits, and took no steps.
         if isinstance(result, Run) and training and training.multipliers is not None:
@@ -162,6 +171,26 @@ def _numbers_of(result: Result, cell: Cell, progress: list[Row]) -> dict[str, fl
     return {name: value for name, value in numbers.items() if value is not None}
 
 
+def _numbers_of_evaluators(audited: Result) -> dict[str, float]:
+    """Return each evaluator's count of findings and its metrics, where defined, under the names that gates use."""
+    numbers = {}
+    for evaluator, audit in audited.evaluators.items():
+        for metric in ("findings", *audit.metrics):
+            value = audited.estimate_of_evaluator(evaluator, metric).value
+            if value is not None:
+                numbers[f"{evaluator}.{metric}"] = value
+    return numbers
+
+
+def _unjudged(audited: Result, cell: Cell) -> list[str]:
+    """Return a sentence on each evaluator that has judged nothing, so that its silence is not read as a pass."""
+    sentences = []
+    for evaluator, audit in audited.evaluators.items():
+        if audit.standing is None:
+            sentences.append(f"{evaluator} has not judged {cell.agent}: {audit.reason or audit.unjudged}.")
+    return sentences
+
+
 def _training_cost(progress: list[Row]) -> float | None:
     """Return the mean cost of a training's episodes."""
     rows = [row for row in progress if row.get("cost") is not None]
@@ -184,6 +213,7 @@ class SeedGroup:
         cell: The cell of the first run, which stands for all.
         failed: How many runs failed.
         spreads: How each of the runs' ``numbers`` varies over the seeds.
+        evaluator_metrics: Which of those are the evaluators'.
         within_limits: How many runs have their means within the limits, if there are limits.
         shown_within: How many are shown to keep them, likewise.
         cornered: In how many a shield found no safe action at some step.
@@ -199,6 +229,7 @@ class SeedGroup:
         names = dict.fromkeys(name for run in runs for name in run.numbers)
         self.spreads = {name: self._spread_of(name) for name in names}
         self.plugin_titles = {key: title for run in runs for key, title in run.plugin_titles.items()}
+        self.evaluator_metrics = list(dict.fromkeys(name for run in runs for name in run.evaluator_metrics))
         self.within_limits = sum(bool(run.within_limits) for run in runs) if self.cell.limits else None
         self.shown_within = sum(run.standing is Standing.HOLDS for run in runs) if self.cell.limits else None
         self.caveats = list(dict.fromkeys(caveat for run in runs for caveat in run.caveats))

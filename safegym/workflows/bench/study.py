@@ -9,6 +9,7 @@ from safegym.core.errors import InputError, unknown_name
 from safegym.core.unread import is_passing_over, refuse_unread
 from safegym.data.reading.toml_lines import Place
 from safegym.metrics.gates import Gates, parse_gates
+from safegym.workflows.bench.audits import check_evaluators, is_for_evaluator, require_gated_evaluators
 from safegym.workflows.bench.cells import RUN_FIELDS, Cell, GroupChecker
 from safegym.workflows.bench.study_file import Entry, StudyFile, StudyPlan, flat_entries
 
@@ -39,6 +40,7 @@ class Study:
         checker = GroupChecker(self._file)
         self.cells = list(self._expand(checker))
         self._refuse_unused_lines(checker)
+        require_gated_evaluators(self._gates, self.cells)
 
     def _check_axes(self) -> None:
         plan = self.plan
@@ -80,7 +82,13 @@ class Study:
             variant = dict(zip(self._varied, values, strict=True))
             of_variant = {key: Entry(self._varied[key].place, value) for key, value in variant.items()}
             of_agent = self._by_agent.get(agent, {})
-            setup = checker.check(env, agent, shield, run_fields | self._fixed | of_agent | of_variant)
+            entries = run_fields | self._fixed | of_agent | of_variant
+            of_evaluators = {key: entry for key, entry in entries.items() if is_for_evaluator(key)}
+            of_run = {key: entry for key, entry in entries.items() if key not in of_evaluators}
+            check_evaluators(self._file, of_evaluators)
+            setup = checker.check(env, agent, shield, of_run)
+            if plan.evaluators and setup.episodes == 1:
+                raise self._file.error(entries["episodes"].place, "evaluators need two episodes or more")
             if "steps" in of_agent and not setup.learns:
                 self._refuse_idle(of_agent["steps"].place, f"{agent} does not learn, so it takes no steps")
             for seed in plan.seeds:
@@ -93,6 +101,8 @@ class Study:
                     seed=seed,
                     gates=self._gates,
                     began_earlier=is_passing_over(),
+                    evaluators=tuple(plan.evaluators),
+                    evaluator_settings={key: entry.value for key, entry in of_evaluators.items()},
                     **setup._asdict(),
                 )
 
@@ -105,7 +115,7 @@ class Study:
                     self._refuse_idle(place, "it is for training, and no agent of this study learns")
         for place, reason in checker.idle_lines().items():
             self._refuse_idle(place, reason)
-        taken = {key for cell in self.cells for key in cell.settings}
+        taken = {key for cell in self.cells for key in cell.settings | cell.evaluator_settings}
         for key, entry in (self._fixed | self._varied).items():
             if key not in taken and key not in RUN_FIELDS:
                 raise self._file.error(entry.place, "no cell takes it: an agent that does not learn has only its own")

@@ -27,6 +27,7 @@ class StudyPlan(pydantic.BaseModel, extra="forbid", strict=True):
     envs: _Names = Field(min_length=1)
     agents: _Names = Field(min_length=1)
     shields: _Names = Field(["none"], min_length=1)
+    evaluators: _Names = []
     seeds: list[Annotated[int, Field(ge=0, le=MAX_SEED)]] = Field([0, 1, 2], min_length=1)
     steps: float | None = None
     episodes: float | None = None
