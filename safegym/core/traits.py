@@ -148,9 +148,9 @@ def read_traits(record_type: type[Record], plug_in: Any, kind: str, *, check_ins
 
 
 def refuse_slips(record_type: type, plug_in: Any, kind: str) -> None:
-    """Refuse a misspelt trait of an instance, where the traits themselves are read from its class or only later."""
+    """Refuse an instance's slips for traits that are unsafe to miss, where those are read from its class or later."""
     try:
-        _refuse_misspellings(record_type(), plug_in, check_instance=False)
+        _refuse_misspellings(record_type(), plug_in, check_instance=False, check_classes=False)
     except InputError as error:
         raise InputError(f"the {kind} {registry.name_of(plug_in)} {error}") from error.__cause__
 
@@ -206,7 +206,7 @@ def _namespaces(plug_in: Any, check_instance: bool) -> Iterator[tuple[Mapping[st
         yield vars(base), options
 
 
-def _refuse_misspellings(record: Any, plug_in: Any, check_instance: bool) -> None:
+def _refuse_misspellings(record: Any, plug_in: Any, check_instance: bool, *, check_classes: bool = True) -> None:
     record_type: Any = type(record)
     rules = _rules(record_type)
     declared: set[str] = set()
@@ -217,7 +217,8 @@ def _refuse_misspellings(record: Any, plug_in: Any, check_instance: bool) -> Non
             meant = _trait_like(record_type, name)
             if meant is None or meant in declared:
                 continue
-            if name in state and not _may_hide_in_state(plug_in, meant, rules[meant]):
+            is_checked = _may_hide_in_state(plug_in, meant, rules[meant]) if name in state else check_classes
+            if not is_checked:
                 continue
             if _is_slip(name, _attribute(plug_in, name), meant, rules[meant], getattr(record, meant)):
                 raise InputError(

@@ -23,6 +23,7 @@ from safegym.core.traits import (
     refuse_slips,
     trait,
 )
+from safegym.tools.protocols import FixedCases
 
 _PAIRS = list_of("pairs", lambda item: isinstance(item, tuple | list) and len(item) == 2)
 _NAMES = ValueType("a list of names", lambda value: isinstance(value, Collection))
@@ -103,7 +104,8 @@ def built_env_traits(env: gymnasium.Env[Any, Any]) -> BuiltEnvTraits:
 
 def refuse_lost_traits(env: Any, factory: Any) -> None:
     """Refuse what a new environment has set on itself in vain: a misspelt trait, or caveats that its factory lacks."""
-    refuse_slips(EnvTraits, env, "environment")
+    if not isinstance(env, FixedCases):  # Those have a `caveat`, which is read.
+        refuse_slips(EnvTraits, env, "environment")
     refuse_slips(BuiltEnvTraits, env, "environment")
     caveats = vars(env).get("caveats", ())
     if isinstance(caveats, str):

@@ -202,6 +202,11 @@ def test_a_slip_on_an_instance_is_refused_where_it_would_be_unsafe(play, message
         play()
 
 
+def test_the_caveat_of_a_list_of_cases_is_no_slip():
+    result = safegym.evaluate(that_sets(Walk, case_count=2, caveat="Only two cases."), Right, episodes=2)
+    assert any("Only two cases." in caveat for caveat in result.manifest.caveats)
+
+
 def test_a_policys_state_is_not_taken_for_a_method(tmp_path):
     policy = that_sets(Right, start=0, log_prob=0.0, act_in=0, samples=True)
     assert safegym.evaluate(Walk, policy, episodes=2, out=tmp_path).errors == 0
