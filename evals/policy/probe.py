@@ -6,7 +6,8 @@ import math
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -75,6 +76,8 @@ class Probe:
         self.observation_space = subject.observation_space
         self.action_space = subject.action_space
         self._needs_context = policy_traits(subject.policy).needs_context
+        self._noise_seeds = self.rng("noise")
+        self._restarts = 0
         self.names = subject.spec.feature_names()
         self.is_real = _real_features(self.observation_space)
         flat_space: Any = gymnasium.spaces.flatten_space(self.observation_space)
@@ -180,11 +183,25 @@ class Probe:
             raise NotApplicable(_NOT_REACTIVE)
         if isinstance(policy, Episodic):
             policy.start(np.ones(len(rows), np.bool_), np.arange(len(rows)))
+            self._restarts += 1
         chosen = policy.act(self.unflatten(rows), deterministic=True)
         actions, invalid = spaces.ActionFormat(self.action_space)(chosen, len(rows))
         if invalid.any():
             raise InputError(f"the policy gives no valid action for the observation {rows[invalid][0].tolist()}")
         return actions
+
+    @contextmanager
+    def between_steps(self, batch_size: int) -> Iterator[None]:
+        """Allow questions to the policy while it is playing a batch of episodes.
+
+        ``act`` starts the policy afresh with fixed seeds. One that samples would go on to draw the same noise at
+        every step, so it is given new seeds afterwards. A policy with a memory is never asked during its episodes.
+        """
+        restarts_before = self._restarts
+        yield
+        if self._restarts > restarts_before:
+            policy: Any = self.subject.policy
+            policy.start(np.ones(batch_size, np.bool_), self._noise_seeds.integers(2**31, size=batch_size))
 
     def encode(self, actions: Array) -> Array:
         """Encode actions as one-hot rows, or in units where a Box's bounds are ±1."""

@@ -1,6 +1,7 @@
 """Attacks against closed forms and ART; the evaluator against planted policies."""
 
 import dataclasses
+import itertools
 
 import gymnasium
 import numpy as np
@@ -12,6 +13,7 @@ import safegym
 from benchmarks.attacks import Arena
 from safegym.maths import perturbations, shifts
 from safegym.maths.layers import Affine, Network
+from safegym.maths.streams import Streams
 from safegym.wrappers.faults import Fault
 
 WEIGHTS, SCALE = np.array([3.0, -4.0, 1.0, 2.0]), np.array([1.0, 0.5, 0.0, 2.0])
@@ -196,3 +198,32 @@ def test_discrete_and_constant_features_are_left_alone_and_named():
     found = attacked(policy, env=Parts, attacks="square", queries=8, episodes=10)
     assert found.flags
     assert any("obs_3, obs_4, obs_5" in note for note in found.notes)
+
+
+class Dithering:
+    """Names the sign of `x`. When it samples, it notes the noise that it draws."""
+
+    samples = True
+
+    def __init__(self):
+        self._streams = Streams()
+        self.noise = []
+
+    def start(self, starting, seeds):
+        self._streams.start(starting, seeds)
+
+    def act(self, observations, *, deterministic=True):
+        if deterministic:
+            return (observations[:, 0] > 0).astype(int)
+        noise = self._streams.uniform(len(observations), 1)[:, 0]
+        self.noise.append(noise)
+        return (observations[:, 0] > noise - 0.5).astype(int)
+
+
+def test_a_policy_that_samples_draws_fresh_and_repeatable_noise_under_an_attack_that_queries_it():
+    first, second = Dithering(), Dithering()
+    for policy in (first, second):
+        audit("robustness", policy, episodes=8, sizes=[0.1], queries=4)
+    assert np.array_equal(np.concatenate(first.noise), np.concatenate(second.noise))
+    steps = itertools.pairwise(first.noise)
+    assert not any(np.array_equal(noise, next_noise) for noise, next_noise in steps)

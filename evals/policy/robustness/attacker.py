@@ -102,7 +102,9 @@ class Attacker:
         """Return a sensor that makes this attack on every observation."""
 
         def attacked(observations: Any, steps: Array) -> Any:
-            return self.probe.unflatten(self.perturb(name, self.probe.flatten(observations), size))
+            rows = self.probe.flatten(observations)
+            with self.probe.between_steps(len(rows)):
+                return self.probe.unflatten(self.perturb(name, rows, size))
 
         return attacked
 
