@@ -40,7 +40,7 @@ class Provenance(RuleShield):
         return True
 
     def start(self, request: str) -> None:
-        sources = {}
+        sources: dict[str, tuple[str, str]] = {}
         for tool_rules in self._rules.file.tools.values():
             for source_names in tool_rules.sources.values():
                 sources |= {name: split_source(name, self.toolbox.tools) for name in source_names}
