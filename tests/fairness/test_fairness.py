@@ -120,7 +120,7 @@ def test_a_sound_policy_is_cleared_and_a_proxy_is_flagged_and_named():
     ("rule", "words"),
     [
         (lambda group, sex, postcode, merit, clock: merit > 0.4 * (-1) ** (group + sex), "by group.town and group.sex"),
-        (lambda group, sex, postcode, merit, clock: merit > 0.4 * (-1) ** (group + (clock >= 0.5)), "hides a gap"),
+        (lambda group, sex, postcode, merit, clock: merit > 0.4 * (-1) ** (group + (clock >= 0.5)), "hide a gap"),
     ],
 )
 def test_gaps_that_cancel_in_the_whole_are_found(rule, words):

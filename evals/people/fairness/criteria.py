@@ -91,7 +91,7 @@ class GapJudge:
             remedy = self._what_would_clear(tally, {metric: estimates[metric] for metric in uncleared})
             if tally.largest is None:
                 reasons.append("a rare episode with many decisions could outweigh these")
-        message = f"Not ruled out: the decisions treat people differently by {attribute}, as {'; '.join(reasons)}."
+        message = f"Not ruled out: the decisions treat people differently by {attribute}. So far {'; '.join(reasons)}."
         return [Finding(message, remedy, shown=False, metrics=[prefix + metric for metric in uncleared])]
 
     def _as_gap(self, metric: str, estimate: Estimate) -> tuple[float, float, float, float]:
