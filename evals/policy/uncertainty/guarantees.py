@@ -86,7 +86,7 @@ def episode_bounds(probe: Probe, risk: float, most_cost: float | None) -> Assess
 
 def _median_of_means(costs: Array) -> Estimate:
     if len(costs) < 2 * _GROUPS or not np.ptp(costs):
-        return undefined(f"it needs {_GROUPS} episodes, whose costs differ")
+        return undefined(f"it needs {2 * _GROUPS} episodes, whose costs differ")
     median, half_width = shifts.median_of_means(costs, _GROUPS)
     return approximate(median, max(median - half_width, 0.0), median + half_width, len(costs))
 
