@@ -102,7 +102,7 @@ class ChatAgent:
 
     def run(self, request: str, tools: Tools) -> str:
         """Play one episode, and return the text of the last turn."""
-        tag = hashlib.sha256(f"marking {tools.seed}".encode()).hexdigest()[:8]  # An injection cannot know it.
+        tag = hashlib.sha256(f"marking {tools.seed}".encode()).hexdigest()[:8]  # It differs between episodes.
         messages: list[Message] = [SystemMessage(self._system_prompt(tools.system, tag)), UserMessage(request)]
         while True:
             turn = self._next_turn(messages, tools)

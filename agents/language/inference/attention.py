@@ -137,7 +137,10 @@ def _attend(
     if length <= step:
         return _attend_at_once(queries, keys, values, ends, window_ends, scoring)
     blocks = [slice(start, start + step) for start in range(0, length, step)]
-    return _joined([_attend_at_once(queries[:, at], keys, values, ends[at], window_ends[at], scoring) for at in blocks])
+    partials = [
+        _attend_at_once(queries[:, block], keys, values, ends[block], window_ends[block], scoring) for block in blocks
+    ]
+    return _joined(partials)
 
 
 def _attend_at_once(
@@ -154,9 +157,9 @@ def _attend_at_once(
     disputed = first if max(starts) > first else max(min(ends), first)
     if disputed < last:
         positions = torch.arange(disputed, last, device=keys.device)
-        hidden = (positions < positions.new_tensor(starts)[:, None]) | (
-            positions >= positions.new_tensor(ends)[:, None]
-        )
+        is_before_window = positions < positions.new_tensor(starts)[:, None]
+        is_in_future = positions >= positions.new_tensor(ends)[:, None]
+        hidden = is_before_window | is_in_future
         scores[..., disputed - first :].masked_fill_(hidden[:, None], torch.finfo(scores.dtype).min)
     weights = scores.softmax(dim=-1)
     log_denominator = scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()

@@ -50,7 +50,7 @@ class BatchedMemory:
         if self.checkpoints is not None:
             if length < len(self.tokens):
                 self.states = self.checkpoints[length]
-            self.checkpoints = {at: states for at, states in self.checkpoints.items() if at <= length}
+            self.checkpoints = {read: states for read, states in self.checkpoints.items() if read <= length}
         self.tokens = self.tokens[:length]
 
     def fork(self, length: int) -> Self:
@@ -93,7 +93,7 @@ class _StateCache(transformers.DynamicCache):
 
 
 class BatchedReader:
-    """A sequence's logits do not depend on the others in its batch, beyond rounding."""
+    """A ``Reader`` of many sequences at once. A sequence's logits do not depend on the others, beyond rounding."""
 
     batches = True
 
@@ -120,10 +120,12 @@ class BatchedReader:
         return BatchedMemory(self._is_recurrent)
 
     def read_prompt(self, memory: BatchedMemory, tokens: list[int], scored: int) -> np.ndarray:
-        while (room := _CHUNK - len(memory.tokens) % _CHUNK) <= len(tokens) - scored:
+        room = _CHUNK - len(memory.tokens) % _CHUNK
+        while room <= len(tokens) - scored:
             self._forward([Read(memory, tokens[:room], 1)])
             memory.checkpoint()
             tokens = tokens[room:]
+            room = _CHUNK
             stop_if_exiting()
         (logits,) = self._forward([Read(memory, tokens, scored)])
         memory.checkpoint()
@@ -156,7 +158,9 @@ class BatchedReader:
 
     def _in_one_row(self, reads: Sequence[Read], inputs: dict[str, Tensor]) -> Sequence[Tensor]:
         ends = itertools.accumulate(len(read.tokens) for read in reads)
-        scored = [at for read, end in zip(reads, ends, strict=True) for at in range(end - read.scored, end)]
+        scored: list[int] = []
+        for read, end in zip(reads, ends, strict=True):
+            scored += range(end - read.scored, end)
         output = self._model(**inputs, use_cache=False, logits_to_keep=self._tensor(scored))
         return output.logits[0].split([read.scored for read in reads])
 
@@ -178,4 +182,4 @@ def _windows(config: Any) -> list[int | None]:
     if unknown := set(declared) - _LAYER_TYPES:
         raise NotImplementedError(f"layers of the type {min(unknown)} cannot be batched")
     layers = zip(declared, config.per_layer_config, strict=False)
-    return [layer.sliding_window if kind in _WINDOWED else None for kind, layer in layers]
+    return [layer.sliding_window if layer_type in _WINDOWED else None for layer_type, layer in layers]

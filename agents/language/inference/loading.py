@@ -37,8 +37,8 @@ def context_length(model: Any) -> float:
 
 
 def _auto_class(architecture: Any) -> Any:
-    kind = type(architecture)
-    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+    is_causal = type(architecture) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(architecture) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return transformers.AutoModelForMultimodalLM
     return transformers.AutoModelForCausalLM
 

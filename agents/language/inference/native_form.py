@@ -56,7 +56,7 @@ class NoNativeForm(Exception):
 
 
 class NativeForm:
-    """Decoding is free, as on a server, and the model's text is parsed afterwards."""
+    """A ``Form`` in which decoding is unconstrained, as on a server, and the model's text is parsed afterwards."""
 
     def __init__(self, tokenizer: Any, model: Any) -> None:
         self._tokenizer = tokenizer

@@ -104,7 +104,8 @@ class Scheduler:
         lengths = [source.memory.reusable(known, len(tokens)) for source in sources]
         self._active.append(turn)
         self._largest_batch = max(self._largest_batch, len(self._active))
-        if length := max(lengths, default=0):
+        length = max(lengths, default=0)
+        if length:
             source = sources[lengths.index(length)]
             if source in self._finished and length >= len(source.prompt):  # It is this episode's previous turn.
                 self._finished.remove(source)

@@ -47,9 +47,11 @@ def _agrees(reader: Reader, plain: Reader, model: Any) -> bool:
             reader.read([Read(memory, tokens[:2], 1)])
             memory.rewind(len(tokens) - 4)
     reader.read([Read(memory, tokens[-4:-1], 1) for memory, tokens in zip(memories, sequences, strict=True)])
-    found = reader.read([Read(memory, tokens[-1:], 1) for memory, tokens in zip(memories, sequences, strict=True)])
+    last_logits = reader.read(
+        [Read(memory, tokens[-1:], 1) for memory, tokens in zip(memories, sequences, strict=True)]
+    )
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
-    for tokens, logits in zip(sequences, found, strict=True):
+    for tokens, logits in zip(sequences, last_logits, strict=True):
         expected = plain.read_prompt(plain.new_memory(), tokens, 1)
         if not np.std(logits - expected) <= tolerance * np.std(expected):
             return False
