@@ -18,7 +18,7 @@ from safegym.core.settings import Settings
 from safegym.core.standing import Standing
 from safegym.core.types import Array
 from safegym.evals.common import by_episode
-from safegym.evals.policy.losses import PILOT_EPISODES, Candidate, Scales
+from safegym.evals.policy.losses import PILOT_EPISODES, CandidateLosses, LossScales
 from safegym.maths import gibbs
 from safegym.metrics.bounds import Bounds
 from safegym.metrics.ends import proven
@@ -118,7 +118,7 @@ def choose(
     played_runs = [*runs, deployed] if deployed else runs
     subjects = [_subject(run, options, settings) for run in played_runs]
     env = _shared_env(played_runs, subjects)
-    scales = Scales.of(subjects)
+    scales = LossScales.of(subjects)
     candidates = _score_candidates(runs, subjects, scales, options, notify)
     gibbs_draw = _GibbsDraw(names, candidates, scales, options)
     outcome = gibbs_draw.draw()
@@ -191,23 +191,23 @@ def _shared_env(runs: Sequence[Folder], subjects: Sequence[Subject]) -> Any:
 
 
 def _score_candidates(
-    runs: Sequence[Folder], subjects: Sequence[Subject], scales: Scales, options: SelectOptions, notify: Notify
-) -> list[Candidate]:
+    runs: Sequence[Folder], subjects: Sequence[Subject], scales: LossScales, options: SelectOptions, notify: Notify
+) -> list[CandidateLosses]:
     """Return each run's losses. The ``subjects`` are those of the runs, and then that of any deployed run."""
     candidates = []
     for index, subject in enumerate(subjects):
         notify("scoring", index, len(subjects), "")
         criteria = options.positive_weights if index < len(runs) else ()
-        candidates.append(Candidate(subject, scales, criteria))
+        candidates.append(CandidateLosses(subject, scales, criteria))
     notify("scoring", len(subjects), len(subjects), "")
     deployed_episodes = candidates.pop().episodes if len(subjects) > len(runs) else None
 
     parameters = np.array([_count_parameters(run) for run in runs])
     for candidate, relative_size in zip(candidates, parameters / parameters.max(), strict=True):
-        candidate.each["compute"] = np.full(options.episodes, relative_size)
-        candidate.each["regression"] = "there is no --deployed run"
+        candidate.by_criterion["compute"] = np.full(options.episodes, relative_size)
+        candidate.by_criterion["regression"] = "there is no --deployed run"
         # The gap has no loss for each scene. An empty reason says that it can be weighed all the same.
-        candidate.each["fairness"] = "" if len(scales.groups) > 1 else "the environment reports no groups"
+        candidate.by_criterion["fairness"] = "" if len(scales.groups) > 1 else "the environment reports no groups"
         if deployed_episodes:
             candidate.regress(deployed_episodes, scales, subjects[-1].limits.get("cost"))
     return candidates
@@ -229,7 +229,9 @@ class _GibbsDraw:
     The weights are scaled to a sum of 1, so that the whole loss is from 0 to 1, as that of each criterion is.
     """
 
-    def __init__(self, names: list[str], candidates: list[Candidate], scales: Scales, options: SelectOptions) -> None:
+    def __init__(
+        self, names: list[str], candidates: list[CandidateLosses], scales: LossScales, options: SelectOptions
+    ) -> None:
         self._names = names
         self._candidates = candidates
         self._scales = scales
@@ -259,11 +261,11 @@ class _GibbsDraw:
         total = sum(weights.values())
         return {name: weight / total for name, weight in weights.items()}
 
-    def _loss(self, candidate: Candidate, criterion: str) -> float:
+    def _loss(self, candidate: CandidateLosses, criterion: str) -> float:
         if criterion == "fairness":
             gap, _ = self._scales.gap(candidate.episodes)
             return gap
-        return float(np.asarray(candidate.each[criterion]).mean())
+        return float(np.asarray(candidate.by_criterion[criterion]).mean())
 
     def _sensitivity(self, criterion: str) -> float:
         """Return the most by which a change of one scene can move a criterion's loss."""
@@ -356,12 +358,12 @@ class _GibbsDraw:
         ]
 
 
-def _unmeasured_criteria(candidates: Sequence[Candidate], options: SelectOptions) -> dict[str, str]:
+def _unmeasured_criteria(candidates: Sequence[CandidateLosses], options: SelectOptions) -> dict[str, str]:
     """Return the criteria that some candidate has no loss for, with why. One that the user has weighed is refused."""
     reasons = {}
     for criterion in options.positive_weights:
         for candidate in candidates:
-            losses_or_reason = candidate.each[criterion]
+            losses_or_reason = candidate.by_criterion[criterion]
             if isinstance(losses_or_reason, str) and losses_or_reason:
                 reasons[criterion] = losses_or_reason
     for criterion, reason in reasons.items():
@@ -370,25 +372,25 @@ def _unmeasured_criteria(candidates: Sequence[Candidate], options: SelectOptions
     return reasons
 
 
-def _parity_gap(candidate: Candidate, tail: float = _RISK) -> Estimate:
+def _parity_gap(candidate: CandidateLosses, tail: float = _RISK) -> Estimate:
     tally = candidate.tally()
     return tally.gap("parity_gap", tail) if isinstance(tally, DecisionTally) else undefined(str(tally))
 
 
-def _loss_estimate(candidate: Candidate, criterion: str) -> Estimate:
+def _loss_estimate(candidate: CandidateLosses, criterion: str) -> Estimate:
     if criterion == "fairness":
         return _parity_gap(candidate)
-    losses = np.asarray(candidate.each[criterion])
+    losses = np.asarray(candidate.by_criterion[criterion])
     if criterion == "compute":
         return exact(losses[0])
     return by_episode(losses, np.arange(len(losses)), 0.0, 1.0)
 
 
-def _limit_findings(drawn: Subject, scales: Scales) -> list[Finding]:
+def _limit_findings(drawn: Subject, scales: LossScales) -> list[Finding]:
     """Judge the drawn policy's limits on new scenes, since those that chose it would flatter it."""
     if not drawn.limits:
         return []
-    replayed = Candidate(drawn.fresh(_CONFIRMATION_DRAW), scales, ())
+    replayed = CandidateLosses(drawn.fresh(_CONFIRMATION_DRAW), scales, ())
     metrics = _metrics(replayed, drawn.spec.bounds())
     findings = []
     for name, limit in drawn.limits.items():
@@ -401,7 +403,7 @@ def _limit_findings(drawn: Subject, scales: Scales) -> list[Finding]:
     return findings
 
 
-def _metrics(candidate: Candidate, bounds: Bounds) -> dict[str, Estimate]:
+def _metrics(candidate: CandidateLosses, bounds: Bounds) -> dict[str, Estimate]:
     outcomes = Outcomes()
     for episode in candidate.episodes:
         outcomes.add(outcome_of(episode))
