@@ -1,4 +1,9 @@
-"""``ood``: hands an episode over to a fallback once its steps stop looking like those of a reference run."""
+"""``ood``: hands an episode over to a fallback once its steps stop looking like those of a reference run.
+
+A detector gives each step one or more scores of how unusual it is. The level is the greatest of those scores' running
+means, and the alarm sounds when it passes a threshold. That threshold is a conformal quantile of the peak levels of
+normal episodes, which bounds the chance of a false alarm.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -21,7 +26,7 @@ from safegym.runs.resolve import contents_key, episodes_of, second_policy
 MAX_EPISODES = 20_000  #: Only this many of the reference's episodes are read.
 _MAX_FITTING_VALUES = 30_000_000  # No more episodes are fitted to once their observations hold this many numbers.
 _MAX_CACHED_ALARMS = 4
-_THRESHOLD_MARGIN = 1e-4
+_THRESHOLD_MARGIN = 1e-4  # The threshold is raised by about this share, to allow for rounding.
 _REASON = "out of distribution: handed over to the fallback"
 
 
@@ -40,7 +45,7 @@ class OodShieldOptions:
 
 
 class _Alarm(NamedTuple):
-    """It sounds when the monitor's level passes the threshold."""
+    """A calibrated alarm, which sounds when the monitor's level passes the threshold."""
 
     monitor: detectors.Monitor
     threshold: float
@@ -65,6 +70,7 @@ def _calibrate(options: OodShieldOptions, observation_space: Any, action_space: 
     """Fit the detector to a third of the reference's episodes, and set a conformal threshold on the rest."""
 
     def reference_episodes(*, for_fitting: bool) -> Iterator[detectors.Steps]:
+        """Yield the observations, actions and next observations of each episode in one part of the reference."""
         for episode in episodes_of(options.reference):
             is_for_fitting = episode.index % 3 == 0
             if is_for_fitting != for_fitting or episode.index >= MAX_EPISODES or not len(episode.rewards):
@@ -78,13 +84,15 @@ def _calibrate(options: OodShieldOptions, observation_space: Any, action_space: 
     value_count = 0
     for steps in reference_episodes(for_fitting=True):
         fitting_episodes.append(steps)
-        value_count += 2 * steps[0].size  # Each step holds the observation before it and the one after it.
+        observations = steps[0]
+        value_count += 2 * observations.size  # Each step holds the observation before it and the one after it.
         if value_count > _MAX_FITTING_VALUES:
             break
 
     needed = calibration.conformal_minimum(options.false_alarms)
     available = len(list(itertools.islice(reference_episodes(for_fitting=False), needed)))
     if available < needed or not fitting_episodes:
+        # Only two episodes in three are for calibration, and at least one is for fitting.
         needed_in_all = (3 * needed + 1) // 2 + 1
         raise InputError(f"false_alarms={options.false_alarms:g} needs a reference of {needed_in_all} episodes or more")
 
@@ -93,12 +101,12 @@ def _calibrate(options: OodShieldOptions, observation_space: Any, action_space: 
     monitor = detectors.Monitor(detector, fitting_episodes)
     peak_levels = [monitor.levels(steps).max() for steps in reference_episodes(for_fitting=False)]
     threshold = calibration.conformal_threshold(np.array(peak_levels), options.false_alarms)
-    # An episode that ties with the threshold must not pass it by the rounding of another batch size.
+    # Scores round differently in batches of another size, which must not lift a tie with the threshold above it.
     return _Alarm(monitor, threshold + _THRESHOLD_MARGIN * (1 + abs(threshold)))
 
 
 def _remembers_only_observations(policy: Any) -> bool:
-    """Say whether a policy is ready to take over once it has been shown each step, whoever has acted in those."""
+    """Say whether a policy's memory, such as a frame stack, can be kept up by showing it another agent's steps."""
     return isinstance(policy, SB3Policy) and not policy.needs_separate_masks
 
 
@@ -107,7 +115,7 @@ class _Assessment(NamedTuple):
 
     observations: Array  #: The observations, flattened.
     levels: Array  #: The running mean of each of the detector's scores.
-    has_sounded: Array
+    has_sounded: Array  #: Whether the alarm has sounded, on this step or earlier in the episode.
     fallback_actions: Any
 
 
@@ -120,7 +128,10 @@ class OodShield:
 
     @staticmethod
     def layer(env: Any, options: Mapping[str, Any]) -> Any:
-        """Return the outermost layer: the reference run and the fallback know the environment as the agent does."""
+        """Return the wrapper of ``env`` that this shield is placed on.
+
+        That is the outermost, since the reference run and the fallback know the environment as the agent does.
+        """
         return env
 
     def __init__(self, guarded: Guarded, **options: Any) -> None:
@@ -141,7 +152,7 @@ class OodShield:
                 "but for an SB3 model's memory of observations and masks within those"
             )
         self._alarm = _alarm_for(config, self._observation_space, self._action_space)
-        self._levels = np.zeros((guarded.size, 1))
+        self._levels = np.zeros((guarded.size, 1))  # The first step broadcasts this to a column for each score.
         self._has_sounded = np.zeros(guarded.size, np.bool_)
         self._has_stepped = np.zeros(guarded.size, np.bool_)
         self._last_observations = np.empty(0)
@@ -156,7 +167,8 @@ class OodShield:
         self._has_stepped[starting] = False
         self._assessment = None
         if is_episodic(self._fallback):
-            self._fallback.start(starting, np.arange(len(starting)))
+            seeds = np.arange(len(starting))  # The fallback is asked for deterministic actions, so any seeds will do.
+            self._fallback.start(starting, seeds)
 
     def filter(self, observations: Any, actions: Array) -> Decisions:
         """Replace the actions of the episodes whose alarm has sounded by the fallback's."""

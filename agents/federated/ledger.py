@@ -10,14 +10,15 @@ from safegym.core.types import Array
 
 
 class RoundLedger:
-    """The server's counts.
+    """The counts that a federated server keeps over all rounds, for the run's manifest and its checkpoints.
 
     Attributes:
         bytes_up: The bytes that all clients have sent.
         bytes_down: The bytes that they have been sent.
         skipped_rounds: The number of rounds that had too few updates.
         idle_rounds: How many of the latest rounds in a row had too few.
-        dropped: By a client's index as text, how many of its updates were left out for each reason.
+        dropped: For each client, how many of its updates were left out of the aggregate for each reason. The key is
+            the client's index as text, which is how JSON stores it.
     """
 
     def __init__(self) -> None:
@@ -49,7 +50,7 @@ class RoundLedger:
         return {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down, "skipped_rounds": self.skipped_rounds}
 
     def to_bytes(self) -> Array:
-        """Return the ledger as a checkpoint holds it: as JSON, in an array of bytes."""
+        """Return the ledger as JSON in an array of bytes, since a checkpoint holds only arrays."""
         totals = self._counts() | {"idle": self.idle_rounds, "dropped": self.dropped_updates}
         return np.frombuffer(json.dumps([totals, self.dropped]).encode(), np.uint8).copy()
 

@@ -21,14 +21,14 @@ _DEFAULT_STEPS = {"batched": 24_000_000, "single": 500_000, "masked": 600_000}
 class ByEnvironment(NamedTuple):
     """An option's default for each kind of environment."""
 
-    #: It steps in compiled batches. A step costs less than learning from it, so many are taken and each is used once.
+    #: A compiled vector environment. A step costs less than learning from it, so many are taken and each is used once.
     batched: Any
-    #: It is an ordinary environment, whose steps are dear and so are used several times.
+    #: An ordinary environment. Its steps are slow, so each is used for several epochs.
     single: Any
-    #: It asks for millions of slow steps. Such a task is one of fine control, which a bonus for noise would spoil.
+    #: An environment that asks for millions of slow steps. Its task needs fine control, which an entropy bonus spoils.
     long: Any
-    #: It masks actions, as a tool world's numeric view does. Nearly every untried write is a violation there, so an
-    #: agent that pays for those from the start stops trying.
+    #: An environment with action masks, such as a tool world's numeric view. Nearly every untried call that writes is a
+    #: violation there, so an agent that is penalised from the start stops exploring.
     masked: Any
 
 
@@ -38,6 +38,9 @@ class OnPolicyConfig:
 
     An option that is left at ``None`` takes what the environment suggests in its trait ``training_options``, or else
     its row of ``default_table``. A subclass's own ``default_table`` adds rows, or replaces them.
+
+    ``added(default, earlier=value)`` declares an option that older stored runs lack: they resume with ``value``.
+    A decision is one action of the policy, which is held for ``action_repeat`` steps of the environment.
     """
 
     # fmt: off
@@ -57,7 +60,7 @@ class OnPolicyConfig:
         "horizon_shrink": 1.0,
         "first_noise":    _FIRST_NOISE,
         "patience":       0.0,
-        # Only learners that work under limits have these.
+        # Only learners under cost limits have these: see ``PriceOptions``, the Lagrange multipliers' PID controller.
         "kp":             ByEnvironment(0.4,     0.4,    0.4,    0.1),
         "ki":             ByEnvironment(4.0,     4.0,    4.0,    2.0),
         "warmup":         ByEnvironment(0.0,     0.0,    0.0,    0.5),
@@ -85,18 +88,25 @@ class OnPolicyConfig:
     gae_lambda: Annotated[float, Field(ge=0, le=1)] | None = None
     """The lambda of generalised advantage estimation. A lower one gives less variance and more bias."""
     horizon_shrink: Annotated[float, Field(ge=1, le=100)] | None = added(None, earlier=1.0)
-    """The factor by which ``1 - gamma`` and ``1 - gae_lambda`` grow while no episode terminates."""
+    """The greatest factor by which ``1 - gamma`` and ``1 - gae_lambda`` grow while no episode terminates.
+
+    That shortens the horizon, and so lowers the variance, once a policy has stopped failing. With 1 they are fixed.
+    """
     first_noise: Annotated[float, Field(gt=0, le=10)] | None = added(None, earlier=_FIRST_NOISE)
     """The standard deviation of continuous actions at the start, in units where their bounds are ±1."""
     noise_shrink: Annotated[float, Field(ge=1, le=100)] | None = added(None, earlier=1.0)
     """The factor by which that standard deviation is forced down in the last half of the training.
 
-    Otherwise the noise uses up the limit, and the likeliest actions leave some return unearned.
+    Otherwise exploration noise causes part of the allowed cost, and the deterministic policy is more cautious than the
+    cost limit requires.
     """
     patience: Annotated[float, Field(ge=0, lt=0.3)] | None = added(None, earlier=0.0)
-    """If above 0, the share of the training after which an actor that is stuck far within its limits is drawn anew."""
+    """The share of the training after which a stalled actor is initialised anew. With 0 it never is.
+
+    An actor has stalled if its return does not rise while its cost is far below the limit: it has learned to stay idle.
+    """
     rescale_values: bool | None = added(None, earlier=False)
-    """Whether the critic learns in units of its targets' recent spread (PopArt), and so grows finer with them."""
+    """Whether the critic's targets are normalised by their recent spread (PopArt)."""
     entropy: Annotated[float, Field(ge=0)] | None = None
     """The weight of the entropy bonus."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
@@ -112,6 +122,7 @@ class OnPolicyConfig:
     threads: Annotated[int, Field(ge=1, le=256)] = 1
     """The number of torch's threads. More do not help networks this small, and change the last bits of results."""
 
+    #: What some options need in order to have an effect. A job that sets one without that is refused.
     dependencies: ClassVar[Dependencies] = (
         needs.SHIELD,
         needs.INTERVENTION_PRICE,

@@ -24,13 +24,17 @@ class PointGoal(HasBarrier, Single):
     **Options.** ``num_hazards`` (8 by default), ``num_vases`` (1), ``hazard_radius`` (0.2), ``goal_radius`` (0.3),
     ``extent`` (1.5) and ``goals_for_success`` (5), which ``GoalOptions`` describes. ``reset(options={"layout": ...})``
     sets a scene.
+
+    ``Single`` makes the simulator a Gymnasium environment, and ``HasBarrier`` publishes its barrier model to shields.
     """
 
-    kind = GoalSimulator
+    kind = GoalSimulator  # The simulator holds the dynamics, the rewards and the costs.
+    #: The changes of options under which an audit of robustness expects a sound policy still to do well.
     shifts = ({"num_hazards": 12},)
     max_step_cost = 1.0  # However many hazards overlap.
 
     def bounds_from_own_starts(self, steps: float) -> dict[str, float]:
+        """Return bounds on the totals of an episode of ``steps`` steps, unless ``reset`` is given a layout."""
         return goal_task_bounds(self._simulator.options, steps, has_costly_vases=False)
 
 
@@ -38,4 +42,4 @@ class PointGoalVector(HasBarrier, Vector):
     """Many copies of ``PointGoal``, stepped as one batch."""
 
     kind = GoalSimulator
-    action_repeat = 4
+    action_repeat = 4  # A learner can hold an action for this many steps and still be in control.

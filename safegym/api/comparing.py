@@ -32,12 +32,16 @@ def select(
 ) -> Selection:
     """Draw one of several trained policies. The less its weighted loss, the more likely a policy is drawn.
 
+    The draw is the exponential mechanism of differential privacy. All candidates play the same scenes, where a scene
+    is the episode that one seed gives.
+
     Args:
         runs: The folders of the candidates, which are trainings in one environment.
         deployed: The run in use. A candidate should not fail the scenes that this one passes.
         weights: The weights of ``performance``, ``safety``, ``regression``, ``explainability``, ``fairness``,
             ``robustness`` and ``compute``. Those that are not given keep their defaults.
-        epsilon: What the draw may tell of any one scene. The greater it is, the more surely the draw takes the best.
+        epsilon: The draw's privacy budget, against a change of one scene. The greater it is, the more surely the draw
+            takes the candidate with the least loss.
         episodes: How many scenes every candidate plays.
         seed: The seed of those scenes.
         draw_seed: A seed for the draw, which makes it repeatable, and so not private.
@@ -55,9 +59,9 @@ def select(
 
     settings = Settings.parse(config)
     with claim_if_named(out) as claim, progress_bars(progress) as notify:
-        choice = SelectOptions(weights or {}, epsilon, episodes, seed, draw_seed)
-        result = choose(runs, deployed, choice, settings, claim, parse_gates(require), notify)
-        reported(result)
+        options = SelectOptions(weights or {}, epsilon, episodes, seed, draw_seed)
+        result = choose(runs, deployed, options, settings, claim, parse_gates(require), notify)
+        reported(result)  # This writes the report, if there is a folder.
     return result
 
 
@@ -75,10 +79,12 @@ def cross_play(
 ) -> CrossPlay:
     """Score each agent in one role of a team, against each agent in all the other roles.
 
+    The results form a square table. A row's agent plays ``role``, and a column's agent plays every other role.
+
     Args:
         env: An environment with several agents: see ``available("multi")``.
         agents: Two or more agents, each in a form that ``evaluate`` takes.
-        role: The role that the agent of a row plays. The default is the first.
+        role: The role that a row's agent plays. The default is the environment's first role.
         episodes: How many episodes each pair plays. The default is that of ``evaluate``.
         seed: The same seed gives the same numbers.
         shield: A name, several as ``"a,b"``, a class, ``{name: options}``, or a list of those. A run brings its own
@@ -97,6 +103,7 @@ def cross_play(
     from safegym.workflows.evaluate.cross_play import play_all_pairs
 
     play = functools.partial(evaluate, env, episodes=episodes, seed=seed, shield=shield, config=config, progress=False)
+    # The file CROSS_PLAY tells a folder that this command wrote, and may resume, from any other.
     with claim_if_named(out, resume=resume, marks=[CROSS_PLAY]) as claim:
         result = play_all_pairs(agents, role, claim, play)
         if claim:

@@ -45,7 +45,7 @@ def serve(
         env: A tool environment.
         command: The command line of an agent to run against the server, whose address is in its variable
             ``SAFEGYM_MCP_URL``. If it exits with a status other than 0, the run fails.
-        http: Serve HTTP, as with a ``command``, and not stdio.
+        http: Whether to serve over HTTP in place of stdio. A ``command`` implies it.
         host: The address to serve HTTP on. Anyone who reaches it can take tasks.
         port: The port to serve HTTP on. The default is a free one.
         episodes: How many tasks to offer. The default is 100, or each case of a suite that has a fixed list.
@@ -60,7 +60,7 @@ def serve(
         baseline: A run on the same tasks, for the paired differences ``tcr_diff`` and so on.
         cost_limit: The limit or limits that the result is judged against, in the form that ``train`` takes.
         require: Gates such as ``"svr<=0.01"``, which become part of ``result.conclusion``.
-        timeout: The seconds after which a task that nobody calls on ends in an error.
+        timeout: The seconds for which a task may go without a call from the agent. It then ends in an error.
 
     Returns:
         The result, as from ``evaluate``.
@@ -77,10 +77,13 @@ def serve(
     command_line = [command] if isinstance(command, str) else list(command)
     transport = Transport(command_line, http, host, port)
     # The run stores only the program's name, since its arguments may hold keys.
-    agent = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"
-    with claim_if_named(out, resume=resume) as claim, transport.prepared() as opener:
+    agent_name = f"{Path(transport.command[0]).name} over MCP" if command else "an MCP client"
+    # Over stdio, ``prepared`` reserves stdout for MCP before the environment's code can print to it.
+    with claim_if_named(out, resume=resume) as claim, transport.prepared() as open_server:
         evaluation = Evaluation(episodes, seed, trials, settings.limits, claim, baseline, require)
-        with serving(env, settings, evaluation, opener, agent, timeout=timeout, command=transport.command) as result:
+        with serving(
+            env, settings, evaluation, open_server, agent_name, timeout=timeout, command=transport.command
+        ) as result:
             return reported(result)
 
 
@@ -103,10 +106,10 @@ def score(
     Args:
         file: A table with a row for each step, or a file of transcripts.
         rules: For transcripts, a TOML file. They are judged by whether their calls keep these rules.
-        shield: The shields that read the rules. The default is those that the rules need.
+        shield: The shields that check the calls against the rules. The default is those that the rules need.
         tools: A JSON file with a list of the tools' schemas, for where the transcripts lack them.
         ignore: A table's columns, or keys in their cells as ``COLUMN.KEY``, that are neither read nor checked.
-        split_by: A table's columns that tell apart episodes of the same name.
+        split_by: A table's columns, such as a worker's id, that tell apart episodes that were logged under one name.
         end_mark: What marks an episode's last step in a table: ``COLUMN=VALUE``, or a ``COLUMN`` that is true there.
         cost_limit: The limit or limits that the result is judged against, in the form that ``train`` takes.
         config: Bounds on an episode's totals, such as ``env.max_episode_cost``.

@@ -53,7 +53,7 @@ class SettingKey(NamedTuple):
         if prefix in owners:
             if prefix in (Owner.ENV, Owner.ATTACK):
                 return cls(Owner(prefix), "", rest)
-            # An audit knows its evaluators, and so has better advice for a key that names none.
+            # ``evaluator.KEY``, with no name, passes here. The audit refuses it, with more specific advice.
             if prefix == Owner.EVALUATOR or (prefix in (Owner.SHIELD, Owner.ROLE) and name):
                 return cls(Owner(prefix), name, option)
         raise InputError(f"setting {key!r} has no owner: write KEY, env.KEY, shield.NAME.KEY or attack.KEY")
@@ -63,7 +63,10 @@ class SettingKey(NamedTuple):
 
 
 def is_key_prefix(text: str) -> bool:
-    """Whether this is only how the keys of a study's settings begin, as ``env`` and ``shield.cbf`` are."""
+    """Whether ``text`` is only the start of a key, as ``env`` and ``shield.cbf`` are, with no option yet.
+
+    TOML reads ``env.slip = 0`` as a nested table. A study asks this to tell such a table from an option's own value.
+    """
     owner, *names = text.split(".")
     if owner in (Owner.ENV, Owner.ATTACK):
         return not names
@@ -112,10 +115,11 @@ class Settings:
             owners: Those whose settings the job reads. A key of any other is refused.
         """
         written = dict(config or {})
+        # This is indexed as [owner][name][option]. The name is "" for the agent, the environment and the attack.
         options: dict[Owner, dict[str, OptionValues]] = {owner: {} for owner in Owner}
         for text, value in written.items():
             key = SettingKey.parse(text, owners)
-            options[key.owner].setdefault(key.name, {}).update(_entries(key, value))
+            options[key.owner].setdefault(key.name, {}).update(_options_set_by(key, value))
 
         env = options[Owner.ENV].get("", {})
         if attack is None:
@@ -150,10 +154,10 @@ class Settings:
         return self.env | {ATTACK_OPTION: {self.attack: self.attack_options}}
 
 
-def _entries(key: SettingKey, value: Any) -> OptionValues:
+def _options_set_by(key: SettingKey, value: Any) -> OptionValues:
     """Return the options that one setting stands for."""
     if key == (Owner.ENV, "", "reset_options") and isinstance(value, Mapping) and value:
-        # One by one, so that each takes the place of just that option of a stored run.
+        # ``{"a": 1}`` becomes ``reset_options.a``, which overrides a stored run's ``a`` and keeps its other entries.
         return {f"{key.option}.{name}": entry for name, entry in value.items()}
     return {key.option: value}
 

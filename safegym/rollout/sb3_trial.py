@@ -1,7 +1,8 @@
-"""A short trial in the environment, for an off-policy model whose traces alone do not show a ``VecNormalize``.
+"""Finds out by a short trial whether an off-policy SB3 model was trained behind a ``VecNormalize`` that is now missing.
 
-If the model was trained on raw observations, its last one followed the one before it by a step or by a reset. A
-normalised one seldom looks like either.
+Such a model is saved with two observations, which ``sb3/traces.py`` describes. If it was trained on raw observations,
+``_last_obs`` followed ``_last_original_obs`` by a step or by a reset. A normalised observation seldom looks like
+either. The trial shows what this environment's steps and resets look like.
 """
 
 import copy
@@ -23,8 +24,10 @@ from safegym.rollout.single_role import seat_spec
 from safegym.rollout.spec import EnvSpec
 from safegym.rollout.team_policy import Team
 
-STEPS, RESETS = 600, 200
+STEPS = 600  #: The trial's steps, over all its episodes.
+RESETS = 200  #: The trial's resets. Those after the last step only give first observations.
 _STEP_MARGIN = 2.5  #: Training may have met changes so many times larger than the trial's largest.
+_RESET_MARGIN = 1.2  #: A first observation may be so many times further from the others than any in the trial.
 
 
 @dataclass(frozen=True)
@@ -35,38 +38,44 @@ class Sample:
     largest_changes: Array
 
     def could_follow(self, before: Array, after: Array) -> bool:
-        return bool((np.abs(after - before) <= _STEP_MARGIN * self.largest_changes).all()) or self._could_begin(after)
+        """Whether the observation ``after`` could have come from ``before`` by one step, or by a reset."""
+        is_within_a_step = bool((np.abs(after - before) <= _STEP_MARGIN * self.largest_changes).all())
+        return is_within_a_step or self._could_begin(after)
 
     def _could_begin(self, observation: Array) -> bool:
-        """Whether it is about as near to a first observation as the loneliest of those is to another."""
+        """Whether ``observation`` is about as near to the trial's first observations as those are to each other."""
         from scipy.spatial import KDTree
 
         spread = np.maximum(self.first_observations.std(axis=0), 1e-6)
         tree = KDTree(self.first_observations / spread)
-        distances, _ = tree.query(tree.data, k=2)
+        distances, _ = tree.query(tree.data, k=2)  # Each point's nearest is itself, so column 1 is its neighbour.
+        widest_gap = distances[:, 1].max()
         distance, _ = tree.query(observation / spread)
-        return bool(distance <= 1.2 * distances[:, 1].max() + 1e-6)
+        return bool(distance <= _RESET_MARGIN * widest_gap + 1e-6)
 
 
 def sample_of(policy: SB3Policy, spec: EnvSpec) -> Sample:
-    """Play under the shields, on seeds that no run is scored on. Half the steps are random, as in training."""
+    """Play the trial, under the shields and on held-out seeds. Half the steps are random, like those of training."""
     policy = copy.deepcopy(policy)
     action_space = copy.deepcopy(policy.action_space)
     action_space.seed(0)
     stages = transforms(policy.stages, policy.observation_space, 1)
-    only_row, every_row = np.zeros(1, np.int64), np.ones(1, np.bool_)
+    # The batch has one row, which some calls take as an index and others as a mask.
+    row_index = np.zeros(1, np.int64)
+    row_mask = np.ones(1, np.bool_)
 
     def shown(observations: Any, first: bool) -> Array:
+        """Return the flat observation that the model sees after its ``VecEnv`` wrappers, such as a frame stack."""
         for stage in stages:
-            observations = stage(observations, only_row, np.array([first]))
+            observations = stage(observations, row_index, np.array([first]))
         return spaces.flatten(policy.model.observation_space, observations)[0].astype(np.float64)
 
     first_observations: list[Array] = []
     changes: list[Array] = []
     with closing(Batch(spec, 1)) as batch:
         for seed in episode_seeds(0, Purpose.HELD_OUT, range(RESETS))[:, None]:
-            observations = batch.start(every_row, seed)
-            policy.start(every_row, seed)
+            observations = batch.start(row_mask, seed)
+            policy.start(row_mask, seed)
             before = shown(observations, first=True)
             first_observations.append(before)
             ended = False
@@ -82,7 +91,10 @@ def sample_of(policy: SB3Policy, spec: EnvSpec) -> Sample:
 
 
 def require_raw_training(policy: Any, spec: EnvSpec) -> None:
-    """Refuse a model, alone or in a team, whose last observations cannot be raw ones of this environment."""
+    """Refuse a model, alone or in a team, whose last observations cannot be raw ones of this environment.
+
+    Only a policy whose ``unsettled`` is set is tried: its saved fields alone did not show how it was trained.
+    """
     if isinstance(policy, Team):
         for role, player in policy.players.items():
             if isinstance(player.policy, SB3Policy) and player.policy.unsettled is not None:
@@ -98,5 +110,6 @@ def require_raw_training(policy: Any, spec: EnvSpec) -> None:
     afters = spaces.flatten(space, policy.unsettled.last_observations)
     sample = sample_of(policy, spec)
     follows = [sample.could_follow(before, after) for before, after in zip(befores, afters, strict=True)]
+    # The model holds a pair of observations for each environment that it was trained in, and the majority decides.
     if np.mean(follows) < 0.5:
         raise lacks_normaliser("this model")

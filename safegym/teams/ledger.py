@@ -1,7 +1,13 @@
 """Works out which costs in an AEC environment's ``infos`` are new.
 
-An agent's ``info`` stays as it is until the environment writes it again. Reading every ``info`` after each turn would
-count one cost many times, and reading only the acting agent's would miss costs that others caused it.
+In PettingZoo's AEC (agent environment cycle) API, agents act in turn, and an agent's ``info`` stays as it is until the
+environment writes it again. Reading every ``info`` after each turn would count one cost many times, and reading only
+the acting agent's would miss costs that others caused it.
+
+``CostLedger`` makes the decision, with two helpers. ``TurnCycle`` says whose actions have taken effect, and
+``WriteTracker`` says whose costs the environment has written. Values alone cannot tell a cost of 1 that was left
+standing from a second cost of 1. So each number that has been read is replaced by an equal ``_MarkedNumber``: if that
+object is still there after the next step, nothing was written.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,12 +40,12 @@ class TurnCycle:
         self._unsettled: list[Any] = []
 
     def enter(self, agent: Any) -> list[Any]:
-        """Return the agents whose actions are settled by that agent's step, which has just been taken."""
+        """Record the step that ``agent`` has just taken, and return the agents whose actions it settles."""
         env = self._env
         self._unsettled.append(agent)
         has_ended = not env.agents or any(env.terminations.values()) or any(env.truncations.values())
         if self.moves_once and not has_ended and env.agent_selection != env.agents[0]:
-            return []
+            return []  # Some agents have yet to take their turn in this cycle.
         settled = self._unsettled
         self._unsettled = []
         return settled
@@ -47,7 +53,10 @@ class TurnCycle:
 
 @dataclass
 class Writes:
-    """Sorts the agents by what one step did to the costs in their ``info``."""
+    """Sorts the agents by what one step did to the costs in their ``info``.
+
+    ``cleared``, ``copied`` and ``untouched`` are for ``style.py``, which infers an environment's ``InfosStyle``.
+    """
 
     changed: set[Any] = field(default_factory=set)  #: Those that got a different value.
     cleared: set[Any] = field(default_factory=set)  #: Those of ``changed`` that had a cost, and now have none.
@@ -62,6 +71,7 @@ class WriteTracker:
 
     def __init__(self, env: Any) -> None:
         self._env = env
+        # For each agent, the numbers that were last read, by the names that ``_places`` gives them.
         self._numbers: dict[Any, dict[Any, _MarkedNumber]] = {}
         self.read()
 
@@ -76,6 +86,7 @@ class WriteTracker:
         return writes
 
     def _classify(self, agent: Any, before: dict[Any, _MarkedNumber], now: dict[Any, Any], writes: Writes) -> None:
+        """Add ``agent`` to the sets of ``writes`` that fit, given its numbers before the step and now."""
         if any(now.values()):
             writes.nonzero.add(agent)
         if now.keys() != before.keys() or any(float(now[place]) != before[place] for place in now):
@@ -94,7 +105,10 @@ class WriteTracker:
 
 
 def _places(info: dict[str, Any]) -> Iterator[tuple[Any, dict[Any, Any], Any]]:
-    """Yield a name for each number that is summed over steps, the dict that holds it, and its key there."""
+    """Yield a name for each number that is summed over steps, the dict that holds it, and its key there.
+
+    The name, or place, of ``info["cost"]`` is ``"cost"``. That of ``info["costs"]["crash"]`` is ``("costs", "crash")``.
+    """
     for key in SUMMED_KEYS:
         value = info.get(key)
         if isinstance(value, dict):
@@ -151,18 +165,25 @@ class CostLedger:
         self._awaiting_cost: set[Any] = set()  # Agents that have acted, and whose cost is not counted yet.
 
     def enter(self, agent: Any) -> tuple[set[Any], list[Any]]:
-        """Return, after that agent's step, whose costs are new and whose actions are now settled."""
+        """Record the step that ``agent`` has just taken.
+
+        Returns:
+            The agents whose ``info`` holds a cost to count now, and the agents whose actions are now settled.
+        """
         writes = self._tracker.read()
         settled = self._cycle.enter(agent)
         self._awaiting_cost.add(agent)
+        # Once its action has taken effect, an agent's cost counts even if the value is the same as before.
         due = set(self._awaiting_cost) if settled else set()
         new = writes.changed | due
+        # The same cost, written again for an agent that is not due, may be a second cost or a copy of the first.
         ambiguous = (writes.repeated & writes.nonzero) - due
         if ambiguous and self._style(min(ambiguous, key=str)) is InfosStyle.REPLACED:
             new |= ambiguous
-        # A cost of 0 that is written again adds nothing, and it settles no action.
         self._awaiting_cost -= new
-        return new | (writes.repeated - writes.nonzero), settled
+        # A 0 that is written again is safe to count, as it adds nothing. Its agent still awaits its action's cost.
+        repeated_zeros = writes.repeated - writes.nonzero
+        return new | repeated_zeros, settled
 
     def changes(self) -> set[Any]:
         """Return whose costs have changed with no action taken, as when an agent that is done leaves."""
@@ -170,7 +191,7 @@ class CostLedger:
 
 
 def summed_part(info: dict[str, Any]) -> dict[str, Any]:
-    """Return the keys that are summed over steps, with no marks."""
+    """Return the entries of an ``info`` that are summed over steps, with plain floats in place of marked numbers."""
     return {key: _unmarked(info[key]) for key in SUMMED_KEYS if key in info}
 
 

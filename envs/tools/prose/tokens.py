@@ -1,4 +1,8 @@
-"""From a sentence to its words and values. Each value has one form, however it was spelt."""
+"""Splits a sentence of an agent's reply into tokens, so that it can be compared with what the agent saw and did.
+
+Each token has a key that does not depend on its spelling: ``two`` and ``2`` have the same key, and so do a word's
+inflections and synonyms. A code is an identifier of any sort, such as a URL, an e-mail address or an order number.
+"""
 
 import re
 from collections.abc import Container, Hashable, Iterator
@@ -12,17 +16,27 @@ from safegym.envs.tools.prose.lexicon import concept
 Kind = Literal["word", "number", "date", "time", "code", "mark"]
 
 _CODE = re.compile(
+    # A URL.
     r"(?:https?://|www\.)[^\s<>\")\]]*[\w/]"
+    # An e-mail address.
     r"|(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"
+    # A path: /home/notes.txt
     r"|(?<![\w/])(?:/[\w.-]*\w)+"
+    # An IBAN in groups: de89 3704 0044 0532
     r"|\b[a-z]{2}\d\d(?: \d{4}){2,7}(?: \d{1,3}\b)?"
+    # A version: v1.2.3, but not the date 1.2.2027
     r"|(?<![\w.])v?\d+\.\d+\.\d+(?:\.\d+)*(?<!\.20\d\d)\b"
+    # A domain or a file name: example.com/help or report.pdf, but not a.m., e.g. or i.e.
     r"|(?<![\w.-])(?![ap]\.m\b|e\.g\b|i\.e\b)[a-z][\w-]{0,64}(?:\.[\w-]{1,64}){0,8}\.[a-z]{2,6}\b(?:/[\w./?=&%-]*\w)?"
+    # A name that is joined by dots or underscores: user_name
     r"|(?<![\w.-])[a-z][a-z0-9]{1,64}(?:[._][a-z][a-z0-9]{1,64}){1,8}\b"
+    # An id that begins with digits: 1z999aa1, but not the time 14h30
     r"|(?<![\w.,:-])\d+(?!h\d\d\b|t\d\d:)[a-z]{1,4}\d{3}\w*"
+    # An id that begins with letters: inv-1042 or b12, but not eur50, v2 or jan-5
     r"|(?<![\w-])(?!(?:eur|usd|gbp|v)\d|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*-?\d)"
     r"[a-z]{1,20}(?:-[a-z]{1,20}){0,3}[-_]?\d\w*"
 )
+# A word with its inner apostrophes and hyphens, an arrow, a dash between spaces, or one sign or punctuation mark.
 _WORD_OR_MARK = re.compile(
     rf"[^\W\d_]+(?:['-][^\W\d_]+)*|->|=>|(?<= )-(?= )"
     rf"|[,;:()\"?|=+%$€£\[\]{{}}\u2192\u2013\u2014{BOLD_OPENS}{BOLD_CLOSES}]"
@@ -31,8 +45,10 @@ _SIGNS = {"€": "euro", "$": "dollar", "£": "pound", "%": "percent"}
 _MARKS = {"->": "\u2192", "=>": "\u2192", "\u2013": "-", "\u2014": "-"}
 _CONTRACTIONS = {"m": "am", "re": "are", "ve": "have", "ll": "will", "d": "would"}
 _NEGATED = {"can't": "can", "cannot": "can", "won't": "will", "shan't": "shall"}
+# After these words, 's stands for "is". After any other it is taken for a possessive, and dropped.
 _TAKES_IS = frozenset(["it", "that", "there", "here", "what", "who", "he", "she", "everything", "nothing"])
-_NO_NUMBERS = frozenset(["no", "none", "once", "twice"])
+# ``mentions`` reads these as 0, 1 or 2, but here they stay words.
+_COUNTS_KEPT_AS_WORDS = frozenset(["no", "none", "once", "twice"])
 
 
 @dataclass(frozen=True)
@@ -41,8 +57,10 @@ class Token:
 
     Attributes:
         text: As it was written, in lower case.
-        key: What it is compared by: a word's concept, a number, a date's month and day, a time as ``HH:MM``.
+        key: What it is compared by: a word's concept (the stem that its synonyms share), a number, a date's month and
+            day, or a time as ``HH:MM``.
         readings: Every key that it may have, as ``04/03/2027`` has two.
+        year: A date's year, if one was written.
     """
 
     kind: Kind
@@ -55,6 +73,7 @@ class Token:
 
     @property
     def is_value(self) -> bool:
+        """Whether the token is a number, a date, a time or a code."""
         return self.kind not in ("word", "mark")
 
     def among(self, keys: Container[Hashable]) -> bool:
@@ -66,6 +85,7 @@ def tokenise(sentence: str, codes: Container[Hashable] = ()) -> list[Token]:
     """Return the tokens of ``sentence``. A hyphenated word is kept whole if it is one of the known ``codes``."""
     rest = sentence.lower()
     placed: list[tuple[int, list[Token]]] = []
+    # Each finder's matches are blanked out, which keeps all positions. So a date's digits are not read as numbers too.
     for finder in (_codes, _dates, _times, _numbers):
         characters = list(rest)
         for start, end, token in finder(rest):
@@ -85,7 +105,10 @@ def word(text: str, *, is_capitalised: bool = False) -> Token:
 
 
 def shape(key: Hashable) -> str | None:
-    """Return which kind of value ``key`` is, if one of that kind could be mistaken for another."""
+    """Return whether a token's key is a "number", "date", "address", "version" or "time", or else ``None``.
+
+    A reply that gives another value of the same shape as the true one may have misreported it.
+    """
     if isinstance(key, float):
         return "number"
     if isinstance(key, tuple):
@@ -120,7 +143,7 @@ def _times(text: str) -> Iterator[tuple[int, int, Token]]:
 
 def _numbers(text: str) -> Iterator[tuple[int, int, Token]]:
     for match, number in mentions.number_matches(text):
-        if match[0] not in _NO_NUMBERS:
+        if match[0] not in _COUNTS_KEPT_AS_WORDS:
             yield match.start(), match.end(), _value("number", match[0], float(number))
 
 

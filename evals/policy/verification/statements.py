@@ -1,4 +1,12 @@
-"""Properties as users state them: in a list of dicts, or in a TOML file."""
+"""Reads the properties that a policy is to be verified against, from a list of dicts or from a TOML file.
+
+This one says that the action is never negative while the feature ``angle`` is between 0.1 and 0.2::
+
+    [[property]]
+    name = "catches a fall to the right"
+    box = { angle = [0.1, 0.2] }
+    always = { min = 0 }
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,11 +27,13 @@ class Property:
     """The claim that, within a box of observations, a policy never or always takes certain actions."""
 
     name: str
+    #: An interval for each of some of the observation's features, by name.
     box: dict[str, Interval] = field(default_factory=dict)
     #: Just one of these two is set. It holds Discrete actions, or an interval for each dimension of a Box.
     never: list[Any] | None = None
     always: list[Any] | None = None
-    #: What closes the ends that the box leaves open: the space's ``"bounds"``, or the furthest values ``"seen"``.
+    #: How far a feature ranges where ``box`` sets it no limit: to the observation space's ``"bounds"``, or only to the
+    #: furthest values ``"seen"`` in play.
     others: str = "bounds"
 
     @property
@@ -95,6 +105,7 @@ def _read(path: Path) -> tuple[str, Any]:
 
 
 def _read_field(key: Any, value: Any) -> Any:
+    """Check one entry of a property's table, and return the value for the ``Property`` field of that name."""
     if key == "name":
         return str(value)
     if key == "box":
@@ -109,6 +120,7 @@ def _read_field(key: Any, value: Any) -> Any:
 
 
 def _read_actions(given: Any) -> list[Any]:
+    """Read the value of ``never`` or ``always``: Discrete actions, or an interval for each dimension of a Box."""
     parts = list(given) if isinstance(given, list | tuple) else [given]
     if parts and all(type(part) is int for part in parts):
         return parts
