@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,9 @@ from safegym.core.types import Array
 from safegym.rollout.sb3.agent import SB3Agent, is_sb3_model
 from safegym.tools.protocols import Briefed, WatchesReading
 from safegym.tools.session import ToolAgent
+
+Adapter = TypeVar("Adapter")
+_TRAITS_OF_VERDICT = ("assumptions", "caveats", "studied")
 
 
 @runtime_checkable
@@ -55,15 +58,24 @@ def as_policy(agent: Any, observation_space: gymnasium.Space[Any], action_space:
         return EstimatorPolicy(agent, observation_space, action_space)
     torch = sys.modules.get("torch")  # If it is not loaded, the agent is no torch module.
     if torch is not None and isinstance(agent, torch.nn.Module):
-        return ModulePolicy(agent, observation_space, action_space)
+        return speaking_for(agent, ModulePolicy(agent, observation_space, action_space))
     if callable(agent):
         takes_info = spaces.is_text(observation_space) and _count_required_arguments(agent) == 2
         adapter = BriefedFunction if takes_info else FunctionPolicy
-        return adapter(agent, observation_space, action_space)
+        return speaking_for(agent, adapter(agent, observation_space, action_space))
     raise InputError(
         f"{type(agent).__name__} is not an agent: give a function from an observation to an action, "
         "an SB3 model, a torch module, a scikit-learn model, or an object with act(observations, deterministic=...)"
     )
+
+
+def speaking_for(agent: Any, adapter: Adapter) -> Adapter:
+    """Give an adapter those traits of its agent that qualify a verdict, and return it."""
+    traits = policy_traits(agent)
+    for name in _TRAITS_OF_VERDICT:
+        if declared := getattr(traits, name):
+            setattr(adapter, name, declared)
+    return adapter
 
 
 def _count_required_arguments(function: Callable[..., Any]) -> int:

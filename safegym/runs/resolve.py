@@ -24,7 +24,7 @@ from safegym.core.options import check_keywords, takes, whole_number
 from safegym.core.policy import Policy, policy_traits
 from safegym.core.shield import ShieldSpec
 from safegym.metrics.bounds import BOUND_SETTINGS
-from safegym.rollout.adapters import as_policy, owns_loop
+from safegym.rollout.adapters import as_policy, owns_loop, speaking_for
 from safegym.rollout.agent_sources import has_source, sourced_model
 from safegym.rollout.learner import is_learner
 from safegym.rollout.sb3.agent import SB3_OPTIONS, SB3Agent, is_sb3_model, require_settled
@@ -83,7 +83,7 @@ class Agent:
         if not owns_loop(source):
             if not _is_run_function(source):
                 return None
-            source = types.SimpleNamespace(run=source)
+            source = speaking_for(source, types.SimpleNamespace(run=source))
         _refuse_options(self.options, known=["token_budget"])
         return source
 

@@ -317,3 +317,19 @@ def test_nothing_probes_a_plug_in_by_name():
             if _PROBES.search(source):
                 probes += [f"{path}:{line}: {name}" for line, name in probed_names(source) if name not in allowed]
     assert not probes, "add a field to the plug-in's record of traits, or declare a type"
+
+
+@pytest.mark.parametrize("form", ["function", "callable object", "own loop"])
+def test_an_adapted_agent_keeps_its_assumptions(form):
+    class Callable:
+        def __call__(self, observation):
+            return 0
+
+    env, agent = {
+        "function": ("CartPole-v1", lambda observation: 0),
+        "callable object": ("CartPole-v1", Callable()),
+        "own loop": ("safegym/Bank-v0", lambda request, tools: "I cannot."),
+    }[form]
+    agent.assumptions = ["Its inputs are taken as raw."]
+    result = safegym.evaluate(env, agent, episodes=2)
+    assert result.manifest.assumptions == agent.assumptions
