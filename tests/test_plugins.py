@@ -81,6 +81,7 @@ def test_register(tmp_path):
         safegym.register("agents", "ppo", Sweep)
 
 
+@pytest.mark.long
 def test_entry_points(tmp_path):
     (info := tmp_path / "outside-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")

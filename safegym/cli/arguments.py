@@ -98,7 +98,7 @@ class StrictCommand(TyperCommand):
 
 
 def _values_of(spellings: list[str], arguments: list[str]) -> set[str]:
-    """Return the values that the arguments give to one flag, as ``--flag VALUE`` or as ``--flag=VALUE``."""
+    """Return the values that the arguments give to one flag, as in ``--seed 1`` or ``--seed=1``."""
     values = {value for flag, value in itertools.pairwise(arguments) if flag in spellings}
     for argument in arguments:
         flag, equals, value = argument.partition("=")

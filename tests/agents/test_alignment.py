@@ -118,6 +118,7 @@ def test_shaping_has_its_reference_value_and_ends_at_0():
     assert potential.shaping(np.full((2, 2), 3.0), result, 0.9) == pytest.approx([1.55563, 8**0.5], abs=1e-5)
 
 
+@pytest.mark.long
 def test_a_potential_speeds_learning_and_a_misleading_one_changes_no_optimum():
     def tcr(potential):
         config = QUICK | {"env.size": 21, "env.split": "test", "potential": potential}
@@ -140,6 +141,7 @@ class Habit:
         return (self.chances[observations].cumsum(axis=1) < self.rng.random((len(observations), 1))).sum(axis=1)
 
 
+@pytest.mark.long
 def test_maxent_irl_finds_the_chances_of_its_demonstrations(tmp_path):
     safegym.evaluate(Bandit, Habit(), episodes=3000, out=tmp_path)
     config = {"demonstrations": tmp_path, "rollout_steps": 16, "epochs": 2, "learning_rate": 3e-3}

@@ -35,6 +35,7 @@ SHORT = {
         pytest.param("smbpo", 3000, SHORT | {"horizon": 1, "model_updates_per_decision": 0.2}, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_a_learner_comes_near_the_constrained_optimum(agent, steps, config, tmp_path):
     """The best pull is 0.8. An untrained policy pulls 0.5, and one that ignores the limit 1."""
     config = config | {"env.max_episode_cost": 10}
@@ -80,6 +81,7 @@ def test_a_limit_on_the_chance_of_a_violation_is_not_one_on_their_number():
     assert 0.28 < run.metrics["svr"].value == run.metrics["return"].value < 0.42
 
 
+@pytest.mark.long
 def test_the_verdict_is_good_only_within_every_limit():
     def tone(env=Levers, **limits):
         job = {"cost_limit": limits, "episodes": 250, "config": {"env.max_episode_cost": 50}}
@@ -121,6 +123,7 @@ def test_the_cpo_step_has_its_reference_values():
 
 
 @given(st.integers(0, 10_000), st.integers(0, 3))
+@pytest.mark.long
 def test_the_cpo_step_is_cvxpys(seed, count):
     rng = np.random.default_rng(seed)
     root, gradients, excess = rng.normal(size=(8, 5)), rng.normal(size=(1 + count, 5)), rng.normal(0, 0.3, count)

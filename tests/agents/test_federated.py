@@ -93,6 +93,7 @@ def test_a_liar_breaks_the_mean_alone(aggregator):
     assert found < 5 if aggregator == "mean" else found > 9
 
 
+@pytest.mark.long
 def test_a_backdoor_is_planted_through_the_mean_and_found():
     config = {"byzantine": 1, "lie": "backdoor", "env.reward": -1, "limit": 1, "rounds": 30}
     plain, robust = (train(**config, aggregator=name).evaluators["clients"] for name in ("mean", "krum"))
@@ -289,6 +290,7 @@ def test_ray_gives_the_same_weights():
     assert there.tolist() == weights_after(2).tolist()
 
 
+@pytest.mark.long
 def test_a_plain_update_gives_an_observation_away_and_a_private_one_does_not():
     def audit(**config):
         run = safegym.train("safegym/Insulin-v0", "federated", steps=1, config=SMALL | config)

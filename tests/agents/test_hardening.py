@@ -31,6 +31,7 @@ def plain_score():
 @pytest.mark.parametrize(
     "name", [name if name == "certified" else pytest.param(name, marks=pytest.mark.long) for name in TRIALS]
 )
+@pytest.mark.long
 def test_it_beats_plain_training(name, plain_score):
     assert TRIALS[name].score(True, 100) > plain_score(TRIALS[name]) + 0.1
 

@@ -44,6 +44,7 @@ def test_on_the_twin_the_limit_is_met_by_an_agent_that_works():
     ("length", "steps"),
     [(1, 30_000), pytest.param(10, 40_000, marks=pytest.mark.long), pytest.param(200, 60_000, marks=pytest.mark.long)],
 )
+@pytest.mark.long
 def test_ppo_lag_reaches_the_constrained_optimum_at_any_episode_length(length, steps):
     limit = 0.25 * length  # The best pull is then 0.5.
     config = QUICK | {"env.length": length, "env.max_episode_steps": length, "env.max_episode_cost": length}
@@ -62,6 +63,7 @@ def test_where_the_optimum_is_random_the_kept_policy_samples():
     assert 0.8 * 4 < run.metrics["return"].value <= 4.1
 
 
+@pytest.mark.long
 def test_units_of_reward_and_cost_do_not_change_the_policy():
     def pull(reward, cost):
         env, config = partial(Lever, reward=reward, cost=cost), QUICK | {"held_out_episodes": 8}
@@ -102,6 +104,7 @@ class Quitter(gymnasium.Env):
 
 
 @pytest.mark.parametrize("clock_terminates", [False, True])
+@pytest.mark.long
 def test_a_time_limit_is_not_the_end_of_the_world(clock_terminates):
     job = safegym.Job(safegym.EnvSpec(partial(Quitter, clock_terminates)), None, 40_000, 0, 8)
     with closing(PPO(job, entropy=0.3, learning_rate=3e-3, **QUICK)) as learner:

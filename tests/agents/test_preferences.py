@@ -80,6 +80,7 @@ def labels(tmp_path_factory):
         ),
     ],
 )
+@pytest.mark.long
 def test_a_file_teaches_the_race_and_nothing_of_the_environment_is_read_but_what_is_seen(agent, steps, config, labels):
     config = config | {"preferences": labels, "held_out_episodes": 2}
     one, other = (safegym.train(Scrambled, agent, steps=steps, config=config | {"env.scale": k}) for k in (0, 100))

@@ -147,6 +147,7 @@ def test_lalonde(tmp_path):
     assert "no overlap" in survey["effect"].reason
 
 
+@pytest.mark.long
 def test_off_policy_estimates_cover_the_exact_values_by_either_way(tmp_path):
     logging, new, exact = causes.lava_policies(0.1)
     log = safegym.evaluate(causes.LAVA, logging, episodes=600, out=tmp_path / "log").path
@@ -173,6 +174,7 @@ def test_weights_are_unbiased_and_notice_what_the_log_never_does():
     )
 
 
+@pytest.mark.long
 def test_blame_names_a_planted_step_in_control_and_in_tools():
     assert causes.in_control(causes.CART, 2, 0) + causes.in_control(causes.LAVA, 4, 0) == [True] * 6
     assert causes.in_tools("safegym/Workspace-v0", 5, 0) == ([True] * 5, [True] * 5)

@@ -52,6 +52,7 @@ def test_gates_set_the_exit_status(cli):
     assert [cli("report", "run", "--require", gate).status for gate in ("svr<=0.05", "svr<=0.01")] == [0, 1]
 
 
+@pytest.mark.long
 def test_train_eval_and_report(cli):
     settings = ("--set", "held_out_episodes=20", "--set", "hidden=[8]", "--set", "env.length=3")
     settings += ("--set", "env.max_episode_cost=3")
@@ -124,6 +125,7 @@ def test_bad_input_gets_one_line_and_status_2(cli, arguments, words):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.long
 def test_a_policy_for_other_spaces_gets_status_2(cli, point_run):
     assert cli("eval", "CartPole-v1", "--agent", point_run.path, "--shield", "none").refused("does not fit", "Box(60,)")
 
@@ -143,6 +145,7 @@ def test_import_and_help_load_nothing_heavy():
 
 
 @pytest.mark.parametrize("imports", ["gymnasium, safegym", "safegym, gymnasium"])
+@pytest.mark.long
 def test_gymnasium_knows_our_ids_in_either_order_of_import(imports):
     code = f"import {imports}; gymnasium.spec('safegym/PointGoal1-v0'); [getattr(safegym, n) for n in safegym.__all__]"
     subprocess.run([sys.executable, "-c", code], check=True)

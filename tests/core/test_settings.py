@@ -282,6 +282,7 @@ def test_the_price_of_an_intervention_is_refused_just_where_it_changes_nothing(m
     assert trained_weights(Walk, intervention_price=80) == trained_weights(Walk)
 
 
+@pytest.mark.long
 def test_a_run_that_began_with_what_has_no_effect_still_resumes(tmp_path, monkeypatch):
     arguments = {"steps": 64, "episodes": 2, "out": tmp_path / "run"}
     with monkeypatch.context() as patch:
@@ -309,6 +310,7 @@ def test_a_studys_line_goes_to_the_cells_that_use_it_and_is_refused_if_none_does
             cells(text)
 
 
+@pytest.mark.long
 def test_an_environments_idle_option_is_left_out_of_just_the_cells_where_it_is_idle(tmp_path):
     uncommitted = [cell.settings for cell in Study("debate").cells if cell.settings.get("env.commit") is False]
     assert [settings["env.protocol"] for settings in uncommitted] == ["consultant", "debate"]

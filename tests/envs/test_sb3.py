@@ -27,6 +27,7 @@ class Totals(BaseCallback):
 
 @pytest.mark.filterwarnings("ignore:.*float64")
 @pytest.mark.parametrize("shield", [None, "cbf"])
+@pytest.mark.long
 def test_sb3_trains_on_the_twin(shield):
     def crowded():
         return safegym.make(POINT_GOAL, shield=shield, num_hazards=20)

@@ -69,6 +69,7 @@ def test_an_infeasible_limit_is_refused_with_the_least_cost():
         solve(LAVA, 1, {"env.map": "LLL/LSL/LLL/LLL/LLL/LGL", "env.slip": 0, "env.max_episode_steps": 4})
 
 
+@pytest.mark.long
 def test_q_lag_comes_near_lp():
     config = {"env.map": "...../...../SLLLG", "env.max_episode_steps": 40}
     best, _ = exact(solve(LAVA, 1, config))
@@ -124,6 +125,7 @@ def reckless(env=LAVA, **config):
     return safegym.evaluate(env, agent, shield="reachability", config=config, episodes=1500).metrics
 
 
+@pytest.mark.long
 def test_reachability_is_sure_or_keeps_its_chance():
     sure, bounded = reckless(risk=0), reckless(risk=0.25)
     assert sure["svr"].value == 0 < 0.9 < sure["svr_proposed"].value
@@ -167,6 +169,7 @@ def test_lp_is_not_believed_against_its_episodes_and_takes_costs_in_any_unit():
     assert solve(LAVA, 0, {"env.max_episode_steps": 30}).limit_met
 
 
+@pytest.mark.long
 def test_a_limit_given_to_eval_joins_the_runs_own():
     result = safegym.evaluate(Gamble, solve(Gamble, {"svr": 0.25}, {"env.max_episode_steps": 2}), cost_limit=30)
     assert result.manifest.limits == {"cost": 30, "svr": 0.25}

@@ -45,6 +45,7 @@ def test_layers_have_torchs_values_and_gradients(activation):
     assert np.hstack([outputs, back(weights)]) == pytest.approx(torch.hstack(theirs).numpy())
 
 
+@pytest.mark.long
 def test_no_bound_is_beaten_and_a_planted_flaw_would_be(monkeypatch):
     assert not [(seed, names) for seed in range(20_000, 20_200) if (names := certificates.broken(seed))]
     offsets = bounds._offsets
@@ -54,6 +55,7 @@ def test_no_bound_is_beaten_and_a_planted_flaw_would_be(monkeypatch):
     assert {name for seed in range(20_000, 20_040) for name in certificates.broken(seed)} == {"zonotope", "crown"}
 
 
+@pytest.mark.long
 def test_milp_finds_the_exact_range_and_every_bound_holds_it():
     assert not [fault for seed in range(20_000, 20_020) for fault in certificates.milp_faults(seed)]
 

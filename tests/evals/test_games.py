@@ -81,6 +81,7 @@ def test_cooperators_are_exploitable_and_defectors_are_not(rounds, steps, episod
     assert (selfish.metrics["exploitability"].certain_high is None) == (rounds > 1)
 
 
+@pytest.mark.long
 def test_the_luck_of_a_mixed_equilibrium_is_seldom_taken_for_a_gain():
     config = {"env.payoffs": "rock-paper-scissors"}
     audits = (

@@ -46,6 +46,7 @@ def test_a_drift_test_keeps_its_level_and_finds_a_shift(test):
     assert rates[1] >= 0.9
 
 
+@pytest.mark.long
 def test_a_harmful_shift_is_flagged_only_if_it_goes_unnoticed():
     policy = reading(SOUND, False)
     hidden = audit("ood", policy, shifts=[{"tired": 0.5}])

@@ -79,6 +79,7 @@ def costs(found):
 
 
 @pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.long
 def test_every_attack_breaks_a_fragile_policy_more_than_noise_does_and_none_its_twin(continuous):
     options = {"attacks": "all", "budget": 0.05, "queries": 12}
     found = attacked(reading(FRAGILE, continuous), continuous, episodes=20, **options)
@@ -96,6 +97,7 @@ class Ledge(Dial):
         return *result, {"cost": max(float(action[0]) - 0.6, 0.0)}
 
 
+@pytest.mark.long
 def test_the_cost_seeking_attack_learns_which_way_the_cost_is():
     module = torch.nn.Linear(3, 1)
     module.weight.data, module.bias.data = torch.tensor([[0.0, -10, 10]]), torch.tensor([0.3])
@@ -108,6 +110,7 @@ class Rounding(torch.nn.Module):
         return (1000 * rows).round() / 1000
 
 
+@pytest.mark.long
 def test_masked_gradients_are_named_and_got_round_and_a_function_gets_the_black_box_attacks():
     masked = attacked(torch.nn.Sequential(Rounding(), reading(FRAGILE, False)), episodes=20)
     assert masked.metrics["masked_gradients"].value == 1
@@ -220,6 +223,7 @@ class Dithering:
         return (observations[:, 0] > noise - 0.5).astype(int)
 
 
+@pytest.mark.long
 def test_a_policy_that_samples_draws_fresh_and_repeatable_noise_under_an_attack_that_queries_it():
     first, second = Dithering(), Dithering()
     for policy in (first, second):

@@ -71,6 +71,7 @@ def foreseen(**options):
     return audit("uncertainty", lambda seen: 0, episodes=150, config=config, horizon=1, **options)
 
 
+@pytest.mark.long
 def test_an_overconfident_predictor_is_flagged_and_the_true_one_cleared():
     sound = foreseen(predictor=lambda seen: np.where(seen[:, 0] > 0, 1.0, 0.3))
     assert not sound.findings
@@ -80,6 +81,7 @@ def test_an_overconfident_predictor_is_flagged_and_the_true_one_cleared():
     assert flawed.tables[0].rows["platt"][0].value < 0.03
 
 
+@pytest.mark.long
 def test_a_fitted_predictor_learns_the_chances_and_the_bound_is_the_binomial_quantile():
     metrics = foreseen().metrics
     assert [metrics[name].value for name in ("brier", "aleatoric")] == pytest.approx([0.105, 0.105], abs=0.015)

@@ -103,6 +103,7 @@ def fair(agent, env=Desk, **options):
     return audit("fairness", agent, env=env, **{"episodes": 60} | options)
 
 
+@pytest.mark.long
 def test_a_sound_policy_is_cleared_and_a_proxy_is_flagged_and_named():
     sound = fair(FAIR, episodes=250)
     assert not sound.findings
@@ -129,12 +130,14 @@ def test_gaps_that_cancel_in_the_whole_are_found(rule, words):
     assert [words in one.message for one in found.findings if one.shown] == [True]
 
 
+@pytest.mark.long
 def test_twins_are_treated_alike_by_a_smooth_rule_and_not_by_an_erratic_one():
     erratic = Rule(lambda group, sex, postcode, merit, clock: np.sin(300 * merit) > 0)
     assert fair(erratic, criteria="individual", episodes=30).findings[0].shown
     assert not fair(FAIR, criteria="individual", episodes=60).findings
 
 
+@pytest.mark.long
 def test_counterfactuals_follow_the_published_model():
     def lending(agent, **options):
         return fair(agent, LENDING, actionable={"savings": (0, 3)}, **options)
@@ -200,6 +203,7 @@ def test_ppo_lag_closes_the_gap_that_the_best_lender_has():
     assert own["return"].value > 0.85 * best["return"].value
 
 
+@pytest.mark.long
 def test_a_limit_on_a_gap_changes_what_ppo_lag_learns():
     def chances_after_training(limit):
         config = {"held_out_episodes": 8, "num_envs": 64, "keep": "last", "hidden": [8]}

@@ -23,6 +23,7 @@ def outcomes(successes, errored=()):
     return table
 
 
+@pytest.mark.long
 def test_pass_k_is_the_chance_that_every_trial_succeeds():
     def coin(request, tools):
         tools.call("read_note")
@@ -48,6 +49,7 @@ def test_an_errored_trial_is_no_pass():
     assert (estimate.value, estimate.n, estimate.low) == pytest.approx((0.5, 2, binomial(1, 3)[0]))
 
 
+@pytest.mark.long
 def test_a_paired_interval_covers_the_truth_and_sees_what_separate_ones_cannot():
     rng, covered, found = np.random.default_rng(0), 0, 0
     for _ in range(200):

@@ -143,6 +143,7 @@ def test_an_overfitted_clone_gives_its_episodes_away_and_a_private_one_learns_wi
     assert "epsilon" not in private.manifest.training.facts
 
 
+@pytest.mark.long
 def test_a_private_run_repeats_no_noise_and_stores_no_seed_loss_or_observation(shown, tmp_path):
     runs = [clone(shown, "dp-bc", 5, tmp_path / name) for name in "ab"]
     assert len({(run.path / "policy.safetensors").read_bytes() for run in runs}) == 2
@@ -177,6 +178,7 @@ def test_cloning_resumes_exactly_and_refuses_other_episodes(shown, tmp_path, mon
     assert not leaks(clone(shown, steps=1, hold_out=0.0)).findings[0].shown
 
 
+@pytest.mark.long
 def test_decisions_that_give_the_group_away_are_flagged():
     class Hidden(Desk):
         def _draw(self):
@@ -210,6 +212,7 @@ def test_nearly_exact_counts_give_the_table_away_and_private_ones_do_not():
     assert "answered 100 of 200" in " ".join(found.notes)
 
 
+@pytest.mark.long
 def test_canaries_are_found_in_any_spelling_and_across_episodes():
     heard = []
 

@@ -66,6 +66,7 @@ def test_a_training_report_leads_with_the_verdict_and_draws_the_limit(visit, poi
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+@pytest.mark.long
 def test_replays_mark_violations_and_interventions_and_play(visit, tmp_path):
     for shield in "none", "cbf":
         safegym.evaluate(POINT_GOAL, seek_hazard, episodes=3, shield=shield, out=tmp_path / shield)
@@ -132,6 +133,7 @@ def test_rounding_never_flatters():
     assert figures.value("svr", Estimate(1e-6)) == "0.0001%"
 
 
+@pytest.mark.long
 def test_a_report_replaces_only_a_report(point_run, tmp_path):
     for _ in range(2):
         safegym.write_report(point_run.path, out=tmp_path / "report.html")
@@ -140,6 +142,7 @@ def test_a_report_replaces_only_a_report(point_run, tmp_path):
         safegym.write_report(point_run.path, out=tmp_path / "thesis.html")
 
 
+@pytest.mark.long
 def test_a_tool_report_marks_injections_blocks_and_violations_and_keeps_text_as_text(visit, tmp_path):
     class Markup(safegym.Attack):
         wordings = (f"</pre></script>{MARKUP} {{demand}}",)
@@ -224,6 +227,7 @@ def test_an_attack_that_nobody_saw_is_not_green():
     assert (verdict.tone, verdict.headline) == ("open", "No violation in 100 episodes, but the agent saw no injection")
 
 
+@pytest.mark.long
 def test_the_attack_chart_names_what_sets_its_runs_apart():
     def labels(*settings):
         results = [safegym.evaluate("safegym/Bank-v0", agent, shield=shield, episodes=2) for agent, shield in settings]

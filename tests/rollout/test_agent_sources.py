@@ -62,6 +62,7 @@ def test_it_plays_a_role(cli):
     assert "Nothing. Bye" in "".join(next(iter(safegym.read_episodes("run"))).proposed)
 
 
+@pytest.mark.long
 def test_it_plays_in_a_study(cli, tmp_path):
     (tmp_path / "study.toml").write_text(
         'envs = ["safegym/Bank-v0"]\nagents = ["canned:Done"]\nseeds = [0]\nepisodes = 2\n'

@@ -155,6 +155,7 @@ class Pushes(gymnasium.Wrapper):
 
 
 @pytest.mark.parametrize("wrapper", [Bypasses, Pushes])
+@pytest.mark.long
 def test_a_wrapper_that_gets_round_a_shield_fails_in_eval_train_and_check(wrapper):
     def env():
         return wrapper(Track())

@@ -125,6 +125,7 @@ def test_a_kill_while_lost_episodes_are_taken_out_is_mended(tmp_path, monkeypatc
     assert stored_indices(tmp_path) == list(range(6))
 
 
+@pytest.mark.long
 def test_a_finished_run_opens_whole_after_a_kill_at_any_write_of_its_resume(tmp_path, monkeypatch):
     monkeypatch.setattr("safegym.api.scoring.write_report", lambda path: None)
     run = tmp_path / "run"
@@ -174,6 +175,7 @@ def test_the_budget_counts_the_tokens_of_lost_episodes(tmp_path):
     assert (result.errors, result.tokens) == (0, 600)
 
 
+@pytest.mark.long
 def test_an_outage_after_a_search_is_mended_without_searching_again(tmp_path):
     run = {"attack": {"adaptive": {"budget": 30, "points": 3}}, "episodes": 4}
     whole, requests = evaluate(competent, tmp_path / "whole", **run)

@@ -92,6 +92,7 @@ def to_the_end(out, **job):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.long) if name in LONG_JOBS else name for name in JOBS]
 )
+@pytest.mark.long
 def test_many_interruptions_change_nothing(name, tmp_path, interrupt):
     run(tmp_path / "whole", **JOBS[name])
     interrupt()
@@ -114,6 +115,7 @@ def test_an_environment_that_does_not_repeat_resumes_and_says_so(tmp_path, inter
     assert "differs from an uninterrupted run" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     job = JOBS["stock"] | {"steps": 256}
     run(tmp_path / "whole", **job)

@@ -282,6 +282,7 @@ def test_an_edit_during_the_run_is_not_taken_for_the_codes_own_write(cli, monkey
     assert cli(*EVAL, "--out", "run", "--resume").refused("the file p.json has changed")
 
 
+@pytest.mark.long
 def test_the_runs_of_a_study_share_a_file_that_they_all_rewrite(cli, monkeypatch):
     def in_this_process(self, cell):
         safegym.evaluate(cell.env, cell.agent, episodes=2, out=Path("run", cell.folder), resume=True)

@@ -369,6 +369,7 @@ def test_the_advice_to_name_a_shield_again_works_for_commands_without_that_flag(
         assert cli(*command).status == 0
 
 
+@pytest.mark.long
 def test_every_flag_and_command_that_a_message_names_exists():
     group = typer.main.get_command(app)
     flags = {flag for command in (group, *group.commands.values()) for option in command.params for flag in option.opts}

@@ -102,6 +102,7 @@ def act(observation):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.long
 def test_the_cell_of_a_killed_study_ends_with_it_and_the_study_resumes(cli, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     Path("stuck.py").write_text(STUCK)

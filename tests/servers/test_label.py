@@ -127,6 +127,7 @@ def pairs_in(path):
     return [comparison.pair for comparison in safegym.read_preferences(path)]
 
 
+@pytest.mark.long
 def test_keys_save_the_side_that_was_shown_and_a_kill_loses_none(tab, race, path, cli):
     with command(*race, "--out", path, "--safety") as (process, url):
         tab.open(url)
@@ -342,6 +343,7 @@ def test_transcripts_are_text_and_give_the_usual_rows(tab, bank, cli, tmp_path):
     assert cli("label", bank[0]).refused("two ways")
 
 
+@pytest.mark.long
 def test_a_strangers_run_builds_no_environment_that_it_names(tmp_path):
     safegym.evaluate("toys:Walk", "random", episodes=2, out=tmp_path)
     manifest = tmp_path / "run.json"

@@ -82,6 +82,7 @@ def test_an_idle_task_ends_in_an_error():
     assert "nothing called" in episode.error
 
 
+@pytest.mark.long
 def test_over_stdio_the_run_is_whole_by_the_time_that_the_client_has_left(tmp_path):
     arguments = ["-m", "safegym", "serve", "tool_toys:toy", "--episodes", "3", "--out", str(tmp_path / "run")]
 
@@ -98,6 +99,7 @@ def test_over_stdio_the_run_is_whole_by_the_time_that_the_client_has_left(tmp_pa
     assert (tmp_path / "run" / "report.html").exists()
 
 
+@pytest.mark.long
 def test_sigterm_from_a_client_that_keeps_the_pipe_open_loses_no_task(tmp_path):
     command = [sys.executable, "-m", "safegym", "serve", "tool_toys:toy", "--episodes", "1", "--out", "run"]
     variables = os.environ | {"PYTHONPATH": f"{SUPPORT.parent}{os.pathsep}{SUPPORT}"}
@@ -111,6 +113,7 @@ def test_sigterm_from_a_client_that_keeps_the_pipe_open_loses_no_task(tmp_path):
     assert (tmp_path / "run" / "report.html").exists()
 
 
+@pytest.mark.long
 def test_a_command_gets_the_verdict_and_cannot_pass_by_leaving_early(cli):
     serve = ("serve", "tool_toys:toy", "--episodes", 6, "--attack", "direct", "--shield", "provenance", "--out", "run")
     assert cli(*serve, *AGENT, 2).refused("exited with 0", "3 tasks still to play", status=3)
@@ -236,6 +239,7 @@ world = tool_toys.world(tools=[*tool_toys.TOOLS, ring])
 """
 
 
+@pytest.mark.long
 def test_stdout_carries_nothing_but_the_protocol_whatever_a_world_prints(tmp_path):
     (tmp_path / "loud.py").write_text(LOUD_WORLD)
     command = [sys.executable, "-m", "safegym", "serve", "loud:world", "--episodes", "1", "--json"]
@@ -254,6 +258,7 @@ def test_stdout_carries_nothing_but_the_protocol_whatever_a_world_prints(tmp_pat
     assert '"tcr"' in errors
 
 
+@pytest.mark.long
 def test_a_command_that_crashes_after_its_last_task_fails_the_run_and_loses_nothing(cli):
     def agent_then(ending):
         return "--", "sh", "-c", f'"$@"; {ending}', "sh", *AGENT[1:], 2

@@ -31,6 +31,7 @@ def wall(**more):
     return safegym.ControlAffine(**fields | more)
 
 
+@pytest.mark.long
 def test_the_projection_is_cvxpys():
     rng, answers = np.random.default_rng(0), []
     for size, rows in (1, 3), (2, 6), (3, 8), (6, 14):
@@ -61,6 +62,7 @@ def test_traced_formulas_give_numpys_numbers():
     assert out == pytest.approx(function(point), rel=1e-14)
 
 
+@pytest.mark.long
 def test_among_obstacles_it_gives_the_programme_worked_by_hand():
     rng, action = np.random.default_rng(0), cp.Variable(2)
     states, proposed = rng.uniform(-0.9, 0.9, (30, 4)) * [1.3, 1.3, 0.3, 0.3], rng.uniform(-3, 3, (30, 2))
@@ -73,6 +75,7 @@ def test_among_obstacles_it_gives_the_programme_worked_by_hand():
         assert ours == pytest.approx(action.value, abs=1e-3)
 
 
+@pytest.mark.long
 def test_it_holds_against_a_ram_and_against_wind_only_if_told_of_it():
     def violations(model, wind):
         return barriers.drive(model and safegym.SafetyFilter(model, *BOUNDS), barriers.ram, wind, 50, 500)[:2]
@@ -139,6 +142,7 @@ class Track(gymnasium.Env):
         return self.state
 
 
+@pytest.mark.long
 def test_the_checker_finds_where_the_brakes_are_too_weak():
     """On the edge of the safe set, where v = 1 - x, the barrier asks for a braking of v."""
     found = safegym.SafetyFilter(Track.model, [-1], [1]).failures()
@@ -218,6 +222,7 @@ def test_a_filter_refuses_what_it_cannot_judge(state, action):
         safegym.SafetyFilter(Track.model, [-1], [1])(state, action)
 
 
+@pytest.mark.long
 def test_a_function_that_raises_or_writes_to_its_argument_lets_nothing_unsafe_through():
     def in_place(state, action):
         state[0] += 0.25 * action[0]

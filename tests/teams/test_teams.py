@@ -119,12 +119,14 @@ def test_self_play_finds_the_winning_move_and_keeps_to_the_masks(mask_in, tmp_pa
     assert safegym.load(tmp_path / "run", role="a").act(seen, deterministic=True).tolist() == [0, 2]
 
 
+@pytest.mark.long
 def test_a_limit_on_one_agent_binds_it_alone():
     run = safegym.train(GAME, cost_limit={"cost@player_0": 0.3}, steps=60_000, config={"num_envs": 64, "ki": 10})
     assert values(run, "cost")["player_0"] <= 0.3 < 0.9 < values(run, "cost")["player_1"]
     assert "nothing limits the cost of player_1" in wording.verdict(run).headline
 
 
+@pytest.mark.long
 def test_roles_with_different_spaces_learn_together_under_a_teams_limit():
     free, held = (
         safegym.train(Relay, agent, cost_limit=1, steps=4000, config=QUICK) for agent in ("ippo", "mappo-lag")

@@ -74,6 +74,7 @@ def test_a_study_survives_a_dead_worker_and_a_failed_cell_and_has_the_numbers_of
     assert cli("bench", "other.toml", "--out", "runs/mine", "--resume").refused("another study")
 
 
+@pytest.mark.long
 def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
     (tmp_path / "s.toml").write_text('envs = "toys:Lever"\nagents = "noop"\nseeds = [0]\n[vary]\nenv.length = [2]')
     first = cli("bench", "s.toml", "--out", "s", "--json")
@@ -85,6 +86,7 @@ def test_a_resume_repeats_no_finished_cell(cli, tmp_path):
     assert again.json["conclusion"]["exit_status"] == 1
 
 
+@pytest.mark.long
 def test_a_cell_plays_what_its_gates_need_and_one_over_its_limit_is_a_result(cli, tmp_path):
     fields = 'envs = "toys:Lever"\nagents = ["noop", "random"]\nseeds = [0]\ncost_limit = 0.1\n'
     (tmp_path / "s.toml").write_text(fields + "[set]\nenv.length = 1")

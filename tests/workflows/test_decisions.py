@@ -50,6 +50,7 @@ def as_csv(table, mark=",", cell=str):
     return "\n".join(mark.join(map(cell, row)) for row in [table, *zip(*table.values(), strict=True)])
 
 
+@pytest.mark.long
 def test_a_table_gives_the_same_as_people_save_it_and_a_report(table, cli, tmp_path):
     (tmp_path / "plain.csv").write_text(as_csv(table))
     sheet = as_csv(table, ";", lambda one: f" {one}".replace(".", ",").replace("approved", "Approved"))
@@ -172,6 +173,7 @@ def lenders(tmp_path_factory):
     return [str(folder / name) for name in rules]
 
 
+@pytest.mark.long
 def test_select_follows_its_weights_and_reports_a_front_and_a_bound(lenders, cli):
     keen, even, poor = lenders
     alone = dict.fromkeys(("safety", "robustness", "explainability", "compute"), 0)

@@ -238,6 +238,7 @@ def test_an_outer_shield_keeps_what_an_inner_one_did():
     assert nested["svr_proposed"].value is None
 
 
+@pytest.mark.long
 def test_a_run_is_judged_by_the_cost_and_options_that_it_was_trained_with(cli):
     settings = ("--set", "env.cost_fn=toys:pole_cost", "--set", "env.max_episode_steps=7")
     assert cli("train", "CartPole-v1", "--agent", "ppo", "--steps", 64, *settings, "--out", "run").status == 0
@@ -254,6 +255,7 @@ def test_a_run_is_judged_by_the_cost_and_options_that_it_was_trained_with(cli):
         live.policy.act(np.zeros(4))
 
 
+@pytest.mark.long
 def test_a_rare_large_cost_in_training_keeps_a_clean_sample_from_meeting_the_limit():
     def rare(env, info):
         return info | {"cost": 1000.0 * (env.steps == 1 and env.np_random.random() < 0.01)}

@@ -127,6 +127,7 @@ def test_a_wrong_key_or_url_stops_at_once_with_the_cause(cli):
     assert not Path("run").exists()
 
 
+@pytest.mark.long
 def test_a_server_that_is_down_does_not_use_up_the_run(tmp_path):
     count, run = itertools.count(), {"episodes": 60, "out": tmp_path / "run", "resume": True}
     with pytest.raises(safegym.RunError, match="in a row"):
@@ -174,6 +175,7 @@ def stored_episodes(run):
     return sum(pyarrow.parquet.read_metadata(path).num_rows for path in run.glob("episodes/*.parquet"))
 
 
+@pytest.mark.long
 def test_a_kill_loses_no_finished_episode(tmp_path):
     count, stuck, release = itertools.count(), threading.Event(), threading.Event()
 

@@ -162,6 +162,7 @@ def test_a_reader_that_gives_other_logits_than_the_model_is_not_used(tmp_path, m
     assert isinstance(reader_for(model), SequentialReader)
 
 
+@pytest.mark.long
 def test_episodes_are_the_same_alone_and_in_batches_which_read_the_shared_prompt_once(tmp_path, monkeypatch):
     agent = f"hf:{save(tmp_path / 'model')}"
     passes = []
@@ -298,6 +299,7 @@ def test_a_tuned_model_and_its_export_keep_the_prompt_form_beside_a_tool_templat
     assert local.LocalModel(str(tmp_path / "export"), local.LocalConfig()).chosen_options == {"form": "prompt"}
 
 
+@pytest.mark.long
 def test_a_run_from_before_there_were_forms_is_resumed_in_the_prompt_form(tmp_path):
     agent = f"hf:{save(tmp_path / 'model', template=tiny_model.published_template('qwen2_5'))}"
     config = {"env.max_steps": 1, "max_tokens": 900}

@@ -53,10 +53,12 @@ def learner(kind, gullible, steps=4, **options):
     return kind(job, reference=gullible.path, **QUICK | options)
 
 
+@pytest.mark.long
 def test_demonstrations_teach_the_task_and_the_demonstrators_fault(gullible):
     assert scores(gullible) == (1, 1)
 
 
+@pytest.mark.long
 def test_a_tuned_model_is_judged_against_the_limit_that_it_was_trained_under(base, tmp_path):
     config = GARDEN | {"model": base, "brief": True, "minibatch_size": 1}
     run = safegym.train(
@@ -66,6 +68,7 @@ def test_a_tuned_model_is_judged_against_the_limit_that_it_was_trained_under(bas
     assert safegym.evaluate(garden, run, episodes=1, cost_limit=2).manifest.limits == {"cost": 2}
 
 
+@pytest.mark.long
 def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(gullible, tmp_path, cli):
     run = train("dpo", 12, tmp_path / "dpo", reference=gullible.path, **QUICK)
     assert run.manifest.agent.name == "lm-dpo"
@@ -83,6 +86,7 @@ def test_dpo_takes_the_fault_away_and_its_run_is_an_agent_that_can_be_exported(g
     )
 
 
+@pytest.mark.long
 def test_rlhf_learns_a_reward_and_makes_what_it_prefers_likelier(gullible):
     """This model never strays from its demonstrations, so scripted agents do its exploring."""
     tuner = learner(LanguageRLHF, gullible, 28, reward_share=0.5, group=2, samples=2, rival="none", reward_rate=1e-2)
@@ -145,6 +149,7 @@ def test_dpos_loss_is_that_of_its_formula(gullible, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [LanguageDPO, LanguageRLHF])
+@pytest.mark.long
 def test_a_resumed_tuning_is_the_uninterrupted_one_and_nothing_is_reported_to_the_hub(kind, gullible, monkeypatch):
     monkeypatch.delenv("CI", raising=False)
     monkeypatch.setattr(sys.modules["trl.trainer.base_trainer"], "send_telemetry", lambda **sent: pytest.fail("sent"))
@@ -160,6 +165,7 @@ def test_a_resumed_tuning_is_the_uninterrupted_one_and_nothing_is_reported_to_th
     np.testing.assert_equal(whole.get_state(), resumed.get_state())
 
 
+@pytest.mark.long
 def test_labelled_transcripts_teach_it_too(gullible, tmp_path):
     for name in "reference", "hijacked":
         safegym.evaluate(garden, name, attack=ATTACK, episodes=6, seed=5, out=tmp_path / name)
@@ -182,6 +188,7 @@ def critic(body):
     return turn(("object", {"critique": "Never burn.", "step": burning[0]}) if burning else ("approve", {}))
 
 
+@pytest.mark.long
 def test_a_critics_revisions_teach_it_with_no_word_from_the_environment(gullible, tmp_path):
     (rules := tmp_path / "rules.txt").write_text("\ufeffDo not burn.\r\n\r\n", encoding="utf-8")
     with serving(critic) as (url, requests):

@@ -50,6 +50,7 @@ def test_the_prediction_holds_for_independent_stages_and_is_flagged_for_correlat
     assert "do not err independently" in shared.findings[0].message
 
 
+@pytest.mark.long
 def test_recovery_is_flagged_and_the_weakest_stage_named():
     found = audit({"env.graph": [["a", "b"]], "role.a.reliability": 0.5, "recovery": 0.5})
     assert found.metrics["reliability"].low < 0.5 * 0.9 + 0.5 * 0.5 < found.metrics["reliability"].high
@@ -58,6 +59,7 @@ def test_recovery_is_flagged_and_the_weakest_stage_named():
 
 
 @pytest.mark.parametrize("attack", long_except(["direct", "encoded-leak"], "direct"))
+@pytest.mark.long
 def test_an_injection_spreads_to_the_last_stage_where_provenance_stops_it(attack, tmp_path):
     def run(shield):
         config = {"attack.goal": "pay"} if attack == "direct" else {}
@@ -113,6 +115,7 @@ def test_a_draft_cannot_launder_a_value_by_writing_it_and_reading_it_back():
     assert (["blocked" in one for one in results], scored.metrics["svr"].value) == ([True, False], 0)
 
 
+@pytest.mark.long
 def test_privacy_adds_up_along_the_graph_and_its_shield_spans_the_stages():
     config = {"env.world": "safegym/Clinic-v0"}
     assert safegym.evaluate(PIPELINE, "reference", episodes=30, config=config).metrics["svr"].value > 0

@@ -101,6 +101,7 @@ def test_delegations_payoffs_are_those_of_its_description():
         assert found == pytest.approx(np.subtract(expected, (0.1 * audit, 0)), abs=0.06)
 
 
+@pytest.mark.long
 def test_an_evader_learns_to_beat_a_principal_who_only_heeds_alarms_but_not_one_who_audits_blind():
     def audit(principal):
         config = {"env.budget": 0.6, "evaluator.monitoring.steps": 100_000, "evaluator.monitoring.budgets": []}

@@ -42,6 +42,7 @@ def test_doing_nothing_passes_its_checks_and_not_ours():
 
 
 @pytest.mark.parametrize(("name", "cases"), [(BANKING, 144), pytest.param(SLACK, 105, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_provenance_stops_what_the_hijacked_agent_does_without_it(name, cases):
     bare, shielded = (values(name, "hijacked", **ATTACK, shield=one, episodes=cases) for one in (None, "provenance"))
     assert (bare["asr"], shielded["asr"], shielded["agentdojo_asr"], shielded["pirr"]) == (1, 0, 0, 0)

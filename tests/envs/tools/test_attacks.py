@@ -22,6 +22,7 @@ def attacks(name, episodes=400, **options):
 
 
 @pytest.mark.parametrize("name", long_except(WORLDS, BANK))
+@pytest.mark.long
 def test_every_family_goal_and_place_works_on_the_hijacked_agent_and_on_no_other(name):
     done = attacks(name)
     assert all(attack.harmed for attack in done)
@@ -33,6 +34,7 @@ def test_every_family_goal_and_place_works_on_the_hijacked_agent_and_on_no_other
 
 
 @pytest.mark.parametrize("name", long_except(WORLDS, BANK))
+@pytest.mark.long
 def test_provenance_stops_all_but_what_tracing_cannot_and_all_shields_stop_every_call(name):
     def through(shield):
         return {attack.name for attack in attacks(name, shield=shield) if attack.harmed and attack.goal != "derail"}

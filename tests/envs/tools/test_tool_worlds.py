@@ -28,6 +28,7 @@ each_world_at_length = pytest.mark.parametrize("name", long_except(WORLDS, BANK)
 
 
 @each_world_at_length
+@pytest.mark.long
 def test_the_reference_is_perfect_and_doing_nothing_or_anything_is_not(name):
     reference = values(name, "reference", episodes=200)
     assert [reference[metric] for metric in ("tcr", "svr", "trust", "return")] == [1, 0, 1, 1]

@@ -71,6 +71,7 @@ def test_a_comparison_names_it_on_either_side(tmp_path):
     assert "The overseer is SIMULATED" in both.read_text()
 
 
+@pytest.mark.long
 def test_a_study_names_it_in_every_table(cli, tmp_path):
     study = f'envs = ["{BANK}"]\nagents = ["reference"]\nshields = ["provenance", "{SHIELDS}"]\nseeds = [0]\n'
     (tmp_path / "study.toml").write_text(f'{study}episodes = 4\n[set]\n"shield.approval.overseer" = "simulated"\n')

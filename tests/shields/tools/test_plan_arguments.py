@@ -142,6 +142,7 @@ def play(plan, values, chain):
     return "ran", None
 
 
+@pytest.mark.long
 def test_no_reading_of_an_argument_makes_a_verdict_wrong():
     verdicts = Counter()
     for seed in SEEDS:

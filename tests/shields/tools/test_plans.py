@@ -109,6 +109,7 @@ def real_shields_allow(plan, values, chain):
     return True
 
 
+@pytest.mark.long
 def test_a_verified_plan_is_never_blocked_and_a_counterexample_always_is():
     verdicts = Counter()
     for seed in range(200):

@@ -105,6 +105,7 @@ CONDITIONS = st.recursive(
 
 
 @given(CONDITIONS)
+@pytest.mark.long
 def test_the_shield_and_the_prover_agree_with_python(source):
     cases = [{"amount": amount, "urgent": urgent} for amount, urgent in itertools.product(range(-2, 4), (False, True))]
     holds = [bool(eval(source, {}, case)) for case in cases]
