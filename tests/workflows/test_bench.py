@@ -171,7 +171,8 @@ def test_on_ray_a_study_survives_a_dead_node_and_has_the_numbers_of_train(tmp_pa
     monkeypatch.chdir(tmp_path)
     Path("s.toml").write_text(STUDY.replace("Mortal", "Lingering").replace(', "noop", "lp"', ""))
     (gate := Path("gate")).touch()
-    talk = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | {"PYTHONPATH": str(SUPPORT)}}
+    search_path = os.pathsep.join([str(SUPPORT), str(Path(__file__).parent)])  # The study names this module.
+    talk = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | {"PYTHONPATH": search_path}}
     with subprocess.Popen([sys.executable, "-m", "ray_cluster"], stdin=subprocess.PIPE, **talk) as cluster:
         command = ["bench", "s.toml", "--json", "--tensorboard", "--ray", cluster.stdout.readline().strip()]
         with subprocess.Popen([sys.executable, "-m", "safegym", *command], **talk) as bench:
