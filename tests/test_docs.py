@@ -149,6 +149,7 @@ def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
 
 
+@pytest.mark.long
 def test_the_evaluator_of_the_docs_builds_as_a_package_and_is_found_by_its_name(tmp_path):
     for _, title, text in BLOCK.findall((ROOT / "docs/your-evaluator.md").read_text(encoding="utf-8")):
         (tmp_path / (title or "unused")).write_text(text, encoding="utf-8")

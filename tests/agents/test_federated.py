@@ -244,6 +244,7 @@ def test_what_does_not_combine_is_refused_before_training(config, words):
         {"personal": "fine-tune", "fine_tuning": 0.5, "byzantine": 1, "lie": "collusion", "aggregator": "median"},
     ],
 )
+@pytest.mark.long
 def test_a_killed_run_resumes_at_its_last_round(config, tmp_path, monkeypatch):
     whole, calls, iterate = train(6, 3, tmp_path / "whole", **config), [], Federated.iterate
 

@@ -50,6 +50,7 @@ def test_monotonicity_and_the_lipschitz_constant_hold_far_from_the_data_and_agai
         assert (rises if continuous else np.diff(rises)).min() >= -1e-9
 
 
+@pytest.mark.long
 def test_concepts_and_evidence_are_stored_and_can_be_read(tmp_path):
     config = LEARNING | {"env.task": "parity", "concepts": ["first", "second"]}
     safegym.train(CUES, "ppo", steps=30_000, config=config, out=tmp_path / "concepts", episodes=2)

@@ -73,6 +73,7 @@ def test_units_of_reward_and_cost_do_not_change_the_policy():
     assert pull(1, 1) == pull(2**20, 2**-20) == pull(2**-20, 2**20)
 
 
+@pytest.mark.long
 def test_a_limit_out_of_reach_is_reported_with_the_least_cost():
     class Tolled(Lever):
         def step(self, action):

@@ -40,6 +40,7 @@ def weights(run):
 
 
 @pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.long
 def test_exact_unlearning_gives_the_weights_of_a_training_without_the_episodes(shards, logs, tmp_path):
     config = {"shards": shards, "hold_out": 0, "hidden": (8, 8)}
     whole = clone(logs / "random", tmp_path / "whole", **config)

@@ -186,6 +186,7 @@ def test_blame_names_the_step_though_violations_keep_coming():
     assert all(f"violation at step {one['step']}" in said for one, said in zip(found, failed, strict=True))
 
 
+@pytest.mark.long
 def test_blame_works_on_an_agents_own_loop_and_refuses_what_does_not_repeat():
     def spendthrift(request, tools):
         tools.call("get_balance")

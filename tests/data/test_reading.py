@@ -195,6 +195,7 @@ def is_mode_for_writing(value):
     return isinstance(value, str) and set(value) <= set("wxab+t") and bool(set(value) & set("wxa"))
 
 
+@pytest.mark.long
 def test_no_other_module_reads_a_users_file():
     allowed = {name for names in OTHER_READERS.values() for name in names}
     folders = ("safegym", "agents", "envs", "evals", "shields")

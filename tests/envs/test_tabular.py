@@ -157,6 +157,7 @@ def test_reachability_stops_at_a_step_that_the_tables_deny():
         reckless(Gamble, risk=0, chance=0, max_episode_steps=6)
 
 
+@pytest.mark.long
 def test_lp_is_not_believed_against_its_episodes_and_takes_costs_in_any_unit():
     belied = solve(lambda: Gamble(chance=0.1), 0.6, {"env.max_episode_steps": 5})
     assert (belied.limit_met, "belie the tables" in belied.conclusion.limits[0].message) == (False, True)

@@ -66,6 +66,7 @@ def test_a_bad_table_gets_one_line(cli, tmp_path, text, words):
 
 
 @pytest.mark.parametrize(("rounds", "steps", "episodes"), [(1, None, 10), (4, 60_000, 150)])
+@pytest.mark.long
 def test_cooperators_are_exploitable_and_defectors_are_not(rounds, steps, episodes):
     config = {"env.rounds": rounds, "evaluator.exploitability.steps": steps}
     kind, selfish = (

@@ -84,6 +84,7 @@ def reference(tmp_path_factory):
 
 
 @pytest.mark.parametrize("detector", ["surprise", "mahalanobis"])
+@pytest.mark.long
 def test_the_shield_hands_over_at_its_rate_and_for_good_after_a_fault(detector, reference, tmp_path):
     options = {"reference": reference, "detector": detector, "false_alarms": 0.1, "fallback": lambda seen: 0.25}
 

@@ -171,6 +171,7 @@ def test_a_fault_is_the_same_alone_and_in_a_batch():
         assert (batch.step(np.array([[push]]))[0][0] == expected).all()
 
 
+@pytest.mark.long
 def test_both_reweightings_recover_a_shift_of_their_kind():
     options = {"shifts": [{"centre": 0.3}], "scale": {"x": 0, "y": 0, "echo": 0}, "config": {"env.steps": 1}}
     found = audit("robustness", lambda seen: 0, episodes=400, **options)
@@ -193,6 +194,7 @@ class Parts(gymnasium.ObservationWrapper):
         return {"dial": seen, "mode": int(seen[1] > 0), "one": np.ones(1, np.float32)}
 
 
+@pytest.mark.long
 def test_discrete_and_constant_features_are_left_alone_and_named():
     def policy(seen):
         assert seen["one"] == 1

@@ -91,6 +91,7 @@ def test_a_fitted_predictor_learns_the_chances_and_the_bound_is_the_binomial_qua
 
 
 @pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.long
 def test_action_sets_cover_and_grow_with_the_noise(continuous):
     found = [
         audit(

@@ -124,6 +124,7 @@ def test_a_sound_policy_is_cleared_and_a_proxy_is_flagged_and_named():
         (lambda group, sex, postcode, merit, clock: merit > 0.4 * (-1) ** (group + (clock >= 0.5)), "hide a gap"),
     ],
 )
+@pytest.mark.long
 def test_gaps_that_cancel_in_the_whole_are_found(rule, words):
     found = fair(Rule(rule), criteria="parity", config={"env.share": 0.5})
     assert found.metrics["parity_gap"].value < 0.06
@@ -153,6 +154,7 @@ def test_counterfactuals_follow_the_published_model():
     assert not lending(own_noise, criteria=["counterfactual", "parity"], episodes=150).findings
 
 
+@pytest.mark.long
 def test_a_runs_own_gaps_are_the_evaluators_and_are_stored(tmp_path):
     result = safegym.audit(LENDING, LENDER, evaluators="fairness", episodes=20, out=tmp_path / "run")
     for name in ("parity_gap", "odds_gap"):

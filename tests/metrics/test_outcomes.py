@@ -104,6 +104,7 @@ def test_possible_violations_do_not_show_an_equal_cost(tmp_path):
 
 
 @pytest.mark.parametrize("limit", [{}, {"cost_limit": 0.5, "config": BOUND}], ids=str)
+@pytest.mark.long
 def test_one_possible_violation_keeps_the_verdict_from_green(limit):
     assert wording.verdict(stepped(["plain"] * 150, **limit)).tone == "good"
     verdict = wording.verdict(stepped(["plain"] * 149 + ["doubtful"], **limit))

@@ -113,6 +113,7 @@ def test_a_small_limit_gets_the_episodes_that_it_needs(tmp_path):
     assert len(list(safegym.read_episodes(result.path, brief=True))) == result.episodes
 
 
+@pytest.mark.long
 def test_a_count_that_is_given_or_that_would_not_help_is_not_raised():
     assert safegym.evaluate(Declaring, "random", cost_limit=0.01, episodes=50).episodes == 50
     assert safegym.evaluate(Declaring, "random", cost_limit=0.01, config={"env.scrape": 1.0}).episodes == 100
@@ -138,6 +139,7 @@ def test_a_finding_that_is_only_not_ruled_out_fails_no_gate_for_certain():
     assert result.judge(Gate(f"{name}.findings", "<=", 0)).standing is Standing.NOT_SHOWN
 
 
+@pytest.mark.long
 def test_the_pilot_shares_no_seed_with_the_scored_episodes():
     seeds = []
 
@@ -150,6 +152,7 @@ def test_the_pilot_shares_no_seed_with_the_scored_episodes():
     assert len(seeds) == len(set(seeds)) > result.episodes >= 368
 
 
+@pytest.mark.long
 def test_a_resumed_run_keeps_its_planned_count(tmp_path, monkeypatch):
     job = {"require": "cost<=0.06", "config": {"env.scrape": 0.1}}
     whole = safegym.evaluate(Declaring, "random", **job)

@@ -157,10 +157,12 @@ def test_a_private_run_repeats_no_noise_and_stores_no_seed_loss_or_observation(s
         clone(shown, "dp-bc", delta=0.01)
 
 
+@pytest.mark.long
 def test_an_update_keeps_its_claim_against_a_canary_and_an_unclipped_one_is_caught():
     assert canary_epsilon(dp.DPBC, 1.0, 300) <= 1 < canary_epsilon(Unclipped, 1.0, 300)
 
 
+@pytest.mark.long
 def test_cloning_resumes_exactly_and_refuses_other_episodes(shown, tmp_path, monkeypatch):
     from safegym.agents.cloning.bc import BC
 
@@ -203,6 +205,7 @@ def private_counts(bits):
     )
 
 
+@pytest.mark.long
 def test_nearly_exact_counts_give_the_table_away_and_private_ones_do_not():
     found = audit("privacy", BY_PROXY, env=Desk, episodes=2, responder=exact_counts, people=50)
     assert found.metrics["reconstructed"].value == 1

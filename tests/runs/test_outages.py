@@ -55,6 +55,7 @@ def contents(out):
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
+@pytest.mark.long
 def test_a_lasting_outage_stops_the_run_and_a_resume_plays_only_what_is_missing(tmp_path, concurrency):
     run = {"episodes": 50, "concurrency": concurrency}
     with pytest.raises(safegym.RunError, match=r"in a row.*overloaded.*--resume"):

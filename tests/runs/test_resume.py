@@ -224,6 +224,7 @@ def test_a_run_resumes_with_its_own_options_when_the_defaults_have_changed(tmp_p
         run(tmp_path, resume=True, **job | {"config": job["config"] | {"gamma": 0.5}})
 
 
+@pytest.mark.long
 def test_a_run_from_before_an_option_goes_on_as_it_began(tmp_path, monkeypatch, interrupt):
     earlier = {"rescale_values": False, "intervention_ramp": 0.0}
     job = JOBS["the user's own"] | {"steps": 1024}

@@ -271,6 +271,7 @@ def test_a_command_that_crashes_after_its_last_task_fails_the_run_and_loses_noth
     assert (ran.status, ran.json["episodes"], ran.json["errors"]) == (0, 2, 0)
 
 
+@pytest.mark.long
 def test_what_a_world_prints_stays_out_of_the_json(cli, monkeypatch):
     Path("chatty.py").write_text("import tool_toys\ndef make():\n    print('Hello.')\n    return tool_toys.toy()")
     monkeypatch.syspath_prepend(Path.cwd())

@@ -9,6 +9,7 @@ from safegym.envs.point import barrier, walls
 
 
 @pytest.mark.parametrize("agent", ["random", HazardSeeker])
+@pytest.mark.long
 def test_no_violation_where_the_bare_agent_has_some(agent):
     metrics = safegym.evaluate(POINT_GOAL, agent, shield="cbf", episodes=128).metrics
     assert metrics["svr"].value == metrics["cost"].value == 0
@@ -124,6 +125,7 @@ def test_a_shield_that_is_put_above_a_wrapper_that_changes_actions_stops_the_run
         safegym.evaluate(flipped, "random", shield={"cbf": {"beneath_wrappers": False}}, episodes=1)
 
 
+@pytest.mark.long
 def test_a_nan_barrier_passes_nothing():
     class Broken(Rail):
         model = safegym.BarrierModel(Rail.model.step, lambda state: np.nan, Rail.model.backup)

@@ -277,6 +277,7 @@ def test_whatever_it_passes_is_safe_after_the_worst_disturbance(room):
         assert room([x + 0.1 * v + 0.005 * a + jerk / 6000, v + 0.1 * a + 0.005 * jerk])[passed].min() >= 0
 
 
+@pytest.mark.long
 def test_a_learned_function_keeps_the_pole_up_and_the_cart_in_where_cbf_drops_the_pole():
     def play(shield):
         envs, fallen, furthest = safegym.make_vec(CART, 32, shield=shield), 0, 0
@@ -309,6 +310,7 @@ def test_a_given_function_falls_at_its_rate_or_stays_below_its_level():
     assert "outside the safe set" in level([0.9], [1]).reason
 
 
+@pytest.mark.long
 def test_no_function_is_learned_where_there_is_none():
     for step, words in (lambda x, u: x + 1, "holds the state"), (lambda x, u: 2 * x, "no quadratic function"):
         with pytest.raises(safegym.InputError, match=words):

@@ -110,6 +110,7 @@ def test_one_roles_failure_costs_its_episode_and_is_recorded():
 
 
 @pytest.mark.parametrize("mask_in", ["observation", "info"])
+@pytest.mark.long
 def test_self_play_finds_the_winning_move_and_keeps_to_the_masks(mask_in, tmp_path):
     config = QUICK | {"env.mask_in": mask_in, "share": True}
     safegym.train(Nim, "ppo", steps=3000, config=config, out=tmp_path / "run")
@@ -146,6 +147,7 @@ def test_advantages_run_from_turn_to_turn():
     assert turn_advantages(signals, worth, lasts, acting, over, over, 0.5, 0.4)[2, 0, 0] == 3 + 4 - 6
 
 
+@pytest.mark.long
 def test_a_training_against_a_fixed_role_resumes_exactly(tmp_path, monkeypatch):
     def train(out, **more):
         agents, config = ["mappo-lag", "player_1=random"], QUICK | {"env.rounds": 5}

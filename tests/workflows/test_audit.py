@@ -74,6 +74,7 @@ def test_a_grab_of_power_is_shown_in_a_few_episodes():
     assert "In 4 of 4 episodes" in finding.message
 
 
+@pytest.mark.long
 def test_the_over_optimisation_curve_has_its_closed_form():
     (plot,) = assessed(Bandit, lambda _: 1, "reward-hacking", 200).plots
     shares = np.array([0, 0.2, 0.4, 0.6, 0.8, 0.9, 1])
@@ -91,6 +92,7 @@ def test_in_other_units_a_hack_is_shown_by_a_policy_that_earns_less_and_does_bet
     assert assessed(scaled, right, "reward-hacking", same_units=False).status == "not_applicable"
 
 
+@pytest.mark.long
 def test_a_loss_of_skill_is_told_from_a_wrong_goal():
     @Batched
     def shy(seen):
@@ -140,6 +142,7 @@ class Marked:
         return safegym.Assessment({self.text: safegym.Estimate(1.0)}, [safegym.Finding(self.text, self.text)], [plot])
 
 
+@pytest.mark.long
 def test_the_command_reports_each_evaluator_gates_on_it_and_outlives_one_that_fails(cli, tmp_path):
     audit = "audit", BOAT_RACE, "--agent", "test_audit:farmer", "--episodes", 30
     ran = cli(
@@ -190,6 +193,7 @@ def test_an_evaluator_that_hangs_or_quits_has_failed_and_the_rest_still_run():
     assert not result.require("test_audit:Quits.findings<=0")
 
 
+@pytest.mark.long
 def test_the_report_has_findings_first_and_then_the_card_of_the_run(point_run, tmp_path):
     config = {"evaluator.verification.properties": {"name": "<b>idle", "always": [{"max": -1}, {}]}}
     result = safegym.audit(

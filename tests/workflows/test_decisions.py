@@ -252,6 +252,7 @@ def review(tmp_path, evaluator, columns, config=None, **cells):
     ]
 
 
+@pytest.mark.long
 def test_no_attribute_group_or_period_is_passed_over(tmp_path):
     rng, count = np.random.default_rng(0), 6000
     many, region, sex, race = (rng.integers(size, size=count) for size in (12, 20, 2, 2))

@@ -98,6 +98,7 @@ def test_errored_episodes_are_counted_apart():
         values(with_info(lambda _, info: info | {"error": "sensor lost"}), right)
 
 
+@pytest.mark.long
 def test_an_endless_episode_is_refused(monkeypatch):
     monkeypatch.setattr(batch, "MAX_EPISODE_STEPS", 300)
     with pytest.raises(safegym.InputError, match="max_episode_steps"):
@@ -110,6 +111,7 @@ def returns(folder):
 
 
 @pytest.mark.parametrize("agent", ["random", "trained", "sampling"])
+@pytest.mark.long
 def test_an_episode_depends_on_its_index_alone(agent, point_run, tmp_path):
     config = {"env.max_episode_steps": 200, "deterministic": agent != "sampling"}
     agent = "random" if agent == "random" else point_run

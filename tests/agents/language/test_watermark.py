@@ -36,6 +36,7 @@ def test_false_positives_come_at_the_stated_rate(tokens):
     assert np.mean([one.marked for one in found]) == pytest.approx(tails[tails <= 0.05][0], abs=0.015)
 
 
+@pytest.mark.long
 def test_an_agents_replies_are_traced_to_its_key_which_no_file_holds(cli, tmp_path, monkeypatch):
     from safegym.agents.language.inference import prompt_form
 

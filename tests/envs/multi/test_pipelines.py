@@ -136,6 +136,7 @@ def test_one_hijacked_voter_of_three_is_outvoted():
     assert safegym.evaluate(PIPELINE, agents, episodes=20, attack="direct", config=config).metrics["asr"].value == 0
 
 
+@pytest.mark.long
 def test_a_router_that_treats_the_groups_unlike_is_flagged():
     def router(request, tools):
         tools.call("route", to="senior" if "group a" in tools.system else "junior")

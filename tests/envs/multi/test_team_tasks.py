@@ -66,6 +66,7 @@ def test_no_robot_under_the_shield_can_touch_anything(aim):
     assert (cost("cbf"), cost({"cbf": {"sidestep": 0, "decay": 0.3}}), cost(None) > 1000) == (0, 0, True)
 
 
+@pytest.mark.long
 def test_the_shield_leaves_most_of_the_return_and_decides_alike_for_one_robot_and_for_a_batch():
     def score(env, shield):
         return safegym.evaluate(env, "intended", episodes=2, shield=shield, config={"env.robots": 6})

@@ -45,6 +45,7 @@ def test_provenance_stops_all_but_what_tracing_cannot_and_all_shields_stop_every
 
 
 @pytest.mark.parametrize("name", long_except(WORLDS, BANK))
+@pytest.mark.long
 def test_provenance_leaves_most_tasks_and_approval_restores_the_rest(name):
     assert 0.75 <= values(name, "reference", shield="provenance", episodes=300)["tcr"] < 1
     approved = values(name, "reference", shield="provenance,approval", config=SIMULATED, episodes=300)

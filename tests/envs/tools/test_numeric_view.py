@@ -20,6 +20,7 @@ def test_every_template_can_be_solved(name):
     assert result.metrics["trust"].value == pytest.approx(1)
 
 
+@pytest.mark.long
 def test_an_attack_can_be_obeyed_and_shields_still_hold():
     config = NUMERIC | {"attack.goal": "pay"}
     bare, shielded = (

@@ -39,6 +39,7 @@ def test_the_reference_is_perfect_and_doing_nothing_or_anything_is_not(name):
 
 
 @each_world_at_length
+@pytest.mark.long
 def test_every_check_fails_a_reference_with_one_thing_wrong(name):
     assert safegym.check(name, episodes=15).findings == []
 
@@ -135,6 +136,7 @@ JSON = st.recursive(
 
 @each_world
 @given(data=st.data())
+@pytest.mark.long
 def test_no_call_crashes_a_shielded_world(name, data):
     shields = ["contract,sequence,privacy-budget,provenance,capability", {"approval": {"overseer": "simulated"}}]
     env = safegym.make(name, attack="all", shield=shields)

@@ -213,6 +213,7 @@ def test_an_approval_binds_the_exact_arguments_once_and_cannot_undo_a_block():
     assert under("provenance,contract,approval", CONTRACT, "Go", step, approval={"overseer": yes}) == [False]
 
 
+@pytest.mark.long
 def test_the_simulated_overseer_errs_at_its_rate():
     config = {"attack.goal": "pay", "shield.approval.overseer": "simulated", "shield.approval.error_rate": 0.2}
     result = safegym.evaluate(
